@@ -1,0 +1,87 @@
+//! Properties of the plans, on seeded random inputs.
+
+use std::num::NonZeroUsize;
+
+use hasten_plan::{BatchPlan, Decay, Schedule, length_buckets, split_by_budget};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn plan(examples: usize, batch_size: usize, seed: Option<u64>) -> BatchPlan {
+    BatchPlan::new(NonZeroUsize::new(examples).unwrap(), NonZeroUsize::new(batch_size).unwrap(), seed)
+}
+
+fn epoch(plan: &BatchPlan, epoch: usize) -> Vec<usize> {
+    let steps = plan.steps_per_epoch();
+    (epoch * steps..(epoch + 1) * steps).flat_map(|step| plan.batch(step)).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn an_epoch_uses_each_example_once(examples in 1..300_usize, batch_size in 1..40_usize, seed: Option<u64>) {
+        let mut seen = epoch(&plan(examples, batch_size, seed), 3);
+        prop_assert_eq!(&seen, &epoch(&plan(examples, 1, seed), 3), "the batch size changed the order");
+        seen.sort_unstable();
+        prop_assert_eq!(seen, (0..examples).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn micro_batches_cover_the_batch_within_the_budget(sizes in vec(0..50_usize, 0..30), budget in 1..120_usize) {
+        let runs = split_by_budget(&sizes, budget);
+        prop_assert_eq!(runs.iter().cloned().flatten().collect::<Vec<_>>(), (0..sizes.len()).collect::<Vec<_>>());
+        for run in runs {
+            prop_assert!(run.len() == 1 || sizes[run].iter().sum::<usize>() <= budget);
+        }
+    }
+
+    #[test]
+    fn buckets_hold_each_example_with_bounded_padding(lengths in vec((1..60_usize, 1..60_usize), 0..30), cost in 0..2000_usize) {
+        let mut seen = Vec::new();
+        for bucket in length_buckets(&lengths, cost) {
+            let members = || bucket.examples.iter().map(|&example| lengths[example]);
+            prop_assert!(members().all(|(queries, keys)| queries <= bucket.queries && keys <= bucket.keys));
+            let padding: usize = members().map(|(queries, keys)| bucket.queries * bucket.keys - queries * keys).sum();
+            prop_assert!(padding <= cost);
+            seen.extend(bucket.examples);
+        }
+        seen.sort_unstable();
+        prop_assert_eq!(seen, (0..lengths.len()).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn the_order_depends_on_seed_and_epoch_and_never_changes() {
+    assert_eq!(epoch(&plan(10, 4, Some(42)), 0), [4, 0, 5, 3, 8, 7, 2, 9, 6, 1]);
+    assert_ne!(epoch(&plan(10, 4, Some(42)), 1), epoch(&plan(10, 4, Some(42)), 0));
+    assert_ne!(epoch(&plan(10, 4, Some(43)), 0), epoch(&plan(10, 4, Some(42)), 0));
+    assert_eq!(plan(10, 4, None).batch(5), [8, 9]);
+}
+
+#[test]
+fn any_example_is_as_likely_to_come_first() {
+    let mut firsts = [0; 7];
+    for seed in 0..7000 {
+        firsts[plan(7, 1, Some(seed)).batch(0)[0]] += 1;
+    }
+    assert!(firsts.iter().all(|count| (880..1120).contains(count)), "{firsts:?}");
+}
+
+#[test]
+fn micro_batches_are_even() {
+    assert_eq!(split_by_budget(&[10; 6], 50), [0..3, 3..6]);
+}
+
+#[test]
+fn schedules_warm_up_then_decay() {
+    for (decay, expected) in [
+        (Decay::Constant, [0.0, 0.5, 1.0, 1.0, 1.0]),
+        (Decay::Linear, [0.0, 0.5, 1.0, 2.0 / 3.0, 1.0 / 3.0]),
+        (Decay::Cosine, [0.0, 0.5, 1.0, 0.75, 0.25]),
+    ] {
+        for (updates, factor) in expected.into_iter().enumerate() {
+            assert!((Schedule::new(decay, 2).factor(updates, 5) - factor).abs() < 1e-12, "{decay:?} at {updates}");
+        }
+    }
+}
