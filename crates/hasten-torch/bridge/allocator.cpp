@@ -1,0 +1,174 @@
+// A caching allocator for host tensors.
+//
+// malloc hands each large block back to the kernel, so every step would fault its activations in again, page by
+// page. This keeps them: best fit within large mapped segments, with free neighbours merged, because packed
+// batches never repeat a size.
+#include <c10/core/Allocator.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "common.h"
+
+namespace hasten {
+
+struct MemoryStats {
+  size_t allocated;
+  size_t peak_allocated;
+  size_t reserved;
+};
+
+class BlockPool {
+ public:
+  // malloc reuses smaller blocks well by itself.
+  static constexpr size_t kSmallest = 32 << 10;
+
+  char* take(size_t bytes) {
+    const size_t size = round_up(bytes, kAlignment);
+    std::scoped_lock lock(mutex_);
+    auto fit = free_.lower_bound({size, nullptr});
+    if (fit == free_.end()) fit = map_segment(size);
+    const auto [available, start] = *fit;
+    free_.erase(fit);
+    Block& block = blocks_.at(start);
+    if (available > size) add_free(start + size, available - size, block.segment);
+    block = {size, block.segment, false};
+    stats_.allocated += size;
+    stats_.peak_allocated = std::max(stats_.peak_allocated, stats_.allocated);
+    return start;
+  }
+
+  // False for an address that this pool did not hand out.
+  bool put_back(char* start) {
+    std::scoped_lock lock(mutex_);
+    auto found = blocks_.find(start);
+    if (found == blocks_.end()) return false;
+    size_t size = found->second.size;
+    char* const segment = found->second.segment;
+    stats_.allocated -= size;
+    const auto absorb = [&](auto neighbour) {
+      if (!neighbour->second.free || neighbour->second.segment != segment) return;
+      start = std::min(start, neighbour->first);
+      size += neighbour->second.size;
+      free_.erase({neighbour->second.size, neighbour->first});
+      blocks_.erase(neighbour);
+    };
+    if (std::next(found) != blocks_.end()) absorb(std::next(found));
+    if (found != blocks_.begin()) absorb(std::prev(found));
+    blocks_.erase(found);
+    add_free(start, size, segment);
+    return true;
+  }
+
+  void empty_cache() {
+    std::scoped_lock lock(mutex_);
+    release_free_memory();
+  }
+
+  MemoryStats stats(bool reset_peak) {
+    std::scoped_lock lock(mutex_);
+    if (reset_peak) stats_.peak_allocated = stats_.allocated;
+    return stats_;
+  }
+
+ private:
+  struct Block {
+    size_t size;
+    char* segment;
+    bool free;
+  };
+  using FreeList = std::set<std::pair<size_t, char*>>;
+
+  static constexpr size_t kAlignment = 256;
+  static constexpr size_t kHugePage = 2 << 20;
+  // Pages of a segment that were never touched cost nothing.
+  static constexpr size_t kSegment = 512 << 20;
+
+  static size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+  FreeList::iterator add_free(char* start, size_t size, char* segment) {
+    blocks_[start] = {size, segment, true};
+    return free_.insert({size, start}).first;
+  }
+
+  FreeList::iterator map_segment(size_t needed) {
+    const auto map = [](size_t size) { return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0); };
+    // Whole segments that are idle were too small for this request; keeping them would only raise the peak.
+    unmap_idle_segments();
+    size_t size = std::max(round_up(needed, kHugePage), kSegment);
+    void* start = map(size);
+    if (start == MAP_FAILED) start = map(size = round_up(needed, kHugePage));
+    TORCH_CHECK_WITH(OutOfMemoryError, start != MAP_FAILED, "cannot allocate ", needed, " bytes of host memory");
+#ifdef MADV_HUGEPAGE
+    madvise(start, size, MADV_HUGEPAGE);
+#endif
+    segments_[static_cast<char*>(start)] = size;
+    stats_.reserved += size;
+    return add_free(static_cast<char*>(start), size, static_cast<char*>(start));
+  }
+
+  void unmap_idle_segments() {
+    std::erase_if(segments_, [&](const auto& segment) {
+      const auto [start, size] = segment;
+      if (free_.erase({size, start}) == 0) return false;
+      blocks_.erase(start);
+      munmap(start, size);
+      stats_.reserved -= size;
+      return true;
+    });
+  }
+
+  void release_free_memory() {
+    unmap_idle_segments();
+    for (const auto& [size, start] : free_) {
+      const size_t first = round_up(reinterpret_cast<size_t>(start), kHugePage);
+      const size_t last = (reinterpret_cast<size_t>(start) + size) / kHugePage * kHugePage;
+      if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+    }
+  }
+
+  std::mutex mutex_;
+  std::map<char*, Block> blocks_;
+  std::map<char*, size_t> segments_;
+  FreeList free_;
+  MemoryStats stats_{};
+};
+
+// Never destroyed: tensors may be freed after static destructors have run.
+static BlockPool& pool() {
+  static auto* instance = new BlockPool;
+  return *instance;
+}
+
+struct HostAllocator final : c10::Allocator {
+  static void release(void* data) {
+    if (!pool().put_back(static_cast<char*>(data))) std::free(data);
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = nullptr;
+    if (bytes >= BlockPool::kSmallest) {
+      data = pool().take(bytes);
+    } else if (bytes > 0 && posix_memalign(&data, 64, bytes) != 0) {
+      throw std::bad_alloc();
+    }
+    return {data, data, &release, c10::Device(c10::DeviceType::CPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+
+HASTEN_API void hasten_host_install_allocator() { c10::SetCPUAllocator(new HostAllocator, 1); }
+
+HASTEN_API void hasten_host_memory(bool reset_peak, MemoryStats* out) { *out = pool().stats(reset_peak); }
+
+HASTEN_API void hasten_host_empty_cache() { pool().empty_cache(); }
+
+}  // namespace hasten

@@ -1,0 +1,6 @@
+// The whole bridge is one translation unit, because parsing libtorch's headers is most of the compile time.
+#include "allocator.cpp"
+#include "autograd.cpp"
+#include "devices.cpp"
+#include "operators.cpp"
+#include "tensors.cpp"

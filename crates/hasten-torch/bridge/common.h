@@ -1,0 +1,61 @@
+// What every part of the bridge shares. `ffi.rs` declares the other side of each type and entry point.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/Exception.h>
+
+#include <cstdint>
+#include <new>
+#include <string>
+#include <vector>
+
+#define HASTEN_API extern "C" __attribute__((visibility("default")))
+
+namespace hasten {
+
+enum Status : int32_t { kOk = 0, kFailed = 1, kOutOfMemory = 2 };
+
+struct DeviceId {
+  int8_t type;
+  int8_t index;
+
+  c10::Device get() const { return {static_cast<c10::DeviceType>(type), index}; }
+};
+
+inline thread_local std::string last_error;
+
+// No exception may unwind into Rust.
+template <typename Body>
+Status guarded(Body&& body) noexcept {
+  try {
+    body();
+    return kOk;
+  } catch (const c10::OutOfMemoryError& error) {
+    last_error = error.what_without_backtrace();
+    return kOutOfMemory;
+  } catch (const c10::Error& error) {
+    last_error = error.what_without_backtrace();
+  } catch (const std::bad_alloc&) {
+    last_error = "the host has no memory left";
+    return kOutOfMemory;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+  } catch (...) {
+    last_error = "an exception of unknown type";
+  }
+  return kFailed;
+}
+
+// Rust holds a tensor as a pointer to a heap `at::Tensor`. Null stands for an undefined one.
+inline at::Tensor* give(at::Tensor tensor) {
+  return tensor.defined() ? new at::Tensor(std::move(tensor)) : nullptr;
+}
+
+inline std::vector<at::Tensor> borrow(const at::Tensor* const* tensors, size_t count) {
+  std::vector<at::Tensor> list;
+  list.reserve(count);
+  for (size_t i = 0; i < count; ++i) list.push_back(*tensors[i]);
+  return list;
+}
+
+}  // namespace hasten

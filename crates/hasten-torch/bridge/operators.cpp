@@ -1,0 +1,65 @@
+// Any operator by name, through the dispatcher.
+#include <ATen/core/Generator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "common.h"
+
+namespace hasten {
+
+enum Tag : int32_t { kNone, kTensor, kInt, kFloat, kBool, kString, kIntList, kTensorList, kDevice, kGenerator };
+
+struct Argument {
+  Tag tag;
+  int64_t integer;  // also a list's length
+  double real;
+  const void* pointer;
+};
+
+static c10::IValue to_value(const Argument& argument) {
+  const auto length = static_cast<size_t>(argument.integer);
+  switch (argument.tag) {
+    case kNone: return {};
+    case kTensor: return *static_cast<const at::Tensor*>(argument.pointer);
+    case kInt: return argument.integer;
+    case kFloat: return argument.real;
+    case kBool: return argument.integer != 0;
+    case kString: return std::string(static_cast<const char*>(argument.pointer), length);
+    case kIntList: return c10::IntArrayRef(static_cast<const int64_t*>(argument.pointer), length);
+    case kTensorList: return borrow(static_cast<const at::Tensor* const*>(argument.pointer), length);
+    case kDevice: return static_cast<const DeviceId*>(argument.pointer)->get();
+    case kGenerator: return *static_cast<const at::Generator*>(argument.pointer);
+  }
+  TORCH_CHECK(false, "unknown argument tag ", static_cast<int>(argument.tag));
+}
+
+HASTEN_API const char* hasten_last_error() { return last_error.c_str(); }
+
+HASTEN_API Status hasten_operator_find(const char* name, const char* overload, const c10::OperatorHandle** out) {
+  return guarded([&] { *out = new c10::OperatorHandle(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload)); });
+}
+
+// Arguments left off the end take the schema's defaults. Each tensor of the result goes to `receive`, in order.
+HASTEN_API Status hasten_operator_call(const c10::OperatorHandle* op, const Argument* arguments, size_t count,
+                                       void (*receive)(void*, at::Tensor*), void* results) {
+  return guarded([&] {
+    const auto& formals = op->schema().arguments();
+    TORCH_CHECK(count <= formals.size(), "too many arguments for ", op->schema());
+    std::vector<c10::IValue> stack;
+    stack.reserve(formals.size());
+    for (size_t i = 0; i < count; ++i) stack.push_back(to_value(arguments[i]));
+    for (size_t i = count; i < formals.size(); ++i) {
+      TORCH_CHECK(formals[i].default_value(), "argument ", formals[i].name(), " is missing for ", op->schema());
+      stack.push_back(*formals[i].default_value());
+    }
+    op->callBoxed(stack);
+    for (auto& value : stack) {
+      if (value.isTensorList()) {
+        for (auto& tensor : value.toTensorVector()) receive(results, give(std::move(tensor)));
+      } else {
+        receive(results, give(std::move(value).toTensor()));
+      }
+    }
+  });
+}
+
+}  // namespace hasten

@@ -1,0 +1,34 @@
+// What a tensor is, as opposed to what can be computed from it.
+#include "common.h"
+
+namespace hasten {
+
+struct TensorInfo {
+  const int64_t* sizes;
+  size_t dimensions;
+  int8_t dtype;
+  DeviceId device;
+  bool requires_grad;
+};
+
+HASTEN_API at::Tensor* hasten_tensor_clone(const at::Tensor* tensor) { return new at::Tensor(*tensor); }
+
+HASTEN_API void hasten_tensor_free(at::Tensor* tensor) { delete tensor; }
+
+HASTEN_API void hasten_tensor_info(const at::Tensor* tensor, TensorInfo* out) {
+  const auto sizes = tensor->sizes();
+  const DeviceId device{static_cast<int8_t>(tensor->device().type()), tensor->device().index()};
+  *out = {sizes.data(), sizes.size(), static_cast<int8_t>(tensor->scalar_type()), device, tensor->requires_grad()};
+}
+
+// The checks here are what make Rust's copies through this pointer safe.
+HASTEN_API Status hasten_tensor_host_data(const at::Tensor* tensor, size_t bytes, void** out) {
+  return guarded([&] {
+    TORCH_CHECK(tensor->is_cpu() && tensor->is_contiguous(), "the tensor is not contiguous in host memory");
+    TORCH_CHECK(tensor->nbytes() == bytes, "a ", tensor->scalar_type(), " tensor of shape ", tensor->sizes(), " holds ",
+                tensor->nbytes(), " bytes, not ", bytes);
+    *out = tensor->data_ptr();
+  });
+}
+
+}  // namespace hasten

@@ -1,0 +1,102 @@
+//! Where tensors live, and what libtorch can say about that place.
+
+use std::fmt;
+
+use hasten_hardware::DeviceKind;
+
+use crate::Result;
+use crate::ffi::{DeviceId, bridge};
+
+/// One device.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Device(pub(crate) DeviceId);
+
+/// The memory that an allocator holds for tensors, in bytes. The host's leaves out tensors under 32 KiB.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// In use now.
+    pub allocated: usize,
+    /// The most in use since the start or the last reset.
+    pub peak_allocated: usize,
+    /// In use or kept for reuse. On the host this is address space, of which untouched pages cost nothing.
+    pub reserved: usize,
+}
+
+impl Device {
+    /// The host's processor and memory.
+    pub const CPU: Self = Self(DeviceId { kind: 0, index: -1 });
+
+    /// Its kind, unless it is one of libtorch's that hasten has no name for.
+    pub fn kind(self) -> Option<DeviceKind> {
+        DeviceKind::ALL.iter().copied().find(|kind| kind.torch_code() == self.0.kind)
+    }
+
+    /// How many devices of this kind libtorch sees.
+    pub fn count(self) -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the bridge writes one integer through the pointer.
+        unsafe { (bridge()?.device_count)(self.0, &raw mut count) }.check("device count")?;
+        Ok(count as usize)
+    }
+
+    /// Makes this the calling thread's current device.
+    pub fn select(self) -> Result<()> {
+        // SAFETY: the argument is a plain value.
+        unsafe { (bridge()?.device_select)(self.0) }.check("select device")
+    }
+
+    /// Waits for the work queued on this device.
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the argument is a plain value.
+        unsafe { (bridge()?.device_synchronize)(self.0) }.check("synchronize")
+    }
+
+    /// Gives memory that is kept for reuse back to the system.
+    pub fn empty_cache(self) -> Result<()> {
+        if self == Self::CPU {
+            // SAFETY: the allocator takes its own lock.
+            unsafe { (bridge()?.host_empty_cache)() };
+        }
+        Ok(())
+    }
+
+    /// The allocator's figures, if it keeps any.
+    pub fn memory_stats(self) -> Result<Option<MemoryStats>> {
+        self.read_memory(false)
+    }
+
+    /// Starts measuring the peak again from what is in use now.
+    pub fn reset_peak_memory(self) -> Result<()> {
+        self.read_memory(true).map(drop)
+    }
+
+    fn read_memory(self, reset_peak: bool) -> Result<Option<MemoryStats>> {
+        if self != Self::CPU {
+            return Ok(None);
+        }
+        let mut stats = MemoryStats::default();
+        // SAFETY: the bridge writes one `MemoryStats` through the pointer.
+        unsafe { (bridge()?.host_memory)(reset_peak, &raw mut stats) };
+        Ok(Some(stats))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind() {
+            Some(kind) => write!(formatter, "{kind}")?,
+            None => write!(formatter, "device type {}", self.0.kind)?,
+        }
+        if self.0.index >= 0 { write!(formatter, ":{}", self.0.index) } else { Ok(()) }
+    }
+}
+
+/// How many threads PyTorch spreads a host operator over. `OMP_NUM_THREADS` sets it.
+pub fn thread_count() -> Result<usize> {
+    let mut count = 0;
+    // SAFETY: the bridge writes one integer through the pointer.
+    unsafe { (bridge()?.thread_count)(&raw mut count) }.check("thread count")?;
+    Ok(count as usize)
+}

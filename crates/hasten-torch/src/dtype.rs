@@ -1,0 +1,51 @@
+//! The types of a tensor's elements.
+
+use std::fmt;
+
+/// An element type, as libtorch's `ScalarType` numbers it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct DType(pub(crate) i8);
+
+macro_rules! dtypes {
+    ($($constant:ident = $code:literal, $name:literal;)*) => {
+        impl DType {
+            $(#[doc = concat!("`torch.", $name, "`")] pub const $constant: Self = Self($code);)*
+        }
+
+        impl fmt::Debug for DType {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self.0 {
+                    $($code => formatter.write_str($name),)*
+                    code => write!(formatter, "scalar type {code}"),
+                }
+            }
+        }
+    };
+}
+
+dtypes! {
+    U8 = 0, "uint8";
+    I32 = 3, "int32";
+    I64 = 4, "int64";
+    F16 = 5, "float16";
+    F32 = 6, "float32";
+    F64 = 7, "float64";
+    BOOL = 11, "bool";
+    BF16 = 15, "bfloat16";
+}
+
+/// A Rust number that a tensor can hold.
+pub trait Element: bytemuck::Pod {
+    /// The matching element type.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($number:ty = $dtype:ident),*) => {
+        $(impl Element for $number {
+            const DTYPE: DType = DType::$dtype;
+        })*
+    };
+}
+
+elements!(u8 = U8, i32 = I32, i64 = I64, f32 = F32, f64 = F64);

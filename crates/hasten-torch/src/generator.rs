@@ -1,0 +1,62 @@
+//! Sources of random numbers.
+
+use std::ptr::null_mut;
+
+use crate::ffi::{Handle, bridge, loaded};
+use crate::{Device, Result, Tensor};
+
+/// A random stream on one device.
+#[derive(Debug)]
+pub struct Generator(pub(crate) Handle);
+
+impl Generator {
+    /// A stream that nothing else draws from.
+    pub fn new(device: Device, seed: u64) -> Result<Self> {
+        let global = Self::global(device)?;
+        let mut handle = null_mut();
+        // SAFETY: `global` is live, and the bridge writes one new handle through the pointer.
+        unsafe { (loaded().generator_clone)(global.0, &raw mut handle) }.check("clone generator")?;
+        let generator = Self(handle);
+        generator.seed(seed)?;
+        Ok(generator)
+    }
+
+    /// The stream that operators use when they are given none. The whole process shares it.
+    pub fn global(device: Device) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: the bridge writes one new handle through the pointer.
+        unsafe { (bridge()?.generator_default)(device.0, &raw mut handle) }.check("default generator")?;
+        Ok(Self(handle))
+    }
+
+    /// Restarts the stream.
+    pub fn seed(&self, seed: u64) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { (loaded().generator_seed)(self.0, seed) }.check("seed generator")
+    }
+
+    /// The stream's position, for [`Self::set_state`].
+    pub fn state(&self) -> Result<Vec<u8>> {
+        let mut state = null_mut();
+        // SAFETY: the handle is live, and the bridge writes one new tensor handle through the pointer.
+        let state = unsafe {
+            (loaded().generator_state)(self.0, &raw mut state).check("generator state")?;
+            Tensor::adopt(state)
+        };
+        state.map_or(Ok(Vec::new()), |state| state.to_vec())
+    }
+
+    /// Returns to a position that [`Self::state`] gave.
+    pub fn set_state(&self, state: &[u8]) -> Result<()> {
+        let state = Tensor::from_slice(state, &[state.len()], Device::CPU)?;
+        // SAFETY: both handles are live.
+        unsafe { (loaded().generator_set_state)(self.0, state.handle()) }.check("set generator state")
+    }
+}
+
+impl Drop for Generator {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the handle.
+        unsafe { (loaded().generator_free)(self.0) }
+    }
+}

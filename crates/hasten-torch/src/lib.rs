@@ -1,0 +1,30 @@
+//! Tensors, operators and autograd, from the PyTorch that the user has.
+//!
+//! Nothing is linked at build time. The first call that needs PyTorch finds or installs it, compiles a small C++
+//! bridge against it, caches the result and loads it; see [`Setup`].
+//!
+//! A [`Tensor`] stays on the thread that made it. PyTorch spreads each operator over its own threads.
+
+#![allow(unsafe_code, reason = "this crate is the boundary to C++")]
+
+mod autograd;
+mod device;
+mod dispatch;
+mod dtype;
+mod error;
+mod ffi;
+mod generator;
+mod modes;
+mod operators;
+mod setup;
+mod tensor;
+
+pub use autograd::{attach_backward, backward};
+pub use device::{Device, MemoryStats, thread_count};
+pub use dispatch::{Argument, Operator};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use generator::Generator;
+pub use modes::{autocast_dtype, grad_enabled, with_autocast, with_grad};
+pub use setup::{Installation, Setup, installation, note};
+pub use tensor::Tensor;

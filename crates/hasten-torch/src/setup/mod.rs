@@ -1,0 +1,80 @@
+//! From a bare machine to a compiled bridge: find PyTorch or install it, then compile against it.
+
+mod cache;
+mod compile;
+mod install;
+mod locate;
+mod process;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use crate::{Error, Result};
+
+/// The PyTorch in use, and the bridge to it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Installation {
+    /// PyTorch's version, such as `2.15.0+cpu`.
+    pub version: String,
+    /// The folder that holds its `lib` and `include`.
+    pub torch: PathBuf,
+    /// Why this PyTorch was chosen.
+    pub origin: String,
+    /// The compiled bridge.
+    pub bridge: PathBuf,
+}
+
+/// The settings that decide which PyTorch is used and where the bridge is kept.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    named_torch: Option<PathBuf>,
+    active_environment: Option<PathBuf>,
+    cache: PathBuf,
+    compiler: Option<String>,
+    offline_by: Option<&'static str>,
+}
+
+impl Setup {
+    /// Reads `HASTEN_TORCH`, `HASTEN_CACHE`, `HASTEN_OFFLINE`, `HF_HUB_OFFLINE` and `CXX`.
+    pub fn from_env() -> Result<Self> {
+        let variable = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
+        let path = |name: &str| variable(name).map(PathBuf::from);
+        let is_on = |name: &&str| {
+            variable(name)
+                .is_some_and(|value| ["1", "on", "yes", "true"].iter().any(|on| value.eq_ignore_ascii_case(on)))
+        };
+        let user_cache = || path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let cache = path("HASTEN_CACHE").or_else(|| Some(user_cache()?.join("hasten"))).ok_or_else(|| {
+            Error::Setup("there is no home folder to keep a cache in; set HASTEN_CACHE to a folder".to_owned())
+        })?;
+        Ok(Self {
+            named_torch: path("HASTEN_TORCH"),
+            active_environment: path("VIRTUAL_ENV"),
+            cache: std::path::absolute(cache)?,
+            compiler: variable("CXX").map(|line| line.to_string_lossy().into_owned()),
+            offline_by: ["HASTEN_OFFLINE", "HF_HUB_OFFLINE"].into_iter().find(is_on),
+        })
+    }
+
+    /// Finds or installs PyTorch, and compiles the bridge unless it is cached. Slow work is announced on stderr.
+    ///
+    /// Any number of processes may do this at once.
+    pub fn prepare(&self) -> Result<Installation> {
+        let (torch, origin) = locate::find_torch(self)?;
+        let bridge = compile::cached_bridge(self, &torch)?;
+        Ok(Installation { version: torch.version, torch: torch.folder, origin, bridge })
+    }
+}
+
+/// Loads PyTorch if this process has not yet, and says which one it is.
+pub fn installation() -> Result<&'static Installation> {
+    Ok(&crate::ffi::bridge()?.installation)
+}
+
+/// Tells the user something on stderr. A closed stream is no reason to stop a run.
+#[doc(hidden)]
+pub fn note(message: impl std::fmt::Display) {
+    // One write keeps the lines of several processes apart.
+    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+}

@@ -1,0 +1,142 @@
+//! A handle to a libtorch tensor, and copies to and from Rust's memory. `operators.rs` holds the arithmetic.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::mem::MaybeUninit;
+use std::ptr::{NonNull, null_mut};
+
+use crate::ffi::{Handle, TensorInfo, loaded};
+use crate::{DType, Device, Element, Result, refuse};
+
+/// An array on a device. A clone shares the data, as assignment does in Python.
+#[repr(transparent)]
+pub struct Tensor(NonNull<c_void>);
+
+impl Tensor {
+    /// # Safety
+    /// `handle` is null, or a tensor handle from the bridge that nothing else owns.
+    pub(crate) unsafe fn adopt(handle: Handle) -> Option<Self> {
+        NonNull::new(handle).map(Self)
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.0.as_ptr()
+    }
+
+    pub(crate) fn into_handle(self) -> Handle {
+        std::mem::ManuallyDrop::new(self).handle()
+    }
+
+    /// A copy of `values`, in row-major order.
+    pub fn from_slice<T: Element>(values: &[T], shape: &[usize], device: Device) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice(values), shape, T::DTYPE, device)
+    }
+
+    /// A copy of elements in row-major order and the host's byte order. They need not be aligned.
+    pub fn from_bytes(bytes: &[u8], shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        let tensor = Self::empty(shape, dtype, Device::CPU)?;
+        if let Some(data) = tensor.host_data(bytes.len())? {
+            // SAFETY: `host_data` checked that the new tensor holds exactly this many bytes.
+            unsafe { data.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        }
+        tensor.to(device, dtype)
+    }
+
+    /// A copy of the elements in row-major order, converted to `T`.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); self.numel()];
+        self.copy_out(T::DTYPE, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// A copy of the elements in row-major order and the host's byte order.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.detach()?.reshape(&[self.numel()])?.contiguous()?.reinterpret(DType::U8)?.to_vec()
+    }
+
+    /// The value of a tensor with one element. This waits for the device.
+    pub fn item(&self) -> Result<f64> {
+        if self.numel() != 1 {
+            refuse!("item needs a tensor with one element, and this has shape {:?}", self.shape());
+        }
+        Ok(self.to(Device::CPU, self.dtype())?.to_vec()?[0])
+    }
+
+    fn copy_out(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {
+        let host = self.detach()?.to(Device::CPU, dtype)?.contiguous()?;
+        if let Some(data) = host.host_data(bytes.len())? {
+            // SAFETY: `host_data` checked that `host` holds exactly this many bytes.
+            unsafe { data.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+        }
+        Ok(())
+    }
+
+    /// Fails unless the tensor is `bytes` contiguous bytes of host memory. An empty one has no address.
+    fn host_data(&self, bytes: usize) -> Result<Option<NonNull<u8>>> {
+        let mut data = null_mut();
+        // SAFETY: the handle is live, and the bridge writes one pointer.
+        unsafe { (loaded().tensor_host_data)(self.handle(), bytes, &raw mut data) }.check("copy")?;
+        Ok(NonNull::new(data))
+    }
+
+    fn info(&self) -> TensorInfo {
+        let mut info = MaybeUninit::uninit();
+        // SAFETY: the handle is live, and the bridge writes every field.
+        unsafe {
+            (loaded().tensor_info)(self.handle(), info.as_mut_ptr());
+            info.assume_init()
+        }
+    }
+
+    /// The length of each dimension.
+    pub fn shape(&self) -> Vec<usize> {
+        let info = self.info();
+        // SAFETY: the sizes are stored in the tensor, and are copied before anything can change it.
+        unsafe { std::slice::from_raw_parts(info.sizes, info.dimensions) }.to_vec()
+    }
+
+    /// The shape, which must have `N` dimensions.
+    pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
+        self.shape().try_into().or_else(|shape| refuse!("expected a tensor of {N} dimensions, not of shape {shape:?}"))
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        DType(self.info().dtype)
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        Device(self.info().device)
+    }
+
+    /// Whether backward computes a gradient for it.
+    pub fn requires_grad(&self) -> bool {
+        self.info().requires_grad
+    }
+}
+
+impl Clone for Tensor {
+    fn clone(&self) -> Self {
+        // SAFETY: the handle is live, and the bridge returns a new one that is never null.
+        Self(unsafe { NonNull::new_unchecked((loaded().tensor_clone)(self.handle())) })
+    }
+}
+
+impl Drop for Tensor {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the handle.
+        unsafe { (loaded().tensor_free)(self.handle()) }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Tensor({:?}, {:?}, {:?})", self.shape(), self.dtype(), self.device())
+    }
+}

@@ -1,0 +1,31 @@
+//! The host allocator. Its figures are the whole process's, so this file holds one test.
+
+use hasten_torch::{DType, Device, Tensor};
+
+#[test]
+fn blocks_never_overlap_and_all_memory_comes_back() {
+    let stats = || Device::CPU.memory_stats().unwrap().unwrap();
+    let mut live: Vec<(Tensor, f64)> = Vec::new();
+    let mut random = 1_u64;
+    for round in 0..600 {
+        random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        if live.len() > 40 || (random >> 60 < 6 && !live.is_empty()) {
+            let (tensor, mark) = live.swap_remove((random >> 33) as usize % live.len());
+            assert!(tensor.add_scalar(-mark).unwrap().abs().unwrap().max().unwrap().item().unwrap() == 0.0);
+        } else {
+            let mark = f64::from(round);
+            live.push((Tensor::full(&[1 + (random >> 44) as usize], mark, DType::F32, Device::CPU).unwrap(), mark));
+        }
+        if round % 100 == 0 {
+            Device::CPU.empty_cache().unwrap();
+        }
+    }
+    let held: usize = live.iter().map(|(tensor, _)| tensor.numel() * 4).filter(|&bytes| bytes >= 32 << 10).sum();
+    assert!((held..held + 256 * live.len()).contains(&stats().allocated));
+
+    live.clear();
+    assert!(stats().peak_allocated >= held && stats().reserved > 0);
+    Device::CPU.empty_cache().unwrap();
+    Device::CPU.reset_peak_memory().unwrap();
+    assert_eq!((stats().allocated, stats().peak_allocated, stats().reserved), (0, 0, 0));
+}
