@@ -1,0 +1,119 @@
+//! Making a model's parameters: naming them, grouping them, and giving them their first values.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::rc::Rc;
+
+use hasten_plan::derive_seed;
+use hasten_torch::Generator;
+
+use crate::{DType, Device, Parameter, Parameters, Result, Tensor, Unit, refuse};
+
+/// How a parameter starts when it is not loaded.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Init {
+    /// Every element is this.
+    Constant(f64),
+    /// Normal around zero, with this standard deviation.
+    Normal(f64),
+    /// Uniform between this bound and its negative.
+    Uniform(f64),
+}
+
+/// Stored weights, such as [`WeightFiles`](crate::WeightFiles).
+pub trait WeightSource {
+    /// The tensor of that name. One that is missing or has another shape is an error.
+    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor>;
+}
+
+struct Registry {
+    units: Vec<Unit>,
+    names: HashSet<String>,
+}
+
+/// A place in a model's tree of names, where parameters are made.
+#[derive(Clone)]
+pub struct Builder {
+    registry: Rc<RefCell<Registry>>,
+    path: String,
+    unit: Unit,
+    source: Option<Rc<dyn WeightSource>>,
+    trainable: bool,
+    device: Device,
+    seed: u64,
+}
+
+impl Builder {
+    pub(crate) fn new(device: Device, seed: u64) -> Self {
+        let unit = Unit::new(String::new());
+        let registry = Rc::new(RefCell::new(Registry { units: vec![unit.clone()], names: HashSet::new() }));
+        Self { registry, path: String::new(), unit, source: None, trainable: true, device, seed }
+    }
+
+    /// The dotted name of this place.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// The place `name` below this one.
+    #[must_use]
+    pub fn child(&self, name: impl Display) -> Self {
+        let path = if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) };
+        Self { path, ..self.clone() }
+    }
+
+    /// This place, as the start of a new unit that holds every parameter made through the returned builder.
+    pub fn start_unit(&self) -> (Unit, Self) {
+        let unit = Unit::new(self.path.clone());
+        self.registry.borrow_mut().units.push(unit.clone());
+        (unit.clone(), Self { unit, ..self.clone() })
+    }
+
+    /// This place, loading parameters from `source`, or with `None` starting them afresh.
+    #[must_use]
+    pub fn with_source(&self, source: Option<Rc<dyn WeightSource>>) -> Self {
+        Self { source, ..self.clone() }
+    }
+
+    /// This place, making parameters that training changes, or frozen ones.
+    #[must_use]
+    pub fn trainable(&self, trainable: bool) -> Self {
+        Self { trainable, ..self.clone() }
+    }
+
+    /// Makes a parameter. Its random start depends on the seed and its full name alone.
+    pub fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Parameter> {
+        let name = self.child(name).path;
+        if !self.registry.borrow_mut().names.insert(name.clone()) {
+            refuse!("two parameters are named {name}. Give each its own name, or clone one to share it.");
+        }
+        let tensor = match &self.source {
+            Some(source) => source.load(&name, shape)?.to(self.device, DType::F32)?,
+            None => self.initial_value(&name, shape, init)?,
+        };
+        tensor.set_requires_grad(self.trainable)?;
+        let parameter = Parameter::new(name, tensor);
+        self.unit.add(parameter.clone());
+        Ok(parameter)
+    }
+
+    /// Drawn on the host, so that every device starts from the same weights.
+    fn initial_value(&self, name: &str, shape: &[usize], init: Init) -> Result<Tensor> {
+        let seed = name.bytes().fold(self.seed, |seed, byte| derive_seed(seed, byte.into()));
+        let generator = Generator::new(Device::CPU, seed)?;
+        let tensor = Tensor::empty(shape, DType::F32, Device::CPU)?;
+        match init {
+            Init::Constant(value) => return Tensor::full(shape, value, DType::F32, self.device),
+            Init::Normal(deviation) => tensor.normal_(0.0, deviation, &generator)?,
+            Init::Uniform(bound) => tensor.uniform_(-bound, bound, &generator)?,
+        }
+        tensor.to(self.device, DType::F32)
+    }
+
+    /// Every parameter made so far, anywhere in this tree.
+    pub fn parameters(&self) -> Parameters {
+        Parameters { units: self.registry.borrow().units.clone() }
+    }
+}

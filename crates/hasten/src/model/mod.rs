@@ -1,0 +1,7 @@
+//! A model as the engine sees it: named parameters, grouped in units whose runs it can wrap.
+
+pub(crate) mod builder;
+pub(crate) mod parameter;
+pub(crate) mod pass;
+pub(crate) mod recompute;
+pub(crate) mod weight_files;

@@ -1,0 +1,79 @@
+//! What a model is told about the forward pass that it is in, and the seam around its units.
+
+use std::rc::Rc;
+
+use hasten_torch::Generator;
+
+use crate::{Device, Result, Tensor, Unit, refuse};
+
+/// A unit's run, from its inputs to its outputs.
+pub(crate) type Body = Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>;
+
+/// Something that the engine does around each unit, from outside the model. It may call `body` more than once.
+pub(crate) trait Wrapper {
+    fn around(&self, pass: &Pass, unit: &Unit, inputs: &[Tensor], body: Body) -> Result<Vec<Tensor>>;
+}
+
+/// One forward pass of a model.
+#[derive(Clone)]
+pub struct Pass {
+    device: Device,
+    training: bool,
+    generator: Rc<Generator>,
+    /// Innermost first.
+    wrappers: Rc<[Rc<dyn Wrapper>]>,
+}
+
+impl Pass {
+    pub(crate) fn new(device: Device, training: bool, generator: Generator, wrappers: Vec<Rc<dyn Wrapper>>) -> Self {
+        Self { device, training, generator: Rc::new(generator), wrappers: wrappers.into() }
+    }
+
+    /// Where the model's tensors are.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Whether dropout is on.
+    pub fn is_training(&self) -> bool {
+        self.training
+    }
+
+    /// The run's own generator. Draw from no other, or a recomputed unit will not repeat its first run.
+    pub fn generator(&self) -> &Generator {
+        &self.generator
+    }
+
+    /// Runs a unit, and lets the engine act around it. With activation checkpointing, `body` runs again in backward.
+    ///
+    /// So `body` must give the same result each time, and every tensor that it uses which needs a gradient must
+    /// be a parameter or come through `inputs`.
+    pub fn around(
+        &self,
+        unit: &Unit,
+        inputs: &[Tensor],
+        body: impl Fn(&Self, &[Tensor]) -> Result<Vec<Tensor>> + 'static,
+    ) -> Result<Vec<Tensor>> {
+        let pass = self.clone();
+        let innermost: Body = Rc::new(move |inputs| body(&pass, inputs));
+        let outermost = self.wrappers.iter().cloned().fold(innermost, |body, wrapper| {
+            let (pass, unit) = (self.clone(), unit.clone());
+            Rc::new(move |inputs| wrapper.around(&pass, &unit, inputs, Rc::clone(&body)))
+        });
+        outermost(inputs)
+    }
+
+    /// In training, zeroes each element with probability `rate` and scales up the rest.
+    pub fn dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
+        if !(0.0..1.0).contains(&rate) {
+            refuse!("a dropout rate must be at least 0 and below 1, not {rate}");
+        }
+        if !self.training || rate == 0.0 {
+            return Ok(input.clone());
+        }
+        let mask = Tensor::empty(&input.shape(), input.dtype(), input.device())?;
+        mask.bernoulli_(1.0 - rate, &self.generator)?;
+        mask.scale_(1.0 / (1.0 - rate))?;
+        input.mul(&mask)
+    }
+}

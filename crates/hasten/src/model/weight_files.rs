@@ -1,0 +1,170 @@
+//! Reading and writing safetensors files.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensors};
+
+use crate::{DType, Device, Error, Result, Tensor, WeightSource, refuse};
+
+const DTYPES: [(Dtype, DType); 8] = [
+    (Dtype::F32, DType::F32),
+    (Dtype::BF16, DType::BF16),
+    (Dtype::F16, DType::F16),
+    (Dtype::F64, DType::F64),
+    (Dtype::I64, DType::I64),
+    (Dtype::I32, DType::I32),
+    (Dtype::U8, DType::U8),
+    (Dtype::BOOL, DType::BOOL),
+];
+const HEADER_LENGTH_BYTES: usize = size_of::<u64>();
+
+struct File {
+    path: PathBuf,
+    bytes: Mmap,
+    data_start: usize,
+}
+
+/// The tensors of one safetensors file, or of a model's shards.
+pub struct WeightFiles {
+    files: Vec<File>,
+    tensors: BTreeMap<String, (usize, TensorInfo)>,
+}
+
+impl WeightFiles {
+    /// Checks each file's header. No tensor is read yet.
+    pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new() };
+        for path in paths {
+            let path = path.as_ref();
+            let bytes = map(path)?;
+            let (header_length, metadata) = SafeTensors::read_metadata(&bytes).or_else(|error| {
+                let remedy = if bytes.starts_with(b"version https://git-lfs") {
+                    "It is a Git LFS pointer: run `git lfs pull`."
+                } else {
+                    "Download or save it again."
+                };
+                refuse!("{} is not a whole safetensors file ({error}). {remedy}", path.display())
+            })?;
+            for (name, info) in metadata.tensors() {
+                if opened.tensors.insert(name.clone(), (opened.files.len(), info.clone())).is_some() {
+                    refuse!("{} holds the tensor {name}, which another shard also holds", path.display());
+                }
+            }
+            opened.files.push(File { path: path.to_owned(), bytes, data_start: HEADER_LENGTH_BYTES + header_length });
+        }
+        Ok(opened)
+    }
+
+    /// The tensors' names, sorted.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// The shape of a tensor, if there is one of that name.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|(_, info)| &info.shape[..])
+    }
+
+    /// Whether both tensors exist and are the same to the bit.
+    pub fn are_equal(&self, first: &str, second: &str) -> bool {
+        let stored = |name| self.find(name).ok().map(|(_, info, bytes)| (info.dtype, &info.shape, bytes));
+        stored(first).is_some_and(|first| Some(first) == stored(second))
+    }
+
+    /// A tensor as it is stored, on the host.
+    pub fn get(&self, name: &str) -> Result<Tensor> {
+        let (path, info, bytes) = self.find(name)?;
+        let Some((_, dtype)) = DTYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
+            refuse!("{name} in {} is stored as {}, which hasten cannot read", path.display(), info.dtype);
+        };
+        Tensor::from_bytes(bytes, &info.shape, *dtype, Device::CPU)
+    }
+
+    fn find(&self, name: &str) -> Result<(&Path, &TensorInfo, &[u8])> {
+        let Some((index, info)) = self.tensors.get(name) else {
+            let place = self.files.first().map_or_else(|| "no file".into(), |file| file.path.display().to_string());
+            let others = if self.files.len() > 1 { " and the other shards" } else { "" };
+            refuse!(
+                "the tensor {name} is missing from {place}{others}. Check that the config belongs to these weights."
+            );
+        };
+        let (file, (start, end)) = (&self.files[*index], info.data_offsets);
+        Ok((&file.path, info, &file.bytes[file.data_start..][start..end]))
+    }
+}
+
+impl WeightSource for WeightFiles {
+    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let (path, info, _) = self.find(name)?;
+        let path = path.display();
+        if info.shape != shape {
+            refuse!(
+                "the tensor {name} in {path} has shape {:?}, but the model needs {shape:?}. Check that the config \
+                 belongs to these weights.",
+                info.shape
+            );
+        }
+        if ![Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F64].contains(&info.dtype) {
+            refuse!("the tensor {name} in {path} is stored as {}. Use weights that are not quantised.", info.dtype);
+        }
+        self.get(name)
+    }
+}
+
+#[expect(unsafe_code, reason = "mapping a file is a system call with no safe form")]
+fn map(path: &Path) -> Result<Mmap> {
+    let file = fs_err::File::open(path)?;
+    // SAFETY: weight files are replaced by renaming, here and in Hugging Face's tools, and never changed in place.
+    unsafe { Mmap::map(file.file()) }.or_else(|error| refuse!("cannot map {}: {error}", path.display()))
+}
+
+/// Writes a safetensors file, one tensor at a time. It appears whole or not at all.
+pub fn save_tensors(file: impl AsRef<Path>, tensors: impl IntoIterator<Item = (String, Tensor)>) -> Result<()> {
+    let file = file.as_ref();
+    write_file(file, &tensors.into_iter().collect()).map_err(|error| match error {
+        Error::Io(error) => {
+            std::io::Error::new(error.kind(), format!("cannot write {}: {error}", file.display())).into()
+        }
+        other => other,
+    })
+}
+
+fn write_file(file: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+    let header = header(tensors)?;
+    let usual_permissions = std::fs::Permissions::from_mode(0o666);
+    let folder = file.parent().unwrap_or(Path::new("."));
+    let partial = tempfile::Builder::new().permissions(usual_permissions).tempfile_in(folder)?;
+    let mut writer = BufWriter::new(partial.as_file());
+    writer.write_all(&(header.len() as u64).to_le_bytes())?;
+    writer.write_all(&header)?;
+    for tensor in tensors.values() {
+        writer.write_all(&tensor.to_bytes()?)?;
+    }
+    writer.into_inner().map_err(std::io::IntoInnerError::into_error)?.sync_all()?;
+    partial.persist(file).map_err(|failure| failure.error)?;
+    Ok(())
+}
+
+fn header(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
+    let mut entries = Vec::new();
+    let mut start = 0;
+    for (name, tensor) in tensors {
+        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, dtype)| *dtype == tensor.dtype()) else {
+            refuse!("cannot save {name}, whose type is {:?}", tensor.dtype());
+        };
+        let end = start + tensor.numel() * dtype.bitsize() / 8;
+        entries.push((name.clone(), TensorInfo { dtype, shape: tensor.shape(), data_offsets: (start, end) }));
+        start = end;
+    }
+    // transformers checks this mark.
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let metadata = Metadata::new(Some(format), entries).map_err(|error| Error::Other(error.into()))?;
+    let mut header = serde_json::to_vec(&metadata).map_err(std::io::Error::from)?;
+    header.resize(header.len().next_multiple_of(HEADER_LENGTH_BYTES), b' ');
+    Ok(header)
+}

@@ -1,0 +1,229 @@
+//! Attention that keeps the examples of a packed batch apart.
+//!
+//! Examples of similar length are gathered into small rectangles for attention alone. The rest of the model never
+//! sees padding, and no mask spans the whole batch.
+
+use std::cell::OnceCell;
+
+use hasten_plan::{Bucket, length_buckets};
+
+use crate::{Device, Pass, Result, Tensor, refuse};
+
+/// The padded scores per head that cost as much as the operator calls for one more bucket.
+const CALL_COST: usize = 2048;
+
+/// Which keys of its own example a query sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sight {
+    /// All of them.
+    All,
+    /// Those up to its own position.
+    Causal,
+    /// This many, ending at its own position.
+    Window(usize),
+}
+
+/// The terms of `softmax(scale q kᵀ + bias) v` that a model chooses.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Attention {
+    /// Multiplies the scores.
+    pub scale: f64,
+    /// Added to the scores by position in the example: `[heads, queries, keys]`, as large as the longest example.
+    pub bias: Option<Tensor>,
+    /// The dropout rate of the attention weights.
+    pub dropout: f64,
+}
+
+impl Attention {
+    /// With no bias.
+    pub fn new(scale: f64, dropout: f64) -> Self {
+        Self { scale, bias: None, dropout }
+    }
+
+    /// With a bias, or none.
+    #[must_use]
+    pub fn with_bias(self, bias: Option<Tensor>) -> Self {
+        Self { bias, ..self }
+    }
+}
+
+/// Where a batch's examples lie. Make one for a forward pass, and use it in every layer.
+pub struct Packing {
+    sight: Sight,
+    buckets: Vec<(Bucket, OnceCell<Option<Tensor>>)>,
+    key_lengths: Vec<usize>,
+    queries: Gather,
+    keys: Gather,
+    device: Device,
+}
+
+impl Packing {
+    /// For self-attention within examples of these lengths.
+    pub fn new(lengths: &[usize], sight: Sight, device: Device) -> Result<Self> {
+        Self::plan(lengths, lengths, sight, device)
+    }
+
+    /// For attention from each example's queries to all the keys of the same example in another packed batch.
+    pub fn across(query_lengths: &[usize], key_lengths: &[usize], device: Device) -> Result<Self> {
+        Self::plan(query_lengths, key_lengths, Sight::All, device)
+    }
+
+    fn plan(query_lengths: &[usize], key_lengths: &[usize], sight: Sight, device: Device) -> Result<Self> {
+        let usable = |lengths: &[usize]| !lengths.is_empty() && !lengths.contains(&0);
+        if query_lengths.len() != key_lengths.len() || !usable(query_lengths) || !usable(key_lengths) {
+            refuse!("attention needs a query and a key in each example, and got {query_lengths:?} and {key_lengths:?}");
+        }
+        if sight == Sight::Window(0) {
+            refuse!("an attention window must hold at least one key");
+        }
+        let lengths: Vec<_> = query_lengths.iter().copied().zip(key_lengths.iter().copied()).collect();
+        let buckets = length_buckets(&lengths, CALL_COST);
+        Ok(Self {
+            sight,
+            queries: Gather::new(query_lengths, &buckets, |bucket| bucket.queries, device)?,
+            keys: Gather::new(key_lengths, &buckets, |bucket| bucket.keys, device)?,
+            buckets: buckets.into_iter().map(|bucket| (bucket, OnceCell::new())).collect(),
+            key_lengths: key_lengths.to_vec(),
+            device,
+        })
+    }
+
+    /// From queries, keys and values of `[tokens, heads, width]` to `[tokens, heads * width]`.
+    ///
+    /// Keys and values may have fewer heads, each of which serves a run of query heads.
+    pub fn attend(&self, pass: &Pass, [queries, keys, values]: [&Tensor; 3], attention: &Attention) -> Result<Tensor> {
+        let (queries, keys, values) = (self.queries.split(queries)?, self.keys.split(keys)?, self.keys.split(values)?);
+        let mut outputs = Vec::new();
+        for index in 0..self.buckets.len() {
+            let output = self.attend_bucket(pass, index, [&queries[index], &keys[index], &values[index]], attention)?;
+            outputs.push(output.transpose(1, 2)?.flatten(2, 3)?.flatten(0, 1)?);
+        }
+        self.queries.join(outputs)
+    }
+
+    fn attend_bucket(&self, pass: &Pass, index: usize, inputs: [&Tensor; 3], attention: &Attention) -> Result<Tensor> {
+        let [queries, keys, values] = inputs;
+        let bucket = &self.buckets[index].0;
+        let drops = pass.is_training() && attention.dropout != 0.0;
+        let is_plainly_causal = match self.sight {
+            Sight::All => false,
+            Sight::Causal => true,
+            Sight::Window(window) => window >= bucket.keys,
+        };
+        if is_plainly_causal && !drops && attention.bias.is_none() {
+            return queries.attention(keys, values, None, true, attention.scale);
+        }
+
+        let bias = attention
+            .bias
+            .as_ref()
+            .map(|bias| bias.narrow(1, 0, bucket.queries)?.narrow(2, 0, bucket.keys)?.unsqueeze(0));
+        let bias = match (bias.transpose()?, self.mask(index)?) {
+            (Some(bias), Some(mask)) => Some(bias.add(mask)?),
+            (bias, mask) => bias.or_else(|| mask.cloned()),
+        };
+        if !drops {
+            return queries.attention(keys, values, bias.as_ref(), false, attention.scale);
+        }
+
+        // PyTorch's own attention would draw its dropout from the global generator.
+        let ([_, heads, _, _], [_, key_heads, _, _]) = (queries.dims()?, keys.dims()?);
+        let for_each_head = |shared: &Tensor| {
+            if heads == key_heads { Ok(shared.clone()) } else { shared.repeat_interleave(heads / key_heads, 1) }
+        };
+        let scores = queries.matmul(&for_each_head(keys)?.transpose(2, 3)?)?.scale(attention.scale)?;
+        let scores = bias.map_or_else(|| Ok(scores.clone()), |bias| scores.add(&bias))?;
+        pass.dropout(&scores.softmax(-1)?, attention.dropout)?.matmul(&for_each_head(values)?)
+    }
+
+    fn mask(&self, index: usize) -> Result<Option<&Tensor>> {
+        let (bucket, cached) = &self.buckets[index];
+        if let Some(mask) = cached.get() {
+            return Ok(mask.as_ref());
+        }
+        let mask = self.make_mask(bucket)?;
+        Ok(cached.get_or_init(|| mask).as_ref())
+    }
+
+    /// What to add to the scores to hide keys. Padding lies at the end, where a causal query never looks.
+    fn make_mask(&self, bucket: &Bucket) -> Result<Option<Tensor>> {
+        let (seen, shape): (Vec<_>, _) = match self.sight {
+            Sight::All => {
+                let seen = bucket.examples.iter().map(|&example| 0..self.key_lengths[example]);
+                (seen.collect(), [bucket.examples.len(), 1, 1, bucket.keys])
+            }
+            Sight::Causal | Sight::Window(_) => {
+                let window = if let Sight::Window(window) = self.sight { window } else { usize::MAX };
+                let seen = (1..=bucket.queries).map(|end| end.saturating_sub(window)..end);
+                (seen.collect(), [1, 1, bucket.queries, bucket.keys])
+            }
+        };
+        if seen.iter().all(|keys| keys.len() == bucket.keys) {
+            return Ok(None);
+        }
+        let rows = seen
+            .iter()
+            .map(|seen| (0..bucket.keys).map(|key| if seen.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
+        Tensor::from_slice(&rows.flatten().collect::<Vec<_>>(), &shape, self.device).map(Some)
+    }
+}
+
+/// Moves tokens from their packed order into the buckets' rectangles, and back.
+struct Gather {
+    tokens: usize,
+    /// Each bucket's examples and length.
+    rectangles: Vec<[usize; 2]>,
+    /// The token for each slot and the slot for each token, unless both are the identity.
+    indices: Option<(Tensor, Tensor)>,
+}
+
+impl Gather {
+    fn new(lengths: &[usize], buckets: &[Bucket], length_of: fn(&Bucket) -> usize, device: Device) -> Result<Self> {
+        let starts: Vec<usize> =
+            lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length))).collect();
+        let tokens = lengths.iter().sum();
+        let (mut token_of_slot, mut slot_of_token) = (Vec::new(), vec![0; tokens]);
+        for bucket in buckets {
+            for &example in &bucket.examples {
+                let (start, first_slot) = (starts[example], token_of_slot.len());
+                for offset in 0..lengths[example] {
+                    slot_of_token[start + offset] = (first_slot + offset) as i64;
+                    token_of_slot.push((start + offset) as i64);
+                }
+                // Padding repeats a real token, so that every value stays finite.
+                token_of_slot.resize(first_slot + length_of(bucket), start as i64);
+            }
+        }
+        let on_device = |indices: &[i64]| Tensor::from_slice(indices, &[indices.len()], device);
+        let is_identity = token_of_slot.iter().copied().eq(0..tokens as i64);
+        let indices = if is_identity { None } else { Some((on_device(&token_of_slot)?, on_device(&slot_of_token)?)) };
+        let rectangles = buckets.iter().map(|bucket| [bucket.examples.len(), length_of(bucket)]).collect();
+        Ok(Self { tokens, rectangles, indices })
+    }
+
+    /// From `[tokens, heads, width]` to each bucket's `[examples, heads, length, width]`.
+    fn split(&self, packed: &Tensor) -> Result<Vec<Tensor>> {
+        let [tokens, _, _] = packed.dims()?;
+        if tokens != self.tokens {
+            refuse!("attention got {tokens} tokens, but the examples' lengths add up to {}", self.tokens);
+        }
+        let slots = match &self.indices {
+            Some((token_of_slot, _)) => packed.index_select(0, token_of_slot)?,
+            None => packed.clone(),
+        };
+        let sizes: Vec<usize> = self.rectangles.iter().map(|[examples, length]| examples * length).collect();
+        let parts = if sizes.len() == 1 { vec![slots] } else { slots.split(&sizes, 0)? };
+        parts.iter().zip(&self.rectangles).map(|(part, shape)| part.unflatten(0, shape)?.transpose(1, 2)).collect()
+    }
+
+    /// From each bucket's `[slots, width]` to `[tokens, width]`.
+    fn join(&self, mut parts: Vec<Tensor>) -> Result<Tensor> {
+        let slots = if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0)? };
+        match &self.indices {
+            Some((_, slot_of_token)) => slots.index_select(0, slot_of_token),
+            None => Ok(slots),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The output head and its loss, without ever holding all the logits.
+
+use hasten_torch::{attach_backward, grad_enabled, operator, with_grad};
+
+use crate::{DType, Result, Tensor, refuse};
+
+/// 64 MiB of logits: enough rows for the products to run at full speed.
+const LOGITS_PER_CHUNK: usize = 16 << 20;
+/// Smaller probabilities change no sum, and subnormal ones make a CPU's products many times slower.
+const LEAST_LOG_PROBABILITY: f64 = -60.0;
+
+/// The summed cross-entropy of the logits `hidden @ weightᵀ` with `targets`.
+///
+/// It equals `hidden.linear(weight, None)?.cross_entropy_sum(targets)` for `hidden` of `[tokens, width]`, `weight` of
+/// `[vocabulary, width]` and a class for each token. It works in chunks of tokens, and computes each chunk's
+/// gradients while its logits exist. To the graph it is one node, so `weight` gets its gradient once.
+pub fn linear_cross_entropy(hidden: &Tensor, weight: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    let [vocabulary, _] = weight.dims()?;
+    in_chunks(hidden, weight, targets, (LOGITS_PER_CHUNK / vocabulary.max(1)).max(1))
+}
+
+fn in_chunks(hidden: &Tensor, weight: &Tensor, targets: &Tensor, most_rows: usize) -> Result<Tensor> {
+    let ([tokens, _], [target_count]) = (hidden.dims()?, targets.dims()?);
+    if tokens != target_count {
+        refuse!("linear_cross_entropy got {tokens} tokens and {target_count} targets");
+    }
+    let recording = grad_enabled()?;
+    let room_for_gradient =
+        |input: &Tensor| (recording && input.requires_grad()).then(|| input.zeros_like()).transpose();
+    let (hidden_gradient, weight_gradient) = (room_for_gradient(hidden)?, room_for_gradient(weight)?);
+
+    let loss = Tensor::full(&[], 0.0, DType::F32, hidden.device())?;
+    let rows_per_chunk = tokens.div_ceil(tokens.div_ceil(most_rows).max(1)).max(1);
+    with_grad(false, || {
+        for start in (0..tokens).step_by(rows_per_chunk) {
+            let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
+            let (hidden, targets) = (chunk(hidden)?, chunk(targets)?.unsqueeze(1)?);
+            let scores = hidden.linear(weight, None)?.to_dtype(DType::F32)?.log_softmax(1)?;
+            let hits = scores.gather(1, &targets)?;
+            loss.add_(&hits.sum()?.scale(-1.0)?)?;
+            if hidden_gradient.is_none() && weight_gradient.is_none() {
+                continue;
+            }
+            // The logits' gradient is the probabilities, less one at each target.
+            operator!("aten::clamp_min_", scores, LEAST_LOG_PROBABILITY)?;
+            scores.exp_()?;
+            scores.scatter_add_(1, &targets, &hits.ones_like()?.scale(-1.0)?)?;
+            if let Some(gradient) = &hidden_gradient {
+                chunk(gradient)?.copy_(&scores.matmul(weight)?)?;
+            }
+            if let Some(gradient) = &weight_gradient {
+                gradient.addmm_(&scores.transpose(0, 1)?, &hidden.to_dtype(DType::F32)?, 1.0)?;
+            }
+        }
+        Ok(())
+    })?;
+
+    let mut outputs = attach_backward(&[hidden.clone(), weight.clone()], &[loss], move |upstream| {
+        let Some(Some(factor)) = upstream.first() else { return Ok(vec![None, None]) };
+        let gradients = vec![hidden_gradient, weight_gradient];
+        gradients.iter().flatten().try_for_each(|gradient| gradient.mul_(factor))?;
+        Ok(gradients)
+    })?;
+    Ok(outputs.remove(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::rc::Rc;
+
+    use super::*;
+    use crate::{Accelerator, Device, Init, Settings};
+
+    #[test]
+    fn any_chunk_size_agrees_with_the_plain_definition_and_fires_a_hook_once() {
+        let builder = Accelerator::new(Settings::default()).unwrap().builder();
+        let hidden = builder.parameter("hidden", &[7, 5], Init::Normal(3.0)).unwrap().tensor();
+        let weight = builder.parameter("weight", &[11, 5], Init::Normal(3.0)).unwrap().tensor();
+        let targets = Tensor::from_slice(&[0_i64, 10, 3, 3, 7, 1, 2], &[7], Device::CPU).unwrap();
+        let fired = Rc::new(Cell::new(0));
+        let counter = Rc::clone(&fired);
+        let count = move |_: &Tensor| {
+            counter.set(counter.get() + 1);
+            Ok(())
+        };
+        weight.on_grad_ready(count).unwrap();
+        let outcome = |loss: Tensor| {
+            loss.scale(0.25).unwrap().backward().unwrap();
+            assert_eq!(fired.take(), 1);
+            let mut values = loss.to_vec::<f32>().unwrap();
+            for leaf in [&hidden, &weight] {
+                values.extend(leaf.grad().unwrap().unwrap().to_vec::<f32>().unwrap());
+                leaf.clear_grad().unwrap();
+            }
+            values
+        };
+        let plain = outcome(hidden.linear(&weight, None).unwrap().cross_entropy_sum(&targets).unwrap());
+        for rows in [1, 3, 7, 100] {
+            let chunked = outcome(in_chunks(&hidden, &weight, &targets, rows).unwrap());
+            assert!(chunked.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)), "{rows} rows");
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The training step, and what it draws on.
+
+pub(crate) mod loader;
+pub(crate) mod optimizer;
+pub(crate) mod run;

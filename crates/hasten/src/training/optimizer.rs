@@ -1,0 +1,189 @@
+//! Update rules, on PyTorch's fused kernels.
+
+use hasten_torch::operator;
+
+use crate::{DType, Parameter, Result, Tensor, refuse};
+
+/// Adam with decoupled weight decay, as `torch.optim.AdamW`.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamW {
+    lr: f64,
+    betas: (f64, f64),
+    epsilon: f64,
+    weight_decay: f64,
+}
+
+impl AdamW {
+    /// With PyTorch's betas (0.9, 0.999) and epsilon (1e-8), and no weight decay.
+    pub fn new(lr: f64) -> Self {
+        Self { lr, betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.0 }
+    }
+
+    /// How slowly the means of the gradient and of its square forget.
+    #[must_use]
+    pub fn betas(self, first: f64, second: f64) -> Self {
+        Self { betas: (first, second), ..self }
+    }
+
+    /// What keeps the denominator from zero.
+    #[must_use]
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Shrinks every trained parameter by this times the learning rate in each step.
+    #[must_use]
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+}
+
+/// Stochastic gradient descent, as `torch.optim.SGD`.
+#[derive(Clone, Copy, Debug)]
+pub struct Sgd {
+    lr: f64,
+    momentum: f64,
+    weight_decay: f64,
+}
+
+impl Sgd {
+    /// With no momentum and no weight decay.
+    pub fn new(lr: f64) -> Self {
+        Self { lr, momentum: 0.0, weight_decay: 0.0 }
+    }
+
+    /// The share of the last update that carries into the next.
+    #[must_use]
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// Adds this times each trained parameter to its gradient.
+    #[must_use]
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+}
+
+/// An update rule with its settings.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Optimizer {
+    /// See [`AdamW`].
+    AdamW(AdamW),
+    /// See [`Sgd`].
+    Sgd(Sgd),
+}
+
+impl From<AdamW> for Optimizer {
+    fn from(rule: AdamW) -> Self {
+        Self::AdamW(rule)
+    }
+}
+
+impl From<Sgd> for Optimizer {
+    fn from(rule: Sgd) -> Self {
+        Self::Sgd(rule)
+    }
+}
+
+/// A trained parameter, and what the rule remembers about it.
+pub(crate) struct Slot {
+    pub(crate) parameter: Parameter,
+    state: Vec<Tensor>,
+}
+
+impl Optimizer {
+    /// How many tensors of its own size the rule keeps for each trained parameter.
+    pub fn state_copies(&self) -> usize {
+        match self {
+            Self::AdamW(_) => 2,
+            Self::Sgd(rule) => usize::from(rule.momentum != 0.0),
+        }
+    }
+
+    pub(crate) fn peak_lr(&self) -> f64 {
+        match self {
+            Self::AdamW(AdamW { lr, .. }) | Self::Sgd(Sgd { lr, .. }) => *lr,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        const ANY: f64 = f64::INFINITY;
+        let settings = match *self {
+            Self::AdamW(AdamW { lr, betas, epsilon, weight_decay }) => vec![
+                ("the learning rate", lr, ANY),
+                ("weight decay", weight_decay, ANY),
+                ("epsilon", epsilon, ANY),
+                ("the first beta", betas.0, 1.0),
+                ("the second beta", betas.1, 1.0),
+            ],
+            Self::Sgd(Sgd { lr, momentum, weight_decay }) => {
+                vec![("the learning rate", lr, ANY), ("weight decay", weight_decay, ANY), ("momentum", momentum, 1.0)]
+            }
+        };
+        match settings.into_iter().find(|(_, value, limit)| !(0.0..*limit).contains(value)) {
+            Some((name, value, limit)) => refuse!("{name} must be at least 0 and below {limit}, not {value}"),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn slot(&self, parameter: Parameter) -> Result<Slot> {
+        let value = parameter.tensor();
+        let mut state = (0..self.state_copies()).map(|_| value.zeros_like()).collect::<Result<Vec<_>>>()?;
+        if matches!(self, Self::AdamW(_)) {
+            // A parameter counts only the steps in which it had a gradient.
+            state.push(Tensor::full(&[], 0.0, DType::F32, value.device())?);
+        }
+        Ok(Slot { parameter, state })
+    }
+
+    /// Updates each slot with its gradient over `divisor`. The kernels divide as they go, which saves a pass.
+    pub(crate) fn apply(&self, slots: &[&Slot], gradients: &[Tensor], divisor: &Tensor, lr: f64) -> Result<()> {
+        let values = slots.iter().map(|slot| slot.parameter.tensor().detach()).collect::<Result<Vec<_>>>()?;
+        let state = |index: usize| slots.iter().filter_map(|slot| slot.state.get(index).cloned()).collect::<Vec<_>>();
+        match *self {
+            Self::AdamW(AdamW { betas: (beta1, beta2), epsilon, weight_decay, .. }) => {
+                let (means, squares, steps, maxima) = (state(0), state(1), state(2), Vec::<Tensor>::new());
+                let (amsgrad, maximize) = (false, false);
+                operator!("aten::_foreach_add_.Scalar", steps, 1_i64)?;
+                operator!(
+                    "aten::_fused_adamw_",
+                    values,
+                    gradients,
+                    means,
+                    squares,
+                    maxima,
+                    steps,
+                    lr,
+                    beta1,
+                    beta2,
+                    weight_decay,
+                    epsilon,
+                    amsgrad,
+                    maximize,
+                    divisor
+                )?;
+            }
+            Self::Sgd(Sgd { momentum, weight_decay, .. }) => {
+                // Without dampening, momentum that starts at zero needs no special first step.
+                let (dampening, nesterov, maximize, is_first_step) = (0.0, false, false, false);
+                operator!(
+                    "aten::_fused_sgd_",
+                    values,
+                    gradients,
+                    state(0),
+                    weight_decay,
+                    momentum,
+                    lr,
+                    dampening,
+                    nesterov,
+                    maximize,
+                    is_first_step,
+                    divisor
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
