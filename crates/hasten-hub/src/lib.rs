@@ -1,1 +1,33 @@
 //! Model files from the Hugging Face Hub or a folder, with their tokenizers and chat templates.
+//!
+//! ```no_run
+//! use hasten_hub::{Hub, Tokenizer};
+//!
+//! let files = Hub::from_env()?.open("google-t5/t5-small")?;
+//! let weights = files.require("model.safetensors")?;
+//! let ids = Tokenizer::load(&files)?.encode("Hello", true)?;
+//! # Ok::<(), hasten_hub::Error>(())
+//! ```
+
+mod atomic;
+mod cache;
+mod chat;
+mod client;
+mod download;
+mod error;
+mod files;
+mod hub;
+mod names;
+mod progress;
+mod repo;
+mod retry;
+mod settings;
+mod special_tokens;
+mod tojson;
+mod tokenizer;
+
+pub use chat::ChatTemplate;
+pub use error::{Error, Result};
+pub use files::ModelFiles;
+pub use hub::Hub;
+pub use tokenizer::Tokenizer;

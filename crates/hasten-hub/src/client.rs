@@ -1,0 +1,254 @@
+//! Single requests to the Hub's `/resolve/` routes.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::http::{HeaderValue, Method, Request, Response, Uri, header};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use crate::retry::Failure;
+use crate::settings::Settings;
+use crate::{Error, names};
+
+const MAX_REDIRECTS: usize = 10;
+/// However patient the user is with a slow server, an unreachable one should not keep them from the cache.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+/// What the Hub says about a file name.
+pub(crate) struct Lookup {
+    /// The commit that the revision resolved to. Mirrors leave it out for a missing file.
+    pub(crate) commit: Option<String>,
+    /// `None` if there is no such file.
+    pub(crate) blob: Option<Blob>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Blob {
+    pub(crate) etag: String,
+    pub(crate) size: Option<u64>,
+}
+
+/// A file's contents from byte `start` on.
+pub(crate) struct Stream {
+    pub(crate) start: u64,
+    pub(crate) body: Body,
+}
+
+pub(crate) struct Client {
+    agent: Agent,
+    endpoint: Uri,
+    authorization: Option<HeaderValue>,
+    metadata_timeout: Duration,
+    download_timeout: Duration,
+}
+
+impl Client {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster than aws-lc")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(provider)
+            .build();
+        let connect_timeout = Some(settings.metadata_timeout.min(CONNECT_TIMEOUT));
+        let config = Agent::config_builder()
+            .tls_config(tls)
+            .proxy(settings.proxy.clone())
+            .user_agent(concat!("hasten/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            // Redirects carry metadata and decide who sees the token, so `send` follows them itself.
+            .max_redirects(0)
+            .timeout_resolve(connect_timeout)
+            .timeout_connect(connect_timeout)
+            .build();
+        Self {
+            agent: config.new_agent(),
+            endpoint: settings.endpoint.clone(),
+            authorization: settings.authorization.clone(),
+            metadata_timeout: settings.metadata_timeout,
+            download_timeout: settings.download_timeout,
+        }
+    }
+
+    pub(crate) fn url(&self, id: &str, revision: &str, file: &str) -> String {
+        let file = utf8_percent_encode(file, ESCAPED_IN_PATH);
+        format!("{}/{id}/resolve/{revision}/{file}", self.endpoint.to_string().trim_end_matches('/'))
+    }
+
+    pub(crate) fn look_up(&self, url: &str) -> Result<Lookup, Failure> {
+        let (mut commit, mut etag, mut size) = (None, None, None);
+        let (response, from_hub) = self.send(&Method::HEAD, url, 0, |response| {
+            let owned = |name| text(response, name).map(str::to_owned);
+            commit = commit.take().or_else(|| owned("x-repo-commit"));
+            etag = etag.take().or_else(|| owned("x-linked-etag"));
+            size = size.or_else(|| number(response, "x-linked-size"));
+            // The redirect for a large file says all there is to know, which saves asking the CDN.
+            commit.is_some() && etag.is_some() && size.is_some()
+        })?;
+        if commit.as_deref().is_some_and(|commit| !names::is_commit(commit)) {
+            return Err(Failure::Permanent("its x-repo-commit header is not a commit".into()));
+        }
+        match (response.status().as_u16(), text(&response, "x-error-code")) {
+            (200, _) => size = size.or_else(|| number(&response, "content-length")),
+            (300..400, _) => {}
+            // A 404 from a CDN, for a file that the Hub has just described, is a fault and not an answer.
+            (404, None | Some("EntryNotFound")) if etag.is_none() => return Ok(Lookup { commit, blob: None }),
+            _ => return Err(status_failure(&response, from_hub)),
+        }
+        let etag = etag.as_deref().or_else(|| text(&response, "etag")).unwrap_or_default();
+        let etag = etag.trim_start_matches("W/").trim_matches('"');
+        if !names::is_etag(etag) {
+            return Err(Failure::Permanent("it sent no usable etag header".into()));
+        }
+        Ok(Lookup { commit, blob: Some(Blob { etag: etag.to_owned(), size }) })
+    }
+
+    /// Asks for a file from `offset` on. The server may start at zero instead.
+    pub(crate) fn stream(&self, url: &str, offset: u64) -> Result<Stream, Failure> {
+        let (response, from_hub) = self.send(&Method::GET, url, offset, |_| false)?;
+        let continues =
+            text(&response, "content-range").is_some_and(|range| range.starts_with(&format!("bytes {offset}-")));
+        match response.status().as_u16() {
+            200 => Ok(Stream { start: 0, body: response.into_body() }),
+            206 if continues => Ok(Stream { start: offset, body: response.into_body() }),
+            206 | 416 if offset > 0 => self.stream(url, 0),
+            _ => Err(status_failure(&response, from_hub)),
+        }
+    }
+
+    /// Follows redirects until `is_enough` accepts a response. Also tells whether the endpoint itself sent it.
+    fn send(
+        &self,
+        method: &Method,
+        url: &str,
+        offset: u64,
+        mut is_enough: impl FnMut(&Response<Body>) -> bool,
+    ) -> Result<(Response<Body>, bool), Failure> {
+        let bad_address = || Failure::Permanent("it led to an address that is not valid".into());
+        let timeout = Some(if method == Method::HEAD { self.metadata_timeout } else { self.download_timeout });
+        let mut uri: Uri = url.parse().map_err(|_| bad_address())?;
+        for _ in 0..=MAX_REDIRECTS {
+            let to_hub = origin(&uri) == origin(&self.endpoint);
+            let mut request = Request::builder().method(method).uri(&uri).header(header::ACCEPT_ENCODING, "identity");
+            if let Some(authorization) = self.authorization.as_ref().filter(|_| to_hub) {
+                request = request.header(header::AUTHORIZATION, authorization);
+            }
+            if offset > 0 {
+                request = request.header(header::RANGE, format!("bytes={offset}-"));
+            }
+            let request = self.agent.configure_request(request.body(()).map_err(|_| bad_address())?);
+            let request = request.timeout_per_read(timeout).timeout_per_write(timeout).build();
+            let response = self.agent.run(request).map_err(transport_failure)?;
+            if is_enough(&response) || !response.status().is_redirection() {
+                return Ok((response, to_hub));
+            }
+            let next =
+                text(&response, "location").and_then(|location| follow(&uri, location)).ok_or_else(bad_address)?;
+            if uri.scheme_str() == Some("https") && next.scheme_str() != Some("https") {
+                return Err(Failure::Permanent("it redirected to an address that is not encrypted".into()));
+            }
+            uri = next;
+        }
+        Err(Failure::Permanent(format!("it redirected more than {MAX_REDIRECTS} times")))
+    }
+
+    /// Words a failure that the cache makes up for, so without a remedy.
+    pub(crate) fn summarize(&self, failure: &Failure) -> String {
+        let endpoint = origin(&self.endpoint);
+        match failure {
+            Failure::Transient { cause, .. } | Failure::Permanent(cause) => {
+                format!("{endpoint} is unavailable: {cause}")
+            }
+            Failure::Denied { status, .. } => format!("{endpoint} denies access to it (HTTP {status})"),
+            Failure::Local(error) => error.to_string(),
+        }
+    }
+
+    /// Words the last failure to fetch `label`, which is the model `id` or one of its files.
+    pub(crate) fn explain(&self, failure: Failure, id: &str, label: &str) -> Error {
+        let endpoint = origin(&self.endpoint);
+        let token = match self.authorization {
+            Some(_) => "check that your token (HF_TOKEN or the token file) is valid and may read it",
+            None => "set HF_TOKEN to a token that may read it",
+        };
+        match failure {
+            Failure::Transient { cause, .. } | Failure::Permanent(cause) => Error::Network(format!(
+                "could not fetch {label} from {endpoint}: {cause}. Check the network, HF_ENDPOINT and any proxy, \
+                 or give the path of a folder that holds the model"
+            )),
+            Failure::Denied { gated: true, .. } => {
+                Error::NotFound(format!("{id} is gated. Ask for access at {endpoint}/{id}, and {token}"))
+            }
+            Failure::Denied { status, .. } => Error::NotFound(format!(
+                "{id} is neither a folder nor a model that {endpoint} offers (HTTP {status}). Check the name; \
+                 if the model is private or gated, {token}"
+            )),
+            Failure::Local(error) => error,
+        }
+    }
+}
+
+pub(crate) fn transport_failure(error: ureq::Error) -> Failure {
+    use ureq::Error::{ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
+    match error {
+        Timeout(_) => Failure::transient("timed out waiting for the server"),
+        Io(error) if is_certificate_error(&error) => {
+            Failure::Permanent(format!("{error} (SSL_CERT_FILE names the certificates to trust)"))
+        }
+        Io(error) => Failure::transient(error.to_string()),
+        HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_) => Failure::transient(error.to_string()),
+        _ => Failure::Permanent(error.to_string()),
+    }
+}
+
+fn is_certificate_error(error: &io::Error) -> bool {
+    matches!(error.get_ref().and_then(|inner| inner.downcast_ref()), Some(rustls::Error::InvalidCertificate(_)))
+}
+
+fn status_failure(response: &Response<Body>, from_hub: bool) -> Failure {
+    let status = response.status().as_u16();
+    let cause = format!("HTTP {}", response.status());
+    match status {
+        401 | 403 | 404 if from_hub => {
+            Failure::Denied { status, gated: text(response, "x-error-code") == Some("GatedRepo") }
+        }
+        408 | 429 | 500.. => {
+            Failure::Transient { cause, pause: number(response, "retry-after").map(Duration::from_secs) }
+        }
+        _ if from_hub => Failure::Permanent(cause),
+        _ => Failure::Permanent(format!("{cause} from the server that it redirected to")),
+    }
+}
+
+/// The scheme, host and port: what must match for the token to be sent. It never holds a password.
+fn origin(uri: &Uri) -> String {
+    let port = uri.port_u16().map(|port| format!(":{port}")).unwrap_or_default();
+    format!("{}://{}{port}", uri.scheme_str().unwrap_or_default(), uri.host().unwrap_or_default())
+}
+
+/// Resolves a `Location` header against the address that sent it.
+fn follow(base: &Uri, location: &str) -> Option<Uri> {
+    let (scheme, authority) = (base.scheme_str()?, base.authority()?);
+    let address = if location.starts_with("https://") || location.starts_with("http://") {
+        location.to_owned()
+    } else if location.starts_with("//") {
+        format!("{scheme}:{location}")
+    } else if location.starts_with('/') {
+        format!("{scheme}://{authority}{location}")
+    } else {
+        format!("{scheme}://{authority}{}/{location}", base.path().rsplit_once('/')?.0)
+    };
+    address.parse().ok()
+}
+
+fn text<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn number(response: &Response<Body>, name: &str) -> Option<u64> {
+    text(response, name)?.parse().ok()
+}

@@ -1,0 +1,63 @@
+//! Turning the name of a model into its files.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::cache::Cache;
+use crate::client::Client;
+use crate::repo::Repo;
+use crate::settings::{Settings, expand_home};
+use crate::{Error, ModelFiles, Result, names};
+
+/// The way to models: local folders, the Hugging Face cache and the Hub behind it.
+#[derive(Clone)]
+pub struct Hub {
+    settings: Arc<Settings>,
+    client: Arc<Client>,
+}
+
+impl Hub {
+    /// Reads the `HF_*` and proxy variables and the token file, without touching the network.
+    pub fn from_env() -> Result<Self> {
+        Self::from_vars(|name| std::env::var_os(name))
+    }
+
+    /// Like [`Self::from_env`], with `lookup` in place of the process environment.
+    pub fn from_vars(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let settings = Settings::read(&lookup)?;
+        Ok(Self { client: Arc::new(Client::new(&settings)), settings: Arc::new(settings) })
+    }
+
+    /// Opens a folder if `model` names one, and otherwise the current commit of that model on the Hub.
+    pub fn open(&self, model: &str) -> Result<ModelFiles> {
+        let path = expand_home(Path::new(model), self.settings.home.as_deref());
+        if path.is_dir() {
+            return Ok(ModelFiles::in_folder(fs_err::canonicalize(path).map_err(Error::Disk)?));
+        }
+        if path.is_file() {
+            return Err(Error::Invalid(format!("{model} is a file. Give the folder that holds the model's files")));
+        }
+        if names::looks_like_path(model) {
+            return Err(match path.try_exists() {
+                Ok(_) => Error::NotFound(format!("there is no folder {model}")),
+                Err(cause) => Error::NotFound(format!("cannot open the folder {model}: {cause}")),
+            });
+        }
+        if !names::is_model_id(model) {
+            return Err(Error::Invalid(format!(
+                "{model:?} is neither a folder nor a Hub id such as google-t5/t5-small"
+            )));
+        }
+        let Some(root) = &self.settings.cache else {
+            return Err(Error::Invalid(format!("there is no place to cache {model}. Set HF_HOME or HOME")));
+        };
+        let cache = Cache::new(root, model);
+        let repo = if self.settings.offline {
+            Repo::open_offline(model, cache)
+        } else {
+            Repo::open(model, cache, &self.client)
+        };
+        Ok(ModelFiles::in_repo(model, repo?))
+    }
+}

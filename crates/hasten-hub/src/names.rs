@@ -1,0 +1,47 @@
+//! Checks on every name that becomes part of a path, whether a user or a server chose it.
+
+use crate::{Error, Result};
+
+/// Whether `name` has the form `model` or `owner/model`.
+pub(crate) fn is_model_id(name: &str) -> bool {
+    // `--` stands for the slash in the cache, so allowing it would let two models share a folder.
+    name.split('/').count() <= 2 && name.split('/').all(is_word) && !name.contains("--") && !name.contains("..")
+}
+
+/// Whether `name` can only have been meant as a path.
+pub(crate) fn looks_like_path(name: &str) -> bool {
+    name.starts_with(['.', '/', '~']) || name.ends_with('/') || name.matches('/').count() > 1
+}
+
+pub(crate) fn is_commit(text: &str) -> bool {
+    is_hex(text, 40)
+}
+
+pub(crate) fn is_sha256(text: &str) -> bool {
+    is_hex(text, 64)
+}
+
+/// Whether `text` is safe as the name of a blob.
+pub(crate) fn is_etag(text: &str) -> bool {
+    is_word(text)
+}
+
+/// Refuses a file name that could lead out of the model's folder.
+pub(crate) fn check_file(file: &str) -> Result<()> {
+    if file.contains(['\\', '\0']) || file.split('/').any(|part| matches!(part, "" | "." | "..")) {
+        return Err(Error::Invalid(format!(
+            "{file:?} cannot be a file of a model: the name must be a relative path without `.` or `..`"
+        )));
+    }
+    Ok(())
+}
+
+fn is_word(text: &str) -> bool {
+    (1..=128).contains(&text.len())
+        && !text.starts_with(['.', '-'])
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+fn is_hex(text: &str, length: usize) -> bool {
+    text.len() == length && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
