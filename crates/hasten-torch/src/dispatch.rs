@@ -48,7 +48,7 @@ impl Operator {
             // SAFETY: `results` is the vector below, and the bridge gives the tensor up.
             unsafe { (*results.cast::<Vec<Tensor>>()).extend(Tensor::adopt(tensor)) }
         }
-        let values: Vec<Value> = arguments.iter().map(|argument| argument.value()).collect();
+        let values: Vec<Value> = arguments.iter().map(Encode::value).collect();
         let mut results: Vec<Tensor> = Vec::new();
         // SAFETY: the values point into `arguments`, which outlive the call.
         unsafe {

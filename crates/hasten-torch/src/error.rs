@@ -28,10 +28,10 @@ pub enum Error {
         /// PyTorch's words.
         message: String,
     },
-    /// Training diverged. The step's update was not applied.
+    /// Training diverged.
     #[error("the {quantity} is not finite ({value}) at step {step}; try a lower learning rate, and check the weights")]
     NotFinite {
-        /// The loss or the gradient norm.
+        /// What is not finite, such as the loss.
         quantity: &'static str,
         /// Its value.
         value: f64,

@@ -233,6 +233,15 @@ impl<D: Dataset> Run<D> {
         self.slots.iter().try_for_each(|slot| slot.parameter.tensor().clear_grad())
     }
 
+    /// Fails if a trained weight is not finite. A step checks only what earlier updates did, so call this at the end.
+    pub fn check_weights(&self) -> Result<()> {
+        let weights = self.slots.iter().map(|slot| slot.parameter.tensor().detach()).collect::<Result<Vec<_>>>()?;
+        match norm(&weights)?.item()? {
+            value if value.is_finite() => Ok(()),
+            value => Err(Error::NotFinite { quantity: "norm of the weights", value, step: self.steps_done }),
+        }
+    }
+
     /// Writes the weights to `model.safetensors` in `folder`, which [`WeightFiles`](crate::WeightFiles) reads.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         fs_err::create_dir_all(folder.as_ref())?;
