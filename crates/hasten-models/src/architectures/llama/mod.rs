@@ -1,0 +1,170 @@
+//! The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3. Fields carry the checkpoint's names.
+
+mod config;
+mod rotary;
+
+use std::rc::Rc;
+
+use hasten::layers::{Embedding, RmsNorm};
+use hasten::ops::{Attention, Packing, Sight};
+use hasten::{Parameter, Pass, Result, Tensor, Unit};
+
+pub(super) use self::config::{Config, Variant};
+use self::rotary::{Frequencies, Rotation};
+use super::{Architecture, Network, Outline};
+use crate::Example;
+use crate::activation::Activation;
+use crate::example::{indices, pack};
+use crate::scope::{Projection, Scope};
+
+struct SelfAttention {
+    q_proj: Projection,
+    k_proj: Projection,
+    v_proj: Projection,
+    o_proj: Projection,
+    q_norm: Option<RmsNorm>,
+    k_norm: Option<RmsNorm>,
+    head_width: usize,
+    terms: Attention,
+}
+
+impl SelfAttention {
+    fn new(scope: &Scope, config: &Config, dropout: f64) -> Result<Self> {
+        let Config { head_width, biases, .. } = config;
+        let norm =
+            |name| config.norms_queries_and_keys.then(|| scope.rms_norm(name, *head_width, config.epsilon)).transpose();
+        Ok(Self {
+            q_proj: scope.projection("q_proj", biases.query_key_value)?,
+            k_proj: scope.projection("k_proj", biases.query_key_value)?,
+            v_proj: scope.projection("v_proj", biases.query_key_value)?,
+            o_proj: scope.projection("o_proj", biases.output)?,
+            q_norm: norm("q_norm")?,
+            k_norm: norm("k_norm")?,
+            head_width: *head_width,
+            terms: Attention::new((*head_width as f64).sqrt().recip(), dropout),
+        })
+    }
+
+    fn forward(&self, pass: &Pass, input: &Tensor, packing: &Packing, rotation: &Rotation) -> Result<Tensor> {
+        let rotated = |projection: &Projection, norm: &Option<RmsNorm>| {
+            let heads = projection.forward_to_heads(pass, input, self.head_width)?;
+            rotation.apply(&norm.as_ref().map_or_else(|| Ok(heads.clone()), |norm| norm.forward(&heads))?)
+        };
+        let (queries, keys) = (rotated(&self.q_proj, &self.q_norm)?, rotated(&self.k_proj, &self.k_norm)?);
+        let values = self.v_proj.forward_to_heads(pass, input, self.head_width)?;
+        self.o_proj.forward(pass, &packing.attend(pass, [&queries, &keys, &values], &self.terms)?)
+    }
+}
+
+struct Mlp {
+    gate_proj: Projection,
+    up_proj: Projection,
+    down_proj: Projection,
+    activation: Activation,
+}
+
+impl Mlp {
+    fn new(scope: &Scope, config: &Config) -> Result<Self> {
+        Ok(Self {
+            gate_proj: scope.projection("gate_proj", config.biases.mlp)?,
+            up_proj: scope.projection("up_proj", config.biases.mlp)?,
+            down_proj: scope.projection("down_proj", config.biases.mlp)?,
+            activation: config.activation,
+        })
+    }
+
+    fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
+        let gate = (self.activation)(&self.gate_proj.forward(pass, input)?)?;
+        self.down_proj.forward(pass, &gate.mul(&self.up_proj.forward(pass, input)?)?)
+    }
+}
+
+struct Block {
+    unit: Unit,
+    sight: Sight,
+    input_layernorm: RmsNorm,
+    self_attn: SelfAttention,
+    post_attention_layernorm: RmsNorm,
+    mlp: Mlp,
+}
+
+impl Block {
+    fn new(scope: &Scope, config: &Config, sight: Sight, dropout: f64) -> Result<Self> {
+        let (unit, scope) = scope.start_unit();
+        Ok(Self {
+            unit,
+            sight,
+            input_layernorm: scope.rms_norm("input_layernorm", config.width, config.epsilon)?,
+            self_attn: SelfAttention::new(&scope.child("self_attn"), config, dropout)?,
+            post_attention_layernorm: scope.rms_norm("post_attention_layernorm", config.width, config.epsilon)?,
+            mlp: Mlp::new(&scope.child("mlp"), config)?,
+        })
+    }
+
+    fn forward(&self, pass: &Pass, state: &Tensor, packing: &Packing, rotation: &Rotation) -> Result<Tensor> {
+        let state =
+            state.add(&self.self_attn.forward(pass, &self.input_layernorm.forward(state)?, packing, rotation)?)?;
+        state.add(&self.mlp.forward(pass, &self.post_attention_layernorm.forward(&state)?)?)
+    }
+}
+
+struct Llama {
+    embed_tokens: Embedding,
+    layers: Vec<Rc<Block>>,
+    norm: RmsNorm,
+    frequencies: Frequencies,
+}
+
+impl Architecture for Config {
+    fn outline(&self) -> Outline {
+        self.describe()
+    }
+
+    fn build(&self, root: &Scope, dropout: Option<f64>) -> Result<Box<dyn Network>> {
+        let scope = root.child("model");
+        let dropout = dropout.unwrap_or(self.attention_dropout);
+        let block =
+            |(layer, &sight)| Block::new(&scope.child("layers").child(layer), self, sight, dropout).map(Rc::new);
+        Ok(Box::new(Llama {
+            embed_tokens: scope
+                .embedding("embed_tokens", self.vocabulary, self.width)?
+                .with_padding(self.padding_token),
+            layers: self.sights.iter().enumerate().map(block).collect::<Result<_>>()?,
+            norm: scope.rms_norm("norm", self.width, self.epsilon)?,
+            frequencies: self.frequencies.clone(),
+        }))
+    }
+}
+
+impl Network for Llama {
+    fn target_states(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
+        let device = pass.device();
+        let lengths: Vec<usize> = examples.iter().map(|example| example.tokens() - 1).collect();
+        let ids =
+            pack(examples.iter().flat_map(|example| example.source.iter().chain(example.target_inputs())), device)?;
+        let rotation = Rc::new(self.frequencies.rotation(&lengths, device)?);
+
+        let mut state = self.embed_tokens.forward(&ids)?;
+        for alike in self.layers.chunk_by(|first, second| first.sight == second.sight) {
+            let packing = Rc::new(Packing::new(&lengths, alike[0].sight, device)?);
+            for layer in alike {
+                let (block, packing, rotation) = (Rc::clone(layer), Rc::clone(&packing), Rc::clone(&rotation));
+                let body = move |pass: &Pass, inputs: &[Tensor]| {
+                    Ok(vec![block.forward(pass, &inputs[0], &packing, &rotation)?])
+                };
+                state = pass.around(&layer.unit, &[state], body)?.remove(0);
+            }
+        }
+
+        let mut end = 0;
+        let predicting = examples.iter().zip(&lengths).flat_map(|(example, length)| {
+            end += length;
+            end - example.target.len()..end
+        });
+        self.norm.forward(&state.index_select(0, &indices(predicting, device)?)?)
+    }
+
+    fn embedding_table(&self) -> &Parameter {
+        self.embed_tokens.weight()
+    }
+}

@@ -1,0 +1,66 @@
+//! T5's only notion of position: a learned score for each head and each class of distance.
+
+use hasten::layers::Embedding;
+use hasten::ops::Sight;
+use hasten::{Device, Result, Tensor};
+
+use crate::example::indices;
+use crate::fields::Fields;
+use crate::scope::Scope;
+
+/// How distances are sorted into classes: near ones exactly, far ones by their logarithm.
+#[derive(Clone, Copy)]
+pub(super) struct Distances {
+    classes: usize,
+    farthest: usize,
+}
+
+impl Distances {
+    pub(super) fn read(config: &Fields) -> Result<Self> {
+        let classes = config.size("relative_attention_num_buckets")?.unwrap_or(32);
+        let farthest = config.size("relative_attention_max_distance")?.unwrap_or(128);
+        if classes < 4 || farthest <= classes / 2 {
+            return Err(config.error(format_args!(
+                "relative_attention_num_buckets ({classes}) must be at least 4, and relative_attention_max_distance \
+                 ({farthest}) more than half of it"
+            )));
+        }
+        Ok(Self { classes, farthest })
+    }
+
+    /// The encoder gives half of the classes to each direction. The decoder never looks ahead.
+    fn class(self, query: usize, key: usize, sight: Sight) -> usize {
+        if sight != Sight::All {
+            return self.class_among(self.classes, query.saturating_sub(key));
+        }
+        let half = self.classes / 2;
+        self.class_among(half, query.abs_diff(key)) + if key > query { half } else { 0 }
+    }
+
+    fn class_among(self, classes: usize, distance: usize) -> usize {
+        let exact = classes / 2;
+        if distance < exact {
+            return distance;
+        }
+        // In 32 bits, as transformers does it: powers of two fall on the borders between classes.
+        let share = (distance as f32 / exact as f32).ln() / (self.farthest as f64 / exact as f64).ln() as f32;
+        (exact + (share * (classes - exact) as f32) as usize).min(classes - 1)
+    }
+}
+
+pub(super) struct PositionBias {
+    table: Embedding,
+    distances: Distances,
+}
+
+impl PositionBias {
+    pub(super) fn new(scope: &Scope, distances: Distances, heads: usize) -> Result<Self> {
+        Ok(Self { table: scope.embedding("relative_attention_bias", distances.classes, heads)?, distances })
+    }
+
+    /// `[heads, length, length]`.
+    pub(super) fn scores(&self, length: usize, sight: Sight, device: Device) -> Result<Tensor> {
+        let classes = (0..length).flat_map(|query| (0..length).map(move |key| self.distances.class(query, key, sight)));
+        self.table.forward(&indices(classes, device)?.reshape(&[length, length])?)?.permute(&[2, 0, 1])?.contiguous()
+    }
+}

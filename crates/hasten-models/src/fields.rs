@@ -1,0 +1,100 @@
+//! Typed reading of a JSON config, with errors that name the file and the key.
+
+use hasten::{Error, Result};
+use serde_json::{Map, Value};
+
+/// Far above any real dimension, and small enough that products of a few cannot overflow.
+const LARGEST_SIZE: u64 = 1 << 24;
+const MOST_LAYERS: usize = 4096;
+
+/// A JSON object. A key that is null counts as absent.
+#[derive(Clone)]
+pub(crate) struct Fields {
+    place: String,
+    pub(crate) map: Map<String, Value>,
+}
+
+impl Fields {
+    pub(crate) fn new(place: String, map: Map<String, Value>) -> Self {
+        Self { place, map }
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+        self.map.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
+        Error::Refused(format!("{}: {problem}", self.place))
+    }
+
+    /// For a key whose value is valid elsewhere, and would be wrong to ignore.
+    pub(crate) fn unsupported(&self, key: &str, supported: &str) -> Error {
+        let value = self.get(key).unwrap_or(&Value::Null);
+        self.error(format_args!("{key} is {value}, which hasten does not implement. It supports {supported}."))
+    }
+
+    /// Refuses any of these options that is switched on.
+    pub(crate) fn forbid(&self, keys: &[&str]) -> Result<()> {
+        let is_on = |value: &Value| match value {
+            Value::Bool(flag) => *flag,
+            Value::Array(list) => !list.is_empty(),
+            Value::Object(map) => !map.is_empty(),
+            _ => true,
+        };
+        match keys.iter().find(|key| self.get(key).is_some_and(is_on)) {
+            Some(key) => Err(self.unsupported(key, "models without that option")),
+            None => Ok(()),
+        }
+    }
+
+    fn read<'a, T>(&'a self, key: &str, kind: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+        let converted =
+            |value| convert(value).ok_or_else(|| self.error(format_args!("{key} must be {kind}, not {value}")));
+        self.get(key).map(converted).transpose()
+    }
+
+    pub(crate) fn required<T>(&self, key: &str, read: impl Fn(&Self, &str) -> Result<Option<T>>) -> Result<T> {
+        read(self, key)?.ok_or_else(|| self.error(format_args!("{key} is missing")))
+    }
+
+    pub(crate) fn size(&self, key: &str) -> Result<Option<usize>> {
+        let in_range = |value: &Value| Some(value.as_u64().filter(|size| (1..=LARGEST_SIZE).contains(size))? as usize);
+        self.read(key, &format!("a whole number from 1 to {LARGEST_SIZE}"), in_range)
+    }
+
+    pub(crate) fn layers(&self, key: &str) -> Result<Option<usize>> {
+        let in_range = |value: &Value| Some(value.as_u64()? as usize).filter(|count| (1..=MOST_LAYERS).contains(count));
+        self.read(key, &format!("a whole number from 1 to {MOST_LAYERS}"), in_range)
+    }
+
+    pub(crate) fn integer(&self, key: &str) -> Result<Option<i64>> {
+        self.read(key, "a whole number", Value::as_i64)
+    }
+
+    pub(crate) fn positive(&self, key: &str) -> Result<Option<f64>> {
+        self.read(key, "a number above 0", |value| value.as_f64().filter(|number| *number > 0.0))
+    }
+
+    pub(crate) fn rate(&self, key: &str) -> Result<Option<f64>> {
+        self.read(key, "at least 0 and below 1", |value| value.as_f64().filter(|rate| (0.0..1.0).contains(rate)))
+    }
+
+    pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.read(key, "true or false", Value::as_bool)
+    }
+
+    pub(crate) fn text(&self, key: &str) -> Result<Option<String>> {
+        self.read(key, "a string", |value| value.as_str().map(str::to_owned))
+    }
+
+    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<String>>> {
+        let strings = |value: &Value| value.as_array()?.iter().map(|item| item.as_str().map(str::to_owned)).collect();
+        self.read(key, "a list of strings", strings)
+    }
+
+    pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
+        self.read(key, "an object", |value| {
+            Some(Self::new(format!("{}, in {key}", self.place), value.as_object()?.clone()))
+        })
+    }
+}

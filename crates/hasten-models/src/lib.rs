@@ -1,0 +1,25 @@
+//! Hugging Face models, run on packed batches and saved so that transformers and PEFT load them.
+//!
+//! [`Pretrained::open`] reads a model's config and tokenizer. [`Pretrained::load`] reads its weights into a [`Model`],
+//! whose [`loss`](Model::loss) is what [`hasten::Run::step`] takes.
+
+mod activation;
+mod architectures;
+mod example;
+mod fields;
+mod lora;
+mod model;
+mod pretrained;
+mod scope;
+mod weights;
+
+pub use example::Example;
+pub use hasten_hub::{ChatTemplate, Hub, Tokenizer};
+pub use lora::Lora;
+pub use model::{Model, is_model_file};
+pub use pretrained::{Footprint, LoadOptions, Pretrained};
+
+/// Turns a failure of the Hub, a tokenizer or a template into hasten's error, keeping whose fault it was.
+pub fn hub_error(error: hasten_hub::Error) -> hasten::Error {
+    if error.is_refusal() { hasten::Error::Refused(error.to_string()) } else { hasten::Error::Other(error.into()) }
+}

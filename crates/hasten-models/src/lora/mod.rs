@@ -1,0 +1,113 @@
+//! LoRA: a frozen linear layer `W` becomes `W + scale B A`, where only the thin matrices `A` and `B` are trained.
+
+pub(crate) mod peft;
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use hasten::{Builder, Init, Parameter, Pass, Result, Tensor, WeightSource, refuse};
+
+use crate::architectures::{Outline, ProjectionShape};
+
+/// The shape of an adapter.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Lora {
+    /// The rows of `A` and the columns of `B`.
+    pub rank: usize,
+    /// The scale is this over the rank.
+    pub alpha: f64,
+    /// Whether the scale is over the rank's square root instead.
+    pub rank_stabilised: bool,
+    /// The dropout rate of each adapted layer's input, on its way to `A`.
+    pub dropout: f64,
+    /// The ends of the paths of the layers to adapt, such as `q_proj`. Empty means every linear layer but the head.
+    pub targets: Vec<String>,
+}
+
+impl Lora {
+    /// On every linear layer but the head, with an alpha of twice the rank and no dropout.
+    pub fn new(rank: usize) -> Self {
+        Self { rank, alpha: 2.0 * rank as f64, rank_stabilised: false, dropout: 0.0, targets: Vec::new() }
+    }
+
+    fn adapts(&self, path: &str) -> bool {
+        self.targets.is_empty() || self.targets.iter().any(|target| ends_with_segments(path, target))
+    }
+
+    pub(crate) fn adapted<'a>(&'a self, outline: &'a Outline) -> impl Iterator<Item = &'a ProjectionShape> {
+        outline.projections.iter().filter(|shape| self.adapts(&shape.path))
+    }
+
+    pub(crate) fn check(&self, outline: &Outline) -> Result<()> {
+        let widest = outline.projections.iter().map(|shape| shape.inputs.max(shape.outputs)).max().unwrap_or(0);
+        if self.rank == 0 || self.rank > widest.max(4096) {
+            refuse!("the LoRA rank must be from 1 to {}, not {}", widest.max(4096), self.rank);
+        }
+        if !(self.alpha.is_finite() && self.alpha > 0.0) {
+            refuse!("the LoRA alpha must be above 0, not {}", self.alpha);
+        }
+        let matches =
+            |target: &&String| outline.projections.iter().any(|shape| ends_with_segments(&shape.path, target));
+        if let Some(target) = self.targets.iter().find(|target| !matches(target)) {
+            refuse!(
+                "LoRA cannot adapt `{target}`. The layers that it can adapt are {}.",
+                layer_names(outline).join(", ")
+            );
+        }
+        Ok(())
+    }
+}
+
+fn ends_with_segments(path: &str, target: &str) -> bool {
+    path.strip_suffix(target).is_some_and(|before| before.is_empty() || before.ends_with('.'))
+}
+
+/// The last segments of the linear layers' paths.
+fn layer_names(outline: &Outline) -> Vec<String> {
+    let names: BTreeSet<_> = outline.projections.iter().filter_map(|shape| shape.path.rsplit('.').next()).collect();
+    names.into_iter().map(str::to_owned).collect()
+}
+
+/// An adapter on its way into a model.
+pub(crate) struct Adapter {
+    pub(crate) shape: Lora,
+    /// `None` starts a new one.
+    pub(crate) weights: Option<Rc<dyn WeightSource>>,
+}
+
+impl Adapter {
+    /// The adapter's part for the linear layer at `builder`, if that is a target.
+    pub(crate) fn attach(&self, builder: &Builder, inputs: usize, outputs: usize) -> Option<Result<LowRank>> {
+        let Lora { rank, alpha, rank_stabilised, dropout, .. } = self.shape;
+        self.shape.adapts(builder.path()).then(|| {
+            let builder = builder.with_source(self.weights.clone()).trainable(true);
+            Ok(LowRank {
+                // PEFT's start: the adapter changes nothing until `B` moves.
+                a: builder.parameter(
+                    "lora_A.weight",
+                    &[rank, inputs],
+                    Init::Uniform((inputs as f64).sqrt().recip()),
+                )?,
+                b: builder.parameter("lora_B.weight", &[outputs, rank], Init::Constant(0.0))?,
+                scale: alpha / if rank_stabilised { (rank as f64).sqrt() } else { rank as f64 },
+                dropout,
+            })
+        })
+    }
+}
+
+pub(crate) struct LowRank {
+    a: Parameter,
+    b: Parameter,
+    scale: f64,
+    dropout: f64,
+}
+
+impl LowRank {
+    /// In place, which saves a pass over the output and a tensor of its size.
+    pub(crate) fn add_to(&self, pass: &Pass, input: &Tensor, output: &Tensor) -> Result<()> {
+        let thin = pass.dropout(input, self.dropout)?.linear(&self.a.tensor(), None)?;
+        output.addmm_(&thin, &self.b.tensor().transpose(0, 1)?, self.scale)
+    }
+}

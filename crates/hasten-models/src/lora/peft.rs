@@ -1,0 +1,81 @@
+//! PEFT's files for a LoRA adapter.
+
+use hasten::Result;
+use serde_json::{Value, json};
+
+use super::{Lora, layer_names};
+use crate::architectures::Outline;
+use crate::fields::Fields;
+
+pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
+pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+/// What the file puts before each parameter's name.
+pub(crate) const PREFIX: &str = "base_model.model.";
+
+/// Options that change what an adapter computes.
+const UNSUPPORTED: &[&str] = &[
+    "alora_invocation_tokens",
+    "alpha_pattern",
+    "arrow_config",
+    "exclude_modules",
+    "fan_in_fan_out",
+    "layer_replication",
+    "layers_to_transform",
+    "lora_bias",
+    "modules_to_save",
+    "rank_pattern",
+    "revision",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+];
+
+/// The base model's name, and the adapter's shape.
+pub(crate) fn read_config(config: &Fields) -> Result<(String, Lora)> {
+    if config.required("peft_type", Fields::text)? != "LORA" {
+        return Err(config.unsupported("peft_type", "LORA"));
+    }
+    config.forbid(UNSUPPORTED)?;
+    if config.text("bias")?.is_some_and(|bias| bias != "none") {
+        return Err(config.unsupported("bias", "none"));
+    }
+    // Starts such as PiSSA also change the base weights.
+    if config
+        .get("init_lora_weights")
+        .and_then(Value::as_str)
+        .is_some_and(|start| !["gaussian", "eva", "orthogonal"].contains(&start))
+    {
+        return Err(config.unsupported("init_lora_weights", "starts that leave the base model as it is"));
+    }
+    let targets = match config.get("target_modules").and_then(Value::as_str) {
+        Some("all-linear") => Vec::new(),
+        Some(_) => return Err(config.unsupported("target_modules", "a list of names, or all-linear")),
+        None => config.required("target_modules", Fields::texts)?,
+    };
+    let lora = Lora {
+        rank: config.required("r", Fields::size)?,
+        alpha: config.required("lora_alpha", Fields::positive)?,
+        rank_stabilised: config.flag("use_rslora")?.unwrap_or(false),
+        dropout: config.rate("lora_dropout")?.unwrap_or(0.0),
+        targets,
+    };
+    Ok((config.required("base_model_name_or_path", Fields::text)?, lora))
+}
+
+pub(crate) fn config(base_model: &str, lora: &Lora, outline: &Outline) -> Value {
+    json!({
+        "peft_type": "LORA",
+        "task_type": if outline.is_encoder_decoder { "SEQ_2_SEQ_LM" } else { "CAUSAL_LM" },
+        "base_model_name_or_path": base_model,
+        "r": lora.rank,
+        // Some servers read it as a whole number.
+        "lora_alpha": if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) },
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rank_stabilised,
+        "target_modules": if lora.targets.is_empty() { layer_names(outline) } else { lora.targets.clone() },
+        "bias": "none",
+        "inference_mode": true,
+    })
+}

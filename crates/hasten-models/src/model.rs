@@ -1,0 +1,92 @@
+//! A model with its weights: its loss, its logits, and its files.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use hasten::ops::linear_cross_entropy;
+use hasten::{Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_tensors};
+use hasten_hub::Tokenizer;
+use serde_json::Value;
+
+use crate::architectures::Network;
+use crate::example::pack;
+use crate::lora::peft;
+use crate::weights::WEIGHTS_FILE;
+use crate::{Example, hub_error};
+
+pub(crate) const CONFIG_FILE: &str = "config.json";
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+
+/// What is saved beside the weights.
+pub(crate) enum SavedForm {
+    Full { config: Value, generation: Option<Vec<u8>> },
+    Adapter { config: Value },
+}
+
+/// A language model on a device.
+pub struct Model {
+    pub(crate) network: Box<dyn Network>,
+    pub(crate) head: Parameter,
+    pub(crate) parameters: Parameters,
+    pub(crate) tokenizer: Rc<Tokenizer>,
+    pub(crate) saved_form: SavedForm,
+}
+
+impl Model {
+    /// Its parameters, under transformers' names.
+    pub fn parameters(&self) -> &Parameters {
+        &self.parameters
+    }
+
+    /// The cross-entropy of the examples' target tokens.
+    pub fn loss(&self, pass: &Pass, examples: &[Example]) -> Result<Loss> {
+        let states = self.target_states(pass, examples)?;
+        let targets = pack(examples.iter().flat_map(|example| &example.target), pass.device())?;
+        Ok(Loss::new(linear_cross_entropy(&states, &self.head.tensor(), &targets)?, targets.numel()))
+    }
+
+    /// The logits that predict each target token: `[target tokens, vocabulary]`, in the examples' order.
+    pub fn logits(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
+        self.target_states(pass, examples)?.linear(&self.head.tensor(), None)
+    }
+
+    fn target_states(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
+        if examples.is_empty() || examples.iter().any(|example| example.source.is_empty() || example.target.is_empty())
+        {
+            refuse!("a batch needs at least one example, and each example a source token and a target token");
+        }
+        self.network.target_states(pass, examples)
+    }
+
+    /// Writes a folder that transformers loads, or for LoRA one that PEFT loads. Other files in it stay.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        fs_err::create_dir_all(folder)?;
+        self.tokenizer.save(folder).map_err(hub_error)?;
+        let write_json = |file, value: &Value| fs_err::write(folder.join(file), format!("{value:#}\n"));
+        match &self.saved_form {
+            SavedForm::Full { config, generation } => {
+                self.parameters.save(folder.join(WEIGHTS_FILE))?;
+                generation.iter().try_for_each(|content| fs_err::write(folder.join(GENERATION_FILE), content))?;
+                Ok(write_json(CONFIG_FILE, config)?)
+            }
+            SavedForm::Adapter { config } => {
+                let named =
+                    |parameter: Parameter| (format!("{}{}", peft::PREFIX, parameter.name()), parameter.tensor());
+                save_tensors(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(named))?;
+                Ok(write_json(peft::CONFIG_FILE, config)?)
+            }
+        }
+    }
+}
+
+/// Whether a file of this name is part of a saved model or adapter, whichever tool wrote it.
+pub fn is_model_file(name: &str) -> bool {
+    let is_weights =
+        ["model", "pytorch_model", "adapter_model"].iter().filter_map(|stem| name.strip_prefix(stem)).any(|rest| {
+            let is_shard_number = |character: char| character.is_ascii_digit() || "-of".contains(character);
+            [".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json"]
+                .contains(&rest.trim_start_matches(is_shard_number))
+        });
+    is_weights || [CONFIG_FILE, GENERATION_FILE, peft::CONFIG_FILE].contains(&name) || Tokenizer::FILES.contains(&name)
+}

@@ -1,0 +1,209 @@
+//! A model before its weights are read.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use hasten::{Accelerator, Init, Result, WeightSource, refuse};
+use hasten_hub::{Hub, ModelFiles, Tokenizer};
+use serde_json::Value;
+
+use crate::architectures::{self, Architecture, HEAD, Outline};
+use crate::fields::Fields;
+use crate::lora::{Adapter, peft};
+use crate::model::{CONFIG_FILE, GENERATION_FILE, SavedForm};
+use crate::scope::Scope;
+use crate::weights::Weights;
+use crate::{Lora, Model, hub_error};
+
+/// How to load a model for training.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// Replaces every dropout rate, the adapter's too. It is not saved with the model.
+    pub dropout: Option<f64>,
+    /// Freezes the model and trains an adapter. For a saved adapter, only its dropout may differ from the saved shape.
+    pub lora: Option<Lora>,
+}
+
+/// Roughly how large a model is in training.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// The elements of its matrices, the adapter's too.
+    pub parameters: u64,
+    /// Those that training changes.
+    pub trained_parameters: u64,
+    /// The blocks that a token goes through.
+    pub blocks: u64,
+    /// The floats that one block keeps for backward, for each token.
+    pub block_activations: u64,
+    /// The floats that pass from block to block, for each token.
+    pub width: u64,
+}
+
+/// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights and does not load PyTorch.
+pub struct Pretrained {
+    base: ModelFiles,
+    adapter: Option<(ModelFiles, Lora)>,
+    config: Fields,
+    architecture: Rc<dyn Architecture>,
+    outline: Outline,
+    tokenizer: Rc<Tokenizer>,
+}
+
+impl Pretrained {
+    /// Opens a Hub id or a folder. An adapter also opens the model that it was trained on.
+    pub fn open(hub: &Hub, name: &str) -> Result<Self> {
+        let named = hub.open(name).map_err(hub_error)?;
+        let (base, adapter) = match read_json(&named, peft::CONFIG_FILE)? {
+            Some(config) => {
+                let (base_name, lora) = peft::read_config(&config)?;
+                let base = hub.open(&base_name).map_err(|error| match hub_error(error) {
+                    hasten::Error::Refused(cause) => config.error(format_args!("base_model_name_or_path: {cause}")),
+                    other => other,
+                })?;
+                (base, Some((named, lora)))
+            }
+            None => (named, None),
+        };
+        base.require(CONFIG_FILE).map_err(hub_error)?;
+        let Some(config) = read_json(&base, CONFIG_FILE)? else { refuse!("{} has no {CONFIG_FILE}", base.name()) };
+        let architecture = architectures::from_config(&config)?;
+        let tokenizer_files = match &adapter {
+            Some((files, _)) if files.contains("tokenizer.json").map_err(hub_error)? => files,
+            _ => &base,
+        };
+        let tokenizer = Rc::new(Tokenizer::load(tokenizer_files).map_err(hub_error)?);
+        Ok(Self { outline: architecture.outline(), base, adapter, config, architecture, tokenizer })
+    }
+
+    /// Its tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The token that ends a text: the tokenizer's, or else the config's.
+    pub fn end_token(&self) -> Option<u32> {
+        let in_config = || u32::try_from(self.config.get("eos_token_id")?.as_u64()?).ok();
+        self.tokenizer.end_token().or_else(in_config)
+    }
+
+    /// Whether it encodes the source apart from the target.
+    pub fn is_encoder_decoder(&self) -> bool {
+        self.outline.is_encoder_decoder
+    }
+
+    /// The number of token ids that it has a row for.
+    pub fn vocabulary(&self) -> usize {
+        self.outline.vocabulary
+    }
+
+    /// The longest text that it was made for, in tokens, if its config or tokenizer says.
+    pub fn max_length(&self) -> Option<usize> {
+        self.outline.positions.or_else(|| self.tokenizer.max_length())
+    }
+
+    /// The folder of the full model's weights, unless they are on the Hub.
+    pub fn base_folder(&self) -> Option<&Path> {
+        self.base.folder()
+    }
+
+    /// The saved adapter's shape, if this is one.
+    pub fn adapter(&self) -> Option<&Lora> {
+        self.adapter.as_ref().map(|(_, lora)| lora)
+    }
+
+    /// The adapter that these options train, once it is known to fit the model.
+    fn lora<'a>(&'a self, options: &'a LoadOptions) -> Result<Option<&'a Lora>> {
+        if let Some((saved, asked)) = self.adapter().zip(options.lora.as_ref()) {
+            let same_layers = saved
+                .adapted(&self.outline)
+                .map(|shape| &shape.path)
+                .eq(asked.adapted(&self.outline).map(|shape| &shape.path));
+            if !same_layers
+                || *saved != (Lora { dropout: saved.dropout, targets: saved.targets.clone(), ..asked.clone() })
+            {
+                refuse!(
+                    "the model is an adapter of rank {} and alpha {} on {}, and continuing it cannot change those. \
+                     Leave out the LoRA options, or start a new adapter from {}.",
+                    saved.rank,
+                    saved.alpha,
+                    if saved.targets.is_empty() { "every linear layer".to_owned() } else { saved.targets.join(", ") },
+                    self.base.name()
+                );
+            }
+        }
+        let lora = options.lora.as_ref().or(self.adapter());
+        lora.map(|lora| lora.check(&self.outline).map(|()| lora)).transpose()
+    }
+
+    /// Checks the options against the model, and sizes it from its config.
+    pub fn footprint(&self, options: &LoadOptions) -> Result<Footprint> {
+        let outline = &self.outline;
+        let total = |sizes: &mut dyn Iterator<Item = [usize; 2]>| {
+            sizes.fold(0_u64, |total, [rows, columns]| {
+                total.saturating_add((rows as u64).saturating_mul(columns as u64))
+            })
+        };
+        let tables = std::iter::repeat_n([outline.vocabulary, outline.width], if outline.may_tie_head { 1 } else { 2 });
+        let base = total(&mut outline.projections.iter().map(|shape| [shape.inputs, shape.outputs]).chain(tables));
+        let adapter = self
+            .lora(options)?
+            .map(|lora| total(&mut lora.adapted(outline).map(|shape| [lora.rank, shape.inputs + shape.outputs])));
+        Ok(Footprint {
+            parameters: base.saturating_add(adapter.unwrap_or(0)),
+            trained_parameters: adapter.unwrap_or(base),
+            blocks: outline.blocks as u64,
+            block_activations: outline.block_activations as u64,
+            width: outline.width as u64,
+        })
+    }
+
+    /// Downloads the weights if need be, and puts them on the accelerator's device.
+    pub fn load(&self, accelerator: &Accelerator, options: &LoadOptions) -> Result<Model> {
+        let lora = self.lora(options)?;
+        let (weights, is_tied) = Weights::of_model(&self.base, &self.outline)?;
+        let weights = Rc::new(weights);
+        let adapter_weights =
+            self.adapter.as_ref().map(|(files, _)| Weights::of_adapter(files).map(Rc::new)).transpose()?;
+        let adapter = lora.map(|lora| Adapter {
+            shape: Lora { dropout: options.dropout.unwrap_or(lora.dropout), ..lora.clone() },
+            weights: adapter_weights.clone().map(|weights| weights as Rc<dyn WeightSource>),
+        });
+
+        let builder = accelerator.builder().with_source(Some(weights.clone())).trainable(lora.is_none());
+        let network =
+            self.architecture.build(&Scope::root(builder.clone(), &self.outline, adapter), options.dropout)?;
+        let head = if is_tied {
+            network.embedding_table().clone()
+        } else {
+            builder.parameter(HEAD, &[self.outline.vocabulary, self.outline.width], Init::Constant(0.0))?
+        };
+        adapter_weights.iter().chain([&weights]).try_for_each(|weights| weights.check_all_read())?;
+
+        let saved_form = match lora {
+            Some(lora) => SavedForm::Adapter { config: peft::config(self.base.name(), lora, &self.outline) },
+            None => self.full_form(is_tied)?,
+        };
+        Ok(Model { network, head, parameters: builder.parameters(), tokenizer: Rc::clone(&self.tokenizer), saved_form })
+    }
+
+    fn full_form(&self, is_tied: bool) -> Result<SavedForm> {
+        let mut config = self.config.map.clone();
+        // transformers would otherwise round the trained weights to the type that the base model was stored in.
+        let type_keys: Vec<_> = ["dtype", "torch_dtype"].into_iter().filter(|key| config.contains_key(*key)).collect();
+        for key in type_keys {
+            config.insert(key.to_owned(), "float32".into());
+        }
+        // T5's own class reads this key as "do not scale the output", and finds a separate head by itself.
+        if !is_tied && !self.outline.is_encoder_decoder {
+            config.insert("tie_word_embeddings".to_owned(), false.into());
+        }
+        let generation = self.base.get(GENERATION_FILE).map_err(hub_error)?.map(fs_err::read).transpose()?;
+        Ok(SavedForm::Full { config: Value::Object(config), generation })
+    }
+}
+
+fn read_json(files: &ModelFiles, file: &str) -> Result<Option<Fields>> {
+    Ok(files.json(file).map_err(hub_error)?.map(|map| Fields::new(format!("{file} of {}", files.name()), map)))
+}

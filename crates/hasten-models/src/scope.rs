@@ -1,0 +1,78 @@
+//! The layers that architectures are made of, with LoRA added from outside.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::rc::Rc;
+
+use hasten::layers::{Embedding, Linear, RmsNorm};
+use hasten::{Builder, Pass, Result, Tensor, Unit, refuse};
+
+use crate::architectures::Outline;
+use crate::lora::{Adapter, LowRank};
+
+/// A place in a model's tree of names.
+#[derive(Clone)]
+pub(crate) struct Scope {
+    builder: Builder,
+    /// The inputs and outputs of each linear layer, by path.
+    shapes: Rc<HashMap<String, (usize, usize)>>,
+    adapter: Option<Rc<Adapter>>,
+}
+
+impl Scope {
+    pub(crate) fn root(builder: Builder, outline: &Outline, adapter: Option<Adapter>) -> Self {
+        let shapes = outline.projections.iter().map(|shape| (shape.path.clone(), (shape.inputs, shape.outputs)));
+        Self { builder, shapes: Rc::new(shapes.collect()), adapter: adapter.map(Rc::new) }
+    }
+
+    pub(crate) fn child(&self, name: impl Display) -> Self {
+        Self { builder: self.builder.child(name), ..self.clone() }
+    }
+
+    pub(crate) fn start_unit(&self) -> (Unit, Self) {
+        let (unit, builder) = self.builder.start_unit();
+        (unit, Self { builder, ..self.clone() })
+    }
+
+    pub(crate) fn embedding(&self, name: &str, rows: usize, width: usize) -> Result<Embedding> {
+        Embedding::new(&self.builder.child(name), rows, width)
+    }
+
+    pub(crate) fn rms_norm(&self, name: &str, width: usize, epsilon: f64) -> Result<RmsNorm> {
+        RmsNorm::new(&self.builder.child(name), width, epsilon)
+    }
+
+    /// A linear layer, with the shape that the outline gives it.
+    pub(crate) fn projection(&self, name: &str, bias: bool) -> Result<Projection> {
+        let builder = self.builder.child(name);
+        let Some(&(inputs, outputs)) = self.shapes.get(builder.path()) else {
+            refuse!("{} is not in the architecture's outline", builder.path());
+        };
+        let low_rank = self.adapter.as_ref().and_then(|adapter| adapter.attach(&builder, inputs, outputs));
+        Ok(Projection { base: Linear::new(&builder, inputs, outputs, bias)?, low_rank: low_rank.transpose()? })
+    }
+}
+
+/// A linear layer that LoRA may have adapted.
+pub(crate) struct Projection {
+    base: Linear,
+    low_rank: Option<LowRank>,
+}
+
+impl Projection {
+    /// From `[tokens, inputs]` to `[tokens, outputs]`.
+    pub(crate) fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
+        let output = self.base.forward(input)?;
+        if let Some(low_rank) = &self.low_rank {
+            low_rank.add_to(pass, input, &output)?;
+        }
+        Ok(output)
+    }
+
+    /// From `[tokens, inputs]` to `[tokens, heads, head_width]`.
+    pub(crate) fn forward_to_heads(&self, pass: &Pass, input: &Tensor, head_width: usize) -> Result<Tensor> {
+        let output = self.forward(pass, input)?;
+        let [_, outputs] = output.dims()?;
+        output.unflatten(1, &[outputs / head_width, head_width])
+    }
+}

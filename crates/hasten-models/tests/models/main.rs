@@ -1,0 +1,125 @@
+//! The architectures on the tiny checkpoints that `tests/python/make_fixtures.py` writes.
+
+mod parity;
+mod refusals;
+mod saving;
+mod training;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use hasten::{Accelerator, Loader, Result, Settings, Sgd, Tensor, WeightFiles};
+use hasten_models::{Example, Hub, LoadOptions, Model, Pretrained};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const CHECKPOINTS: [&str; 10] =
+    ["t5", "flan-t5", "llama2", "llama3", "mistral", "qwen2", "qwen3", "smollm2", "smollm2-lora", "t5-lora"];
+
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
+}
+
+fn examples() -> Vec<Example> {
+    let rows: Vec<BTreeMap<String, Vec<u32>>> =
+        serde_json::from_slice(&std::fs::read(fixtures().join("examples.json")).unwrap()).unwrap();
+    rows.iter().map(|row| Example::new(row["source"].clone(), row["target"].clone())).collect()
+}
+
+fn expected(name: &str) -> WeightFiles {
+    WeightFiles::open([fixtures().join(format!("expected/{name}.safetensors"))]).unwrap()
+}
+
+fn accelerator() -> Accelerator {
+    Accelerator::new(Settings::default()).unwrap()
+}
+
+/// A copy of a fixture that a test may change.
+struct Folder(TempDir);
+
+impl Folder {
+    fn of(name: &str) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        for entry in std::fs::read_dir(fixtures().join(name)).unwrap().map(Result::unwrap) {
+            std::fs::copy(entry.path(), folder.file(entry.file_name())).unwrap();
+        }
+        match name.strip_suffix("-lora") {
+            Some(base) => {
+                folder.edit("adapter_config.json", &json!({ "base_model_name_or_path": fixtures().join(base) }))
+            }
+            None => folder,
+        }
+    }
+
+    fn file(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn json(&self, file: &str) -> Value {
+        serde_json::from_slice(&std::fs::read(self.file(file)).unwrap()).unwrap()
+    }
+
+    fn edit(self, file: &str, changes: &Value) -> Self {
+        let mut content = self.json(file);
+        content.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        std::fs::write(self.file(file), content.to_string()).unwrap();
+        self
+    }
+
+    fn edit_weights(self, change: impl FnOnce(&mut BTreeMap<String, Tensor>)) -> Self {
+        let files = WeightFiles::open([self.file("model.safetensors")]).unwrap();
+        let mut tensors = files.names().map(|name| (name.to_owned(), files.get(name).unwrap())).collect();
+        change(&mut tensors);
+        hasten::save_tensors(self.file("model.safetensors"), tensors).unwrap();
+        self
+    }
+
+    fn load_with(&self, options: &LoadOptions) -> Result<Model> {
+        Pretrained::open(&Hub::from_env().unwrap(), self.0.path().to_str().unwrap())?.load(&accelerator(), options)
+    }
+
+    fn load(&self) -> Result<Model> {
+        self.load_with(&with_dropout(0.0))
+    }
+}
+
+fn with_dropout(rate: f64) -> LoadOptions {
+    let mut options = LoadOptions::default();
+    options.dropout = Some(rate);
+    options
+}
+
+fn logits(model: &Model) -> Vec<f32> {
+    values(&accelerator().evaluate(|pass| model.logits(pass, &examples())).unwrap())
+}
+
+/// The mean loss of the examples and its gradients, added up over micro-batches of `size`.
+fn gradients(accelerator: &Accelerator, model: &Model, size: usize) -> (f64, BTreeMap<String, Vec<f32>>) {
+    let examples = examples();
+    let mut run = accelerator.prepare(model.parameters().clone(), Sgd::new(0.0), Loader::new(vec![()], 1)).unwrap();
+    for part in examples.chunks(size) {
+        run.backward(|pass| model.loss(pass, part)).unwrap();
+    }
+    let count: usize = examples.iter().map(|example| example.target.len()).sum();
+    let gradients = model.parameters().trainable().map(|parameter| {
+        let sum = parameter.tensor().grad().unwrap().unwrap();
+        (parameter.name().to_owned(), values(&sum.scale(1.0 / count as f64).unwrap()))
+    });
+    let gradients = gradients.collect();
+    (run.update().unwrap().loss, gradients)
+}
+
+fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.to_vec().unwrap()
+}
+
+/// The tolerance is absolute, and shrinks with a tensor whose elements are all below one.
+#[track_caller]
+fn assert_close(ours: &[f32], theirs: &[f32], tolerance: f32, what: &str) {
+    assert_eq!(ours.len(), theirs.len(), "{what}");
+    let largest = theirs.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
+    assert!(largest > 0.0, "{what} is all zeros, which shows nothing");
+    for (ours, theirs) in ours.iter().zip(theirs) {
+        assert!((ours - theirs).abs() <= tolerance * largest.min(1.0), "{what}: {ours} is not {theirs}");
+    }
+}

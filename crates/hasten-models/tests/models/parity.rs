@@ -1,0 +1,52 @@
+//! A packed batch gives what transformers and PEFT give for the same examples padded.
+
+use super::*;
+
+fn agrees_with_transformers(name: &str) {
+    let (model, expected) = (Folder::of(name).load().unwrap(), expected(name));
+    let theirs = |name: &str| values(&expected.get(name).unwrap());
+    assert_close(&logits(&model), &theirs("logits"), 1e-4, "logits");
+
+    let (loss, gradients) = gradients(&accelerator(), &model, 8);
+    assert_close(&[loss as f32], &theirs("loss"), 1e-4, "loss");
+    let their_names: Vec<_> = expected.names().filter_map(|name| name.strip_prefix("gradient.")).collect();
+    assert_eq!(gradients.keys().collect::<Vec<_>>(), their_names);
+    for (name, gradient) in &gradients {
+        assert_close(gradient, &theirs(&format!("gradient.{name}")), 1e-4, name);
+    }
+}
+
+macro_rules! architectures {
+    ($($test:ident: $fixture:literal,)*) => {
+        $(#[test]
+        fn $test() {
+            agrees_with_transformers($fixture);
+        })*
+    };
+}
+
+architectures! {
+    t5: "t5",
+    flan_t5_with_its_own_head: "flan-t5",
+    llama2_with_biases_and_linear_scaling: "llama2",
+    llama3_with_its_scaling_from_shards: "llama3",
+    mistral_with_a_window: "mistral",
+    qwen2_with_a_window_in_one_layer: "qwen2",
+    qwen3_with_yarn: "qwen3",
+    smollm2_tied_from_bf16: "smollm2",
+    lora_on_every_layer: "smollm2-lora",
+    rank_stabilised_lora_on_some_layers: "t5-lora",
+}
+
+#[test]
+fn dynamic_scaling_changes_nothing_within_the_trained_length_and_is_refused_beyond() {
+    let scaled = |positions: usize| {
+        let rope = json!({ "rope_type": "dynamic", "factor": 2.0, "rope_theta": 10_000.0 });
+        let changes = json!({ "rope_parameters": rope, "max_position_embeddings": positions });
+        Folder::of("mistral").edit("config.json", &changes).load().unwrap()
+    };
+    assert_close(&logits(&scaled(256)), &values(&expected("mistral").get("logits").unwrap()), 1e-4, "logits");
+    let short = scaled(100);
+    let error = accelerator().evaluate(|pass| short.logits(pass, &examples())).unwrap_err();
+    assert!(error.to_string().contains("at most 100"), "{error}");
+}
