@@ -1,0 +1,150 @@
+//! What the user asked for, in layers: a config file, then flags, then overrides.
+
+use std::any::TypeId;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::path::Path;
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
+use hasten::{Error, Result, refuse};
+use serde_json::Value;
+
+use super::flags::Flags;
+
+const LARGEST_CONFIG: u64 = 1 << 20;
+
+/// The options of [`finetune`](crate::finetune). A key is a flag's name with underscores, and a later value wins.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    values: BTreeMap<String, Vec<OsString>>,
+}
+
+impl Options {
+    /// The flags, for a command line to offer.
+    #[doc(hidden)]
+    pub fn flags() -> Vec<Arg> {
+        Flags::command().get_arguments().cloned().map(adjust).collect()
+    }
+
+    /// Takes those of [`Self::flags`] that were typed.
+    #[doc(hidden)]
+    pub fn apply_flags(&mut self, matches: &ArgMatches) -> Result<()> {
+        for flag in Self::flags() {
+            let key = flag.get_id().as_str();
+            if matches.value_source(key) == Some(ValueSource::CommandLine) {
+                self.set(key, matches.get_raw(key).into_iter().flatten())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets an option to a value, or a list of them. With none, it returns to its default.
+    pub fn set(&mut self, key: &str, values: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<()> {
+        let key = key.replace('-', "_");
+        let values: Vec<OsString> = values.into_iter().map(|value| value.as_ref().to_owned()).collect();
+        if !Self::flags().iter().any(|flag| flag.get_id() == &key) {
+            refuse!("there is no option `{key}`{}. `hasten finetune --help` lists them.", suggestion(&key));
+        }
+        parse(as_flags(&key, &values)).map_err(|error| describe(&key, &error))?;
+        self.values.insert(key, values);
+        Ok(())
+    }
+
+    /// Sets an option from `key=value`. The value `null` returns it to its default, and `[a,b]` is a list.
+    pub fn apply_override(&mut self, assignment: &str) -> Result<()> {
+        let Some((key, value)) = assignment.split_once('=') else {
+            refuse!(
+                "`{assignment}` is neither a flag nor key=value. Quote a value that has spaces, and put commas between the names in a list."
+            );
+        };
+        let list = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).filter(|_| key.ends_with("targets"));
+        self.set(key, (value != "null").then_some(list.unwrap_or(value)))
+    }
+
+    /// Sets each option in a YAML file.
+    pub fn apply_file(&mut self, path: &Path) -> Result<()> {
+        let in_file = |problem: &dyn std::fmt::Display| Error::Refused(format!("{}: {problem}", path.display()));
+        let Value::Object(entries) = read_yaml(path).map_err(|problem| in_file(&problem))? else {
+            return Err(in_file(&"a config is a mapping, with lines such as `batch_size: 16`"));
+        };
+        for (key, value) in entries {
+            let items = match value {
+                Value::Null => Vec::new(),
+                Value::Array(items) => items,
+                value => vec![value],
+            };
+            let texts = items.into_iter().map(|item| match item {
+                Value::String(text) => Ok(text),
+                Value::Number(_) | Value::Bool(_) => Ok(item.to_string()),
+                _ => Err(in_file(&format_args!("`{key}` is nested, but options are plain values at the top level"))),
+            });
+            self.set(&key, texts.collect::<Result<Vec<_>>>()?).map_err(|error| in_file(&error))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn resolve(&self) -> Result<Flags> {
+        parse(self.values.iter().flat_map(|(key, values)| as_flags(key, values)))
+            .map_err(|error| describe("options", &error))
+    }
+}
+
+/// Lets each flag be spelt with underscores, and each switch be given bare or as `--switch=false`.
+fn adjust(flag: Arg) -> Arg {
+    let key = flag.get_id().to_string();
+    let flag = if key.contains('_') { flag.alias(key) } else { flag };
+    if flag.get_value_parser().type_id() != TypeId::of::<bool>() {
+        return flag.allow_negative_numbers(true);
+    }
+    let switch = flag.action(ArgAction::Set).required(false).num_args(0..=1).require_equals(true).value_name("BOOL");
+    let switch = switch.value_parser(clap::builder::BoolishValueParser::new()).hide_possible_values(true);
+    switch.default_value("false").hide_default_value(true).default_missing_value("true")
+}
+
+fn parse(arguments: impl Iterator<Item = OsString>) -> Result<Flags, clap::Error> {
+    Flags::from_arg_matches(&Flags::command().mut_args(adjust).try_get_matches_from(arguments)?)
+}
+
+fn as_flags(key: &str, values: &[OsString]) -> impl Iterator<Item = OsString> {
+    let flag = OsString::from(format!("--{}=", key.replace('_', "-")));
+    values.iter().map(move |value| [&*flag, value].into_iter().collect())
+}
+
+fn suggestion(key: &str) -> String {
+    let failure = parse(as_flags(key, &[OsString::new()])).err();
+    let near = failure.as_ref().and_then(|error| error.get(ContextKind::SuggestedArg));
+    near.map_or_else(String::new, |flag| {
+        format!(" (did you mean `{}`?)", flag.to_string().trim_start_matches('-').replace('-', "_"))
+    })
+}
+
+/// clap's own message, without its advice on the command line.
+fn describe(key: &str, error: &clap::Error) -> Error {
+    if error.kind() == ErrorKind::ArgumentConflict {
+        return Error::Refused(format!("{key} takes one value, not a list"));
+    }
+    let message = error.to_string();
+    let first_paragraph = message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    Error::Refused(format!("{key}: {}", first_paragraph.replace("\n ", "")))
+}
+
+fn read_yaml(path: &Path) -> Result<Value, String> {
+    let mut text = String::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_CONFIG + 1).read_to_string(&mut text));
+    if read.map_err(|error| format!("cannot read the config: {error}"))? as u64 > LARGEST_CONFIG {
+        return Err("a config may hold at most 1 MiB. Is this the data file?".to_owned());
+    }
+    if text.lines().any(|line| line.trim_start().starts_with("_component_:")) {
+        return Err(
+            "this is a torchtune config, which names Python classes. hasten's keys are its flags' names: start \
+                    from a file in recipes/."
+                .to_owned(),
+        );
+    }
+    // Otherwise a column named `no` would be read as false.
+    let options = serde_saphyr::options! { strict_booleans: true };
+    serde_saphyr::from_str_with_options(&text, options).map_err(|error| error.to_string())
+}

@@ -1,0 +1,67 @@
+//! Showing a run's progress on stderr: a bar on a terminal, plain lines elsewhere.
+
+use std::time::{Duration, Instant};
+
+use hasten::Step;
+use hasten::torch::note;
+use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
+
+/// A longer run prints a line only this often, which keeps a week's log readable.
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+const SHORT_RUN: usize = 100;
+
+pub(super) struct Progress {
+    bar: ProgressBar,
+    total_steps: usize,
+    tokens: usize,
+    started: Instant,
+    last_line: Instant,
+}
+
+impl Progress {
+    pub(super) fn start(total_steps: usize) -> Self {
+        let style =
+            ProgressStyle::with_template("{bar:20} {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::new(total_steps as u64).with_style(style).with_message(format!("step 0/{total_steps}"));
+        bar.tick();
+        Self { bar, total_steps, tokens: 0, started: Instant::now(), last_line: Instant::now() }
+    }
+
+    pub(super) fn advance(&mut self, step: &Step, tokens: usize) {
+        self.tokens += tokens;
+        let seconds = self.started.elapsed().as_secs_f64();
+        let steps_left = self.total_steps - step.number;
+        let left =
+            Duration::try_from_secs_f64(seconds / step.number as f64 * steps_left as f64).unwrap_or(Duration::MAX);
+        let line = format!(
+            "step {}/{}  loss {:.4}  {:.0} tokens/s  {} left",
+            step.number,
+            self.total_steps,
+            step.loss,
+            self.tokens as f64 / seconds,
+            FormattedDuration(left)
+        );
+        if !self.bar.is_hidden() {
+            self.bar.set_position(step.number as u64);
+            self.bar.set_message(line);
+        } else if self.total_steps <= SHORT_RUN
+            || step.number == 1
+            || steps_left == 0
+            || self.last_line.elapsed() >= LINE_INTERVAL
+        {
+            note(line);
+            self.last_line = Instant::now();
+        }
+    }
+}
+
+impl Drop for Progress {
+    /// Leaves the last state on screen, above the result or the error.
+    fn drop(&mut self) {
+        let was_shown = !self.bar.is_hidden();
+        self.bar.finish_and_clear();
+        if was_shown {
+            note(self.bar.message());
+        }
+    }
+}

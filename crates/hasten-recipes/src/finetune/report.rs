@@ -1,0 +1,53 @@
+//! What a run says on stdout when it ends.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::flags::Task;
+use crate::data::Counts;
+
+/// The outcome of [`finetune`](crate::finetune). It displays as a sentence, or with the `json` option as JSON.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    pub(super) counts: Counts,
+    pub(super) task: Task,
+    pub(super) device: String,
+    pub(super) precision: String,
+    pub(super) steps: usize,
+    #[serde(flatten)]
+    pub(super) trained: Option<Trained>,
+    #[serde(skip)]
+    pub(super) as_json: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Trained {
+    pub(super) output: String,
+    /// The last step's.
+    pub(super) loss: f64,
+    pub(super) seconds: f64,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.as_json {
+            return formatter.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?);
+        }
+        let Counts { records, tokens, trained_tokens, .. } = self.counts;
+        let steps = self.steps;
+        match &self.trained {
+            Some(Trained { output, loss, seconds }) => {
+                write!(
+                    formatter,
+                    "Saved to {output} after {steps} steps in {seconds:.1} s; the last loss was {loss:.4}"
+                )
+            }
+            None => write!(
+                formatter,
+                "Would train {steps} steps on {records} records: {tokens} tokens, {trained_tokens} trained"
+            ),
+        }
+    }
+}

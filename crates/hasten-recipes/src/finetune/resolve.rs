@@ -1,0 +1,121 @@
+//! From options to what the library takes, with the defaults that depend on the model or the data.
+
+use hasten::torch::note;
+use hasten::{Accelerator, AdamW, Decay, Optimizer, Result, Schedule, Settings, Sgd, refuse};
+use hasten_models::{LoadOptions, Lora, Pretrained};
+
+use super::flags::{Flags, Rule, Shape, Task};
+use crate::data::Reading;
+
+const LONGEST_DEFAULT: usize = 2048;
+
+impl Flags {
+    /// Refuses what is wrong whatever the model and the data are.
+    pub(super) fn check(&self) -> Result<()> {
+        if self.gradient_accumulation_steps.is_some() || self.per_device_train_batch_size.is_some() {
+            let (each, passes) = (
+                self.per_device_train_batch_size.unwrap_or(self.batch_size),
+                self.gradient_accumulation_steps.unwrap_or(1),
+            );
+            refuse!(
+                "hasten has no --per-device-train-batch-size or --gradient-accumulation-steps: it takes the examples per \
+                 update and splits them itself. For {each} per device times {passes} steps on one device, pass \
+                 --batch-size {}.",
+                each.saturating_mul(passes)
+            );
+        }
+        if self.source.len() > 1 {
+            refuse!("--source was given {} times, but these tasks take one source column", self.source.len());
+        }
+        Ok(())
+    }
+
+    pub(super) fn accelerator(&self) -> Result<Accelerator> {
+        let mut settings = Settings::from_env()?;
+        settings.device = self.device.map_or(settings.device, |asked| asked.0);
+        settings.precision = self.precision.map_or(settings.precision, |asked| asked.0);
+        settings.seed = self.seed;
+        settings.activation_checkpointing = self.activation_checkpointing;
+        Accelerator::new(settings)
+    }
+
+    pub(super) fn task(&self, model: &Pretrained) -> Result<Task> {
+        let (task, name) =
+            if model.is_encoder_decoder() { (Task::Seq2seq, "seq2seq") } else { (Task::Causal, "causal") };
+        if self.task.is_some_and(|asked| asked != task) {
+            refuse!("this model's task is {name}. Leave out --task, or choose another model.");
+        }
+        Ok(task)
+    }
+
+    pub(super) fn reading(&self, model: &Pretrained) -> Reading<'_> {
+        if let Some((asked, own)) = self.max_length.zip(model.max_length()).filter(|(asked, own)| asked > own) {
+            note(format_args!(
+                "Warning: --max-length is {asked}, and the model was made for texts of up to {own} tokens"
+            ));
+        }
+        Reading {
+            source: self.source.first().map(String::as_str),
+            target: self.target.as_deref(),
+            prefix: self.prefix.as_deref().unwrap_or_default(),
+            max_length: self
+                .max_length
+                .unwrap_or(model.max_length().unwrap_or(LONGEST_DEFAULT).clamp(2, LONGEST_DEFAULT)),
+        }
+    }
+
+    pub(super) fn load_options(&self, model: &Pretrained) -> Result<LoadOptions> {
+        let mut options = LoadOptions::default();
+        options.dropout = self.dropout;
+        options.lora = model.adapter().cloned().or(self.lora_rank.map(Lora::new));
+        match &mut options.lora {
+            Some(lora) => {
+                lora.rank = self.lora_rank.unwrap_or(lora.rank);
+                lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
+                lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
+                let names = self.lora_targets.iter().map(|name| name.trim().to_owned());
+                match self.lora_targets.as_slice() {
+                    [] => {}
+                    [only] if only == "all-linear" => lora.targets.clear(),
+                    _ => lora.targets = names.collect(),
+                }
+            }
+            None if self.lora_alpha.is_some() || self.lora_dropout.is_some() || !self.lora_targets.is_empty() => {
+                refuse!(
+                    "LoRA options were given without --lora-rank. Add it, or leave them out to train the whole model."
+                );
+            }
+            None => {}
+        }
+        Ok(options)
+    }
+
+    pub(super) fn peak_lr(&self, task: Task, is_lora: bool) -> f64 {
+        self.lr.unwrap_or(if is_lora || task == Task::Seq2seq { 3e-4 } else { 5e-5 })
+    }
+
+    pub(super) fn optimizer(&self, lr: f64) -> Optimizer {
+        match self.optimizer {
+            Rule::Adamw => AdamW::new(lr).weight_decay(self.weight_decay).into(),
+            Rule::Sgd => Sgd::new(lr).weight_decay(self.weight_decay).into(),
+        }
+    }
+
+    pub(super) fn steps(&self, examples: usize) -> usize {
+        self.max_steps.unwrap_or(self.epochs.saturating_mul(examples.div_ceil(self.batch_size)))
+    }
+
+    pub(super) fn schedule(&self, steps: usize) -> Schedule {
+        // Rounded down, because a warm-up's first update has a rate of zero and a short run cannot spare one.
+        let warmup_steps = self.warmup_steps.unwrap_or(steps.saturating_mul(3) / 100);
+        if warmup_steps >= steps {
+            note(format_args!("Warning: the run ends after {steps} steps, within its warm-up of {warmup_steps}"));
+        }
+        let decay = match self.lr_schedule {
+            Shape::Linear => Decay::Linear,
+            Shape::Cosine => Decay::Cosine,
+            Shape::Constant => Decay::Constant,
+        };
+        Schedule::new(decay, warmup_steps)
+    }
+}

@@ -1,0 +1,11 @@
+# Full fine-tuning of SmolLM2 on `prompt` and `completion` columns.
+#
+#   hasten finetune --config recipes/smollm2-135m-full.yaml data=chat.jsonl
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output: out/smollm2-135m-full
+
+lr: 5e-5
+lr_schedule: cosine
+batch_size: 16
+max_length: 1024

@@ -1,0 +1,94 @@
+//! From a user's file to tokens. The tiny tokenizers give one token for each character.
+
+use serde_json::json;
+
+use super::*;
+
+const GOOD: &str = "{\"fr\": \"oui\", \"en\": \"yes\"}\n";
+const PAIRS: &str = "--model t5 --data rows.jsonl --source fr --target en";
+
+fn counts(rows: impl AsRef<[u8]>, arguments: &str) -> [u64; 4] {
+    let report = Scratch::new().write("rows.jsonl", rows).finetune(&format!("{arguments} --dry-run --json")).json();
+    ["records", "tokens", "trained_tokens", "truncated"].map(|key| report[key].as_u64().unwrap())
+}
+
+#[test]
+fn each_task_trains_on_its_target_and_an_end_token() {
+    assert_eq!(counts(GOOD, &format!("{PAIRS} --prefix go:")), [1, 3 + 4 + 4, 4, 0]);
+    let turn = r#"{"prompt": "hi", "completion": "hello"}"#;
+    let template = "|user: hi||assistant: ".len() as u64;
+    assert_eq!(counts(turn, "--model smollm2 --data rows.jsonl"), [1, template + 6, 6, 0]);
+    assert_eq!(counts(turn, "--model mistral --data rows.jsonl"), [1, 3 + 6, 6, 0]);
+    assert_eq!(counts(r#"{"text": "hello"}"#, "--model smollm2 --data rows.jsonl"), [1, 7, 6, 0]);
+}
+
+#[test]
+fn a_column_may_be_a_dotted_path() {
+    let row = r#"{"translation": {"fr": "oui"}, "answers": [{"text": "yes"}]}"#;
+    assert_eq!(
+        counts(row, "--model t5 --data rows.jsonl --source translation.fr --target answers.0.text"),
+        [1, 8, 4, 0]
+    );
+}
+
+#[test]
+fn marks_line_ends_and_blank_lines_change_nothing() {
+    let untidy = format!("\u{feff}{0}\r\n\r\n  \n\u{feff}{0}", GOOD.trim());
+    assert_eq!(counts(untidy, PAIRS), counts(GOOD.repeat(2), PAIRS));
+}
+
+#[test]
+fn what_is_cut_skipped_or_unknown_is_counted_aloud() {
+    let rows = [
+        GOOD,
+        "{\"fr\": \"bonjour\", \"en\": \"hi\"}\n",
+        "{\"fr\": \"a\", \"en\": \" \"}\n",
+        r#"{"fr":"日本","en":"a"}"#,
+    ];
+    let outcome =
+        Scratch::new().write("rows.jsonl", rows.concat()).finetune(&format!("{PAIRS} --max-length 5 --dry-run --json"));
+    let report = outcome.ends(0, &["truncated to 5 tokens", "skipped, the first on line 3", "unknown"]).json();
+    let expected = json!({
+        "records": 4, "tokens": 8 + 8 + 5, "trained_tokens": 4 + 3 + 2, "truncated": 1, "skipped": 1,
+        "unknown_tokens": 2, "task": "seq2seq", "device": "cpu", "precision": "fp32", "steps": 1,
+    });
+    assert_eq!(report, expected);
+}
+
+#[test]
+fn a_bad_row_is_named_by_file_and_line_before_anything_is_written() {
+    let rows: [(&[u8], &str); 6] = [
+        (br#"{"fr": "oui", "en": "ye"#, "not valid JSON"),
+        (br#"{"fr": "oui"}"#, "has no `en`"),
+        (br#"{"fr": "oui", "en": null}"#, "null in `en`"),
+        (br#"{"fr": 3, "en": "three"}"#, "a number in `fr`"),
+        (br#"["oui", "yes"]"#, "not an object"),
+        (b"{\"fr\": \"\xe9t\xe9\", \"en\": \"summer\"}", "not UTF-8"),
+    ];
+    for (row, cause) in rows {
+        let scratch = Scratch::new();
+        scratch.write("rows.jsonl", [GOOD.repeat(2000).as_bytes(), b"\n", row, b"\n", GOOD.as_bytes()].concat());
+        scratch.finetune(&format!("{PAIRS} --max-steps 1 --output out")).refused(&["rows.jsonl:2002", cause]);
+        assert!(!scratch.path("out").exists());
+    }
+}
+
+#[test]
+fn a_file_that_is_no_use_says_why() {
+    let files: [(&[u8], &str); 6] = [
+        (b"", "no records"),
+        (b"fr,en\noui,yes\n", "JSON Lines"),
+        (b"[\n{\"fr\": \"oui\"}\n]\n", "JSON Lines"),
+        (b"\xff\xfe{\0", "UTF-16"),
+        (br#"{"french": "oui", "english": "yes"}"#, "the columns `french`, `english`"),
+        (br#"{"fr": "", "en": ""}"#, "anything to train on"),
+    ];
+    for (content, cause) in files {
+        Scratch::new()
+            .write("rows.jsonl", content)
+            .finetune(&format!("{PAIRS} --output out"))
+            .refused(&["rows.jsonl", cause]);
+    }
+    Scratch::new().finetune(&format!("{PAIRS} --output out")).refused(&["rows.jsonl", "--data"]);
+    Scratch::new().finetune("--model t5 --data fr-en.jsonl --output out").refused(&["`fr`, `en`", "--source"]);
+}

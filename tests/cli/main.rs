@@ -1,0 +1,112 @@
+//! The `hasten` binary, driven in scratch folders.
+
+mod data;
+mod options;
+mod output;
+mod setup;
+mod training;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+fn hasten() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_hasten"))
+}
+
+#[derive(Debug)]
+struct Outcome {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    /// Asserts the exit status, and that stderr has each of the words.
+    #[track_caller]
+    fn ends(self, status: i32, words: &[&str]) -> Self {
+        assert_eq!(self.status, Some(status), "{}", self.stderr);
+        assert!(words.iter().all(|word| self.stderr.contains(word)), "{words:?} are not all in:\n{}", self.stderr);
+        assert!(status == 0 || self.stdout.is_empty(), "a failure printed a result: {}", self.stdout);
+        self
+    }
+
+    #[track_caller]
+    fn refused(self, words: &[&str]) {
+        let stderr = self.ends(2, words).stderr;
+        assert!(!stderr.contains("Training:"), "refused only after training began:\n{stderr}");
+    }
+
+    #[track_caller]
+    fn json(self) -> Value {
+        serde_json::from_str(&self.ends(0, &[]).stdout).unwrap()
+    }
+}
+
+/// A working folder in which each tiny checkpoint and each sample is at hand by its name.
+struct Scratch(TempDir);
+
+const TRANSLATE: &str = "--model t5 --data fr-en.jsonl --source fr --target en";
+const CHAT: &str = "--model smollm2 --data chat.jsonl";
+
+impl Scratch {
+    fn new() -> Self {
+        let scratch = Self(tempfile::tempdir().unwrap());
+        for folder in ["tests/fixtures", "samples"] {
+            for entry in std::fs::read_dir(project(folder)).unwrap().map(Result::unwrap) {
+                std::os::unix::fs::symlink(entry.path(), scratch.path(entry.file_name())).unwrap();
+            }
+        }
+        scratch
+    }
+
+    fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) -> &Self {
+        std::fs::write(self.path(name), content).unwrap();
+        self
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = hasten();
+        command.current_dir(&self.0).arg("finetune").args(arguments.split_whitespace());
+        command
+    }
+
+    fn finetune(&self, arguments: &str) -> Outcome {
+        Outcome::of(&mut self.command(arguments))
+    }
+
+    /// Every file of a folder, by name.
+    fn files(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
+        let entries = std::fs::read_dir(self.path(folder)).unwrap().map(Result::unwrap);
+        entries.map(|entry| (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap())).collect()
+    }
+
+    /// One key of each line of a run's metrics.
+    fn metric(&self, folder: &str, key: &str) -> Vec<f64> {
+        let lines = std::fs::read_to_string(self.path(folder).join("metrics.jsonl")).unwrap();
+        lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()[key].as_f64().unwrap()).collect()
+    }
+}
+
+#[track_caller]
+fn assert_close(ours: &[f64], expected: &[f64], tolerance: f64) {
+    let is_close = |(ours, expected): (&f64, &f64)| (ours - expected).abs() <= tolerance * expected.abs();
+    assert!(ours.len() == expected.len() && ours.iter().zip(expected).all(is_close), "{ours:?} is not {expected:?}");
+}

@@ -1,0 +1,72 @@
+//! The output folder never loses what it held.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use super::*;
+
+fn trained() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.finetune(&format!("{CHAT} --output out")).ends(0, &[]);
+    scratch.write("out/notes.txt", "mine");
+    scratch
+}
+
+#[test]
+fn a_model_is_not_overwritten_unasked() {
+    let scratch = trained();
+    let before = scratch.files("out");
+    scratch.finetune(&format!("{TRANSLATE} --output out")).refused(&["already holds a model", "--overwrite"]);
+    assert!(scratch.files("out") == before);
+}
+
+#[test]
+fn overwriting_removes_the_old_model_and_nothing_else() {
+    let scratch = trained();
+    scratch.finetune(&format!("{CHAT} --lora-rank 2 --output out --overwrite")).ends(0, &[]);
+    let files: Vec<_> = scratch.files("out").into_keys().collect();
+    let expected =
+        "adapter_config.json adapter_model.safetensors metrics.jsonl notes.txt tokenizer.json tokenizer_config.json";
+    assert_eq!(files.join(" "), expected);
+}
+
+#[test]
+fn a_model_may_replace_itself_but_an_adapter_not_its_base() {
+    let scratch = trained();
+    let before = scratch.files("out");
+    let in_place = "--model out --data chat.jsonl --output out --overwrite";
+    scratch.finetune(&format!("{in_place} --lora-rank 2")).refused(&["the adapter needs"]);
+    scratch.finetune(in_place).ends(0, &[]);
+    let after = scratch.files("out");
+    assert!(after.keys().eq(before.keys()) && after["model.safetensors"] != before["model.safetensors"]);
+}
+
+#[test]
+fn a_running_job_has_the_folder_to_itself_and_killing_it_keeps_the_old_model() {
+    let scratch = trained();
+    let mut before = scratch.files("out");
+    let arguments = format!("{TRANSLATE} --output out --overwrite");
+    let mut job = scratch.command(&format!("{arguments} --max-steps 1000000")).stderr(Stdio::piped()).spawn().unwrap();
+    let started = BufReader::new(job.stderr.take().unwrap()).lines().any(|line| line.unwrap().starts_with("step 1/"));
+    let second = scratch.finetune(&arguments);
+    job.kill().unwrap();
+    job.wait().unwrap();
+    assert!(started);
+    second.refused(&["another run is writing"]);
+
+    let mut after = scratch.files("out");
+    assert_eq!(after.remove("metrics.previous.jsonl"), before.remove("metrics.jsonl"));
+    after.remove("metrics.jsonl");
+    assert!(after == before);
+}
+
+#[test]
+fn a_place_that_cannot_be_written_is_found_before_training() {
+    let scratch = Scratch::new();
+    scratch.finetune(&format!("{CHAT} --output chat.jsonl/out")).refused(&["cannot write", "is a file"]);
+    // Even root cannot make files in these.
+    let places = if cfg!(target_os = "linux") { ["/proc", "/proc/out"] } else { ["/System", "/System/out"] };
+    for place in places {
+        scratch.finetune(&format!("{CHAT} --output {place}")).refused(&["cannot write", place]);
+    }
+}

@@ -1,0 +1,135 @@
+//! `hasten setup` on a cold cache. Scripts stand in for the compiler and pip, so that a test can stall or count them.
+
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use super::*;
+
+/// The PyTorch and the bridge that all other tests use.
+static WORKING: LazyLock<Value> = LazyLock::new(|| Outcome::of(hasten().args(["setup", "--json"])).json());
+
+/// A machine with an empty cache, and only these programs on its path.
+struct Machine(Scratch);
+
+impl Machine {
+    fn with(programs: &[&str]) -> Self {
+        let scratch = Scratch::new();
+        std::fs::create_dir(scratch.path("bin")).unwrap();
+        for program in programs {
+            let stand_in = project("tests/cli/stand-ins").join(program);
+            std::os::unix::fs::symlink(stand_in, scratch.path("bin").join(program)).unwrap();
+        }
+        Self(scratch)
+    }
+
+    fn command(&self, variables: &[(&str, &str)]) -> Command {
+        let mut command = hasten();
+        command.args(["setup", "--json"]).env_clear().envs(std::env::home_dir().map(|home| ("HOME", home)));
+        command.envs(
+            ["bin", "cache", "calls"]
+                .into_iter()
+                .zip(["PATH", "HASTEN_CACHE", "CALLS"])
+                .map(|(file, variable)| (variable, self.0.path(file))),
+        );
+        command.env("REAL_PATH", std::env::var_os("PATH").unwrap());
+        command
+            .envs([("TORCH", "torch"), ("BRIDGE", "bridge")].map(|(name, key)| (name, WORKING[key].as_str().unwrap())));
+        command.envs(variables.iter().copied());
+        command
+    }
+
+    fn setup(&self, variables: &[(&str, &str)]) -> Outcome {
+        Outcome::of(&mut self.command(variables))
+    }
+
+    fn calls(&self) -> String {
+        std::fs::read_to_string(self.0.path("calls")).unwrap_or_default().replace('\n', " ")
+    }
+
+    /// Kills a setup and its child once the stand-in has written half of its output.
+    fn kill_during(&self, stage: &str) {
+        let before = self.calls().len();
+        let mut setup = self.command(&[(stage, "hang")]).process_group(0).stderr(Stdio::null()).spawn().unwrap();
+        let deadline = Instant::now() + Duration::from_mins(2);
+        while !self.calls()[before..].contains("hanging") && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        rustix::process::kill_process_group(rustix::process::Pid::from_child(&setup), rustix::process::Signal::KILL)
+            .unwrap();
+        setup.wait().unwrap();
+    }
+}
+
+#[test]
+fn four_at_once_on_a_cold_cache_install_once_compile_once_and_all_succeed() {
+    let machine = Machine::with(&["python3", "c++"]);
+    let reports = std::thread::scope(|scope| {
+        let start = |_| scope.spawn(|| machine.setup(&[("COMPILE", "real")]).json());
+        [0; 4].map(start).map(|setup| setup.join().unwrap())
+    });
+    assert_eq!(machine.calls(), "install compile ");
+    assert!(reports.iter().all(|report| *report == reports[0]));
+    assert!(Path::new(reports[0]["bridge"].as_str().unwrap()).starts_with(machine.0.path("cache")));
+}
+
+#[test]
+fn a_killed_install_and_a_killed_compile_are_done_again_and_swept_away() {
+    let machine = Machine::with(&["python3", "c++"]);
+    machine.kill_during("INSTALL");
+    machine.kill_during("COMPILE");
+    machine.setup(&[]).ends(0, &["Compiling the bridge"]);
+    assert_eq!(machine.calls(), "install hanging install compile hanging compile ");
+    let mut entries = std::fs::read_dir(machine.0.path("cache")).unwrap().map(Result::unwrap);
+    assert!(entries.all(|entry| !entry.file_name().to_string_lossy().contains("partial")));
+}
+
+#[test]
+fn a_warm_cache_needs_no_compiler_no_python_and_no_network() {
+    let machine = Machine::with(&["python3", "c++"]);
+    let cold = machine.setup(&[]).ends(0, &["Installing PyTorch"]).json();
+    std::fs::remove_dir_all(machine.0.path("bin")).unwrap();
+    let warm = machine.setup(&[("HASTEN_OFFLINE", "1")]);
+    assert_eq!(warm.stderr, "");
+    assert_eq!(warm.json(), cold);
+}
+
+#[test]
+fn what_is_missing_is_named_with_its_remedy() {
+    Machine::with(&["c++"]).setup(&[]).ends(1, &["no python3", "apt install python3"]);
+    let no_compiler = Machine::with(&["python3"]);
+    no_compiler.setup(&[]).ends(1, &["no C++ compiler", "apt install g++"]);
+    assert_eq!(no_compiler.calls(), "", "the download came first");
+
+    let machine = Machine::with(&["python3", "c++"]);
+    machine.setup(&[("INSTALL", "absent")]).ends(1, &["no pip", "ensurepip"]);
+    machine.setup(&[("HF_HUB_OFFLINE", "1")]).ends(1, &["HF_HUB_OFFLINE forbids", "hasten setup"]);
+    machine.setup(&[("HASTEN_TORCH", "python3")]).ends(1, &["HASTEN_TORCH", "has no torch"]);
+    machine.setup(&[("HASTEN_CACHE", "/dev/null/cache")]).ends(1, &["cannot write to the cache", "HASTEN_CACHE"]);
+    machine.setup(&[("CXX", "absent++")]).ends(1, &["CXX", "absent++"]);
+    assert_eq!(machine.calls(), "");
+    machine.setup(&[("COMPILE", "fail")]).ends(1, &["cannot compile", "concepts: No such file", "C++20"]);
+}
+
+#[test]
+fn an_index_that_does_not_answer_is_named_with_its_remedy() {
+    let index = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}/simple", index.local_addr().unwrap());
+    std::thread::spawn(move || index.incoming().for_each(drop));
+    let pip =
+        [("INSTALL", "real"), ("PIP_CONFIG_FILE", "/dev/null"), ("PIP_INDEX_URL", &address), ("PIP_RETRIES", "0")];
+    Machine::with(&["python3", "c++"]).setup(&pip).ends(1, &["cannot install PyTorch", "network", "HASTEN_TORCH"]);
+}
+
+#[test]
+fn a_pytorch_that_is_too_old_is_refused() {
+    let machine = Machine::with(&["c++"]);
+    let (old, working) = (machine.0.path("old"), Path::new(WORKING["torch"].as_str().unwrap()));
+    std::fs::create_dir(&old).unwrap();
+    for part in ["lib", "include"] {
+        std::os::unix::fs::symlink(working.join(part), old.join(part)).unwrap();
+    }
+    machine.0.write("old/build-version", "2.6.0\n");
+    machine.setup(&[("HASTEN_TORCH", old.to_str().unwrap())]).ends(1, &["2.6.0", "2.7 or later"]);
+}
