@@ -8,6 +8,9 @@ use crate::{DType, Device, Generator, Result, Tensor, refuse};
 
 /// An entry of PyTorch's dispatcher, for what [`Tensor`] has no method for.
 ///
+/// As from Python, the operator is trusted to check its arguments. PyTorch's private ones, whose names start with `_`,
+/// often do not, and can crash the process.
+///
 /// ```
 /// use hasten_torch::{Device, Operator, Tensor};
 ///

@@ -90,9 +90,15 @@ impl Builder {
             refuse!("two parameters are named {name}. Give each its own name, or clone one to share it.");
         }
         let tensor = match &self.source {
-            Some(source) => source.load(&name, shape)?.to(self.device, DType::F32)?,
+            Some(source) => {
+                // The fused optimizers would update the wrong elements of a strided view.
+                source.load(&name, shape)?.detach()?.to(self.device, DType::F32)?.contiguous()?
+            }
             None => self.initial_value(&name, shape, init)?,
         };
+        if tensor.shape() != shape {
+            refuse!("{name} was loaded with shape {:?}, but the model needs {shape:?}", tensor.shape());
+        }
         tensor.set_requires_grad(self.trainable)?;
         let parameter = Parameter::new(name, tensor);
         self.unit.add(parameter.clone());

@@ -132,3 +132,19 @@ fn settings_that_cannot_train_are_refused() {
     assert!(prepare(true, adamw, Loader::new(vec![1], 0)).contains("batch size"));
     assert!(prepare(true, adamw, loader().micro_batch_size(0)).contains("micro-batch"));
 }
+
+#[test]
+fn a_parameter_loaded_from_a_strided_view_is_updated_in_every_element() {
+    struct LeftHalf;
+    impl hasten::WeightSource for LeftHalf {
+        fn load(&self, _: &str, _: &[usize]) -> Result<Tensor> {
+            Tensor::full(&[2, 4], 1.0, DType::F32, Device::CPU)?.narrow(1, 0, 2)
+        }
+    }
+    let builder = accelerator().builder().with_source(Some(Rc::new(LeftHalf)));
+    assert!(builder.parameter("misshapen", &[4], Init::Constant(0.0)).is_err());
+    let weight = builder.parameter("weight", &[2, 2], Init::Constant(0.0)).unwrap();
+    let mut run = accelerator().prepare(builder.parameters(), Sgd::new(0.5), Loader::new(vec![()], 1)).unwrap();
+    run.step(&[()], |_, _| Ok(Loss::new(weight.tensor().sum()?, 1))).unwrap();
+    assert_eq!(values(&weight.tensor()), [0.5; 4]);
+}
