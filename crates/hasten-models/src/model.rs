@@ -16,6 +16,12 @@ use crate::{Example, hub_error};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+const WEIGHT_NAMES: [(&str, &str); 4] = [
+    ("model", ".safetensors"),
+    ("pytorch_model", ".bin"),
+    ("adapter_model", ".safetensors"),
+    ("adapter_model", ".bin"),
+];
 
 /// What is saved beside the weights.
 pub(crate) enum SavedForm {
@@ -82,11 +88,18 @@ impl Model {
 
 /// Whether a file of this name is part of a saved model or adapter, whichever tool wrote it.
 pub fn is_model_file(name: &str) -> bool {
-    let is_weights =
-        ["model", "pytorch_model", "adapter_model"].iter().filter_map(|stem| name.strip_prefix(stem)).any(|rest| {
-            let is_shard_number = |character: char| character.is_ascii_digit() || "-of".contains(character);
-            [".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json"]
-                .contains(&rest.trim_start_matches(is_shard_number))
-        });
-    is_weights || [CONFIG_FILE, GENERATION_FILE, peft::CONFIG_FILE].contains(&name) || Tokenizer::FILES.contains(&name)
+    let is_weights = |(stem, extension): (&str, &str)| {
+        let Some(rest) = name.strip_prefix(stem) else { return false };
+        rest.strip_suffix(".index.json") == Some(extension)
+            || rest.strip_suffix(extension).is_some_and(|middle| middle.is_empty() || is_shard_number(middle))
+    };
+    WEIGHT_NAMES.into_iter().any(is_weights)
+        || [CONFIG_FILE, GENERATION_FILE, peft::CONFIG_FILE].contains(&name)
+        || Tokenizer::FILES.contains(&name)
+}
+
+/// As in `-00001-of-00004`. A user's `model-1000.safetensors` is no shard.
+fn is_shard_number(text: &str) -> bool {
+    let numbers = text.strip_prefix('-').and_then(|numbers| numbers.split_once("-of-"));
+    numbers.is_some_and(|(index, count)| index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok())
 }

@@ -37,6 +37,8 @@ pub struct Footprint {
     pub blocks: u64,
     /// The floats that one block keeps for backward, for each token.
     pub block_activations: u64,
+    /// The floats that one block keeps for backward, for each pair of tokens in an example.
+    pub block_scores: u64,
     /// The floats that pass from block to block, for each token.
     pub width: u64,
 }
@@ -74,7 +76,9 @@ impl Pretrained {
             _ => &base,
         };
         let tokenizer = Rc::new(Tokenizer::load(tokenizer_files).map_err(hub_error)?);
-        Ok(Self { outline: architecture.outline(), base, adapter, config, architecture, tokenizer })
+        let outline = architecture.outline();
+        let adapter = adapter.map(|(files, lora)| (files, lora.without_absent_targets(&outline)));
+        Ok(Self { base, adapter, config, architecture, outline, tokenizer })
     }
 
     /// Its tokenizer.
@@ -101,6 +105,11 @@ impl Pretrained {
     /// The longest text that it was made for, in tokens, if its config or tokenizer says.
     pub fn max_length(&self) -> Option<usize> {
         self.outline.positions.or_else(|| self.tokenizer.max_length())
+    }
+
+    /// The longest text that hasten can run it on, in tokens. Most models have no such limit.
+    pub fn length_limit(&self) -> Option<usize> {
+        self.outline.length_limit
     }
 
     /// The folder of the full model's weights, unless they are on the Hub.
@@ -150,11 +159,14 @@ impl Pretrained {
         let adapter = self
             .lora(options)?
             .map(|lora| total(&mut lora.adapted(outline).map(|shape| [lora.rank, shape.inputs + shape.outputs])));
+        let keeps_weights = outline.keeps_attention_weights || options.dropout.is_some_and(|rate| rate > 0.0);
         Ok(Footprint {
             parameters: base.saturating_add(adapter.unwrap_or(0)),
             trained_parameters: adapter.unwrap_or(base),
             blocks: outline.blocks as u64,
             block_activations: outline.block_activations as u64,
+            // The weights, their dropout mask, and the product of the two.
+            block_scores: if keeps_weights { 3 * outline.heads as u64 } else { 0 },
             width: outline.width as u64,
         })
     }

@@ -21,6 +21,8 @@ pub(crate) struct Outline {
     pub(crate) width: usize,
     /// The longest text that it was made for, if it says.
     pub(crate) positions: Option<usize>,
+    /// The longest text that hasten can run it on, if there is one.
+    pub(crate) length_limit: Option<usize>,
     /// Whether the config lets the head be the embedding table.
     pub(crate) may_tie_head: bool,
     /// The embedding table's name, and then others that files store it under.
@@ -32,6 +34,9 @@ pub(crate) struct Outline {
     pub(crate) blocks: usize,
     /// Roughly the floats that one block keeps for backward, for each token.
     pub(crate) block_activations: usize,
+    pub(crate) heads: usize,
+    /// Whether attention keeps its weights for backward, as it must with dropout or a learned bias.
+    pub(crate) keeps_attention_weights: bool,
 }
 
 pub(crate) struct ProjectionShape {

@@ -39,6 +39,14 @@ impl Lora {
         outline.projections.iter().filter(|shape| self.adapts(&shape.path))
     }
 
+    /// PEFT saves the names that it was given, and needs only one of them to be in the model.
+    pub(crate) fn without_absent_targets(mut self, outline: &Outline) -> Self {
+        if self.targets.iter().any(|target| has_layer(outline, target)) {
+            self.targets.retain(|target| has_layer(outline, target));
+        }
+        self
+    }
+
     pub(crate) fn check(&self, outline: &Outline) -> Result<()> {
         let widest = outline.projections.iter().map(|shape| shape.inputs.max(shape.outputs)).max().unwrap_or(0);
         if self.rank == 0 || self.rank > widest.max(4096) {
@@ -47,9 +55,7 @@ impl Lora {
         if !(self.alpha.is_finite() && self.alpha > 0.0) {
             refuse!("the LoRA alpha must be above 0, not {}", self.alpha);
         }
-        let matches =
-            |target: &&String| outline.projections.iter().any(|shape| ends_with_segments(&shape.path, target));
-        if let Some(target) = self.targets.iter().find(|target| !matches(target)) {
+        if let Some(target) = self.targets.iter().find(|target| !has_layer(outline, target)) {
             refuse!(
                 "LoRA cannot adapt `{target}`. The layers that it can adapt are {}.",
                 layer_names(outline).join(", ")
@@ -57,6 +63,10 @@ impl Lora {
         }
         Ok(())
     }
+}
+
+fn has_layer(outline: &Outline, target: &str) -> bool {
+    outline.projections.iter().any(|shape| ends_with_segments(&shape.path, target))
 }
 
 fn ends_with_segments(path: &str, target: &str) -> bool {

@@ -50,3 +50,14 @@ fn dynamic_scaling_changes_nothing_within_the_trained_length_and_is_refused_beyo
     let error = accelerator().evaluate(|pass| short.logits(pass, &examples())).unwrap_err();
     assert!(error.to_string().contains("at most 100"), "{error}");
 }
+
+#[test]
+fn settings_that_transformers_and_peft_pass_over_change_nothing() {
+    let targets = json!({ "target_modules": ["q", "wo", "wi_0"] });
+    for (name, file, changes) in
+        [("qwen3", "config.json", json!({ "rope_scaling": {} })), ("t5-lora", "adapter_config.json", targets)]
+    {
+        let model = Folder::of(name).edit(file, &changes).load().unwrap();
+        assert_close(&logits(&model), &values(&expected(name).get("logits").unwrap()), 1e-4, name);
+    }
+}

@@ -120,12 +120,15 @@ impl Config {
             vocabulary: self.vocabulary,
             width: self.width,
             positions: Some(self.positions),
+            length_limit: self.frequencies.valid_length,
             may_tie_head: self.may_tie_head,
             embedding_names: &["model.embed_tokens.weight"],
             unused_tensors: &["rotary_emb.inv_freq"],
             projections: projections.collect(),
             blocks: self.sights.len(),
             block_activations: 6 * self.width + 3 * queries + 2 * keys + 4 * self.mlp_width,
+            heads: self.heads,
+            keeps_attention_weights: self.attention_dropout > 0.0,
         }
     }
 }

@@ -13,14 +13,15 @@ pub(super) struct Frequencies {
     radians_per_position: Vec<f32>,
     amplitude: f64,
     /// The length beyond which these are not the frequencies that the model would use.
-    valid_length: usize,
+    pub(super) valid_length: Option<usize>,
 }
 
 impl Frequencies {
     /// Reads `rope_scaling` and `rope_theta`, or the `rope_parameters` that transformers 5 writes in their place.
     pub(super) fn read(config: &Fields, head_width: usize, positions: usize) -> Result<Self> {
         let none = || Fields::new(String::new(), serde_json::Map::new());
-        let rope = config.object("rope_scaling")?.or(config.object("rope_parameters")?).unwrap_or_else(none);
+        let scaling = config.object("rope_scaling")?.filter(|scaling| !scaling.map.is_empty());
+        let rope = scaling.or(config.object("rope_parameters")?).unwrap_or_else(none);
         for fields in [config, &rope] {
             if fields.positive("partial_rotary_factor")?.is_some_and(|share| (share - 1.0).abs() > f64::EPSILON) {
                 return Err(fields.unsupported("partial_rotary_factor", "1"));
@@ -36,13 +37,13 @@ impl Frequencies {
         let trained_positions = stated_positions.unwrap_or(positions) as f64;
 
         let key = if rope.get("rope_type").is_some() { "rope_type" } else { "type" };
-        let (mut amplitude, mut valid_length) = (1.0, usize::MAX);
+        let (mut amplitude, mut valid_length) = (1.0, None);
         // For each pair, how far it is from unchanged (0) to slowed by the whole factor (1).
         let slowing: Box<dyn Fn(usize, f64) -> f64> = match rope.text(key)?.as_deref() {
             None if rope.get("factor").is_some() => return Err(rope.error("there is a factor, but no rope_type")),
             None | Some("default") => return Ok(Self::new(plain, amplitude, valid_length)),
             Some("dynamic") => {
-                valid_length = positions;
+                valid_length = Some(positions);
                 Box::new(|_, _| 0.0)
             }
             Some("linear") => Box::new(|_, _| 1.0),
@@ -65,17 +66,16 @@ impl Frequencies {
         Ok(Self::new(scaled, amplitude, valid_length))
     }
 
-    fn new(frequencies: impl Iterator<Item = f64>, amplitude: f64, valid_length: usize) -> Self {
+    fn new(frequencies: impl Iterator<Item = f64>, amplitude: f64, valid_length: Option<usize>) -> Self {
         Self { radians_per_position: frequencies.map(|frequency| frequency as f32).collect(), amplitude, valid_length }
     }
 
     /// The rotation of every token of a packed batch.
     pub(super) fn rotation(&self, lengths: &[usize], device: Device) -> Result<Rotation> {
-        if let Some(length) = lengths.iter().find(|&&length| length > self.valid_length) {
+        if let Some(limit) = self.valid_length.filter(|limit| lengths.iter().any(|length| length > limit)) {
             refuse!(
-                "an example has {length} tokens. Beyond {0}, dynamic rope scaling depends on the rest of the batch, \
-                 which hasten does not implement. Use a maximum length of at most {0}.",
-                self.valid_length
+                "an example is too long. Beyond {limit} tokens, dynamic rope scaling depends on the rest of the batch, \
+                 which hasten does not implement. Use a maximum length of at most {limit}."
             );
         }
         let pairs = self.radians_per_position.len();

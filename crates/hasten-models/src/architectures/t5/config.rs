@@ -98,6 +98,7 @@ impl Config {
             vocabulary: self.vocabulary,
             width: self.width,
             positions: self.positions,
+            length_limit: None,
             may_tie_head: self.may_tie_head,
             embedding_names: &["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"],
             unused_tensors: &["EncDecAttention.relative_attention_bias.weight"],
@@ -105,6 +106,8 @@ impl Config {
             // A token goes through one stack only.
             blocks: self.encoder_layers.max(self.decoder_layers),
             block_activations: 12 * self.width + 12 * inner + (2 + 2 * inputs.len()) * self.mlp_width,
+            heads: self.heads,
+            keeps_attention_weights: true,
         }
     }
 }
