@@ -75,10 +75,11 @@ fn a_bad_row_is_named_by_file_and_line_before_anything_is_written() {
 
 #[test]
 fn a_file_that_is_no_use_says_why() {
-    let files: [(&[u8], &str); 6] = [
+    let files: [(&[u8], &str); 7] = [
+        (b"{}\r{}\r", "CR alone"),
         (b"", "no records"),
         (b"fr,en\noui,yes\n", "JSON Lines"),
-        (b"[\n{\"fr\": \"oui\"}\n]\n", "JSON Lines"),
+        (b"[\n{\"fr\": \"oui\"}\n]\n", "JSON array"),
         (b"\xff\xfe{\0", "UTF-16"),
         (br#"{"french": "oui", "english": "yes"}"#, "the columns `french`, `english`"),
         (br#"{"fr": "", "en": ""}"#, "anything to train on"),
@@ -91,4 +92,25 @@ fn a_file_that_is_no_use_says_why() {
     }
     Scratch::new().finetune(&format!("{PAIRS} --output out")).refused(&["rows.jsonl", "--data"]);
     Scratch::new().finetune("--model t5 --data fr-en.jsonl --output out").refused(&["`fr`, `en`", "--source"]);
+}
+
+#[test]
+fn a_completion_continues_its_prompt_without_the_space_that_starts_a_text() {
+    let scratch = Scratch::new();
+    scratch.edited("mistral", "tokenizer.json", &json!({ "normalizer": { "type": "Prepend", "prepend": " " } }));
+    scratch.write("rows.jsonl", r#"{"prompt": "It is", "completion": " so"}"#);
+    let report = scratch.finetune("--model edited --data rows.jsonl --dry-run --json").json();
+    assert_eq!([&report["tokens"], &report["trained_tokens"]], ["< It is so>".len(), " so>".len()]);
+}
+
+#[test]
+fn one_named_column_takes_the_usual_other_or_says_that_it_does_not() {
+    let scratch = Scratch::new();
+    scratch.write("rows.jsonl", r#"{"prompt": "a", "question": "b", "completion": "c", "answer": "d"}"#);
+    let says = |arguments: &str, words: &[&str]| {
+        scratch.finetune(&format!("--data rows.jsonl --dry-run {arguments}")).ends(0, words)
+    };
+    says("--model mistral --target answer", &["`answer` given `prompt`"]);
+    says("--model t5 --source question", &["`completion` given `question`"]);
+    says("--model mistral --source question", &["all of `question`", "`completion` column is not used"]);
 }

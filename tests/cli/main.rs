@@ -82,6 +82,18 @@ impl Scratch {
         self
     }
 
+    /// Makes `edited`, a copy of a checkpoint with some keys of one file replaced.
+    fn edited(&self, checkpoint: &str, file: &str, changes: &Value) {
+        let mut files = self.files(checkpoint);
+        let mut content: Value = serde_json::from_slice(&files[file]).unwrap();
+        content.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        files.insert(file.to_owned(), content.to_string().into_bytes());
+        std::fs::create_dir(self.path("edited")).unwrap();
+        for (name, content) in files {
+            self.write(&format!("edited/{name}"), content);
+        }
+    }
+
     fn command(&self, arguments: &str) -> Command {
         let mut command = hasten();
         command.current_dir(&self.0).arg("finetune").args(arguments.split_whitespace());

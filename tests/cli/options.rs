@@ -59,6 +59,7 @@ fn a_wrong_option_is_refused_with_its_remedy() {
 fn a_wrong_config_is_refused_with_its_name() {
     for (extra, cause) in [
         ("lerning_rate: 1", "`lerning_rate`"),
+        ("output: 1.10", "in quotes"),
         ("epochs: many", "whole number"),
         ("epochs: [1, 2]", "one value"),
         ("lora:\n  rank: 8", "nested"),
@@ -90,4 +91,23 @@ fn a_dry_run_needs_no_weights_and_no_pytorch_and_writes_nothing() {
     let mut command = scratch.command("--model light --data chat.jsonl --output out --dry-run --json");
     assert_eq!(Outcome::of(command.env("HASTEN_TORCH", "absent")).json()["task"], "causal");
     assert!(!scratch.path("out").exists());
+}
+
+#[test]
+fn a_length_that_the_model_cannot_be_run_at_is_refused_at_the_start() {
+    let scratch = Scratch::new();
+    scratch.edited("llama2", "config.json", &serde_json::json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }));
+    scratch.finetune("--model edited --data chat.jsonl --max-length 257 --output out").refused(&["at most 256"]);
+}
+
+#[test]
+fn a_tilde_is_the_home_folder_without_a_shell() {
+    let scratch = Scratch::new();
+    std::fs::create_dir(scratch.path("home")).unwrap();
+    scratch.write("home/rows.jsonl", r#"{"text": "a"}"#);
+    let run = |arguments: &str| {
+        Outcome::of(scratch.command(&format!("--model qwen2 --dry-run {arguments}")).env("HOME", scratch.path("home")))
+    };
+    run("data=~/rows.jsonl").ends(0, &["1 records"]);
+    run("data=chat.jsonl output=~/rows.jsonl").refused(&["home/rows.jsonl is a file"]);
 }

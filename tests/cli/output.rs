@@ -16,18 +16,60 @@ fn trained() -> Scratch {
 fn a_model_is_not_overwritten_unasked() {
     let scratch = trained();
     let before = scratch.files("out");
-    scratch.finetune(&format!("{TRANSLATE} --output out")).refused(&["already holds a model", "--overwrite"]);
+    scratch.finetune(&format!("{TRANSLATE} --output out")).refused(&[
+        "already holds a model",
+        "config.json, generation_config.json, model.safetensors",
+        "--overwrite",
+    ]);
     assert!(scratch.files("out") == before);
 }
 
 #[test]
 fn overwriting_removes_the_old_model_and_nothing_else() {
     let scratch = trained();
+    let mine = ["model-1000.safetensors", "model-2026-12-01.safetensors", "model.bin", "model2.safetensors"];
+    for file in
+        mine.iter().chain(&["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin"])
+    {
+        scratch.write(&format!("out/{file}"), "old");
+    }
     scratch.finetune(&format!("{CHAT} --lora-rank 2 --output out --overwrite")).ends(0, &[]);
     let files: Vec<_> = scratch.files("out").into_keys().collect();
-    let expected =
-        "adapter_config.json adapter_model.safetensors metrics.jsonl notes.txt tokenizer.json tokenizer_config.json";
-    assert_eq!(files.join(" "), expected);
+    let (adapter, rest) = (
+        ["adapter_config.json", "adapter_model.safetensors", "metrics.jsonl"],
+        ["notes.txt", "tokenizer.json", "tokenizer_config.json"],
+    );
+    assert_eq!(files, [&adapter[..], &mine, &rest].concat());
+}
+
+#[test]
+fn a_config_and_metrics_without_weights_are_not_an_old_model() {
+    let scratch = Scratch::new();
+    std::fs::create_dir(scratch.path("out")).unwrap();
+    scratch.write("out/config.json", "my config").write("out/metrics.jsonl", "my metrics");
+    scratch.finetune(&format!("{CHAT} --lora-rank 2 --output out --overwrite")).ends(0, &[]);
+    let files = scratch.files("out");
+    assert_eq!([&files["config.json"][..], &files["metrics.previous.jsonl"]], [&b"my config"[..], b"my metrics"]);
+}
+
+#[test]
+fn a_model_that_its_folder_cannot_take_is_saved_elsewhere() {
+    let scratch = trained();
+    std::fs::create_dir_all(scratch.path("blocked/model.safetensors/inner")).unwrap();
+    let outcome =
+        scratch.finetune(&format!("{CHAT} --output blocked --overwrite")).ends(1, &["cannot save to blocked"]);
+    let rescued = outcome.stderr.split_whitespace().find(|word| word.contains("hasten-rescued-")).unwrap();
+    assert!(scratch.files(rescued)["model.safetensors"] == scratch.files("out")["model.safetensors"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn metrics_that_cannot_be_written_do_not_end_the_run() {
+    let scratch = Scratch::new();
+    std::fs::create_dir(scratch.path("out")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", scratch.path("out/metrics.jsonl")).unwrap();
+    scratch.finetune(&format!("{CHAT} --max-steps 2 --output out")).ends(0, &["No space left", "without metrics"]);
+    assert!(scratch.path("out/model.safetensors").is_file());
 }
 
 #[test]

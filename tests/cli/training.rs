@@ -73,7 +73,7 @@ fn a_run_that_diverges_names_its_step_and_saves_no_model() {
     assert_eq!(scratch.metric("out", "step"), [1.0]);
     // No later loss would show the harm of a last update.
     scratch.finetune(&format!("{diverging} --lr 1e300 --max-steps 1")).ends(1, &["weights is not finite", "step 1"]);
-    assert_eq!(scratch.files("out").into_keys().collect::<Vec<_>>(), ["metrics.jsonl"]);
+    assert_eq!(scratch.files("out").into_keys().collect::<Vec<_>>(), ["metrics.jsonl", "metrics.previous.jsonl"]);
 }
 
 #[test]

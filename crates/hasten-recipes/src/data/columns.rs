@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use hasten::torch::note;
 use serde_json::Value;
 
 use super::Reading;
@@ -25,6 +26,8 @@ impl Columns {
         let columns = match (reading.source, reading.target) {
             (Some(source), Some(target)) => pair(source, target),
             (Some(text), None) if !is_encoder_decoder => Self::Text(text.to_owned()),
+            (Some(source), None) if has("completion") => pair(source, "completion"),
+            (None, Some(target)) if has("prompt") => pair("prompt", target),
             (None, None) if has("prompt") && has("completion") => pair("prompt", "completion"),
             (None, None) if has("text") && !is_encoder_decoder => Self::Text("text".to_owned()),
             _ => {
@@ -32,6 +35,9 @@ impl Columns {
                 return Err(format!("has {}. Pass both --source COLUMN and --target COLUMN{text}.", describe(first)));
             }
         };
+        if matches!(&columns, Self::Text(text) if text != "completion" && has("completion")) {
+            note("Warning: the `completion` column is not used. To train on it, pass --target completion.");
+        }
         // A misspelt name should be one message, not one for each row.
         let names = match &columns {
             Self::Pair { source, target } => vec![source, target],

@@ -87,19 +87,23 @@ impl<'a> Encoder<'a> {
         if self.is_encoder_decoder {
             return Ok(Example::new(self.ids(source, true)?, self.ended(self.ids(target, true)?)));
         }
-        Ok(Example::new(self.prompt(source)?, self.ended(self.ids(target, false)?)))
+        let Some(template) = self.template else { return self.continuation(source, target) };
+        let turn = template.render(&[json!({ "role": "user", "content": source })], true);
+        // The template writes the special tokens itself.
+        let prompt = self.ids(&turn.map_err(|error| format!("cannot be rendered: {error}"))?, false)?;
+        Ok(Example::new(prompt, self.ended(self.ids(target, false)?)))
     }
 
-    fn prompt(&self, text: &str) -> Result<Vec<u32>, String> {
-        if let Some(template) = self.template {
-            let turn = template.render(&[json!({ "role": "user", "content": text })], true);
-            // The template writes the special tokens itself.
-            return self.ids(&turn.map_err(|error| format!("cannot be rendered: {error}"))?, false);
-        }
-        let mut ids = self.ids(text, true)?;
-        // Some tokenizers end every text, but here the completion follows.
-        ids.pop_if(|last| *last == self.end_token);
-        Ok(ids)
+    /// Some tokenizers put a space before every text, so the target's ids are taken from the joined text if they can be.
+    fn continuation(&self, source: &str, target: &str) -> Result<Example, String> {
+        let mut prompt = self.ids(source, true)?;
+        // Some tokenizers end every text, but here the target follows.
+        prompt.pop_if(|last| *last == self.end_token);
+        let target = match self.ids(&format!("{source}{target}"), true)?.strip_prefix(&prompt[..]) {
+            Some(rest) => rest.to_vec(),
+            None => self.ids(target, false)?,
+        };
+        Ok(Example::new(prompt, self.ended(target)))
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {

@@ -63,8 +63,12 @@ fn parse(bytes: &[u8]) -> Result<Record, String> {
         Err(error) => {
             let message = error.to_string();
             let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-            let looks_like_a_record = text.trim_start().starts_with('{') && text.trim() != "{" && !text.contains('\r');
-            let hint = if looks_like_a_record { String::new() } else { format!(" {FORMAT}") };
+            let hint = match text.trim().as_bytes() {
+                line if line.contains(&b'\r') => " Lines end in CR alone; save the file with LF or CRLF.".to_owned(),
+                [b'[', ..] => format!(" It starts a JSON array, but {FORMAT}"),
+                [b'{', _, ..] => String::new(),
+                _ => format!(" {FORMAT}"),
+            };
             Err(format!("is not valid JSON: {cause} at column {}.{hint}", error.column()))
         }
     }

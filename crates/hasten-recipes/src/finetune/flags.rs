@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{ArgAction, Parser, ValueEnum};
 use hasten::{DeviceKind, Precision};
 use serde::Serialize;
@@ -13,13 +14,13 @@ use serde::Serialize;
 #[expect(clippy::struct_excessive_bools, reason = "they are independent switches")]
 pub(crate) struct Flags {
     /// A Hub id or a folder. An adapter is continued
-    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pub(crate) model: Option<String>,
     /// A JSON Lines file to train on
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().map(expand_home))]
     pub(crate) data: Option<PathBuf>,
     /// The folder for the model and its metrics
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "FOLDER", value_parser = PathBufValueParser::new().map(expand_home))]
     pub(crate) output: Option<PathBuf>,
     /// Replace a model that is in the output folder, once training has succeeded
     #[arg(long, action = ArgAction::Set)]
@@ -37,7 +38,8 @@ pub(crate) struct Flags {
     /// The column that the model is given: a name or a dotted path [default: prompt, or text]
     #[arg(long, value_name = "COLUMN", help_heading = "Data")]
     pub(crate) source: Vec<String>,
-    /// The column that the model learns to produce [default: completion]
+    /// The column that the model learns to produce [default: completion; but a causal model with --source alone
+    /// learns all of that text]
     #[arg(long, value_name = "COLUMN", help_heading = "Data")]
     pub(crate) target: Option<String>,
     /// Text to put before each source
@@ -143,6 +145,11 @@ pub(crate) struct OrAuto<T>(pub(crate) Option<T>);
 
 fn or_auto<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<OrAuto<T>, String> {
     (text != "auto").then(|| parse(text)).transpose().map(OrAuto)
+}
+
+/// No shell has expanded a path in a config.
+fn expand_home(path: PathBuf) -> PathBuf {
+    path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest)).unwrap_or(path)
 }
 
 fn whole<const LEAST: usize>(text: &str) -> Result<usize, String> {

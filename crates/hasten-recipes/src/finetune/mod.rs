@@ -41,7 +41,7 @@ pub fn finetune(options: &Options) -> Result<Report> {
     if is_lora {
         protect_base_model(&flags, &pretrained)?;
     }
-    let reading = flags.reading(&pretrained);
+    let reading = flags.reading(&pretrained)?;
     let data = data_file.read(&pretrained, &reading)?;
     announce_data(&data, reading.max_length);
 
@@ -54,6 +54,7 @@ pub fn finetune(options: &Options) -> Result<Report> {
         &footprint,
         &optimizer,
         flags.activation_checkpointing,
+        data.examples.iter().map(Example::tokens).max().unwrap_or(0) as u64,
         accelerator.device().capabilities().memory,
     );
     let Some(folder) = flags.output.as_ref().filter(|_| !flags.dry_run) else {
@@ -72,7 +73,11 @@ pub fn finetune(options: &Options) -> Result<Report> {
     run.set_schedule(flags.schedule(steps));
     run.set_max_grad_norm((flags.max_grad_norm > 0.0).then_some(flags.max_grad_norm))?;
 
-    note(format_args!("Training: {steps} steps of {} examples, peak learning rate {lr:e}", flags.batch_size));
+    note(format_args!(
+        "Training: {steps} steps of {} examples, peak learning rate {lr:e} after {} steps of warm-up",
+        flags.batch_size,
+        flags.warmup_steps(steps)
+    ));
     let started = Instant::now();
     let loss = train(run, &model, output.start_metrics()?)?;
     let seconds = started.elapsed().as_secs_f64();
@@ -95,8 +100,7 @@ fn train(mut run: Run<Vec<Example>>, model: &Model, mut metrics: Metrics) -> Res
             "examples": batch.len(),
             "tokens": tokens,
             "trained_tokens": step.count,
-            "seconds": step.seconds,
-        }))?;
+            "seconds": step.seconds, }));
         progress.advance(&step, tokens);
         loss = step.loss;
     }

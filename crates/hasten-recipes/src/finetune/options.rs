@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
@@ -78,6 +78,10 @@ impl Options {
             };
             let texts = items.into_iter().map(|item| match item {
                 Value::String(text) => Ok(text),
+                // YAML has already turned `1.10` into 1.1.
+                Value::Number(_) if takes_text(&key) => {
+                    Err(in_file(&format_args!("`{key}` takes text. Put its value in quotes.")))
+                }
                 Value::Number(_) | Value::Bool(_) => Ok(item.to_string()),
                 _ => Err(in_file(&format_args!("`{key}` is nested, but options are plain values at the top level"))),
             });
@@ -102,6 +106,13 @@ fn adjust(flag: Arg) -> Arg {
     let switch = flag.action(ArgAction::Set).required(false).num_args(0..=1).require_equals(true).value_name("BOOL");
     let switch = switch.value_parser(clap::builder::BoolishValueParser::new()).hide_possible_values(true);
     switch.default_value("false").hide_default_value(true).default_missing_value("true")
+}
+
+fn takes_text(key: &str) -> bool {
+    let is_text = |flag: &Arg| {
+        [TypeId::of::<String>(), TypeId::of::<PathBuf>()].iter().any(|text| flag.get_value_parser().type_id() == *text)
+    };
+    Options::flags().iter().any(|flag| flag.get_id() == &key.replace('-', "_") && is_text(flag))
 }
 
 fn parse(arguments: impl Iterator<Item = OsString>) -> Result<Flags, clap::Error> {

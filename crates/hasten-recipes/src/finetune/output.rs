@@ -4,9 +4,10 @@ use std::fs::TryLockError;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use hasten::torch::note;
 use hasten::{Error, Result, refuse};
 use hasten_models::{Model, is_model_file};
-use serde::Serialize;
+use serde_json::Value;
 
 const METRICS: &str = "metrics.jsonl";
 const PREVIOUS_METRICS: &str = "metrics.previous.jsonl";
@@ -19,7 +20,8 @@ pub(super) struct Output {
     handle: fs_err::File,
 }
 
-pub(super) struct Metrics(fs_err::File);
+/// Empty once a write has failed.
+pub(super) struct Metrics(Option<fs_err::File>);
 
 impl Output {
     /// Changes nothing.
@@ -28,14 +30,14 @@ impl Output {
         if let Some(file) = folder.ancestors().find(|path| path.exists()).filter(|path| !path.is_dir()) {
             refuse!("cannot write to {name}: {} is a file. Choose another --output.", file.display());
         }
-        match model_files(folder).map_err(|error| unwritable(folder, &error))?.first() {
-            Some(file) if !overwrite => {
-                refuse!(
-                    "{name} already holds a model ({file}). Choose another --output, or pass --overwrite to replace it."
-                )
-            }
-            _ => Ok(()),
+        let files = model_files(folder).map_err(|error| unwritable(folder, &error))?;
+        if !files.is_empty() && !overwrite {
+            refuse!(
+                "{name} already holds a model's files: {}. Choose another --output, or pass --overwrite to replace them.",
+                files.join(", ")
+            );
         }
+        Ok(())
     }
 
     /// Makes the folder, locks it, and proves that it takes files and has room for `bytes`.
@@ -69,45 +71,67 @@ impl Output {
         if staging.exists() {
             fs_err::remove_dir_all(&staging)?;
         }
-        fs_err::create_dir(&staging)?;
+        // The folder itself may have been moved or removed during a long run.
+        fs_err::create_dir_all(&staging)?;
         Ok(staging)
     }
 
-    /// The metrics of a model that is to be replaced are kept for as long as it is.
+    /// Sets earlier metrics aside. Those of a model that is to be replaced are kept for as long as it is.
     pub(super) fn start_metrics(&self) -> Result<Metrics> {
         let (current, previous) = (self.folder.join(METRICS), self.folder.join(PREVIOUS_METRICS));
-        if current.is_file() && !previous.exists() && !model_files(&self.folder)?.is_empty() {
+        if current.is_file() && !(previous.exists() && holds_weights(&model_files(&self.folder)?)) {
             fs_err::rename(&current, previous)?;
         }
-        Ok(Metrics(fs_err::File::create(current).map_err(|error| unwritable(&self.folder, &error))?))
+        Ok(Metrics(Some(fs_err::File::create(current).map_err(|error| unwritable(&self.folder, &error))?)))
     }
 
-    /// Writes the whole model aside first, so that a failure leaves any earlier model as it was.
+    /// If the folder fails, the model goes wherever it can and the error says where, so that the training is not lost.
     pub(super) fn save(&self, model: &Model) -> Result<()> {
+        let Err(cause) = self.replace_model(model) else { return Ok(()) };
+        let _ = fs_err::remove_dir_all(self.folder.join(STAGING));
+        let rescue = |place: PathBuf| {
+            let folder = tempfile::Builder::new().prefix("hasten-rescued-").tempdir_in(place).ok()?;
+            model.save(folder.path()).ok().map(|()| folder.keep())
+        };
+        let outcome = match [PathBuf::from("."), std::env::temp_dir()].into_iter().find_map(rescue) {
+            Some(folder) => format!("The trained model is in {} instead.", folder.display()),
+            None => "The working folder and the temporary folder failed too, so the model is lost.".to_owned(),
+        };
+        Err(Error::Other(format!("cannot save to {}: {cause}\n{outcome}", self.folder.display()).into()))
+    }
+
+    /// Writes the whole model aside first, so that a failure to write leaves any earlier model as it was.
+    fn replace_model(&self, model: &Model) -> Result<()> {
         let staging = self.fresh_staging()?;
-        if let Err(error) = model.save(&staging) {
-            let _ = fs_err::remove_dir_all(staging);
-            return Err(error);
-        }
-        let new = model_files(&staging)?;
+        model.save(&staging)?;
+        let (old, new) = (model_files(&self.folder)?, model_files(&staging)?);
         new.iter().try_for_each(|file| fs_err::File::open(staging.join(file))?.sync_all())?;
         new.iter().try_for_each(|file| fs_err::rename(staging.join(file), self.folder.join(file)))?;
 
-        // An old adapter's config, or an old index of shards, would be loaded in place of the new model.
-        let stale = model_files(&self.folder)?.into_iter().filter(|file| !new.contains(file));
-        let stale = stale.chain([PREVIOUS_METRICS.to_owned()]).map(|file| self.folder.join(file));
-        stale.filter(|path| path.symlink_metadata().is_ok()).try_for_each(fs_err::remove_file)?;
+        // An old adapter's config, or an old index of shards, would be loaded in place of the new model. Without
+        // weights there was no model, and a `config.json` is the user's own.
+        if holds_weights(&old) {
+            let stale = old.iter().filter(|file| !new.contains(file)).map(String::as_str).chain([PREVIOUS_METRICS]);
+            let mut stale = stale.map(|file| self.folder.join(file)).filter(|path| path.symlink_metadata().is_ok());
+            stale.try_for_each(fs_err::remove_file)?;
+        }
         fs_err::remove_dir(staging)?;
-        Ok(self.handle.sync_all()?)
+        Ok(fs_err::File::open(&self.folder)?.sync_all()?)
     }
 }
 
 impl Metrics {
-    /// One write for each line, so that a reader never sees half of one.
-    pub(super) fn append(&mut self, line: &impl Serialize) -> Result<()> {
-        let text = serde_json::to_string(line).map_err(std::io::Error::from)? + "\n";
-        Ok(self.0.write_all(text.as_bytes())?)
+    /// One write for each line, so that a reader never sees half of one. A log that fails is no reason to lose a run.
+    pub(super) fn append(&mut self, line: &Value) {
+        if let Some(Err(error)) = self.0.as_mut().map(|file| file.write_all(format!("{line}\n").as_bytes())) {
+            note(format_args!("Warning: {error}. Training goes on without metrics; make room for the model."));
+            self.0 = None;
+        }
     }
+}
+
+fn holds_weights(model_files: &[String]) -> bool {
+    model_files.iter().any(|file| file.contains(".safetensors") || file.contains(".bin"))
 }
 
 fn unwritable(folder: &Path, error: &std::io::Error) -> Error {

@@ -48,20 +48,25 @@ impl Flags {
         Ok(task)
     }
 
-    pub(super) fn reading(&self, model: &Pretrained) -> Reading<'_> {
+    pub(super) fn reading(&self, model: &Pretrained) -> Result<Reading<'_>> {
+        if let Some((asked, limit)) = self.max_length.zip(model.length_limit()).filter(|(asked, limit)| asked > limit) {
+            refuse!(
+                "--max-length is {asked}, and hasten computes this model's positions for at most {limit}. Lower it."
+            );
+        }
         if let Some((asked, own)) = self.max_length.zip(model.max_length()).filter(|(asked, own)| asked > own) {
             note(format_args!(
                 "Warning: --max-length is {asked}, and the model was made for texts of up to {own} tokens"
             ));
         }
-        Reading {
+        Ok(Reading {
             source: self.source.first().map(String::as_str),
             target: self.target.as_deref(),
             prefix: self.prefix.as_deref().unwrap_or_default(),
             max_length: self
                 .max_length
                 .unwrap_or(model.max_length().unwrap_or(LONGEST_DEFAULT).clamp(2, LONGEST_DEFAULT)),
-        }
+        })
     }
 
     pub(super) fn load_options(&self, model: &Pretrained) -> Result<LoadOptions> {
@@ -105,9 +110,13 @@ impl Flags {
         self.max_steps.unwrap_or(self.epochs.saturating_mul(examples.div_ceil(self.batch_size)))
     }
 
+    /// The default is rounded down, because a warm-up's first update has a rate of zero and a short run cannot spare one.
+    pub(super) fn warmup_steps(&self, steps: usize) -> usize {
+        self.warmup_steps.unwrap_or(steps.saturating_mul(3) / 100)
+    }
+
     pub(super) fn schedule(&self, steps: usize) -> Schedule {
-        // Rounded down, because a warm-up's first update has a rate of zero and a short run cannot spare one.
-        let warmup_steps = self.warmup_steps.unwrap_or(steps.saturating_mul(3) / 100);
+        let warmup_steps = self.warmup_steps(steps);
         if warmup_steps >= steps {
             note(format_args!("Warning: the run ends after {steps} steps, within its warm-up of {warmup_steps}"));
         }
