@@ -2,16 +2,18 @@
 
 mod setup;
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use clap::{Arg, ArgAction, ArgMatches, Command, FromArgMatches, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use hasten::torch::note;
 use hasten::{Error, Result, Settings};
 use hasten_launch::Outcome;
-use hasten_recipes::{DeviceFlags, MachineReport, Options, self_check};
+use hasten_recipes::{DeviceFlags, MachineReport, Merge, Options, self_check};
 use serde::Serialize;
 
 const FINETUNE_EXAMPLE: &str = r#"Example:
@@ -38,15 +40,25 @@ fn command() -> Command {
         .about("Check that a device computes and trains as the CPU does, and under a launcher that collectives work")
         .args(DeviceFlags::flags())
         .arg(&json);
+    let merge =
+        Merge::augment_args(Command::new("merge-weights")).about("Turn a checkpoint or an adapter into a plain model");
     Command::new("hasten")
         .about("Trains PyTorch models")
         .version(env!("CARGO_PKG_VERSION"))
         .subcommand_required(true)
         .arg_required_else_help(true)
-        .subcommands([finetune, hasten_launch::launch_command(), hasten_launch::config_command(), setup, env, test])
+        .subcommands([
+            finetune,
+            merge,
+            hasten_launch::launch_command(),
+            hasten_launch::config_command(),
+            setup,
+            env,
+            test,
+        ])
 }
 
-fn finetune(matches: &ArgMatches) -> Result<String> {
+fn finetune(matches: &ArgMatches) -> Result<ExitCode> {
     let mut options = Options::default();
     if let Some(file) = matches.get_one::<PathBuf>("config") {
         options.apply_file(file)?;
@@ -55,11 +67,44 @@ fn finetune(matches: &ArgMatches) -> Result<String> {
     for assignment in matches.get_many::<String>("overrides").into_iter().flatten() {
         options.apply_override(assignment)?;
     }
-    Ok(hasten_recipes::finetune(&options)?.to_string())
+    if let Some(flags) = options.launch_flags()? {
+        let flags = ["launch".to_owned()].into_iter().chain(flags).map(OsString::from);
+        let arguments = flags.chain([std::env::current_exe()?.into()]).chain(std::env::args_os().skip(1));
+        return launch(&hasten_launch::launch_command().try_get_matches_from(arguments).map_err(refusal)?);
+    }
+    options.catch_signals();
+    let report = hasten_recipes::finetune(&options).inspect_err(let_rank_0_speak_first)?;
+    if report.is_main() {
+        print(&report.to_string())?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Most refusals are every process's. Once rank 0 has printed one and ended, a launcher stops the others.
+fn let_rank_0_speak_first(error: &Error) {
+    if matches!(error, Error::Refused(_)) && !is_main() {
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+fn is_main() -> bool {
+    Settings::from_own_variables().ok().is_none_or(|settings| settings.ranks.rank == 0)
+}
+
+fn launch(matches: &ArgMatches) -> Result<ExitCode> {
+    match hasten_launch::launch(matches).map_err(launcher_error)? {
+        Outcome::Plan(plan) => print(&plan).map(|()| ExitCode::SUCCESS),
+        Outcome::Status(status) => Ok(status.into()),
+    }
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
+fn refusal(error: clap::Error) -> Error {
+    Error::Refused(error.to_string())
 }
 
 fn device_settings(matches: &ArgMatches) -> Result<Settings> {
-    DeviceFlags::from_arg_matches(matches).map_err(|error| Error::Refused(error.to_string()))?.settings()
+    DeviceFlags::from_arg_matches(matches).map_err(refusal)?.settings()
 }
 
 fn render(report: &(impl Display + Serialize), matches: &ArgMatches) -> Result<String> {
@@ -90,11 +135,9 @@ fn launcher_error(error: hasten_launch::Error) -> Error {
 
 fn run(name: &str, matches: &ArgMatches) -> Result<ExitCode> {
     match name {
-        "finetune" => print(&finetune(matches)?)?,
-        "launch" => match hasten_launch::launch(matches).map_err(launcher_error)? {
-            Outcome::Plan(plan) => print(&plan)?,
-            Outcome::Status(status) => return Ok(status.into()),
-        },
+        "finetune" => return finetune(matches),
+        "launch" => return launch(matches),
+        "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "config" => print(&format!("Wrote {}", hasten_launch::config(matches).map_err(launcher_error)?.display()))?,
         "setup" => print(&setup::setup(&device_settings(matches)?, matches.get_flag("json"))?)?,
         "env" => print(&render(&MachineReport::gather()?, matches)?)?,
@@ -116,6 +159,12 @@ fn main() -> ExitCode {
     let matches = command().get_matches();
     match matches.subcommand().map_or(Ok(ExitCode::SUCCESS), |(name, matches)| run(name, matches)) {
         Ok(status) => status,
+        Err(Error::Interrupted { signal, message }) => {
+            if is_main() {
+                note(format_args!("The run was {message}"));
+            }
+            ExitCode::from(128 + signal as u8)
+        }
         Err(error) => {
             note(format_args!("error: {error}"));
             ExitCode::from(if matches!(error, Error::Refused(_)) { 2 } else { 1 })

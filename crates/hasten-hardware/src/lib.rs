@@ -7,6 +7,8 @@ mod host;
 mod obstacle;
 mod pci;
 #[doc(hidden)]
+mod scheduler;
+#[doc(hidden)]
 mod survey;
 mod tool;
 #[doc(hidden)]
@@ -25,6 +27,7 @@ pub mod internal {
     pub use crate::card::{Card, Standing, Support};
     pub use crate::host::peak_resident_memory;
     pub use crate::obstacle::{Layer, Obstacle};
+    pub use crate::scheduler::{Scheduler, is_under_mpi};
     pub use crate::survey::{
         Candidate, best_usable, candidates, simulated_cards, simulated_kinds, usable_cards, visible_cards,
     };

@@ -8,6 +8,7 @@ mod architectures;
 mod example;
 mod fields;
 mod lora;
+mod merge;
 mod model;
 mod pretrained;
 mod random;
@@ -17,6 +18,8 @@ mod weights;
 pub use example::Example;
 pub use hasten_hub::{ChatTemplate, Hub, Tokenizer};
 pub use lora::Lora;
+#[doc(hidden)]
+pub use merge::{Trained, write_checkpoint_weights};
 pub use model::{Model, is_model_file};
 pub use pretrained::{Footprint, LoadOptions, Pretrained};
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use hasten::ops::{IGNORED, linear_cross_entropy};
-use hasten::{Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_tensors};
+use hasten::{Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 use hasten_hub::Tokenizer;
 use serde_json::Value;
 
@@ -29,6 +29,22 @@ pub(crate) enum SavedForm {
     Adapter { config: Value },
 }
 
+impl SavedForm {
+    /// Makes the folder, and writes all but the weights.
+    pub(crate) fn write(&self, folder: &Path, tokenizer: Option<&Tokenizer>) -> Result<()> {
+        fs_err::create_dir_all(folder)?;
+        tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder)).map_err(hub_error)?;
+        let write_json = |file, value: &Value| fs_err::write(folder.join(file), format!("{value:#}\n"));
+        match self {
+            Self::Full { config, generation } => {
+                generation.iter().try_for_each(|content| fs_err::write(folder.join(GENERATION_FILE), content))?;
+                Ok(write_json(CONFIG_FILE, config)?)
+            }
+            Self::Adapter { config } => Ok(write_json(peft::CONFIG_FILE, config)?),
+        }
+    }
+}
+
 /// A language model on a device.
 pub struct Model {
     pub(crate) network: Box<dyn Network>,
@@ -36,6 +52,7 @@ pub struct Model {
     pub(crate) parameters: Parameters,
     pub(crate) tokenizer: Option<Rc<Tokenizer>>,
     pub(crate) saved_form: SavedForm,
+    pub(crate) group: Group,
 }
 
 impl Model {
@@ -66,24 +83,23 @@ impl Model {
     }
 
     /// Writes a folder that transformers loads, or for LoRA one that PEFT loads. Other files in it stay.
+    ///
+    /// In a job of several processes, each must call it, and rank 0 writes.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let folder = folder.as_ref();
-        fs_err::create_dir_all(folder)?;
-        self.tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder)).map_err(hub_error)?;
-        let write_json = |file, value: &Value| fs_err::write(folder.join(file), format!("{value:#}\n"));
-        match &self.saved_form {
-            SavedForm::Full { config, generation } => {
-                self.parameters.save(folder.join(WEIGHTS_FILE))?;
-                generation.iter().try_for_each(|content| fs_err::write(folder.join(GENERATION_FILE), content))?;
-                Ok(write_json(CONFIG_FILE, config)?)
+        const NAME: &str = "saving the model";
+        let (folder, group) = (folder.as_ref(), &self.group);
+        group.agree(
+            NAME,
+            if group.is_main() { self.saved_form.write(folder, self.tokenizer.as_deref()) } else { Ok(()) },
+        )?;
+        let named = |parameter: Parameter| (format!("{}{}", peft::PREFIX, parameter.name()), parameter);
+        let saved = match &self.saved_form {
+            SavedForm::Full { .. } => self.parameters.save(folder.join(WEIGHTS_FILE)),
+            SavedForm::Adapter { .. } => {
+                save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(named))
             }
-            SavedForm::Adapter { config } => {
-                let named =
-                    |parameter: Parameter| (format!("{}{}", peft::PREFIX, parameter.name()), parameter.tensor());
-                save_tensors(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(named))?;
-                Ok(write_json(peft::CONFIG_FILE, config)?)
-            }
-        }
+        };
+        group.agree(NAME, saved)
     }
 }
 

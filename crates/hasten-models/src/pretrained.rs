@@ -6,6 +6,7 @@ use std::rc::Rc;
 use hasten::{Accelerator, DType, Init, Result, WeightSource, refuse};
 use hasten_hub::{Hub, ModelFiles, Tokenizer};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 use crate::architectures::{self, Architecture, HEAD, Outline};
 use crate::fields::Fields;
@@ -33,6 +34,8 @@ pub struct Footprint {
     pub parameters: u64,
     /// Those that training changes.
     pub trained_parameters: u64,
+    /// Those in the embedding table and the head, which are never sharded or split.
+    pub table_parameters: u64,
     /// The blocks that a token goes through.
     pub blocks: u64,
     /// The floats that one block keeps for backward, for each token.
@@ -49,11 +52,11 @@ pub struct Footprint {
 
 /// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights and does not load PyTorch.
 pub struct Pretrained {
-    base: ModelFiles,
-    adapter: Option<(ModelFiles, Lora)>,
+    pub(crate) base: ModelFiles,
+    pub(crate) adapter: Option<(ModelFiles, Lora)>,
     config: Fields,
     architecture: Rc<dyn Architecture>,
-    outline: Outline,
+    pub(crate) outline: Outline,
     tokenizer: Rc<Tokenizer>,
 }
 
@@ -159,7 +162,8 @@ impl Pretrained {
             })
         };
         let tables = std::iter::repeat_n([outline.vocabulary, outline.width], if outline.may_tie_head { 1 } else { 2 });
-        let base = total(&mut outline.projections.iter().map(|shape| [shape.inputs, shape.outputs]).chain(tables));
+        let base =
+            total(&mut outline.projections.iter().map(|shape| [shape.inputs, shape.outputs]).chain(tables.clone()));
         let adapter = self
             .lora(options)?
             .map(|lora| total(&mut lora.adapted(outline).map(|shape| [lora.rank, shape.inputs + shape.outputs])));
@@ -167,6 +171,7 @@ impl Pretrained {
         Ok(Footprint {
             parameters: base.saturating_add(adapter.unwrap_or(0)),
             trained_parameters: adapter.unwrap_or(base),
+            table_parameters: total(&mut tables.clone()),
             blocks: outline.blocks as u64,
             block_activations: outline.block_activations as u64,
             // The weights, their dropout mask, and the product of the two.
@@ -180,9 +185,28 @@ impl Pretrained {
         })
     }
 
+    /// Refuses a number of processes that tensor parallelism cannot split this model among.
+    pub fn check_tensor_parallel(&self, parts: usize) -> Result<()> {
+        self.outline.splitting.check(parts)
+    }
+
+    /// A digest of the full model's config and weights, which it downloads if need be. Checkpoints store it, so the
+    /// rule must never change.
+    pub fn fingerprint(&self) -> Result<String> {
+        let mut config = Value::Object(self.config.map.clone());
+        config.sort_all_objects();
+        let mut digest = Sha256::new_with_prefix(config.to_string());
+        let (weights, _) = Weights::of_model(&self.base, &self.outline)?;
+        for name in weights.names() {
+            digest.update(format!("\n{name} {:08x}", weights.checksum(&name)?));
+        }
+        Ok(format!("{:x}", digest.finalize())[..16].to_owned())
+    }
+
     /// Downloads the weights if need be, and puts them on the accelerator's device.
     pub fn load(&self, accelerator: &Accelerator, options: &LoadOptions) -> Result<Model> {
         let lora = self.lora(options)?;
+        self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
         let (weights, is_tied) = Weights::of_model(&self.base, &self.outline)?;
         let weights = Rc::new(weights);
         let adapter_weights =
@@ -212,10 +236,11 @@ impl Pretrained {
             parameters: builder.parameters(),
             tokenizer: Some(Rc::clone(&self.tokenizer)),
             saved_form,
+            group: accelerator.group().clone(),
         })
     }
 
-    fn full_form(&self, is_tied: bool, dtype: DType) -> Result<SavedForm> {
+    pub(crate) fn full_form(&self, is_tied: bool, dtype: DType) -> Result<SavedForm> {
         let mut config = self.config.map.clone();
         // transformers would otherwise round the trained weights to the type that the base model was stored in.
         let type_keys: Vec<_> = ["dtype", "torch_dtype"].into_iter().filter(|key| config.contains_key(*key)).collect();

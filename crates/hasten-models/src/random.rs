@@ -17,12 +17,20 @@ impl Model {
         let fields = Fields::new("the config".to_owned(), config.as_object().cloned().unwrap_or_default());
         let architecture = architectures::from_config(&fields)?;
         let outline = architecture.outline();
+        outline.splitting.check(accelerator.settings().tensor_parallel)?;
         let adapter = options.lora.clone().map(|shape| Adapter { shape, weights: None });
         let builder = accelerator.builder().trainable(adapter.is_none());
         let network = architecture.build(&Scope::root(builder.clone(), &outline, adapter), options.dropout)?;
         let init = Init::Uniform((outline.width as f64).sqrt().recip());
         let head = builder.parameter(HEAD, &[outline.vocabulary, outline.width], init)?;
         let saved_form = SavedForm::Full { config: config.clone(), generation: None };
-        Ok(Self { network, head, parameters: builder.parameters(), tokenizer: None, saved_form })
+        Ok(Self {
+            network,
+            head,
+            parameters: builder.parameters(),
+            tokenizer: None,
+            saved_form,
+            group: accelerator.group().clone(),
+        })
     }
 }

@@ -1,11 +1,11 @@
-//! The layers that architectures are made of, with LoRA added from outside.
+//! The layers that architectures are made of, with LoRA and tensor parallelism added from outside.
 
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, Linear, RmsNorm};
-use hasten::{Builder, Pass, Result, Tensor, Unit, refuse};
+use hasten::{Builder, Pass, Result, Split, Tensor, Unit, refuse};
 
 use crate::architectures::Outline;
 use crate::lora::{Adapter, LowRank};
@@ -17,12 +17,18 @@ pub(crate) struct Scope {
     /// The inputs and outputs of each linear layer, by path.
     shapes: Rc<HashMap<String, (usize, usize)>>,
     adapter: Option<Rc<Adapter>>,
+    splits: &'static [(&'static str, Split)],
 }
 
 impl Scope {
     pub(crate) fn root(builder: Builder, outline: &Outline, adapter: Option<Adapter>) -> Self {
         let shapes = outline.projections.iter().map(|shape| (shape.path.clone(), (shape.inputs, shape.outputs)));
-        Self { builder, shapes: Rc::new(shapes.collect()), adapter: adapter.map(Rc::new) }
+        Self {
+            builder,
+            shapes: Rc::new(shapes.collect()),
+            adapter: adapter.map(Rc::new),
+            splits: outline.splitting.layers,
+        }
     }
 
     pub(crate) fn child(&self, name: impl Display) -> Self {
@@ -34,21 +40,26 @@ impl Scope {
         (unit, Self { builder, ..self.clone() })
     }
 
+    fn split_of(&self, name: &str) -> Option<Split> {
+        self.splits.iter().find(|(layer, _)| *layer == name).map(|(_, split)| *split)
+    }
+
     pub(crate) fn embedding(&self, name: &str, rows: usize, width: usize) -> Result<Embedding> {
         Embedding::new(&self.builder.child(name), rows, width)
     }
 
     pub(crate) fn rms_norm(&self, name: &str, width: usize, epsilon: f64) -> Result<RmsNorm> {
-        RmsNorm::new(&self.builder.child(name), width, epsilon)
+        RmsNorm::new(&self.builder.child(name).split(self.split_of(name)), width, epsilon)
     }
 
     /// A linear layer, with the shape that the outline gives it.
     pub(crate) fn projection(&self, name: &str, bias: bool) -> Result<Projection> {
-        let builder = self.builder.child(name);
+        let split = self.split_of(name);
+        let builder = self.builder.child(name).split(split);
         let Some(&(inputs, outputs)) = self.shapes.get(builder.path()) else {
             refuse!("{} is not in the architecture's outline", builder.path());
         };
-        let low_rank = self.adapter.as_ref().and_then(|adapter| adapter.attach(&builder, inputs, outputs));
+        let low_rank = self.adapter.as_ref().and_then(|adapter| adapter.attach(&builder, [inputs, outputs], split));
         Ok(Projection { base: Linear::new(&builder, inputs, outputs, bias)?, low_rank: low_rank.transpose()? })
     }
 }

@@ -53,6 +53,25 @@ impl Weights {
         Self { files, model: model.name().to_owned(), prefix, alias: None, unread }
     }
 
+    /// The parameters that it holds and that have not been loaded, by the model's names for them.
+    pub(crate) fn names(&self) -> BTreeSet<String> {
+        let unread = self.unread.borrow();
+        let own = unread.iter().map(|name| name.strip_prefix(self.prefix).unwrap_or(name));
+        own.chain(self.alias.map(|(own, _)| own)).map(str::to_owned).collect()
+    }
+
+    pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.files.shape(&self.stored_name(name))
+    }
+
+    pub(crate) fn checksum(&self, name: &str) -> Result<u32> {
+        self.files.checksum(&self.stored_name(name))
+    }
+
+    fn stored_name(&self, name: &str) -> String {
+        format!("{}{}", self.prefix, self.alias.filter(|(own, _)| *own == name).map_or(name, |(_, stored)| stored))
+    }
+
     /// A tensor that nothing read means that the config describes another model.
     pub(crate) fn check_all_read(&self) -> Result<()> {
         let unread = self.unread.borrow();
@@ -72,8 +91,7 @@ impl Weights {
 
 impl WeightSource for Weights {
     fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let name = self.alias.filter(|(own, _)| *own == name).map_or(name, |(_, stored)| stored);
-        let name = format!("{}{name}", self.prefix);
+        let name = self.stored_name(name);
         self.unread.borrow_mut().remove(&name);
         self.files.load(&name, shape)
     }

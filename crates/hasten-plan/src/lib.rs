@@ -2,16 +2,27 @@
 
 mod batches;
 mod buckets;
+#[doc(hidden)]
+pub mod configs;
+mod deal;
 mod micro_batches;
 mod random;
 mod ranks;
 mod schedule;
+mod shards;
 mod sizes;
+mod strategy;
 
 pub use batches::BatchPlan;
 pub use buckets::{Bucket, length_buckets, rounded_buckets};
+pub use deal::deal;
 pub use micro_batches::split_by_budget;
 pub use random::derive_seed;
 pub use ranks::Ranks;
+#[doc(hidden)]
+pub use schedule::Curve;
 pub use schedule::{Decay, Schedule};
+#[doc(hidden)]
+pub use shards::{Segment, plan_messages, shard_range};
 pub use sizes::{format_bytes, parse_bytes, round_size};
+pub use strategy::{Compression, Offload, Sharding};

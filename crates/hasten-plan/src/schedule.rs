@@ -18,16 +18,41 @@ pub enum Decay {
 pub struct Schedule {
     decay: Decay,
     warmup_steps: usize,
+    curve: Option<Curve>,
 }
+
+/// What DeepSpeed's schedules have beyond transformers'. Rates are shares of the peak.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Curve {
+    pub is_logarithmic: bool,
+    pub first_rate: f64,
+    pub last_rate: f64,
+    /// In place of the run's length.
+    pub total_steps: Option<usize>,
+}
+
+// Its rates are read from JSON, which has no NaN.
+impl Eq for Curve {}
 
 impl Schedule {
     /// A schedule that peaks after `warmup_steps` updates.
     pub fn new(decay: Decay, warmup_steps: usize) -> Self {
-        Self { decay, warmup_steps }
+        Self { decay, warmup_steps, curve: None }
+    }
+
+    /// The schedule as DeepSpeed computes it.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_curve(self, curve: Option<Curve>) -> Self {
+        Self { curve, ..self }
     }
 
     /// The share of the peak rate for the update that follows `updates` earlier ones, in a run of `total`.
     pub fn factor(&self, updates: usize, total: usize) -> f64 {
+        if let Some(curve) = self.curve {
+            return self.along(curve, updates, curve.total_steps.unwrap_or(total));
+        }
         if updates < self.warmup_steps {
             return updates as f64 / self.warmup_steps as f64;
         }
@@ -38,5 +63,28 @@ impl Schedule {
             Decay::Linear => 1.0 - progress,
             Decay::Cosine => f64::midpoint(1.0, (std::f64::consts::PI * progress).cos()),
         }
+    }
+
+    fn along(&self, curve: Curve, updates: usize, total: usize) -> f64 {
+        let from = |low: f64, height: f64| low + (1.0 - low) * height;
+        // DeepSpeed's engine steps the schedule after the update, so the first update comes before its start.
+        let Some(step) = updates.checked_sub(1) else {
+            return if self.decay == Decay::Cosine { 0.0 } else { curve.first_rate };
+        };
+        let warmup_steps = self.warmup_steps.max(2);
+        if step < warmup_steps {
+            let (step, end) = (step as f64, warmup_steps as f64);
+            return from(curve.first_rate, if curve.is_logarithmic { step.ln_1p() / end.ln() } else { step / end });
+        }
+        let decay = Self::new(self.decay, warmup_steps);
+        from(curve.last_rate, decay.factor(step + usize::from(self.decay == Decay::Cosine), total))
+    }
+}
+
+impl std::fmt::Display for Schedule {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let decay = format!("{:?}", self.decay).to_lowercase();
+        let origin = if self.curve.is_some() { ", as in DeepSpeed" } else { "" };
+        write!(formatter, "{decay} after {} steps of warm-up{origin}", self.warmup_steps)
     }
 }

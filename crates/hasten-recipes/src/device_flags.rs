@@ -31,7 +31,7 @@ fn device_help() -> String {
 impl DeviceFlags {
     /// The environment's settings, with these flags over them.
     pub fn settings(&self) -> Result<Settings> {
-        let mut settings = Settings::from_env()?;
+        let mut settings = Settings::from_own_variables()?;
         settings.device = self.device.map_or(settings.device, |asked| asked.0);
         if self.simulate == Some(false) {
             settings.simulation = None;

@@ -14,6 +14,8 @@ mod data;
 mod device_flags;
 mod finetune;
 mod machine;
+#[doc(hidden)]
+mod merge;
 mod self_check;
 
 #[doc(hidden)]
@@ -22,4 +24,6 @@ pub use finetune::finetune;
 pub use finetune::options::Options;
 pub use finetune::report::Report;
 pub use machine::MachineReport;
+#[doc(hidden)]
+pub use merge::Merge;
 pub use self_check::{SelfCheck, self_check};

@@ -15,17 +15,29 @@ struct Argument {
   const void* pointer;
 };
 
+// A kernel would read through the null pointer of a tensor whose memory has been swapped away.
+static const at::Tensor& present(const at::Tensor& tensor) {
+  TORCH_CHECK(!tensor.has_storage() || tensor.storage().nbytes() > 0 || tensor.numel() == 0,
+              "a sharded parameter was used outside the run of its unit. Use it inside `Pass::around`, make it in the "
+              "root unit, or ask for `Parameter::gather`.");
+  return tensor;
+}
+
 static c10::IValue to_value(const Argument& argument) {
   const auto length = static_cast<size_t>(argument.integer);
   switch (argument.tag) {
     case kNone: return {};
-    case kTensor: return *static_cast<const at::Tensor*>(argument.pointer);
+    case kTensor: return present(*static_cast<const at::Tensor*>(argument.pointer));
     case kInt: return argument.integer;
     case kFloat: return argument.real;
     case kBool: return argument.integer != 0;
     case kString: return std::string(static_cast<const char*>(argument.pointer), length);
     case kIntList: return c10::IntArrayRef(static_cast<const int64_t*>(argument.pointer), length);
-    case kTensorList: return borrow(static_cast<const at::Tensor* const*>(argument.pointer), length);
+    case kTensorList: {
+      auto list = borrow(static_cast<const at::Tensor* const*>(argument.pointer), length);
+      for (const auto& tensor : list) present(tensor);
+      return list;
+    }
     case kDevice: return static_cast<const DeviceId*>(argument.pointer)->get();
     case kGenerator: return *static_cast<const at::Generator*>(argument.pointer);
   }

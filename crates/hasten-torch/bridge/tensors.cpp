@@ -31,4 +31,17 @@ HASTEN_API Status hasten_tensor_host_data(const at::Tensor* tensor, size_t bytes
   });
 }
 
+// Every view of either tensor follows, those that a graph has saved too, and no version changes.
+HASTEN_API Status hasten_tensor_swap_memory(const at::Tensor* first, const at::Tensor* second) {
+  return guarded([&] {
+    const auto &one = first->storage(), &other = second->storage();
+    TORCH_CHECK(one.device() == other.device(), "the tensors are on different devices");
+    const size_t bytes = one.nbytes(), other_bytes = other.nbytes();
+    TORCH_CHECK(bytes == other_bytes || bytes == 0 || other_bytes == 0, "one must be empty, or both of one size");
+    std::swap(one.mutable_data_ptr(), other.mutable_data_ptr());
+    one.set_nbytes(other_bytes);
+    other.set_nbytes(bytes);
+  });
+}
+
 }  // namespace hasten

@@ -46,15 +46,21 @@ def has_backend(backend: str) -> bool:
     return bool(distributed.is_available()) and all(map(distributed.is_backend_available, names))
 
 
-def join_group(backend: str, url: str, rank: int, size: int, timeout: float) -> str:
-    """Gives the name by which operators find the group."""
+def join_groups(
+    backend: str, master: str, port: int, prefix: str, rank: int, size: int, timeout: float, teams: "list[list[int]]"
+) -> "list[str]":
+    """Gives the names by which operators find the teams that this rank is in. Every rank makes every team."""
     distributed = importlib.import_module("torch.distributed")
     patience = datetime.timedelta(seconds=timeout)
-    distributed.init_process_group(backend, init_method=url, rank=rank, world_size=size, timeout=patience)
-    return str(distributed.group.WORLD.group_name)
+    if not distributed.is_initialized():
+        store = distributed.PrefixStore(prefix, distributed.TCPStore(master, port, is_master=False, timeout=patience))
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+    whole = distributed.group.WORLD
+    groups = [whole if len(team) == size else distributed.new_group(team, timeout=patience) for team in teams]
+    return [str(groups[index].group_name) for index, team in enumerate(teams) if rank in team]
 
 
-def leave_group() -> None:
+def leave_groups() -> None:
     importlib.import_module("torch.distributed").destroy_process_group()
 
 
@@ -72,7 +78,8 @@ def stdout_to_stderr() -> "Iterator[None]":
 
 
 REQUESTS: "dict[str, Callable[..., Any]]" = {
-    request.__name__: request for request in (start, set_variables, import_module, has_backend, join_group, leave_group)
+    request.__name__: request
+    for request in (start, set_variables, import_module, has_backend, join_groups, leave_groups)
 }
 
 

@@ -38,6 +38,17 @@ pub enum Error {
         /// The step, from 1.
         step: usize,
     },
+    /// A collective could not be completed, because another process is late, gone or doing something else.
+    #[error("{0}")]
+    Collective(String),
+    /// A signal stopped the run. The message says what was saved.
+    #[error("{message}")]
+    Interrupted {
+        /// The signal's number.
+        signal: i32,
+        /// What happened.
+        message: String,
+    },
     /// A file could not be read or written.
     #[error(transparent)]
     Io(#[from] std::io::Error),

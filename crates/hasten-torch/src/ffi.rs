@@ -76,6 +76,7 @@ symbols! {
         fn tensor_free(Handle);
         fn tensor_info(Handle, *mut TensorInfo);
         fn tensor_host_data(Handle, usize, *mut *mut u8) -> Status;
+        fn tensor_swap_memory(Handle, Handle) -> Status;
 
         fn grad_enabled() -> bool;
         fn set_grad_enabled(bool);
@@ -114,7 +115,7 @@ static INSTALLATION: OnceLock<Installation> = OnceLock::new();
 static BRIDGE: OnceLock<Bridge> = OnceLock::new();
 
 /// Sets a cell once, by one thread at a time. A failure is not remembered.
-fn get_or_make<'a, T, E>(
+pub(crate) fn get_or_make<'a, T, E>(
     cell: &'a OnceLock<T>,
     maker: &Mutex<()>,
     make: impl FnOnce() -> Result<T, E>,

@@ -1,60 +1,35 @@
 //! Process groups: Gloo's, made here, and those that only Python can make, adopted by name.
 
 use std::ffi::{CString, c_char};
-use std::net::{IpAddr, Ipv4Addr, TcpListener, ToSocketAddrs};
-use std::os::fd::IntoRawFd;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use hasten_hardware::internal::Backend;
 use serde_json::json;
 
-use crate::ffi::{self, Handle, Status, symbols};
+use crate::ffi::Handle;
 use crate::interpreter::{Failure, Interpreter};
-use crate::setup::{Part, Setup};
-use crate::{Error, Result, refuse};
-
-/// Where and how the processes of a job find each other.
-#[derive(Clone, Debug)]
-pub struct Rendezvous {
-    pub rank: usize,
-    pub size: usize,
-    pub master: String,
-    pub port: u16,
-    /// Whether the launcher serves the store. Otherwise rank 0 does.
-    pub launcher_serves: bool,
-    /// Tells restarts of the job apart, where the store outlives them.
-    pub attempt: String,
-    pub interface: Option<String>,
-    pub timeout: Duration,
-}
+use crate::store::{Rendezvous, Store, c_text};
+use crate::{Error, Result};
 
 /// `bridge/groups/groups.cpp` is the other side.
 #[repr(C)]
-struct Meeting {
+pub(crate) struct Membership {
     name: *const c_char,
     prefix: *const c_char,
-    master: *const c_char,
     interface: *const c_char,
     address: *const c_char,
     rank: i32,
     size: i32,
-    listener: i32,
-    port: u16,
     timeout_ms: i64,
 }
 
-symbols! {
-    struct Groups = "hasten_" {
-        fn last_error() -> *const c_char;
-        fn group_join(*const Meeting, *mut Handle) -> Status;
-        fn group_leave(*const c_char, Handle) -> Status;
-    }
-}
+/// Python ends all of its groups at once, so they go when the last is dropped.
+static ADOPTED: AtomicUsize = AtomicUsize::new(0);
 
 enum Owner {
-    Bridge(Groups, CString, Handle),
+    Bridge(&'static Store, CString, Handle),
     Python(&'static Interpreter),
 }
 
@@ -64,54 +39,43 @@ pub struct ProcessGroup {
     owner: Owner,
 }
 
-impl ProcessGroup {
-    /// A group for tensors in host memory. Every process must make its groups in the same order.
-    pub fn gloo(rendezvous: &Rendezvous) -> Result<Self> {
-        static MADE: AtomicUsize = AtomicUsize::new(0);
-        let installation = crate::installation()?;
-        let groups = ffi::load(&Setup::from_env()?.compile(Part::Groups, installation)?, installation, Groups::bind)?;
+// SAFETY: the handle is used only to free the group, which c10d allows on any thread.
+unsafe impl Send for ProcessGroup {}
+// SAFETY: a shared reference gives only the name.
+unsafe impl Sync for ProcessGroup {}
 
-        let Rendezvous { master, port, .. } = rendezvous;
-        let Some(master_ip) =
-            (master.as_str(), *port).to_socket_addrs().ok().and_then(|found| found.map(|found| found.ip()).min())
-        else {
-            refuse!("cannot resolve MASTER_ADDR={master}. Set it to the address of the machine that runs rank 0.");
-        };
-        let name = format!("hasten-{}", MADE.fetch_add(1, Ordering::Relaxed));
-        let text = |text: &str| CString::new(text).or_else(|_| refuse!("{text:?} has a zero byte"));
-        let (c_name, prefix, c_master) =
-            (text(&name)?, text(&format!("{}/{name}", rendezvous.attempt))?, text(&master_ip.to_string())?);
-        let interface = rendezvous.interface.as_deref().map(text).transpose()?;
-        // A machine's own name may resolve to loopback, where other machines would not find it.
-        let is_private = master_ip.is_loopback() && (master == "localhost" || master.parse::<IpAddr>().is_ok());
-        let serves = rendezvous.rank == 0 && !rendezvous.launcher_serves;
-        let meeting = Meeting {
-            name: c_name.as_ptr(),
-            prefix: prefix.as_ptr(),
-            master: c_master.as_ptr(),
+impl ProcessGroup {
+    /// A group of the ranks in `team`, for tensors in host memory. They give the same `key`, which no other group has.
+    pub fn gloo(store: &'static Store, rendezvous: &Rendezvous, key: &str, team: &[usize]) -> Result<Self> {
+        let name = c_text(key)?;
+        let interface = rendezvous.interface.as_deref().map(c_text).transpose()?;
+        let address = own_address(store).map(|address| c_text(&address.to_string())).transpose()?;
+        let membership = Membership {
+            name: name.as_ptr(),
+            prefix: name.as_ptr(),
             interface: interface.as_ref().map_or(null(), |name| name.as_ptr()),
-            address: if is_private { c_master.as_ptr() } else { null() },
-            rank: rendezvous.rank as i32,
-            size: rendezvous.size as i32,
-            listener: if serves { listen(master_ip, is_private, *port)?.into_raw_fd() } else { -1 },
-            port: *port,
+            address: address.as_ref().map_or(null(), |address| address.as_ptr()),
+            rank: team.iter().take_while(|rank| **rank != rendezvous.rank).count() as i32,
+            size: team.len() as i32,
             timeout_ms: rendezvous.timeout.as_millis() as i64,
         };
         let mut handle = null_mut();
-        // SAFETY: the texts outlive the call, the store takes the socket over, and one handle is written.
-        unsafe { (groups.group_join)(&raw const meeting, &raw mut handle) }
-            .check_with(groups.last_error, "join the group")?;
-        Ok(Self { name, owner: Owner::Bridge(groups, c_name, handle) })
+        // SAFETY: the texts outlive the call, and one handle is written.
+        unsafe { (store.library.group_join)(store.handle, &raw const membership, &raw mut handle) }
+            .check_with(store.library.last_error, "join the group")?;
+        Ok(Self { name: key.to_owned(), owner: Owner::Bridge(store, name, handle) })
     }
 
-    /// A group of the first of `backends` that is installed, made by Python after it has set `variables`.
+    /// Groups of the first of `backends` that is installed, made by Python after it has set `variables`.
     ///
-    /// Gives `None` if none is, and else the backend's name too.
+    /// Gives `None` if none is, and else the backend's name and a group for each of the teams that has this rank.
     pub fn adopt(
+        store: &Store,
+        rendezvous: &Rendezvous,
+        (key, teams): (&str, &[Vec<usize>]),
         backends: &[(&str, Option<&Backend>)],
         variables: &[(&str, String)],
-        rendezvous: &Rendezvous,
-    ) -> Result<Option<(Self, String)>> {
+    ) -> Result<Option<(String, Vec<Self>)>> {
         let installation = crate::installation()?;
         let python = installation.python.as_ref();
         let failed = |failure: Failure| {
@@ -135,17 +99,17 @@ impl ProcessGroup {
             if interpreter.ask("has_backend", &json!({ "backend": backend })).map_err(failed)? != true {
                 continue;
             }
-            let Rendezvous { rank, size, master, port, timeout, .. } = rendezvous;
-            let url = if master.contains(':') {
-                format!("tcp://[{master}]:{port}")
-            } else {
-                format!("tcp://{master}:{port}")
-            };
-            let arguments =
-                json!({ "backend": backend, "url": url, "rank": rank, "size": size, "timeout": timeout.as_secs_f64() });
-            let name =
-                interpreter.ask("join_group", &arguments).map_err(failed)?.as_str().unwrap_or_default().to_owned();
-            return Ok(Some((Self { name, owner: Owner::Python(interpreter) }, (*backend).to_owned())));
+            let arguments = json!({
+                "backend": backend, "master": store.address.ip(), "port": store.address.port(), "prefix": key,
+                "rank": rendezvous.rank, "size": rendezvous.size, "timeout": rendezvous.timeout.as_secs_f64(),
+                "teams": teams,
+            });
+            let names = interpreter.ask("join_groups", &arguments).map_err(failed)?;
+            let groups = names.as_array().into_iter().flatten().map(|name| {
+                ADOPTED.fetch_add(1, Ordering::Relaxed);
+                Self { name: name.as_str().unwrap_or_default().to_owned(), owner: Owner::Python(interpreter) }
+            });
+            return Ok(Some(((*backend).to_owned(), groups.collect())));
         }
         Ok(None)
     }
@@ -156,24 +120,29 @@ impl ProcessGroup {
     }
 }
 
-/// The store has no authentication, so a job on one machine keeps it to that machine.
-fn listen(master: IpAddr, is_private: bool, port: u16) -> Result<TcpListener> {
-    let everywhere =
-        if master.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { std::net::Ipv6Addr::UNSPECIFIED.into() };
-    TcpListener::bind((if is_private { master } else { everywhere }, port)).map_err(|error| {
-        Error::Other(format!("cannot listen on port {port}: {error}. Choose another MASTER_PORT.").into())
-    })
+/// The address from which this machine reaches rank 0's. Its name often resolves to another.
+fn own_address(store: &Store) -> Option<IpAddr> {
+    if store.address.ip().is_loopback() {
+        return store.is_private.then(|| store.address.ip());
+    }
+    let any: IpAddr = if store.address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    // This only looks the route up, and sends nothing.
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(store.address).and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
 }
 
 impl Drop for ProcessGroup {
     /// A group that fails to close has nothing more to lose.
     fn drop(&mut self) {
         match &self.owner {
-            Owner::Bridge(groups, name, handle) => {
+            Owner::Bridge(store, name, handle) => {
                 // SAFETY: this value owns the handle, and the name ends in a zero.
-                let _ = unsafe { (groups.group_leave)(name.as_ptr(), *handle) };
+                let _ = unsafe { (store.library.group_leave)(name.as_ptr(), *handle) };
             }
-            Owner::Python(interpreter) => drop(interpreter.ask("leave_group", &json!({}))),
+            Owner::Python(interpreter) if ADOPTED.fetch_sub(1, Ordering::Relaxed) == 1 => {
+                drop(interpreter.ask("leave_groups", &json!({})));
+            }
+            Owner::Python(_) => {}
         }
     }
 }

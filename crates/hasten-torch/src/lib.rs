@@ -23,6 +23,8 @@ mod open;
 mod operators;
 mod setup;
 mod simulator;
+#[doc(hidden)]
+mod store;
 mod tensor;
 
 pub use autograd::{attach_backward, backward};
@@ -39,8 +41,9 @@ pub use tensor::Tensor;
 /// What hasten's other crates need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::group::{ProcessGroup, Rendezvous};
+    pub use crate::group::ProcessGroup;
     pub use crate::open::{Opened, Request, Unusable, open};
     pub use crate::setup::{Install, Inventory};
     pub use crate::simulator::simulation_counts;
+    pub use crate::store::{Rendezvous, Store};
 }

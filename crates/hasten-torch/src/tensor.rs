@@ -67,6 +67,13 @@ impl Tensor {
         Ok(self.to_vec()?[0])
     }
 
+    /// Exchanges the memory under two tensors, of which one may be empty. Operators refuse one that is left with none.
+    #[doc(hidden)]
+    pub fn swap_memory(&self, other: &Self) -> Result<()> {
+        // SAFETY: both handles are live, and the bridge checks that no view can then reach past its memory's end.
+        unsafe { (loaded().tensor_swap_memory)(self.handle(), other.handle()) }.check("swap memory")
+    }
+
     fn copy_out(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {
         // The device may lack the other type.
         let host = self.detach()?.to(Device::CPU, self.dtype())?.to_dtype(dtype)?.contiguous()?;

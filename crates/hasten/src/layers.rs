@@ -13,15 +13,20 @@ pub struct Linear {
     weight: Parameter,
     bias: Option<Parameter>,
     fp8: Option<Fp8>,
+    /// How many processes add the bias to their term of the output.
+    terms: usize,
 }
 
 impl Linear {
     /// Makes `weight`, and `bias` if asked.
     pub fn new(builder: &Builder, inputs: usize, outputs: usize, bias: bool) -> Result<Self> {
         let init = Init::Uniform((inputs as f64).sqrt().recip());
-        let weight = builder.parameter("weight", &[outputs, inputs], init)?;
+        let arithmetic = builder.arithmetic;
+        // The graph would otherwise keep autocast's copy of each weight, which is the whole model.
+        let read_as = arithmetic.fp8.is_none().then(|| arithmetic.precision.product_type());
+        let weight = builder.make("weight", &[outputs, inputs], init, read_as)?;
         let bias = bias.then(|| builder.parameter("bias", &[outputs], init)).transpose()?;
-        Ok(Self { weight, bias, fp8: builder.arithmetic.fp8 })
+        Ok(Self { weight, bias, fp8: arithmetic.fp8, terms: builder.terms() })
     }
 
     /// `W`.
@@ -32,6 +37,8 @@ impl Linear {
     /// From `[.., inputs]` to `[.., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let (weight, bias) = (self.weight.tensor(), self.bias.as_ref().map(Parameter::tensor));
+        let share = |bias: Tensor| if self.terms > 1 { bias.scale((self.terms as f64).recip()) } else { Ok(bias) };
+        let bias = bias.map(share).transpose()?;
         if let Some(fp8) = self.fp8 {
             return without_autocast(input.device(), || fp8.linear(input, &weight, bias.as_ref()));
         }

@@ -2,7 +2,7 @@
 //!
 //! A model is any code that makes its [`Parameter`]s with a [`Builder`] and returns a [`Loss`]. The
 //! [`Accelerator`] chooses the device, and the [`Run`] that it prepares owns the step: micro-batches,
-//! accumulation, clipping, the schedule and the update.
+//! accumulation, clipping, the schedule and the update. Under a launcher, the same program trains on many processes.
 //!
 //! ```
 //! use hasten::{Accelerator, Loader, Loss, Sgd, Tensor, layers::Linear};
@@ -24,24 +24,30 @@
 //! ```
 
 mod accelerator;
+mod checkpoint;
 mod device;
-mod group;
+mod distributed;
 pub mod layers;
 mod model;
 pub mod ops;
+mod parallel;
 mod precision;
 mod settings;
 mod training;
 
 pub use accelerator::Accelerator;
+pub use checkpoint::folder::Checkpoints;
+pub use checkpoint::read::Checkpoint;
 pub use device::{Capabilities, DeviceHandle};
+pub use distributed::group::{Group, Reduction};
 pub use hasten_hardware::DeviceKind;
-pub use hasten_plan::{Decay, Ranks, Schedule};
+pub use hasten_plan::{Compression, Decay, Offload, Ranks, Schedule, Sharding};
 pub use hasten_torch::{self as torch, DType, Device, Error, MemoryStats, Result, SimulationCounts, Tensor, refuse};
 pub use model::builder::{Builder, Init, WeightSource};
-pub use model::parameter::{Parameter, Parameters, Unit};
+pub use model::parameter::{Parameter, Parameters, Unit, save_parameters};
 pub use model::pass::Pass;
 pub use model::weight_files::{WeightFiles, save_tensors};
+pub use parallel::split::Split;
 pub use precision::Precision;
 pub use settings::{Settings, Simulation};
 pub use training::loader::{Dataset, Loader};
@@ -53,8 +59,9 @@ pub use training::step::{Loss, Step};
 #[doc(hidden)]
 pub mod internal {
     pub use hasten_hardware::Host;
-    pub use hasten_plan::{format_bytes, parse_bytes};
+    pub use hasten_plan::{configs, format_bytes, parse_bytes};
     pub use hasten_torch::internal::{Install, Inventory};
 
-    pub use crate::group::Group;
+    pub use crate::model::weight_files::{Entry, write_tensors};
+    pub use crate::settings::{import_configs, parse_seconds};
 }

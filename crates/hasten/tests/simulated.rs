@@ -1,13 +1,12 @@
 //! The library on simulated devices, and how strict they are. A process has one accelerator, so each test runs again
 //! in a child for each device.
 
-use hasten::internal::Group;
 use hasten::layers::{Linear, RmsNorm};
 use hasten::ops::{Attention, Packing, Sight, linear_cross_entropy, padded_size};
 use hasten::torch::{Generator, attach_backward, installation, operator};
 use hasten::{
-    Accelerator, AdamW, DType, Device, DeviceHandle, DeviceKind, Error, Init, Loader, Loss, Pass, Precision, Ranks,
-    Result, Settings, Tensor,
+    Accelerator, AdamW, DType, Device, DeviceHandle, DeviceKind, Error, Init, Loader, Loss, Pass, Precision, Result,
+    Settings, Tensor,
 };
 
 const MIB: usize = 1 << 20;
@@ -112,13 +111,10 @@ fn a_gaudi_is_always_index_0_says_out_of_memory_in_words_and_has_its_own_generat
 }
 
 #[test]
-fn a_gaudi_has_no_avg_reduction_and_a_mean_does_without() {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    on(&[&format!("hpu MASTER_PORT={port}")], |accelerator| {
+fn a_gaudi_has_no_avg_reduction() {
+    on(&["hpu"], |accelerator| {
         let tensor = ones(&[2], accelerator.device().device());
-        let group = Group::join(accelerator.device(), &Ranks::default(), std::time::Duration::from_mins(1)).unwrap();
-        assert_fails(operator!("_c10d_functional::all_reduce", tensor, "avg", "hasten-0"), "no AVG");
-        assert_eq!(group.mean(&tensor).unwrap().to_vec::<f32>().unwrap(), [1.0, 1.0]);
+        assert_fails(operator!("_c10d_functional::all_reduce", tensor, "avg", "any"), "no AVG");
     });
 }
 

@@ -68,9 +68,10 @@ impl Devices {
         }
         if mode.wanted != Wanted::Anything || obstacle.layer == Layer::Setting {
             refuse!(
-                "{} needs an accelerator, and here {} To run on the CPU, pass --cpu.",
+                "{} needs an accelerator, and here {} To run on the CPU, pass {}.",
                 mode.wanted_by,
-                without_advice(&obstacle)
+                without_advice(&obstacle),
+                if options.get("device").is_some() { "--device cpu" } else { "--cpu" }
             );
         }
         if is_sharded || mask.is_some() || ![Layer::Hardware, Layer::Preference, Layer::Mask].contains(&obstacle.layer)

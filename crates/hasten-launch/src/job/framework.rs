@@ -66,7 +66,8 @@ impl Framework<'_> {
             Strategy::DeepSpeed => variables.extend(self.deepspeed(layout, warnings)?),
             Strategy::Plain | Strategy::Megatron => {}
         }
-        if devices.is_cpu() && mode.strategy != Strategy::Plain && layout.size() > 1 {
+        let is_hasten = std::path::Path::new(&options.program[0]).ends_with("hasten");
+        if devices.is_cpu() && mode.strategy != Strategy::Plain && layout.size() > 1 && !is_hasten {
             warnings.push("accelerate shards only on accelerators. On the CPU, a script that uses it will fail, or keep the whole model on each worker.".to_owned());
         }
         self.check_parallelism(layout, warnings);

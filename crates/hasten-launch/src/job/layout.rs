@@ -1,10 +1,8 @@
 //! How a job lies over machines, and where they meet.
 
-use std::hash::{DefaultHasher, Hasher};
-
 use hasten_hardware::Host;
+use hasten_hardware::internal::Scheduler;
 
-use super::scheduler::Scheduler;
 use crate::options::Options;
 use crate::{Result, refuse};
 
@@ -150,12 +148,7 @@ impl Layout {
         };
         let other_port =
             inherited("MASTER_PORT").or(options.in_config("main_process_port")).map(port_number).transpose()?;
-        // Jobs that share a machine must not share a port, and their tasks cannot yet talk to agree on one.
-        let of_job = scheduler.and_then(|scheduler| scheduler.job_id.as_ref()).map(|id| {
-            let mut hasher = DefaultHasher::new();
-            hasher.write(id.as_bytes());
-            20_000 + (hasher.finish() % 9000) as u16
-        });
+        let of_job = scheduler.and_then(Scheduler::port);
         let port = match port.or(other_port) {
             Some(0) if of_job.is_none() => {
                 refuse!("port 0 lets each machine pick its own, so they would never meet. Name a port.")

@@ -8,13 +8,13 @@ pub(crate) mod mode;
 mod mpirun;
 mod plan;
 mod program;
-mod scheduler;
 pub(crate) mod streams;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use hasten_hardware::Host;
+use hasten_hardware::internal::is_under_mpi;
 
 use self::cores::Cores;
 use self::devices::Devices;
@@ -67,7 +67,7 @@ pub(crate) struct Worker {
 impl Job {
     pub(crate) fn new(options: Options, host: &Host, warnings: &mut Vec<String>) -> Result<Self> {
         let mode = Mode::of(&options, warnings)?;
-        let hostfile = options.get("mpirun_hostfile").filter(|_| !scheduler::is_under_mpi(host));
+        let hostfile = options.get("mpirun_hostfile").filter(|_| !is_under_mpi(host));
         let devices = Devices::find(&options, &mode, host, options.is_on("dry_run") || hostfile.is_some(), warnings)?;
         let cores = Cores::of(host);
         let fills_cores = devices.is_cpu() && options.get("nproc_per_node").is_some();

@@ -71,8 +71,14 @@ impl Mode {
         };
 
         let per_machine = options.get("nproc_per_node").unwrap_or_default();
+        let named = options
+            .get("device")
+            .map(str::parse::<DeviceKind>)
+            .transpose()
+            .or_else(|problem| refuse!("--device: {problem}"))?;
         let (wanted, wanted_by) = match per_machine.parse() {
             _ if options.is_on("cpu") => (Wanted::Kind(DeviceKind::Cpu), "--cpu".to_owned()),
+            _ if let Some(kind) = named => (Wanted::Kind(kind), format!("--device {kind}")),
             Ok(kind) => (Wanted::Kind(kind), format!("--nproc_per_node {kind}")),
             _ if per_machine == "gpu" => (Wanted::Accelerator, "--nproc_per_node gpu".to_owned()),
             _ if options.is_on("multi_gpu") => (Wanted::Accelerator, "--multi_gpu".to_owned()),
@@ -104,6 +110,9 @@ fn check(options: &Options, warnings: &mut Vec<String>) -> Result<()> {
         if let [first, second, ..] = exclusive.iter().filter(|flag| options.is_on(flag)).collect::<Vec<_>>()[..] {
             refuse!("--{first} and --{second} cannot be used together. Leave one out.");
         }
+    }
+    if let Some(kind) = options.get("device").filter(|kind| options.is_on("cpu") && *kind != "cpu") {
+        refuse!("--cpu and --device {kind} cannot be used together. Leave one out.");
     }
     if options.is_on("json") && !options.is_on("dry_run") {
         refuse!(

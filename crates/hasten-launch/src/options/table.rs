@@ -22,6 +22,7 @@ const JOB: Family = Family::new(
         switch("no_python").help("PROGRAM is an executable, even if its name ends in .py"),
         switch("cpu").help("Use no accelerator"),
         switch("multi_gpu").help("Use an accelerator, and fail if there is none"),
+        text("device").help("Use this kind of device, and fail if there is none"),
         text("gpu_ids").in_config().help("The cards to use, with commas between [default: all]"),
         count("num_processes").in_config().help("Workers on all machines together [default: one for each card]"),
         count("num_machines").in_config().help("[default: the scheduler's, or 1]"),
@@ -38,7 +39,7 @@ const JOB: Family = Family::new(
         switch("debug")
             .in_config()
             .sets("ACCELERATE_DEBUG_MODE")
-            .help("Have accelerate check shapes before each collective"),
+            .help("Have accelerate and hasten compare shapes before each collective"),
         switch("enable_cpu_affinity")
             .in_config()
             .help("Have accelerate bind each worker to the cores nearest its card"),
@@ -56,7 +57,7 @@ const JOB: Family = Family::new(
     ],
 );
 
-/// Both launchers have these, but for the last two.
+/// Both launchers have these, but for the last three.
 const SUPERVISION: Family = Family::new(
     "Supervision",
     &[
@@ -80,6 +81,7 @@ const SUPERVISION: Family = Family::new(
             .help("static; or c10d, which numbers machines as they arrive"),
         text("rdzv_conf").of_torchrun(),
         decimal("monitor_interval").of_torchrun(),
+        decimal("signal_timeout").help("As --shutdown_timeout, but only after a signal, when workers may be saving"),
         switch("prefix_output").help("Begin each line of output with its worker's rank"),
         decimal("timeout")
             .help("Seconds to wait for other machines, and in hasten's workers for other ranks [default: 600]"),

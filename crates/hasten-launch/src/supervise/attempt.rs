@@ -42,6 +42,7 @@ pub(super) struct Attempt<'a> {
     phase: Phase,
     failure: Option<Failure>,
     grace: Option<Duration>,
+    grace_after_signal: Duration,
     signalled_at: Option<Instant>,
     stopped_at: Option<Instant>,
     warnings: Vec<String>,
@@ -64,6 +65,7 @@ impl<'a> Attempt<'a> {
             phase: Phase::Running,
             failure: None,
             grace,
+            grace_after_signal: job.options.seconds("signal_timeout").or(grace).unwrap_or(GRACE_AFTER_SIGNAL),
             signalled_at: None,
             stopped_at: None,
             warnings: Vec::new(),
@@ -144,7 +146,7 @@ impl<'a> Attempt<'a> {
                 descendants::signal(Signal::TERM, &[]);
                 self.advance();
             }
-            Phase::Hesitating(deadline) if now >= deadline => self.stop(Signal::TERM, GRACE_AFTER_FAILURE),
+            Phase::Hesitating(deadline) if now >= deadline => self.stop(Signal::TERM, false),
             Phase::Stopping(deadline) | Phase::Sweeping(deadline) if now >= deadline || !descendants::exist() => {
                 // Nothing is printed yet, because a reader that has stalled must not keep a worker alive.
                 let late = "killed the workers that did not stop in time (--shutdown_timeout)";
@@ -175,10 +177,10 @@ impl<'a> Attempt<'a> {
                 if let Phase::Stopping(deadline) | Phase::Sweeping(deadline) = &mut self.phase
                     && self.stopped_at.is_some_and(|stopped| stopped.elapsed() < SAME_SIGNAL)
                 {
-                    *deadline = Instant::now() + self.grace.unwrap_or(GRACE_AFTER_SIGNAL);
+                    *deadline = Instant::now() + self.grace_after_signal;
                     self.failure.take_if(|failure| failure.status == status_of_signal(number));
                 }
-                self.stop(signal, GRACE_AFTER_SIGNAL);
+                self.stop(signal, true);
                 self.fail(Failure::of_job(
                     format!("the job was stopped by {}", signal_name(number)),
                     status_of_signal(number),
@@ -208,20 +210,18 @@ impl<'a> Attempt<'a> {
 
     fn stop_for(&mut self, failure: Failure) {
         if !failure.is_echo() {
-            self.stop(
-                Signal::TERM,
-                if failure.status > 128 && !failure.may_restart { GRACE_AFTER_SIGNAL } else { GRACE_AFTER_FAILURE },
-            );
+            self.stop(Signal::TERM, failure.status > 128 && !failure.may_restart);
         } else if self.phase == Phase::Running {
             self.phase = Phase::Hesitating(Instant::now() + HESITATION);
         }
         self.failure = Some(Failure::first(self.failure.take(), failure));
     }
 
-    fn stop(&mut self, signal: Signal, usual_grace: Duration) {
+    fn stop(&mut self, signal: Signal, is_for_signal: bool) {
         if matches!(self.phase, Phase::Running | Phase::Hesitating(_)) {
             self.stopped_at = Some(Instant::now());
-            self.phase = Phase::Stopping(Instant::now() + self.grace.unwrap_or(usual_grace));
+            let grace = if is_for_signal { self.grace_after_signal } else { self.grace.unwrap_or(GRACE_AFTER_FAILURE) };
+            self.phase = Phase::Stopping(Instant::now() + grace);
             self.signal_groups(signal);
             // One that is suspended would not see the signal.
             self.signal_groups(Signal::CONT);

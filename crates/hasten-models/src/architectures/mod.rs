@@ -5,7 +5,7 @@ mod t5;
 
 use std::rc::Rc;
 
-use hasten::{Parameter, Pass, Result, Tensor};
+use hasten::{Parameter, Pass, Result, Split, Tensor, refuse};
 
 use crate::Example;
 use crate::fields::Fields;
@@ -37,6 +37,35 @@ pub(crate) struct Outline {
     pub(crate) heads: usize,
     /// Whether attention keeps its weights for backward, as it must with dropout or a learned bias.
     pub(crate) keeps_attention_weights: bool,
+    pub(crate) splitting: Splitting,
+}
+
+/// How tensor parallelism splits a model. The default is that it cannot.
+#[derive(Default)]
+pub(crate) struct Splitting {
+    /// By the last part of each layer's name.
+    pub(crate) layers: &'static [(&'static str, Split)],
+    /// The counts that are divided among the processes, each with what it counts.
+    pub(crate) sizes: Vec<(usize, &'static str)>,
+}
+
+impl Splitting {
+    pub(crate) fn check(&self, parts: usize) -> Result<()> {
+        if parts > 1 && self.layers.is_empty() {
+            refuse!("tensor parallelism is for the Llama family only. For this model, pass --shard full instead.");
+        }
+        let divides = |parts: &usize| self.sizes.iter().all(|(size, _)| size.is_multiple_of(*parts));
+        if !divides(&parts) {
+            let sizes: Vec<_> = self.sizes.iter().map(|(size, what)| format!("{size} {what}")).collect();
+            let possible: Vec<_> = (1..=256).filter(divides).map(|parts| parts.to_string()).collect();
+            refuse!(
+                "tensor parallelism of {parts} needs sizes that {parts} divides, and the model has {}. It can be {}.",
+                sizes.join(", "),
+                possible.join(" or ")
+            );
+        }
+        Ok(())
+    }
 }
 
 pub(crate) struct ProjectionShape {

@@ -5,7 +5,7 @@ pub(crate) mod peft;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use hasten::{Builder, Init, Parameter, Pass, Result, Tensor, WeightSource, refuse};
+use hasten::{Builder, Init, Parameter, Pass, Result, Split, Tensor, WeightSource, refuse};
 
 use crate::architectures::{Outline, ProjectionShape};
 
@@ -29,6 +29,11 @@ impl Lora {
     /// On every linear layer but the head, with an alpha of twice the rank and no dropout.
     pub fn new(rank: usize) -> Self {
         Self { rank, alpha: 2.0 * rank as f64, rank_stabilised: false, dropout: 0.0, targets: Vec::new() }
+    }
+
+    /// What `B A` is multiplied by.
+    pub fn scale(&self) -> f64 {
+        self.alpha / if self.rank_stabilised { (self.rank as f64).sqrt() } else { self.rank as f64 }
     }
 
     fn adapts(&self, path: &str) -> bool {
@@ -88,19 +93,30 @@ pub(crate) struct Adapter {
 
 impl Adapter {
     /// The adapter's part for the linear layer at `builder`, if that is a target.
-    pub(crate) fn attach(&self, builder: &Builder, inputs: usize, outputs: usize) -> Option<Result<LowRank>> {
-        let Lora { rank, alpha, rank_stabilised, dropout, .. } = self.shape;
+    pub(crate) fn attach(
+        &self,
+        builder: &Builder,
+        [inputs, outputs]: [usize; 2],
+        split: Option<Split>,
+    ) -> Option<Result<LowRank>> {
+        let Lora { rank, dropout, .. } = self.shape;
+        // The matrix that has the split dimension is split as the layer is.
+        let split_at = |side: Split| split.map(|split| if split == side { side } else { Split::Shared });
         self.shape.adapts(builder.path()).then(|| {
             let builder = builder.with_source(self.weights.clone()).trainable(true);
             Ok(LowRank {
                 // PEFT's start: the adapter changes nothing until `B` moves.
-                a: builder.parameter(
+                a: builder.split(split_at(Split::Inputs)).parameter(
                     "lora_A.weight",
                     &[rank, inputs],
                     Init::Uniform((inputs as f64).sqrt().recip()),
                 )?,
-                b: builder.parameter("lora_B.weight", &[outputs, rank], Init::Constant(0.0))?,
-                scale: alpha / if rank_stabilised { (rank as f64).sqrt() } else { rank as f64 },
+                b: builder.split(split_at(Split::Outputs)).parameter(
+                    "lora_B.weight",
+                    &[outputs, rank],
+                    Init::Constant(0.0),
+                )?,
+                scale: self.shape.scale(),
                 dropout,
             })
         })

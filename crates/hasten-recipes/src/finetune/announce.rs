@@ -1,12 +1,24 @@
 //! Telling stderr what a run has chosen and found.
 
+use std::fmt::Display;
+use std::sync::LazyLock;
+
 use hasten::internal::format_bytes;
 use hasten::torch::note;
-use hasten::{Accelerator, DeviceHandle, Parameter, Result};
+use hasten::{Accelerator, Compression, DeviceHandle, Offload, Parameter, Result, Settings, Sharding};
 use hasten_models::Model;
 
 use super::memory::Estimate;
 use crate::data::Data;
+
+/// For what every process would say alike.
+pub(crate) fn say(message: impl Display) {
+    static IS_MAIN: LazyLock<bool> =
+        LazyLock::new(|| Settings::from_own_variables().ok().is_none_or(|it| it.ranks.rank == 0));
+    if *IS_MAIN {
+        note(message);
+    }
+}
 
 pub(crate) fn device(device: &DeviceHandle) {
     let through = if device.packages().is_empty() {
@@ -14,19 +26,51 @@ pub(crate) fn device(device: &DeviceHandle) {
     } else {
         format!(", through {}", device.packages().join(" and "))
     };
-    note(format_args!("Device: {}, {}{through} ({})", device.kind(), device.name(), device.reason()));
+    say(format_args!("Device: {}, {}{through} ({})", device.kind(), device.name(), device.reason()));
 }
 
 pub(super) fn arithmetic(accelerator: &Accelerator) {
-    note(format_args!("Precision: {} ({})", accelerator.precision(), accelerator.precision_reason()));
+    say(format_args!("Precision: {} ({})", accelerator.precision(), accelerator.precision_reason()));
     if !accelerator.device().capabilities().fused_optimizers {
-        note("Optimizer: in ordinary operators (PyTorch's fused kernels failed their trial on this device)");
+        say("Optimizer: in ordinary operators (PyTorch's fused kernels failed their trial on this device)");
+    }
+}
+
+pub(super) fn processes(accelerator: &Accelerator) {
+    let Settings { ranks, tensor_parallel, sharding, offload, compression, local_sgd, .. } = accelerator.settings();
+    let replicas = ranks.size / tensor_parallel;
+    if ranks.size > 1 {
+        let details = [
+            (replicas > 1).then(|| format!("{replicas} replicas share each batch, with sharding `{sharding}`")),
+            (*tensor_parallel > 1).then(|| format!("each layer is split among {tensor_parallel}")),
+            (replicas > 1 && *compression != Compression::None).then(|| format!("gradients travel in {compression}")),
+            local_sgd.filter(|_| replicas > 1).map(|steps| format!("weights are averaged every {steps} steps")),
+        ];
+        say(format_args!(
+            "Processes: {} ({})",
+            ranks.size,
+            details.into_iter().flatten().collect::<Vec<_>>().join("; ")
+        ));
+    }
+    let idle = [
+        (*sharding != Sharding::None && accelerator.sharding() == Sharding::None, "sharding"),
+        (*compression != Compression::None && replicas == 1, "gradient compression"),
+        (local_sgd.is_some() && replicas == 1, "Local SGD"),
+    ];
+    for (_, name) in idle.into_iter().filter(|(is_idle, _)| *is_idle) {
+        say(format_args!("Notice: {name} has no effect with one replica. --num-processes starts more."));
+    }
+    match accelerator.offload() {
+        Offload::None if *offload == Offload::None => {}
+        Offload::None => say("Notice: offload has no effect on the CPU, where everything is in host memory"),
+        Offload::Optimizer => say("Offload: the optimizer works in host memory"),
+        _ => say("Offload: the optimizer works in host memory, where each block's weights also stay between its runs"),
     }
 }
 
 pub(super) fn memory(estimate: &Estimate, tokens: u64, longest: u64) {
     let available = estimate.available.map_or_else(String::new, |bytes| format!(" of {}", format_bytes(bytes)));
-    note(format_args!(
+    say(format_args!(
         "Memory: about {}{available} for {tokens} tokens at once; weights, gradients and optimizer state are {}",
         format_bytes(estimate.total(tokens, longest)),
         format_bytes(estimate.fixed())
@@ -44,24 +88,21 @@ pub(super) fn shortage(device: &DeviceHandle, estimate: &Estimate) -> Result<()>
 pub(super) fn data(data: &Data, max_length: usize) {
     let counts = &data.counts;
     let template = if data.uses_chat_template { " in the chat template" } else { "" };
-    note(format_args!(
+    say(format_args!(
         "Data: {} records, {} tokens, of which {} are trained: {}{template}",
         counts.records, counts.tokens, counts.trained_tokens, data.columns
     ));
     if counts.truncated > 0 {
-        note(format_args!(
-            "Warning: {} records were truncated to {max_length} tokens (--max-length)",
-            counts.truncated
-        ));
+        say(format_args!("Warning: {} records were truncated to {max_length} tokens (--max-length)", counts.truncated));
     }
     if let Some(line) = data.first_skipped_line {
-        note(format_args!(
+        say(format_args!(
             "Warning: {} records were skipped, the first on line {line}: a text is blank, or no target token is left",
             counts.skipped
         ));
     }
     if counts.unknown_tokens > 0 {
-        note(format_args!(
+        say(format_args!(
             "Warning: {} tokens are unknown to the tokenizer, so their text is lost",
             counts.unknown_tokens
         ));
@@ -69,10 +110,11 @@ pub(super) fn data(data: &Data, max_length: usize) {
 }
 
 pub(super) fn model(name: &str, model: &Model, is_lora: bool) {
-    let count =
-        |parameters: &mut dyn Iterator<Item = Parameter>| parameters.map(|each| each.tensor().numel()).sum::<usize>();
+    let count = |parameters: &mut dyn Iterator<Item = Parameter>| {
+        parameters.map(|each| each.shape().iter().product::<usize>()).sum::<usize>()
+    };
     let (all, trained) = (count(&mut model.parameters().all()), count(&mut model.parameters().trainable()));
-    note(format_args!(
+    say(format_args!(
         "Model: {name}, training {trained} of {all} parameters{}",
         if is_lora { " with LoRA" } else { "" }
     ));

@@ -3,10 +3,13 @@
 use std::ops::Range;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{ArgAction, Parser, ValueEnum};
-use hasten::Precision;
+use hasten::internal::configs::Scheduler;
+use hasten::internal::parse_seconds;
+use hasten::{Compression, Offload, Precision, Sharding};
 use serde::Serialize;
 
 use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
@@ -57,7 +60,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", default_value = "42", help_heading = "Data")]
     pub(crate) seed: u64,
 
-    /// Examples per update
+    /// Examples per update, over all processes
     #[arg(long, value_name = "N", default_value = "16", value_parser = whole::<1>, help_heading = "Optimising")]
     pub(crate) batch_size: usize,
     /// Examples per forward pass. It changes memory and dropout masks, and nothing else [default: auto]
@@ -84,6 +87,18 @@ pub(crate) struct Flags {
     /// Applies to every trained parameter
     #[arg(long, value_name = "RATE", default_value = "0", value_parser = not_negative, help_heading = "Optimising")]
     pub(crate) weight_decay: f64,
+    /// How slowly AdamW's mean of the gradient forgets [default: 0.9]
+    #[arg(long, value_name = "BETA", value_parser = rate, help_heading = "Optimising")]
+    pub(crate) adam_beta1: Option<f64>,
+    /// How slowly its mean of the square forgets [default: 0.999]
+    #[arg(long, value_name = "BETA", value_parser = rate, help_heading = "Optimising")]
+    pub(crate) adam_beta2: Option<f64>,
+    /// What keeps its denominator from zero [default: 1e-8]
+    #[arg(long, value_name = "EPSILON", value_parser = not_negative, help_heading = "Optimising")]
+    pub(crate) adam_epsilon: Option<f64>,
+    /// SGD's momentum [default: 0]
+    #[arg(long, value_name = "SHARE", value_parser = rate, help_heading = "Optimising")]
+    pub(crate) momentum: Option<f64>,
     /// Clip the gradient to this norm; 0 is off
     #[arg(long, value_name = "NORM", default_value = "1", value_parser = not_negative, help_heading = "Optimising")]
     pub(crate) max_grad_norm: f64,
@@ -115,6 +130,51 @@ pub(crate) struct Flags {
     /// Save memory by updating each weight as soon as it has its gradient. It needs --max-grad-norm 0
     #[arg(long, action = ArgAction::Set, help_heading = "Device")]
     pub(crate) optimizer_in_backward: bool,
+
+    /// Processes to start on this machine, one for each card. For several machines, see `hasten launch` [default: 1]
+    #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Scale")]
+    pub(crate) num_processes: Option<usize>,
+    /// What the processes divide: none, optimizer, gradients or full, as in ZeRO 0 to 3 [default: none]
+    #[arg(long, value_name = "LEVEL", value_parser = Sharding::from_str, help_heading = "Scale")]
+    pub(crate) shard: Option<Sharding>,
+    /// What to keep in host memory: none, optimizer or all
+    #[arg(long, value_name = "LEVEL", default_value = "none", value_parser = Offload::from_str, help_heading = "Scale")]
+    pub(crate) offload: Offload,
+    /// Split each layer among this many processes
+    #[arg(long, value_name = "N", default_value = "1", value_parser = whole::<1>, help_heading = "Scale")]
+    pub(crate) tensor_parallel: usize,
+    /// Send gradients in 16 bits, which rounds them: none, fp16 or bf16
+    #[arg(long, value_name = "TYPE", default_value = "none", value_parser = Compression::from_str, help_heading = "Scale")]
+    pub(crate) gradient_compression: Compression,
+    /// Send no gradients, and take the mean of the weights after this many steps. It changes the result
+    #[arg(long, value_name = "STEPS", value_parser = whole::<1>, help_heading = "Scale")]
+    pub(crate) local_sgd: Option<usize>,
+    /// A DeepSpeed JSON to take options from. Flags and --config win over it
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().map(expand_home), help_heading = "Scale")]
+    pub(crate) deepspeed: Option<PathBuf>,
+    /// How long a process waits for the others [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "Scale")]
+    pub(crate) timeout: Option<Duration>,
+    /// Compare the processes' shapes before each collective
+    #[arg(long, action = ArgAction::Set, help_heading = "Scale")]
+    pub(crate) debug: bool,
+
+    /// Save a checkpoint after this many steps; 0 is only at a signal [default: every 15 minutes]
+    #[arg(long, value_name = "STEPS", value_parser = whole::<0>, help_heading = "Safety")]
+    pub(crate) save_every: Option<usize>,
+    /// How many of the newest checkpoints to keep
+    #[arg(long, value_name = "N", default_value = "2", value_parser = whole::<1>, help_heading = "Safety")]
+    pub(crate) keep_checkpoints: usize,
+    /// Go on from the newest whole checkpoint in the output folder, on any number of processes
+    #[arg(long, action = ArgAction::Set, help_heading = "Safety")]
+    pub(crate) resume: bool,
+
+    /// DeepSpeed's, unless a schedule was named.
+    #[arg(skip)]
+    pub(crate) scheduler: Option<Scheduler>,
+    /// What other tools' configs ask for to no effect.
+    #[arg(skip)]
+    pub(crate) notices: Vec<String>,
 
     // transformers' names, taken only to answer with the batch size that they mean.
     #[arg(long, hide = true, value_parser = whole::<1>)]

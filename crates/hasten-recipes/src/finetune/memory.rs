@@ -3,7 +3,7 @@
 //! It goes by the memory that the process may use, not by what is free, so that a machine always splits alike.
 
 use hasten::internal::format_bytes;
-use hasten::{Accelerator, DType, Optimizer, Precision, Result, refuse};
+use hasten::{Accelerator, DType, Offload, Optimizer, Precision, Result, Sharding, refuse};
 use hasten_models::Footprint;
 
 /// Products run no faster on more tokens than this, on the host and on an accelerator.
@@ -17,9 +17,19 @@ pub(super) struct Estimate {
     state_copies: u64,
     recomputes: bool,
     updates_in_backward: bool,
+    spread: Spread,
     pub(super) available: Option<u64>,
     /// Whether running out is an error that a step can recover from. A host kills the process without a word.
     is_recoverable: bool,
+}
+
+/// How the model lies over the processes.
+#[derive(Clone, Copy)]
+struct Spread {
+    replicas: u64,
+    tensor_parts: u64,
+    sharding: Sharding,
+    offload: Offload,
 }
 
 pub(super) fn bytes(dtype: DType) -> u64 {
@@ -35,18 +45,59 @@ impl Estimate {
             state_copies: optimizer.state_copies() as u64,
             recomputes: settings.activation_checkpointing,
             updates_in_backward: settings.optimizer_in_backward,
-            available: capabilities.memory,
+            spread: Spread {
+                replicas: (settings.ranks.size / settings.tensor_parallel) as u64,
+                tensor_parts: settings.tensor_parallel as u64,
+                sharding: accelerator.sharding(),
+                offload: accelerator.offload(),
+            },
+            // Processes on the host share its memory.
+            available: capabilities.memory.map(|bytes| {
+                if capabilities.reports_out_of_memory { bytes } else { bytes / settings.ranks.local_size as u64 }
+            }),
             is_recoverable: capabilities.reports_out_of_memory,
         }
     }
 
-    /// The weights, gradients and optimizer state.
+    /// The weights, gradients and optimizer state on one process's device.
     pub(super) fn fixed(&self) -> u64 {
-        let Footprint { parameters, trained_parameters: trained, largest_matrix, .. } = self.model;
-        let gradients = if self.updates_in_backward { trained.min(largest_matrix) } else { trained };
-        let wide = trained.saturating_mul(1 + self.state_copies).saturating_add(gradients);
-        let frozen = parameters.saturating_sub(trained).saturating_mul(bytes(self.precision.product_type()));
-        wide.saturating_mul(bytes(self.precision.weight_type())).saturating_add(frozen)
+        let Footprint { parameters, trained_parameters, table_parameters: tables, largest_matrix, blocks, .. } =
+            self.model;
+        let Spread { replicas, tensor_parts, sharding, offload } = self.spread;
+        let (wide, narrow) = (bytes(self.precision.weight_type()), bytes(self.precision.product_type()));
+        let trained_tables = if trained_parameters == parameters { tables } else { 0 };
+        let trained_blocks = trained_parameters.saturating_sub(trained_tables) / tensor_parts;
+        let frozen_blocks =
+            parameters.saturating_sub(trained_parameters).saturating_sub(tables - trained_tables) / tensor_parts;
+        let weights =
+            |trained: u64, frozen: u64| trained.saturating_mul(wide).saturating_add(frozen.saturating_mul(narrow));
+        // What stays on the device of something that these levels divide and offload. Two blocks' worth come and go.
+        let kept = |whole: u64, divided_at: Sharding, offloaded_at: Offload, passing: u64| match whole {
+            _ if sharding < divided_at => whole,
+            _ if offload >= offloaded_at => passing,
+            _ => (whole / replicas).saturating_add(passing),
+        };
+        let trained = weights(trained_blocks.saturating_add(trained_tables), 0);
+        let block_weights = weights(trained_blocks, frozen_blocks);
+        let passing_gradients = weights((trained_blocks / blocks.max(1) * 2).saturating_add(trained_tables), 0);
+        let state = if offload == Offload::None { trained.saturating_mul(self.state_copies) } else { 0 };
+        [
+            weights(trained_tables, tables - trained_tables),
+            kept(block_weights, Sharding::Full, Offload::All, block_weights / blocks.max(1) * 2),
+            if self.updates_in_backward {
+                trained.min(weights(largest_matrix, 0))
+            } else {
+                kept(trained, Sharding::Gradients, Offload::Optimizer, passing_gradients)
+            },
+            kept(state, Sharding::Optimizer, Offload::Optimizer, 0),
+        ]
+        .into_iter()
+        .fold(0, u64::saturating_add)
+    }
+
+    /// The bytes of one checkpoint.
+    pub(super) fn checkpoint(&self) -> u64 {
+        self.model.trained_parameters.saturating_mul((1 + self.state_copies) * bytes(self.precision.weight_type()))
     }
 
     /// What backward keeps for each token of an example of this length.
@@ -65,7 +116,9 @@ impl Estimate {
     /// Everything, for a micro-batch of these tokens whose examples have this length.
     pub(super) fn total(&self, tokens: u64, length: u64) -> u64 {
         let head = tokens.saturating_mul(self.model.vocabulary).min(HEAD_CHUNK[0]) * HEAD_CHUNK[1];
-        let has_narrow_copies = self.precision.product_type() != self.precision.weight_type() && !self.recomputes;
+        let has_narrow_copies = self.precision.product_type() != self.precision.weight_type()
+            && !self.recomputes
+            && self.spread.sharding < Sharding::Full;
         let copies = if has_narrow_copies { self.model.trained_parameters.saturating_mul(2) } else { 0 };
         [self.fixed(), self.bytes_per_token(length).saturating_mul(tokens), head, copies]
             .into_iter()
@@ -103,6 +156,7 @@ impl Estimate {
     /// The options that would save memory and are not in use.
     pub(super) fn remedies(&self, for_activations: bool) -> String {
         let is_full = self.model.trained_parameters == self.model.parameters;
+        let is_alone = self.spread.replicas * self.spread.tensor_parts == 1 && self.spread.offload == Offload::None;
         let options = [
             (for_activations && self.updates_in_backward, "a lower --batch-size"),
             (for_activations, "a lower --max-length"),
@@ -110,7 +164,9 @@ impl Estimate {
             (is_full, "LoRA (--lora-rank 8)"),
             (!is_full && self.precision == Precision::Fp32, "--precision bf16"),
             (is_full && self.precision != Precision::PureBf16, "--precision pure-bf16"),
-            (is_full && !self.updates_in_backward, "--optimizer-in-backward"),
+            (is_full && !self.updates_in_backward && is_alone, "--optimizer-in-backward"),
+            (self.spread.replicas > 1 && self.spread.sharding < Sharding::Full, "--shard full"),
+            (self.is_recoverable && !self.updates_in_backward && self.spread.offload < Offload::All, "--offload all"),
         ];
         let helpful = options.into_iter().filter(|(helps, _)| *helps).flat_map(|(_, option)| [option, ", "]);
         format!("Try {}a smaller model or more memory.", helpful.collect::<String>())
@@ -131,6 +187,7 @@ mod tests {
             state_copies: 2,
             recomputes: false,
             updates_in_backward: false,
+            spread: Spread { replicas: 1, tensor_parts: 1, sharding: Sharding::None, offload: Offload::None },
             available: Some(memory),
             is_recoverable: false,
         };

@@ -2,43 +2,57 @@
 
 pub(crate) mod announce;
 mod flags;
+pub(crate) mod identity;
+mod imported;
 mod memory;
+mod metrics;
 pub(crate) mod options;
-mod output;
+pub(crate) mod output;
+mod processes;
 mod progress;
 pub(crate) mod report;
 mod resolve;
+mod signals;
+mod training;
 
 use std::path::Path;
 use std::time::Instant;
 
-use hasten::torch::{installation, note, thread_count};
-use hasten::{DeviceHandle, Error, Loader, Result, Run, refuse};
-use hasten_models::{Example, Hub, Model, Pretrained, hub_error};
-use serde_json::json;
+use hasten::torch::{installation, thread_count};
+use hasten::{Accelerator, Checkpoints, Error, Loader, Result, Run, refuse};
+use hasten_models::{Example, Hub, Pretrained, hub_error};
 
+use self::announce::say;
 use self::flags::Flags;
+use self::identity::Identity;
 use self::memory::Estimate;
-use self::output::{Metrics, Output};
-use self::progress::Progress;
+use self::output::{CHECKPOINTS, Leave, Output};
 use self::report::Trained;
+use self::signals::Signals;
+use self::training::Training;
 use crate::data::DataFile;
 use crate::{Options, Report};
 
 /// Fine-tunes a model on a file and saves it, telling stderr what it chose and how far it is.
+///
+/// Under a launcher, every process calls it with the same options.
 pub fn finetune(options: &Options) -> Result<Report> {
     let flags = options.resolve()?;
     flags.check()?;
-    let (model_name, data_path) = required(&flags)?;
-    flags.output.iter().try_for_each(|folder| Output::check(folder, flags.overwrite))?;
+    let (model_name, data_path) = flags.required()?;
+    let leave = Leave { to_overwrite: flags.overwrite, to_resume: flags.resume };
+    let is_main = flags.settings()?.ranks.rank == 0;
+    flags.output.iter().filter(|_| is_main).try_for_each(|folder| Output::check(folder, leave))?;
     let data_file = DataFile::open(data_path)?;
     let accelerator = flags.accelerator()?;
-    let device = accelerator.device();
-    announce::device(device);
+    announce::device(accelerator.device());
     announce::arithmetic(&accelerator);
+    announce::processes(&accelerator);
+    flags.notices.iter().for_each(|notice| say(format_args!("Notice: {notice}")));
 
     let pretrained = Pretrained::open(&Hub::from_env().map_err(hub_error)?, model_name)?;
     let task = flags.task(&pretrained)?;
+    pretrained.check_tensor_parallel(flags.tensor_parallel)?;
     let load_options = flags.load_options(&pretrained)?;
     let footprint = pretrained.footprint(&load_options)?;
     let is_lora = load_options.lora.is_some();
@@ -53,40 +67,41 @@ pub fn finetune(options: &Options) -> Result<Report> {
     let report = Report {
         counts: data.counts,
         task,
-        device: device.kind().to_string(),
-        simulated: device.is_simulated(),
+        device: accelerator.device().kind().to_string(),
+        simulated: accelerator.device().is_simulated(),
         precision: accelerator.precision().to_string(),
         steps,
+        processes: accelerator.settings().ranks.size,
         trained: None,
         as_json: flags.json,
+        is_main,
     };
     let lr = flags.peak_lr(task, is_lora);
     let optimizer = flags.optimizer(lr);
     let estimate = Estimate::new(footprint, &optimizer, &accelerator);
-    let longest = data.examples.iter().max_by_key(|example| example.tokens()).cloned();
-    let length = longest.as_ref().map_or(0, Example::tokens);
-    let loader = estimate.token_budget(length as u64).map(|budget| {
-        let (loader, tokens) = loader(&flags, data.examples, length, budget);
-        announce::memory(&estimate, tokens as u64, length as u64);
-        loader.max_steps(steps)
-    });
+    let (data_digest, longest) =
+        (identity::digest(&data.examples), data.examples.iter().max_by_key(|it| it.tokens()).cloned());
+    let loader = loader(&flags, data.examples, &estimate, report.processes).map(|loader| loader.max_steps(steps));
     let Some(folder) = flags.output.as_ref().filter(|_| !flags.dry_run) else {
         // The job may be meant for a larger machine than the one that checks it.
-        loader.err().iter().for_each(|problem| note(format_args!("Warning: {problem}")));
+        loader.err().iter().for_each(|problem| say(format_args!("Warning: {problem}")));
         return Ok(report);
     };
     let loader = loader?;
 
+    let accelerator = accelerator.join()?;
     let saved_bytes = footprint.trained_parameters.saturating_mul(memory::bytes(accelerator.precision().weight_type()));
-    let output = Output::claim(folder, flags.overwrite, saved_bytes)?;
-    let torch = installation()?;
-    note(format_args!("PyTorch: {} ({}), {} threads", torch.version, torch.origin, thread_count()?));
-    announce::shortage(device, &estimate)?;
+    let output = Output::claim(folder, leave, saved_bytes, accelerator.group())?;
+    let mut checkpoints = checkpoints(&flags, &output, &estimate)?;
+    announce_engine(&accelerator, &estimate)?;
+    let identity =
+        Identity { model_name, model: pretrained.fingerprint()?, data: data_digest, lora: load_options.lora.as_ref() };
+    identity.check_is_shared(accelerator.group())?;
     let prepare = || {
         let model = pretrained.load(&accelerator, &load_options)?;
         announce::model(model_name, &model, is_lora);
         let mut run = accelerator.prepare(model.parameters().clone(), optimizer, loader)?;
-        if device.capabilities().reports_out_of_memory {
+        if accelerator.device().capabilities().reports_out_of_memory {
             // Halving saves any other micro-batch. This one must fit, and days into the run is too late to find out.
             let indivisible =
                 if flags.optimizer_in_backward { run.largest_batch(Example::tokens)? } else { Vec::from_iter(longest) };
@@ -95,64 +110,59 @@ pub fn finetune(options: &Options) -> Result<Report> {
         Ok((model, run))
     };
     let (model, mut run) = prepare().map_err(|error| with_remedy(error, &estimate, false))?;
-    run.set_schedule(flags.schedule(steps));
+    run.set_schedule(flags.schedule(steps, lr));
     run.set_max_grad_norm((flags.max_grad_norm > 0.0).then_some(flags.max_grad_norm))?;
+    identity.mark(&mut run);
+    let resumed_from = resume(checkpoints.as_mut().filter(|_| flags.resume), &mut run, folder)?;
 
-    note(format_args!(
+    let signals = if options.catches_signals { Signals::catch()? } else { Signals::default() };
+    say(format_args!(
         "Training: {steps} steps of {} examples, peak learning rate {lr:e} after {} steps of warm-up",
         flags.batch_size,
         flags.warmup_steps(steps)
     ));
-    let started = Instant::now();
-    let (loss, skipped_steps) =
-        train(run, &model, device, output.start_metrics()?).map_err(|error| with_remedy(error, &estimate, true))?;
-    let seconds = started.elapsed().as_secs_f64();
+    let (started, save_every) = (Instant::now(), flags.save_every);
+    let training =
+        Training { accelerator: &accelerator, model: &model, output: &output, checkpoints, save_every, signals };
+    let loss = training.train(&mut run).map_err(|error| with_remedy(error, &estimate, true))?;
+    let (seconds, skipped_steps) = (started.elapsed().as_secs_f64(), run.steps_skipped());
+    drop(run);
     output.save(&model)?;
-    Ok(Report {
-        trained: Some(Trained { output: folder.display().to_string(), loss, skipped_steps, seconds }),
-        ..report
-    })
+    let output = folder.display().to_string();
+    Ok(Report { trained: Some(Trained { output, loss, skipped_steps, seconds, resumed_from }), ..report })
 }
 
-/// Returns the last loss that was finite, and how many steps were skipped.
-fn train(
-    mut run: Run<Vec<Example>>,
-    model: &Model,
-    device: &DeviceHandle,
-    mut metrics: Metrics,
-) -> Result<(f64, usize)> {
-    let mut progress = Progress::start(run.total_steps());
-    let (mut loss, mut skipped_steps) = (f64::NAN, 0);
-    while let Some(batch) = run.next_batch()? {
-        let step = run.step(&batch, |pass, examples| model.loss(pass, examples))?;
-        let tokens: usize = batch.iter().map(Example::tokens).sum();
-        let mut line = json!({
-            "step": step.number,
-            "loss": step.loss,
-            "grad_norm": step.grad_norm,
-            "lr": step.lr,
-            "examples": batch.len(),
-            "tokens": tokens,
-            "trained_tokens": step.count,
-            "seconds": step.seconds,
-            "micro_batches": step.micro_batches,
-            "peak_memory": device.peak_memory()?,
-        });
-        if let Some(scale) = step.loss_scale {
-            (line["loss_scale"], line["skipped"]) = (scale.into(), step.skipped.into());
-        }
-        if let Some(counts) = device.simulation_counts() {
-            line["simulated"] = json!({
-                "calls": counts.calls, "shapes": counts.shapes, "waits": counts.waits, "peak_memory": counts.peak_memory,
-            });
-        }
-        metrics.append(&line);
-        progress.advance(&step, tokens);
-        loss = if step.loss.is_finite() { step.loss } else { loss };
-        skipped_steps += usize::from(step.skipped);
+fn announce_engine(accelerator: &Accelerator, estimate: &Estimate) -> Result<()> {
+    let (torch, backend) = (installation()?, accelerator.group().backend());
+    let backend = backend.map_or_else(String::new, |name| format!(" in each process, collectives over {name}"));
+    say(format_args!("PyTorch: {} ({}), {} threads{backend}", torch.version, torch.origin, thread_count()?));
+    announce::shortage(accelerator.device(), estimate)
+}
+
+fn checkpoints(flags: &Flags, output: &Output, estimate: &Estimate) -> Result<Option<Checkpoints>> {
+    const PROBLEM: &str = "checkpoints need an --output on a file system that all the machines share";
+    let checkpoints = output.checkpoints(flags.keep_checkpoints, estimate.checkpoint())?;
+    if checkpoints.is_none() && (flags.resume || flags.save_every.is_some_and(|steps| steps > 0)) {
+        refuse!("{PROBLEM}. Choose such a folder, or leave out --save-every and --resume.");
     }
-    run.check_weights()?;
-    Ok((loss, skipped_steps))
+    if checkpoints.is_none() {
+        say(format_args!("Warning: this run cannot be resumed, because {PROBLEM}"));
+    }
+    Ok(checkpoints)
+}
+
+/// With no checkpoint it starts afresh, so that one command serves a job's first start and every restart.
+fn resume(checkpoints: Option<&mut Checkpoints>, run: &mut Run<Vec<Example>>, output: &Path) -> Result<Option<usize>> {
+    let Some(checkpoints) = checkpoints else { return Ok(None) };
+    let Some(folder) = checkpoints.resume(run)? else {
+        say(format_args!(
+            "Notice: there is no checkpoint in {}, so the run starts at step 1",
+            output.join(CHECKPOINTS).display()
+        ));
+        return Ok(None);
+    };
+    say(format_args!("Resuming after step {}, from {}", run.steps_done(), folder.display()));
+    Ok(Some(run.steps_done()))
 }
 
 /// Names the options that would help, if memory ran out. Before training, that refuses the job.
@@ -164,19 +174,6 @@ fn with_remedy(error: Error, estimate: &Estimate, has_begun: bool) -> Error {
     if has_begun { Error::Other(message.into()) } else { Error::Refused(message) }
 }
 
-fn required(flags: &Flags) -> Result<(&str, &Path)> {
-    let needs = [
-        ("--model", flags.model.is_none()),
-        ("--data", flags.data.is_none()),
-        ("--output", flags.output.is_none() && !flags.dry_run),
-    ];
-    let missing: Vec<_> = needs.into_iter().filter_map(|(flag, is_missing)| is_missing.then_some(flag)).collect();
-    match flags.model.as_deref().zip(flags.data.as_deref()) {
-        Some(both) if missing.is_empty() => Ok(both),
-        _ => refuse!("finetune needs {}, as a flag or in the config", missing.join(" and ")),
-    }
-}
-
 /// An adapter is no use without its base, and saving one removes any full model from the folder.
 fn protect_base_model(flags: &Flags, pretrained: &Pretrained) -> Result<()> {
     let output = flags.output.as_ref().and_then(|folder| folder.canonicalize().ok());
@@ -186,21 +183,28 @@ fn protect_base_model(flags: &Flags, pretrained: &Pretrained) -> Result<()> {
     Ok(())
 }
 
-/// The loader, and the tokens of its largest micro-batch, roughly.
-fn loader(flags: &Flags, examples: Vec<Example>, longest: usize, token_budget: usize) -> (Loader<Vec<Example>>, usize) {
+/// Sizes the micro-batches, and says what they will need.
+fn loader(
+    flags: &Flags,
+    examples: Vec<Example>,
+    estimate: &Estimate,
+    processes: usize,
+) -> Result<Loader<Vec<Example>>> {
     let mut lengths: Vec<usize> = examples.iter().map(Example::tokens).collect();
     lengths.sort_unstable();
-    let most_tokens = |examples: usize| lengths.iter().rev().take(examples.min(flags.batch_size)).sum::<usize>();
-    let loader = Loader::new(examples, flags.batch_size).shuffle(!flags.no_shuffle);
-    match flags.micro_batch_size.and_then(|asked| asked.0) {
+    let (longest, share) =
+        (lengths.last().copied().unwrap_or(0), flags.batch_size.div_ceil(processes / flags.tensor_parallel));
+    let token_budget = estimate.token_budget(longest as u64)?;
+    let most_tokens = |examples: usize| lengths.iter().rev().take(examples.min(share)).sum::<usize>();
+    let loader = Loader::new(examples, flags.batch_size).shuffle(!flags.no_shuffle).balance(Example::tokens);
+    let (loader, tokens) = match flags.micro_batch_size.and_then(|asked| asked.0) {
         Some(examples) => (loader.micro_batch_size(examples), most_tokens(examples)),
-        None if flags.optimizer_in_backward => (loader, most_tokens(flags.batch_size)),
+        None if flags.optimizer_in_backward => (loader, most_tokens(share)),
         None => {
-            note(format_args!("Micro-batches: up to {token_budget} tokens (chosen to bound memory)"));
-            (
-                loader.token_budget(token_budget, Example::tokens),
-                most_tokens(flags.batch_size).min(token_budget).max(longest),
-            )
+            say(format_args!("Micro-batches: up to {token_budget} tokens (chosen to bound memory)"));
+            (loader.token_budget(token_budget, Example::tokens), most_tokens(share).min(token_budget).max(longest))
         }
-    }
+    };
+    announce::memory(estimate, tokens as u64, longest as u64);
+    Ok(loader)
 }

@@ -19,7 +19,8 @@ const LARGEST_CONFIG: u64 = 1 << 20;
 /// The options of [`finetune`](crate::finetune). A key is a flag's name with underscores, and a later value wins.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    values: BTreeMap<String, Vec<OsString>>,
+    pub(super) values: BTreeMap<String, Vec<OsString>>,
+    pub(super) catches_signals: bool,
 }
 
 impl Options {
@@ -90,7 +91,13 @@ impl Options {
         Ok(())
     }
 
-    pub(super) fn resolve(&self) -> Result<Flags> {
+    /// Makes SIGTERM and Ctrl-C save a checkpoint and stop the run. They stay caught for the rest of the process.
+    #[doc(hidden)]
+    pub fn catch_signals(&mut self) {
+        self.catches_signals = true;
+    }
+
+    pub(super) fn parse(&self) -> Result<Flags> {
         parse(self.values.iter().flat_map(|(key, values)| as_flags(key, values)))
             .map_err(|error| describe("options", &error))
     }

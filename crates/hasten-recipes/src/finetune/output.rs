@@ -1,69 +1,118 @@
 //! The output folder: checked before training, and changed only when there is something whole to put in it.
 
 use std::fs::TryLockError;
-use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use hasten::internal::format_bytes;
 use hasten::torch::note;
-use hasten::{Error, Result, refuse};
+use hasten::{Checkpoints, Error, Group, Result, refuse};
 use hasten_models::{Model, is_model_file};
-use serde_json::Value;
 
+use super::metrics::Metrics;
+
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
+const PREVIOUS_CHECKPOINTS: &str = "checkpoints/previous";
+/// The workers of a launcher that was killed may still be saving.
+const WAIT_FOR_LOCK: Duration = Duration::from_secs(10);
 const METRICS: &str = "metrics.jsonl";
 const PREVIOUS_METRICS: &str = "metrics.previous.jsonl";
 const STAGING: &str = ".saving";
 
-/// A folder that this run has to itself.
-pub(super) struct Output {
+/// A folder that this run has to itself. Only rank 0 changes it.
+pub(crate) struct Output {
     folder: PathBuf,
-    /// Holds the lock.
-    handle: fs_err::File,
+    group: Group,
+    /// Rank 0's, which holds the lock.
+    handle: Option<fs_err::File>,
 }
 
-/// Empty once a write has failed.
-pub(super) struct Metrics(Option<fs_err::File>);
+/// What may become of an earlier run in the folder.
+#[derive(Clone, Copy)]
+pub(crate) struct Leave {
+    pub(crate) to_overwrite: bool,
+    pub(crate) to_resume: bool,
+}
 
 impl Output {
     /// Changes nothing.
-    pub(super) fn check(folder: &Path, overwrite: bool) -> Result<()> {
+    pub(crate) fn check(folder: &Path, leave: Leave) -> Result<()> {
         let name = folder.display();
         if let Some(file) = folder.ancestors().find(|path| path.exists()).filter(|path| !path.is_dir()) {
             refuse!("cannot write to {name}: {} is a file. Choose another --output.", file.display());
         }
         let files = model_files(folder).map_err(|error| unwritable(folder, &error))?;
-        if !files.is_empty() && !overwrite {
-            refuse!(
+        match Checkpoints::new(folder.join(CHECKPOINTS)).steps()?.last() {
+            _ if leave.to_overwrite => Ok(()),
+            Some(_) if leave.to_resume => Ok(()),
+            Some(step) => refuse!(
+                "{name} already holds a run's checkpoints, up to step {step}. Pass --resume to go on from there, or \
+                 --overwrite to start again, or choose another --output."
+            ),
+            None if files.is_empty() => Ok(()),
+            None => refuse!(
                 "{name} already holds a model's files: {}. Choose another --output, or pass --overwrite to replace them.",
                 files.join(", ")
-            );
+            ),
         }
-        Ok(())
     }
 
     /// Makes the folder, locks it, and proves that it takes files and has room for `bytes`.
-    pub(super) fn claim(folder: &Path, overwrite: bool, bytes: u64) -> Result<Self> {
+    pub(crate) fn claim(folder: &Path, leave: Leave, bytes: u64, group: &Group) -> Result<Self> {
+        let mut output = Self { folder: folder.to_owned(), group: group.clone(), handle: None };
+        let lock = group.is_main().then(|| output.lock(leave, bytes)).transpose();
+        output.handle = group.agree("claiming the output folder", lock)?;
+        Ok(output)
+    }
+
+    fn lock(&self, leave: Leave, bytes: u64) -> Result<fs_err::File> {
+        let folder = &self.folder;
         let unwritable = |error: std::io::Error| unwritable(folder, &error);
         fs_err::create_dir_all(folder).map_err(unwritable)?;
-        let handle = fs_err::File::open(folder).map_err(unwritable)?;
+        let (handle, started) = (fs_err::File::open(folder).map_err(unwritable)?, Instant::now());
         // Some network file systems cannot lock a folder, which is no reason to refuse them.
-        if let Err(TryLockError::WouldBlock) = handle.file().try_lock() {
-            refuse!("another run is writing to {}. Wait for it, or choose another --output.", folder.display());
+        while let Err(TryLockError::WouldBlock) = handle.file().try_lock() {
+            if !leave.to_resume || started.elapsed() > WAIT_FOR_LOCK {
+                refuse!("another run is writing to {}. Wait for it, or choose another --output.", folder.display());
+            }
+            std::thread::sleep(WAIT_FOR_LOCK / 200);
         }
-        Self::check(folder, overwrite)?;
-        let output = Self { folder: folder.to_owned(), handle };
-        output.fresh_staging().and_then(fs_err::remove_dir).map_err(unwritable)?;
-
-        let disk = rustix::fs::fstatvfs(output.handle.file()).map_err(|error| unwritable(error.into()))?;
-        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-        // A file system that does not count its space reports no blocks at all.
-        if disk.f_blocks > 0 && free < bytes {
+        Self::check(folder, leave)?;
+        self.fresh_staging().and_then(fs_err::remove_dir).map_err(unwritable)?;
+        if let Some(free) = free_space(&handle).filter(|free| *free < bytes) {
             let (bytes, free) = (bytes as f64 / 1e6, free as f64 / 1e6);
             refuse!(
                 "the model will need {bytes:.1} MB in {}, and {free:.1} MB are free. Make room, or choose another --output.",
                 folder.display()
             );
         }
-        Ok(output)
+        Ok(handle)
+    }
+
+    /// The run's checkpoints, each of about `bytes`, unless a process sees another folder under this name.
+    pub(super) fn checkpoints(&self, keep: usize, bytes: u64) -> Result<Option<Checkpoints>> {
+        let checkpoints = Checkpoints::new(self.folder.join(CHECKPOINTS)).keep(keep);
+        // A new one is whole before an old one goes.
+        let needed = bytes
+            .saturating_mul((keep as u64).saturating_add(1).saturating_sub(checkpoints.steps()?.len() as u64).max(1));
+        if let Some(free) = self.handle.as_ref().and_then(free_space).filter(|free| *free < needed) {
+            note(format_args!(
+                "Warning: checkpoints may need {} in {}, and {} are free. Make room, or lower --keep-checkpoints.",
+                format_bytes(needed),
+                self.folder.display(),
+                format_bytes(free)
+            ));
+        }
+        Ok((self.group.size() == 1 || self.is_shared()?).then_some(checkpoints))
+    }
+
+    fn is_shared(&self) -> Result<bool> {
+        const NAME: &str = "looking for the output folder";
+        let make = || Ok(tempfile::Builder::new().prefix(".shared-").tempfile_in(&self.folder)?);
+        let token = self.group.agree(NAME, self.group.is_main().then(make).transpose())?;
+        let name = token.as_ref().and_then(|token| token.path().file_name()?.to_str()).unwrap_or_default();
+        let name = self.group.broadcast_value(&name.to_owned(), 0)?;
+        Ok(!self.group.exchange(NAME, &self.folder.join(name).exists())?.contains(&false))
     }
 
     fn fresh_staging(&self) -> std::io::Result<PathBuf> {
@@ -76,35 +125,71 @@ impl Output {
         Ok(staging)
     }
 
-    /// Sets earlier metrics aside. Those of a model that is to be replaced are kept for as long as it is.
-    pub(super) fn start_metrics(&self) -> Result<Metrics> {
+    /// Takes up the metrics after `step`. At step 0, an earlier run's metrics and checkpoints are set aside instead.
+    pub(super) fn start(&self, step: usize) -> Result<Metrics> {
         let (current, previous) = (self.folder.join(METRICS), self.folder.join(PREVIOUS_METRICS));
-        if current.is_file() && !(previous.exists() && holds_weights(&model_files(&self.folder)?)) {
+        // Those of a model that is to be replaced are kept for as long as it is.
+        if step == 0 && current.is_file() && !(previous.exists() && holds_weights(&model_files(&self.folder)?)) {
             fs_err::rename(&current, previous)?;
         }
-        Ok(Metrics(Some(fs_err::File::create(current).map_err(|error| unwritable(&self.folder, &error))?)))
+        let (checkpoints, aside) = (self.folder.join(CHECKPOINTS), self.folder.join(PREVIOUS_CHECKPOINTS));
+        let earlier = if step == 0 { Checkpoints::new(&checkpoints).steps()? } else { Vec::new() };
+        if !earlier.is_empty() {
+            self.forget_previous_checkpoints();
+            // They stay inside, because the folder may be a link to another disk, and may hold files of the user's.
+            fs_err::create_dir_all(&aside)?;
+            let mut names = earlier.iter().map(|step| format!("step-{step}"));
+            names.try_for_each(|name| fs_err::rename(checkpoints.join(&name), aside.join(name)))?;
+        }
+        Metrics::open(&current, step).map_err(|error| unwritable(&self.folder, &error))
+    }
+
+    /// For when this run has something of its own to show.
+    pub(super) fn forget_previous_checkpoints(&self) {
+        if self.group.is_main() {
+            let _ = fs_err::remove_dir_all(self.folder.join(PREVIOUS_CHECKPOINTS));
+        }
     }
 
     /// If the folder fails, the model goes wherever it can and the error says where, so that the training is not lost.
     pub(super) fn save(&self, model: &Model) -> Result<()> {
-        let Err(cause) = self.replace_model(model) else { return Ok(()) };
-        let _ = fs_err::remove_dir_all(self.folder.join(STAGING));
+        let cause = match self.replace_model(|staging| model.save(staging)) {
+            Ok(()) => return Ok(self.forget_previous_checkpoints()),
+            Err(error @ Error::Collective(_)) => return Err(error),
+            Err(cause) => cause,
+        };
         let rescue = |place: PathBuf| {
-            let folder = tempfile::Builder::new().prefix("hasten-rescued-").tempdir_in(place).ok()?;
-            model.save(folder.path()).ok().map(|()| folder.keep())
+            let make = || Ok(tempfile::Builder::new().prefix("hasten-rescued-").tempdir_in(place)?);
+            let folder = self.on_main(make).ok()?;
+            model.save(folder.as_ref().map_or(Path::new(""), |folder| folder.path())).ok()?;
+            Some(folder.map(tempfile::TempDir::keep).unwrap_or_default())
         };
         let outcome = match [PathBuf::from("."), std::env::temp_dir()].into_iter().find_map(rescue) {
             Some(folder) => format!("The trained model is in {} instead.", folder.display()),
             None => "The working folder and the temporary folder failed too, so the model is lost.".to_owned(),
         };
+        let outcome = self.group.broadcast_value(&outcome, 0)?;
         Err(Error::Other(format!("cannot save to {}: {cause}\n{outcome}", self.folder.display()).into()))
     }
 
+    fn on_main<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        self.group.agree("saving the model", self.group.is_main().then(work).transpose())
+    }
+
     /// Writes the whole model aside first, so that a failure to write leaves any earlier model as it was.
-    fn replace_model(&self, model: &Model) -> Result<()> {
-        let staging = self.fresh_staging()?;
-        model.save(&staging)?;
-        let (old, new) = (model_files(&self.folder)?, model_files(&staging)?);
+    pub(crate) fn replace_model(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        let staging = self.folder.join(STAGING);
+        let outcome = (self.on_main(|| Ok(self.fresh_staging()?)))
+            .and_then(|_| write(&staging))
+            .and_then(|()| self.on_main(|| self.move_in(&staging)));
+        if outcome.is_err() && self.group.is_main() {
+            let _ = fs_err::remove_dir_all(staging);
+        }
+        outcome.map(drop)
+    }
+
+    fn move_in(&self, staging: &Path) -> Result<()> {
+        let (old, new) = (model_files(&self.folder)?, model_files(staging)?);
         new.iter().try_for_each(|file| fs_err::File::open(staging.join(file))?.sync_all())?;
         new.iter().try_for_each(|file| fs_err::rename(staging.join(file), self.folder.join(file)))?;
 
@@ -120,14 +205,10 @@ impl Output {
     }
 }
 
-impl Metrics {
-    /// One write for each line, so that a reader never sees half of one. A log that fails is no reason to lose a run.
-    pub(super) fn append(&mut self, line: &Value) {
-        if let Some(Err(error)) = self.0.as_mut().map(|file| file.write_all(format!("{line}\n").as_bytes())) {
-            note(format_args!("Warning: {error}. Training goes on without metrics; make room for the model."));
-            self.0 = None;
-        }
-    }
+/// A file system that does not count its space reports no blocks at all.
+fn free_space(folder: &fs_err::File) -> Option<u64> {
+    let disk = rustix::fs::fstatvfs(folder.file()).ok().filter(|disk| disk.f_blocks > 0)?;
+    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 fn holds_weights(model_files: &[String]) -> bool {

@@ -13,26 +13,34 @@ const SHORT_RUN: usize = 100;
 pub(super) struct Progress {
     bar: ProgressBar,
     total_steps: usize,
+    /// Those from before a resume.
+    earlier_steps: usize,
     tokens: usize,
     started: Instant,
     last_line: Instant,
 }
 
 impl Progress {
-    pub(super) fn start(total_steps: usize) -> Self {
+    pub(super) fn start(earlier_steps: usize, total_steps: usize) -> Self {
         let style =
             ProgressStyle::with_template("{bar:20} {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar = ProgressBar::new(total_steps as u64).with_style(style).with_message(format!("step 0/{total_steps}"));
+        let bar = ProgressBar::new(total_steps as u64).with_style(style).with_position(earlier_steps as u64);
+        bar.set_message(format!("step {earlier_steps}/{total_steps}"));
         bar.tick();
-        Self { bar, total_steps, tokens: 0, started: Instant::now(), last_line: Instant::now() }
+        Self { bar, total_steps, earlier_steps, tokens: 0, started: Instant::now(), last_line: Instant::now() }
     }
 
-    pub(super) fn advance(&mut self, step: &Step, tokens: usize) {
-        self.tokens += tokens;
+    /// Prints a line above the bar.
+    pub(super) fn note(&self, message: impl std::fmt::Display) {
+        self.bar.suspend(|| note(message));
+    }
+
+    pub(super) fn advance(&mut self, step: &Step) {
+        self.tokens += step.tokens;
+        let own_steps = step.number - self.earlier_steps;
         let seconds = self.started.elapsed().as_secs_f64();
         let steps_left = self.total_steps - step.number;
-        let left =
-            Duration::try_from_secs_f64(seconds / step.number as f64 * steps_left as f64).unwrap_or(Duration::MAX);
+        let left = Duration::try_from_secs_f64(seconds / own_steps as f64 * steps_left as f64).unwrap_or(Duration::MAX);
         let line = format!(
             "step {}/{}  loss {:.4}  {:.0} tokens/s  {} left",
             step.number,
@@ -42,15 +50,13 @@ impl Progress {
             FormattedDuration(left)
         );
         if let Some(scale) = step.loss_scale.filter(|_| step.skipped) {
-            self.bar.suspend(|| {
-                note(format_args!("Step {} overflowed at a loss scale of {scale}, and was skipped", step.number));
-            });
+            self.note(format_args!("Step {} overflowed at a loss scale of {scale}, and was skipped", step.number));
         }
         if !self.bar.is_hidden() {
             self.bar.set_position(step.number as u64);
             self.bar.set_message(line);
         } else if self.total_steps <= SHORT_RUN
-            || step.number == 1
+            || own_steps == 1
             || steps_left == 0
             || self.last_line.elapsed() >= LINE_INTERVAL
         {

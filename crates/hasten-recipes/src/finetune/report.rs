@@ -18,10 +18,13 @@ pub struct Report {
     pub(super) simulated: bool,
     pub(super) precision: String,
     pub(super) steps: usize,
+    pub(super) processes: usize,
     #[serde(flatten)]
     pub(super) trained: Option<Trained>,
     #[serde(skip)]
     pub(super) as_json: bool,
+    #[serde(skip)]
+    pub(super) is_main: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -31,6 +34,15 @@ pub(super) struct Trained {
     pub(super) loss: f64,
     pub(super) skipped_steps: usize,
     pub(super) seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) resumed_from: Option<usize>,
+}
+
+impl Report {
+    /// Whether this process is rank 0, which alone should print it.
+    pub fn is_main(&self) -> bool {
+        self.is_main
+    }
 }
 
 impl fmt::Display for Report {
@@ -41,7 +53,7 @@ impl fmt::Display for Report {
         let Counts { records, tokens, trained_tokens, .. } = self.counts;
         let steps = self.steps;
         match &self.trained {
-            Some(Trained { output, loss, skipped_steps, seconds }) => {
+            Some(Trained { output, loss, skipped_steps, seconds, .. }) => {
                 let skipped = if *skipped_steps > 0 { format!(" ({skipped_steps} skipped)") } else { String::new() };
                 write!(
                     formatter,

@@ -1,10 +1,15 @@
 //! From options to what the library takes, with the defaults that depend on the model or the data.
 
+use std::path::Path;
+
 use hasten::internal::Install;
-use hasten::torch::note;
-use hasten::{Accelerator, AdamW, Decay, DeviceHandle, Optimizer, Precision, Result, Schedule, Sgd, refuse};
+use hasten::{
+    Accelerator, AdamW, Decay, DeviceHandle, Offload, Optimizer, Precision, Result, Schedule, Settings, Sgd, Sharding,
+    refuse,
+};
 use hasten_models::{LoadOptions, Lora, Pretrained};
 
+use super::announce::say;
 use super::flags::{Flags, Rule, Shape, Task};
 use crate::data::Reading;
 
@@ -18,12 +23,21 @@ impl Flags {
                 self.per_device_train_batch_size.unwrap_or(self.batch_size),
                 self.gradient_accumulation_steps.unwrap_or(1),
             );
+            let replicas = (self.processes()? / self.tensor_parallel).max(1);
             refuse!(
                 "hasten has no --per-device-train-batch-size or --gradient-accumulation-steps: it takes the examples per \
-                 update and splits them itself. For {each} per device times {passes} steps on one device, pass \
-                 --batch-size {}.",
-                each.saturating_mul(passes)
+                 update and splits them itself. For {each} per device times {passes} steps on {}, pass --batch-size {}.",
+                if replicas == 1 { "one device".to_owned() } else { format!("{replicas} devices") },
+                each.saturating_mul(passes).saturating_mul(replicas)
             );
+        }
+        let has_adams = self.adam_beta1.or(self.adam_beta2).or(self.adam_epsilon).is_some();
+        match self.optimizer {
+            Rule::Adamw if self.momentum.is_some() => {
+                refuse!("--momentum is SGD's. Pass --optimizer sgd, or use --adam-beta1.")
+            }
+            Rule::Sgd if has_adams => refuse!("the --adam options do nothing to SGD. Leave them out."),
+            _ => {}
         }
         if self.source.len() > 1 {
             refuse!("--source was given {} times, but these tasks take one source column", self.source.len());
@@ -48,14 +62,48 @@ impl Flags {
         Ok(())
     }
 
-    pub(super) fn accelerator(&self) -> Result<Accelerator> {
+    /// The model's name and the data's path.
+    pub(super) fn required(&self) -> Result<(&str, &Path)> {
+        let needs = [
+            ("--model", self.model.is_none()),
+            ("--data", self.data.is_none()),
+            ("--output", self.output.is_none() && !self.dry_run),
+        ];
+        let missing: Vec<_> = needs.into_iter().filter_map(|(flag, is_missing)| is_missing.then_some(flag)).collect();
+        match self.model.as_deref().zip(self.data.as_deref()) {
+            Some(both) if missing.is_empty() => Ok(both),
+            _ => refuse!("finetune needs {}, as a flag or in the config", missing.join(" and ")),
+        }
+    }
+
+    pub(super) fn settings(&self) -> Result<Settings> {
         let mut settings = self.device.settings()?;
         settings.precision = self.precision.map_or(settings.precision, |asked| asked.0);
         settings.seed = self.seed;
         settings.activation_checkpointing = self.activation_checkpointing;
         settings.optimizer_in_backward = self.optimizer_in_backward;
-        let install = if self.dry_run { Install::Never } else { Install::IfThereIsNone };
-        Accelerator::on(DeviceHandle::open(&settings, install)?, settings)
+        settings.sharding =
+            self.shard.unwrap_or(if self.offload == Offload::All { Sharding::Full } else { Sharding::None });
+        (settings.offload, settings.tensor_parallel) = (self.offload, self.tensor_parallel);
+        (settings.compression, settings.local_sgd) = (self.gradient_compression, self.local_sgd);
+        settings.timeout = self.timeout.unwrap_or(settings.timeout);
+        settings.debug |= self.debug;
+        Ok(settings)
+    }
+
+    /// One that has not met the other processes. In a dry run they need not exist.
+    pub(super) fn accelerator(&self) -> Result<Accelerator> {
+        let (mut settings, processes) = (self.settings()?, self.processes()?);
+        if processes != settings.ranks.size && !self.dry_run {
+            refuse!(
+                "num_processes is {processes}, but only the `hasten` command starts processes. Start this program with `hasten launch`."
+            );
+        }
+        let device = DeviceHandle::open(&settings, if self.dry_run { Install::Never } else { Install::IfThereIsNone })?;
+        if processes != settings.ranks.size {
+            (settings.ranks.size, settings.ranks.local_size) = (processes, processes);
+        }
+        Accelerator::plan(device, settings)
     }
 
     pub(super) fn task(&self, model: &Pretrained) -> Result<Task> {
@@ -74,7 +122,7 @@ impl Flags {
             );
         }
         if let Some((asked, own)) = self.max_length.zip(model.max_length()).filter(|(asked, own)| asked > own) {
-            note(format_args!(
+            say(format_args!(
                 "Warning: --max-length is {asked}, and the model was made for texts of up to {own} tokens"
             ));
         }
@@ -120,8 +168,11 @@ impl Flags {
 
     pub(super) fn optimizer(&self, lr: f64) -> Optimizer {
         match self.optimizer {
-            Rule::Adamw => AdamW::new(lr).weight_decay(self.weight_decay).into(),
-            Rule::Sgd => Sgd::new(lr).weight_decay(self.weight_decay).into(),
+            Rule::Adamw => (AdamW::new(lr).weight_decay(self.weight_decay))
+                .betas(self.adam_beta1.unwrap_or(0.9), self.adam_beta2.unwrap_or(0.999))
+                .epsilon(self.adam_epsilon.unwrap_or(1e-8))
+                .into(),
+            Rule::Sgd => Sgd::new(lr).momentum(self.momentum.unwrap_or(0.0)).weight_decay(self.weight_decay).into(),
         }
     }
 
@@ -134,16 +185,16 @@ impl Flags {
         self.warmup_steps.unwrap_or(steps.saturating_mul(3) / 100)
     }
 
-    pub(super) fn schedule(&self, steps: usize) -> Schedule {
+    pub(super) fn schedule(&self, steps: usize, peak_lr: f64) -> Schedule {
         let warmup_steps = self.warmup_steps(steps);
         if warmup_steps >= steps {
-            note(format_args!("Warning: the run ends after {steps} steps, within its warm-up of {warmup_steps}"));
+            say(format_args!("Warning: the run ends after {steps} steps, within its warm-up of {warmup_steps}"));
         }
         let decay = match self.lr_schedule {
             Shape::Linear => Decay::Linear,
             Shape::Cosine => Decay::Cosine,
             Shape::Constant => Decay::Constant,
         };
-        Schedule::new(decay, warmup_steps)
+        Schedule::new(decay, warmup_steps).with_curve(self.scheduler.map(|scheduler| scheduler.curve(peak_lr)))
     }
 }

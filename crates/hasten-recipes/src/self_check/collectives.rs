@@ -1,26 +1,20 @@
 //! Each collective, against values that every process can work out by itself.
 
-use std::time::Duration;
+use hasten::{Accelerator, DeviceHandle, Precision, Reduction, Result, Settings, Tensor, refuse};
 
-use hasten::internal::{Group, Host};
-use hasten::{DeviceHandle, Ranks, Result, Tensor, refuse};
-
-const TIMEOUT: Duration = Duration::from_mins(10);
-
-pub(super) fn check(device: &DeviceHandle, ranks: &Ranks) -> Result<String> {
-    let seconds = Host::current().variable("HASTEN_TIMEOUT").and_then(|seconds| seconds.parse().ok());
-    let group = Group::join(
-        device,
-        ranks,
-        seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(TIMEOUT),
-    )?;
+pub(super) fn check(device: &DeviceHandle, asked: &Settings) -> Result<String> {
+    let mut settings = Settings::default();
+    (settings.ranks, settings.timeout, settings.precision) =
+        (asked.ranks.clone(), asked.timeout, Some(Precision::Fp32));
+    let accelerator = Accelerator::on(device.clone(), settings)?;
+    let (group, ranks) = (accelerator.group(), &asked.ranks);
     let size = ranks.size;
     let of_rank = |rank: usize| (0..size).map(|at| (rank * size + at) as f32).collect::<Vec<_>>();
     let sums: Vec<f32> = (0..size).map(|at| (0..size).map(|rank| of_rank(rank)[at]).sum()).collect();
     let own = Tensor::from_slice(&of_rank(ranks.rank), &[size], device.device())?;
     let cases = [
-        ("sum", group.sum(&own)?, sums.clone()),
-        ("mean", group.mean(&own)?, sums.iter().map(|sum| sum / size as f32).collect()),
+        ("sum", group.reduce(&own, Reduction::Sum)?, sums.clone()),
+        ("mean", group.reduce(&own, Reduction::Mean)?, sums.iter().map(|sum| sum / size as f32).collect()),
         ("broadcast", group.broadcast(&own, size - 1)?, of_rank(size - 1)),
         ("reduce-scatter", group.sum_and_scatter(&own)?, vec![sums[ranks.rank]]),
         ("gather", group.gather(&own)?, (0..size).flat_map(of_rank).collect()),
@@ -31,5 +25,9 @@ pub(super) fn check(device: &DeviceHandle, ranks: &Ranks) -> Result<String> {
             refuse!("{name} gave {:?} on {:?}, and not {expected:?}", found.to_vec::<f32>()?, found.device());
         }
     }
-    Ok(format!("{} over {} among {size} processes", cases.map(|(name, ..)| name).join(", "), group.backend()))
+    Ok(format!(
+        "{} over {} among {size} processes",
+        cases.map(|(name, ..)| name).join(", "),
+        group.backend().unwrap_or_default()
+    ))
 }

@@ -61,7 +61,7 @@ pub fn self_check(settings: &Settings) -> Result<SelfCheck> {
 
     // First, while the processes are still in step.
     if settings.ranks.size > 1 {
-        run("collectives", collectives::check(&device, &settings.ranks));
+        run("collectives", collectives::check(&device, settings));
     }
     run("operators", operators::check(device.device()));
     run("random state", training::check_random_state(&device));

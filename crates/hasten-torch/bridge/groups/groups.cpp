@@ -1,4 +1,4 @@
-// Gloo process groups. Collectives themselves are operators, which find a group by its name.
+// The store where a job's processes meet, and Gloo process groups. Collectives themselves are operators, which find a group by its name.
 #define USE_C10D_GLOO
 #define USE_DISTRIBUTED
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -6,28 +6,26 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <algorithm>
 #include <iostream>
 
 #include "../common.h"
 
 namespace hasten {
 
-struct Meeting {
+struct Membership {
   const char* name;
   // Keeps this group's keys apart from those of other groups and earlier attempts.
   const char* prefix;
-  const char* master;
   // The network interface for Gloo, or else its address. With neither, it resolves the host's name.
   const char* interface;
   const char* address;
   int32_t rank;
   int32_t size;
-  // A socket that listens on the port, if this process serves the store, or else -1.
-  int32_t listener;
-  uint16_t port;
   int64_t timeout_ms;
 };
 
+using Store = c10::intrusive_ptr<c10d::Store>;
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 // PyTorch 2.9's Gloo announces its peers on stdout, which belongs to the program's results.
@@ -36,22 +34,44 @@ struct StdoutToStderr {
   ~StdoutToStderr() { std::cout.rdbuf(original); }
 };
 
-HASTEN_API Status hasten_group_join(const Meeting* meeting, Group** out) {
+// `listener` is a socket that listens on the port, if this process serves the store, or else -1.
+HASTEN_API Status hasten_store_open(const char* master, uint16_t port, int32_t listener, int64_t timeout_ms, Store** out) {
+  return guarded([&] {
+    c10d::TCPStoreOptions options;
+    options.port = port;
+    options.isServer = listener >= 0;
+    options.waitWorkers = false;
+    options.timeout = std::chrono::milliseconds(timeout_ms);
+    // Before then, only the older server takes a socket that is already bound.
+    options.useLibUV = TORCH_AT_LEAST(2, 9);
+    if (options.isServer) options.masterListenFd = listener;
+    *out = new Store(c10::make_intrusive<c10d::TCPStore>(master, options));
+  });
+}
+
+HASTEN_API Status hasten_store_add(Store* store, const char* key, int64_t amount, int64_t* sum) {
+  return guarded([&] { *sum = (*store)->add(key, amount); });
+}
+
+HASTEN_API Status hasten_store_set(Store* store, const char* key, const uint8_t* value, size_t length) {
+  return guarded([&] { (*store)->set(key, std::vector<uint8_t>(value, value + length)); });
+}
+
+// It never waits: a key that is not set has a length of 0. A longer value is cut to the room.
+HASTEN_API Status hasten_store_get(Store* store, const char* key, uint8_t* value, size_t room, size_t* length) {
+  return guarded([&] {
+    const auto found = (*store)->check({key}) ? (*store)->get(key) : std::vector<uint8_t>();
+    *length = std::min(found.size(), room);
+    std::copy_n(found.begin(), *length, value);
+  });
+}
+
+HASTEN_API Status hasten_group_join(Store* shared, const Membership* meeting, Group** out) {
   return guarded([&] {
     using Gloo = c10d::ProcessGroupGloo;
     const StdoutToStderr redirection;
     const std::chrono::milliseconds timeout(meeting->timeout_ms);
-    c10d::TCPStoreOptions store_options;
-    store_options.port = meeting->port;
-    store_options.isServer = meeting->listener >= 0;
-    store_options.waitWorkers = false;
-    store_options.timeout = timeout;
-    // Before then, only the older server takes a socket that is already bound.
-    store_options.useLibUV = TORCH_AT_LEAST(2, 9);
-    if (store_options.isServer) store_options.masterListenFd = meeting->listener;
-    const auto store = c10::make_intrusive<c10d::PrefixStore>(
-        meeting->prefix, c10::make_intrusive<c10d::TCPStore>(meeting->master, store_options));
-
+    const auto store = c10::make_intrusive<c10d::PrefixStore>(meeting->prefix, *shared);
     auto options = Gloo::Options::create(timeout);
     options->devices.push_back(meeting->interface ? Gloo::createDeviceForInterface(meeting->interface)
                                : meeting->address ? Gloo::createDeviceForHostname(meeting->address)

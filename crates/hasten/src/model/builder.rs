@@ -8,8 +8,12 @@ use std::rc::Rc;
 use hasten_plan::{derive_seed, format_bytes};
 use hasten_torch::Generator;
 
+use super::parameter::Placement;
+use crate::parallel::layout::Layout;
+use crate::parallel::residence::hollow;
+use crate::parallel::split::Role;
 use crate::precision::Arithmetic;
-use crate::{DType, Device, Parameter, Parameters, Result, Tensor, Unit, refuse};
+use crate::{DType, Device, Offload, Parameter, Parameters, Result, Sharding, Split, Tensor, Unit, refuse};
 
 /// How a parameter starts when it is not loaded.
 #[derive(Clone, Copy, Debug)]
@@ -42,14 +46,16 @@ pub struct Builder {
     unit: Unit,
     source: Option<Rc<dyn WeightSource>>,
     trainable: bool,
+    split: Option<Split>,
     pub(crate) arithmetic: Arithmetic,
+    layout: Rc<Layout>,
     largest_allocation: Option<u64>,
     seed: u64,
 }
 
 impl Builder {
-    pub(crate) fn new(arithmetic: Arithmetic, largest_allocation: Option<u64>, seed: u64) -> Self {
-        let unit = Unit::new(String::new());
+    pub(crate) fn new(arithmetic: Arithmetic, layout: Layout, largest_allocation: Option<u64>, seed: u64) -> Self {
+        let unit = Unit::new(String::new(), None);
         let registry = Rc::new(RefCell::new(Registry { units: vec![unit.clone()], names: HashSet::new() }));
         Self {
             registry,
@@ -57,7 +63,9 @@ impl Builder {
             unit,
             source: None,
             trainable: true,
+            split: None,
             arithmetic,
+            layout: Rc::new(layout),
             largest_allocation,
             seed,
         }
@@ -77,7 +85,7 @@ impl Builder {
 
     /// This place, as the start of a new unit that holds every parameter made through the returned builder.
     pub fn start_unit(&self) -> (Unit, Self) {
-        let unit = Unit::new(self.path.clone());
+        let unit = Unit::new(self.path.clone(), self.registry.borrow().units.last());
         self.registry.borrow_mut().units.push(unit.clone());
         (unit.clone(), Self { unit, ..self.clone() })
     }
@@ -94,14 +102,44 @@ impl Builder {
         Self { trainable, ..self.clone() }
     }
 
-    /// Makes a parameter. Its random start depends on the seed and its full name alone.
+    /// This place, making layers that tensor parallelism splits in this way, or with `None` leaves whole.
+    ///
+    /// Every parameter that is used inside [`Pass::in_parallel`](crate::Pass::in_parallel) needs a split, and no other.
+    #[must_use]
+    pub fn split(&self, split: Option<Split>) -> Self {
+        Self { split: split.filter(|_| self.layout.mesh.tensor.size() > 1), ..self.clone() }
+    }
+
+    /// How many processes' terms make up the outputs of a layer here.
+    pub(crate) fn terms(&self) -> usize {
+        if self.split == Some(Split::Inputs) { self.layout.mesh.tensor.size() } else { 1 }
+    }
+
+    /// Makes a parameter of this whole shape. Its random start depends on the seed and its full name alone.
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Parameter> {
+        self.make(name, shape, init, None)
+    }
+
+    /// `read_as` is a type that it is always converted to before use, in which a sharded one is then gathered.
+    pub(crate) fn make(&self, name: &str, shape: &[usize], init: Init, read_as: Option<DType>) -> Result<Parameter> {
         let name = self.child(name).path;
         if !self.registry.borrow_mut().names.insert(name.clone()) {
             refuse!("two parameters are named {name}. Give each its own name, or clone one to share it.");
         }
+        let (role, peers) = (Role::of(self.split, shape.len()), &self.layout.mesh.tensor);
+        let mut own_shape = shape.to_vec();
+        if let Some(dimension) = role.dimension() {
+            if !shape[dimension].is_multiple_of(peers.size()) {
+                refuse!(
+                    "{name} has shape {shape:?}, and {} cannot be split among {} processes",
+                    shape[dimension],
+                    peers.size()
+                );
+            }
+            own_shape[dimension] /= peers.size();
+        }
         let dtype = self.arithmetic.stored_type(shape, self.trainable);
-        let bytes = shape
+        let bytes = own_shape
             .iter()
             .fold(if dtype == DType::F32 { 4 } else { 2 }, |bytes: u64, &size| bytes.saturating_mul(size as u64));
         if let Some(limit) = self.largest_allocation.filter(|limit| bytes > *limit) {
@@ -112,20 +150,38 @@ impl Builder {
                 format_bytes(limit)
             );
         }
-        let value = match &self.source {
+        let mut value = match &self.source {
             Some(source) => source.load(&name, shape)?.detach()?,
             None => self.initial_value(&name, shape, init)?,
         };
-        // It is converted where it is, because the device may lack its type. And the fused optimizers would update
-        // the wrong elements of a strided view.
-        let tensor = value.to_dtype(dtype)?.contiguous()?.to(self.arithmetic.device, dtype)?;
-        if tensor.shape() != shape {
-            refuse!("{name} was loaded with shape {:?}, but the model needs {shape:?}", tensor.shape());
+        if value.shape() != shape {
+            refuse!("{name} was loaded with shape {:?}, but the model needs {shape:?}", value.shape());
         }
+        if let Some(dimension) = role.dimension() {
+            value =
+                value.narrow(dimension as i64, peers.rank() * own_shape[dimension], own_shape[dimension])?.copy()?;
+        }
+        let (tensor, shard) = self.place(&value, dtype, read_as)?;
         tensor.set_requires_grad(self.trainable)?;
-        let parameter = Parameter::new(name, tensor);
+        let parameter = Parameter::new(name, tensor, Placement { mesh: self.layout.mesh.clone(), role, shard });
         self.unit.add(parameter.clone());
         Ok(parameter)
+    }
+
+    /// The parameter's tensor, and its shard if only that is kept. The root unit is in use throughout, so it stays whole.
+    fn place(&self, value: &Tensor, dtype: DType, read_as: Option<DType>) -> Result<(Tensor, Option<Tensor>)> {
+        let device = self.arithmetic.device;
+        if self.layout.sharding != Sharding::Full || self.unit.is_root() {
+            // It is converted where it is, because the device may lack its type. And the fused optimizers would
+            // update the wrong elements of a strided view.
+            return Ok((value.to_dtype(dtype)?.contiguous()?.to(device, dtype)?, None));
+        }
+        let range = self.layout.own_range(value.numel());
+        let shard = value.flatten(0, -1)?.narrow(0, range.start, range.len())?.to_dtype(dtype)?.copy()?;
+        let shard = shard.to(if self.layout.offload == Offload::All { Device::CPU } else { device }, dtype)?;
+        let tensor = Tensor::empty(&value.shape(), read_as.unwrap_or(dtype), device)?;
+        hollow(&tensor)?;
+        Ok((tensor, Some(shard)))
     }
 
     /// Drawn on the host, so that every device starts from the same weights.

@@ -2,15 +2,27 @@
 
 use std::cell::RefCell;
 use std::path::Path;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
-use crate::{Result, Tensor, save_tensors};
+use super::weight_files::{Entry, write_tensors};
+use crate::distributed::mesh::Mesh;
+use crate::parallel::messages::{Assembly, Gathering, MESSAGES_IN_FLIGHT};
+use crate::parallel::split::Role;
+use crate::{DType, Result, Tensor};
 
 type Listener = RefCell<Option<Rc<dyn Fn(&Tensor) -> Result<()>>>>;
 
 /// A named weight. A clone is the same weight, which is how weights are tied.
 #[derive(Clone)]
-pub struct Parameter(Rc<(String, Tensor, Rc<Listener>)>);
+pub struct Parameter(Rc<(String, Tensor, Rc<Listener>, Placement)>);
+
+/// How a parameter lies over the processes.
+pub(crate) struct Placement {
+    pub(crate) mesh: Mesh,
+    pub(crate) role: Role,
+    /// With full sharding, this process's part of the flat tensor, which itself has memory only while its unit runs.
+    pub(crate) shard: Option<Tensor>,
+}
 
 impl std::fmt::Debug for Parameter {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -19,8 +31,8 @@ impl std::fmt::Debug for Parameter {
 }
 
 impl Parameter {
-    pub(crate) fn new(name: String, tensor: Tensor) -> Self {
-        Self(Rc::new((name, tensor, Rc::default())))
+    pub(crate) fn new(name: String, tensor: Tensor, placement: Placement) -> Self {
+        Self(Rc::new((name, tensor, Rc::default(), placement)))
     }
 
     /// Calls `listener`, in place of any earlier one, each time that a backward pass has added to the gradient.
@@ -50,29 +62,94 @@ impl Parameter {
     pub fn is_trainable(&self) -> bool {
         self.0.1.requires_grad()
     }
+
+    /// Its whole shape. With tensor parallelism, [`Self::tensor`] may be a part of that.
+    pub fn shape(&self) -> Vec<usize> {
+        let mut shape = self.0.1.shape();
+        self.role().dimension().into_iter().for_each(|dimension| shape[dimension] *= self.0.3.mesh.tensor.size());
+        shape
+    }
+
+    /// Its whole value, however it is sharded or split. Every process must ask for it.
+    pub fn gather(&self) -> Result<Tensor> {
+        let Placement { mesh, role, shard } = &self.0.3;
+        let part = match shard {
+            Some(own) => {
+                let whole = Tensor::empty(&self.0.1.shape(), own.dtype(), self.0.1.device())?;
+                let assembly = Assembly { parameter: self.clone(), own: own.clone(), whole };
+                Gathering::start(&mesh.data, vec![assembly], MESSAGES_IN_FLIGHT)?.finish()?.remove(0).whole
+            }
+            None => self.0.1.detach()?,
+        };
+        let Some(dimension) = role.dimension() else { return Ok(part) };
+        let parts = mesh.tensor.start_gather(&part, self.name())?.wait()?;
+        Tensor::cat(&parts.split(&vec![part.shape()[0]; mesh.tensor.size()], 0)?, dimension as i64)
+    }
+
+    /// The type that it is kept in. A sharded one may be made whole in a narrower one.
+    pub(crate) fn dtype(&self) -> DType {
+        self.shard().unwrap_or(&self.0.1).dtype()
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        self.0.3.role
+    }
+
+    pub(crate) fn shard(&self) -> Option<&Tensor> {
+        self.0.3.shard.as_ref()
+    }
 }
 
 /// Parameters that are used together, usually one block's. See [`Pass::around`](crate::Pass::around).
 #[derive(Clone, Debug)]
-pub struct Unit(Rc<(String, RefCell<Vec<Parameter>>)>);
+pub struct Unit(Rc<UnitParts>);
+
+#[derive(Debug)]
+struct UnitParts {
+    name: String,
+    is_root: bool,
+    parameters: RefCell<Vec<Parameter>>,
+    next: RefCell<Weak<Self>>,
+}
 
 impl Unit {
-    pub(crate) fn new(name: String) -> Self {
-        Self(Rc::new((name, RefCell::default())))
+    /// A unit that was started after `previous`, or without one the root.
+    pub(crate) fn new(name: String, previous: Option<&Self>) -> Self {
+        let is_root = previous.is_none();
+        let parts = Rc::new(UnitParts { name, is_root, parameters: RefCell::default(), next: RefCell::default() });
+        previous.map(|previous| previous.0.next.replace(Rc::downgrade(&parts)));
+        Self(parts)
     }
 
     pub(crate) fn add(&self, parameter: Parameter) {
-        self.0.1.borrow_mut().push(parameter);
+        self.0.parameters.borrow_mut().push(parameter);
+    }
+
+    pub(crate) fn id(&self) -> usize {
+        Rc::as_ptr(&self.0).addr()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+
+    pub(crate) fn is_root(&self) -> bool {
+        self.0.is_root
+    }
+
+    /// The unit that was started after it, and so probably runs after it.
+    pub(crate) fn next(&self) -> Option<Self> {
+        self.0.next.borrow().upgrade().map(Self)
     }
 
     /// The path of the builder that started it, which is empty for the root unit.
     pub fn name(&self) -> &str {
-        &self.0.0
+        &self.0.name
     }
 
     /// Its parameters, in the order that they were made.
     pub fn parameters(&self) -> Vec<Parameter> {
-        self.0.1.borrow().clone()
+        self.0.parameters.borrow().clone()
     }
 }
 
@@ -98,8 +175,28 @@ impl Parameters {
         self.all().filter(Parameter::is_trainable)
     }
 
-    /// Writes them all to a safetensors file.
+    /// Writes them all to a safetensors file. See [`save_parameters`].
     pub fn save(&self, file: impl AsRef<Path>) -> Result<()> {
-        save_tensors(file, self.all().map(|parameter| (parameter.name().to_owned(), parameter.tensor())))
+        save_parameters(file, self.all().map(|parameter| (parameter.name().to_owned(), parameter)))
     }
+}
+
+/// Writes whole parameters to a safetensors file, under the names given.
+///
+/// Rank 0 writes. Every process must call it if they are sharded or split, and none holds more than one at a time.
+pub fn save_parameters(
+    file: impl AsRef<Path>,
+    parameters: impl IntoIterator<Item = (String, Parameter)>,
+) -> Result<()> {
+    let mut named: Vec<_> = parameters.into_iter().collect();
+    named.sort_by(|first, second| first.0.cmp(&second.0));
+    let entries: Vec<_> = named
+        .iter()
+        .map(|(name, each)| Entry { name: name.clone(), dtype: each.dtype(), shape: each.shape() })
+        .collect();
+    let mut wholes = named.iter().map(|(_, parameter)| parameter.gather());
+    let is_main = named.first().is_none_or(|(_, parameter)| parameter.0.3.mesh.world.is_main());
+    let outcome = if is_main { write_tensors(file.as_ref(), &entries, &mut wholes) } else { Ok(()) };
+    // The others go on gathering after a write has failed.
+    wholes.try_for_each(|whole| whole.map(drop)).and(outcome)
 }

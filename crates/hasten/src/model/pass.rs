@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use hasten_torch::{Generator, autocast_dtype, without_autocast};
 
-use crate::{DType, Device, Result, Tensor, Unit, refuse};
+use crate::{DType, Device, Group, Result, Tensor, Unit, refuse};
 
 /// A unit's run, from its inputs to its outputs.
 pub(crate) type Body = Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>;
@@ -22,11 +22,19 @@ pub struct Pass {
     generator: Rc<Generator>,
     /// Innermost first.
     wrappers: Rc<[Rc<dyn Wrapper>]>,
+    /// The processes that hold the other parts of split layers.
+    pub(crate) peers: Group,
 }
 
 impl Pass {
-    pub(crate) fn new(device: Device, training: bool, generator: Generator, wrappers: Vec<Rc<dyn Wrapper>>) -> Self {
-        Self { device, training, generator: Rc::new(generator), wrappers: wrappers.into() }
+    pub(crate) fn new(
+        device: Device,
+        training: bool,
+        generator: Generator,
+        wrappers: Vec<Rc<dyn Wrapper>>,
+        peers: Group,
+    ) -> Self {
+        Self { device, training, generator: Rc::new(generator), wrappers: wrappers.into(), peers }
     }
 
     /// Where the model's tensors are.
@@ -47,7 +55,8 @@ impl Pass {
     /// Runs a unit, and lets the engine act around it. With activation checkpointing, `body` runs again in backward.
     ///
     /// So `body` must give the same result each time, and every tensor that it uses which needs a gradient must
-    /// be a parameter or come through `inputs`.
+    /// be a parameter or come through `inputs`. With full sharding, the unit's parameters exist only inside `body`,
+    /// and every process must run the same units in the same order.
     pub fn around(
         &self,
         unit: &Unit,

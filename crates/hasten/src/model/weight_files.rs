@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 
@@ -22,6 +22,7 @@ const DTYPES: [(Dtype, DType); 8] = [
     (Dtype::BOOL, DType::BOOL),
 ];
 const HEADER_LENGTH_BYTES: usize = size_of::<u64>();
+const ELEMENTS_PER_WRITE: usize = 4 << 20;
 
 struct File {
     path: PathBuf,
@@ -73,7 +74,17 @@ impl WeightFiles {
     /// Whether both tensors exist and are the same to the bit.
     pub fn are_equal(&self, first: &str, second: &str) -> bool {
         let stored = |name| self.find(name).ok().map(|(_, info, bytes)| (info.dtype, &info.shape, bytes));
-        stored(first).is_some_and(|first| Some(first) == stored(second))
+        let are_equal = stored(first).is_some_and(|bytes| first == second || Some(bytes) == stored(second));
+        [first, second].into_iter().for_each(|name| self.release(name));
+        are_equal
+    }
+
+    /// The CRC-32 of a tensor's bytes, which tells one model from another.
+    #[doc(hidden)]
+    pub fn checksum(&self, name: &str) -> Result<u32> {
+        let checksum = crc32fast::hash(self.find(name)?.2);
+        self.release(name);
+        Ok(checksum)
     }
 
     /// A tensor as it is stored, on the host.
@@ -82,7 +93,20 @@ impl WeightFiles {
         let Some((_, dtype)) = DTYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
             refuse!("{name} in {} is stored as {}, which hasten cannot read", path.display(), info.dtype);
         };
-        Tensor::from_bytes(bytes, &info.shape, *dtype, Device::CPU)
+        let tensor = Tensor::from_bytes(bytes, &info.shape, *dtype, Device::CPU);
+        self.release(name);
+        tensor
+    }
+
+    /// Pages that were read would stay in this process's memory, until it held the whole file.
+    #[expect(unsafe_code, reason = "dropping mapped pages is a system call with no safe form")]
+    fn release(&self, name: &str) {
+        let Some((index, info)) = self.tensors.get(name) else { return };
+        let (file, (start, end)) = (&self.files[*index], info.data_offsets);
+        // SAFETY: the mapping is of a file and is never written, so a page that is dropped reads the same again.
+        let _ = unsafe {
+            file.bytes.unchecked_advise_range(UncheckedAdvice::DontNeed, file.data_start + start, end - start)
+        };
     }
 
     fn find(&self, name: &str) -> Result<(&Path, &TensorInfo, &[u8])> {
@@ -125,8 +149,26 @@ fn map(path: &Path) -> Result<Mmap> {
 
 /// Writes a safetensors file, one tensor at a time. It appears whole or not at all.
 pub fn save_tensors(file: impl AsRef<Path>, tensors: impl IntoIterator<Item = (String, Tensor)>) -> Result<()> {
-    let file = file.as_ref();
-    write_file(file, &tensors.into_iter().collect()).map_err(|error| match error {
+    let tensors: BTreeMap<String, Tensor> = tensors.into_iter().collect();
+    let entry =
+        |(name, tensor): (&String, &Tensor)| Entry { name: name.clone(), dtype: tensor.dtype(), shape: tensor.shape() };
+    write_tensors(file.as_ref(), &tensors.iter().map(entry).collect::<Vec<_>>(), &mut tensors.values().cloned().map(Ok))
+}
+
+/// What a file's header says of a tensor.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// Its name.
+    pub name: String,
+    /// Its type.
+    pub dtype: DType,
+    /// Its shape.
+    pub shape: Vec<usize>,
+}
+
+/// As [`save_tensors`], for tensors that are made one at a time, in the order of their entries.
+pub fn write_tensors(file: &Path, entries: &[Entry], tensors: &mut dyn Iterator<Item = Result<Tensor>>) -> Result<()> {
+    write_file(file, entries, tensors).map_err(|error| match error {
         Error::Io(error) => {
             std::io::Error::new(error.kind(), format!("cannot write {}: {error}", file.display())).into()
         }
@@ -134,31 +176,34 @@ pub fn save_tensors(file: impl AsRef<Path>, tensors: impl IntoIterator<Item = (S
     })
 }
 
-fn write_file(file: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
-    let header = header(tensors)?;
+fn write_file(file: &Path, entries: &[Entry], tensors: &mut dyn Iterator<Item = Result<Tensor>>) -> Result<()> {
+    let header = header(entries)?;
     let usual_permissions = std::fs::Permissions::from_mode(0o666);
     let folder = file.parent().unwrap_or(Path::new("."));
     let partial = tempfile::Builder::new().permissions(usual_permissions).tempfile_in(folder)?;
     let mut writer = BufWriter::new(partial.as_file());
     writer.write_all(&(header.len() as u64).to_le_bytes())?;
     writer.write_all(&header)?;
-    for tensor in tensors.values() {
-        writer.write_all(&tensor.to_bytes()?)?;
+    for tensor in tensors {
+        let flat = tensor?.detach()?.flatten(0, -1)?;
+        for start in (0..flat.numel()).step_by(ELEMENTS_PER_WRITE) {
+            writer.write_all(&flat.narrow(0, start, ELEMENTS_PER_WRITE.min(flat.numel() - start))?.to_bytes()?)?;
+        }
     }
     writer.into_inner().map_err(std::io::IntoInnerError::into_error)?.sync_all()?;
     partial.persist(file).map_err(|failure| failure.error)?;
     Ok(())
 }
 
-fn header(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
+fn header(tensors: &[Entry]) -> Result<Vec<u8>> {
     let mut entries = Vec::new();
     let mut start = 0;
-    for (name, tensor) in tensors {
-        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, dtype)| *dtype == tensor.dtype()) else {
-            refuse!("cannot save {name}, whose type is {:?}", tensor.dtype());
+    for Entry { name, dtype, shape } in tensors {
+        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, known)| known == dtype) else {
+            refuse!("cannot save {name}, whose type is {dtype:?}");
         };
-        let end = start + tensor.numel() * dtype.bitsize() / 8;
-        entries.push((name.clone(), TensorInfo { dtype, shape: tensor.shape(), data_offsets: (start, end) }));
+        let end = start + shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        entries.push((name.clone(), TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, end) }));
         start = end;
     }
     // transformers checks this mark.

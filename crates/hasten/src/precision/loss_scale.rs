@@ -27,7 +27,7 @@ pub(crate) fn with_current<T>(scale: Option<LossScale>, forward: impl FnOnce() -
 }
 
 /// A factor on the loss that halves on each overflow, and doubles after a long run without one.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Deserialize, serde::Serialize)]
 pub(crate) struct LossScale {
     pub(crate) factor: f64,
     pub(crate) skips_in_a_row: usize,

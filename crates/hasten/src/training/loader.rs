@@ -3,9 +3,10 @@
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use hasten_plan::{BatchPlan, split_by_budget};
+use hasten_plan::{BatchPlan, deal, split_by_budget};
+use serde::{Deserialize, Serialize};
 
-use crate::{Result, refuse};
+use crate::{Group, Result, refuse};
 
 /// Examples that can be fetched in any order.
 pub trait Dataset {
@@ -34,18 +35,33 @@ impl<T: Clone> Dataset for Vec<T> {
 /// A dataset, and how a run goes through it. By default: one shuffled epoch, and each batch in one piece.
 pub struct Loader<D: Dataset> {
     pub(crate) dataset: D,
-    batch_size: usize,
-    shuffle: bool,
+    pub(crate) batch_size: usize,
+    pub(crate) shuffle: bool,
     epochs: usize,
     max_steps: Option<usize>,
-    budget: usize,
-    size_of: fn(&D::Example) -> usize,
+    pub(crate) budget: Budget,
+    tokens: Option<fn(&D::Example) -> usize>,
+}
+
+/// The most that a micro-batch may hold.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(crate) enum Budget {
+    Examples(usize),
+    Tokens(usize),
 }
 
 impl<D: Dataset> Loader<D> {
-    /// `batch_size` is the number of examples in each update. An epoch's last batch may be short.
+    /// `batch_size` is the number of examples in each update, over all the processes. An epoch's last batch may be short.
     pub fn new(dataset: D, batch_size: usize) -> Self {
-        Self { dataset, batch_size, shuffle: true, epochs: 1, max_steps: None, budget: usize::MAX, size_of: |_| 1 }
+        Self {
+            dataset,
+            batch_size,
+            shuffle: true,
+            epochs: 1,
+            max_steps: None,
+            budget: Budget::Examples(usize::MAX),
+            tokens: None,
+        }
     }
 
     /// Whether each epoch has its own random order.
@@ -69,38 +85,62 @@ impl<D: Dataset> Loader<D> {
     /// Cuts each batch into parts of at most this many examples. It changes memory and speed, not the update.
     #[must_use]
     pub fn micro_batch_size(self, examples: usize) -> Self {
-        self.token_budget(examples, |_| 1)
+        Self { budget: Budget::Examples(examples), ..self }
     }
 
     /// Cuts each batch into parts of at most `budget` tokens. A longer example is a part by itself.
     #[must_use]
     pub fn token_budget(self, budget: usize, tokens: fn(&D::Example) -> usize) -> Self {
-        Self { budget, size_of: tokens, ..self }
+        Self { budget: Budget::Tokens(budget), ..self.balance(tokens) }
+    }
+
+    /// Deals each batch so that the processes get equal numbers of tokens, and not of examples. A token budget does too.
+    #[must_use]
+    pub fn balance(self, tokens: fn(&D::Example) -> usize) -> Self {
+        Self { tokens: Some(tokens), ..self }
     }
 
     /// The plan, and the steps of the whole run.
     pub(crate) fn plan(&self, seed: u64) -> Result<(BatchPlan, usize)> {
         let positive = |value, what| NonZeroUsize::new(value).map_or_else(|| refuse!("{what} must be at least 1"), Ok);
-        positive(self.budget, "the size of a micro-batch")?;
+        let (Budget::Examples(budget) | Budget::Tokens(budget)) = self.budget;
+        positive(budget, "the size of a micro-batch")?;
         let examples = positive(self.dataset.count(), "the number of examples")?;
         let plan = BatchPlan::new(examples, positive(self.batch_size, "the batch size")?, self.shuffle.then_some(seed));
         let steps = self.max_steps.unwrap_or(self.epochs.saturating_mul(plan.steps_per_epoch()));
         Ok((plan, positive(steps, "the number of steps")?.get()))
     }
 
+    /// Of the examples at `indices`, those that this replica trains on.
+    pub(crate) fn share(&self, indices: &[usize], replicas: &Group) -> Result<Vec<D::Example>> {
+        let hands = NonZeroUsize::new(replicas.size()).unwrap_or(NonZeroUsize::MIN);
+        let size = |index: &usize| match self.tokens.filter(|_| replicas.size() > 1) {
+            Some(tokens) => self.dataset.example(*index).map(|example| tokens(&example)),
+            None => Ok(1),
+        };
+        let sizes = indices.iter().map(size).collect::<Result<Vec<_>>>()?;
+        deal(&sizes, hands)[replicas.rank()].iter().map(|position| self.dataset.example(indices[*position])).collect()
+    }
+
+    pub(crate) fn tokens(&self, examples: &[D::Example]) -> usize {
+        self.tokens.map_or(0, |tokens| examples.iter().map(tokens).fold(0, usize::saturating_add))
+    }
+
     /// From now on a micro-batch is at most half the size of this one, which was too large.
     pub(crate) fn halve(&mut self, too_large: &[D::Example]) {
-        let size = too_large.iter().map(self.size_of).fold(0, usize::saturating_add);
-        if size < 2 {
-            // Their sizes say nothing about their cost.
-            self.size_of = |_| 1;
-            self.budget = too_large.len().div_ceil(2);
-        } else {
-            self.budget = size.div_ceil(2);
-        }
+        self.budget = match (self.budget, self.tokens(too_large)) {
+            (Budget::Tokens(_), tokens @ 2..) => Budget::Tokens(tokens.div_ceil(2)),
+            // With fewer tokens, their sizes say nothing about their cost.
+            _ => Budget::Examples(too_large.len().div_ceil(2)),
+        };
     }
 
     pub(crate) fn micro_batches(&self, batch: &[D::Example]) -> Vec<Range<usize>> {
-        split_by_budget(&batch.iter().map(self.size_of).collect::<Vec<_>>(), self.budget)
+        match self.budget {
+            Budget::Examples(budget) => split_by_budget(&vec![1; batch.len()], budget),
+            Budget::Tokens(budget) => {
+                split_by_budget(&batch.chunks(1).map(|one| self.tokens(one)).collect::<Vec<_>>(), budget)
+            }
+        }
     }
 }

@@ -94,6 +94,29 @@ impl Optimizer {
         }
     }
 
+    /// The rule's name, and those of its [copies](Self::state_copies), as checkpoints have them.
+    pub(crate) fn names(&self) -> (&'static str, &'static [&'static str]) {
+        match self {
+            Self::AdamW(_) => ("adamw", &["mean", "square"]),
+            Self::Sgd(_) if self.state_copies() > 0 => ("sgd with momentum", &["velocity"]),
+            Self::Sgd(_) => ("sgd", &[]),
+        }
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        match self {
+            Self::AdamW(AdamW { lr, betas, epsilon, weight_decay }) => {
+                format!(
+                    "lr {lr:e}, betas {} and {}, epsilon {epsilon:e}, weight decay {weight_decay}",
+                    betas.0, betas.1
+                )
+            }
+            Self::Sgd(Sgd { lr, momentum, weight_decay }) => {
+                format!("lr {lr:e}, momentum {momentum}, weight decay {weight_decay}")
+            }
+        }
+    }
+
     pub(crate) fn peak_lr(&self) -> f64 {
         match self {
             Self::AdamW(AdamW { lr, .. }) | Self::Sgd(Sgd { lr, .. }) => *lr,

@@ -42,8 +42,12 @@ pub struct Step {
     pub skipped: bool,
     /// In fp16, the factor on the loss's sum.
     pub loss_scale: Option<f64>,
-    /// The backward passes that it added up.
+    /// The backward passes that it added up, in the process that had the most.
     pub micro_batches: usize,
     /// How often it ran out of memory, and began again with smaller micro-batches.
     pub retries: usize,
+    /// The examples that [`Run::step`](crate::Run::step) was given, in all the replicas together.
+    pub examples: usize,
+    /// Their tokens, if the [`Loader`](crate::Loader) was told how to count them.
+    pub tokens: usize,
 }

@@ -1,23 +1,15 @@
 //! Applying an update rule: with PyTorch's fused kernels where they work, and else by its plain definition.
 
-use std::cell::Cell;
-
 use hasten_plan::derive_seed;
 use hasten_torch::operator;
 
+use super::slot::Slot;
+use crate::parallel::layout::Layout;
 use crate::precision::rounding::Noise;
 use crate::{AdamW, DType, Device, Optimizer, Parameter, Result, Sgd, Tensor};
 
 /// What needs temporary tensors goes in pieces of this many elements, so that an update needs almost no memory.
 const PIECE: usize = 4 << 20;
-
-/// A trained parameter, and what the rule remembers about it.
-pub(crate) struct Slot {
-    pub(crate) parameter: Parameter,
-    state: Vec<Tensor>,
-    /// A parameter counts only the steps in which it had a gradient.
-    updates: Cell<usize>,
-}
 
 /// An update rule with its state.
 pub(crate) struct Updater {
@@ -47,23 +39,20 @@ impl Updater {
     pub(crate) fn new(
         optimizer: Optimizer,
         parameters: impl Iterator<Item = Parameter>,
-        device: Device,
+        layout: &Layout,
         is_fused: bool,
         rounding_seed: u64,
     ) -> Result<Self> {
-        let slot = |parameter: Parameter| {
-            let state =
-                (0..optimizer.state_copies()).map(|_| parameter.tensor().zeros_like()).collect::<Result<_>>()?;
-            Ok(Slot { parameter, state, updates: Cell::new(0) })
-        };
-        Ok(Self { optimizer, slots: parameters.map(slot).collect::<Result<_>>()?, is_fused, device, rounding_seed })
+        let slots = parameters.map(|each| Slot::new(each, layout, optimizer.state_copies())).collect::<Result<_>>()?;
+        let device = layout.optimizer_device();
+        Ok(Self { optimizer, slots, is_fused: is_fused || device == Device::CPU, device, rounding_seed })
     }
 
     pub(crate) fn stride(&self, step: usize, lr: f64, divisor: f64) -> Result<Stride> {
-        let narrow = self.slots.iter().map(|slot| slot.parameter.tensor()).filter(|value| value.dtype() == DType::BF16);
+        let narrow = self.slots.iter().map(|slot| &slot.value).filter(|value| value.dtype() == DType::BF16);
         let draw =
             |length: usize| Noise::draw(length.min(PIECE), self.device, derive_seed(self.rounding_seed, step as u64));
-        let noise = narrow.map(|value| value.numel()).max().map(draw).transpose()?;
+        let noise = narrow.map(Tensor::numel).max().map(draw).transpose()?;
         Ok(Stride { lr, divisor: Tensor::full(&[], divisor, DType::F32, self.device)?, noise })
     }
 
@@ -73,11 +62,11 @@ impl Updater {
         for (index, gradient) in gradients {
             let slot = &self.slots[*index];
             slot.updates.set(slot.updates.get() + 1);
-            let operands = Operands {
-                value: slot.parameter.tensor().detach()?,
-                gradient: gradient.clone(),
-                state: slot.state.clone(),
-            };
+            if slot.range.is_empty() {
+                continue;
+            }
+            let operands =
+                Operands { value: slot.value.clone(), gradient: gradient.clone(), state: slot.state.clone() };
             if self.is_fused && operands.value.dtype() == DType::F32 {
                 whole.push((slot.updates.get(), operands));
             } else {

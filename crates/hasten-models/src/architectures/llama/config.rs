@@ -129,6 +129,7 @@ impl Config {
             block_activations: 6 * self.width + 3 * queries + 2 * keys + 4 * self.mlp_width,
             heads: self.heads,
             keeps_attention_weights: self.attention_dropout > 0.0,
+            splitting: super::parallel::splitting(self),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3. Fields carry the checkpoint's names.
 
 mod config;
+mod parallel;
 mod rotary;
 
 use std::rc::Rc;
@@ -103,9 +104,10 @@ impl Block {
     }
 
     fn forward(&self, pass: &Pass, state: &Tensor, packing: &Packing, rotation: &Rotation) -> Result<Tensor> {
-        let state =
-            state.add(&self.self_attn.forward(pass, &self.input_layernorm.forward(state)?, packing, rotation)?)?;
-        state.add(&self.mlp.forward(pass, &self.post_attention_layernorm.forward(&state)?)?)
+        let attend = |normed: &Tensor| self.self_attn.forward(pass, normed, packing, rotation);
+        let state = state.add(&pass.in_parallel(&self.input_layernorm.forward(state)?, attend)?)?;
+        let transform = |normed: &Tensor| self.mlp.forward(pass, normed);
+        state.add(&pass.in_parallel(&self.post_attention_layernorm.forward(&state)?, transform)?)
     }
 }
 

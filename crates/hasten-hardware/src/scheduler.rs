@@ -1,19 +1,21 @@
-//! What started this launcher: Slurm, an MPI, or an operator that sets ranks for each pod.
+//! What started this process: Slurm, an MPI, or an operator that sets ranks for each pod.
 
-use hasten_hardware::Host;
+use std::hash::{DefaultHasher, Hasher};
 
-/// A scheduler starts one task for each machine, or one for each worker. Each is a launcher.
+use crate::Host;
+
+/// A scheduler starts one task for each machine, or one for each worker.
 #[derive(Clone, Debug)]
-pub(crate) struct Scheduler {
-    pub(crate) name: &'static str,
-    pub(crate) task: usize,
-    pub(crate) tasks: usize,
+pub struct Scheduler {
+    pub name: &'static str,
+    pub task: usize,
+    pub tasks: usize,
     /// This task's number among those on its machine, and their count.
-    pub(crate) neighbour: usize,
-    pub(crate) neighbours: usize,
-    pub(crate) master: Option<String>,
+    pub neighbour: usize,
+    pub neighbours: usize,
+    pub master: Option<String>,
     /// The same for all the tasks of a job, and another for the next job.
-    pub(crate) job_id: Option<String>,
+    pub job_id: Option<String>,
 }
 
 struct Variables<'a>(&'a Host);
@@ -31,14 +33,21 @@ impl Variables<'_> {
 
 impl Scheduler {
     /// The innermost one, if it started several tasks: mpirun may run inside an allocation of Slurm's.
-    pub(crate) fn find(host: &Host) -> Option<Self> {
+    pub fn find(host: &Host) -> Option<Self> {
         let variables = Variables(host);
         let found = [open_mpi, hydra, slurm, pods].into_iter().find_map(|read| read(&variables));
         found.filter(|scheduler| scheduler.tasks > 1)
     }
+
+    /// Jobs that share a machine must not share a port, and their tasks cannot yet talk to agree on one.
+    pub fn port(&self) -> Option<u16> {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(self.job_id.as_ref()?.as_bytes());
+        Some(20_000 + (hasher.finish() % 9000) as u16)
+    }
 }
 
-pub(super) fn is_under_mpi(host: &Host) -> bool {
+pub fn is_under_mpi(host: &Host) -> bool {
     [open_mpi, hydra].into_iter().any(|read| read(&Variables(host)).is_some())
 }
 

@@ -1,0 +1,147 @@
+//! accelerate's `fsdp_config`, `deepspeed_config` and `parallelism_config`, from the variables that a launcher sets.
+
+use std::str::FromStr;
+
+use super::Imported;
+use crate::{Offload, Sharding};
+
+/// They choose how PyTorch wraps, prefetches and stores, and each has the launcher's default or none.
+const FSDP_TUNING: [(&str, &str); 7] = [
+    ("FSDP_AUTO_WRAP_POLICY", ""),
+    ("FSDP_TRANSFORMER_CLS_TO_WRAP", ""),
+    ("FSDP_IGNORED_MODULES", ""),
+    ("FSDP_BACKWARD_PREFETCH", ""),
+    ("FSDP_FORWARD_PREFETCH", "false"),
+    ("FSDP_STATE_DICT_TYPE", ""),
+    ("FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD", "false"),
+];
+const HYBRID: &str = "hybrid sharding has no effect: hasten shards over all the processes, with the same result";
+
+struct Variables<'a, F>(&'a F);
+
+impl<'a, F: Fn(&str) -> Option<&'a str>> Variables<'_, F> {
+    fn text(&self, name: &str) -> Option<&'a str> {
+        self.0(name).filter(|value| !value.is_empty() && *value != "auto")
+    }
+
+    fn is_on(&self, name: &str) -> bool {
+        self.text(name).is_some_and(|value| ["true", "1", "yes", "on"].contains(&value.to_lowercase().as_str()))
+    }
+
+    fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>, String> {
+        let parse = |text: &str| text.parse().map_err(|_| format!("{name} is `{text}`, and must be a number"));
+        self.text(name).map(parse).transpose()
+    }
+}
+
+/// What the launch config asks for, and the DeepSpeed JSON that it names.
+pub fn from_launcher<'a>(variable: impl Fn(&str) -> Option<&'a str>) -> Result<(Imported, Option<&'a str>), String> {
+    let (variables, mut imported) = (Variables(&variable), Imported::default());
+    if variables.is_on("ACCELERATE_USE_MEGATRON_LM") {
+        return Err("the launch config asks for Megatron-LM, which hasten's own training does not use. Use FSDP, and \
+                    parallelism_config_tp_size."
+            .to_owned());
+    }
+    if variables.is_on("ACCELERATE_USE_FSDP") {
+        read_fsdp(&variables, &mut imported)?;
+    }
+    if variables.is_on("ACCELERATE_USE_PARALLELISM_CONFIG") {
+        read_parallelism(&variables, &mut imported)?;
+    }
+    if variables.text("ACCELERATE_DYNAMO_BACKEND").is_some_and(|backend| !backend.eq_ignore_ascii_case("no")) {
+        imported.notices.push("dynamo_backend has no effect: hasten does not use torch.compile".to_owned());
+    }
+    if !variables.is_on("ACCELERATE_USE_DEEPSPEED") {
+        return Ok((imported, None));
+    }
+    read_deepspeed(&variables, &mut imported)?;
+    Ok((imported, variables.text("ACCELERATE_DEEPSPEED_CONFIG_FILE").filter(|file| *file != "none")))
+}
+
+fn read_fsdp<'a>(
+    variables: &Variables<impl Fn(&str) -> Option<&'a str>>,
+    imported: &mut Imported,
+) -> Result<(), String> {
+    // Files for version 1 may name the strategy under version 2's key.
+    let resharding = variables.text("FSDP_RESHARD_AFTER_FORWARD").unwrap_or("true").to_uppercase();
+    let strategy = match resharding.as_str() {
+        "FALSE" if variables.text("FSDP_VERSION") == Some("2") => "SHARD_GRAD_OP".to_owned(),
+        "TRUE" if variables.text("FSDP_VERSION") == Some("2") => "FULL_SHARD".to_owned(),
+        "TRUE" | "FALSE" | "FULL_SHARD" => variables.text("FSDP_SHARDING_STRATEGY").unwrap_or("1").to_uppercase(),
+        _ => resharding,
+    };
+    let (sharding, is_hybrid) = match strategy.as_str() {
+        "FULL_SHARD" | "1" => (Sharding::Full, false),
+        "SHARD_GRAD_OP" | "2" => (Sharding::Gradients, false),
+        "NO_SHARD" | "3" => (Sharding::None, false),
+        "HYBRID_SHARD" | "4" => (Sharding::Full, true),
+        "HYBRID_SHARD_ZERO2" | "5" => (Sharding::Gradients, true),
+        _ => {
+            return Err(format!(
+                "FSDP has no sharding strategy {strategy}. Use FULL_SHARD, SHARD_GRAD_OP or NO_SHARD."
+            ));
+        }
+    };
+    imported.sharding = Some(sharding);
+    imported.notices.extend(is_hybrid.then(|| HYBRID.to_owned()));
+    if variables.is_on("FSDP_OFFLOAD_PARAMS") {
+        imported.offload = Some(if sharding == Sharding::Full { Offload::All } else { Offload::Optimizer });
+    }
+    imported.activation_checkpointing = variables.is_on("FSDP_ACTIVATION_CHECKPOINTING").then_some(true);
+    let is_set =
+        |(name, default): &(&str, &str)| variables.text(name).is_some_and(|it| !it.eq_ignore_ascii_case(default));
+    let tuning: Vec<_> = FSDP_TUNING.into_iter().filter(is_set).map(|(name, _)| name.to_lowercase()).collect();
+    if !tuning.is_empty() {
+        imported.notices.push(format!(
+            "no effect, because hasten shards and prefetches each block and has one kind of checkpoint: {}",
+            tuning.join(", ")
+        ));
+    }
+    Ok(())
+}
+
+fn read_parallelism<'a>(
+    variables: &Variables<impl Fn(&str) -> Option<&'a str>>,
+    imported: &mut Imported,
+) -> Result<(), String> {
+    let size = |name: &str| Ok::<_, String>(variables.number(&format!("PARALLELISM_CONFIG_{name}_SIZE"))?.unwrap_or(1));
+    for (name, kind) in [("CP", "context"), ("SP", "sequence")] {
+        let size: usize = size(name)?;
+        if size > 1 {
+            return Err(format!(
+                "parallelism_config_{}_size is {size}, and hasten has no {kind} parallelism. Set it to 1.",
+                name.to_lowercase()
+            ));
+        }
+    }
+    imported.tensor_parallel = Some(size("TP")?);
+    match (size("DP_REPLICATE")? > 1, size("DP_SHARD")? > 1) {
+        (true, false) => {
+            imported.sharding = Some(Sharding::None);
+            imported.offload = imported.offload.min(Some(Offload::Optimizer));
+        }
+        (replicates, true) => {
+            imported.sharding.get_or_insert(Sharding::Full);
+            imported.notices.extend(replicates.then(|| HYBRID.to_owned()));
+        }
+        (false, false) => {}
+    }
+    Ok(())
+}
+
+fn read_deepspeed<'a>(
+    variables: &Variables<impl Fn(&str) -> Option<&'a str>>,
+    imported: &mut Imported,
+) -> Result<(), String> {
+    if variables.text("ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES").is_some() {
+        imported.notices.push("deepspeed_moe_layer_cls_names has no effect: hasten shards each block whole".to_owned());
+    }
+    imported.set_stage(variables.number("ACCELERATE_DEEPSPEED_ZERO_STAGE")?.unwrap_or(2))?;
+    for (key, level) in [("offload_optimizer_device", Offload::Optimizer), ("offload_param_device", Offload::All)] {
+        let device = variables.text(&format!("ACCELERATE_DEEPSPEED_{}", key.to_uppercase()));
+        imported.set_offload(key, &device.unwrap_or("none").to_lowercase(), level)?;
+    }
+    imported.training.max_grad_norm = variables.number("ACCELERATE_GRADIENT_CLIPPING")?;
+    imported.training.accumulation_steps = variables.number("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")?;
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! Other tools' configs, in hasten's terms. It may change in any release.
+
+#![allow(missing_docs, reason = "each field is the option of that name")]
+
+mod accelerate;
+mod deepspeed;
+mod section;
+
+pub use self::accelerate::from_launcher;
+pub use self::deepspeed::from_deepspeed;
+use crate::{Compression, Curve, Decay, Offload, Sharding};
+
+/// What a config asks for. `None` leaves the choice to whatever is below it.
+#[derive(Clone, Debug, Default)]
+pub struct Imported {
+    pub sharding: Option<Sharding>,
+    pub offload: Option<Offload>,
+    pub tensor_parallel: Option<usize>,
+    pub compression: Option<Compression>,
+    pub activation_checkpointing: Option<bool>,
+    pub precision: Option<&'static str>,
+    pub training: Training,
+    /// The keys that have no effect, each with the reason.
+    pub notices: Vec<String>,
+}
+
+/// What a program of the user's own decides for itself.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Training {
+    pub batch_size: Option<usize>,
+    pub micro_batch_size: Option<usize>,
+    pub accumulation_steps: Option<usize>,
+    pub max_grad_norm: Option<f64>,
+    pub optimizer: Option<&'static str>,
+    pub lr: Option<f64>,
+    pub betas: Option<[f64; 2]>,
+    pub epsilon: Option<f64>,
+    pub momentum: Option<f64>,
+    pub weight_decay: Option<f64>,
+    /// Whether Adam's decay is to be added to the gradient, which hasten does only for SGD.
+    pub couples_decay: bool,
+    pub scheduler: Option<Scheduler>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scheduler {
+    pub decay: Decay,
+    pub warmup_steps: Option<usize>,
+    /// A rate, where the curve's own are shares of the peak.
+    pub least_lr: f64,
+    pub curve: Curve,
+}
+
+impl Scheduler {
+    /// The curve of a run with this peak rate.
+    pub fn curve(&self, peak_lr: f64) -> Curve {
+        if self.least_lr == 0.0 || peak_lr == 0.0 {
+            return self.curve;
+        }
+        let share = self.least_lr / peak_lr;
+        Curve { first_rate: share, last_rate: share, ..self.curve }
+    }
+}
+
+impl Imported {
+    fn set_stage(&mut self, stage: usize) -> Result<(), String> {
+        let levels = [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Full];
+        self.sharding = Some(*levels.get(stage).ok_or(format!("the ZeRO stage is {stage}, and must be 0, 1, 2 or 3"))?);
+        Ok(())
+    }
+
+    /// From the name of a device, for the optimizer or for the weights.
+    fn set_offload(&mut self, key: &str, device: &str, level: Offload) -> Result<(), String> {
+        match device {
+            "none" => return Ok(()),
+            "cpu" => {}
+            "nvme" => self.notices.push(format!("{key} is nvme, and hasten offloads to host memory")),
+            _ => return Err(format!("{key} is `{device}`, and must be none, cpu or nvme")),
+        }
+        if level == Offload::All && self.sharding != Some(Sharding::Full) {
+            self.notices.push(format!("{key} has no effect without full sharding"));
+        } else {
+            self.offload = self.offload.max(Some(level));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! The ways to spread a run over processes.
+
+use std::fmt;
+use std::str::FromStr;
+
+macro_rules! choices {
+    ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $variant:ident = $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$attribute])* $variant,)*
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str(match self {
+                    $(Self::$variant => $text,)*
+                })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text {
+                    $($text => Ok(Self::$variant),)*
+                    _ => Err(format!("it must be one of {}", [$($text),*].join(", "))),
+                }
+            }
+        }
+    };
+}
+
+choices! {
+    /// What the processes divide among them. Each level includes those before it.
+    Sharding {
+        /// Nothing: each has a whole copy, as in DDP.
+        #[default]
+        None = "none",
+        /// The optimizer's state, as in ZeRO 1.
+        Optimizer = "optimizer",
+        /// The gradients too, as in ZeRO 2.
+        Gradients = "gradients",
+        /// The units' weights too, as in ZeRO 3 and FSDP.
+        Full = "full",
+    }
+}
+
+choices! {
+    /// What is kept in host memory, and not on the accelerator.
+    Offload {
+        /// Nothing.
+        #[default]
+        None = "none",
+        /// The optimizer's state. The host also does the update.
+        Optimizer = "optimizer",
+        /// The units' weights too, between their runs. It needs [`Sharding::Full`].
+        All = "all",
+    }
+}
+
+choices! {
+    /// The type in which gradients travel. 16 bits halve the traffic, and round the gradients.
+    Compression {
+        /// Their own.
+        #[default]
+        None = "none",
+        /// fp16, after scaling to the mean.
+        Fp16 = "fp16",
+        /// bf16.
+        Bf16 = "bf16",
+    }
+}

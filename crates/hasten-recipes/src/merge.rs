@@ -1,0 +1,122 @@
+//! `hasten merge-weights`: from a checkpoint or an adapter to plain weights.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum};
+use hasten::torch::note;
+use hasten::{Checkpoint, DType, Error, Group, Result, refuse};
+use hasten_models::{Hub, Pretrained, Trained, hub_error, is_model_file, write_checkpoint_weights};
+use serde_json::json;
+
+use crate::finetune::identity::{LORA_SCALE, MODEL, MODEL_NAME};
+use crate::finetune::output::{CHECKPOINTS, Leave, Output};
+
+#[derive(Debug, Args)]
+#[command(about = None, long_about = None)]
+pub struct Merge {
+    /// A checkpoint, a folder of them, or an adapter's folder or Hub id
+    source: String,
+    /// The folder for the plain model
+    #[arg(value_name = "OUTPUT", required_unless_present = "output", conflicts_with = "output")]
+    destination: Option<PathBuf>,
+    /// The same, as a flag
+    #[arg(long, value_name = "FOLDER")]
+    output: Option<PathBuf>,
+    /// For a checkpoint, the model that its run began from [default: where it was then]
+    #[arg(long)]
+    model: Option<String>,
+    /// The type to store. 16 bits round away the smallest changes
+    #[arg(long, default_value = "fp32")]
+    dtype: Stored,
+    /// Replace a model that is in the output folder
+    #[arg(long)]
+    overwrite: bool,
+    /// Print the result as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Stored {
+    Fp32,
+    Bf16,
+    Fp16,
+}
+
+impl Merge {
+    /// Gives what to print.
+    pub fn run(&self) -> Result<String> {
+        let Some(folder) = self.destination.as_ref().or(self.output.as_ref()) else { refuse!("name an output folder") };
+        if holds_model(folder) && !self.overwrite {
+            refuse!("{} already holds a model. Choose another folder, or pass --overwrite.", folder.display());
+        }
+        let dtype = match self.dtype {
+            Stored::Fp32 => DType::F32,
+            Stored::Bf16 => DType::BF16,
+            Stored::Fp16 => DType::F16,
+        };
+        let (hub, checkpoint) = (Hub::from_env().map_err(hub_error)?, self.checkpoint()?);
+        let pretrained = match &checkpoint {
+            Some(checkpoint) => self.base_of(checkpoint, &hub)?,
+            None if self.model.is_some() => {
+                refuse!("--model is for a checkpoint. An adapter names its model in its own config.")
+            }
+            None => Some(Pretrained::open(&hub, &self.source)?),
+        };
+        let scale = checkpoint.as_ref().and_then(|checkpoint| checkpoint.note(LORA_SCALE)?.parse().ok());
+        let trained =
+            checkpoint.as_ref().map_or(Trained::SavedAdapter, |checkpoint| Trained::Checkpoint(checkpoint, scale));
+        // It was checked above, and a run's checkpoints there are in no danger.
+        let leave = Leave { to_overwrite: true, to_resume: false };
+        Output::claim(folder, leave, 0, &Group::default())?.replace_model(|staging| {
+            match (&pretrained, &checkpoint) {
+                (Some(pretrained), _) => pretrained.merge(&trained, staging, dtype),
+                (None, checkpoint) => checkpoint.iter().try_for_each(|it| write_checkpoint_weights(it, staging, dtype)),
+            }
+        })?;
+
+        let (output, step) = (folder.display().to_string(), checkpoint.as_ref().map(Checkpoint::step));
+        Ok(match step {
+            _ if self.json => json!({ "output": output, "step": step }).to_string(),
+            Some(step) => format!("Wrote the weights of step {step} to {output}"),
+            None => format!("Wrote the model with its adapter merged to {output}"),
+        })
+    }
+
+    /// `None` if the source is a model or an adapter. An unfinished run's folder stands for its checkpoints.
+    fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let source = Path::new(&self.source);
+        if !source.is_dir() || holds_model(source) {
+            return Ok(None);
+        }
+        let inner = source.join(CHECKPOINTS);
+        Checkpoint::open(if inner.is_dir() { &inner } else { source }).map(Some)
+    }
+
+    fn base_of(&self, checkpoint: &Checkpoint, hub: &Hub) -> Result<Option<Pretrained>> {
+        let Some(name) = self.model.as_deref().or(checkpoint.note(MODEL_NAME)) else {
+            note("Notice: the checkpoint names no Hugging Face model, so only its weights are written");
+            return Ok(None);
+        };
+        let pretrained = Pretrained::open(hub, name).map_err(|error| match error {
+            Error::Refused(cause) => Error::Refused(format!(
+                "{cause}\nThe checkpoint needs the model that its run began from. Pass --model."
+            )),
+            other => other,
+        })?;
+        // A full checkpoint takes only the config and the tokenizer, so their weights are not downloaded to be compared.
+        let must_compare = checkpoint.note(LORA_SCALE).is_some() || pretrained.base_folder().is_some();
+        if must_compare
+            && let Some(saved) = checkpoint.note(MODEL)
+            && saved != pretrained.fingerprint()?
+        {
+            refuse!("{name} is not the model that the checkpoint's run began from. Pass that one as --model.");
+        }
+        Ok(Some(pretrained))
+    }
+}
+
+fn holds_model(folder: &Path) -> bool {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name()).any(|name| is_model_file(&name.to_string_lossy()))
+}

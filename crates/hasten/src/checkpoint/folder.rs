@@ -1,0 +1,168 @@
+//! A run's checkpoints on disk. Whenever the run is killed, each `step-N` is whole, and the newest is still there.
+
+use std::path::{Path, PathBuf};
+
+use hasten_torch::note;
+
+use super::manifest::{FileEntry, Manifest};
+use super::read::Checkpoint;
+use crate::{Dataset, Error, Result, Run, refuse};
+
+const STAGING: &str = ".saving";
+const TRASH: &str = ".removing";
+
+/// A folder of checkpoints, which all the processes must see. Each process makes the same calls on it.
+#[derive(Clone, Debug)]
+pub struct Checkpoints {
+    folder: PathBuf,
+    keep: usize,
+    /// The steps of those that a resume passed over.
+    damaged: Vec<usize>,
+}
+
+pub(super) fn path_of(folder: &Path, step: usize) -> PathBuf {
+    folder.join(format!("step-{step}"))
+}
+
+/// In order.
+pub(super) fn steps_in(folder: &Path) -> Result<Vec<usize>> {
+    if !folder.is_dir() {
+        return Ok(Vec::new());
+    }
+    let mut steps = Vec::new();
+    for entry in fs_err::read_dir(folder)? {
+        let path = entry?.path();
+        let step = path.file_name().and_then(|name| name.to_str()?.strip_prefix("step-")?.parse().ok());
+        steps.extend(step.filter(|step| path_of(folder, *step) == path && path.is_dir()));
+    }
+    steps.sort_unstable();
+    Ok(steps)
+}
+
+fn sync(folder: &Path) -> std::io::Result<()> {
+    fs_err::File::open(folder)?.sync_all()
+}
+
+impl Checkpoints {
+    /// One that keeps the newest two. The folder is made at the first save.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), keep: 2, damaged: Vec::new() }
+    }
+
+    /// Keeps this many, and always the newest.
+    #[must_use]
+    pub fn keep(self, count: usize) -> Self {
+        Self { keep: count.max(1), ..self }
+    }
+
+    /// The steps that have a checkpoint, in order. None is checked.
+    pub fn steps(&self) -> Result<Vec<usize>> {
+        steps_in(&self.folder)
+    }
+
+    /// Puts a run where the newest whole checkpoint left off, and gives that one's folder, or `None` if there is none.
+    ///
+    /// It warns of a damaged checkpoint. It refuses one of another model, data or order, or if all are damaged.
+    pub fn resume<D: Dataset>(&mut self, run: &mut Run<D>) -> Result<Option<PathBuf>> {
+        check_is_between_steps(run)?;
+        let Some(checkpoint) = Checkpoint::newest(&self.folder, run.accelerator.group(), &mut self.damaged)? else {
+            return Ok(None);
+        };
+        run.restore(&checkpoint)?;
+        Ok(Some(checkpoint.path().to_owned()))
+    }
+
+    /// Saves a run between two steps, and gives the new checkpoint's folder. A failure leaves the earlier ones as they were.
+    pub fn save<D: Dataset>(&mut self, run: &Run<D>) -> Result<PathBuf> {
+        const NAME: &str = "saving a checkpoint";
+        check_is_between_steps(run)?;
+        // A run that has diverged would push its good checkpoints out.
+        run.check_norm_of_weights()?;
+        let (world, step, staging) = (run.accelerator.group(), run.steps_done(), self.folder.join(STAGING));
+        let on_main =
+            |work: &mut dyn FnMut() -> Result<()>| world.agree(NAME, if world.is_main() { work() } else { Ok(()) });
+        let write = || {
+            on_main(&mut || self.prepare(step))?;
+            let own = if staging.is_dir() { run.write_part(&staging) } else { Err(self.unshared()) };
+            let mut files: Vec<FileEntry> = world.exchange(NAME, &world.agree(NAME, own)?)?;
+            on_main(&mut || self.commit(&run.manifest(std::mem::take(&mut files)), step))
+        };
+        let outcome = write();
+        if outcome.is_ok() {
+            self.damaged.retain(|damaged| *damaged != step);
+        }
+        if world.is_main() {
+            let tidied = self.remove(&staging).and_then(|()| if outcome.is_ok() { self.prune() } else { Ok(()) });
+            tidied.err().iter().for_each(|error| note(format_args!("Warning: an old checkpoint is left: {error}")));
+        }
+        outcome.map(|()| path_of(&self.folder, step))
+    }
+
+    fn unshared(&self) -> Error {
+        Error::Refused(format!(
+            "{} is not the folder that rank 0 sees. Use a file system that all machines share.",
+            self.folder.display()
+        ))
+    }
+
+    fn prepare(&self, step: usize) -> Result<()> {
+        if let Some(later) = self.steps()?.into_iter().rfind(|other| *other > step && !self.damaged.contains(other)) {
+            refuse!(
+                "{} is further on than this run, which is at step {step}. Resume from it, or save to another folder.",
+                path_of(&self.folder, later).display()
+            );
+        }
+        self.remove(&self.folder.join(STAGING))?;
+        fs_err::create_dir_all(self.folder.join(STAGING))?;
+        Ok(sync(&self.folder.join(".."))?)
+    }
+
+    fn commit(&self, manifest: &Manifest, step: usize) -> Result<()> {
+        let (staging, place) = (self.folder.join(STAGING), path_of(&self.folder, step));
+        if !manifest.files.iter().all(|file| staging.join(&file.name).exists()) {
+            return Err(self.unshared());
+        }
+        manifest.write(&staging)?;
+        sync(&staging)?;
+        if !exchange(&staging, &place) {
+            self.remove(&place)?;
+            fs_err::rename(&staging, &place)?;
+        }
+        Ok(sync(&self.folder)?)
+    }
+
+    fn prune(&self) -> Result<()> {
+        let (damaged, whole): (Vec<_>, Vec<_>) =
+            self.steps()?.into_iter().partition(|step| self.damaged.contains(step));
+        whole
+            .iter()
+            .rev()
+            .skip(self.keep)
+            .chain(&damaged)
+            .try_for_each(|step| self.remove(&path_of(&self.folder, *step)))
+    }
+
+    /// It is renamed first, so that half of a checkpoint never has a checkpoint's name.
+    fn remove(&self, path: &Path) -> Result<()> {
+        let trash = self.folder.join(TRASH);
+        let empty = || if trash.symlink_metadata().is_ok() { fs_err::remove_dir_all(&trash) } else { Ok(()) };
+        empty()?;
+        if path.is_dir() {
+            fs_err::rename(path, &trash)?;
+        }
+        Ok(empty()?)
+    }
+}
+
+/// Replaces a step's earlier checkpoint with no moment between the two, if there is one and the file system can.
+fn exchange(new: &Path, old: &Path) -> bool {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    old.is_dir() && renameat_with(CWD, new, CWD, old, RenameFlags::EXCHANGE).is_ok()
+}
+
+fn check_is_between_steps<D: Dataset>(run: &Run<D>) -> Result<()> {
+    if run.pending.is_some() {
+        refuse!("a checkpoint cannot be saved or loaded in the middle of a step. Call `update` first.");
+    }
+    Ok(())
+}

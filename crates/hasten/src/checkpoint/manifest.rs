@@ -1,0 +1,166 @@
+//! A checkpoint's table of contents. Its fields' names are the format, so they never change.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use crate::Result;
+use crate::training::run::Progress;
+
+const FILE: &str = "manifest.json";
+const FORMAT: &str = "hasten-checkpoint";
+const VERSION: u64 = 1;
+const LARGEST: u64 = 256 << 20;
+/// What stands for the manifest's own checksum while that is computed.
+const BLANK: &str = "0000000000000000000000000000000000000000000000000000000000000000";
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct Manifest {
+    pub(super) progress: Progress,
+    pub(super) identity: BTreeMap<String, String>,
+    pub(super) settings: BTreeMap<String, String>,
+    pub(super) notes: BTreeMap<String, String>,
+    pub(super) grid: Grid,
+    pub(super) parameters: Vec<ParameterEntry>,
+    /// One for each rank.
+    pub(super) files: Vec<FileEntry>,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq, Serialize)]
+pub(super) struct Grid {
+    pub(super) replicas: usize,
+    pub(super) tensor_parts: usize,
+    /// Whether each replica has stored its own whole copy, and not its share of the one.
+    pub(super) local_sgd: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct ParameterEntry {
+    pub(super) name: String,
+    pub(super) shape: Vec<usize>,
+    pub(super) split_dimension: Option<usize>,
+}
+
+#[derive(Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub(super) struct FileEntry {
+    pub(super) name: String,
+    pub(super) bytes: u64,
+    pub(super) sha256: String,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    format: &'a str,
+    version: u64,
+    sha256: &'a str,
+    #[serde(flatten)]
+    manifest: &'a Manifest,
+}
+
+/// Why a checkpoint cannot be read.
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) enum Fault {
+    Damaged(String),
+    /// It is whole, so it must not be passed over or removed.
+    Newer(u64),
+}
+
+impl Fault {
+    pub(super) fn describe(&self, folder: &Path) -> String {
+        match self {
+            Self::Damaged(cause) => format!("the checkpoint {} is damaged: {cause}", folder.display()),
+            Self::Newer(version) => format!(
+                "the checkpoint {} has format version {version}, and this hasten reads up to {VERSION}. Upgrade hasten.",
+                folder.display()
+            ),
+        }
+    }
+}
+
+pub(super) fn file_name(rank: usize) -> String {
+    format!("rank-{rank:05}.safetensors")
+}
+
+impl FileEntry {
+    /// From the file as it is now.
+    pub(super) fn of(folder: &Path, name: String) -> std::io::Result<Self> {
+        let mut digest = Sha256::new();
+        let mut file = std::io::BufReader::with_capacity(1 << 20, std::fs::File::open(folder.join(&name))?);
+        let bytes = std::io::copy(&mut file, &mut digest)?;
+        Ok(Self { name, bytes, sha256: format!("{:x}", digest.finalize()) })
+    }
+
+    pub(super) fn verify(&self, folder: &Path) -> Result<(), Fault> {
+        let Self { name, bytes, .. } = self;
+        Err(Fault::Damaged(match Self::of(folder, name.clone()) {
+            Ok(found) if found == *self => return Ok(()),
+            Ok(found) if found.bytes != *bytes => format!("{name} has {} bytes, and should have {bytes}", found.bytes),
+            Ok(_) => format!("{name} does not match its checksum"),
+            Err(error) => unreadable(name, &error),
+        }))
+    }
+}
+
+fn unreadable(name: &str, error: &std::io::Error) -> String {
+    if error.kind() == std::io::ErrorKind::NotFound {
+        format!("{name} is missing")
+    } else {
+        format!("cannot read {name}: {error}")
+    }
+}
+
+impl Manifest {
+    pub(super) fn is_in(folder: &Path) -> bool {
+        folder.join(FILE).exists()
+    }
+
+    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+        let envelope = Envelope { format: FORMAT, version: VERSION, sha256: BLANK, manifest: self };
+        let text = serde_json::to_string_pretty(&envelope).map_err(std::io::Error::from)? + "\n";
+        let mut file = fs_err::File::create(folder.join(FILE))?;
+        file.write_all(text.replacen(BLANK, &format!("{:x}", Sha256::digest(&text)), 1).as_bytes())?;
+        Ok(file.sync_all()?)
+    }
+
+    /// It checks the manifest, and none of the files.
+    pub(super) fn read(folder: &Path) -> Result<Self, Fault> {
+        let mut text = String::new();
+        let read = std::fs::File::open(folder.join(FILE)).and_then(|file| file.take(LARGEST).read_to_string(&mut text));
+        read.map_err(|error| Fault::Damaged(unreadable(FILE, &error)))?;
+        let damaged = |cause: &dyn std::fmt::Display| Fault::Damaged(format!("{FILE} {cause}"));
+        let json: Value =
+            serde_json::from_str(&text).map_err(|error| damaged(&format_args!("is not JSON ({error})")))?;
+        let Some((checksum, version)) =
+            json["sha256"].as_str().zip(json["version"].as_u64()).filter(|_| json["format"] == FORMAT)
+        else {
+            return Err(damaged(&"is not that of a hasten checkpoint"));
+        };
+        if format!("{:x}", Sha256::digest(text.replacen(checksum, BLANK, 1))) != checksum {
+            let claim =
+                if version == VERSION { String::new() } else { format!(", and claims format version {version}") };
+            return Err(damaged(&format_args!("does not match its checksum{claim}")));
+        }
+        if version > VERSION {
+            return Err(Fault::Newer(version));
+        }
+        let manifest = Self::deserialize(json).map_err(|error| damaged(&format_args!("is incomplete ({error})")))?;
+        if manifest.is_consistent() { Ok(manifest) } else { Err(damaged(&"contradicts itself")) }
+    }
+
+    fn is_consistent(&self) -> bool {
+        let Grid { replicas, tensor_parts, .. } = self.grid;
+        let is_possible = |ParameterEntry { shape, split_dimension, .. }: &ParameterEntry| {
+            shape.iter().try_fold(8_usize, |bytes, size| bytes.checked_mul(*size)).is_some()
+                && split_dimension.is_none_or(|at| shape.get(at).is_some_and(|size| size.is_multiple_of(tensor_parts)))
+        };
+        !self.files.is_empty()
+            && replicas.checked_mul(tensor_parts) == Some(self.files.len())
+            && self.files.iter().enumerate().all(|(rank, file)| file.name == file_name(rank))
+            && self.parameters.iter().all(is_possible)
+            && self.progress.steps_skipped <= self.progress.steps_done
+    }
+}

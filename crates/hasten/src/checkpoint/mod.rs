@@ -1,0 +1,8 @@
+//! Checkpoints that resume on any number of processes. `docs/checkpoints.md` specifies the format.
+
+pub(crate) mod extras;
+pub(crate) mod folder;
+mod manifest;
+pub(crate) mod read;
+mod restore;
+mod write;

@@ -1,0 +1,195 @@
+//! A thread in each process that says, through the store, how far its process has come.
+//!
+//! When a collective fails, its rank calls the roll. A process that is stuck in the user's code still answers, and one
+//! that is frozen or gone does not. Only this thread waits on the store, which may itself be frozen.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use hasten_torch::internal::{Rendezvous, Store};
+use hasten_torch::note;
+
+use super::blame::{Position, blame, silence};
+use crate::Result;
+
+/// How often a small job's ranks look for a roll call. A large job's look less often, to spare the store.
+const POLL: Duration = Duration::from_millis(100);
+/// Time for an answer on a busy machine, beyond two polls.
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+enum Request {
+    Explain(String, Sender<Option<String>>),
+    Leave(Sender<()>),
+}
+
+#[derive(Default)]
+struct Shared {
+    /// With the time of its last change, until a stall there has been looked into.
+    position: Mutex<(Position, Option<Instant>)>,
+    /// The first that any rank reached.
+    verdict: OnceLock<String>,
+}
+
+impl Shared {
+    fn position(&self) -> MutexGuard<'_, (Position, Option<Instant>)> {
+        self.position.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) struct Watch {
+    shared: Arc<Shared>,
+    requests: Sender<Request>,
+    patience: Duration,
+}
+
+struct Watcher {
+    shared: Arc<Shared>,
+    store: &'static Store,
+    prefix: String,
+    rendezvous: Rendezvous,
+    poll: Duration,
+    answered: i64,
+}
+
+impl Watch {
+    /// With `announces`, it also looks into a stall unasked: a vendor's backend kills the process and returns no error.
+    pub(super) fn start(
+        store: &'static Store,
+        rendezvous: &Rendezvous,
+        (prefix, groups): (&str, &[usize]),
+        announces: bool,
+    ) -> Result<Self> {
+        let (shared, (requests, received)) = (Arc::<Shared>::default(), channel());
+        shared.position().0.started = groups.iter().map(|group| (*group, 0)).collect();
+        let poll = POLL.max(Duration::from_millis(2 * rendezvous.size as u64));
+        let (prefix, rendezvous) = (prefix.to_owned(), rendezvous.clone());
+        let mut watcher = Watcher { shared: Arc::clone(&shared), store, prefix, rendezvous, poll, answered: 0 };
+        std::thread::Builder::new().name("hasten-watch".to_owned()).spawn(move || watcher.run(&received, announces))?;
+        Ok(Self { shared, requests, patience: 2 * (PATIENCE + poll) })
+    }
+
+    pub(super) fn record(&self, group: usize, operation: &str) {
+        let (position, changed) = &mut *self.shared.position();
+        *position.started.entry(group).or_default() += 1;
+        operation.clone_into(&mut position.latest);
+        *changed = Some(Instant::now());
+    }
+
+    /// The collectives that this process has started, in all its groups.
+    pub(super) fn started(&self) -> u64 {
+        self.shared.position().0.started.values().sum()
+    }
+
+    /// Which rank made `operation` fail, if one did.
+    pub(super) fn explain(&self, operation: &str) -> Option<String> {
+        let (reply, replies) = channel();
+        let _ = self.requests.send(Request::Explain(operation.to_owned(), reply));
+        let own = replies.recv_timeout(self.patience);
+        // The store is rank 0's, or on its machine.
+        self.shared.verdict.get().cloned().or(own.unwrap_or_else(|_| Some(silence(&[0], operation))))
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let (reply, replies) = channel();
+        let _ = self.requests.send(Request::Leave(reply));
+        let _ = replies.recv_timeout(self.patience / 2);
+    }
+}
+
+impl Watcher {
+    fn key(&self, name: impl std::fmt::Display) -> String {
+        format!("{}/{name}", self.prefix)
+    }
+
+    /// It ends at the store's first failure, which the next collective will report.
+    fn run(&mut self, requests: &Receiver<Request>, announces: bool) -> Result<()> {
+        loop {
+            let request = requests.recv_timeout(self.poll);
+            if self.answer()? {
+                // The store is about to go, and c10d would print a warning for each question after that.
+                return self.leave();
+            }
+            match request {
+                Ok(Request::Explain(operation, reply)) => drop(reply.send(self.call_roll(&operation)?)),
+                Ok(Request::Leave(_reply)) => return self.leave(),
+                Err(RecvTimeoutError::Timeout) if announces => self.look_into_stall()?,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            }
+        }
+    }
+
+    fn look_into_stall(&mut self) -> Result<()> {
+        let stalled = {
+            let (position, changed) = &mut *self.shared.position();
+            changed.take_if(|changed| changed.elapsed() > self.rendezvous.timeout).map(|_| position.latest.clone())
+        };
+        if let Some(operation) = stalled {
+            self.call_roll(&operation)?.iter().for_each(|verdict| note(format_args!("Warning: {verdict}")));
+        }
+        Ok(())
+    }
+
+    /// Answers any new call, and says whether the store's process is leaving.
+    fn answer(&mut self) -> Result<bool> {
+        let calls = self.store.add(&self.key("calls"), 0)?;
+        if calls == self.answered {
+            return Ok(false);
+        }
+        self.answered = calls;
+        self.publish(calls)?;
+        if let Some(verdict) = self.store.get(&self.key("verdict"))? {
+            let _ = self.shared.verdict.set(verdict);
+        }
+        Ok(self.store.add(&self.key("closing"), 0)? > 0)
+    }
+
+    fn publish(&self, call: i64) -> Result<()> {
+        let answer = serde_json::to_string(&(call, &self.shared.position().0)).map_err(std::io::Error::from)?;
+        self.store.set(&self.key(self.rendezvous.rank), &answer)
+    }
+
+    fn call_roll(&mut self, operation: &str) -> Result<Option<String>> {
+        let (call, started) = (self.store.add(&self.key("calls"), 1)?, Instant::now());
+        let mut positions: Vec<Option<Position>> = vec![None; self.rendezvous.size];
+        while positions.iter().any(Option::is_none) && started.elapsed() < PATIENCE + 2 * self.poll {
+            std::thread::sleep(POLL / 5);
+            self.answer()?;
+            if let Some(verdict) = self.shared.verdict.get() {
+                return Ok(Some(verdict.clone()));
+            }
+            for (rank, position) in positions.iter_mut().enumerate().filter(|(_, position)| position.is_none()) {
+                let answer = self.store.get(&self.key(rank))?;
+                let answer = answer.and_then(|text| serde_json::from_str::<(i64, Position)>(&text).ok());
+                *position = answer.filter(|(answered, _)| *answered >= call).map(|(_, position)| position);
+            }
+        }
+        let verdict = blame(&positions, operation, self.rendezvous.timeout);
+        if let Some(verdict) = &verdict {
+            // Or a rank that fails later would blame this one, which will be gone by then.
+            self.store.set(&self.key("verdict"), verdict)?;
+            self.store.add(&self.key("calls"), 1)?;
+        }
+        Ok(verdict)
+    }
+
+    fn leave(&self) -> Result<()> {
+        self.shared.position().0.has_left = true;
+        self.publish(i64::MAX)?;
+        self.store.add(&self.key("left"), 1)?;
+        if self.rendezvous.serves {
+            self.store.add(&self.key("closing"), 1)?;
+            self.store.add(&self.key("calls"), 1)?;
+            let started = Instant::now();
+            while self.store.add(&self.key("left"), 0)? < self.rendezvous.size as i64
+                && started.elapsed() < 5 * self.poll
+            {
+                std::thread::sleep(POLL / 20);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! Full sharding: a unit's weights are whole only while it runs, forward or backward.
+//!
+//! Each parameter keeps its tensor for life, and only the memory under it comes and goes. So the views that the graph
+//! saved in the forward pass are good again in backward.
+
+use std::cell::RefCell;
+
+use super::messages::{Assembly, Gathering};
+use crate::{Group, Result, Tensor, Unit};
+
+pub(crate) struct Residence {
+    group: Group,
+    /// A unit is here once for each of its runs that is under way.
+    residents: RefCell<Vec<Unit>>,
+    prefetched: RefCell<Option<(Unit, Gathering)>>,
+    /// The latest unit that backward will visit.
+    latest: RefCell<Option<Unit>>,
+}
+
+/// Frees the memory under a tensor, and keeps its shape.
+pub(crate) fn hollow(tensor: &Tensor) -> Result<()> {
+    tensor.swap_memory(&Tensor::empty(&[0], tensor.dtype(), tensor.device())?)
+}
+
+impl Residence {
+    pub(crate) fn new(group: Group) -> Self {
+        Self { group, residents: RefCell::default(), prefetched: RefCell::default(), latest: RefCell::default() }
+    }
+
+    /// Makes `unit` whole, and sends for the one that will probably run next.
+    pub(crate) fn enter(&self, unit: &Unit, next: Option<Unit>) -> Result<()> {
+        if !self.is_resident(unit) {
+            let prefetched = self.prefetched.take().filter(|(prefetched, _)| prefetched.is(unit));
+            let gathering = prefetched.map_or_else(|| self.fetch(unit), |(_, gathering)| Ok(gathering))?;
+            self.residents.borrow_mut().push(unit.clone());
+            gathering.finish()?.iter().try_for_each(|each| each.parameter.tensor().swap_memory(&each.whole))?;
+            if let Some(next) = next.filter(|next| !self.is_resident(next)) {
+                let gathering = self.fetch(&next)?;
+                self.prefetched.replace(Some((next, gathering)));
+            }
+            return Ok(());
+        }
+        self.residents.borrow_mut().push(unit.clone());
+        Ok(())
+    }
+
+    pub(crate) fn leave(&self, unit: &Unit) -> Result<()> {
+        let position = self.residents.borrow().iter().rposition(|resident| resident.is(unit));
+        position.map(|position| self.residents.borrow_mut().remove(position));
+        if self.is_resident(unit) {
+            return Ok(());
+        }
+        unit.parameters().iter().filter(|each| each.shard().is_some()).try_for_each(|each| hollow(&each.tensor()))
+    }
+
+    /// Notes that backward will visit `unit`, and gives the one that it will visit after.
+    pub(crate) fn follow(&self, unit: &Unit) -> Option<Unit> {
+        self.latest.replace(Some(unit.clone()))
+    }
+
+    /// Ends a pass, also one that failed. What was fetched ahead would be out of date after an update.
+    pub(crate) fn clear(&self) -> Result<()> {
+        drop((self.prefetched.take(), self.latest.take()));
+        self.residents.take().iter().try_for_each(|unit| self.leave(unit))
+    }
+
+    fn is_resident(&self, unit: &Unit) -> bool {
+        self.residents.borrow().iter().any(|resident| resident.is(unit))
+    }
+
+    fn fetch(&self, unit: &Unit) -> Result<Gathering> {
+        let mut assemblies = Vec::new();
+        for parameter in unit.parameters() {
+            if let Some(own) = parameter.shard().cloned() {
+                let tensor = parameter.tensor();
+                let whole = Tensor::empty(&tensor.shape(), tensor.dtype(), tensor.device())?;
+                assemblies.push(Assembly { parameter, own, whole });
+            }
+        }
+        // Those of one type then share messages.
+        assemblies.sort_by_key(|each| each.whole.dtype() == crate::DType::F32);
+        Gathering::start(&self.group, assemblies, usize::MAX)
+    }
+}
