@@ -1,6 +1,6 @@
 """The same job in a lean loop of transformers, PEFT and accelerate: padded batches, fused AdamW, a constant rate.
 
-compare.py runs this. It writes a line for each step to OUTPUT/metrics.jsonl, as hasten does.
+compare.py and scale.py run this. It writes a line for each step to OUTPUT/metrics.jsonl, as hasten does.
 """
 
 import argparse
@@ -71,9 +71,10 @@ def main() -> None:
     with job.data.open(encoding="utf-8") as file:
         lines = list(file)
     batches = [lines[start : start + job.batch_size] for start in range(0, len(lines), job.batch_size)]
-    with (job.output / "metrics.jsonl").open("w") as metrics:
+    with (job.output / "metrics.jsonl").open("a") as metrics:
         for step in range(job.max_steps):
-            rows = [encode(job, tokenizer, is_encoder_decoder, line) for line in batches[step % len(batches)]]
+            share = batches[step % len(batches)][accelerator.process_index :: accelerator.num_processes]
+            rows = [encode(job, tokenizer, is_encoder_decoder, line) for line in share]
             start = time.perf_counter()
             loss = model(**collate(rows), use_cache=False).loss
             accelerator.backward(loss)
@@ -81,7 +82,8 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
             line = {"loss": loss.item(), "grad_norm": float(norm), "seconds": time.perf_counter() - start}
-            print(json.dumps(line), file=metrics)
+            if accelerator.is_main_process:
+                print(json.dumps(line), file=metrics)
 
 
 if __name__ == "__main__":

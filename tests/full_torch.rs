@@ -44,6 +44,24 @@ fn under_torchrun_collectives_run_natively_or_on_the_first_backend_that_python_h
     }
 }
 
+#[test]
+fn under_torchrun_a_grid_of_groups_that_python_made_trains_as_one_process_does() {
+    let job =
+        "finetune --model=tests/fixtures/qwen3 --data=samples/chat.jsonl --device=cpu --json --batch-size=5 --lr=0.01";
+    let loss = |command: &mut Command, options: &str| {
+        let output = tempfile::tempdir().unwrap();
+        let (reports, stderr) =
+            run(command.args(job.split(' ')).args(options.split_whitespace()).arg("--output").arg(output.path()), 0);
+        assert!(reports.len() == 1 && (options.is_empty() || stderr.contains("over cpu:gloo")), "{stderr}");
+        reports[0]["loss"].as_f64().unwrap()
+    };
+    let mut torchrun = Command::new(std::env::var_os("PEER_PYTHON").unwrap());
+    torchrun.args(["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]);
+    torchrun.args(["--no-python", env!("CARGO_BIN_EXE_hasten")]).env("HASTEN_BACKEND", "cpu:gloo");
+    let in_grid = loss(&mut torchrun, "--tensor-parallel=2 --shard=full --save-every=2");
+    assert!((in_grid / loss(&mut Command::new(env!("CARGO_BIN_EXE_hasten")), "") - 1.0).abs() < 1e-5);
+}
+
 fn finetune(machine: &str, packages: &Path, device: &str, status: i32) -> (Vec<Value>, String) {
     let (machine, output) = (machines::unpack(machine, &[]), tempfile::tempdir().unwrap());
     let mut hasten = Command::new(env!("CARGO_BIN_EXE_hasten"));

@@ -56,6 +56,23 @@ fn round_trip(model: &str, options: &str, is_tied: bool) {
     assert_eq!(found("end_token"), [saved.end_token().unwrap() as f32]);
 }
 
+#[test]
+fn a_merged_adapter_gives_pefts_logits_in_transformers() {
+    let scratch = tempfile::tempdir().unwrap();
+    let [adapter, merged] = ["adapter", "merged"].map(|name| scratch.path().join(name));
+    let job = "finetune --model tests/fixtures/qwen3 --data samples/chat.jsonl --device cpu --lora-rank 2 --lr 0.1 --max-steps 3";
+    run(Command::new(env!("CARGO_BIN_EXE_hasten")).args(job.split(' ')).arg("--output").arg(&adapter));
+    run(Command::new(env!("CARGO_BIN_EXE_hasten")).arg("merge-weights").args([&adapter, &merged]));
+    let [by_peft, by_transformers] = [adapter, merged].map(|folder| {
+        run(Command::new(std::env::var_os("PEER_PYTHON").unwrap())
+            .arg("tests/python/open_saved.py")
+            .arg(&folder)
+            .arg(EXAMPLES));
+        WeightFiles::open([folder.join("peer.safetensors")]).unwrap().get("logits").unwrap().to_vec::<f32>().unwrap()
+    });
+    assert!(distance(&by_transformers, &by_peft) < 1e-4);
+}
+
 macro_rules! round_trips {
     ($($test:ident: $model:literal, $options:literal, tied $is_tied:literal;)*) => {
         $(#[test]
@@ -76,6 +93,7 @@ round_trips! {
     tiny_qwen2_adapter: "tests/fixtures/qwen2", "--lora-rank 4 --lora-alpha 7.5 --lora-targets v_proj,up_proj", tied false;
     tiny_qwen3: "tests/fixtures/qwen3", "", tied true;
     tiny_qwen3_from_a_simulated_device: "tests/fixtures/qwen3", "device=hpu simulate=true precision=bf16", tied true;
+    tiny_qwen3_from_a_grid: "tests/fixtures/qwen3", "--num-processes 4 --tensor-parallel 2 --shard full", tied true;
     tiny_mistral_in_pure_bf16: "tests/fixtures/mistral", "--precision pure-bf16", tied false;
     real_t5: "google-t5/t5-small", "", tied true;
     real_flan_t5: "google/flan-t5-small", "", tied false;

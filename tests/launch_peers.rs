@@ -1,7 +1,7 @@
 //! `hasten launch` with what we did not write: accelerate, Trainer, torch.distributed, Open MPI and a real network.
 //!
 //! `PEER_PYTHON` names a Python that has the packages in `.ci/requirements.txt`. It needs `mpirun` and `ip`, and the
-//! right to make network namespaces. `LAUNCH_CONFIGS` may name a folder of more configs.
+//! right to make network and mount namespaces. `LAUNCH_CONFIGS` may name a folder of more configs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -96,8 +96,8 @@ fn a_job_runs_under_mpirun_and_is_handed_to_it() {
 struct TwoMachines([String; 2]);
 
 impl TwoMachines {
-    fn new() -> Self {
-        let machines = Self([0, 1].map(|rank| format!("hasten-test-{}-{rank}", std::process::id())));
+    fn new(name: &str) -> Self {
+        let machines = Self([0, 1].map(|rank| format!("hasten-test-{}-{name}-{rank}", std::process::id())));
         let [first, second] = &machines.0;
         Self::ip(&format!("netns add {first}"));
         Self::ip(&format!("netns add {second}"));
@@ -135,7 +135,7 @@ impl Drop for TwoMachines {
 
 #[test]
 fn two_machines_form_one_job_and_end_it_when_their_link_is_cut() {
-    let machines = TwoMachines::new();
+    let machines = TwoMachines::new("python");
     for launcher in machines.launch(&format!("--num_processes 4 {DISTRIBUTED} job")) {
         let (lines, _) = ended(launcher, 0);
         assert!(lines.len() == 2 && lines.iter().all(|line| line["ranks"] == json!([0, 1, 2, 3])), "{lines:?}");
@@ -155,6 +155,95 @@ fn two_machines_form_one_job_and_end_it_when_their_link_is_cut() {
     for launcher in machines.launch(&format!("--num_processes 2 --timeout 5 {}", script.path().display())) {
         assert!(ended(launcher, 1).1.contains("is gone, or cannot be reached"));
     }
+}
+
+const FINETUNE: &str =
+    "finetune --model tests/fixtures/qwen3 --data samples/chat.jsonl --batch-size 5 --lr 0.01 --json";
+
+/// Asserts that a job has printed one report, with the last loss of a process that trains alone.
+#[track_caller]
+fn assert_trains_as_one(reports: &[Value]) {
+    let output = tempfile::tempdir().unwrap();
+    let (alone, _) = ended(command(HASTEN, FINETUNE).arg("--output").arg(output.path()).spawn().unwrap(), 0);
+    let loss = |reports: &[Value]| reports[0]["loss"].as_f64().unwrap();
+    assert!(
+        reports.len() == 1 && reports[0]["processes"] == 2 && (loss(reports) / loss(&alone) - 1.0).abs() < 1e-5,
+        "{reports:?}"
+    );
+}
+
+#[test]
+fn mpirun_starts_hastens_own_workers_with_no_launcher() {
+    let output = tempfile::tempdir().unwrap();
+    let mut mpirun =
+        command("mpirun", &format!("--oversubscribe --host localhost:2 -n 2 {HASTEN} {FINETUNE} --shard full"));
+    assert_trains_as_one(&ended(mpirun.arg("--output").arg(output.path()).spawn().unwrap(), 0).0);
+}
+
+#[test]
+fn two_machines_train_as_one_process_and_stop_when_their_link_is_cut() {
+    let (machines, scratch) = (TwoMachines::new("hasten"), tempfile::tempdir().unwrap());
+    let job = format!("hasten {FINETUNE} --shard full --overwrite --output {}", scratch.path().display());
+    let [first, second] = machines.launch(&format!("--num_processes 2 {job} --save-every 2"));
+    assert_trains_as_one(&[ended(first, 0).0, ended(second, 0).0].concat());
+
+    let launchers = machines.launch(&format!("--num_processes 2 --timeout 10 {job} --max-steps 1000000"));
+    while std::fs::read_to_string(scratch.path().join("metrics.jsonl")).unwrap_or_default().lines().count() < 10 {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    TwoMachines::ip(&format!("-n {} link set wire down", machines.0[1]));
+    for (machine, launcher) in launchers.into_iter().enumerate() {
+        let (_, stderr) = ended(launcher, 1);
+        assert!(stderr.contains(&format!("rank {} did not complete", 1 - machine)), "{stderr}");
+    }
+}
+
+#[test]
+fn a_full_disk_costs_neither_the_checkpoint_nor_the_run() {
+    // There is room for one checkpoint and the model, and not for two checkpoints.
+    let script = format!(
+        "mount -t tmpfs -o size=220k none $1 && {HASTEN} {FINETUNE} --num-processes 2 --save-every 1 --keep-checkpoints 1 \
+         --output $1 >&2 && [ $(ls -A $1/checkpoints) = step-1 ] && mount -o remount,size=1m $1 && \
+         {HASTEN} {FINETUNE} --num-processes 2 --resume --output $1"
+    );
+    let disk = tempfile::tempdir().unwrap();
+    let (reports, stderr) =
+        ended(command("unshare", "--mount sh -c").args([&script, "sh"]).arg(disk.path()).spawn().unwrap(), 0);
+    let words = ["checkpoints may need", "step 2 could not be saved", "No space left", "Resuming after step 1"];
+    assert!(words.iter().all(|words| stderr.contains(words)), "{stderr}");
+    assert_trains_as_one(&reports);
+}
+
+#[test]
+fn every_config_drives_finetune_or_is_refused_for_a_key() {
+    let folders = ["tests/configs".into()].into_iter().chain(std::env::var_os("LAUNCH_CONFIGS").map(PathBuf::from));
+    let known = [
+        "no context parallelism",
+        "no sequence parallelism",
+        "zero_quantized",
+        "Megatron-LM",
+        "cannot read the DeepSpeed",
+    ];
+    let mut accepted = 0;
+    for path in folders.flat_map(|folder| std::fs::read_dir(folder).unwrap()).map(|entry| entry.unwrap().path()) {
+        let (text, mut finetune) = (std::fs::read_to_string(&path).unwrap(), command(HASTEN, FINETUNE));
+        if text.contains("distributed_type") {
+            let plan = "launch --dry-run --json --main_process_ip 127.0.0.1 --config_file";
+            let (plans, _) = ended(command(HASTEN, plan).arg(&path).arg("true").spawn().unwrap(), 0);
+            let variables = plans[0]["workers"][0]["env"].as_object().unwrap();
+            finetune.envs(variables.iter().map(|(name, value)| (name, value.as_str().unwrap())));
+        } else if text.contains("\"zero_optimization\"") {
+            finetune.arg("--deepspeed").arg(&path).arg("--num-processes=2");
+        } else {
+            continue;
+        }
+        let output = finetune.args(["--dry-run", "--device=cpu", "--precision=bf16"]).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let is_named = output.status.code() == Some(2) && known.iter().any(|words| stderr.contains(words));
+        assert!(output.status.success() || is_named, "{}: {stderr}", path.display());
+        accepted += usize::from(output.status.success());
+    }
+    assert!(accepted >= 2);
 }
 
 /// Each is explained in `docs/launch-variables.md`.

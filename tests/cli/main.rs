@@ -1,11 +1,17 @@
 //! The `hasten` binary, driven in scratch folders.
 
+mod checkpoints;
 mod data;
 mod devices;
+mod imported;
 #[path = "../machines/mod.rs"]
 mod machines;
+mod merge;
 mod options;
 mod output;
+#[path = "../ports/mod.rs"]
+mod ports;
+mod processes;
 mod self_check;
 mod setup;
 mod simulated;
@@ -13,9 +19,11 @@ mod training;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 use std::sync::LazyLock;
+use std::time::Duration;
 
+use rustix::process::{Pid, Signal};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -124,6 +132,48 @@ impl Scratch {
         Outcome::of(&mut self.command(arguments))
     }
 
+    /// Each rank of a job with no launcher, so that a test can signal it.
+    fn start_ranks(&self, arguments: &str, size: usize) -> Vec<Child> {
+        let port = ports::free_port();
+        let start = |rank: usize| {
+            let mut command = self.command(arguments);
+            command.envs(
+                [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", size)].map(|(name, it)| (name, it.to_string())),
+            );
+            spawn(command.env("MASTER_PORT", &port))
+        };
+        (0..size).map(start).collect()
+    }
+
+    /// Returns when the run in `folder` has logged that many steps.
+    #[track_caller]
+    fn wait_for_steps(&self, folder: &str, steps: usize, process: &mut Child) {
+        let logged =
+            || std::fs::read_to_string(self.path(folder).join("metrics.jsonl")).unwrap_or_default().lines().count();
+        while logged() < steps {
+            assert!(
+                process.try_wait().unwrap().is_none(),
+                "{:?}",
+                std::io::read_to_string(process.stderr.take().unwrap())
+            );
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Every element of every tensor in a folder's weights, by name.
+    fn weights(&self, folder: &str) -> Vec<f64> {
+        let paths = std::fs::read_dir(self.path(folder)).unwrap().map(|entry| entry.unwrap().path());
+        let files =
+            hasten::WeightFiles::open(paths.filter(|path| path.extension().is_some_and(|it| it == "safetensors")))
+                .unwrap();
+        files.names().flat_map(|name| files.get(name).unwrap().to_vec::<f64>().unwrap()).collect()
+    }
+
+    /// Each step's loss, and then each one's gradient norm.
+    fn curve(&self, folder: &str) -> Vec<f64> {
+        [self.metric(folder, "loss"), self.metric(folder, "grad_norm")].concat()
+    }
+
     /// Every file of a folder, by name.
     fn files(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
         let entries = std::fs::read_dir(self.path(folder)).unwrap().map(Result::unwrap);
@@ -140,6 +190,24 @@ impl Scratch {
             })
             .collect()
     }
+}
+
+fn spawn(command: &mut Command) -> Child {
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+fn signal(process: &Child, signal: Signal) {
+    rustix::process::kill_process(Pid::from_child(process), signal).unwrap();
+}
+
+fn ended(process: Child) -> Outcome {
+    process.wait_with_output().unwrap().into()
+}
+
+/// The Euclidean distance.
+fn distance(first: &[f64], second: &[f64]) -> f64 {
+    assert_eq!(first.len(), second.len());
+    first.iter().zip(second).map(|(first, second)| (first - second).powi(2)).sum::<f64>().sqrt()
 }
 
 #[track_caller]

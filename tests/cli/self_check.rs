@@ -1,7 +1,5 @@
 //! `hasten test`.
 
-use std::process::Stdio;
-
 use super::*;
 
 fn statuses(report: &Value) -> BTreeMap<&str, &str> {
@@ -44,16 +42,16 @@ fn two_processes_check_their_collectives() {
         ("--device hpu --simulate", "", "over simulated hccl"),
         ("--device xpu --simulate", "gloo", "over gloo"),
     ] {
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+        let port = ports::free_port();
         let start = |rank| {
             let mut command = command(options);
             command.envs([("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", "2"), ("MASTER_PORT", &port)]);
             command.envs([("MASTER_ADDR", "127.0.0.1"), ("HASTEN_BACKEND", backend)]);
-            command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+            spawn(&mut command)
         };
-        for process in ["0", "1"].map(start) {
-            let outcome = Outcome::from(process.wait_with_output().unwrap());
-            assert_eq!(outcome.stderr.contains("through host memory"), !backend.is_empty());
+        for (rank, process) in ["0", "1"].map(start).into_iter().enumerate() {
+            let outcome = ended(process);
+            assert_eq!(outcome.stderr.contains("through host memory"), !backend.is_empty() && rank == 0);
             let report = outcome.json();
             assert!(
                 report["passed"] == true && report["checks"][0]["detail"].as_str().unwrap().contains(carrier),

@@ -87,6 +87,9 @@ fn every_recipe_runs_on_a_tiny_checkpoint_of_its_family() {
         let data = if family == "t5" { "fr-en.jsonl" } else { "chat.jsonl" };
         let scratch = Scratch::new();
         let mut command = scratch.command(&format!("model={family} data={data} max_steps=2 output=out"));
+        if name.contains("-8-") {
+            command.arg("num_processes=2").args(name.contains("gaudi").then_some("simulate=true"));
+        }
         Outcome::of(command.arg("--config").arg(entry.path())).ends(0, &["step 2/2"]);
         assert_eq!(scratch.path("out/adapter_model.safetensors").exists(), name.contains("lora"), "{name}");
         covered.insert(family);

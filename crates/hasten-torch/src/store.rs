@@ -139,7 +139,7 @@ fn wait_for(master: SocketAddr, timeout: Duration) -> Result<()> {
                 return Err(Error::Other(message.into()));
             }
             Err(_) => {
-                std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_secs(1)))
+                std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_secs(1)));
             }
         }
     }

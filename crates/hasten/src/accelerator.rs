@@ -112,6 +112,7 @@ impl Accelerator {
     }
 
     /// Each replica's values end to end, which undoes [`Self::split_between_processes`]. None is dropped or repeated.
+    #[expect(clippy::needless_pass_by_value, reason = "the result takes the values' place")]
     pub fn gather_for_metrics<T: Serialize + DeserializeOwned>(&self, values: Vec<T>) -> Result<Vec<T>> {
         Ok(self.layout.mesh.data.exchange("gather_for_metrics", &values)?.into_iter().flatten().collect())
     }

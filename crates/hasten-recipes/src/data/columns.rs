@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use hasten::torch::note;
 use serde_json::Value;
 
 use super::Reading;
 use super::json_lines::{Record, kind_of};
+use crate::finetune::announce::say;
 
 const NAMES_SHOWN: usize = 20;
 
@@ -36,7 +36,7 @@ impl Columns {
             }
         };
         if matches!(&columns, Self::Text(text) if text != "completion" && has("completion")) {
-            note("Warning: the `completion` column is not used. To train on it, pass --target completion.");
+            say("Warning: the `completion` column is not used. To train on it, pass --target completion.");
         }
         // A misspelt name should be one message, not one for each row.
         let names = match &columns {

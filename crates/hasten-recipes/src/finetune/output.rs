@@ -154,7 +154,10 @@ impl Output {
     /// If the folder fails, the model goes wherever it can and the error says where, so that the training is not lost.
     pub(super) fn save(&self, model: &Model) -> Result<()> {
         let cause = match self.replace_model(|staging| model.save(staging)) {
-            Ok(()) => return Ok(self.forget_previous_checkpoints()),
+            Ok(()) => {
+                self.forget_previous_checkpoints();
+                return Ok(());
+            }
             Err(error @ Error::Collective(_)) => return Err(error),
             Err(cause) => cause,
         };

@@ -18,6 +18,7 @@ pub struct Report {
     pub(super) simulated: bool,
     pub(super) precision: String,
     pub(super) steps: usize,
+    #[serde(skip_serializing_if = "is_one")]
     pub(super) processes: usize,
     #[serde(flatten)]
     pub(super) trained: Option<Trained>,
@@ -36,6 +37,11 @@ pub(super) struct Trained {
     pub(super) seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) resumed_from: Option<usize>,
+}
+
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde takes this signature")]
+fn is_one(count: &usize) -> bool {
+    *count == 1
 }
 
 impl Report {

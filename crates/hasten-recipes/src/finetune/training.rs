@@ -56,7 +56,9 @@ impl Training<'_> {
 
     /// A checkpoint that cannot be written is no reason to lose a run.
     fn save(&mut self, run: &Run<Vec<Example>>, signal: Option<i32>, log: Option<&(Metrics, Progress)>) -> Result<()> {
-        log.iter().for_each(|(metrics, _)| metrics.sync());
+        if let Some((metrics, _)) = log {
+            metrics.sync();
+        }
         let (step, saved) = (run.steps_done(), self.checkpoints.as_mut().map(|checkpoints| checkpoints.save(run)));
         let (is_saved, words) = match saved {
             Some(Err(error @ (Error::Collective(_) | Error::NotFinite { .. }))) => return Err(error),

@@ -56,7 +56,7 @@ impl Checkpoint {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
                 Err(fault @ Fault::Newer(_)) => refuse!("{}", fault.describe(&candidate)),
                 Err(fault) if group.is_main() => {
-                    hasten_torch::note(format_args!("Warning: {}", fault.describe(&candidate)))
+                    hasten_torch::note(format_args!("Warning: {}", fault.describe(&candidate)));
                 }
                 Err(_) => {}
             }

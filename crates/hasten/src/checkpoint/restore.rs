@@ -28,8 +28,8 @@ impl<D: Dataset> Run<D> {
         let (saved, own) = (&checkpoint.manifest.identity, self.identity());
         let names: std::collections::BTreeSet<_> = saved.keys().chain(own.keys()).collect();
         let shown = |value: Option<&String>| value.map_or("not stated", String::as_str).to_owned();
-        let changed = names.into_iter().filter(|name| saved.get(*name) != own.get(*name));
-        let mut changes: Vec<_> = changed
+        let unlike = names.into_iter().filter(|name| saved.get(*name) != own.get(*name));
+        let mut changes: Vec<_> = unlike
             .map(|name| {
                 format!("the {name} has changed (it was {}, and is {})", shown(saved.get(name)), shown(own.get(name)))
             })

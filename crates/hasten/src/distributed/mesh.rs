@@ -30,8 +30,8 @@ pub(crate) struct Mesh {
 }
 
 impl Mesh {
-    /// `terms` says what every process must have been asked alike.
-    pub(crate) fn join(device: &DeviceHandle, settings: &Settings, terms: &str) -> Result<Self> {
+    /// `request` says what every process must have been asked alike.
+    pub(crate) fn join(device: &DeviceHandle, settings: &Settings, request: &str) -> Result<Self> {
         static JOINED: AtomicUsize = AtomicUsize::new(0);
         let (rank, size, parts) = (settings.ranks.rank, settings.ranks.size, settings.tensor_parallel);
         if size == 1 {
@@ -43,7 +43,7 @@ impl Mesh {
         // torchrun's store outlives a restart.
         let attempt = host.variable("TORCHELASTIC_RESTART_COUNT").unwrap_or("0");
         let prefix = format!("hasten-{attempt}-{}", JOINED.fetch_add(1, Ordering::Relaxed));
-        wait_for_all(store, &rendezvous, &prefix, terms)?;
+        wait_for_all(store, &rendezvous, &prefix, request)?;
 
         let mut teams = vec![(0..size).collect::<Vec<_>>()];
         if (2..size).contains(&parts) {

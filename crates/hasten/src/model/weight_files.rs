@@ -75,7 +75,8 @@ impl WeightFiles {
     pub fn are_equal(&self, first: &str, second: &str) -> bool {
         let stored = |name| self.find(name).ok().map(|(_, info, bytes)| (info.dtype, &info.shape, bytes));
         let are_equal = stored(first).is_some_and(|bytes| first == second || Some(bytes) == stored(second));
-        [first, second].into_iter().for_each(|name| self.release(name));
+        self.release(first);
+        self.release(second);
         are_equal
     }
 

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::norm::{row_norms, total_norm};
 use super::run::{Pending, Tally};
 use super::slot::{average, publish};
+use crate::parallel::reducer::Reducer;
 use crate::parallel::split::Role;
 use crate::precision::loss_scale::MOST_SKIPS_IN_A_ROW;
 use crate::{DType, Dataset, Error, Result, Run, Step, Tensor, refuse};
@@ -87,8 +88,8 @@ impl<D: Dataset> Run<D> {
             (divisor, joint_norm(shares.iter().map(|share| share.norm)) / divisor)
         };
         let is_local = self.layout().local_steps.is_some();
-        let sharers = if is_local { replicas[mesh.data.rank()] } else { &shares[..] };
-        let (divisor, norm) = measure(sharers);
+        let partners = if is_local { replicas[mesh.data.rank()] } else { &shares[..] };
+        let (divisor, norm) = measure(partners);
         let mean_of_norms = || replicas.iter().map(|replica| measure(replica).1).sum::<f64>() / replicas.len() as f64;
         step.grad_norm = if is_local { mean_of_norms() } else { norm };
 
@@ -104,7 +105,7 @@ impl<D: Dataset> Run<D> {
             }
             None => finite?,
         }
-        let is_used = |slot: &usize| sharers.iter().any(|share| share.unused.binary_search(slot).is_err());
+        let is_used = |slot: &usize| partners.iter().any(|share| share.unused.binary_search(slot).is_err());
         let gradients: Vec<_> = gradients
             .into_iter()
             .enumerate()
@@ -122,7 +123,7 @@ impl<D: Dataset> Run<D> {
     /// Each slot's gradient, summed over the processes, and each process's share of the step.
     fn add_up(&self, pending: &Pending) -> Result<(Vec<Option<Tensor>>, Vec<Share>)> {
         let (layout, reducer) = (self.layout(), self.boundary.reducer.as_deref());
-        let mut is_owed = reducer.is_some_and(|reducer| reducer.owes_round());
+        let mut is_owed = reducer.is_some_and(Reducer::owes_round);
         loop {
             reducer
                 .filter(|_| is_owed)
@@ -141,7 +142,7 @@ impl<D: Dataset> Run<D> {
             let norm = if norms.is_empty() { zero() } else { total_norm(&norms) }?;
             let totals = Tensor::stack(&[loss, norm], 0)?.to_vec::<f32>()?;
 
-            let has_unsent = !reducer.map(|reducer| reducer.unsent()).transpose()?.unwrap_or_default().is_empty();
+            let has_unsent = !reducer.map(Reducer::unsent).transpose()?.unwrap_or_default().is_empty();
             let own = Share { loss: totals[0], norm: totals[1], tally: pending.tally, unused, has_unsent };
             let shares =
                 layout.mesh.world.exchange(&format!("the end of step {}", self.progress.steps_done + 1), &own)?;

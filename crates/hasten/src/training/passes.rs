@@ -122,7 +122,7 @@ impl<D: Dataset> Run<D> {
 
     fn with_remedy(&self, mut error: Error, examples: usize) -> Error {
         if let Error::OutOfMemory { message, .. } = &mut error {
-            message.push_str(&match examples {
+            let remedy = match examples {
                 1 => "\nOne example alone does not fit. Shorter examples, activation checkpointing, a 16-bit precision or fewer trained parameters would help.".to_owned(),
                 _ if self.in_backward.is_some() => "\nThe optimizer in backward cannot split a batch. A smaller batch would help.".to_owned(),
                 2.. if self.accelerator.group().size() > 1 => format!(
@@ -131,7 +131,8 @@ impl<D: Dataset> Run<D> {
                     examples / 2
                 ),
                 _ => String::new(),
-            });
+            };
+            message.push_str(&remedy);
         }
         error
     }

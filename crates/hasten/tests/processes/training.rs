@@ -108,8 +108,9 @@ fn wide_blocks(accelerator: &Accelerator, count: usize) -> (hasten::Parameters, 
 }
 
 fn run_blocks(pass: &hasten::Pass, blocks: &[(hasten::Unit, Linear)], mut state: Tensor) -> Result<Loss> {
-    for (unit, layer) in blocks.iter().cloned() {
-        state = pass.around(&unit, &[state], move |_, inputs| Ok(vec![layer.forward(&inputs[0])?]))?.remove(0);
+    for (unit, layer) in blocks {
+        let layer = layer.clone();
+        state = pass.around(unit, &[state], move |_, inputs| Ok(vec![layer.forward(&inputs[0])?]))?.remove(0);
     }
     Ok(Loss::new(state.to_dtype(DType::F32)?.square()?.sum()?, 1))
 }

@@ -1,0 +1,18 @@
+# Full fine-tuning of Llama 3 on `prompt` and `completion` columns, sharded over one machine's 8 GPUs.
+# The model is gated: accept its licence on the Hub and set HF_TOKEN.
+# hasten estimates 30 GB on each card. A checkpoint takes 96 GB of disk, and up to three exist at once.
+# It has run only on a tiny model, on two simulated cards.
+#
+#   hasten finetune --config recipes/llama3-8b-full-8-gpus.yaml data=chat.jsonl
+
+model: meta-llama/Meta-Llama-3-8B-Instruct
+output: out/llama3-8b-full
+
+num_processes: 8
+shard: full
+precision: bf16
+activation_checkpointing: true
+batch_size: 64
+max_length: 2048
+lr: 2e-5
+lr_schedule: cosine
