@@ -5,6 +5,8 @@ use super::*;
 /// With dropout, and with an epoch's end every five steps.
 const JOB: &str = "--model t5 --data fr-en.jsonl --source fr --target en --batch-size 10 --lr 0.01";
 
+type Damage = dyn Fn(&Path);
+
 impl Scratch {
     fn checkpoints(&self, folder: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.path(folder).join("checkpoints")).into_iter().flatten();
@@ -117,8 +119,8 @@ fn any_damage_is_caught_and_the_checkpoint_before_is_taken() {
         std::fs::write(path, bytes).unwrap();
     };
     let cut = |path: &Path| std::fs::write(path, &std::fs::read(path).unwrap()[..100]).unwrap();
-    let damages: [(_, &dyn Fn(&Path), _); 4] = [
-        ("rank-00001.safetensors", &|path| flip(path, 20_000), "does not match its checksum"),
+    let damages: [(_, &Damage, _); 4] = [
+        ("rank-00001.safetensors", &move |path| flip(path, 20_000), "does not match its checksum"),
         ("rank-00000.safetensors", &cut, "has 100 bytes"),
         ("rank-00001.safetensors", &|path| std::fs::remove_file(path).unwrap(), "is missing"),
         ("manifest.json", &|path| std::fs::remove_file(path).unwrap(), "is missing"),
