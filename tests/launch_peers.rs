@@ -194,7 +194,9 @@ fn two_machines_train_as_one_process_and_stop_when_their_link_is_cut() {
     TwoMachines::ip(&format!("-n {} link set wire down", machines.0[1]));
     for (machine, launcher) in launchers.into_iter().enumerate() {
         let (_, stderr) = ended(launcher, 1);
-        assert!(stderr.contains(&format!("rank {} did not complete", 1 - machine)), "{stderr}");
+        // The worker and its launcher notice at about the same time.
+        let names = [format!("rank {} did not complete", 1 - machine), format!("machine {} is gone", 1 - machine)];
+        assert!(names.iter().any(|name| stderr.contains(name)), "{stderr}");
     }
 }
 
@@ -202,7 +204,7 @@ fn two_machines_train_as_one_process_and_stop_when_their_link_is_cut() {
 fn a_full_disk_costs_neither_the_checkpoint_nor_the_run() {
     // There is room for one checkpoint and the model, and not for two checkpoints.
     let script = format!(
-        "mount -t tmpfs -o size=220k none $1 && {HASTEN} {FINETUNE} --num-processes 2 --save-every 1 --keep-checkpoints 1 \
+        "mount -t tmpfs -o size=200k none $1 && {HASTEN} {FINETUNE} --num-processes 2 --save-every 1 --keep-checkpoints 1 \
          --output $1 >&2 && [ $(ls -A $1/checkpoints) = step-1 ] && mount -o remount,size=1m $1 && \
          {HASTEN} {FINETUNE} --num-processes 2 --resume --output $1"
     );

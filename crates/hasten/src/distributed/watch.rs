@@ -29,9 +29,15 @@ struct Shared {
     position: Mutex<(Position, Option<Instant>)>,
     /// The first that any rank reached.
     verdict: OnceLock<String>,
+    /// When the thread asked the store a question that has not been answered.
+    asked: Mutex<Option<Instant>>,
 }
 
 impl Shared {
+    fn asked(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn position(&self) -> MutexGuard<'_, (Position, Option<Instant>)> {
         self.position.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -81,11 +87,16 @@ impl Watch {
         self.shared.position().0.started.values().sum()
     }
 
+    /// A store that has long been silent is not waited for again.
+    fn patience_left(&self) -> Duration {
+        self.patience.saturating_sub(self.shared.asked().map(|asked| asked.elapsed()).unwrap_or_default())
+    }
+
     /// Which rank made `operation` fail, if one did.
     pub(super) fn explain(&self, operation: &str) -> Option<String> {
         let (reply, replies) = channel();
         let _ = self.requests.send(Request::Explain(operation.to_owned(), reply));
-        let own = replies.recv_timeout(self.patience);
+        let own = replies.recv_timeout(self.patience_left());
         // The store is rank 0's, or on its machine.
         self.shared.verdict.get().cloned().or(own.unwrap_or_else(|_| Some(silence(&[0], operation))))
     }
@@ -95,7 +106,7 @@ impl Drop for Watch {
     fn drop(&mut self) {
         let (reply, replies) = channel();
         let _ = self.requests.send(Request::Leave(reply));
-        let _ = replies.recv_timeout(self.patience / 2);
+        let _ = replies.recv_timeout(self.patience_left() / 2);
     }
 }
 
@@ -135,7 +146,9 @@ impl Watcher {
 
     /// Answers any new call, and says whether the store's process is leaving.
     fn answer(&mut self) -> Result<bool> {
+        *self.shared.asked() = Some(Instant::now());
         let calls = self.store.add(&self.key("calls"), 0)?;
+        *self.shared.asked() = None;
         if calls == self.answered {
             return Ok(false);
         }
