@@ -80,11 +80,14 @@ def memory(hasten: Path) -> bool:
 
 
 def traffic(hasten: Path) -> bool:
+    def on_loopback() -> int:
+        rows = map(str.split, Path("/proc/net/dev").read_text().splitlines())
+        return next(int(row[1]) for row in rows if row[0] == "lo:")
+
     def sent(command: list[str]) -> int:
-        counter = Path("/sys/class/net/lo/statistics/tx_bytes")
-        before = int(counter.read_text())
+        before = on_loopback()
         peak_mb(command, 4)
-        return int(counter.read_text()) - before
+        return on_loopback() - before
 
     with deep_llama(hasten) as (command, parameters):
         for options in [

@@ -143,6 +143,13 @@ fn any_damage_is_caught_and_the_checkpoint_before_is_taken() {
         assert!(error.to_string().contains("is damaged: manifest.json"), "byte {at}: {error}");
         flip(&manifest, at);
     }
+    // A file that cannot be read for now may be whole, so its checkpoint is not passed over.
+    std::fs::create_dir_all(scratch.path("saved/checkpoints/step-7/manifest.json")).unwrap();
+    scratch.finetune(&format!("{job} --output saved --resume")).refused(&["cannot read the checkpoint"]);
+    std::fs::remove_dir_all(scratch.path("saved/checkpoints/step-7")).unwrap();
+    scratch
+        .finetune(&format!("{job} --output saved --resume max_steps=6"))
+        .refused(&["has reached step 7", "--overwrite"]);
     flip(&manifest, 300);
     cut(&scratch.path("saved/checkpoints/step-4/manifest.json"));
     scratch.finetune(&format!("{job} --output saved --resume")).refused(&["every checkpoint", "is damaged"]);

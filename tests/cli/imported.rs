@@ -101,6 +101,7 @@ fn a_key_that_could_change_the_result_is_refused_by_name() {
         (json!({"zero_optimization": {"stage": 3, "zero_quantized_weights": true}}), "zero_quantized_weights"),
         (json!({"zero_optimization": {"stage": 4}}), "must be 0, 1, 2 or 3"),
         (json!({"progressive_layer_drop": {"enabled": true}}), "progressive_layer_drop"),
+        (json!({"zero_optimization": {"offload_optimizer": {"devcie": "cpu"}}}), "offload_optimizer.devcie"),
         (json!({"gradient_cliping": 1.0}), "gradient_cliping"),
         (json!({"train_batch_size": "many"}), "train_batch_size is \"many\""),
         (json!({"fp16": {"enabled": true}, "bf16": {"enabled": true}}), "both true"),

@@ -34,6 +34,8 @@ fn an_adapter_and_its_checkpoint_become_a_model_with_the_adapter_s_loss() {
         merge(&scratch, "out merged").ends(0, &[]);
         merge(&scratch, "out/checkpoints/step-3 of-checkpoint").ends(0, &[]);
         assert_eq!(scratch.files("merged"), scratch.files("of-checkpoint"));
+        merge(&scratch, "out out --overwrite").refused(&["a model that the merge reads"]);
+        merge(&scratch, "out out/checkpoints/step-3/inside").refused(&["in a checkpoint"]);
         let loss = |model: &str| {
             let once = format!("{job} {model} --dropout 0 --max-steps 1 --output scored --overwrite");
             scratch.finetune(&once).ends(0, &[]);

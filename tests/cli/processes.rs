@@ -93,6 +93,18 @@ fn offload_and_sharding_lower_the_peak_on_a_card() {
 }
 
 #[test]
+fn micro_batches_that_would_not_fit_are_halved_before_the_first_step() {
+    let scratch = Scratch::new();
+    let job = "--model qwen3 --data fr-en.jsonl --source fr --target en --batch-size 48 --max-steps 2";
+    scratch.finetune(&format!("{job} --output one")).ends(0, &[]);
+    let small = "--device xpu --simulate-memory 2MB --precision fp32 --num-processes 2 --output many --overwrite";
+    for topology in ["--shard full", "--tensor-parallel 2 --micro-batch-size 48"] {
+        scratch.finetune(&format!("{job} {small} {topology}")).ends(0, &["Out of memory in the rehearsal"]);
+        assert_close(&scratch.curve("many"), &scratch.curve("one"), 1e-4);
+    }
+}
+
+#[test]
 fn what_cannot_be_spread_is_refused_with_the_numbers() {
     let scratch = Scratch::new();
     for (options, words) in [

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use hasten::torch::note;
-use hasten::{Checkpoint, DType, Error, Group, Result, refuse};
+use hasten::{Checkpoint, Checkpoints, DType, Error, Group, Result, refuse};
 use hasten_models::{Hub, Pretrained, Trained, hub_error, is_model_file, write_checkpoint_weights};
 use serde_json::json;
 
@@ -63,6 +63,7 @@ impl Merge {
             }
             None => Some(Pretrained::open(&hub, &self.source)?),
         };
+        self.protect_inputs(folder, pretrained.as_ref().and_then(Pretrained::base_folder))?;
         let scale = checkpoint.as_ref().and_then(|checkpoint| checkpoint.note(LORA_SCALE)?.parse().ok());
         let trained =
             checkpoint.as_ref().map_or(Trained::SavedAdapter, |checkpoint| Trained::Checkpoint(checkpoint, scale));
@@ -83,13 +84,36 @@ impl Merge {
         })
     }
 
+    fn protect_inputs(&self, folder: &Path, base: Option<&Path>) -> Result<()> {
+        let is_folder = |other: &Path| {
+            folder.canonicalize().is_ok_and(|folder| other.canonicalize().is_ok_and(|other| other == folder))
+        };
+        let source = Path::new(&self.source);
+        if base.is_some_and(is_folder) || (is_folder(source) && holds_model(source)) {
+            refuse!(
+                "{} holds a model that the merge reads, and that others may need. Choose another folder.",
+                folder.display()
+            );
+        }
+        if std::path::absolute(folder)?.ancestors().any(|above| above.join("rank-00000.safetensors").exists()) {
+            refuse!("{} is in a checkpoint, which its run may remove. Choose another folder.", folder.display());
+        }
+        Ok(())
+    }
+
     /// `None` if the source is a model or an adapter. An unfinished run's folder stands for its checkpoints.
     fn checkpoint(&self) -> Result<Option<Checkpoint>> {
         let source = Path::new(&self.source);
+        let inner = source.join(CHECKPOINTS);
         if !source.is_dir() || holds_model(source) {
+            if let Some(step) = Checkpoints::new(&inner).steps()?.last() {
+                note(format_args!(
+                    "Notice: this takes what was saved when a run ended. For the checkpoint of step {step}, name {}.",
+                    inner.display()
+                ));
+            }
             return Ok(None);
         }
-        let inner = source.join(CHECKPOINTS);
         Checkpoint::open(if inner.is_dir() { &inner } else { source }).map(Some)
     }
 
@@ -104,8 +128,8 @@ impl Merge {
             )),
             other => other,
         })?;
-        // A full checkpoint takes only the config and the tokenizer, so their weights are not downloaded to be compared.
-        let must_compare = checkpoint.note(LORA_SCALE).is_some() || pretrained.base_folder().is_some();
+        // A full checkpoint takes only the config and the tokenizer, and its run may have replaced the weights.
+        let must_compare = checkpoint.note(LORA_SCALE).is_some() || self.model.is_some();
         if must_compare
             && let Some(saved) = checkpoint.note(MODEL)
             && saved != pretrained.fingerprint()?

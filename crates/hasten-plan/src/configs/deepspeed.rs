@@ -22,6 +22,12 @@ const ZERO_TUNING: &str = "allgather_bucket_size allgather_partitions contiguous
     stage3_param_persistence_threshold stage3_prefetch_bucket_size stage3_use_all_reduce_for_fetch_params \
     sub_group_size use_multi_rank_bucket_allreduce zero_hpz_partition_size";
 
+const OFFLOAD_TUNING: &str =
+    "buffer_count buffer_size fast_init max_in_cpu nvme_path pin_memory pipeline_read pipeline_write ratio";
+/// hasten has its own loss scale, and always keeps the weights in 32 bits.
+const PRECISION_TUNING: &str = "auto_cast check_grad_overflow consecutive_hysteresis hysteresis immediate_grad_update \
+    initial_scale_power loss_scale loss_scale_window min_loss_scale opt_level";
+
 fn words(list: &str) -> Vec<&str> {
     list.split(' ').collect()
 }
@@ -31,6 +37,13 @@ fn words(list: &str) -> Vec<&str> {
 struct Left {
     tuning: Vec<String>,
     unsupported: Vec<String>,
+}
+
+impl Left {
+    fn sort(&mut self, mut section: Section, tuning: &str) {
+        self.tuning.extend(section.take_all(&words(tuning)));
+        self.unsupported.extend(section.rest());
+    }
 }
 
 /// Lays the JSON over what `imported` already has.
@@ -49,7 +62,7 @@ pub fn from_deepspeed(json: &str, imported: &mut Imported) -> Result<(), String>
     let mut tensor_parallel = top.section("tensor_parallel")?;
     imported.tensor_parallel =
         tensor_parallel.count("autotp_size", 0)?.map(|size| size.max(1)).or(imported.tensor_parallel);
-    left.tuning.extend(tensor_parallel.rest());
+    left.sort(tensor_parallel, "keep_module_on_host tp_grain_size tp_overlap_comm");
 
     let training = &mut imported.training;
     training.batch_size = top.count("train_batch_size", 1)?;
@@ -61,8 +74,7 @@ pub fn from_deepspeed(json: &str, imported: &mut Imported) -> Result<(), String>
     read_optimizer(top.section("optimizer")?, training, &mut left)?;
     read_scheduler(top.section("scheduler")?, training, &mut left)?;
 
-    left.tuning.extend(top.take_all(&words(TUNING)));
-    left.unsupported.extend(top.rest());
+    left.sort(top, TUNING);
     if !left.unsupported.is_empty() {
         left.unsupported.truncate(10);
         return Err(format!(
@@ -80,8 +92,7 @@ pub fn from_deepspeed(json: &str, imported: &mut Imported) -> Result<(), String>
 }
 
 fn read_zero(mut zero: Section, imported: &mut Imported, left: &mut Left) -> Result<(), String> {
-    let unstated = (!zero.has("stage")).then_some(0);
-    zero.count("stage", 0)?.or(unstated).into_iter().try_for_each(|stage| imported.set_stage(stage))?;
+    zero.count("stage", 0)?.into_iter().try_for_each(|stage| imported.set_stage(stage))?;
     if imported.sharding < Some(crate::Sharding::Full) {
         imported.offload = imported.offload.min(Some(Offload::Optimizer));
     }
@@ -95,10 +106,9 @@ fn read_zero(mut zero: Section, imported: &mut Imported, left: &mut Left) -> Res
         if let Some(device) = offload.text("device")?.or(of_old_key) {
             imported.set_offload(&offload.name("device"), &device, level)?;
         }
-        left.tuning.extend(offload.rest());
+        left.sort(offload, OFFLOAD_TUNING);
     }
-    left.tuning.extend(zero.take_all(&words(ZERO_TUNING)));
-    left.unsupported.extend(zero.rest());
+    left.sort(zero, ZERO_TUNING);
     Ok(())
 }
 
@@ -111,8 +121,7 @@ fn read_precision(top: &mut Section, imported: &mut Imported, left: &mut Left) -
         match section.flag("enabled")? {
             Some(true) => {
                 chosen.push(name);
-                // hasten has its own loss scale, and always keeps the weights in 32 bits.
-                left.tuning.extend(section.rest());
+                left.sort(section, PRECISION_TUNING);
             }
             Some(false) => {}
             None => is_open |= has_switch,

@@ -19,8 +19,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use hasten::torch::{installation, thread_count};
-use hasten::{Accelerator, Checkpoints, Error, Loader, Result, Run, refuse};
-use hasten_models::{Example, Hub, Pretrained, hub_error};
+use hasten::{Accelerator, Checkpoints, Error, Loader, Pass, Result, Run, refuse};
+use hasten_models::{Example, Hub, Model, Pretrained, hub_error};
 
 use self::announce::say;
 use self::flags::Flags;
@@ -32,6 +32,8 @@ use self::signals::Signals;
 use self::training::Training;
 use crate::data::DataFile;
 use crate::{Options, Report};
+
+const LARGEST_REHEARSAL: usize = 16_384;
 
 /// Fine-tunes a model on a file and saves it, telling stderr what it chose and how far it is.
 ///
@@ -88,6 +90,9 @@ pub fn finetune(options: &Options) -> Result<Report> {
         return Ok(report);
     };
     let loader = loader?;
+    if is_main && flags.resume && !flags.overwrite {
+        Output::check_is_no_step_back(folder, steps)?;
+    }
 
     let accelerator = accelerator.join()?;
     let saved_bytes = footprint.trained_parameters.saturating_mul(memory::bytes(accelerator.precision().weight_type()));
@@ -101,18 +106,14 @@ pub fn finetune(options: &Options) -> Result<Report> {
         let model = pretrained.load(&accelerator, &load_options)?;
         announce::model(model_name, &model, is_lora);
         let mut run = accelerator.prepare(model.parameters().clone(), optimizer, loader)?;
-        if accelerator.device().capabilities().reports_out_of_memory {
-            // Halving saves any other micro-batch. This one must fit, and days into the run is too late to find out.
-            let indivisible =
-                if flags.optimizer_in_backward { run.largest_batch(Example::tokens)? } else { Vec::from_iter(longest) };
-            run.rehearse(&indivisible, |pass, examples| model.loss(pass, examples))?;
-        }
+        rehearse(&flags, &accelerator, &mut run, &model, longest)?;
         Ok((model, run))
     };
     let (model, mut run) = prepare().map_err(|error| with_remedy(error, &estimate, false))?;
     run.set_schedule(flags.schedule(steps, lr));
     run.set_max_grad_norm((flags.max_grad_norm > 0.0).then_some(flags.max_grad_norm))?;
     identity.mark(&mut run);
+    run.state_setting("dropout", flags.dropout.map_or_else(|| "the model's".to_owned(), |rate| rate.to_string()));
     let resumed_from = resume(checkpoints.as_mut().filter(|_| flags.resume), &mut run, folder)?;
 
     let signals = if options.catches_signals { Signals::catch()? } else { Signals::default() };
@@ -130,6 +131,28 @@ pub fn finetune(options: &Options) -> Result<Report> {
     output.save(&model)?;
     let output = folder.display().to_string();
     Ok(Report { trained: Some(Trained { output, loss, skipped_steps, seconds, resumed_from }), ..report })
+}
+
+/// Days into the run is too late to find out that something does not fit.
+fn rehearse(
+    flags: &Flags,
+    accelerator: &Accelerator,
+    run: &mut Run<Vec<Example>>,
+    model: &Model,
+    longest: Option<Example>,
+) -> Result<()> {
+    let (loss, processes) =
+        (|pass: &Pass, examples: &[Example]| model.loss(pass, examples), accelerator.group().size());
+    let Some(longest) = longest.filter(|_| accelerator.device().capabilities().reports_out_of_memory) else {
+        return Ok(());
+    };
+    if processes > 1 {
+        let share = flags.batch_size.div_ceil(processes / flags.tensor_parallel).min(LARGEST_REHEARSAL);
+        return run.fit_micro_batches(&vec![longest; share], loss);
+    }
+    // In one process, halving saves any other micro-batch.
+    let indivisible = if flags.optimizer_in_backward { run.largest_batch(Example::tokens)? } else { vec![longest] };
+    run.rehearse(&indivisible, loss)
 }
 
 fn announce_engine(accelerator: &Accelerator, estimate: &Estimate) -> Result<()> {

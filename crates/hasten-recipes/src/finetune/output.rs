@@ -1,6 +1,7 @@
 //! The output folder: checked before training, and changed only when there is something whole to put in it.
 
 use std::fs::TryLockError;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use hasten::internal::format_bytes;
 use hasten::torch::note;
 use hasten::{Checkpoints, Error, Group, Result, refuse};
 use hasten_models::{Model, is_model_file};
+use serde_json::Value;
 
 use super::metrics::Metrics;
 
@@ -49,11 +51,30 @@ impl Output {
                 "{name} already holds a run's checkpoints, up to step {step}. Pass --resume to go on from there, or \
                  --overwrite to start again, or choose another --output."
             ),
+            None if folder.join(PREVIOUS_CHECKPOINTS).exists() => refuse!(
+                "{name}/{PREVIOUS_CHECKPOINTS} holds the checkpoints of a run that --overwrite set aside. Move them up one \
+                 folder to resume that run, or pass --overwrite to give them up."
+            ),
             None if files.is_empty() => Ok(()),
             None => refuse!(
                 "{name} already holds a model's files: {}. Choose another --output, or pass --overwrite to replace them.",
                 files.join(", ")
             ),
+        }
+    }
+
+    /// A resume may replace a model, but not with one that has trained less.
+    pub(super) fn check_is_no_step_back(folder: &Path, steps: usize) -> Result<()> {
+        let lines = fs_err::File::open(folder.join(METRICS)).into_iter().flat_map(|file| BufReader::new(file).lines());
+        let numbers =
+            lines.map_while(Result::ok).filter_map(|line| serde_json::from_str::<Value>(&line).ok()?["step"].as_u64());
+        match numbers.max().filter(|last| *last > steps as u64) {
+            Some(last) if holds_weights(&model_files(folder)?) => refuse!(
+                "the run in {} has reached step {last}, and this one ends after {steps} steps. Give it more steps, or pass \
+                 --overwrite to go back.",
+                folder.display()
+            ),
+            _ => Ok(()),
         }
     }
 

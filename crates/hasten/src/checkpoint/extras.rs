@@ -13,6 +13,7 @@ use crate::{Dataset, Device, Error, Result, Run, Tensor, refuse};
 #[derive(Default)]
 pub(crate) struct Extras {
     pub(super) identity: BTreeMap<String, String>,
+    settings: BTreeMap<String, String>,
     pub(super) notes: BTreeMap<String, String>,
     pub(super) states: BTreeMap<String, Box<dyn State>>,
 }
@@ -62,6 +63,11 @@ impl<D: Dataset> Run<D> {
         self.extras.identity.insert(name.to_owned(), value.to_string());
     }
 
+    /// States something that a resumed run may change, with a notice.
+    pub fn state_setting(&mut self, name: &str, value: impl Display) {
+        self.extras.settings.insert(name.to_owned(), value.to_string());
+    }
+
     /// Leaves a note in each checkpoint, for [`Checkpoint::note`](crate::Checkpoint::note).
     pub fn annotate(&mut self, name: &str, value: impl Display) {
         self.extras.notes.insert(name.to_owned(), value.to_string());
@@ -99,7 +105,12 @@ impl<D: Dataset> Run<D> {
             ("schedule", self.schedule.to_string()),
             ("largest gradient norm", self.max_grad_norm.map_or_else(|| "none".to_owned(), |norm| norm.to_string())),
             ("precision", self.accelerator.precision().to_string()),
+            ("gradient compression", self.layout().compression.to_string()),
+            (
+                "interval of Local SGD",
+                self.layout().local_steps.map_or_else(|| "none".to_owned(), |steps| steps.to_string()),
+            ),
         ];
-        settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        self.extras.settings.clone().into_iter().chain(settings.map(|(name, value)| (name.to_owned(), value))).collect()
     }
 }

@@ -92,7 +92,7 @@ impl Checkpoints {
             self.damaged.retain(|damaged| *damaged != step);
         }
         if world.is_main() {
-            let tidied = self.remove(&staging).and_then(|()| if outcome.is_ok() { self.prune() } else { Ok(()) });
+            let tidied = self.remove(&staging).and_then(|()| if outcome.is_ok() { self.prune(step) } else { Ok(()) });
             tidied.err().iter().for_each(|error| note(format_args!("Warning: an old checkpoint is left: {error}")));
         }
         outcome.map(|()| path_of(&self.folder, step))
@@ -131,14 +131,15 @@ impl Checkpoints {
         Ok(sync(&self.folder)?)
     }
 
-    fn prune(&self) -> Result<()> {
+    /// A damaged one stays until the run has passed it, in case it can be mended.
+    fn prune(&self, newest: usize) -> Result<()> {
         let (damaged, whole): (Vec<_>, Vec<_>) =
             self.steps()?.into_iter().partition(|step| self.damaged.contains(step));
         whole
             .iter()
             .rev()
             .skip(self.keep)
-            .chain(&damaged)
+            .chain(damaged.iter().filter(|step| **step < newest))
             .try_for_each(|step| self.remove(&path_of(&self.folder, *step)))
     }
 

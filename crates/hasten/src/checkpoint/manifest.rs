@@ -1,7 +1,7 @@
 //! A checkpoint's table of contents. Its fields' names are the format, so they never change.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -67,12 +67,17 @@ pub(super) enum Fault {
     Damaged(String),
     /// It is whole, so it must not be passed over or removed.
     Newer(u64),
+    /// It may well be whole.
+    Unreadable(String),
 }
 
 impl Fault {
     pub(super) fn describe(&self, folder: &Path) -> String {
         match self {
             Self::Damaged(cause) => format!("the checkpoint {} is damaged: {cause}", folder.display()),
+            Self::Unreadable(cause) => {
+                format!("cannot read the checkpoint {}: {cause}. Make it readable, or move it away.", folder.display())
+            }
             Self::Newer(version) => format!(
                 "the checkpoint {} has format version {version}, and this hasten reads up to {VERSION}. Upgrade hasten.",
                 folder.display()
@@ -100,16 +105,16 @@ impl FileEntry {
             Ok(found) if found == *self => return Ok(()),
             Ok(found) if found.bytes != *bytes => format!("{name} has {} bytes, and should have {bytes}", found.bytes),
             Ok(_) => format!("{name} does not match its checksum"),
-            Err(error) => unreadable(name, &error),
+            Err(error) => return Err(unreadable(name, &error)),
         }))
     }
 }
 
-fn unreadable(name: &str, error: &std::io::Error) -> String {
-    if error.kind() == std::io::ErrorKind::NotFound {
-        format!("{name} is missing")
-    } else {
-        format!("cannot read {name}: {error}")
+fn unreadable(name: &str, error: &std::io::Error) -> Fault {
+    match error.kind() {
+        ErrorKind::NotFound => Fault::Damaged(format!("{name} is missing")),
+        ErrorKind::InvalidData => Fault::Damaged(format!("{name} is not text")),
+        _ => Fault::Unreadable(format!("{name}: {error}")),
     }
 }
 
@@ -130,7 +135,7 @@ impl Manifest {
     pub(super) fn read(folder: &Path) -> Result<Self, Fault> {
         let mut text = String::new();
         let read = std::fs::File::open(folder.join(FILE)).and_then(|file| file.take(LARGEST).read_to_string(&mut text));
-        read.map_err(|error| Fault::Damaged(unreadable(FILE, &error)))?;
+        read.map_err(|error| unreadable(FILE, &error))?;
         let damaged = |cause: &dyn std::fmt::Display| Fault::Damaged(format!("{FILE} {cause}"));
         let json: Value =
             serde_json::from_str(&text).map_err(|error| damaged(&format_args!("is not JSON ({error})")))?;

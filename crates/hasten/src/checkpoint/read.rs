@@ -54,7 +54,7 @@ impl Checkpoint {
             let candidate = super::folder::path_of(folder, *step);
             match Self::open_together(&candidate, group)? {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
-                Err(fault @ Fault::Newer(_)) => refuse!("{}", fault.describe(&candidate)),
+                Err(fault @ (Fault::Newer(_) | Fault::Unreadable(_))) => refuse!("{}", fault.describe(&candidate)),
                 Err(fault) if group.is_main() => {
                     hasten_torch::note(format_args!("Warning: {}", fault.describe(&candidate)));
                 }

@@ -7,7 +7,7 @@ use super::read::{Checkpoint, Want};
 use super::write::{BUDGETS, UPDATES, WEIGHT};
 use crate::training::loader::Budget;
 use crate::training::run::Progress;
-use crate::training::slot::publish;
+use crate::training::slot::{average, publish};
 use crate::{Dataset, Result, Run, refuse};
 
 impl<D: Dataset> Run<D> {
@@ -15,6 +15,9 @@ impl<D: Dataset> Run<D> {
         let world = self.accelerator.group().clone();
         world.agree("comparing the checkpoint", self.check_is_own(checkpoint))?;
         world.agree("loading the checkpoint", self.load(checkpoint))?;
+        if self.layout().local_steps.is_some() && self.steps_done() == self.total_steps {
+            average(&self.updater.slots, self.layout())?;
+        }
         publish(&self.updater.slots, self.layout())?;
         for (name, now) in self.settings().iter().filter(|_| world.is_main()) {
             if let Some(saved) = checkpoint.manifest.settings.get(name).filter(|saved| *saved != now) {
@@ -52,7 +55,7 @@ impl<D: Dataset> Run<D> {
         }
         if !changes.is_empty() {
             refuse!(
-                "cannot resume from {}, because {}. Restore what was changed, or start a new run in another folder.",
+                "cannot resume from {}, because {}. Give each its earlier value, or start a new run in another folder.",
                 checkpoint.path().display(),
                 changes.join("; and ")
             );

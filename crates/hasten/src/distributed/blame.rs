@@ -47,7 +47,12 @@ pub(super) fn blame(positions: &[Option<Position>], operation: &str, timeout: Du
         ));
     };
     let first = positions[late[0]].as_ref()?;
-    let (ranks, last) = (list(&late), if first.latest.is_empty() { "joining the job" } else { &first.latest });
+    let last = match first.latest.as_str() {
+        "" => "joining the job",
+        latest if latest == operation => "the one before of that name",
+        latest => latest,
+    };
+    let ranks = list(&late);
     Some(if first.has_left {
         format!("{ranks} did not reach {operation}, and left the job after {last}")
     } else {

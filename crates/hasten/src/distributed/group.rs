@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::link::{Collective, Link, Transfer};
 use crate::{Error, Result, Tensor, refuse};
@@ -128,6 +128,15 @@ impl Group {
     /// Gives `tensor` rank 0's values.
     pub(crate) fn follow_main(&self, tensor: &Tensor, of: impl Display) -> Result<()> {
         tensor.copy_(&self.start(Collective::Broadcast(0), tensor, format_args!("the broadcast of {of}"))?.wait()?)
+    }
+
+    /// Runs `body` with collectives that reach nobody, so that a process may fail in it and leave none waiting.
+    pub(crate) fn muted<T>(&self, body: impl FnOnce() -> T) -> T {
+        let mute = |is_muted| self.link.iter().for_each(|link| link.job.is_muted.store(is_muted, Ordering::Relaxed));
+        mute(true);
+        let outcome = body();
+        mute(false);
+        outcome
     }
 
     /// The collectives that this process has started, in any group.

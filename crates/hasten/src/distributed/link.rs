@@ -1,7 +1,7 @@
 //! Starting one collective on a group's backend, and waiting for it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use hasten_torch::internal::ProcessGroup;
@@ -20,6 +20,8 @@ pub(super) struct Job {
     pub(super) compares_shapes: bool,
     /// A digest of the names of the collectives that every rank of the job must make alike.
     pub(super) history: AtomicU64,
+    /// Whether collectives only pretend, with results of the right shape.
+    pub(super) is_muted: AtomicBool,
     pub(super) failure: OnceLock<String>,
 }
 
@@ -78,6 +80,14 @@ impl Job {
 impl Link {
     /// Starts a collective on a contiguous tensor, which a reduction or a broadcast overwrites.
     pub(super) fn start(&self, collective: Collective, tensor: &Tensor, operation: String) -> Result<Transfer> {
+        if self.job.is_muted.load(Ordering::Relaxed) {
+            let size = self.ranks.len();
+            return Ok(Transfer::done(match collective {
+                Collective::Gather => Tensor::cat(&vec![tensor.clone(); size], 0)?,
+                Collective::SumAndScatter(_) => tensor.narrow(0, 0, tensor.shape()[0] / size)?.copy()?,
+                Collective::Reduce(_) | Collective::Broadcast(_) => tensor.clone(),
+            }));
+        }
         if !self.is_private {
             let mut hasher = DefaultHasher::new();
             (self.job.history.load(Ordering::Relaxed), &operation).hash(&mut hasher);

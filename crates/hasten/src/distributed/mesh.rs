@@ -1,6 +1,6 @@
 //! Meeting the other processes of the job, and forming its groups.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -59,6 +59,7 @@ impl Mesh {
             is_simulated: backend.is_simulated,
             compares_shapes: settings.debug,
             history: AtomicU64::new(0),
+            is_muted: AtomicBool::new(false),
             failure: OnceLock::new(),
         });
         let mut adopted = backend.adopted.into_iter();

@@ -86,6 +86,9 @@ impl Group {
 
     fn exchange_bytes(&self, operation: &str, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         let Some(link) = &self.link else { return Ok(vec![bytes]) };
+        if link.job.is_muted.load(Ordering::Relaxed) {
+            return Ok(vec![bytes; self.size()]);
+        }
         let header = Header {
             operation: operation[..operation.floor_char_boundary(LONGEST_NAME)].to_owned(),
             history: link.job.history.load(Ordering::Relaxed),

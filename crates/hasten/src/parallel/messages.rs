@@ -63,7 +63,7 @@ impl Gathering {
     fn send_next(&mut self) -> Result<()> {
         let Some(message) = self.unsent.pop_front() else { return Ok(()) };
         let first = &self.assemblies[message[0].tensor];
-        let row = Tensor::empty(&[1, width(&message)], first.whole.dtype(), first.whole.device())?;
+        let row = Tensor::full(&[1, width(&message)], 0.0, first.whole.dtype(), first.whole.device())?;
         for Segment { tensor, columns, offset } in &message {
             let own = &self.assemblies[*tensor].own;
             if let Some(count) = columns.end.min(own.numel()).checked_sub(columns.start).filter(|count| *count > 0) {

@@ -50,6 +50,15 @@ pub(crate) enum Budget {
     Tokens(usize),
 }
 
+impl std::fmt::Display for Budget {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Examples(count) => write!(formatter, "{count} examples"),
+            Self::Tokens(count) => write!(formatter, "{count} tokens"),
+        }
+    }
+}
+
 impl<D: Dataset> Loader<D> {
     /// `batch_size` is the number of examples in each update, over all the processes. An epoch's last batch may be short.
     pub fn new(dataset: D, batch_size: usize) -> Self {

@@ -5,6 +5,7 @@ use std::time::Instant;
 use hasten_plan::derive_seed;
 use hasten_torch::{note, with_grad};
 
+use super::loader::Budget;
 use super::run::{Pending, Tally};
 use crate::accelerator::Stream;
 use crate::precision::loss_scale::with_current;
@@ -98,7 +99,7 @@ impl<D: Dataset> Run<D> {
 
     /// Runs a micro-batch forward and backward as a step would, and changes nothing.
     ///
-    /// Given the largest, it shows at the start of a run whether memory will run out later.
+    /// Given the largest, it shows at the start of a run whether memory will run out later. It waits for no other process.
     pub fn rehearse(
         &mut self,
         examples: &[D::Example],
@@ -112,12 +113,40 @@ impl<D: Dataset> Run<D> {
                 in_backward.sweep(None, || self.forward(|pass| loss(pass, examples))?.sum.backward()).map(drop)
             }
             // The second pass runs beside the gradients, as a step's later micro-batches do.
-            None => [Turn::Early, Turn::Last]
-                .into_iter()
-                .try_for_each(|turn| self.take_turn(turn, |pass| loss(pass, examples))),
+            None => self.accelerator.group().clone().muted(|| {
+                [Turn::Early, Turn::Last]
+                    .into_iter()
+                    .try_for_each(|turn| self.take_turn(turn, |pass| loss(pass, examples)))
+            }),
         };
         self.discard_gradients()?;
         outcome.map_err(|error| self.with_remedy(error, examples.len()))
+    }
+
+    /// [Rehearses](Self::rehearse) the first micro-batch of a share, and halves micro-batches until that fits on every
+    /// process. Among several a step can seldom be retried, so give this the largest share that there could be.
+    pub fn fit_micro_batches(
+        &mut self,
+        share: &[D::Example],
+        mut loss: impl FnMut(&Pass, &[D::Example]) -> Result<Loss>,
+    ) -> Result<()> {
+        let before = self.loader.budget;
+        let outcome = loop {
+            let examples = &share[self.loader.micro_batches(share).first().cloned().unwrap_or_default()];
+            match self.rehearse(examples, &mut loss) {
+                Err(Error::OutOfMemory { .. }) if examples.len() > 1 => self.loader.halve(examples),
+                outcome => break outcome,
+            }
+            self.pass.device().empty_cache()?;
+        };
+        let world = self.accelerator.group();
+        world.agree("the rehearsal", outcome)?;
+        self.loader.budget =
+            world.exchange("the rehearsal", &self.loader.budget)?.into_iter().fold(before, Budget::min);
+        if self.loader.budget != before && world.is_main() {
+            note(format_args!("Out of memory in the rehearsal. Micro-batches are now at most {}.", self.loader.budget));
+        }
+        Ok(())
     }
 
     fn with_remedy(&self, mut error: Error, examples: usize) -> Error {
