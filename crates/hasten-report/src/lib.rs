@@ -1,0 +1,8 @@
+//! Shows whether training helped: scores, trackers that follow a run, and the model card and report that end it.
+
+pub mod scores;
+mod summary;
+mod trackers;
+
+pub use summary::{Sample, Score, Summary};
+pub use trackers::{JsonLines, TensorBoard, Tracker, Trackers, Values};

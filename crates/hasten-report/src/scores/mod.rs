@@ -1,0 +1,10 @@
+//! Scores of a model's outputs against the expected ones. What the longer of two lists has in excess is ignored.
+
+mod bleu;
+mod chrf;
+mod labels;
+mod ngrams;
+
+pub use bleu::bleu;
+pub use chrf::chrf;
+pub use labels::{accuracy, macro_f1, pearson};

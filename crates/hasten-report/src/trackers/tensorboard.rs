@@ -1,0 +1,64 @@
+//! Event files for `tensorboard --logdir`.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::events::{Content, Event, Scalar, Scalars, SessionLog};
+use super::{Tracker, Values, sync};
+
+const FILE_PREFIX: &str = "events.out.tfevents.";
+
+/// Writes numbers as scalars: `eval_x` as `eval/x`, and any other `x` as `train/x`.
+pub struct TensorBoard {
+    file: fs_err::File,
+}
+
+impl TensorBoard {
+    /// Starts a file in `folder`, which hides what older files hold beyond `after_step`, or with 0 all that they hold.
+    pub fn open(folder: &Path, after_step: usize) -> io::Result<Self> {
+        fs_err::create_dir_all(folder)?;
+        let mut tracker = Self { file: fs_err::File::create_new(folder.join(next_file_name(folder)?))? };
+        tracker.write(0, Content::FileVersion("brain.Event:2".into()))?;
+        // Also in a first run, since one of TensorBoard's readers takes only the second start for a restart.
+        let first_new_step = if after_step == 0 { 0 } else { after_step.saturating_add(1) };
+        tracker.write(first_new_step, Content::SessionLog(SessionLog::START))?;
+        Ok(tracker)
+    }
+
+    fn write(&mut self, step: usize, content: Content) -> io::Result<()> {
+        let event = Event { wall_time: now().as_secs_f64(), step: step as i64, content: Some(content) };
+        self.file.write_all(&event.to_record())
+    }
+}
+
+impl Tracker for TensorBoard {
+    fn name(&self) -> &'static str {
+        "TensorBoard"
+    }
+
+    fn log(&mut self, step: usize, values: &Values) -> io::Result<()> {
+        let scalars = values.iter().filter_map(|(key, value)| {
+            let value = Some(value.as_f64()? as f32);
+            let tag = key.strip_prefix("eval_").map_or_else(|| format!("train/{key}"), |name| format!("eval/{name}"));
+            Some(Scalar { tag, value })
+        });
+        self.write(step, Content::Scalars(Scalars { values: scalars.collect() }))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        sync(&self.file)
+    }
+}
+
+/// Files are read in the order of their names, so this one must come last even if an earlier clock was ahead.
+fn next_file_name(folder: &Path) -> io::Result<String> {
+    let seconds_in = |name: &str| name.strip_prefix(FILE_PREFIX)?.split('.').next()?.parse::<u64>().ok();
+    let earlier = fs_err::read_dir(folder)?.filter_map(|entry| seconds_in(entry.ok()?.file_name().to_str()?));
+    let seconds = earlier.map(|seconds| seconds.saturating_add(1)).fold(now().as_secs(), u64::max);
+    Ok(format!("{FILE_PREFIX}{seconds:010}.hasten"))
+}
+
+fn now() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
+}

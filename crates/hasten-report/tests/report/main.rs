@@ -1,0 +1,6 @@
+//! Scores, trackers, the model card and the report, through the public interface.
+
+mod card;
+mod page;
+mod scores;
+mod trackers;
