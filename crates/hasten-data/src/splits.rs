@@ -1,0 +1,59 @@
+//! Telling splits by name, so that test data is never merged into training data.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use crate::error::listed;
+
+const NAMES: &[&str] =
+    &["train", "training", "validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation", "holdout"];
+
+/// The split that a name such as `train-00000-of-00002` or `fr-en.test` starts or ends with.
+pub(crate) fn named_in(name: &str) -> Option<&'static str> {
+    let name = name.to_lowercase();
+    let mut words = name.split(|letter: char| !letter.is_alphabetic()).filter(|word| !["", "of"].contains(word));
+    let known = |word: &str| NAMES.iter().copied().find(|&name| name == word || word.strip_suffix("set") == Some(name));
+    words.next().and_then(known).or_else(|| words.next_back().and_then(known))
+}
+
+pub(crate) fn needs_choice(names: &str) -> String {
+    format!("holds the splits {names}, which are never merged. Choose one with --split NAME.")
+}
+
+pub(crate) fn no_such_split(split: &str, names: &str) -> String {
+    format!("has no split `{split}`. Pass --split with one of {names}.")
+}
+
+fn split_of(root: &Path, file: &Path) -> Option<&'static str> {
+    let file = file.strip_prefix(root).unwrap_or(file);
+    let file = if file.extension().is_some_and(|last| last == "gz") { file.with_extension("") } else { file.into() };
+    let names: Vec<_> = file.with_extension("").iter().map(|name| name.to_string_lossy().into_owned()).collect();
+    // A folder named exactly for a split outranks the names of its files.
+    let exact = names.iter().find(|name| NAMES.contains(&&*name.to_lowercase()));
+    exact.into_iter().chain(names.iter().rev()).find_map(|name| named_in(name))
+}
+
+/// The files to read, and whether `wanted` chose them.
+pub(crate) fn choose_files(
+    root: &Path,
+    mut files: Vec<PathBuf>,
+    wanted: Option<&str>,
+) -> Result<(Vec<PathBuf>, bool), String> {
+    let splits: BTreeSet<_> = files.iter().filter_map(|file| split_of(root, file)).collect();
+    let outside = files.iter().find(|file| split_of(root, file).is_none());
+    let names = listed(&splits);
+    match (wanted, outside) {
+        _ if splits.is_empty() => Ok((files, false)),
+        (None, None) if splits.len() == 1 => Ok((files, false)),
+        (None, None) => Err(needs_choice(&names)),
+        (None, Some(file)) => Err(format!(
+            "holds files of {names} and files of no split, such as {}. They are never merged. \
+             Choose a split with --split NAME, or name the files to read.",
+            file.display()
+        )),
+        (Some(wanted), _) => {
+            files.retain(|file| split_of(root, file).is_some_and(|split| split.eq_ignore_ascii_case(wanted)));
+            if files.is_empty() { Err(no_such_split(wanted, &names)) } else { Ok((files, true)) }
+        }
+    }
+}

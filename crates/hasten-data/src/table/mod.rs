@@ -1,0 +1,62 @@
+//! CSV and TSV. Cells stay strings.
+
+mod cells;
+mod header;
+mod layout;
+
+use std::io;
+
+use self::cells::{Cells, is_blank};
+pub(crate) use self::layout::Layout;
+use crate::Record;
+use crate::input::Input;
+use crate::row::{Entry, Position, Reader, reader, utf8};
+use crate::source::Source;
+
+pub(crate) fn read(text: Input, layout: Layout, source: Source) -> Reader {
+    let mut table = Table { cells: Cells::new(text, layout.separator), layout, source, header_repeats: false };
+    reader(move || table.next_entry())
+}
+
+struct Table {
+    cells: Cells,
+    layout: Layout,
+    source: Source,
+    header_repeats: bool,
+}
+
+impl Table {
+    fn next_entry(&mut self) -> io::Result<Option<Entry>> {
+        self.cells.skip_to_line(self.layout.first_line)?;
+        while let Some((line, cells)) = self.cells.next_row(Some(self.layout.columns.len()))? {
+            match cells {
+                Ok(cells) if is_blank(&cells) => {}
+                Ok(cells) if self.layout.header.as_ref().is_some_and(|header| cells.len() > 1 && *header == cells) => {
+                    if !std::mem::replace(&mut self.header_repeats, true) {
+                        self.source.notice(format!("repeats its header on line {line}. Such lines are skipped."));
+                    }
+                }
+                cells => return Ok(Some((Position::Line(line), cells.and_then(|cells| self.record(&cells))))),
+            }
+        }
+        Ok(None)
+    }
+
+    fn record(&self, cells: &[Vec<u8>]) -> Result<Record, String> {
+        let columns = &self.layout.columns;
+        let lacks_cells = columns.iter().skip(cells.len()).any(|column| !column.is_spare);
+        if lacks_cells || !is_blank(cells.get(columns.len()..).unwrap_or_default()) {
+            return Err(format!(
+                "has {} {}, but the table has {} columns. Give each row a cell for each column, \
+                 and put double quotes around a cell that holds {} or a line break.",
+                cells.len(),
+                if cells.len() == 1 { "cell" } else { "cells" },
+                columns.len(),
+                cells::name_of(self.layout.separator),
+            ));
+        }
+        let filled = columns.iter().zip(cells).filter(|(column, cell)| !(column.is_spare && cell.is_empty()));
+        let text = |cell| utf8(cell).map(|text| if self.layout.is_padded { text.trim_matches(' ') } else { text });
+        filled.map(|(column, cell)| Ok((column.name.clone(), text(cell)?.into()))).collect()
+    }
+}
