@@ -1,0 +1,127 @@
+//! From files to records, through the public interface.
+
+mod any_bytes;
+mod encodings;
+mod folders;
+mod json;
+mod parquet_files;
+mod tables;
+mod wild;
+
+use std::io::Write;
+use std::path::Path;
+
+use hasten_data::{ReadOptions, Records};
+use serde_json::{Value, json};
+
+/// Each row is its record, or its place and problem as a string.
+struct Outcome {
+    rows: Value,
+    notices: String,
+    refusal: Option<String>,
+}
+
+impl Outcome {
+    #[track_caller]
+    fn gives(self, rows: &Value) -> Self {
+        assert_eq!((&self.rows, &self.refusal), (rows, &None));
+        self
+    }
+
+    #[track_caller]
+    fn says(self, words: &str) {
+        assert!(self.notices.contains(words), "{}", self.notices);
+    }
+
+    #[track_caller]
+    fn refused(self, words: &str) {
+        assert!(self.refusal.as_ref().is_some_and(|text| text.contains(words)), "{:?} {}", self.refusal, self.rows);
+    }
+
+    #[track_caller]
+    fn has_problem(self, index: usize, words: &str) -> Self {
+        assert!(self.rows[index].as_str().is_some_and(|text| text.contains(words)), "{}", self.rows[index]);
+        self
+    }
+}
+
+/// `asked` holds column names, `split=NAME` and `header=BOOL`.
+fn read_path(path: &Path, asked: &str) -> Outcome {
+    let mut options = ReadOptions::default();
+    for word in asked.split_whitespace() {
+        match word.split_once('=') {
+            Some(("split", name)) => options.split = Some(name.to_owned()),
+            Some((_, header)) => options.header = header.parse().ok(),
+            None => options.columns.push(word.to_owned()),
+        }
+    }
+    let (mut rows, mut notices) = (Vec::new(), String::new());
+    let ending = Records::open(path, &options).and_then(|mut records| {
+        while let Some(row) = records.next() {
+            let row = row.inspect_err(|_| assert!(records.next().is_none()))?;
+            let described = |problem| json!(format!("{} {problem}", row.place.within_file()));
+            rows.push(row.record.map_or_else(described, Value::Object));
+        }
+        notices = records.take_notices().join("\n");
+        Ok(())
+    });
+    let refusal = ending.inspect_err(|error| assert!(error.is_refusal(), "{error}")).err();
+    Outcome { rows: rows.into(), notices, refusal: refusal.map(|error| error.to_string()) }
+}
+
+fn read(name: &str, content: impl AsRef<[u8]>, asked: &str) -> Outcome {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), content).unwrap();
+    read_path(&folder.path().join(name), asked)
+}
+
+fn gzip(content: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(content.as_ref()).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn pairs() -> Value {
+    json!([{"fr": "été", "en": "summer"}, {"fr": "oui", "en": "yes"}])
+}
+
+#[test]
+fn plain_text_gives_each_line() {
+    let lines = json!([{"text": "[Chorus]"}, {"text": ""}, {"text": "a, b"}]);
+    for name in ["song.txt", "song"] {
+        read(name, "[Chorus]\r\n\r\na, b\r\n", "").gives(&lines);
+    }
+    read("prose.txt", "a, b\nc, d\n", "text").gives(&json!([{"text": "a, b"}, {"text": "c, d"}]));
+}
+
+#[test]
+fn gzip_is_read_to_its_last_member() {
+    let file = [gzip("fr,en\nété,summer\n"), gzip("oui,yes\n")].concat();
+    read("rows.csv.gz", &file, "").gives(&pairs());
+    read("rows.csv.gz", &file[..file.len() - 9], "").refused("incomplete gzip");
+}
+
+#[test]
+fn what_cannot_be_read_is_refused_by_name() {
+    read("rows.xlsx", b"PK\x03\x04", "").refused("a spreadsheet");
+    read("rows.zip", b"PK\x03\x04", "").refused("zip");
+    read("rows.arrow", b"ARROW1\0\0", "").refused("Arrow");
+    read("rows.zst", b"\x28\xb5\x2f\xfd", "").refused("zstd");
+    read("rows.jsonl", "", "").refused("rows.jsonl holds no records");
+    read("rows.csv", "fr,en\n", "").refused("holds no records");
+    read("rows.csv", "fr,en\na,b\n", "split=train").refused("has no splits");
+    read_path(Path::new("nothing.csv"), "").refused("does not exist");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_pipe_is_read_like_a_file() {
+    use std::os::fd::AsRawFd;
+    let lines = format!("{}\n{}\n", pairs()[0], pairs()[1]);
+    for content in [lines, "fr,en\nété,summer\noui,yes\n".to_owned(), format!(" \n{}", json!({"data": pairs()}))] {
+        let (output, mut input) = std::io::pipe().unwrap();
+        input.write_all(content.as_bytes()).unwrap();
+        drop(input);
+        read_path(Path::new(&format!("/dev/fd/{}", output.as_raw_fd())), "").gives(&pairs());
+    }
+}

@@ -1,0 +1,72 @@
+use super::*;
+
+const CLEAN: &str = "fr,en\nété,summer\noui,yes\n";
+
+#[test]
+fn untidy_tables_give_the_clean_result() {
+    for content in [
+        CLEAN.to_owned(),
+        CLEAN.replace(',', ", "),
+        CLEAN.replace('\n', ",\r\n"),
+        CLEAN.replace('\n', "\n,\n\n"),
+        format!("My pairs\n\n{CLEAN}"),
+        format!("Summary,\n{CLEAN}"),
+        format!("My pairs,\nExported by,me\n,\n{CLEAN}"),
+        "\"fr\",\"en\"\n\"été\",summer\nfr,en\noui,\"yes\"".to_owned(),
+    ] {
+        for separator in [",", ";", "\t", "|"] {
+            let content = content.replace(',', separator);
+            for asked in ["", "FR en"] {
+                read("rows.csv", &content, asked).gives(&pairs());
+                read("rows.csv", format!("sep={separator}\n{content}"), asked).gives(&pairs());
+            }
+            read("rows.txt", &content, "fr en").gives(&pairs());
+        }
+    }
+    read("rows.csv", format!("My pairs\n{CLEAN}"), "").says("title above line 2");
+}
+
+#[test]
+fn a_table_without_a_header_has_numbered_columns() {
+    let rows = json!([{"1": "été", "2": "summer"}, {"1": "oui", "2": "yes"}]);
+    let content = "été\tsummer\noui\tyes\n";
+    read("rows.tsv", content, "1 2").gives(&rows).says("without a header");
+    read("rows.txt", content, "header=false").gives(&rows);
+    read("rows.tsv", content, "").says("--header=false");
+    read("rows.csv", "why,question\nhow,question\n", "").says("without a header");
+    read("rows.csv", "0,1\nwhy,1\n", "").gives(&json!([{"0": "why", "1": "1"}]));
+    read("rows.csv", CLEAN, "1 2").gives(&rows).says("with the header");
+    read("rows.tsv", "Oui, bien.\tYes, good.\n", "").gives(&json!([{"1": "Oui, bien.", "2": "Yes, good."}]));
+}
+
+#[test]
+fn a_table_may_have_one_column() {
+    read("rows.csv", "text\na, b\n\"c, d\"\n", "").gives(&json!([{"text": "a, b"}, {"text": "c, d"}]));
+}
+
+#[test]
+fn a_cell_may_span_lines() {
+    for separator in [",", "\t"] {
+        let content = "fr,en\r\n\"a\r\n\"\"b\"\"\",\"c\r\n\r\nd\"\r\nshort\r\ne,f".replace(',', separator);
+        let rows = read("rows.csv", content, "").has_problem(1, "line 6 has 1 cell,").rows;
+        assert_eq!([&rows[0], &rows[2]], [&json!({"fr": "a\n\"b\"", "en": "c\n\nd"}), &json!({"fr": "e", "en": "f"})]);
+    }
+}
+
+#[test]
+fn a_stray_quote_swallows_no_rows() {
+    let rows = json!([{"fr": "\"a", "en": "\"b"}, {"fr": "c\"", "en": "\"d\" e"}]);
+    read("rows.tsv", "fr\ten\n\"a\t\"b\nc\"\t\"d\" e\n", "").gives(&rows);
+    read("rows.tsv", "fr\ten\na\t\"b\nc\td\"\n", "")
+        .gives(&json!([{"fr": "a", "en": "\"b"}, {"fr": "c", "en": "d\""}]));
+    read("rows.tsv", "fr\ten\na\t\"if b:\n\tc\"\n", "").gives(&json!([{"fr": "a", "en": "if b:\n\tc"}]));
+    let outcome = read("rows.csv", "fr,en\n\"a,b\noui,yes\n", "").has_problem(0, "line 2 opens a quote");
+    assert_eq!(outcome.rows[1], pairs()[1]);
+}
+
+#[test]
+fn a_repeated_name_loses_no_column() {
+    let content = " text ,text,label\na,b,1\n";
+    read("rows.csv", content, "").gives(&json!([{"text": "a", "text_2": "b", "label": "1"}])).says("`text_2`");
+    read("rows.csv", content, "text").refused("several columns named `text`");
+}
