@@ -6,8 +6,8 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
-use crate::special_tokens::SpecialTokens;
 use crate::tojson::tojson;
+use crate::tokenizer::SpecialTokens;
 use crate::{Error, Result};
 
 const NAME: &str = "template";
@@ -32,10 +32,21 @@ impl ChatTemplate {
     ///
     /// The text holds its own special tokens, so encode it without adding any.
     pub fn render(&self, messages: &[serde_json::Value], add_generation_prompt: bool) -> Result<String> {
+        self.render_with_tools(messages, None, add_generation_prompt)
+    }
+
+    /// As [`Self::render`], with the JSON schemas of the tools that the assistant may call.
+    pub fn render_with_tools(
+        &self,
+        messages: &[serde_json::Value],
+        tools: Option<&serde_json::Value>,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
         let failed = |how: String| Error::Malformed(format!("the chat template in {} {how}", self.path.display()));
         let environment = self.compiled.as_ref().map_err(|problem| failed(format!("cannot be used: {problem}")))?;
         let context = Value::from_pairs([
             ("messages", Value::from(Serde(messages))),
+            ("tools", Value::from(Serde(tools))),
             ("add_generation_prompt", Value::from(add_generation_prompt)),
         ]);
         environment
@@ -58,7 +69,6 @@ fn compile(source: &str, special: SpecialTokens) -> std::result::Result<Environm
     environment.add_test("sequence", |value: &Value| {
         matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
     });
-    environment.add_global("tools", ());
     environment.add_global("documents", ());
     for (role, text) in special {
         environment.add_global(role, text);

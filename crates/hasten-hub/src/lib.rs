@@ -22,7 +22,6 @@ mod progress;
 mod repo;
 mod retry;
 mod settings;
-mod special_tokens;
 mod tojson;
 mod tokenizer;
 
@@ -30,4 +29,4 @@ pub use chat::ChatTemplate;
 pub use error::{Error, Result};
 pub use files::ModelFiles;
 pub use hub::Hub;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Paired, Side, Tokenizer};

@@ -1,5 +1,12 @@
 //! A model's tokenizer, from the files that transformers reads and writes.
 
+mod decoding;
+mod encoding;
+mod family;
+mod language_names;
+mod languages;
+mod special_tokens;
+
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
@@ -7,10 +14,14 @@ use std::thread;
 
 use serde::Deserialize;
 use serde_json::Value;
+use tokenizers::ModelWrapper;
 use tokenizers::normalizers::Precompiled;
 
+pub use self::encoding::{Paired, Side};
+use self::family::Family;
+use self::languages::Languages;
+pub(crate) use self::special_tokens::SpecialTokens;
 use crate::files::{JsonObject, parse_object};
-use crate::special_tokens::{self, SpecialTokens};
 use crate::{ChatTemplate, Error, ModelFiles, Result, atomic};
 
 const DEFINITION: &str = "tokenizer.json";
@@ -20,12 +31,14 @@ const TEMPLATE: &str = "chat_template.jinja";
 /// transformers writes 1e30 for "no limit", and treats anything above this as such.
 const LONGEST_REAL_LIMIT: f64 = 1e20;
 
-/// Turns text into token ids, without padding or truncation.
+/// Turns text into token ids and back. It never pads, and truncates only when asked to.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     end_token: Option<u32>,
     unknown_token: Option<u32>,
     max_length: Option<usize>,
+    languages: Languages,
+    cleans_up_spaces: bool,
     chat_template: Option<ChatTemplate>,
     /// Held in memory so that saving, hours later, does not depend on the originals.
     sources: Sources,
@@ -64,6 +77,8 @@ impl Tokenizer {
         let bad_config =
             |problem| Error::Malformed(format!("the tokenizer config of {} is malformed: {problem}", files.name()));
 
+        let family = Family::of(files, &config)?.map(|(_, family)| family);
+
         // `add_bos_token` and `add_eos_token` are not read: beside a tokenizer.json, transformers 5 ignores them too.
         let mut inner =
             guard(|| parse(&definition.bytes)).map_err(|problem| Error::malformed(&definition.path, problem))?;
@@ -73,16 +88,14 @@ impl Tokenizer {
             end_token: id("eos_token"),
             unknown_token: id("unk_token"),
             max_length: max_length(&config).map_err(bad_config)?,
+            languages: Languages::find(family, &inner, &config),
+            // transformers 5 never cleans up after BPE, which has put the spaces where they belong.
+            cleans_up_spaces: config.get("clean_up_tokenization_spaces").is_some_and(|flag| flag == true)
+                && !matches!(inner.get_model(), ModelWrapper::BPE(_)),
             chat_template: chat_template(&sources, &config, special),
             inner,
             sources,
         })
-    }
-
-    /// The ids of `text`. With `add_special_tokens`, they include what the model expects around a sequence.
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        guard(|| Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec()))
-            .map_err(|problem| Error::Malformed(format!("the model's {DEFINITION} cannot encode this text: {problem}")))
     }
 
     /// The id of `eos_token`.
