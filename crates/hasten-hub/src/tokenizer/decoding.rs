@@ -9,8 +9,11 @@ const CLEAN_UPS: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " '
 impl Tokenizer {
     /// The text of `ids`, as transformers' `decode` gives it. Ids beyond the vocabulary are passed over.
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
-        let text = guard(|| self.inner.decode(ids, skip_special_tokens))
-            .map_err(|problem| Error::Malformed(format!("the model's tokenizer cannot decode these ids: {problem}")))?;
+        let text = guard(|| match &self.cutters {
+            Some(cutters) => Ok(cutters.decode(&self.inner, ids, skip_special_tokens)),
+            None => self.inner.decode(ids, skip_special_tokens),
+        })
+        .map_err(|problem| Error::Malformed(format!("the model's tokenizer cannot decode these ids: {problem}")))?;
         let clean_ups = if self.cleans_up_spaces { &CLEAN_UPS[..] } else { &[] };
         Ok(clean_ups.iter().fold(text, |text, spaced| text.replace(spaced, spaced.trim())))
     }

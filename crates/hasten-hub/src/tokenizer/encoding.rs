@@ -69,8 +69,12 @@ impl Tokenizer {
         Ok(Paired { ids: joined.get_ids().to_vec(), second_start, was_truncated })
     }
 
-    fn bare(&self, text: &str, _side: Side) -> Result<Encoding> {
-        guard(|| self.inner.encode_fast(text, false)).map_err(cannot_encode)
+    fn bare(&self, text: &str, side: Side) -> Result<Encoding> {
+        guard(|| match &self.cutters {
+            Some(cutters) => cutters.encode(&self.inner, self.unknown_token, text, side),
+            None => self.inner.encode_fast(text, false),
+        })
+        .map_err(cannot_encode)
     }
 
     fn join(&self, first: Encoding, second: Option<Encoding>, add_special_tokens: bool) -> Result<Encoding> {

@@ -30,6 +30,50 @@ const CLASSES: [(&str, &str, Family); 10] = [
 ];
 
 impl Family {
+    /// The files that define it in place of a tokenizer.json.
+    pub(super) fn files(self) -> &'static [&'static str] {
+        match self {
+            Self::T5 => &["spiece.model"],
+            Self::Llama => &["tokenizer.model"],
+            Self::Nllb => &["sentencepiece.bpe.model"],
+            Self::M2m100 => &["vocab.json", "sentencepiece.bpe.model"],
+            Self::Marian => &["vocab.json", "source.spm", "target.spm"],
+            Self::Bert => &["vocab.txt"],
+            Self::Gpt2 | Self::Roberta => &["vocab.json", "merges.txt"],
+        }
+    }
+
+    /// Whether transformers reads only [`Self::files`], even beside a tokenizer.json.
+    pub(super) fn has_no_definition(self) -> bool {
+        matches!(self, Self::Marian | Self::M2m100)
+    }
+
+    /// The class's defaults, by role.
+    pub(super) fn special_tokens(self) -> &'static [(&'static str, &'static str)] {
+        const START: (&str, &str) = ("bos_token", "<s>");
+        const END: (&str, &str) = ("eos_token", "</s>");
+        const UNKNOWN: (&str, &str) = ("unk_token", "<unk>");
+        const PADDING: (&str, &str) = ("pad_token", "<pad>");
+        const SEPARATOR: (&str, &str) = ("sep_token", "</s>");
+        const TEXT_END: &str = "<|endoftext|>";
+        match self {
+            Self::T5 | Self::Marian => &[END, UNKNOWN, PADDING],
+            Self::Llama => &[START, END, UNKNOWN],
+            Self::M2m100 => &[START, END, UNKNOWN, PADDING, SEPARATOR],
+            Self::Nllb | Self::Roberta => {
+                &[START, END, UNKNOWN, PADDING, SEPARATOR, ("cls_token", "<s>"), ("mask_token", "<mask>")]
+            }
+            Self::Bert => &[
+                ("unk_token", "[UNK]"),
+                ("sep_token", "[SEP]"),
+                ("pad_token", "[PAD]"),
+                ("cls_token", "[CLS]"),
+                ("mask_token", "[MASK]"),
+            ],
+            Self::Gpt2 => &[("bos_token", TEXT_END), ("eos_token", TEXT_END), ("unk_token", TEXT_END)],
+        }
+    }
+
     /// By `tokenizer_class`, in the tokenizer's config or the model's, else by `model_type`.
     pub(super) fn of(files: &ModelFiles, config: &JsonObject) -> Result<Option<(&'static str, Self)>> {
         let text = |object: &JsonObject, key| Some(object.get(key)?.as_str()?.to_owned());

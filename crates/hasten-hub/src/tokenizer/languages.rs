@@ -17,11 +17,10 @@ pub(super) struct Languages {
 
 impl Languages {
     pub(super) fn find(family: Option<Family>, tokenizer: &tokenizers::Tokenizer, config: &JsonObject) -> Self {
-        let code_of: fn(&str) -> Option<&str> = match family {
-            Some(Family::Nllb) => |token| is_nllb_code(token).then_some(token),
-            Some(Family::M2m100) => |token| token.strip_prefix("__")?.strip_suffix("__"),
-            _ => return Self::default(),
-        };
+        // Without a tokenizer_class, NLLB passes for M2M100, whose architecture it has.
+        if !matches!(family, Some(Family::Nllb | Family::M2m100)) {
+            return Self::default();
+        }
         let added = tokenizer.get_added_vocabulary().get_vocab();
         let mut found: Vec<_> =
             added.iter().filter_map(|(token, &id)| Some((id, code_of(token)?.to_owned()))).collect();
@@ -29,6 +28,10 @@ impl Languages {
         let (ids, codes) = found.into_iter().unzip();
         Self { codes, ids, comes_last: config.get("legacy_behaviour").is_some_and(|flag| flag == true) }
     }
+}
+
+fn code_of(token: &str) -> Option<&str> {
+    if is_nllb_code(token) { Some(token) } else { token.strip_prefix("__")?.strip_suffix("__") }
 }
 
 /// A language and a script, as in `fra_Latn`.

@@ -1,54 +1,56 @@
 //! A model's tokenizer, from the files that transformers reads and writes.
 
+mod conversion;
+mod cutters;
 mod decoding;
+mod definitions;
 mod encoding;
 mod family;
 mod language_names;
 mod languages;
+mod sentencepiece;
+mod sources;
 mod special_tokens;
 
-use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::path::{Path, PathBuf};
-use std::thread;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::ModelWrapper;
 use tokenizers::normalizers::Precompiled;
 
+use self::cutters::Cutters;
 pub use self::encoding::{Paired, Side};
 use self::family::Family;
 use self::languages::Languages;
+use self::sources::{ADDED_TOKENS, CONFIG, DEFINITION, LEGACY_MAP, Source, Sources, TEMPLATE};
 pub(crate) use self::special_tokens::SpecialTokens;
-use crate::files::{JsonObject, parse_object};
+use crate::files::JsonObject;
 use crate::{ChatTemplate, Error, ModelFiles, Result, atomic};
 
-const DEFINITION: &str = "tokenizer.json";
-const CONFIG: &str = "tokenizer_config.json";
-const LEGACY_MAP: &str = "special_tokens_map.json";
-const TEMPLATE: &str = "chat_template.jinja";
 /// transformers writes 1e30 for "no limit", and treats anything above this as such.
 const LONGEST_REAL_LIMIT: f64 = 1e20;
 
 /// Turns text into token ids and back. It never pads, and truncates only when asked to.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
+    cutters: Option<Cutters>,
     end_token: Option<u32>,
     unknown_token: Option<u32>,
     max_length: Option<usize>,
     languages: Languages,
     cleans_up_spaces: bool,
     chat_template: Option<ChatTemplate>,
-    /// Held in memory so that saving, hours later, does not depend on the originals.
     sources: Sources,
+    /// transformers' name for this kind of tokenizer.
+    class: Option<&'static str>,
 }
 
-type Sources = BTreeMap<&'static str, Source>;
-
-struct Source {
-    path: PathBuf,
-    bytes: Vec<u8>,
+struct Parts {
+    inner: tokenizers::Tokenizer,
+    special: SpecialTokens,
+    cutters: Option<Cutters>,
 }
 
 impl Tokenizer {
@@ -58,10 +60,12 @@ impl Tokenizer {
         CONFIG,
         LEGACY_MAP,
         TEMPLATE,
-        "added_tokens.json",
+        ADDED_TOKENS,
         "merges.txt",
         "sentencepiece.bpe.model",
+        "source.spm",
         "spiece.model",
+        "target.spm",
         "tokenizer.model",
         "vocab.json",
         "vocab.txt",
@@ -69,20 +73,27 @@ impl Tokenizer {
 
     /// Loads the tokenizer of a model, downloading all that [`Self::save`] needs.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        let sources = read_sources(files)?;
-        let Some(definition) = sources.get(DEFINITION) else { return Err(no_definition(files, &sources)) };
-        let object =
-            |name| sources.get(name).map_or_else(|| Ok(JsonObject::new()), |s| parse_object(&s.path, &s.bytes));
-        let (config, legacy_map) = (object(CONFIG)?, object(LEGACY_MAP)?);
+        let sources = Sources::read(files)?;
+        let config = sources.object(CONFIG)?;
         let bad_config =
             |problem| Error::Malformed(format!("the tokenizer config of {} is malformed: {problem}", files.name()));
+        let (class, family) = Family::of(files, &config)?.unzip();
+        let definition = sources.get(DEFINITION);
+        let vocabularies = family
+            .filter(|family| definition.is_none() || family.has_no_definition())
+            .and_then(|family| Some((family, sources.vocabularies(family)?)));
 
-        let family = Family::of(files, &config)?.map(|(_, family)| family);
-
-        // `add_bos_token` and `add_eos_token` are not read: beside a tokenizer.json, transformers 5 ignores them too.
-        let mut inner =
-            guard(|| parse(&definition.bytes)).map_err(|problem| Error::malformed(&definition.path, problem))?;
-        let special = guard(|| Ok(special_tokens::register(&mut inner, &config, &legacy_map)?)).map_err(bad_config)?;
+        let Parts { inner, special, cutters } = if let Some((family, vocabularies)) = vocabularies {
+            conversion::convert(family, &vocabularies, &sources, &config)?
+        } else {
+            // `add_bos_token` and `add_eos_token` are not read: beside a tokenizer.json, transformers 5 ignores them.
+            let Source { path, bytes } = definition.ok_or_else(|| sources.insufficient(files, family))?;
+            let mut inner = guard(|| parse(bytes)).map_err(|problem| Error::malformed(path, problem))?;
+            let legacy_map = sources.object(LEGACY_MAP)?;
+            let special =
+                guard(|| Ok(special_tokens::register(&mut inner, &config, &legacy_map)?)).map_err(bad_config)?;
+            Parts { inner, special, cutters: None }
+        };
         let id = |role: &str| inner.token_to_id(special.get(role)?);
         Ok(Self {
             end_token: id("eos_token"),
@@ -94,7 +105,9 @@ impl Tokenizer {
                 && !matches!(inner.get_model(), ModelWrapper::BPE(_)),
             chat_template: chat_template(&sources, &config, special),
             inner,
+            cutters,
             sources,
+            class,
         })
     }
 
@@ -118,41 +131,28 @@ impl Tokenizer {
         self.chat_template.as_ref()
     }
 
-    /// Writes the model's tokenizer files, unchanged, into `folder`, which is created if need be.
+    /// Writes the model's tokenizer files into `folder`, which is created if need be.
+    ///
+    /// They are unchanged, except that a model without a tokenizer.json gains one where it can, and its class's name.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        self.sources.iter().try_for_each(|(name, source)| atomic::write(&folder.join(name), &source.bytes))
+        self.sources.write(folder)?;
+        if self.sources.get(DEFINITION).is_some() {
+            return Ok(());
+        }
+        if self.cutters.is_none() {
+            let path = folder.join(DEFINITION);
+            let definition =
+                guard(|| self.inner.to_string(false)).map_err(|problem| Error::malformed(&path, problem))?;
+            atomic::write(&path, definition.as_bytes())?;
+        }
+        // An adapter's folder has no config.json to tell the class by.
+        let mut config = self.sources.object(CONFIG)?;
+        if config.get("tokenizer_class").is_none_or(Value::is_null) {
+            config.insert("tokenizer_class".into(), self.class.into());
+            atomic::write(&folder.join(CONFIG), format!("{:#}\n", Value::Object(config)).as_bytes())?;
+        }
+        Ok(())
     }
-}
-
-/// Reads the files side by side: most are absent, and each can cost a round trip to find that out.
-fn read_sources(files: &ModelFiles) -> Result<Sources> {
-    let read = |name| -> Result<_> {
-        let Some(path) = files.get(name)? else { return Ok(None) };
-        let bytes = fs_err::read(&path).map_err(Error::Disk)?;
-        Ok(Some((name, Source { path, bytes })))
-    };
-    thread::scope(|scope| {
-        let readers: Vec<_> = Tokenizer::FILES.iter().map(|&name| scope.spawn(move || read(name))).collect();
-        readers
-            .into_iter()
-            .filter_map(|reader| reader.join().unwrap_or_else(|panic| resume_unwind(panic)).transpose())
-            .collect()
-    })
-}
-
-fn no_definition(files: &ModelFiles, sources: &Sources) -> Error {
-    let model = files.name();
-    let vocabulary = sources.keys().find(|name| name.starts_with("vocab.") || name.rsplit('.').next() == Some("model"));
-    files.not_cached(DEFINITION).unwrap_or_else(|| {
-        Error::NotFound(match vocabulary {
-            Some(vocabulary) => format!(
-                "{model} has {vocabulary} but no {DEFINITION}, which is the only form that can be read. To convert it, \
-                 put the model in a folder and run in Python: \
-                 transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
-            ),
-            None => format!("{model} has no {DEFINITION}. Save the model's tokenizer beside its weights"),
-        })
-    })
 }
 
 fn parse(bytes: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {

@@ -10,6 +10,8 @@ use crate::files::JsonObject;
 /// The text of each special token by its role, such as `eos_token`.
 pub(crate) type SpecialTokens = BTreeMap<String, String>;
 
+pub(super) const NUMBERED_KEY: &str = "added_tokens_decoder";
+pub(super) const EXTRA_KEYS: [&str; 2] = ["additional_special_tokens", "extra_special_tokens"];
 const ROLES: [&str; 7] = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// Old configs, such as GPT-2's, leave their special tokens to defaults in transformers' classes.
@@ -26,7 +28,7 @@ pub(crate) fn register(
     config: &JsonObject,
     legacy_map: &JsonObject,
 ) -> Result<SpecialTokens, String> {
-    let numbered = config.get("added_tokens_decoder");
+    let numbered = config.get(NUMBERED_KEY);
     // The legacy file wins over a config of its own age, and is ignored beside a newer one.
     let entry = |key: &str| legacy_map.get(key).filter(|_| numbered.is_none()).or_else(|| config.get(key));
 
@@ -35,7 +37,7 @@ pub(crate) fn register(
         let mut numbered: Vec<_> = numbered.iter().collect();
         numbered.sort_by_key(|(id, _)| id.parse::<u32>().ok());
         for (_, value) in numbered {
-            tokens.push(parse_token("added_tokens_decoder", value)?);
+            tokens.push(parse_token(NUMBERED_KEY, value)?);
         }
     }
     let mut special = SpecialTokens::new();
@@ -50,7 +52,7 @@ pub(crate) fn register(
             None => special.extend(usual_token(tokenizer, role).map(|text| (role.to_owned(), text.to_owned()))),
         }
     }
-    for key in ["additional_special_tokens", "extra_special_tokens"] {
+    for key in EXTRA_KEYS {
         for value in entry(key).and_then(Value::as_array).into_iter().flatten() {
             tokens.push(parse_token(key, value)?);
         }
@@ -69,14 +71,38 @@ pub(crate) fn register(
     Ok(special)
 }
 
+/// The text of the token with this role.
+pub(super) fn named<'a>(config: &'a JsonObject, role: &str) -> Option<&'a str> {
+    text_of(config.get(role)?)
+}
+
+/// The special tokens without a role.
+pub(super) fn extra(config: &JsonObject) -> impl Iterator<Item = &str> {
+    EXTRA_KEYS.iter().filter_map(|&key| config.get(key)?.as_array()).flatten().filter_map(text_of)
+}
+
+pub(super) fn all_named(config: &JsonObject) -> impl Iterator<Item = &str> {
+    ROLES.iter().filter_map(|role| named(config, role)).chain(extra(config))
+}
+
+/// The tokens whose ids the config gives.
+pub(super) fn numbered(config: &JsonObject) -> impl Iterator<Item = (u32, &str)> {
+    let entries = config.get(NUMBERED_KEY).and_then(Value::as_object).into_iter().flatten();
+    entries.filter_map(|(id, token)| Some((id.parse().ok()?, text_of(token)?)))
+}
+
+fn text_of(token: &Value) -> Option<&str> {
+    token.as_str().or_else(|| token["content"].as_str())
+}
+
 fn usual_token(tokenizer: &tokenizers::Tokenizer, role: &str) -> Option<&'static str> {
     let (_, candidates) = USUAL_TOKENS.iter().find(|(name, _)| *name == role)?;
     candidates.iter().copied().find(|text| tokenizer.get_added_vocabulary().is_special_token(text))
 }
 
 fn parse_token(key: &str, value: &Value) -> Result<AddedToken, String> {
-    let text = value.as_str().or_else(|| value["content"].as_str());
-    let text = text.ok_or_else(|| format!("{key} must be a string or an object with \"content\", not {value}"))?;
+    let text =
+        text_of(value).ok_or_else(|| format!("{key} must be a string or an object with \"content\", not {value}"))?;
     let flag = |name: &str, default| value[name].as_bool().unwrap_or(default);
     let special = flag("special", true);
     Ok(AddedToken::from(text, special)

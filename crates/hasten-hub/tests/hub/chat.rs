@@ -31,6 +31,18 @@ fn the_file_wins_over_the_config_and_a_list_needs_a_default() {
 }
 
 #[test]
+fn tools_are_none_unless_given() {
+    let config = json!({"chat_template": "{{ 'none' if tools is none else tools | tojson }}"});
+    let tokenizer = load(&config, &[]).unwrap();
+    let template = tokenizer.chat_template().unwrap();
+    assert_eq!(template.render(&[], false).unwrap(), "none");
+    assert_eq!(
+        template.render_with_tools(&[], Some(&json!([{"name": "add"}])), false).unwrap(),
+        r#"[{"name": "add"}]"#
+    );
+}
+
+#[test]
 fn a_bad_template_loads_and_fails_when_rendered() {
     for (template, problem) in [
         ("{% if %}", "syntax error"),

@@ -4,6 +4,8 @@ mod caching;
 mod chat;
 mod downloads;
 mod folders;
+mod formats;
+mod languages;
 mod mock;
 mod tokenizers;
 
