@@ -4,4 +4,6 @@ pub(crate) mod builder;
 pub(crate) mod parameter;
 pub(crate) mod pass;
 pub(crate) mod recompute;
+mod stored;
+mod torch_file;
 pub(crate) mod weight_files;

@@ -1,4 +1,4 @@
-//! Reading and writing safetensors files.
+//! Reading safetensors and PyTorch files, and writing safetensors.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{BufWriter, Write};
@@ -9,6 +9,8 @@ use memmap2::{Mmap, UncheckedAdvice};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 
+use super::stored::Stored;
+use super::torch_file;
 use crate::{DType, Device, Error, Result, Tensor, WeightSource, refuse};
 
 const DTYPES: [(Dtype, DType); 8] = [
@@ -27,36 +29,28 @@ const ELEMENTS_PER_WRITE: usize = 4 << 20;
 struct File {
     path: PathBuf,
     bytes: Mmap,
-    data_start: usize,
 }
 
-/// The tensors of one safetensors file, or of a model's shards.
+/// The tensors of one safetensors or `pytorch_model.bin` file, or of a model's shards.
 pub struct WeightFiles {
     files: Vec<File>,
-    tensors: BTreeMap<String, (usize, TensorInfo)>,
+    tensors: BTreeMap<String, (usize, Stored)>,
 }
 
 impl WeightFiles {
-    /// Checks each file's header. No tensor is read yet.
+    /// Tells each file's format by its content, and checks its header. No tensor is read yet.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new() };
         for path in paths {
             let path = path.as_ref();
             let bytes = map(path)?;
-            let (header_length, metadata) = SafeTensors::read_metadata(&bytes).or_else(|error| {
-                let remedy = if bytes.starts_with(b"version https://git-lfs") {
-                    "It is a Git LFS pointer: run `git lfs pull`."
-                } else {
-                    "Download or save it again."
-                };
-                refuse!("{} is not a whole safetensors file ({error}). {remedy}", path.display())
-            })?;
-            for (name, info) in metadata.tensors() {
-                if opened.tensors.insert(name.clone(), (opened.files.len(), info.clone())).is_some() {
+            let index = if torch_file::is_one(&bytes) { torch_file::index } else { safetensors_index };
+            for (name, stored) in index(path, &bytes)? {
+                if opened.tensors.insert(name.clone(), (opened.files.len(), stored)).is_some() {
                     refuse!("{} holds the tensor {name}, which another shard also holds", path.display());
                 }
             }
-            opened.files.push(File { path: path.to_owned(), bytes, data_start: HEADER_LENGTH_BYTES + header_length });
+            opened.files.push(File { path: path.to_owned(), bytes });
         }
         Ok(opened)
     }
@@ -73,8 +67,12 @@ impl WeightFiles {
 
     /// Whether both tensors exist and are the same to the bit.
     pub fn are_equal(&self, first: &str, second: &str) -> bool {
-        let stored = |name| self.find(name).ok().map(|(_, info, bytes)| (info.dtype, &info.shape, bytes));
-        let are_equal = stored(first).is_some_and(|bytes| first == second || Some(bytes) == stored(second));
+        let (Ok((one_file, one)), Ok((other_file, other))) = (self.find(first), self.find(second)) else {
+            return false;
+        };
+        let are_tied = std::ptr::eq(one_file, other_file) && one == other;
+        let are_alike = (one.dtype, &one.shape) == (other.dtype, &other.shape);
+        let are_equal = are_tied || are_alike && one.bytes(&one_file.bytes) == other.bytes(&other_file.bytes);
         self.release(first);
         self.release(second);
         are_equal
@@ -83,18 +81,19 @@ impl WeightFiles {
     /// The CRC-32 of a tensor's bytes, which tells one model from another.
     #[doc(hidden)]
     pub fn checksum(&self, name: &str) -> Result<u32> {
-        let checksum = crc32fast::hash(self.find(name)?.2);
+        let (file, info) = self.find(name)?;
+        let checksum = crc32fast::hash(&info.bytes(&file.bytes));
         self.release(name);
         Ok(checksum)
     }
 
     /// A tensor as it is stored, on the host.
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        let (path, info, bytes) = self.find(name)?;
+        let (File { path, bytes }, info) = self.find(name)?;
         let Some((_, dtype)) = DTYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
             refuse!("{name} in {} is stored as {}, which hasten cannot read", path.display(), info.dtype);
         };
-        let tensor = Tensor::from_bytes(bytes, &info.shape, *dtype, Device::CPU);
+        let tensor = Tensor::from_bytes(&info.bytes(bytes), &info.shape, *dtype, Device::CPU);
         self.release(name);
         tensor
     }
@@ -103,14 +102,12 @@ impl WeightFiles {
     #[expect(unsafe_code, reason = "dropping mapped pages is a system call with no safe form")]
     fn release(&self, name: &str) {
         let Some((index, info)) = self.tensors.get(name) else { return };
-        let (file, (start, end)) = (&self.files[*index], info.data_offsets);
+        let (file, span) = (&self.files[*index], &info.span);
         // SAFETY: the mapping is of a file and is never written, so a page that is dropped reads the same again.
-        let _ = unsafe {
-            file.bytes.unchecked_advise_range(UncheckedAdvice::DontNeed, file.data_start + start, end - start)
-        };
+        let _ = unsafe { file.bytes.unchecked_advise_range(UncheckedAdvice::DontNeed, span.start, span.len()) };
     }
 
-    fn find(&self, name: &str) -> Result<(&Path, &TensorInfo, &[u8])> {
+    fn find(&self, name: &str) -> Result<(&File, &Stored)> {
         let Some((index, info)) = self.tensors.get(name) else {
             let place = self.files.first().map_or_else(|| "no file".into(), |file| file.path.display().to_string());
             let others = if self.files.len() > 1 { " and the other shards" } else { "" };
@@ -118,15 +115,14 @@ impl WeightFiles {
                 "the tensor {name} is missing from {place}{others}. Check that the config belongs to these weights."
             );
         };
-        let (file, (start, end)) = (&self.files[*index], info.data_offsets);
-        Ok((&file.path, info, &file.bytes[file.data_start..][start..end]))
+        Ok((&self.files[*index], info))
     }
 }
 
 impl WeightSource for WeightFiles {
     fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let (path, info, _) = self.find(name)?;
-        let path = path.display();
+        let (file, info) = self.find(name)?;
+        let path = file.path.display();
         if info.shape != shape {
             refuse!(
                 "the tensor {name} in {path} has shape {:?}, but the model needs {shape:?}. Check that the config \
@@ -139,6 +135,28 @@ impl WeightSource for WeightFiles {
         }
         self.get(name)
     }
+}
+
+fn safetensors_index(path: &Path, file: &[u8]) -> Result<BTreeMap<String, Stored>> {
+    let (header_length, metadata) = SafeTensors::read_metadata(file).or_else(|error| {
+        let remedy = if file.starts_with(b"version https://git-lfs") {
+            "It is a Git LFS pointer: run `git lfs pull`."
+        } else {
+            "Download or save it again."
+        };
+        if path.extension().is_some_and(|extension| extension == "bin") {
+            refuse!("{} is not a PyTorch file. {remedy}", path.display());
+        }
+        refuse!("{} is not a whole safetensors file ({error}). {remedy}", path.display())
+    })?;
+    let data = HEADER_LENGTH_BYTES + header_length;
+    let stored = |TensorInfo { dtype, shape, data_offsets: (start, end) }| Stored {
+        dtype,
+        shape,
+        span: data + start..data + end,
+        strides: None,
+    };
+    Ok(metadata.tensors().into_iter().map(|(name, info)| (name, stored(info.clone()))).collect())
 }
 
 #[expect(unsafe_code, reason = "mapping a file is a system call with no safe form")]

@@ -4,6 +4,7 @@ mod attention;
 mod in_backward;
 mod precision;
 mod steps;
+mod torch_files;
 mod units;
 
 use hasten::{Accelerator, DeviceKind, Settings, Tensor};
