@@ -13,7 +13,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 use hasten::torch::note;
 use hasten::{Error, Result, Settings};
 use hasten_launch::Outcome;
-use hasten_recipes::{DeviceFlags, MachineReport, Merge, Options, self_check};
+use hasten_recipes::{DeviceFlags, Evaluate, Generate, MachineReport, Merge, Options, adjust, self_check};
 use serde::Serialize;
 
 const FINETUNE_EXAMPLE: &str = r#"Example:
@@ -42,6 +42,11 @@ fn command() -> Command {
         .arg(&json);
     let merge =
         Merge::augment_args(Command::new("merge-weights")).about("Turn a checkpoint or an adapter into a plain model");
+    let evaluate =
+        Evaluate::augment_args(Command::new("evaluate")).mut_args(adjust).about("Score a model on a data file");
+    let generate = Generate::augment_args(Command::new("generate"))
+        .mut_args(adjust)
+        .about("Run a model on a prompt, or on a file of them");
     Command::new("hasten")
         .about("Trains PyTorch models")
         .version(env!("CARGO_PKG_VERSION"))
@@ -49,6 +54,8 @@ fn command() -> Command {
         .arg_required_else_help(true)
         .subcommands([
             finetune,
+            evaluate.args_override_self(true),
+            generate.args_override_self(true),
             merge,
             hasten_launch::launch_command(),
             hasten_launch::config_command(),
@@ -60,17 +67,12 @@ fn command() -> Command {
 
 fn finetune(matches: &ArgMatches) -> Result<ExitCode> {
     let mut options = Options::default();
-    if let Some(file) = matches.get_one::<PathBuf>("config") {
-        options.apply_file(file)?;
-    }
-    options.apply_flags(matches)?;
-    for assignment in matches.get_many::<String>("overrides").into_iter().flatten() {
-        options.apply_override(assignment)?;
-    }
+    let mut outcomes = Vec::from_iter(matches.get_one::<PathBuf>("config").map(|file| options.apply_file(file)));
+    outcomes.push(options.apply_flags(matches));
+    outcomes.extend(matches.get_many::<String>("overrides").into_iter().flatten().map(|it| options.apply_override(it)));
+    options.check_after(outcomes).inspect_err(let_rank_0_speak_first)?;
     if let Some(flags) = options.launch_flags()? {
-        let flags = ["launch".to_owned()].into_iter().chain(flags).map(OsString::from);
-        let arguments = flags.chain([std::env::current_exe()?.into()]).chain(std::env::args_os().skip(1));
-        return launch(&hasten_launch::launch_command().try_get_matches_from(arguments).map_err(refusal)?);
+        return launch_self(flags);
     }
     options.catch_signals();
     let report = hasten_recipes::finetune(&options).inspect_err(let_rank_0_speak_first)?;
@@ -78,6 +80,22 @@ fn finetune(matches: &ArgMatches) -> Result<ExitCode> {
         print(&report.to_string())?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn evaluate(matches: &ArgMatches) -> Result<ExitCode> {
+    let job = Evaluate::from_arg_matches(matches).map_err(refusal)?;
+    if let Some(flags) = job.launch_flags()? {
+        return launch_self(flags);
+    }
+    job.run().inspect_err(let_rank_0_speak_first)?.iter().try_for_each(|scores| print(scores))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs this same command as each worker.
+fn launch_self(flags: Vec<String>) -> Result<ExitCode> {
+    let flags = ["launch".to_owned()].into_iter().chain(flags).map(OsString::from);
+    let arguments = flags.chain([std::env::current_exe()?.into()]).chain(std::env::args_os().skip(1));
+    launch(&hasten_launch::launch_command().try_get_matches_from(arguments).map_err(refusal)?)
 }
 
 /// Most refusals are every process's. Once rank 0 has printed one and ended, a launcher stops the others.
@@ -136,6 +154,10 @@ fn launcher_error(error: hasten_launch::Error) -> Error {
 fn run(name: &str, matches: &ArgMatches) -> Result<ExitCode> {
     match name {
         "finetune" => return finetune(matches),
+        "evaluate" => return evaluate(matches),
+        "generate" => {
+            unless_unheard(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?
+        }
         "launch" => return launch(matches),
         "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "config" => print(&format!("Wrote {}", hasten_launch::config(matches).map_err(launcher_error)?.display()))?,
@@ -148,15 +170,31 @@ fn run(name: &str, matches: &ArgMatches) -> Result<ExitCode> {
 }
 
 fn print(result: &str) -> Result<()> {
-    match writeln!(std::io::stdout(), "{result}") {
-        // The work is done, and whoever closed the pipe did not want to hear about it.
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => Ok(outcome?),
+    unless_unheard(writeln!(std::io::stdout(), "{result}").map_err(Error::from))
+}
+
+/// Whoever closed the pipe did not want to hear more.
+fn unless_unheard(outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(Error::Io(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
     }
 }
 
+/// clap stops at the first wrong value. `finetune` takes any values instead, and names all the wrong ones itself.
+fn arguments() -> ArgMatches {
+    let takes_anything = |flag: Arg| {
+        let is_option = Options::flags().iter().any(|option| option.get_id() == flag.get_id());
+        if is_option { flag.value_parser(value_parser!(OsString)) } else { flag }
+    };
+    command().try_get_matches().unwrap_or_else(|error| {
+        let lenient = command().mut_subcommand("finetune", |finetune| finetune.mut_args(takes_anything));
+        lenient.try_get_matches().unwrap_or_else(|_| error.exit())
+    })
+}
+
 fn main() -> ExitCode {
-    let matches = command().get_matches();
+    let matches = arguments();
     match matches.subcommand().map_or(Ok(ExitCode::SUCCESS), |(name, matches)| run(name, matches)) {
         Ok(status) => status,
         Err(Error::Interrupted { signal, message }) => {

@@ -1,12 +1,14 @@
 //! What every architecture trains on.
 
-use hasten::ops::padded_size;
+use std::ops::Range;
+
+use hasten::ops::{IGNORED, padded_size};
 use hasten::{Device, Result, Tensor};
 
 /// Token ids: what the model is given, and what it learns to produce. Neither may be empty.
 ///
 /// An encoder-decoder model encodes `source`. A causal model reads `source` and then `target` as one text, so to
-/// train on all of a text, make its first token the source.
+/// train on all of a text, make its first token the source. For a classifier, see [`Self::labelled`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Example {
@@ -14,12 +16,53 @@ pub struct Example {
     pub source: Vec<u32>,
     /// The tokens that are trained.
     pub target: Vec<u32>,
+    /// Stretches of `target` that are read and not trained, such as a user's later turns. They are apart and in order.
+    pub untrained: Vec<Range<usize>>,
+    /// What a classifier learns.
+    pub label: Option<Label>,
 }
+
+/// What a classifier learns of an example.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Label {
+    /// The position of its class among the model's.
+    Class(u32),
+    /// A number.
+    Value(f32),
+}
+
+impl PartialEq for Label {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Class(own), Self::Class(other)) => own == other,
+            (Self::Value(own), Self::Value(other)) => own.to_bits() == other.to_bits(),
+            _ => false,
+        }
+    }
+}
+
+impl Eq for Label {}
 
 impl Example {
     /// An example from its two parts.
     pub fn new(source: Vec<u32>, target: Vec<u32>) -> Self {
-        Self { source, target }
+        Self { source, target, untrained: Vec::new(), label: None }
+    }
+
+    /// An example for a classifier, which reads both parts. The second has token type 1, and may be empty.
+    pub fn labelled(first: Vec<u32>, second: Vec<u32>, label: Label) -> Self {
+        Self { label: Some(label), ..Self::new(first, second) }
+    }
+
+    /// The terms of its loss: its trained tokens, or for a classifier one.
+    pub fn trained(&self) -> usize {
+        if self.label.is_some() { 1 } else { self.trained_positions().count() }
+    }
+
+    /// The positions in `target` that are trained.
+    pub fn trained_positions(&self) -> impl Iterator<Item = usize> {
+        (0..self.target.len()).filter(|position| !self.untrained.iter().any(|stretch| stretch.contains(position)))
     }
 
     /// The tokens of both parts.
@@ -52,4 +95,10 @@ pub(crate) fn indices(values: impl IntoIterator<Item = usize>, device: Device) -
 /// Token ids end to end.
 pub(crate) fn pack<'a>(ids: impl IntoIterator<Item = &'a u32>, filler: i64, device: Device) -> Vec<i64> {
     padded(ids.into_iter().map(|&id| id.into()), filler, device)
+}
+
+/// The trained tokens, for the loss.
+pub(crate) fn targets(examples: &[Example], device: Device) -> Result<Tensor> {
+    let tokens = examples.iter().flat_map(|example| example.trained_positions().map(|at| &example.target[at]));
+    vector(&pack(tokens, IGNORED, device), device)
 }

@@ -5,23 +5,34 @@
 
 mod activation;
 mod architectures;
+mod cache;
 mod example;
 mod fields;
+mod flow;
+mod generation;
+mod load;
 mod lora;
 mod merge;
 mod model;
 mod pretrained;
 mod random;
+mod saved;
 mod scope;
+mod usage;
 mod weights;
 
-pub use example::Example;
-pub use hasten_hub::{ChatTemplate, Hub, Tokenizer};
+pub use example::{Example, Label};
+pub use generation::Generation;
+pub use hasten_hub::{ChatTemplate, Hub, Side, Tokenizer};
 pub use lora::Lora;
 #[doc(hidden)]
 pub use merge::{Trained, write_checkpoint_weights};
-pub use model::{Model, is_model_file};
+pub use model::Model;
+#[doc(hidden)]
+pub use model::label_loss;
 pub use pretrained::{Footprint, LoadOptions, Pretrained};
+pub use saved::is_model_file;
+pub use usage::{Labels, Usage};
 
 /// Turns a failure of the Hub, a tokenizer or a template into hasten's error, keeping whose fault it was.
 pub fn hub_error(error: hasten_hub::Error) -> hasten::Error {

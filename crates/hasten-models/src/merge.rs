@@ -1,14 +1,14 @@
 //! From an adapter or a checkpoint to a plain model, one tensor at a time.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use hasten::internal::{Entry, write_tensors};
 use hasten::{Checkpoint, DType, Result, Tensor, WeightSource, refuse};
 
-use crate::Pretrained;
-use crate::architectures::HEAD;
+use crate::architectures::{HEAD, LOGITS_BIAS};
 use crate::weights::{WEIGHTS_FILE, Weights};
+use crate::{Pretrained, Usage};
 
 /// What training has changed.
 #[doc(hidden)]
@@ -19,72 +19,94 @@ pub enum Trained<'a> {
     Checkpoint(&'a Checkpoint, Option<f64>),
 }
 
+/// Trained tensors, each of which replaces one of the model's or is half of an adapter on it.
+struct Changes<'a> {
+    shapes: BTreeMap<String, Vec<usize>>,
+    load: &'a dyn Fn(&str, &[usize]) -> Result<Tensor>,
+    scale: f64,
+}
+
 /// Writes a checkpoint's parameters as `model.safetensors`.
 #[doc(hidden)]
 pub fn write_checkpoint_weights(checkpoint: &Checkpoint, folder: &Path, dtype: DType) -> Result<()> {
-    let entries: Vec<_> = checkpoint
-        .parameters()
-        .map(|(name, shape)| Entry { name: name.to_owned(), dtype, shape: shape.to_vec() })
-        .collect();
-    let mut tensors = entries.iter().map(|entry| checkpoint.weight(&entry.name)?.to_dtype(dtype));
-    write_tensors(&folder.join(WEIGHTS_FILE), &entries, &mut tensors)
+    let changes = Changes { shapes: shapes_in(checkpoint), load: &|name, _| checkpoint.weight(name), scale: 0.0 };
+    changes.write(None, false, folder, dtype)
+}
+
+fn shapes_in(checkpoint: &Checkpoint) -> BTreeMap<String, Vec<usize>> {
+    checkpoint.parameters().map(|(name, shape)| (name.to_owned(), shape.to_vec())).collect()
 }
 
 impl Pretrained {
     /// Writes a folder that transformers loads by itself.
     #[doc(hidden)]
-    pub fn merge(&self, trained: &Trained, folder: &Path, dtype: DType) -> Result<()> {
-        let is_tied = match (trained, &self.adapter) {
-            (Trained::Checkpoint(checkpoint, None), _) => {
-                write_checkpoint_weights(checkpoint, folder, dtype)?;
-                checkpoint.parameters().all(|(name, _)| name != HEAD)
-            }
-            (Trained::Checkpoint(checkpoint, Some(scale)), _) => {
-                let names = checkpoint.parameters().map(|(name, _)| name.to_owned()).collect();
-                self.write_adapted(&names, &|name, _| checkpoint.weight(name), *scale, folder, dtype)?
-            }
+    pub fn merge(&self, trained: &Trained, usage: Usage, folder: &Path, dtype: DType) -> Result<()> {
+        let adapter;
+        let changes = match (trained, &self.adapter) {
+            (Trained::Checkpoint(checkpoint, scale), _) => Changes {
+                shapes: shapes_in(checkpoint),
+                load: &|name, _| checkpoint.weight(name),
+                scale: scale.unwrap_or(0.0),
+            },
             (Trained::SavedAdapter, Some((files, lora))) => {
-                let weights = Weights::of_adapter(files)?;
-                let names = lora.adapted(&self.outline).flat_map(|shape| matrices(&shape.path)).collect();
-                let load = |name: &str, [rows, columns]: [Option<usize>; 2]| {
-                    weights.load(name, &[rows.unwrap_or(lora.rank), columns.unwrap_or(lora.rank)])
-                };
-                let is_tied = self.write_adapted(&names, &load, lora.scale(), folder, dtype)?;
-                weights.check_all_read().map(|()| is_tied)?
+                adapter = Weights::of_adapter(files)?;
+                let mut shapes = BTreeMap::new();
+                for layer in lora.adapted(&self.outline) {
+                    shapes.extend(
+                        matrices(&layer.path)
+                            .into_iter()
+                            .zip([vec![lora.rank, layer.inputs], vec![layer.outputs, lora.rank]]),
+                    );
+                }
+                let of_labels = adapter
+                    .names()
+                    .filter(|name| self.outline.label_layers.iter().any(|layer| name.starts_with(layer)));
+                shapes.extend(of_labels.map(|name| (name.clone(), adapter.shape(name).unwrap_or_default().to_vec())));
+                shapes.iter().try_for_each(|(name, shape)| adapter.load(name, shape).map(drop))?;
+                adapter.check_all_read()?;
+                Changes { shapes, load: &|name, shape| adapter.load(name, shape), scale: lora.scale() }
             }
             (Trained::SavedAdapter, None) => {
                 refuse!("{} is already a plain model. Name an adapter or a checkpoint.", self.base.name())
             }
         };
-        self.full_form(is_tied, dtype)?.write(folder, Some(self.tokenizer()))
-    }
-
-    /// `load` is told the size that is not the rank. It gives whether the head is tied.
-    fn write_adapted(
-        &self,
-        names: &BTreeSet<String>,
-        load: &Load,
-        scale: f64,
-        folder: &Path,
-        dtype: DType,
-    ) -> Result<bool> {
-        let (base, is_tied) = Weights::of_model(&self.base, &self.outline)?;
-        let entry = |name: String| Entry { shape: base.shape(&name).unwrap_or_default().to_vec(), name, dtype };
-        let entries: Vec<_> = base.names().into_iter().map(entry).collect();
-        let mut tensors = entries.iter().map(|Entry { name, shape, .. }| {
-            let weight = base.load(name, shape)?.to_dtype(DType::F32)?;
-            let adapter = name.strip_suffix(".weight").map(matrices).filter(|[a, _]| names.contains(a));
-            if let (Some([a, b]), [outputs, inputs]) = (adapter, &shape[..]) {
-                let (a, b) = (load(&a, [None, Some(*inputs)])?, load(&b, [Some(*outputs), None])?);
-                weight.addmm_(&b.to_dtype(DType::F32)?, &a.to_dtype(DType::F32)?, scale)?;
-            }
-            weight.to_dtype(dtype)
-        });
-        write_tensors(&folder.join(WEIGHTS_FILE), &entries, &mut tensors).map(|()| is_tied)
+        // A full checkpoint lacks only what is never trained.
+        let is_whole = matches!(trained, Trained::Checkpoint(_, None)) && !self.outline.has_logits_bias;
+        let base = (!is_whole).then(|| Weights::of_model(&self.base, &self.outline)).transpose()?;
+        changes.write(base.as_ref().map(|(weights, _)| weights), self.outline.is_transposed, folder, dtype)?;
+        let is_tied = base.map_or(!changes.shapes.contains_key(HEAD), |(_, is_tied)| is_tied);
+        self.full_form(is_tied, dtype, usage)?.write(folder)
     }
 }
 
-type Load<'a> = dyn Fn(&str, [Option<usize>; 2]) -> Result<Tensor> + 'a;
+impl Changes<'_> {
+    fn write(&self, base: Option<&Weights>, is_transposed: bool, folder: &Path, dtype: DType) -> Result<()> {
+        let of_base =
+            base.into_iter().flat_map(|base| base.names().map(|name| (name, base.shape(name).unwrap_or_default())));
+        let replacements = self.shapes.iter().filter(|(name, _)| base.is_none() || !name.contains(".lora_"));
+        let shapes: BTreeMap<&String, &[usize]> =
+            of_base.chain(replacements.map(|(name, shape)| (name, &shape[..]))).collect();
+        let entry = |(name, shape): (&String, &[usize])| Entry {
+            name: name.clone(),
+            dtype: if name == LOGITS_BIAS { DType::F32 } else { dtype },
+            shape: shape.to_vec(),
+        };
+        let entries: Vec<_> = shapes.into_iter().map(entry).collect();
+        let mut tensors = entries.iter().map(|Entry { name, shape, dtype }| {
+            let Some(base) = base.filter(|_| !self.shapes.contains_key(name)) else {
+                return (self.load)(name, shape)?.to_dtype(*dtype);
+            };
+            let weight = base.load(name, shape)?.to_dtype(DType::F32)?;
+            let matrix =
+                |name: String| Some((self.load)(&name, self.shapes.get(&name)?).and_then(|it| it.to_dtype(DType::F32)));
+            if let Some([Some(a), Some(b)]) = name.strip_suffix(".weight").map(|layer| matrices(layer).map(matrix)) {
+                if is_transposed { weight.transpose(0, 1)? } else { weight.clone() }.addmm_(&b?, &a?, self.scale)?;
+            }
+            weight.to_dtype(*dtype)
+        });
+        write_tensors(&folder.join(WEIGHTS_FILE), &entries, &mut tensors)
+    }
+}
 
 fn matrices(layer: &str) -> [String; 2] {
     ["A", "B"].map(|letter| format!("{layer}.lora_{letter}.weight"))

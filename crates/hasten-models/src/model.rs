@@ -1,58 +1,42 @@
-//! A model with its weights: its loss, its logits, and its files.
+//! A model with its weights: its loss and its logits.
 
 use std::path::Path;
 use std::rc::Rc;
 
-use hasten::ops::{IGNORED, linear_cross_entropy};
-use hasten::{Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
-use hasten_hub::Tokenizer;
-use serde_json::Value;
+use hasten::ops::biased_linear_cross_entropy;
+use hasten::torch::without_autocast;
+use hasten::{DType, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
-use crate::architectures::Network;
-use crate::example::{pack, vector};
+use crate::architectures::{Network, Outline};
+use crate::example::{indices, pack, targets, vector};
+use crate::flow::Flow;
 use crate::lora::peft;
+use crate::saved::SavedForm;
 use crate::weights::WEIGHTS_FILE;
-use crate::{Example, hub_error};
+use crate::{Example, Label, Usage};
 
-pub(crate) const CONFIG_FILE: &str = "config.json";
-pub(crate) const GENERATION_FILE: &str = "generation_config.json";
-const WEIGHT_NAMES: [(&str, &str); 4] = [
-    ("model", ".safetensors"),
-    ("pytorch_model", ".bin"),
-    ("adapter_model", ".safetensors"),
-    ("adapter_model", ".bin"),
-];
-
-/// What is saved beside the weights.
-pub(crate) enum SavedForm {
-    Full { config: Value, generation: Option<Vec<u8>> },
-    Adapter { config: Value },
-}
-
-impl SavedForm {
-    /// Makes the folder, and writes all but the weights.
-    pub(crate) fn write(&self, folder: &Path, tokenizer: Option<&Tokenizer>) -> Result<()> {
-        fs_err::create_dir_all(folder)?;
-        tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder)).map_err(hub_error)?;
-        let write_json = |file, value: &Value| fs_err::write(folder.join(file), format!("{value:#}\n"));
-        match self {
-            Self::Full { config, generation } => {
-                generation.iter().try_for_each(|content| fs_err::write(folder.join(GENERATION_FILE), content))?;
-                Ok(write_json(CONFIG_FILE, config)?)
-            }
-            Self::Adapter { config } => Ok(write_json(peft::CONFIG_FILE, config)?),
-        }
-    }
-}
-
-/// A language model on a device.
+/// A language model or a classifier, on a device.
 pub struct Model {
     pub(crate) network: Box<dyn Network>,
-    pub(crate) head: Parameter,
+    pub(crate) outline: Rc<Outline>,
+    /// A classifier's is part of its network.
+    pub(crate) head: Option<Head>,
     pub(crate) parameters: Parameters,
-    pub(crate) tokenizer: Option<Rc<Tokenizer>>,
     pub(crate) saved_form: SavedForm,
     pub(crate) group: Group,
+}
+
+pub(crate) struct Head {
+    pub(crate) weight: Parameter,
+    pub(crate) bias: Option<Parameter>,
+}
+
+impl Head {
+    pub(crate) fn logits(&self, states: &Tensor) -> Result<Tensor> {
+        let logits = states.linear(&self.weight.tensor(), None)?;
+        let Some(bias) = &self.bias else { return Ok(logits) };
+        without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(&bias.tensor()))
+    }
 }
 
 impl Model {
@@ -61,25 +45,94 @@ impl Model {
         &self.parameters
     }
 
-    /// The cross-entropy of the examples' target tokens.
+    /// The cross-entropy of the examples' trained tokens or classes, or the squared error of their values.
     pub fn loss(&self, pass: &Pass, examples: &[Example]) -> Result<Loss> {
-        let states = self.target_states(pass, examples)?;
-        let targets = pack(examples.iter().flat_map(|example| &example.target), IGNORED, pass.device());
-        let sum = linear_cross_entropy(&states, &self.head.tensor(), &vector(&targets, pass.device())?)?;
-        Ok(Loss::new(sum, target_tokens(examples)))
+        let count = examples.iter().map(Example::trained).sum();
+        let Some(head) = &self.head else {
+            return Ok(Loss::new(label_loss(&self.logits(pass, examples)?, examples)?, count));
+        };
+        let (states, bias) = (self.target_states(pass, examples)?, head.bias.as_ref().map(Parameter::tensor));
+        let sum = biased_linear_cross_entropy(
+            &states,
+            &head.weight.tensor(),
+            bias.as_ref(),
+            &targets(examples, pass.device())?,
+        )?;
+        Ok(Loss::new(sum, count))
     }
 
-    /// The logits that predict each target token: `[target tokens, vocabulary]`, in the examples' order.
+    /// The logits that predict each trained token, in the examples' order, or a classifier's for each example.
     pub fn logits(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
-        self.target_states(pass, examples)?.narrow(0, 0, target_tokens(examples))?.linear(&self.head.tensor(), None)
+        if let Some(head) = &self.head {
+            return head.logits(&self.target_states(pass, examples)?.narrow(
+                0,
+                0,
+                examples.iter().map(Example::trained).sum(),
+            )?);
+        }
+        if examples.is_empty() || examples.iter().any(|example| example.source.is_empty()) {
+            refuse!("a batch needs at least one example, and each example a token");
+        }
+        let flow =
+            Flow::new(examples.iter().map(|example| example.source.iter().chain(&example.target)), pass.device());
+        let second_starts: Vec<_> = examples.iter().map(|example| example.source.len()).collect();
+        self.network.classify(pass, &flow, &self.embed(&[&flow])?[0], &second_starts)
     }
 
+    /// The state that predicts each trained token, padded to the size that suits the device.
     fn target_states(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
-        if examples.is_empty() || examples.iter().any(|example| example.source.is_empty() || example.target.is_empty())
+        if examples.is_empty()
+            || examples.iter().any(|it| it.source.is_empty() || it.label.is_some() || it.trained() == 0)
         {
             refuse!("a batch needs at least one example, and each example a source token and a target token");
         }
-        self.network.target_states(pass, examples)
+        let (device, start) = (pass.device(), [self.outline.start_token]);
+        let sources =
+            self.outline.is_encoder_decoder.then(|| Flow::new(examples.iter().map(|example| &example.source), device));
+        let texts = examples
+            .iter()
+            .map(|it| if sources.is_some() { &start[..] } else { &it.source }.iter().chain(it.target_inputs()));
+        let flow = Flow::new(texts, device).after(sources.as_ref());
+
+        let mut end = 0;
+        let predicting = examples.iter().zip(&flow.lengths).flat_map(|(example, length)| {
+            end += length;
+            let first = end - example.target.len();
+            example.trained_positions().map(move |position| first + position)
+        });
+        let predicting: Vec<usize> = predicting.collect();
+        let rows = (predicting.len() < flow.ids.len()).then(|| indices(predicting, device)).transpose()?;
+        self.run(pass, sources.as_ref(), &flow, rows.as_ref())
+    }
+
+    /// Encodes any sources, and decodes `flow`.
+    pub(crate) fn run(
+        &self,
+        pass: &Pass,
+        sources: Option<&Flow>,
+        flow: &Flow,
+        rows: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let embedded = self.embed(&sources.into_iter().chain([flow]).collect::<Vec<_>>())?;
+        let memory = sources.map(|sources| self.network.encode(pass, sources, &embedded[0])).transpose()?;
+        self.network.decode(pass, flow, &embedded[embedded.len() - 1], memory.as_ref(), rows)
+    }
+
+    /// One lookup for all, because each lookup's gradient is as large as the table.
+    fn embed(&self, flows: &[&Flow]) -> Result<Vec<Tensor>> {
+        let (device, ids) =
+            (flows[0].device, flows.iter().map(|flow| pack(&flow.ids, 0, flow.device)).collect::<Vec<_>>());
+        let embedded = self.network.embedding().forward(&vector(&ids.concat(), device)?)?;
+        if flows.len() == 1 {
+            Ok(vec![embedded])
+        } else {
+            embedded.split(&ids.iter().map(Vec::len).collect::<Vec<_>>(), 0)
+        }
+    }
+
+    /// Says how it is given its texts, which [`Self::save`] writes as `hasten.json`.
+    pub fn set_usage(&mut self, usage: Usage) {
+        self.saved_form.usage = Usage { labels: self.saved_form.usage.labels.take(), ..usage };
     }
 
     /// Writes a folder that transformers loads, or for LoRA one that PEFT loads. Other files in it stay.
@@ -88,39 +141,33 @@ impl Model {
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         const NAME: &str = "saving the model";
         let (folder, group) = (folder.as_ref(), &self.group);
-        group.agree(
-            NAME,
-            if group.is_main() { self.saved_form.write(folder, self.tokenizer.as_deref()) } else { Ok(()) },
-        )?;
+        group.agree(NAME, if group.is_main() { self.saved_form.write(folder) } else { Ok(()) })?;
         let named = |parameter: Parameter| (format!("{}{}", peft::PREFIX, parameter.name()), parameter);
-        let saved = match &self.saved_form {
-            SavedForm::Full { .. } => self.parameters.save(folder.join(WEIGHTS_FILE)),
-            SavedForm::Adapter { .. } => {
-                save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(named))
-            }
+        let saved = if self.saved_form.is_adapter {
+            save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(named))
+        } else {
+            self.parameters.save(folder.join(WEIGHTS_FILE))
         };
         group.agree(NAME, saved)
     }
 }
 
-fn target_tokens(examples: &[Example]) -> usize {
-    examples.iter().map(|example| example.target.len()).sum()
-}
-
-/// Whether a file of this name is part of a saved model or adapter, whichever tool wrote it.
-pub fn is_model_file(name: &str) -> bool {
-    let is_weights = |(stem, extension): (&str, &str)| {
-        let Some(rest) = name.strip_prefix(stem) else { return false };
-        rest.strip_suffix(".index.json") == Some(extension)
-            || rest.strip_suffix(extension).is_some_and(|middle| middle.is_empty() || is_shard_number(middle))
-    };
-    WEIGHT_NAMES.into_iter().any(is_weights)
-        || [CONFIG_FILE, GENERATION_FILE, peft::CONFIG_FILE].contains(&name)
-        || Tokenizer::FILES.contains(&name)
-}
-
-/// As in `-00001-of-00004`. A user's `model-1000.safetensors` is no shard.
-fn is_shard_number(text: &str) -> bool {
-    let numbers = text.strip_prefix('-').and_then(|numbers| numbers.split_once("-of-"));
-    numbers.is_some_and(|(index, count)| index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok())
+/// A classifier's summed loss, from its logits.
+pub fn label_loss(logits: &Tensor, examples: &[Example]) -> Result<Tensor> {
+    let ([count, outputs], device) = (logits.dims()?, logits.device());
+    let (mut classes, mut values) = (Vec::new(), Vec::new());
+    for example in examples {
+        match example.label {
+            Some(Label::Class(class)) if outputs > 1 && (class as usize) < outputs => classes.push(i64::from(class)),
+            Some(Label::Value(value)) if outputs == 1 => values.push(value),
+            label => refuse!("a classifier with {outputs} outputs cannot learn the label {label:?}"),
+        }
+    }
+    without_autocast(device, || {
+        let logits = logits.to_dtype(DType::F32)?;
+        if outputs > 1 {
+            return logits.cross_entropy_sum(&vector(&classes, device)?);
+        }
+        logits.sub(&Tensor::from_slice(&values, &[count, 1], device)?)?.square()?.sum()
+    })
 }

@@ -3,18 +3,17 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use hasten::{Accelerator, DType, Init, Result, WeightSource, refuse};
+use hasten::{Result, refuse};
 use hasten_hub::{Hub, ModelFiles, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::architectures::{self, Architecture, HEAD, Outline};
+use crate::architectures::{self, Architecture, Outline};
 use crate::fields::Fields;
-use crate::lora::{Adapter, peft};
-use crate::model::{CONFIG_FILE, GENERATION_FILE, SavedForm};
-use crate::scope::Scope;
+use crate::lora::peft;
+use crate::saved::CONFIG_FILE;
 use crate::weights::Weights;
-use crate::{Lora, Model, hub_error};
+use crate::{Labels, Lora, Usage, hub_error};
 
 /// How to load a model for training.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +23,10 @@ pub struct LoadOptions {
     pub dropout: Option<f64>,
     /// Freezes the model and trains an adapter. For a saved adapter, only its dropout may differ from the saved shape.
     pub lora: Option<Lora>,
+    /// A classifier's outputs. Other ones than [`Pretrained::labels`] get a new head.
+    pub labels: Option<Labels>,
+    /// Trains nothing of the full model, whose matrices are then kept in the type of the products.
+    pub frozen: bool,
 }
 
 /// Roughly how large a model is in training.
@@ -54,10 +57,11 @@ pub struct Footprint {
 pub struct Pretrained {
     pub(crate) base: ModelFiles,
     pub(crate) adapter: Option<(ModelFiles, Lora)>,
-    config: Fields,
-    architecture: Rc<dyn Architecture>,
-    pub(crate) outline: Outline,
-    tokenizer: Rc<Tokenizer>,
+    pub(crate) config: Fields,
+    pub(crate) architecture: Rc<dyn Architecture>,
+    pub(crate) outline: Rc<Outline>,
+    pub(crate) tokenizer: Rc<Tokenizer>,
+    pub(crate) usage: Usage,
 }
 
 impl Pretrained {
@@ -79,13 +83,20 @@ impl Pretrained {
         let Some(config) = read_json(&base, CONFIG_FILE)? else { refuse!("{} has no {CONFIG_FILE}", base.name()) };
         let architecture = architectures::from_config(&config)?;
         let tokenizer_files = match &adapter {
-            Some((files, _)) if files.contains("tokenizer.json").map_err(hub_error)? => files,
+            Some((files, _)) if has_tokenizer(files)? => files,
             _ => &base,
         };
         let tokenizer = Rc::new(Tokenizer::load(tokenizer_files).map_err(hub_error)?);
-        let outline = architecture.outline();
+        let outline = Rc::new(architecture.outline());
+        let mut usage = Usage::read(adapter.as_ref().map_or(&base, |(files, _)| files))?;
+        // A full model's config speaks for its head, whoever last trained it.
+        usage.labels = usage
+            .labels
+            .filter(|_| adapter.is_some())
+            .or(Labels::of_config(&config)?)
+            .filter(|_| !outline.label_layers.is_empty());
         let adapter = adapter.map(|(files, lora)| (files, lora.without_absent_targets(&outline)));
-        Ok(Self { base, adapter, config, architecture, outline, tokenizer })
+        Ok(Self { base, adapter, config, architecture, outline, tokenizer, usage })
     }
 
     /// Its tokenizer.
@@ -102,6 +113,31 @@ impl Pretrained {
     /// Whether it encodes the source apart from the target.
     pub fn is_encoder_decoder(&self) -> bool {
         self.outline.is_encoder_decoder
+    }
+
+    /// Whether it gives a label to a text, and predicts no tokens.
+    pub fn is_classifier(&self) -> bool {
+        !self.outline.label_layers.is_empty()
+    }
+
+    /// What the outputs of its head stand for, if it was saved as a classifier.
+    pub fn labels(&self) -> Option<&Labels> {
+        self.usage.labels.as_ref()
+    }
+
+    /// How it was given its texts, if hasten trained it.
+    pub fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    /// What its config asks for in training and hasten leaves out, if anything.
+    pub fn notice(&self) -> Option<&str> {
+        self.outline.notice
+    }
+
+    /// The Hub id or the folder of the full model.
+    pub fn base_name(&self) -> &str {
+        self.base.name()
     }
 
     /// The number of token ids that it has a row for.
@@ -130,7 +166,7 @@ impl Pretrained {
     }
 
     /// The adapter that these options train, once it is known to fit the model.
-    fn lora<'a>(&'a self, options: &'a LoadOptions) -> Result<Option<&'a Lora>> {
+    pub(crate) fn lora<'a>(&'a self, options: &'a LoadOptions) -> Result<Option<&'a Lora>> {
         if let Some((saved, asked)) = self.adapter().zip(options.lora.as_ref()) {
             let same_layers = saved
                 .adapted(&self.outline)
@@ -161,7 +197,10 @@ impl Pretrained {
                 total.saturating_add((rows as u64).saturating_mul(columns as u64))
             })
         };
-        let tables = std::iter::repeat_n([outline.vocabulary, outline.width], if outline.may_tie_head { 1 } else { 2 });
+        let tables = std::iter::repeat_n(
+            [outline.vocabulary, outline.width],
+            if outline.may_tie_head || self.is_classifier() { 1 } else { 2 },
+        );
         let base =
             total(&mut outline.projections.iter().map(|shape| [shape.inputs, shape.outputs]).chain(tables.clone()));
         let adapter = self
@@ -181,7 +220,7 @@ impl Pretrained {
                 .chain([[outline.vocabulary, outline.width]])
                 .map(|[rows, columns]| (rows as u64).saturating_mul(columns as u64))
                 .fold(0, u64::max),
-            vocabulary: outline.vocabulary as u64,
+            vocabulary: if self.is_classifier() { 0 } else { outline.vocabulary as u64 },
         })
     }
 
@@ -198,64 +237,19 @@ impl Pretrained {
         let mut digest = Sha256::new_with_prefix(config.to_string());
         let (weights, _) = Weights::of_model(&self.base, &self.outline)?;
         for name in weights.names() {
-            digest.update(format!("\n{name} {:08x}", weights.checksum(&name)?));
+            digest.update(format!("\n{name} {:08x}", weights.checksum(name)?));
         }
         Ok(format!("{:x}", digest.finalize())[..16].to_owned())
     }
-
-    /// Downloads the weights if need be, and puts them on the accelerator's device.
-    pub fn load(&self, accelerator: &Accelerator, options: &LoadOptions) -> Result<Model> {
-        let lora = self.lora(options)?;
-        self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
-        let (weights, is_tied) = Weights::of_model(&self.base, &self.outline)?;
-        let weights = Rc::new(weights);
-        let adapter_weights =
-            self.adapter.as_ref().map(|(files, _)| Weights::of_adapter(files).map(Rc::new)).transpose()?;
-        let adapter = lora.map(|lora| Adapter {
-            shape: Lora { dropout: options.dropout.unwrap_or(lora.dropout), ..lora.clone() },
-            weights: adapter_weights.clone().map(|weights| weights as Rc<dyn WeightSource>),
-        });
-
-        let builder = accelerator.builder().with_source(Some(weights.clone())).trainable(lora.is_none());
-        let network =
-            self.architecture.build(&Scope::root(builder.clone(), &self.outline, adapter), options.dropout)?;
-        let head = if is_tied {
-            network.embedding_table().clone()
-        } else {
-            builder.parameter(HEAD, &[self.outline.vocabulary, self.outline.width], Init::Constant(0.0))?
-        };
-        adapter_weights.iter().chain([&weights]).try_for_each(|weights| weights.check_all_read())?;
-
-        let saved_form = match lora {
-            Some(lora) => SavedForm::Adapter { config: peft::config(self.base.name(), lora, &self.outline) },
-            None => self.full_form(is_tied, accelerator.precision().weight_type())?,
-        };
-        Ok(Model {
-            network,
-            head,
-            parameters: builder.parameters(),
-            tokenizer: Some(Rc::clone(&self.tokenizer)),
-            saved_form,
-            group: accelerator.group().clone(),
-        })
-    }
-
-    pub(crate) fn full_form(&self, is_tied: bool, dtype: DType) -> Result<SavedForm> {
-        let mut config = self.config.map.clone();
-        // transformers would otherwise round the trained weights to the type that the base model was stored in.
-        let type_keys: Vec<_> = ["dtype", "torch_dtype"].into_iter().filter(|key| config.contains_key(*key)).collect();
-        for key in type_keys {
-            config.insert(key.to_owned(), format!("{dtype:?}").into());
-        }
-        // T5's own class reads this key as "do not scale the output", and finds a separate head by itself.
-        if !is_tied && !self.outline.is_encoder_decoder {
-            config.insert("tie_word_embeddings".to_owned(), false.into());
-        }
-        let generation = self.base.get(GENERATION_FILE).map_err(hub_error)?.map(fs_err::read).transpose()?;
-        Ok(SavedForm::Full { config: Value::Object(config), generation })
-    }
 }
 
-fn read_json(files: &ModelFiles, file: &str) -> Result<Option<Fields>> {
+fn has_tokenizer(files: &ModelFiles) -> Result<bool> {
+    let definitions = Tokenizer::FILES
+        .iter()
+        .filter(|name| **name == "tokenizer.json" || name.starts_with("vocab.") || name.contains(".model"));
+    definitions.into_iter().try_fold(false, |found, name| Ok(found || files.contains(name).map_err(hub_error)?))
+}
+
+pub(crate) fn read_json(files: &ModelFiles, file: &str) -> Result<Option<Fields>> {
     Ok(files.json(file).map_err(hub_error)?.map(|map| Fields::new(format!("{file} of {}", files.name()), map)))
 }

@@ -1,12 +1,15 @@
 //! A model with random weights, from a config alone.
 
-use hasten::{Accelerator, Init, Result};
+use std::rc::Rc;
+
+use hasten::{Accelerator, Result};
 use serde_json::Value;
 
-use crate::architectures::{self, HEAD};
+use crate::architectures;
 use crate::fields::Fields;
+use crate::load::make_head;
 use crate::lora::Adapter;
-use crate::model::SavedForm;
+use crate::saved::SavedForm;
 use crate::scope::Scope;
 use crate::{LoadOptions, Model};
 
@@ -21,16 +24,9 @@ impl Model {
         let adapter = options.lora.clone().map(|shape| Adapter { shape, weights: None });
         let builder = accelerator.builder().trainable(adapter.is_none());
         let network = architecture.build(&Scope::root(builder.clone(), &outline, adapter), options.dropout)?;
-        let init = Init::Uniform((outline.width as f64).sqrt().recip());
-        let head = builder.parameter(HEAD, &[outline.vocabulary, outline.width], init)?;
-        let saved_form = SavedForm::Full { config: config.clone(), generation: None };
-        Ok(Self {
-            network,
-            head,
-            parameters: builder.parameters(),
-            tokenizer: None,
-            saved_form,
-            group: accelerator.group().clone(),
-        })
+        let head = make_head(&builder, &outline, &*network, false, false)?;
+        let saved_form = SavedForm { config: config.clone(), ..SavedForm::default() };
+        let (outline, group) = (Rc::new(outline), accelerator.group().clone());
+        Ok(Self { network, outline, head, parameters: builder.parameters(), saved_form, group })
     }
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::rc::Rc;
 
-use hasten::layers::{Embedding, Linear, RmsNorm};
-use hasten::{Builder, Pass, Result, Split, Tensor, Unit, refuse};
+use hasten::layers::{Embedding, LayerNorm, Linear, RmsNorm};
+use hasten::{Builder, Init, Pass, Result, Split, Tensor, Unit, WeightSource, refuse};
 
 use crate::architectures::Outline;
 use crate::lora::{Adapter, LowRank};
@@ -18,6 +18,16 @@ pub(crate) struct Scope {
     shapes: Rc<HashMap<String, (usize, usize)>>,
     adapter: Option<Rc<Adapter>>,
     splits: &'static [(&'static str, Split)],
+    is_transposed: bool,
+    label_layers: Option<Rc<LabelLayers>>,
+}
+
+/// A classifier's layers for the user's labels, which are trained even beside an adapter.
+pub(crate) struct LabelLayers {
+    pub(crate) outputs: usize,
+    pub(crate) are_trained: bool,
+    /// By name, for those that do not start afresh.
+    pub(crate) sources: HashMap<&'static str, Rc<dyn WeightSource>>,
 }
 
 impl Scope {
@@ -28,7 +38,32 @@ impl Scope {
             shapes: Rc::new(shapes.collect()),
             adapter: adapter.map(Rc::new),
             splits: outline.splitting.layers,
+            is_transposed: outline.is_transposed,
+            label_layers: None,
         }
+    }
+
+    pub(crate) fn with_label_layers(self, layers: Option<LabelLayers>) -> Self {
+        Self { label_layers: layers.map(Rc::new), ..self }
+    }
+
+    /// With these outputs, or one for each label.
+    pub(crate) fn label_layer(&self, name: &str, inputs: usize, outputs: Option<usize>) -> Result<Linear> {
+        let Some(layers) = &self.label_layers else { refuse!("a classifier needs labels") };
+        let builder =
+            self.builder.child(name).trainable(layers.are_trained).with_source(layers.sources.get(name).cloned());
+        // As transformers starts them.
+        Linear::starting_from(
+            &builder,
+            inputs,
+            outputs.unwrap_or(layers.outputs),
+            Init::Normal(0.02),
+            Init::Constant(0.0),
+        )
+    }
+
+    pub(crate) fn layer_norm(&self, name: &str, width: usize, epsilon: f64) -> Result<LayerNorm> {
+        LayerNorm::new(&self.builder.child(name), width, epsilon)
     }
 
     pub(crate) fn child(&self, name: impl Display) -> Self {
@@ -60,7 +95,8 @@ impl Scope {
             refuse!("{} is not in the architecture's outline", builder.path());
         };
         let low_rank = self.adapter.as_ref().and_then(|adapter| adapter.attach(&builder, [inputs, outputs], split));
-        Ok(Projection { base: Linear::new(&builder, inputs, outputs, bias)?, low_rank: low_rank.transpose()? })
+        let make = if self.is_transposed { Linear::transposed } else { Linear::new };
+        Ok(Projection { base: make(&builder, inputs, outputs, bias)?, low_rank: low_rank.transpose()? })
     }
 }
 

@@ -12,17 +12,29 @@
 mod data;
 #[doc(hidden)]
 mod device_flags;
+#[doc(hidden)]
+mod evaluate;
 mod finetune;
+#[doc(hidden)]
+mod generate;
 mod machine;
 #[doc(hidden)]
 mod merge;
+mod model_flags;
+mod scoring;
 mod self_check;
 
 #[doc(hidden)]
 pub use device_flags::DeviceFlags;
+#[doc(hidden)]
+pub use evaluate::Evaluate;
 pub use finetune::finetune;
 pub use finetune::options::Options;
+#[doc(hidden)]
+pub use finetune::options::adjust;
 pub use finetune::report::Report;
+#[doc(hidden)]
+pub use generate::Generate;
 pub use machine::MachineReport;
 #[doc(hidden)]
 pub use merge::Merge;

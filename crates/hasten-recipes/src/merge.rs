@@ -8,7 +8,7 @@ use hasten::{Checkpoint, Checkpoints, DType, Error, Group, Result, refuse};
 use hasten_models::{Hub, Pretrained, Trained, hub_error, is_model_file, write_checkpoint_weights};
 use serde_json::json;
 
-use crate::finetune::identity::{LORA_SCALE, MODEL, MODEL_NAME};
+use crate::finetune::identity::{LORA_SCALE, MODEL, MODEL_NAME, USAGE};
 use crate::finetune::output::{CHECKPOINTS, Leave, Output};
 
 #[derive(Debug, Args)]
@@ -64,6 +64,7 @@ impl Merge {
             None => Some(Pretrained::open(&hub, &self.source)?),
         };
         self.protect_inputs(folder, pretrained.as_ref().and_then(Pretrained::base_folder))?;
+        let usage = checkpoint.as_ref().and_then(|checkpoint| serde_json::from_str(checkpoint.note(USAGE)?).ok());
         let scale = checkpoint.as_ref().and_then(|checkpoint| checkpoint.note(LORA_SCALE)?.parse().ok());
         let trained =
             checkpoint.as_ref().map_or(Trained::SavedAdapter, |checkpoint| Trained::Checkpoint(checkpoint, scale));
@@ -71,7 +72,9 @@ impl Merge {
         let leave = Leave { to_overwrite: true, to_resume: false };
         Output::claim(folder, leave, 0, &Group::default())?.replace_model(|staging| {
             match (&pretrained, &checkpoint) {
-                (Some(pretrained), _) => pretrained.merge(&trained, staging, dtype),
+                (Some(pretrained), _) => {
+                    pretrained.merge(&trained, usage.unwrap_or_else(|| pretrained.usage().clone()), staging, dtype)
+                }
                 (None, checkpoint) => checkpoint.iter().try_for_each(|it| write_checkpoint_weights(it, staging, dtype)),
             }
         })?;

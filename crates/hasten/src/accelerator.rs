@@ -204,6 +204,11 @@ impl Accelerator {
             wrappers.push(Rc::new(boundary.clone()));
         }
         let device = self.device.device();
-        Ok(Pass::new(device, training, Generator::new(device, seed)?, wrappers, self.layout.mesh.tensor.clone()))
+        let mut pass =
+            Pass::new(device, training, Generator::new(device, seed)?, wrappers, self.layout.mesh.tensor.clone());
+        if self.sharding() == Sharding::Full {
+            pass.sharers = self.layout.mesh.data.clone();
+        }
+        Ok(pass)
     }
 }

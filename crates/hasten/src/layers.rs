@@ -15,18 +15,40 @@ pub struct Linear {
     fp8: Option<Fp8>,
     /// How many processes add the bias to their term of the output.
     terms: usize,
+    is_transposed: bool,
 }
 
 impl Linear {
     /// Makes `weight`, and `bias` if asked.
     pub fn new(builder: &Builder, inputs: usize, outputs: usize, bias: bool) -> Result<Self> {
         let init = Init::Uniform((inputs as f64).sqrt().recip());
+        Self::make(builder, [outputs, inputs], (init, bias.then_some(init)), false)
+    }
+
+    /// With a bias, and with these starts for it and the weight.
+    pub fn starting_from(builder: &Builder, inputs: usize, outputs: usize, weight: Init, bias: Init) -> Result<Self> {
+        Self::make(builder, [outputs, inputs], (weight, Some(bias)), false)
+    }
+
+    /// As [`Self::new`], but it stores `Wᵀ`, as GPT-2's files do.
+    pub fn transposed(builder: &Builder, inputs: usize, outputs: usize, bias: bool) -> Result<Self> {
+        let init = Init::Uniform((inputs as f64).sqrt().recip());
+        Self::make(&builder.split(None), [outputs, inputs], (init, bias.then_some(init)), true)
+    }
+
+    fn make(
+        builder: &Builder,
+        [outputs, inputs]: [usize; 2],
+        starts: (Init, Option<Init>),
+        is_transposed: bool,
+    ) -> Result<Self> {
         let arithmetic = builder.arithmetic;
         // The graph would otherwise keep autocast's copy of each weight, which is the whole model.
         let read_as = arithmetic.fp8.is_none().then(|| arithmetic.precision.product_type());
-        let weight = builder.make("weight", &[outputs, inputs], init, read_as)?;
-        let bias = bias.then(|| builder.parameter("bias", &[outputs], init)).transpose()?;
-        Ok(Self { weight, bias, fp8: arithmetic.fp8, terms: builder.terms() })
+        let shape = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
+        let weight = builder.make("weight", &shape, starts.0, read_as)?;
+        let bias = starts.1.map(|init| builder.parameter("bias", &[outputs], init)).transpose()?;
+        Ok(Self { weight, bias, fp8: arithmetic.fp8, terms: builder.terms(), is_transposed })
     }
 
     /// `W`.
@@ -37,6 +59,7 @@ impl Linear {
     /// From `[.., inputs]` to `[.., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let (weight, bias) = (self.weight.tensor(), self.bias.as_ref().map(Parameter::tensor));
+        let weight = if self.is_transposed { weight.transpose(0, 1)? } else { weight };
         let share = |bias: Tensor| if self.terms > 1 { bias.scale((self.terms as f64).recip()) } else { Ok(bias) };
         let bias = bias.map(share).transpose()?;
         if let Some(fp8) = self.fp8 {

@@ -59,7 +59,7 @@ pub use training::step::{Loss, Step};
 #[doc(hidden)]
 pub mod internal {
     pub use hasten_hardware::Host;
-    pub use hasten_plan::{configs, format_bytes, parse_bytes};
+    pub use hasten_plan::{configs, derive_seed, format_bytes, parse_bytes};
     pub use hasten_torch::internal::{Install, Inventory};
 
     pub use crate::model::weight_files::{Entry, write_tensors};

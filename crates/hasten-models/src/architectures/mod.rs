@@ -1,20 +1,28 @@
 //! What an architecture must provide, and the list of them.
 
+mod bart;
+mod bert;
+mod gpt2;
 mod llama;
+mod parts;
 mod t5;
 
 use std::rc::Rc;
 
-use hasten::{Parameter, Pass, Result, Split, Tensor, refuse};
+use hasten::layers::Embedding;
+use hasten::{Pass, Result, Split, Tensor, refuse};
 
-use crate::Example;
 use crate::fields::Fields;
+use crate::flow::Flow;
 use crate::scope::Scope;
 
 /// The name of an output head's weight, where it is not the embedding table.
 pub(crate) const HEAD: &str = "lm_head.weight";
+pub(crate) const LOGITS_BIAS: &str = "final_logits_bias";
 
 /// What a config says about a model, in terms that all architectures share.
+#[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub(crate) struct Outline {
     pub(crate) is_encoder_decoder: bool,
     pub(crate) vocabulary: usize,
@@ -29,6 +37,20 @@ pub(crate) struct Outline {
     pub(crate) embedding_names: &'static [&'static str],
     /// The endings of the names of tensors that files hold and the model does not use.
     pub(crate) unused_tensors: &'static [&'static str],
+    /// What the names of the model's own tensors start with. The files of a model with no head lack it.
+    pub(crate) prefix: &'static str,
+    /// The beginnings of the names of tensors that belong to other tasks' heads.
+    pub(crate) other_heads: &'static [&'static str],
+    /// For a classifier, the layers that are made for the user's labels. The last has an output for each.
+    pub(crate) label_layers: &'static [&'static str],
+    /// Whether a buffer is added to the logits.
+    pub(crate) has_logits_bias: bool,
+    /// Whether its linear layers store `[inputs, outputs]`.
+    pub(crate) is_transposed: bool,
+    /// What a decoder's text begins with.
+    pub(crate) start_token: u32,
+    /// What the config asks for in training, and hasten leaves out.
+    pub(crate) notice: Option<&'static str>,
     /// Every linear layer but the head.
     pub(crate) projections: Vec<ProjectionShape>,
     pub(crate) blocks: usize,
@@ -74,6 +96,16 @@ pub(crate) struct ProjectionShape {
     pub(crate) outputs: usize,
 }
 
+/// The same layers, each a name with its inputs and outputs, in each of a stack's blocks.
+fn repeated(stack: &str, blocks: usize, layers: &[(&str, usize, usize)]) -> Vec<ProjectionShape> {
+    let shape = |block: usize, &(name, inputs, outputs): &(&str, usize, usize)| ProjectionShape {
+        path: format!("{stack}.{block}.{name}"),
+        inputs,
+        outputs,
+    };
+    (0..blocks).flat_map(|block| layers.iter().map(move |layer| shape(block, layer))).collect()
+}
+
 /// A parsed config.
 pub(crate) trait Architecture {
     fn outline(&self) -> Outline;
@@ -82,13 +114,35 @@ pub(crate) trait Architecture {
     fn build(&self, root: &Scope, dropout: Option<f64>) -> Result<Box<dyn Network>>;
 }
 
-/// A model up to its head.
+/// A model up to its head. States are `[tokens, width]`, with the tokens padded to the size that suits the device.
 pub(crate) trait Network {
-    /// The state that predicts each target token: `[target tokens, width]`, in the examples' order, and
-    /// padded to the size that suits the device.
-    fn target_states(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor>;
+    fn embedding(&self) -> &Embedding;
 
-    fn embedding_table(&self) -> &Parameter;
+    /// Runs the encoder of a model that has one.
+    fn encode(&self, _: &Pass, _: &Flow, _embedded: &Tensor) -> Result<Tensor> {
+        refuse!("this model has no encoder")
+    }
+
+    /// The states that predict the tokens after those in `rows`, or after all. The cache may stand in for `memory`.
+    fn decode(
+        &self,
+        _: &Pass,
+        _: &Flow,
+        _embedded: &Tensor,
+        _memory: Option<&Tensor>,
+        _rows: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        refuse!("this model is a classifier, and predicts no tokens")
+    }
+
+    /// The logits of a classifier, for texts whose second parts start at these positions.
+    fn classify(&self, _: &Pass, _: &Flow, _embedded: &Tensor, _second_starts: &[usize]) -> Result<Tensor> {
+        refuse!("this model is no classifier")
+    }
+}
+
+fn select(states: &Tensor, rows: Option<&Tensor>) -> Result<Tensor> {
+    rows.map_or_else(|| Ok(states.clone()), |rows| states.index_select(0, rows))
 }
 
 pub(crate) fn from_config(config: &Fields) -> Result<Rc<dyn Architecture>> {
@@ -103,7 +157,17 @@ pub(crate) fn from_config(config: &Fields) -> Result<Rc<dyn Architecture>> {
         "qwen2" => Rc::new(llama::Config::read(config, llama::Variant::Qwen2)?),
         "qwen3" => Rc::new(llama::Config::read(config, llama::Variant::Qwen3)?),
         "t5" => Rc::new(t5::Config::read(config)?),
-        _ => return Err(config.unsupported("model_type", "llama, mistral, qwen2, qwen3 and t5")),
+        "bart" => Rc::new(bart::Config::read(config, bart::Variant::Bart)?),
+        "marian" => Rc::new(bart::Config::read(config, bart::Variant::Marian)?),
+        "m2m_100" => Rc::new(bart::Config::read(config, bart::Variant::M2m100)?),
+        "gpt2" => Rc::new(gpt2::Config::read(config)?),
+        "bert" => Rc::new(bert::Config::read(config, &bert::BERT)?),
+        "roberta" | "xlm-roberta" => Rc::new(bert::Config::read(config, &bert::ROBERTA)?),
+        "distilbert" => Rc::new(bert::Config::read(config, &bert::DISTILBERT)?),
+        _ => {
+            let known = "bart, bert, distilbert, gpt2, llama, m2m_100, marian, mistral, qwen2, qwen3, roberta, t5 and xlm-roberta";
+            return Err(config.unsupported("model_type", known));
+        }
     })
 }
 

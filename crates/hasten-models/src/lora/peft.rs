@@ -9,6 +9,7 @@ use crate::fields::Fields;
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub(crate) const PICKLED_FILE: &str = "adapter_model.bin";
 /// What the file puts before each parameter's name.
 pub(crate) const PREFIX: &str = "base_model.model.";
 
@@ -18,11 +19,9 @@ const UNSUPPORTED: &[&str] = &[
     "alpha_pattern",
     "arrow_config",
     "exclude_modules",
-    "fan_in_fan_out",
     "layer_replication",
     "layers_to_transform",
     "lora_bias",
-    "modules_to_save",
     "rank_pattern",
     "revision",
     "target_parameters",
@@ -38,6 +37,9 @@ pub(crate) fn read_config(config: &Fields) -> Result<(String, Lora)> {
         return Err(config.unsupported("peft_type", "LORA"));
     }
     config.forbid(UNSUPPORTED)?;
+    if config.text("task_type")?.as_deref() != Some("SEQ_CLS") {
+        config.forbid(&["modules_to_save"])?;
+    }
     if config.text("bias")?.is_some_and(|bias| bias != "none") {
         return Err(config.unsupported("bias", "none"));
     }
@@ -65,7 +67,7 @@ pub(crate) fn read_config(config: &Fields) -> Result<(String, Lora)> {
 }
 
 pub(crate) fn config(base_model: &str, lora: &Lora, outline: &Outline) -> Value {
-    json!({
+    let mut config = json!({
         "peft_type": "LORA",
         "task_type": if outline.is_encoder_decoder { "SEQ_2_SEQ_LM" } else { "CAUSAL_LM" },
         "base_model_name_or_path": base_model,
@@ -77,5 +79,15 @@ pub(crate) fn config(base_model: &str, lora: &Lora, outline: &Outline) -> Value 
         "target_modules": if lora.targets.is_empty() { layer_names(outline) } else { lora.targets.clone() },
         "bias": "none",
         "inference_mode": true,
-    })
+    });
+    if outline.is_transposed {
+        config["fan_in_fan_out"] = true.into();
+    }
+    if !outline.label_layers.is_empty() {
+        // PEFT wraps whole modules, and must not take the head's `dense` for one of the blocks'.
+        let module = |layer: &&str| layer.trim_start_matches(outline.prefix).split('.').next().map(str::to_owned);
+        let modules: std::collections::BTreeSet<_> = outline.label_layers.iter().filter_map(module).collect();
+        (config["task_type"], config["modules_to_save"]) = ("SEQ_CLS".into(), json!(modules));
+    }
+    config
 }

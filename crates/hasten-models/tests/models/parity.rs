@@ -34,6 +34,14 @@ architectures! {
     qwen2_with_a_window_in_one_layer: "qwen2",
     qwen3_with_yarn: "qwen3",
     smollm2_tied_from_bf16: "smollm2",
+    bart: "bart",
+    marian: "marian",
+    m2m100: "nllb",
+    gpt2: "gpt2",
+    lora_on_gpt2s_transposed_layers: "gpt2-lora",
+    bert_on_pairs: "bert",
+    roberta_for_regression: "roberta",
+    distilbert: "distilbert",
     lora_on_every_layer: "smollm2-lora",
     rank_stabilised_lora_on_some_layers: "t5-lora",
 }
@@ -59,5 +67,41 @@ fn settings_that_transformers_and_peft_pass_over_change_nothing() {
     {
         let model = Folder::of(name).edit(file, &changes).load().unwrap();
         assert_close(&logits(&model), &values(&expected(name).get("logits").unwrap()), 1e-4, name);
+    }
+}
+
+#[test]
+fn the_names_of_older_files_and_of_models_without_a_head_are_understood() {
+    let older = |name: &str| {
+        name.trim_start_matches("bert.")
+            .trim_start_matches("transformer.")
+            .replace("LayerNorm.weight", "LayerNorm.gamma")
+    };
+    for (name, spare) in [("bert", "cls.predictions.bias"), ("gpt2", "h.0.attn.bias")] {
+        let folder = Folder::of(name).edit_weights(|tensors| {
+            *tensors = tensors.iter().map(|(name, tensor)| (older(name), tensor.clone())).collect();
+            tensors.insert(spare.to_owned(), tensors.values().next().unwrap().clone());
+        });
+        assert_close(&logits(&folder.load().unwrap()), &values(&expected(name).get("logits").unwrap()), 1e-4, name);
+    }
+}
+
+#[test]
+fn untrained_stretches_are_read_and_left_out_of_the_loss() {
+    for name in ["qwen3", "bart"] {
+        let (model, mut example) = (Folder::of(name).load().unwrap(), examples().remove(3));
+        let logits = |example: &Example| {
+            accelerator().evaluate(|pass| model.logits(pass, std::slice::from_ref(example))).unwrap()
+        };
+        let all = values(&logits(&example));
+        example.untrained = vec![2..5, 9..20];
+        let rows: Vec<_> = all.chunks(128).collect();
+        assert_close(&values(&logits(&example)), &[&rows[..2], &rows[5..9], &rows[20..]].concat().concat(), 1e-5, name);
+        let targets: Vec<i64> = example.trained_positions().map(|at| example.target[at].into()).collect();
+        let plain = logits(&example)
+            .cross_entropy_sum(&Tensor::from_slice(&targets, &[7], hasten::Device::CPU).unwrap())
+            .unwrap();
+        let loss = accelerator().evaluate(|pass| model.loss(pass, &[example])).unwrap();
+        assert!(loss.count == 7 && (loss.sum.item().unwrap() / plain.item().unwrap() - 1.0).abs() < 1e-5);
     }
 }

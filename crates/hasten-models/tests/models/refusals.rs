@@ -60,10 +60,6 @@ fn a_weight_file_that_is_absent_cut_or_a_pointer_is_named() {
     assert_refused(folder.load(), &[SHARD, "git lfs pull"]);
     std::fs::remove_file(folder.file(SHARD)).unwrap();
     assert_refused(folder.load(), &[SHARD]);
-
-    let folder = Folder::of("t5");
-    std::fs::rename(folder.file("model.safetensors"), folder.file("pytorch_model.bin")).unwrap();
-    assert_refused(folder.load(), &["pytorch_model.bin", "save_pretrained"]);
 }
 
 #[test]

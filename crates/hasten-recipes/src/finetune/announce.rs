@@ -6,10 +6,11 @@ use std::sync::LazyLock;
 use hasten::internal::format_bytes;
 use hasten::torch::note;
 use hasten::{Accelerator, Compression, DeviceHandle, Offload, Parameter, Result, Settings, Sharding};
-use hasten_models::Model;
+use hasten_models::{Example, Label, Labels, Model, Pretrained, hub_error};
 
 use super::memory::Estimate;
 use crate::data::Data;
+use crate::scoring::label_name;
 
 /// For what every process would say alike.
 pub(crate) fn say(message: impl Display) {
@@ -29,8 +30,12 @@ pub(crate) fn device(device: &DeviceHandle) {
     say(format_args!("Device: {}, {}{through} ({})", device.kind(), device.name(), device.reason()));
 }
 
-pub(super) fn arithmetic(accelerator: &Accelerator) {
+pub(crate) fn precision(accelerator: &Accelerator) {
     say(format_args!("Precision: {} ({})", accelerator.precision(), accelerator.precision_reason()));
+}
+
+pub(super) fn arithmetic(accelerator: &Accelerator) {
+    precision(accelerator);
     if !accelerator.device().capabilities().fused_optimizers {
         say("Optimizer: in ordinary operators (PyTorch's fused kernels failed their trial on this device)");
     }
@@ -85,19 +90,26 @@ pub(super) fn shortage(device: &DeviceHandle, estimate: &Estimate) -> Result<()>
     Ok(())
 }
 
-pub(super) fn data(data: &Data, max_length: usize) {
-    let counts = &data.counts;
-    let template = if data.uses_chat_template { " in the chat template" } else { "" };
-    say(format_args!(
-        "Data: {} records, {} tokens, of which {} are trained: {}{template}",
-        counts.records, counts.tokens, counts.trained_tokens, data.columns
-    ));
+pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
+    let counts = &data.survey.counts;
+    let trained = match data.labels() {
+        None => format!("of which {} are trained", counts.trained_tokens),
+        Some(Labels::Classes(names)) => format!("{} classes", names.len()),
+        Some(_) => "a number for each".to_owned(),
+    };
+    say(format_args!("{title}: {} records, {} tokens, {trained}: {}", counts.records, counts.tokens, data.description));
+    if data.survey.lost_calls > 0 {
+        say(format_args!(
+            "Warning: calls of tools are left out of {} records, because no chat template shows them",
+            data.survey.lost_calls
+        ));
+    }
     if counts.truncated > 0 {
         say(format_args!("Warning: {} records were truncated to {max_length} tokens (--max-length)", counts.truncated));
     }
-    if let Some(line) = data.first_skipped_line {
+    if let Some(place) = &data.survey.first_skipped {
         say(format_args!(
-            "Warning: {} records were skipped, the first on line {line}: a text is blank, or no target token is left",
+            "Warning: {} records were skipped, the first on {place}: a text is blank, or no target token is left",
             counts.skipped
         ));
     }
@@ -118,4 +130,25 @@ pub(super) fn model(name: &str, model: &Model, is_lora: bool) {
         "Model: {name}, training {trained} of {all} parameters{}",
         if is_lora { " with LoRA" } else { "" }
     ));
+}
+
+/// An example as the model sees it, with what is trained between ⟦ and ⟧.
+pub(super) fn example(model: &Pretrained, example: &Example, labels: Option<&Labels>) -> Result<String> {
+    let text = |tokens: &[u32]| model.tokenizer().decode(tokens, false).map_err(hub_error);
+    let Example { source, target, untrained, label, .. } = example;
+    let label = label.map(|label| match label {
+        Label::Class(class) => label_name(labels, class.into()),
+        Label::Value(value) => value.to_string(),
+        _ => String::new(),
+    });
+    if let Some(label) = label {
+        return Ok(format!("{} → ⟦{label}⟧", text(&[&source[..], target].concat())?));
+    }
+    let (mut parts, mut start) =
+        (vec![text(source)?, if model.is_encoder_decoder() { " → " } else { "" }.to_owned()], 0);
+    for stretch in untrained.iter().chain([&(target.len()..target.len())]) {
+        parts.push(format!("⟦{}⟧{}", text(&target[start..stretch.start])?, text(&target[stretch.clone()])?));
+        start = stretch.end;
+    }
+    Ok(parts.concat())
 }

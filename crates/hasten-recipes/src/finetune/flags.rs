@@ -10,9 +10,12 @@ use clap::{ArgAction, Parser, ValueEnum};
 use hasten::internal::configs::Scheduler;
 use hasten::internal::parse_seconds;
 use hasten::{Compression, Offload, Precision, Sharding};
+use hasten_models::Pretrained;
 use serde::Serialize;
 
+use crate::data::flags::DataFlags;
 use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
+use crate::model_flags::SearchFlags;
 
 #[derive(Debug, Parser)]
 #[command(no_binary_name = true, about = None, long_about = None)]
@@ -21,9 +24,12 @@ pub(crate) struct Flags {
     /// A Hub id or a folder. An adapter is continued
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pub(crate) model: Option<String>,
-    /// A JSON Lines file to train on
-    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().map(expand_home))]
+    /// A file, a folder or a glob to train on: JSON, CSV, Parquet or text
+    #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().map(expand_home))]
     pub(crate) data: Option<PathBuf>,
+    /// Held-out data, to score the model on before, during and after training
+    #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().map(expand_home))]
+    pub(crate) eval_data: Option<PathBuf>,
     /// The folder for the model and its metrics
     #[arg(long, value_name = "FOLDER", value_parser = PathBufValueParser::new().map(expand_home))]
     pub(crate) output: Option<PathBuf>,
@@ -40,19 +46,14 @@ pub(crate) struct Flags {
     /// [default: the model's]
     #[arg(long, help_heading = "Data")]
     pub(crate) task: Option<Task>,
-    /// The column that the model is given: a name or a dotted path [default: prompt, or text]
-    #[arg(long, value_name = "COLUMN", help_heading = "Data")]
-    pub(crate) source: Vec<String>,
-    /// The column that the model learns to produce [default: completion; but a causal model with --source alone
-    /// learns all of that text]
-    #[arg(long, value_name = "COLUMN", help_heading = "Data")]
-    pub(crate) target: Option<String>,
-    /// Text to put before each source
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Data")]
-    pub(crate) prefix: Option<String>,
-    /// Cut longer texts to this [default: the model's, at most 2048]
-    #[arg(long, value_name = "TOKENS", value_parser = whole::<2>, help_heading = "Data")]
-    pub(crate) max_length: Option<usize>,
+    #[command(flatten)]
+    pub(crate) rows: DataFlags,
+    /// The split to score on, of --eval-data or else of --data
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    pub(crate) eval_split: Option<String>,
+    /// Whether a classifier learns a number, and not a class [default: if a label has a fraction]
+    #[arg(long, action = ArgAction::Set, help_heading = "Data")]
+    pub(crate) regression: Option<bool>,
     /// Take the rows in the file's order
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     pub(crate) no_shuffle: bool,
@@ -169,6 +170,15 @@ pub(crate) struct Flags {
     #[arg(long, action = ArgAction::Set, help_heading = "Safety")]
     pub(crate) resume: bool,
 
+    /// Score the held-out data after this many steps [default: each epoch]
+    #[arg(long, value_name = "STEPS", value_parser = whole::<1>, help_heading = "Safety")]
+    pub(crate) eval_every: Option<usize>,
+    /// Log to this too. metrics.jsonl is always written
+    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Safety")]
+    pub(crate) tracker: Vec<TrackerKind>,
+    #[command(flatten)]
+    pub(crate) search: SearchFlags,
+
     /// DeepSpeed's, unless a schedule was named.
     #[arg(skip)]
     pub(crate) scheduler: Option<Scheduler>,
@@ -188,6 +198,32 @@ pub(crate) struct Flags {
 pub(crate) enum Task {
     Seq2seq,
     Causal,
+    Classify,
+}
+
+impl Task {
+    /// The model's, which must be any that was asked for.
+    pub(crate) fn of(model: &Pretrained, asked: Option<Self>) -> hasten::Result<Self> {
+        let task = match (model.is_classifier(), model.is_encoder_decoder()) {
+            (true, _) => Self::Classify,
+            (_, true) => Self::Seq2seq,
+            _ => Self::Causal,
+        };
+        if asked.is_some_and(|asked| asked != task) {
+            hasten::refuse!("this model's task is {}. Leave out --task, or choose another model.", task.name());
+        }
+        Ok(task)
+    }
+
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum TrackerKind {
+    Jsonl,
+    Tensorboard,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -208,14 +244,14 @@ fn expand_home(path: PathBuf) -> PathBuf {
     path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest)).unwrap_or(path)
 }
 
-fn whole<const LEAST: usize>(text: &str) -> Result<usize, String> {
+pub(crate) fn whole<const LEAST: usize>(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
         .filter(|number| *number >= LEAST)
         .ok_or_else(|| format!("it must be a whole number, {LEAST} or more"))
 }
 
-fn not_negative(text: &str) -> Result<f64, String> {
+pub(crate) fn not_negative(text: &str) -> Result<f64, String> {
     number_in(text, 0.0..f64::INFINITY).ok_or_else(|| "it must be a finite number, 0 or more".to_owned())
 }
 

@@ -4,11 +4,13 @@
 use std::path::Path;
 
 use hasten::{Group, Result, Run, refuse};
-use hasten_models::{Example, Lora};
-use sha2::{Digest, Sha256};
+use hasten_models::{Lora, Usage};
+
+use crate::data::Examples;
 
 pub(crate) const MODEL: &str = "model";
 pub(crate) const MODEL_NAME: &str = "model name";
+pub(crate) const USAGE: &str = "usage";
 pub(crate) const LORA_SCALE: &str = "LoRA scale";
 
 pub(super) struct Identity<'a> {
@@ -16,17 +18,7 @@ pub(super) struct Identity<'a> {
     pub(super) model: String,
     pub(super) data: String,
     pub(super) lora: Option<&'a Lora>,
-}
-
-/// It is of the tokens, so it follows the columns, the prefix, the tokenizer and the cut, and not the file's name or form.
-pub(super) fn digest(examples: &[Example]) -> String {
-    let (mut digest, mut bytes) = (Sha256::new(), Vec::new());
-    for tokens in examples.iter().flat_map(|example| [&example.source, &example.target]) {
-        bytes.clear();
-        bytes.extend([tokens.len() as u32].iter().chain(tokens).flat_map(|number| number.to_le_bytes()));
-        digest.update(&bytes);
-    }
-    format!("{:x}", digest.finalize())[..16].to_owned()
+    pub(super) usage: &'a Usage,
 }
 
 impl Identity<'_> {
@@ -43,10 +35,11 @@ impl Identity<'_> {
         Ok(())
     }
 
-    pub(super) fn mark(&self, run: &mut Run<Vec<Example>>) {
+    pub(super) fn mark(&self, run: &mut Run<Examples>) {
         run.identify(MODEL, &self.model);
         run.identify("data", &self.data);
         self.lora.iter().for_each(|lora| run.identify(LORA_SCALE, lora.scale()));
+        run.annotate(USAGE, serde_json::json!(self.usage));
         // `merge-weights` may be run from another working folder.
         let folder = Path::new(self.model_name).canonicalize().ok().filter(|path| path.is_dir());
         run.annotate(MODEL_NAME, folder.as_deref().and_then(Path::to_str).unwrap_or(self.model_name));

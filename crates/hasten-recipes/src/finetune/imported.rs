@@ -32,7 +32,7 @@ impl Options {
         all.offer_rule(&training)?;
 
         let flags = all.parse()?;
-        let replicas = (flags.processes()? / flags.tensor_parallel).max(1);
+        let replicas = (super::processes::job_size(flags.num_processes)? / flags.tensor_parallel).max(1);
         let Training { batch_size, micro_batch_size, accumulation_steps, .. } = training;
         let product = micro_batch_size
             .zip(accumulation_steps)

@@ -32,7 +32,7 @@ struct Spread {
     offload: Offload,
 }
 
-pub(super) fn bytes(dtype: DType) -> u64 {
+fn bytes(dtype: DType) -> u64 {
     if dtype == DType::F32 { 4 } else { 2 }
 }
 
@@ -95,9 +95,14 @@ impl Estimate {
         .fold(0, u64::saturating_add)
     }
 
+    /// The bytes of what a run saves at its end.
+    pub(super) fn saved(&self) -> u64 {
+        self.model.trained_parameters.saturating_mul(bytes(self.precision.weight_type()))
+    }
+
     /// The bytes of one checkpoint.
     pub(super) fn checkpoint(&self) -> u64 {
-        self.model.trained_parameters.saturating_mul((1 + self.state_copies) * bytes(self.precision.weight_type()))
+        self.saved().saturating_mul(1 + self.state_copies)
     }
 
     /// What backward keeps for each token of an example of this length.

@@ -1,36 +1,40 @@
 //! Fine-tuning, from top to bottom. Whatever can be refused is refused before the weights are downloaded.
 
 pub(crate) mod announce;
-mod flags;
+pub(crate) mod flags;
 pub(crate) mod identity;
 mod imported;
+mod log;
 mod memory;
-mod metrics;
 pub(crate) mod options;
 pub(crate) mod output;
-mod processes;
+mod plan;
+pub(crate) mod processes;
 mod progress;
 pub(crate) mod report;
 mod resolve;
 mod signals;
+mod summary;
 mod training;
 
 use std::path::Path;
 use std::time::Instant;
 
 use hasten::torch::{installation, thread_count};
-use hasten::{Accelerator, Checkpoints, Error, Loader, Pass, Result, Run, refuse};
-use hasten_models::{Example, Hub, Model, Pretrained, hub_error};
+use hasten::{Accelerator, Checkpoints, Dataset, Error, Pass, Result, Run, refuse};
+use hasten_models::{Example, Model};
 
 use self::announce::say;
 use self::flags::Flags;
 use self::identity::Identity;
 use self::memory::Estimate;
 use self::output::{CHECKPOINTS, Leave, Output};
+use self::plan::{MicroBatches, Plan};
 use self::report::Trained;
 use self::signals::Signals;
 use self::training::Training;
-use crate::data::DataFile;
+use crate::data::Examples;
+use crate::scoring::Scorer;
 use crate::{Options, Report};
 
 const LARGEST_REHEARSAL: usize = 16_384;
@@ -41,72 +45,37 @@ const LARGEST_REHEARSAL: usize = 16_384;
 pub fn finetune(options: &Options) -> Result<Report> {
     let flags = options.resolve()?;
     flags.check()?;
-    let (model_name, data_path) = flags.required()?;
     let leave = Leave { to_overwrite: flags.overwrite, to_resume: flags.resume };
     let is_main = flags.settings()?.ranks.rank == 0;
     flags.output.iter().filter(|_| is_main).try_for_each(|folder| Output::check(folder, leave))?;
-    let data_file = DataFile::open(data_path)?;
-    let accelerator = flags.accelerator()?;
-    announce::device(accelerator.device());
-    announce::arithmetic(&accelerator);
-    announce::processes(&accelerator);
-    flags.notices.iter().for_each(|notice| say(format_args!("Notice: {notice}")));
-
-    let pretrained = Pretrained::open(&Hub::from_env().map_err(hub_error)?, model_name)?;
-    let task = flags.task(&pretrained)?;
-    pretrained.check_tensor_parallel(flags.tensor_parallel)?;
-    let load_options = flags.load_options(&pretrained)?;
-    let footprint = pretrained.footprint(&load_options)?;
-    let is_lora = load_options.lora.is_some();
-    if is_lora {
-        protect_base_model(&flags, &pretrained)?;
-    }
-    let reading = flags.reading(&pretrained)?;
-    let data = data_file.read(&pretrained, &reading)?;
-    announce::data(&data, reading.max_length);
-
-    let steps = flags.steps(data.examples.len());
-    let report = Report {
-        counts: data.counts,
-        task,
-        device: accelerator.device().kind().to_string(),
-        simulated: accelerator.device().is_simulated(),
-        precision: accelerator.precision().to_string(),
-        steps,
-        processes: accelerator.settings().ranks.size,
-        trained: None,
-        as_json: flags.json,
-        is_main,
-    };
-    let lr = flags.peak_lr(task, is_lora);
-    let optimizer = flags.optimizer(lr);
-    let estimate = Estimate::new(footprint, &optimizer, &accelerator);
-    let (data_digest, longest) =
-        (identity::digest(&data.examples), data.examples.iter().max_by_key(|it| it.tokens()).cloned());
-    let loader = loader(&flags, data.examples, &estimate, report.processes).map(|loader| loader.max_steps(steps));
-    let Some(folder) = flags.output.as_ref().filter(|_| !flags.dry_run) else {
-        // The job may be meant for a larger machine than the one that checks it.
-        loader.err().iter().for_each(|problem| say(format_args!("Warning: {problem}")));
-        return Ok(report);
-    };
-    let loader = loader?;
+    let plan = Plan::make(&flags)?;
+    let Some(folder) = flags.output.as_ref().filter(|_| !flags.dry_run) else { return plan.into_dry_run(&flags) };
     if is_main && flags.resume && !flags.overwrite {
-        Output::check_is_no_step_back(folder, steps)?;
+        Output::check_is_no_step_back(folder, plan.report.steps)?;
     }
+    carry_out(plan, &flags, (folder, leave), options.catches_signals)
+}
 
-    let accelerator = accelerator.join()?;
-    let saved_bytes = footprint.trained_parameters.saturating_mul(memory::bytes(accelerator.precision().weight_type()));
-    let output = Output::claim(folder, leave, saved_bytes, accelerator.group())?;
-    let mut checkpoints = checkpoints(&flags, &output, &estimate)?;
-    announce_engine(&accelerator, &estimate)?;
+fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches_signals: bool) -> Result<Report> {
+    let Plan { accelerator, pretrained, load_options, usage, data, held_out, lr, optimizer, estimate, report } = plan;
+    let (steps, sizes) = (report.steps, MicroBatches::choose(flags, &data.survey, &estimate, report.processes)?);
+    let accelerator = &accelerator.join()?;
+    let output = &Output::claim(folder, leave, estimate.saved(), accelerator.group())?;
+    let mut checkpoints = checkpoints(flags, output, &estimate)?;
+    announce_engine(accelerator, &estimate)?;
+    let (model_name, lora) = (flags.required()?.0, load_options.lora.as_ref());
     let identity =
-        Identity { model_name, model: pretrained.fingerprint()?, data: data_digest, lora: load_options.lora.as_ref() };
+        Identity { model_name, model: pretrained.fingerprint()?, data: data.survey.digest(), lora, usage: &usage };
     identity.check_is_shared(accelerator.group())?;
+
+    let (longest, epoch) = (data.longest()?, data.examples.count().div_ceil(flags.batch_size));
     let prepare = || {
-        let model = pretrained.load(&accelerator, &load_options)?;
-        announce::model(model_name, &model, is_lora);
+        let mut model = pretrained.load(accelerator, &load_options)?;
+        model.set_usage(usage.clone());
+        announce::model(model_name, &model, lora.is_some());
+        let loader = sizes.loader(flags, data.examples).max_steps(steps);
         let mut run = accelerator.prepare(model.parameters().clone(), optimizer, loader)?;
-        rehearse(&flags, &accelerator, &mut run, &model, longest)?;
+        rehearse(flags, accelerator, &mut run, &model, longest)?;
         Ok((model, run))
     };
     let (model, mut run) = prepare().map_err(|error| with_remedy(error, &estimate, false))?;
@@ -114,38 +83,63 @@ pub fn finetune(options: &Options) -> Result<Report> {
     run.set_max_grad_norm((flags.max_grad_norm > 0.0).then_some(flags.max_grad_norm))?;
     identity.mark(&mut run);
     run.state_setting("dropout", flags.dropout.map_or_else(|| "the model's".to_owned(), |rate| rate.to_string()));
+
+    let scorer = held_out.as_ref().map(|(data, generation)| Scorer {
+        accelerator,
+        model: &model,
+        tokenizer: pretrained.tokenizer(),
+        data,
+        is_encoder_decoder: pretrained.is_encoder_decoder(),
+        generation: generation.clone(),
+        tokens_at_once: sizes.token_budget,
+    });
+    // Before a resume, while the weights are still those that the run began with.
+    let standing = |scorer: &Scorer| scorer.score().and_then(|scores| Ok((scores.clone(), scorer.samples(&scores)?)));
+    let before = scorer.as_ref().map(standing).transpose()?;
     let resumed_from = resume(checkpoints.as_mut().filter(|_| flags.resume), &mut run, folder)?;
 
-    let signals = if options.catches_signals { Signals::catch()? } else { Signals::default() };
+    let signals = if catches_signals { Signals::catch()? } else { Signals::default() };
     say(format_args!(
         "Training: {steps} steps of {} examples, peak learning rate {lr:e} after {} steps of warm-up",
         flags.batch_size,
         flags.warmup_steps(steps)
     ));
-    let (started, save_every) = (Instant::now(), flags.save_every);
-    let training =
-        Training { accelerator: &accelerator, model: &model, output: &output, checkpoints, save_every, signals };
-    let loss = training.train(&mut run).map_err(|error| with_remedy(error, &estimate, true))?;
+    let held_out = scorer
+        .as_ref()
+        .zip(before.as_ref())
+        .map(|(scorer, before)| (scorer, flags.eval_every.unwrap_or(epoch), &before.0));
+    let (started, training) =
+        (Instant::now(), Training { accelerator, model: &model, output, checkpoints, flags, held_out, signals });
+    let (loss, after) = training.train(&mut run).map_err(|error| with_remedy(error, &estimate, true))?;
     let (seconds, skipped_steps) = (started.elapsed().as_secs_f64(), run.steps_skipped());
     drop(run);
     output.save(&model)?;
+
+    let mut summary = summary::of(flags, accelerator, &pretrained, &usage, &report);
+    if let (Some(scorer), Some(before), Some(after)) = (&scorer, before, after) {
+        summary::compare(&mut summary, before, (after.clone(), scorer.samples(&after)?));
+    }
+    if report.is_main {
+        output.describe(&summary);
+    }
+    let scores = summary.scores.into_iter().map(|it| (it.name, [it.before.unwrap_or(f64::NAN), it.after])).collect();
     let output = folder.display().to_string();
-    Ok(Report { trained: Some(Trained { output, loss, skipped_steps, seconds, resumed_from }), ..report })
+    Ok(Report { trained: Some(Trained { output, loss, skipped_steps, seconds, resumed_from, scores }), ..report })
 }
 
 /// Days into the run is too late to find out that something does not fit.
 fn rehearse(
     flags: &Flags,
     accelerator: &Accelerator,
-    run: &mut Run<Vec<Example>>,
+    run: &mut Run<Examples>,
     model: &Model,
-    longest: Option<Example>,
+    longest: Example,
 ) -> Result<()> {
     let (loss, processes) =
         (|pass: &Pass, examples: &[Example]| model.loss(pass, examples), accelerator.group().size());
-    let Some(longest) = longest.filter(|_| accelerator.device().capabilities().reports_out_of_memory) else {
+    if !accelerator.device().capabilities().reports_out_of_memory {
         return Ok(());
-    };
+    }
     if processes > 1 {
         let share = flags.batch_size.div_ceil(processes / flags.tensor_parallel).min(LARGEST_REHEARSAL);
         return run.fit_micro_batches(&vec![longest; share], loss);
@@ -175,7 +169,7 @@ fn checkpoints(flags: &Flags, output: &Output, estimate: &Estimate) -> Result<Op
 }
 
 /// With no checkpoint it starts afresh, so that one command serves a job's first start and every restart.
-fn resume(checkpoints: Option<&mut Checkpoints>, run: &mut Run<Vec<Example>>, output: &Path) -> Result<Option<usize>> {
+fn resume(checkpoints: Option<&mut Checkpoints>, run: &mut Run<Examples>, output: &Path) -> Result<Option<usize>> {
     let Some(checkpoints) = checkpoints else { return Ok(None) };
     let Some(folder) = checkpoints.resume(run)? else {
         say(format_args!(
@@ -195,39 +189,4 @@ fn with_remedy(error: Error, estimate: &Estimate, has_begun: bool) -> Error {
     }
     let message = format!("{error}\n{}", estimate.remedies(true));
     if has_begun { Error::Other(message.into()) } else { Error::Refused(message) }
-}
-
-/// An adapter is no use without its base, and saving one removes any full model from the folder.
-fn protect_base_model(flags: &Flags, pretrained: &Pretrained) -> Result<()> {
-    let output = flags.output.as_ref().and_then(|folder| folder.canonicalize().ok());
-    if output.is_some() && output.as_deref() == pretrained.base_folder() {
-        refuse!("the output folder holds the model that the adapter needs. Choose another --output.");
-    }
-    Ok(())
-}
-
-/// Sizes the micro-batches, and says what they will need.
-fn loader(
-    flags: &Flags,
-    examples: Vec<Example>,
-    estimate: &Estimate,
-    processes: usize,
-) -> Result<Loader<Vec<Example>>> {
-    let mut lengths: Vec<usize> = examples.iter().map(Example::tokens).collect();
-    lengths.sort_unstable();
-    let (longest, share) =
-        (lengths.last().copied().unwrap_or(0), flags.batch_size.div_ceil(processes / flags.tensor_parallel));
-    let token_budget = estimate.token_budget(longest as u64)?;
-    let most_tokens = |examples: usize| lengths.iter().rev().take(examples.min(share)).sum::<usize>();
-    let loader = Loader::new(examples, flags.batch_size).shuffle(!flags.no_shuffle).balance(Example::tokens);
-    let (loader, tokens) = match flags.micro_batch_size.and_then(|asked| asked.0) {
-        Some(examples) => (loader.micro_batch_size(examples), most_tokens(examples)),
-        None if flags.optimizer_in_backward => (loader, most_tokens(share)),
-        None => {
-            say(format_args!("Micro-batches: up to {token_budget} tokens (chosen to bound memory)"));
-            (loader.token_budget(token_budget, Example::tokens), most_tokens(share).min(token_budget).max(longest))
-        }
-    };
-    announce::memory(estimate, tokens as u64, longest as u64);
-    Ok(loader)
 }

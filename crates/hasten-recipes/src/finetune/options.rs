@@ -33,13 +33,15 @@ impl Options {
     /// Takes those of [`Self::flags`] that were typed.
     #[doc(hidden)]
     pub fn apply_flags(&mut self, matches: &ArgMatches) -> Result<()> {
-        for flag in Self::flags() {
-            let key = flag.get_id().as_str();
-            if matches.value_source(key) == Some(ValueSource::CommandLine) {
-                self.set(key, matches.get_raw(key).into_iter().flatten())?;
-            }
-        }
-        Ok(())
+        let keys = Self::flags().into_iter().map(|flag| flag.get_id().to_string());
+        let typed = keys.filter(|key| matches.value_source(key) == Some(ValueSource::CommandLine));
+        all_of(typed.map(|key| self.set(&key, matches.get_raw(&key).into_iter().flatten())))
+    }
+
+    /// Refuses with every one of `earlier` that failed, and with all else that is wrong with the options that were set.
+    #[doc(hidden)]
+    pub fn check_after(&self, earlier: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+        all_of(earlier.into_iter().chain([self.resolve().and_then(|flags| flags.check())]))
     }
 
     /// Sets an option to a value, or a list of them. With none, it returns to its default.
@@ -71,7 +73,7 @@ impl Options {
         let Value::Object(entries) = read_yaml(path).map_err(|problem| in_file(&problem))? else {
             return Err(in_file(&"a config is a mapping, with lines such as `batch_size: 16`"));
         };
-        for (key, value) in entries {
+        all_of(entries.into_iter().map(|(key, value)| {
             let items = match value {
                 Value::Null => Vec::new(),
                 Value::Array(items) => items,
@@ -86,9 +88,8 @@ impl Options {
                 Value::Number(_) | Value::Bool(_) => Ok(item.to_string()),
                 _ => Err(in_file(&format_args!("`{key}` is nested, but options are plain values at the top level"))),
             });
-            self.set(&key, texts.collect::<Result<Vec<_>>>()?).map_err(|error| in_file(&error))?;
-        }
-        Ok(())
+            self.set(&key, texts.collect::<Result<Vec<_>>>()?).map_err(|error| in_file(&error))
+        }))
     }
 
     /// Makes SIGTERM and Ctrl-C save a checkpoint and stop the run. They stay caught for the rest of the process.
@@ -103,8 +104,15 @@ impl Options {
     }
 }
 
+/// One refusal with a line for each failure, so that a user need not find them one by one.
+pub(super) fn all_of(outcomes: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+    let mut problems: Vec<_> = outcomes.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
+    problems.dedup();
+    if problems.is_empty() { Ok(()) } else { Err(Error::Refused(problems.join("\n"))) }
+}
+
 /// Lets each flag be spelt with underscores, and each switch be given bare or as `--switch=false`.
-pub(crate) fn adjust(flag: Arg) -> Arg {
+pub fn adjust(flag: Arg) -> Arg {
     let key = flag.get_id().to_string();
     let flag = if key.contains('_') { flag.alias(key) } else { flag };
     if flag.get_value_parser().type_id() != TypeId::of::<bool>() {

@@ -9,9 +9,8 @@ use hasten::internal::format_bytes;
 use hasten::torch::note;
 use hasten::{Checkpoints, Error, Group, Result, refuse};
 use hasten_models::{Model, is_model_file};
+use hasten_report::{JsonLines, Summary, TensorBoard};
 use serde_json::Value;
-
-use super::metrics::Metrics;
 
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 const PREVIOUS_CHECKPOINTS: &str = "checkpoints/previous";
@@ -19,6 +18,9 @@ const PREVIOUS_CHECKPOINTS: &str = "checkpoints/previous";
 const WAIT_FOR_LOCK: Duration = Duration::from_secs(10);
 const METRICS: &str = "metrics.jsonl";
 const PREVIOUS_METRICS: &str = "metrics.previous.jsonl";
+const TENSORBOARD: &str = "tensorboard";
+const REPORT: &str = "report.html";
+const CARD: &str = "README.md";
 const STAGING: &str = ".saving";
 
 /// A folder that this run has to itself. Only rank 0 changes it.
@@ -147,7 +149,7 @@ impl Output {
     }
 
     /// Takes up the metrics after `step`. At step 0, an earlier run's metrics and checkpoints are set aside instead.
-    pub(super) fn start(&self, step: usize) -> Result<Metrics> {
+    pub(super) fn start(&self, step: usize) -> Result<JsonLines> {
         let (current, previous) = (self.folder.join(METRICS), self.folder.join(PREVIOUS_METRICS));
         // Those of a model that is to be replaced are kept for as long as it is.
         if step == 0 && current.is_file() && !(previous.exists() && holds_weights(&model_files(&self.folder)?)) {
@@ -162,7 +164,29 @@ impl Output {
             let mut names = earlier.iter().map(|step| format!("step-{step}"));
             names.try_for_each(|name| fs_err::rename(checkpoints.join(&name), aside.join(name)))?;
         }
-        Metrics::open(&current, step).map_err(|error| unwritable(&self.folder, &error))
+        JsonLines::open(&current, step).map_err(|error| unwritable(&self.folder, &error))
+    }
+
+    pub(super) fn tensorboard(&self, step: usize) -> std::io::Result<TensorBoard> {
+        TensorBoard::open(&self.folder.join(TENSORBOARD), step)
+    }
+
+    /// Writes the report and the model card. The model is safe by then, so a failure is only a warning.
+    pub(super) fn describe(&self, summary: &Summary) {
+        let metrics = self.folder.join(METRICS);
+        let lines = metrics.is_file().then(|| fs_err::File::open(metrics).ok()).flatten();
+        let report = lines.map_or_else(|| summary.html(std::io::empty()), |file| summary.html(BufReader::new(file)));
+        let card = self.folder.join(CARD);
+        let is_users = card.exists()
+            && !fs_err::read_to_string(&card).is_ok_and(|text| text.lines().any(|line| line == "- hasten"));
+        if is_users {
+            note(format_args!("Notice: no model card is written, because {} is not one of hasten's", card.display()));
+        }
+        let outcomes = [
+            fs_err::write(self.folder.join(REPORT), report),
+            if is_users { Ok(()) } else { fs_err::write(card, summary.model_card()) },
+        ];
+        outcomes.into_iter().filter_map(Result::err).for_each(|error| note(format_args!("Warning: {error}")));
     }
 
     /// For when this run has something of its own to show.

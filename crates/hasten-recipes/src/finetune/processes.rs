@@ -1,24 +1,43 @@
 //! `--num-processes`: the command starts itself that often, under the launcher.
 
+use std::path::PathBuf;
+
 use hasten::{Result, Settings, refuse};
 
-use super::flags::Flags;
 use crate::Options;
 
-impl Flags {
-    /// The size of the job: the one that this process is in, or the one that is asked for.
-    pub(super) fn processes(&self) -> Result<usize> {
-        let ranks = Settings::from_own_variables()?.ranks;
-        match self.num_processes {
-            Some(asked) if ranks.size > 1 && asked != ranks.size => refuse!(
-                "num_processes is {asked}, but a launcher has started this job, and {} is {}. Leave the option out, or \
-                 pass num_processes=null.",
-                ranks.size_variable,
-                ranks.size
-            ),
-            asked => Ok(asked.unwrap_or(ranks.size)),
-        }
+/// The size of the job: the one that this process is in, or the one that is asked for.
+pub(crate) fn job_size(asked: Option<usize>) -> Result<usize> {
+    let ranks = Settings::from_own_variables()?.ranks;
+    match asked {
+        Some(asked) if ranks.size > 1 && asked != ranks.size => refuse!(
+            "num_processes is {asked}, but a launcher has started this job, and {} is {}. Leave the option out, or \
+             pass num_processes=null.",
+            ranks.size_variable,
+            ranks.size
+        ),
+        asked => Ok(asked.unwrap_or(ranks.size)),
     }
+}
+
+/// The flags with which `hasten launch` starts a job of this size, unless this process is already in one.
+pub(crate) fn launch_flags<'a>(
+    settings: &Settings,
+    size: usize,
+    data: impl IntoIterator<Item = &'a PathBuf>,
+) -> Result<Option<Vec<String>>> {
+    if size == settings.ranks.size {
+        return Ok(None);
+    }
+    if let Some(pipe) = data.into_iter().find(|path| path.exists() && !path.is_file() && !path.is_dir()) {
+        refuse!("each process reads the data, so {} must be a file and not a pipe. Save it first.", pipe.display());
+    }
+    let mut flags = ["--standalone", "--no_python", &format!("--nproc_per_node={size}")].map(str::to_owned).to_vec();
+    // A step and then a checkpoint may take long.
+    flags.push(format!("--signal_timeout={}", settings.timeout.as_secs_f64().max(600.0)));
+    flags.extend(settings.device.map(|kind| format!("--device={kind}")));
+    flags.extend(settings.simulation.as_ref().map(|_| "--simulate".to_owned()));
+    Ok(Some(flags))
 }
 
 impl Options {
@@ -26,21 +45,10 @@ impl Options {
     #[doc(hidden)]
     pub fn launch_flags(&self) -> Result<Option<Vec<String>>> {
         let flags = self.resolve()?;
-        let (settings, processes) = (flags.settings()?, flags.processes()?);
-        if flags.dry_run || processes == Settings::from_own_variables()?.ranks.size {
+        flags.check()?;
+        if flags.dry_run {
             return Ok(None);
         }
-        flags.check()?;
-        let (_, data) = flags.required()?;
-        if data.exists() && !data.is_file() && !data.is_dir() {
-            refuse!("each process reads the data, so {} must be a file and not a pipe. Save it first.", data.display());
-        }
-        let mut launch =
-            ["--standalone", "--no_python", &format!("--nproc_per_node={processes}")].map(str::to_owned).to_vec();
-        // A step and then a checkpoint may take long.
-        launch.push(format!("--signal_timeout={}", settings.timeout.as_secs_f64().max(600.0)));
-        launch.extend(settings.device.map(|kind| format!("--device={kind}")));
-        launch.extend(settings.simulation.map(|_| "--simulate".to_owned()));
-        Ok(Some(launch))
+        launch_flags(&flags.settings()?, job_size(flags.num_processes)?, flags.data.iter().chain(&flags.eval_data))
     }
 }

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::flags::Task;
 use crate::data::Counts;
+use crate::scoring::show;
 
 /// The outcome of [`finetune`](crate::finetune). It displays as a sentence, or with the `json` option as JSON.
 #[derive(Clone, Debug, Serialize)]
@@ -21,11 +22,22 @@ pub struct Report {
     #[serde(skip_serializing_if = "is_one")]
     pub(super) processes: usize,
     #[serde(flatten)]
+    pub(super) plan: Option<Plan>,
+    #[serde(flatten)]
     pub(super) trained: Option<Trained>,
     #[serde(skip)]
     pub(super) as_json: bool,
     #[serde(skip)]
     pub(super) is_main: bool,
+}
+
+/// What only a dry run says.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Plan {
+    /// The estimate for one process, in bytes.
+    pub(super) memory: Option<u64>,
+    /// The first, as the model sees it.
+    pub(super) example: String,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -37,11 +49,20 @@ pub(super) struct Trained {
     pub(super) seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) resumed_from: Option<usize>,
+    /// Each held-out score, before training and after it.
+    #[serde(flatten, serialize_with = "as_two_objects")]
+    pub(super) scores: Vec<(String, [f64; 2])>,
 }
 
 #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde takes this signature")]
 fn is_one(count: &usize) -> bool {
     *count == 1
+}
+
+fn as_two_objects<S: serde::Serializer>(scores: &[(String, [f64; 2])], serializer: S) -> Result<S::Ok, S::Error> {
+    let object =
+        |at: usize| scores.iter().map(|(name, values)| (name.clone(), values[at])).collect::<serde_json::Value>();
+    serializer.collect_map([("before", object(0)), ("after", object(1))].into_iter().filter(|_| !scores.is_empty()))
 }
 
 impl Report {
@@ -59,12 +80,16 @@ impl fmt::Display for Report {
         let Counts { records, tokens, trained_tokens, .. } = self.counts;
         let steps = self.steps;
         match &self.trained {
-            Some(Trained { output, loss, skipped_steps, seconds, .. }) => {
+            Some(Trained { output, loss, skipped_steps, seconds, scores, .. }) => {
                 let skipped = if *skipped_steps > 0 { format!(" ({skipped_steps} skipped)") } else { String::new() };
                 write!(
                     formatter,
                     "Saved to {output} after {steps} steps{skipped} in {seconds:.1} s; the last loss was {loss:.4}"
-                )
+                )?;
+                let line = |(name, [before, after]): &(String, [f64; 2])| {
+                    write!(formatter, "\n{name}: {} before, {} after", show(name, *before), show(name, *after))
+                };
+                scores.iter().try_for_each(line)
             }
             None => write!(
                 formatter,

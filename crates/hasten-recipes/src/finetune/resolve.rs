@@ -4,44 +4,61 @@ use std::path::Path;
 
 use hasten::internal::Install;
 use hasten::{
-    Accelerator, AdamW, Decay, DeviceHandle, Offload, Optimizer, Precision, Result, Schedule, Settings, Sgd, Sharding,
-    refuse,
+    Accelerator, AdamW, Decay, DeviceHandle, Error, Offload, Optimizer, Precision, Result, Schedule, Settings, Sgd,
+    Sharding, refuse,
 };
 use hasten_models::{LoadOptions, Lora, Pretrained};
 
 use super::announce::say;
 use super::flags::{Flags, Rule, Shape, Task};
-use crate::data::Reading;
-
-const LONGEST_DEFAULT: usize = 2048;
+use super::options::all_of;
+use super::processes::job_size;
 
 impl Flags {
-    /// Refuses what is wrong whatever the model and the data are.
+    /// Refuses all that is wrong whatever the model and the data are.
     pub(super) fn check(&self) -> Result<()> {
-        if self.gradient_accumulation_steps.is_some() || self.per_device_train_batch_size.is_some() {
-            let (each, passes) = (
-                self.per_device_train_batch_size.unwrap_or(self.batch_size),
-                self.gradient_accumulation_steps.unwrap_or(1),
-            );
-            let replicas = (self.processes()? / self.tensor_parallel).max(1);
-            refuse!(
-                "hasten has no --per-device-train-batch-size or --gradient-accumulation-steps: it takes the examples per \
-                 update and splits them itself. For {each} per device times {passes} steps on {}, pass --batch-size {}.",
-                if replicas == 1 { "one device".to_owned() } else { format!("{replicas} devices") },
-                each.saturating_mul(passes).saturating_mul(replicas)
-            );
-        }
         let has_adams = self.adam_beta1.or(self.adam_beta2).or(self.adam_epsilon).is_some();
-        match self.optimizer {
-            Rule::Adamw if self.momentum.is_some() => {
-                refuse!("--momentum is SGD's. Pass --optimizer sgd, or use --adam-beta1.")
-            }
-            Rule::Sgd if has_adams => refuse!("the --adam options do nothing to SGD. Leave them out."),
-            _ => {}
+        let mismatches = [
+            (
+                self.momentum.is_some() && matches!(self.optimizer, Rule::Adamw),
+                "--momentum is SGD's. Pass --optimizer sgd, or use --adam-beta1.",
+            ),
+            (has_adams && matches!(self.optimizer, Rule::Sgd), "the --adam options do nothing to SGD. Leave them out."),
+            (self.eval_every.is_some() && self.held_out().is_none(), "--eval-every needs --eval-data."),
+        ];
+        let mismatches = mismatches
+            .into_iter()
+            .filter(|(is_wrong, _)| *is_wrong)
+            .map(|(_, words)| Err(Error::Refused(words.to_owned())));
+        let layout = self.settings().and_then(|mut settings| {
+            settings.ranks.size = job_size(self.num_processes)?;
+            settings.check_topology()
+        });
+        all_of(
+            [self.required().map(drop), self.check_transformers_names(), self.check_in_backward(), layout]
+                .into_iter()
+                .chain(mismatches),
+        )
+    }
+
+    fn check_transformers_names(&self) -> Result<()> {
+        if self.gradient_accumulation_steps.is_none() && self.per_device_train_batch_size.is_none() {
+            return Ok(());
         }
-        if self.source.len() > 1 {
-            refuse!("--source was given {} times, but these tasks take one source column", self.source.len());
-        }
+        let (each, passes) = (
+            self.per_device_train_batch_size.unwrap_or(self.batch_size),
+            self.gradient_accumulation_steps.unwrap_or(1),
+        );
+        let replicas = (job_size(self.num_processes)? / self.tensor_parallel).max(1);
+        refuse!(
+            "hasten has no --per-device-train-batch-size or --gradient-accumulation-steps: it takes the examples per \
+             update and splits them itself. For {each} per device times {passes} steps on {}, pass --batch-size {}.",
+            if replicas == 1 { "one device".to_owned() } else { format!("{replicas} devices") },
+            each.saturating_mul(passes).saturating_mul(replicas)
+        )
+    }
+
+    fn check_in_backward(&self) -> Result<()> {
         let splits = self.micro_batch_size.and_then(|asked| asked.0).is_some_and(|size| size < self.batch_size);
         let conflicts = [
             (self.max_grad_norm > 0.0, "clipping (pass --max-grad-norm 0)"),
@@ -60,6 +77,11 @@ impl Flags {
             );
         }
         Ok(())
+    }
+
+    /// The path of the data to score on.
+    pub(super) fn held_out(&self) -> Option<&Path> {
+        self.eval_data.as_deref().or(self.data.as_deref().filter(|_| self.eval_split.is_some()))
     }
 
     /// The model's name and the data's path.
@@ -93,7 +115,7 @@ impl Flags {
 
     /// One that has not met the other processes. In a dry run they need not exist.
     pub(super) fn accelerator(&self) -> Result<Accelerator> {
-        let (mut settings, processes) = (self.settings()?, self.processes()?);
+        let (mut settings, processes) = (self.settings()?, job_size(self.num_processes)?);
         if processes != settings.ranks.size && !self.dry_run {
             refuse!(
                 "num_processes is {processes}, but only the `hasten` command starts processes. Start this program with `hasten launch`."
@@ -104,36 +126,6 @@ impl Flags {
             (settings.ranks.size, settings.ranks.local_size) = (processes, processes);
         }
         Accelerator::plan(device, settings)
-    }
-
-    pub(super) fn task(&self, model: &Pretrained) -> Result<Task> {
-        let (task, name) =
-            if model.is_encoder_decoder() { (Task::Seq2seq, "seq2seq") } else { (Task::Causal, "causal") };
-        if self.task.is_some_and(|asked| asked != task) {
-            refuse!("this model's task is {name}. Leave out --task, or choose another model.");
-        }
-        Ok(task)
-    }
-
-    pub(super) fn reading(&self, model: &Pretrained) -> Result<Reading<'_>> {
-        if let Some((asked, limit)) = self.max_length.zip(model.length_limit()).filter(|(asked, limit)| asked > limit) {
-            refuse!(
-                "--max-length is {asked}, and hasten computes this model's positions for at most {limit}. Lower it."
-            );
-        }
-        if let Some((asked, own)) = self.max_length.zip(model.max_length()).filter(|(asked, own)| asked > own) {
-            say(format_args!(
-                "Warning: --max-length is {asked}, and the model was made for texts of up to {own} tokens"
-            ));
-        }
-        Ok(Reading {
-            source: self.source.first().map(String::as_str),
-            target: self.target.as_deref(),
-            prefix: self.prefix.as_deref().unwrap_or_default(),
-            max_length: self
-                .max_length
-                .unwrap_or(model.max_length().unwrap_or(LONGEST_DEFAULT).clamp(2, LONGEST_DEFAULT)),
-        })
     }
 
     pub(super) fn load_options(&self, model: &Pretrained) -> Result<LoadOptions> {

@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use hasten::{Accelerator, Checkpoints, Error, Result, Run};
-use hasten_models::{Example, Model};
+use hasten_models::Model;
 
-use super::metrics::Metrics;
+use super::flags::Flags;
+use super::log::Log;
 use super::output::Output;
-use super::progress::Progress;
 use super::signals::{self, Signals};
+use crate::data::Examples;
+use crate::scoring::{Scorer, Scores};
 
 const SAVE_INTERVAL: Duration = Duration::from_mins(15);
 
@@ -18,19 +20,23 @@ pub(super) struct Training<'a> {
     pub(super) output: &'a Output,
     /// `None` if the machines share no folder for them.
     pub(super) checkpoints: Option<Checkpoints>,
-    pub(super) save_every: Option<usize>,
+    pub(super) flags: &'a Flags,
+    /// With the steps between scorings, and the scores before training.
+    pub(super) held_out: Option<(&'a Scorer<'a>, usize, &'a Scores)>,
     pub(super) signals: Signals,
 }
 
 impl Training<'_> {
-    /// Returns the last loss that was finite.
-    pub(super) fn train(mut self, run: &mut Run<Vec<Example>>) -> Result<f64> {
+    /// Returns the last loss that was finite, and the last scores.
+    pub(super) fn train(mut self, run: &mut Run<Examples>) -> Result<(f64, Option<Scores>)> {
         let (world, device) = (self.accelerator.group(), self.accelerator.device());
-        let start = || Ok((self.output.start(run.steps_done())?, Progress::start(run.steps_done(), run.total_steps())));
-        let mut log: Option<(Metrics, Progress)> =
-            world.agree("starting the log", world.is_main().then(start).transpose())?;
-        let (mut loss, mut last_save) =
-            (log.as_ref().map_or(f64::NAN, |(metrics, _)| metrics.last_loss), Instant::now());
+        let start = || Log::start(self.output, &self.flags.tracker, run.steps_done(), run.total_steps());
+        let mut log = world.agree("starting the log", world.is_main().then(start).transpose())?;
+        if let Some((log, (_, _, before))) = log.as_mut().zip(self.held_out).filter(|_| run.steps_done() == 0) {
+            log.scores(0, before);
+        }
+        let (mut loss, mut scores) = (log.as_ref().and_then(|log| log.earlier_loss).unwrap_or(f64::NAN), None);
+        let mut last_save = Instant::now();
         while let Some(batch) = run.next_batch()? {
             let step = run.step(&batch, |pass, examples| self.model.loss(pass, examples))?;
             loss = if step.loss.is_finite() { step.loss } else { loss };
@@ -38,27 +44,31 @@ impl Training<'_> {
             // A signal and the clock reach the processes at different moments, and they must act together.
             let own = (self.signals.caught(), last_save.elapsed() >= SAVE_INTERVAL, device.peak_memory()?);
             let all = world.exchange(&format!("the check for a stop after step {}", step.number), &own)?;
-            if let Some((metrics, progress)) = &mut log {
-                metrics.append(&step, all.iter().filter_map(|(_, _, peak)| *peak).max(), device);
-                progress.advance(&step);
-            }
+            log.iter_mut().for_each(|log| log.step(&step, all.iter().filter_map(|(_, _, peak)| *peak).max(), device));
             // After the last step, the model itself is about to be saved.
             let signal = all.iter().find_map(|(signal, ..)| *signal).filter(|_| step.number < run.total_steps());
-            let is_due = self.save_every.map_or(all[0].1, |steps| steps > 0 && step.number.is_multiple_of(steps));
+            let is_time = |steps: usize| step.number.is_multiple_of(steps) || step.number == run.total_steps();
+            // Scoring comes before the checkpoint, whose metrics must be whole. A signal cannot wait for it.
+            if let Some((scorer, ..)) = self.held_out.filter(|(_, steps, _)| is_time(*steps) && signal.is_none()) {
+                let latest = scores.insert(scorer.score()?);
+                log.iter_mut().for_each(|log| log.scores(step.number, latest));
+            }
+            let is_due = self.flags.save_every.map_or(all[0].1, |steps| steps > 0 && step.number.is_multiple_of(steps));
             if is_due || signal.is_some() {
-                self.save(run, signal, log.as_ref())?;
+                self.save(run, signal, log.as_mut())?;
                 last_save = Instant::now();
             }
         }
         run.check_weights()?;
-        Ok(loss)
+        log.iter_mut().for_each(|log| log.trackers.flush());
+        // A run that is resumed at its end has no step to score after.
+        let late = self.held_out.filter(|_| scores.is_none()).map(|(scorer, ..)| scorer.score()).transpose()?;
+        Ok((loss, scores.or(late)))
     }
 
     /// A checkpoint that cannot be written is no reason to lose a run.
-    fn save(&mut self, run: &Run<Vec<Example>>, signal: Option<i32>, log: Option<&(Metrics, Progress)>) -> Result<()> {
-        if let Some((metrics, _)) = log {
-            metrics.sync();
-        }
+    fn save(&mut self, run: &Run<Examples>, signal: Option<i32>, mut log: Option<&mut Log>) -> Result<()> {
+        log.iter_mut().for_each(|log| log.trackers.flush());
         let (step, saved) = (run.steps_done(), self.checkpoints.as_mut().map(|checkpoints| checkpoints.save(run)));
         let (is_saved, words) = match saved {
             Some(Err(error @ (Error::Collective(_) | Error::NotFinite { .. }))) => return Err(error),
@@ -79,8 +89,8 @@ impl Training<'_> {
                     || Error::Interrupted { signal, message: format!("{message}. To go on, add --resume.") };
                 return Err(if is_saved { resumable() } else { Error::Other(message.into()) });
             }
-            (None, Some((_, progress))) if is_saved => progress.note(format_args!("Saved step {step}: {words}")),
-            (None, Some((_, progress))) => progress.note(format_args!("Warning: {words} Training goes on.")),
+            (None, Some(Log { progress, .. })) if is_saved => progress.note(format_args!("Saved step {step}: {words}")),
+            (None, Some(Log { progress, .. })) => progress.note(format_args!("Warning: {words} Training goes on.")),
             (None, None) => {}
         }
         Ok(())

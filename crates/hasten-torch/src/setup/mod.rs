@@ -70,6 +70,12 @@ impl Setup {
         })
     }
 
+    /// The folder for what hasten keeps on this machine.
+    #[doc(hidden)]
+    pub fn cache(&self) -> &std::path::Path {
+        &self.cache
+    }
+
     /// Finds or installs PyTorch, and compiles the bridge unless it is cached. Slow work is announced on stderr.
     ///
     /// Any number of processes may do this at once.

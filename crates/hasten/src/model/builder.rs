@@ -13,7 +13,7 @@ use crate::parallel::layout::Layout;
 use crate::parallel::residence::hollow;
 use crate::parallel::split::Role;
 use crate::precision::Arithmetic;
-use crate::{DType, Device, Offload, Parameter, Parameters, Result, Sharding, Split, Tensor, Unit, refuse};
+use crate::{DType, Device, Offload, Parameter, Parameters, Precision, Result, Sharding, Split, Tensor, Unit, refuse};
 
 /// How a parameter starts when it is not loaded.
 #[derive(Clone, Copy, Debug)]
@@ -118,6 +118,13 @@ impl Builder {
     /// Makes a parameter of this whole shape. Its random start depends on the seed and its full name alone.
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Parameter> {
         self.make(name, shape, init, None)
+    }
+
+    /// Makes a parameter that is never trained, and is kept in 32 bits.
+    pub fn buffer(&self, name: &str, shape: &[usize], init: Init) -> Result<Parameter> {
+        let mut exact = self.trainable(false);
+        exact.arithmetic.precision = Precision::Fp32;
+        exact.parameter(name, shape, init)
     }
 
     /// `read_as` is a type that it is always converted to before use, in which a sharded one is then gathered.

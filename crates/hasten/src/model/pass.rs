@@ -24,6 +24,8 @@ pub struct Pass {
     wrappers: Rc<[Rc<dyn Wrapper>]>,
     /// The processes that hold the other parts of split layers.
     pub(crate) peers: Group,
+    /// Those that hold the other shards.
+    pub(crate) sharers: Group,
 }
 
 impl Pass {
@@ -34,7 +36,14 @@ impl Pass {
         wrappers: Vec<Rc<dyn Wrapper>>,
         peers: Group,
     ) -> Self {
-        Self { device, training, generator: Rc::new(generator), wrappers: wrappers.into(), peers }
+        Self {
+            device,
+            training,
+            generator: Rc::new(generator),
+            wrappers: wrappers.into(),
+            peers,
+            sharers: Group::default(),
+        }
     }
 
     /// Where the model's tensors are.
@@ -50,6 +59,13 @@ impl Pass {
     /// The run's own generator. Draw from no other, or a recomputed unit will not repeat its first run.
     pub fn generator(&self) -> &Generator {
         &self.generator
+    }
+
+    /// Whether this process must run the model again: if it `wants` to, or another that needs its shards does.
+    ///
+    /// It is for a loop, such as generation, whose length differs between processes. Each must ask before each turn.
+    pub fn must_go_on(&self, wants: bool) -> Result<bool> {
+        Ok(self.sharers.exchange("the next turn of a model", &wants)?.contains(&true))
     }
 
     /// Runs a unit, and lets the engine act around it. With activation checkpointing, `body` runs again in backward.

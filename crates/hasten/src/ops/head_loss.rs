@@ -19,11 +19,26 @@ const LEAST_LOG_PROBABILITY: f64 = -60.0;
 /// `[vocabulary, width]` and a class for each token. It works in chunks of tokens, and computes each chunk's
 /// gradients while its logits exist. To the graph it is one node, so `weight` gets its gradient once.
 pub fn linear_cross_entropy(hidden: &Tensor, weight: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    let [vocabulary, _] = weight.dims()?;
-    in_chunks(hidden, weight, targets, (LOGITS_PER_CHUNK / vocabulary.max(1)).max(1))
+    biased_linear_cross_entropy(hidden, weight, None, targets)
 }
 
-fn in_chunks(hidden: &Tensor, weight: &Tensor, targets: &Tensor, most_rows: usize) -> Result<Tensor> {
+/// As [`linear_cross_entropy`], with a `bias` that is added to each token's logits and gets no gradient.
+pub fn biased_linear_cross_entropy(
+    hidden: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    targets: &Tensor,
+) -> Result<Tensor> {
+    let [vocabulary, _] = weight.dims()?;
+    in_chunks(hidden, (weight, bias), targets, (LOGITS_PER_CHUNK / vocabulary.max(1)).max(1))
+}
+
+fn in_chunks(
+    hidden: &Tensor,
+    (weight, bias): (&Tensor, Option<&Tensor>),
+    targets: &Tensor,
+    most_rows: usize,
+) -> Result<Tensor> {
     let ([tokens, _], [target_count]) = (hidden.dims()?, targets.dims()?);
     if tokens != target_count {
         refuse!("linear_cross_entropy got {tokens} tokens and {target_count} targets");
@@ -46,7 +61,11 @@ fn in_chunks(hidden: &Tensor, weight: &Tensor, targets: &Tensor, most_rows: usiz
             let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
             let (targets, counts) = (chunk(targets)?, chunk(&counts)?);
             let hidden = chunk(hidden)?.to_dtype(product_type)?.mul(&counts)?;
-            let scores = hidden.linear(weight, None)?.to_dtype(DType::F32)?.log_softmax(1)?;
+            let scores = {
+                let logits = hidden.linear(weight, None)?.to_dtype(DType::F32)?;
+                bias.iter().try_for_each(|bias| logits.add_(bias))?;
+                logits.log_softmax(1)?
+            };
             let hits = scores.gather(1, &targets)?;
             loss.add_(&hits.mul(&counts)?.sum()?.scale(-1.0)?)?;
             if hidden_gradient.is_none() && weight_gradient.is_none() {
@@ -117,7 +136,7 @@ mod tests {
         };
         let plain = outcome(hidden.linear(&weight, None).unwrap().cross_entropy_sum(&targets).unwrap());
         for rows in [1, 3, 7, 100] {
-            let chunked = outcome(in_chunks(&hidden, &weight, &targets, rows).unwrap());
+            let chunked = outcome(in_chunks(&hidden, (&weight, None), &targets, rows).unwrap());
             assert!(chunked.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)), "{rows} rows");
         }
     }

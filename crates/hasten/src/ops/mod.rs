@@ -5,7 +5,7 @@ mod gather;
 mod head_loss;
 
 pub use attention::{Attention, Packing, Sight};
-pub use head_loss::{IGNORED, linear_cross_entropy};
+pub use head_loss::{IGNORED, biased_linear_cross_entropy, linear_cross_entropy};
 
 use crate::Device;
 

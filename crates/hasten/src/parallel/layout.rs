@@ -18,30 +18,40 @@ pub(crate) struct Layout {
     pub(crate) local_steps: Option<usize>,
 }
 
-impl Layout {
-    /// Refuses settings that conflict. Those that would do nothing here are turned off. The mesh is not yet joined.
-    pub(crate) fn new(settings: &Settings, device: Device) -> Result<Self> {
-        let (size, parts) = (settings.ranks.size, settings.tensor_parallel);
+impl Settings {
+    /// Refuses settings that conflict on any device.
+    #[doc(hidden)]
+    pub fn check_topology(&self) -> Result<()> {
+        let (size, parts) = (self.ranks.size, self.tensor_parallel);
         if parts == 0 || !size.is_multiple_of(parts) {
             refuse!(
                 "tensor parallelism of {parts} needs a multiple of {parts} processes, and the job has {size}. Change \
                  --num-processes or --tensor-parallel."
             );
         }
-        if settings.offload == Offload::All && settings.sharding != Sharding::Full {
+        if self.offload == Offload::All && self.sharding != Sharding::Full {
             refuse!(
                 "offloading everything needs full sharding, and the sharding is `{}`. Pass --shard full.",
-                settings.sharding
+                self.sharding
             );
         }
-        if settings.local_sgd == Some(0) || settings.timeout.as_millis() == 0 {
+        if self.local_sgd == Some(0) || self.timeout.as_millis() == 0 {
             refuse!("the steps of Local SGD and the timeout must be above 0");
         }
-        if settings.local_sgd.is_some() && (settings.sharding, settings.compression) != Default::default() {
+        if self.local_sgd.is_some() && (self.sharding, self.compression) != Default::default() {
             refuse!(
                 "Local SGD gives each process its own weights and sends no gradients, so it cannot be combined with sharding or compression"
             );
         }
+        Ok(())
+    }
+}
+
+impl Layout {
+    /// Refuses settings that conflict. Those that would do nothing here are turned off. The mesh is not yet joined.
+    pub(crate) fn new(settings: &Settings, device: Device) -> Result<Self> {
+        settings.check_topology()?;
+        let (size, parts) = (settings.ranks.size, settings.tensor_parallel);
         let (has_replicas, offload) =
             (size > parts, if device == Device::CPU { Offload::None } else { settings.offload });
         if settings.optimizer_in_backward && (size > 1 || offload != Offload::None) {

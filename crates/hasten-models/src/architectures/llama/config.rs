@@ -130,6 +130,7 @@ impl Config {
             heads: self.heads,
             keeps_attention_weights: self.attention_dropout > 0.0,
             splitting: super::parallel::splitting(self),
+            ..Outline::default()
         }
     }
 }

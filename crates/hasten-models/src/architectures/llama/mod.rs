@@ -7,16 +7,15 @@ mod rotary;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{Attention, Packing, Sight};
+use hasten::ops::{Attention, Sight};
 use hasten::torch::without_autocast;
-use hasten::{Parameter, Pass, Result, Tensor, Unit};
+use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::{Config, Variant};
 use self::rotary::{Frequencies, Rotation};
-use super::{Architecture, Network, Outline};
-use crate::Example;
+use super::{Architecture, Network, Outline, select};
 use crate::activation::Activation;
-use crate::example::{indices, pack, vector};
+use crate::flow::{Flow, Reach};
 use crate::scope::{Projection, Scope};
 
 struct SelfAttention {
@@ -47,14 +46,15 @@ impl SelfAttention {
         })
     }
 
-    fn forward(&self, pass: &Pass, input: &Tensor, packing: &Packing, rotation: &Rotation) -> Result<Tensor> {
+    fn forward(&self, pass: &Pass, input: &Tensor, reach: &Reach, rotation: &Rotation) -> Result<Tensor> {
         let rotated = |projection: &Projection, norm: &Option<RmsNorm>| {
             let heads = projection.forward_to_heads(pass, input, self.head_width)?;
             rotation.apply(&norm.as_ref().map_or_else(|| Ok(heads.clone()), |norm| norm.forward(&heads))?)
         };
-        let (queries, keys) = (rotated(&self.q_proj, &self.q_norm)?, rotated(&self.k_proj, &self.k_norm)?);
-        let values = self.v_proj.forward_to_heads(pass, input, self.head_width)?;
-        self.o_proj.forward(pass, &packing.attend(pass, [&queries, &keys, &values], &self.terms)?)
+        let keys_and_values =
+            || Ok([rotated(&self.k_proj, &self.k_norm)?, self.v_proj.forward_to_heads(pass, input, self.head_width)?]);
+        self.o_proj
+            .forward(pass, &reach.attend(pass, &rotated(&self.q_proj, &self.q_norm)?, keys_and_values, &self.terms)?)
     }
 }
 
@@ -103,8 +103,8 @@ impl Block {
         })
     }
 
-    fn forward(&self, pass: &Pass, state: &Tensor, packing: &Packing, rotation: &Rotation) -> Result<Tensor> {
-        let attend = |normed: &Tensor| self.self_attn.forward(pass, normed, packing, rotation);
+    fn forward(&self, pass: &Pass, state: &Tensor, reach: &Reach, rotation: &Rotation) -> Result<Tensor> {
+        let attend = |normed: &Tensor| self.self_attn.forward(pass, normed, reach, rotation);
         let state = state.add(&pass.in_parallel(&self.input_layernorm.forward(state)?, attend)?)?;
         let transform = |normed: &Tensor| self.mlp.forward(pass, normed);
         state.add(&pass.in_parallel(&self.post_attention_layernorm.forward(&state)?, transform)?)
@@ -140,35 +140,30 @@ impl Architecture for Config {
 }
 
 impl Network for Llama {
-    fn target_states(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
-        let device = pass.device();
-        let lengths: Vec<usize> = examples.iter().map(|example| example.tokens() - 1).collect();
-        let ids =
-            pack(examples.iter().flat_map(|example| example.source.iter().chain(example.target_inputs())), 0, device);
-        // In 16 bits, positions beyond 256 would be rounded.
-        let rotation = Rc::new(without_autocast(device, || self.frequencies.rotation(&lengths, device))?);
+    fn embedding(&self) -> &Embedding {
+        &self.embed_tokens
+    }
 
-        let mut state = self.embed_tokens.forward(&vector(&ids, device)?)?;
+    fn decode(
+        &self,
+        pass: &Pass,
+        flow: &Flow,
+        embedded: &Tensor,
+        _: Option<&Tensor>,
+        rows: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        // In 16 bits, positions beyond 256 would be rounded.
+        let rotation = Rc::new(without_autocast(flow.device, || self.frequencies.rotation(flow))?);
+        let mut state = embedded.clone();
         for alike in self.layers.chunk_by(|first, second| first.sight == second.sight) {
-            let packing = Rc::new(Packing::new(&lengths, alike[0].sight, device)?);
+            let reach = flow.within(alike[0].sight)?;
             for layer in alike {
-                let (block, packing, rotation) = (Rc::clone(layer), Rc::clone(&packing), Rc::clone(&rotation));
-                let body = move |pass: &Pass, inputs: &[Tensor]| {
-                    Ok(vec![block.forward(pass, &inputs[0], &packing, &rotation)?])
-                };
+                let (block, reach, rotation) = (Rc::clone(layer), Rc::clone(&reach), Rc::clone(&rotation));
+                let body =
+                    move |pass: &Pass, inputs: &[Tensor]| Ok(vec![block.forward(pass, &inputs[0], &reach, &rotation)?]);
                 state = pass.around(&layer.unit, &[state], body)?.remove(0);
             }
         }
-
-        let mut end = 0;
-        let predicting = examples.iter().zip(&lengths).flat_map(|(example, length)| {
-            end += length;
-            end - example.target.len()..end
-        });
-        self.norm.forward(&state.index_select(0, &indices(predicting, device)?)?)
-    }
-
-    fn embedding_table(&self) -> &Parameter {
-        self.embed_tokens.weight()
+        self.norm.forward(&select(&state, rows)?)
     }
 }

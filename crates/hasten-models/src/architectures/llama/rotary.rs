@@ -2,10 +2,11 @@
 
 use std::f64::consts::TAU;
 
-use hasten::{DType, Device, Result, Tensor, refuse};
+use hasten::{DType, Result, Tensor, refuse};
 
 use crate::example::indices;
 use crate::fields::Fields;
+use crate::flow::Flow;
 
 /// How fast each pair of a head's features turns with position.
 #[derive(Clone)]
@@ -71,15 +72,16 @@ impl Frequencies {
     }
 
     /// The rotation of every token of a packed batch.
-    pub(super) fn rotation(&self, lengths: &[usize], device: Device) -> Result<Rotation> {
-        if let Some(limit) = self.valid_length.filter(|limit| lengths.iter().any(|length| length > limit)) {
+    pub(super) fn rotation(&self, flow: &Flow) -> Result<Rotation> {
+        let device = flow.device;
+        if let Some(limit) = self.valid_length.filter(|limit| flow.longest() > *limit) {
             refuse!(
                 "an example is too long. Beyond {limit} tokens, dynamic rope scaling depends on the rest of the batch, \
                  which hasten does not implement. Use a maximum length of at most {limit}."
             );
         }
         let pairs = self.radians_per_position.len();
-        let positions = indices(lengths.iter().flat_map(|&length| 0..length), device)?.to_dtype(DType::F32)?;
+        let positions = indices(flow.positions(), device)?.to_dtype(DType::F32)?;
         let frequencies = Tensor::from_slice(&self.radians_per_position, &[1, 1, pairs], device)?;
         let angles = positions.reshape(&[positions.numel(), 1, 1])?.mul(&frequencies)?;
         let (cos, sin) = (angles.cos()?.scale(self.amplitude)?, angles.sin()?.scale(self.amplitude)?);

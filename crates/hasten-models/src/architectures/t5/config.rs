@@ -4,7 +4,7 @@ use hasten::Result;
 
 use super::position_bias::Distances;
 use crate::activation::{self, Activation};
-use crate::architectures::{Outline, ProjectionShape, Splitting, require_class};
+use crate::architectures::{Outline, ProjectionShape, require_class};
 use crate::fields::Fields;
 
 pub(crate) struct Config {
@@ -108,7 +108,8 @@ impl Config {
             block_activations: 12 * self.width + 12 * inner + (2 + 2 * inputs.len()) * self.mlp_width,
             heads: self.heads,
             keeps_attention_weights: true,
-            splitting: Splitting::default(),
+            start_token: self.start_token,
+            ..Outline::default()
         }
     }
 }

@@ -6,15 +6,14 @@ mod position_bias;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{Attention, Packing, Sight};
-use hasten::{Parameter, Pass, Result, Tensor, Unit};
+use hasten::ops::{Attention, Sight};
+use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::Config;
 use self::position_bias::PositionBias;
-use super::{Architecture, Network, Outline};
-use crate::Example;
+use super::{Architecture, Network, Outline, select};
 use crate::activation::Activation;
-use crate::example::{pack, vector};
+use crate::flow::{Flow, Reach};
 use crate::scope::{Projection, Scope};
 
 struct AttentionLayer {
@@ -47,17 +46,16 @@ impl AttentionLayer {
         pass: &Pass,
         state: &Tensor,
         memory: Option<&Tensor>,
-        packing: &Packing,
+        reach: &Reach,
         bias: Option<&Tensor>,
     ) -> Result<Tensor> {
         let normed = self.layer_norm.forward(state)?;
         let memory = memory.unwrap_or(&normed);
         let queries = self.q.forward_to_heads(pass, &normed, self.head_width)?;
-        let keys = self.k.forward_to_heads(pass, memory, self.head_width)?;
-        let values = self.v.forward_to_heads(pass, memory, self.head_width)?;
+        let heads = |projection: &Projection| projection.forward_to_heads(pass, memory, self.head_width);
         // T5 folds the usual scale into its initial weights.
         let terms = Attention::new(1.0, self.dropout).with_bias(bias.cloned());
-        let attended = packing.attend(pass, [&queries, &keys, &values], &terms)?;
+        let attended = reach.attend(pass, &queries, || Ok([heads(&self.k)?, heads(&self.v)?]), &terms)?;
         state.add(&pass.dropout(&self.o.forward(pass, &attended)?, self.dropout)?)
     }
 }
@@ -99,8 +97,8 @@ impl FeedForwardLayer {
 
 /// Where a stack's examples lie, among themselves and, for the decoder, in the encoder's output.
 struct Layout {
-    within: Packing,
-    across: Option<Packing>,
+    within: Rc<Reach>,
+    across: Option<Rc<Reach>>,
 }
 
 struct Block {
@@ -127,8 +125,8 @@ impl Block {
     /// `inputs` are the state, the position bias and, for the decoder, the encoder's output.
     fn forward(&self, pass: &Pass, inputs: &[Tensor], layout: &Layout) -> Result<Tensor> {
         let mut state = self.self_attention.forward(pass, &inputs[0], None, &layout.within, Some(&inputs[1]))?;
-        if let Some((layer, packing)) = self.cross_attention.as_ref().zip(layout.across.as_ref()) {
-            state = layer.forward(pass, &state, Some(&inputs[2]), packing, None)?;
+        if let Some((layer, reach)) = self.cross_attention.as_ref().zip(layout.across.as_ref()) {
+            state = layer.forward(pass, &state, inputs.get(2), reach, None)?;
         }
         self.feed_forward.forward(pass, &state)
     }
@@ -161,21 +159,15 @@ impl Stack {
         })
     }
 
-    fn forward(
-        &self,
-        pass: &Pass,
-        embedded: &Tensor,
-        lengths: &[usize],
-        memory: Option<(Tensor, &[usize])>,
-    ) -> Result<Tensor> {
-        let device = pass.device();
-        let across =
-            memory.as_ref().map(|(_, memory_lengths)| Packing::across(lengths, memory_lengths, device)).transpose()?;
-        let layout = Rc::new(Layout { within: Packing::new(lengths, self.sight, device)?, across });
-        let bias = self.position_bias.scores(layout.within.longest(), self.sight, device)?;
+    fn forward(&self, pass: &Pass, flow: &Flow, embedded: &Tensor, memory: Option<&Tensor>) -> Result<Tensor> {
+        let layout = Rc::new(Layout { within: flow.within(self.sight)?, across: flow.across()? });
+        // In generation, every text's new token is at the same position.
+        let keys = layout.within.keys();
+        let queries = if flow.continues() { flow.longest() - 1..flow.longest() } else { 0..keys };
+        let bias = self.position_bias.scores(queries, keys, self.sight, flow.device)?;
 
         let mut inputs = vec![pass.dropout(embedded, self.dropout)?, bias];
-        inputs.extend(memory.map(|(states, _)| states));
+        inputs.extend(memory.cloned());
         for current in &self.block {
             let (block, layout) = (Rc::clone(current), Rc::clone(&layout));
             let body = move |pass: &Pass, inputs: &[Tensor]| Ok(vec![block.forward(pass, inputs, &layout)?]);
@@ -189,7 +181,6 @@ struct T5 {
     shared: Embedding,
     encoder: Stack,
     decoder: Stack,
-    start_token: u32,
     output_scale: f64,
 }
 
@@ -204,31 +195,28 @@ impl Architecture for Config {
             shared: root.embedding("shared", self.vocabulary, self.width)?,
             encoder: Stack::new(&root.child("encoder"), self, false, dropout)?,
             decoder: Stack::new(&root.child("decoder"), self, true, dropout)?,
-            start_token: self.start_token,
             output_scale: if self.scales_output { (self.width as f64).sqrt().recip() } else { 1.0 },
         }))
     }
 }
 
 impl Network for T5 {
-    fn target_states(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
-        let (source_lengths, target_lengths): (Vec<_>, Vec<_>) =
-            examples.iter().map(|example| (example.source.len(), example.target.len())).unzip();
-        let sources = examples.iter().flat_map(|example| &example.source);
-        let shifted =
-            examples.iter().flat_map(|example| [&self.start_token].into_iter().chain(example.target_inputs()));
-        // One lookup for both sides, because each lookup's gradient is as large as the table.
-        let ids = [pack(sources, 0, pass.device()), pack(shifted, 0, pass.device())];
-        let sides =
-            self.shared.forward(&vector(&ids.concat(), pass.device())?)?.split(&ids.map(|side| side.len()), 0)?;
-
-        let memory = self.encoder.forward(pass, &sides[0], &source_lengths, None)?;
-        self.decoder
-            .forward(pass, &sides[1], &target_lengths, Some((memory, &source_lengths)))?
-            .scale(self.output_scale)
+    fn embedding(&self) -> &Embedding {
+        &self.shared
     }
 
-    fn embedding_table(&self) -> &Parameter {
-        self.shared.weight()
+    fn encode(&self, pass: &Pass, flow: &Flow, embedded: &Tensor) -> Result<Tensor> {
+        self.encoder.forward(pass, flow, embedded, None)
+    }
+
+    fn decode(
+        &self,
+        pass: &Pass,
+        flow: &Flow,
+        embedded: &Tensor,
+        memory: Option<&Tensor>,
+        rows: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        select(&self.decoder.forward(pass, flow, embedded, memory)?, rows)?.scale(self.output_scale)
     }
 }

@@ -58,12 +58,19 @@ impl PositionBias {
         Ok(Self { table: scope.embedding("relative_attention_bias", distances.classes, heads)?, distances })
     }
 
-    /// `[heads, length, length]`.
-    pub(super) fn scores(&self, length: usize, sight: Sight, device: Device) -> Result<Tensor> {
+    /// `[heads, queries, keys]`.
+    pub(super) fn scores(
+        &self,
+        queries: std::ops::Range<usize>,
+        keys: usize,
+        sight: Sight,
+        device: Device,
+    ) -> Result<Tensor> {
+        let shape = [queries.len(), keys];
         let classes =
-            (0..length).flat_map(|query| (0..length).map(move |key| self.distances.class(query, key, sight) as i64));
+            queries.flat_map(|query| (0..keys).map(move |key| self.distances.class(query, key, sight) as i64));
         self.table
-            .forward(&vector(&classes.collect::<Vec<_>>(), device)?.reshape(&[length, length])?)?
+            .forward(&vector(&classes.collect::<Vec<_>>(), device)?.reshape(&shape)?)?
             .permute(&[2, 0, 1])?
             .contiguous()
     }

@@ -1,0 +1,169 @@
+//! The keys and values of the tokens that generation has already read.
+
+use std::cell::RefCell;
+
+use hasten::ops::{Attention, Sight, padded_size};
+use hasten::torch::{operator, without_autocast};
+use hasten::{Device, Result, Tensor};
+
+use crate::example::vector;
+
+/// Room is added in steps of this many tokens.
+const GROWTH: usize = 64;
+
+/// For a decoder's own tokens, and for its encoder's.
+#[derive(Default)]
+pub(crate) struct Cache([RefCell<Side>; 2]);
+
+#[derive(Default)]
+struct Side {
+    lengths: Vec<usize>,
+    capacity: usize,
+    /// The keys that attention looks at, with any padding.
+    span: usize,
+    /// For each layer, keys and values of `[texts, capacity, heads, width]`.
+    layers: Vec<[Tensor; 2]>,
+    /// Layers are known by the order in which they come.
+    next: usize,
+    /// Where the new tokens go, counted over texts and capacity.
+    slots: Option<Tensor>,
+    /// For each text, the one that it was first a copy of.
+    origins: Vec<usize>,
+}
+
+impl Side {
+    fn advance(&mut self, added: &[usize], spare: usize, device: Device) -> Result<Vec<usize>> {
+        self.next = 0;
+        if self.lengths.is_empty() {
+            (self.lengths, self.origins) = (vec![0; added.len()], (0..added.len()).collect());
+        }
+        let starts = self.lengths.clone();
+        self.lengths.iter_mut().zip(added).for_each(|(length, added)| *length += added);
+        self.span = padded_size(self.lengths.iter().copied().max().unwrap_or(0), device);
+        if self.span > self.capacity {
+            let more = self.span + spare - self.capacity;
+            for tensor in self.layers.iter_mut().flatten() {
+                *tensor = operator!("aten::constant_pad_nd", &*tensor, [0, 0, 0, 0, 0, more])?.remove(0);
+            }
+            self.capacity += more;
+        }
+        let slots = starts.iter().zip(added).enumerate().flat_map(|(text, (start, added))| {
+            let first = text * self.capacity + start;
+            (first..first + added).map(|slot| slot as i64)
+        });
+        self.slots = (!added.is_empty()).then(|| vector(&slots.collect::<Vec<_>>(), device)).transpose()?;
+        Ok(starts)
+    }
+}
+
+impl Cache {
+    fn side(&self, sight: Option<Sight>) -> &RefCell<Side> {
+        &self.0[usize::from(sight.is_none())]
+    }
+
+    /// Begins a pass that adds this many tokens to each text, and gives their lengths before it.
+    pub(crate) fn advance(&self, added: &[usize], memory: &[usize], device: Device) -> Result<Vec<usize>> {
+        self.0[1].borrow_mut().advance(memory, 0, device)?;
+        self.0[0].borrow_mut().advance(added, GROWTH, device)
+    }
+
+    pub(crate) fn has_memory(&self) -> bool {
+        !self.0[1].borrow().lengths.is_empty()
+    }
+
+    pub(crate) fn span(&self, sight: Option<Sight>) -> usize {
+        self.side(sight).borrow().span
+    }
+
+    /// Goes on with these texts, of which any may be taken twice.
+    pub(crate) fn keep(&self, texts: &[usize], device: Device) -> Result<()> {
+        for (is_memory, side) in [false, true].into_iter().zip(&self.0) {
+            let side = &mut *side.borrow_mut();
+            if side.lengths.is_empty() {
+                continue;
+            }
+            let pick = |values: &[usize]| texts.iter().map(|text| values[*text]).collect::<Vec<_>>();
+            // The beams of one prompt all have the same encoder's keys.
+            let is_unchanged = if is_memory {
+                pick(&side.origins) == side.origins
+            } else {
+                texts.iter().copied().eq(0..side.lengths.len())
+            };
+            (side.lengths, side.origins) = (pick(&side.lengths), pick(&side.origins));
+            if !is_unchanged {
+                let rows = vector(&texts.iter().map(|text| *text as i64).collect::<Vec<_>>(), device)?;
+                side.layers
+                    .iter_mut()
+                    .flatten()
+                    .try_for_each(|tensor| tensor.index_select(0, &rows).map(|kept| *tensor = kept))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets all but each text's first token.
+    pub(crate) fn rewind(&self) {
+        self.0[0].borrow_mut().lengths.fill(1);
+    }
+
+    /// What to add to the scores of each text's newest token, unless it sees every key.
+    pub(crate) fn mask(&self, sight: Option<Sight>, device: Device) -> Result<Option<Tensor>> {
+        let Side { lengths, span, .. } = &*self.side(sight).borrow();
+        let window = if let Some(Sight::Window(window)) = sight { window } else { usize::MAX };
+        let seen = |length: &usize| length.saturating_sub(window)..*length;
+        if lengths.iter().all(|length| seen(length).len() == *span) {
+            return Ok(None);
+        }
+        let rows = lengths
+            .iter()
+            .map(seen)
+            .map(|seen| (0..*span).map(move |key| if seen.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
+        Tensor::from_slice(&rows.flatten().collect::<Vec<_>>(), &[lengths.len(), 1, 1, *span], device).map(Some)
+    }
+
+    /// Stores a layer's new keys and values, and gives all of its own as `[texts, heads, span, width]`.
+    pub(crate) fn next_layer(&self, sight: Option<Sight>, fresh: Option<&[Tensor; 2]>) -> Result<[Tensor; 2]> {
+        let side = &mut *self.side(sight).borrow_mut();
+        if let Some(([keys, values], slots)) = fresh.zip(side.slots.as_ref()) {
+            let [_, heads, width] = values.dims()?;
+            let room = || {
+                Tensor::full(&[side.lengths.len(), side.capacity, heads, width], 0.0, values.dtype(), values.device())
+            };
+            if side.next == side.layers.len() {
+                side.layers.push([room()?, room()?]);
+            }
+            for (stored, fresh) in side.layers[side.next].iter().zip([keys, values]) {
+                let fresh = fresh.narrow(0, 0, slots.numel())?.to_dtype(stored.dtype())?;
+                without_autocast(fresh.device(), || {
+                    operator!("aten::index_copy_", stored.flatten(0, 1)?, 0_i64, slots, fresh)
+                })?;
+            }
+        }
+        side.next += 1;
+        let [keys, values] =
+            side.layers[side.next - 1].each_ref().map(|stored| stored.narrow(1, 0, side.span)?.transpose(1, 2));
+        Ok([keys?, values?])
+    }
+}
+
+/// From one query for each text, `[rows, heads, width]`, to `[rows, heads * width]`. Rows past the texts are padding.
+pub(crate) fn attend(
+    queries: &Tensor,
+    [keys, values]: &[Tensor; 2],
+    mask: Option<&Tensor>,
+    terms: &Attention,
+) -> Result<Tensor> {
+    let ([rows, _, _], [texts, _, _, _]) = (queries.dims()?, keys.dims()?);
+    let bias = match (terms.bias.as_ref().map(|bias| bias.unsqueeze(0)).transpose()?, mask) {
+        (Some(bias), Some(mask)) => Some(bias.add(mask)?),
+        (bias, mask) => bias.or_else(|| mask.cloned()),
+    };
+    let bias = bias.map(|bias| bias.to_dtype(values.dtype())).transpose()?;
+    let queries = queries.narrow(0, 0, texts)?.to_dtype(values.dtype())?.unsqueeze(2)?;
+    let output = queries.attention(keys, values, bias.as_ref(), false, terms.scale)?.flatten(1, 3)?;
+    if rows == texts {
+        Ok(output)
+    } else {
+        Ok(operator!("aten::constant_pad_nd", output, [0, 0, 0, rows - texts])?.remove(0))
+    }
+}

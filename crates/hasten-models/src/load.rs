@@ -1,0 +1,117 @@
+//! From a model's files to its weights on a device.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use hasten::{Accelerator, Builder, DType, Init, Result, WeightSource, refuse};
+use serde_json::Value;
+
+use crate::architectures::{HEAD, LOGITS_BIAS, Network, Outline};
+use crate::lora::{Adapter, peft};
+use crate::model::Head;
+use crate::saved::{GENERATION_FILE, SavedForm};
+use crate::scope::{LabelLayers, Scope};
+use crate::weights::Weights;
+use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage, hub_error};
+
+impl Pretrained {
+    /// Downloads the weights if need be, and puts them on the accelerator's device.
+    pub fn load(&self, accelerator: &Accelerator, options: &LoadOptions) -> Result<Model> {
+        let lora = self.lora(options)?;
+        self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
+        let labels = options.labels.as_ref().or(self.labels()).filter(|_| self.is_classifier());
+        if self.is_classifier() && labels.is_none() {
+            refuse!("{} has not been trained to give labels. Fine-tune it on labelled texts first.", self.base.name());
+        }
+        let (weights, is_tied) = Weights::of_model(&self.base, &self.outline)?;
+        let weights = Rc::new(weights);
+        let adapter_weights =
+            self.adapter.as_ref().map(|(files, _)| Weights::of_adapter(files).map(Rc::new)).transpose()?;
+        let adapter = lora.map(|lora| Adapter {
+            shape: Lora { dropout: options.dropout.unwrap_or(lora.dropout), ..lora.clone() },
+            weights: adapter_weights.clone().map(|weights| weights as Rc<dyn WeightSource>),
+        });
+        let all_weights: Vec<_> = adapter_weights.iter().chain([&weights]).collect();
+
+        let builder =
+            accelerator.builder().with_source(Some(weights.clone())).trainable(lora.is_none() && !options.frozen);
+        let label_layers = labels.map(|labels| self.label_layers(labels, &all_weights, !options.frozen));
+        let scope = Scope::root(builder.clone(), &self.outline, adapter).with_label_layers(label_layers);
+        let network = self.architecture.build(&scope, options.dropout)?;
+        let head = make_head(&builder, &self.outline, &*network, is_tied, weights.shape(LOGITS_BIAS).is_some())?;
+        all_weights.iter().try_for_each(|weights| weights.check_all_read())?;
+
+        let usage = Usage { labels: labels.cloned(), ..self.usage.clone() };
+        let saved_form = match lora {
+            Some(lora) => SavedForm {
+                is_adapter: true,
+                config: peft::config(self.base.name(), lora, &self.outline),
+                generation: None,
+                tokenizer: Some(Rc::clone(&self.tokenizer)),
+                usage,
+            },
+            None => self.full_form(is_tied, accelerator.precision().weight_type(), usage)?,
+        };
+        let (outline, group) = (Rc::clone(&self.outline), accelerator.group().clone());
+        Ok(Model { network, outline, head, parameters: builder.parameters(), saved_form, group })
+    }
+
+    /// Each layer comes from the first of `weights` that has it, but the last only if it is for these labels.
+    fn label_layers(&self, labels: &Labels, weights: &[&Rc<Weights>], are_trained: bool) -> LabelLayers {
+        let (layers, mut sources) = (self.outline.label_layers, HashMap::new());
+        for layer in layers {
+            let is_kept = Some(layer) != layers.last() || Some(labels) == self.labels();
+            let holder = weights.iter().find(|weights| is_kept && weights.shape(&format!("{layer}.weight")).is_some());
+            // A saved classifier that lacks a layer is an error, and not a reason to draw one.
+            let holder = holder.or(weights.last().filter(|_| is_kept && self.labels().is_some()));
+            sources.extend(holder.map(|holder| (*layer, Rc::clone(holder) as Rc<dyn WeightSource>)));
+            weights.iter().for_each(|weights| weights.pass_over(layer));
+        }
+        LabelLayers { outputs: labels.outputs(), are_trained, sources }
+    }
+
+    pub(crate) fn full_form(&self, is_tied: bool, dtype: DType, usage: Usage) -> Result<SavedForm> {
+        let mut config = self.config.map.clone();
+        // transformers would otherwise round the trained weights to the type that the base model was stored in.
+        let type_keys: Vec<_> = ["dtype", "torch_dtype"].into_iter().filter(|key| config.contains_key(*key)).collect();
+        for key in type_keys {
+            config.insert(key.to_owned(), format!("{dtype:?}").into());
+        }
+        match &usage.labels {
+            Some(labels) => labels.write_to(&mut config),
+            // T5's own class reads this key as "do not scale the output", and finds a separate head by itself.
+            None if !is_tied && !self.outline.is_encoder_decoder => {
+                drop(config.insert("tie_word_embeddings".to_owned(), false.into()))
+            }
+            None => {}
+        }
+        let generation = self.base.get(GENERATION_FILE).map_err(hub_error)?.map(fs_err::read).transpose()?;
+        let tokenizer = Some(Rc::clone(&self.tokenizer));
+        Ok(SavedForm { is_adapter: false, config: Value::Object(config), generation, tokenizer, usage })
+    }
+}
+
+/// A bias that the files lack is zero.
+pub(crate) fn make_head(
+    builder: &Builder,
+    outline: &Outline,
+    network: &dyn Network,
+    is_tied: bool,
+    has_bias: bool,
+) -> Result<Option<Head>> {
+    if !outline.label_layers.is_empty() {
+        return Ok(None);
+    }
+    let own = || {
+        builder.parameter(
+            HEAD,
+            &[outline.vocabulary, outline.width],
+            Init::Uniform((outline.width as f64).sqrt().recip()),
+        )
+    };
+    let bias = || builder.buffer(LOGITS_BIAS, &[1, outline.vocabulary], Init::Constant(0.0));
+    Ok(Some(Head {
+        weight: if is_tied { network.embedding().weight().clone() } else { own()? },
+        bias: (outline.has_logits_bias && has_bias).then(bias).transpose()?,
+    }))
+}

@@ -1,0 +1,98 @@
+//! How a model was given its texts in training, which is saved with it so that it is asked the same way later.
+
+use hasten::{Result, refuse};
+use hasten_hub::ModelFiles;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::fields::Fields;
+use crate::hub_error;
+
+pub(crate) const USAGE_FILE: &str = "hasten.json";
+
+/// The content of `hasten.json`.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// What stood before each source.
+    pub prefix: Option<String>,
+    /// The tokenizer's code for the sources' language.
+    pub source_lang: Option<String>,
+    /// That for the targets'.
+    pub target_lang: Option<String>,
+    /// The columns that the model was given, if they were named.
+    pub source: Vec<String>,
+    /// The column that it learnt, if that was named.
+    pub target: Option<String>,
+    /// Whether conversations were written as `User: …` and `Assistant: …`, for want of a chat template.
+    pub plain_chat: bool,
+    /// A classifier's outputs.
+    pub labels: Option<Labels>,
+}
+
+/// What a classifier's outputs stand for.
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Labels {
+    /// These classes, in order.
+    Classes(Vec<String>),
+    /// One number.
+    Value,
+}
+
+impl Usage {
+    pub(crate) fn read(files: &ModelFiles) -> Result<Self> {
+        let Some(keys) = files.json(USAGE_FILE).map_err(hub_error)? else { return Ok(Self::default()) };
+        serde_json::from_value(keys.into())
+            .or_else(|error| refuse!("{USAGE_FILE} of {}: {error}. Mend it, or remove it.", files.name()))
+    }
+}
+
+impl Labels {
+    pub(crate) fn outputs(&self) -> usize {
+        if let Self::Classes(names) = self { names.len() } else { 1 }
+    }
+
+    /// Those of a config that was saved with a head for whole texts.
+    pub(crate) fn of_config(config: &Fields) -> Result<Option<Self>> {
+        let classes = config.texts("architectures")?.unwrap_or_default();
+        if !classes.iter().any(|class| class.ends_with("ForSequenceClassification"))
+            || config.text("problem_type")?.is_some_and(|kind| kind.starts_with("multi"))
+        {
+            return Ok(None);
+        }
+        let names = match config.object("id2label")? {
+            Some(names) => {
+                (0..names.map.len()).map(|id| names.required(&id.to_string(), Fields::text)).collect::<Result<_>>()?
+            }
+            None => vec!["LABEL_0".to_owned(), "LABEL_1".to_owned()],
+        };
+        Ok(match names.len() {
+            0 => None,
+            1 => Some(Self::Value),
+            _ => Some(Self::Classes(names)),
+        })
+    }
+
+    /// Makes a config that of a classifier with these labels.
+    pub(crate) fn write_to(&self, config: &mut Map<String, Value>) {
+        let (names, problem) = match self {
+            Self::Classes(names) => (names.clone(), "single_label_classification"),
+            Self::Value => (vec!["LABEL_0".to_owned()], "regression"),
+        };
+        let family = match config.get("model_type").and_then(Value::as_str) {
+            Some("roberta") => "Roberta",
+            Some("xlm-roberta") => "XLMRoberta",
+            Some("distilbert") => "DistilBert",
+            _ => "Bert",
+        };
+        config.retain(|key, _| !["num_labels", "_num_labels"].contains(&key.as_str()));
+        let numbered = || names.iter().cloned().enumerate();
+        config.insert("architectures".to_owned(), [format!("{family}ForSequenceClassification")].into());
+        config.insert("id2label".to_owned(), numbered().map(|(id, name)| (id.to_string(), name)).collect());
+        config.insert("label2id".to_owned(), numbered().map(|(id, name)| (name, id)).collect());
+        config.insert("problem_type".to_owned(), problem.into());
+    }
+}

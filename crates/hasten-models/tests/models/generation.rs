@@ -1,0 +1,63 @@
+//! A ragged batch generates what transformers does for each prompt alone.
+
+use hasten_models::Generation;
+
+use super::*;
+
+fn open(name: &str, search: &Value) -> (Model, Generation) {
+    let folder = Folder::of(name).edit("generation_config.json", search);
+    let pretrained = Pretrained::open(&Hub::from_env().unwrap(), folder.0.path().to_str().unwrap()).unwrap();
+    (folder.load().unwrap(), pretrained.generation().unwrap())
+}
+
+fn generate(model: &Model, prompts: &[Vec<u32>], options: &Generation) -> Vec<Vec<u32>> {
+    accelerator().evaluate(|pass| model.generate(pass, prompts, options, |_, _| Ok(()))).unwrap()
+}
+
+#[test]
+fn greedy_and_beam_searches_give_transformers_tokens() {
+    let cases = std::fs::read_to_string(fixtures().join("expected/generation.jsonl")).unwrap();
+    let prompts: Vec<_> = examples().into_iter().map(|example| example.source).collect();
+    assert_eq!(cases.lines().count(), 48);
+    for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+        let (model, mut options) = open(case["model"].as_str().unwrap(), &case["search"]);
+        options.max_new_tokens = 12;
+        assert_eq!(
+            json!(generate(&model, &prompts, &options)),
+            case["outputs"],
+            "{} {}",
+            case["model"],
+            case["search"]
+        );
+    }
+}
+
+#[test]
+fn the_cache_grows_and_a_text_stops_at_the_last_position() {
+    let (model, mut options) = open("gpt2", &json!({ "repetition_penalty": 3.0 }));
+    (options.max_new_tokens, options.min_new_tokens) = (300, Some(300));
+    let (prompt, output) = (vec![3, 40, 41], generate(&model, &[vec![3, 40, 41]], &options).remove(0));
+    assert_eq!(prompt.len() + output.len(), 256 + 1);
+    // Read at once, the first 200 tokens must lead to the same rest.
+    assert_eq!(generate(&model, &[[&prompt, &output[..200]].concat()], &options)[0], output[200..]);
+}
+
+#[test]
+fn sampling_follows_the_narrowed_distribution_whatever_the_batch() {
+    let (model, mut options) =
+        open("llama3", &json!({ "do_sample": true, "temperature": 0.5, "top_k": 6, "top_p": 0.7 }));
+    options.max_new_tokens = 1;
+    let logits = accelerator().evaluate(|pass| model.logits(pass, &[Example::new(vec![3, 9], vec![0])])).unwrap();
+    let mut weights: Vec<(u32, f32)> =
+        (0..).zip(values(&logits).into_iter().map(|logit| (logit / 0.5).exp())).collect();
+    weights.sort_by(|first, second| second.1.total_cmp(&first.1));
+    let mass = |count: usize| weights[..count].iter().map(|(_, weight)| weight).sum::<f32>();
+    let kept = (1..6).find(|count| mass(*count) >= 0.7 * mass(6)).unwrap();
+
+    let drawn = generate(&model, &vec![vec![3, 9]; 2000], &options);
+    let share = |token: u32| drawn.iter().filter(|output| output[0] == token).count() as f32 / 2000.0;
+    assert!(kept > 1 && weights[kept..].iter().all(|(token, _)| share(*token) == 0.0));
+    assert!(weights[..kept].iter().all(|(token, weight)| (share(*token) - weight / mass(kept)).abs() < 0.04));
+    options.first_prompt = 100;
+    assert_eq!(generate(&model, &vec![vec![3, 9]; 20], &options), drawn[100..120]);
+}

@@ -1,0 +1,120 @@
+//! From the labels as a file writes them to a classifier's outputs, which are known only once all have been seen.
+
+use std::collections::HashMap;
+
+use hasten::{Result, refuse};
+use hasten_models::{Label, Labels};
+
+const MOST_CLASSES: usize = 10_000;
+
+/// A label before the outputs are known: its number among those seen, and its value if it is a number.
+pub(super) type Provisional = (u32, f32);
+
+pub(crate) enum Expected<'a> {
+    /// Those of a trained model. Any other is a fault of its row.
+    Exactly(&'a Labels),
+    /// Whatever the data has: in the order of the model's own if it has them all. `as_values` is the user's word.
+    Any { own: Option<&'a Labels>, as_values: Option<bool> },
+}
+
+pub(super) struct Seen<'a> {
+    expected: Expected<'a>,
+    numbers: HashMap<String, u32>,
+    has_words: bool,
+    has_fractions: bool,
+    has_too_many: bool,
+}
+
+fn number(name: &str) -> Option<f64> {
+    name.parse::<f64>().ok().filter(|number| (*number as f32).is_finite())
+}
+
+/// A class is known by its name, or by its position if no class has a number for a name.
+fn position(names: &[String], name: &str) -> Option<u32> {
+    let by_number =
+        || name.parse().ok().filter(|at| *at < names.len() && names.iter().all(|name| number(name).is_none()));
+    names.iter().position(|known| known == name).or_else(by_number).map(|at| at as u32)
+}
+
+impl<'a> Seen<'a> {
+    pub(super) fn new(expected: Expected<'a>) -> Self {
+        Self { expected, numbers: HashMap::new(), has_words: false, has_fractions: false, has_too_many: false }
+    }
+
+    pub(super) fn add(&mut self, written: &str) -> Result<Provisional, String> {
+        let value = number(written);
+        // A spreadsheet writes the class 1 as 1.0.
+        let name = written.strip_suffix(".0").filter(|_| value.is_some()).unwrap_or(written);
+        let shown = || name.chars().take(80).collect::<String>();
+        match self.expected {
+            Expected::Exactly(Labels::Value) | Expected::Any { as_values: Some(true), .. } if value.is_none() => {
+                return Err(format!("has the label {:?}, where a number is needed.", shown()));
+            }
+            Expected::Exactly(Labels::Classes(names))
+                if !self.numbers.contains_key(name) && position(names, name).is_none() =>
+            {
+                return Err(format!("has the label {:?}, which is not among the model's {}.", shown(), names.len()));
+            }
+            _ => {}
+        }
+        self.has_words |= value.is_none();
+        self.has_fractions |= value.is_some_and(|value| value.fract() != 0.0);
+        let next = self.numbers.len();
+        let seen = match self.numbers.get(name) {
+            Some(seen) => *seen,
+            None if next < MOST_CLASSES => *self.numbers.entry(name.to_owned()).or_insert(next as u32),
+            None => {
+                self.has_too_many = true;
+                0
+            }
+        };
+        Ok((seen, value.unwrap_or_default() as f32))
+    }
+
+    pub(super) fn settle(self) -> Result<Outputs> {
+        let labels = match self.expected {
+            Expected::Exactly(labels) => labels.clone(),
+            Expected::Any { own, as_values }
+                if as_values.unwrap_or(!self.has_words && (self.has_fractions || own == Some(&Labels::Value))) =>
+            {
+                Labels::Value
+            }
+            _ if self.has_too_many => refuse!(
+                "there are more than {MOST_CLASSES} different labels. Check --target, or for numbers pass --regression."
+            ),
+            Expected::Any { own: Some(own @ Labels::Classes(names)), .. }
+                if self.numbers.keys().all(|name| position(names, name).is_some()) =>
+            {
+                own.clone()
+            }
+            Expected::Any { .. } => {
+                let mut names: Vec<_> = self.numbers.keys().cloned().collect();
+                let value = |name: &str| number(name).filter(|_| !self.has_words).unwrap_or_default();
+                names.sort_by(|first, second| value(first).total_cmp(&value(second)).then(first.cmp(second)));
+                if let [only] = &names[..] {
+                    refuse!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
+                }
+                Labels::Classes(names)
+            }
+        };
+        let mut classes = vec![0; self.numbers.len()];
+        if let Labels::Classes(names) = &labels {
+            self.numbers
+                .iter()
+                .for_each(|(name, seen)| classes[*seen as usize] = position(names, name).unwrap_or_default());
+        }
+        Ok(Outputs { labels, classes })
+    }
+}
+
+pub(crate) struct Outputs {
+    pub(crate) labels: Labels,
+    /// For each label in the order that they were seen.
+    classes: Vec<u32>,
+}
+
+impl Outputs {
+    pub(super) fn label(&self, (seen, value): Provisional) -> Label {
+        if self.labels == Labels::Value { Label::Value(value) } else { Label::Class(self.classes[seen as usize]) }
+    }
+}

@@ -1,0 +1,212 @@
+//! Which parts of a record are trained on: those that were named, or those of a shape that is known.
+
+use std::fmt;
+
+use hasten_data::Record;
+use hasten_models::{Pretrained, Usage};
+use serde_json::Value;
+
+use super::columns::{describe, find, kind_of, missing, text, value};
+use super::conversation::Conversation;
+use crate::finetune::announce::say;
+
+const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
+const LABELS: [&str; 2] = ["label", "labels"];
+const LABELLED_TEXTS: [&[&str]; 6] = [
+    &["sentence1", "sentence2"],
+    &["premise", "hypothesis"],
+    &["question1", "question2"],
+    &["question", "sentence"],
+    &["text"],
+    &["sentence"],
+];
+
+#[derive(Clone, Debug)]
+pub(crate) enum Shape {
+    /// The target is trained, given the source.
+    Pair {
+        source: String,
+        target: String,
+    },
+    /// All of it is trained.
+    Text(String),
+    Alpaca,
+    Squad,
+    /// Lists of messages, end to end.
+    Chat(Vec<String>),
+    Labelled {
+        texts: Vec<String>,
+        label: String,
+    },
+}
+
+/// What a record says.
+pub(super) enum Content {
+    Pair(String, String),
+    Text(String),
+    Chat(Conversation),
+    /// One text or two, and the label as it is written.
+    Labelled(Vec<String>, String),
+}
+
+impl Shape {
+    /// From the first record. If no column is named, those that the model was trained on come first.
+    pub(super) fn choose(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
+        let saved = model.usage();
+        let is_named = |usage: &Usage| !usage.source.is_empty() || usage.target.is_some();
+        let as_saved = || Self::of(first, saved, model).ok().filter(|_| is_named(saved) && !is_named(usage));
+        let shape = as_saved().map_or_else(|| Self::of(first, usage, model), Ok)?;
+        if matches!(&shape, Self::Text(text) if text != "completion" && find(first, "completion").is_some()) {
+            say("Warning: the `completion` column is not used. To train on it, pass --target completion.");
+        }
+        Ok(shape)
+    }
+
+    fn of(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
+        let has = |name: &str| find(first, name).is_some();
+        let is_list = |name: &str| find(first, name).is_some_and(|value| value.get(0).is_some_and(Value::is_object));
+        // A language's name is enough for a column of a `translation` object.
+        let resolve = |name: &String| {
+            Some(format!("translation.{name}")).filter(|path| !has(name) && has(path)).unwrap_or(name.clone())
+        };
+        let (sources, target): (Vec<_>, _) =
+            (usage.source.iter().map(resolve).collect(), usage.target.as_ref().map(resolve));
+        // A misspelt name should be one message, not one for each row.
+        if let Some(name) = sources.iter().chain(&target).find(|name| !has(name)) {
+            return Err(format!("{} Name the columns with --source and --target.", missing(first, name)));
+        }
+        if model.is_classifier() {
+            let usual = LABELLED_TEXTS.iter().find(|names| names.iter().all(|name| has(name)));
+            let texts = Some(sources)
+                .filter(|named| !named.is_empty())
+                .or(usual.map(|names| names.iter().map(|&name| name.into()).collect()));
+            return match texts.zip(target.or(LABELS.into_iter().find(|name| has(name)).map(str::to_owned))) {
+                Some((texts, label)) => Ok(Self::Labelled { texts, label }),
+                None => Err(format!(
+                    "has {}. Pass --source COLUMN for the text (twice for a pair), and --target COLUMN for the label.",
+                    describe(first)
+                )),
+            };
+        }
+
+        let is_causal = !model.is_encoder_decoder();
+        let pair = |source: &str, target: &str| match is_list(source) && is_list(target) {
+            true => Self::Chat(vec![source.to_owned(), target.to_owned()]),
+            false => Self::Pair { source: source.to_owned(), target: target.to_owned() },
+        };
+        Ok(match (sources.first(), target) {
+            (Some(source), Some(target)) => pair(source, &target),
+            (Some(messages), None) if is_list(messages) => Self::Chat(sources),
+            (Some(text), None) if is_causal => Self::Text(text.clone()),
+            (Some(source), None) if has("completion") => pair(source, "completion"),
+            (None, Some(target)) if has("prompt") => pair("prompt", &target),
+            (None, None) if has("prompt") && has("completion") => pair("prompt", "completion"),
+            (None, None) if let Some(name) = CONVERSATIONS.into_iter().find(|name| is_list(name)) => {
+                Self::Chat(vec![name.to_owned()])
+            }
+            (None, None) if has("text") && is_causal => Self::Text("text".to_owned()),
+            (None, None) if has("instruction") && has("output") => Self::Alpaca,
+            (None, None) if has("question") && has("context") && has("answers") => Self::Squad,
+            (None, None) if let Some(Value::Object(sides)) = find(first, "translation") => {
+                return translation(sides, usage, model);
+            }
+            _ => {
+                let text = if is_causal { ", or only --source to train on all of one text" } else { "" };
+                return Err(format!("has {}. Pass both --source COLUMN and --target COLUMN{text}.", describe(first)));
+            }
+        })
+    }
+
+    pub(super) fn content(&self, record: &Record) -> Result<Content, String> {
+        let own = |column: &str| text(record, column).map(str::to_owned);
+        Ok(match self {
+            Self::Pair { source, target } => Content::Pair(own(source)?, own(target)?),
+            Self::Text(column) => Content::Text(own(column)?),
+            Self::Alpaca => Content::Pair(instruction(record)?, own("output")?),
+            Self::Squad => {
+                // A question with no answer is skipped. `datasets` stores the answers column by column.
+                let answer =
+                    ["answers.0.text", "answers.text.0"].into_iter().find_map(|path| find(record, path)?.as_str());
+                Content::Pair(question(record)?, answer.unwrap_or_default().to_owned())
+            }
+            Self::Chat(columns) => Content::Chat(Conversation::read(record, columns)?),
+            Self::Labelled { texts, label } => {
+                let label = match value(record, label)? {
+                    Value::String(name) => name.trim().to_owned(),
+                    plain @ (Value::Number(_) | Value::Bool(_)) => plain.to_string(),
+                    other => return Err(format!("has {} in `{label}`, where one label is needed.", kind_of(other))),
+                };
+                Content::Labelled(texts.iter().map(|column| own(column)).collect::<Result<_, _>>()?, label)
+            }
+        })
+    }
+}
+
+/// What a record that may have no target asks of a model: one text, two for a classifier, or a conversation.
+pub(super) fn prompt(record: &Record, [usage, saved]: [&Usage; 2], is_classifier: bool) -> Result<Content, String> {
+    let has = |name: &str| find(record, name).is_some();
+    let resolve =
+        |name: &String| if has(name) || !has("translation") { name.clone() } else { format!("translation.{name}") };
+    let saved = Some(&saved.source).filter(|names| !names.is_empty() && names.iter().all(|name| has(&resolve(name))));
+    let named = Some(&usage.source)
+        .filter(|names| !names.is_empty())
+        .or(saved)
+        .map(|names| names.iter().map(resolve).collect());
+    let pairs = LABELLED_TEXTS.into_iter().filter(|_| is_classifier);
+    let singles = ["prompt"].iter().chain(&CONVERSATIONS).chain(&["text"]).map(std::slice::from_ref);
+    let usual = pairs.chain(singles).find(|names| names.iter().all(|name| has(name)));
+    let columns: Vec<String> = match named.or(usual.map(|names| names.iter().map(|&name| name.into()).collect())) {
+        Some(columns) => columns,
+        None if has("instruction") => return instruction(record).map(Content::Text),
+        None if has("question") && has("context") => return question(record).map(Content::Text),
+        None => return Err(format!("has {}. Name the prompt's with --source.", describe(record))),
+    };
+    if value(record, &columns[0])?.is_array() {
+        return Conversation::read(record, &columns).map(Content::Chat);
+    }
+    let mut texts =
+        columns.iter().map(|column| text(record, column).map(str::to_owned)).collect::<Result<Vec<_>, _>>()?;
+    Ok(if is_classifier { Content::Labelled(texts, String::new()) } else { Content::Text(texts.remove(0)) })
+}
+
+fn instruction(record: &Record) -> Result<String, String> {
+    let input = find(record, "input").filter(|input| !input.is_null()).map(|_| text(record, "input")).transpose()?;
+    let parts = [Some(text(record, "instruction")?), input.filter(|input| !input.trim().is_empty())];
+    Ok(parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
+}
+
+fn question(record: &Record) -> Result<String, String> {
+    Ok(format!("question: {} context: {}", text(record, "question")?, text(record, "context")?))
+}
+
+/// Only the user knows the direction.
+fn translation(sides: &Record, usage: &Usage, model: &Pretrained) -> Result<Shape, String> {
+    let side = |code: &Option<String>| {
+        let code = code.as_deref()?;
+        let key =
+            sides.keys().find(|key| *key == code || model.tokenizer().near_languages(key).first() == Some(&code))?;
+        Some(format!("translation.{key}"))
+    };
+    if let Some((source, target)) = side(&usage.source_lang).zip(side(&usage.target_lang)) {
+        return Ok(Shape::Pair { source, target });
+    }
+    let names: Vec<&str> = sides.keys().take(20).map(String::as_str).collect();
+    let [source, target] = [0, 1].map(|at| names.get(at).copied().unwrap_or("NAME"));
+    Err(format!(
+        "has translations in {}. Say which way to go, as in --source {source} --target {target}.",
+        names.join(", ")
+    ))
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pair { source, target } => write!(formatter, "`{target}` given `{source}`"),
+            Self::Text(text) => write!(formatter, "all of `{text}`"),
+            Self::Alpaca => formatter.write_str("`output` given `instruction` and `input`"),
+            Self::Squad => formatter.write_str("the first of `answers` given `question` and `context`"),
+            Self::Chat(columns) => write!(formatter, "the assistant's turns of `{}`", columns.join("` and `")),
+            Self::Labelled { texts, label } => write!(formatter, "`{label}` given `{}`", texts.join("` and `")),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! All that is decided and checked before any weight is read. A dry run does only this.
+
+use hasten::{Accelerator, Dataset, Loader, Optimizer, Result, refuse};
+use hasten_models::{Example, Generation, Hub, LoadOptions, Pretrained, Usage, hub_error};
+
+use super::announce::{self, say};
+use super::flags::{Flags, Task};
+use super::memory::Estimate;
+use super::options::all_of;
+use super::report::{self, Report};
+use crate::data::{Data, DataFile, Examples, Expected, Survey};
+
+pub(super) struct Plan {
+    /// It has not met the other processes.
+    pub(super) accelerator: Accelerator,
+    pub(super) pretrained: Pretrained,
+    pub(super) load_options: LoadOptions,
+    pub(super) usage: Usage,
+    pub(super) data: Data,
+    /// With how to generate for it.
+    pub(super) held_out: Option<(Data, Option<Generation>)>,
+    pub(super) lr: f64,
+    pub(super) optimizer: Optimizer,
+    pub(super) estimate: Estimate,
+    pub(super) report: Report,
+}
+
+impl Plan {
+    pub(super) fn make(flags: &Flags) -> Result<Self> {
+        let (model_name, data_path) = flags.required()?;
+        let file = DataFile::open(data_path, "--data", &flags.rows.file_options(flags.rows.split.as_ref()))?;
+        let open = |path| DataFile::open(path, "--eval-data", &flags.rows.file_options(flags.eval_split.as_ref()));
+        let held_out_file = flags.held_out().map(open).transpose()?;
+        let accelerator = flags.accelerator()?;
+        announce::device(accelerator.device());
+        announce::arithmetic(&accelerator);
+        announce::processes(&accelerator);
+
+        let pretrained = Pretrained::open(&Hub::from_env().map_err(hub_error)?, model_name)?;
+        flags
+            .notices
+            .iter()
+            .map(String::as_str)
+            .chain(pretrained.notice())
+            .for_each(|notice| say(format_args!("Notice: {notice}")));
+        let (task, reading) = (Task::of(&pretrained, flags.task), flags.rows.reading(&pretrained));
+        let loading =
+            flags.load_options(&pretrained).and_then(|options| Ok((pretrained.footprint(&options)?, options)));
+        let failures = [task.as_ref().err(), reading.as_ref().err(), loading.as_ref().err()].into_iter().flatten();
+        let failures = failures.map(|error| Err(hasten::Error::Refused(error.to_string())));
+        all_of(
+            failures
+                .chain([pretrained.check_tensor_parallel(flags.tensor_parallel), check_against(flags, &pretrained)]),
+        )?;
+        let (task, reading, (footprint, mut load_options)) = (task?, reading?, loading?);
+
+        let data = file.read(
+            &pretrained,
+            &reading,
+            Expected::Any { own: pretrained.labels(), as_values: flags.regression },
+            false,
+        )?;
+        announce::data("Data", &data, reading.max_length);
+        load_options.labels = data.labels().cloned();
+        if pretrained.labels().is_some_and(|own| Some(own) != data.labels()) {
+            say("Notice: the data has other labels than the model, so the model gets a new last layer");
+        }
+        let read_held_out = |file: DataFile| -> Result<_> {
+            let labels = data.labels().map_or(Expected::Any { own: None, as_values: None }, Expected::Exactly);
+            let held_out = file.read(&pretrained, &reading, labels, true)?;
+            announce::data("Held out", &held_out, reading.max_length);
+            Ok((held_out, flags.search.without_sampling(&pretrained, &reading)?))
+        };
+        let held_out = held_out_file.map(read_held_out).transpose()?;
+
+        let mut usage = reading.usage;
+        (usage.plain_chat, usage.labels) = (data.is_plain_chat, data.labels().cloned());
+        let lr = flags.peak_lr(task, load_options.lora.is_some());
+        let optimizer = flags.optimizer(lr);
+        let report = Report {
+            counts: data.survey.counts.clone(),
+            task,
+            device: accelerator.device().kind().to_string(),
+            simulated: accelerator.device().is_simulated(),
+            precision: accelerator.precision().to_string(),
+            steps: flags.steps(data.examples.count()),
+            processes: accelerator.settings().ranks.size,
+            plan: None,
+            trained: None,
+            as_json: flags.json,
+            is_main: accelerator.settings().ranks.rank == 0,
+        };
+        let estimate = Estimate::new(footprint, &optimizer, &accelerator);
+        Ok(Self { accelerator, pretrained, load_options, usage, data, held_out, lr, optimizer, estimate, report })
+    }
+
+    pub(super) fn into_dry_run(self, flags: &Flags) -> Result<Report> {
+        let sizes = MicroBatches::choose(flags, &self.data.survey, &self.estimate, self.report.processes);
+        // The job may be meant for a larger machine than the one that checks it.
+        sizes.as_ref().err().iter().for_each(|problem| say(format_args!("Warning: {problem}")));
+        let example = announce::example(&self.pretrained, &self.data.examples.example(0)?, self.data.labels())?;
+        say(format_args!("The first example, with what is trained between ⟦ and ⟧:\n{example}"));
+        Ok(Report { plan: Some(report::Plan { memory: sizes.ok().map(|sizes| sizes.memory), example }), ..self.report })
+    }
+}
+
+fn check_against(flags: &Flags, model: &Pretrained) -> Result<()> {
+    if flags.regression.is_some() && !model.is_classifier() {
+        refuse!("--regression is for a classifier, such as BERT. Leave it out.");
+    }
+    // An adapter is no use without its base, and saving one removes any full model from the folder.
+    let output = flags.output.as_ref().and_then(|folder| folder.canonicalize().ok());
+    if (flags.lora_rank.is_some() || model.adapter().is_some())
+        && output.is_some()
+        && output.as_deref() == model.base_folder()
+    {
+        refuse!("the output folder holds the model that the adapter needs. Choose another --output.");
+    }
+    Ok(())
+}
+
+pub(super) struct MicroBatches {
+    pub(super) token_budget: usize,
+    memory: u64,
+}
+
+impl MicroBatches {
+    /// Sizes them, and says what they will need.
+    pub(super) fn choose(flags: &Flags, survey: &Survey, estimate: &Estimate, processes: usize) -> Result<Self> {
+        let (longest, share) = (survey.most_tokens(1), flags.batch_size.div_ceil(processes / flags.tensor_parallel));
+        let token_budget = estimate.token_budget(longest as u64)?;
+        let tokens = match flags.micro_batch_size.and_then(|asked| asked.0) {
+            Some(examples) => survey.most_tokens(examples.min(share)),
+            None if flags.optimizer_in_backward => survey.most_tokens(share),
+            None => {
+                say(format_args!("Micro-batches: up to {token_budget} tokens (chosen to bound memory)"));
+                survey.most_tokens(share).min(token_budget).max(longest)
+            }
+        };
+        announce::memory(estimate, tokens as u64, longest as u64);
+        Ok(Self { token_budget, memory: estimate.total(tokens as u64, longest as u64) })
+    }
+
+    pub(super) fn loader(&self, flags: &Flags, examples: Examples) -> Loader<Examples> {
+        let loader = Loader::new(examples, flags.batch_size).shuffle(!flags.no_shuffle).balance(Example::tokens);
+        match flags.micro_batch_size.and_then(|asked| asked.0) {
+            Some(examples) => loader.micro_batch_size(examples),
+            None if flags.optimizer_in_backward => loader,
+            None => loader.token_budget(self.token_budget, Example::tokens),
+        }
+    }
+}
