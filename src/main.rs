@@ -156,7 +156,7 @@ fn run(name: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "finetune" => return finetune(matches),
         "evaluate" => return evaluate(matches),
         "generate" => {
-            unless_unheard(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?
+            unless_unheard(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?;
         }
         "launch" => return launch(matches),
         "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,

@@ -36,8 +36,8 @@ fn overwriting_removes_the_old_model_and_nothing_else() {
     scratch.finetune(&format!("{CHAT} --lora-rank 2 --output out --overwrite")).ends(0, &[]);
     let files: Vec<_> = scratch.files("out").into_keys().collect();
     let (adapter, rest) = (
-        ["adapter_config.json", "adapter_model.safetensors", "metrics.jsonl"],
-        ["notes.txt", "tokenizer.json", "tokenizer_config.json"],
+        ["README.md", "adapter_config.json", "adapter_model.safetensors", "metrics.jsonl"],
+        ["notes.txt", "report.html", "tokenizer.json", "tokenizer_config.json"],
     );
     assert_eq!(files, [&adapter[..], &mine, &rest].concat());
 }

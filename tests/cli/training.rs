@@ -19,8 +19,8 @@ fn a_run_explains_itself_learns_and_leaves_its_metrics() {
     let losses = scratch.metric("out", "loss");
     assert!(losses[11] < losses[0] - 0.3, "{losses:?}");
     let files: Vec<_> = scratch.files("out").into_keys().collect();
-    let expected =
-        "config.json generation_config.json metrics.jsonl model.safetensors tokenizer.json tokenizer_config.json";
+    let expected = "README.md config.json generation_config.json hasten.json metrics.jsonl model.safetensors report.html \
+         tokenizer.json tokenizer_config.json";
     assert_eq!(files.join(" "), expected);
 }
 

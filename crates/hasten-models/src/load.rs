@@ -65,7 +65,9 @@ impl Pretrained {
             // A saved classifier that lacks a layer is an error, and not a reason to draw one.
             let holder = holder.or(weights.last().filter(|_| is_kept && self.labels().is_some()));
             sources.extend(holder.map(|holder| (*layer, Rc::clone(holder) as Rc<dyn WeightSource>)));
-            weights.iter().for_each(|weights| weights.pass_over(layer));
+            for weights in weights {
+                weights.pass_over(layer);
+            }
         }
         LabelLayers { outputs: labels.outputs(), are_trained, sources }
     }
@@ -81,7 +83,7 @@ impl Pretrained {
             Some(labels) => labels.write_to(&mut config),
             // T5's own class reads this key as "do not scale the output", and finds a separate head by itself.
             None if !is_tied && !self.outline.is_encoder_decoder => {
-                drop(config.insert("tie_word_embeddings".to_owned(), false.into()))
+                config.insert("tie_word_embeddings".to_owned(), false.into());
             }
             None => {}
         }

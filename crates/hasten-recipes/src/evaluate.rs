@@ -57,7 +57,7 @@ impl Evaluate {
         announce::data("Data", &data, reading.max_length);
 
         let accelerator = &accelerator.join()?;
-        let scorer = Scorer {
+        let scores = Scorer {
             accelerator,
             model: &load_frozen(&pretrained, accelerator)?,
             tokenizer: pretrained.tokenizer(),
@@ -65,8 +65,8 @@ impl Evaluate {
             is_encoder_decoder: pretrained.is_encoder_decoder(),
             generation,
             tokens_at_once: TOKENS_AT_ONCE,
-        };
-        let scores = scorer.score()?;
+        }
+        .score()?;
         let counts = [
             ("examples", scores.examples),
             ("skipped", data.survey.counts.skipped),

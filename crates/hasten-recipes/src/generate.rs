@@ -118,7 +118,9 @@ impl Generate {
         }
         let speed = (answerer.tokens > 0).then(|| answerer.tokens as f64 / answerer.seconds);
         if !flags.json {
-            speed.iter().for_each(|speed| note(format_args!("{speed:.1} tokens/s")));
+            if let Some(speed) = speed {
+                note(format_args!("{speed:.1} tokens/s"));
+            }
             return Ok(());
         }
         let one_or_all = |all: Value| if self.input.is_some() { all } else { all[0].clone() };
@@ -147,7 +149,7 @@ impl Generate {
         match num_beams {
             2.. => note(format_args!("Decoding: a search with {num_beams} beams")),
             _ if temperature > 0.0 => {
-                note(format_args!("Decoding: sampling at temperature {temperature}, top-k {top_k}, top-p {top_p}"))
+                note(format_args!("Decoding: sampling at temperature {temperature}, top-k {top_k}, top-p {top_p}"));
             }
             _ => note("Decoding: greedy"),
         }

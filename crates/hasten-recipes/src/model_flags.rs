@@ -75,7 +75,9 @@ impl SearchFlags {
     /// For scores, which must not depend on chance.
     pub(crate) fn without_sampling(&self, model: &Pretrained, reading: &Reading) -> Result<Option<Generation>> {
         let mut options = self.generation(model, reading)?;
-        options.iter_mut().for_each(|options| options.temperature = 0.0);
+        if let Some(options) = &mut options {
+            options.temperature = 0.0;
+        }
         Ok(options)
     }
 }

@@ -50,9 +50,9 @@ impl Generation {
             banned.extend(&self.suppressed_first);
         }
         let set = |scores: &mut [f32], tokens: &[u32], value: f32| {
-            tokens
-                .iter()
-                .for_each(|token| scores.get_mut(*token as usize).into_iter().for_each(|score| *score = value));
+            for token in tokens {
+                scores.get_mut(*token as usize).into_iter().for_each(|score| *score = value);
+            }
         };
         set(scores, &banned, f32::NEG_INFINITY);
         for (applies, forced) in
@@ -112,6 +112,8 @@ pub(super) fn log_softmax(scores: &mut [f32]) {
     let highest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let total = highest + scores.iter().map(|score| f64::from((score - highest).exp())).sum::<f64>().ln() as f32;
     if total.is_finite() {
-        scores.iter_mut().for_each(|score| *score -= total);
+        for score in scores {
+            *score -= total;
+        }
     }
 }

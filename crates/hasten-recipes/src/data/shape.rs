@@ -90,9 +90,12 @@ impl Shape {
         }
 
         let is_causal = !model.is_encoder_decoder();
-        let pair = |source: &str, target: &str| match is_list(source) && is_list(target) {
-            true => Self::Chat(vec![source.to_owned(), target.to_owned()]),
-            false => Self::Pair { source: source.to_owned(), target: target.to_owned() },
+        let pair = |source: &str, target: &str| {
+            if is_list(source) && is_list(target) {
+                Self::Chat(vec![source.to_owned(), target.to_owned()])
+            } else {
+                Self::Pair { source: source.to_owned(), target: target.to_owned() }
+            }
         };
         Ok(match (sources.first(), target) {
             (Some(source), Some(target)) => pair(source, &target),

@@ -122,9 +122,15 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
     if report.is_main {
         output.describe(&summary);
     }
-    let scores = summary.scores.into_iter().map(|it| (it.name, [it.before.unwrap_or(f64::NAN), it.after])).collect();
-    let output = folder.display().to_string();
-    Ok(Report { trained: Some(Trained { output, loss, skipped_steps, seconds, resumed_from, scores }), ..report })
+    let trained = Trained {
+        output: folder.display().to_string(),
+        loss,
+        skipped_steps,
+        seconds,
+        resumed_from,
+        scores: summary.scores.into_iter().map(|it| (it.name, [it.before.unwrap_or(f64::NAN), it.after])).collect(),
+    };
+    Ok(Report { trained: Some(trained), ..report })
 }
 
 /// Days into the run is too late to find out that something does not fit.

@@ -44,14 +44,18 @@ impl Training<'_> {
             // A signal and the clock reach the processes at different moments, and they must act together.
             let own = (self.signals.caught(), last_save.elapsed() >= SAVE_INTERVAL, device.peak_memory()?);
             let all = world.exchange(&format!("the check for a stop after step {}", step.number), &own)?;
-            log.iter_mut().for_each(|log| log.step(&step, all.iter().filter_map(|(_, _, peak)| *peak).max(), device));
+            if let Some(log) = &mut log {
+                log.step(&step, all.iter().filter_map(|(_, _, peak)| *peak).max(), device);
+            }
             // After the last step, the model itself is about to be saved.
             let signal = all.iter().find_map(|(signal, ..)| *signal).filter(|_| step.number < run.total_steps());
             let is_time = |steps: usize| step.number.is_multiple_of(steps) || step.number == run.total_steps();
             // Scoring comes before the checkpoint, whose metrics must be whole. A signal cannot wait for it.
             if let Some((scorer, ..)) = self.held_out.filter(|(_, steps, _)| is_time(*steps) && signal.is_none()) {
                 let latest = scores.insert(scorer.score()?);
-                log.iter_mut().for_each(|log| log.scores(step.number, latest));
+                if let Some(log) = &mut log {
+                    log.scores(step.number, latest);
+                }
             }
             let is_due = self.flags.save_every.map_or(all[0].1, |steps| steps > 0 && step.number.is_multiple_of(steps));
             if is_due || signal.is_some() {
@@ -60,7 +64,9 @@ impl Training<'_> {
             }
         }
         run.check_weights()?;
-        log.iter_mut().for_each(|log| log.trackers.flush());
+        if let Some(log) = &mut log {
+            log.trackers.flush();
+        }
         // A run that is resumed at its end has no step to score after.
         let late = self.held_out.filter(|_| scores.is_none()).map(|(scorer, ..)| scorer.score()).transpose()?;
         Ok((loss, scores.or(late)))
@@ -68,7 +74,9 @@ impl Training<'_> {
 
     /// A checkpoint that cannot be written is no reason to lose a run.
     fn save(&mut self, run: &Run<Examples>, signal: Option<i32>, mut log: Option<&mut Log>) -> Result<()> {
-        log.iter_mut().for_each(|log| log.trackers.flush());
+        if let Some(log) = &mut log {
+            log.trackers.flush();
+        }
         let (step, saved) = (run.steps_done(), self.checkpoints.as_mut().map(|checkpoints| checkpoints.save(run)));
         let (is_saved, words) = match saved {
             Some(Err(error @ (Error::Collective(_) | Error::NotFinite { .. }))) => return Err(error),
