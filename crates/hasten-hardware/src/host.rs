@@ -15,6 +15,7 @@ pub struct Host {
     /// `None` is the live machine.
     recording: Option<PathBuf>,
     variables: BTreeMap<String, String>,
+    marks_steps: bool,
 }
 
 impl Host {
@@ -25,12 +26,13 @@ impl Host {
         Self {
             recording: variables.get("HASTEN_MACHINE").filter(|root| !root.is_empty()).map(PathBuf::from),
             variables,
+            marks_steps: false,
         }
     }
 
     /// The machine whose `sys`, `proc` and `dev` trees were recorded under `root`, and its tools' output in `tools`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { recording: Some(root.into()), variables: BTreeMap::new() }
+        Self { recording: Some(root.into()), variables: BTreeMap::new(), marks_steps: false }
     }
 
     /// The same machine, as a process with this environment variable sees it.
@@ -38,6 +40,18 @@ impl Host {
     pub fn with_variable(mut self, name: &str, value: &str) -> Self {
         self.variables.insert(name.to_owned(), value.to_owned());
         self
+    }
+
+    /// The same machine, for a program that marks its steps and so may use a device's lazy mode.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn marking_steps(self) -> Self {
+        Self { marks_steps: true, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn marks_steps(&self) -> bool {
+        self.marks_steps
     }
 
     /// Whether hardware of this kind is plugged in. It may still lack a driver.

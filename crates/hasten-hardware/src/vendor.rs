@@ -28,6 +28,8 @@ pub struct Vendor {
     pub distributed_type: Option<&'static str>,
     /// Refuses environment variables that hasten cannot work under.
     pub(crate) check_settings: fn(&Host) -> Result<(), Obstacle>,
+    /// If the settings ask for a mode that runs nothing until a step is marked: the Python function that marks one.
+    pub step_marker: fn(&Host) -> Option<&'static str>,
     /// What any program's worker needs to be told about its place.
     pub environment: fn(&Host, &Seat) -> Vec<(&'static str, String)>,
     /// What hasten itself also sets before the vendor's Python packages load.
@@ -55,6 +57,7 @@ impl Vendor {
         mask_variable: None,
         distributed_type: None,
         check_settings: |_| Ok(()),
+        step_marker: |_| None,
         environment: |_, _| Vec::new(),
         own_environment: &[],
         variables: &[],

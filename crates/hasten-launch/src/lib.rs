@@ -4,6 +4,7 @@
 //! job's workers and outlives them all.
 
 mod config_command;
+mod itself;
 mod job;
 mod options;
 mod port;
@@ -15,6 +16,7 @@ use clap::{ArgMatches, Command};
 use hasten_hardware::Host;
 
 pub use self::config_command::{config, config_command};
+pub use self::itself::{own_command, set_own_command};
 use self::job::Job;
 use self::options::Options;
 

@@ -12,6 +12,7 @@ mod schedule;
 mod shards;
 mod sizes;
 mod strategy;
+mod turns;
 
 pub use batches::BatchPlan;
 pub use buckets::{Bucket, length_buckets, rounded_buckets};
@@ -26,3 +27,5 @@ pub use schedule::{Decay, Schedule};
 pub use shards::{Segment, plan_messages, shard_range};
 pub use sizes::{format_bytes, parse_bytes, round_size};
 pub use strategy::{Compression, Offload, Sharding};
+#[doc(hidden)]
+pub use turns::{Tail, Turns, even_run};

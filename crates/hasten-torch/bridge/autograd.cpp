@@ -86,6 +86,18 @@ HASTEN_API Status hasten_grad(const at::Tensor* tensor, at::Tensor** out) {
   return guarded([&] { *out = give(tensor->grad()); });
 }
 
+HASTEN_API Status hasten_set_grad(const at::Tensor* tensor, const at::Tensor* gradient) {
+  return guarded([&] {
+    TORCH_CHECK(gradient->sizes() == tensor->sizes() && gradient->dtype() == tensor->dtype() &&
+                    gradient->device() == tensor->device(),
+                "a gradient must have its tensor's shape, type and device");
+    // Fused optimizers walk both in the order of their memory.
+    const bool needs_strides = !tensor->is_contiguous() && tensor->is_non_overlapping_and_dense();
+    tensor->mutable_grad() =
+        needs_strides ? gradient->new_empty_strided(tensor->sizes(), tensor->strides()).copy_(*gradient) : *gradient;
+  });
+}
+
 HASTEN_API Status hasten_clear_grad(const at::Tensor* tensor) {
   return guarded([&] { tensor->mutable_grad().reset(); });
 }

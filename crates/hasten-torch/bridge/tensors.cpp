@@ -13,6 +13,13 @@ struct TensorInfo {
 
 HASTEN_API at::Tensor* hasten_tensor_clone(const at::Tensor* tensor) { return new at::Tensor(*tensor); }
 
+// Python and the bridge pass a tensor by the address of its implementation, so neither links the other's library.
+HASTEN_API at::Tensor* hasten_tensor_share(c10::TensorImpl* address) {
+  return new at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(address));
+}
+
+HASTEN_API c10::TensorImpl* hasten_tensor_address(const at::Tensor* tensor) { return tensor->unsafeGetTensorImpl(); }
+
 HASTEN_API void hasten_tensor_free(at::Tensor* tensor) { delete tensor; }
 
 HASTEN_API void hasten_tensor_info(const at::Tensor* tensor, TensorInfo* out) {

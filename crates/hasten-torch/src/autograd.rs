@@ -86,6 +86,13 @@ impl Tensor {
         }
     }
 
+    /// Replaces the gradient.
+    #[doc(hidden)]
+    pub fn set_grad(&self, gradient: &Self) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { (loaded().set_grad)(self.handle(), gradient.handle()) }.check("set_grad")
+    }
+
     /// Frees the gradient.
     pub fn clear_grad(&self) -> Result<()> {
         // SAFETY: the handle is live.

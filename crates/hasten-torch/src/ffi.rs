@@ -8,7 +8,7 @@ use hasten_hardware::DeviceKind;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::device::MemoryStats;
-use crate::setup::{Installation, Setup};
+use crate::setup::{HostPython, Installation, Setup};
 use crate::{Error, Result, Tensor};
 
 pub(crate) type Handle = *mut c_void;
@@ -73,6 +73,8 @@ symbols! {
         fn operator_call(Handle, *const crate::dispatch::Value, usize, unsafe extern "C" fn(Handle, Handle), Handle) -> Status;
 
         fn tensor_clone(Handle) -> Handle;
+        fn tensor_share(Handle) -> Handle;
+        fn tensor_address(Handle) -> Handle;
         fn tensor_free(Handle);
         fn tensor_info(Handle, *mut TensorInfo);
         fn tensor_host_data(Handle, usize, *mut *mut u8) -> Status;
@@ -82,6 +84,7 @@ symbols! {
         fn set_grad_enabled(bool);
         fn set_requires_grad(Handle, bool) -> Status;
         fn grad(Handle, *mut Handle) -> Status;
+        fn set_grad(Handle, Handle) -> Status;
         fn clear_grad(Handle) -> Status;
         fn backward(*const Tensor, *const Tensor, usize) -> Status;
         fn attach_backward(*const Tensor, usize, *const Tensor, usize, Closure, *mut Handle) -> Status;
@@ -145,8 +148,10 @@ pub(crate) fn bridge() -> Result<&'static Bridge> {
     get_or_make(&BRIDGE, &LOADING, || {
         let installation = choose_installation(|| Setup::from_env()?.prepare())?;
         let bridge = load(&installation.bridge, installation, Bridge::bind)?;
-        // SAFETY: the lock keeps other threads out of libtorch, and a tensor that Python made frees itself as before.
-        unsafe { (bridge.host_install_allocator)() };
+        if !HostPython::has_imported_torch() {
+            // SAFETY: the lock keeps other threads out of libtorch, and a tensor that Python made frees itself as before.
+            unsafe { (bridge.host_install_allocator)() };
+        }
         Ok(bridge)
     })
 }

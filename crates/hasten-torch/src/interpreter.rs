@@ -12,7 +12,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use serde_json::{Value, json};
 
 use crate::ffi::{Handle, describe, symbols};
-use crate::setup::{Python, Torch};
+use crate::setup::{HostPython, Python, Torch};
 
 symbols! {
     /// These are all in Python's stable ABI, so one declaration serves every version.
@@ -83,8 +83,14 @@ impl Interpreter {
         if let Some(interpreter) = *running {
             return Ok(interpreter);
         }
-        let (python, library) = obstacle(python)?;
+        let (python, library) = match python.filter(|_| HostPython::get().is_some()) {
+            Some(python) => (python, Library::this()),
+            None => obstacle(python).and_then(|(python, path)| Ok((python, load(path)?)))?,
+        };
         let interpreter = Box::leak(Box::new(Self::start(python, library)?));
+        if HostPython::has_imported_torch() {
+            return Ok(*running.insert(interpreter));
+        }
         let is_its_own = python.torch.as_ref().and_then(|own| own.canonicalize().ok()).as_ref() == Some(&torch.folder);
         let torch_path = torch.folder.parent().filter(|_| !is_its_own && torch.import_obstacle().is_none());
         let paths = torch_path.into_iter().chain(python.paths.iter().map(PathBuf::as_path));
@@ -94,11 +100,8 @@ impl Interpreter {
         Ok(*running.insert(interpreter))
     }
 
-    fn start(python: &Python, library: &PathBuf) -> Result<Self, String> {
-        let failure = |error| format!("cannot load {}: {}", library.display(), describe(&error));
-        // SAFETY: this is the library of a Python that has just run. Extension modules need its symbols to be global.
-        let library = unsafe { Library::open(Some(library), RTLD_NOW | RTLD_GLOBAL) }.map_err(failure)?;
-        let api = Api::bind(library).map_err(failure)?;
+    fn start(python: &Python, library: Library) -> Result<Self, String> {
+        let api = Api::bind(library).map_err(|error| format!("cannot use libpython: {}", describe(&error)))?;
         let text = |bytes: &[u8]| CString::new(bytes).map_err(|error| error.to_string());
         let (program, source) =
             (text(python.executable.as_os_str().as_bytes())?, text(include_bytes!("../python/embedded.py"))?);
@@ -168,6 +171,12 @@ impl Interpreter {
     pub(crate) fn import(&self, module: &str) -> Result<(), Failure> {
         self.ask("import_module", &json!({ "module": module })).map(drop)
     }
+}
+
+fn load(library: &PathBuf) -> Result<Library, String> {
+    // SAFETY: this is the library of a Python that has just run. Extension modules need its symbols to be global.
+    unsafe { Library::open(Some(library), RTLD_NOW | RTLD_GLOBAL) }
+        .map_err(|error| format!("cannot load {}: {}", library.display(), describe(&error)))
 }
 
 fn present(object: Handle) -> Option<Handle> {

@@ -43,7 +43,7 @@ pub use tensor::Tensor;
 pub mod internal {
     pub use crate::group::ProcessGroup;
     pub use crate::open::{Opened, Request, Unusable, open};
-    pub use crate::setup::{Install, Inventory};
+    pub use crate::setup::{HostPython, Install, Inventory};
     pub use crate::simulator::simulation_counts;
     pub use crate::store::{Rendezvous, Store};
 }

@@ -90,7 +90,9 @@ pub fn open(request: &Request) -> Result<Opened, Unusable> {
     let (card_name, card_id) = (request.card().name.as_str(), request.card().id.as_deref());
     let seat = Seat { card_name, card_id, local_rank: request.local_rank, local_size: request.local_size };
     let mut variables = (vendor.environment)(request.host, &seat);
-    variables.extend(vendor.own_environment.iter().map(|&(name, value)| (name, value.to_owned())));
+    if (vendor.step_marker)(request.host).is_none() {
+        variables.extend(vendor.own_environment.iter().map(|&(name, value)| (name, value.to_owned())));
+    }
 
     let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
     let was_late = loaded.is_none() && ffi::is_loaded();

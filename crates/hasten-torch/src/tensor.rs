@@ -5,7 +5,7 @@ use std::fmt;
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 
-use crate::ffi::{Handle, TensorInfo, loaded};
+use crate::ffi::{Handle, TensorInfo, bridge, loaded};
 use crate::{DType, Device, Element, Result, refuse};
 
 /// An array on a device. A clone shares the data, as assignment does in Python.
@@ -17,6 +17,23 @@ impl Tensor {
     /// `handle` is null, or a tensor handle from the bridge that nothing else owns.
     pub(crate) unsafe fn adopt(handle: Handle) -> Option<Self> {
         NonNull::new(handle).map(Self)
+    }
+
+    /// Another handle to a tensor that Python holds.
+    ///
+    /// # Safety
+    /// `address` is that of a live `TensorImpl` of this process's PyTorch.
+    #[doc(hidden)]
+    pub unsafe fn share(address: NonNull<c_void>) -> Result<Self> {
+        // SAFETY: the bridge counts one more owner, and returns a new handle that is never null.
+        Ok(Self(unsafe { NonNull::new_unchecked((bridge()?.tensor_share)(address.as_ptr())) }))
+    }
+
+    /// That of its `TensorImpl`, which lives at least as long as this handle.
+    #[doc(hidden)]
+    pub fn address(&self) -> NonNull<c_void> {
+        // SAFETY: the handle is live, and a defined tensor has an implementation.
+        unsafe { NonNull::new_unchecked((loaded().tensor_address)(self.handle())) }
     }
 
     pub(crate) fn handle(&self) -> Handle {

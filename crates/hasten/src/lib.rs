@@ -27,6 +27,8 @@ mod accelerator;
 mod checkpoint;
 mod device;
 mod distributed;
+#[doc(hidden)]
+pub mod hosted;
 pub mod layers;
 mod model;
 pub mod ops;
@@ -60,7 +62,7 @@ pub use training::step::{Loss, Step};
 pub mod internal {
     pub use hasten_hardware::Host;
     pub use hasten_plan::{configs, derive_seed, format_bytes, parse_bytes};
-    pub use hasten_torch::internal::{Install, Inventory};
+    pub use hasten_torch::internal::{HostPython, Install, Inventory};
 
     pub use crate::model::weight_files::{Entry, write_tensors};
     pub use crate::settings::{import_configs, parse_seconds};

@@ -23,6 +23,7 @@ pub(super) const VENDOR: Vendor = Vendor {
     mask_variable: Some(MASK),
     distributed_type: Some("MULTI_HPU"),
     check_settings,
+    step_marker,
     environment,
     // Older plug-ins are lazy by default.
     own_environment: &[(LAZY_MODE, "0")],
@@ -125,12 +126,17 @@ fn mask(host: &Host, cards: Vec<Card>) -> Result<Vec<Card>, Obstacle> {
 fn check_settings(host: &Host) -> Result<(), Obstacle> {
     match host.variable(LAZY_MODE) {
         None | Some("" | "0") => Ok(()),
+        Some(_) if host.marks_steps() => Ok(()),
         Some(mode) => Err(Obstacle::new(
             Layer::Setting,
             format!("{LAZY_MODE}={mode} asks for lazy mode, and hasten runs Gaudi in eager mode only"),
             format!("Run `export {LAZY_MODE}=0`"),
         )),
     }
+}
+
+fn step_marker(host: &Host) -> Option<&'static str> {
+    host.variable(LAZY_MODE).filter(|mode| !["", "0"].contains(mode)).map(|_| "habana_frameworks.torch.core.mark_step")
 }
 
 /// A lone process with no mask takes whichever module is free.

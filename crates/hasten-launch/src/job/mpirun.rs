@@ -81,7 +81,7 @@ impl HandOff {
             let names = host.variable_names().filter(|name| is_forwarded(name));
             start.extend(names.flat_map(|name| ["-x", name]).map(OsString::from));
         }
-        start.extend([std::env::current_exe()?.into(), "launch".into()]);
+        start.extend(crate::own_command()?.into_iter().chain(["launch".into()]));
 
         let settled = [
             "config_file",

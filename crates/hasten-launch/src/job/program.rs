@@ -20,13 +20,13 @@ pub(crate) fn command(options: &Options, host: &Host) -> (Vec<OsString>, Option<
             || (program.is_file() && (!is_executable(program) || is_bare_text(program)))
             || program.join("__main__.py").is_file());
     if !is_python {
-        let itself = (program == "hasten").then(std::env::current_exe).and_then(Result::ok);
+        let itself = (program == "hasten").then(crate::own_command).and_then(Result::ok);
         // As a script may be, an executable may be named without `./`.
         let here = || Some(Path::new(".").join(program)).filter(|path| is_executable(path));
         match (itself, find_on_path(host, program)) {
             (None, Some(_)) => {}
-            (itself, _) => match itself.or_else(here) {
-                Some(path) => command[0] = path.into(),
+            (itself, _) => match itself.or_else(|| Some(vec![here()?.into()])) {
+                Some(start) => drop(command.splice(..1, start)),
                 None if program.is_file() => {
                     return (command, Some(format!("{0} is not executable. Run `chmod +x {0}`.", program.display())));
                 }

@@ -12,18 +12,26 @@ const FILE_PREFIX: &str = "events.out.tfevents.";
 /// Writes numbers as scalars: `eval_x` as `eval/x`, and any other `x` as `train/x`.
 pub struct TensorBoard {
     file: fs_err::File,
+    keeps_names: bool,
 }
 
 impl TensorBoard {
     /// Starts a file in `folder`, which hides what older files hold beyond `after_step`, or with 0 all that they hold.
     pub fn open(folder: &Path, after_step: usize) -> io::Result<Self> {
         fs_err::create_dir_all(folder)?;
-        let mut tracker = Self { file: fs_err::File::create_new(folder.join(next_file_name(folder)?))? };
+        let mut tracker =
+            Self { file: fs_err::File::create_new(folder.join(next_file_name(folder)?))?, keeps_names: false };
         tracker.write(0, Content::FileVersion("brain.Event:2".into()))?;
         // Also in a first run, since one of TensorBoard's readers takes only the second start for a restart.
         let first_new_step = if after_step == 0 { 0 } else { after_step.saturating_add(1) };
         tracker.write(first_new_step, Content::SessionLog(SessionLog::START))?;
         Ok(tracker)
+    }
+
+    /// Writes each number under its own name.
+    #[must_use]
+    pub fn keeping_names(self) -> Self {
+        Self { keeps_names: true, ..self }
     }
 
     fn write(&mut self, step: usize, content: Content) -> io::Result<()> {
@@ -41,7 +49,7 @@ impl Tracker for TensorBoard {
         let scalars = values.iter().filter_map(|(key, value)| {
             let value = Some(value.as_f64()? as f32);
             let tag = key.strip_prefix("eval_").map_or_else(|| format!("train/{key}"), |name| format!("eval/{name}"));
-            Some(Scalar { tag, value })
+            Some(Scalar { tag: if self.keeps_names { key.clone() } else { tag }, value })
         });
         self.write(step, Content::Scalars(Scalars { values: scalars.collect() }))
     }

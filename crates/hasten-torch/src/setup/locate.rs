@@ -7,7 +7,7 @@ use hasten_hardware::internal::{Card, Layer, Obstacle, Package};
 use hasten_hardware::{DeviceKind, Host};
 
 use super::python::{Python, stated_version};
-use super::{Setup, install};
+use super::{HostPython, Setup, install};
 use crate::open::Unusable;
 use crate::{Error, Result};
 
@@ -31,8 +31,15 @@ pub(crate) struct Environment {
 
 impl Environment {
     pub(crate) fn find(setup: &Setup) -> Result<Self> {
+        if let Some(HostPython { executable, paths, imported_torch: Some(folder) }) = HostPython::get().cloned() {
+            let torch = Torch::open(&folder, "imported by this program")
+                .map_err(|cause| Error::Setup(format!("this program has imported torch, but {cause}")))?;
+            let python = Python { executable, paths, torch: Some(folder), ..Python::default() };
+            return Ok(Self { python: Some(python), torch: Some(torch) });
+        }
         let active_python = || {
             let active = setup.active_environment.iter().map(|folder| folder.join("bin/python"));
+            let active = HostPython::get().map(|host| host.executable.clone()).into_iter().chain(active);
             active.chain(["python3".into(), "python".into()]).find_map(|program| Python::probe(&program).ok())
         };
         let Some(named) = &setup.named_torch else {
@@ -105,6 +112,10 @@ impl Environment {
         if let Some(torch) = &self.torch {
             if torch.library(library).is_file() {
                 return Ok(torch.clone());
+            }
+            if HostPython::has_imported_torch() {
+                let remedy = format!("Install a {} build of PyTorch in this Python environment", build.name);
+                return Err(Obstacle::new(Layer::Build, torch.lacks(library), remedy).into());
             }
             if setup.named_torch.is_some() {
                 let remedy =

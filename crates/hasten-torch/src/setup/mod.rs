@@ -2,6 +2,7 @@
 
 mod cache;
 mod compile;
+mod host_python;
 mod install;
 mod inventory;
 mod locate;
@@ -12,6 +13,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 pub(crate) use self::compile::Part;
+pub use self::host_python::HostPython;
 pub use self::inventory::Inventory;
 use self::locate::Environment;
 pub use self::locate::Install;

@@ -6,7 +6,7 @@ use hasten_torch::note;
 
 use super::manifest::{FileEntry, Manifest};
 use super::read::Checkpoint;
-use crate::{Dataset, Error, Result, Run, refuse};
+use crate::{Dataset, Error, Group, Result, Run, refuse};
 
 const STAGING: &str = ".saving";
 const TRASH: &str = ".removing";
@@ -74,18 +74,29 @@ impl Checkpoints {
 
     /// Saves a run between two steps, and gives the new checkpoint's folder. A failure leaves the earlier ones as they were.
     pub fn save<D: Dataset>(&mut self, run: &Run<D>) -> Result<PathBuf> {
-        const NAME: &str = "saving a checkpoint";
         check_is_between_steps(run)?;
         // A run that has diverged would push its good checkpoints out.
         run.check_norm_of_weights()?;
-        let (world, step, staging) = (run.accelerator.group(), run.steps_done(), self.folder.join(STAGING));
+        self.save_parts(run.accelerator.group(), run.steps_done(), |it| run.write_part(it), |files| run.manifest(files))
+    }
+
+    /// Has each process write its part, and then makes the whole appear at once.
+    pub(super) fn save_parts(
+        &mut self,
+        world: &Group,
+        step: usize,
+        write_part: impl Fn(&Path) -> Result<FileEntry>,
+        manifest: impl Fn(Vec<FileEntry>) -> Manifest,
+    ) -> Result<PathBuf> {
+        const NAME: &str = "saving a checkpoint";
+        let staging = self.folder.join(STAGING);
         let on_main =
             |work: &mut dyn FnMut() -> Result<()>| world.agree(NAME, if world.is_main() { work() } else { Ok(()) });
         let write = || {
             on_main(&mut || self.prepare(step))?;
-            let own = if staging.is_dir() { run.write_part(&staging) } else { Err(self.unshared()) };
+            let own = if staging.is_dir() { write_part(&staging) } else { Err(self.unshared()) };
             let mut files: Vec<FileEntry> = world.exchange(NAME, &world.agree(NAME, own)?)?;
-            on_main(&mut || self.commit(&run.manifest(std::mem::take(&mut files)), step))
+            on_main(&mut || self.commit(&manifest(std::mem::take(&mut files)), step))
         };
         let outcome = write();
         if outcome.is_ok() {

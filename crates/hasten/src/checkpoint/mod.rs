@@ -2,6 +2,7 @@
 
 pub(crate) mod extras;
 pub(crate) mod folder;
+pub(crate) mod hosted;
 mod manifest;
 pub(crate) mod read;
 mod restore;

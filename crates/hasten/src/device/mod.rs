@@ -72,6 +72,11 @@ impl DeviceHandle {
         Choice { host: &Host::current(), settings, install }.make()
     }
 
+    /// As [`Self::open`], for a program that has imported its PyTorch and marks its steps.
+    pub(crate) fn open_hosted(host: &Host, settings: &Settings) -> Result<Self> {
+        Choice { host: &host.clone().marking_steps(), settings, install: Install::Never }.make()
+    }
+
     /// A real device of one kind, or why there is none. It installs nothing.
     #[doc(hidden)]
     pub fn examine(kind: DeviceKind) -> Result<Self, String> {

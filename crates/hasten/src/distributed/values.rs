@@ -84,7 +84,9 @@ impl Group {
         all.iter().map(|bytes| rmp_serde::from_slice(bytes).map_err(other)).collect()
     }
 
-    fn exchange_bytes(&self, operation: &str, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    /// Each process's bytes, by rank.
+    #[doc(hidden)]
+    pub fn exchange_bytes(&self, operation: &str, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         let Some(link) = &self.link else { return Ok(vec![bytes]) };
         if link.job.is_muted.load(Ordering::Relaxed) {
             return Ok(vec![bytes; self.size()]);

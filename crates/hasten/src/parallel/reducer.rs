@@ -100,6 +100,12 @@ impl Reducer {
 
     /// Sends all the gradients, as `backward` adds to them. They are of a sum over `count` terms, or a filler's zeros.
     pub(crate) fn round(&self, count: usize, is_filler: bool, backward: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.begin_round(count, is_filler)?;
+        backward()?;
+        self.end_round()
+    }
+
+    pub(crate) fn begin_round(&self, count: usize, is_filler: bool) -> Result<()> {
         // The gradient of a sum would overflow in fp16, where that of the mean does not.
         let factor = if self.layout.compression == Compression::Fp16 {
             (self.layout.mesh.data.exchange("the count of tokens", &count)?.iter().sum::<usize>().max(1) as f64).recip()
@@ -112,7 +118,10 @@ impl Reducer {
                 .for_each(|slot| self.state.borrow_mut().used[self.members.len() - 1 - slot] = true);
         }
         self.state.borrow_mut().round = Some(Round { next: 0, factor, is_filler, current: None });
-        backward()?;
+        Ok(())
+    }
+
+    pub(crate) fn end_round(&self) -> Result<()> {
         let state = &mut *self.state.borrow_mut();
         self.send_while(state, |_, _| true)?;
         (state.round, state.rounds) = (None, state.rounds + 1);
@@ -128,6 +137,11 @@ impl Reducer {
             .enumerate()
             .filter_map(|(slot, it)| it.as_ref().map(|_| slot))
             .collect())
+    }
+
+    /// The parameters that this process has sent no gradient for. It waits for no message.
+    pub(crate) fn unused(&self) -> Vec<usize> {
+        self.state.borrow().used.iter().rev().enumerate().filter_map(|(slot, used)| (!used).then_some(slot)).collect()
     }
 
     /// For each trained parameter: the flat sum of the part that this process updates, and whether it added to it.

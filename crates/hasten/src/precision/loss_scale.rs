@@ -36,7 +36,11 @@ pub(crate) struct LossScale {
 
 impl LossScale {
     pub(crate) fn new() -> Self {
-        Self { factor: FIRST, skips_in_a_row: 0, clean_steps: 0 }
+        Self::starting_at(FIRST)
+    }
+
+    pub(crate) fn starting_at(factor: f64) -> Self {
+        Self { factor, skips_in_a_row: 0, clean_steps: 0 }
     }
 
     pub(crate) fn record(&mut self, overflowed: bool) {

@@ -149,10 +149,12 @@ impl Arithmetic {
         if self.precision == Precision::Fp32 {
             return body();
         }
-        let product_type = self.precision.product_type();
-        for (device, _) in [self.device, Device::CPU].into_iter().zip(self.widens).filter(|(_, widens)| *widens) {
-            device.widen_products(product_type)?;
-        }
-        with_autocast(self.device, Some(product_type), body)
+        self.widen_products()?;
+        with_autocast(self.device, Some(self.precision.product_type()), body)
+    }
+
+    pub(crate) fn widen_products(self) -> Result<()> {
+        let mut slow = [self.device, Device::CPU].into_iter().zip(self.widens).filter(|(_, widens)| *widens);
+        slow.try_for_each(|(device, _)| device.widen_products(self.precision.product_type()))
     }
 }

@@ -47,6 +47,11 @@ impl Slot {
         tensor.flatten(0, -1)?.narrow(0, own.start - self.range.start, own.len()).map(Some)
     }
 
+    /// Takes what the program has written into the model.
+    pub(crate) fn read_home(&self) -> Result<()> {
+        if self.home.device() == self.value.device() { Ok(()) } else { self.value.copy_(&self.home) }
+    }
+
     pub(crate) fn bring_home(&self) -> Result<()> {
         if self.home.device() == self.value.device() { Ok(()) } else { self.home.copy_(&self.value) }
     }

@@ -6,7 +6,6 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
@@ -16,6 +15,7 @@ use hasten_launch::Outcome;
 use hasten_recipes::{DeviceFlags, Evaluate, Generate, MachineReport, Merge, Options, adjust, self_check};
 use serde::Serialize;
 
+const SUCCESS: u8 = 0;
 const FINETUNE_EXAMPLE: &str = r#"Example:
   hasten finetune --model google-t5/t5-small --data pairs.jsonl --source fr --target en \
       --prefix "translate French to English: " --output out"#;
@@ -65,36 +65,36 @@ fn command() -> Command {
         ])
 }
 
-fn finetune(matches: &ArgMatches) -> Result<ExitCode> {
+fn finetune(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
     let mut options = Options::default();
     let mut outcomes = Vec::from_iter(matches.get_one::<PathBuf>("config").map(|file| options.apply_file(file)));
     outcomes.push(options.apply_flags(matches));
     outcomes.extend(matches.get_many::<String>("overrides").into_iter().flatten().map(|it| options.apply_override(it)));
     options.check_after(outcomes).inspect_err(let_rank_0_speak_first)?;
     if let Some(flags) = options.launch_flags()? {
-        return launch_self(flags);
+        return launch_self(flags, typed);
     }
     options.catch_signals();
     let report = hasten_recipes::finetune(&options).inspect_err(let_rank_0_speak_first)?;
     if report.is_main() {
         print(&report.to_string())?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
-fn evaluate(matches: &ArgMatches) -> Result<ExitCode> {
+fn evaluate(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
     let job = Evaluate::from_arg_matches(matches).map_err(refusal)?;
     if let Some(flags) = job.launch_flags()? {
-        return launch_self(flags);
+        return launch_self(flags, typed);
     }
     job.run().inspect_err(let_rank_0_speak_first)?.iter().try_for_each(|scores| print(scores))?;
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 /// Runs this same command as each worker.
-fn launch_self(flags: Vec<String>) -> Result<ExitCode> {
+fn launch_self(flags: Vec<String>, typed: &[OsString]) -> Result<u8> {
     let flags = ["launch".to_owned()].into_iter().chain(flags).map(OsString::from);
-    let arguments = flags.chain([std::env::current_exe()?.into()]).chain(std::env::args_os().skip(1));
+    let arguments = flags.chain(hasten_launch::own_command()?).chain(typed.iter().cloned());
     launch(&hasten_launch::launch_command().try_get_matches_from(arguments).map_err(refusal)?)
 }
 
@@ -109,10 +109,10 @@ fn is_main() -> bool {
     Settings::from_own_variables().ok().is_none_or(|settings| settings.ranks.rank == 0)
 }
 
-fn launch(matches: &ArgMatches) -> Result<ExitCode> {
+fn launch(matches: &ArgMatches) -> Result<u8> {
     match hasten_launch::launch(matches).map_err(launcher_error)? {
-        Outcome::Plan(plan) => print(&plan).map(|()| ExitCode::SUCCESS),
-        Outcome::Status(status) => Ok(status.into()),
+        Outcome::Plan(plan) => print(&plan).map(|()| SUCCESS),
+        Outcome::Status(status) => Ok(status),
     }
 }
 
@@ -151,10 +151,10 @@ fn launcher_error(error: hasten_launch::Error) -> Error {
     }
 }
 
-fn run(name: &str, matches: &ArgMatches) -> Result<ExitCode> {
+fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
     match name {
-        "finetune" => return finetune(matches),
-        "evaluate" => return evaluate(matches),
+        "finetune" => return finetune(matches, typed),
+        "evaluate" => return evaluate(matches, typed),
         "generate" => {
             unless_unheard(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?;
         }
@@ -166,7 +166,7 @@ fn run(name: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "test" => test(matches)?,
         _ => unreachable!("clap knows no other subcommand"),
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 fn print(result: &str) -> Result<()> {
@@ -182,30 +182,32 @@ fn unless_unheard(outcome: Result<()>) -> Result<()> {
 }
 
 /// clap stops at the first wrong value. `finetune` takes any values instead, and names all the wrong ones itself.
-fn arguments() -> ArgMatches {
+fn parse(typed: &[OsString]) -> ArgMatches {
+    let line = || [OsString::from("hasten")].into_iter().chain(typed.iter().cloned());
     let takes_anything = |flag: Arg| {
         let is_option = Options::flags().iter().any(|option| option.get_id() == flag.get_id());
         if is_option { flag.value_parser(value_parser!(OsString)) } else { flag }
     };
-    command().try_get_matches().unwrap_or_else(|error| {
+    command().try_get_matches_from(line()).unwrap_or_else(|error| {
         let lenient = command().mut_subcommand("finetune", |finetune| finetune.mut_args(takes_anything));
-        lenient.try_get_matches().unwrap_or_else(|_| error.exit())
+        lenient.try_get_matches_from(line()).unwrap_or_else(|_| error.exit())
     })
 }
 
-fn main() -> ExitCode {
-    let matches = arguments();
-    match matches.subcommand().map_or(Ok(ExitCode::SUCCESS), |(name, matches)| run(name, matches)) {
+/// Runs the command on the arguments after its name, and gives the exit status. It may also end the process itself.
+pub fn main(typed: &[OsString]) -> u8 {
+    let matches = parse(typed);
+    match matches.subcommand().map_or(Ok(SUCCESS), |(name, matches)| run(name, matches, typed)) {
         Ok(status) => status,
         Err(Error::Interrupted { signal, message }) => {
             if is_main() {
                 note(format_args!("The run was {message}"));
             }
-            ExitCode::from(128 + signal as u8)
+            128 + signal as u8
         }
         Err(error) => {
             note(format_args!("error: {error}"));
-            ExitCode::from(if matches!(error, Error::Refused(_)) { 2 } else { 1 })
+            if matches!(error, Error::Refused(_)) { 2 } else { 1 }
         }
     }
 }

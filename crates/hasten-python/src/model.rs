@@ -1,0 +1,138 @@
+//! A prepared model's tensors, and fp16's loss scale.
+
+use hasten::hosted::{self, HostedModel, HostedParameter};
+use hasten::{Group, Sharding};
+use pyo3::prelude::*;
+
+use crate::boundary::{Guarded, Shared, tensors};
+use crate::process::Process;
+
+#[pyclass(frozen, weakref, module = "hasten._native")]
+pub(crate) struct Model(Guarded<HostedModel>);
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        process: &Process,
+        given: Vec<(String, Shared, Option<usize>)>,
+        blocks: usize,
+    ) -> PyResult<Self> {
+        let make = || {
+            let given = given.into_iter().map(|(name, Shared(tensor), block)| HostedParameter { name, tensor, block });
+            HostedModel::new(&*process.engine()?, &given.collect::<Vec<_>>(), blocks)
+        };
+        Guarded::make(py, make).map(Self)
+    }
+
+    fn whole(&self, py: Python<'_>, parameter: usize) -> PyResult<Shared> {
+        self.0.with(py, |model| model.whole(parameter).map(Shared))
+    }
+
+    fn shard(&self, py: Python<'_>, parameter: usize) -> PyResult<Option<(Shared, usize)>> {
+        self.0.with(py, |model| Ok(model.shard(parameter)?.map(|(shard, range)| (Shared(shard), range.start))))
+    }
+
+    fn gather(&self, py: Python<'_>, parameter: usize) -> PyResult<Shared> {
+        self.0.with(py, |model| model.gather(parameter).map(Shared))
+    }
+
+    fn enter(&self, py: Python<'_>, block: usize, next: Option<usize>) -> PyResult<()> {
+        self.0.with(py, |model| model.enter(block, next))
+    }
+
+    fn leave(&self, py: Python<'_>, block: usize) -> PyResult<()> {
+        self.0.with(py, |model| model.leave(block))
+    }
+
+    fn begin_backward(&self, py: Python<'_>, synchronizes: bool, weight: Option<f64>) -> PyResult<()> {
+        self.0.with(py, |model| model.begin_backward(synchronizes, weight))
+    }
+
+    fn finish_parameter(&self, py: Python<'_>, parameter: usize) -> PyResult<()> {
+        self.0.with(py, |model| model.finish_parameter(parameter))
+    }
+
+    fn expect_block(&self, py: Python<'_>, block: usize) -> PyResult<()> {
+        self.0.with(py, |model| model.expect_block(block))
+    }
+
+    fn finish_block(&self, py: Python<'_>, block: usize) -> PyResult<()> {
+        self.0.with(py, |model| model.finish_block(block))
+    }
+
+    fn end_backward(&self, py: Python<'_>, concludes: bool) -> PyResult<()> {
+        self.0.with(py, |model| model.end_backward(concludes))
+    }
+
+    fn abandon_backward(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.with(py, HostedModel::abandon_backward)
+    }
+
+    fn clear_gradients(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.with(py, |model| model.clear_gradients())
+    }
+
+    fn publish(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.with(py, HostedModel::publish)
+    }
+
+    fn reread(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.with(py, |model| model.reread())
+    }
+
+    fn average(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.with(py, |model| model.average())
+    }
+
+    fn follow_main(&self, py: Python<'_>, buffers: Vec<Shared>) -> PyResult<()> {
+        self.0.with(py, |model| model.follow_main(&tensors(buffers)))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        self.0.close(py);
+    }
+}
+
+#[pyclass(frozen, module = "hasten._native")]
+pub(crate) struct Scaler(Guarded<hosted::Scaler>);
+
+#[pymethods]
+impl Scaler {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        Guarded::make(py, || Ok(hosted::Scaler::default())).map(Self)
+    }
+
+    fn get_scale(&self, py: Python<'_>) -> PyResult<f64> {
+        self.0.with(py, |scaler| Ok(scaler.factor()))
+    }
+
+    fn begin_backward(&self, py: Python<'_>) -> PyResult<f64> {
+        self.0.with(py, |scaler| Ok(scaler.begin_backward()))
+    }
+
+    fn unscale(&self, py: Python<'_>, process: &Process, gradients: Vec<Shared>) -> PyResult<bool> {
+        self.0.with(py, |scaler| {
+            let (process, alone) = (process.engine()?, Group::default());
+            let is_sharded = process.accelerator().sharding() != Sharding::None;
+            scaler.unscale(&tensors(gradients), if is_sharded { process.accelerator().group() } else { &alone })
+        })
+    }
+
+    fn record(&self, py: Python<'_>, overflowed: bool) -> PyResult<()> {
+        self.0.with(py, |scaler| {
+            scaler.record(overflowed);
+            Ok(())
+        })
+    }
+
+    fn to_json(&self, py: Python<'_>) -> PyResult<String> {
+        self.0.with(py, |scaler| scaler.to_json())
+    }
+
+    fn load_json(&self, py: Python<'_>, text: &str) -> PyResult<()> {
+        self.0.with(py, |scaler| hosted::Scaler::from_json(text).map(|loaded| *scaler = loaded))
+    }
+}

@@ -1,0 +1,110 @@
+//! The state of a program that runs its own model, in the engine's format.
+//!
+//! It lies in a folder of its own inside the one that the program names, so a save replaces nothing else of the user's.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use hasten_plan::shard_range;
+
+use super::folder::{Checkpoints, steps_in};
+use super::manifest::{FileEntry, Grid, Manifest, ParameterEntry, file_name};
+use super::read::{Checkpoint, Want};
+use super::write::WEIGHT;
+use crate::hosted::Process;
+use crate::training::run::Progress;
+use crate::{Device, Result, Tensor, refuse, save_tensors};
+
+const FOLDER: &str = "hasten-state";
+const PROGRAM_STATE: &str = "user/program";
+
+/// A weight, or something that an optimizer remembers about each of a weight's elements.
+pub struct Piece {
+    /// `weight`, or the name of the optimizer's state.
+    pub kind: String,
+    /// The weight's name.
+    pub name: String,
+    /// Its whole shape.
+    pub shape: Vec<usize>,
+    /// All of it, or this process's shard.
+    pub tensor: Tensor,
+}
+
+/// A saved state whose checksums hold.
+pub struct SavedState {
+    checkpoint: Checkpoint,
+    rank: usize,
+    size: usize,
+}
+
+impl SavedState {
+    /// Replaces any state in `folder` at one stroke. `own` is this process's, and `diverged` says that the pieces are too.
+    pub fn save(process: &Process, folder: &Path, pieces: &[Piece], own: &[u8], diverged: bool) -> Result<()> {
+        let (world, folder) = (process.accelerator().group(), inside(folder));
+        let last = if world.is_main() { steps_in(&folder).map(|saves| saves.last().copied()) } else { Ok(None) };
+        let number =
+            world.broadcast_value(&world.agree("listing the checkpoints", last)?, 0)?.map_or(1, |last| last + 1);
+        let write_part = |staging: &Path| {
+            let mut tensors = vec![(PROGRAM_STATE.to_owned(), Tensor::from_slice(own, &[own.len()], Device::CPU)?)];
+            for Piece { kind, name, shape, tensor } in pieces {
+                let (length, flat) = (shape.iter().product(), tensor.detach()?.flatten(0, -1)?);
+                let range = if diverged { 0..length } else { shard_range(length, world.rank(), world.size()) };
+                let part = if flat.numel() == length { flat.narrow(0, range.start, range.len())? } else { flat };
+                tensors.extend((!range.is_empty()).then(|| (format!("{kind}/{name}"), part)));
+            }
+            save_tensors(staging.join(file_name(world.rank())), tensors)?;
+            Ok(FileEntry::of(staging, file_name(world.rank()))?)
+        };
+        let entry =
+            |it: &Piece| ParameterEntry { name: it.name.clone(), shape: it.shape.clone(), split_dimension: None };
+        let manifest = |files| Manifest {
+            progress: Progress { steps_done: number, ..Progress::default() },
+            identity: BTreeMap::new(),
+            settings: BTreeMap::new(),
+            notes: BTreeMap::new(),
+            grid: Grid { replicas: world.size(), tensor_parts: 1, local_sgd: diverged },
+            parameters: pieces.iter().filter(|piece| piece.kind == WEIGHT).map(entry).collect(),
+            files,
+        };
+        Checkpoints::new(folder).keep(1).save_parts(world, number, write_part, manifest).map(drop)
+    }
+
+    /// Checks the state in `folder`. Every process must call it.
+    pub fn open(process: &Process, folder: &Path) -> Result<Self> {
+        let world = process.accelerator().group();
+        match Checkpoint::newest(&inside(folder), world, &mut Vec::new())? {
+            Some(checkpoint) => Ok(Self { checkpoint, rank: world.rank(), size: world.size() }),
+            None => refuse!(
+                "{} holds no state that hasten's save_state has finished writing. Name a folder that has one.",
+                folder.display()
+            ),
+        }
+    }
+
+    /// Whether as many processes saved it as there are now.
+    pub fn has_same_processes(&self) -> bool {
+        self.checkpoint.manifest.grid.replicas == self.size
+    }
+
+    /// The names and whole shapes of its weights.
+    pub fn weights(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.checkpoint.parameters()
+    }
+
+    /// What this process saved as its own, or on another number of processes what rank 0 did.
+    pub fn own(&self) -> Result<Vec<u8>> {
+        self.checkpoint.file(if self.has_same_processes() { self.rank } else { 0 })?.get(PROGRAM_STATE)?.to_vec()
+    }
+
+    /// All of a piece or this process's shard of it, flat and on the host.
+    pub fn read(&self, kind: &str, name: &str, is_sharded: bool) -> Result<Tensor> {
+        let length = self.checkpoint.entry(name)?.1.shape.iter().product();
+        let range = if is_sharded { shard_range(length, self.rank, self.size) } else { 0..length };
+        let replica = (self.has_same_processes() && !is_sharded).then_some(self.rank);
+        self.checkpoint.read(kind, name, &Want { split: None, range, replica })
+    }
+}
+
+fn inside(folder: &Path) -> PathBuf {
+    folder.join(FOLDER)
+}

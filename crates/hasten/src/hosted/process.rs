@@ -1,0 +1,119 @@
+//! A program's device and its place among the processes.
+
+use std::time::Duration;
+
+use hasten_hardware::Host;
+
+use crate::parallel::layout::Layout;
+use crate::precision::Arithmetic;
+use crate::{Accelerator, DeviceHandle, DeviceKind, Error, Offload, Precision, Result, Settings, refuse};
+
+/// What a program asks for beyond what its launcher has.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Request {
+    /// Whether to use the CPU whatever else there is.
+    pub cpu: bool,
+    /// How long to wait for the other processes.
+    pub timeout: Option<Duration>,
+}
+
+/// A process that has chosen its device and met the others.
+pub struct Process {
+    accelerator: Accelerator,
+    launched_precision: Option<Precision>,
+    step_marker: Option<&'static str>,
+}
+
+impl Process {
+    /// Waits for the other processes.
+    pub fn join(request: Request) -> Result<Self> {
+        let (host, mut settings) = (Host::current(), Settings::from_env()?);
+        if settings.simulation.is_some() {
+            refuse!("a device cannot be simulated in a program that has imported torch. Leave out --simulate.");
+        }
+        if settings.tensor_parallel > 1 {
+            refuse!("tensor parallelism is for `hasten finetune`. For a Python model set it to 1, and shard instead.");
+        }
+        let is_on = |value: &str| ["1", "true", "yes"].contains(&value.to_lowercase().as_str());
+        if request.cpu || host.variable("ACCELERATE_USE_CPU").is_some_and(is_on) {
+            settings.device = Some(DeviceKind::Cpu);
+        }
+        settings.timeout = request.timeout.unwrap_or(settings.timeout);
+        let of_accelerate = host.variable("ACCELERATE_MIXED_PRECISION").filter(|name| !name.is_empty());
+        let launched_precision = settings.precision.take().or(of_accelerate.map(parse_precision).transpose()?);
+
+        let device = DeviceHandle::open_hosted(&host, &settings)?;
+        let step_marker = step_marker(&host, device.kind(), settings.offload)?;
+        let accelerator = Accelerator::on(device, settings)?;
+        Ok(Self { accelerator, launched_precision, step_marker })
+    }
+
+    /// Its device, group and sharding. Its precision is not the program's.
+    pub fn accelerator(&self) -> &Accelerator {
+        &self.accelerator
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.accelerator.layout
+    }
+
+    /// The Python function to call after backward and after an update, if the device runs nothing until then.
+    pub fn step_marker(&self) -> Option<&'static str> {
+        self.step_marker
+    }
+
+    /// Readies the device for the precision that is named, or else the launcher's, or else fp32.
+    pub fn choose_precision(&self, named: Option<&str>) -> Result<Precision> {
+        let precision = named.map(parse_precision).transpose()?.or(self.launched_precision).unwrap_or(Precision::Fp32);
+        if ![Precision::Fp32, Precision::Bf16, Precision::Fp16].contains(&precision) {
+            refuse!(
+                "mixed_precision is {precision}, which is for `hasten finetune`. A Python model takes no, bf16 or fp16."
+            );
+        }
+        Arithmetic::new(self.accelerator.device(), Some(precision))?.widen_products()?;
+        Ok(precision)
+    }
+}
+
+fn parse_precision(name: &str) -> Result<Precision> {
+    let refusal = |_| Error::Refused(format!("mixed_precision is `{name}`, and must be no, bf16 or fp16"));
+    if name == "no" { Ok(Precision::Fp32) } else { name.parse().map_err(refusal) }
+}
+
+fn step_marker(host: &Host, kind: DeviceKind, offload: Offload) -> Result<Option<&'static str>> {
+    let marker = (kind.vendor().step_marker)(host);
+    if marker.is_some() && offload != Offload::None {
+        refuse!(
+            "the optimizer cannot be offloaded while the {} is in lazy mode. Use eager mode, or take the offload out of \
+             the launch config.",
+            kind.hardware()
+        );
+    }
+    Ok(marker)
+}
+
+#[cfg(test)]
+mod tests {
+    use hasten_hardware::internal::{simulated_cards, simulated_kinds};
+
+    use super::*;
+
+    #[test]
+    fn a_lazy_mode_is_allowed_with_marks_and_without_offload() {
+        let mut lazy_settings = 0;
+        for kind in simulated_kinds() {
+            assert_eq!(step_marker(&Host::at("/none"), kind, Offload::Optimizer).unwrap(), None);
+            for (variable, _) in kind.vendor().own_environment {
+                let host = Host::at("/none").with_variable(variable, "1");
+                let Some(marker) = step_marker(&host, kind, Offload::None).unwrap() else { continue };
+                lazy_settings += 1;
+                assert!(marker.ends_with(".mark_step"));
+                assert!(simulated_cards(&host, kind, None, None).is_err());
+                assert!(simulated_cards(&host.clone().marking_steps(), kind, None, None).is_ok());
+                let refusal = step_marker(&host, kind, Offload::Optimizer).unwrap_err().to_string();
+                assert!(refusal.contains("lazy mode"), "{refusal}");
+            }
+        }
+        assert_eq!(lazy_settings, 1);
+    }
+}

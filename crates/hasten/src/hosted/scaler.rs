@@ -1,0 +1,69 @@
+//! fp16's loss scale, around an optimizer that is not the engine's.
+
+use hasten_torch::operator;
+
+use crate::precision::loss_scale::LossScale;
+use crate::{DType, Group, Result, Tensor, refuse};
+
+/// PyTorch's, for a loss that is a mean.
+const FIRST: f64 = 65536.0;
+
+/// A factor on the loss. It changes only at the next backward pass, so that several optimizers can share one.
+pub struct Scaler {
+    scale: LossScale,
+    /// Whether any update since the last backward pass overflowed, if there was one.
+    overflowed: Option<bool>,
+}
+
+impl Default for Scaler {
+    fn default() -> Self {
+        Self { scale: LossScale::starting_at(FIRST), overflowed: None }
+    }
+}
+
+impl Scaler {
+    /// What the next backward pass will multiply its loss by.
+    pub fn factor(&self) -> f64 {
+        self.next_scale().factor
+    }
+
+    /// Gives the factor of a backward pass that is about to begin.
+    pub fn begin_backward(&mut self) -> f64 {
+        (self.scale, self.overflowed) = (self.next_scale(), None);
+        self.scale.factor
+    }
+
+    /// Divides gradients by the factor, and says whether all are finite, on each of `sharers` too.
+    pub fn unscale(&self, gradients: &[Tensor], sharers: &Group) -> Result<bool> {
+        let mut is_finite = true;
+        for neighbours in gradients.chunk_by(|first, second| first.device() == second.device()) {
+            let full = |value| Tensor::full(&[1], value, DType::F32, neighbours[0].device());
+            let (found, inverse) = (full(0.0)?, full(self.scale.factor.recip())?);
+            operator!("aten::_amp_foreach_non_finite_check_and_unscale_", neighbours, found, inverse)?;
+            is_finite &= found.item()? == 0.0;
+        }
+        Ok(!sharers.exchange("the check for an overflow", &is_finite)?.contains(&false))
+    }
+
+    /// Notes an update, or one that was skipped.
+    pub fn record(&mut self, overflowed: bool) {
+        self.overflowed = Some(overflowed || self.overflowed == Some(true));
+    }
+
+    /// Its state, for a checkpoint.
+    pub fn to_json(&self) -> Result<String> {
+        Ok(serde_json::to_string(&self.next_scale()).map_err(std::io::Error::from)?)
+    }
+
+    /// From [`Self::to_json`].
+    pub fn from_json(text: &str) -> Result<Self> {
+        let scale = serde_json::from_str(text).or_else(|error| refuse!("the saved loss scale is not one: {error}"))?;
+        Ok(Self { scale, overflowed: None })
+    }
+
+    fn next_scale(&self) -> LossScale {
+        let mut scale = self.scale;
+        self.overflowed.into_iter().for_each(|overflowed| scale.record(overflowed));
+        scale
+    }
+}

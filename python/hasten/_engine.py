@@ -1,0 +1,55 @@
+"""The engine, bound to the torch that this program imports, and the process's one place in its job."""
+
+import atexit
+import os
+import sys
+import weakref
+from pathlib import Path
+from typing import Any
+
+from . import _native
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    raise ImportError("hasten's Python interface needs PyTorch 2.7 or later. Run `pip install torch`.") from error
+
+_native.announce_python(sys.executable, [path for path in sys.path if path], Path(torch.__file__).parent)
+
+native = _native
+models: "weakref.WeakSet[_native.Model]" = weakref.WeakSet()
+_process: _native.Process | None = None
+
+
+def join(cpu: bool = False, timeout: float | None = None) -> _native.Process:
+    """The first call chooses the device and waits for the other processes."""
+    global _process
+    if _process is None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # The job's port already has a store, which rank 0 must then use and not serve.
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        _process = _native.Process(cpu, timeout)
+        atexit.register(_leave, _process)
+    elif cpu and _process.device != "cpu":
+        raise ValueError(f"cpu=True comes too late: this process uses {_process.device}. Pass it to the first state.")
+    elif timeout is not None and _process.size > 1:
+        raise ValueError("timeout comes too late: the processes have met. Pass it to the first state, or to launch.")
+    return _process
+
+
+def has_joined() -> bool:
+    return _process is not None
+
+
+def _leave(process: _native.Process) -> None:
+    """The groups' threads free tensors, which they cannot do once the interpreter has begun to end."""
+    for model in list(models):
+        model.close()
+    process.close()
+
+
+def refuse_given(remedy: str, **arguments: Any) -> None:
+    """Raises for the first of these arguments that is not None or False."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"hasten does not support `{name}`. {remedy}")

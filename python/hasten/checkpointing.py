@@ -1,0 +1,199 @@
+"""Turning a program's training state into the engine's checkpoint, and back.
+
+Weights and the optimizer's state for each element are pieces, which load on any number of processes. The rest is each
+process's own, in `torch.save`'s format, and is read without running anything in it.
+"""
+
+import contextlib
+import io
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._engine import join, native
+from .model import Shard, prepared
+from .operations import failing_together
+from .optimizer import PreparedOptimizer
+from .randomness import numpy, random_states, set_random_states
+
+_WEIGHT = "weight"
+
+
+@dataclass
+class _Weight:
+    name: str
+    tensor: torch.Tensor
+    shard: Shard | None
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.shard.whole_shape if self.shard else self.tensor.shape)
+
+    @property
+    def updated(self) -> torch.Tensor:
+        return self.shard.tensor if self.shard else self.tensor
+
+
+@dataclass
+class TrainingState:
+    models: list[nn.Module]
+    optimizers: list[PreparedOptimizer]
+    #: Lists of things that have a state dict, by what they are.
+    others: dict[str, list[Any]]
+    scaler: native.Scaler | None
+
+    def save(self, folder: Path, step: int) -> None:
+        engines = [model for module in self.models if (model := prepared(module))]
+        for model in engines:
+            model.follow_mains_buffers()
+        with failing_together("saving a checkpoint"):
+            states, weights = self._weights()
+            pieces = [(_WEIGHT, it.name, it.shape, it.tensor) for it in weights.values()]
+            own = {
+                "models": [{key: it for key, it in state.items() if not torch.is_tensor(it)} for state in states],
+                "optimizers": [
+                    _without_pieces(it, f"optimizer{at}", weights, pieces) for at, it in enumerate(self.optimizers)
+                ],
+                **{kind: [each.state_dict() for each in things] for kind, things in self.others.items()},
+                "scaler": self.scaler and self.scaler.to_json(),
+                "random": random_states(torch.device(join().device)),
+                "step": step,
+            }
+            packed = _pack(own)
+        native.save_state(join(), folder, pieces, packed, any(model.is_local for model in engines))
+
+    def load(self, saved: native.SavedState) -> int:
+        """Gives the place in the window of accumulation. Nothing changes unless the state fits."""
+        with failing_together("loading a checkpoint"):
+            own, (states, weights) = _unpack(saved.own()), self._weights()
+            self._check_fits(own, dict(saved.weights()), weights)
+            for module, state, extras in zip(self.models, states, own["models"], strict=True):
+                for key, tensor in state.items():
+                    if torch.is_tensor(tensor):
+                        weight = weights[tensor]
+                        is_shard = weight.shard is not None and weight.updated is tensor
+                        state[key] = saved.read(_WEIGHT, weight.name, is_shard).reshape(tensor.shape)
+                state.update(extras)
+                with _showing_shards(module):
+                    module.load_state_dict(state)
+                state.clear()
+            for optimizer, state in zip(self.optimizers, own["optimizers"], strict=True):
+                _load_optimizer(optimizer, state, saved, weights)
+            for kind, things in self.others.items():
+                for each, state in zip(things, own[kind], strict=True):
+                    each.load_state_dict(state)
+            if self.scaler and own["scaler"]:
+                self.scaler.load_json(own["scaler"])
+            # Other processes than before have no earlier draws to go on from, and must not all draw alike.
+            if saved.has_same_processes():
+                set_random_states(own["random"], torch.device(join().device))
+        return int(own["step"])
+
+    def _weights(self) -> tuple[list[dict[str, Any]], dict[torch.Tensor, _Weight]]:
+        """Each model's state dict, and each tensor in them once."""
+        states, weights = [], dict[torch.Tensor, _Weight]()
+        for number, module in enumerate(self.models):
+            model, prefix = prepared(module), f"model{number}." if number else ""
+            with _showing_shards(module):
+                states.append(module.state_dict(keep_vars=True))
+            for key, tensor in states[-1].items():
+                if torch.is_tensor(tensor) and tensor not in weights:
+                    name = prefix + key.removeprefix("_orig_mod.")
+                    weights[tensor] = _Weight(name, tensor, model.shards.get(tensor) if model else None)
+        return states, weights
+
+    def _check_fits(self, own: Any, shapes: dict[str, list[int]], weights: dict[torch.Tensor, _Weight]) -> None:
+        remedy = "Prepare and register the same things, in the same order, before load_state."
+        for kind, things in {"models": self.models, "optimizers": self.optimizers, **self.others}.items():
+            if len(own[kind]) != len(things):
+                raise ValueError(f"the checkpoint has {len(own[kind])} {kind}, and there are {len(things)}. {remedy}")
+        now = {weight.name: weight.shape for weight in weights.values()}
+        for name in now | shapes:
+            if now.get(name) != shapes.get(name):
+                was, present = (f"of shape {it[name]}" if name in it else "absent" for it in (shapes, now))
+                raise ValueError(f"{name} is {was} in the checkpoint, and {present} in the model. {remedy}")
+        for optimizer, state in zip(self.optimizers, own["optimizers"], strict=True):
+            then, outline = state["outline"], _outline(optimizer, weights)
+            if then != outline:
+                raise ValueError(f"the saved {then[0]} is not this {outline[0]}, or had other parameters. {remedy}")
+
+
+@contextlib.contextmanager
+def _showing_shards(module: nn.Module) -> Iterator[None]:
+    model = prepared(module)
+    with model.blocks.showing_shards() if model and model.blocks else contextlib.nullcontext():
+        yield
+
+
+def _trained(optimizer: PreparedOptimizer, weights: dict[torch.Tensor, _Weight]) -> list[_Weight | None]:
+    """By the numbers in its state dict. A tensor of no prepared model has None."""
+    by_holder = {weight.updated: weight for weight in weights.values()}
+    return [by_holder.get(tensor) for tensor in optimizer.tensors()]
+
+
+def _outline(optimizer: PreparedOptimizer, weights: dict[torch.Tensor, _Weight]) -> list[Any]:
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    return [type(optimizer.optimizer).__name__, sizes, [it and it.name for it in _trained(optimizer, weights)]]
+
+
+def _without_pieces(
+    optimizer: PreparedOptimizer, label: str, weights: dict[torch.Tensor, _Weight], pieces: list[Any]
+) -> dict[str, Any]:
+    """Its state dict, less what it adds to `pieces`."""
+    whole, trained = optimizer.state_dict(), _trained(optimizer, weights)
+    rest, moved = {number: dict(state) for number, state in whole["state"].items()}, []
+    for number, state in whole["state"].items():
+        weight = trained[number]
+        for key, value in state.items():
+            if weight and key != "step" and torch.is_tensor(value) and value.shape == weight.updated.shape:
+                pieces.append((f"{label}.{key}", weight.name, weight.shape, rest[number].pop(key)))
+                moved.append((number, key, f"{label}.{key}"))
+    return {"rest": {**whole, "state": rest}, "moved": moved, "outline": _outline(optimizer, weights)}
+
+
+def _load_optimizer(
+    optimizer: PreparedOptimizer, state: Any, saved: native.SavedState, weights: dict[torch.Tensor, _Weight]
+) -> None:
+    trained = _trained(optimizer, weights)
+    for number, key, kind in state["moved"]:
+        if weight := trained[number]:
+            flat = saved.read(kind, weight.name, weight.shard is not None)
+            # Fused optimizers need it to have its parameter's strides.
+            state["rest"]["state"][number][key] = torch.empty_like(weight.updated, dtype=flat.dtype).copy_(
+                flat.reshape(weight.updated.shape)
+            )
+    optimizer.load_state_dict(state["rest"])
+
+
+def _pack(own: dict[str, Any]) -> bytes:
+    """What could not be loaded again is refused now, and not at the resume."""
+    try:
+        torch.save(own, buffer := io.BytesIO())
+        _unpack(buffer.getvalue())
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        cause = next((line for line in str(error).splitlines() if "WeightsUnpickler" in line), str(error))
+        raise TypeError(
+            "a state_dict holds something that cannot be loaded without running code. Keep to tensors, arrays, "
+            f"numbers, strings, lists and dicts, or allow its class with torch.serialization.add_safe_globals. {cause}"
+        ) from None
+    return buffer.getvalue()
+
+
+def _unpack(packed: bytes) -> Any:
+    allowed = []
+    if numpy:
+        makers = [numpy.zeros(1).__reduce__()[0], numpy.float32(0).__reduce__()[0]]
+        allowed = [*makers, numpy.ndarray, numpy.dtype, *(type(numpy.dtype(code)) for code in "?bBhHiIlLefd")]
+    # Leaving the block would take away what the program has allowed itself.
+    allowed = [each for each in allowed if each not in torch.serialization.get_safe_globals()]
+    with torch.serialization.safe_globals(allowed):
+        return torch.load(io.BytesIO(packed), map_location=_on_this_device, weights_only=True)
+
+
+def _on_this_device(storage: Any, location: str) -> Any:
+    return storage if location == "cpu" else torch.serialization.default_restore_location(storage, join().device)

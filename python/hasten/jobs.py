@@ -1,0 +1,83 @@
+"""The command's jobs as functions. Each runs in a process of its own, so a notebook keeps none of its memory."""
+
+import codecs
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+COMMAND = [sys.executable, "-m", "hasten"]
+_REFUSED = 2
+_KEPT_CHARACTERS = 1 << 16
+
+
+def finetune(**options: Any) -> dict[str, Any]:
+    """Runs `hasten finetune` and returns its report. A keyword is a flag's name, with underscores.
+
+    Ctrl-C saves a checkpoint after the current step and raises `KeyboardInterrupt`. A second one stops at once.
+    """
+    return _run("finetune", options)
+
+
+def generate(**options: Any) -> dict[str, Any]:
+    """Runs `hasten generate` and returns `text`, `token_ids` and `tokens_per_second`. Keywords are flags' names."""
+    return _run("generate", options)
+
+
+def _flags(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Mapping):
+                yield f"--{name}=" + ",".join(f"{key}={each}" for key, each in item.items())
+            elif item is not None:
+                yield f"--{name}={str(item).lower() if isinstance(item, bool) else item}"
+
+
+def _run(job: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    if "json" in options:
+        raise ValueError(f"{job} takes no `json`: its result is always a dict")
+    command = [*COMMAND, job, *_flags(options), "--json"]
+    # In a group of its own it gets each Ctrl-C once, from here, whether a terminal or a notebook sent it.
+    with (
+        tempfile.TemporaryFile() as result,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=result, stderr=subprocess.PIPE, start_new_session=True
+        ) as process,
+    ):
+        try:
+            said = _follow(process)
+        finally:
+            process.kill()
+        if process.returncode == 0:
+            result.seek(0)
+            return dict(json.load(result))
+    _, found, cause = ("\n" + said).partition("\nerror: ")
+    message = cause.strip() if found else f"hasten {job} ended with status {process.returncode}"
+    raise (ValueError if process.returncode == _REFUSED else RuntimeError)(message)
+
+
+def _follow(process: "subprocess.Popen[bytes]") -> str:
+    assert process.stderr is not None
+    try:
+        said = _relay(process.stderr)
+        process.wait()
+    except KeyboardInterrupt:
+        process.send_signal(signal.SIGINT)
+        _relay(process.stderr)
+        process.wait()
+        raise
+    return said
+
+
+def _relay(stream: IO[bytes]) -> str:
+    """Copies to `sys.stderr`, which in a notebook is not the process's own, and gives the end of what it copied."""
+    decoder, said = codecs.getincrementaldecoder("utf-8")("replace"), ""
+    while chunk := os.read(stream.fileno(), 4096):
+        text = decoder.decode(chunk)
+        print(text, end="", file=sys.stderr, flush=True)
+        said = (said + text)[-_KEPT_CHARACTERS:]
+    return said

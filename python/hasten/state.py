@@ -1,0 +1,134 @@
+"""The process's device and rank, and running code on some processes only."""
+
+import builtins
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from enum import Enum
+from typing import Any
+
+import torch
+
+from ._engine import join, native, refuse_given
+from .nested import like
+
+Function = Callable[..., Any]
+
+
+class DistributedType(str, Enum):
+    """accelerate's names. A sharded job is `FSDP` whatever config asked for it, and those after that never occur."""
+
+    NO = "NO"
+    MULTI_CPU = "MULTI_CPU"
+    MULTI_GPU = "MULTI_GPU"
+    MULTI_XPU = "MULTI_XPU"
+    MULTI_HPU = "MULTI_HPU"
+    FSDP = "FSDP"
+    DEEPSPEED = "DEEPSPEED"
+    MEGATRON_LM = "MEGATRON_LM"
+    XLA = "XLA"
+
+
+class PartialState:
+    """This process's place in its job. All instances describe the same one, and the first waits for the others."""
+
+    def __init__(self, cpu: bool = False, timeout: timedelta | None = None, **kwargs: Any) -> None:
+        refuse_given("The launcher's variables and the device decide how processes meet.", **kwargs)
+        self._process = process = join(cpu, None if timeout is None else timeout.total_seconds())
+        self.device = torch.device(process.device)
+        self.backend = process.backend
+        self.num_processes = process.size
+        self.process_index = process.rank
+        self.local_process_index = process.local_rank
+        self.is_main_process = process.rank == 0
+        self.is_local_main_process = process.local_rank == 0
+        self.is_last_process = process.rank == process.size - 1
+        self.use_distributed = process.size > 1
+        kind = "FSDP" if process.sharding != "none" else process.distributed_type if process.size > 1 else "NO"
+        self.distributed_type = DistributedType(kind or "MULTI_GPU")
+        self._step_marker = pkgutil.resolve_name(process.step_marker) if process.step_marker else None
+
+    def __repr__(self) -> str:
+        place = f"process {self.process_index} of {self.num_processes} on {self.device}"
+        return f"{type(self).__name__}({place}, {self.distributed_type.value})"
+
+    def mark_step(self) -> None:
+        """Makes a device in lazy mode run what it has been given. Backward and the optimizer call it themselves."""
+        if self._step_marker:
+            self._step_marker()
+
+    def wait_for_everyone(self) -> None:
+        self._process.barrier("wait_for_everyone")
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Prints once on each machine."""
+        if self.is_local_main_process:
+            builtins.print(*args, **kwargs)
+
+    def main_process_first(self) -> contextlib.AbstractContextManager[None]:
+        """Rank 0 runs the block, and then the others do."""
+        return self._first("main_process_first", self.is_main_process)
+
+    def local_main_process_first(self) -> contextlib.AbstractContextManager[None]:
+        return self._first("local_main_process_first", self.is_local_main_process)
+
+    @contextlib.contextmanager
+    def _first(self, operation: str, leads: bool) -> Iterator[None]:
+        if not leads:
+            self._process.barrier(operation)
+        yield
+        if leads:
+            self._process.barrier(operation)
+
+    def on_main_process(self, function: Function) -> Function:
+        return _only_if(self.is_main_process, function)
+
+    def on_local_main_process(self, function: Function) -> Function:
+        return _only_if(self.is_local_main_process, function)
+
+    def on_last_process(self, function: Function) -> Function:
+        return _only_if(self.is_last_process, function)
+
+    def on_process(self, function: Function | None = None, process_index: int | None = None) -> Function:
+        decorate = functools.partial(_only_if, not self.use_distributed or self.process_index == process_index)
+        return decorate(function) if function else decorate
+
+    def on_local_process(self, function: Function | None = None, local_process_index: int | None = None) -> Function:
+        is_chosen = not self.use_distributed or self.local_process_index == local_process_index
+        decorate = functools.partial(_only_if, is_chosen)
+        return decorate(function) if function else decorate
+
+    @contextlib.contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        """This process's run of a list, tuple, tensor or dataset, or of each value of a dict.
+
+        With `apply_padding`, shorter runs repeat the last item, so that they can be gathered.
+        """
+        yield self._own_run(inputs, apply_padding) if self.use_distributed else inputs
+
+    def _own_run(self, inputs: Any, pads: bool) -> Any:
+        if isinstance(inputs, Mapping):
+            lengths = {key: len(value) for key, value in inputs.items()}
+            if len(set(lengths.values())) > 1:
+                raise ValueError(f"split_between_processes needs values of one length, and these have {lengths}")
+            return like(inputs, {key: self._own_run(value, pads) for key, value in inputs.items()})
+        own = list(range(*native.even_run(len(inputs), self.process_index, self.num_processes)))
+        if pads:
+            own += [len(inputs) - 1] * (native.even_run(len(inputs), 0, self.num_processes)[1] - len(own))
+        if isinstance(inputs, list | tuple | range):
+            return (tuple if isinstance(inputs, tuple) else list)(inputs[index] for index in own)
+        if hasattr(inputs, "__array__"):
+            return inputs[own]
+        if hasattr(inputs, "select"):
+            return inputs.select(own)
+        raise TypeError(f"split_between_processes cannot split a {type(inputs).__name__}. Pass a list.")
+
+    def destroy_process_group(self) -> None:
+        """Waits for the others. The groups themselves last until the program ends."""
+        self._process.barrier("the end of training")
+
+
+def _only_if(runs: bool, function: Function) -> Function:
+    return function if runs else functools.wraps(function)(lambda *args, **kwargs: None)
