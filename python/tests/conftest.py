@@ -20,15 +20,16 @@ SHARDING_FLAGS = {
 
 @pytest.fixture(scope="session")
 def launch(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., str]:
-    config = tmp_path_factory.mktemp("config") / "launch.yaml"
-    config.write_text("use_cpu: true\n")
+    # It hides the user's own launch config.
+    os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("home"))
 
     def run(processes: int, sharding: str, worker: str, *arguments: object, flags: tuple[str, ...] = ()) -> str:
-        launcher = [sys.executable, "-m", "hasten", "launch", f"--config_file={config}", "--timeout=200"]
+        launcher = [sys.executable, "-m", "hasten", "launch", "--cpu", "--timeout=200"]
         options = [f"--num_processes={processes}", *SHARDING_FLAGS[sharding], *flags]
         command = [*launcher, *options, str(Path(__file__).parent / "workers" / worker), *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=400, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
+        if done.returncode:
+            pytest.fail(done.stdout + done.stderr, pytrace=False)
         return done.stdout
 
     return run

@@ -26,8 +26,11 @@ impl Model {
         Guarded::make(py, make).map(Self)
     }
 
-    fn whole(&self, py: Python<'_>, parameter: usize) -> PyResult<Shared> {
-        self.0.with(py, |model| model.whole(parameter).map(Shared))
+    /// torch makes no Python object for a tensor that has no memory.
+    fn whole<'py>(&self, py: Python<'py>, parameter: usize) -> PyResult<Bound<'py, PyAny>> {
+        let whole = self.0.with(py, |model| model.lend_memory(parameter, true).and(model.whole(parameter)).map(Shared));
+        let object = whole?.into_pyobject(py);
+        self.0.with(py, |model| model.lend_memory(parameter, false)).and(object)
     }
 
     fn shard(&self, py: Python<'_>, parameter: usize) -> PyResult<Option<(Shared, usize)>> {

@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from accelerate.utils import set_seed
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import BertConfig, BertForSequenceClassification, get_linear_schedule_with_warmup
+from transformers import BertConfig, BertForSequenceClassification
 
 
 def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -28,7 +28,7 @@ groups = [
 optimizer = torch.optim.SGD(groups, lr=0.3) if rule == "sgd" else torch.optim.AdamW(groups, lr=3e-3)
 training = DataLoader(rows, batch_size=3, shuffle=True, collate_fn=collate)
 held_out = DataLoader(rows[:23], batch_size=5, collate_fn=collate)
-scheduler = get_linear_schedule_with_warmup(optimizer, 2, 50)
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 2, (50 - step) / 48))
 model, optimizer, training, held_out, scheduler = accelerator.prepare(model, optimizer, training, held_out, scheduler)
 
 losses, norms = [], []

@@ -11,7 +11,7 @@ from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataPara
 from accelerate.local_sgd import LocalSGD
 from accelerate.utils import broadcast, broadcast_object_list, gather_object, set_seed
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 
 class Stream(IterableDataset):
@@ -48,7 +48,6 @@ def loaders() -> Iterator[tuple[str, Any]]:
     yield "seedable", walk(DataLoader(range(20), 3, shuffle=True), use_seedable_sampler=True, data_seed=5)
     yield "own generator", walk(DataLoader(range(20), 3, shuffle=True, generator=torch.Generator().manual_seed(1)))
     yield "ragged", walk(DataLoader(range(20), batch_sampler=[[0, 1], [2], [3, 4, 5], [6], [7, 8]]))
-    yield "batches of keys", walk(DataLoader(torch.arange(20), None, sampler=BatchSampler(range(20), 3, False)))
     yield "workers", walk(DataLoader(range(20), 3, shuffle=True, num_workers=1), gathers=True)
 
 

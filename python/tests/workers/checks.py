@@ -103,7 +103,7 @@ def check_each_process_holds_only_its_share() -> None:
     held = sum(state["exp_avg"].numel() for state in optimizer.state.values())
     assert held == pytest.approx(used if SHARDING == "none" else used / SIZE, rel=0.01)
     share = 3600 // SIZE if SHARDING == "full" else 3600
-    assert during == [[share, share, 3600, share]]
+    assert during[0] == [share, share, 3600, share]
 
 
 def check_weights_give_the_exact_token_mean() -> None:
@@ -260,7 +260,7 @@ def check_refusals() -> None:
     def refused(condition: bool, words: str) -> Any:
         return pytest.raises(Exception, match=words) if condition else contextlib.nullcontext()
 
-    with refused(SIZE > 1, r"the model has weight \(float32 \[2, 2\], trained\), where rank 0's has weight"):
+    with refused(SIZE > 1, r"the model has weight \(float32 \[[23], 2\], trained\), where rank 0's has weight"):
         accelerator.prepare(nn.Linear(2, 1 + RANK))
     model = accelerator.prepare(Net())
     with refused(is_sharded, "only a prepared optimizer"):

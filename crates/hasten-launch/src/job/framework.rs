@@ -68,7 +68,7 @@ impl Framework<'_> {
         }
         let is_hasten = std::path::Path::new(&options.program[0]).ends_with("hasten");
         if devices.is_cpu() && mode.strategy != Strategy::Plain && layout.size() > 1 && !is_hasten {
-            warnings.push("accelerate shards only on accelerators. On the CPU, a script that uses it will fail, or keep the whole model on each worker.".to_owned());
+            warnings.push("accelerate shards only on accelerators. On the CPU, a script that uses it will fail, or keep the whole model on each worker. One that uses hasten's Accelerator is sharded.".to_owned());
         }
         self.check_parallelism(layout, warnings);
         variables.extend(self.device_variables(devices, layout));

@@ -67,6 +67,16 @@ impl HostedModel {
         Ok(at(&self.parameters, parameter)?.tensor())
     }
 
+    /// Between runs, gives a block's [whole](Self::whole) tensor memory of no particular content, or takes that back.
+    pub fn lend_memory(&self, parameter: usize, lends: bool) -> Result<()> {
+        let parameter = at(&self.parameters, parameter)?;
+        match (parameter.tensor(), parameter.shard()) {
+            (_, None) => Ok(()),
+            (whole, _) if lends => whole.swap_memory(&Tensor::empty(&whole.shape(), whole.dtype(), whole.device())?),
+            (whole, _) => hollow(&whole),
+        }
+    }
+
     /// The flat stretch of a parameter that this process updates or keeps, if it is sharded, and which elements it has.
     pub fn shard(&self, parameter: usize) -> Result<Option<(Tensor, Range<usize>)>> {
         let parameter = at(&self.parameters, parameter)?;
