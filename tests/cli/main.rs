@@ -1,8 +1,10 @@
 //! The `hasten` binary, driven in scratch folders.
 
 mod checkpoints;
+mod classify;
 mod data;
 mod devices;
+mod generate;
 mod imported;
 #[path = "../machines/mod.rs"]
 mod machines;
@@ -12,8 +14,10 @@ mod output;
 #[path = "../ports/mod.rs"]
 mod ports;
 mod processes;
+mod scores;
 mod self_check;
 mod setup;
+mod shapes;
 mod simulated;
 mod training;
 
@@ -89,6 +93,7 @@ struct Scratch(TempDir);
 
 const TRANSLATE: &str = "--model t5 --data fr-en.jsonl --source fr --target en";
 const CHAT: &str = "--model smollm2 --data chat.jsonl";
+const LANGUAGES: &str = "--source-lang fra_Latn --target-lang eng_Latn";
 
 impl Scratch {
     fn new() -> Self {
@@ -122,10 +127,33 @@ impl Scratch {
         }
     }
 
-    fn command(&self, arguments: &str) -> Command {
+    /// Makes `deep`, a random Llama in which each block is a small part of the whole.
+    fn deep(&self, blocks: usize) -> &Self {
+        let changes = serde_json::json!({ "num_hidden_layers": blocks });
+        self.edited("mistral", "config.json", &changes);
+        std::fs::rename(self.path("edited"), self.path("deep")).unwrap();
+        let config = serde_json::from_slice(&self.files("deep")["config.json"]).unwrap();
+        let mut settings = hasten::Settings::default();
+        settings.device = Some(hasten::DeviceKind::Cpu);
+        let (accelerator, options) =
+            (hasten::Accelerator::new(settings).unwrap(), hasten_models::LoadOptions::default());
+        let model = hasten_models::Model::random(&accelerator, &config, &options).unwrap();
+        model.parameters().save(self.path("deep/model.safetensors")).unwrap();
+        self
+    }
+
+    fn hasten(&self, arguments: &str) -> Command {
         let mut command = hasten();
-        command.current_dir(&self.0).arg("finetune").args(arguments.split_whitespace());
+        command.current_dir(&self.0).args(arguments.split_whitespace());
         command
+    }
+
+    fn run(&self, arguments: &str) -> Outcome {
+        Outcome::of(&mut self.hasten(arguments))
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        self.hasten(&format!("finetune {arguments}"))
     }
 
     fn finetune(&self, arguments: &str) -> Outcome {
@@ -180,15 +208,12 @@ impl Scratch {
         entries.map(|entry| (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap())).collect()
     }
 
-    /// One key, or `outer/inner`, of each line of a run's metrics.
+    /// One key, or `outer/inner`, of each of a run's lines of metrics for a step, or if it starts with `eval_` for a scoring.
     fn metric(&self, folder: &str, key: &str) -> Vec<f64> {
         let lines = std::fs::read_to_string(self.path(folder).join("metrics.jsonl")).unwrap();
-        lines
-            .lines()
-            .map(|line| {
-                serde_json::from_str::<Value>(line).unwrap().pointer(&format!("/{key}")).unwrap().as_f64().unwrap()
-            })
-            .collect()
+        let lines = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let lines = lines.filter(|line| line.get("eval_loss").is_some() == key.starts_with("eval_"));
+        lines.map(|line| line.pointer(&format!("/{key}")).unwrap().as_f64().unwrap()).collect()
     }
 }
 

@@ -49,6 +49,13 @@ fn an_encoder_decoder_is_sharded_too() {
 }
 
 #[test]
+fn bart_gpt2_and_bert_are_sharded_too() {
+    for model in ["--model bart", "--model gpt2", "--model bert data=intents.csv"] {
+        assert_same_result(model, &["--num-processes 3 --shard full"]);
+    }
+}
+
+#[test]
 fn split_layers_give_one_process_s_result_alone_and_in_a_grid() {
     let (split, grid) = ("--tensor-parallel 2 --num-processes 2", "--tensor-parallel 2 --num-processes 4");
     // Qwen3 has norms inside the split layers, and this Llama 2 has every bias.
@@ -81,15 +88,15 @@ fn sharding_keeps_each_precision_s_curve() {
 #[test]
 fn offload_and_sharding_lower_the_peak_on_a_card() {
     let scratch = Scratch::new();
-    scratch.write("short.jsonl", "{\"text\": \"a\"}\n".repeat(2));
+    scratch.deep(12).write("short.jsonl", "{\"text\": \"a\"}\n".repeat(2));
     let peak = |options: &str| {
-        let job =
-            "--model llama3 --data short.jsonl --device cuda --simulate --precision fp32 --output out --overwrite";
+        let job = "--model deep --data short.jsonl --device cuda --simulate --precision fp32 --output out --overwrite";
         scratch.finetune(&format!("{job} {options}")).ends(0, &[]);
         scratch.metric("out", "simulated/peak_memory")[0]
     };
-    let peaks = ["", "--num-processes 2 --shard full", "--offload all"].map(peak);
-    assert!(peaks[0] > peaks[1] && peaks[1] > peaks[2], "{peaks:?}");
+    // The gains are small, because all of so small a model's gradients leave in one message.
+    let peaks = ["", "--num-processes 4 --shard full", "--offload all"].map(peak);
+    assert!(peaks[1..].iter().all(|peak| *peak < 0.85 * peaks[0]), "{peaks:?}");
 }
 
 #[test]

@@ -5,7 +5,12 @@ use super::*;
 const EXACTLY: &str = "--precision fp32 --dropout 0 --batch-size 6 --lr 0.003";
 
 fn job(model: &str) -> String {
-    let data = if model.contains("t5") { "fr-en.jsonl --source fr --target en" } else { "chat.jsonl" };
+    let data = match model {
+        "t5" | "flan-t5" | "bart" | "marian" => "fr-en.jsonl --source fr --target en",
+        "nllb" => &format!("fr-en.jsonl --source fr --target en {LANGUAGES}"),
+        "bert" | "roberta" | "distilbert" => "intents.csv --regression=false",
+        _ => "chat.jsonl",
+    };
     format!("--model {model} --data {data}")
 }
 
@@ -49,6 +54,11 @@ architectures! {
     qwen2: "qwen2",
     qwen3: "qwen3",
     smollm2: "smollm2",
+    bart: "bart",
+    nllb: "nllb",
+    gpt2: "gpt2",
+    bert: "bert",
+    roberta: "roberta",
 }
 
 #[test]

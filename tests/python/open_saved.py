@@ -20,10 +20,14 @@ def open_model(folder: Path) -> Any:
     if not (folder / "adapter_config.json").exists():
         # With no type named, so that a config which rounds the weights is noticed.
         return load(folder).float()
-    config = peft.PeftConfig.from_pretrained(str(folder))
-    loader = peft.AutoPeftModelForSeq2SeqLM if config.task_type == "SEQ_2_SEQ_LM" else peft.AutoPeftModelForCausalLM
     # PEFT only warns about an adapter tensor that it did not find.
     warnings.filterwarnings("error", ".*missing adapter keys")
+    task = peft.PeftConfig.from_pretrained(str(folder)).task_type
+    if task == "SEQ_CLS":
+        labels = json.loads((folder / "hasten.json").read_text())["labels"]["classes"]
+        options = {"num_labels": len(labels), "ignore_mismatched_sizes": True}
+        return peft.AutoPeftModelForSequenceClassification.from_pretrained(str(folder), **options).eval()
+    loader = peft.AutoPeftModelForSeq2SeqLM if task == "SEQ_2_SEQ_LM" else peft.AutoPeftModelForCausalLM
     return loader.from_pretrained(str(folder), dtype=torch.float32).eval()
 
 
@@ -32,10 +36,11 @@ def main() -> None:
     model = open_model(folder)
     with torch.no_grad():
         _, logits = forward(model, examples)
+    head, end_token = model.get_output_embeddings(), hf.AutoTokenizer.from_pretrained(folder).eos_token_id
     findings = {
         "logits": logits,
-        "is_tied": torch.tensor(model.get_output_embeddings().weight is model.get_input_embeddings().weight),
-        "end_token": torch.tensor(hf.AutoTokenizer.from_pretrained(folder).eos_token_id),
+        "is_tied": torch.tensor(head is not None and head.weight is model.get_input_embeddings().weight),
+        "end_token": torch.tensor(-1 if end_token is None else end_token),
     }
     save_file(findings, folder / "peer.safetensors")
 

@@ -91,9 +91,6 @@ impl<'a> Seen<'a> {
                 let mut names: Vec<_> = self.numbers.keys().cloned().collect();
                 let value = |name: &str| number(name).filter(|_| !self.has_words).unwrap_or_default();
                 names.sort_by(|first, second| value(first).total_cmp(&value(second)).then(first.cmp(second)));
-                if let [only] = &names[..] {
-                    refuse!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
-                }
                 Labels::Classes(names)
             }
         };

@@ -1,7 +1,7 @@
 //! All that is decided and checked before any weight is read. A dry run does only this.
 
 use hasten::{Accelerator, Dataset, Loader, Optimizer, Result, refuse};
-use hasten_models::{Example, Generation, Hub, LoadOptions, Pretrained, Usage, hub_error};
+use hasten_models::{Example, Generation, Hub, Labels, LoadOptions, Pretrained, Usage, hub_error};
 
 use super::announce::{self, say};
 use super::flags::{Flags, Task};
@@ -61,6 +61,7 @@ impl Plan {
             false,
         )?;
         announce::data("Data", &data, reading.max_length);
+        check_classes(data.labels(), flags.dry_run)?;
         load_options.labels = data.labels().cloned();
         if pretrained.labels().is_some_and(|own| Some(own) != data.labels()) {
             say("Notice: the data has other labels than the model, so the model gets a new last layer");
@@ -116,6 +117,18 @@ fn check_against(flags: &Flags, model: &Pretrained) -> Result<()> {
     {
         refuse!("the output folder holds the model that the adapter needs. Choose another --output.");
     }
+    Ok(())
+}
+
+/// A dry run may be given a slice of the data.
+fn check_classes(labels: Option<&Labels>, is_dry: bool) -> Result<()> {
+    let Some(Labels::Classes(names)) = labels else { return Ok(()) };
+    let [only] = &names[..] else { return Ok(()) };
+    let problem = format!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
+    if !is_dry {
+        refuse!("{problem}");
+    }
+    say(format_args!("Warning: {problem}"));
     Ok(())
 }
 

@@ -1,0 +1,53 @@
+//! Classification and regression.
+
+use super::*;
+
+const JOB: &str = "--data intents.csv --batch-size 8 --lr 0.02 --dropout 0 --output out --overwrite --json";
+
+#[test]
+fn a_classifier_learns_new_labels_and_gives_them_by_name() {
+    let scratch = Scratch::new();
+    for model in ["bert", "distilbert --lora-rank 4"] {
+        let report =
+            scratch.finetune(&format!("--model {model} {JOB} --eval-data intents.csv --epochs 40 --eval-every 120"));
+        let report = report.ends(0, &["3 classes", "new last layer"]).json();
+        assert!(
+            report["after"]["accuracy"].as_f64() > Some(0.9) && report["before"]["accuracy"].as_f64() < Some(0.6),
+            "{report}"
+        );
+
+        let scores = scratch.run("evaluate --model out --data intents.csv --json").json();
+        assert_eq!([&scores["accuracy"], &scores["f1"]], [&report["after"]["accuracy"], &report["after"]["f1"]]);
+        let (labels, rows) = (
+            scratch.run("generate --model out --input intents.csv").stdout,
+            std::fs::read_to_string(scratch.path("intents.csv")).unwrap(),
+        );
+        let right = labels.lines().zip(rows.lines().skip(1)).filter(|(label, row)| row.ends_with(&format!(",{label}")));
+        assert_eq!(scores["accuracy"], right.count() as f64 / 24.0);
+    }
+}
+
+#[test]
+fn fractions_on_pairs_of_texts_are_a_regression() {
+    let scratch = Scratch::new();
+    let rows = (1..=16).map(|size| format!("x,{},{}\n", "y".repeat(size), size as f64 / 8.0));
+    scratch.write("pairs.csv", format!("a,b,score\n{}", rows.collect::<String>()));
+    let job =
+        format!("--model roberta {JOB} data=pairs.csv --source a --source b --target score --eval-data pairs.csv");
+    let report = scratch.finetune(&format!("{job} --epochs 40 --eval-every 80")).ends(0, &["a number for each"]).json();
+    assert!(report["after"]["pearson"].as_f64() > Some(0.9), "{report}");
+    let guess: f64 = scratch.run("generate --model out --prompt x --prompt yyyyyyyy").stdout.trim().parse().unwrap();
+    assert!((guess - 1.0).abs() < 0.4, "{guess}");
+}
+
+#[test]
+fn labels_that_cannot_be_learned_or_scored_are_refused() {
+    let scratch = Scratch::new();
+    scratch.write("one.csv", "text,label\na,x\nb,x\n");
+    scratch.finetune("--model bert --data one.csv --output out").refused(&["every row has the label \"x\""]);
+    scratch.finetune("--model bert --data one.csv --dry-run").ends(0, &["Warning: every row has the label"]);
+    scratch
+        .finetune("--model bert --data intents.csv --eval-data one.csv --output out")
+        .refused(&["one.csv:2", "not among"]);
+    scratch.finetune("--model bert --data intents.csv --regression --output out").refused(&["a number is needed"]);
+}
