@@ -6,6 +6,7 @@ mod buckets;
 pub mod configs;
 mod deal;
 mod micro_batches;
+pub mod placement;
 mod random;
 mod ranks;
 mod schedule;
