@@ -13,7 +13,9 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 use hasten::torch::note;
 use hasten::{Error, Result, Settings};
 use hasten_launch::Outcome;
-use hasten_recipes::{DeviceFlags, Evaluate, Generate, MachineReport, Merge, Options, adjust, self_check};
+use hasten_recipes::{
+    DeviceFlags, EstimateMemory, Evaluate, Generate, MachineReport, Merge, Options, adjust, self_check,
+};
 use serde::Serialize;
 
 const FINETUNE_EXAMPLE: &str = r#"Example:
@@ -47,6 +49,9 @@ fn command() -> Command {
     let generate = Generate::augment_args(Command::new("generate"))
         .mut_args(adjust)
         .about("Run a model on a prompt, or on a file of them");
+    let estimate = EstimateMemory::augment_args(Command::new("estimate-memory"))
+        .mut_args(adjust)
+        .about("Size a model from its config, for inference and for training");
     Command::new("hasten")
         .about("Trains PyTorch models")
         .version(env!("CARGO_PKG_VERSION"))
@@ -56,6 +61,7 @@ fn command() -> Command {
             finetune,
             evaluate.args_override_self(true),
             generate.args_override_self(true),
+            estimate.args_override_self(true),
             merge,
             hasten_launch::launch_command(),
             hasten_launch::config_command(),
@@ -158,6 +164,7 @@ fn run(name: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "generate" => {
             unless_unheard(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?;
         }
+        "estimate-memory" => print(&EstimateMemory::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "launch" => return launch(matches),
         "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "config" => print(&format!("Wrote {}", hasten_launch::config(matches).map_err(launcher_error)?.display()))?,

@@ -92,10 +92,9 @@ impl Cache {
             (side.lengths, side.origins) = (pick(&side.lengths), pick(&side.origins));
             if !is_unchanged {
                 let rows = vector(&texts.iter().map(|text| *text as i64).collect::<Vec<_>>(), device)?;
-                side.layers
-                    .iter_mut()
-                    .flatten()
-                    .try_for_each(|tensor| tensor.index_select(0, &rows).map(|kept| *tensor = kept))?;
+                side.layers.iter_mut().flatten().try_for_each(|tensor| {
+                    tensor.index_select(0, &rows.to(tensor.device(), rows.dtype())?).map(|kept| *tensor = kept)
+                })?;
             }
         }
         Ok(())

@@ -5,10 +5,12 @@
 
 mod activation;
 mod architectures;
+mod blueprint;
 mod cache;
 mod example;
 mod fields;
 mod flow;
+mod footprint;
 mod generation;
 mod load;
 mod lora;
@@ -21,7 +23,9 @@ mod scope;
 mod usage;
 mod weights;
 
+pub use blueprint::Blueprint;
 pub use example::{Example, Label};
+pub use footprint::Footprint;
 pub use generation::Generation;
 pub use hasten_hub::{ChatTemplate, Hub, Side, Tokenizer};
 pub use lora::Lora;
@@ -30,7 +34,7 @@ pub use merge::{Trained, write_checkpoint_weights};
 pub use model::Model;
 #[doc(hidden)]
 pub use model::label_loss;
-pub use pretrained::{Footprint, LoadOptions, Pretrained};
+pub use pretrained::{LoadOptions, Pretrained};
 pub use saved::is_model_file;
 pub use usage::{Labels, Usage};
 

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use hasten::{Accelerator, Builder, DType, Init, Result, WeightSource, refuse};
+use hasten::dispatch::{Budgets, Plan, Room, Strategy};
+use hasten::{Accelerator, Builder, DType, Device, Init, Result, WeightSource, refuse};
 use serde_json::Value;
 
 use crate::architectures::{HEAD, LOGITS_BIAS, Network, Outline};
@@ -17,7 +18,36 @@ use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage, hub_error};
 impl Pretrained {
     /// Downloads the weights if need be, and puts them on the accelerator's device.
     pub fn load(&self, accelerator: &Accelerator, options: &LoadOptions) -> Result<Model> {
-        let lora = self.lora(options)?;
+        let builder = accelerator.builder();
+        let model = self.build(
+            accelerator,
+            &options.places.clone().map_or_else(|| builder.clone(), |map| builder.with_places(map)),
+            options,
+        )?;
+        // What the weights passed through would count against a budget.
+        options.places.iter().try_for_each(|_| Device::CPU.empty_cache())?;
+        Ok(model)
+    }
+
+    /// Plans where its frozen weights go, for [`LoadOptions::places`]. It downloads them if need be, and reads their types.
+    pub fn place(
+        &self,
+        accelerator: &Accelerator,
+        options: &LoadOptions,
+        budgets: &Budgets,
+        room: Room,
+        strategy: &Strategy,
+    ) -> Result<Plan> {
+        let model = self.build(accelerator, &accelerator.builder().without_weights(), options)?;
+        let table = self.outline.embedding_names[0];
+        let tied_head = model.head.as_ref().filter(|head| head.weight.name() == table).map(|_| HEAD);
+        let ties: Vec<_> =
+            self.outline.embedding_names[1..].iter().copied().chain(tied_head).map(|alias| (alias, table)).collect();
+        accelerator.place(&model.parameters, &ties, budgets, room, strategy)
+    }
+
+    fn build(&self, accelerator: &Accelerator, builder: &Builder, options: &LoadOptions) -> Result<Model> {
+        let lora = self.footprint(options).and(self.lora(options))?;
         self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
         let labels = options.labels.as_ref().or(self.labels()).filter(|_| self.is_classifier());
         if self.is_classifier() && labels.is_none() {
@@ -33,8 +63,10 @@ impl Pretrained {
         });
         let all_weights: Vec<_> = adapter_weights.iter().chain([&weights]).collect();
 
-        let builder =
-            accelerator.builder().with_source(Some(weights.clone())).trainable(lora.is_none() && !options.frozen);
+        let builder = builder
+            .with_source(Some(weights.clone()))
+            .compact(options.quantization)
+            .trainable(lora.is_none() && !options.frozen);
         let label_layers = labels.map(|labels| self.label_layers(labels, &all_weights, !options.frozen));
         let scope = Scope::root(builder.clone(), &self.outline, adapter).with_label_layers(label_layers);
         let network = self.architecture.build(&scope, options.dropout)?;

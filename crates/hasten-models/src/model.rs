@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use hasten::ops::biased_linear_cross_entropy;
-use hasten::torch::without_autocast;
-use hasten::{DType, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
+use hasten::ops::{biased_linear_cross_entropy, frozen_linear, linear_cross_entropy_value};
+use hasten::torch::{grad_enabled, without_autocast};
+use hasten::{DType, Device, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
 use crate::architectures::{Network, Outline};
 use crate::example::{indices, pack, targets, vector};
@@ -32,10 +32,27 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    /// Runs `body` on the states, the weight and the bias. On another accelerator, the states go to the weight.
+    fn with_weights(
+        &self,
+        states: &Tensor,
+        body: impl FnOnce(&Tensor, &Tensor, Option<&Tensor>) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let weight = self.weight.where_kept(true)?;
+        let device = if weight.device() == Device::CPU { states.device() } else { weight.device() };
+        let there = |tensor: &Tensor| tensor.to(device, tensor.dtype());
+        let bias = self.bias.as_ref().map(|bias| there(&bias.where_kept(true)?)).transpose()?;
+        let output = body(&there(states)?, &there(&weight)?, bias.as_ref())?;
+        output.to(states.device(), output.dtype())
+    }
+
     pub(crate) fn logits(&self, states: &Tensor) -> Result<Tensor> {
-        let logits = states.linear(&self.weight.tensor(), None)?;
-        let Some(bias) = &self.bias else { return Ok(logits) };
-        without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(&bias.tensor()))
+        self.with_weights(states, |states, weight, bias| {
+            let logits =
+                if weight.requires_grad() { states.linear(weight, None)? } else { frozen_linear(states, weight)? };
+            let Some(bias) = bias else { return Ok(logits) };
+            without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(bias))
+        })
     }
 }
 
@@ -51,13 +68,10 @@ impl Model {
         let Some(head) = &self.head else {
             return Ok(Loss::new(label_loss(&self.logits(pass, examples)?, examples)?, count));
         };
-        let (states, bias) = (self.target_states(pass, examples)?, head.bias.as_ref().map(Parameter::tensor));
-        let sum = biased_linear_cross_entropy(
-            &states,
-            &head.weight.tensor(),
-            bias.as_ref(),
-            &targets(examples, pass.device())?,
-        )?;
+        let loss = if grad_enabled()? { biased_linear_cross_entropy } else { linear_cross_entropy_value };
+        let sum = head.with_weights(&self.target_states(pass, examples)?, |states, weight, bias| {
+            loss(states, weight, bias, &targets(examples, states.device())?)
+        })?;
         Ok(Loss::new(sum, count))
     }
 

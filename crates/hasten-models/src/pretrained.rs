@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use hasten::{Result, refuse};
+use hasten::dispatch::DeviceMap;
+use hasten::{Quantization, Result, refuse};
 use hasten_hub::{Hub, ModelFiles, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -13,7 +14,7 @@ use crate::fields::Fields;
 use crate::lora::peft;
 use crate::saved::CONFIG_FILE;
 use crate::weights::Weights;
-use crate::{Labels, Lora, Usage, hub_error};
+use crate::{Footprint, Labels, Lora, Usage, hub_error};
 
 /// How to load a model for training.
 #[derive(Clone, Debug, Default)]
@@ -25,38 +26,18 @@ pub struct LoadOptions {
     pub lora: Option<Lora>,
     /// A classifier's outputs. Other ones than [`Pretrained::labels`] get a new head.
     pub labels: Option<Labels>,
-    /// Trains nothing of the full model, whose matrices are then kept in the type of the products.
+    /// Trains nothing of the full model, whose matrices are then kept in their files' type or that of the products.
     pub frozen: bool,
-}
-
-/// Roughly how large a model is in training.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Footprint {
-    /// The elements of its matrices, the adapter's too.
-    pub parameters: u64,
-    /// Those that training changes.
-    pub trained_parameters: u64,
-    /// Those in the embedding table and the head, which are never sharded or split.
-    pub table_parameters: u64,
-    /// The blocks that a token goes through.
-    pub blocks: u64,
-    /// The floats that one block keeps for backward, for each token.
-    pub block_activations: u64,
-    /// The floats that one block keeps for backward, for each pair of tokens in an example.
-    pub block_scores: u64,
-    /// The floats that pass from block to block, for each token.
-    pub width: u64,
-    /// The elements of its largest matrix.
-    pub largest_matrix: u64,
-    /// The logits for each trained token.
-    pub vocabulary: u64,
+    /// Rounds the weights of the blocks' linear layers, which must be frozen.
+    pub quantization: Option<Quantization>,
+    /// Where the frozen weights go, as [`Pretrained::place`] has planned it.
+    pub places: Option<DeviceMap>,
 }
 
 /// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights and does not load PyTorch.
 pub struct Pretrained {
     pub(crate) base: ModelFiles,
-    pub(crate) adapter: Option<(ModelFiles, Lora)>,
+    pub(crate) adapter: Adapter,
     pub(crate) config: Fields,
     pub(crate) architecture: Rc<dyn Architecture>,
     pub(crate) outline: Rc<Outline>,
@@ -67,20 +48,7 @@ pub struct Pretrained {
 impl Pretrained {
     /// Opens a Hub id or a folder. An adapter also opens the model that it was trained on.
     pub fn open(hub: &Hub, name: &str) -> Result<Self> {
-        let named = hub.open(name).map_err(hub_error)?;
-        let (base, adapter) = match read_json(&named, peft::CONFIG_FILE)? {
-            Some(config) => {
-                let (base_name, lora) = peft::read_config(&config)?;
-                let base = hub.open(&base_name).map_err(|error| match hub_error(error) {
-                    hasten::Error::Refused(cause) => config.error(format_args!("base_model_name_or_path: {cause}")),
-                    other => other,
-                })?;
-                (base, Some((named, lora)))
-            }
-            None => (named, None),
-        };
-        base.require(CONFIG_FILE).map_err(hub_error)?;
-        let Some(config) = read_json(&base, CONFIG_FILE)? else { refuse!("{} has no {CONFIG_FILE}", base.name()) };
+        let (base, adapter, config) = locate(hub, name)?;
         let architecture = architectures::from_config(&config)?;
         let tokenizer_files = match &adapter {
             Some((files, _)) if has_tokenizer(files)? => files,
@@ -191,37 +159,11 @@ impl Pretrained {
 
     /// Checks the options against the model, and sizes it from its config.
     pub fn footprint(&self, options: &LoadOptions) -> Result<Footprint> {
-        let outline = &self.outline;
-        let total = |sizes: &mut dyn Iterator<Item = [usize; 2]>| {
-            sizes.fold(0_u64, |total, [rows, columns]| {
-                total.saturating_add((rows as u64).saturating_mul(columns as u64))
-            })
-        };
-        let tables = std::iter::repeat_n(
-            [outline.vocabulary, outline.width],
-            if outline.may_tie_head || self.is_classifier() { 1 } else { 2 },
-        );
-        let base =
-            total(&mut outline.projections.iter().map(|shape| [shape.inputs, shape.outputs]).chain(tables.clone()));
-        let adapter = self
-            .lora(options)?
-            .map(|lora| total(&mut lora.adapted(outline).map(|shape| [lora.rank, shape.inputs + shape.outputs])));
-        let keeps_weights = outline.keeps_attention_weights || options.dropout.is_some_and(|rate| rate > 0.0);
-        Ok(Footprint {
-            parameters: base.saturating_add(adapter.unwrap_or(0)),
-            trained_parameters: adapter.unwrap_or(base),
-            table_parameters: total(&mut tables.clone()),
-            blocks: outline.blocks as u64,
-            block_activations: outline.block_activations as u64,
-            // The weights, their dropout mask, and the product of the two.
-            block_scores: if keeps_weights { 3 * outline.heads as u64 } else { 0 },
-            width: outline.width as u64,
-            largest_matrix: (outline.projections.iter().map(|shape| [shape.inputs, shape.outputs]))
-                .chain([[outline.vocabulary, outline.width]])
-                .map(|[rows, columns]| (rows as u64).saturating_mul(columns as u64))
-                .fold(0, u64::max),
-            vocabulary: if self.is_classifier() { 0 } else { outline.vocabulary as u64 },
-        })
+        let lora = self.lora(options)?;
+        if options.quantization.is_some() && lora.is_none() && !options.frozen {
+            refuse!("quantised weights cannot be trained. Add --lora-rank to train an adapter over them.");
+        }
+        Ok(Footprint::of(&self.outline, &self.config, lora, options))
     }
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.
@@ -241,6 +183,27 @@ impl Pretrained {
         }
         Ok(format!("{:x}", digest.finalize())[..16].to_owned())
     }
+}
+
+type Adapter = Option<(ModelFiles, Lora)>;
+
+/// The full model's files, any adapter on it, and its config.
+pub(crate) fn locate(hub: &Hub, name: &str) -> Result<(ModelFiles, Adapter, Fields)> {
+    let named = hub.open(name).map_err(hub_error)?;
+    let (base, adapter) = match read_json(&named, peft::CONFIG_FILE)? {
+        Some(config) => {
+            let (base_name, lora) = peft::read_config(&config)?;
+            let base = hub.open(&base_name).map_err(|error| match hub_error(error) {
+                hasten::Error::Refused(cause) => config.error(format_args!("base_model_name_or_path: {cause}")),
+                other => other,
+            })?;
+            (base, Some((named, lora)))
+        }
+        None => (named, None),
+    };
+    base.require(CONFIG_FILE).map_err(hub_error)?;
+    let Some(config) = read_json(&base, CONFIG_FILE)? else { refuse!("{} has no {CONFIG_FILE}", base.name()) };
+    Ok((base, adapter, config))
 }
 
 fn has_tokenizer(files: &ModelFiles) -> Result<bool> {

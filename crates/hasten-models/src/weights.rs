@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use hasten::{Result, Tensor, WeightFiles, WeightSource, refuse};
+use hasten::{DType, Result, Tensor, WeightFiles, WeightSource, refuse};
 use hasten_hub::ModelFiles;
 
 use crate::architectures::{HEAD, LOGITS_BIAS, Outline};
@@ -107,6 +107,16 @@ impl WeightSource for Weights {
     fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.read.borrow_mut().insert(name.to_owned());
         self.files.load(&self.stored_name(name), shape)
+    }
+
+    fn lend(&self, name: &str, shape: &[usize], reads_ahead: bool) -> Result<Tensor> {
+        self.files.lend(&self.stored_name(name), shape, reads_ahead)
+    }
+
+    /// Every parameter is asked about, also one that stays in its file.
+    fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
+        self.read.borrow_mut().insert(name.to_owned());
+        self.files.stored_type(&self.stored_name(name), shape)
     }
 }
 

@@ -10,8 +10,9 @@ use crate::data::{DataFile, Expected};
 use crate::finetune::announce;
 use crate::finetune::flags::{Task, whole};
 use crate::finetune::processes::{job_size, launch_flags};
-use crate::model_flags::{ModelFlags, load_frozen};
-use crate::scoring::Scorer;
+use crate::model_flags::{ModelFlags, describe, with_remedy};
+use crate::placing::Workload;
+use crate::scoring::{Scorer, batch_size};
 
 /// With no gradients to keep, a pass may take this many tokens on any device.
 const TOKENS_AT_ONCE: usize = 4096;
@@ -57,16 +58,39 @@ impl Evaluate {
         announce::data("Data", &data, reading.max_length);
 
         let accelerator = &accelerator.join()?;
+        let is_encoder_decoder = pretrained.is_encoder_decoder();
+        let (longest, search) = (data.survey.most_tokens(1), generation.as_ref().filter(|_| is_encoder_decoder));
+        let workload = |tokens: usize| {
+            let (beams, new_tokens) = search.map_or((0, 0), |search| (search.num_beams, search.max_new_tokens));
+            let examples = batch_size(tokens, longest, beams.max(1));
+            Workload {
+                tokens: data.survey.most_tokens(examples),
+                longest,
+                texts: examples * beams,
+                new_tokens,
+                is_scored: true,
+            }
+        };
+        // Most of a budget is left for the weights.
+        let budget = flags.places.budgets(accelerator)?.and_then(|budgets| budgets.into_values().next());
+        let footprint = pretrained.footprint(&flags.load_options())?;
+        let fits = |tokens: &usize| {
+            let room = workload(*tokens).room(&footprint, accelerator.precision(), accelerator.device().device());
+            budget.is_none_or(|budget| room.activations + room.cache * 2 * footprint.blocks <= budget / 4)
+        };
+        let tokens_at_once = (0..=TOKENS_AT_ONCE.ilog2()).rev().map(|power| 1 << power).find(fits).unwrap_or(1);
+        let (model, plan) = flags.load(&pretrained, accelerator, workload(tokens_at_once))?;
         let scores = Scorer {
             accelerator,
-            model: &load_frozen(&pretrained, accelerator)?,
+            model: &model,
             tokenizer: pretrained.tokenizer(),
             data: &data,
-            is_encoder_decoder: pretrained.is_encoder_decoder(),
+            is_encoder_decoder,
             generation,
-            tokens_at_once: TOKENS_AT_ONCE,
+            tokens_at_once,
         }
-        .score()?;
+        .score()
+        .map_err(with_remedy)?;
         let counts = [
             ("examples", scores.examples),
             ("skipped", data.survey.counts.skipped),
@@ -75,7 +99,8 @@ impl Evaluate {
         let json = counts
             .map(|(name, count)| (name, Value::from(count)))
             .into_iter()
-            .chain(scores.values.iter().map(|(name, value)| (*name, Value::from(*value))));
+            .chain(scores.values.iter().map(|(name, value)| (*name, Value::from(*value))))
+            .chain(plan.map(|plan| describe(&plan, accelerator)).transpose()?.into_iter().flatten());
         let text = if flags.json {
             json.collect::<Value>().to_string()
         } else {

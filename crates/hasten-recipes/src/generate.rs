@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use crate::data::DataFile;
 use crate::data::prompts::Prompts;
 use crate::finetune::flags::{not_negative, whole};
-use crate::model_flags::{ModelFlags, load_frozen};
+use crate::model_flags::{ModelFlags, describe, with_remedy};
+use crate::placing::Workload;
 use crate::scoring::{label_name, predictions};
 
 #[derive(Debug, Args)]
@@ -99,12 +100,12 @@ impl Generate {
 
         let streams =
             self.input.is_none() && !flags.json && options.as_ref().is_some_and(|options| options.num_beams == 1);
-        let model = load_frozen(&pretrained, &accelerator)?;
+        let (model, plan) = flags.load(&pretrained, &accelerator, self.workload(&prompts, options.as_ref()))?;
         let mut answerer =
             Answerer { accelerator: &accelerator, pretrained: &pretrained, model, options, tokens: 0, seconds: 0.0 };
         let (mut texts, mut token_ids) = (Vec::new(), Vec::new());
         for batch in prompts.chunks(self.batch_size) {
-            for (text, tokens) in answerer.answer(batch, streams.then_some(&mut *out))? {
+            for (text, tokens) in answerer.answer(batch, streams.then_some(&mut *out)).map_err(with_remedy)? {
                 match self.input {
                     _ if flags.json => {
                         texts.push(text);
@@ -124,11 +125,24 @@ impl Generate {
             return Ok(());
         }
         let one_or_all = |all: Value| if self.input.is_some() { all } else { all[0].clone() };
-        Ok(writeln!(
-            out,
-            "{}",
-            json!({ "text": one_or_all(json!(texts)), "token_ids": one_or_all(json!(token_ids)), "tokens_per_second": speed })
-        )?)
+        let results = [
+            ("text", one_or_all(json!(texts))),
+            ("token_ids", one_or_all(json!(token_ids))),
+            ("tokens_per_second", json!(speed)),
+        ];
+        let placement = plan.map(|plan| describe(&plan, &accelerator)).transpose()?;
+        Ok(writeln!(out, "{}", results.into_iter().chain(placement.into_iter().flatten()).collect::<Value>())?)
+    }
+
+    fn workload(&self, prompts: &[Example], options: Option<&Generation>) -> Workload {
+        let batches = prompts.chunks(self.batch_size).map(|batch| batch.iter().map(Example::tokens).sum());
+        Workload {
+            tokens: batches.max().unwrap_or(0),
+            longest: prompts.iter().map(Example::tokens).max().unwrap_or(0),
+            texts: options.map_or(0, |options| options.num_beams.saturating_mul(self.batch_size.min(prompts.len()))),
+            new_tokens: options.map_or(0, |options| options.max_new_tokens),
+            is_scored: false,
+        }
     }
 
     /// A flag for sampling wins over the model's beams, and one for beams over its sampling.

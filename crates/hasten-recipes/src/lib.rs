@@ -13,6 +13,8 @@ mod data;
 #[doc(hidden)]
 mod device_flags;
 #[doc(hidden)]
+mod estimate_memory;
+#[doc(hidden)]
 mod evaluate;
 mod finetune;
 #[doc(hidden)]
@@ -21,11 +23,14 @@ mod machine;
 #[doc(hidden)]
 mod merge;
 mod model_flags;
+mod placing;
 mod scoring;
 mod self_check;
 
 #[doc(hidden)]
 pub use device_flags::DeviceFlags;
+#[doc(hidden)]
+pub use estimate_memory::EstimateMemory;
 #[doc(hidden)]
 pub use evaluate::Evaluate;
 pub use finetune::finetune;

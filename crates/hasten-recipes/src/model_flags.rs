@@ -4,15 +4,21 @@ use std::str::FromStr;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args};
-use hasten::internal::Install;
-use hasten::{Accelerator, DeviceHandle, Precision, Result, Settings};
+use hasten::dispatch::{Place, Plan};
+use hasten::internal::{Install, format_bytes};
+use hasten::{Accelerator, DeviceHandle, DeviceKind, Error, Precision, Result, Settings, refuse};
 use hasten_models::{Generation, Hub, LoadOptions, Model, Pretrained, hub_error};
+use serde_json::{Value, json};
 
 use crate::data::Reading;
 use crate::data::flags::DataFlags;
 use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
 use crate::finetune::announce::{self, say};
 use crate::finetune::flags::whole;
+use crate::finetune::memory::frozen_bytes;
+use crate::placing::{PlaceFlags, Workload};
+
+const REMEDY: &str = "Pass --device-map auto, a lower --max-memory, or --quantize nf4.";
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -32,6 +38,8 @@ pub(crate) struct ModelFlags {
     /// auto, fp32, bf16, pure-bf16, fp16 or fp8 [default: auto]
     #[arg(long, value_parser = |text: &str| or_auto(text, Precision::from_str), help_heading = "Device")]
     precision: Option<OrAuto<Precision>>,
+    #[command(flatten)]
+    pub(crate) places: PlaceFlags,
 }
 
 /// What matters to an output that is not sampled.
@@ -97,11 +105,62 @@ impl ModelFlags {
         announce::precision(&accelerator);
         Ok((accelerator, Pretrained::open(&Hub::from_env().map_err(hub_error)?, &self.model)?))
     }
+
+    /// Loads the model frozen, with room for this work.
+    pub(crate) fn load(
+        &self,
+        pretrained: &Pretrained,
+        accelerator: &Accelerator,
+        work: Workload,
+    ) -> Result<(Model, Option<Plan>)> {
+        let (mut options, device) = (self.load_options(), accelerator.device());
+        let footprint = pretrained.footprint(&options)?;
+        let room = work.room(&footprint, accelerator.precision(), device.device());
+        let place = |budgets| self.places.place(accelerator, pretrained, &mut options, &budgets, room);
+        let plan = self.places.budgets(accelerator)?.map(place).transpose()?;
+        let weights = frozen_bytes(&footprint, accelerator.precision());
+        if let Some(memory) = device.capabilities().memory.filter(|memory| plan.is_none() && weights > *memory) {
+            refuse!(
+                "the weights need {}, and the device has {}. {REMEDY}",
+                format_bytes(weights),
+                format_bytes(memory)
+            );
+        }
+        device.select()?;
+        Ok((pretrained.load(accelerator, &options).map_err(with_remedy)?, plan))
+    }
+
+    pub(crate) fn load_options(&self) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        (options.frozen, options.quantization) = (true, self.places.quantize);
+        options
+    }
 }
 
-pub(crate) fn load_frozen(pretrained: &Pretrained, accelerator: &Accelerator) -> Result<Model> {
-    let mut options = LoadOptions::default();
-    options.frozen = true;
-    accelerator.device().select()?;
-    pretrained.load(accelerator, &options)
+pub(crate) fn with_remedy(mut error: Error) -> Error {
+    if let Error::OutOfMemory { message, .. } = &mut error {
+        *message = format!("{message}\n{REMEDY}");
+    }
+    error
+}
+
+/// The plan's map, and the most that each of its devices has held.
+pub(crate) fn describe(plan: &Plan, accelerator: &Accelerator) -> Result<[(&'static str, Value); 2]> {
+    let place =
+        |place: &Place| if let Place::Device(number) = place { json!(number) } else { json!(place.to_string()) };
+    let mut peaks = serde_json::Map::new();
+    for (number, device) in accelerator
+        .device()
+        .all()?
+        .into_iter()
+        .enumerate()
+        .filter(|(number, _)| plan.loads.contains_key(&Place::Device(*number)))
+    {
+        peaks.insert(number.to_string(), json!(device.memory_stats()?.map(|stats| stats.peak_allocated)));
+    }
+    peaks.insert(Place::Cpu.to_string(), json!(DeviceHandle::choose(Some(DeviceKind::Cpu))?.peak_memory()?));
+    Ok([
+        ("device_map", plan.map.0.iter().map(|(name, own)| (name, place(own))).collect()),
+        ("peak_memory", peaks.into()),
+    ])
 }

@@ -63,12 +63,20 @@ pub(crate) fn label_name(labels: Option<&Labels>, prediction: f64) -> String {
     }
 }
 
+/// The examples that are scored together.
+pub(crate) fn batch_size(tokens_at_once: usize, longest: usize, beams: usize) -> usize {
+    (tokens_at_once / longest.saturating_mul(beams)).clamp(1, MOST_EXAMPLES_AT_ONCE)
+}
+
 impl Scorer<'_> {
     pub(crate) fn score(&self) -> Result<Scores> {
         let (examples, beams) =
             (self.data.examples.count(), self.generation.as_ref().map_or(1, |options| options.num_beams));
-        let longest = self.data.survey.most_tokens(1) * if self.is_encoder_decoder { beams } else { 1 };
-        let own = (self.tokens_at_once / longest).clamp(1, MOST_EXAMPLES_AT_ONCE);
+        let own = batch_size(
+            self.tokens_at_once,
+            self.data.survey.most_tokens(1),
+            if self.is_encoder_decoder { beams } else { 1 },
+        );
         let batch_size = self.accelerator.group().gather_values(&own)?.into_iter().fold(own, usize::min);
         let outcomes =
             self.accelerator.evaluate_all(&(0..examples).collect::<Vec<_>>(), batch_size, |pass, positions| {

@@ -3,5 +3,6 @@
 #include "autograd.cpp"
 #include "devices.cpp"
 #include "operators.cpp"
+#include "placement.cpp"
 #include "products.cpp"
 #include "tensors.cpp"

@@ -18,10 +18,24 @@ struct Argument {
 // A kernel would read through the null pointer of a tensor whose memory has been swapped away.
 static const at::Tensor& present(const at::Tensor& tensor) {
   TORCH_CHECK(!tensor.has_storage() || tensor.storage().nbytes() > 0 || tensor.numel() == 0,
-              "a sharded parameter was used outside the run of its unit. Use it inside `Pass::around`, make it in the "
+              "a sharded or offloaded parameter was used outside the run of its unit. Use it inside `Pass::around`, make it in the "
               "root unit, or ask for `Parameter::gather`.");
   return tensor;
 }
+
+// While a unit runs on another accelerator than its model's, what it captured there is brought to it.
+static thread_local std::optional<c10::Device> visited;
+
+static void bring(c10::IValue& value) {
+  const auto brought = [](const at::Tensor& tensor) { return tensor.is_cpu() ? tensor : tensor.to(*visited); };
+  if (value.isTensor()) value = brought(value.toTensor());
+  if (!value.isTensorList()) return;
+  auto list = value.toTensorVector();
+  for (auto& tensor : list) tensor = brought(tensor);
+  value = list;
+}
+
+HASTEN_API void hasten_visit(const DeviceId* device) { visited = device ? std::optional(device->get()) : std::nullopt; }
 
 static c10::IValue to_value(const Argument& argument) {
   const auto length = static_cast<size_t>(argument.integer);
@@ -57,6 +71,10 @@ HASTEN_API Status hasten_operator_call(const c10::OperatorHandle* op, const Argu
     std::vector<c10::IValue> stack;
     stack.reserve(formals.size());
     for (size_t i = 0; i < count; ++i) stack.push_back(to_value(arguments[i]));
+    for (size_t i = 0; visited && i < count; ++i) {
+      // A write to a copy would be lost.
+      if (!formals[i].alias_info() || !formals[i].alias_info()->isWrite()) bring(stack[i]);
+    }
     for (size_t i = count; i < formals.size(); ++i) {
       TORCH_CHECK(formals[i].default_value(), "argument ", formals[i].name(), " is missing for ", op->schema());
       stack.push_back(*formals[i].default_value());

@@ -28,6 +28,9 @@ impl Device {
     /// The host's processor and memory.
     pub const CPU: Self = Self(DeviceId { kind: 0, index: -1 });
 
+    /// No memory at all: its tensors have a shape and a type, and no elements.
+    pub const META: Self = Self(DeviceId { kind: 14, index: -1 });
+
     /// Its kind, unless it is one of libtorch's that hasten has no name for.
     pub fn kind(self) -> Option<DeviceKind> {
         DeviceKind::ALL.iter().copied().find(|kind| kind.torch_code() == self.0.kind)

@@ -25,6 +25,7 @@ macro_rules! dtypes {
 
 dtypes! {
     U8 = 0, "uint8";
+    I8 = 1, "int8";
     I32 = 3, "int32";
     I64 = 4, "int64";
     F16 = 5, "float16";
@@ -37,6 +38,19 @@ dtypes! {
     F8_E4M3 = 24, "float8_e4m3fn";
     F8_E5M2_FNUZ = 25, "float8_e5m2fnuz";
     F8_E4M3_FNUZ = 26, "float8_e4m3fnuz";
+}
+
+impl DType {
+    /// The bytes of one element, of a type that has a name here.
+    pub fn size(self) -> usize {
+        match self {
+            Self::COMPLEX128 => 16,
+            Self::I64 | Self::F64 => 8,
+            Self::I32 | Self::F32 => 4,
+            Self::F16 | Self::BF16 => 2,
+            _ => 1,
+        }
+    }
 }
 
 /// A Rust number that a tensor can hold.

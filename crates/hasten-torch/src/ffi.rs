@@ -77,6 +77,10 @@ symbols! {
         fn tensor_info(Handle, *mut TensorInfo);
         fn tensor_host_data(Handle, usize, *mut *mut u8) -> Status;
         fn tensor_swap_memory(Handle, Handle) -> Status;
+        fn tensor_over(*const u8, i64, Handle, unsafe extern "C" fn(Handle), *mut Handle) -> Status;
+        fn tensor_expect_copy(Handle) -> Status;
+        fn tensor_copy_aside(Handle, Handle) -> Status;
+        fn visit(*const DeviceId);
 
         fn grad_enabled() -> bool;
         fn set_grad_enabled(bool);

@@ -21,6 +21,8 @@ mod modes;
 #[doc(hidden)]
 mod open;
 mod operators;
+#[doc(hidden)]
+mod placement;
 mod setup;
 mod simulator;
 #[doc(hidden)]

@@ -63,7 +63,8 @@ table! {
     /// The same tensor, unless the device or type differs.
     pub fn to(&self, device: Device, dtype: DType) -> Tensor = "aten::to.device"(self, device, dtype);
     pub fn to_dtype(&self, dtype: DType) -> Tensor = "aten::to.dtype"(self, dtype);
-    pub(crate) fn reinterpret(&self, dtype: DType) -> Tensor = "aten::view.dtype"(self, dtype);
+    /// The same bytes, as another type.
+    pub fn reinterpret(&self, dtype: DType) -> Tensor = "aten::view.dtype"(self, dtype);
     /// A tensor with its own copy of the data.
     pub fn copy(&self) -> Tensor = "aten::clone"(self);
     pub fn copy_(&self, source: &Tensor) -> () = "aten::copy_"(self, source);

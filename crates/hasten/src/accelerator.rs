@@ -8,6 +8,7 @@ use hasten_torch::{Generator, with_grad};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::dispatch::visit::Visit;
 use crate::distributed::mesh::Mesh;
 use crate::model::pass::Wrapper;
 use crate::model::recompute::Recompute;
@@ -187,8 +188,7 @@ impl Accelerator {
     }
 
     pub(crate) fn boundary(&self) -> Boundary {
-        let residence = || Rc::new(Residence::new(self.layout.mesh.data.clone()));
-        Boundary { residence: (self.sharding() == Sharding::Full).then(residence), reducer: None }
+        Boundary { residence: Rc::new(Residence::new(self.layout.mesh.data.clone())), reducer: None }
     }
 
     pub(crate) fn seed(&self, stream: Stream) -> u64 {
@@ -200,9 +200,7 @@ impl Accelerator {
         if training && self.settings.activation_checkpointing {
             wrappers.push(Rc::new(Recompute));
         }
-        if boundary.residence.is_some() || boundary.reducer.is_some() {
-            wrappers.push(Rc::new(boundary.clone()));
-        }
+        wrappers.extend([Rc::new(Visit) as Rc<dyn Wrapper>, Rc::new(boundary.clone())]);
         let device = self.device.device();
         let mut pass =
             Pass::new(device, training, Generator::new(device, seed)?, wrappers, self.layout.mesh.tensor.clone());

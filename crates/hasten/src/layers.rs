@@ -4,7 +4,11 @@
 
 use hasten_torch::{autocast_dtype, without_autocast};
 
+use crate::model::builder::Product;
+use crate::model::form::Form;
+use crate::ops::frozen::Frozen;
 use crate::precision::fp8::Fp8;
+use crate::precision::quantization::Codebook;
 use crate::{Builder, DType, Init, Parameter, Result, Tensor};
 
 /// `y = x Wᵀ + b`, with `W` of shape `[outputs, inputs]`.
@@ -16,6 +20,7 @@ pub struct Linear {
     /// How many processes add the bias to their term of the output.
     terms: usize,
     is_transposed: bool,
+    codebook: Option<Codebook>,
 }
 
 impl Linear {
@@ -46,9 +51,16 @@ impl Linear {
         // The graph would otherwise keep autocast's copy of each weight, which is the whole model.
         let read_as = arithmetic.fp8.is_none().then(|| arithmetic.precision.product_type());
         let shape = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
-        let weight = builder.make("weight", &shape, starts.0, read_as)?;
+        let weight = builder.make("weight", &shape, starts.0, Some(Product { read_as, is_transposed }))?;
+        let codebook = match weight.form() {
+            Form::Quantized { kind, .. } => {
+                Some(Codebook::new(kind, inputs / builder.terms(), weight.tensor().device())?)
+            }
+            Form::Floats(_) => None,
+        };
+        let is_transposed = is_transposed && codebook.is_none();
         let bias = starts.1.map(|init| builder.parameter("bias", &[outputs], init)).transpose()?;
-        Ok(Self { weight, bias, fp8: arithmetic.fp8, terms: builder.terms(), is_transposed })
+        Ok(Self { weight, bias, fp8: arithmetic.fp8, terms: builder.terms(), is_transposed, codebook })
     }
 
     /// `W`.
@@ -58,14 +70,20 @@ impl Linear {
 
     /// From `[.., inputs]` to `[.., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let (weight, bias) = (self.weight.tensor(), self.bias.as_ref().map(Parameter::tensor));
+        let (weight, bias) = (self.weight.fetch()?, self.bias.as_ref().map(Parameter::fetch).transpose()?);
         let weight = if self.is_transposed { weight.transpose(0, 1)? } else { weight };
         let share = |bias: Tensor| if self.terms > 1 { bias.scale((self.terms as f64).recip()) } else { Ok(bias) };
         let bias = bias.map(share).transpose()?;
         if let Some(fp8) = self.fp8 {
             return without_autocast(input.device(), || fp8.linear(input, &weight, bias.as_ref()));
         }
-        if input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast_dtype(input.device())?.is_none() {
+        let needs_widening =
+            input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast_dtype(input.device())?.is_none();
+        if self.codebook.is_some() || (needs_widening && !weight.requires_grad()) {
+            let output = Frozen { stored: weight, codebook: self.codebook.clone() }.linear(input)?;
+            return bias.map_or_else(|| Ok(output.clone()), |bias| output.add(&bias.to_dtype(output.dtype())?));
+        }
+        if needs_widening {
             let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
             return input.linear(&weight.to_dtype(DType::F32)?, bias.as_ref());
         }
@@ -102,7 +120,11 @@ impl Embedding {
 
     /// From ids `[..]` to `[.., width]`.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        without_autocast(ids.device(), || self.weight.tensor().embedding(ids, self.padding)?.to_dtype(self.dtype))
+        // The rows travel, and an offloaded table does not.
+        let table = self.weight.where_kept(false)?;
+        without_autocast(ids.device(), || {
+            table.embedding(&ids.to(table.device(), ids.dtype())?, self.padding)?.to(ids.device(), self.dtype)
+        })
     }
 }
 
@@ -121,7 +143,7 @@ impl RmsNorm {
 
     /// Keeps the shape `[.., width]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let weight = self.weight.tensor();
+        let weight = self.weight.fetch()?;
         without_autocast(input.device(), || input.to_dtype(weight.dtype())?.rms_norm(&weight, self.epsilon))
     }
 }
@@ -143,9 +165,9 @@ impl LayerNorm {
 
     /// Keeps the shape `[.., width]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let weight = self.weight.tensor();
+        let weight = self.weight.fetch()?;
         without_autocast(input.device(), || {
-            input.to_dtype(weight.dtype())?.layer_norm(&weight, &self.bias.tensor(), self.epsilon)
+            input.to_dtype(weight.dtype())?.layer_norm(&weight, &self.bias.fetch()?, self.epsilon)
         })
     }
 }

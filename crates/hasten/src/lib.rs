@@ -26,6 +26,7 @@
 mod accelerator;
 mod checkpoint;
 mod device;
+pub mod dispatch;
 mod distributed;
 pub mod layers;
 mod model;
@@ -49,6 +50,7 @@ pub use model::pass::Pass;
 pub use model::weight_files::{WeightFiles, save_tensors};
 pub use parallel::split::Split;
 pub use precision::Precision;
+pub use precision::quantization::Quantization;
 pub use settings::{Settings, Simulation};
 pub use training::loader::{Dataset, Loader};
 pub use training::optimizer::{AdamW, Optimizer, Sgd};

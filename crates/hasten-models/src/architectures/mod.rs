@@ -57,6 +57,8 @@ pub(crate) struct Outline {
     /// Roughly the floats that one block keeps for backward, for each token.
     pub(crate) block_activations: usize,
     pub(crate) heads: usize,
+    /// The floats of one token's keys in one block, where that is not the width.
+    pub(crate) key_width: Option<usize>,
     /// Whether attention keeps its weights for backward, as it must with dropout or a learned bias.
     pub(crate) keeps_attention_weights: bool,
     pub(crate) splitting: Splitting,

@@ -46,8 +46,10 @@ impl std::str::FromStr for Strategy {
             "sequential" => Self::Sequential,
             _ if text.contains(['=', '{']) => Self::Explicit(text.parse()?),
             _ => {
-                return Err("it must be auto, balanced, balanced_low_0, sequential, or a map as NAME=PLACE,... or JSON"
-                    .to_owned());
+                return Err(
+                    "it must be auto, balanced, balanced_low_0, sequential, or a map as NAME=PLACE,... or JSON"
+                        .to_owned(),
+                );
             }
         })
     }

@@ -16,6 +16,7 @@ use serde::Serialize;
 use crate::data::flags::DataFlags;
 use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
 use crate::model_flags::SearchFlags;
+use crate::placing::PlaceFlags;
 
 #[derive(Debug, Parser)]
 #[command(no_binary_name = true, about = None, long_about = None)]
@@ -131,6 +132,8 @@ pub(crate) struct Flags {
     /// Save memory by updating each weight as soon as it has its gradient. It needs --max-grad-norm 0
     #[arg(long, action = ArgAction::Set, help_heading = "Device")]
     pub(crate) optimizer_in_backward: bool,
+    #[command(flatten)]
+    pub(crate) places: PlaceFlags,
 
     /// Processes to start on this machine, one for each card. For several machines, see `hasten launch` [default: 1]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Scale")]

@@ -2,16 +2,17 @@
 //!
 //! It goes by the memory that the process may use, not by what is free, so that a machine always splits alike.
 
+use hasten::dispatch::Budgets;
 use hasten::internal::format_bytes;
 use hasten::{Accelerator, DType, Offload, Optimizer, Precision, Result, Sharding, refuse};
 use hasten_models::Footprint;
 
 /// Products run no faster on more tokens than this, on the host and on an accelerator.
-const MOST_TOKENS: [u64; 2] = [2048, 16_384];
+pub(crate) const MOST_TOKENS: [u64; 2] = [2048, 16_384];
 /// The logits that the head holds at once, and the bytes that it needs for each.
 const HEAD_CHUNK: [u64; 2] = [16 << 20, 12];
 
-pub(super) struct Estimate {
+pub(crate) struct Estimate {
     model: Footprint,
     precision: Precision,
     state_copies: u64,
@@ -21,6 +22,8 @@ pub(super) struct Estimate {
     pub(super) available: Option<u64>,
     /// Whether running out is an error that a step can recover from. A host kills the process without a word.
     is_recoverable: bool,
+    /// Whether a device map may leave all but two of the frozen blocks elsewhere.
+    is_mapped: bool,
 }
 
 /// How the model lies over the processes.
@@ -33,11 +36,28 @@ struct Spread {
 }
 
 fn bytes(dtype: DType) -> u64 {
-    if dtype == DType::F32 { 4 } else { 2 }
+    dtype.size() as u64
+}
+
+/// The bytes of this many frozen weights, of the blocks' linear layers and of the tables.
+fn frozen_sizes(model: &Footprint, precision: Precision, [layers, tables]: [u64; 2]) -> [u64; 2] {
+    let floats =
+        |count: u64| count.saturating_mul(if model.is_stored_in_halves { 2 } else { bytes(precision.product_type()) });
+    [
+        model.quantization.map_or(floats(layers), |kind| (layers / 64).saturating_mul(kind.block_bytes() as u64)),
+        floats(tables),
+    ]
+}
+
+/// The weights of a model that is only run.
+pub(crate) fn frozen_bytes(model: &Footprint, precision: Precision) -> u64 {
+    let [layers, tables] =
+        frozen_sizes(model, precision, [model.parameters - model.table_parameters, model.table_parameters]);
+    layers.saturating_add(tables)
 }
 
 impl Estimate {
-    pub(super) fn new(model: Footprint, optimizer: &Optimizer, accelerator: &Accelerator) -> Self {
+    pub(crate) fn new(model: Footprint, optimizer: &Optimizer, accelerator: &Accelerator) -> Self {
         let (settings, capabilities) = (accelerator.settings(), accelerator.device().capabilities());
         Self {
             model,
@@ -56,7 +76,36 @@ impl Estimate {
                 if capabilities.reports_out_of_memory { bytes } else { bytes / settings.ranks.local_size as u64 }
             }),
             is_recoverable: capabilities.reports_out_of_memory,
+            is_mapped: false,
         }
+    }
+
+    /// Under a device map, whose first budget is that of the device that trains.
+    pub(super) fn within(self, budgets: Option<&Budgets>) -> Self {
+        let budget = budgets.and_then(|budgets| budgets.values().next().copied());
+        Self { available: budget.or(self.available), is_mapped: budget.is_some(), ..self }
+    }
+
+    /// For a job that is only imagined.
+    pub(crate) fn supposing(self, precision: Precision, replicas: u64, sharding: Sharding) -> Self {
+        Self { precision, spread: Spread { replicas, sharding, ..self.spread }, ..self }
+    }
+
+    /// The frozen weights of the blocks on one process, if none is sharded, and those of the tables.
+    fn frozen_parts(&self) -> [u64; 2] {
+        let Footprint { parameters, trained_parameters, table_parameters, blocks, .. } = self.model;
+        let tables = if trained_parameters == parameters { 0 } else { table_parameters };
+        let layers = (parameters - trained_parameters - tables) / self.spread.tensor_parts;
+        frozen_sizes(
+            &self.model,
+            self.precision,
+            [if self.is_mapped { layers.min(layers / blocks.max(1) * 2) } else { layers }, tables],
+        )
+    }
+
+    /// The part of [`Self::fixed`] that a device map places.
+    pub(super) fn frozen(&self) -> u64 {
+        self.frozen_parts().into_iter().sum()
     }
 
     /// The weights, gradients and optimizer state on one process's device.
@@ -64,13 +113,12 @@ impl Estimate {
         let Footprint { parameters, trained_parameters, table_parameters: tables, largest_matrix, blocks, .. } =
             self.model;
         let Spread { replicas, tensor_parts, sharding, offload } = self.spread;
-        let (wide, narrow) = (bytes(self.precision.weight_type()), bytes(self.precision.product_type()));
         let trained_tables = if trained_parameters == parameters { tables } else { 0 };
         let trained_blocks = trained_parameters.saturating_sub(trained_tables) / tensor_parts;
-        let frozen_blocks =
-            parameters.saturating_sub(trained_parameters).saturating_sub(tables - trained_tables) / tensor_parts;
-        let weights =
-            |trained: u64, frozen: u64| trained.saturating_mul(wide).saturating_add(frozen.saturating_mul(narrow));
+        let [frozen_blocks, frozen_tables] = self.frozen_parts();
+        let weights = |trained: u64, frozen: u64| {
+            trained.saturating_mul(bytes(self.precision.weight_type())).saturating_add(frozen)
+        };
         // What stays on the device of something that these levels divide and offload. Two blocks' worth come and go.
         let kept = |whole: u64, divided_at: Sharding, offloaded_at: Offload, passing: u64| match whole {
             _ if sharding < divided_at => whole,
@@ -82,7 +130,7 @@ impl Estimate {
         let passing_gradients = weights((trained_blocks / blocks.max(1) * 2).saturating_add(trained_tables), 0);
         let state = if offload == Offload::None { trained.saturating_mul(self.state_copies) } else { 0 };
         [
-            weights(trained_tables, tables - trained_tables),
+            weights(trained_tables, frozen_tables),
             kept(block_weights, Sharding::Full, Offload::All, block_weights / blocks.max(1) * 2),
             if self.updates_in_backward {
                 trained.min(weights(largest_matrix, 0))
@@ -119,13 +167,16 @@ impl Estimate {
     }
 
     /// Everything, for a micro-batch of these tokens whose examples have this length.
-    pub(super) fn total(&self, tokens: u64, length: u64) -> u64 {
+    pub(crate) fn total(&self, tokens: u64, length: u64) -> u64 {
         let head = tokens.saturating_mul(self.model.vocabulary).min(HEAD_CHUNK[0]) * HEAD_CHUNK[1];
         let has_narrow_copies = self.precision.product_type() != self.precision.weight_type()
             && !self.recomputes
             && self.spread.sharding < Sharding::Full;
         let copies = if has_narrow_copies { self.model.trained_parameters.saturating_mul(2) } else { 0 };
-        [self.fixed(), self.bytes_per_token(length).saturating_mul(tokens), head, copies]
+        // The head widens a frozen table whole, and the blocks widen a few rows at a time.
+        let is_compact = self.model.is_stored_in_halves && self.precision == Precision::Fp32 && self.frozen() > 0;
+        let widened = if is_compact { self.model.vocabulary.saturating_mul(self.model.width * 4) } else { 0 };
+        [self.fixed(), self.bytes_per_token(length).saturating_mul(tokens), head, copies, widened]
             .into_iter()
             .fold(0, u64::saturating_add)
     }
@@ -168,6 +219,8 @@ impl Estimate {
             (for_activations && !self.recomputes, "--activation-checkpointing"),
             (is_full, "LoRA (--lora-rank 8)"),
             (!is_full && self.precision == Precision::Fp32, "--precision bf16"),
+            (!is_full && self.model.quantization.is_none(), "--quantize nf4"),
+            (!is_full && is_alone && !self.is_mapped, "--device-map auto"),
             (is_full && self.precision != Precision::PureBf16, "--precision pure-bf16"),
             (is_full && !self.updates_in_backward && is_alone, "--optimizer-in-backward"),
             (self.spread.replicas > 1 && self.spread.sharding < Sharding::Full, "--shard full"),
@@ -195,6 +248,7 @@ mod tests {
             spread: Spread { replicas: 1, tensor_parts: 1, sharding: Sharding::None, offload: Offload::None },
             available: Some(memory),
             is_recoverable: false,
+            is_mapped: false,
         };
         estimate.token_budget(longest)
     }

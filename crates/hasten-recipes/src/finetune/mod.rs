@@ -5,7 +5,7 @@ pub(crate) mod flags;
 pub(crate) mod identity;
 mod imported;
 mod log;
-mod memory;
+pub(crate) mod memory;
 pub(crate) mod options;
 pub(crate) mod output;
 mod plan;
@@ -20,6 +20,7 @@ mod training;
 use std::path::Path;
 use std::time::Instant;
 
+use hasten::dispatch::Room;
 use hasten::torch::{installation, thread_count};
 use hasten::{Accelerator, Checkpoints, Dataset, Error, Pass, Result, Run, refuse};
 use hasten_models::{Example, Model};
@@ -57,9 +58,26 @@ pub fn finetune(options: &Options) -> Result<Report> {
 }
 
 fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches_signals: bool) -> Result<Report> {
-    let Plan { accelerator, pretrained, load_options, usage, data, held_out, lr, optimizer, estimate, report } = plan;
+    let Plan {
+        accelerator,
+        pretrained,
+        mut load_options,
+        budgets,
+        usage,
+        data,
+        held_out,
+        lr,
+        optimizer,
+        estimate,
+        report,
+    } = plan;
     let (steps, sizes) = (report.steps, MicroBatches::choose(flags, &data.survey, &estimate, report.processes)?);
     let accelerator = &accelerator.join()?;
+    if let Some(budgets) = &budgets {
+        let mut room = Room::default();
+        room.activations = sizes.memory.saturating_sub(estimate.frozen());
+        flags.places.place(accelerator, &pretrained, &mut load_options, budgets, room)?;
+    }
     let output = &Output::claim(folder, leave, estimate.saved(), accelerator.group())?;
     let mut checkpoints = checkpoints(flags, output, &estimate)?;
     announce_engine(accelerator, &estimate)?;
@@ -82,6 +100,7 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
     run.set_schedule(flags.schedule(steps, lr));
     run.set_max_grad_norm((flags.max_grad_norm > 0.0).then_some(flags.max_grad_norm))?;
     identity.mark(&mut run);
+    load_options.quantization.iter().for_each(|kind| run.identify("quantization", kind));
     run.state_setting("dropout", flags.dropout.map_or_else(|| "the model's".to_owned(), |rate| rate.to_string()));
 
     let scorer = held_out.as_ref().map(|(data, generation)| Scorer {

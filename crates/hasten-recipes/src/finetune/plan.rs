@@ -1,5 +1,6 @@
 //! All that is decided and checked before any weight is read. A dry run does only this.
 
+use hasten::dispatch::Budgets;
 use hasten::{Accelerator, Dataset, Loader, Optimizer, Result, refuse};
 use hasten_models::{Example, Generation, Hub, Labels, LoadOptions, Pretrained, Usage, hub_error};
 
@@ -15,6 +16,8 @@ pub(super) struct Plan {
     pub(super) accelerator: Accelerator,
     pub(super) pretrained: Pretrained,
     pub(super) load_options: LoadOptions,
+    /// For the frozen weights, if a device map is asked for.
+    pub(super) budgets: Option<Budgets>,
     pub(super) usage: Usage,
     pub(super) data: Data,
     /// With how to generate for it.
@@ -91,8 +94,21 @@ impl Plan {
             as_json: flags.json,
             is_main: accelerator.settings().ranks.rank == 0,
         };
-        let estimate = Estimate::new(footprint, &optimizer, &accelerator);
-        Ok(Self { accelerator, pretrained, load_options, usage, data, held_out, lr, optimizer, estimate, report })
+        let budgets = flags.budgets(&accelerator, load_options.lora.is_some())?;
+        let estimate = Estimate::new(footprint, &optimizer, &accelerator).within(budgets.as_ref());
+        Ok(Self {
+            accelerator,
+            pretrained,
+            load_options,
+            budgets,
+            usage,
+            data,
+            held_out,
+            lr,
+            optimizer,
+            estimate,
+            report,
+        })
     }
 
     pub(super) fn into_dry_run(self, flags: &Flags) -> Result<Report> {
@@ -134,7 +150,7 @@ fn check_classes(labels: Option<&Labels>, is_dry: bool) -> Result<()> {
 
 pub(super) struct MicroBatches {
     pub(super) token_budget: usize,
-    memory: u64,
+    pub(super) memory: u64,
 }
 
 impl MicroBatches {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use hasten::dispatch::{Budgets, Place};
 use hasten::internal::Install;
 use hasten::{
     Accelerator, AdamW, Decay, DeviceHandle, Error, Offload, Optimizer, Precision, Result, Schedule, Settings, Sgd,
@@ -130,7 +131,7 @@ impl Flags {
 
     pub(super) fn load_options(&self, model: &Pretrained) -> Result<LoadOptions> {
         let mut options = LoadOptions::default();
-        options.dropout = self.dropout;
+        (options.dropout, options.quantization) = (self.dropout, self.places.quantize);
         options.lora = model.adapter().cloned().or(self.lora_rank.map(Lora::new));
         match &mut options.lora {
             Some(lora) => {
@@ -152,6 +153,24 @@ impl Flags {
             None => {}
         }
         Ok(options)
+    }
+
+    /// Those of the frozen weights, if a plan is asked for. Training uses one device.
+    pub(super) fn budgets(&self, accelerator: &Accelerator, is_lora: bool) -> Result<Option<Budgets>> {
+        let Some(mut budgets) = self.places.budgets(accelerator)? else { return Ok(None) };
+        let is_other_device = |place: &Place| matches!(place, Place::Device(1..));
+        if !is_lora {
+            refuse!(
+                "only frozen weights can be placed. Add --lora-rank, or to train the whole model use --offload and --shard."
+            );
+        }
+        if self.places.named_places().any(|place| is_other_device(&place)) || accelerator.settings().ranks.size > 1 {
+            refuse!(
+                "in training a device map is for one process and its device 0. For more, pass --num-processes and --shard full instead."
+            );
+        }
+        budgets.retain(|place, _| !is_other_device(place));
+        Ok(Some(budgets))
     }
 
     pub(super) fn peak_lr(&self, task: Task, is_lora: bool) -> f64 {

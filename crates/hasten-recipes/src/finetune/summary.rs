@@ -23,8 +23,12 @@ pub(super) fn of(
     report: &Report,
 ) -> Summary {
     let (counts, lora_rank) = (&report.counts, flags.lora_rank.or(model.adapter().map(|lora| lora.rank)));
+    let base = flags.places.quantize.map(|kind| format!(", over weights in {kind}")).unwrap_or_default();
     let facts = [
-        ("Method", lora_rank.map_or_else(|| "Full fine-tuning".to_owned(), |rank| format!("LoRA of rank {rank}"))),
+        (
+            "Method",
+            lora_rank.map_or_else(|| "Full fine-tuning".to_owned(), |rank| format!("LoRA of rank {rank}{base}")),
+        ),
         ("Records", format!("{} ({} skipped, {} truncated)", counts.records, counts.skipped, counts.truncated)),
         ("Tokens", format!("{} ({} unknown)", counts.tokens, counts.unknown_tokens)),
         ("Steps", format!("{} of {} examples", report.steps, flags.batch_size)),

@@ -44,6 +44,7 @@ impl Part {
                 "autograd.cpp",
                 "devices.cpp",
                 "operators.cpp",
+                "placement.cpp",
                 "products.cpp",
                 "tensors.cpp"
             ],

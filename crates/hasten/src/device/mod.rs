@@ -136,6 +136,16 @@ impl DeviceHandle {
         self.device.count()
     }
 
+    /// The accelerators that this process may use, by number.
+    pub fn all(&self) -> Result<Vec<Device>> {
+        let count = match self.kind {
+            DeviceKind::Cpu => 0,
+            kind if kind.vendor().quirks.one_device_per_process => 1,
+            _ => self.count()?,
+        };
+        Ok((0..count).map(|number| self.device.numbered(number)).collect())
+    }
+
     /// Makes it the calling thread's current device.
     pub fn select(&self) -> Result<()> {
         self.device.select()
@@ -158,14 +168,15 @@ impl DeviceHandle {
 
     /// The bytes that are free on an accelerator. Where it cannot say, they are those that this process does not hold.
     pub fn free_memory(&self) -> Result<Option<u64>> {
-        if self.kind == DeviceKind::Cpu {
-            return Ok(None);
-        }
-        if let Ok((free, _)) = self.device.capacity() {
+        if self.kind == DeviceKind::Cpu { Ok(None) } else { self.free_memory_of(self.device) }
+    }
+
+    pub(crate) fn free_memory_of(&self, device: Device) -> Result<Option<u64>> {
+        if let Ok((free, _)) = device.capacity() {
             return Ok(Some(free));
         }
-        let known = self.capabilities.memory.zip(self.memory_stats()?);
-        Ok(known.map(|(total, stats)| total.saturating_sub(stats.reserved as u64)))
+        let held = device.memory_stats()?.map_or(0, |stats| stats.reserved as u64);
+        Ok(self.capabilities.memory.map(|total| total.saturating_sub(held)))
     }
 
     /// The most bytes in use so far: by tensors on an accelerator that counts them, and on the CPU by the whole process.

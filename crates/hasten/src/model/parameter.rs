@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::rc::{Rc, Weak};
 
+use super::form::Form;
 use super::weight_files::{Entry, write_tensors};
+use crate::dispatch::offloaded::Offloaded;
 use crate::distributed::mesh::Mesh;
 use crate::parallel::messages::{Assembly, Gathering, MESSAGES_IN_FLIGHT};
 use crate::parallel::split::Role;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Result, Tensor, refuse};
 
 type Listener = RefCell<Option<Rc<dyn Fn(&Tensor) -> Result<()>>>>;
 
@@ -16,12 +18,17 @@ type Listener = RefCell<Option<Rc<dyn Fn(&Tensor) -> Result<()>>>>;
 #[derive(Clone)]
 pub struct Parameter(Rc<(String, Tensor, Rc<Listener>, Placement)>);
 
-/// How a parameter lies over the processes.
+/// How a parameter is kept, and lies over the processes.
 pub(crate) struct Placement {
     pub(crate) mesh: Mesh,
     pub(crate) role: Role,
     /// With full sharding, this process's part of the flat tensor, which itself has memory only while its unit runs.
     pub(crate) shard: Option<Tensor>,
+    /// Where it is kept, if that is not where it is used. Then too the tensor has memory only while its unit runs.
+    pub(crate) offloaded: Option<Offloaded>,
+    pub(crate) is_root: bool,
+    pub(crate) form: Form,
+    pub(crate) shape: Vec<usize>,
 }
 
 impl std::fmt::Debug for Parameter {
@@ -58,6 +65,25 @@ impl Parameter {
         self.0.1.clone()
     }
 
+    /// As [`Self::tensor`], and it also fetches an offloaded parameter of the root unit.
+    pub fn fetch(&self) -> Result<Tensor> {
+        self.where_kept(true)?.to(self.0.1.device(), self.0.1.dtype())
+    }
+
+    /// As [`Self::fetch`], on whichever device holds it.
+    pub fn where_kept(&self, reads_all: bool) -> Result<Tensor> {
+        match self.offloaded().filter(|_| self.0.3.is_root) {
+            Some(offloaded) => offloaded.shaped(offloaded.find(self.name(), reads_all)?),
+            None => Ok(self.tensor()),
+        }
+    }
+
+    /// The memory that it takes whole, as it is kept.
+    pub fn bytes(&self) -> u64 {
+        let Placement { form, shape, .. } = &self.0.3;
+        form.shape(shape).iter().fold(form.dtype().size() as u64, |bytes, size| bytes.saturating_mul(*size as u64))
+    }
+
     /// Whether training changes it.
     pub fn is_trainable(&self) -> bool {
         self.0.1.requires_grad()
@@ -65,14 +91,18 @@ impl Parameter {
 
     /// Its whole shape. With tensor parallelism, [`Self::tensor`] may be a part of that.
     pub fn shape(&self) -> Vec<usize> {
-        let mut shape = self.0.1.shape();
-        self.role().dimension().into_iter().for_each(|dimension| shape[dimension] *= self.0.3.mesh.tensor.size());
-        shape
+        self.0.3.shape.clone()
     }
 
     /// Its whole value, however it is sharded or split. Every process must ask for it.
     pub fn gather(&self) -> Result<Tensor> {
-        let Placement { mesh, role, shard } = &self.0.3;
+        let Placement { mesh, role, shard, offloaded, form, .. } = &self.0.3;
+        if let Form::Quantized { kind, .. } = form {
+            refuse!("{} is quantised to {kind}, and cannot be saved. Load the model without that.", self.name());
+        }
+        if let Some(offloaded) = offloaded {
+            return offloaded.shaped(offloaded.find(self.name(), false)?)?.copy();
+        }
         let part = match shard {
             Some(own) => {
                 let whole = Tensor::empty(&self.0.1.shape(), own.dtype(), self.0.1.device())?;
@@ -89,6 +119,14 @@ impl Parameter {
     /// The type that it is kept in. A sharded one may be made whole in a narrower one.
     pub(crate) fn dtype(&self) -> DType {
         self.shard().unwrap_or(&self.0.1).dtype()
+    }
+
+    pub(crate) fn form(&self) -> Form {
+        self.0.3.form
+    }
+
+    pub(crate) fn offloaded(&self) -> Option<&Offloaded> {
+        self.0.3.offloaded.as_ref()
     }
 
     pub(crate) fn role(&self) -> Role {
@@ -135,6 +173,16 @@ impl Unit {
 
     pub(crate) fn is_root(&self) -> bool {
         self.0.is_root
+    }
+
+    /// Where it runs, if it has parameters.
+    pub(crate) fn device(&self) -> Option<Device> {
+        self.0.parameters.borrow().first().map(|first| first.0.1.device())
+    }
+
+    /// Whether any of its parameters has memory only while it runs.
+    pub(crate) fn comes_and_goes(&self) -> bool {
+        self.0.parameters.borrow().iter().any(|each| each.shard().is_some() || each.offloaded().is_some())
     }
 
     /// The unit that was started after it, and so probably runs after it.

@@ -2,13 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{BufWriter, Write};
+use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use memmap2::{Mmap, UncheckedAdvice};
+use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 
+use super::mapped::Pages;
 use super::stored::Stored;
 use super::torch_file;
 use crate::{DType, Device, Error, Result, Tensor, WeightSource, refuse};
@@ -25,10 +28,17 @@ const DTYPES: [(Dtype, DType); 8] = [
 ];
 const HEADER_LENGTH_BYTES: usize = size_of::<u64>();
 const ELEMENTS_PER_WRITE: usize = 4 << 20;
+const BYTES_PER_READ: usize = 8 << 20;
 
 struct File {
     path: PathBuf,
-    bytes: Mmap,
+    bytes: Arc<Mmap>,
+}
+
+impl File {
+    fn pages(&self, span: Range<usize>) -> Pages {
+        Pages { file: Arc::clone(&self.bytes), span }
+    }
 }
 
 /// The tensors of one safetensors or `pytorch_model.bin` file, or of a model's shards.
@@ -50,7 +60,7 @@ impl WeightFiles {
                     refuse!("{} holds the tensor {name}, which another shard also holds", path.display());
                 }
             }
-            opened.files.push(File { path: path.to_owned(), bytes });
+            opened.files.push(File { path: path.to_owned(), bytes: Arc::new(bytes) });
         }
         Ok(opened)
     }
@@ -72,39 +82,54 @@ impl WeightFiles {
         };
         let are_tied = std::ptr::eq(one_file, other_file) && one == other;
         let are_alike = (one.dtype, &one.shape) == (other.dtype, &other.shape);
-        let are_equal = are_tied || are_alike && one.bytes(&one_file.bytes) == other.bytes(&other_file.bytes);
-        self.release(first);
-        self.release(second);
-        are_equal
+        if are_tied || !are_alike {
+            return are_tied;
+        }
+        if one.strides.is_some() || other.strides.is_some() {
+            let _pages = [one_file.pages(one.span.clone()), other_file.pages(other.span.clone())];
+            return one.bytes(&one_file.bytes) == other.bytes(&other_file.bytes);
+        }
+        stretches(&one.span)
+            .zip(stretches(&other.span))
+            .all(|(one, other)| one_file.pages(one).as_ref() == other_file.pages(other).as_ref())
     }
 
     /// The CRC-32 of a tensor's bytes, which tells one model from another.
     #[doc(hidden)]
     pub fn checksum(&self, name: &str) -> Result<u32> {
         let (file, info) = self.find(name)?;
-        let checksum = crc32fast::hash(&info.bytes(&file.bytes));
-        self.release(name);
-        Ok(checksum)
+        if info.strides.is_some() {
+            let _pages = file.pages(info.span.clone());
+            return Ok(crc32fast::hash(&info.bytes(&file.bytes)));
+        }
+        let mut hasher = crc32fast::Hasher::new();
+        stretches(&info.span).for_each(|span| hasher.update(file.pages(span).as_ref()));
+        Ok(hasher.finalize())
     }
 
     /// A tensor as it is stored, on the host.
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        let (File { path, bytes }, info) = self.find(name)?;
-        let Some((_, dtype)) = DTYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
-            refuse!("{name} in {} is stored as {}, which hasten cannot read", path.display(), info.dtype);
-        };
-        let tensor = Tensor::from_bytes(&info.bytes(bytes), &info.shape, *dtype, Device::CPU);
-        self.release(name);
-        tensor
+        let ((file, info), dtype) = (self.find(name)?, self.readable_type(name)?);
+        if info.strides.is_some() {
+            let _pages = file.pages(info.span.clone());
+            return Tensor::from_bytes(&info.bytes(&file.bytes), &info.shape, dtype, Device::CPU);
+        }
+        // Pages that were read would stay in this process's memory, until it held the whole file.
+        let tensor = Tensor::empty(&info.shape, dtype, Device::CPU)?;
+        for span in stretches(&info.span) {
+            let (start, length) = (span.start - info.span.start, span.len());
+            let bytes = tensor.reshape(&[tensor.numel()])?.reinterpret(DType::U8)?;
+            bytes.narrow(0, start, length)?.copy_(&file.pages(span).into_tensor(&[length], DType::U8, false)?)?;
+        }
+        Ok(tensor)
     }
 
-    /// Pages that were read would stay in this process's memory, until it held the whole file.
-    #[expect(unsafe_code, reason = "dropping mapped pages is a system call with no safe form")]
-    fn release(&self, name: &str) {
-        let Some((index, info)) = self.tensors.get(name) else { return };
-        let (file, span) = (&self.files[*index], &info.span);
-        // SAFETY: the mapping is of a file and is never written, so a page that is dropped reads the same again.
-        let _ = unsafe { file.bytes.unchecked_advise_range(UncheckedAdvice::DontNeed, span.start, span.len()) };
+    fn readable_type(&self, name: &str) -> Result<DType> {
+        let (File { path, .. }, info) = self.find(name)?;
+        match DTYPES.iter().find(|(stored, _)| *stored == info.dtype) {
+            Some((_, dtype)) => Ok(*dtype),
+            None => refuse!("{name} in {} is stored as {}, which hasten cannot read", path.display(), info.dtype),
+        }
     }
 
     fn find(&self, name: &str) -> Result<(&File, &Stored)> {
@@ -121,6 +146,21 @@ impl WeightFiles {
 
 impl WeightSource for WeightFiles {
     fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.stored_type(name, shape)?;
+        self.get(name)
+    }
+
+    fn lend(&self, name: &str, shape: &[usize], reads_ahead: bool) -> Result<Tensor> {
+        let ((file, info), dtype) = (self.find(name)?, self.stored_type(name, shape)?);
+        match dtype.filter(|dtype| {
+            info.strides.is_none() && info.span.start.is_multiple_of(dtype.size()) && !info.span.is_empty()
+        }) {
+            Some(dtype) => file.pages(info.span.clone()).into_tensor(shape, dtype, reads_ahead),
+            None => self.get(name),
+        }
+    }
+
+    fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
         let (file, info) = self.find(name)?;
         let path = file.path.display();
         if info.shape != shape {
@@ -133,8 +173,12 @@ impl WeightSource for WeightFiles {
         if ![Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F64].contains(&info.dtype) {
             refuse!("the tensor {name} in {path} is stored as {}. Use weights that are not quantised.", info.dtype);
         }
-        self.get(name)
+        self.readable_type(name).map(Some)
     }
+}
+
+fn stretches(span: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    span.clone().step_by(BYTES_PER_READ).map(|start| start..span.end.min(start + BYTES_PER_READ))
 }
 
 fn safetensors_index(path: &Path, file: &[u8]) -> Result<BTreeMap<String, Stored>> {

@@ -1,11 +1,15 @@
 //! Operations on packed batches, where the examples' tokens lie end to end with no padding.
 
 mod attention;
+pub(crate) mod frozen;
 mod gather;
 mod head_loss;
+pub(crate) mod head_score;
 
 pub use attention::{Attention, Packing, Sight};
+pub use frozen::frozen_linear;
 pub use head_loss::{IGNORED, biased_linear_cross_entropy, linear_cross_entropy};
+pub use head_score::linear_cross_entropy_value;
 
 use crate::Device;
 

@@ -12,9 +12,9 @@ use super::residence::Residence;
 use crate::model::pass::{Body, Wrapper};
 use crate::{DType, Device, Pass, Result, Tensor, Unit};
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Boundary {
-    pub(crate) residence: Option<Rc<Residence>>,
+    pub(crate) residence: Rc<Residence>,
     pub(crate) reducer: Option<Rc<Reducer>>,
 }
 
@@ -22,15 +22,7 @@ impl Boundary {
     /// Ends a pass, also one that failed.
     pub(crate) fn clear(&self) -> Result<()> {
         self.reducer.iter().for_each(|reducer| reducer.forget_runs());
-        self.residence.iter().try_for_each(|residence| residence.clear())
-    }
-
-    fn enter(&self, unit: &Unit, next: Option<Unit>) -> Result<()> {
-        self.residence.as_ref().map_or(Ok(()), |residence| residence.enter(unit, next))
-    }
-
-    fn leave(&self, unit: &Unit) -> Result<()> {
-        self.residence.iter().try_for_each(|residence| residence.leave(unit))
+        self.residence.clear()
     }
 
     fn mark_end_of_backward(&self, unit: &Unit) -> Result<Tensor> {
@@ -39,7 +31,7 @@ impl Boundary {
         anchor.set_requires_grad(true)?;
         let (this, unit) = (self.clone(), unit.clone());
         let mut marks = attach_backward(&[anchor], &[mark], move |_| {
-            this.leave(&unit)?;
+            this.residence.leave(&unit)?;
             this.reducer.iter().try_for_each(|reducer| reducer.finish_run(&unit))?;
             Ok(vec![None])
         })?;
@@ -49,19 +41,22 @@ impl Boundary {
 
 impl Wrapper for Boundary {
     fn around(&self, _: &Pass, unit: &Unit, inputs: &[Tensor], body: Body) -> Result<Vec<Tensor>> {
+        if self.reducer.is_none() && !unit.comes_and_goes() && !unit.next().is_some_and(|next| next.comes_and_goes()) {
+            return body(inputs);
+        }
         let mark = grad_enabled()?.then(|| self.mark_end_of_backward(unit)).transpose()?;
-        self.enter(unit, unit.next())?;
+        self.residence.enter(unit, unit.next())?;
         let outputs = body(inputs);
-        self.leave(unit)?;
+        self.residence.leave(unit)?;
         let mut outputs = outputs?;
 
         let tracked: Vec<Tensor> = outputs.iter().filter(|output| output.requires_grad()).cloned().collect();
         let Some(mark) = mark.filter(|_| !tracked.is_empty()) else { return Ok(outputs) };
         self.reducer.iter().for_each(|reducer| reducer.expect_run(unit));
-        let before = self.residence.as_ref().and_then(|residence| residence.follow(unit));
+        let before = self.residence.follow(unit);
         let (this, unit) = (self.clone(), unit.clone());
         let attached = attach_backward(&[&tracked[..], &[mark]].concat(), &tracked, move |gradients| {
-            this.enter(&unit, before)?;
+            this.residence.enter(&unit, before)?;
             Ok(gradients.into_iter().chain([None]).collect())
         })?;
         outputs

@@ -1,4 +1,4 @@
-//! Full sharding: a unit's weights are whole only while it runs, forward or backward.
+//! Full sharding and offload: a unit's weights are whole on its device only while it runs, forward or backward.
 //!
 //! Each parameter keeps its tensor for life, and only the memory under it comes and goes. So the views that the graph
 //! saved in the forward pass are good again in backward.
@@ -6,16 +6,19 @@
 use std::cell::RefCell;
 
 use super::messages::{Assembly, Gathering};
+use crate::dispatch::offloaded::Arrival;
 use crate::{Group, Result, Tensor, Unit};
 
 pub(crate) struct Residence {
     group: Group,
     /// A unit is here once for each of its runs that is under way.
     residents: RefCell<Vec<Unit>>,
-    prefetched: RefCell<Option<(Unit, Gathering)>>,
+    prefetched: RefCell<Option<(Unit, Fetching)>>,
     /// The latest unit that backward will visit.
     latest: RefCell<Option<Unit>>,
 }
+
+type Fetching = (Gathering, Vec<Arrival>);
 
 /// Frees the memory under a tensor, and keeps its shape.
 pub(crate) fn hollow(tensor: &Tensor) -> Result<()> {
@@ -31,12 +34,13 @@ impl Residence {
     pub(crate) fn enter(&self, unit: &Unit, next: Option<Unit>) -> Result<()> {
         if !self.is_resident(unit) {
             let prefetched = self.prefetched.take().filter(|(prefetched, _)| prefetched.is(unit));
-            let gathering = prefetched.map_or_else(|| self.fetch(unit), |(_, gathering)| Ok(gathering))?;
+            let (gathering, arrivals) = prefetched.map_or_else(|| self.fetch(unit), |(_, fetching)| Ok(fetching))?;
             self.residents.borrow_mut().push(unit.clone());
+            arrivals.into_iter().try_for_each(Arrival::finish)?;
             gathering.finish()?.iter().try_for_each(|each| each.parameter.tensor().swap_memory(&each.whole))?;
             if let Some(next) = next.filter(|next| !self.is_resident(next)) {
-                let gathering = self.fetch(&next)?;
-                self.prefetched.replace(Some((next, gathering)));
+                let fetching = self.fetch(&next)?;
+                self.prefetched.replace(Some((next, fetching)));
             }
             return Ok(());
         }
@@ -50,7 +54,10 @@ impl Residence {
         if self.is_resident(unit) {
             return Ok(());
         }
-        unit.parameters().iter().filter(|each| each.shard().is_some()).try_for_each(|each| hollow(&each.tensor()))
+        unit.parameters()
+            .iter()
+            .filter(|each| each.shard().is_some() || each.offloaded().is_some())
+            .try_for_each(|each| hollow(&each.tensor()))
     }
 
     /// Notes that backward will visit `unit`, and gives the one that it will visit after.
@@ -68,17 +75,19 @@ impl Residence {
         self.residents.borrow().iter().any(|resident| resident.is(unit))
     }
 
-    fn fetch(&self, unit: &Unit) -> Result<Gathering> {
-        let mut assemblies = Vec::new();
+    fn fetch(&self, unit: &Unit) -> Result<Fetching> {
+        let (mut assemblies, mut arrivals) = (Vec::new(), Vec::new());
         for parameter in unit.parameters() {
             if let Some(own) = parameter.shard().cloned() {
                 let tensor = parameter.tensor();
                 let whole = Tensor::empty(&tensor.shape(), tensor.dtype(), tensor.device())?;
                 assemblies.push(Assembly { parameter, own, whole });
+            } else {
+                arrivals.extend(Arrival::start(parameter)?);
             }
         }
         // Those of one type then share messages.
         assemblies.sort_by_key(|each| each.whole.dtype() == crate::DType::F32);
-        Gathering::start(&self.group, assemblies, usize::MAX)
+        Ok((Gathering::start(&self.group, assemblies, usize::MAX)?, arrivals))
     }
 }

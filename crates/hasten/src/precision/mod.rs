@@ -2,6 +2,7 @@
 
 pub(crate) mod fp8;
 pub(crate) mod loss_scale;
+pub(crate) mod quantization;
 pub(crate) mod rounding;
 
 use std::fmt;
@@ -103,6 +104,8 @@ pub(crate) struct Arithmetic {
     pub(crate) device: Device,
     pub(crate) fp8: Option<Fp8>,
     pub(crate) reason: &'static str,
+    /// Whether the device has bf16 at all, and fp16.
+    has_halves: [bool; 2],
     /// Which of this device and the host, which runs a simulated one, have no instructions for the products.
     widens: [bool; 2],
 }
@@ -136,12 +139,19 @@ impl Arithmetic {
             _ => "as asked",
         };
         let widens = [is_emulated(card), host.is_some_and(|host| is_emulated(host.card()))];
-        Ok(Self { precision, device: device.device(), fp8, reason, widens })
+        let has_halves = [card.bf16, card.fp16].map(|support| support != Support::Absent);
+        Ok(Self { precision, device: device.device(), fp8, reason, has_halves, widens })
     }
 
     /// The type that a parameter is kept in. A frozen matrix is only ever read in the type of the products.
     pub(crate) fn stored_type(self, shape: &[usize], is_trainable: bool) -> DType {
         if is_trainable || shape.len() < 2 { self.precision.weight_type() } else { self.precision.product_type() }
+    }
+
+    /// Whether a frozen matrix that a file has in this type is smaller so, and gives the same products.
+    pub(crate) fn keeps(self, dtype: DType) -> bool {
+        let half = [DType::BF16, DType::F16].iter().position(|half| *half == dtype);
+        self.precision == Precision::Fp32 && half.is_some_and(|half| self.has_halves[half])
     }
 
     /// Runs a forward pass.

@@ -128,6 +128,7 @@ impl Config {
             blocks: self.sights.len(),
             block_activations: 6 * self.width + 3 * queries + 2 * keys + 4 * self.mlp_width,
             heads: self.heads,
+            key_width: Some(keys),
             keeps_attention_weights: self.attention_dropout > 0.0,
             splitting: super::parallel::splitting(self),
             ..Outline::default()

@@ -107,6 +107,7 @@ impl Config {
             blocks: self.encoder_layers.max(self.decoder_layers),
             block_activations: 12 * self.width + 12 * inner + (2 + 2 * inputs.len()) * self.mlp_width,
             heads: self.heads,
+            key_width: Some(inner),
             keeps_attention_weights: true,
             start_token: self.start_token,
             ..Outline::default()

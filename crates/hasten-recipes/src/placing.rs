@@ -1,0 +1,110 @@
+//! The flags that make a frozen model smaller or spread it out, and the room that it needs to run.
+
+use std::str::FromStr;
+
+use clap::Args;
+use hasten::dispatch::{Budgets, Place, Plan, Room, Strategy, parse_budgets};
+use hasten::ops::padded_size;
+use hasten::{Accelerator, Device, Precision, Quantization, Result};
+use hasten_models::{Footprint, LoadOptions, Pretrained};
+
+use crate::finetune::announce::say;
+
+const LARGEST_MAP: u64 = 1 << 20;
+/// The cache grows in steps of this many tokens.
+const SPARE_TOKENS: usize = 64;
+
+#[derive(Debug, Args)]
+#[command(about = None, long_about = None)]
+pub(crate) struct PlaceFlags {
+    /// Round the frozen weights of the blocks as they load: int8 or nf4
+    #[arg(long, value_name = "TYPE", value_parser = Quantization::from_str, help_heading = "Large models")]
+    pub(crate) quantize: Option<Quantization>,
+    /// Spread the frozen weights over devices, cpu and disk: auto, balanced, balanced_low_0, sequential, or a map
+    /// as NAME=PLACE,... or in JSON or a JSON file
+    #[arg(long, value_name = "MAP", value_parser = parse_map, help_heading = "Large models")]
+    device_map: Option<Strategy>,
+    /// What the model may take in each place, such as cpu=8GB,0=16GiB. It implies --device-map auto
+    #[arg(long, value_name = "PLACE=SIZE,...", value_parser = parse_budgets, help_heading = "Large models")]
+    max_memory: Option<Budgets>,
+}
+
+fn parse_map(text: &str) -> Result<Strategy, String> {
+    let Some(size) = std::fs::metadata(text).ok().filter(|_| text.contains(['.', '/'])).map(|file| file.len()) else {
+        return text.parse();
+    };
+    if size > LARGEST_MAP {
+        return Err("a device map may hold at most 1 MiB. Is this the right file?".to_owned());
+    }
+    let json = fs_err::read_to_string(text).map_err(|error| format!("{error}. It must be a JSON file in UTF-8."))?;
+    json.trim_start_matches('\u{feff}')
+        .trim()
+        .parse()
+        .map(Strategy::Explicit)
+        .map_err(|problem: String| problem.chars().take(200).collect())
+}
+
+impl PlaceFlags {
+    /// `None` if no plan is asked for.
+    pub(crate) fn budgets(&self, accelerator: &Accelerator) -> Result<Option<Budgets>> {
+        let is_asked = self.device_map.is_some() || self.max_memory.is_some();
+        is_asked.then(|| accelerator.budgets(&self.max_memory.clone().unwrap_or_default())).transpose()
+    }
+
+    pub(crate) fn named_places(&self) -> impl Iterator<Item = Place> {
+        let mapped = if let Some(Strategy::Explicit(map)) = &self.device_map { &map.0[..] } else { &[] };
+        mapped.iter().map(|(_, place)| *place).chain(self.max_memory.iter().flat_map(|budgets| budgets.keys().copied()))
+    }
+
+    /// Makes the plan, prints it, and puts it in the options.
+    pub(crate) fn place(
+        &self,
+        accelerator: &Accelerator,
+        model: &Pretrained,
+        options: &mut LoadOptions,
+        budgets: &Budgets,
+        room: Room,
+    ) -> Result<Plan> {
+        let plan = model.place(accelerator, options, budgets, room, &self.device_map.clone().unwrap_or_default())?;
+        say(format_args!("Device map:\n  {}", plan.to_string().replace('\n', "\n  ")));
+        if self.quantize.is_some() && plan.loads.contains_key(&Place::Disk) {
+            say("Warning: the weights that stay on disk are quantised again each time that they run, which is slow");
+        }
+        options.places = Some(plan.map.clone());
+        Ok(plan)
+    }
+}
+
+/// The most that a model runs at once, with no gradients.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Workload {
+    pub(crate) tokens: usize,
+    pub(crate) longest: usize,
+    /// The texts that are generated together, with each beam as one.
+    pub(crate) texts: usize,
+    pub(crate) new_tokens: usize,
+    /// Whether the loss is computed.
+    pub(crate) is_scored: bool,
+}
+
+impl Workload {
+    pub(crate) fn room(self, model: &Footprint, precision: Precision, device: Device) -> Room {
+        let padded = |size| padded_size(size, device) as u64;
+        let (tokens, length, texts) = (padded(self.tokens), padded(self.longest), self.texts as u64);
+        // Only the host is sure to have attention that never holds its scores.
+        let scores = if device == Device::CPU { model.block_scores } else { 3 * model.heads };
+        let floats = tokens.saturating_mul(model.block_activations.saturating_add(scores.saturating_mul(length)));
+        let context = padded(self.longest.saturating_add(self.new_tokens).min(1 << 40)) + SPARE_TOKENS as u64;
+        let cache = [context, model.cached, precision.product_type().size() as u64]
+            .into_iter()
+            .fold(texts, u64::saturating_mul);
+        let (is_quantized, logits) =
+            (model.quantization.is_some(), if self.is_scored { tokens.saturating_mul(model.vocabulary) } else { 0 });
+        let operations = Room::for_operations(device, model.largest_matrix, is_quantized, logits);
+        // Logits pass through three tensors, and the cache is copied as it grows.
+        let parts = [floats.saturating_mul(4), texts.saturating_mul(model.vocabulary * 12), cache, operations];
+        let mut room = Room::default();
+        (room.activations, room.cache) = (parts.into_iter().fold(0, u64::saturating_add), cache);
+        room
+    }
+}
