@@ -1,7 +1,8 @@
 //! All that is decided and checked before any weight is read. A dry run does only this.
 
+use hasten::dispatch::Budgets;
 use hasten::{Accelerator, Dataset, Loader, Optimizer, Result, refuse};
-use hasten_models::{Example, Generation, Hub, LoadOptions, Pretrained, Usage, hub_error};
+use hasten_models::{Example, Generation, Hub, Labels, LoadOptions, Pretrained, Usage, hub_error};
 
 use super::announce::{self, say};
 use super::flags::{Flags, Task};
@@ -15,6 +16,8 @@ pub(super) struct Plan {
     pub(super) accelerator: Accelerator,
     pub(super) pretrained: Pretrained,
     pub(super) load_options: LoadOptions,
+    /// For the frozen weights, if a device map is asked for.
+    pub(super) budgets: Option<Budgets>,
     pub(super) usage: Usage,
     pub(super) data: Data,
     /// With how to generate for it.
@@ -61,6 +64,7 @@ impl Plan {
             false,
         )?;
         announce::data("Data", &data, reading.max_length);
+        check_classes(data.labels(), flags.dry_run)?;
         load_options.labels = data.labels().cloned();
         if pretrained.labels().is_some_and(|own| Some(own) != data.labels()) {
             say("Notice: the data has other labels than the model, so the model gets a new last layer");
@@ -90,8 +94,21 @@ impl Plan {
             as_json: flags.json,
             is_main: accelerator.settings().ranks.rank == 0,
         };
-        let estimate = Estimate::new(footprint, &optimizer, &accelerator);
-        Ok(Self { accelerator, pretrained, load_options, usage, data, held_out, lr, optimizer, estimate, report })
+        let budgets = flags.budgets(&accelerator, load_options.lora.is_some())?;
+        let estimate = Estimate::new(footprint, &optimizer, &accelerator).within(budgets.as_ref());
+        Ok(Self {
+            accelerator,
+            pretrained,
+            load_options,
+            budgets,
+            usage,
+            data,
+            held_out,
+            lr,
+            optimizer,
+            estimate,
+            report,
+        })
     }
 
     pub(super) fn into_dry_run(self, flags: &Flags) -> Result<Report> {
@@ -119,9 +136,21 @@ fn check_against(flags: &Flags, model: &Pretrained) -> Result<()> {
     Ok(())
 }
 
+/// A dry run may be given a slice of the data.
+fn check_classes(labels: Option<&Labels>, is_dry: bool) -> Result<()> {
+    let Some(Labels::Classes(names)) = labels else { return Ok(()) };
+    let [only] = &names[..] else { return Ok(()) };
+    let problem = format!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
+    if !is_dry {
+        refuse!("{problem}");
+    }
+    say(format_args!("Warning: {problem}"));
+    Ok(())
+}
+
 pub(super) struct MicroBatches {
     pub(super) token_budget: usize,
-    memory: u64,
+    pub(super) memory: u64,
 }
 
 impl MicroBatches {
