@@ -2,7 +2,9 @@
 
 from . import _engine  # noqa: F401  (It explains a missing torch.)
 from .accelerator import Accelerator
+from .big_modeling import cpu_offload, disk_offload, dispatch_model, init_empty_weights, load_checkpoint_and_dispatch
 from .data_loader import skip_first_batches
+from .device_maps import get_balanced_memory, infer_auto_device_map
 from .local_sgd import LocalSGD
 from .memory import find_executable_batch_size
 from .options import (
@@ -23,7 +25,14 @@ __all__ = [
     "InitProcessGroupKwargs",
     "LocalSGD",
     "PartialState",
+    "cpu_offload",
+    "disk_offload",
+    "dispatch_model",
     "find_executable_batch_size",
+    "get_balanced_memory",
+    "infer_auto_device_map",
+    "init_empty_weights",
+    "load_checkpoint_and_dispatch",
     "set_seed",
     "skip_first_batches",
 ]

@@ -307,7 +307,12 @@ class Accelerator(PartialState):
         with contextlib.ExitStack() as contexts:
             for model in self._stepping.models:
                 contexts.enter_context(model.backward(count))
-            (loss if factor == 1 else loss * factor).backward(**kwargs)
+            try:
+                (loss if factor == 1 else loss * factor).backward(**kwargs)
+            except BaseException:
+                # A failed pass stays in autograd's queue until the next. It holds memory, and can crash the exit.
+                torch.zeros((), device="cpu", requires_grad=True).backward()
+                raise
         self.mark_step()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:

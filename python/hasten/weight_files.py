@@ -17,7 +17,11 @@ _NAMES = ("model.safetensors", "pytorch_model.bin")
 
 def to_bytes(name: str, size: int | str) -> int:
     """From a number, or a text such as `2GB` or `512MiB`."""
-    return native.parse_bytes(name, size) if isinstance(size, str) else int(size)
+    if isinstance(size, str):
+        return 0 if re.fullmatch(r"0+ *[a-zA-Z]*", size) else native.parse_bytes(name, size)
+    if not 0 <= size < 2**64:
+        raise ValueError(f"{name} is {size}, and must be a number of bytes")
+    return int(size)
 
 
 @contextlib.contextmanager

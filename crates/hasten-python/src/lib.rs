@@ -6,6 +6,7 @@
 mod boundary;
 mod command;
 mod model;
+mod placement;
 mod plans;
 mod process;
 mod storage;
@@ -17,6 +18,8 @@ mod native {
     use crate::command::{announce_python, run_command};
     #[pymodule_export]
     use crate::model::{Model, Scaler};
+    #[pymodule_export]
+    use crate::placement::{default_budgets, plan_places};
     #[pymodule_export]
     use crate::plans::{Turns, even_run, parse_bytes};
     #[pymodule_export]

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Process;
 use super::gradients::Gradients;
+use crate::model::form::Form;
 use crate::model::parameter::Placement;
 use crate::parallel::layout::Layout;
 use crate::parallel::residence::{Residence, hollow};
@@ -170,7 +171,15 @@ fn check_alike(world: &Group, given: &[HostedParameter]) -> Result<()> {
 
 fn place(layout: &Layout, HostedParameter { name, tensor, block }: &HostedParameter) -> Result<Parameter> {
     let (group, dtype) = (&layout.mesh.data, tensor.dtype());
-    let placement = |shard| Placement { mesh: layout.mesh.clone(), role: Role::of(None, 0), shard };
+    let placement = |shard| Placement {
+        mesh: layout.mesh.clone(),
+        role: Role::of(None, 0),
+        shard,
+        offloaded: None,
+        is_root: block.is_none(),
+        form: Form::Floats(dtype),
+        shape: tensor.shape(),
+    };
     if block.is_none() {
         if group.size() > 1 && tensor.numel() > 0 {
             tensor.detach()?.copy_(&group.broadcast(tensor, 0)?)?;
