@@ -19,13 +19,26 @@ if ! cmp -s .ci/requirements.txt "$peer/installed.txt"; then
   cp .ci/requirements.txt "$peer/installed.txt"
 fi
 
-# Runs `cargo test` with any further arguments on one release of PyTorch.
-test_on_torch() {
+# Puts one release of PyTorch in $target/torch-VERSION.
+install_torch() {
   local environment=$target/torch-$1
   if [ ! -f "$environment/installed" ]; then
     python3 -m venv --clear "$environment"
     "$environment/bin/pip" install --quiet --no-compile --disable-pip-version-check "torch==$1"
     touch "$environment/installed"
   fi
-  HASTEN_TORCH=$environment/bin/python cargo test --quiet "${@:2}"
+}
+
+# Runs `cargo test` with any further arguments on one release of PyTorch.
+test_on_torch() {
+  install_torch "$1"
+  HASTEN_TORCH=$target/torch-$1/bin/python cargo test --quiet "${@:2}"
+}
+
+# Makes the environment $1 with the package $2. It also sees the packages of any further environments, in order.
+environment_with() {
+  python3 -m venv --clear --without-pip "$1"
+  "$peer/bin/pip" --python "$1/bin/python" install --quiet --disable-pip-version-check "$2"
+  local others=("${@:3}") packages='import site; print(site.getsitepackages()[0])'
+  for other in "${others[@]}"; do "$other/bin/python" -c "$packages"; done >"$("$1/bin/python" -c "$packages")/others.pth"
 }

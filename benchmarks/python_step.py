@@ -63,7 +63,7 @@ def make_epoch(accelerator: Any, name: str, steps: int) -> Callable[[], tuple[fl
 
 
 def work(options: argparse.Namespace) -> None:
-    # accelerate must come first, since it serves the job's port and cannot share one.
+    # accelerate must come first, since it cannot use a store that is already on the job's port.
     peer, ours = (importlib.import_module(library).Accelerator() for library in reversed(LIBRARIES))
     is_missed = False
     for name in "mlp", "convnet", "bert":

@@ -30,11 +30,22 @@ def join(cpu: bool = False, timeout: float | None = None) -> _native.Process:
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         _process = _native.Process(cpu, timeout)
         atexit.register(_leave, _process)
+        _start_torch_distributed(_process)
     elif cpu and _process.device != "cpu":
         raise ValueError(f"cpu=True comes too late: this process uses {_process.device}. Pass it to the first state.")
     elif timeout is not None and _process.size > 1:
         raise ValueError("timeout comes too late: the processes have met. Pass it to the first state, or to launch.")
     return _process
+
+
+def _start_torch_distributed(process: _native.Process) -> None:
+    """Scripts and libraries use its default group. The engine has made it only if a vendor's backend needs it."""
+    distributed, port = torch.distributed, os.environ.get("MASTER_PORT")
+    if process.size > 1 and port and not distributed.is_initialized():
+        store = distributed.TCPStore(os.environ.get("MASTER_ADDR") or "127.0.0.1", int(port), is_master=False)
+        store = distributed.PrefixStore(f"python-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        distributed.init_process_group("gloo", store=store, rank=process.rank, world_size=process.size)
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
 
 def has_joined() -> bool:

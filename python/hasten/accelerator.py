@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from . import numbered_checkpoints, operations
 from ._engine import native, refuse_given
 from .blocks import find_blocks
-from .checkpointing import TrainingState
+from .checkpointing import OpenedState, TrainingState
 from .clipping import Parameters, clip_each_value, clip_norm
 from .data_loader import PreparedLoader, Reading, prepare_loader, skip_first_batches
 from .forwards import MixedPrecision, Recomputed
@@ -41,6 +41,9 @@ _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 class Accelerator(PartialState):
     """Makes a training loop run on any device and any number of processes. docs/python.md lists the differences."""
+
+    #: Scripts ask `accelerator.state` for these, to learn that they need no special case.
+    deepspeed_plugin = fsdp_plugin = None
 
     def __init__(
         self,
@@ -392,7 +395,7 @@ class Accelerator(PartialState):
         self._registered += objects
 
     def save_state(self, output_dir: PathLike | None = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
-        """Saves all that was prepared and registered, whole or not at all. Every process must call it."""
+        """Saves all that was prepared and registered, whole or not at all. With sharding every process must call it."""
         refuse_given("There is one format.", **{"safe_serialization=False": not safe_serialization}, **kwargs)
         project = self.project_configuration
         if project.automatic_checkpoint_naming:
@@ -409,7 +412,7 @@ class Accelerator(PartialState):
         """Checks a saved state and restores it, on any number of processes and with any sharding."""
         refuse_given("A state is loaded whole, onto this process's device.", load_kwargs=load_kwargs, **kwargs)
         if input_dir is not None:
-            saved = native.SavedState(self._process, input_dir)
+            saved = OpenedState(Path(input_dir))
         elif self.project_configuration.automatic_checkpoint_naming:
             saved = numbered_checkpoints.open_newest(self.project_configuration)
         else:
@@ -420,7 +423,7 @@ class Accelerator(PartialState):
     def _training_state(self) -> TrainingState:
         others: dict[str, list[Any]]
         others = {"schedulers": self._schedulers, "data loaders": self._loaders, "registered objects": self._registered}
-        return TrainingState(self._models, self._optimizers, others, self.scaler)
+        return TrainingState(self._models, self._optimizers, others, self._stepping)
 
     def init_trackers(
         self, project_name: str, config: Mapping[str, Any] | None = None, init_kwargs: Mapping[str, Any] | None = None

@@ -153,6 +153,8 @@ class ShardedBlocks:
         return map_tensors(lambda it: next(marked) if it.requires_grad else it, output)
 
     def _begin_backward(self, number: int, following: int | None) -> None:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("full sharding does not support `create_graph`. Shard only the gradients.")
         self.join_backward()
         self.engine.enter(number, following)
         self._deepen(number, 1)

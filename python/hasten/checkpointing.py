@@ -7,6 +7,7 @@ process's own, in `torch.save`'s format, and is read without running anything in
 import contextlib
 import io
 import pickle
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +18,12 @@ from torch import nn
 
 from ._engine import join, native
 from .model import Shard, prepared
-from .operations import failing_together
-from .optimizer import PreparedOptimizer
+from .operations import exchange, failing_together
+from .optimizer import PreparedOptimizer, Stepping
 from .randomness import numpy, random_states, set_random_states
 
+#: A save replaces only this, and so nothing else in the folder that the program names.
+STATE_FOLDER = "hasten-state"
 _WEIGHT = "weight"
 
 
@@ -39,38 +42,78 @@ class _Weight:
         return self.shard.tensor if self.shard else self.tensor
 
 
+class OpenedState:
+    """A checkpoint whose files are whole. Every process must open it, and a fault is a `ValueError` on all."""
+
+    def __init__(self, folder: Path) -> None:
+        process, folder = join(), folder / STATE_FOLDER
+        self.saved = native.SavedState(process, folder)
+        self.own = _unpack(self.saved.own())
+        self.is_this_processes = self.own["moment"][0] == process.size
+        fault = None
+        if self.is_this_processes and process.rank > 0 and not self.saved.has_same_processes():
+            try:
+                self._take_own_part(_folder_of(process.rank, folder))
+            except ValueError as error:
+                fault = str(error)
+        for cause in filter(None, exchange("load_state", fault)):
+            raise ValueError(cause)
+
+    def _take_own_part(self, folder: Path) -> None:
+        own = _unpack(native.SavedState(None, folder).own()) if any(folder.glob("step-*")) else None
+        self.is_this_processes = own is not None and own["moment"] == self.own["moment"]
+        if self.is_this_processes:
+            self.own |= own
+        else:
+            warnings.warn(f"{folder} was not saved with the rest, so this process keeps its random state", stacklevel=4)
+
+
+def _folder_of(rank: int, folder: Path) -> Path:
+    return folder / f"rank-{rank}" if rank else folder
+
+
 @dataclass
 class TrainingState:
     models: list[nn.Module]
     optimizers: list[PreparedOptimizer]
     #: Lists of things that have a state dict, by what they are.
     others: dict[str, list[Any]]
-    scaler: native.Scaler | None
+    stepping: Stepping
 
     def save(self, folder: Path, step: int) -> None:
-        engines = [model for module in self.models if (model := prepared(module))]
-        for model in engines:
-            model.follow_mains_buffers()
-        with failing_together("saving a checkpoint"):
-            states, weights = self._weights()
-            pieces = [(_WEIGHT, it.name, it.shape, it.tensor) for it in weights.values()]
-            own = {
-                "models": [{key: it for key, it in state.items() if not torch.is_tensor(it)} for state in states],
-                "optimizers": [
-                    _without_pieces(it, f"optimizer{at}", weights, pieces) for at, it in enumerate(self.optimizers)
-                ],
-                **{kind: [each.state_dict() for each in things] for kind, things in self.others.items()},
-                "scaler": self.scaler and self.scaler.to_json(),
-                "random": random_states(torch.device(join().device)),
+        process, folder = join(), folder / STATE_FOLDER
+        diverged = any(model.is_local for model in self.stepping.models)
+        # Many scripts save on the main process alone, so where that one has everything, nobody waits for anybody.
+        is_joint = diverged or process.sharding != "none"
+        with failing_together("save_state") if is_joint else contextlib.nullcontext():
+            scaler = self.stepping.scaler
+            own = {kind: [each.state_dict() for each in things] for kind, things in self.others.items()} | {
+                "scaler": scaler and scaler.to_json(),
+                "random": random_states(torch.device(process.device)),
                 "step": step,
+                "moment": (process.size, self.stepping.updates),
             }
+            pieces = self._pieces(own) if is_joint or process.rank == 0 else []
             packed = _pack(own)
-        native.save_state(join(), folder, pieces, packed, any(model.is_local for model in engines))
+        if is_joint:
+            native.save_state(process, folder, pieces, packed, diverged)
+        else:
+            native.save_state(None, _folder_of(process.rank, folder), pieces, packed, False)
 
-    def load(self, saved: native.SavedState) -> int:
+    def _pieces(self, own: dict[str, Any]) -> list[Any]:
+        """It adds what is left of the models and optimizers to `own`."""
+        states, weights = self._weights()
+        pieces = [(_WEIGHT, it.name, it.shape, it.tensor) for it in weights.values()]
+        own["models"] = [{key: it for key, it in state.items() if not torch.is_tensor(it)} for state in states]
+        own["optimizers"] = [
+            _without_pieces(it, f"optimizer{at}", weights, pieces) for at, it in enumerate(self.optimizers)
+        ]
+        return pieces
+
+    def load(self, opened: OpenedState) -> int:
         """Gives the place in the window of accumulation. Nothing changes unless the state fits."""
-        with failing_together("loading a checkpoint"):
-            own, (states, weights) = _unpack(saved.own()), self._weights()
+        with failing_together("load_state"):
+            saved, own, (states, weights) = opened.saved, opened.own, self._weights()
             self._check_fits(own, dict(saved.weights()), weights)
             for module, state, extras in zip(self.models, states, own["models"], strict=True):
                 for key, tensor in state.items():
@@ -87,11 +130,12 @@ class TrainingState:
             for kind, things in self.others.items():
                 for each, state in zip(things, own[kind], strict=True):
                     each.load_state_dict(state)
-            if self.scaler and own["scaler"]:
-                self.scaler.load_json(own["scaler"])
+            if self.stepping.scaler and own["scaler"]:
+                self.stepping.scaler.load_json(own["scaler"])
             # Other processes than before have no earlier draws to go on from, and must not all draw alike.
-            if saved.has_same_processes():
+            if opened.is_this_processes:
                 set_random_states(own["random"], torch.device(join().device))
+        self.stepping.updates = own["moment"][1]
         return int(own["step"])
 
     def _weights(self) -> tuple[list[dict[str, Any]], dict[torch.Tensor, _Weight]]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 COMMAND = [sys.executable, "-m", "hasten"]
+ENDS_WITH_PARENT = "_HASTEN_ENDS_WITH_PARENT"
 _REFUSED = 2
 _KEPT_CHARACTERS = 1 << 16
 
@@ -45,7 +46,12 @@ def _run(job: str, options: Mapping[str, Any]) -> dict[str, Any]:
     with (
         tempfile.TemporaryFile() as result,
         subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=result, stderr=subprocess.PIPE, start_new_session=True
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=result,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            env={**os.environ, ENDS_WITH_PARENT: "1"},
         ) as process,
     ):
         try:

@@ -76,6 +76,8 @@ class PreparedModel:
             positions = {parameter: at for at, parameter in enumerate(self.parameters) if parameter in users}
             for block in blocks:
                 self.blocks.add(block, positions)
+            # With it, transformers' `generate` goes on until every process has finished, as the shards need.
+            module._is_fsdp_managed_module = True
         module.register_load_state_dict_post_hook(_reread)
         module.zero_grad = functools.partial(_zero_grad, module)
 
@@ -194,4 +196,5 @@ def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
     """The module cannot see the shards of parameters that stay whole."""
     type(module).zero_grad(module, set_to_none)
     if model := prepared(module):
+        model.forget_gradients()
         model.engine.clear_gradients()

@@ -5,16 +5,16 @@ import shutil
 import warnings
 from pathlib import Path
 
-from ._engine import join, native
-from .operations import failing_together, from_one
+from ._engine import join
+from .checkpointing import STATE_FOLDER, OpenedState
+from .operations import from_one
 from .options import ProjectConfiguration
 
 
 def next_folder(project: ProjectConfiguration) -> Path:
     folder = _folder(project, project.iteration)
-    with failing_together("naming a checkpoint"):
-        if join().rank == 0 and any(folder.glob("*/step-*")):
-            raise ValueError(f"{folder} already has a checkpoint. Resume with load_state, or set another iteration.")
+    if join().rank == 0 and any(folder.glob(f"{STATE_FOLDER}/step-*")):
+        raise ValueError(f"{folder} already has a checkpoint. Resume with load_state, or set another iteration.")
     return folder
 
 
@@ -26,18 +26,16 @@ def remove_old(project: ProjectConfiguration) -> None:
             shutil.rmtree(_folder(project, number))
 
 
-def open_newest(project: ProjectConfiguration) -> native.SavedState:
+def open_newest(project: ProjectConfiguration) -> OpenedState:
     """The newest that is whole."""
     numbers = from_one("listing the checkpoints", _numbers(project))
     for number in reversed(numbers):
         try:
-            saved = native.SavedState(join(), _folder(project, number))
+            return OpenedState(_folder(project, number))
         except ValueError as fault:
             if number == numbers[0]:
                 raise
             warnings.warn(f"{fault} The checkpoint before it is taken.", stacklevel=3)
-            continue
-        return saved
     raise FileNotFoundError(f"there is no checkpoint in {_folder(project, 0).parent}")
 
 

@@ -25,6 +25,7 @@ class Stepping:
     scaler: native.Scaler | None
     sync_gradients: bool = True
     has_scaled: bool = False
+    updates: int = 0
     models: list[PreparedModel] = field(default_factory=list)
 
 
@@ -128,6 +129,7 @@ class PreparedOptimizer(optim.Optimizer):
         result = None if self.step_was_skipped else self.optimizer.step(*((closure,) if closure else ()))
         for model in self._models:
             model.finish_update()
+        self._stepping.updates += 1
         self._stepping.mark_step()
         return result
 

@@ -125,8 +125,9 @@ class PartialState:
             return inputs.select(own)
         raise TypeError(f"split_between_processes cannot split a {type(inputs).__name__}. Pass a list.")
 
-    def destroy_process_group(self) -> None:
+    def destroy_process_group(self, group: None = None) -> None:
         """Waits for the others. The groups themselves last until the program ends."""
+        refuse_given("Use torch.distributed for groups of your own.", group=group)
         self._process.barrier("the end of training")
 
 

@@ -12,16 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import accelerate.local_sgd
+import hasten
 import pytest
 import torch
+from hasten import Accelerator
+from hasten.tracking import GeneralTracker
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import BatchSampler, DataLoader
-
-import hasten
-from hasten import Accelerator
-from hasten.tracking import GeneralTracker
 
 
 def prepared(accelerator: Accelerator, width: int = 3) -> tuple[Any, Any]:

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import accelerate
+import hasten
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
-
-import hasten
 
 FIXTURE = Path(__file__).parents[2] / "tests/fixtures/smollm2"
 

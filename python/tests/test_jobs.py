@@ -9,9 +9,8 @@ import threading
 import time
 from pathlib import Path
 
-import pytest
-
 import hasten
+import pytest
 
 ROOT = Path(__file__).parents[2]
 JOB = {"model": ROOT / "tests/fixtures/t5", "data": ROOT / "samples/fr-en.jsonl", "source": "fr", "target": "en"}

@@ -11,6 +11,11 @@ CHECKS = (Path(__file__).parent / "workers/checks.py").read_text().count("\ndef 
 @pytest.mark.parametrize(
     ("processes", "sharding"), [(3, "full"), (1, "none"), (2, "none"), (2, "optimizer"), (2, "gradients")]
 )
-def test_every_check_passes(launch: Callable[..., str], tmp_path: Path, processes: int, sharding: str) -> None:
+def test_every_check_passes(
+    launch: Callable[..., str], tmp_path: Path, monkeypatch: pytest.MonkeyPatch, processes: int, sharding: str
+) -> None:
+    if sharding == "optimizer":
+        # The route of a vendor's backend, whose groups Python makes.
+        monkeypatch.setenv("HASTEN_BACKEND", "cpu:gloo")
     flags = ("--fsdp_activation_checkpointing=true",) if sharding == "gradients" else ()
     assert launch(processes, sharding, "checks.py", tmp_path, sharding, flags=flags).count("passed check_") == CHECKS

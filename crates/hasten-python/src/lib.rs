@@ -15,7 +15,7 @@ mod trackers;
 #[pyo3::pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
-    use crate::command::{announce_python, run_command};
+    use crate::command::{announce_python, end_with_parent, run_command};
     #[pymodule_export]
     use crate::model::{Model, Scaler};
     #[pymodule_export]

@@ -4,15 +4,21 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 
 use hasten::hosted::{self, Piece};
+use hasten::{Group, Result};
 use pyo3::prelude::*;
 
 use crate::boundary::{Guarded, Shared, released};
 use crate::process::Process;
 
+/// The process's job, or without one this process alone.
+fn group(together: Option<&Process>) -> Result<Group> {
+    together.map_or_else(|| Ok(Group::default()), |process| Ok(process.engine()?.accelerator().group().clone()))
+}
+
 #[pyfunction]
 pub(crate) fn save_state(
     py: Python<'_>,
-    process: &Process,
+    together: Option<&Process>,
     folder: PathBuf,
     pieces: Vec<(String, String, Vec<usize>, Shared)>,
     own: &[u8],
@@ -20,7 +26,7 @@ pub(crate) fn save_state(
 ) -> PyResult<()> {
     released(py, || {
         let pieces = pieces.into_iter().map(|(kind, name, shape, Shared(tensor))| Piece { kind, name, shape, tensor });
-        hosted::SavedState::save(&*process.engine()?, &folder, &pieces.collect::<Vec<_>>(), own, diverged)
+        hosted::SavedState::save(&group(together)?, &folder, &pieces.collect::<Vec<_>>(), own, diverged)
     })
 }
 
@@ -30,8 +36,8 @@ pub(crate) struct SavedState(Guarded<hosted::SavedState>);
 #[pymethods]
 impl SavedState {
     #[new]
-    fn new(py: Python<'_>, process: &Process, folder: PathBuf) -> PyResult<Self> {
-        Guarded::make(py, || hosted::SavedState::open(&*process.engine()?, &folder)).map(Self)
+    fn new(py: Python<'_>, together: Option<&Process>, folder: PathBuf) -> PyResult<Self> {
+        Guarded::make(py, || hosted::SavedState::open(&group(together)?, &folder)).map(Self)
     }
 
     fn has_same_processes(&self, py: Python<'_>) -> PyResult<bool> {

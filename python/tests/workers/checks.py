@@ -221,9 +221,10 @@ def check_a_damaged_state_is_passed_over_and_old_ones_go() -> None:
     for number in range(3):
         log.append(number)
         newest = accelerator.save_state()
+        accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         assert sorted(path.name for path in newest.parent.iterdir()) == ["checkpoint_1", "checkpoint_2"]
-        file = max(newest.rglob("*.safetensors"))
+        file = max(newest.rglob("*.safetensors"), key=lambda path: len(path.parts))
         content = bytearray(file.read_bytes())
         content[-9] ^= 1
         file.write_bytes(content)
@@ -233,6 +234,25 @@ def check_a_damaged_state_is_passed_over_and_old_ones_go() -> None:
     with pytest.warns(match="damaged"):
         accelerator.load_state()
     assert (log, accelerator.save_state().name) == ([0, 1], "checkpoint_3")
+
+
+def check_the_main_process_may_save_alone_unless_sharded() -> None:
+    accelerator = Accelerator()
+    model, optimizer, plain, _ = start(accelerator)
+    if accelerator.is_main_process or SHARDING != "none":
+        accelerator.save_state(FOLDER / "alone")
+    accelerator.backward(model(tokens_of(0, RANK)))
+    optimizer.step()
+    with pytest.warns(match="keeps its random state") if RANK and SHARDING == "none" else contextlib.nullcontext():
+        accelerator.load_state(FOLDER / "alone")
+    assert_close(accelerator.get_state_dict(model), plain.state_dict(), atol=0, rtol=0)
+
+
+def check_torch_distributed_is_ready() -> None:
+    total = torch.ones(())
+    if SIZE > 1:
+        torch.distributed.all_reduce(total)
+    assert total == SIZE
 
 
 def check_whole_weights_load_and_save() -> None:
@@ -269,6 +289,9 @@ def check_refusals() -> None:
         accelerator.prepare(torch.optim.Adafactor(model.parameters()))
     with refused(is_sharded, "without sharding"):
         LocalSGD(accelerator, model, 2)
+    with refused(SHARDING == "full", "create_graph"):
+        torch.autograd.grad(model(tokens_of(0, RANK)), model.table.weight, create_graph=True)
+    model.zero_grad()
     with refused(SHARDING == "full", "cannot be copied"):
         copy.deepcopy(model)
     model.blocks[1].norm.requires_grad_(True)

@@ -1,9 +1,7 @@
 //! The state of a program that runs its own model, in the engine's format.
-//!
-//! It lies in a folder of its own inside the one that the program names, so a save replaces nothing else of the user's.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use hasten_plan::shard_range;
 
@@ -11,11 +9,9 @@ use super::folder::{Checkpoints, steps_in};
 use super::manifest::{FileEntry, Grid, Manifest, ParameterEntry, file_name};
 use super::read::{Checkpoint, Want};
 use super::write::WEIGHT;
-use crate::hosted::Process;
 use crate::training::run::Progress;
-use crate::{Device, Result, Tensor, refuse, save_tensors};
+use crate::{Device, Group, Result, Tensor, refuse, save_tensors};
 
-const FOLDER: &str = "hasten-state";
 const PROGRAM_STATE: &str = "user/program";
 
 /// A weight, or something that an optimizer remembers about each of a weight's elements.
@@ -39,9 +35,8 @@ pub struct SavedState {
 
 impl SavedState {
     /// Replaces any state in `folder` at one stroke. `own` is this process's, and `diverged` says that the pieces are too.
-    pub fn save(process: &Process, folder: &Path, pieces: &[Piece], own: &[u8], diverged: bool) -> Result<()> {
-        let (world, folder) = (process.accelerator().group(), inside(folder));
-        let last = if world.is_main() { steps_in(&folder).map(|saves| saves.last().copied()) } else { Ok(None) };
+    pub fn save(world: &Group, folder: &Path, pieces: &[Piece], own: &[u8], diverged: bool) -> Result<()> {
+        let last = if world.is_main() { steps_in(folder).map(|saves| saves.last().copied()) } else { Ok(None) };
         let number =
             world.broadcast_value(&world.agree("listing the checkpoints", last)?, 0)?.map_or(1, |last| last + 1);
         let write_part = |staging: &Path| {
@@ -69,19 +64,18 @@ impl SavedState {
         Checkpoints::new(folder).keep(1).save_parts(world, number, write_part, manifest).map(drop)
     }
 
-    /// Checks the state in `folder`. Every process must call it.
-    pub fn open(process: &Process, folder: &Path) -> Result<Self> {
-        let world = process.accelerator().group();
-        match Checkpoint::newest(&inside(folder), world, &mut Vec::new())? {
+    /// Checks the state in `folder`. Every process of the group must call it.
+    pub fn open(world: &Group, folder: &Path) -> Result<Self> {
+        match Checkpoint::newest(folder, world, &mut Vec::new())? {
             Some(checkpoint) => Ok(Self { checkpoint, rank: world.rank(), size: world.size() }),
             None => refuse!(
-                "{} holds no state that hasten's save_state has finished writing. Name a folder that has one.",
+                "{} holds no state that save_state has finished writing. Name a folder that it has saved to.",
                 folder.display()
             ),
         }
     }
 
-    /// Whether as many processes saved it as there are now.
+    /// Whether each process of the group wrote a part of it.
     pub fn has_same_processes(&self) -> bool {
         self.checkpoint.manifest.grid.replicas == self.size
     }
@@ -91,7 +85,7 @@ impl SavedState {
         self.checkpoint.parameters()
     }
 
-    /// What this process saved as its own, or on another number of processes what rank 0 did.
+    /// What this process saved as its own, or else what rank 0 did.
     pub fn own(&self) -> Result<Vec<u8>> {
         self.checkpoint.file(if self.has_same_processes() { self.rank } else { 0 })?.get(PROGRAM_STATE)?.to_vec()
     }
@@ -103,8 +97,4 @@ impl SavedState {
         let replica = (self.has_same_processes() && !is_sharded).then_some(self.rank);
         self.checkpoint.read(kind, name, &Want { split: None, range, replica })
     }
-}
-
-fn inside(folder: &Path) -> PathBuf {
-    folder.join(FOLDER)
 }
