@@ -18,13 +18,16 @@ import transformers as hf
 
 PROJECT = Path(__file__).parent.parent
 DEPTHS, REAL_DEPTH = (2, 4), 32
+LLAMA2 = {"vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": 32}
+LLAMA3 = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
 RECIPES = {
-    "llama2-7b-full-low-memory": {"vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": 32},
-    "llama3-8b-lora": {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8},
+    "llama2-7b-full-low-memory": (LLAMA2, "cuda"),
+    "llama3-8b-lora": (LLAMA3, "cuda"),
+    "llama3-8b-lora-nf4": (LLAMA3, "xpu"),
 }
 
 
-def peak_bytes(hasten: Path, recipe: Path, sizes: dict[str, int], depth: int) -> int:
+def peak_bytes(hasten: Path, recipe: Path, sizes: dict[str, int], device: str, depth: int) -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         config = hf.LlamaConfig(hidden_size=4096, num_attention_heads=32, num_hidden_layers=depth, **sizes)
@@ -33,7 +36,7 @@ def peak_bytes(hasten: Path, recipe: Path, sizes: dict[str, int], depth: int) ->
         for file in (PROJECT / "tests/fixtures/llama3").glob("tokenizer*"):
             shutil.copy(file, folder / "model")
         (folder / "data.jsonl").write_text((json.dumps({"text": "long " * 1000}) + "\n") * 2)
-        options = ["model=model", "data=data.jsonl", "output=out", "max_steps=1", "device=cuda", "simulate=true"]
+        options = ["model=model", "data=data.jsonl", "output=out", "max_steps=1", f"device={device}", "simulate=true"]
         # Without the optimizer in backward, a batch is cut as finely as memory needs.
         options += [] if "optimizer_in_backward: true" in recipe.read_text() else ["micro_batch_size=1"]
         run = subprocess.run([hasten, "finetune", "--config", recipe, *options], cwd=folder, capture_output=True)
@@ -45,10 +48,11 @@ def peak_bytes(hasten: Path, recipe: Path, sizes: dict[str, int], depth: int) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hasten", type=Path, default=PROJECT / "target/release/hasten")
-    hasten = parser.parse_args().hasten.resolve()
-    for name, sizes in RECIPES.items():
+    parser.add_argument("--only", choices=list(RECIPES))
+    options = parser.parse_args()
+    for name in [options.only] if options.only else RECIPES:
         recipe = (PROJECT / f"recipes/{name}.yaml").resolve()
-        low, high = (peak_bytes(hasten, recipe, sizes, depth) / 1e9 for depth in DEPTHS)
+        low, high = (peak_bytes(options.hasten.resolve(), recipe, *RECIPES[name], depth) / 1e9 for depth in DEPTHS)
         needed = high + (high - low) / (DEPTHS[1] - DEPTHS[0]) * (REAL_DEPTH - DEPTHS[1])
         print(f"{name}: {low:.2f} and {high:.2f} GB at depths {DEPTHS}, so {needed:.1f} GB at {REAL_DEPTH}", flush=True)
         stated = re.search(r"needs about (\d+) GB", recipe.read_text())

@@ -49,5 +49,9 @@ fn labels_that_cannot_be_learned_or_scored_are_refused() {
     scratch
         .finetune("--model bert --data intents.csv --eval-data one.csv --output out")
         .refused(&["one.csv:2", "not among"]);
+    scratch
+        .write("two.csv", "text,label\na,x\nb,X\n")
+        .finetune("--model bert --data two.csv --dry-run")
+        .ends(0, &["are two classes"]);
     scratch.finetune("--model bert --data intents.csv --regression --output out").refused(&["a number is needed"]);
 }

@@ -79,12 +79,17 @@ fn a_run_that_diverges_names_its_step_and_saves_no_model() {
 
 #[test]
 fn every_recipe_runs_on_a_tiny_checkpoint_of_its_family() {
-    let families = ["flan-t5", "t5", "llama2", "llama3", "mistral", "qwen2", "qwen3", "smollm2"];
+    let families =
+        ["flan-t5", "t5", "llama2", "llama3", "mistral", "qwen2", "qwen3", "smollm2", "nllb", "gpt2", "bert"];
     let mut covered = std::collections::BTreeSet::new();
     for entry in std::fs::read_dir(project("recipes")).unwrap().map(Result::unwrap) {
         let name = entry.file_name().into_string().unwrap();
         let family = families.into_iter().find(|family| name.starts_with(family)).unwrap();
-        let data = if family == "t5" { "fr-en.jsonl" } else { "chat.jsonl" };
+        let data = match family {
+            "t5" | "nllb" => "fr-en.jsonl",
+            "bert" => "intents.csv",
+            _ => "chat.jsonl",
+        };
         let scratch = Scratch::new();
         let mut command = scratch.command(&format!("model={family} data={data} max_steps=2 output=out"));
         if name.contains("-8-") {

@@ -35,10 +35,10 @@ impl Filling<'_> {
     }
 
     pub(super) fn loads(&self, places: &[Place]) -> BTreeMap<Place, Load> {
-        let (mut loads, placed) = (BTreeMap::<Place, Load>::new(), || self.groups.iter().zip(places.iter().copied()));
+        let (mut loads, homes) = (BTreeMap::<Place, Load>::new(), || self.groups.iter().zip(places.iter().copied()));
         let idle = Load { working: self.activations, ..Load::default() };
         loads.insert(self.main, idle);
-        for (group, place) in placed() {
+        for (group, place) in homes() {
             let runner = loads.entry(if self.runs_in(place) { place } else { self.main }).or_insert(idle);
             runner.working = runner.working.saturating_add(group.kept);
             let home = loads.entry(place).or_default();
@@ -47,7 +47,7 @@ impl Filling<'_> {
         // One group is in use while the next is on its way. Those from disk pass through host memory.
         let largest_pair = |passes: &dyn Fn(Place) -> bool| {
             let sizes: Vec<_> =
-                placed().filter(|(_, place)| passes(*place)).map(|(group, _)| group.bytes).chain([0]).collect();
+                homes().filter(|(_, place)| passes(*place)).map(|(group, _)| group.bytes).chain([0]).collect();
             sizes.windows(2).map(|pair| pair[0].saturating_add(pair[1])).max()
         };
         let passing = [

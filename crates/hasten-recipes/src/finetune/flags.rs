@@ -77,7 +77,7 @@ pub(crate) struct Flags {
     /// The update rule
     #[arg(long, default_value = "adamw", help_heading = "Optimising")]
     pub(crate) optimizer: Rule,
-    /// The peak learning rate [default: 5e-5; for LoRA and T5, 3e-4]
+    /// The peak learning rate [default: 5e-5; for LoRA and encoder-decoders, 3e-4]
     #[arg(long, value_name = "RATE", value_parser = not_negative, help_heading = "Optimising")]
     pub(crate) lr: Option<f64>,
     /// How the rate falls after the warm-up

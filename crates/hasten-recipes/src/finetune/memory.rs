@@ -12,6 +12,7 @@ pub(crate) const MOST_TOKENS: [u64; 2] = [2048, 16_384];
 /// The logits that the head holds at once, and the bytes that it needs for each.
 const HEAD_CHUNK: [u64; 2] = [16 << 20, 12];
 
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub(crate) struct Estimate {
     model: Footprint,
     precision: Precision,

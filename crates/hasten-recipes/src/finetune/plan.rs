@@ -1,5 +1,7 @@
 //! All that is decided and checked before any weight is read. A dry run does only this.
 
+use std::collections::HashMap;
+
 use hasten::dispatch::Budgets;
 use hasten::{Accelerator, Dataset, Loader, Optimizer, Result, refuse};
 use hasten_models::{Example, Generation, Hub, Labels, LoadOptions, Pretrained, Usage, hub_error};
@@ -139,6 +141,11 @@ fn check_against(flags: &Flags, model: &Pretrained) -> Result<()> {
 /// A dry run may be given a slice of the data.
 fn check_classes(labels: Option<&Labels>, is_dry: bool) -> Result<()> {
     let Some(Labels::Classes(names)) = labels else { return Ok(()) };
+    let mut spellings = HashMap::new();
+    let mut earlier = |name| spellings.insert(str::to_lowercase(name).trim_end_matches('.').to_owned(), name);
+    if let Some((first, second)) = names.iter().find_map(|name| Some((earlier(name)?, name))) {
+        say(format_args!("Warning: {first:?} and {second:?} are two classes. If they are one, spell them alike."));
+    }
     let [only] = &names[..] else { return Ok(()) };
     let problem = format!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
     if !is_dry {

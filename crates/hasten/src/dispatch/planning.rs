@@ -9,6 +9,8 @@ use crate::{Accelerator, Device, DeviceHandle, DeviceKind, Error, Parameter, Par
 
 /// The share of a place's memory that a plan takes if it has no budget.
 const DEFAULT_SHARE: f64 = 0.9;
+/// The code and buffers of PyTorch's host kernels, which become resident as they run. A tiny model uses less.
+const LIBRARY_BYTES: u64 = 24_000_000;
 
 /// The bytes that a model needs beside its weights.
 #[derive(Clone, Copy, Debug, Default)]
@@ -103,9 +105,13 @@ impl Accelerator {
                 tree.children.push(module);
             }
         }
+        if self.device().kind() == DeviceKind::Cpu {
+            activations =
+                activations.saturating_add(LIBRARY_BYTES.min(model.all().map(|each| each.bytes() / 10).sum()));
+        }
         for (alias, name) in ties {
-            let tied = tree.weights.iter().find(|weight| weight.name == *name).cloned();
-            tree.weights.extend(tied.map(|tied| Weight { name: (*alias).to_owned(), ..tied }));
+            let shared = tree.weights.iter().find(|weight| weight.name == *name).cloned();
+            tree.weights.extend(shared.map(|shared| Weight { name: (*alias).to_owned(), ..shared }));
         }
         Plan::new(&tree, budgets, activations, strategy).map_err(Error::Refused)
     }

@@ -70,13 +70,11 @@ impl Quantization {
             let blocks = rows.unflatten(1, &[inputs.div_ceil(BLOCK), BLOCK])?;
             let largest = operator!("aten::amax", blocks.abs()?, [2_i64], true)?.remove(0);
             let scales = if self == Self::Int8 { largest.scale(1.0 / 127.0)? } else { largest };
-            let scaled = blocks.div(&operator!("aten::clamp_min", scales, f64::from(f32::MIN_POSITIVE))?.remove(0))?;
+            let units = blocks.div(&operator!("aten::clamp_min", scales, f64::from(f32::MIN_POSITIVE))?.remove(0))?;
             let codes = match self {
-                Self::Int8 => {
-                    operator!("aten::round", scaled)?.remove(0).to_dtype(DType::I8)?.reinterpret(DType::U8)?
-                }
+                Self::Int8 => operator!("aten::round", units)?.remove(0).to_dtype(DType::I8)?.reinterpret(DType::U8)?,
                 Self::Nf4 => {
-                    let levels = operator!("aten::bucketize.Tensor", scaled, midpoints, true)?.remove(0);
+                    let levels = operator!("aten::bucketize.Tensor", units, midpoints, true)?.remove(0);
                     let halves = levels.to_dtype(DType::U8)?.split(&[BLOCK / 2; 2], 2)?;
                     operator!("aten::add.Tensor", halves[0], halves[1], 16_i64)?.remove(0)
                 }
