@@ -4,9 +4,11 @@ use hasten_torch::operator;
 use serde::{Deserialize, Serialize};
 
 use super::HostedModel;
+use super::model::unsharded;
 use crate::parallel::layout::Layout;
+use crate::parallel::messages::MESSAGE_ELEMENTS;
 use crate::parallel::reducer::Reducer;
-use crate::{Parameter, Parameters, Result, Sharding, Tensor, Unit, refuse};
+use crate::{Device, Parameter, Parameters, Result, Sharding, Tensor, Unit, refuse};
 
 pub(super) struct Gradients {
     reducer: Option<Reducer>,
@@ -18,6 +20,9 @@ pub(super) struct Gradients {
     gates: Vec<Unit>,
     /// The members that no process used last time. Waiting for one would hold back all the messages after it.
     idle: Vec<usize>,
+    /// A last member, whose gradient says whether a process has anything to report. Only a small model on the host has
+    /// one: its step would be much longer for a second collective, and reading the sum waits for no device.
+    flag: Option<Tensor>,
     is_sending: bool,
     /// The weights of this process's losses since the last update, if they have weights.
     weight: Option<f64>,
@@ -34,7 +39,7 @@ struct Report {
 }
 
 impl Gradients {
-    pub(super) fn new(layout: &Layout, parameters: &[Parameter], units: &[Unit]) -> Self {
+    pub(super) fn new(layout: &Layout, parameters: &[Parameter], units: &[Unit]) -> Result<Self> {
         let mut gates = Vec::new();
         if layout.sharding != Sharding::Full {
             for parameter in parameters {
@@ -43,18 +48,27 @@ impl Gradients {
                 gates.push(gate);
             }
         }
-        let all = Parameters { units: if gates.is_empty() { units.to_vec() } else { gates.clone() } };
+        let mut all = Parameters { units: if gates.is_empty() { units.to_vec() } else { gates.clone() } };
         let positions: std::collections::HashMap<_, _> = parameters.iter().map(Parameter::name).zip(0..).collect();
-        Self {
+        let members = all.trainable().map(|each| positions[each.name()]).collect();
+        let flag = flag_for(layout, &all)?;
+        if let Some(flag) = &flag {
+            // As a root it holds the one message back until the pass has ended.
+            let unit = Unit::new(String::new(), None);
+            unit.add(unsharded(layout, "the model", flag));
+            all.units.push(unit);
+        }
+        Ok(Self {
             reducer: (layout.reduces() || layout.sharding != Sharding::None).then(|| Reducer::new(layout, &all)),
             trainable: parameters.iter().map(Parameter::is_trainable).collect(),
-            members: all.trainable().map(|each| positions[each.name()]).collect(),
+            members,
             gates,
             idle: Vec::new(),
+            flag,
             is_sending: false,
             weight: None,
             divisor: None,
-        }
+        })
     }
 
     pub(super) fn forget_weights(&mut self) {
@@ -124,37 +138,56 @@ impl HostedModel {
 
     /// Gives the processes' mean weight.
     fn receive(&mut self) -> Result<Option<f64>> {
-        let Gradients { reducer: Some(reducer), members, idle, weight, .. } = &mut self.gradients else {
-            return Ok(None);
-        };
-        let group = &self.layout.mesh.data;
-        let is_filled = |member: &usize| self.parameters[members[*member]].tensor().numel() > 0;
-        // The reports travel beside the last message.
-        let reports = loop {
-            reducer.end_round()?;
-            let has_unsent = reducer.unsent()?.iter().any(is_filled);
-            let reports = group
-                .exchange("the end of backward", &Report { unused: reducer.unused(), has_unsent, weight: *weight })?;
-            if !reports.iter().any(|report| report.has_unsent) {
-                break reports;
-            }
-            reducer.begin_round(1, false)?;
-        };
-        let is_idle = |member: &usize| reports.iter().all(|report| report.unused.binary_search(member).is_ok());
-        *idle = (0..members.len()).filter(is_idle).collect();
-
-        let sums = reducer.sums()?.into_iter().enumerate().filter(|(member, _)| !is_idle(member));
-        let (holders, sums): (Vec<_>, Vec<_>) =
-            sums.map(|(member, (sum, _))| (&self.holders[members[member]], sum)).unzip();
-        scale_all(&sums, (group.size() as f64).recip())?;
+        let weight = if self.send_with_flag()? { None } else { self.send_with_reports()? };
+        let Gradients { reducer: Some(reducer), members, idle, .. } = &self.gradients else { return Ok(None) };
+        let sums = members.iter().zip(reducer.sums()?).enumerate();
+        let used = sums.filter(|(member, _)| idle.binary_search(member).is_err());
+        let (holders, sums): (Vec<_>, Vec<_>) = used.map(|(_, (at, (sum, _)))| (&self.holders[*at], sum)).unzip();
+        scale_all(&sums, (self.layout.mesh.data.size() as f64).recip())?;
         for (holder, mean) in holders.into_iter().zip(sums) {
             let mean = mean.reshape(&holder.shape())?;
             holder.grad()?.map_or_else(|| holder.set_grad(&mean), |earlier| earlier.add_(&mean))?;
         }
+        Ok(weight)
+    }
+
+    /// Ends the round, and says whether every process is known to have had no weight and the same idle members.
+    fn send_with_flag(&self) -> Result<bool> {
+        let Gradients { reducer: Some(reducer), members, idle, flag, weight, .. } = &self.gradients else {
+            return Ok(true);
+        };
+        let Some(flag) = flag else { return reducer.end_round().map(|()| false) };
+        let is_usual =
+            reducer.unsent()?.into_iter().eq((0..members.len()).filter(|it| idle.binary_search(it).is_err()));
+        flag.set_grad(&Tensor::full(&[1], f64::from(!is_usual || weight.is_some()), flag.dtype(), flag.device())?)?;
+        reducer.end_round()?;
+        Ok(reducer.sums()?.pop().map(|(sum, _)| sum.item()).transpose()? == Some(0.0))
+    }
+
+    /// The reports travel beside the last message. Gives the processes' mean weight.
+    fn send_with_reports(&mut self) -> Result<Option<f64>> {
+        let Gradients { reducer: Some(reducer), members, idle, weight, .. } = &mut self.gradients else {
+            return Ok(None);
+        };
+        let is_filled = |member: &usize| self.parameters[members[*member]].tensor().numel() > 0;
+        let reports = loop {
+            let own = Report {
+                unused: reducer.unused(),
+                has_unsent: reducer.unsent()?.iter().any(is_filled),
+                weight: *weight,
+            };
+            let reports = self.layout.mesh.data.exchange("the end of backward", &own)?;
+            if !reports.iter().any(|report| report.has_unsent) {
+                break reports;
+            }
+            reducer.round(1, false, || Ok(()))?;
+        };
+        let is_idle = |member: &usize| reports.iter().all(|report| report.unused.binary_search(member).is_ok());
+        *idle = (0..members.len()).filter(is_idle).collect();
         if reports.iter().any(|report| report.weight.is_some() != weight.is_some()) {
             refuse!("some processes gave backward a weight and some did not. Pass `weight` on all of them.");
         }
-        Ok(reports.iter().map(|report| report.weight).sum::<Option<f64>>().map(|sum| sum / group.size() as f64))
+        Ok(reports.iter().map(|report| report.weight).sum::<Option<f64>>().map(|sum| sum / reports.len() as f64))
     }
 
     fn add_weight(&mut self, weight: f64) -> Result<()> {
@@ -193,7 +226,7 @@ impl HostedModel {
             Some(_) if self.layout.sharding == Sharding::None => {
                 let Gradients { weight, divisor, .. } = self.gradients;
                 self.gradients =
-                    Gradients { weight, divisor, ..Gradients::new(&self.layout, &self.parameters, &self.units) };
+                    Gradients { weight, divisor, ..Gradients::new(&self.layout, &self.parameters, &self.units)? };
             }
             Some(at) => refuse!(
                 "requires_grad of {} has changed since the model was sharded. Set it before prepare.",
@@ -202,6 +235,18 @@ impl HostedModel {
         }
         Ok(())
     }
+}
+
+/// A tensor that fits in one message with all the gradients, if they are whole and on the host.
+fn flag_for(layout: &Layout, all: &Parameters) -> Result<Option<Tensor>> {
+    let Some(dtype) = all.trainable().next().map(|first| first.dtype()) else { return Ok(None) };
+    let is_one_message = all.trainable().all(|each| each.dtype() == dtype)
+        && all.trainable().map(|each| each.tensor().numel()).sum::<usize>() < MESSAGE_ELEMENTS;
+    if !(is_one_message && layout.reduces() && layout.sharding == Sharding::None && layout.device == Device::CPU) {
+        return Ok(None);
+    }
+    let flag = Tensor::full(&[1], 0.0, dtype, Device::CPU)?;
+    flag.set_requires_grad(true).map(|()| Some(flag))
 }
 
 fn scale_all(tensors: &[Tensor], factor: f64) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::parallel::layout::Layout;
 use crate::parallel::residence::{Residence, hollow};
 use crate::parallel::split::Role;
 use crate::training::slot::{Slot, average, publish};
-use crate::{Device, Group, Offload, Parameter, Result, Sharding, Tensor, Unit, refuse};
+use crate::{DType, Device, Group, Offload, Parameter, Result, Sharding, Tensor, Unit, refuse};
 
 /// One of the program's own tensors.
 pub struct HostedParameter {
@@ -59,7 +59,7 @@ impl HostedModel {
             parameters.push(parameter);
         }
         let residence = Residence::new(layout.mesh.data.clone());
-        let gradients = Gradients::new(&layout, &parameters, &units);
+        let gradients = Gradients::new(&layout, &parameters, &units)?;
         Ok(Self { layout, parameters, holders, slots, units, residence, gradients })
     }
 
@@ -125,15 +125,22 @@ impl HostedModel {
         )
     }
 
-    /// Gives the tensors rank 0's values, in one message for each type.
+    /// Gives the tensors rank 0's values. They travel as bytes, so that all of a device's share one message.
     pub fn follow_main(&self, tensors: &[Tensor]) -> Result<()> {
         let (group, mut left) = (&self.layout.mesh.data, tensors.to_vec());
-        while let Some(kind) = left.first().map(|first| (first.dtype(), first.device())).filter(|_| group.size() > 1) {
-            let alike: Vec<_> = left.extract_if(.., |it| (it.dtype(), it.device()) == kind).collect();
-            let flat = Tensor::cat(&alike.iter().map(|it| it.flatten(0, -1)).collect::<Result<Vec<_>>>()?, 0)?;
-            group.follow_main(&flat, "the model's buffers")?;
-            let parts = flat.split(&alike.iter().map(Tensor::numel).collect::<Vec<_>>(), 0)?;
-            alike.iter().zip(parts).try_for_each(|(own, part)| own.copy_(&part.reshape(&own.shape())?))?;
+        left.retain(|tensor| tensor.numel() > 0 && group.size() > 1);
+        while let Some(device) = left.first().map(Tensor::device) {
+            let alike: Vec<_> = left.extract_if(.., |it| it.device() == device).collect();
+            let bytes = alike.iter().map(|it| it.flatten(0, -1)?.contiguous()?.reinterpret(DType::U8));
+            let bytes = bytes.collect::<Result<Vec<_>>>()?;
+            let joined = Tensor::cat(&bytes, 0)?;
+            group.follow_main(&joined, "the model's buffers")?;
+            if !group.is_main() {
+                let parts = joined.split(&bytes.iter().map(Tensor::numel).collect::<Vec<_>>(), 0)?;
+                // A copy is aligned for its type.
+                let typed = |own: &Tensor, part: &Tensor| part.copy()?.reinterpret(own.dtype())?.reshape(&own.shape());
+                alike.iter().zip(&parts).try_for_each(|(own, part)| own.copy_(&typed(own, part)?))?;
+            }
         }
         Ok(())
     }
@@ -171,20 +178,11 @@ fn check_alike(world: &Group, given: &[HostedParameter]) -> Result<()> {
 
 fn place(layout: &Layout, HostedParameter { name, tensor, block }: &HostedParameter) -> Result<Parameter> {
     let (group, dtype) = (&layout.mesh.data, tensor.dtype());
-    let placement = |shard| Placement {
-        mesh: layout.mesh.clone(),
-        role: Role::of(None, 0),
-        shard,
-        offloaded: None,
-        is_root: block.is_none(),
-        form: Form::Floats(dtype),
-        shape: tensor.shape(),
-    };
     if block.is_none() {
         if group.size() > 1 && tensor.numel() > 0 {
             tensor.detach()?.copy_(&group.broadcast(tensor, 0)?)?;
         }
-        return Ok(Parameter::new(name.clone(), tensor.clone(), placement(None)));
+        return Ok(unsharded(layout, name, tensor));
     }
     let whole = group.broadcast(&tensor.detach()?.to(layout.device, dtype)?, 0)?;
     let range = layout.own_range(whole.numel());
@@ -192,5 +190,14 @@ fn place(layout: &Layout, HostedParameter { name, tensor, block }: &HostedParame
     let shard = shard.to(if layout.offload == Offload::All { Device::CPU } else { layout.device }, dtype)?;
     hollow(&whole)?;
     whole.set_requires_grad(tensor.requires_grad())?;
-    Ok(Parameter::new(name.clone(), whole, placement(Some(shard))))
+    Ok(Parameter::new(name.clone(), whole, placement(layout, tensor, Some(shard))))
+}
+
+pub(super) fn unsharded(layout: &Layout, name: &str, tensor: &Tensor) -> Parameter {
+    Parameter::new(name.to_owned(), tensor.clone(), placement(layout, tensor, None))
+}
+
+fn placement(layout: &Layout, tensor: &Tensor, shard: Option<Tensor>) -> Placement {
+    let (mesh, role, form) = (layout.mesh.clone(), Role::of(None, 0), Form::Floats(tensor.dtype()));
+    Placement { mesh, role, is_root: shard.is_none(), shard, offloaded: None, form, shape: tensor.shape() }
 }

@@ -172,7 +172,7 @@ impl Reducer {
         let (Some(round), message) = (&mut state.round, &self.messages[number]) else { return Ok(()) };
         let first = &self.members[message[0].tensor].parameter;
         let (shape, dtype) = ([self.parts, width(message)], first.dtype());
-        let mut buffer = None;
+        let (mut buffer, mut wholes) = (None, Vec::new());
         for segment in message {
             let Member { parameter, length, .. } = &self.members[segment.tensor];
             if segment.columns.start == 0 {
@@ -184,6 +184,15 @@ impl Reducer {
             let gradient = round.current.as_ref();
             if let Some(whole) = gradient.filter(|_| message.len() == 1 && *length == shape[0] * shape[1]) {
                 buffer = Some(whole.to_dtype(dtype)?.reshape(&shape)?);
+                continue;
+            }
+            if self.parts == 1 {
+                wholes.push(
+                    gradient.map_or_else(
+                        || Tensor::full(&[*length], 0.0, dtype, self.layout.device),
+                        |it| Ok(it.clone()),
+                    )?,
+                );
                 continue;
             }
             let buffer = match &buffer {
@@ -199,7 +208,9 @@ impl Reducer {
                 sent.copy_(&own)?;
             }
         }
-        let Some(buffer) = buffer else { return Ok(()) };
+        // Whole gradients lie end to end, so one call joins them.
+        let joined = || Tensor::cat(&wholes, 0)?.to(self.layout.device, dtype)?.reshape(&shape);
+        let buffer = buffer.map_or_else(joined, Ok)?;
         let buffer = match self.layout.compression {
             Compression::Fp16 => buffer.scale(round.factor)?.to_dtype(DType::F16)?,
             Compression::Bf16 => buffer.to_dtype(DType::BF16)?,
