@@ -55,3 +55,15 @@ fn labels_that_cannot_be_learned_or_scored_are_refused() {
         .ends(0, &["are two classes"]);
     scratch.finetune("--model bert --data intents.csv --regression --output out").refused(&["a number is needed"]);
 }
+
+#[test]
+fn numbers_for_labels_are_never_silently_taken_for_something_else() {
+    let scratch = Scratch::new();
+    scratch.write("two.tsv", "good\t1\nbad\t0\n").write("mixed.csv", "text;label\na;0,5\nb;1.5\nc;N/A\n");
+    scratch
+        .finetune("--model bert --data two.tsv --source 1 --target 2 --output out")
+        .ends(0, &["2 classes", "new last layer"]);
+    assert_eq!(scratch.run("evaluate --model out --data two.tsv --json").json()["examples"], 2);
+    scratch.run("evaluate --model bert --data two.tsv --source 1 --target 2").ends(0, &["0 is \"LABEL_0\""]);
+    scratch.finetune("--model bert --data mixed.csv --dry-run").refused(&["\"0,5\" is no number"]);
+}

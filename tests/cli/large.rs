@@ -152,3 +152,14 @@ fn an_estimate_needs_only_a_config_and_counts_every_parameter() {
     );
     assert!(scratch.run("estimate-memory bare").ends(0, &[]).stdout.contains("Largest layer"));
 }
+
+#[test]
+fn a_plan_for_training_has_room_for_scoring_and_a_dry_run_shows_it() {
+    let scratch = Scratch::new();
+    scratch.write("rows.jsonl", "{\"fr\": \"a\", \"en\": \"b\"}\n".repeat(16));
+    let job = "--model t5 --data rows.jsonl --source fr --target en --lora-rank 2 --eval-data rows.jsonl --min-new-tokens 64 \
+        --max-new-tokens 64 --device xpu --simulate-memory 900kB --precision fp32 --max-memory 0=900kB";
+    scratch.finetune(&format!("{job} --output out")).ends(0, &["Device map:", "Held out, after step 1"]);
+    scratch.finetune(&format!("{job} --dry-run")).ends(0, &["device 0 (900.0 kB): "]);
+    scratch.finetune(&format!("{job} --dry-run --device-map nonsense=cpu")).refused(&["`nonsense`"]);
+}

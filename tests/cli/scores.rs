@@ -83,3 +83,20 @@ fn the_report_escapes_the_samples_and_a_failing_tracker_stops_nothing() {
     scratch.write("blocked/tensorboard", "a file is in the way");
     scratch.finetune(&format!("{job} --output blocked")).ends(0, &["without TensorBoard", "step 3/3"]);
 }
+
+#[test]
+fn a_signal_does_not_wait_for_scoring_and_the_model_is_saved_before_the_last() {
+    let scratch = Scratch::new();
+    let job = format!("{TRANSLATE} --eval-data fr-en.jsonl --min-new-tokens 60 --max-new-tokens 60 --eval-every 1");
+    let mut run = spawn(&mut scratch.command(&format!("{job} --max-steps 1000 --output cut")));
+    scratch.wait_for_steps("cut", 2, &mut run);
+    signal(&run, Signal::TERM);
+    ended(run).ends(143, &["the checkpoint is in"]);
+    let steps = scratch.metric("cut", "step").len();
+    assert_eq!(scratch.metric("cut", "eval_loss").len(), steps, "the last step was scored");
+
+    let mut run = spawn(&mut scratch.command(&format!("{job} --max-steps 1 --output whole")));
+    scratch.wait_for_steps("whole", 3, &mut run);
+    assert!(scratch.path("whole/model.safetensors").exists());
+    ended(run).ends(0, &["48 of 48 outputs ran to --max-new-tokens"]);
+}

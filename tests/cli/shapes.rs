@@ -30,8 +30,9 @@ fn only_the_assistant_s_turns_and_their_end_tokens_are_trained() {
 #[test]
 fn alpaca_squad_and_translation_objects_are_recognised() {
     let scratch = Scratch::new();
-    let alpaca = json!({ "Instruction": "Add", "input": "1 2", "output": "3" });
+    let alpaca = json!({ "Instruction": "Add", "input": "1 2", "output": "3", "text": "Add 1 2: 3" });
     assert_eq!(marked(&scratch, &alpaca, "--model t5"), "Add\n\n1 2</s> → ⟦3</s>⟧");
+    assert!(marked(&scratch, &alpaca, "--model smollm2").ends_with("assistant: ⟦3</s>⟧"));
     let question = |text: &str| json!({ "question": text, "answers": [{ "text": "Al", "answer_start": 0 }] });
     let squad =
         json!({ "data": [{ "paragraphs": [{ "context": "Al ran", "qas": [question("Who"), question("Eh")] }] }] });
@@ -100,8 +101,12 @@ fn a_model_with_language_codes_is_refused_without_them_and_remembers_them() {
     );
 
     scratch.finetune(&format!("{job} {LANGUAGES} --max-steps 1 --output out")).ends(0, &[]);
+    for reversed in ["--source en --target fr", "--source-lang eng_Latn --target-lang fra_Latn"] {
+        scratch.finetune(&format!("--model out --data fr-en.jsonl {reversed} --dry-run")).refused(&["looks reversed"]);
+    }
+    scratch.finetune("--model out --data fr-en.jsonl --max-steps 1 --output again").ends(0, &[]);
     for command in ["generate --prompt oui", "evaluate --data fr-en.jsonl"] {
-        scratch.run(&format!("{command} --model out --max-new-tokens 3")).ends(0, &["fra_Latn to eng_Latn"]);
+        scratch.run(&format!("{command} --model again --max-new-tokens 3")).ends(0, &["fra_Latn to eng_Latn"]);
     }
 }
 

@@ -39,11 +39,8 @@ impl Pretrained {
         strategy: &Strategy,
     ) -> Result<Plan> {
         let model = self.build(accelerator, &accelerator.builder().without_weights(), options)?;
-        let table = self.outline.embedding_names[0];
-        let tied_head = model.head.as_ref().filter(|head| head.weight.name() == table).map(|_| HEAD);
-        let ties: Vec<_> =
-            self.outline.embedding_names[1..].iter().copied().chain(tied_head).map(|alias| (alias, table)).collect();
-        accelerator.place(&model.parameters, &ties, budgets, room, strategy)
+        let is_tied = model.head.as_ref().is_some_and(|head| head.weight.name() != HEAD);
+        accelerator.place(&model.parameters, &self.outline.ties(is_tied), budgets, room, strategy)
     }
 
     fn build(&self, accelerator: &Accelerator, builder: &Builder, options: &LoadOptions) -> Result<Model> {

@@ -11,11 +11,7 @@ use crate::finetune::announce;
 use crate::finetune::flags::{Task, whole};
 use crate::finetune::processes::{job_size, launch_flags};
 use crate::model_flags::{ModelFlags, describe, with_remedy};
-use crate::placing::Workload;
-use crate::scoring::{Scorer, batch_size};
-
-/// With no gradients to keep, a pass may take this many tokens on any device.
-const TOKENS_AT_ONCE: usize = 4096;
+use crate::scoring::{Scorer, size};
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -42,8 +38,8 @@ impl Evaluate {
     /// Gives what to print, on rank 0.
     pub fn run(&self) -> Result<Option<String>> {
         let flags = &self.flags;
-        let file = DataFile::open(&self.data, "--data", &flags.data.file_options(flags.data.split.as_ref()))?;
         let (accelerator, pretrained) = flags.open()?;
+        let file = DataFile::open(&self.data, "--data", &flags.data.file_options_for(&pretrained))?;
         Task::of(&pretrained, self.task)?;
         let reading = flags.data.reading(&pretrained)?;
         let labels = match pretrained.labels() {
@@ -59,27 +55,13 @@ impl Evaluate {
 
         let accelerator = &accelerator.join()?;
         let is_encoder_decoder = pretrained.is_encoder_decoder();
-        let (longest, search) = (data.survey.most_tokens(1), generation.as_ref().filter(|_| is_encoder_decoder));
-        let workload = |tokens: usize| {
-            let (beams, new_tokens) = search.map_or((0, 0), |search| (search.num_beams, search.max_new_tokens));
-            let examples = batch_size(tokens, longest, beams.max(1));
-            Workload {
-                tokens: data.survey.most_tokens(examples),
-                longest,
-                texts: examples * beams,
-                new_tokens,
-                is_scored: true,
-            }
-        };
-        // Most of a budget is left for the weights.
+        // Most of the memory is left for the weights.
         let budget = flags.places.budgets(accelerator)?.and_then(|budgets| budgets.into_values().next());
-        let footprint = pretrained.footprint(&flags.load_options())?;
-        let fits = |tokens: &usize| {
-            let room = workload(*tokens).room(&footprint, accelerator.precision(), accelerator.device().device());
-            budget.is_none_or(|budget| room.activations + room.cache * 2 * footprint.blocks <= budget / 4)
-        };
-        let tokens_at_once = (0..=TOKENS_AT_ONCE.ilog2()).rev().map(|power| 1 << power).find(fits).unwrap_or(1);
-        let (model, plan) = flags.load(&pretrained, accelerator, workload(tokens_at_once))?;
+        let spare = budget.or(accelerator.device().capabilities().memory).map(|bytes| bytes / 4);
+        let (search, footprint) =
+            (generation.as_ref().filter(|_| is_encoder_decoder), pretrained.footprint(&flags.load_options())?);
+        let (batch_size, workload) = size(&data, search, &footprint, accelerator, spare);
+        let (model, plan) = flags.load(&pretrained, accelerator, workload)?;
         let scores = Scorer {
             accelerator,
             model: &model,
@@ -87,7 +69,7 @@ impl Evaluate {
             data: &data,
             is_encoder_decoder,
             generation,
-            tokens_at_once,
+            batch_size,
         }
         .score()
         .map_err(with_remedy)?;

@@ -75,15 +75,14 @@ impl Generate {
         if flags.settings()?.ranks.size > 1 {
             refuse!("generate runs in one process. Start it without a launcher.");
         }
-        let open =
-            |path: &PathBuf| DataFile::open(path, "--input", &flags.data.file_options(flags.data.split.as_ref()));
+        let (accelerator, pretrained) = flags.open()?;
+        let open = |path: &PathBuf| DataFile::open(path, "--input", &flags.data.file_options_for(&pretrained));
         let prompts = self
             .input
             .as_ref()
             .map(open)
             .transpose()?
             .map_or(Prompts::Typed(&self.prompt), |file| Prompts::File(file.into()));
-        let (accelerator, pretrained) = flags.open()?;
         if self.prompt.len() > 1 + usize::from(pretrained.is_classifier()) {
             refuse!(
                 "--prompt was given {} times. For several prompts, put them in a file and pass --input.",

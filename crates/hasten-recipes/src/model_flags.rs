@@ -116,8 +116,11 @@ impl ModelFlags {
         let (mut options, device) = (self.load_options(), accelerator.device());
         let footprint = pretrained.footprint(&options)?;
         let room = work.room(&footprint, accelerator.precision(), device.device());
-        let place = |budgets| self.places.place(accelerator, pretrained, &mut options, &budgets, room);
+        let place = |budgets| {
+            self.places.announce(|strategy| pretrained.place(accelerator, &options, &budgets, room, strategy))
+        };
         let plan = self.places.budgets(accelerator)?.map(place).transpose()?;
+        options.places = plan.as_ref().map(|plan| plan.map.clone());
         let weights = frozen_bytes(&footprint, accelerator.precision());
         if let Some(memory) = device.capabilities().memory.filter(|memory| plan.is_none() && weights > *memory) {
             refuse!(

@@ -6,7 +6,7 @@ use clap::Args;
 use hasten::dispatch::{Budgets, Place, Plan, Room, Strategy, parse_budgets};
 use hasten::ops::padded_size;
 use hasten::{Accelerator, Device, Precision, Quantization, Result};
-use hasten_models::{Footprint, LoadOptions, Pretrained};
+use hasten_models::Footprint;
 
 use crate::finetune::announce::say;
 
@@ -56,21 +56,13 @@ impl PlaceFlags {
         mapped.iter().map(|(_, place)| *place).chain(self.max_memory.iter().flat_map(|budgets| budgets.keys().copied()))
     }
 
-    /// Makes the plan, prints it, and puts it in the options.
-    pub(crate) fn place(
-        &self,
-        accelerator: &Accelerator,
-        model: &Pretrained,
-        options: &mut LoadOptions,
-        budgets: &Budgets,
-        room: Room,
-    ) -> Result<Plan> {
-        let plan = model.place(accelerator, options, budgets, room, &self.device_map.clone().unwrap_or_default())?;
+    /// Makes the plan, and prints it.
+    pub(crate) fn announce(&self, place: impl FnOnce(&Strategy) -> Result<Plan>) -> Result<Plan> {
+        let plan = place(&self.device_map.clone().unwrap_or_default())?;
         say(format_args!("Device map:\n  {}", plan.to_string().replace('\n', "\n  ")));
         if self.quantize.is_some() && plan.loads.contains_key(&Place::Disk) {
             say("Warning: the weights that stay on disk are quantised again each time that they run, which is slow");
         }
-        options.places = Some(plan.map.clone());
         Ok(plan)
     }
 }
@@ -88,6 +80,13 @@ pub(crate) struct Workload {
 }
 
 impl Workload {
+    /// All of its room, on one device.
+    pub(crate) fn bytes(self, model: &Footprint, accelerator: &Accelerator) -> u64 {
+        let room = self.room(model, accelerator.precision(), accelerator.device().device());
+        // A decoder's blocks also cache its encoder's keys.
+        room.activations.saturating_add(room.cache.saturating_mul(2 * model.blocks))
+    }
+
     pub(crate) fn room(self, model: &Footprint, precision: Precision, device: Device) -> Room {
         let padded = |size| padded_size(size, device) as u64;
         let (tokens, length, texts) = (padded(self.tokens), padded(self.longest), self.texts as u64);

@@ -3,15 +3,18 @@
 use std::fmt;
 
 use hasten::{Accelerator, Dataset, Pass, Result};
-use hasten_models::{Example, Generation, Label, Labels, Model, Tokenizer, hub_error, label_loss};
+use hasten_models::{Example, Footprint, Generation, Label, Labels, Model, Tokenizer, hub_error, label_loss};
 use hasten_report::scores::{accuracy, bleu, chrf, macro_f1, pearson};
 use serde::{Deserialize, Serialize};
 
 use crate::data::Data;
+use crate::finetune::announce::say;
+use crate::placing::Workload;
 
 const SAMPLES: usize = 5;
 const SAMPLE_TOKENS: usize = 48;
 const MOST_EXAMPLES_AT_ONCE: usize = 32;
+const MOST_TOKENS_AT_ONCE: usize = 4096;
 
 pub(crate) struct Scorer<'a> {
     pub(crate) accelerator: &'a Accelerator,
@@ -21,8 +24,8 @@ pub(crate) struct Scorer<'a> {
     pub(crate) is_encoder_decoder: bool,
     /// `None` for a classifier.
     pub(crate) generation: Option<Generation>,
-    /// The most that one pass may take.
-    pub(crate) tokens_at_once: usize,
+    /// As [`size`] gives it.
+    pub(crate) batch_size: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -46,6 +49,8 @@ struct Outcome {
     loss: f64,
     count: usize,
     texts: Vec<String>,
+    /// Those of the texts that reached the limit.
+    cut: usize,
     /// A classifier's, each with the label. A class is its position.
     predictions: Vec<(f64, f64)>,
 }
@@ -63,30 +68,58 @@ pub(crate) fn label_name(labels: Option<&Labels>, prediction: f64) -> String {
     }
 }
 
-/// The examples that are scored together.
-pub(crate) fn batch_size(tokens_at_once: usize, longest: usize, beams: usize) -> usize {
-    (tokens_at_once / longest.saturating_mul(beams)).clamp(1, MOST_EXAMPLES_AT_ONCE)
+/// The most examples to score together for which the job needs only `spare` bytes, or else one; and that work.
+pub(crate) fn size(
+    data: &Data,
+    search: Option<&Generation>,
+    model: &Footprint,
+    accelerator: &Accelerator,
+    spare: Option<u64>,
+) -> (usize, Workload) {
+    let longest = data.survey.most_tokens(1);
+    let (beams, new_tokens) = search.map_or((0, 0), |search| (search.num_beams, search.max_new_tokens));
+    let workload = |examples: usize| Workload {
+        tokens: data.survey.most_tokens(examples),
+        longest,
+        texts: examples * beams,
+        new_tokens,
+        is_scored: true,
+    };
+    let fits = |examples: &usize| spare.is_none_or(|spare| workload(*examples).bytes(model, accelerator) <= spare);
+    let most = (MOST_TOKENS_AT_ONCE / (longest * beams.max(1))).min(MOST_EXAMPLES_AT_ONCE);
+    let examples = (1..=most).rev().find(fits).unwrap_or(1);
+    (examples, workload(examples))
 }
 
 impl Scorer<'_> {
     pub(crate) fn score(&self) -> Result<Scores> {
-        let (examples, beams) =
-            (self.data.examples.count(), self.generation.as_ref().map_or(1, |options| options.num_beams));
-        let own = batch_size(
-            self.tokens_at_once,
-            self.data.survey.most_tokens(1),
-            if self.is_encoder_decoder { beams } else { 1 },
-        );
-        let batch_size = self.accelerator.group().gather_values(&own)?.into_iter().fold(own, usize::min);
-        let outcomes =
-            self.accelerator.evaluate_all(&(0..examples).collect::<Vec<_>>(), batch_size, |pass, positions| {
-                let batch = positions
-                    .iter()
-                    .map(|position| self.data.examples.example(*position))
-                    .collect::<Result<Vec<_>>>()?;
-                Ok(vec![self.outcome(pass, &batch)?])
-            })?;
+        self.score_unless(|| Ok(false))?.map_or_else(|| hasten::refuse!("scoring was stopped"), Ok)
+    }
 
+    /// Gives `None` if `must_stop` says so between two batches, which it must on every process alike.
+    pub(crate) fn score_unless(&self, mut must_stop: impl FnMut() -> Result<bool>) -> Result<Option<Scores>> {
+        let (examples, world) = (self.data.examples.count(), self.accelerator.group());
+        let batch_size = world.gather_values(&self.batch_size)?.into_iter().fold(self.batch_size, usize::min);
+        let (replicas, mut outcomes) = (world.size() / self.accelerator.settings().tensor_parallel, Vec::new());
+        for round in (0..examples).collect::<Vec<_>>().chunks(batch_size * replicas) {
+            if must_stop()? {
+                return Ok(None);
+            }
+            outcomes.extend(self.accelerator.evaluate_all(round, batch_size, |pass, positions| {
+                let batch = positions.iter().map(|position| self.data.examples.example(*position));
+                Ok(vec![self.outcome(pass, &batch.collect::<Result<Vec<_>>>()?)?])
+            })?);
+        }
+        let cut: usize = outcomes.iter().map(|outcome| outcome.cut).sum();
+        if cut > 0 {
+            say(format_args!(
+                "Warning: {cut} of {examples} outputs ran to --max-new-tokens, which may lower their scores"
+            ));
+        }
+        Ok(Some(self.add_up(outcomes)))
+    }
+
+    fn add_up(&self, outcomes: Vec<Outcome>) -> Scores {
         let loss =
             outcomes.iter().map(|it| it.loss).sum::<f64>() / outcomes.iter().map(|it| it.count).sum::<usize>() as f64;
         let (predicted, expected): (Vec<f64>, Vec<f64>) =
@@ -107,7 +140,7 @@ impl Scorer<'_> {
         };
         outputs.extend(predicted.iter().take(SAMPLES).map(|prediction| label_name(self.data.labels(), *prediction)));
         outputs.truncate(SAMPLES);
-        Ok(Scores { examples, values: [vec![("loss", loss)], own].concat(), outputs })
+        Scores { examples: self.data.examples.count(), values: [vec![("loss", loss)], own].concat(), outputs }
     }
 
     fn outcome(&self, pass: &Pass, batch: &[Example]) -> Result<Outcome> {
@@ -129,18 +162,18 @@ impl Scorer<'_> {
         let loss = self.model.loss(pass, batch)?;
         let prompts: Vec<_> =
             batch.iter().filter(|_| self.is_encoder_decoder).map(|example| example.source.clone()).collect();
+        let outputs = self.outputs(pass, &prompts, options)?;
         Ok(Outcome {
             loss: loss.sum.item()?,
             count: loss.count,
-            texts: self.answers(pass, &prompts, options)?,
+            texts: outputs.iter().map(|tokens| self.text(tokens)).collect::<Result<_>>()?,
+            cut: outputs.iter().filter(|tokens| tokens.len() == options.max_new_tokens).count(),
             ..Outcome::default()
         })
     }
 
-    fn answers(&self, pass: &Pass, prompts: &[Vec<u32>], options: &Generation) -> Result<Vec<String>> {
-        let outputs =
-            if prompts.is_empty() { Vec::new() } else { self.model.generate(pass, prompts, options, |_, _| Ok(()))? };
-        outputs.iter().map(|tokens| self.text(tokens)).collect()
+    fn outputs(&self, pass: &Pass, prompts: &[Vec<u32>], options: &Generation) -> Result<Vec<Vec<u32>>> {
+        if prompts.is_empty() { Ok(Vec::new()) } else { self.model.generate(pass, prompts, options, |_, _| Ok(())) }
     }
 
     fn text(&self, tokens: &[u32]) -> Result<String> {
@@ -169,7 +202,8 @@ impl Scorer<'_> {
             prompts.push(source);
         }
         for (sample, prompt) in samples.iter_mut().zip(prompts) {
-            sample.output = self.accelerator.evaluate(|pass| self.answers(pass, &[prompt], &options))?.concat();
+            sample.output =
+                self.text(&self.accelerator.evaluate(|pass| self.outputs(pass, &[prompt], &options))?.concat())?;
         }
         Ok(samples)
     }

@@ -64,6 +64,14 @@ pub(crate) struct Outline {
     pub(crate) splitting: Splitting,
 }
 
+impl Outline {
+    /// The embedding table's other names, each with its own.
+    pub(crate) fn ties(&self, has_tied_head: bool) -> Vec<(&str, &str)> {
+        let aliases = self.embedding_names[1..].iter().copied().chain(has_tied_head.then_some(HEAD));
+        aliases.map(|alias| (alias, self.embedding_names[0])).collect()
+    }
+}
+
 /// How tensor parallelism splits a model. The default is that it cannot.
 #[derive(Default)]
 pub(crate) struct Splitting {

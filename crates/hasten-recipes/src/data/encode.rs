@@ -160,6 +160,11 @@ impl<'a> Encoder<'a> {
             let prompt = self.source(&Conversation::of_prompt(source).prompt(self.template)?, true)?;
             return Ok(Example::new(prompt, self.ended(self.ids(target, false)?)));
         }
+        let (source, target) = &if self.reading.usage.plain_chat {
+            (Conversation::of_prompt(source).prompt(None)?, format!(" {target}"))
+        } else {
+            (source.to_owned(), target.to_owned())
+        };
         // Some tokenizers put a space before every text, so the target's ids are taken from the joined text if they can be.
         let prompt = self.source(source, false)?;
         let target = match self.ids(&format!("{source}{target}"), true)?.strip_prefix(&prompt[..]) {

@@ -56,6 +56,15 @@ impl DataFlags {
         options
     }
 
+    /// A model that learnt from columns by their numbers expects no header.
+    pub(crate) fn file_options_for(&self, model: &Pretrained) -> ReadOptions {
+        let (mut options, saved) = (self.file_options(self.split.as_ref()), &model.usage().source);
+        if options.columns.is_empty() && saved.iter().all(|name| name.parse::<usize>().is_ok()) {
+            options.columns.clone_from(saved);
+        }
+        options
+    }
+
     pub(crate) fn reading(&self, model: &Pretrained) -> Result<Reading> {
         let most_sources = if model.is_classifier() { 2 } else { 1 };
         if self.source.len() > most_sources {
@@ -70,6 +79,9 @@ impl DataFlags {
             say(format_args!(
                 "Warning: --max-length is {asked}, and the model was made for texts of up to {own} tokens"
             ));
+        }
+        if let Some(both) = self.target.as_ref().filter(|target| self.source.contains(target)) {
+            say(format_args!("Warning: `{both}` is both the source and the target"));
         }
         let mut usage = model.usage().clone();
         if let Some(prefix) = usage.prefix.as_ref().filter(|_| self.prefix.is_none()) {

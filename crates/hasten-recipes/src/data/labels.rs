@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use hasten::{Result, refuse};
 use hasten_models::{Label, Labels};
 
+use crate::finetune::announce::say;
+
 const MOST_CLASSES: usize = 10_000;
 
 /// A label before the outputs are known: its number among those seen, and its value if it is a number.
@@ -20,8 +22,11 @@ pub(crate) enum Expected<'a> {
 pub(super) struct Seen<'a> {
     expected: Expected<'a>,
     numbers: HashMap<String, u32>,
-    has_words: bool,
-    has_fractions: bool,
+    /// The first label that is no number.
+    word: Option<String>,
+    rows: usize,
+    /// The rows whose label looks like a fraction, with a point or a comma.
+    fractions: usize,
     has_too_many: bool,
 }
 
@@ -38,7 +43,7 @@ fn position(names: &[String], name: &str) -> Option<u32> {
 
 impl<'a> Seen<'a> {
     pub(super) fn new(expected: Expected<'a>) -> Self {
-        Self { expected, numbers: HashMap::new(), has_words: false, has_fractions: false, has_too_many: false }
+        Self { expected, numbers: HashMap::new(), word: None, rows: 0, fractions: 0, has_too_many: false }
     }
 
     pub(super) fn add(&mut self, written: &str) -> Result<Provisional, String> {
@@ -57,8 +62,9 @@ impl<'a> Seen<'a> {
             }
             _ => {}
         }
-        self.has_words |= value.is_none();
-        self.has_fractions |= value.is_some_and(|value| value.fract() != 0.0);
+        self.word = self.word.take().or(value.is_none().then(shown));
+        self.rows += 1;
+        self.fractions += usize::from(number(&written.replacen(',', ".", 1)).is_some_and(|value| value.fract() != 0.0));
         let next = self.numbers.len();
         let seen = match self.numbers.get(name) {
             Some(seen) => *seen,
@@ -72,30 +78,48 @@ impl<'a> Seen<'a> {
     }
 
     pub(super) fn settle(self) -> Result<Outputs> {
+        let has_words = self.word.is_some();
         let labels = match self.expected {
             Expected::Exactly(labels) => labels.clone(),
             Expected::Any { own, as_values }
-                if as_values.unwrap_or(!self.has_words && (self.has_fractions || own == Some(&Labels::Value))) =>
+                if as_values.unwrap_or(!has_words && (self.fractions > 0 || own == Some(&Labels::Value))) =>
             {
                 Labels::Value
+            }
+            Expected::Any { as_values: None, .. }
+                if let Some(word) = self.word.as_ref().filter(|_| 2 * self.fractions > self.rows) =>
+            {
+                refuse!(
+                    "most labels look like fractions, but {word:?} is no number. Mend it, or for classes pass --regression=false."
+                )
             }
             _ if self.has_too_many => refuse!(
                 "there are more than {MOST_CLASSES} different labels. Check --target, or for numbers pass --regression."
             ),
             Expected::Any { own: Some(own @ Labels::Classes(names)), .. }
-                if self.numbers.keys().all(|name| position(names, name).is_some()) =>
+                if self.numbers.keys().all(|name| {
+                    names.contains(name) || (position(names, name).is_some() && self.numbers.len() == names.len())
+                }) =>
             {
                 own.clone()
             }
             Expected::Any { .. } => {
                 let mut names: Vec<_> = self.numbers.keys().cloned().collect();
-                let value = |name: &str| number(name).filter(|_| !self.has_words).unwrap_or_default();
+                let value = |name: &str| number(name).filter(|_| !has_words).unwrap_or_default();
                 names.sort_by(|first, second| value(first).total_cmp(&value(second)).then(first.cmp(second)));
                 Labels::Classes(names)
             }
         };
         let mut classes = vec![0; self.numbers.len()];
         if let Labels::Classes(names) = &labels {
+            if self.numbers.keys().any(|name| !names.contains(name)) {
+                let shown: Vec<_> =
+                    names.iter().enumerate().take(5).map(|(at, name)| format!("{at} is {name:?}")).collect();
+                say(format_args!(
+                    "Notice: numbers are taken for the positions of the model's classes, where {}",
+                    shown.join(", ")
+                ));
+            }
             self.numbers
                 .iter()
                 .for_each(|(name, seen)| classes[*seen as usize] = position(names, name).unwrap_or_default());

@@ -64,6 +64,7 @@ pub(crate) struct Data {
     pub(crate) description: String,
     /// Whether conversations were written out with no template.
     pub(crate) is_plain_chat: bool,
+    pub(crate) columns: (Vec<String>, Option<String>),
 }
 
 /// A file that is open and has a first record.
@@ -172,7 +173,7 @@ impl DataFile {
             _ => "",
         };
         let examples = writer.finish(seen.map(Seen::settle).transpose()?)?;
-        Ok(Data { examples, survey, description: format!("{shape}{form}"), is_plain_chat })
+        Ok(Data { examples, survey, description: format!("{shape}{form}"), is_plain_chat, columns: shape.columns() })
     }
 }
 

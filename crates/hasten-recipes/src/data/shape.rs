@@ -59,7 +59,34 @@ impl Shape {
         if matches!(&shape, Self::Text(text) if text != "completion" && find(first, "completion").is_some()) {
             say("Warning: the `completion` column is not used. To train on it, pass --target completion.");
         }
-        Ok(shape)
+        shape.check_direction(usage, model).map(|()| shape)
+    }
+
+    /// The columns or the codes may be those that the model was saved with, and only the others reversed.
+    fn check_direction(&self, usage: &Usage, model: &Pretrained) -> Result<(), String> {
+        let (Self::Pair { source, target }, Some(from), Some(to)) = (self, &usage.source_lang, &usage.target_lang)
+        else {
+            return Ok(());
+        };
+        let is_named_for = |column: &str, code: &str| {
+            model.tokenizer().near_languages(column.rsplit('.').next().unwrap_or(column)).first() == Some(&code)
+        };
+        if from != to && is_named_for(source, to) && is_named_for(target, from) {
+            return Err(format!(
+                "would be read from `{source}` as {from} to `{target}` as {to}, which looks reversed. Pass --source, --target, --source-lang and --target-lang so that they agree."
+            ));
+        }
+        Ok(())
+    }
+
+    /// The sources and the target, if they are plain columns.
+    pub(super) fn columns(&self) -> (Vec<String>, Option<String>) {
+        match self {
+            Self::Pair { source, target } => (vec![source.clone()], Some(target.clone())),
+            Self::Text(text) => (vec![text.clone()], None),
+            Self::Labelled { texts, label } => (texts.clone(), Some(label.clone())),
+            _ => Default::default(),
+        }
     }
 
     fn of(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
@@ -107,9 +134,9 @@ impl Shape {
             (None, None) if let Some(name) = CONVERSATIONS.into_iter().find(|name| is_list(name)) => {
                 Self::Chat(vec![name.to_owned()])
             }
-            (None, None) if has("text") && is_causal => Self::Text("text".to_owned()),
             (None, None) if has("instruction") && has("output") => Self::Alpaca,
             (None, None) if has("question") && has("context") && has("answers") => Self::Squad,
+            (None, None) if has("text") && is_causal => Self::Text("text".to_owned()),
             (None, None) if let Some(Value::Object(sides)) = find(first, "translation") => {
                 return translation(sides, usage, model);
             }
@@ -156,12 +183,14 @@ pub(super) fn prompt(record: &Record, [usage, saved]: [&Usage; 2], is_classifier
         .or(saved)
         .map(|names| names.iter().map(resolve).collect());
     let pairs = LABELLED_TEXTS.into_iter().filter(|_| is_classifier);
-    let singles = ["prompt"].iter().chain(&CONVERSATIONS).chain(&["text"]).map(std::slice::from_ref);
+    let singles = ["prompt"].iter().chain(&CONVERSATIONS).map(std::slice::from_ref);
     let usual = pairs.chain(singles).find(|names| names.iter().all(|name| has(name)));
     let columns: Vec<String> = match named.or(usual.map(|names| names.iter().map(|&name| name.into()).collect())) {
         Some(columns) => columns,
         None if has("instruction") => return instruction(record).map(Content::Text),
         None if has("question") && has("context") => return question(record).map(Content::Text),
+        // Beside an instruction, `text` often holds the answer too.
+        None if has("text") => vec!["text".to_owned()],
         None => return Err(format!("has {}. Name the prompt's with --source.", describe(record))),
     };
     if value(record, &columns[0])?.is_array() {

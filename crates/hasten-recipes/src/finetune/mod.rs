@@ -20,7 +20,6 @@ mod training;
 use std::path::Path;
 use std::time::Instant;
 
-use hasten::dispatch::Room;
 use hasten::torch::{installation, thread_count};
 use hasten::{Accelerator, Checkpoints, Dataset, Error, Pass, Result, Run, refuse};
 use hasten_models::{Example, Model};
@@ -58,6 +57,9 @@ pub fn finetune(options: &Options) -> Result<Report> {
 }
 
 fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches_signals: bool) -> Result<Report> {
+    let (steps, sizes) =
+        (plan.report.steps, MicroBatches::choose(flags, &plan.data.survey, &plan.estimate, plan.report.processes)?);
+    let (scored_at_once, room) = plan.room(&sizes)?;
     let Plan {
         accelerator,
         pretrained,
@@ -71,12 +73,10 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
         estimate,
         report,
     } = plan;
-    let (steps, sizes) = (report.steps, MicroBatches::choose(flags, &data.survey, &estimate, report.processes)?);
     let accelerator = &accelerator.join()?;
     if let Some(budgets) = &budgets {
-        let mut room = Room::default();
-        room.activations = sizes.memory.saturating_sub(estimate.frozen());
-        flags.places.place(accelerator, &pretrained, &mut load_options, budgets, room)?;
+        let place = |strategy: &_| pretrained.place(accelerator, &load_options, budgets, room, strategy);
+        load_options.places = Some(flags.places.announce(place)?.map);
     }
     let output = &Output::claim(folder, leave, estimate.saved(), accelerator.group())?;
     let mut checkpoints = checkpoints(flags, output, &estimate)?;
@@ -110,11 +110,11 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
         data,
         is_encoder_decoder: pretrained.is_encoder_decoder(),
         generation: generation.clone(),
-        tokens_at_once: sizes.token_budget,
+        batch_size: scored_at_once,
     });
     // Before a resume, while the weights are still those that the run began with.
     let standing = |scorer: &Scorer| scorer.score().and_then(|scores| Ok((scores.clone(), scorer.samples(&scores)?)));
-    let before = scorer.as_ref().map(standing).transpose()?;
+    let before = scorer.as_ref().map(standing).transpose().map_err(|error| with_remedy(error, &estimate, false))?;
     let resumed_from = resume(checkpoints.as_mut().filter(|_| flags.resume), &mut run, folder)?;
 
     let signals = if catches_signals { Signals::catch()? } else { Signals::default() };
@@ -129,14 +129,23 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
         .map(|(scorer, before)| (scorer, flags.eval_every.unwrap_or(epoch), &before.0));
     let (started, training) =
         (Instant::now(), Training { accelerator, model: &model, output, checkpoints, flags, held_out, signals });
-    let (loss, after) = training.train(&mut run).map_err(|error| with_remedy(error, &estimate, true))?;
+    let (loss, log) = training.train(&mut run).map_err(|error| with_remedy(error, &estimate, true))?;
     let (seconds, skipped_steps) = (started.elapsed().as_secs_f64(), run.steps_skipped());
     drop(run);
     output.save(&model)?;
 
     let mut summary = summary::of(flags, accelerator, &pretrained, &usage, &report);
-    if let (Some(scorer), Some(before), Some(after)) = (&scorer, before, after) {
-        summary::compare(&mut summary, before, (after.clone(), scorer.samples(&after)?));
+    if let Some((scorer, before)) = scorer.as_ref().zip(before) {
+        let unscored = |error| {
+            Error::Other(format!("the model is saved in {}, and scoring it failed: {error}", folder.display()).into())
+        };
+        let after = standing(scorer).map_err(unscored)?;
+        // A run that is resumed at its end has been scored before.
+        if let Some(mut log) = log.filter(|_| resumed_from != Some(steps)) {
+            log.scores(steps, &after.0);
+            log.trackers.flush();
+        }
+        summary::compare(&mut summary, before, after);
     }
     if report.is_main {
         output.describe(&summary);

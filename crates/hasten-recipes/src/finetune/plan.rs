@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use hasten::dispatch::Budgets;
+use hasten::dispatch::{Budgets, Room};
 use hasten::{Accelerator, Dataset, Loader, Optimizer, Result, refuse};
 use hasten_models::{Example, Generation, Hub, Labels, LoadOptions, Pretrained, Usage, hub_error};
 
@@ -12,6 +12,7 @@ use super::memory::Estimate;
 use super::options::all_of;
 use super::report::{self, Report};
 use crate::data::{Data, DataFile, Examples, Expected, Survey};
+use crate::scoring;
 
 pub(super) struct Plan {
     /// It has not met the other processes.
@@ -80,7 +81,11 @@ impl Plan {
         let held_out = held_out_file.map(read_held_out).transpose()?;
 
         let mut usage = reading.usage;
-        (usage.plain_chat, usage.labels) = (data.is_plain_chat, data.labels().cloned());
+        (usage.plain_chat, usage.labels) = (usage.plain_chat || data.is_plain_chat, data.labels().cloned());
+        // Columns that were not named, and that no shape would find again.
+        if usage.source.is_empty() && (usage.source_lang.is_some() || !pretrained.usage().source.is_empty()) {
+            (usage.source, usage.target) = data.columns.clone();
+        }
         let lr = flags.peak_lr(task, load_options.lora.is_some());
         let optimizer = flags.optimizer(lr);
         let report = Report {
@@ -113,10 +118,30 @@ impl Plan {
         })
     }
 
+    /// How many held-out examples to score together, and what training or scoring needs beside the frozen weights.
+    pub(super) fn room(&self, sizes: &MicroBatches) -> Result<(usize, Room)> {
+        let (model, fixed) = (self.pretrained.footprint(&self.load_options)?, self.estimate.fixed());
+        let spare = self.estimate.available.map(|bytes| bytes.saturating_sub(fixed) / 2);
+        let (examples, scoring) = self.held_out.as_ref().map_or((1, 0), |(data, search)| {
+            let search = search.as_ref().filter(|_| self.pretrained.is_encoder_decoder());
+            let (examples, workload) = scoring::size(data, search, &model, &self.accelerator, spare);
+            (examples, fixed.saturating_add(workload.bytes(&model, &self.accelerator)))
+        });
+        let mut room = Room::default();
+        room.activations = sizes.memory.max(scoring).saturating_sub(self.estimate.frozen());
+        Ok((examples, room))
+    }
+
     pub(super) fn into_dry_run(self, flags: &Flags) -> Result<Report> {
         let sizes = MicroBatches::choose(flags, &self.data.survey, &self.estimate, self.report.processes);
         // The job may be meant for a larger machine than the one that checks it.
         sizes.as_ref().err().iter().for_each(|problem| say(format_args!("Warning: {problem}")));
+        if let (Some(budgets), Ok(sizes)) = (&self.budgets, &sizes) {
+            let (blueprint, room) = (self.pretrained.blueprint(), self.room(sizes)?.1);
+            flags
+                .places
+                .announce(|strategy| blueprint.place(&self.accelerator, &self.load_options, budgets, room, strategy))?;
+        }
         let example = announce::example(&self.pretrained, &self.data.examples.example(0)?, self.data.labels())?;
         say(format_args!("The first example, with what is trained between ⟦ and ⟧:\n{example}"));
         Ok(Report { plan: Some(report::Plan { memory: sizes.ok().map(|sizes| sizes.memory), example }), ..self.report })
@@ -156,8 +181,8 @@ fn check_classes(labels: Option<&Labels>, is_dry: bool) -> Result<()> {
 }
 
 pub(super) struct MicroBatches {
-    pub(super) token_budget: usize,
-    pub(super) memory: u64,
+    token_budget: usize,
+    memory: u64,
 }
 
 impl MicroBatches {

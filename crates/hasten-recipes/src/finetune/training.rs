@@ -27,15 +27,15 @@ pub(super) struct Training<'a> {
 }
 
 impl Training<'_> {
-    /// Returns the last loss that was finite, and the last scores.
-    pub(super) fn train(mut self, run: &mut Run<Examples>) -> Result<(f64, Option<Scores>)> {
+    /// Returns the last loss that was finite, and rank 0's log. The last scoring is left until the model is safe.
+    pub(super) fn train(mut self, run: &mut Run<Examples>) -> Result<(f64, Option<Log>)> {
         let (world, device) = (self.accelerator.group(), self.accelerator.device());
         let start = || Log::start(self.output, &self.flags.tracker, run.steps_done(), run.total_steps());
         let mut log = world.agree("starting the log", world.is_main().then(start).transpose())?;
         if let Some((log, (_, _, before))) = log.as_mut().zip(self.held_out).filter(|_| run.steps_done() == 0) {
             log.scores(0, before);
         }
-        let (mut loss, mut scores) = (log.as_ref().and_then(|log| log.earlier_loss).unwrap_or(f64::NAN), None);
+        let mut loss = log.as_ref().and_then(|log| log.earlier_loss).unwrap_or(f64::NAN);
         let mut last_save = Instant::now();
         while let Some(batch) = run.next_batch()? {
             let step = run.step(&batch, |pass, examples| self.model.loss(pass, examples))?;
@@ -48,14 +48,11 @@ impl Training<'_> {
                 log.step(&step, all.iter().filter_map(|(_, _, peak)| *peak).max(), device);
             }
             // After the last step, the model itself is about to be saved.
-            let signal = all.iter().find_map(|(signal, ..)| *signal).filter(|_| step.number < run.total_steps());
-            let is_time = |steps: usize| step.number.is_multiple_of(steps) || step.number == run.total_steps();
-            // Scoring comes before the checkpoint, whose metrics must be whole. A signal cannot wait for it.
-            if let Some((scorer, ..)) = self.held_out.filter(|(_, steps, _)| is_time(*steps) && signal.is_none()) {
-                let latest = scores.insert(scorer.score()?);
-                if let Some(log) = &mut log {
-                    log.scores(step.number, latest);
-                }
+            let is_last = step.number == run.total_steps();
+            let mut signal = all.iter().find_map(|(signal, ..)| *signal).filter(|_| !is_last);
+            // Scoring comes before the checkpoint, whose metrics must be whole.
+            if !is_last && signal.is_none() {
+                signal = self.score(step.number, log.as_mut())?;
             }
             let is_due = self.flags.save_every.map_or(all[0].1, |steps| steps > 0 && step.number.is_multiple_of(steps));
             if is_due || signal.is_some() {
@@ -67,9 +64,28 @@ impl Training<'_> {
         if let Some(log) = &mut log {
             log.trackers.flush();
         }
-        // A run that is resumed at its end has no step to score after.
-        let late = self.held_out.filter(|_| scores.is_none()).map(|(scorer, ..)| scorer.score()).transpose()?;
-        Ok((loss, scores.or(late)))
+        Ok((loss, log))
+    }
+
+    /// Scores if it is time to, and gives any signal that cut that short. Alone, a failure only costs the scores.
+    fn score(&self, step: usize, log: Option<&mut Log>) -> Result<Option<i32>> {
+        let Some((scorer, ..)) = self.held_out.filter(|(_, steps, _)| step.is_multiple_of(*steps)) else {
+            return Ok(None);
+        };
+        let (world, mut signal) = (self.accelerator.group(), None);
+        let outcome = scorer.score_unless(|| {
+            signal =
+                world.exchange("the check for a stop in scoring", &self.signals.caught())?.into_iter().flatten().next();
+            Ok(signal.is_some())
+        });
+        match (outcome, log) {
+            (Ok(Some(latest)), Some(log)) => log.scores(step, &latest),
+            (Err(error), Some(log)) if world.size() == 1 => {
+                log.progress.note(format_args!("Warning: scoring failed: {error}. Training goes on."))
+            }
+            (outcome, _) => drop(outcome?),
+        }
+        Ok(signal)
     }
 
     /// A checkpoint that cannot be written is no reason to lose a run.

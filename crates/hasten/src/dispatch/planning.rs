@@ -79,7 +79,7 @@ impl Accelerator {
         strategy: &Strategy,
     ) -> Result<Plan> {
         if self.settings().ranks.size > 1 || self.offload() != crate::Offload::None {
-            refuse!("a device map is for one process without --offload. Among several, pass --shard full instead.");
+            refuse!("a device map is for one process without --offload, and that process may use several devices");
         }
         if let Strategy::Explicit(map) = strategy {
             let devices = self.device().all()?.len();
