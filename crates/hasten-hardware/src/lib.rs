@@ -33,4 +33,5 @@ pub mod internal {
     };
     pub use crate::topology::{Core, cores};
     pub use crate::vendor::{Backend, Build, PRIVATE_USE, Package, Quirks, Seat, Vendor, Wheel};
+    pub use crate::vendors::cpu::has_tuned_blas;
 }

@@ -1,17 +1,15 @@
 //! Activation functions, by the names that configs use.
 
-use hasten::{Result, Tensor};
-
-pub(crate) type Activation = fn(&Tensor) -> Result<Tensor>;
+pub(crate) use hasten::ops::Activation;
 
 pub(crate) const NAMES: &str = "relu, silu, swish, gelu, gelu_new and gelu_pytorch_tanh";
 
 pub(crate) fn by_name(name: &str) -> Option<Activation> {
     Some(match name {
-        "relu" => Tensor::relu,
-        "silu" | "swish" => Tensor::silu,
-        "gelu" => Tensor::gelu,
-        "gelu_new" | "gelu_pytorch_tanh" => Tensor::gelu_tanh,
+        "relu" => Activation::Relu,
+        "silu" | "swish" => Activation::Silu,
+        "gelu" => Activation::Gelu,
+        "gelu_new" | "gelu_pytorch_tanh" => Activation::GeluTanh,
         _ => return None,
     })
 }

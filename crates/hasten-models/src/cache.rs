@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use hasten::internal::attend_cached;
 use hasten::ops::{Attention, Sight, padded_size};
 use hasten::torch::{operator, without_autocast};
 use hasten::{Device, Result, Tensor};
@@ -121,7 +122,7 @@ impl Cache {
         Tensor::from_slice(&rows.flatten().collect::<Vec<_>>(), &[lengths.len(), 1, 1, *span], device).map(Some)
     }
 
-    /// Stores a layer's new keys and values, and gives all of its own as `[texts, heads, span, width]`.
+    /// Stores a layer's new keys and values, and gives all of its own as they are stored.
     pub(crate) fn next_layer(&self, sight: Option<Sight>, fresh: Option<&[Tensor; 2]>) -> Result<[Tensor; 2]> {
         let side = &mut *self.side(sight).borrow_mut();
         if let Some(([keys, values], slots)) = fresh.zip(side.slots.as_ref()) {
@@ -140,30 +141,34 @@ impl Cache {
             }
         }
         side.next += 1;
-        let [keys, values] =
-            side.layers[side.next - 1].each_ref().map(|stored| stored.narrow(1, 0, side.span)?.transpose(1, 2));
-        Ok([keys?, values?])
+        Ok(side.layers[side.next - 1].clone())
     }
-}
 
-/// From one query for each text, `[rows, heads, width]`, to `[rows, heads * width]`. Rows past the texts are padding.
-pub(crate) fn attend(
-    queries: &Tensor,
-    [keys, values]: &[Tensor; 2],
-    mask: Option<&Tensor>,
-    terms: &Attention,
-) -> Result<Tensor> {
-    let ([rows, _, _], [texts, _, _, _]) = (queries.dims()?, keys.dims()?);
-    let bias = match (terms.bias.as_ref().map(|bias| bias.unsqueeze(0)).transpose()?, mask) {
-        (Some(bias), Some(mask)) => Some(bias.add(mask)?),
-        (bias, mask) => bias.or_else(|| mask.cloned()),
-    };
-    let bias = bias.map(|bias| bias.to_dtype(values.dtype())).transpose()?;
-    let queries = queries.narrow(0, 0, texts)?.to_dtype(values.dtype())?.unsqueeze(2)?;
-    let output = queries.attention(keys, values, bias.as_ref(), false, terms.scale)?.flatten(1, 3)?;
-    if rows == texts {
-        Ok(output)
-    } else {
-        Ok(operator!("aten::constant_pad_nd", output, [0, 0, 0, rows - texts])?.remove(0))
+    /// From one query for each text, `[rows, heads, width]`, to `[rows, heads * width]`. Rows past the texts are padding.
+    pub(crate) fn attend(
+        &self,
+        queries: &Tensor,
+        [keys, values]: &[Tensor; 2],
+        (sight, mask): (Option<Sight>, Option<&Tensor>),
+        terms: &Attention,
+    ) -> Result<Tensor> {
+        let Side { lengths, span, .. } = &*self.side(sight).borrow();
+        if let Some(output) = attend_cached([queries, keys, values], (lengths, sight.unwrap_or(Sight::All)), terms)? {
+            return Ok(output);
+        }
+        let ([rows, _, _], texts) = (queries.dims()?, lengths.len());
+        let bias = match (terms.bias.as_ref().map(|bias| bias.unsqueeze(0)).transpose()?, mask) {
+            (Some(bias), Some(mask)) => Some(bias.add(mask)?),
+            (bias, mask) => bias.or_else(|| mask.cloned()),
+        };
+        let bias = bias.map(|bias| bias.to_dtype(values.dtype())).transpose()?;
+        let queries = queries.narrow(0, 0, texts)?.to_dtype(values.dtype())?.unsqueeze(2)?;
+        let [keys, values] = [keys, values].map(|stored| stored.narrow(1, 0, *span)?.transpose(1, 2));
+        let output = queries.attention(&keys?, &values?, bias.as_ref(), false, terms.scale)?.flatten(1, 3)?;
+        if rows == texts {
+            Ok(output)
+        } else {
+            Ok(operator!("aten::constant_pad_nd", output, [0, 0, 0, rows - texts])?.remove(0))
+        }
     }
 }

@@ -123,9 +123,9 @@ impl Reach {
     ) -> Result<Tensor> {
         let fresh = (self.packing.is_some() || self.sight.is_some()).then(keys_and_values).transpose()?;
         let stored = self.cache.as_ref().map(|cache| cache.next_layer(self.sight, fresh.as_ref())).transpose()?;
-        match (&self.packing, fresh, stored) {
+        match (&self.packing, fresh, self.cache.as_ref().zip(stored)) {
             (Some(packing), Some([keys, values]), _) => packing.attend(pass, [queries, &keys, &values], terms),
-            (_, _, Some(stored)) => crate::cache::attend(queries, &stored, self.mask.as_ref(), terms),
+            (_, _, Some((cache, stored))) => cache.attend(queries, &stored, (self.sight, self.mask.as_ref()), terms),
             _ => hasten::refuse!("attention has no keys"),
         }
     }

@@ -33,7 +33,7 @@ pub(crate) struct Head {
 
 impl Head {
     pub(crate) fn logits(&self, states: &Tensor) -> Result<Tensor> {
-        let logits = states.linear(&self.weight.tensor(), None)?;
+        let logits = hasten::ops::linear(states, &self.weight.tensor(), None)?;
         let Some(bias) = &self.bias else { return Ok(logits) };
         without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(&bias.tensor()))
     }

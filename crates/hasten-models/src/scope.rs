@@ -110,10 +110,10 @@ impl Projection {
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub(crate) fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
         let output = self.base.forward(input)?;
-        if let Some(low_rank) = &self.low_rank {
-            low_rank.add_to(pass, input, &output)?;
+        match &self.low_rank {
+            Some(low_rank) => low_rank.add_to(pass, input, output),
+            None => Ok(output),
         }
-        Ok(output)
     }
 
     /// From `[tokens, inputs]` to `[tokens, heads, head_width]`.

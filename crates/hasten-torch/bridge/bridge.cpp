@@ -2,6 +2,7 @@
 #include "allocator.cpp"
 #include "autograd.cpp"
 #include "devices.cpp"
+#include "host.cpp"
 #include "operators.cpp"
 #include "products.cpp"
 #include "tensors.cpp"

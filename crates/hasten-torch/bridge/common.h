@@ -63,6 +63,14 @@ inline at::Tensor* give(at::Tensor tensor) {
   return tensor.defined() ? new at::Tensor(std::move(tensor)) : nullptr;
 }
 
+// A kernel would read through the null pointer of a tensor whose memory has been swapped away.
+inline const at::Tensor& present(const at::Tensor& tensor) {
+  TORCH_CHECK(!tensor.has_storage() || tensor.storage().nbytes() > 0 || tensor.numel() == 0,
+              "a sharded parameter was used outside the run of its unit. Use it inside `Pass::around`, make it in the "
+              "root unit, or ask for `Parameter::gather`.");
+  return tensor;
+}
+
 inline std::vector<at::Tensor> borrow(const at::Tensor* const* tensors, size_t count) {
   std::vector<at::Tensor> list;
   list.reserve(count);

@@ -15,14 +15,6 @@ struct Argument {
   const void* pointer;
 };
 
-// A kernel would read through the null pointer of a tensor whose memory has been swapped away.
-static const at::Tensor& present(const at::Tensor& tensor) {
-  TORCH_CHECK(!tensor.has_storage() || tensor.storage().nbytes() > 0 || tensor.numel() == 0,
-              "a sharded parameter was used outside the run of its unit. Use it inside `Pass::around`, make it in the "
-              "root unit, or ask for `Parameter::gather`.");
-  return tensor;
-}
-
 static c10::IValue to_value(const Argument& argument) {
   const auto length = static_cast<size_t>(argument.integer);
   switch (argument.tag) {

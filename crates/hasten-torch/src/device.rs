@@ -86,6 +86,13 @@ impl Device {
         Ok(())
     }
 
+    /// Whether [`Self::widen_products`] has been called for this type.
+    #[doc(hidden)]
+    pub fn widens_products(self, dtype: DType) -> Result<bool> {
+        // SAFETY: the arguments are plain values, and a device's type is one of libtorch's.
+        Ok(unsafe { (bridge()?.widens_products)(self.0, dtype.0) })
+    }
+
     /// The allocator's figures, if it keeps any.
     pub fn memory_stats(self) -> Result<Option<MemoryStats>> {
         self.read_memory(false)

@@ -77,6 +77,10 @@ symbols! {
         fn tensor_info(Handle, *mut TensorInfo);
         fn tensor_host_data(Handle, usize, *mut *mut u8) -> Status;
         fn tensor_swap_memory(Handle, Handle) -> Status;
+        fn tensor_is_contiguous(Handle) -> bool;
+        fn tensor_version(Handle) -> u32;
+        fn tensor_host_memory(Handle, bool, *mut *mut u8, *mut usize) -> Status;
+        fn on_threads(usize, unsafe extern "C" fn(*const c_void), *const c_void) -> Status;
 
         fn grad_enabled() -> bool;
         fn set_grad_enabled(bool);
@@ -95,6 +99,7 @@ symbols! {
         fn device_capacity(DeviceId, *mut u64, *mut u64) -> Status;
         fn device_empty_cache(DeviceId) -> Status;
         fn widen_products(DeviceId, i8);
+        fn widens_products(DeviceId, i8) -> bool;
         fn thread_count(*mut i32) -> Status;
         fn generator_default(DeviceId, *mut Handle) -> Status;
         fn generator_clone(Handle, *mut Handle) -> Status;

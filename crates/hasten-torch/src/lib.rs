@@ -16,6 +16,8 @@ mod ffi;
 mod generator;
 #[doc(hidden)]
 mod group;
+#[doc(hidden)]
+mod host;
 mod interpreter;
 mod modes;
 #[doc(hidden)]
@@ -42,6 +44,7 @@ pub use tensor::Tensor;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::group::ProcessGroup;
+    pub use crate::host::{on_threads, with_memory};
     pub use crate::open::{Opened, Request, Unusable, open};
     pub use crate::setup::{Install, Inventory};
     pub use crate::simulator::simulation_counts;

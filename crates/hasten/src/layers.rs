@@ -2,10 +2,10 @@
 //!
 //! Dropout has no parameters, and is [`Pass::dropout`](crate::Pass::dropout).
 
-use hasten_torch::{autocast_dtype, without_autocast};
+use hasten_torch::without_autocast;
 
 use crate::precision::fp8::Fp8;
-use crate::{Builder, DType, Init, Parameter, Result, Tensor};
+use crate::{Builder, DType, Init, Parameter, Result, Tensor, ops};
 
 /// `y = x Wᵀ + b`, with `W` of shape `[outputs, inputs]`.
 #[derive(Clone, Debug)]
@@ -65,11 +65,7 @@ impl Linear {
         if let Some(fp8) = self.fp8 {
             return without_autocast(input.device(), || fp8.linear(input, &weight, bias.as_ref()));
         }
-        if input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast_dtype(input.device())?.is_none() {
-            let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
-            return input.linear(&weight.to_dtype(DType::F32)?, bias.as_ref());
-        }
-        input.linear(&weight, bias.as_ref())
+        ops::linear(input, &weight, bias.as_ref())
     }
 }
 
@@ -122,7 +118,7 @@ impl RmsNorm {
     /// Keeps the shape `[.., width]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let weight = self.weight.tensor();
-        without_autocast(input.device(), || input.to_dtype(weight.dtype())?.rms_norm(&weight, self.epsilon))
+        without_autocast(input.device(), || ops::rms_norm(&input.to_dtype(weight.dtype())?, &weight, self.epsilon))
     }
 }
 

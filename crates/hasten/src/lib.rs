@@ -63,5 +63,7 @@ pub mod internal {
     pub use hasten_torch::internal::{Install, Inventory};
 
     pub use crate::model::weight_files::{Entry, write_tensors};
+    pub use crate::ops::host::without_kernels;
+    pub use crate::ops::host_attention::attend_cached;
     pub use crate::settings::{import_configs, parse_seconds};
 }

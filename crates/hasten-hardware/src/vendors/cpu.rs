@@ -1,5 +1,7 @@
 //! The host's processor.
 
+use std::sync::LazyLock;
+
 use crate::Host;
 use crate::card::{Card, Support};
 use crate::vendor::{Build, Vendor};
@@ -18,6 +20,22 @@ pub(super) const VENDOR: Vendor = Vendor {
 
 /// Every build of PyTorch drives the processor.
 const BUILD: Build = Build { name: "cpu", library: None, wheel: None, driver_remedy: "" };
+
+/// Whether PyTorch's 32-bit products come from a library that is tuned for this processor.
+///
+/// On x86 that is MKL, which keeps its best code for Intel's.
+pub fn has_tuned_blas() -> bool {
+    static IS_TUNED: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let maker = std::arch::x86_64::__cpuid(0);
+            [maker.ebx, maker.edx, maker.ecx].map(u32::to_le_bytes).as_flattened() == b"GenuineIntel"
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        true
+    });
+    *IS_TUNED
+}
 
 fn processor(host: &Host) -> Card {
     let flags = host.field("proc/cpuinfo", "flags").or_else(|| host.field("proc/cpuinfo", "Features"));

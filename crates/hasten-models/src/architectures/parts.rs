@@ -44,7 +44,7 @@ impl FeedForward {
     }
 
     pub(super) fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
-        let inner = (self.activation)(&self.projections[0].forward(pass, input)?)?;
+        let inner = self.activation.forward(&self.projections[0].forward(pass, input)?)?;
         self.projections[1].forward(pass, &pass.dropout(&inner, self.dropout)?)
     }
 }

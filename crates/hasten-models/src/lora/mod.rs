@@ -5,6 +5,7 @@ pub(crate) mod peft;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use hasten::ops::add_low_rank;
 use hasten::{Builder, Init, Parameter, Pass, Result, Split, Tensor, WeightSource, refuse};
 
 use crate::architectures::{Outline, ProjectionShape};
@@ -131,9 +132,7 @@ pub(crate) struct LowRank {
 }
 
 impl LowRank {
-    /// In place, which saves a pass over the output and a tensor of its size.
-    pub(crate) fn add_to(&self, pass: &Pass, input: &Tensor, output: &Tensor) -> Result<()> {
-        let thin = pass.dropout(input, self.dropout)?.linear(&self.a.tensor(), None)?;
-        output.addmm_(&thin, &self.b.tensor().to_dtype(output.dtype())?.transpose(0, 1)?, self.scale)
+    pub(crate) fn add_to(&self, pass: &Pass, input: &Tensor, output: Tensor) -> Result<Tensor> {
+        add_low_rank(output, &pass.dropout(input, self.dropout)?, [&self.a.tensor(), &self.b.tensor()], self.scale)
     }
 }

@@ -43,6 +43,7 @@ impl Part {
                 "allocator.cpp",
                 "autograd.cpp",
                 "devices.cpp",
+                "host.cpp",
                 "operators.cpp",
                 "products.cpp",
                 "tensors.cpp"

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use hasten_torch::{Generator, autocast_dtype, without_autocast};
 
-use crate::{DType, Device, Group, Result, Tensor, Unit, refuse};
+use crate::{DType, Device, Group, Result, Tensor, Unit};
 
 /// A unit's run, from its inputs to its outputs.
 pub(crate) type Body = Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>;
@@ -98,19 +98,6 @@ impl Pass {
 
     /// In training, zeroes each element with probability `rate` and scales up the rest.
     pub fn dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
-        if !(0.0..1.0).contains(&rate) {
-            refuse!("a dropout rate must be at least 0 and below 1, not {rate}");
-        }
-        if !self.training || rate == 0.0 {
-            return Ok(input.clone());
-        }
-        let mask = Tensor::empty(&input.shape(), input.dtype(), input.device())?;
-        mask.bernoulli_(1.0 - rate, &self.generator)?;
-        if input.dtype() != DType::F32 {
-            // In 16 bits the factor would be rounded, and so bias every element alike.
-            return input.mul(&mask)?.scale(1.0 / (1.0 - rate));
-        }
-        mask.scale_(1.0 / (1.0 - rate))?;
-        without_autocast(self.device, || input.mul(&mask))
+        crate::ops::dropout::dropout(self, input, rate)
     }
 }

@@ -1,7 +1,7 @@
 //! Attention that keeps the examples of a packed batch apart.
 //!
-//! Examples of similar length are gathered into small rectangles for attention alone. The rest of the model never
-//! sees padding, and no mask spans the whole batch.
+//! Without the CPU's kernel, examples of similar length are gathered into small rectangles for attention alone. The rest
+//! of the model never sees padding, and no mask spans the whole batch.
 
 use std::cell::OnceCell;
 
@@ -10,6 +10,7 @@ use hasten_torch::operator;
 
 use super::compiles_shapes;
 use super::gather::Gather;
+use super::host_attention::attend_packed;
 use crate::{Device, Pass, Result, Tensor, refuse};
 
 /// The padded scores per head that cost as much as the operator calls for one more bucket.
@@ -57,7 +58,8 @@ impl Attention {
 pub struct Packing {
     sight: Sight,
     buckets: Vec<(Bucket, OnceCell<Option<Tensor>>)>,
-    key_lengths: Vec<usize>,
+    /// Each example's queries and keys.
+    lengths: Vec<(usize, usize)>,
     queries: Gather,
     keys: Gather,
     device: Device,
@@ -90,7 +92,7 @@ impl Packing {
             queries: Gather::new(query_lengths, &buckets, |bucket| bucket.queries, device)?,
             keys: Gather::new(key_lengths, &buckets, |bucket| bucket.keys, device)?,
             buckets: buckets.into_iter().map(|bucket| (bucket, OnceCell::new())).collect(),
-            key_lengths: key_lengths.to_vec(),
+            lengths,
             device,
         })
     }
@@ -107,9 +109,11 @@ impl Packing {
     pub fn attend(&self, pass: &Pass, [queries, keys, values]: [&Tensor; 3], attention: &Attention) -> Result<Tensor> {
         // In mixed precision, rotary positions and norms leave queries and keys wider than the values.
         let ([rows, _, _], dtype) = (queries.dims()?, values.dtype());
-        let (queries, keys) =
-            (self.queries.split(&queries.to_dtype(dtype)?)?, self.keys.split(&keys.to_dtype(dtype)?)?);
-        let values = self.keys.split(values)?;
+        let (queries, keys) = (&queries.to_dtype(dtype)?, &keys.to_dtype(dtype)?);
+        if let Some(output) = attend_packed(pass, [queries, keys, values], (&self.lengths, self.sight), attention)? {
+            return Ok(output);
+        }
+        let (queries, keys, values) = (self.queries.split(queries)?, self.keys.split(keys)?, self.keys.split(values)?);
         let mut outputs = Vec::new();
         for index in 0..self.buckets.len() {
             let output = self.attend_bucket(pass, index, [&queries[index], &keys[index], &values[index]], attention)?;
@@ -176,7 +180,7 @@ impl Packing {
     fn make_mask(&self, bucket: &Bucket) -> Result<Option<Tensor>> {
         let (seen, shape): (Vec<_>, _) = match self.sight {
             Sight::All => {
-                let seen = bucket.examples.iter().map(|&example| 0..self.key_lengths[example]);
+                let seen = bucket.examples.iter().map(|&example| 0..self.lengths[example].1);
                 (
                     seen.chain(std::iter::repeat(0..bucket.keys)).take(bucket.rows).collect(),
                     [bucket.rows, 1, 1, bucket.keys],

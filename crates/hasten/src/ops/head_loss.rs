@@ -2,8 +2,11 @@
 
 use hasten_torch::{attach_backward, autocast_dtype, grad_enabled, operator, with_grad, without_autocast};
 
+use super::host::{Operand, empty_like, takes};
+use super::host_head_loss::Head;
+use super::product::kernel_type;
 use crate::precision::loss_scale;
-use crate::{DType, Result, Tensor, refuse};
+use crate::{DType, Device, Result, Tensor, refuse};
 
 /// A target that adds nothing to the loss, as in PyTorch.
 pub const IGNORED: i64 = -100;
@@ -44,8 +47,14 @@ fn in_chunks(
         refuse!("linear_cross_entropy got {tokens} tokens and {target_count} targets");
     }
     let recording = grad_enabled()?;
-    let room_for_gradient =
-        |input: &Tensor| (recording && input.requires_grad()).then(|| input.zeros_like()).transpose();
+    let fits_kernel =
+        takes(bias) && targets.dtype() == DType::I64 && bias.is_none_or(|it| it.numel() == weight.shape()[0]);
+    let on_host = kernel_type(hidden, weight)?.is_some() && fits_kernel;
+    let room_for_gradient = |input: &Tensor| {
+        (recording && input.requires_grad())
+            .then(|| if on_host { empty_like(input) } else { input.zeros_like() })
+            .transpose()
+    };
     let (hidden_gradient, weight_gradient) = (room_for_gradient(hidden)?, room_for_gradient(weight)?);
 
     let loss = Tensor::full(&[], 0.0, DType::F32, hidden.device())?;
@@ -54,6 +63,12 @@ fn in_chunks(
     // The gradients are computed before backward brings the loss scale, and in fp16 they need it as any others do.
     let scale = loss_scale::current();
     let compute = || {
+        if on_host {
+            let weight = Operand::factor(weight)?.rounded(product_type);
+            let head = Head { weight, bias, product_type, loss_scale: scale.unwrap_or(1.0) };
+            let gradients = [hidden_gradient.as_ref(), weight_gradient.as_ref()];
+            return loss.copy_(&head.loss([hidden, targets], rows_per_chunk, gradients)?);
+        }
         let weight = &weight.to_dtype(product_type)?;
         let counts = operator!("aten::ne.Scalar", targets, IGNORED)?.remove(0).unsqueeze(1)?;
         let targets = &targets.unsqueeze(1)?.mul(&counts)?;
@@ -96,7 +111,10 @@ fn in_chunks(
         let Some(Some(factor)) = upstream.first() else { return Ok(vec![None, None]) };
         let factor = &factor.scale(scale.map_or(1.0, f64::recip))?;
         let gradients = vec![hidden_gradient, weight_gradient];
-        gradients.iter().flatten().try_for_each(|gradient| gradient.mul_(factor))?;
+        // The host can look without a wait, and save a pass over the table.
+        if factor.device() != Device::CPU || factor.item()?.to_bits() != 1_f64.to_bits() {
+            gradients.iter().flatten().try_for_each(|gradient| gradient.mul_(factor))?;
+        }
         Ok(gradients)
     })?;
     Ok(outputs.remove(0))

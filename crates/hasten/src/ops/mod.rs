@@ -1,11 +1,25 @@
 //! Operations on packed batches, where the examples' tokens lie end to end with no padding.
+//!
+//! Each has a plain definition in ordinary operators, which runs on any device. On a CPU most use a fused kernel instead.
 
+mod activation;
 mod attention;
+pub(crate) mod dropout;
 mod gather;
 mod head_loss;
+pub(crate) mod host;
+pub(crate) mod host_attention;
+mod host_head_loss;
+mod norm;
+mod product;
+mod rotary;
 
+pub use activation::Activation;
 pub use attention::{Attention, Packing, Sight};
 pub use head_loss::{IGNORED, biased_linear_cross_entropy, linear_cross_entropy};
+pub use norm::rms_norm;
+pub use product::{add_low_rank, linear};
+pub use rotary::Rotation;
 
 use crate::Device;
 

@@ -17,7 +17,7 @@ pub(crate) struct Variant {
     pub(super) norms: [&'static str; 2],
     /// A layer of the model's width, and one with an output for each label.
     pub(super) label_layers: &'static [&'static str],
-    pub(super) head_activation: Activation,
+    pub(super) head_activation: fn(&Tensor) -> Result<Tensor>,
     other_heads: &'static [&'static str],
     /// The width, the feed-forward's width, the heads, the blocks, the activation, and then the rates of `dropouts`.
     keys: [&'static str; 8],

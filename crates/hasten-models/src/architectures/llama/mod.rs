@@ -7,12 +7,12 @@ mod rotary;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{Attention, Sight};
+use hasten::ops::{Attention, Rotation, Sight};
 use hasten::torch::without_autocast;
 use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::{Config, Variant};
-use self::rotary::{Frequencies, Rotation};
+use self::rotary::Frequencies;
 use super::{Architecture, Network, Outline, select};
 use crate::activation::Activation;
 use crate::flow::{Flow, Reach};
@@ -76,8 +76,8 @@ impl Mlp {
     }
 
     fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
-        let gate = (self.activation)(&self.gate_proj.forward(pass, input)?)?;
-        self.down_proj.forward(pass, &gate.mul(&self.up_proj.forward(pass, input)?)?)
+        let (gate, value) = (self.gate_proj.forward(pass, input)?, self.up_proj.forward(pass, input)?);
+        self.down_proj.forward(pass, &self.activation.gate(&gate, &value)?)
     }
 }
 

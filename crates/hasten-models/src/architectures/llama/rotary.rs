@@ -2,6 +2,7 @@
 
 use std::f64::consts::TAU;
 
+use hasten::ops::Rotation;
 use hasten::{DType, Result, Tensor, refuse};
 
 use crate::example::indices;
@@ -84,12 +85,7 @@ impl Frequencies {
         let positions = indices(flow.positions(), device)?.to_dtype(DType::F32)?;
         let frequencies = Tensor::from_slice(&self.radians_per_position, &[1, 1, pairs], device)?;
         let angles = positions.reshape(&[positions.numel(), 1, 1])?.mul(&frequencies)?;
-        let (cos, sin) = (angles.cos()?.scale(self.amplitude)?, angles.sin()?.scale(self.amplitude)?);
-        Ok(Rotation {
-            cos: Tensor::cat(&[cos.clone(), cos], 2)?,
-            signed_sin: Tensor::cat(&[sin.scale(-1.0)?, sin], 2)?,
-            pairs,
-        })
+        Rotation::new(&angles.cos()?.scale(self.amplitude)?, &angles.sin()?.scale(self.amplitude)?)
     }
 }
 
@@ -110,18 +106,4 @@ fn yarn_amplitude(rope: &Fields) -> Result<f64> {
     rope.forbid(&["mscale", "mscale_all_dim"])?;
     let factor = rope.required("factor", Fields::positive)?;
     Ok(rope.positive("attention_factor")?.unwrap_or(1.0 + 0.1 * factor.max(1.0).ln()))
-}
-
-/// Tables of `[tokens, 1, head width]`. Feature `i` is paired with feature `i + pairs`.
-pub(super) struct Rotation {
-    cos: Tensor,
-    signed_sin: Tensor,
-    pairs: usize,
-}
-
-impl Rotation {
-    /// Keeps the shape `[tokens, heads, head width]`.
-    pub(super) fn apply(&self, heads: &Tensor) -> Result<Tensor> {
-        heads.mul(&self.cos)?.addcmul(&heads.roll(self.pairs as i64, 2)?, &self.signed_sin, 1.0)
-    }
 }

@@ -85,10 +85,11 @@ impl FeedForwardLayer {
 
     fn forward(&self, pass: &Pass, state: &Tensor) -> Result<Tensor> {
         let normed = self.layer_norm.forward(state)?;
-        let mut inner = (self.activation)(&self.activated.forward(pass, &normed)?)?;
-        if let Some(wi_1) = &self.wi_1 {
-            inner = inner.mul(&wi_1.forward(pass, &normed)?)?;
-        }
+        let activated = self.activated.forward(pass, &normed)?;
+        let inner = match &self.wi_1 {
+            Some(wi_1) => self.activation.gate(&activated, &wi_1.forward(pass, &normed)?)?,
+            None => self.activation.forward(&activated)?,
+        };
         // T5 was trained in bf16, and this layer's outputs are beyond fp16.
         let output = pass.in_full_range(&pass.dropout(&inner, self.dropout)?, |inner| self.wo.forward(pass, inner))?;
         state.add(&pass.dropout(&output, self.dropout)?)

@@ -1,0 +1,34 @@
+//! CPU kernels for training and decoding, on plain memory. They use AVX-512, AVX2 or NEON, chosen at run time.
+//!
+//! Operands are [`Matrix`] views in any stored format, and the arithmetic is in 32 bits. No result depends on the
+//! number of threads. A kernel panics if its operands' shapes disagree, so callers check what users give them.
+
+#![allow(unsafe_code, reason = "vector instructions, and threads that write disjoint columns")]
+#![allow(clippy::inline_always, reason = "code gets a processor's features only by being inlined into its dispatch")]
+#![allow(clippy::missing_panics_doc, reason = "the crate's documentation says when")]
+
+mod attention;
+mod cross_entropy;
+mod dropout;
+mod format;
+mod gate;
+mod matrix;
+mod norm;
+mod product;
+mod rotary;
+mod rows;
+mod simd;
+mod threads;
+
+pub use attention::{Attention, Gradients, Span};
+pub use cross_entropy::cross_entropy;
+pub use dropout::Dropout;
+pub use format::{Float, Format};
+pub use gate::Gate;
+pub use matrix::{Matrix, MatrixMut};
+pub use norm::RmsNorm;
+pub use product::{Onto, Product};
+pub use rotary::rotate;
+pub use rows::convert;
+pub use simd::is_vectorised;
+pub use threads::Threads;

@@ -1,0 +1,260 @@
+//! Views of rectangles in memory.
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::format::BLOCK;
+use crate::simd::prefetch;
+use crate::{Float, Format};
+
+/// A matrix to read.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix<'a> {
+    bytes: &'a [u8],
+    pub(crate) format: Format,
+    /// Bytes from one stored row to the next.
+    stride: usize,
+    /// Of the stored rows and columns, those that it shows.
+    origin: [usize; 2],
+    extent: [usize; 2],
+    pub(crate) is_transposed: bool,
+    pub(crate) rounding: Float,
+}
+
+impl<'a> Matrix<'a> {
+    /// Rows that lie end to end.
+    pub fn new(bytes: &'a [u8], format: impl Into<Format>, [rows, columns]: [usize; 2]) -> Self {
+        let format = format.into();
+        let (unit_columns, unit_bytes) = format.unit();
+        let stride = columns.div_ceil(unit_columns) * unit_bytes;
+        assert_eq!(Some(bytes.len()), rows.checked_mul(stride), "the bytes of {rows} by {columns} in {format:?}");
+        let extent = [rows, columns];
+        Self { bytes, format, stride, origin: [0, 0], extent, is_transposed: false, rounding: Float::F32 }
+    }
+
+    /// As [`Self::new`], for 32-bit floats.
+    pub fn of(values: &'a [f32], shape: [usize; 2]) -> Self {
+        Self::new(bytemuck::cast_slice(values), Float::F32, shape)
+    }
+
+    /// Its rows and columns.
+    pub fn shape(&self) -> [usize; 2] {
+        if self.is_transposed { [self.extent[1], self.extent[0]] } else { self.extent }
+    }
+
+    /// With rows and columns exchanged. Only products take such a view.
+    #[must_use]
+    pub fn transposed(self) -> Self {
+        Self { is_transposed: !self.is_transposed, ..self }
+    }
+
+    /// Read as if it had first been converted to this type.
+    #[must_use]
+    pub fn rounded(self, float: Float) -> Self {
+        Self { rounding: if self.format == float.into() { Float::F32 } else { float }, ..self }
+    }
+
+    /// A rectangle within it.
+    #[must_use]
+    pub fn part(mut self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        let ranges = if self.is_transposed { [columns, rows] } else { [rows, columns] };
+        for (side, range) in ranges.into_iter().enumerate() {
+            assert!(range.start <= range.end && range.end <= self.extent[side], "{range:?} of {}", self.extent[side]);
+            (self.origin[side], self.extent[side]) = (self.origin[side] + range.start, range.len());
+        }
+        self
+    }
+
+    /// Its stored rows end to end, in 32 bits.
+    pub fn to_floats(&self) -> Cow<'a, [f32]> {
+        let [rows, columns] = self.extent;
+        match self.in_place() {
+            Some((values, stride)) if stride == columns => Cow::Borrowed(&values[..rows * columns]),
+            _ => {
+                let (mut values, mut scratch) = (Vec::new(), Vec::new());
+                (0..rows).for_each(|row| values.extend_from_slice(self.row(row, &mut scratch)));
+                Cow::Owned(values)
+            }
+        }
+    }
+
+    /// The rows and columns as they are stored.
+    pub(crate) fn extent(&self) -> [usize; 2] {
+        self.extent
+    }
+
+    /// The columns that come before its own in the first of [`Self::stored_row`]'s blocks.
+    #[inline(always)]
+    pub(crate) fn lead(&self) -> usize {
+        if matches!(self.format, Format::Float(_)) { 0 } else { self.origin[1] % BLOCK }
+    }
+
+    #[inline(always)]
+    fn span(&self, row: usize) -> Range<usize> {
+        let (first, end, bytes) = (self.origin[1], self.origin[1] + self.extent[1], self.format.unit().1);
+        let units =
+            if matches!(self.format, Format::Float(_)) { first..end } else { first / BLOCK..end.div_ceil(BLOCK) };
+        let start = (self.origin[0] + row) * self.stride;
+        start + units.start * bytes..start + units.end * bytes
+    }
+
+    #[inline(always)]
+    pub(crate) fn stored_row(&self, row: usize) -> &'a [u8] {
+        &self.bytes[self.span(row)]
+    }
+
+    /// The processor does not foresee short stretches of rows that lie far apart.
+    #[inline(always)]
+    pub(crate) fn prefetch_row(&self, row: usize) {
+        if row < self.extent[0] {
+            for at in self.span(row).step_by(64) {
+                prefetch(self.bytes.as_ptr().wrapping_add(at));
+            }
+        }
+    }
+
+    /// Its floats from the first on and the stride of its stored rows, if they need no conversion.
+    #[inline(always)]
+    pub(crate) fn in_place(&self) -> Option<(&'a [f32], usize)> {
+        if !matches!((self.format, self.rounding), (Format::Float(Float::F32), Float::F32)) {
+            return None;
+        }
+        Some((bytemuck::try_cast_slice(self.bytes.get(self.span(0).start..)?).ok()?, self.stride / 4))
+    }
+
+    /// A stored row in 32 bits, converted into `scratch` if need be.
+    #[inline(always)]
+    pub(crate) fn row<'b>(&self, row: usize, scratch: &'b mut Vec<f32>) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        match self.in_place() {
+            Some((values, stride)) => &values[row * stride..][..self.extent[1]],
+            None => self.converted_row(row, scratch),
+        }
+    }
+
+    fn converted_row<'b>(&self, row: usize, scratch: &'b mut Vec<f32>) -> &'b [f32] {
+        let columns = self.lead()..self.lead() + self.extent[1];
+        let values = room(scratch, columns.end.next_multiple_of(BLOCK));
+        self.format.widen(self.stored_row(row), values);
+        self.rounding.round(values);
+        &values[columns]
+    }
+}
+
+/// Space for this many floats, whatever it held, from the start of a cache line.
+#[inline(always)]
+pub(crate) fn room(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
+    const LINE: usize = 16;
+    if scratch.len() < length + LINE {
+        scratch.resize(length + LINE, 0.0);
+    }
+    let start = scratch.as_ptr().addr().wrapping_neg() / 4 % LINE;
+    &mut scratch[start..start + length]
+}
+
+/// A matrix to write. Its parts can go to different threads, though their rows interleave.
+#[derive(Debug)]
+pub struct MatrixMut<'a> {
+    start: *mut u8,
+    pub(crate) float: Float,
+    stride: usize,
+    shape: [usize; 2],
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: it is the only way to its elements, as a `&mut [u8]` is.
+unsafe impl Send for MatrixMut<'_> {}
+
+impl<'a> MatrixMut<'a> {
+    /// Rows that lie end to end, at an address that suits their type.
+    pub fn new(bytes: &'a mut [u8], float: Float, shape: [usize; 2]) -> Self {
+        let stride = shape[1].saturating_mul(float.bytes());
+        assert_eq!(Some(bytes.len()), shape[0].checked_mul(stride), "the bytes of {shape:?} in {float:?}");
+        assert!(bytes.as_ptr().addr().is_multiple_of(float.bytes()), "the alignment of an output");
+        Self { start: bytes.as_mut_ptr(), float, stride, shape, borrow: PhantomData }
+    }
+
+    /// As [`Self::new`], for 32-bit floats.
+    pub fn of(values: &'a mut [f32], shape: [usize; 2]) -> Self {
+        Self::new(bytemuck::cast_slice_mut(values), Float::F32, shape)
+    }
+
+    /// Its rows and columns.
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// Gives up its first rows, or all that it has left.
+    pub(crate) fn take_rows(&mut self, count: usize) -> Self {
+        self.take(0, count, self.stride)
+    }
+
+    /// Gives up its first columns, or all that it has left.
+    pub(crate) fn take_columns(&mut self, count: usize) -> Self {
+        self.take(1, count, self.float.bytes())
+    }
+
+    fn take(&mut self, side: usize, count: usize, step: usize) -> Self {
+        let mut taken = Self { ..*self };
+        taken.shape[side] = count.min(self.shape[side]);
+        self.shape[side] -= taken.shape[side];
+        self.start = self.start.wrapping_add(taken.shape[side] * step);
+        taken
+    }
+
+    /// Its first float, and the floats from one row to the next.
+    #[inline(always)]
+    #[allow(clippy::cast_ptr_alignment, reason = "`new` checked it")]
+    pub(crate) fn floats(&mut self) -> (*mut f32, usize) {
+        assert!(self.float == Float::F32);
+        (self.start.cast(), self.stride / 4)
+    }
+
+    #[inline(always)]
+    fn stored_row(&mut self, row: usize) -> &mut [u8] {
+        assert!(row < self.shape[0]);
+        // SAFETY: the row lies within the borrowed bytes, and no other part has these columns of it.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.shape[1] * self.float.bytes()) }
+    }
+
+    /// Where to compute a row in 32 bits: in place, or in `scratch` until [`Self::finish_row`].
+    #[inline(always)]
+    pub(crate) fn begin_row<'b>(&'b mut self, row: usize, scratch: &'b mut Vec<f32>) -> &'b mut [f32] {
+        if self.float == Float::F32 {
+            bytemuck::cast_slice_mut(self.stored_row(row))
+        } else {
+            room(scratch, self.shape[1])
+        }
+    }
+
+    /// As [`Self::begin_row`], with the row's present values.
+    #[inline(always)]
+    pub(crate) fn resume_row<'b>(&'b mut self, row: usize, scratch: &'b mut Vec<f32>) -> &'b mut [f32] {
+        if self.float != Float::F32 {
+            let values = room(scratch, self.shape[1].next_multiple_of(BLOCK));
+            Format::from(self.float).widen(self.stored_row(row), values);
+        }
+        self.begin_row(row, scratch)
+    }
+
+    #[inline(always)]
+    pub(crate) fn finish_row(&mut self, row: usize, scratch: &mut Vec<f32>) {
+        if self.float != Float::F32 {
+            self.set_row(row, room(scratch, self.shape[1]));
+        }
+    }
+
+    pub(crate) fn set_row(&mut self, row: usize, values: &[f32]) {
+        self.float.narrow(values, self.stored_row(row));
+    }
+
+    /// Fills it from rows that lie end to end.
+    pub(crate) fn set(&mut self, values: &[f32]) {
+        for (row, values) in values.chunks_exact(self.shape[1].max(1)).enumerate() {
+            self.set_row(row, values);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The innermost loop of a product: a tile of sums that stays in registers.
+
+use crate::simd::{Isa, prefetch};
+
+pub(super) const ROWS: usize = 6;
+/// How many rows of the right operand ahead to ask the cache for.
+const AHEAD: usize = 8;
+
+/// The columns of a whole tile. Its sums take three quarters of the registers.
+pub(super) const fn columns<S: Isa>() -> usize {
+    S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+}
+
+/// `output = onto + scale left right`, for at most [`ROWS`] by [`columns`]. Strides count floats.
+#[derive(Clone, Copy)]
+pub(super) struct Tile {
+    pub(super) shape: [usize; 2],
+    pub(super) depth: usize,
+    /// With the strides of its rows and of its columns.
+    pub(super) left: (*const f32, [usize; 2]),
+    pub(super) right: (*const f32, usize),
+    pub(super) scale: f32,
+    pub(super) onto: Option<(*const f32, usize)>,
+    pub(super) output: (*mut f32, usize),
+}
+
+impl Tile {
+    /// # Safety
+    /// Each pointer reaches its whole operand, and each row of `right` can be read to the end of its last vector.
+    #[inline(always)]
+    pub(super) unsafe fn compute<S: Isa>(&self, simd: S) {
+        // SAFETY: the sizes cover the tile's, and the caller promises the rest.
+        unsafe {
+            match self.shape[1].div_ceil(S::F32_LANES) {
+                1 => self.of_width::<S, 1>(simd),
+                3 if columns::<S>() > 2 * S::F32_LANES => self.of_width::<S, 3>(simd),
+                4 if columns::<S>() > 2 * S::F32_LANES => self.of_width::<S, 4>(simd),
+                _ => self.of_width::<S, 2>(simd),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn of_width<S: Isa, const VECTORS: usize>(&self, simd: S) {
+        // Each size is a function of its own, so that the compiler has every register for its loop.
+        macro_rules! by_rows {
+            ($($rows:literal)*) => {
+                match self.shape[0] {
+                    // SAFETY: as the caller promises.
+                    $($rows => apart(simd, #[inline(always)] || unsafe { self.of_size::<S, $rows, VECTORS>(simd) }),)*
+                    _ => unreachable!("a tile has from one to six rows"),
+                }
+            };
+        }
+        by_rows!(1 2 3 4 5 6);
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "these loops are unrolled into registers")]
+    unsafe fn of_size<S: Isa, const HEIGHT: usize, const VECTORS: usize>(&self, simd: S) {
+        let Self { left: (mut left, [row_step, depth_step]), right: (mut right, right_step), output, .. } = *self;
+        for row in 0..HEIGHT {
+            for line in 0..(VECTORS * S::F32_LANES).div_ceil(16) {
+                prefetch(output.0.wrapping_add(row * output.1 + 16 * line));
+            }
+        }
+        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
+        macro_rules! add_one_term {
+            () => {
+                for line in 0..VECTORS * S::F32_LANES / 16 {
+                    prefetch(right.wrapping_add(AHEAD * right_step + 16 * line));
+                }
+                // SAFETY: both pointers are at one of the `depth` places that the caller promises.
+                unsafe {
+                    let factors = right.cast::<[S::f32s; VECTORS]>().read_unaligned();
+                    for row in 0..HEIGHT {
+                        let value = simd.splat_f32s(*left.add(row * row_step));
+                        for vector in 0..VECTORS {
+                            sums[row][vector] = simd.mul_add_e_f32s(value, factors[vector], sums[row][vector]);
+                        }
+                    }
+                }
+                (left, right) = (left.wrapping_add(depth_step), right.wrapping_add(right_step));
+            };
+        }
+        for _ in 0..self.depth {
+            add_one_term!();
+        }
+
+        let (scale, zero) = (simd.splat_f32s(self.scale), simd.splat_f32s(0.0));
+        let last = simd.mask_between_m32s(0, (self.shape[1] - (VECTORS - 1) * S::F32_LANES) as u32);
+        let is_whole = self.shape[1] == VECTORS * S::F32_LANES;
+        for row in 0..HEIGHT {
+            for vector in 0..VECTORS {
+                let (at, is_masked) = (vector * S::F32_LANES, vector + 1 == VECTORS && !is_whole);
+                // SAFETY: the mask keeps the last vector within the tile's columns.
+                unsafe {
+                    let onto = match self.onto {
+                        None => zero,
+                        Some((onto, step)) if is_masked => simd.mask_load_ptr_f32s(last, onto.add(row * step + at)),
+                        Some((onto, step)) => onto.add(row * step + at).cast::<S::f32s>().read_unaligned(),
+                    };
+                    let (place, value) =
+                        (output.0.add(row * output.1 + at), simd.mul_add_e_f32s(sums[row][vector], scale, onto));
+                    if is_masked {
+                        simd.mask_store_ptr_f32s(last, place, value);
+                    } else {
+                        place.cast::<S::f32s>().write_unaligned(value);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(never)]
+fn apart<S: Isa>(simd: S, body: impl FnOnce()) {
+    simd.vectorize(body);
+}

@@ -1,0 +1,112 @@
+//! The choice of an instruction set, and what the kernels need of one beyond `pulp`.
+
+mod lanes;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::sync::LazyLock;
+
+use pulp::{Arch, Simd};
+
+pub(crate) use self::lanes::{Lanes, steps};
+
+/// The side of the squares that [`Isa::transpose`] turns.
+pub(crate) const SQUARE: usize = 8;
+
+/// Each conversion reads one vector's worth from the start of `bytes`. The defaults are left to the compiler.
+pub(crate) trait Isa: Simd {
+    #[inline(always)]
+    fn widen_bf16(self, bytes: &[u8]) -> Self::f32s {
+        by_lane::<Self, 2>(bytes, |pair| f32::from_bits(u32::from(u16::from_ne_bytes(pair)) << 16))
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, bytes: &[u8]) -> Self::f32s {
+        by_lane::<Self, 2>(bytes, |pair| half::f16::from_ne_bytes(pair).to_f32())
+    }
+
+    #[inline(always)]
+    fn widen_i8(self, bytes: &[u8]) -> Self::f32s {
+        by_lane::<Self, 1>(bytes, |[code]| f32::from(code as i8))
+    }
+
+    /// The table's entries for the high or the low half of each byte.
+    #[inline(always)]
+    fn look_up(self, bytes: &[u8], is_high: bool, table: &[f32; 16]) -> Self::f32s {
+        by_lane::<Self, 1>(bytes, |[codes]| table[usize::from(if is_high { codes >> 4 } else { codes & 15 })])
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: [[f32; SQUARE]; SQUARE]) -> [[f32; SQUARE]; SQUARE] {
+        std::array::from_fn(|column| rows.map(|row| row[column]))
+    }
+}
+
+impl Isa for pulp::Scalar {}
+#[cfg(target_arch = "aarch64")]
+impl Isa for pulp::aarch64::Neon {}
+
+#[inline(always)]
+fn by_lane<S: Simd, const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> S::f32s {
+    let mut vector: [S::f32s; 1] = bytemuck::Zeroable::zeroed();
+    for (lane, code) in bytemuck::cast_slice_mut(&mut vector).iter_mut().zip(bytes[..N * S::F32_LANES].as_chunks().0) {
+        *lane = convert(*code);
+    }
+    vector[0]
+}
+
+/// Asks for a cache line ahead of its use. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    x86::prefetch(address.cast());
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+pub(crate) fn arch() -> Arch {
+    static CHOSEN: LazyLock<Arch> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        return x86::choose(std::env::var("ATEN_CPU_CAPABILITY").ok().as_deref());
+        #[cfg(not(target_arch = "x86_64"))]
+        Arch::new()
+    });
+    *CHOSEN
+}
+
+/// Whether the kernels have vector instructions here. Without them they are right, but slow.
+///
+/// As in PyTorch, `ATEN_CPU_CAPABILITY` set to `avx2` or `default` holds an x86 processor to older instructions.
+pub fn is_vectorised() -> bool {
+    !matches!(arch(), Arch::Scalar)
+}
+
+/// Compiles an expression once for each instruction set, and evaluates it with the processor's.
+///
+/// Unlike `pulp`'s dispatch it enables F16C, and its functions have their kernel's name in a profile.
+macro_rules! with_simd {
+    (|$simd:ident| $body:expr) => {
+        match $crate::simd::arch() {
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V4($simd) => with_simd!(avx512, "avx512f,avx512bw,avx512cd,avx512dq,avx512vl", $body),
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V3($simd) => with_simd!(avx2, "avx2,fma,f16c", $body),
+            #[cfg(target_arch = "aarch64")]
+            pulp::Arch::Neon($simd) => $body,
+            _ => {
+                let $simd = pulp::Scalar;
+                $body
+            }
+        }
+    };
+    ($name:ident, $features:literal, $body:expr) => {{
+        #[target_feature(enable = $features)]
+        fn $name<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        let body = std::convert::identity(#[inline(always)] || $body);
+        // SAFETY: `arch` found these features.
+        unsafe { $name(body) }
+    }};
+}
+pub(crate) use with_simd;

@@ -1,0 +1,151 @@
+//! Running the CPU kernels on tensors, and joining their results to the graph.
+
+use std::cell::Cell;
+
+use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads, is_vectorised};
+use hasten_torch::internal::{on_threads, with_memory};
+use hasten_torch::{attach_backward, grad_enabled, thread_count};
+
+use crate::{DType, Device, Result, Tensor, refuse};
+
+thread_local! {
+    static IS_PLAIN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `body` with each fused operation's plain definition, as a device without the kernels would.
+pub fn without_kernels<T>(body: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_PLAIN.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_PLAIN.replace(true));
+    body()
+}
+
+pub(super) fn float_of(dtype: DType) -> Option<Float> {
+    match dtype {
+        DType::F32 => Some(Float::F32),
+        DType::BF16 => Some(Float::Bf16),
+        DType::F16 => Some(Float::F16),
+        _ => None,
+    }
+}
+
+/// Whether the kernels can take these tensors. What they cannot goes to the plain definition, errors included.
+pub(super) fn takes<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
+    let suits = |tensor: &Tensor| {
+        let shape = tensor.shape();
+        tensor.device() == Device::CPU && float_of(tensor.dtype()).is_some() && !shape.is_empty() && !shape.contains(&0)
+    };
+    !IS_PLAIN.get() && is_vectorised() && tensors.into_iter().all(suits)
+}
+
+/// A tensor, and how a kernel sees it.
+#[derive(Clone)]
+pub(super) struct Operand(Option<Tensor>, View);
+
+#[derive(Clone, Copy)]
+struct View {
+    format: Format,
+    stored_shape: [usize; 2],
+    is_transposed: bool,
+    rounding: Float,
+}
+
+impl Operand {
+    /// A contiguous tensor that holds a matrix of this shape.
+    pub(super) fn stored(tensor: Option<Tensor>, format: Format, stored_shape: [usize; 2]) -> Self {
+        Self(tensor, View { format, stored_shape, is_transposed: false, rounding: Float::F32 })
+    }
+
+    /// Its last `dimensions` make a row.
+    pub(super) fn rows_of(tensor: &Tensor, dimensions: usize) -> Result<Self> {
+        let Some(float) = float_of(tensor.dtype()) else { refuse!("a CPU kernel cannot take {tensor:?}") };
+        let shape = tensor.shape();
+        let (rows, columns) = shape.split_at(shape.len().saturating_sub(dimensions));
+        let tensor = if tensor.is_contiguous() { tensor.clone() } else { tensor.contiguous()? };
+        Ok(Self::stored(Some(tensor), float.into(), [rows.iter().product(), columns.iter().product()]))
+    }
+
+    /// Its last dimension makes a row.
+    pub(super) fn rows(tensor: &Tensor) -> Result<Self> {
+        Self::rows_of(tensor, 1)
+    }
+
+    /// An absent one has no rows.
+    pub(super) fn optional(tensor: Option<&Tensor>) -> Result<Self> {
+        tensor.map_or_else(|| Ok(Self::stored(None, Float::F32.into(), [0, 0])), Self::rows)
+    }
+
+    /// As [`Self::rows`], for a product, which can read a transposed matrix where it lies.
+    pub(super) fn factor(tensor: &Tensor) -> Result<Self> {
+        if !tensor.is_contiguous() && tensor.shape().len() == 2 {
+            return Ok(Self::rows(&tensor.transpose(0, 1)?)?.transposed());
+        }
+        Self::rows(tensor)
+    }
+
+    pub(super) fn transposed(self) -> Self {
+        Self(self.0, View { is_transposed: !self.1.is_transposed, ..self.1 })
+    }
+
+    /// Read as if it had first been converted.
+    pub(super) fn rounded(self, dtype: DType) -> Self {
+        Self(self.0, View { rounding: float_of(dtype).unwrap_or(Float::F32), ..self.1 })
+    }
+
+    pub(super) fn shape(&self) -> [usize; 2] {
+        let [rows, columns] = self.1.stored_shape;
+        if self.1.is_transposed { [columns, rows] } else { [rows, columns] }
+    }
+}
+
+/// Calls a kernel. Outputs must be made from contiguous tensors, or it would write to a copy.
+pub(super) fn run<const N: usize, const M: usize, T>(
+    inputs: [&Operand; N],
+    outputs: [&Operand; M],
+    kernel: impl FnOnce(Threads, [Matrix; N], [MatrixMut; M]) -> T + Send,
+) -> Result<T> {
+    let threads = Threads { count: thread_count()?, run: on_threads };
+    let (input_views, output_views) = (inputs.map(|input| input.1), outputs.map(|output| output.1));
+    with_memory(inputs.map(|input| input.0.as_ref()), outputs.map(|output| output.0.as_ref()), |read, mut written| {
+        let inputs = std::array::from_fn(|index| {
+            let View { format, stored_shape, is_transposed, rounding } = input_views[index];
+            let matrix = Matrix::new(read[index], format, stored_shape).rounded(rounding);
+            if is_transposed { matrix.transposed() } else { matrix }
+        });
+        let outputs = std::array::from_fn(|index| {
+            let View { format, stored_shape, .. } = output_views[index];
+            let Format::Float(float) = format else { unreachable!("no kernel writes a quantised matrix") };
+            MatrixMut::new(std::mem::take(&mut written[index]), float, stored_shape)
+        });
+        kernel(threads, inputs, outputs)
+    })
+}
+
+pub(super) fn empty_like(tensor: &Tensor) -> Result<Tensor> {
+    Tensor::empty(&tensor.shape(), tensor.dtype(), Device::CPU)
+}
+
+/// Makes `output` a function of `inputs` in the graph. `backward` gets `kept` and the output's gradient.
+pub(super) fn node<const N: usize>(
+    inputs: &[&Tensor],
+    output: Tensor,
+    kept: [&Tensor; N],
+    backward: impl FnOnce([Tensor; N], Tensor) -> Result<Vec<Option<Tensor>>> + 'static,
+) -> Result<Tensor> {
+    if !grad_enabled()? || !inputs.iter().any(|input| input.requires_grad()) {
+        return Ok(output);
+    }
+    let inputs: Vec<_> = inputs.iter().copied().cloned().collect();
+    let (count, versions, kept) = (inputs.len(), kept.map(Tensor::version), kept.map(Tensor::clone));
+    let mut outputs = attach_backward(&inputs, &[output], move |mut upstream| {
+        if kept.each_ref().map(Tensor::version) != versions {
+            refuse!("a tensor that backward needs has been changed in place since the forward pass");
+        }
+        upstream.remove(0).map_or_else(|| Ok(vec![None; count]), |upstream| backward(kept, upstream))
+    })?;
+    Ok(outputs.remove(0))
+}

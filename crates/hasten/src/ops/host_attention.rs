@@ -1,0 +1,133 @@
+//! Attention by the CPU's kernel, which reads each example where it lies and keeps no scores for backward.
+
+use hasten_kernels::{self as kernels, Dropout, Gradients, Matrix, Span};
+use hasten_torch::grad_enabled;
+
+use super::dropout::{draw_mask, drops};
+use super::host::{Operand, empty_like, node, run, takes};
+use super::{Attention, Sight};
+use crate::{DType, Device, Pass, Result, Tensor};
+
+/// All that the kernel needs but the tensors.
+struct Call {
+    spans: Vec<Span>,
+    heads: usize,
+    window: Option<usize>,
+    scale: f32,
+    bias_shape: Option<[usize; 2]>,
+    dropout: Option<Dropout>,
+}
+
+impl Call {
+    /// `None` if the kernel cannot take these. Keys and values end in `[heads, width]`.
+    fn new([queries, keys, values]: [&Tensor; 3], spans: Vec<Span>, sight: Sight, terms: &Attention) -> Option<Self> {
+        let (&[tokens, heads, width], &[.., key_heads, key_width]) = (&queries.shape()[..], &keys.shape()[..]) else {
+            return None;
+        };
+        let bias_shape = match terms.bias.as_ref().map(Tensor::shape).as_deref() {
+            None => None,
+            Some(&[own_heads, queries, keys]) if own_heads == heads => Some([queries, keys]),
+            Some(_) => return None,
+        };
+        let is_covered =
+            |span: &Span| bias_shape.is_none_or(|[rows, keys]| span.queries.len() <= rows && span.keys.len() <= keys);
+        let fits = takes([queries, keys, values].into_iter().chain(&terms.bias))
+            && keys.shape() == values.shape()
+            && key_width == width
+            && heads.is_multiple_of(key_heads)
+            && spans.last().is_some_and(|last| last.queries.end == tokens)
+            && spans.iter().all(|span| is_covered(span) && span.keys.end * key_heads * width <= keys.numel());
+        let window = match sight {
+            Sight::All => None,
+            Sight::Causal => Some(usize::MAX),
+            Sight::Window(window) => Some(window),
+        };
+        fits.then_some(Self { spans, heads, window, scale: terms.scale as f32, bias_shape, dropout: None })
+    }
+
+    fn kernel<'a>(&'a self, [queries, keys, values]: [Matrix<'a>; 3], bias: &'a [f32]) -> kernels::Attention<'a> {
+        let Self { ref spans, heads, window, scale, dropout, .. } = *self;
+        let bias = self.bias_shape.map(|shape| (bias, shape));
+        kernels::Attention { queries, keys, values, heads, spans, window, scale, bias, dropout }
+    }
+
+    fn forward(&self, inputs: [&Tensor; 3], bias: Option<&Tensor>) -> Result<(Tensor, Vec<f32>)> {
+        let [queries, keys, values] = inputs.map(|input| Operand::rows_of(input, 2));
+        let queries = queries?;
+        let output = Tensor::empty(&queries.shape(), inputs[2].dtype(), Device::CPU)?;
+        let inputs = [&queries, &keys?, &values?, &Operand::optional(bias)?];
+        let softmaxes = run(inputs, [&Operand::rows(&output)?], |threads, [queries, keys, values, bias], [output]| {
+            self.kernel([queries, keys, values], &bias.to_floats()).forward(threads, output)
+        })?;
+        Ok((output, softmaxes))
+    }
+
+    /// `kept` is the queries, the keys, the values, the output, and the bias if there is one.
+    fn backward(&self, kept: &[Tensor; 5], upstream: &Tensor, softmaxes: &[f32]) -> Result<Vec<Option<Tensor>>> {
+        let ([queries, keys, values, output, bias], whole) = (kept, |tensor| Operand::rows_of(tensor, 2));
+        let ([tokens, key_heads, width], bias) = (keys.dims()?, self.bias_shape.map(|_| bias));
+        let group = self.heads / key_heads;
+        let for_each_head = || {
+            Tensor::empty(&[tokens, self.heads, width], if group > 1 { DType::F32 } else { keys.dtype() }, Device::CPU)
+        };
+        let (of_queries, of_keys, of_values) = (empty_like(queries)?, for_each_head()?, for_each_head()?);
+        let mut of_bias = bias.filter(|bias| bias.requires_grad()).map(|bias| vec![0.0; bias.numel()]);
+        let (output, upstream) = (Operand::rows(output)?, Operand::rows(upstream)?);
+        run(
+            [&whole(queries)?, &whole(keys)?, &whole(values)?, &Operand::optional(bias)?, &output, &upstream],
+            [&whole(&of_queries)?, &whole(&of_keys)?, &whole(&of_values)?],
+            |threads, [inputs @ .., bias, output, upstream], [queries, keys, values]| {
+                let gradients = Gradients { queries, keys, values, bias: of_bias.as_deref_mut() };
+                self.kernel(inputs, &bias.to_floats()).backward(threads, [output, upstream], softmaxes, gradients);
+            },
+        )?;
+        let shared = |all: &Tensor| {
+            if group > 1 { all.unflatten(1, &[key_heads, group])?.sum_over(&[2], false) } else { Ok(all.clone()) }
+        };
+        let mut gradients = vec![Some(of_queries.clone()), Some(shared(&of_keys)?), Some(shared(&of_values)?)];
+        if let Some(bias) = bias {
+            gradients.push(of_bias.map(|sums| Tensor::from_slice(&sums, &bias.shape(), Device::CPU)).transpose()?);
+        }
+        Ok(gradients)
+    }
+}
+
+/// [`Packing::attend`](super::Packing::attend), if the kernel can do it.
+pub(super) fn attend_packed(
+    pass: &Pass,
+    inputs @ [queries, keys, values]: [&Tensor; 3],
+    (lengths, sight): (&[(usize, usize)], Sight),
+    terms: &Attention,
+) -> Result<Option<Tensor>> {
+    let mut ends = (0, 0);
+    let spans = lengths.iter().map(|(queries, keys)| {
+        ends = (ends.0 + queries, ends.1 + keys);
+        Span { queries: ends.0 - queries..ends.0, keys: ends.1 - keys..ends.1 }
+    });
+    let call = Call::new(inputs, spans.collect(), sight, terms);
+    let Some(mut call) = call.filter(|_| matches!(keys.shape()[..], [tokens, _, _] if tokens == ends.1)) else {
+        return Ok(None);
+    };
+    call.dropout = drops(pass, terms.dropout)?.then(|| draw_mask(pass, terms.dropout)).transpose()?;
+    let bias = terms.bias.as_ref();
+    let (output, softmaxes) = call.forward(inputs, bias)?;
+    let kept = [queries, keys, values, &output, bias.unwrap_or(queries)];
+    let inputs: Vec<_> = inputs.into_iter().chain(bias).collect();
+    node(&inputs, output.clone(), kept, move |kept, upstream| call.backward(&kept, &upstream, &softmaxes)).map(Some)
+}
+
+/// Attention of each text's newest token over a cache, if the kernel can do it.
+///
+/// `queries` is `[texts, heads, width]`, and keys and values are `[texts, capacity, heads, width]`.
+pub fn attend_cached(
+    inputs @ [_, keys, _]: [&Tensor; 3],
+    (lengths, sight): (&[usize], Sight),
+    terms: &Attention,
+) -> Result<Option<Tensor>> {
+    let [_, capacity, _, _] = keys.dims()?;
+    let span = |(text, length)| Span { queries: text..text + 1, keys: text * capacity..text * capacity + length };
+    match Call::new(inputs, lengths.iter().enumerate().map(span).collect(), sight, terms) {
+        Some(call) if !grad_enabled()? => Ok(Some(call.forward(inputs, terms.bias.as_ref())?.0)),
+        _ => Ok(None),
+    }
+}

@@ -1,0 +1,147 @@
+//! Matrix products, by the CPU's kernel where that is faster than PyTorch's.
+
+use hasten_hardware::internal::has_tuned_blas;
+use hasten_kernels::{Onto, Product};
+use hasten_torch::{autocast_dtype, without_autocast};
+
+use super::host::{Operand, empty_like, node, run, takes};
+use crate::{DType, Device, Result, Tensor};
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(super) enum Base<'a> {
+    Bias(Option<&'a Tensor>),
+    Output,
+}
+
+/// Writes `base + scale left right`.
+pub(super) fn multiply(output: &Tensor, [left, right]: [&Operand; 2], scale: f64, base: Base) -> Result<()> {
+    let (bias, adds) = if let Base::Bias(bias) = base { (bias, false) } else { (None, true) };
+    let inputs = [left, right, &Operand::optional(bias)?];
+    run(inputs, [&Operand::rows(output)?], |threads, [left, right, bias], [output]| {
+        let bias = bias.to_floats();
+        let onto = match &*bias {
+            _ if adds => Onto::Output,
+            [] => Onto::Nothing,
+            bias => Onto::Bias(bias),
+        };
+        Product { left, right, scale: scale as f32, onto }.write(threads, output);
+    })
+}
+
+/// `scale left right`, with the shape and type of `like`, and transposed in memory if that is.
+pub(super) fn product_like(like: &Tensor, [left, right]: [&Operand; 2], scale: f64) -> Result<Tensor> {
+    if let (&[rows, columns], false) = (&like.shape()[..], like.is_contiguous()) {
+        let turned = Tensor::empty(&[columns, rows], like.dtype(), Device::CPU)?;
+        multiply(&turned, [&right.clone().transposed(), &left.clone().transposed()], scale, Base::Bias(None))?;
+        return turned.transpose(0, 1);
+    }
+    let output = empty_like(like)?;
+    multiply(&output, [left, right], scale, Base::Bias(None))?;
+    Ok(output)
+}
+
+/// The type of a product of `input` with `weight`, if the kernel is to compute it.
+pub(super) fn kernel_type(input: &Tensor, weight: &Tensor) -> Result<Option<DType>> {
+    let &[_, inputs] = &weight.shape()[..] else { return Ok(None) };
+    if !takes([input, weight]) || input.shape().last() != Some(&inputs) {
+        return Ok(None);
+    }
+    let is_consistent = [DType::F32, weight.dtype()].contains(&input.dtype());
+    let Some(dtype) = autocast_dtype(Device::CPU)?.or(is_consistent.then(|| input.dtype())) else { return Ok(None) };
+    Ok(is_faster(input.numel() / inputs, dtype, weight.dtype())?.then_some(dtype))
+}
+
+/// It goes by the processor and the shapes, and never by a timing, so that a run can be repeated to the bit.
+pub(super) fn is_faster(rows: usize, product_type: DType, stored_type: DType) -> Result<bool> {
+    Ok(match product_type {
+        _ if rows <= Product::FEW_ROWS => true,
+        DType::F32 => stored_type != DType::F32 || !has_tuned_blas(),
+        narrow => Device::CPU.widens_products(narrow)?,
+    })
+}
+
+/// `input Wᵀ + bias`, as [`Tensor::linear`]. With a 32-bit input, `weight` and `bias` may be in 16 bits.
+pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let has_usual_bias = bias.is_none_or(|bias| takes([bias]) && Some(&bias.shape()[..]) == weight.shape().get(..1));
+    match kernel_type(input, weight)? {
+        Some(dtype) if has_usual_bias => on_host(&input.to_dtype(dtype)?, weight, bias),
+        _ if input.dtype() == DType::F32
+            && weight.dtype() != DType::F32
+            && autocast_dtype(input.device())?.is_none() =>
+        {
+            let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
+            input.linear(&weight.to_dtype(DType::F32)?, bias.as_ref())
+        }
+        _ => input.linear(weight, bias),
+    }
+}
+
+/// `input Wᵀ + bias` in the input's type, outside the graph.
+pub(super) fn forward(input: &Tensor, weight: Operand, bias: Option<&Tensor>) -> Result<Tensor> {
+    let mut shape = input.shape();
+    shape.pop();
+    shape.push(weight.shape()[0]);
+    let output = Tensor::empty(&shape, input.dtype(), Device::CPU)?;
+    multiply(&output, [&Operand::factor(input)?, &weight.transposed()], 1.0, Base::Bias(bias))?;
+    Ok(output)
+}
+
+fn on_host(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let dtype = input.dtype();
+    let output = forward(
+        input,
+        Operand::factor(weight)?.rounded(dtype),
+        bias.map(|it| it.to_dtype(dtype)).transpose()?.as_ref(),
+    )?;
+    let (input_shape, wants_input, wants_bias) =
+        (input.shape(), input.requires_grad(), bias.map(Tensor::requires_grad));
+    let inputs: Vec<_> = [input, weight].into_iter().chain(bias).collect();
+    // Only the weight's gradient needs the input.
+    let kept = [weight, if weight.requires_grad() { input } else { weight }];
+    node(&inputs, output, kept, move |[weight, input], upstream| {
+        let slopes = Operand::factor(&upstream)?;
+        let of_input = || {
+            let gradient = Tensor::empty(&input_shape, dtype, Device::CPU)?;
+            multiply(&gradient, [&slopes, &Operand::factor(&weight)?.rounded(dtype)], 1.0, Base::Bias(None))?;
+            Ok::<_, crate::Error>(gradient)
+        };
+        let of_weight = || product_like(&weight, [&slopes.clone().transposed(), &Operand::factor(&input)?], 1.0);
+        let of_bias = || upstream.reshape(&slopes.shape())?.sum_over(&[0], false);
+        let mut gradients =
+            vec![wants_input.then(of_input).transpose()?, weight.requires_grad().then(of_weight).transpose()?];
+        gradients.extend(wants_bias.map(|wants| wants.then(of_bias).transpose()).transpose()?);
+        Ok(gradients)
+    })
+}
+
+/// `output + scale input Aᵀ Bᵀ`, for LoRA's thin `[A, B]`. It adds in place, which saves a pass and a tensor.
+///
+/// So nothing else may use `output`, in the forward pass or in backward.
+pub fn add_low_rank(output: Tensor, input: &Tensor, [first, second]: [&Tensor; 2], scale: f64) -> Result<Tensor> {
+    let dtype = output.dtype();
+    let ([rows, outputs], [input_rows, inputs], [rank, width]) = (output.dims()?, input.dims()?, first.dims()?);
+    let fits = rows == input_rows && inputs == width && second.shape() == [outputs, rank] && output.is_contiguous();
+    if !fits || !takes([&output, input, first, second]) {
+        let thin = input.linear(first, None)?;
+        output.addmm_(&thin, &second.to_dtype(dtype)?.transpose(0, 1)?, scale)?;
+        return Ok(output);
+    }
+    let input = &without_autocast(Device::CPU, || input.to_dtype(dtype))?;
+    let read = move |tensor: &Tensor| Operand::factor(tensor).map(|operand| operand.rounded(dtype));
+    let thin = forward(input, read(first)?, None)?;
+    multiply(&output, [&read(&thin)?, &read(second)?.transposed()], scale, Base::Output)?;
+    node(&[&output, input, first, second], output.clone(), [input, first, second, &thin], move |kept, upstream| {
+        let ([input, first, second, thin], slopes) = (kept, read(&upstream)?);
+        let of_thin = read(&product_like(&thin, [&slopes, &read(&second)?], scale)?)?;
+        let gradient = |of: &Tensor, factors: [&Operand; 2], scale| {
+            of.requires_grad().then(|| product_like(of, factors, scale)).transpose()
+        };
+        Ok(vec![
+            Some(upstream),
+            gradient(&input, [&of_thin, &read(&first)?], 1.0)?,
+            gradient(&first, [&of_thin.transposed(), &read(&input)?], 1.0)?,
+            gradient(&second, [&slopes.transposed(), &read(&thin)?], scale)?,
+        ])
+    })
+}

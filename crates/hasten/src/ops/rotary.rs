@@ -1,0 +1,53 @@
+//! Rotary positions.
+
+use std::cell::OnceCell;
+
+use hasten_kernels::rotate;
+
+use super::host::{Operand, empty_like, node, run, takes};
+use crate::{Result, Tensor, refuse};
+
+/// How far each token turns each pair of a head's features. Feature `i` is paired with feature `i + pairs`.
+pub struct Rotation {
+    tables: [Tensor; 2],
+    /// For the plain definition: the cosines and the signed sines, as wide as a head.
+    doubled: OnceCell<[Tensor; 2]>,
+}
+
+impl Rotation {
+    /// From tables of `[tokens, 1, pairs]`. Make one for a forward pass, and use it in every layer.
+    pub fn new(cos: &Tensor, sin: &Tensor) -> Result<Self> {
+        if cos.dims::<3>()?[1] != 1 || cos.shape() != sin.shape() {
+            refuse!("a rotation needs two tables of [tokens, 1, pairs], not {:?} and {:?}", cos.shape(), sin.shape());
+        }
+        Ok(Self { tables: [cos.detach()?, sin.detach()?], doubled: OnceCell::new() })
+    }
+
+    /// Keeps the shape `[tokens, heads, 2 * pairs]`. The result may have the tables' type, if that is wider.
+    pub fn apply(&self, heads: &Tensor) -> Result<Tensor> {
+        let [cos, sin] = &self.tables;
+        let ([tokens, _, pairs], [rows, _, width]) = (cos.dims()?, heads.dims()?);
+        if takes([heads, cos, sin]) && [rows, width] == [tokens, 2 * pairs] {
+            return node(&[heads], turn(heads, [cos, sin], 1.0)?, [cos, sin], |tables, upstream| {
+                Ok(vec![Some(turn(&upstream, tables.each_ref(), -1.0)?)])
+            });
+        }
+        let [cos, signed_sin] = if let Some(doubled) = self.doubled.get() {
+            doubled
+        } else {
+            let doubled =
+                [Tensor::cat(&[cos.clone(), cos.clone()], 2)?, Tensor::cat(&[sin.scale(-1.0)?, sin.clone()], 2)?];
+            self.doubled.get_or_init(|| doubled)
+        };
+        heads.mul(cos)?.addcmul(&heads.roll(pairs as i64, 2)?, signed_sin, 1.0)
+    }
+}
+
+fn turn(heads: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tensor> {
+    let output = empty_like(heads)?;
+    let inputs = [&Operand::rows_of(heads, 2)?, &Operand::rows(cos)?, &Operand::rows(sin)?];
+    run(inputs, [&Operand::rows_of(&output, 2)?], |threads, [heads, cos, sin], [output]| {
+        rotate(threads, heads, [&cos.to_floats(), &sin.to_floats()], direction, output);
+    })?;
+    Ok(output)
+}
