@@ -65,26 +65,21 @@ impl Tile {
             }
         }
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
-        macro_rules! add_one_term {
-            () => {
-                for line in 0..VECTORS * S::F32_LANES / 16 {
-                    prefetch(right.wrapping_add(AHEAD * right_step + 16 * line));
-                }
-                // SAFETY: both pointers are at one of the `depth` places that the caller promises.
-                unsafe {
-                    let factors = right.cast::<[S::f32s; VECTORS]>().read_unaligned();
-                    for row in 0..HEIGHT {
-                        let value = simd.splat_f32s(*left.add(row * row_step));
-                        for vector in 0..VECTORS {
-                            sums[row][vector] = simd.mul_add_e_f32s(value, factors[vector], sums[row][vector]);
-                        }
+        for _ in 0..self.depth {
+            for line in 0..VECTORS * S::F32_LANES / 16 {
+                prefetch(right.wrapping_add(AHEAD * right_step + 16 * line));
+            }
+            // SAFETY: both pointers are at one of the `depth` places that the caller promises.
+            unsafe {
+                let factors = right.cast::<[S::f32s; VECTORS]>().read_unaligned();
+                for row in 0..HEIGHT {
+                    let value = simd.splat_f32s(*left.add(row * row_step));
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = simd.mul_add_e_f32s(value, factors[vector], sums[row][vector]);
                     }
                 }
-                (left, right) = (left.wrapping_add(depth_step), right.wrapping_add(right_step));
-            };
-        }
-        for _ in 0..self.depth {
-            add_one_term!();
+            }
+            (left, right) = (left.wrapping_add(depth_step), right.wrapping_add(right_step));
         }
 
         let (scale, zero) = (simd.splat_f32s(self.scale), simd.splat_f32s(0.0));

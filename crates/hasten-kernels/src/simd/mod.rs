@@ -104,7 +104,10 @@ macro_rules! with_simd {
         fn $name<T>(body: impl FnOnce() -> T) -> T {
             body()
         }
-        let body = std::convert::identity(#[inline(always)] || $body);
+        let body = std::convert::identity(
+            #[inline(always)]
+            || $body,
+        );
         // SAFETY: `arch` found these features.
         unsafe { $name(body) }
     }};

@@ -49,7 +49,8 @@ fn in_chunks(
     let recording = grad_enabled()?;
     let fits_kernel =
         takes(bias) && targets.dtype() == DType::I64 && bias.is_none_or(|it| it.numel() == weight.shape()[0]);
-    let on_host = kernel_type(hidden, weight)?.is_some() && fits_kernel;
+    // The kernel would add up the weight's gradient in 32 bits, where fp16 is to overflow as on any other device.
+    let on_host = kernel_type(hidden, weight)?.is_some_and(|dtype| dtype != DType::F16) && fits_kernel;
     let room_for_gradient = |input: &Tensor| {
         (recording && input.requires_grad())
             .then(|| if on_host { empty_like(input) } else { input.zeros_like() })
@@ -154,8 +155,10 @@ mod tests {
         };
         let plain = outcome(hidden.linear(&weight, None).unwrap().cross_entropy_sum(&targets).unwrap());
         for rows in [1, 3, 7, 100] {
-            let chunked = outcome(in_chunks(&hidden, (&weight, None), &targets, rows).unwrap());
-            assert!(chunked.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)), "{rows} rows");
+            let chunked = || outcome(in_chunks(&hidden, (&weight, None), &targets, rows).unwrap());
+            for found in [chunked(), crate::ops::host::without_kernels(chunked)] {
+                assert!(found.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)), "{rows} rows");
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use hasten_hardware::internal::has_tuned_blas;
 use hasten_kernels::{Onto, Product};
 use hasten_torch::{autocast_dtype, without_autocast};
 
-use super::host::{Operand, empty_like, node, run, takes};
+use super::host::{Operand, node, run, takes};
 use crate::{DType, Device, Result, Tensor};
 
 /// What a product is added to.
@@ -29,14 +29,16 @@ pub(super) fn multiply(output: &Tensor, [left, right]: [&Operand; 2], scale: f64
     })
 }
 
-/// `scale left right`, with the shape and type of `like`, and transposed in memory if that is.
-pub(super) fn product_like(like: &Tensor, [left, right]: [&Operand; 2], scale: f64) -> Result<Tensor> {
+/// `scale left right` as the gradient of `like`, which it follows in being transposed in memory.
+fn gradient_for(like: &Tensor, [left, right]: [&Operand; 2], scale: f64, product_type: DType) -> Result<Tensor> {
+    // In fp16 it overflows where any other device's would, so that the loss scale takes the same course.
+    let dtype = if product_type == DType::F16 { product_type } else { like.dtype() };
     if let (&[rows, columns], false) = (&like.shape()[..], like.is_contiguous()) {
-        let turned = Tensor::empty(&[columns, rows], like.dtype(), Device::CPU)?;
+        let turned = Tensor::empty(&[columns, rows], dtype, Device::CPU)?;
         multiply(&turned, [&right.clone().transposed(), &left.clone().transposed()], scale, Base::Bias(None))?;
         return turned.transpose(0, 1);
     }
-    let output = empty_like(like)?;
+    let output = Tensor::empty(&like.shape(), dtype, Device::CPU)?;
     multiply(&output, [left, right], scale, Base::Bias(None))?;
     Ok(output)
 }
@@ -106,7 +108,7 @@ fn on_host(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Ten
             multiply(&gradient, [&slopes, &Operand::factor(&weight)?.rounded(dtype)], 1.0, Base::Bias(None))?;
             Ok::<_, crate::Error>(gradient)
         };
-        let of_weight = || product_like(&weight, [&slopes.clone().transposed(), &Operand::factor(&input)?], 1.0);
+        let of_weight = || gradient_for(&weight, [&slopes.clone().transposed(), &Operand::factor(&input)?], 1.0, dtype);
         let of_bias = || upstream.reshape(&slopes.shape())?.sum_over(&[0], false);
         let mut gradients =
             vec![wants_input.then(of_input).transpose()?, weight.requires_grad().then(of_weight).transpose()?];
@@ -133,9 +135,9 @@ pub fn add_low_rank(output: Tensor, input: &Tensor, [first, second]: [&Tensor; 2
     multiply(&output, [&read(&thin)?, &read(second)?.transposed()], scale, Base::Output)?;
     node(&[&output, input, first, second], output.clone(), [input, first, second, &thin], move |kept, upstream| {
         let ([input, first, second, thin], slopes) = (kept, read(&upstream)?);
-        let of_thin = read(&product_like(&thin, [&slopes, &read(&second)?], scale)?)?;
+        let of_thin = read(&gradient_for(&thin, [&slopes, &read(&second)?], scale, dtype)?)?;
         let gradient = |of: &Tensor, factors: [&Operand; 2], scale| {
-            of.requires_grad().then(|| product_like(of, factors, scale)).transpose()
+            of.requires_grad().then(|| gradient_for(of, factors, scale, dtype)).transpose()
         };
         Ok(vec![
             Some(upstream),

@@ -1,5 +1,6 @@
 //! Packed attention against its plain definition, one example at a time.
 
+use hasten::internal::without_kernels;
 use hasten::ops::{Attention, Packing, Sight};
 use hasten::{Device, Init, Loader, Loss, Result, Sgd};
 use proptest::prelude::*;
@@ -82,7 +83,9 @@ proptest! {
     ) {
         let (queries, keys): (Vec<_>, Vec<_>) = lengths.into_iter().unzip();
         let keys = if sight == Sight::All { keys } else { queries.clone() };
-        compare(&[queries, keys], sight, key_heads, has_bias, dropout).unwrap();
+        let lengths = [queries, keys];
+        compare(&lengths, sight, key_heads, has_bias, dropout).unwrap();
+        without_kernels(|| compare(&lengths, sight, key_heads, has_bias, dropout)).unwrap();
     }
 }
 

@@ -1,0 +1,177 @@
+//! What needs no PyTorch to check. The `hasten` crate compares each kernel with its plain definition.
+
+use half::{bf16, f16};
+use hasten_kernels::{
+    Attention, Dropout, Float, Format, Matrix, MatrixMut, Onto, Product, Span, Threads, cross_entropy,
+};
+
+const TABLE: [f32; 16] = [-1.0, -0.7, -0.5, -0.4, -0.3, -0.2, -0.1, 0.0, 0.08, 0.16, 0.25, 0.3, 0.45, 0.6, 0.75, 1.0];
+const FORMATS: [Format; 5] = [
+    Format::Float(Float::F32),
+    Format::Float(Float::Bf16),
+    Format::Float(Float::F16),
+    Format::Int8,
+    Format::Table4(&TABLE),
+];
+const THREE: Threads = Threads {
+    count: 3,
+    run: |count, work| std::thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(work)))),
+};
+
+fn noise(place: usize) -> u8 {
+    ((place as u64 + 1).pow(2).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8
+}
+
+/// A matrix's bytes, and the values that they stand for.
+fn stored(format: Format, [rows, columns]: [usize; 2]) -> (Vec<u8>, Vec<f32>) {
+    let (mut bytes, mut values) = (Vec::new(), Vec::new());
+    for row in 0..rows {
+        let code = |column: usize| noise(row * 1000 + column);
+        let scale = |column: usize| (1 + (row + column / 64) % 3) as f32 / 128.0;
+        for column in 0..columns {
+            let signed = f32::from(code(column) as i8) * scale(column);
+            values.push(match format {
+                Format::Float(Float::Bf16) => bf16::from_f32(signed).to_f32(),
+                Format::Table4(table) => table[usize::from(code(column) & 15)] * scale(column),
+                _ => signed,
+            });
+            match format {
+                Format::Float(Float::F32) => bytes.extend(signed.to_ne_bytes()),
+                Format::Float(Float::Bf16) => bytes.extend(bf16::from_f32(signed).to_ne_bytes()),
+                Format::Float(Float::F16) => bytes.extend(f16::from_f32(signed).to_ne_bytes()),
+                _ if column % 64 != 0 => {}
+                Format::Int8 => {
+                    bytes.extend(scale(column).to_le_bytes().into_iter().chain((column..column + 64).map(code)))
+                }
+                Format::Table4(_) => {
+                    let codes = (column..column + 32).map(|low| code(low) & 15 | code(low + 32) << 4);
+                    bytes.extend(scale(column).to_le_bytes().into_iter().chain(codes));
+                }
+            }
+        }
+    }
+    (bytes, values)
+}
+
+fn check_product([rows, depth, columns]: [usize; 3], format: Format, transposes: [bool; 2]) {
+    let turn =
+        |[rows, columns]: [usize; 2], side: usize| if transposes[side] { [columns, rows] } else { [rows, columns] };
+    let shapes = [turn([rows, depth], 0), turn([depth, columns], 1)];
+    let (formats, bias) = ([Float::F32.into(), format], stored(FORMATS[0], [1, columns]).1);
+    let operands = [0, 1].map(|side| stored(formats[side], shapes[side]));
+    let [left, right] = [0, 1].map(|side| {
+        let matrix = Matrix::new(&operands[side].0, formats[side], shapes[side]);
+        if transposes[side] { matrix.transposed() } else { matrix }
+    });
+    let at = |side: usize, place: [usize; 2]| {
+        let [row, column] = turn(place, side);
+        f64::from(operands[side].1[row * shapes[side][1] + column])
+    };
+    let [alone, shared] = [Threads::ONE, THREE].map(|threads| {
+        let mut output = vec![f32::NAN; rows * columns];
+        for onto in [Onto::Bias(&bias), Onto::Output] {
+            Product { left, right, scale: 0.5, onto }.write(threads, MatrixMut::of(&mut output, [rows, columns]));
+        }
+        output
+    });
+    assert_eq!(alone, shared);
+    for (place, found) in alone.into_iter().enumerate() {
+        let (row, column) = (place / columns, place % columns);
+        let sum: f64 = (0..depth).map(|inner| at(0, [row, inner]) * at(1, [inner, column])).sum();
+        let error = f64::from(found) - f64::from(bias[column]) - sum;
+        assert!(error.abs() < 1e-3, "{rows}x{depth}x{columns} in {format:?}, {transposes:?}: {error} at {place}");
+    }
+}
+
+#[test]
+fn products_of_each_format_are_right_and_the_same_on_any_threads() {
+    let widths = [1, 7, 8, 9, 15, 16, 17, 48, 63, 64, 65, 130];
+    let small = (1..=18).flat_map(|rows| (0..12).map(move |at| [rows, widths[at], widths[(at + rows) % 12]]));
+    for sizes in small.chain([[3, 0, 5], [2, 500, 300], [100, 400, 20], [20, 200, 1100], [1200, 9, 9]]) {
+        for format in FORMATS {
+            for transposes in [[false, false], [false, true], [true, false], [true, true]] {
+                check_product(sizes, format, transposes);
+            }
+        }
+    }
+}
+
+#[test]
+fn rounding_an_operand_is_as_storing_it_and_a_narrow_output_is_rounded_once() {
+    let (shape, weights) = ([1200, 400], stored(FORMATS[0], [20, 400]).1);
+    let wide: Vec<_> = stored(FORMATS[0], shape).1.iter().map(|value| value / 3.0).collect();
+    for float in [Float::Bf16, Float::F16] {
+        let narrow = |values: &[f32]| -> Vec<u16> {
+            let bits = |value: &f32| {
+                if float == Float::F16 { f16::from_f32(*value).to_bits() } else { bf16::from_f32(*value).to_bits() }
+            };
+            values.iter().map(bits).collect()
+        };
+        let (right, stored) = (Matrix::of(&weights, [20, 400]).transposed(), narrow(&wide));
+        let (mut expected, mut found) = (vec![0.0; 1200 * 20], vec![0_u16; 1200 * 20]);
+        Product::new(Matrix::new(bytemuck::cast_slice(&stored), float, shape), right)
+            .write(THREE, MatrixMut::of(&mut expected, [1200, 20]));
+        Product::new(Matrix::of(&wide, shape).rounded(float), right)
+            .write(Threads::ONE, MatrixMut::new(bytemuck::cast_slice_mut(&mut found), float, [1200, 20]));
+        assert_eq!(found, narrow(&expected));
+    }
+}
+
+#[test]
+fn dropout_has_its_rate_and_no_ties_between_neighbours_or_seeds() {
+    const SIDE: usize = 1000;
+    let ones = vec![1.0; SIDE * SIDE];
+    let dropped = |seed| {
+        let mut output = ones.clone();
+        Dropout::new(0.25, seed).apply(THREE, Matrix::of(&ones, [SIDE; 2]), MatrixMut::of(&mut output, [SIDE; 2]));
+        output.into_iter().map(|value| value == 0.0).collect::<Vec<_>>()
+    };
+    let share_of_both = |first: &[bool], second: &[bool]| {
+        first.iter().zip(second).filter(|(first, second)| **first && **second).count() as f64 / second.len() as f64
+    };
+    let (mask, next) = (dropped(1), dropped(2));
+    assert!((share_of_both(&mask, &mask) - 0.25).abs() < 2e-3);
+    for other in [&next[..], &mask[1..], &mask[2..], &mask[16..], &mask[SIDE..]] {
+        assert!((share_of_both(&mask, other) - 0.0625).abs() < 1e-3);
+    }
+}
+
+#[test]
+fn a_softmax_weighs_by_the_exponential() {
+    let logits: Vec<_> = (0..37).map(|at| -1.3 * at as f32).collect();
+    let total: f64 = logits.iter().map(|logit| f64::from(*logit).exp()).sum();
+    let mut gradient = logits.clone();
+    let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 37]), (None, &[Some(0)]), Some(1.0));
+    assert!((loss - total.ln()).abs() < 1e-6);
+    for (found, logit) in gradient.iter().zip(&logits).skip(1) {
+        assert!((f64::from(*found) * total / f64::from(*logit).exp() - 1.0).abs() < 1e-6);
+    }
+
+    let (keys, spans, mut output) = (Matrix::of(&logits, [37, 1]), [Span { queries: 0..1, keys: 0..37 }], [0.0]);
+    let queries = Matrix::of(&[1.0], [1, 1]);
+    Attention {
+        queries,
+        keys,
+        values: keys,
+        heads: 1,
+        spans: &spans,
+        window: Some(37),
+        scale: 1.0,
+        bias: None,
+        dropout: None,
+    }
+    .forward(THREE, MatrixMut::of(&mut output, [1, 1]));
+    let mean: f64 = logits.iter().map(|logit| f64::from(*logit)).map(|logit| logit * logit.exp() / total).sum();
+    assert!((f64::from(output[0]) - mean).abs() < 1e-6);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_same_holds_with_older_instructions() {
+    for ceiling in ["avx2", "default"] {
+        let mut others = std::process::Command::new(std::env::current_exe().unwrap());
+        let output =
+            others.args(["--skip", "older_instructions"]).env("ATEN_CPU_CAPABILITY", ceiling).output().unwrap();
+        assert!(output.status.success(), "{ceiling}: {}", String::from_utf8_lossy(&output.stdout));
+    }
+}

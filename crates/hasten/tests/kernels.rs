@@ -1,0 +1,224 @@
+//! Each CPU kernel against its plain definition, gradients included, at widths around each vector boundary.
+//!
+//! These have a process of their own, because they widen its 16-bit products for good.
+
+use std::process::Command;
+
+use hasten::internal::without_kernels;
+use hasten::ops::{self, Activation, Attention, IGNORED, Packing, Rotation, Sight};
+use hasten::torch::{Generator, with_autocast};
+use hasten::{Accelerator, DType, Device, DeviceKind, Init, Loader, Loss, Pass, Result, Settings, Sgd, Tensor};
+
+const WIDTHS: [usize; 17] = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 129, 400];
+const TYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
+
+fn leaves<const N: usize>(shapes: [&[usize]; N], dtype: DType) -> [Tensor; N] {
+    let generator = Generator::new(Device::CPU, 7).unwrap();
+    shapes.map(|shape| {
+        let leaf = Tensor::empty(shape, dtype, Device::CPU).unwrap();
+        leaf.normal_(0.0, 1.0, &generator).unwrap();
+        leaf.set_requires_grad(true).unwrap();
+        leaf
+    })
+}
+
+/// The output, and each leaf's gradient under a random one for the output.
+fn outcome(inputs: &[Tensor], output: &Tensor) -> Vec<Vec<f32>> {
+    let upstream = Tensor::empty(&output.shape(), DType::F32, Device::CPU).unwrap();
+    upstream.normal_(0.0, 1.0, &Generator::new(Device::CPU, 8).unwrap()).unwrap();
+    output.mul(&upstream).unwrap().sum().unwrap().backward().unwrap();
+    let gradients: Vec<_> = inputs.iter().map(|leaf| leaf.grad().unwrap().unwrap()).collect();
+    inputs.iter().try_for_each(Tensor::clear_grad).unwrap();
+    std::iter::once(output).chain(&gradients).map(|tensor| tensor.to_vec().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_alike(found: &[Vec<f32>], expected: &[Vec<f32>], dtype: DType, what: &str) {
+    let tolerance = match dtype {
+        DType::F32 => 1e-5,
+        DType::F16 => 4e-3,
+        _ => 3e-2,
+    };
+    for (part, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let limit = tolerance * expected.iter().fold(1.0, |most, value| value.abs().max(most));
+        assert_eq!(found.len(), expected.len());
+        for (ours, plain) in found.iter().zip(expected) {
+            assert!((ours - plain).abs() <= limit, "{what} in {dtype:?}, part {part}: {ours} is not {plain}");
+        }
+    }
+}
+
+#[track_caller]
+fn compare<const N: usize>(shapes: [&[usize]; N], dtype: DType, operation: impl Fn(&[Tensor; N]) -> Result<Tensor>) {
+    let inputs = leaves(shapes, dtype);
+    let run = || outcome(&inputs, &operation(&inputs).unwrap());
+    assert_alike(&run(), &without_kernels(run), dtype, &format!("{shapes:?}"));
+}
+
+fn each_width_and_type(check: impl Fn(usize, DType)) {
+    for dtype in TYPES {
+        if dtype != DType::F32 {
+            Device::CPU.widen_products(dtype).unwrap();
+        }
+        for width in WIDTHS {
+            check(width, dtype);
+        }
+    }
+}
+
+fn in_training(body: impl FnOnce(&Pass)) {
+    let mut settings = Settings::default();
+    settings.device = Some(DeviceKind::Cpu);
+    let accelerator = Accelerator::new(settings).unwrap();
+    let builder = accelerator.builder();
+    let unused = builder.parameter("unused", &[], Init::Constant(0.0)).unwrap();
+    let mut run = accelerator.prepare(builder.parameters(), Sgd::new(0.0), Loader::new(vec![()], 1)).unwrap();
+    let loss = |pass: &Pass| {
+        body(pass);
+        Ok(Loss::new(unused.tensor().square()?, 1))
+    };
+    run.backward(loss).unwrap();
+}
+
+#[test]
+fn norms_gates_and_rotations_agree() {
+    each_width_and_type(|width, dtype| {
+        compare([&[3, 70, width], &[width]], dtype, |[input, weight]| ops::rms_norm(input, weight, 0.1));
+        for activation in [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::GeluTanh] {
+            compare([&[5, width], &[5, width]], dtype, |[gate, value]| activation.gate(&gate.scale(3.0)?, value));
+        }
+        let [angles] = leaves([&[5, 1, width]], DType::F32);
+        let rotation = Rotation::new(&angles.cos().unwrap(), &angles.sin().unwrap()).unwrap();
+        compare([&[5, 3, 2 * width]], dtype, |[heads]| rotation.apply(heads));
+    });
+}
+
+#[test]
+fn products_agree() {
+    each_width_and_type(|width, dtype| {
+        for (rows, outputs) in [(1, 65), (7, 16), (50, width)] {
+            let shapes = [&[rows, width][..], &[outputs, width], &[outputs]];
+            compare(shapes, dtype, |[input, weight, bias]| ops::linear(input, weight, Some(bias)));
+            let inputs @ [input, weight, bias] = &leaves(shapes, DType::F32);
+            let mixed = || {
+                let autocast = Some(dtype).filter(|dtype| *dtype != DType::F32);
+                let output = with_autocast(Device::CPU, autocast, || ops::linear(input, weight, Some(bias))).unwrap();
+                assert_eq!(output.dtype(), dtype);
+                outcome(inputs, &output)
+            };
+            assert_alike(&mixed(), &without_kernels(mixed), dtype, "autocast");
+            compare([&[2, rows, width], &[width, outputs]], dtype, |[input, weight]| {
+                ops::linear(input, &weight.transpose(0, 1)?, None)
+            });
+            compare(
+                [&[rows, outputs], &[rows, width], &[8, width], &[outputs, 8]],
+                dtype,
+                |[base, input, first, second]| ops::add_low_rank(base.copy()?, input, [first, second], 0.5),
+            );
+        }
+    });
+}
+
+#[test]
+fn the_head_loss_agrees() {
+    each_width_and_type(|classes, dtype| {
+        let targets: Vec<_> = (0..20).map(|row| if row == 3 { IGNORED } else { (row * 7 % classes) as i64 }).collect();
+        let targets = Tensor::from_slice(&targets, &[20], Device::CPU).unwrap();
+        let bias = leaves([&[classes]], DType::F32)[0].detach().unwrap();
+        compare([&[20, 9], &[classes, 9]], dtype, |[hidden, weight]| {
+            ops::biased_linear_cross_entropy(hidden, weight, Some(&bias), &targets)
+        });
+    });
+    let [hidden, weight] = leaves([&[1, 9], &[4, 9]], DType::F32);
+    let loss = |hidden: &Tensor, class: i64| {
+        ops::linear_cross_entropy(hidden, &weight, &Tensor::from_slice(&[class], &[1], Device::CPU)?)
+    };
+    assert!(loss(&hidden, 4).is_err() && loss(&hidden, -1).is_err());
+    assert!(loss(&hidden.scale(f64::NAN).unwrap(), 0).unwrap().item().unwrap().is_nan());
+}
+
+#[test]
+fn attention_agrees() {
+    in_training(|pass| {
+        let check = |lengths: &[usize], sight, width, dtype| {
+            let (packing, tokens, longest) =
+                (Packing::new(lengths, sight, Device::CPU).unwrap(), lengths.iter().sum(), lengths[0]);
+            let shapes = [&[tokens, 4, width][..], &[tokens, 2, width], &[tokens, 2, width], &[4, longest, longest]];
+            compare(shapes, dtype, |[queries, keys, values, bias]| {
+                let terms = Attention::new((width as f64).sqrt().recip(), 0.0).with_bias(Some(bias.clone()));
+                packing.attend(pass, [queries, keys, values], &terms)
+            });
+        };
+        each_width_and_type(|width, dtype| check(&[33, 1, 16], Sight::Causal, width, dtype));
+        // More than one block of queries, and of keys.
+        for sight in [Sight::All, Sight::Causal, Sight::Window(530), Sight::Window(20)] {
+            check(&[600, 49], sight, 8, DType::F32);
+        }
+    });
+}
+
+#[test]
+fn dropout_is_one_mask_in_forward_and_backward() {
+    in_training(|pass| {
+        let same_draw = || pass.generator().seed(3).unwrap();
+        let mask_of = |dropped: Tensor| {
+            let factors: Vec<_> = dropped
+                .to_vec::<f32>()
+                .unwrap()
+                .iter()
+                .map(|value| if *value == 0.0 { 0.0 } else { 4.0_f32 / 3.0 })
+                .collect();
+            Tensor::from_slice(&factors, &dropped.shape(), Device::CPU).unwrap()
+        };
+        each_width_and_type(|width, dtype| {
+            let inputs = leaves([&[9, width]], dtype);
+            same_draw();
+            let mask = mask_of(pass.dropout(&inputs[0].ones_like().unwrap(), 0.25).unwrap());
+            same_draw();
+            let found = outcome(&inputs, &pass.dropout(&inputs[0], 0.25).unwrap());
+            assert_alike(&found, &outcome(&inputs, &inputs[0].mul(&mask).unwrap()), dtype, "dropout");
+        });
+
+        // With the rows of the identity as values, attention's output is its weights.
+        for length in [17, 64, 530] {
+            let inputs @ [queries, keys, values] = &leaves([&[length, 1, length]; 3], DType::F32);
+            let places = Tensor::arange(length, Device::CPU).unwrap();
+            let identity =
+                places.reshape(&[length, 1, 1]).unwrap().equal_to(&places).unwrap().to_dtype(DType::F32).unwrap();
+            let packing = Packing::new(&[length], Sight::All, Device::CPU).unwrap();
+            let attend = |values: &Tensor| {
+                same_draw();
+                packing.attend(pass, [queries, keys, values], &Attention::new(0.05, 0.25)).unwrap()
+            };
+            let mask = mask_of(attend(&identity));
+            assert!((mask.mean().unwrap().item().unwrap() - 1.0).abs() < 2.0 / length as f64);
+            let plain = || {
+                let scores = queries.flatten(1, 2)?.linear(&keys.flatten(1, 2)?, None)?.scale(0.05)?;
+                scores.softmax(1)?.mul(&mask)?.matmul(&values.flatten(1, 2)?)
+            };
+            assert_alike(
+                &outcome(inputs, &attend(values)),
+                &outcome(inputs, &plain().unwrap()),
+                DType::F32,
+                "attention",
+            );
+        }
+    });
+}
+
+#[test]
+fn changing_what_backward_needs_is_an_error() {
+    let [leaf, weight] = leaves([&[2, 4], &[4]], DType::F32);
+    let input = leaf.copy().unwrap();
+    let output = ops::rms_norm(&input, &weight, 0.1).unwrap();
+    input.scale_(2.0).unwrap();
+    assert!(output.sum().unwrap().backward().is_err());
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_same_holds_with_older_instructions() {
+    let mut others = Command::new(std::env::current_exe().unwrap());
+    let output = others.args(["--skip", "older_instructions"]).env("ATEN_CPU_CAPABILITY", "avx2").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+}
