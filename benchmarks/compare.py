@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ JOBS = {
 }
 # What the peer always does.
 AS_THE_PEER = ["--no-shuffle", "--lr-schedule=constant", "--warmup-steps=0", "--device=cpu", "--precision=fp32"]
-LEAST_SPEED, MOST_MEMORY = 2.0, 0.65
+LEAST_SPEED, MOST_MEMORY = 3.0, 0.5
 FIRST_LOSS_TOLERANCE, LATER_LOSS_TOLERANCE = 1e-3, 1e-2
 
 
@@ -36,20 +37,29 @@ class Measurement:
     losses: list[float]
     seconds_per_step: float
     peak_mb: float
+    whole_seconds: float
+    # Only the peer counts these.
+    flops_per_step: float
+    padded_flops_per_step: float
 
 
 def measure(command: list[str], variables: dict[str, str] | None = None) -> Measurement:
     with tempfile.TemporaryDirectory() as output, tempfile.TemporaryFile("w+") as log:
         environment = os.environ | {"HASTEN_TORCH": sys.executable} | (variables or {})
+        start = time.perf_counter()
         process = subprocess.Popen([*command, f"--output={output}"], env=environment, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
+        whole_seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode != 0:
             log.seek(0)
             sys.exit(f"{command} ended with {process.returncode}:\n{log.read()}")
         steps = [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Measurement([step["loss"] for step in steps], fmean(step["seconds"] for step in steps[1:]), peak_bytes / 1e6)
+    seconds, *flops = (
+        fmean(it.get(key, 0) for it in steps[1:] or steps) for key in ["seconds", "flops", "padded_flops"]
+    )
+    return Measurement([step["loss"] for step in steps], seconds, peak_bytes / 1e6, whole_seconds, *flops)
 
 
 def measure_both(hasten: Path, job: list[str]) -> tuple[Measurement, Measurement]:

@@ -1,9 +1,11 @@
 """The same job in a lean loop of transformers, PEFT and accelerate: padded batches, fused AdamW, a constant rate.
 
-compare.py and scale.py run this. It writes a line for each step to OUTPUT/metrics.jsonl, as hasten does.
+The other benchmarks run this. It writes a line for each step to OUTPUT/metrics.jsonl, as hasten does. Data in a CSV
+file is texts and their labels.
 """
 
 import argparse
+import csv
 import json
 import time
 from pathlib import Path
@@ -12,6 +14,8 @@ from typing import Any
 import torch
 import transformers as hf
 from accelerate import Accelerator
+
+Row = dict[str, Any]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -26,14 +30,22 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(name, type=float)
     parser.add_argument("--prefix", default="")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--save", action="store_true")
     return parser.parse_args()
 
 
-def load_model(job: argparse.Namespace) -> Any:
+def read_records(data: Path) -> list[Row]:
+    with data.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file)) if data.suffix == ".csv" else [json.loads(line) for line in file]
+
+
+def load_model(job: argparse.Namespace, labels: list[str]) -> Any:
     config = hf.AutoConfig.from_pretrained(job.model)
     if job.dropout is not None:
         config.update({key: job.dropout for key in config.to_dict() if "dropout" in key})
     loader = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    if labels:
+        loader, config.num_labels = hf.AutoModelForSequenceClassification, len(labels)
     model = loader.from_pretrained(job.model, config=config, dtype=torch.float32).train()
     if not job.lora_rank:
         return model
@@ -44,8 +56,7 @@ def load_model(job: argparse.Namespace) -> Any:
     return peft.get_peft_model(model, adapter)
 
 
-def encode(job: argparse.Namespace, tokenizer: Any, is_encoder_decoder: bool, line: str) -> dict[str, list[int]]:
-    row = json.loads(line)
+def encode(job: argparse.Namespace, tokenizer: Any, is_encoder_decoder: bool, row: Row) -> Row:
     source, target = job.prefix + row[job.source], row[job.target]
     if is_encoder_decoder:
         return {"input_ids": tokenizer(source).input_ids, "labels": tokenizer(text_target=target).input_ids}
@@ -58,32 +69,63 @@ def encode(job: argparse.Namespace, tokenizer: Any, is_encoder_decoder: bool, li
     }
 
 
+def count_flops(model: Any, examples: int, sources: int, targets: int, predictions: int) -> int:
+    """Those of the model's own linear layers, forward and backward, on so many tokens. Attention is left out."""
+
+    def rows(name: str) -> int:
+        if name.endswith("lm_head"):
+            return predictions
+        if "pooler" in name or "classifier" in name:
+            return examples
+        reads_encoder = name.endswith(("EncDecAttention.k", "EncDecAttention.v"))
+        return targets if "decoder." in name and not reads_encoder else sources
+
+    layers = [(name, layer.weight) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
+    return sum((6 if it.requires_grad else 4) * it.numel() * rows(name) for name, it in layers if "lora_" not in name)
+
+
+def useful_and_padded_flops(model: Any, batch: Any) -> dict[str, int]:
+    mask, labels = batch["attention_mask"], batch["labels"]
+    trained = int((labels != -100).sum())
+    return {
+        "flops": count_flops(model, len(mask), int(mask.sum()), trained, trained),
+        "padded_flops": count_flops(model, len(mask), mask.numel(), labels.numel(), labels.numel()),
+    }
+
+
 def main() -> None:
     job = parse_arguments()
     torch.manual_seed(0)
-    tokenizer, model = hf.AutoTokenizer.from_pretrained(job.model), load_model(job)
+    records = read_records(job.data)
+    labels = sorted({record[job.target] for record in records}) if job.data.suffix == ".csv" else []
+    tokenizer, model = hf.AutoTokenizer.from_pretrained(job.model), load_model(job, labels)
     is_encoder_decoder = model.config.is_encoder_decoder
-    collate = hf.DataCollatorForSeq2Seq(tokenizer)
+    collate = hf.DataCollatorWithPadding(tokenizer) if labels else hf.DataCollatorForSeq2Seq(tokenizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     accelerator = Accelerator(cpu=True, mixed_precision="bf16" if job.bf16 else "no")
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(trained, job.lr, weight_decay=0.0, fused=True))
 
-    with job.data.open(encoding="utf-8") as file:
-        lines = list(file)
-    batches = [lines[start : start + job.batch_size] for start in range(0, len(lines), job.batch_size)]
+    batches = [records[start : start + job.batch_size] for start in range(0, len(records), job.batch_size)]
     with (job.output / "metrics.jsonl").open("a") as metrics:
         for step in range(job.max_steps):
             share = batches[step % len(batches)][accelerator.process_index :: accelerator.num_processes]
-            rows = [encode(job, tokenizer, is_encoder_decoder, line) for line in share]
+            if labels:
+                rows = [{**tokenizer(row[job.source]), "labels": labels.index(row[job.target])} for row in share]
+            else:
+                rows = [encode(job, tokenizer, is_encoder_decoder, row) for row in share]
             start = time.perf_counter()
-            loss = model(**collate(rows), use_cache=False).loss
+            batch = collate(rows)
+            loss = model(**batch, **({} if labels else {"use_cache": False})).loss
             accelerator.backward(loss)
             norm = accelerator.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             optimizer.zero_grad()
             line = {"loss": loss.item(), "grad_norm": float(norm), "seconds": time.perf_counter() - start}
             if accelerator.is_main_process:
-                print(json.dumps(line), file=metrics)
+                print(json.dumps(line | useful_and_padded_flops(model, batch)), file=metrics)
+    if job.save:
+        accelerator.unwrap_model(model).save_pretrained(job.output)
+        tokenizer.save_pretrained(job.output)
 
 
 if __name__ == "__main__":
