@@ -24,7 +24,7 @@ pub fn cross_entropy(
             return row.set_row(0, zeros);
         };
         let values = row.resume_row(0, scratch);
-        bias.into_iter().for_each(|bias| values.iter_mut().zip(bias).for_each(|(value, term)| *value += term));
+        values.iter_mut().zip(bias.unwrap_or_default()).for_each(|(value, term)| *value += term);
         *loss = with_simd!(|simd| of_row(simd, values, class, gradient_scale));
         row.finish_row(0, scratch);
     });

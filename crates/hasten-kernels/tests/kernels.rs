@@ -41,7 +41,7 @@ fn stored(format: Format, [rows, columns]: [usize; 2]) -> (Vec<u8>, Vec<f32>) {
                 Format::Float(Float::F16) => bytes.extend(f16::from_f32(signed).to_ne_bytes()),
                 _ if column % 64 != 0 => {}
                 Format::Int8 => {
-                    bytes.extend(scale(column).to_le_bytes().into_iter().chain((column..column + 64).map(code)))
+                    bytes.extend(scale(column).to_le_bytes().into_iter().chain((column..column + 64).map(code)));
                 }
                 Format::Table4(_) => {
                     let codes = (column..column + 32).map(|low| code(low) & 15 | code(low + 32) << 4);
