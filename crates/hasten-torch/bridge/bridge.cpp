@@ -4,5 +4,6 @@
 #include "devices.cpp"
 #include "host.cpp"
 #include "operators.cpp"
+#include "placement.cpp"
 #include "products.cpp"
 #include "tensors.cpp"

@@ -81,6 +81,10 @@ symbols! {
         fn tensor_version(Handle) -> u32;
         fn tensor_host_memory(Handle, bool, *mut *mut u8, *mut usize) -> Status;
         fn on_threads(usize, unsafe extern "C" fn(*const c_void), *const c_void) -> Status;
+        fn tensor_over(*const u8, i64, Handle, unsafe extern "C" fn(Handle), *mut Handle) -> Status;
+        fn tensor_expect_copy(Handle) -> Status;
+        fn tensor_copy_aside(Handle, Handle) -> Status;
+        fn visit(*const DeviceId);
 
         fn grad_enabled() -> bool;
         fn set_grad_enabled(bool);

@@ -45,6 +45,7 @@ impl Part {
                 "devices.cpp",
                 "host.cpp",
                 "operators.cpp",
+                "placement.cpp",
                 "products.cpp",
                 "tensors.cpp"
             ],

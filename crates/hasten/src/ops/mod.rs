@@ -5,8 +5,10 @@
 mod activation;
 mod attention;
 pub(crate) mod dropout;
+pub(crate) mod frozen;
 mod gather;
 mod head_loss;
+pub(crate) mod head_score;
 pub(crate) mod host;
 pub(crate) mod host_attention;
 mod host_head_loss;
@@ -16,7 +18,9 @@ mod rotary;
 
 pub use activation::Activation;
 pub use attention::{Attention, Packing, Sight};
+pub use frozen::frozen_linear;
 pub use head_loss::{IGNORED, biased_linear_cross_entropy, linear_cross_entropy};
+pub use head_score::linear_cross_entropy_value;
 pub use norm::rms_norm;
 pub use product::{add_low_rank, linear};
 pub use rotary::Rotation;
