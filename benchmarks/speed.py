@@ -99,7 +99,7 @@ class Round:
 
     def decoding(self) -> Iterator[Figure]:
         flags = [f"--model={DECODER}", f"--prompt={PROMPT}", f"--max-new-tokens={NEW_TOKENS}", "--temperature=0"]
-        ours = json_from([str(self.options.hasten), "generate", *flags, "--raw=true", "--device=cpu", "--json"])
+        ours = json_from([str(self.options.hasten), "generate", *flags, "--raw", "--device=cpu", "--json"])
         peers = json_from([*script("decoding_peer.py"), DECODER, PROMPT, str(NEW_TOKENS)])
         if ours["token_ids"] != peers["fp32"]["token_ids"]:
             sys.exit(f"hasten chose {ours['token_ids']}, and transformers in fp32 {peers['fp32']['token_ids']}")

@@ -81,6 +81,13 @@ pub fn is_vectorised() -> bool {
     !matches!(arch(), Arch::Scalar)
 }
 
+/// Makes a closure one that is called once. Any other would be called through a shim that need not be inlined.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn once<T, F: FnOnce() -> T>(body: F) -> F {
+    body
+}
+
 /// Compiles an expression once for each instruction set, and evaluates it with the processor's.
 ///
 /// Unlike `pulp`'s dispatch it enables F16C, and its functions have their kernel's name in a profile.
@@ -104,7 +111,7 @@ macro_rules! with_simd {
         fn $name<T>(body: impl FnOnce() -> T) -> T {
             body()
         }
-        let body = std::convert::identity(
+        let body = $crate::simd::once(
             #[inline(always)]
             || $body,
         );

@@ -71,16 +71,18 @@ fn products_and_gradients_are_those_of_the_rounded_weights() {
             let layer = Linear::new(&builder.child("block").start_unit().1, inputs, outputs, false).unwrap();
             let bytes = kind.map_or(2 * inputs, |kind| inputs.div_ceil(64) * kind.block_bytes());
             assert_eq!(layer.weight().bytes(), (outputs * bytes) as u64);
-            for rows in [1, 9] {
+            for rows in [1, 9, 20] {
                 let (input, factors) = (random("input", &[rows, inputs]), random("factors", &[rows, outputs]));
                 let outcome = |output: Tensor| {
                     output.mul(&factors).unwrap().sum().unwrap().backward().unwrap();
                     let gradient = input.grad().unwrap().unwrap();
                     input.clear_grad().map(|()| [output, gradient]).unwrap()
                 };
-                let (ours, theirs) =
-                    (outcome(layer.forward(&input).unwrap()), outcome(input.linear(&plain, None).unwrap()));
-                ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_near(ours, theirs));
+                let (run, theirs) =
+                    (|| outcome(layer.forward(&input).unwrap()), outcome(input.linear(&plain, None).unwrap()));
+                for ours in [run(), hasten::internal::without_kernels(run)] {
+                    ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_near(ours, theirs));
+                }
             }
         }
     }
