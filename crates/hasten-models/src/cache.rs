@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use hasten::internal::attend_cached;
+use hasten::internal::{attend_cached, store_cached};
 use hasten::ops::{Attention, Sight, padded_size};
 use hasten::torch::{operator, without_autocast};
 use hasten::{Device, Result, Tensor};
@@ -27,6 +27,8 @@ struct Side {
     /// Layers are known by the order in which they come.
     next: usize,
     /// Where the new tokens go, counted over texts and capacity.
+    places: Vec<usize>,
+    /// The same, on the device.
     slots: Option<Tensor>,
     /// For each text, the one that it was first a copy of.
     origins: Vec<usize>,
@@ -48,11 +50,13 @@ impl Side {
             }
             self.capacity += more;
         }
-        let slots = starts.iter().zip(added).enumerate().flat_map(|(text, (start, added))| {
+        let places = starts.iter().zip(added).enumerate().flat_map(|(text, (start, added))| {
             let first = text * self.capacity + start;
-            (first..first + added).map(|slot| slot as i64)
+            first..first + added
         });
-        self.slots = (!added.is_empty()).then(|| vector(&slots.collect::<Vec<_>>(), device)).transpose()?;
+        self.places = places.collect();
+        let slots: Vec<_> = self.places.iter().map(|place| *place as i64).collect();
+        self.slots = (!added.is_empty()).then(|| vector(&slots, device)).transpose()?;
         Ok(starts)
     }
 }
@@ -133,6 +137,9 @@ impl Cache {
                 side.layers.push([room()?, room()?]);
             }
             for (stored, fresh) in side.layers[side.next].iter().zip([keys, values]) {
+                if store_cached(stored, &side.places, fresh)? {
+                    continue;
+                }
                 let fresh = fresh.narrow(0, 0, slots.numel())?.to_dtype(stored.dtype())?;
                 without_autocast(fresh.device(), || {
                     operator!("aten::index_copy_", stored.flatten(0, 1)?, 0_i64, slots, fresh)

@@ -8,9 +8,20 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Mutex, PoisonError};
 
 use crate::ffi::{bridge, loaded};
-use crate::{Result, Tensor, refuse};
+use crate::{DType, Result, Tensor, refuse};
 
 impl Tensor {
+    pub(crate) fn empty_on_host(shape: &[usize], dtype: DType) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: the slice holds that many sizes, and the bridge writes one new handle.
+        let tensor = unsafe {
+            (bridge()?.tensor_host_empty)(shape.as_ptr(), shape.len(), dtype.0, &raw mut handle)
+                .check("aten::empty.memory_format")?;
+            Self::adopt(handle)
+        };
+        tensor.map_or_else(|| refuse!("an operator returned no tensor"), Ok)
+    }
+
     /// Whether its elements lie in row-major order with no gaps.
     pub fn is_contiguous(&self) -> bool {
         // SAFETY: the handle is live.

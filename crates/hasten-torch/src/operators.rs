@@ -49,9 +49,34 @@ macro_rules! table {
     };
 }
 
-table! {
+// These are called so often that their usual cases go around the dispatcher.
+impl Tensor {
     /// A tensor of arbitrary values.
-    pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Tensor = "aten::empty.memory_format"(shape, dtype, (), device);
+    pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        if device == Device::CPU {
+            Self::empty_on_host(shape, dtype)
+        } else {
+            Self::empty_anywhere(shape, dtype, device)
+        }
+    }
+
+    /// The same tensor, unless the device or type differs.
+    pub fn to(&self, device: Device, dtype: DType) -> Result<Self> {
+        if device == Device::CPU && self.is_on_host_in(dtype) { Ok(self.clone()) } else { self.moved(device, dtype) }
+    }
+
+    /// The same tensor, unless the type differs.
+    pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
+        if self.is_on_host_in(dtype) { Ok(self.clone()) } else { self.converted(dtype) }
+    }
+
+    fn is_on_host_in(&self, dtype: DType) -> bool {
+        self.device() == Device::CPU && self.dtype() == dtype
+    }
+}
+
+table! {
+    fn empty_anywhere(shape: &[usize], dtype: DType, device: Device) -> Tensor = "aten::empty.memory_format"(shape, dtype, (), device);
     pub fn full(shape: &[usize], value: f64, dtype: DType, device: Device) -> Tensor = "aten::full"(shape, value, dtype, (), device);
     pub fn zeros_like(&self) -> Tensor = "aten::zeros_like"(self);
     pub fn ones_like(&self) -> Tensor = "aten::ones_like"(self);
@@ -60,9 +85,8 @@ table! {
     pub fn uniform_(&self, low: f64, high: f64, generator: &Generator) -> () = "aten::uniform_"(self, low, high, generator);
     pub fn bernoulli_(&self, probability: f64, generator: &Generator) -> () = "aten::bernoulli_.float"(self, probability, generator);
 
-    /// The same tensor, unless the device or type differs.
-    pub fn to(&self, device: Device, dtype: DType) -> Tensor = "aten::to.device"(self, device, dtype);
-    pub fn to_dtype(&self, dtype: DType) -> Tensor = "aten::to.dtype"(self, dtype);
+    fn moved(&self, device: Device, dtype: DType) -> Tensor = "aten::to.device"(self, device, dtype);
+    fn converted(&self, dtype: DType) -> Tensor = "aten::to.dtype"(self, dtype);
     /// The same bytes, as another type.
     pub fn reinterpret(&self, dtype: DType) -> Tensor = "aten::view.dtype"(self, dtype);
     /// A tensor with its own copy of the data.

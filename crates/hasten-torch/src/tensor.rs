@@ -103,19 +103,25 @@ impl Tensor {
 
     /// The length of each dimension.
     pub fn shape(&self) -> Vec<usize> {
+        self.with_shape(<[usize]>::to_vec)
+    }
+
+    /// `read` cannot hold a tensor, so the sizes stay as they are while it runs.
+    fn with_shape<T>(&self, read: impl FnOnce(&[usize]) -> T + Send) -> T {
         let info = self.info();
-        // SAFETY: the sizes are stored in the tensor, and are copied before anything can change it.
-        unsafe { std::slice::from_raw_parts(info.sizes, info.dimensions) }.to_vec()
+        // SAFETY: the sizes are stored in the tensor, which nothing can change meanwhile.
+        read(unsafe { std::slice::from_raw_parts(info.sizes, info.dimensions) })
     }
 
     /// The shape, which must have `N` dimensions.
     pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
-        self.shape().try_into().or_else(|shape| refuse!("expected a tensor of {N} dimensions, not of shape {shape:?}"))
+        self.with_shape(|shape| shape.try_into().ok())
+            .map_or_else(|| refuse!("expected a tensor of {N} dimensions, not of shape {:?}", self.shape()), Ok)
     }
 
     /// The number of elements.
     pub fn numel(&self) -> usize {
-        self.shape().iter().product()
+        self.with_shape(|shape| shape.iter().product())
     }
 
     /// The type of the elements.

@@ -66,6 +66,6 @@ pub mod internal {
 
     pub use crate::model::weight_files::{Entry, write_tensors};
     pub use crate::ops::host::without_kernels;
-    pub use crate::ops::host_attention::attend_cached;
+    pub use crate::ops::host_attention::{attend_cached, store_cached};
     pub use crate::settings::{import_configs, parse_seconds};
 }

@@ -1,17 +1,17 @@
 //! A few rows times the transpose of a matrix, as in decoding. Each stored weight is read once and never copied.
+//!
+//! The weights are read in one stream, which the processor prefetches faster by itself than with any hint.
 
 use std::cell::Cell;
 
 use super::{Onto, Product};
 use crate::format::{BLOCK, Codec, padded, with_codec};
 use crate::matrix::room;
-use crate::simd::{Isa, Lanes, prefetch, with_simd};
+use crate::simd::{Isa, Lanes, with_simd};
 use crate::{Float, Matrix, MatrixMut};
 
 /// The stored rows that stay in the cache while each group of input rows goes over them.
 const STRETCH: usize = 64;
-/// How many bytes ahead to ask the memory for. The processor's own guess stops at the end of each page.
-const AHEAD: usize = 2048;
 
 thread_local! {
     static SCRATCH: Cell<[Vec<f32>; 2]> = const { Cell::new([Vec::new(), Vec::new()]) };
@@ -78,9 +78,6 @@ fn dots<S: Isa, C: Codec, const ROWS: usize, const CHAINS: usize>(
             add_block(codec, &padded(blocks.remainder()), (&inputs[count - 1..], count), &mut sums);
         }
         for (index, block) in blocks.enumerate() {
-            for line in 0..C::BYTES.div_ceil(64) {
-                prefetch(block.as_ptr().wrapping_add(AHEAD + 64 * line));
-            }
             add_block(codec, block, (&inputs[index..], count), &mut sums);
         }
         for row in 0..ROWS {

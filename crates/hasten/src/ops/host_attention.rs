@@ -2,6 +2,7 @@
 
 use hasten_kernels::{self as kernels, Dropout, Gradients, Matrix, Span};
 use hasten_torch::grad_enabled;
+use hasten_torch::internal::with_memory;
 
 use super::dropout::{draw_mask, drops};
 use super::host::{Operand, empty_like, node, run, takes};
@@ -130,4 +131,19 @@ pub fn attend_cached(
         Some(call) if !grad_enabled()? => Ok(Some(call.forward(inputs, terms.bias.as_ref())?.0)),
         _ => Ok(None),
     }
+}
+
+/// Copies `[tokens, heads, width]` to these places among a cache's tokens, if that can be done without an operator.
+pub fn store_cached(cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
+    let ([texts, capacity, heads, width], shape) = (cache.dims()?, fresh.dims()?);
+    let fits = shape == [places.len(), heads, width] && places.iter().all(|place| *place < texts * capacity);
+    if !(fits && takes([cache, fresh]) && cache.dtype() == fresh.dtype() && fresh.is_contiguous()) || grad_enabled()? {
+        return Ok(false);
+    }
+    with_memory([Some(fresh)], [Some(cache)], |[fresh], [cache]| {
+        for (token, place) in fresh.chunks_exact(fresh.len() / places.len()).zip(places) {
+            cache[place * token.len()..][..token.len()].copy_from_slice(token);
+        }
+        true
+    })
 }
