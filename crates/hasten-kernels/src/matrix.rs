@@ -138,9 +138,14 @@ impl<'a> Matrix<'a> {
     fn converted_row<'b>(&self, row: usize, scratch: &'b mut Vec<f32>) -> &'b [f32] {
         let columns = self.lead()..self.lead() + self.extent[1];
         let values = room(scratch, columns.end.next_multiple_of(BLOCK));
+        self.convert_row(row, values);
+        &values[columns]
+    }
+
+    /// `values` has room for whole blocks, and the row begins after its [lead](Self::lead).
+    pub(crate) fn convert_row(&self, row: usize, values: &mut [f32]) {
         self.format.widen(self.stored_row(row), values);
         self.rounding.round(values);
-        &values[columns]
     }
 }
 

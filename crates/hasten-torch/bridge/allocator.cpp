@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -19,7 +20,7 @@ namespace hasten {
 
 class BlockPool {
  public:
-  // malloc reuses smaller blocks well by itself.
+  // Smaller blocks would fragment the segments.
   static constexpr size_t kSmallest = 32 << 10;
 
   char* take(size_t bytes) {
@@ -139,17 +140,55 @@ static BlockPool& pool() {
   return *instance;
 }
 
+// A few freed small blocks of each size. Decoding takes a thousand for each token, and aligned ones are slow in malloc.
+class SmallBlocks {
+ public:
+  char* take(size_t bytes) {
+    const size_t size_class = (bytes - 1) / kStep;
+    {
+      std::scoped_lock lock(mutex_);
+      if (auto& shelf = shelves_[size_class]; shelf.count > 0) return shelf.blocks[--shelf.count];
+    }
+    void* header = nullptr;
+    if (posix_memalign(&header, kHeader, kHeader + (size_class + 1) * kStep) != 0) throw std::bad_alloc();
+    *static_cast<size_t*>(header) = size_class;
+    return static_cast<char*>(header) + kHeader;
+  }
+
+  void put_back(char* start) {
+    std::scoped_lock lock(mutex_);
+    auto& shelf = shelves_[*reinterpret_cast<size_t*>(start - kHeader)];
+    if (shelf.count == shelf.blocks.size()) return std::free(start - kHeader);
+    shelf.blocks[shelf.count++] = start;
+  }
+
+ private:
+  static constexpr size_t kHeader = 64, kStep = 256;
+  struct Shelf {
+    std::array<char*, 6> blocks;
+    size_t count;
+  };
+
+  std::mutex mutex_;
+  std::array<Shelf, BlockPool::kSmallest / kStep> shelves_{};
+};
+
+static SmallBlocks& small_blocks() {
+  static auto* instance = new SmallBlocks;
+  return *instance;
+}
+
 struct HostAllocator final : c10::Allocator {
   static void release(void* data) {
-    if (!pool().put_back(static_cast<char*>(data))) std::free(data);
+    if (data && !pool().put_back(static_cast<char*>(data))) small_blocks().put_back(static_cast<char*>(data));
   }
 
   c10::DataPtr allocate(size_t bytes) override {
     void* data = nullptr;
     if (bytes >= BlockPool::kSmallest) {
       data = pool().take(bytes);
-    } else if (bytes > 0 && posix_memalign(&data, 64, bytes) != 0) {
-      throw std::bad_alloc();
+    } else if (bytes > 0) {
+      data = small_blocks().take(bytes);
     }
     return {data, data, &release, c10::Device(c10::DeviceType::CPU)};
   }

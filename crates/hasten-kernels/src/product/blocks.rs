@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use super::tile::{self, Tile};
 use super::{COLUMN_STEP, Onto, Product};
+use crate::format::BLOCK;
 use crate::matrix::room;
 use crate::simd::{Isa, Lanes, SQUARE, steps, with_simd};
 use crate::{Float, Matrix, MatrixMut};
@@ -41,7 +42,12 @@ pub(super) fn multiply(product: &Product, mut output: MatrixMut) {
     let floats = with_simd!(|simd| if lanes(simd) >= 16 { 128 << 10 } else { 64 << 10 });
     let most_columns = (floats / block_depth).min(1024) / COLUMN_STEP * COLUMN_STEP;
     let block_columns = piece(columns, most_columns, COLUMN_STEP);
-    let block_rows = if output.float == Float::F32 { rows } else { piece(rows, NARROW_BAND, tile::ROWS) };
+    let block_rows = match output.float {
+        Float::F32 => rows,
+        // So thin an operand is laid out again for less than it costs the sums to leave the cache.
+        _ if depth <= 32 => BAND / 2,
+        _ => piece(rows, NARROW_BAND, tile::ROWS),
+    };
     for row in (0..rows).step_by(block_rows) {
         let mut band = output.take_rows(block_rows);
         for column in (0..columns).step_by(block_columns) {
@@ -133,6 +139,15 @@ fn floats_of<'a, S: Isa>(
     let (values, stride) = match band.in_place() {
         // Stored rows that lie far apart would each take a page, and evict each other.
         Some((values, stride)) if !band.is_transposed || stride <= 2 * BAND => (values, stride),
+        None if band.lead() == 0 => {
+            let stride = columns.next_multiple_of(BLOCK).max(BLOCK);
+            let values = room(copy, rows * stride);
+            for (index, values) in values.chunks_exact_mut(stride).enumerate() {
+                band.prefetch_row(index + AHEAD);
+                band.convert_row(index, values);
+            }
+            (&*values, stride)
+        }
         _ => {
             let values = room(copy, rows * columns);
             for (index, values) in values.chunks_exact_mut(columns.max(1)).enumerate() {
