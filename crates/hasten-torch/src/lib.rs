@@ -48,7 +48,7 @@ pub mod internal {
     pub use crate::group::ProcessGroup;
     pub use crate::host::{on_threads, with_memory};
     pub use crate::open::{Opened, Request, Unusable, open};
-    pub use crate::setup::{Install, Inventory};
+    pub use crate::setup::{Install, Inventory, Preloading};
     pub use crate::simulator::simulation_counts;
     pub use crate::store::{Rendezvous, Store};
 }

@@ -37,6 +37,9 @@ impl Plan {
         let open = |path| DataFile::open(path, "--eval-data", &flags.rows.file_options(flags.eval_split.as_ref()));
         let held_out_file = flags.held_out().map(open).transpose()?;
         let accelerator = flags.accelerator()?;
+        // One of several processes may have no core to spare.
+        let preloads = !flags.dry_run && accelerator.settings().ranks.size == 1;
+        let _preloading = preloads.then(hasten::torch::internal::Preloading::start);
         announce::device(accelerator.device());
         announce::arithmetic(&accelerator);
         announce::processes(&accelerator);

@@ -95,11 +95,21 @@ const FLAGS: &[&str] = &[
 const REMEDY: &str = "Install a C++20 compiler (apt install g++, dnf install gcc-c++, or xcode-select --install), \
                       or set CXX to one.";
 
+/// The name of its folder in the cache, and of its file.
+fn place(part: Part, torch: &Torch) -> Result<(String, PathBuf)> {
+    let (name, _) = part.names();
+    let library = Path::new(&format!("libhasten_{name}")).with_extension(DLL_EXTENSION);
+    Ok((format!("{name}-{}", fingerprint(&part.sources(), torch)?), library))
+}
+
+pub(super) fn is_cached(setup: &Setup, part: Part, torch: &Torch) -> Result<bool> {
+    Ok(setup.cache.join(place(part, torch)?.0).is_dir())
+}
+
 /// The path of the compiled library.
 pub(super) fn cached(setup: &Setup, part: Part, torch: &Torch) -> Result<PathBuf> {
-    let ((name, title), sources) = (part.names(), part.sources());
-    let library = Path::new(&format!("libhasten_{name}")).with_extension(DLL_EXTENSION);
-    let folder = cache::entry(&setup.cache, &format!("{name}-{}", fingerprint(&sources, torch)?), |folder| {
+    let ((_, title), sources, (entry, library)) = (part.names(), part.sources(), place(part, torch)?);
+    let folder = cache::entry(&setup.cache, &entry, |folder| {
         let mut compiler = find_compiler(setup)?;
         note(format_args!("Compiling {title} PyTorch {} (once; up to a minute)", torch.version));
         for (file, source) in &sources {

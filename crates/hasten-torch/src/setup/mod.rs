@@ -84,6 +84,15 @@ impl Setup {
         self.with_bridge(environment.any_torch(self)?, environment.python)
     }
 
+    /// As [`Self::prepare`], if that has nothing to install or compile.
+    fn prepared(&self) -> Option<Installation> {
+        let environment = Environment::find(self).ok()?;
+        let torch = environment.present_torch(self).ok()??;
+        compile::is_cached(self, Part::Bridge, &torch)
+            .ok()?
+            .then(|| self.with_bridge(torch, environment.python).ok())?
+    }
+
     /// As [`Self::prepare`], with a PyTorch that drives an accelerator if one is needed.
     pub(crate) fn prepare_for(&self, need: Option<&Need>) -> Result<Installation, Unusable> {
         let Some(need) = need else { return Ok(self.prepare()?) };
@@ -112,6 +121,34 @@ impl Setup {
 pub fn installation() -> Result<&'static Installation> {
     crate::ffi::bridge()?;
     crate::ffi::choose_installation(|| Setup::from_env()?.prepare())
+}
+
+/// Loads PyTorch on another thread, if it is ready to be. Dropping this waits for that. Choose the device first.
+#[doc(hidden)]
+#[must_use]
+pub struct Preloading(Option<std::thread::JoinHandle<()>>);
+
+impl Preloading {
+    /// Whatever fails is left for the first use of PyTorch to meet again.
+    pub fn start() -> Self {
+        let load = || {
+            if crate::ffi::choose_installation(|| Setup::from_env().ok().and_then(|it| it.prepared()).ok_or(())).is_ok()
+            {
+                let _ = crate::ffi::bridge();
+            }
+        };
+        // OpenMP would bind the thread that loads it to a core, in place of the one that uses it.
+        let binds =
+            ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"].iter().any(|name| std::env::var_os(name).is_some());
+        Self((!binds).then(|| std::thread::Builder::new().spawn(load).ok()).flatten())
+    }
+}
+
+impl Drop for Preloading {
+    // A process must not exit while a library is being initialised.
+    fn drop(&mut self) {
+        let _ = self.0.take().map(std::thread::JoinHandle::join);
+    }
 }
 
 /// Tells the user something on stderr. A closed stream is no reason to stop a run.
