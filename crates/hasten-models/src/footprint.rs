@@ -20,6 +20,8 @@ pub struct Footprint {
     pub blocks: u64,
     /// The floats that one block keeps for backward, for each token.
     pub block_activations: u64,
+    /// The same with the CPU's kernels, which keep no masks and no scores.
+    pub fused_block_activations: u64,
     /// The floats that one block keeps for backward, for each pair of tokens in an example.
     pub block_scores: u64,
     /// The floats that pass from block to block, for each token.
@@ -61,6 +63,7 @@ impl Footprint {
             table_parameters: total(&mut tables.clone()),
             blocks: outline.blocks as u64,
             block_activations: outline.block_activations as u64,
+            fused_block_activations: outline.fused_block_activations as u64,
             // The weights, their dropout mask, and the product of the two.
             block_scores: if keeps_weights { 3 * outline.heads as u64 } else { 0 },
             width: outline.width as u64,

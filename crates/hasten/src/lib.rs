@@ -65,7 +65,7 @@ pub mod internal {
     pub use hasten_torch::internal::{Install, Inventory};
 
     pub use crate::model::weight_files::{Entry, write_tensors};
-    pub use crate::ops::host::without_kernels;
+    pub use crate::ops::host::{has_kernels, without_kernels};
     pub use crate::ops::host_attention::{attend_cached, store_cached};
     pub use crate::settings::{import_configs, parse_seconds};
 }

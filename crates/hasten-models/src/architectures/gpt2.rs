@@ -130,6 +130,7 @@ impl Architecture for Config {
             projections: repeated("transformer.h", self.layers, &layers),
             blocks: self.layers,
             block_activations: 14 * width + 2 * mlp_width,
+            fused_block_activations: 8 * width + 2 * mlp_width,
             heads: self.heads,
             keeps_attention_weights: self.dropouts[1] > 0.0,
             ..Outline::default()

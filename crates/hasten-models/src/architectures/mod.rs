@@ -56,6 +56,8 @@ pub(crate) struct Outline {
     pub(crate) blocks: usize,
     /// Roughly the floats that one block keeps for backward, for each token.
     pub(crate) block_activations: usize,
+    /// The same with the CPU's kernels, which keep no masks and no scores.
+    pub(crate) fused_block_activations: usize,
     pub(crate) heads: usize,
     /// The floats of one token's keys in one block, where that is not the width.
     pub(crate) key_width: Option<usize>,

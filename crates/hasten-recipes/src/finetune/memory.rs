@@ -3,7 +3,7 @@
 //! It goes by the memory that the process may use, not by what is free, so that a machine always splits alike.
 
 use hasten::dispatch::Budgets;
-use hasten::internal::format_bytes;
+use hasten::internal::{format_bytes, has_kernels};
 use hasten::{Accelerator, DType, Offload, Optimizer, Precision, Result, Sharding, refuse};
 use hasten_models::Footprint;
 
@@ -25,6 +25,8 @@ pub(crate) struct Estimate {
     is_recoverable: bool,
     /// Whether a device map may leave all but two of the frozen blocks elsewhere.
     is_mapped: bool,
+    /// Whether the CPU's kernels do the work, which keep less.
+    is_fused: bool,
 }
 
 /// How the model lies over the processes.
@@ -78,6 +80,7 @@ impl Estimate {
             }),
             is_recoverable: capabilities.reports_out_of_memory,
             is_mapped: false,
+            is_fused: has_kernels(accelerator.device().device()),
         }
     }
 
@@ -157,7 +160,11 @@ impl Estimate {
     /// What backward keeps for each token of an example of this length.
     fn bytes_per_token(&self, length: u64) -> u64 {
         let model = &self.model;
-        let block = model.block_activations.saturating_add(model.block_scores.saturating_mul(length));
+        let block = if self.is_fused {
+            model.fused_block_activations
+        } else {
+            model.block_activations.saturating_add(model.block_scores.saturating_mul(length))
+        };
         let kept = if self.recomputes {
             block.saturating_add(model.blocks * model.width)
         } else {
@@ -169,14 +176,16 @@ impl Estimate {
 
     /// Everything, for a micro-batch of these tokens whose examples have this length.
     pub(crate) fn total(&self, tokens: u64, length: u64) -> u64 {
-        let head = tokens.saturating_mul(self.model.vocabulary).min(HEAD_CHUNK[0]) * HEAD_CHUNK[1];
+        let bytes_per_logit = if self.is_fused && self.precision == Precision::Fp32 { 4 } else { HEAD_CHUNK[1] };
+        let head = tokens.saturating_mul(self.model.vocabulary).min(HEAD_CHUNK[0]) * bytes_per_logit;
         let has_narrow_copies = self.precision.product_type() != self.precision.weight_type()
             && !self.recomputes
             && self.spread.sharding < Sharding::Full;
         let copies = if has_narrow_copies { self.model.trained_parameters.saturating_mul(2) } else { 0 };
-        // The head widens a frozen table whole, and the blocks widen a few rows at a time.
+        // Without the kernels the head widens a frozen table whole, and the blocks widen a few rows at a time.
         let is_compact = self.model.is_stored_in_halves && self.precision == Precision::Fp32 && self.frozen() > 0;
-        let widened = if is_compact { self.model.vocabulary.saturating_mul(self.model.width * 4) } else { 0 };
+        let widened =
+            if is_compact && !self.is_fused { self.model.vocabulary.saturating_mul(self.model.width * 4) } else { 0 };
         [self.fixed(), self.bytes_per_token(length).saturating_mul(tokens), head, copies, widened]
             .into_iter()
             .fold(0, u64::saturating_add)
@@ -249,6 +258,7 @@ mod tests {
             spread: Spread { replicas: 1, tensor_parts: 1, sharding: Sharding::None, offload: Offload::None },
             available: Some(memory),
             is_recoverable: false,
+            is_fused: false,
             is_mapped: false,
         };
         estimate.token_budget(longest)

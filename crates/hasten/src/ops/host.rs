@@ -24,7 +24,17 @@ pub fn without_kernels<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
-pub(super) fn float_of(dtype: DType) -> Option<Float> {
+/// Whether fused operations on this device use the kernels.
+pub fn has_kernels(device: Device) -> bool {
+    device == Device::CPU && !IS_PLAIN.get() && is_vectorised()
+}
+
+/// Whether it is a 16-bit type whose products the processor has instructions for, which only PyTorch uses.
+pub(super) fn has_native_products(dtype: DType) -> Result<bool> {
+    Ok(dtype != DType::F32 && !Device::CPU.widens_products(dtype)?)
+}
+
+fn float_of(dtype: DType) -> Option<Float> {
     match dtype {
         DType::F32 => Some(Float::F32),
         DType::BF16 => Some(Float::Bf16),
@@ -37,9 +47,9 @@ pub(super) fn float_of(dtype: DType) -> Option<Float> {
 pub(super) fn takes<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
     let suits = |tensor: &Tensor| {
         let shape = tensor.shape();
-        tensor.device() == Device::CPU && float_of(tensor.dtype()).is_some() && !shape.is_empty() && !shape.contains(&0)
+        has_kernels(tensor.device()) && float_of(tensor.dtype()).is_some() && !shape.is_empty() && !shape.contains(&0)
     };
-    !IS_PLAIN.get() && is_vectorised() && tensors.into_iter().all(suits)
+    tensors.into_iter().all(suits)
 }
 
 /// A tensor, and how a kernel sees it.

@@ -5,7 +5,7 @@ use hasten_torch::grad_enabled;
 use hasten_torch::internal::with_memory;
 
 use super::dropout::{draw_mask, drops};
-use super::host::{Operand, empty_like, node, run, takes};
+use super::host::{Operand, empty_like, has_native_products, node, run, takes};
 use super::{Attention, Sight};
 use crate::{DType, Device, Pass, Result, Tensor};
 
@@ -111,6 +111,10 @@ pub(super) fn attend_packed(
     };
     call.dropout = drops(pass, terms.dropout)?.then(|| draw_mask(pass, terms.dropout)).transpose()?;
     let bias = terms.bias.as_ref();
+    // PyTorch's own fused attention then applies, and has the faster products.
+    if call.dropout.is_none() && bias.is_none() && has_native_products(values.dtype())? {
+        return Ok(None);
+    }
     let (output, softmaxes) = call.forward(inputs, bias)?;
     let kept = [queries, keys, values, &output, bias.unwrap_or(queries)];
     let inputs: Vec<_> = inputs.into_iter().chain(bias).collect();

@@ -4,7 +4,7 @@ use hasten_hardware::internal::has_tuned_blas;
 use hasten_kernels::{Onto, Product};
 use hasten_torch::{autocast_dtype, without_autocast};
 
-use super::host::{Operand, node, run, takes};
+use super::host::{Operand, has_native_products, node, run, takes};
 use crate::{DType, Device, Result, Tensor};
 
 /// What a product is added to.
@@ -59,7 +59,7 @@ pub(super) fn is_faster(rows: usize, product_type: DType, stored_type: DType) ->
     Ok(match product_type {
         _ if rows <= Product::FEW_ROWS => true,
         DType::F32 => stored_type != DType::F32 || !has_tuned_blas(),
-        narrow => Device::CPU.widens_products(narrow)?,
+        narrow => !has_native_products(narrow)?,
     })
 }
 
@@ -124,7 +124,7 @@ pub fn add_low_rank(output: Tensor, input: &Tensor, [first, second]: [&Tensor; 2
     let dtype = output.dtype();
     let ([rows, outputs], [input_rows, inputs], [rank, width]) = (output.dims()?, input.dims()?, first.dims()?);
     let fits = rows == input_rows && inputs == width && second.shape() == [outputs, rank] && output.is_contiguous();
-    if !fits || !takes([&output, input, first, second]) {
+    if !fits || !takes([&output, input, first, second]) || (rows > Product::FEW_ROWS && has_native_products(dtype)?) {
         let thin = input.linear(first, None)?;
         output.addmm_(&thin, &second.to_dtype(dtype)?.transpose(0, 1)?, scale)?;
         return Ok(output);

@@ -135,6 +135,7 @@ impl Config {
             // A token goes through one stack only.
             blocks: encoder.layers.max(decoder.layers),
             block_activations: 26 * width + 3 * encoder.mlp_width.max(decoder.mlp_width),
+            fused_block_activations: 12 * width + 2 * encoder.mlp_width.max(decoder.mlp_width),
             heads: encoder.heads.max(decoder.heads),
             keeps_attention_weights: self.dropouts[1] > 0.0,
             ..Outline::default()

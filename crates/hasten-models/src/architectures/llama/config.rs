@@ -127,6 +127,7 @@ impl Config {
             projections: projections.collect(),
             blocks: self.sights.len(),
             block_activations: 6 * self.width + 3 * queries + 2 * keys + 4 * self.mlp_width,
+            fused_block_activations: 4 * self.width + 2 * queries + 2 * keys + 3 * self.mlp_width,
             heads: self.heads,
             key_width: Some(keys),
             keeps_attention_weights: self.attention_dropout > 0.0,

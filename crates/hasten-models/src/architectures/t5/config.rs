@@ -106,6 +106,7 @@ impl Config {
             // A token goes through one stack only.
             blocks: self.encoder_layers.max(self.decoder_layers),
             block_activations: 12 * self.width + 12 * inner + (2 + 2 * inputs.len()) * self.mlp_width,
+            fused_block_activations: 5 * self.width + 6 * inner + (1 + inputs.len()) * self.mlp_width,
             heads: self.heads,
             key_width: Some(inner),
             keeps_attention_weights: true,
