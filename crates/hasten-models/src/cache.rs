@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use hasten::internal::{attend_cached, store_cached};
 use hasten::ops::{Attention, Sight, padded_size};
 use hasten::torch::{operator, without_autocast};
 use hasten::{Device, Result, Tensor};
@@ -26,6 +27,8 @@ struct Side {
     /// Layers are known by the order in which they come.
     next: usize,
     /// Where the new tokens go, counted over texts and capacity.
+    places: Vec<usize>,
+    /// The same, on the device.
     slots: Option<Tensor>,
     /// For each text, the one that it was first a copy of.
     origins: Vec<usize>,
@@ -47,11 +50,13 @@ impl Side {
             }
             self.capacity += more;
         }
-        let slots = starts.iter().zip(added).enumerate().flat_map(|(text, (start, added))| {
+        let places = starts.iter().zip(added).enumerate().flat_map(|(text, (start, added))| {
             let first = text * self.capacity + start;
-            (first..first + added).map(|slot| slot as i64)
+            first..first + added
         });
-        self.slots = (!added.is_empty()).then(|| vector(&slots.collect::<Vec<_>>(), device)).transpose()?;
+        self.places = places.collect();
+        let slots: Vec<_> = self.places.iter().map(|place| *place as i64).collect();
+        self.slots = (!added.is_empty()).then(|| vector(&slots, device)).transpose()?;
         Ok(starts)
     }
 }
@@ -120,7 +125,7 @@ impl Cache {
         Tensor::from_slice(&rows.flatten().collect::<Vec<_>>(), &[lengths.len(), 1, 1, *span], device).map(Some)
     }
 
-    /// Stores a layer's new keys and values, and gives all of its own as `[texts, heads, span, width]`.
+    /// Stores a layer's new keys and values, and gives all of its own as they are stored.
     pub(crate) fn next_layer(&self, sight: Option<Sight>, fresh: Option<&[Tensor; 2]>) -> Result<[Tensor; 2]> {
         let side = &mut *self.side(sight).borrow_mut();
         if let Some(([keys, values], slots)) = fresh.zip(side.slots.as_ref()) {
@@ -132,6 +137,9 @@ impl Cache {
                 side.layers.push([room()?, room()?]);
             }
             for (stored, fresh) in side.layers[side.next].iter().zip([keys, values]) {
+                if store_cached(stored, &side.places, fresh)? {
+                    continue;
+                }
                 let fresh = fresh.narrow(0, 0, slots.numel())?.to_dtype(stored.dtype())?;
                 without_autocast(fresh.device(), || {
                     operator!("aten::index_copy_", stored.flatten(0, 1)?, 0_i64, slots, fresh)
@@ -139,30 +147,34 @@ impl Cache {
             }
         }
         side.next += 1;
-        let [keys, values] =
-            side.layers[side.next - 1].each_ref().map(|stored| stored.narrow(1, 0, side.span)?.transpose(1, 2));
-        Ok([keys?, values?])
+        Ok(side.layers[side.next - 1].clone())
     }
-}
 
-/// From one query for each text, `[rows, heads, width]`, to `[rows, heads * width]`. Rows past the texts are padding.
-pub(crate) fn attend(
-    queries: &Tensor,
-    [keys, values]: &[Tensor; 2],
-    mask: Option<&Tensor>,
-    terms: &Attention,
-) -> Result<Tensor> {
-    let ([rows, _, _], [texts, _, _, _]) = (queries.dims()?, keys.dims()?);
-    let bias = match (terms.bias.as_ref().map(|bias| bias.unsqueeze(0)).transpose()?, mask) {
-        (Some(bias), Some(mask)) => Some(bias.add(mask)?),
-        (bias, mask) => bias.or_else(|| mask.cloned()),
-    };
-    let bias = bias.map(|bias| bias.to_dtype(values.dtype())).transpose()?;
-    let queries = queries.narrow(0, 0, texts)?.to_dtype(values.dtype())?.unsqueeze(2)?;
-    let output = queries.attention(keys, values, bias.as_ref(), false, terms.scale)?.flatten(1, 3)?;
-    if rows == texts {
-        Ok(output)
-    } else {
-        Ok(operator!("aten::constant_pad_nd", output, [0, 0, 0, rows - texts])?.remove(0))
+    /// From one query for each text, `[rows, heads, width]`, to `[rows, heads * width]`. Rows past the texts are padding.
+    pub(crate) fn attend(
+        &self,
+        queries: &Tensor,
+        [keys, values]: &[Tensor; 2],
+        (sight, mask): (Option<Sight>, Option<&Tensor>),
+        terms: &Attention,
+    ) -> Result<Tensor> {
+        let Side { lengths, span, .. } = &*self.side(sight).borrow();
+        if let Some(output) = attend_cached([queries, keys, values], (lengths, sight.unwrap_or(Sight::All)), terms)? {
+            return Ok(output);
+        }
+        let ([rows, _, _], texts) = (queries.dims()?, lengths.len());
+        let bias = match (terms.bias.as_ref().map(|bias| bias.unsqueeze(0)).transpose()?, mask) {
+            (Some(bias), Some(mask)) => Some(bias.add(mask)?),
+            (bias, mask) => bias.or_else(|| mask.cloned()),
+        };
+        let bias = bias.map(|bias| bias.to_dtype(values.dtype())).transpose()?;
+        let queries = queries.narrow(0, 0, texts)?.to_dtype(values.dtype())?.unsqueeze(2)?;
+        let [keys, values] = [keys, values].map(|stored| stored.narrow(1, 0, *span)?.transpose(1, 2));
+        let output = queries.attention(&keys?, &values?, bias.as_ref(), false, terms.scale)?.flatten(1, 3)?;
+        if rows == texts {
+            Ok(output)
+        } else {
+            Ok(operator!("aten::constant_pad_nd", output, [0, 0, 0, rows - texts])?.remove(0))
+        }
     }
 }

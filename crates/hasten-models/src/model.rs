@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use hasten::ops::{biased_linear_cross_entropy, frozen_linear, linear_cross_entropy_value};
+use hasten::ops::{biased_linear_cross_entropy, frozen_linear, linear, linear_cross_entropy_value};
 use hasten::torch::{grad_enabled, without_autocast};
 use hasten::{DType, Device, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
@@ -49,7 +49,7 @@ impl Head {
     pub(crate) fn logits(&self, states: &Tensor) -> Result<Tensor> {
         self.with_weights(states, |states, weight, bias| {
             let logits =
-                if weight.requires_grad() { states.linear(weight, None)? } else { frozen_linear(states, weight)? };
+                if weight.requires_grad() { linear(states, weight, None)? } else { frozen_linear(states, weight)? };
             let Some(bias) = bias else { return Ok(logits) };
             without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(bias))
         })

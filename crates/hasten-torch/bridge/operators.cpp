@@ -15,14 +15,6 @@ struct Argument {
   const void* pointer;
 };
 
-// A kernel would read through the null pointer of a tensor whose memory has been swapped away.
-static const at::Tensor& present(const at::Tensor& tensor) {
-  TORCH_CHECK(!tensor.has_storage() || tensor.storage().nbytes() > 0 || tensor.numel() == 0,
-              "a sharded or offloaded parameter was used outside the run of its unit. Use it inside `Pass::around`, make it in the "
-              "root unit, or ask for `Parameter::gather`.");
-  return tensor;
-}
-
 // While a unit runs on another accelerator than its model's, what it captured there is brought to it.
 static thread_local std::optional<c10::Device> visited;
 

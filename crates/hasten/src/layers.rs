@@ -9,7 +9,7 @@ use crate::model::form::Form;
 use crate::ops::frozen::Frozen;
 use crate::precision::fp8::Fp8;
 use crate::precision::quantization::Codebook;
-use crate::{Builder, DType, Init, Parameter, Result, Tensor};
+use crate::{Builder, DType, Init, Parameter, Result, Tensor, ops};
 
 /// `y = x Wᵀ + b`, with `W` of shape `[outputs, inputs]`.
 #[derive(Clone, Debug)]
@@ -83,11 +83,7 @@ impl Linear {
             let output = Frozen { stored: weight, codebook: self.codebook.clone() }.linear(input)?;
             return bias.map_or_else(|| Ok(output.clone()), |bias| output.add(&bias.to_dtype(output.dtype())?));
         }
-        if needs_widening {
-            let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
-            return input.linear(&weight.to_dtype(DType::F32)?, bias.as_ref());
-        }
-        input.linear(&weight, bias.as_ref())
+        ops::linear(input, &weight, bias.as_ref())
     }
 }
 
@@ -144,7 +140,7 @@ impl RmsNorm {
     /// Keeps the shape `[.., width]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let weight = self.weight.fetch()?;
-        without_autocast(input.device(), || input.to_dtype(weight.dtype())?.rms_norm(&weight, self.epsilon))
+        without_autocast(input.device(), || ops::rms_norm(&input.to_dtype(weight.dtype())?, &weight, self.epsilon))
     }
 }
 

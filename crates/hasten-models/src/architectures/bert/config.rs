@@ -17,7 +17,7 @@ pub(crate) struct Variant {
     pub(super) norms: [&'static str; 2],
     /// A layer of the model's width, and one with an output for each label.
     pub(super) label_layers: &'static [&'static str],
-    pub(super) head_activation: Activation,
+    pub(super) head_activation: fn(&Tensor) -> Result<Tensor>,
     other_heads: &'static [&'static str],
     /// The width, the feed-forward's width, the heads, the blocks, the activation, and then the rates of `dropouts`.
     keys: [&'static str; 8],
@@ -160,6 +160,7 @@ impl Config {
             projections: repeated(&format!("{}{}", variant.prefix, variant.stack), self.layers, &block),
             blocks: self.layers,
             block_activations: 14 * width + 2 * mlp_width,
+            fused_block_activations: 8 * width + 2 * mlp_width,
             heads: self.heads,
             keeps_attention_weights: self.dropouts[1] > 0.0,
             ..Outline::default()
