@@ -81,7 +81,7 @@ impl Training<'_> {
         match (outcome, log) {
             (Ok(Some(latest)), Some(log)) => log.scores(step, &latest),
             (Err(error), Some(log)) if world.size() == 1 => {
-                log.progress.note(format_args!("Warning: scoring failed: {error}. Training goes on."))
+                log.progress.note(format_args!("Warning: scoring failed: {error}. Training goes on."));
             }
             (outcome, _) => drop(outcome?),
         }
