@@ -20,7 +20,12 @@ impl Rotation {
         if cos.dims::<3>()?[1] != 1 || cos.shape() != sin.shape() {
             refuse!("a rotation needs two tables of [tokens, 1, pairs], not {:?} and {:?}", cos.shape(), sin.shape());
         }
-        Ok(Self { tables: [cos.detach()?, sin.detach()?], doubled: OnceCell::new() })
+        let rotation = Self { tables: [cos.detach()?, sin.detach()?], doubled: OnceCell::new() };
+        // Made inside a unit that runs on another card, they would stay on that one.
+        if !takes([cos, sin]) {
+            rotation.doubled()?;
+        }
+        Ok(rotation)
     }
 
     /// Keeps the shape `[tokens, heads, 2 * pairs]`. The result may have the tables' type, if that is wider.
@@ -32,14 +37,17 @@ impl Rotation {
                 Ok(vec![Some(turn(&upstream, tables.each_ref(), -1.0)?)])
             });
         }
-        let [cos, signed_sin] = if let Some(doubled) = self.doubled.get() {
-            doubled
-        } else {
-            let doubled =
-                [Tensor::cat(&[cos.clone(), cos.clone()], 2)?, Tensor::cat(&[sin.scale(-1.0)?, sin.clone()], 2)?];
-            self.doubled.get_or_init(|| doubled)
-        };
+        let [cos, signed_sin] = self.doubled()?;
         heads.mul(cos)?.addcmul(&heads.roll(pairs as i64, 2)?, signed_sin, 1.0)
+    }
+
+    fn doubled(&self) -> Result<&[Tensor; 2]> {
+        if let Some(doubled) = self.doubled.get() {
+            return Ok(doubled);
+        }
+        let [cos, sin] = &self.tables;
+        let doubled = [Tensor::cat(&[cos.clone(), cos.clone()], 2)?, Tensor::cat(&[sin.scale(-1.0)?, sin.clone()], 2)?];
+        Ok(self.doubled.get_or_init(|| doubled))
     }
 }
 
