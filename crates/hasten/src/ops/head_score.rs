@@ -2,6 +2,7 @@
 
 use hasten_torch::{operator, without_autocast};
 
+use super::host_head_loss::classes_of;
 use super::{IGNORED, frozen_linear};
 use crate::{DType, Device, Result, Tensor};
 
@@ -16,6 +17,10 @@ pub fn linear_cross_entropy_value(
     targets: &Tensor,
 ) -> Result<Tensor> {
     let ([tokens, _], [vocabulary, _], device) = (hidden.dims()?, weight.dims()?, hidden.device());
+    // No stretch would claim a target beyond the vocabulary. Only the host can look without a wait.
+    if targets.device() == Device::CPU {
+        classes_of(targets, vocabulary)?;
+    }
     let most = (LOGITS_AT_ONCE[usize::from(device != Device::CPU)] / tokens.max(1)).max(256);
     let (mut totals, hits) = (Vec::new(), Tensor::full(&[tokens, 1], 0.0, DType::F32, device)?);
     for start in (0..vocabulary).step_by(most) {

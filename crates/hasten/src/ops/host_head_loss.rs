@@ -24,12 +24,7 @@ impl Head<'_> {
         [of_hidden, of_weight]: [Option<&Tensor>; 2],
     ) -> Result<Tensor> {
         let [vocabulary, _] = self.weight.shape();
-        let class = |target: i64| match usize::try_from(target) {
-            Ok(class) if class < vocabulary => Ok(Some(class)),
-            _ if target == IGNORED => Ok(None),
-            _ => refuse!("the target {target} is out of bounds for a vocabulary of {vocabulary}"),
-        };
-        let classes = targets.to_vec::<i64>()?.into_iter().map(class).collect::<Result<Vec<_>>>()?;
+        let classes = classes_of(targets, vocabulary)?;
         let (bias, mut loss) = (Operand::optional(self.bias)?, 0.0);
         let scale = of_hidden.or(of_weight).map(|_| self.loss_scale as f32);
         for (index, classes) in classes.chunks(rows_per_chunk).enumerate() {
@@ -52,4 +47,14 @@ impl Head<'_> {
         }
         Tensor::full(&[], loss, DType::F32, Device::CPU)
     }
+}
+
+/// Each target's class, or `None` if it is ignored.
+pub(super) fn classes_of(targets: &Tensor, vocabulary: usize) -> Result<Vec<Option<usize>>> {
+    let class = |target: i64| match usize::try_from(target) {
+        Ok(class) if class < vocabulary => Ok(Some(class)),
+        _ if target == IGNORED => Ok(None),
+        _ => refuse!("the target {target} is out of bounds for a vocabulary of {vocabulary}"),
+    };
+    targets.to_vec::<i64>()?.into_iter().map(class).collect()
 }
