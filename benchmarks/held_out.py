@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import sacrebleu
-import torch
 import transformers as hf
 
 BATCH_SIZE, MOST_NEW_TOKENS = 32, 128
@@ -70,7 +69,6 @@ def run_peer(job: Job, options: argparse.Namespace, output: Path) -> tuple[float
         labels = classes.index(target) if classes else tokenizer(text_target=target).input_ids
         return {**tokenizer(job.prefix + row[job.source]), "labels": labels}
 
-    @torch.no_grad()
     def score() -> float:
         outputs, answers = [], [row[job.target] for row in test]
         model.eval()
@@ -78,7 +76,7 @@ def run_peer(job: Job, options: argparse.Namespace, output: Path) -> tuple[float
             texts = [job.prefix + row[job.source] for row in test[start : start + BATCH_SIZE]]
             batch = tokenizer(texts, padding=True, return_tensors="pt")
             if classes:
-                outputs += [classes[index] for index in model(**batch).logits.argmax(1)]
+                outputs += [classes[index] for index in model(**batch).logits.detach().argmax(1)]
             else:
                 tokens = model.generate(**batch, max_new_tokens=MOST_NEW_TOKENS)
                 outputs += tokenizer.batch_decode(tokens, skip_special_tokens=True)

@@ -88,15 +88,18 @@ fn sharding_keeps_each_precision_s_curve() {
 #[test]
 fn offload_and_sharding_lower_the_peak_on_a_card() {
     let scratch = Scratch::new();
-    scratch.deep(12).write("short.jsonl", "{\"text\": \"a\"}\n".repeat(2));
+    scratch.deep(30).write("short.jsonl", "{\"text\": \"a\"}\n".repeat(2));
     let peak = |options: &str| {
         let job = "--model deep --data short.jsonl --device cuda --simulate --precision fp32 --output out --overwrite";
         scratch.finetune(&format!("{job} {options}")).ends(0, &[]);
         scratch.metric("out", "simulated/peak_memory")[0]
     };
-    // The gains are small, because all of so small a model's gradients leave in one message.
-    let peaks = ["", "--num-processes 4 --shard full", "--offload all"].map(peak);
-    assert!(peaks[1..].iter().all(|peak| *peak < 0.85 * peaks[0]), "{peaks:?}");
+    let peaks = ["", "--offload all"].map(peak);
+    assert!(peaks[1] < 0.8 * peaks[0], "{peaks:?}");
+    // All of so small a model's gradients would leave in one message, which outweighs its shards.
+    let frozen = ["", "--num-processes 2 --shard full"]
+        .map(|more| peak(&format!("--lora-rank 1 --lora-targets q_proj --activation-checkpointing {more}")));
+    assert!(frozen[1] < 0.8 * frozen[0], "{frozen:?}");
 }
 
 #[test]
