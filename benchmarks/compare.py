@@ -38,6 +38,8 @@ class Measurement:
     seconds_per_step: float
     peak_mb: float
     whole_seconds: float
+    # Each step's tokens, and those that it trains on.
+    tokens: list[tuple[int, int]]
     # Only the peer counts these.
     flops_per_step: float
     padded_flops_per_step: float
@@ -59,7 +61,8 @@ def measure(command: list[str], variables: dict[str, str] | None = None) -> Meas
     seconds, *flops = (
         fmean(it.get(key, 0) for it in steps[1:] or steps) for key in ["seconds", "flops", "padded_flops"]
     )
-    return Measurement([step["loss"] for step in steps], seconds, peak_bytes / 1e6, whole_seconds, *flops)
+    tokens = [(step.get("tokens", 0), step.get("trained_tokens", 0)) for step in steps]
+    return Measurement([step["loss"] for step in steps], seconds, peak_bytes / 1e6, whole_seconds, tokens, *flops)
 
 
 def measure_both(hasten: Path, job: list[str]) -> tuple[Measurement, Measurement]:

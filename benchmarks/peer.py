@@ -84,10 +84,12 @@ def count_flops(model: Any, examples: int, sources: int, targets: int, predictio
     return sum((6 if it.requires_grad else 4) * it.numel() * rows(name) for name, it in layers if "lora_" not in name)
 
 
-def useful_and_padded_flops(model: Any, batch: Any) -> dict[str, int]:
+def count_work(model: Any, batch: Any) -> dict[str, int]:
     mask, labels = batch["attention_mask"], batch["labels"]
     trained = int((labels != -100).sum())
     return {
+        "trained_tokens": trained,
+        "tokens": int(mask.sum()) + (trained if model.config.is_encoder_decoder else 0),
         "flops": count_flops(model, len(mask), int(mask.sum()), trained, trained),
         "padded_flops": count_flops(model, len(mask), mask.numel(), labels.numel(), labels.numel()),
     }
@@ -122,7 +124,7 @@ def main() -> None:
             optimizer.zero_grad()
             line = {"loss": loss.item(), "grad_norm": float(norm), "seconds": time.perf_counter() - start}
             if accelerator.is_main_process:
-                print(json.dumps(line | useful_and_padded_flops(model, batch)), file=metrics)
+                print(json.dumps(line | count_work(model, batch)), file=metrics)
     if job.save:
         accelerator.unwrap_model(model).save_pretrained(job.output)
         tokenizer.save_pretrained(job.output)

@@ -69,6 +69,8 @@ class Round:
 
     def training(self, job: str) -> Iterator[Figure]:
         ours, peer = self.once("hasten", job), self.once("peer.py", job)
+        if ours.tokens != peer.tokens:
+            sys.exit(f"The batches of {job} differ: hasten's tokens are {ours.tokens}, and the peer's {peer.tokens}")
         is_headline = job in JOBS
         yield speed_figure(f"{job}: steps per second, over the peer's", ours, peer, LEAST_SPEED if is_headline else 2)
         yield memory_figure(f"{job}: peak memory, over the peer's", ours, peer, MOST_MEMORY if is_headline else None)
@@ -107,7 +109,7 @@ class Round:
         for name, peer in peers.items():
             detail = f"{speed:.1f} and {peer['tokens_per_second']:.1f} tokens/s"
             title = f"decoding: tokens per second, over transformers' in {name}"
-            yield Figure(title, speed / peer["tokens_per_second"], detail, 4 if name == "bf16" else None)
+            yield Figure(title, speed / peer["tokens_per_second"], detail, 4)
         rate, limit = speed * peers["bf16"]["weight_bytes"], self.limits["read_bytes"]
         detail = f"{rate / 1e9:.1f} and {limit / 1e9:.1f} GB/s"
         yield Figure("decoding: weights read, over the memory-read limit", rate / limit, detail, 0.6)

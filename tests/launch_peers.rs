@@ -204,7 +204,7 @@ fn two_machines_train_as_one_process_and_stop_when_their_link_is_cut() {
 fn a_full_disk_costs_neither_the_checkpoint_nor_the_run() {
     // There is room for one checkpoint and the model, and not for two checkpoints.
     let script = format!(
-        "mount -t tmpfs -o size=200k none $1 && {HASTEN} {FINETUNE} --num-processes 2 --save-every 1 --keep-checkpoints 1 \
+        "mount -t tmpfs -o size=248k none $1 && {HASTEN} {FINETUNE} --num-processes 2 --save-every 1 --keep-checkpoints 2 \
          --output $1 >&2 && [ $(ls -A $1/checkpoints) = step-1 ] && mount -o remount,size=1m $1 && \
          {HASTEN} {FINETUNE} --num-processes 2 --resume --output $1"
     );

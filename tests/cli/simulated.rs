@@ -151,6 +151,20 @@ fn a_run_that_must_retry_has_the_losses_of_one_that_need_not() {
 }
 
 #[test]
+fn where_uploads_are_queued_a_step_waits_for_nothing_but_its_metrics() {
+    let rows = (0..12).map(|row| serde_json::json!({ "prompt": "mot ".repeat(1 + 3 * row), "completion": "a b" }));
+    let scratch = Scratch::new();
+    scratch.write("ragged.jsonl", rows.map(|row| row.to_string()).collect::<Vec<_>>().join("\n"));
+    for (device, job) in [("cuda", "t5 --precision fp16"), ("cuda", "mistral --lora-rank 2"), ("xpu", "bart"), ("mps", "t5")] {
+        let options = "--data ragged.jsonl --batch-size 4 --micro-batch-size 2 --output out --overwrite";
+        scratch.finetune(&format!("--model {job} {options} {}", place(device))).ends(0, &[]);
+        let last_step = |name| scratch.metric("out", name).windows(2).last().map(|pair| (pair[1] - pair[0]) as u32);
+        assert_eq!(last_step("simulated/waits"), Some(1), "{job}");
+        assert_eq!(last_step("simulated/blocking_uploads") == Some(0), device != "mps", "{job}");
+    }
+}
+
+#[test]
 fn a_gaudi_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_device_once() {
     let text = |row: usize, factor: usize| "mot ".repeat(1 + row * factor % 31);
     let rows: Vec<_> = (0..480)

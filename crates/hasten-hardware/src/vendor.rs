@@ -140,6 +140,8 @@ pub struct Quirks {
     pub fused_optimizer_error: Option<&'static str>,
     /// Its random generators are host generators, though not the host's own.
     pub host_generators: bool,
+    /// A copy from pinned memory can be queued behind its other work, and the memory dropped at once.
+    pub queues_uploads: bool,
     /// The operators that its plug-in's autocast runs in 16 bits besides the products, and those that it runs in 32.
     pub autocast_rules: [&'static str; 2],
 }
@@ -154,6 +156,7 @@ impl Quirks {
         float64_error: "float64 is not supported",
         fused_optimizer_error: None,
         host_generators: false,
+        queues_uploads: false,
         autocast_rules: ["", ""],
     };
 }

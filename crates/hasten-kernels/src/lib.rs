@@ -20,7 +20,7 @@ mod rows;
 mod simd;
 mod threads;
 
-pub use attention::{Attention, Gradients, Span};
+pub use attention::{Attention, BiasLayout, Gradients, Span};
 pub use cross_entropy::cross_entropy;
 pub use dropout::Dropout;
 pub use format::{Float, Format};

@@ -30,6 +30,7 @@ mod simulator;
 #[doc(hidden)]
 mod store;
 mod tensor;
+mod upload;
 
 pub use autograd::{attach_backward, backward};
 pub use device::{Device, MemoryStats, thread_count};

@@ -9,6 +9,7 @@ use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use crate::ffi::{self, DeviceId, describe};
 use crate::interpreter::{Failure, Interpreter};
 use crate::setup::{Install, Installation, Need, Setup, note};
+use crate::upload::Queue;
 use crate::{DType, Device, Error, Tensor, simulator};
 
 const TORCH_BESIDE_SIMULATOR: &str = "torch cannot be imported beside a simulated device";
@@ -136,7 +137,12 @@ pub fn open(request: &Request) -> Result<Opened, Unusable> {
         threes.matmul(&threes)?.to_vec::<f32>()
     });
     match product.map_err(failed)? {
-        product if product == [18.0; 4] => Ok(Opened { device, packages, variables }),
+        product if product == [18.0; 4] => {
+            if vendor.quirks.queues_uploads {
+                Queue::open(device, request.simulate);
+            }
+            Ok(Opened { device, packages, variables })
+        }
         product => Err(dead(format!("a product that should be 18 was {product:?}")).into()),
     }
 }

@@ -43,6 +43,8 @@ pub struct SimulationCounts {
     pub waits: u64,
     /// The most bytes that tensors have held on it.
     pub peak_memory: u64,
+    /// Copies from the host that are not queued, each of which would wait for the device too.
+    pub blocking_uploads: u64,
 }
 
 symbols! {

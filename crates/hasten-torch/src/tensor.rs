@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 
 use crate::ffi::{Handle, TensorInfo, bridge, loaded};
+use crate::upload::Queue;
 use crate::{DType, Device, Element, Result, refuse};
 
 /// An array on a device. A clone shares the data, as assignment does in Python.
@@ -51,12 +52,13 @@ impl Tensor {
 
     /// A copy of elements in row-major order and the host's byte order. They need not be aligned.
     pub fn from_bytes(bytes: &[u8], shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        let tensor = Self::empty(shape, dtype, Device::CPU)?;
+        let queue = Queue::to(device, bytes.len());
+        let tensor = queue.map_or_else(|| Self::empty(shape, dtype, Device::CPU), |queue| queue.room(shape, dtype))?;
         if let Some(data) = tensor.host_data(bytes.len())? {
             // SAFETY: `host_data` checked that the new tensor holds exactly this many bytes.
             unsafe { data.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         }
-        tensor.to(device, dtype)
+        if queue.is_some() { Queue::send(&tensor, device) } else { tensor.to(device, dtype) }
     }
 
     /// A copy of the elements in row-major order, converted to `T`.

@@ -4,9 +4,9 @@
 
 use std::process::Command;
 
-use hasten::internal::without_kernels;
+use hasten::internal::{attend_cached, without_kernels};
 use hasten::ops::{self, Activation, Attention, IGNORED, Packing, Rotation, Sight};
-use hasten::torch::{Generator, with_autocast};
+use hasten::torch::{Generator, with_autocast, with_grad};
 use hasten::{Accelerator, DType, Device, DeviceKind, Init, Loader, Loss, Pass, Result, Settings, Sgd, Tensor};
 
 const WIDTHS: [usize; 17] = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 129, 400];
@@ -143,17 +143,37 @@ fn attention_agrees() {
         let check = |lengths: &[usize], sight, width, dtype| {
             let (packing, tokens, longest) =
                 (Packing::new(lengths, sight, Device::CPU).unwrap(), lengths.iter().sum(), lengths[0]);
-            let shapes = [&[tokens, 4, width][..], &[tokens, 2, width], &[tokens, 2, width], &[4, longest, longest]];
-            compare(shapes, dtype, |[queries, keys, values, bias]| {
-                let terms = Attention::new((width as f64).sqrt().recip(), 0.0).with_bias(Some(bias.clone()));
-                packing.attend(pass, [queries, keys, values], &terms)
-            });
+            for bias in [&[4, longest, longest][..], &[4, 2 * longest - 1]] {
+                let shapes = [&[tokens, 4, width][..], &[tokens, 2, width], &[tokens, 2, width], bias];
+                compare(shapes, dtype, |[queries, keys, values, bias]| {
+                    let terms = Attention::new((width as f64).sqrt().recip(), 0.0).with_bias(Some(bias.clone()));
+                    packing.attend(pass, [queries, keys, values], &terms)
+                });
+            }
         };
         each_width_and_type(|width, dtype| check(&[33, 1, 16], Sight::Causal, width, dtype));
         // More than one block of queries, and of keys.
         for sight in [Sight::All, Sight::Causal, Sight::Window(530), Sight::Window(20)] {
             check(&[600, 49], sight, 8, DType::F32);
         }
+    });
+}
+
+#[test]
+fn attention_over_a_cache_agrees() {
+    each_width_and_type(|width, dtype| {
+        let (lengths, terms) = ([19, 1], Attention::new((width as f64).sqrt().recip(), 0.0));
+        let [queries, keys, values] = leaves([&[2, 4, width], &[2, 20, 2, width], &[2, 20, 2, width]], dtype);
+        let found = with_grad(false, || attend_cached([&queries, &keys, &values], (&lengths, Sight::Window(17)), &terms));
+        let plain = |text: usize| {
+            let seen = |all: &Tensor| {
+                all.narrow(0, text, 1)?.narrow(1, lengths[text].saturating_sub(17), lengths[text].min(17))?.transpose(1, 2)
+            };
+            let query = queries.narrow(0, text, 1)?.unsqueeze(2)?;
+            query.attention(&seen(&keys)?, &seen(&values)?, None, false, terms.scale)?.to_vec()
+        };
+        let expected = [plain(0).unwrap(), plain(1).unwrap()].concat();
+        assert_alike(&[found.unwrap().unwrap().to_vec().unwrap()], &[expected], dtype, "cached attention");
     });
 }
 
@@ -213,6 +233,13 @@ fn changing_what_backward_needs_is_an_error() {
     let output = ops::rms_norm(&input, &weight, 0.1).unwrap();
     input.scale_(2.0).unwrap();
     assert!(output.sum().unwrap().backward().is_err());
+
+    in_training(|pass| {
+        let ([heads], packing) = (leaves([&[3, 1, 4]], DType::F32), Packing::new(&[3], Sight::All, Device::CPU).unwrap());
+        let output = packing.attend(pass, [&heads; 3], &Attention::new(1.0, 0.0)).unwrap();
+        output.scale_(2.0).unwrap();
+        assert!(output.sum().unwrap().backward().unwrap_err().to_string().contains("changed in place"));
+    });
 }
 
 #[test]

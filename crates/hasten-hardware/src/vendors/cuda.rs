@@ -32,6 +32,7 @@ pub(super) const VENDOR: Vendor = Vendor {
     backends: &[Backend { name: "nccl", module: None, averages: true }],
     quirks: Quirks {
         out_of_memory_texts: &["CUDA error: out of memory", "HIP error: out of memory", "_STATUS_ALLOC_FAILED"],
+        queues_uploads: true,
         ..Quirks::NONE
     },
     simulated: || {

@@ -49,6 +49,7 @@ pub(super) const VENDOR: Vendor = Vendor {
         free_memory_error: Some("The device doesn't support querying the available free memory"),
         float64_error: NO_FLOAT64,
         fused_optimizer_error: Some(NO_FLOAT64),
+        queues_uploads: true,
         ..Quirks::NONE
     },
     simulated: || vec![("a770", card(0x56a0, "")), ("b580", card(0xe20b, "")), ("max1100", card(0x0bda, ""))],

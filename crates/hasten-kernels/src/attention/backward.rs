@@ -125,8 +125,8 @@ impl Head<'_> {
                 (kept * Lanes::load(simd, slopes, at) - weights * mean_slope).store(slopes, at);
                 kept.store(scores, at);
             }
-            if let Some((bias, (_, [_, keys]))) = bias.as_deref_mut().zip(self.terms.bias) {
-                let bias = &mut bias[query * keys + first..][..slopes.len()];
+            if let Some((bias, (_, layout))) = bias.as_deref_mut().zip(self.bias) {
+                let bias = &mut bias[layout.row(query)][first..][..slopes.len()];
                 for at in steps(simd, slopes.len()) {
                     (Lanes::load(simd, bias, at) + Lanes::load(simd, slopes, at)).store(bias, at);
                 }

@@ -21,6 +21,34 @@ pub struct Span {
     pub keys: Range<usize>,
 }
 
+/// How each head's part of a bias lies, by place in the example.
+#[derive(Clone, Copy, Debug)]
+pub enum BiasLayout {
+    /// `[queries, keys]`.
+    Pairs([usize; 2]),
+    /// For examples of up to this length: one score for each `key - query`, from the lowest.
+    Distances(usize),
+}
+
+impl BiasLayout {
+    /// The most queries and keys that an example may have.
+    pub fn reach(self) -> [usize; 2] {
+        match self {
+            Self::Pairs(shape) => shape,
+            Self::Distances(length) => [length; 2],
+        }
+    }
+
+    /// A query's scores in its head's part.
+    #[inline(always)]
+    fn row(self, query: usize) -> Range<usize> {
+        match self {
+            Self::Pairs([_, keys]) => query * keys..(query + 1) * keys,
+            Self::Distances(length) => length - 1 - query..2 * length - 1 - query,
+        }
+    }
+}
+
 /// `dropout(softmax(scale q kᵀ + bias)) v` for each example and head.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
@@ -38,8 +66,8 @@ pub struct Attention<'a> {
     pub window: Option<usize>,
     /// Multiplies the scores.
     pub scale: f32,
-    /// `[heads, queries, keys]` by place in the example, and the last two of those sizes.
-    pub bias: Option<(&'a [f32], [usize; 2])>,
+    /// The heads' parts, end to end.
+    pub bias: Option<(&'a [f32], BiasLayout)>,
     /// Of the weights.
     pub dropout: Option<Dropout>,
 }
@@ -52,6 +80,7 @@ struct Head<'a> {
     queries: Matrix<'a>,
     keys: Matrix<'a>,
     values: Matrix<'a>,
+    bias: Option<(&'a [f32], BiasLayout)>,
 }
 
 /// Some queries and some keys, by place in their example.
@@ -80,6 +109,7 @@ impl Attention<'_> {
             queries: self.queries.part(span.queries.clone(), self.columns(index)),
             keys: self.keys.part(span.keys.clone(), shared.clone()),
             values: self.values.part(span.keys.clone(), shared),
+            bias: self.bias.map(|(all, layout)| (&all[all.len() / self.heads * index..], layout)),
         }
     }
 
@@ -142,8 +172,8 @@ impl Head<'_> {
         let (seen, keys) = (self.seen(query), &block.keys);
         let (first, end) = (seen.start.clamp(keys.start, keys.end), seen.end.clamp(keys.start, keys.end));
         let scores = only(scores, first - keys.start..end - keys.start);
-        if let Some((bias, [queries, keys])) = self.terms.bias {
-            let bias = &bias[(self.index * queries + query) * keys..][..keys][first..end];
+        if let Some((bias, layout)) = self.bias {
+            let bias = &bias[layout.row(query)][first..end];
             for at in steps(simd, scores.len()) {
                 (Lanes::load(simd, scores, at) + Lanes::load(simd, bias, at)).store(scores, at);
             }

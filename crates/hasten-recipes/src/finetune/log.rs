@@ -48,6 +48,7 @@ impl Log {
         if let Some(counts) = device.simulation_counts() {
             line["simulated"] = json!({
                 "calls": counts.calls, "shapes": counts.shapes, "waits": counts.waits, "peak_memory": counts.peak_memory,
+                "blocking_uploads": counts.blocking_uploads,
             });
         }
         line.as_object().into_iter().for_each(|values| self.trackers.log(step.number, values));

@@ -54,14 +54,19 @@ class Tally {
     ++waits_;
   }
 
+  void count_blocking_upload() {
+    std::scoped_lock lock(mutex_);
+    ++blocking_uploads_;
+  }
+
   Counters read() {
     std::scoped_lock lock(mutex_);
-    return {calls_, shapes_.size(), waits_, Ledger::get().highest()};
+    return {calls_, shapes_.size(), waits_, Ledger::get().highest(), blocking_uploads_};
   }
 
  private:
   std::mutex mutex_;
-  uint64_t calls_ = 0, waits_ = 0;
+  uint64_t calls_ = 0, waits_ = 0, blocking_uploads_ = 0;
   std::unordered_set<size_t> shapes_;
 };
 

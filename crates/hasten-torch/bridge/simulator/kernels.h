@@ -40,6 +40,7 @@ inline void copy(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor to = arguments[0].toTensor(), from = arguments[1].toTensor();
   Tally::get().count_call(op, arguments);
   if (to.is_cpu()) Tally::get().count_wait();
+  if (from.is_cpu() && !arguments[2].toBool()) Tally::get().count_blocking_upload();
   Loan loan;
   loan.lend(to).copy_(loan.lend(from));
   torch::jit::drop(*stack, 2);

@@ -32,6 +32,7 @@ struct Counters {
   uint64_t shapes;
   uint64_t waits;
   uint64_t peak_memory;
+  uint64_t blocking_uploads;
 };
 
 constexpr c10::DeviceIndex kMostDevices = 8;

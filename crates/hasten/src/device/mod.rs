@@ -180,8 +180,8 @@ impl DeviceHandle {
         if let Ok((free, _)) = device.capacity() {
             return Ok(Some(free));
         }
-        let held = device.memory_stats()?.map_or(0, |stats| stats.reserved as u64);
-        Ok(self.capabilities.memory.map(|total| total.saturating_sub(held)))
+        let held = device.memory_stats()?.map(|stats| stats.reserved as u64);
+        Ok(self.capabilities.memory.zip(held).map(|(total, held)| total.saturating_sub(held)))
     }
 
     /// The most bytes in use so far: by tensors on an accelerator that counts them, and on the CPU by the whole process.

@@ -35,7 +35,8 @@ pub struct Attention {
     /// Multiplies the scores.
     pub scale: f64,
     /// Added to the scores by position in the example: `[heads, queries, keys]`, as large as the longest example,
-    /// and best of [`Packing::longest`].
+    /// and best of [`Packing::longest`]. Or `[heads, 2 * longest - 1]`, with a score for each `key - query` from the
+    /// lowest, which the CPU's kernel never spreads into a square.
     pub bias: Option<Tensor>,
     /// The dropout rate of the attention weights.
     pub dropout: f64,
@@ -156,6 +157,7 @@ impl Packing {
     }
 
     fn fit_bias(&self, bias: &Tensor, bucket: &Bucket) -> Result<Tensor> {
+        let bias = &if bias.shape().len() == 2 { by_pairs(bias)? } else { bias.clone() };
         let [_, queries, keys] = bias.dims()?;
         let (more_queries, more_keys) = (bucket.queries.saturating_sub(queries), bucket.keys.saturating_sub(keys));
         let covers_examples = self.queries.longest <= queries && self.keys.longest <= keys;
@@ -200,4 +202,15 @@ impl Packing {
             .map(|seen| (0..bucket.keys).map(|key| if seen.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
         Tensor::from_slice(&rows.flatten().collect::<Vec<_>>(), &shape, self.device).map(Some)
     }
+}
+
+/// From a bias by distance to `[heads, queries, keys]`.
+fn by_pairs(bias: &Tensor) -> Result<Tensor> {
+    let [heads, distances] = bias.dims()?;
+    if distances % 2 == 0 {
+        refuse!("a bias by distance has an odd number of scores for each head, not {distances}");
+    }
+    let length = distances.div_ceil(2);
+    let places: Vec<_> = (0..length).rev().flat_map(|first| first..first + length).map(|place| place as i64).collect();
+    bias.index_select(1, &Tensor::from_slice(&places, &[places.len()], bias.device())?)?.reshape(&[heads, length, length])
 }

@@ -1,12 +1,15 @@
 //! Running the CPU kernels on tensors, and joining their results to the graph.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
 
 use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads, is_vectorised};
 use hasten_torch::internal::{on_threads, with_memory};
 use hasten_torch::{attach_backward, grad_enabled, thread_count};
 
 use crate::{DType, Device, Result, Tensor, refuse};
+
+const CHANGED: &str = "a tensor that backward needs has been changed in place since the forward pass";
 
 thread_local! {
     static IS_PLAIN: Cell<bool> = const { Cell::new(false) };
@@ -153,9 +156,29 @@ pub(super) fn node<const N: usize>(
     let (count, versions, kept) = (inputs.len(), kept.map(Tensor::version), kept.map(Tensor::clone));
     let mut outputs = attach_backward(&inputs, &[output], move |mut upstream| {
         if kept.each_ref().map(Tensor::version) != versions {
-            refuse!("a tensor that backward needs has been changed in place since the forward pass");
+            refuse!("{CHANGED}");
         }
         upstream.remove(0).map_or_else(|| Ok(vec![None; count]), |upstream| backward(kept, upstream))
     })?;
     Ok(outputs.remove(0))
+}
+
+/// As [`node`], when `kept` has the output. The result shares that one's memory, but counts its changes apart.
+pub(super) fn node_keeping_output<const N: usize>(
+    inputs: &[&Tensor],
+    output: Tensor,
+    kept: [&Tensor; N],
+    backward: impl FnOnce([Tensor; N], Tensor) -> Result<Vec<Option<Tensor>>> + 'static,
+) -> Result<Tensor> {
+    let watched = Rc::new(OnceCell::<(Tensor, u32)>::new());
+    let at_backward = Rc::clone(&watched);
+    let result = node(inputs, output, kept, move |kept, upstream| {
+        if at_backward.get().is_some_and(|(result, version)| result.version() != *version) {
+            refuse!("{CHANGED}");
+        }
+        backward(kept, upstream)
+    })?;
+    // Detached, or the graph would own itself.
+    let _ = watched.set((result.detach()?, result.version()));
+    Ok(result)
 }

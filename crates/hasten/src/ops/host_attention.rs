@@ -1,11 +1,11 @@
 //! Attention by the CPU's kernel, which reads each example where it lies and keeps no scores for backward.
 
-use hasten_kernels::{self as kernels, Dropout, Gradients, Matrix, Span};
+use hasten_kernels::{self as kernels, BiasLayout, Dropout, Gradients, Matrix, Span};
 use hasten_torch::grad_enabled;
 use hasten_torch::internal::with_memory;
 
 use super::dropout::{draw_mask, drops};
-use super::host::{Operand, empty_like, has_native_products, node, run, takes};
+use super::host::{Operand, empty_like, has_native_products, node_keeping_output, run, takes};
 use super::{Attention, Sight};
 use crate::{DType, Device, Pass, Result, Tensor};
 
@@ -15,7 +15,7 @@ struct Call {
     heads: usize,
     window: Option<usize>,
     scale: f32,
-    bias_shape: Option<[usize; 2]>,
+    bias_layout: Option<BiasLayout>,
     dropout: Option<Dropout>,
 }
 
@@ -25,13 +25,14 @@ impl Call {
         let (&[tokens, heads, width], &[.., key_heads, key_width]) = (&queries.shape()[..], &keys.shape()[..]) else {
             return None;
         };
-        let bias_shape = match terms.bias.as_ref().map(Tensor::shape).as_deref() {
+        let bias_layout = match terms.bias.as_ref().map(Tensor::shape).as_deref() {
             None => None,
-            Some(&[own_heads, queries, keys]) if own_heads == heads => Some([queries, keys]),
+            Some(&[own_heads, queries, keys]) if own_heads == heads => Some(BiasLayout::Pairs([queries, keys])),
+            Some(&[own_heads, distances]) if own_heads == heads && distances % 2 == 1 => Some(BiasLayout::Distances(distances.div_ceil(2))),
             Some(_) => return None,
         };
         let is_covered =
-            |span: &Span| bias_shape.is_none_or(|[rows, keys]| span.queries.len() <= rows && span.keys.len() <= keys);
+            |span: &Span| bias_layout.map(BiasLayout::reach).is_none_or(|[rows, keys]| span.queries.len() <= rows && span.keys.len() <= keys);
         let fits = takes([queries, keys, values].into_iter().chain(&terms.bias))
             && keys.shape() == values.shape()
             && key_width == width
@@ -43,12 +44,12 @@ impl Call {
             Sight::Causal => Some(usize::MAX),
             Sight::Window(window) => Some(window),
         };
-        fits.then_some(Self { spans, heads, window, scale: terms.scale as f32, bias_shape, dropout: None })
+        fits.then_some(Self { spans, heads, window, scale: terms.scale as f32, bias_layout, dropout: None })
     }
 
     fn kernel<'a>(&'a self, [queries, keys, values]: [Matrix<'a>; 3], bias: &'a [f32]) -> kernels::Attention<'a> {
         let Self { ref spans, heads, window, scale, dropout, .. } = *self;
-        let bias = self.bias_shape.map(|shape| (bias, shape));
+        let bias = self.bias_layout.map(|layout| (bias, layout));
         kernels::Attention { queries, keys, values, heads, spans, window, scale, bias, dropout }
     }
 
@@ -66,7 +67,7 @@ impl Call {
     /// `kept` is the queries, the keys, the values, the output, and the bias if there is one.
     fn backward(&self, kept: &[Tensor; 5], upstream: &Tensor, softmaxes: &[f32]) -> Result<Vec<Option<Tensor>>> {
         let ([queries, keys, values, output, bias], whole) = (kept, |tensor| Operand::rows_of(tensor, 2));
-        let ([tokens, key_heads, width], bias) = (keys.dims()?, self.bias_shape.map(|_| bias));
+        let ([tokens, key_heads, width], bias) = (keys.dims()?, self.bias_layout.map(|_| bias));
         let group = self.heads / key_heads;
         let for_each_head = || {
             Tensor::empty(&[tokens, self.heads, width], if group > 1 { DType::F32 } else { keys.dtype() }, Device::CPU)
@@ -111,14 +112,15 @@ pub(super) fn attend_packed(
     };
     call.dropout = drops(pass, terms.dropout)?.then(|| draw_mask(pass, terms.dropout)).transpose()?;
     let bias = terms.bias.as_ref();
-    // PyTorch's own fused attention then applies, and has the faster products.
-    if call.dropout.is_none() && bias.is_none() && has_native_products(values.dtype())? {
+    // PyTorch's own fused attention then applies, and has the faster products. For a window it needs a square mask.
+    let slides = call.window.is_some_and(|window| lengths.iter().any(|(_, keys)| *keys > window));
+    if call.dropout.is_none() && bias.is_none() && !slides && has_native_products(values.dtype())? {
         return Ok(None);
     }
     let (output, softmaxes) = call.forward(inputs, bias)?;
     let kept = [queries, keys, values, &output, bias.unwrap_or(queries)];
     let inputs: Vec<_> = inputs.into_iter().chain(bias).collect();
-    node(&inputs, output.clone(), kept, move |kept, upstream| call.backward(&kept, &upstream, &softmaxes)).map(Some)
+    node_keeping_output(&inputs, output.clone(), kept, move |kept, upstream| call.backward(&kept, &upstream, &softmaxes)).map(Some)
 }
 
 /// Attention of each text's newest token over a cache, if the kernel can do it.

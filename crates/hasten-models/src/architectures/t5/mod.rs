@@ -5,6 +5,7 @@ mod position_bias;
 
 use std::rc::Rc;
 
+use hasten::internal::has_kernels;
 use hasten::layers::{Embedding, RmsNorm};
 use hasten::ops::{Attention, Sight};
 use hasten::{Pass, Result, Tensor, Unit};
@@ -164,8 +165,13 @@ impl Stack {
         let layout = Rc::new(Layout { within: flow.within(self.sight)?, across: flow.across()? });
         // In generation, every text's new token is at the same position.
         let keys = layout.within.keys();
-        let queries = if flow.continues() { flow.longest() - 1..flow.longest() } else { 0..keys };
-        let bias = self.position_bias.scores(queries, keys, self.sight, flow.device)?;
+        let bias = if flow.continues() {
+            self.position_bias.scores(flow.longest() - 1..flow.longest(), keys, self.sight, flow.device)?
+        } else if has_kernels(flow.device) {
+            self.position_bias.by_distance(keys, self.sight, flow.device)?
+        } else {
+            self.position_bias.scores(0..keys, keys, self.sight, flow.device)?
+        };
 
         let mut inputs = vec![pass.dropout(embedded, self.dropout)?, bias];
         inputs.extend(memory.cloned());

@@ -58,6 +58,12 @@ impl PositionBias {
         Ok(Self { table: scope.embedding("relative_attention_bias", distances.classes, heads)?, distances })
     }
 
+    /// `[heads, 2 * length - 1]`, from the last query's first key to the first query's last.
+    pub(super) fn by_distance(&self, length: usize, sight: Sight, device: Device) -> Result<Tensor> {
+        let classes = (0..2 * length - 1).map(|key| self.distances.class(length - 1, key, sight) as i64);
+        self.table.forward(&vector(&classes.collect::<Vec<_>>(), device)?)?.transpose(0, 1)?.contiguous()
+    }
+
     /// `[heads, queries, keys]`.
     pub(super) fn scores(
         &self,
