@@ -19,21 +19,22 @@ _native.announce_python(sys.executable, [path for path in sys.path if path], Pat
 native = _native
 models: "weakref.WeakSet[_native.Model]" = weakref.WeakSet()
 _process: _native.Process | None = None
+_timeout: float | None = None
 
 
 def join(cpu: bool = False, timeout: float | None = None) -> _native.Process:
     """The first call chooses the device and waits for the other processes."""
-    global _process
+    global _process, _timeout
     if _process is None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # The job's port already has a store, which rank 0 must then use and not serve.
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-        _process = _native.Process(cpu, timeout)
+        _process, _timeout = _native.Process(cpu, timeout), timeout
         atexit.register(_leave, _process)
         _start_torch_distributed(_process)
     elif cpu and _process.device != "cpu":
         raise ValueError(f"cpu=True comes too late: this process uses {_process.device}. Pass it to the first state.")
-    elif timeout is not None and _process.size > 1:
+    elif timeout not in (None, _timeout) and _process.size > 1:
         raise ValueError("timeout comes too late: the processes have met. Pass it to the first state, or to launch.")
     return _process
 

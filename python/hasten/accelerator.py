@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 from . import numbered_checkpoints, operations
 from ._engine import native, refuse_given
 from .blocks import find_blocks
-from .checkpointing import OpenedState, TrainingState
+from .checkpointing import LOADERS, SCHEDULERS, OpenedState, TrainingState
 from .clipping import Parameters, clip_each_value, clip_norm
 from .data_loader import PreparedLoader, Reading, prepare_loader, skip_first_batches
 from .forwards import MixedPrecision, Recomputed
@@ -199,12 +200,15 @@ class Accelerator(PartialState):
         model = prepared(module)
         if model is None:
             model = PreparedModel(module, places, self._replication.broadcast_buffers)
-            for block in find_blocks(module) if self._process.activation_checkpointing else []:
+        else:
+            model.follow_changes(module, places)
+        for block in find_blocks(module) if self._process.activation_checkpointing else []:
+            if not isinstance(block.forward, Recomputed):
                 block.forward = Recomputed(block.forward)
         if model not in self._stepping.models:
             self._stepping.models.append(model)
-            for optimizer in self._optimizers:
-                optimizer.attach(model)
+        for optimizer in self._optimizers:
+            optimizer.attach(model)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         """Its state always goes where its parameters are."""
@@ -296,15 +300,11 @@ class Accelerator(PartialState):
         With `weight`, the number of tokens or examples that `loss` is the mean of, the update's gradient is instead
         that of the mean over all of them, in every micro-batch and on every process.
         """
-        count = None if weight is None else float(weight)
-        if count is not None and not self._stepping.models:
-            raise ValueError("backward's `weight` needs a prepared model")
+        count = None if weight is None else self._stepping.weigh(float(weight), self._optimizers)
         factor = 1 / self.gradient_accumulation_steps if count is None else count
         if self.scaler:
-            if any(optimizer.holds_unscaled_gradients for optimizer in self._optimizers):
-                raise RuntimeError(
-                    "fp16's gradients were unscaled before their last backward. Clip only if sync_gradients."
-                )
+            for optimizer in self._optimizers:
+                optimizer.expect_scaled_gradients()
             factor *= self.scaler.begin_backward()
             self._stepping.has_scaled = True
         with contextlib.ExitStack() as contexts:
@@ -326,12 +326,18 @@ class Accelerator(PartialState):
 
     def clip_grad_norm_(self, parameters: Parameters, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         """Gives the norm of the whole gradient before clipping, however it is sharded or scaled."""
-        self.unscale_gradients()
-        return clip_norm(self._stepping.models, parameters, max_norm, float(norm_type))
+        return clip_norm(self._stepping.models, self._unscaled(parameters), max_norm, float(norm_type))
 
     def clip_grad_value_(self, parameters: Parameters, clip_value: float) -> None:
-        self.unscale_gradients()
-        clip_each_value(self._stepping.models, parameters, clip_value)
+        clip_each_value(self._stepping.models, self._unscaled(parameters), clip_value)
+
+    def _unscaled(self, parameters: Parameters) -> list[torch.Tensor]:
+        """Other optimizers may still have a backward pass to come."""
+        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        for optimizer in self._optimizers if self.scaler else []:
+            if optimizer.updates_any(listed):
+                optimizer.unscale()
+        return listed
 
     def gather(self, tensor: Any) -> Any:
         return operations.gather(tensor)
@@ -341,13 +347,11 @@ class Accelerator(PartialState):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Inside the loop over a prepared loader, gathers without the examples that only filled its last round."""
-        unfilled = self._readings[-1].unfilled if self._readings else None
+        trim = self._readings[-1].without_filling if self._readings else lambda rows: rows
         found = list(leaves(input_data))
         if use_gather_object or not found or not all(map(torch.is_tensor, found)):
-            gathered = operations.gather_object(input_data)
-            return gathered if unfilled is None else gathered[:unfilled]
-        gathered = operations.gather(input_data)
-        return gathered if unfilled is None else map_tensors(lambda tensor: tensor[:unfilled], gathered)
+            return trim(operations.gather_object(input_data))
+        return map_tensors(trim, operations.gather(input_data))
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         return operations.reduce(tensor, reduction, scale)
@@ -402,6 +406,9 @@ class Accelerator(PartialState):
             output_dir = numbered_checkpoints.next_folder(project)
         if output_dir is None:
             raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project_config")
+        if self.step % self.gradient_accumulation_steps:
+            problem = "a state holds no gradients, so one saved within an update resumes without its micro-batches"
+            warnings.warn(f"{problem}. Save when sync_gradients is true.", stacklevel=2)
         self._training_state().save(Path(output_dir), self.step)
         if project.automatic_checkpoint_naming:
             numbered_checkpoints.remove_old(project)
@@ -422,7 +429,7 @@ class Accelerator(PartialState):
 
     def _training_state(self) -> TrainingState:
         others: dict[str, list[Any]]
-        others = {"schedulers": self._schedulers, "data loaders": self._loaders, "registered objects": self._registered}
+        others = {SCHEDULERS: self._schedulers, LOADERS: self._loaders, "registered objects": self._registered}
         return TrainingState(self._models, self._optimizers, others, self._stepping)
 
     def init_trackers(

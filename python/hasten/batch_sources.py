@@ -39,7 +39,9 @@ class Dealer:
     def deal(self, batches: Iterable[Sequence[Any]]) -> Iterator[Sequence[Any]]:
         self.unfilled = None
         if self.processes == 1:
-            yield from batches
+            for batch in batches:
+                self.note_last([len(batch)])
+                yield batch
             return
         for current, first in rounds(batches, self.turns.batches_per_round):
             sizes = [len(batch) for batch in current]
@@ -97,7 +99,8 @@ class Indexed:
 
     @property
     def unfilled(self) -> int | None:
-        return self.dealer.unfilled
+        # Otherwise it counted items that may be whole batches, whose rows it cannot know.
+        return self.dealer.unfilled if self.indices.is_batched else None
 
     def batches(self, skipped: int) -> Iterator[Any]:
         self.indices.skipped = skipped

@@ -24,6 +24,7 @@ from .randomness import numpy, random_states, set_random_states
 
 #: A save replaces only this, and so nothing else in the folder that the program names.
 STATE_FOLDER = "hasten-state"
+LOADERS, SCHEDULERS = "data loaders", "schedulers"
 _WEIGHT = "weight"
 
 
@@ -90,6 +91,7 @@ class TrainingState:
             own = {kind: [each.state_dict() for each in things] for kind, things in self.others.items()} | {
                 "scaler": scaler and scaler.to_json(),
                 "random": random_states(torch.device(process.device)),
+                "unit_weight": self.stepping.unit_weight,
                 "step": step,
                 "moment": (process.size, self.stepping.updates),
             }
@@ -125,13 +127,17 @@ class TrainingState:
                 with _showing_shards(module):
                     module.load_state_dict(state)
                 state.clear()
-            for optimizer, state in zip(self.optimizers, own["optimizers"], strict=True):
+            for optimizer, state in zip(self.optimizers, own["optimizers"], strict=False):
                 _load_optimizer(optimizer, state, saved, weights)
             for kind, things in self.others.items():
-                for each, state in zip(things, own[kind], strict=True):
+                if kind == LOADERS and 0 < len(things) < len(own[kind]):
+                    warnings.warn(f"the checkpoint has more {kind}, so none of these resumes its order", stacklevel=3)
+                    continue
+                for each, state in zip(things, own[kind], strict=False):
                     each.load_state_dict(state)
             if self.stepping.scaler and own["scaler"]:
                 self.stepping.scaler.load_json(own["scaler"])
+                self.stepping.unit_weight = own["unit_weight"]
             # Other processes than before have no earlier draws to go on from, and must not all draw alike.
             if opened.is_this_processes:
                 set_random_states(own["random"], torch.device(join().device))
@@ -154,14 +160,16 @@ class TrainingState:
     def _check_fits(self, own: Any, shapes: dict[str, list[int]], weights: dict[torch.Tensor, _Weight]) -> None:
         remedy = "Prepare and register the same things, in the same order, before load_state."
         for kind, things in {"models": self.models, "optimizers": self.optimizers, **self.others}.items():
-            if len(own[kind]) != len(things):
+            # A script that only evaluates prepares less, and one that ends with a test prepares a further loader.
+            may_differ = kind == LOADERS or (kind in ("optimizers", SCHEDULERS) and len(things) < len(own[kind]))
+            if len(own[kind]) != len(things) and not may_differ:
                 raise ValueError(f"the checkpoint has {len(own[kind])} {kind}, and there are {len(things)}. {remedy}")
         now = {weight.name: weight.shape for weight in weights.values()}
         for name in now | shapes:
             if now.get(name) != shapes.get(name):
                 was, present = (f"of shape {it[name]}" if name in it else "absent" for it in (shapes, now))
                 raise ValueError(f"{name} is {was} in the checkpoint, and {present} in the model. {remedy}")
-        for optimizer, state in zip(self.optimizers, own["optimizers"], strict=True):
+        for optimizer, state in zip(self.optimizers, own["optimizers"], strict=False):
             then, outline = state["outline"], _outline(optimizer, weights)
             if then != outline:
                 raise ValueError(f"the saved {then[0]} is not this {outline[0]}, or had other parameters. {remedy}")

@@ -27,6 +27,12 @@ class Reading:
     is_at_end: bool = False
     is_open: bool = True
     unfilled: int | None = None
+    #: On one process nothing is filled in, but a script may repeat a loss to this batch size.
+    lone_size: int | None = None
+
+    def without_filling(self, rows: Any) -> Any:
+        has_rows = isinstance(rows, list) or (torch.is_tensor(rows) and rows.dim() > 0)
+        return rows[: self.unfilled] if has_rows and self.lone_size in (None, len(rows)) else rows
 
 
 @dataclass
@@ -108,7 +114,8 @@ class PreparedLoader(DataLoader):
             batches = self.source.batches(skipped)
             # A sampler draws its order only when the first batch is asked for.
             first = list(itertools.islice(batches, 1))
-        return Reading(epoch, start, skipped), itertools.chain(first, batches)
+        lone_size = self.total_batch_size if self.processes == 1 else None
+        return Reading(epoch, start, skipped, lone_size=lone_size), itertools.chain(first, batches)
 
     def _agree_on_order(self, epoch: int) -> None:
         sampler = _samplers(self.base_dataloader)[-1]

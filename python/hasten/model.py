@@ -30,7 +30,6 @@ class PreparedModel:
         process = join()
         self.is_sharded = process.sharding != "none"
         self.is_shared = self.is_sharded or process.size > 1
-        self.parameters = list(module.parameters())
         self.shards: dict[torch.Tensor, Shard] = {}
         self.blocks: ShardedBlocks | None = None
         self.has_optimizer = False
@@ -40,32 +39,54 @@ class PreparedModel:
         self.is_local = False
         self._in_backward = self._in_accelerators_backward = False
         self._is_weighted: bool | None = None
+        self._broadcasts_buffers = broadcasts_buffers and process.size > 1
+        self._hooks: list[Any] = []
+        self._adopt(module, places)
+        _prepared[module] = self
 
+    def _adopt(self, module: nn.Module, places: bool) -> None:
+        process = join()
         blocks = find_blocks(module) if process.sharding == "full" else []
         users = sole_users(module, blocks) if blocks else {}
         if self.is_shared:
             _check_can_be_shared(module)
         if places:
             module._apply(lambda it: it if it in users else it.to(process.device))
-            self.parameters = list(module.parameters())
+        self.parameters: list[nn.Parameter] = list(module.parameters())
         for parameter in self.parameters if self.is_sharded else []:
             parameter.data = parameter.data.contiguous()
         given = [(name, parameter, users.get(parameter)) for name, parameter in module.named_parameters()]
         self.engine = native.Model(process, given, len(blocks))
         models.add(self.engine)
 
+        owners = list(module.modules()) if self._broadcasts_buffers else []
+        if owners:
+            self.engine.follow_main([buffer.data for buffer in module.buffers()])
+        # The others are mostly caches, which may grow on one process alone.
         self._buffers = [
-            (owner._buffers, name)
-            for owner in (module.modules() if broadcasts_buffers and process.size > 1 else [])
-            for name in owner._buffers
-            if name not in owner._non_persistent_buffers_set
+            (owner._buffers, name) for owner in owners for name in owner._buffers if name not in owner._non_persistent_buffers_set
         ]
-        self.follow_mains_buffers()
         if self.is_sharded:
             self._shard(module, blocks, users)
         for position in range(len(self.parameters) if self.is_shared else 0):
-            _on_gradient(self.engine.whole(position), _weakly(self._finish_parameter, position))
-        _prepared[module] = self
+            self._hooks += _on_gradient(self.engine.whole(position), _weakly(self._finish_parameter, position))
+        self._forms = self._present_forms()
+
+    def _present_forms(self) -> list[Any]:
+        """What the engine relies on: a shard is a view of its parameter's memory, and a message has one type."""
+        return [it.data_ptr() if self.is_sharded else it.dtype for it in self.parameters]
+
+    def follow_changes(self, module: nn.Module, places: bool) -> None:
+        """For a module that is prepared again, perhaps with a new head or an adapter."""
+        if list(map(id, module.parameters())) == list(map(id, self.parameters)) and self._present_forms() == self._forms:
+            if places and not self.is_sharded:
+                module.to(join().device)
+            return
+        if self.is_sharded:
+            raise ValueError("the model's parameters have changed since it was sharded. Build it anew, and prepare that.")
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._adopt(module, places)
 
     def _shard(self, module: nn.Module, blocks: list[nn.Module], users: dict[nn.Parameter, int]) -> None:
         for position, parameter in enumerate(self.parameters):
@@ -106,6 +127,12 @@ class PreparedModel:
         return any(it.grad is not None for it in [*self.parameters, *(it.tensor for it in self.shards.values())])
 
     def _begin_backward(self, weight: float | None) -> None:
+        if self.is_shared and self._present_forms() != self._forms:
+            raise RuntimeError(
+                "a sharded parameter has been given other memory. Change it in place, as with `clamp_` or `copy_`."
+                if self.is_sharded
+                else "a parameter's type has changed since the model was prepared. Prepare it again."
+            )
         self.engine.begin_backward(self.synchronizes and not self.is_local, weight)
         self._in_backward = True
 
@@ -168,12 +195,14 @@ def _check_can_be_shared(model: nn.Module) -> None:
             raise ValueError(f"{name} has no values yet. Load or initialise all the weights before prepare.")
 
 
-def _on_gradient(tensor: torch.Tensor, hook: Any) -> None:
-    """A frozen parameter gets it too, in case it is thawed."""
-    if tensor.is_floating_point() or tensor.is_complex():
-        is_trained = tensor.requires_grad
-        tensor.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-        tensor.requires_grad_(is_trained)
+def _on_gradient(tensor: torch.Tensor, hook: Any) -> list[Any]:
+    """A frozen parameter gets it too, in case it is thawed. Gives the handle, if the tensor can have a gradient."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return []
+    is_trained = tensor.requires_grad
+    handle = tensor.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+    tensor.requires_grad_(is_trained)
+    return [handle]
 
 
 def _weakly(method: Any, *first: Any) -> Any:

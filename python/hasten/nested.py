@@ -24,19 +24,19 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    """The same structure, of the same types. It visits leaves in the order of `leaves`."""
-    if isinstance(value, torch.Tensor):
+def map_leaves(change: Callable[[Any], Any], value: Any, whole: Any = torch.Tensor) -> Any:
+    """The same structure, of the same types. It visits leaves in the order of `leaves`, and opens no `whole` type."""
+    if isinstance(value, whole):
         return change(value)
     if isinstance(value, list | tuple):
-        return like(value, [map_leaves(change, item) for item in value])
+        return like(value, [map_leaves(change, item, whole) for item in value])
     if isinstance(value, Mapping):
-        return like(value, {key: map_leaves(change, item) for key, item in value.items()})
+        return like(value, {key: map_leaves(change, item, whole) for key, item in value.items()})
     if not _is_record(value):
         return change(value)
     changed = copy.copy(value)
     for field in dataclasses.fields(value):
-        object.__setattr__(changed, field.name, map_leaves(change, getattr(value, field.name)))
+        object.__setattr__(changed, field.name, map_leaves(change, getattr(value, field.name), whole))
     return changed
 
 
@@ -66,10 +66,12 @@ def send_to_device(
             return leaf.to(device, non_blocking=non_blocking)
         return leaf.to(device) if hasattr(leaf, "to") and not isinstance(leaf, type) else leaf
 
+    # Its lengths must stay on the host.
+    whole = (torch.Tensor, torch.nn.utils.rnn.PackedSequence)
     if skip_keys and isinstance(tensor, Mapping):
         skipped = [skip_keys] if isinstance(skip_keys, str) else skip_keys
-        return like(tensor, {key: it if key in skipped else map_leaves(send, it) for key, it in tensor.items()})
-    return map_leaves(send, tensor)
+        return like(tensor, {key: it if key in skipped else map_leaves(send, it, whole) for key, it in tensor.items()})
+    return map_leaves(send, tensor, whole)
 
 
 def _is_record(value: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import optim
 
 from ._engine import join, native
 from .model import PreparedModel
+from .operations import exchange
 
 #: A shard is a flat stretch of a parameter, so its rule must treat each element by itself.
 _ELEMENT_WISE = (
@@ -27,6 +28,22 @@ class Stepping:
     has_scaled: bool = False
     updates: int = 0
     models: list[PreparedModel] = field(default_factory=list)
+    #: Under fp16, the weight that counts as 1. A sum over thousands of tokens would overflow the first loss scales.
+    unit_weight: float | None = None
+
+    def weigh(self, weight: float, optimizers: "list[PreparedOptimizer]") -> float:
+        """What to multiply a loss of this weight by."""
+        if not self.models:
+            raise ValueError("backward's `weight` needs a prepared model")
+        known = {it for model in self.models for it in model.parameters + [at.tensor for at in model.shards.values()]}
+        if any(it.requires_grad and it not in known for optimizer in optimizers for it in optimizer.tensors()):
+            raise ValueError(
+                "backward's `weight` cannot average a parameter that is in an optimizer and in no prepared model. Put "
+                "it in a module, and prepare that."
+            )
+        if self.scaler and self.unit_weight is None:
+            self.unit_weight = max(1.0, *exchange("backward's first weight", weight))
+        return weight / (self.unit_weight or 1)
 
 
 class PreparedOptimizer(optim.Optimizer):
@@ -45,6 +62,12 @@ class PreparedOptimizer(optim.Optimizer):
         if name == "optimizer":
             raise AttributeError(name)
         return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("state", "param_groups", "defaults"):
+            setattr(self.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Prepared{self.optimizer!r}"
@@ -79,6 +102,17 @@ class PreparedOptimizer(optim.Optimizer):
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
 
+    def updates_any(self, parameters: list[torch.Tensor]) -> bool:
+        shards = [model.shards[it].tensor for model in self._models for it in parameters if it in model.shards]
+        return not set(self.tensors()).isdisjoint(parameters + shards)
+
+    def train(self) -> None:
+        """Only schedule-free optimizers have modes."""
+        getattr(self.optimizer, "train", lambda: None)()
+
+    def eval(self) -> None:
+        getattr(self.optimizer, "eval", lambda: None)()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
         for model in self._stepping.models:
@@ -103,9 +137,10 @@ class PreparedOptimizer(optim.Optimizer):
                 if shard.tensor in own:
                     parameter.grad = None
 
-    @property
-    def holds_unscaled_gradients(self) -> bool:
-        return self._is_finite is not None and any(tensor.grad is not None for tensor in self.tensors())
+    def expect_scaled_gradients(self) -> None:
+        if self._is_finite is not None and any(tensor.grad is not None for tensor in self.tensors()):
+            raise RuntimeError("fp16's gradients were unscaled before their last backward. Clip only if sync_gradients.")
+        self._is_finite = None
 
     def unscale(self) -> bool:
         """Takes fp16's loss scale out of the gradients, once for each update, and says whether they are finite."""

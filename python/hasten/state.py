@@ -54,6 +54,14 @@ class PartialState:
         place = f"process {self.process_index} of {self.num_processes} on {self.device}"
         return f"{type(self).__name__}({place}, {self.distributed_type.value})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker of a loader or of `datasets.map` gets the device, the ranks and the other plain values."""
+        plain = bool | int | str | torch.device | None
+        return {name: value for name, value in vars(self).items() if isinstance(value, plain)}
+
+    def __deepcopy__(self, _: Any) -> "PartialState":
+        return self
+
     def mark_step(self) -> None:
         """Makes a device in lazy mode run what it has been given. Backward and the optimizer call it themselves."""
         if self._step_marker:

@@ -1,12 +1,13 @@
 """Trackers: the engine's own, and a base for the program's."""
 
+import functools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ._engine import native, refuse_given
+from ._engine import join, native, refuse_given
 from .weight_files import replacing
 
 BUILT_IN = ("tensorboard", "jsonl")
@@ -29,6 +30,16 @@ class GeneralTracker:
 
     def finish(self) -> None:
         """Called by `end_training`."""
+
+
+def on_main_process(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a tracker's method, which then does nothing on other processes if the tracker is `main_process_only`."""
+
+    @functools.wraps(method)
+    def call(tracker: GeneralTracker, *args: Any, **kwargs: Any) -> Any:
+        return None if tracker.main_process_only and join().rank > 0 else method(tracker, *args, **kwargs)
+
+    return call
 
 
 class EngineTracker(GeneralTracker):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -59,14 +60,20 @@ def save_weights(state: Mapping[str, torch.Tensor], folder: Path, largest_file: 
         [f"{whole.stem}-{at + 1:05}-of-{count:05}{whole.suffix}" for at in range(count)] if count > 1 else [whole.name]
     )
     folder.mkdir(parents=True, exist_ok=True)
-    for file, shard in zip(files, shards, strict=True):
-        save_file(shard, folder / file, is_safetensors)
-    if count > 1:
-        places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
-        total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
-        files.append(f"{whole}.index.json")
-        with replacing(folder / files[-1]) as partial:
-            partial.write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2) + "\n")
+    index = f"{whole}.index.json"
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
+        for file, shard in zip(files, shards, strict=True):
+            save_file(shard, Path(staging, file), is_safetensors)
+        if count > 1:
+            places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+            total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+            files.append(index)
+            with replacing(Path(staging, index)) as partial:
+                partial.write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2) + "\n")
+            # Without an index, a mixture of two saves cannot be loaded.
+            (folder / index).unlink(missing_ok=True)
+        for file in files:
+            Path(staging, file).replace(folder / file)
     # A reader could take an earlier save's files for this one's.
     pattern = rf"{whole.stem}(-\d{{5}}-of-\d{{5}})?\{whole.suffix}(\.index\.json)?"
     for path in folder.iterdir():

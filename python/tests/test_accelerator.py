@@ -177,3 +177,30 @@ def test_skipping_loads_no_batch_that_it_skips() -> None:
     rest = hasten.skip_first_batches(loader, 2)
     assert (len(rest), len(list(rest)), isinstance(rest, DataLoader)) == (2, 2, True)
     assert [batch.tolist() for batch in loaded] == [[6, 7, 8], [9]]
+
+
+def test_a_state_loads_into_a_script_that_prepares_less_or_a_further_loader(tmp_path: Path) -> None:
+    trainer, scorer = Accelerator(gradient_accumulation_steps=2), Accelerator()
+    (model, _), other = prepared(trainer), scorer.prepare(nn.Linear(3, 3))
+    trainer.prepare(DataLoader(range(4)))
+    with trainer.accumulate(model), pytest.warns(match="within an update"):
+        trainer.save_state(tmp_path)
+    trainer.prepare(DataLoader(range(2)))
+    trainer.load_state(tmp_path)
+    scorer.load_state(tmp_path)
+    assert_close(other.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+def test_assignments_reach_the_optimizer_and_weights_need_a_prepared_model() -> None:
+    accelerator, outside = Accelerator(), nn.Parameter(torch.ones(()))
+    model, optimizer = prepared(accelerator)
+    optimizer.param_groups = [{**optimizer.param_groups[0], "lr": 0.5}]
+    assert optimizer.optimizer.param_groups[0]["lr"] == 0.5
+    optimizer.add_param_group({"params": [outside]})
+    with pytest.raises(ValueError, match="in no prepared model"):
+        accelerator.backward(model(torch.ones(3)).sum() * outside, weight=3)
+
+
+def test_a_packed_sequence_keeps_its_lengths_on_the_host() -> None:
+    (sent,) = hasten.utils.send_to_device([nn.utils.rnn.pack_sequence([torch.ones(2, 1)])], "meta")
+    assert (sent.data.is_meta, sent.batch_sizes.tolist()) == (True, [1, 1])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy
 import pytest
 import torch
 from hasten import Accelerator, DataLoaderConfiguration, LocalSGD, PartialState, set_seed
+from hasten.tracking import GeneralTracker, on_main_process
 from hasten.utils import ProjectConfiguration
 from safetensors.torch import load_file
 from torch import nn
@@ -152,6 +154,68 @@ def check_an_overflow_on_one_process_skips_the_step_on_all() -> None:
     assert (accelerator.optimizer_step_was_skipped, scheduler.last_epoch) == (True, 0)
     assert accelerator.scaler.get_scale() == 32768
     assert_close(accelerator.get_state_dict(model), plain.state_dict(), atol=0, rtol=0)
+
+
+def check_fp16_unscales_each_of_two_optimizers_once() -> None:
+    for unscales_all in False, True:
+        accelerator = Accelerator(mixed_precision="fp16")
+        (first, first_optimizer, *_), (second, optimizer, plain, plain_optimizer) = start(accelerator), start(accelerator)
+        accelerator.backward(first(tokens_of(0, 0)))
+        if unscales_all:
+            accelerator.unscale_gradients()
+        accelerator.clip_grad_value_(first.parameters(), 0.01)
+        first_optimizer.step()
+        first_optimizer.zero_grad()
+        moves = [(it - plain.state_dict()[name]).abs().max() for name, it in accelerator.get_state_dict(first).items()]
+        assert max(moves).item() == pytest.approx(0.05 * 0.01, rel=1e-2)
+        accelerator.backward(second(tokens_of(0, 0)), weight=4096)
+        plain(tokens_of(0, 0)).backward()
+        optimizer.step()
+        plain_optimizer.step()
+        assert_close(accelerator.get_state_dict(second), plain.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+def check_a_changed_model_is_taken_up_or_refused() -> None:
+    accelerator = Accelerator()
+    model, *_ = start(accelerator)
+    set_seed(RANK)
+    model.head = nn.Linear(7, 11)
+    model.register_buffer("noise", torch.randn(3), persistent=False)
+    if SHARDING != "none":
+        with pytest.raises(ValueError, match="have changed since it was sharded"):
+            accelerator.prepare(model)
+        model.table.weight.data = model.table.weight.data.clamp(-1, 1)
+        with pytest.raises(RuntimeError, match="Change it in place"):
+            accelerator.backward(model(tokens_of(0, RANK)))
+        return
+    accelerator.backward(accelerator.prepare(model)(tokens_of(0, RANK)))
+    for tensor in model.head.weight, model.head.weight.grad, model.table.weight.grad, model.noise:
+        copies = accelerator.gather(tensor.detach()[None])
+        assert (copies == copies[0]).all()
+    with pytest.raises(RuntimeError, match="Prepare it again") if SIZE > 1 else contextlib.nullcontext():
+        accelerator.backward(model.double()(tokens_of(0, RANK)))
+
+
+def check_metrics_have_each_row_once() -> None:
+    accelerator = Accelerator()
+
+    def gathered(loader: DataLoader, rows_of: Callable[[Any], Any]) -> list[Any]:
+        return torch.cat([accelerator.gather_for_metrics(rows_of(it)) for it in accelerator.prepare(loader)]).tolist()
+
+    assert len(gathered(DataLoader(torch.ones(13), 4), lambda batch: batch.mean().repeat(4))) == 13
+    assert set(gathered(DataLoader(list(torch.arange(20).view(5, 4)), None), lambda batch: batch)) == set(range(20))
+    if SIZE == 1:
+        assert gathered(DataLoader(torch.arange(15).view(5, 3), 4), torch.flatten) == list(range(15))
+
+
+def check_code_runs_on_the_chosen_processes() -> None:
+    class Own(GeneralTracker):
+        rank = on_main_process(lambda _: RANK)
+
+    assert Own().rank() == (0 if RANK == 0 else None)
+    for decorate, chosen in (STATE.on_main_process, 0), (STATE.on_last_process, SIZE - 1):
+        assert decorate(lambda: RANK)() == (RANK if chosen == RANK else None)
+    assert pickle.loads(pickle.dumps(Accelerator())).process_index == RANK
 
 
 class Log(list[Any]):
