@@ -64,7 +64,10 @@ class PreparedModel:
             self.engine.follow_main([buffer.data for buffer in module.buffers()])
         # The others are mostly caches, which may grow on one process alone.
         self._buffers = [
-            (owner._buffers, name) for owner in owners for name in owner._buffers if name not in owner._non_persistent_buffers_set
+            (owner._buffers, name)
+            for owner in owners
+            for name in owner._buffers
+            if name not in owner._non_persistent_buffers_set
         ]
         if self.is_sharded:
             self._shard(module, blocks, users)
@@ -78,12 +81,17 @@ class PreparedModel:
 
     def follow_changes(self, module: nn.Module, places: bool) -> None:
         """For a module that is prepared again, perhaps with a new head or an adapter."""
-        if list(map(id, module.parameters())) == list(map(id, self.parameters)) and self._present_forms() == self._forms:
+        if (
+            list(map(id, module.parameters())) == list(map(id, self.parameters))
+            and self._present_forms() == self._forms
+        ):
             if places and not self.is_sharded:
                 module.to(join().device)
             return
         if self.is_sharded:
-            raise ValueError("the model's parameters have changed since it was sharded. Build it anew, and prepare that.")
+            raise ValueError(
+                "the model's parameters have changed since it was sharded. Build it anew, and prepare that."
+            )
         while self._hooks:
             self._hooks.pop().remove()
         self._adopt(module, places)

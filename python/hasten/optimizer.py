@@ -139,7 +139,9 @@ class PreparedOptimizer(optim.Optimizer):
 
     def expect_scaled_gradients(self) -> None:
         if self._is_finite is not None and any(tensor.grad is not None for tensor in self.tensors()):
-            raise RuntimeError("fp16's gradients were unscaled before their last backward. Clip only if sync_gradients.")
+            raise RuntimeError(
+                "fp16's gradients were unscaled before their last backward. Clip only if sync_gradients."
+            )
         self._is_finite = None
 
     def unscale(self) -> bool:

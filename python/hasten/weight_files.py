@@ -69,7 +69,9 @@ def save_weights(state: Mapping[str, torch.Tensor], folder: Path, largest_file: 
             total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
             files.append(index)
             with replacing(Path(staging, index)) as partial:
-                partial.write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2) + "\n")
+                partial.write_text(
+                    json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2) + "\n"
+                )
             # Without an index, a mixture of two saves cannot be loaded.
             (folder / index).unlink(missing_ok=True)
         for file in files:

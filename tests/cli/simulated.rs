@@ -155,7 +155,9 @@ fn where_uploads_are_queued_a_step_waits_for_nothing_but_its_metrics() {
     let rows = (0..12).map(|row| serde_json::json!({ "prompt": "mot ".repeat(1 + 3 * row), "completion": "a b" }));
     let scratch = Scratch::new();
     scratch.write("ragged.jsonl", rows.map(|row| row.to_string()).collect::<Vec<_>>().join("\n"));
-    for (device, job) in [("cuda", "t5 --precision fp16"), ("cuda", "mistral --lora-rank 2"), ("xpu", "bart"), ("mps", "t5")] {
+    for (device, job) in
+        [("cuda", "t5 --precision fp16"), ("cuda", "mistral --lora-rank 2"), ("xpu", "bart"), ("mps", "t5")]
+    {
         let options = "--data ragged.jsonl --batch-size 4 --micro-batch-size 2 --output out --overwrite";
         scratch.finetune(&format!("--model {job} {options} {}", place(device))).ends(0, &[]);
         let last_step = |name| scratch.metric("out", name).windows(2).last().map(|pair| (pair[1] - pair[0]) as u32);

@@ -136,7 +136,9 @@ impl Model {
     fn embed(&self, flows: &[&Flow]) -> Result<Vec<Tensor>> {
         let (device, ids) =
             (flows[0].device, flows.iter().map(|flow| pack(&flow.ids, 0, flow.device)).collect::<Vec<_>>());
-        let embedded = self.network.embedding().forward(&vector(&ids.concat(), device)?)?;
+        let (table, all) = (self.network.embedding(), vector(&ids.concat(), device)?);
+        let is_tied = self.head.as_ref().is_some_and(|head| head.weight.name() == table.weight().name());
+        let embedded = if is_tied { table.forward_tied(&all) } else { table.forward(&all) }?;
         if flows.len() == 1 {
             Ok(vec![embedded])
         } else {

@@ -2,7 +2,7 @@
 //!
 //! Dropout has no parameters, and is [`Pass::dropout`](crate::Pass::dropout).
 
-use hasten_torch::{autocast_dtype, without_autocast};
+use hasten_torch::{autocast_dtype, operator, without_autocast};
 
 use crate::model::builder::Product;
 use crate::model::form::Form;
@@ -116,10 +116,25 @@ impl Embedding {
 
     /// From ids `[..]` to `[.., width]`.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        self.look_up(ids, false)
+    }
+
+    /// As [`Self::forward`], for a table that the same pass also uses whole, as a tied head does.
+    ///
+    /// On the CPU, the rows' gradients are then added to that use's, and need no table of their own.
+    #[doc(hidden)]
+    pub fn forward_tied(&self, ids: &Tensor) -> Result<Tensor> {
+        self.look_up(ids, ops::host::has_kernels(ids.device()))
+    }
+
+    fn look_up(&self, ids: &Tensor, is_sparse: bool) -> Result<Tensor> {
         // The rows travel, and an offloaded table does not.
         let table = self.weight.where_kept(false)?;
+        let (padding, scales_by_count) = (self.padding.map_or(-1, |row| row as i64), false);
         without_autocast(ids.device(), || {
-            table.embedding(&ids.to(table.device(), ids.dtype())?, self.padding)?.to(ids.device(), self.dtype)
+            let near = ids.to(table.device(), ids.dtype())?;
+            operator!("aten::embedding", table, near, padding, scales_by_count, is_sparse)?[0]
+                .to(ids.device(), self.dtype)
         })
     }
 }

@@ -164,10 +164,13 @@ fn attention_over_a_cache_agrees() {
     each_width_and_type(|width, dtype| {
         let (lengths, terms) = ([19, 1], Attention::new((width as f64).sqrt().recip(), 0.0));
         let [queries, keys, values] = leaves([&[2, 4, width], &[2, 20, 2, width], &[2, 20, 2, width]], dtype);
-        let found = with_grad(false, || attend_cached([&queries, &keys, &values], (&lengths, Sight::Window(17)), &terms));
+        let found =
+            with_grad(false, || attend_cached([&queries, &keys, &values], (&lengths, Sight::Window(17)), &terms));
         let plain = |text: usize| {
             let seen = |all: &Tensor| {
-                all.narrow(0, text, 1)?.narrow(1, lengths[text].saturating_sub(17), lengths[text].min(17))?.transpose(1, 2)
+                all.narrow(0, text, 1)?
+                    .narrow(1, lengths[text].saturating_sub(17), lengths[text].min(17))?
+                    .transpose(1, 2)
             };
             let query = queries.narrow(0, text, 1)?.unsqueeze(2)?;
             query.attention(&seen(&keys)?, &seen(&values)?, None, false, terms.scale)?.to_vec()
@@ -235,7 +238,8 @@ fn changing_what_backward_needs_is_an_error() {
     assert!(output.sum().unwrap().backward().is_err());
 
     in_training(|pass| {
-        let ([heads], packing) = (leaves([&[3, 1, 4]], DType::F32), Packing::new(&[3], Sight::All, Device::CPU).unwrap());
+        let ([heads], packing) =
+            (leaves([&[3, 1, 4]], DType::F32), Packing::new(&[3], Sight::All, Device::CPU).unwrap());
         let output = packing.attend(pass, [&heads; 3], &Attention::new(1.0, 0.0)).unwrap();
         output.scale_(2.0).unwrap();
         assert!(output.sum().unwrap().backward().unwrap_err().to_string().contains("changed in place"));

@@ -159,7 +159,10 @@ def check_an_overflow_on_one_process_skips_the_step_on_all() -> None:
 def check_fp16_unscales_each_of_two_optimizers_once() -> None:
     for unscales_all in False, True:
         accelerator = Accelerator(mixed_precision="fp16")
-        (first, first_optimizer, *_), (second, optimizer, plain, plain_optimizer) = start(accelerator), start(accelerator)
+        (first, first_optimizer, *_), (second, optimizer, plain, plain_optimizer) = (
+            start(accelerator),
+            start(accelerator),
+        )
         accelerator.backward(first(tokens_of(0, 0)))
         if unscales_all:
             accelerator.unscale_gradients()

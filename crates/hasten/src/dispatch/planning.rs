@@ -41,7 +41,10 @@ impl Accelerator {
         let mut budgets = Budgets::from([(Place::Cpu, share(host)), (Place::Disk, u64::MAX)]);
         if !stated.keys().any(|place| matches!(place, Place::Device(_))) {
             for (number, device) in devices.into_iter().enumerate() {
-                budgets.insert(Place::Device(number), share(handle.free_memory_of(device)?.or(handle.capabilities().memory)));
+                budgets.insert(
+                    Place::Device(number),
+                    share(handle.free_memory_of(device)?.or(handle.capabilities().memory)),
+                );
             }
         } else if !stated.contains_key(&Place::Device(0)) {
             refuse!(

@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use hasten_torch::internal::with_memory;
 use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
@@ -28,6 +29,7 @@ const DTYPES: [(Dtype, DType); 8] = [
 ];
 const HEADER_LENGTH_BYTES: usize = size_of::<u64>();
 const ELEMENTS_PER_WRITE: usize = 4 << 20;
+const BYTES_PER_FLUSH: u64 = 8 << 20;
 const BYTES_PER_READ: usize = 8 << 20;
 
 struct File {
@@ -247,15 +249,31 @@ fn write_file(file: &Path, entries: &[Entry], tensors: &mut dyn Iterator<Item = 
     let mut writer = BufWriter::new(partial.as_file());
     writer.write_all(&(header.len() as u64).to_le_bytes())?;
     writer.write_all(&header)?;
+    let mut unflushed = 0..(HEADER_LENGTH_BYTES + header.len()) as u64;
     for tensor in tensors {
         let flat = tensor?.detach()?.flatten(0, -1)?;
         for start in (0..flat.numel()).step_by(ELEMENTS_PER_WRITE) {
-            writer.write_all(&flat.narrow(0, start, ELEMENTS_PER_WRITE.min(flat.numel() - start))?.to_bytes()?)?;
+            let part = flat.narrow(0, start, ELEMENTS_PER_WRITE.min(flat.numel() - start))?;
+            let part = part.to(Device::CPU, part.dtype())?.contiguous()?;
+            let length = with_memory([Some(&part)], [], |[bytes], []| writer.write_all(bytes).map(|()| bytes.len()))??;
+            unflushed.end += length as u64;
+            if unflushed.end - unflushed.start >= BYTES_PER_FLUSH {
+                start_flushing(partial.as_file(), &unflushed);
+                unflushed.start = unflushed.end;
+            }
         }
     }
     writer.into_inner().map_err(std::io::IntoInnerError::into_error)?.sync_all()?;
     partial.persist(file).map_err(|failure| failure.error)?;
     Ok(())
+}
+
+/// The disk then works while the rest is written, and the final sync is short. Pages that it has yet to write stay cached.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+fn start_flushing(file: &std::fs::File, span: &Range<u64>) {
+    #[cfg(target_os = "linux")]
+    let _ =
+        rustix::fs::fadvise(file, span.start, (span.end - span.start).try_into().ok(), rustix::fs::Advice::DontNeed);
 }
 
 fn header(tensors: &[Entry]) -> Result<Vec<u8>> {

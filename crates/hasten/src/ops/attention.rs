@@ -212,5 +212,6 @@ fn by_pairs(bias: &Tensor) -> Result<Tensor> {
     }
     let length = distances.div_ceil(2);
     let places: Vec<_> = (0..length).rev().flat_map(|first| first..first + length).map(|place| place as i64).collect();
-    bias.index_select(1, &Tensor::from_slice(&places, &[places.len()], bias.device())?)?.reshape(&[heads, length, length])
+    bias.index_select(1, &Tensor::from_slice(&places, &[places.len()], bias.device())?)?
+        .reshape(&[heads, length, length])
 }

@@ -28,11 +28,16 @@ impl Call {
         let bias_layout = match terms.bias.as_ref().map(Tensor::shape).as_deref() {
             None => None,
             Some(&[own_heads, queries, keys]) if own_heads == heads => Some(BiasLayout::Pairs([queries, keys])),
-            Some(&[own_heads, distances]) if own_heads == heads && distances % 2 == 1 => Some(BiasLayout::Distances(distances.div_ceil(2))),
+            Some(&[own_heads, distances]) if own_heads == heads && distances % 2 == 1 => {
+                Some(BiasLayout::Distances(distances.div_ceil(2)))
+            }
             Some(_) => return None,
         };
-        let is_covered =
-            |span: &Span| bias_layout.map(BiasLayout::reach).is_none_or(|[rows, keys]| span.queries.len() <= rows && span.keys.len() <= keys);
+        let is_covered = |span: &Span| {
+            bias_layout
+                .map(BiasLayout::reach)
+                .is_none_or(|[rows, keys]| span.queries.len() <= rows && span.keys.len() <= keys)
+        };
         let fits = takes([queries, keys, values].into_iter().chain(&terms.bias))
             && keys.shape() == values.shape()
             && key_width == width
@@ -120,7 +125,10 @@ pub(super) fn attend_packed(
     let (output, softmaxes) = call.forward(inputs, bias)?;
     let kept = [queries, keys, values, &output, bias.unwrap_or(queries)];
     let inputs: Vec<_> = inputs.into_iter().chain(bias).collect();
-    node_keeping_output(&inputs, output.clone(), kept, move |kept, upstream| call.backward(&kept, &upstream, &softmaxes)).map(Some)
+    node_keeping_output(&inputs, output.clone(), kept, move |kept, upstream| {
+        call.backward(&kept, &upstream, &softmaxes)
+    })
+    .map(Some)
 }
 
 /// Attention of each text's newest token over a cache, if the kernel can do it.
