@@ -29,12 +29,6 @@ install_torch() {
   fi
 }
 
-# Runs `cargo test` with any further arguments on one release of PyTorch.
-test_on_torch() {
-  install_torch "$1"
-  HASTEN_TORCH=$target/torch-$1/bin/python cargo test --quiet "${@:2}"
-}
-
 # Makes the environment $1 with the package $2. It also sees the packages of any further environments, in order.
 environment_with() {
   python3 -m venv --clear --without-pip "$1"
