@@ -1,17 +1,17 @@
 //! A few rows times the transpose of a matrix, as in decoding. Each stored weight is read once and never copied.
-//!
-//! The weights are read in one stream, which the processor prefetches faster by itself than with any hint.
 
 use std::cell::Cell;
 
 use super::{Onto, Product};
 use crate::format::{BLOCK, Codec, padded, with_codec};
 use crate::matrix::room;
-use crate::simd::{Isa, Lanes, with_simd};
+use crate::simd::{Isa, Lanes, prefetch, streams_need_hints, with_simd};
 use crate::{Float, Matrix, MatrixMut};
 
 /// The stored rows that stay in the cache while each group of input rows goes over them.
 const STRETCH: usize = 64;
+/// How many bytes ahead to ask the memory for the weights, which are read in one stream.
+const AHEAD: usize = 4096;
 
 thread_local! {
     static SCRATCH: Cell<[Vec<f32>; 2]> = const { Cell::new([Vec::new(), Vec::new()]) };
@@ -70,7 +70,7 @@ fn dots<S: Isa, C: Codec, const ROWS: usize, const CHAINS: usize>(
     weights: &Matrix,
     results: &mut [[f32; STRETCH]; 4],
 ) {
-    let count = inputs.len() / ROWS;
+    let (count, hints) = (inputs.len() / ROWS, streams_need_hints());
     for column in 0..weights.extent()[0] {
         let mut sums = [[Lanes::splat(simd, 0.0); CHAINS]; ROWS];
         let blocks = weights.stored_row(column).chunks_exact(C::BYTES);
@@ -78,6 +78,11 @@ fn dots<S: Isa, C: Codec, const ROWS: usize, const CHAINS: usize>(
             add_block(codec, &padded(blocks.remainder()), (&inputs[count - 1..], count), &mut sums);
         }
         for (index, block) in blocks.enumerate() {
+            if hints {
+                for line in 0..C::BYTES.div_ceil(64) {
+                    prefetch(block.as_ptr().wrapping_add(AHEAD + 64 * line));
+                }
+            }
             add_block(codec, block, (&inputs[index..], count), &mut sums);
         }
         for row in 0..ROWS {

@@ -64,6 +64,14 @@ pub(crate) fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// Whether one long stream from memory is read faster with [`prefetch`] than by the processor's own foresight.
+pub(crate) fn streams_need_hints() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return *x86::STREAMS_NEED_HINTS;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 pub(crate) fn arch() -> Arch {
     static CHOSEN: LazyLock<Arch> = LazyLock::new(|| {
         #[cfg(target_arch = "x86_64")]

@@ -2,12 +2,16 @@
 
 #[allow(clippy::wildcard_imports, reason = "they are all intrinsics")]
 use std::arch::x86_64::*;
+use std::sync::LazyLock;
 
 use bytemuck::{cast, pod_read_unaligned};
 use pulp::Arch;
 use pulp::x86::{V3, V4};
 
 use super::{Isa, SQUARE};
+
+/// With hints a Xeon reads half as fast again, and an EPYC more slowly. SSE4a tells the two families apart.
+pub(super) static STREAMS_NEED_HINTS: LazyLock<bool> = LazyLock::new(|| !is_x86_feature_detected!("sse4a"));
 
 pub(super) fn choose(ceiling: Option<&str>) -> Arch {
     match ceiling {
