@@ -73,6 +73,8 @@ HASTEN_API Status hasten_group_join(Store* shared, const Membership* meeting, Gr
     const std::chrono::milliseconds timeout(meeting->timeout_ms);
     const auto store = c10::make_intrusive<c10d::PrefixStore>(meeting->prefix, *shared);
     auto options = Gloo::Options::create(timeout);
+    // Each worker stores its last operation's name in one string, with no lock. Two of them can corrupt the heap.
+    options->threads = 1;
     options->devices.push_back(meeting->interface ? Gloo::createDeviceForInterface(meeting->interface)
                                : meeting->address ? Gloo::createDeviceForHostname(meeting->address)
                                                   : Gloo::createDefaultDevice());

@@ -125,6 +125,14 @@ impl Link {
         let started = match collective {
             Collective::Reduce(rule) => operator!("_c10d_functional::all_reduce_", tensor, rule, group),
             Collective::Broadcast(from) => operator!("_c10d_functional::broadcast_", tensor, from, group),
+            // A Gloo group of Python's has two workers, which race to store an operation's name. This one's is too
+            // short for the heap.
+            Collective::Gather if !is_host && device == Device::CPU => {
+                let mut shape = tensor.shape();
+                shape[0] *= size;
+                let all = Tensor::empty(&shape, tensor.dtype(), device)?;
+                operator!("_c10d_functional::all_gather_into_tensor_out", tensor, size, group, all)
+            }
             Collective::Gather => operator!("_c10d_functional::all_gather_into_tensor", tensor, size, group),
             // Gloo's own does the same on a copy.
             Collective::SumAndScatter(part) if is_host => {

@@ -90,3 +90,15 @@ fn evaluation_counts_each_example_once() {
         }
     });
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_group_has_one_worker_because_two_corrupt_the_heap() {
+    in_jobs(&["2"], |settings| {
+        let accelerator = join(&settings, |_| {});
+        accelerator.group().barrier().unwrap();
+        let threads = std::fs::read_dir("/proc/self/task").unwrap();
+        let names = threads.filter_map(|thread| std::fs::read_to_string(thread.unwrap().path().join("comm")).ok());
+        assert_eq!(names.filter(|name| name.trim() == "pt_gloo_runloop").count(), 1);
+    });
+}
