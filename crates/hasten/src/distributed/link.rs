@@ -128,9 +128,9 @@ impl Link {
             // A Gloo group of Python's has two workers, which race to store an operation's name. This one's is too
             // short for the heap.
             Collective::Gather if !is_host && device == Device::CPU => {
-                let mut shape = tensor.shape();
-                shape[0] *= size;
-                let all = Tensor::empty(&shape, tensor.dtype(), device)?;
+                let mut lengths = tensor.shape();
+                lengths[0] *= size;
+                let all = Tensor::empty(&lengths, tensor.dtype(), device)?;
                 operator!("_c10d_functional::all_gather_into_tensor_out", tensor, size, group, all)
             }
             Collective::Gather => operator!("_c10d_functional::all_gather_into_tensor", tensor, size, group),
