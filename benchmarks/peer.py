@@ -124,7 +124,7 @@ def main() -> None:
             optimizer.zero_grad()
             line = {"loss": loss.item(), "grad_norm": float(norm), "seconds": time.perf_counter() - start}
             if accelerator.is_main_process:
-                print(json.dumps(line | count_work(model, batch)), file=metrics)
+                print(json.dumps(line | count_work(accelerator.unwrap_model(model), batch)), file=metrics)
     if job.save:
         accelerator.unwrap_model(model).save_pretrained(job.output)
         tokenizer.save_pretrained(job.output)
