@@ -54,7 +54,8 @@ HASTEN_API Status hasten_operator_find(const char* name, const char* overload, c
   return guarded([&] { *out = new c10::OperatorHandle(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload)); });
 }
 
-// Arguments left off the end take the schema's defaults. Each tensor of the result goes to `receive`, in order.
+// Inputs left off the end take the schema's defaults. Outputs are counted from the end, because a new release of
+// PyTorch may add inputs before them. Each tensor of the result goes to `receive`, in order.
 HASTEN_API Status hasten_operator_call(const c10::OperatorHandle* op, const Argument* arguments, size_t count,
                                        void (*receive)(void*, at::Tensor*), void* results) {
   return guarded([&] {
@@ -62,15 +63,19 @@ HASTEN_API Status hasten_operator_call(const c10::OperatorHandle* op, const Argu
     TORCH_CHECK(count <= formals.size(), "too many arguments for ", op->schema());
     std::vector<c10::IValue> stack;
     stack.reserve(formals.size());
-    for (size_t i = 0; i < count; ++i) stack.push_back(to_value(arguments[i]));
-    for (size_t i = 0; visited && i < count; ++i) {
+    size_t outputs = 0;
+    while (outputs < count && formals[formals.size() - 1 - outputs].is_out()) ++outputs;
+    const size_t inputs = count - outputs;
+    for (size_t i = 0; i < inputs; ++i) stack.push_back(to_value(arguments[i]));
+    for (size_t i = 0; visited && i < inputs; ++i) {
       // A write to a copy would be lost.
       if (!formals[i].alias_info() || !formals[i].alias_info()->isWrite()) bring(stack[i]);
     }
-    for (size_t i = count; i < formals.size(); ++i) {
+    for (size_t i = inputs; i < formals.size() - outputs; ++i) {
       TORCH_CHECK(formals[i].default_value(), "argument ", formals[i].name(), " is missing for ", op->schema());
       stack.push_back(*formals[i].default_value());
     }
+    for (size_t i = inputs; i < count; ++i) stack.push_back(to_value(arguments[i]));
     op->callBoxed(stack);
     for (auto& value : stack) {
       if (value.isTensorList()) {

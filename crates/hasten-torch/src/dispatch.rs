@@ -45,7 +45,7 @@ impl Operator {
 
     /// Calls it with arguments in the schema's order, and returns the tensors of its result.
     ///
-    /// Arguments left off the end take their defaults, and `&()` is `None`.
+    /// Inputs left off the end take their defaults, and `&()` is `None`. Any `out` tensors come last.
     pub fn call(&self, arguments: &[&dyn Argument]) -> Result<Vec<Tensor>> {
         unsafe extern "C" fn receive(results: Handle, tensor: Handle) {
             // SAFETY: `results` is the vector below, and the bridge gives the tensor up.

@@ -54,6 +54,16 @@ fn bad_calls_are_errors() {
 }
 
 #[test]
+fn inputs_before_an_output_take_their_defaults() {
+    let add = Operator::find("aten::add.out").unwrap();
+    let (one, two, out) = (vector(&[1.0]), vector(&[2.0]), vector(&[0.0]));
+    add.call(&[&one, &two, &out]).unwrap();
+    assert_eq!(out.item().unwrap(), 3.0);
+    add.call(&[&one, &two, &10_i64, &out]).unwrap();
+    assert_eq!(out.item().unwrap(), 21.0);
+}
+
+#[test]
 fn out_of_memory_has_its_own_variant() {
     assert!(matches!(Tensor::empty(&[1 << 58], DType::F32, Device::CPU), Err(Error::OutOfMemory { .. })));
 }
