@@ -58,9 +58,9 @@ fn inputs_before_an_output_take_their_defaults() {
     let add = Operator::find("aten::add.out").unwrap();
     let (one, two, out) = (vector(&[1.0]), vector(&[2.0]), vector(&[0.0]));
     add.call(&[&one, &two, &out]).unwrap();
-    assert_eq!(out.item().unwrap(), 3.0);
+    assert_eq!(out.to_vec::<f32>().unwrap(), [3.0]);
     add.call(&[&one, &two, &10_i64, &out]).unwrap();
-    assert_eq!(out.item().unwrap(), 21.0);
+    assert_eq!(out.to_vec::<f32>().unwrap(), [21.0]);
 }
 
 #[test]

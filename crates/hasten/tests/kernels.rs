@@ -128,6 +128,8 @@ fn the_head_loss_agrees() {
         compare([&[20, 9], &[classes, 9]], dtype, |[hidden, weight]| {
             ops::biased_linear_cross_entropy(hidden, weight, Some(&bias), &targets)
         });
+        let frozen = leaves([&[classes, 9]], dtype)[0].detach().unwrap();
+        compare([&[20, 9]], dtype, |[hidden]| ops::linear_cross_entropy(hidden, &frozen, &targets));
     });
     let [hidden, weight] = leaves([&[1, 9], &[4, 9]], DType::F32);
     let loss = |hidden: &Tensor, class: i64| {

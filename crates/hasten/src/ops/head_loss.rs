@@ -50,7 +50,8 @@ fn in_chunks(
     let fits_kernel =
         takes(bias) && targets.dtype() == DType::I64 && bias.is_none_or(|it| it.numel() == weight.shape()[0]);
     // The kernel would add up the weight's gradient in 32 bits, where fp16 is to overflow as on any other device.
-    let on_host = kernel_type(hidden, weight)?.is_some_and(|dtype| dtype != DType::F16) && fits_kernel;
+    let on_host =
+        kernel_type(hidden, weight)?.is_some_and(|dtype| dtype != DType::F16 || !weight.requires_grad()) && fits_kernel;
     let room_for_gradient = |input: &Tensor| {
         (recording && input.requires_grad())
             .then(|| if on_host { empty_like(input) } else { input.zeros_like() })
