@@ -6,6 +6,7 @@ mod data;
 mod devices;
 mod generate;
 mod imported;
+mod kernels;
 mod large;
 #[path = "../machines/mod.rs"]
 mod machines;

@@ -15,16 +15,39 @@ fn command(options: &str) -> Command {
 
 #[test]
 fn every_check_passes_on_each_device_and_a_missing_precision_is_no_failure() {
-    for (options, unavailable) in [
-        ("--device cuda --simulate", &[][..]),
-        ("--device mps --simulate", &["precision fp8"]),
-        ("--device hpu --simulate-card gaudi1", &["precision fp16", "precision fp8"]),
+    let fused = [
+        "kernel variable-length attention",
+        "kernel attention with dropout",
+        "kernel dropout",
+        "kernel matmul into fp32",
+    ];
+    // PyTorch 2.7 has no such operator.
+    let on_h100 = if working("torch_version").starts_with("2.7.") { &fused[3..] } else { &[] };
+    for (options, count, unavailable) in [
+        ("--device cpu", 20, Vec::new()),
+        ("--device cuda --simulate", 18, on_h100.to_vec()),
+        ("--device mps --simulate", 18, [&fused[..], &["precision fp8"]].concat()),
+        (
+            "--device hpu --simulate-card gaudi1",
+            18,
+            [&fused[..], &["precision fp16", "precision fp8", "kernel fused update"]].concat(),
+        ),
     ] {
         let report = Outcome::of(&mut command(options)).json();
         let statuses = statuses(&report);
         let expected = |name: &str| if unavailable.contains(&name) { "unavailable" } else { "passed" };
-        assert!(statuses.len() == 9 && statuses.iter().all(|(name, status)| *status == expected(name)), "{report}");
+        assert!(statuses.len() == count && statuses.iter().all(|(name, status)| *status == expected(name)), "{report}");
     }
+}
+
+#[test]
+fn a_kernel_that_gives_wrong_results_fails_its_check() {
+    let outcome = Outcome::of(
+        command("--device cuda --simulate").env("HASTEN_SIMULATE_BROKEN", "aten::_flash_attention_backward"),
+    );
+    let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    let failed: Vec<_> = statuses(&report).into_iter().filter(|(_, status)| *status == "failed").collect();
+    assert_eq!((outcome.status, failed), (Some(1), vec![("kernel variable-length attention", "failed")]));
 }
 
 #[test]

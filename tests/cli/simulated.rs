@@ -30,7 +30,7 @@ fn trains_saves_and_reloads_as_on_the_cpu(model: &str) {
             losses
         };
         let expected = losses("cpu");
-        for device in ["xpu", "hpu"] {
+        for device in ["cuda", "xpu", "hpu"] {
             assert_close(&losses(device), &expected, 1e-5);
         }
     }
@@ -167,7 +167,7 @@ fn where_uploads_are_queued_a_step_waits_for_nothing_but_its_metrics() {
 }
 
 #[test]
-fn a_gaudi_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_device_once() {
+fn a_device_that_compiles_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_device_once() {
     let text = |row: usize, factor: usize| "mot ".repeat(1 + row * factor % 31);
     let rows: Vec<_> = (0..480)
         .map(|row| serde_json::json!({ "prompt": text(row, 7), "completion": text(row, 11) }).to_string())
@@ -180,8 +180,12 @@ fn a_gaudi_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_device_once() {
             assert!(scratch.metric("out", "simulated/waits").windows(2).all(|pair| (pair[1] - pair[0]) as u32 == 1));
             scratch.metric("out", "simulated/shapes")
         };
-        let (rounded, exact) = (shapes("hpu"), shapes("xpu"));
-        assert!(rounded[59] < 800.0 && rounded[59] * 8.0 < exact[59], "{model}: {} against {}", rounded[59], exact[59]);
-        assert!(rounded[59] < 1.15 * rounded[29], "the second half of the epoch still compiles: {rounded:?}");
+        let exact = shapes("cuda");
+        for device in ["hpu", "xpu", "mps"] {
+            let rounded = shapes(device);
+            let [few, many] = [&rounded, &exact].map(|shapes| shapes[59] - shapes[0]);
+            assert!(few < 800.0 && few * 4.0 < many, "{model} on {device}: {few} against {many}");
+            assert!(rounded[59] < 1.15 * rounded[29], "the second half of the epoch still compiles: {rounded:?}");
+        }
     }
 }

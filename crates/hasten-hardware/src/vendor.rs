@@ -144,6 +144,37 @@ pub struct Quirks {
     pub queues_uploads: bool,
     /// The operators that its plug-in's autocast runs in 16 bits besides the products, and those that it runs in 32.
     pub autocast_rules: [&'static str; 2],
+    /// Whether PyTorch can wait for one of its streams.
+    pub synchronizes_streams: bool,
+    /// Other threads launch its operators later. They read a tensor's memory then, and an error comes with the next read.
+    pub launches_late: bool,
+    /// An operator that it has no kernel for runs on the host, without a word.
+    pub falls_back_to_host: bool,
+    /// Which of the operators that only some devices have it has kernels for, with spaces between.
+    pub optional_operators: &'static str,
+    /// The fused attention that PyTorch has for a card. The engine asks PyTorch, and this is the simulator's answer.
+    pub fused_attention: fn(&Card) -> FusedAttention,
+    /// PyTorch prefers an attention that builds a plan for each new shape, which ragged batches would pay for in every step.
+    pub plans_attention: bool,
+}
+
+/// The kernels of `scaled_dot_product_attention` that keep no scores for backward.
+#[derive(Clone, Copy, Debug)]
+pub struct FusedAttention {
+    pub flash: Flash,
+    /// The memory-efficient kernel, which takes a mask, dropout and any type, but no grouped heads.
+    pub efficient: bool,
+}
+
+/// Flash attention, which takes grouped heads, 16-bit types only, and no mask.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum Flash {
+    Absent,
+    /// For examples of one length, without dropout.
+    Dense,
+    /// Also for packed examples, with windows and dropout.
+    Varlen,
 }
 
 impl Quirks {
@@ -158,5 +189,11 @@ impl Quirks {
         host_generators: false,
         queues_uploads: false,
         autocast_rules: ["", ""],
+        synchronizes_streams: true,
+        launches_late: false,
+        falls_back_to_host: false,
+        optional_operators: "",
+        fused_attention: |_| FusedAttention { flash: Flash::Absent, efficient: false },
+        plans_attention: false,
     };
 }

@@ -2,8 +2,7 @@
 
 use std::cell::RefCell;
 
-use hasten::internal::{attend_cached, store_cached};
-use hasten::ops::{Attention, Sight, padded_size};
+use hasten::ops::{Attention, Sight, attend_cached, padded_size, store_cached};
 use hasten::torch::{operator, without_autocast};
 use hasten::{Device, Result, Tensor};
 
@@ -162,13 +161,17 @@ impl Cache {
         if let Some(output) = attend_cached([queries, keys, values], (lengths, sight.unwrap_or(Sight::All)), terms)? {
             return Ok(output);
         }
-        let ([rows, _, _], texts) = (queries.dims()?, lengths.len());
-        let bias = match (terms.bias.as_ref().map(|bias| bias.unsqueeze(0)).transpose()?, mask) {
+        let [rows, heads, _] = queries.dims()?;
+        let [texts, _, kv_heads, _] = keys.dims()?;
+        // The query heads that share a key head stand as its queries. Few fused kernels take grouped heads with a mask.
+        let by_kv_head = |tensor: &Tensor| tensor.unflatten(1, &[kv_heads, heads / kv_heads]);
+        let bias = terms.bias.as_ref().map(|bias| by_kv_head(&bias.transpose(0, 1)?)).transpose()?;
+        let bias = match (bias, mask) {
             (Some(bias), Some(mask)) => Some(bias.add(mask)?),
             (bias, mask) => bias.or_else(|| mask.cloned()),
         };
         let bias = bias.map(|bias| bias.to_dtype(values.dtype())).transpose()?;
-        let queries = queries.narrow(0, 0, texts)?.to_dtype(values.dtype())?.unsqueeze(2)?;
+        let queries = by_kv_head(&queries.narrow(0, 0, texts)?.to_dtype(values.dtype())?)?;
         let [keys, values] = [keys, values].map(|stored| stored.narrow(1, 0, *span)?.transpose(1, 2));
         let output = queries.attention(&keys?, &values?, bias.as_ref(), false, terms.scale)?.flatten(1, 3)?;
         if rows == texts {

@@ -113,15 +113,34 @@ impl Reach {
             .map_or_else(|| self.cache.as_ref().map_or(0, |cache| cache.span(self.sight)), Packing::longest)
     }
 
-    /// As [`Packing::attend`]. It does not ask for an encoder's keys and values that the cache has.
+    /// As [`Packing::attend`].
     pub(crate) fn attend(
+        &self,
+        pass: &Pass,
+        [queries, keys, values]: [Tensor; 3],
+        terms: &Attention,
+    ) -> Result<Tensor> {
+        self.attend_with(pass, &queries, Some([keys, values]), terms)
+    }
+
+    /// Attends to an encoder's output, and does not ask for keys and values of it that the cache has.
+    pub(crate) fn attend_across(
         &self,
         pass: &Pass,
         queries: &Tensor,
         keys_and_values: impl FnOnce() -> Result<[Tensor; 2]>,
         terms: &Attention,
     ) -> Result<Tensor> {
-        let fresh = (self.packing.is_some() || self.sight.is_some()).then(keys_and_values).transpose()?;
+        self.attend_with(pass, queries, self.packing.is_some().then(keys_and_values).transpose()?, terms)
+    }
+
+    fn attend_with(
+        &self,
+        pass: &Pass,
+        queries: &Tensor,
+        fresh: Option<[Tensor; 2]>,
+        terms: &Attention,
+    ) -> Result<Tensor> {
         let stored = self.cache.as_ref().map(|cache| cache.next_layer(self.sight, fresh.as_ref())).transpose()?;
         match (&self.packing, fresh, self.cache.as_ref().zip(stored)) {
             (Some(packing), Some([keys, values]), _) => packing.attend(pass, [queries, &keys, &values], terms),

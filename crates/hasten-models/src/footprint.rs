@@ -1,6 +1,7 @@
 //! Sizing a model from its config, without PyTorch.
 
 use hasten::Quantization;
+use hasten::ops::{AttentionShape, Sight};
 
 use crate::architectures::Outline;
 use crate::fields::Fields;
@@ -22,8 +23,6 @@ pub struct Footprint {
     pub block_activations: u64,
     /// The same with the CPU's kernels, which keep no masks and no scores.
     pub fused_block_activations: u64,
-    /// The floats that one block keeps for backward, for each pair of tokens in an example.
-    pub block_scores: u64,
     /// The floats that pass from block to block, for each token.
     pub width: u64,
     /// The elements of its largest matrix.
@@ -38,6 +37,9 @@ pub struct Footprint {
     pub is_stored_in_halves: bool,
     /// That of its frozen linear layers.
     pub quantization: Option<Quantization>,
+    attention: AttentionShape,
+    window: Option<usize>,
+    is_encoder_decoder: bool,
 }
 
 impl Footprint {
@@ -56,7 +58,6 @@ impl Footprint {
             total(&mut outline.projections.iter().map(|shape| [shape.inputs, shape.outputs]).chain(tables.clone()));
         let adapter =
             lora.map(|lora| total(&mut lora.adapted(outline).map(|shape| [lora.rank, shape.inputs + shape.outputs])));
-        let keeps_weights = outline.keeps_attention_weights || options.dropout.is_some_and(|rate| rate > 0.0);
         Self {
             parameters: base.saturating_add(adapter.unwrap_or(0)),
             trained_parameters: adapter.unwrap_or(base),
@@ -64,8 +65,6 @@ impl Footprint {
             blocks: outline.blocks as u64,
             block_activations: outline.block_activations as u64,
             fused_block_activations: outline.fused_block_activations as u64,
-            // The weights, their dropout mask, and the product of the two.
-            block_scores: if keeps_weights { 3 * outline.heads as u64 } else { 0 },
             width: outline.width as u64,
             largest_matrix: (outline.projections.iter().map(|shape| [shape.inputs, shape.outputs]))
                 .chain([[outline.vocabulary, outline.width]])
@@ -78,6 +77,25 @@ impl Footprint {
                 .into_iter()
                 .any(|key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16")),
             quantization: options.quantization,
+            attention: options.dropout.map_or(outline.attention, |rate| outline.attention.with_dropout(rate > 0.0)),
+            window: outline.window,
+            is_encoder_decoder: outline.is_encoder_decoder,
+        }
+    }
+
+    /// Each kind of attention that training runs on examples of up to `longest` tokens, with where it is.
+    #[doc(hidden)]
+    pub fn attention(&self, longest: usize) -> Vec<(&'static str, AttentionShape)> {
+        if self.is_encoder_decoder {
+            return vec![
+                ("the encoder", self.attention),
+                ("the decoder", self.attention.with_sight(Sight::Causal)),
+                ("cross-attention", self.attention.with_bias(false)),
+            ];
+        }
+        match self.window {
+            Some(window) if window < longest => vec![("each block", self.attention.with_sight(Sight::Window(window)))],
+            _ => vec![("each block", self.attention)],
         }
     }
 }

@@ -109,17 +109,41 @@ pub(crate) struct Projection {
 impl Projection {
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub(crate) fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
-        let output = self.base.forward(input)?;
-        match &self.low_rank {
-            Some(low_rank) => low_rank.add_to(pass, input, output),
-            None => Ok(output),
-        }
+        let [output] = Self::forward_together(pass, input, [self])?;
+        Ok(output)
     }
 
-    /// From `[tokens, inputs]` to `[tokens, heads, head_width]`.
-    pub(crate) fn forward_to_heads(&self, pass: &Pass, input: &Tensor, head_width: usize) -> Result<Tensor> {
-        let output = self.forward(pass, input)?;
-        let [_, outputs] = output.dims()?;
-        output.unflatten(1, &[outputs / head_width, head_width])
+    /// The outputs of several projections of one input.
+    pub(crate) fn forward_together<const N: usize>(
+        pass: &Pass,
+        input: &Tensor,
+        all: [&Self; N],
+    ) -> Result<[Tensor; N]> {
+        // With dropout each adapter has an input of its own, so it is added afterwards.
+        let joined = |projection: &Self| projection.low_rank.as_ref().filter(|it| !it.drops(pass)).map(LowRank::term);
+        let outputs = Linear::forward_together(input, &all.map(|each| (&each.base, joined(each))))?;
+        let mut finished = Vec::new();
+        for (projection, output) in all.into_iter().zip(outputs) {
+            finished.push(match &projection.low_rank {
+                Some(low_rank) if low_rank.drops(pass) => low_rank.add_with_dropout(pass, input, output)?,
+                _ => output,
+            });
+        }
+        finished.try_into().or_else(|_| refuse!("a projection gave no output"))
+    }
+
+    /// As [`Self::forward_together`], with each output as `[tokens, heads, head_width]`.
+    pub(crate) fn forward_to_heads<const N: usize>(
+        pass: &Pass,
+        input: &Tensor,
+        all: [&Self; N],
+        head_width: usize,
+    ) -> Result<[Tensor; N]> {
+        let mut outputs = Self::forward_together(pass, input, all)?;
+        for output in &mut outputs {
+            let [_, width] = output.dims()?;
+            *output = output.unflatten(1, &[width / head_width, head_width])?;
+        }
+        Ok(outputs)
     }
 }

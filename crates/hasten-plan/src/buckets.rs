@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::round_size;
+
 /// Examples that attention treats as one rectangle.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -16,21 +18,80 @@ pub struct Bucket {
     pub rows: usize,
 }
 
-/// Groups examples into squares whose side and rows are powers of two, for a device that compiles each new shape.
-pub fn rounded_buckets(lengths: &[(usize, usize)]) -> Vec<Bucket> {
-    /// Below this, another call costs more than the padding that it saves.
-    const SHORTEST: usize = 64;
-    let mut by_side = BTreeMap::<usize, Vec<usize>>::new();
-    for (example, &(queries, keys)) in lengths.iter().enumerate() {
-        by_side.entry(queries.max(keys).max(SHORTEST).next_power_of_two()).or_default().push(example);
+/// The most buckets that [`rounded_buckets`] makes.
+pub const MOST_BUCKETS: usize = 4;
+
+/// How the rectangles for an accelerator are sized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// Sides are multiples of 16, which fused kernels take without a copy.
+    Aligned,
+    /// For a device that compiles each new shape: squares of a few sizes, whose rows are a power of two.
+    FewShapes,
+}
+
+impl Rounding {
+    /// The padded scores per head that cost as much as the launches for one more bucket.
+    fn call_cost(self) -> usize {
+        match self {
+            Self::Aligned => 1 << 18,
+            // Such a device seldom has fused attention, so its padding is also kept for backward.
+            Self::FewShapes => 1 << 14,
+        }
     }
-    let bucket = |(side, examples): (usize, Vec<usize>)| Bucket {
-        queries: side,
-        keys: side,
-        rows: examples.len().next_power_of_two(),
-        examples,
-    };
-    by_side.into_iter().map(bucket).collect()
+
+    fn bucket(self, examples: Vec<usize>, queries: usize, keys: usize) -> Bucket {
+        match self {
+            Self::Aligned => Bucket {
+                queries: queries.next_multiple_of(16),
+                keys: keys.next_multiple_of(16),
+                rows: examples.len(),
+                examples,
+            },
+            Self::FewShapes => {
+                let side = round_size(queries.max(keys).max(64));
+                Bucket { queries: side, keys: side, rows: examples.len().next_power_of_two(), examples }
+            }
+        }
+    }
+
+    fn merge(self, first: &Bucket, second: &Bucket) -> Bucket {
+        let examples = [&first.examples[..], &second.examples].concat();
+        self.bucket(examples, first.queries.max(second.queries), first.keys.max(second.keys))
+    }
+}
+
+impl Bucket {
+    fn scores(&self) -> usize {
+        self.rows * self.queries * self.keys
+    }
+}
+
+/// Groups examples, given as counts of queries and keys, into at most [`MOST_BUCKETS`] rectangles of rounded sizes.
+pub fn rounded_buckets(lengths: &[(usize, usize)], rounding: Rounding) -> Vec<Bucket> {
+    let mut by_size = BTreeMap::<usize, Vec<usize>>::new();
+    for (example, &(queries, keys)) in lengths.iter().enumerate() {
+        by_size.entry(round_size(queries.max(keys))).or_default().push(example);
+    }
+    let mut buckets = Vec::new();
+    for examples in by_size.into_values() {
+        let queries = examples.iter().map(|&example| lengths[example].0).max().unwrap_or(0);
+        let keys = examples.iter().map(|&example| lengths[example].1).max().unwrap_or(0);
+        buckets.push(rounding.bucket(examples, queries, keys));
+    }
+    // The neighbours that add the least padding merge, until no merge is needed or worth its padding.
+    loop {
+        let padding = |pair: &[Bucket]| {
+            rounding.merge(&pair[0], &pair[1]).scores().saturating_sub(pair[0].scores() + pair[1].scores())
+        };
+        match buckets.windows(2).map(padding).zip(0..).min() {
+            Some((padding, at)) if buckets.len() > MOST_BUCKETS || padding <= rounding.call_cost() => {
+                let second = buckets.remove(at + 1);
+                buckets[at] = rounding.merge(&buckets[at], &second);
+            }
+            _ => return buckets,
+        }
+    }
 }
 
 /// Groups examples, given as counts of queries and keys, in the order of each bucket's first example.

@@ -16,7 +16,7 @@ mod strategy;
 mod turns;
 
 pub use batches::BatchPlan;
-pub use buckets::{Bucket, length_buckets, rounded_buckets};
+pub use buckets::{Bucket, MOST_BUCKETS, Rounding, length_buckets, rounded_buckets};
 pub use deal::deal;
 pub use micro_batches::split_by_budget;
 pub use random::derive_seed;

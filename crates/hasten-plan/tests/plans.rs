@@ -2,7 +2,9 @@
 
 use std::num::NonZeroUsize;
 
-use hasten_plan::{BatchPlan, Decay, Schedule, length_buckets, split_by_budget};
+use hasten_plan::{
+    BatchPlan, Decay, MOST_BUCKETS, Rounding, Schedule, length_buckets, rounded_buckets, split_by_budget,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -33,6 +35,23 @@ proptest! {
         prop_assert_eq!(runs.iter().cloned().flatten().collect::<Vec<_>>(), (0..sizes.len()).collect::<Vec<_>>());
         for run in runs {
             prop_assert!(run.len() == 1 || sizes[run].iter().sum::<usize>() <= budget);
+        }
+    }
+
+    #[test]
+    fn rounded_buckets_are_few_and_hold_each_example(lengths in vec((1..3000_usize, 1..3000_usize), 0..60)) {
+        for rounding in [Rounding::Aligned, Rounding::FewShapes] {
+            let buckets = rounded_buckets(&lengths, rounding);
+            prop_assert!(buckets.len() <= MOST_BUCKETS);
+            let mut seen = Vec::new();
+            for bucket in buckets {
+                let holds = |&example: &usize| lengths[example].0 <= bucket.queries && lengths[example].1 <= bucket.keys;
+                prop_assert!(bucket.examples.iter().all(holds) && bucket.examples.len() <= bucket.rows);
+                prop_assert!(bucket.queries % 16 == 0 && bucket.keys % 16 == 0);
+                seen.extend(bucket.examples);
+            }
+            seen.sort_unstable();
+            prop_assert_eq!(seen, (0..lengths.len()).collect::<Vec<_>>());
         }
     }
 

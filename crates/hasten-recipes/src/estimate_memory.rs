@@ -138,7 +138,7 @@ impl EstimateMemory {
             texts: self.batch_size,
             ..Workload::default()
         };
-        let room = work.room(&footprint, precision, device);
+        let room = work.room(&footprint, precision, accelerator.device());
         let inference =
             [frozen_bytes(&footprint, precision), room.activations, room.cache.saturating_mul(footprint.blocks)];
 
@@ -148,19 +148,20 @@ impl EstimateMemory {
         let training = |footprint, processes: usize, sharding| {
             let tokens = (self.batch_size.div_ceil(processes).saturating_mul(length) as u64)
                 .min(MOST_TOKENS[usize::from(device != Device::CPU)]);
-            let estimate = Estimate::new(footprint, &AdamW::new(0.0).into(), accelerator).supposing(
-                precision,
-                processes as u64,
-                sharding,
-            );
-            estimate.total(tokens.max(length as u64), length as u64).saturating_add(process)
+            let estimate = Estimate::new(footprint, &AdamW::new(0.0).into(), accelerator, precision, length)?
+                .supposing(processes as u64, sharding);
+            Ok::<_, hasten::Error>(estimate.total(tokens.max(length as u64), length as u64).saturating_add(process))
         };
         let per_rank = |processes: usize, level: Sharding| {
             let sharding = if processes > 1 { level } else { Sharding::None };
-            let full = quantization.is_none().then(|| training(full, processes, sharding));
-            PerRank { shard: level.to_string(), lora: training(lora, processes, sharding), full }
+            let full = quantization.is_none().then(|| training(full, processes, sharding)).transpose()?;
+            Ok::<_, hasten::Error>(PerRank {
+                shard: level.to_string(),
+                lora: training(lora, processes, sharding)?,
+                full,
+            })
         };
-        let alone = per_rank(1, Sharding::None);
+        let alone = per_rank(1, Sharding::None)?;
         Ok(Needs {
             dtype,
             weights: layers.iter().copied().fold(0, u64::saturating_add),
@@ -168,7 +169,7 @@ impl EstimateMemory {
             inference: inference.into_iter().fold(process, u64::saturating_add),
             lora: alone.lora,
             full: alone.full,
-            per_rank: LEVELS.map(|level| per_rank(self.num_processes, level)).into(),
+            per_rank: LEVELS.into_iter().map(|level| per_rank(self.num_processes, level)).collect::<Result<_>>()?,
         })
     }
 }

@@ -115,7 +115,7 @@ impl ModelFlags {
     ) -> Result<(Model, Option<Plan>)> {
         let (mut options, device) = (self.load_options(), accelerator.device());
         let footprint = pretrained.footprint(&options)?;
-        let room = work.room(&footprint, accelerator.precision(), device.device());
+        let room = work.room(&footprint, accelerator.precision(), device);
         let place = |budgets| {
             self.places.announce(|strategy| pretrained.place(accelerator, &options, &budgets, room, strategy))
         };

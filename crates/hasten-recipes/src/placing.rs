@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use clap::Args;
 use hasten::dispatch::{Budgets, Place, Plan, Room, Strategy, parse_budgets};
-use hasten::ops::padded_size;
-use hasten::{Accelerator, Device, Precision, Quantization, Result};
+use hasten::ops::{AttentionChoice, AttentionShape, padded_size};
+use hasten::{Accelerator, DeviceHandle, Precision, Quantization, Result};
 use hasten_models::Footprint;
 
 use crate::finetune::announce::say;
@@ -82,16 +82,21 @@ pub(crate) struct Workload {
 impl Workload {
     /// All of its room, on one device.
     pub(crate) fn bytes(self, model: &Footprint, accelerator: &Accelerator) -> u64 {
-        let room = self.room(model, accelerator.precision(), accelerator.device().device());
+        let room = self.room(model, accelerator.precision(), accelerator.device());
         // A decoder's blocks also cache its encoder's keys.
         room.activations.saturating_add(room.cache.saturating_mul(2 * model.blocks))
     }
 
-    pub(crate) fn room(self, model: &Footprint, precision: Precision, device: Device) -> Room {
+    pub(crate) fn room(self, model: &Footprint, precision: Precision, handle: &DeviceHandle) -> Room {
+        let device = handle.device();
         let padded = |size| padded_size(size, device) as u64;
         let (tokens, length, texts) = (padded(self.tokens), padded(self.longest), self.texts as u64);
-        // Only the host is sure to have attention that never holds its scores.
-        let scores = if device == Device::CPU { model.block_scores } else { 3 * model.heads };
+        // Where attention holds scores at all, they pass through three tensors.
+        let holds_scores = |(_, shape): (_, AttentionShape)| {
+            let choice = AttentionChoice::of(shape.with_dropout(false), precision.product_type(), handle);
+            !choice.is_ok_and(|choice| choice.floats_per_score() == 0)
+        };
+        let scores = if model.attention(self.longest).into_iter().any(holds_scores) { 3 * model.heads } else { 0 };
         let floats = tokens.saturating_mul(model.block_activations.saturating_add(scores.saturating_mul(length)));
         let context = padded(self.longest.saturating_add(self.new_tokens).min(1 << 40)) + SPARE_TOKENS as u64;
         let cache = [context, model.cached, precision.product_type().size() as u64]

@@ -1,4 +1,5 @@
 // Any operator by name, through the dispatcher.
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Generator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -54,6 +55,24 @@ HASTEN_API Status hasten_operator_find(const char* name, const char* overload, c
   return guarded([&] { *out = new c10::OperatorHandle(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload)); });
 }
 
+// The text lasts until this thread's next call.
+HASTEN_API const char* hasten_operator_schema(const c10::OperatorHandle* op) {
+  static thread_local std::string text;
+  text = c10::toString(op->schema());
+  return text.c_str();
+}
+
+// A fallback, which may run the operator on the host, does not count.
+HASTEN_API Status hasten_operator_has_kernel(const c10::OperatorHandle* op, DeviceId device, bool* out) {
+  return guarded([&] { *out = op->hasKernelForDispatchKey(c10::computeDispatchKey({}, at::kStrided, device.get())); });
+}
+
+static at::Tensor on_host(int64_t number) {
+  at::Tensor tensor = at::detail::empty_cpu({}, at::kLong);
+  *static_cast<int64_t*>(tensor.mutable_data_ptr()) = number;
+  return tensor;
+}
+
 // Inputs left off the end take the schema's defaults. Outputs are counted from the end, because a new release of
 // PyTorch may add inputs before them. Each tensor of the result goes to `receive`, in order.
 HASTEN_API Status hasten_operator_call(const c10::OperatorHandle* op, const Argument* arguments, size_t count,
@@ -80,6 +99,8 @@ HASTEN_API Status hasten_operator_call(const c10::OperatorHandle* op, const Argu
     for (auto& value : stack) {
       if (value.isTensorList()) {
         for (auto& tensor : value.toTensorVector()) receive(results, give(std::move(tensor)));
+      } else if (value.isInt()) {
+        receive(results, give(on_host(value.toInt())));
       } else {
         receive(results, give(std::move(value).toTensor()));
       }

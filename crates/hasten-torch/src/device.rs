@@ -1,11 +1,16 @@
 //! Where tensors live, and what libtorch can say about that place.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use hasten_hardware::DeviceKind;
+use hasten_hardware::internal::Quirks;
 
 use crate::ffi::{DeviceId, bridge};
-use crate::{DType, Result};
+use crate::{DType, Result, Tensor};
+
+/// The bytes on this process's accelerator, as they are known without asking it.
+pub(crate) static CARD_MEMORY: OnceLock<u64> = OnceLock::new();
 
 /// One device.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +41,10 @@ impl Device {
         DeviceKind::ALL.iter().copied().find(|kind| kind.torch_code() == self.0.kind)
     }
 
+    pub(crate) fn quirks(self) -> Option<&'static Quirks> {
+        self.kind().map(|kind| &kind.vendor().quirks)
+    }
+
     pub(crate) fn start(self) -> Result<()> {
         // SAFETY: the argument is a plain value.
         unsafe { (bridge()?.device_start)(self.0) }.check("start")
@@ -57,6 +66,13 @@ impl Device {
 
     /// Waits for the work queued on this device.
     pub fn synchronize(self) -> Result<()> {
+        if self == Self::CPU {
+            return Ok(());
+        }
+        if self.quirks().is_some_and(|quirks| !quirks.synchronizes_streams) {
+            // A read waits for all that was queued before it.
+            return Tensor::full(&[], 0.0, DType::F32, self)?.item().map(drop);
+        }
         // SAFETY: the argument is a plain value.
         unsafe { (bridge()?.device_synchronize)(self.0) }.check("synchronize")
     }
@@ -79,6 +95,17 @@ impl Device {
         // SAFETY: the bridge writes one size through each pointer.
         unsafe { (bridge()?.device_capacity)(self.0, &raw mut free, &raw mut total) }.check("free memory")?;
         Ok((free, total))
+    }
+
+    /// The bytes that new tensors may take on an accelerator. One that keeps no figures is taken to have an eighth free.
+    #[doc(hidden)]
+    pub fn spare_memory(self) -> Result<u64> {
+        let total = CARD_MEMORY.get().copied().unwrap_or(0);
+        let Some(stats) = self.memory_stats()? else { return Ok(total / 8) };
+        Ok(match self.capacity() {
+            Ok((free, _)) => free + stats.reserved.saturating_sub(stats.allocated) as u64,
+            Err(_) => total.saturating_sub(stats.allocated as u64),
+        })
     }
 
     /// From now on, products of this 16-bit type on devices of this kind are computed in 32 bits and then rounded.

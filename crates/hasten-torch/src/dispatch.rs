@@ -1,6 +1,6 @@
 //! Calling any operator by name.
 
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::ptr::{from_ref, null, null_mut};
 
 use crate::ffi::{Handle, bridge, loaded};
@@ -43,9 +43,24 @@ impl Operator {
         Ok(Self { name: name.to_owned(), handle })
     }
 
+    /// Its arguments and results, as this PyTorch declares them.
+    pub fn schema(&self) -> String {
+        // SAFETY: the handle is live, and the text ends in a zero and is copied before this thread's next call.
+        unsafe { CStr::from_ptr((loaded().operator_schema)(self.handle)) }.to_string_lossy().into_owned()
+    }
+
+    /// Whether the device has a kernel of its own for it. Without one it may still run, even on the host.
+    pub fn has_kernel(&self, device: Device) -> Result<bool> {
+        let mut has_kernel = false;
+        // SAFETY: the handle is live, and the bridge writes one flag through the pointer.
+        unsafe { (loaded().operator_has_kernel)(self.handle, device.0, &raw mut has_kernel) }.check(&self.name)?;
+        Ok(has_kernel)
+    }
+
     /// Calls it with arguments in the schema's order, and returns the tensors of its result.
     ///
-    /// Inputs left off the end take their defaults, and `&()` is `None`. Any `out` tensors come last.
+    /// Inputs left off the end take their defaults, and `&()` is `None`. Any `out` tensors come last. An integer
+    /// in the result is a host tensor.
     pub fn call(&self, arguments: &[&dyn Argument]) -> Result<Vec<Tensor>> {
         unsafe extern "C" fn receive(results: Handle, tensor: Handle) {
             // SAFETY: `results` is the vector below, and the bridge gives the tensor up.

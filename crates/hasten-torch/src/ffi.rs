@@ -70,6 +70,8 @@ symbols! {
     pub(crate) struct Bridge = "hasten_" {
         fn last_error() -> *const c_char;
         fn operator_find(*const c_char, *const c_char, *mut Handle) -> Status;
+        fn operator_schema(Handle) -> *const c_char;
+        fn operator_has_kernel(Handle, DeviceId, *mut bool) -> Status;
         fn operator_call(Handle, *const crate::dispatch::Value, usize, unsafe extern "C" fn(Handle, Handle), Handle) -> Status;
 
         fn tensor_clone(Handle) -> Handle;
@@ -106,6 +108,7 @@ symbols! {
         fn device_memory(DeviceId, bool, *mut MemoryStats, *mut bool) -> Status;
         fn device_capacity(DeviceId, *mut u64, *mut u64) -> Status;
         fn device_empty_cache(DeviceId) -> Status;
+        fn avoid_planned_attention();
         fn widen_products(DeviceId, i8);
         fn widens_products(DeviceId, i8) -> bool;
         fn thread_count(*mut i32) -> Status;

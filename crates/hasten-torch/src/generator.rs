@@ -1,6 +1,7 @@
 //! Sources of random numbers.
 
 use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
 
 use crate::ffi::{Handle, bridge, loaded};
 use crate::{Device, Result, Tensor};
@@ -28,6 +29,21 @@ impl Generator {
         // SAFETY: the bridge writes one new handle through the pointer.
         unsafe { (bridge()?.generator_default)(device.0, &raw mut handle) }.check("default generator")?;
         Ok(Self(handle))
+    }
+
+    /// Runs `body` with the device's global generator drawing this stream, for an operator that takes no generator.
+    ///
+    /// The global one is left as it was.
+    pub fn lend<T>(&self, device: Device, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        static LENDING: Mutex<()> = Mutex::new(());
+        let _one_lender = LENDING.lock().unwrap_or_else(PoisonError::into_inner);
+        let global = Self::global(device)?;
+        let own_state = global.state()?;
+        global.set_state(&self.state()?)?;
+        let outcome = body();
+        self.set_state(&global.state()?)?;
+        global.set_state(&own_state)?;
+        outcome
     }
 
     /// Restarts the stream.

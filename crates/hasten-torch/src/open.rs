@@ -6,9 +6,10 @@ use hasten_hardware::internal::{Card, Layer, Obstacle, Package, Seat};
 use hasten_hardware::{DeviceKind, Host};
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
+use crate::device::CARD_MEMORY;
 use crate::ffi::{self, DeviceId, describe};
 use crate::interpreter::{Failure, Interpreter};
-use crate::setup::{Install, Installation, Need, Setup, note};
+use crate::setup::{HostPython, Install, Installation, Need, Setup, note};
 use crate::upload::Queue;
 use crate::{DType, Device, Error, Tensor, simulator};
 
@@ -140,6 +141,14 @@ pub fn open(request: &Request) -> Result<Opened, Unusable> {
         product if product == [18.0; 4] => {
             if vendor.quirks.queues_uploads {
                 Queue::open(device, request.simulate);
+            }
+            // A Python program's attention is its own to choose.
+            if vendor.quirks.plans_attention && !HostPython::has_imported_torch() {
+                // SAFETY: this clears a flag of libtorch's.
+                unsafe { (ffi::bridge()?.avoid_planned_attention)() };
+            }
+            if let Some(memory) = request.card().memory {
+                CARD_MEMORY.get_or_init(|| memory);
             }
             Ok(Opened { device, packages, variables })
         }

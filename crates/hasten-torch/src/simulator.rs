@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char};
 use std::ptr::null;
 use std::sync::OnceLock;
 
-use hasten_hardware::internal::{Layer, Obstacle, Support};
+use hasten_hardware::internal::{Flash, Layer, Obstacle, Support};
 
 use crate::DType;
 use crate::ffi::{self, Status, symbols};
@@ -26,8 +26,16 @@ struct Profile {
     free_memory_error: *const c_char,
     fused_optimizer_error: *const c_char,
     autocast_rules: [*const c_char; 2],
+    optional_operators: *const c_char,
+    broken_operator: *const c_char,
+    flash: Flash,
+    efficient_attention: bool,
+    plans_attention: bool,
     host_generators: bool,
     averages: bool,
+    synchronizes_streams: bool,
+    launches_late: bool,
+    falls_back_to_host: bool,
 }
 
 /// What a simulated device has been asked to do since the process began.
@@ -91,6 +99,7 @@ fn profile(request: &Request) -> Profile {
         (true, &[DType::F8_E4M3_FNUZ, DType::F8_E5M2_FNUZ]),
     ];
     let missing = lacks.into_iter().filter(|(is_missing, _)| *is_missing).flat_map(|(_, types)| types);
+    let attention = (quirks.fused_attention)(card);
     Profile {
         name: text(Some(vendor.name)),
         kind: vendor.torch_code,
@@ -104,6 +113,14 @@ fn profile(request: &Request) -> Profile {
         free_memory_error: text(quirks.free_memory_error),
         fused_optimizer_error: text(quirks.fused_optimizer_error.filter(|_| !card.float64)),
         autocast_rules: quirks.autocast_rules.map(|names| text(Some(names))),
+        optional_operators: text(Some(quirks.optional_operators)),
+        broken_operator: text(request.host.variable("HASTEN_SIMULATE_BROKEN")),
+        flash: attention.flash,
+        efficient_attention: attention.efficient,
+        plans_attention: quirks.plans_attention,
+        synchronizes_streams: quirks.synchronizes_streams,
+        launches_late: quirks.launches_late,
+        falls_back_to_host: quirks.falls_back_to_host,
         host_generators: quirks.host_generators,
         averages: vendor.backends.first().is_none_or(|backend| backend.averages),
     }

@@ -89,6 +89,10 @@ impl Tensor {
     /// Exchanges the memory under two tensors, of which one may be empty. Operators refuse one that is left with none.
     #[doc(hidden)]
     pub fn swap_memory(&self, other: &Self) -> Result<()> {
+        // An operator that is yet to be launched would find the other memory.
+        if self.device().quirks().is_some_and(|quirks| quirks.launches_late) {
+            self.device().synchronize()?;
+        }
         // SAFETY: both handles are live, and the bridge checks that no view can then reach past its memory's end.
         unsafe { (loaded().tensor_swap_memory)(self.handle(), other.handle()) }.check("swap memory")
     }

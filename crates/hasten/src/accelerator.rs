@@ -60,6 +60,7 @@ impl Accelerator {
     /// One that has checked its settings and met nobody. It must [`Self::join`] before it makes a model.
     #[doc(hidden)]
     pub fn plan(device: DeviceHandle, settings: Settings) -> Result<Self> {
+        crate::kernels::check_switch()?;
         let layout = Layout::new(&settings, device.device())?;
         let arithmetic = Arithmetic::new(&device, settings.precision)?;
         if settings.optimizer_in_backward && arithmetic.precision == Precision::Fp16 {

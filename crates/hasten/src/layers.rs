@@ -7,9 +7,10 @@ use hasten_torch::{autocast_dtype, operator, without_autocast};
 use crate::model::builder::Product;
 use crate::model::form::Form;
 use crate::ops::frozen::Frozen;
+use crate::ops::{LowRank, Projection};
 use crate::precision::fp8::Fp8;
 use crate::precision::quantization::Codebook;
-use crate::{Builder, DType, Init, Parameter, Result, Tensor, ops};
+use crate::{Builder, DType, Init, Parameter, Result, Tensor, kernels, ops};
 
 /// `y = x Wᵀ + b`, with `W` of shape `[outputs, inputs]`.
 #[derive(Clone, Debug)]
@@ -70,20 +71,56 @@ impl Linear {
 
     /// From `[.., inputs]` to `[.., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let (weight, bias) = (self.weight.fetch()?, self.bias.as_ref().map(Parameter::fetch).transpose()?);
+        Ok(Self::forward_together(input, &[(self, None)])?.remove(0))
+    }
+
+    /// The outputs of several layers for one input, each with any LoRA added. It is faster than one call for each.
+    pub fn forward_together(input: &Tensor, layers: &[(&Self, Option<LowRank>)]) -> Result<Vec<Tensor>> {
+        let autocast = autocast_dtype(input.device())?;
+        // Each product would otherwise make, and keep, a copy of its own. fp8 rounds the wide input itself.
+        let input = match autocast {
+            Some(dtype) if layers.iter().all(|(layer, _)| layer.fp8.is_none()) => &input.to_dtype(dtype)?,
+            _ => input,
+        };
+        let mut projections = Vec::new();
+        for (layer, low_rank) in layers {
+            projections.push(layer.projection(low_rank.clone())?);
+        }
+        let is_compact = |layer: &Self, weight: &Tensor| {
+            let needs_widening = input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast.is_none();
+            layer.codebook.is_some() || (needs_widening && !weight.requires_grad())
+        };
+        let layers = || layers.iter().map(|(layer, _)| *layer).zip(&projections);
+        if layers().all(|(layer, projection)| layer.fp8.is_none() && !is_compact(layer, &projection.weight)) {
+            return ops::matmul::projections(input, &projections);
+        }
+
+        let mut outputs = Vec::new();
+        for (layer, Projection { weight, bias, low_rank }) in layers() {
+            let output = if let Some(fp8) = layer.fp8 {
+                without_autocast(input.device(), || fp8.linear(input, weight, bias.as_ref()))?
+            } else if is_compact(layer, weight) {
+                let output = Frozen { stored: weight.clone(), codebook: layer.codebook.clone() }.linear(input)?;
+                bias.as_ref().map_or_else(|| Ok(output.clone()), |bias| output.add(&bias.to_dtype(output.dtype())?))?
+            } else {
+                ops::linear(input, weight, bias.as_ref())?
+            };
+            outputs.push(match low_rank {
+                Some(low_rank) => low_rank.add_to(output, input)?,
+                None => output,
+            });
+        }
+        Ok(outputs)
+    }
+
+    fn projection(&self, low_rank: Option<LowRank>) -> Result<Projection> {
+        let weight = self.weight.fetch()?;
         let weight = if self.is_transposed { weight.transpose(0, 1)? } else { weight };
-        let share = |bias: Tensor| if self.terms > 1 { bias.scale((self.terms as f64).recip()) } else { Ok(bias) };
-        let bias = bias.map(share).transpose()?;
-        if let Some(fp8) = self.fp8 {
-            return without_autocast(input.device(), || fp8.linear(input, &weight, bias.as_ref()));
+        let mut bias = self.bias.as_ref().map(Parameter::fetch).transpose()?;
+        if self.terms > 1 {
+            bias = bias.map(|bias| bias.scale((self.terms as f64).recip())).transpose()?;
         }
-        let needs_widening =
-            input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast_dtype(input.device())?.is_none();
-        if self.codebook.is_some() || (needs_widening && !weight.requires_grad()) {
-            let output = Frozen { stored: weight, codebook: self.codebook.clone() }.linear(input)?;
-            return bias.map_or_else(|| Ok(output.clone()), |bias| output.add(&bias.to_dtype(output.dtype())?));
-        }
-        ops::linear(input, &weight, bias.as_ref())
+        Ok(Projection { weight, bias, low_rank })
     }
 }
 
@@ -124,7 +161,7 @@ impl Embedding {
     /// On the CPU, the rows' gradients are then added to that use's, and need no table of their own.
     #[doc(hidden)]
     pub fn forward_tied(&self, ids: &Tensor) -> Result<Tensor> {
-        self.look_up(ids, ops::host::has_kernels(ids.device()))
+        self.look_up(ids, kernels::of(ids.device()).has_sparse_gradients())
     }
 
     fn look_up(&self, ids: &Tensor, is_sparse: bool) -> Result<Tensor> {

@@ -30,6 +30,7 @@ pub mod dispatch;
 mod distributed;
 #[doc(hidden)]
 pub mod hosted;
+mod kernels;
 pub mod layers;
 mod model;
 pub mod ops;
@@ -66,8 +67,9 @@ pub mod internal {
     pub use hasten_plan::{configs, derive_seed, format_bytes, parse_bytes};
     pub use hasten_torch::internal::{HostPython, Install, Inventory};
 
+    pub use crate::kernels::{
+        Form, KernelCheck, KernelMemory, Verdict, check_kernels, kernel_runs, with_only, without_kernels,
+    };
     pub use crate::model::weight_files::{Entry, write_tensors};
-    pub use crate::ops::host::{has_kernels, without_kernels};
-    pub use crate::ops::host_attention::{attend_cached, store_cached};
     pub use crate::settings::{import_configs, parse_seconds};
 }

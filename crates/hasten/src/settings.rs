@@ -131,6 +131,11 @@ impl Settings {
     }
 }
 
+/// Whether operations may use their fast forms. It holds for the whole process, so it is no field of [`Settings`].
+pub(crate) fn fast_kernels_switch() -> Result<bool> {
+    Ok(variable(&Host::current(), "HASTEN_FAST_KERNELS", switch)?.unwrap_or(true))
+}
+
 /// The launch config, under the DeepSpeed JSON that is given or that it names.
 pub fn import_configs(deepspeed: Option<&Path>) -> Result<Imported> {
     let host = Host::current();

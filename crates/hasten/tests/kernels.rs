@@ -4,8 +4,8 @@
 
 use std::process::Command;
 
-use hasten::internal::{attend_cached, without_kernels};
-use hasten::ops::{self, Activation, Attention, IGNORED, Packing, Rotation, Sight};
+use hasten::internal::{Form, kernel_runs, with_only, without_kernels};
+use hasten::ops::{self, Activation, Attention, IGNORED, Packing, Rotation, Sight, attend_cached};
 use hasten::torch::{Generator, with_autocast, with_grad};
 use hasten::{Accelerator, DType, Device, DeviceKind, Init, Loader, Loss, Pass, Result, Settings, Sgd, Tensor};
 
@@ -48,11 +48,29 @@ fn assert_alike(found: &[Vec<f32>], expected: &[Vec<f32>], dtype: DType, what: &
     }
 }
 
+/// Runs `body` with the kernel, which must take its arguments.
 #[track_caller]
-fn compare<const N: usize>(shapes: [&[usize]; N], dtype: DType, operation: impl Fn(&[Tensor; N]) -> Result<Tensor>) {
+fn with_kernel<T>(form: Form, what: &str, body: impl FnOnce() -> T) -> T {
+    let (outcome, has_run) = with_only(form, body);
+    assert!(has_run, "the kernel for {form} declined {what}");
+    outcome
+}
+
+#[track_caller]
+fn compare<const N: usize>(
+    form: Form,
+    shapes: [&[usize]; N],
+    dtype: DType,
+    operation: impl Fn(&[Tensor; N]) -> Result<Tensor>,
+) {
     let inputs = leaves(shapes, dtype);
     let run = || outcome(&inputs, &operation(&inputs).unwrap());
-    assert_alike(&run(), &without_kernels(run), dtype, &format!("{shapes:?}"));
+    let what = format!("{shapes:?} in {dtype:?}");
+    let found = with_kernel(form, &what, run);
+    let runs = kernel_runs(form);
+    let expected = without_kernels(run);
+    assert_eq!(kernel_runs(form), runs, "the plain definition ran the kernel");
+    assert_alike(&found, &expected, dtype, &what);
 }
 
 fn each_width_and_type(check: impl Fn(usize, DType)) {
@@ -83,13 +101,15 @@ fn in_training(body: impl FnOnce(&Pass)) {
 #[test]
 fn norms_gates_and_rotations_agree() {
     each_width_and_type(|width, dtype| {
-        compare([&[3, 70, width], &[width]], dtype, |[input, weight]| ops::rms_norm(input, weight, 0.1));
+        compare(Form::RmsNorm, [&[3, 70, width], &[width]], dtype, |[input, weight]| ops::rms_norm(input, weight, 0.1));
         for activation in [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::GeluTanh] {
-            compare([&[5, width], &[5, width]], dtype, |[gate, value]| activation.gate(&gate.scale(3.0)?, value));
+            compare(Form::Gate, [&[5, width], &[5, width]], dtype, |[gate, value]| {
+                activation.gate(&gate.scale(3.0)?, value)
+            });
         }
         let [angles] = leaves([&[5, 1, width]], DType::F32);
         let rotation = Rotation::new(&angles.cos().unwrap(), &angles.sin().unwrap()).unwrap();
-        compare([&[5, 3, 2 * width]], dtype, |[heads]| rotation.apply(heads));
+        compare(Form::Rotary, [&[5, 3, 2 * width]], dtype, |[heads]| rotation.apply(heads));
     });
 }
 
@@ -98,7 +118,7 @@ fn products_agree() {
     each_width_and_type(|width, dtype| {
         for (rows, outputs) in [(1, 65), (7, 16), (50, width)] {
             let shapes = [&[rows, width][..], &[outputs, width], &[outputs]];
-            compare(shapes, dtype, |[input, weight, bias]| ops::linear(input, weight, Some(bias)));
+            compare(Form::Matmul, shapes, dtype, |[input, weight, bias]| ops::linear(input, weight, Some(bias)));
             let inputs @ [input, weight, bias] = &leaves(shapes, DType::F32);
             let mixed = || {
                 let autocast = Some(dtype).filter(|dtype| *dtype != DType::F32);
@@ -106,11 +126,12 @@ fn products_agree() {
                 assert_eq!(output.dtype(), dtype);
                 outcome(inputs, &output)
             };
-            assert_alike(&mixed(), &without_kernels(mixed), dtype, "autocast");
-            compare([&[2, rows, width], &[width, outputs]], dtype, |[input, weight]| {
+            assert_alike(&with_kernel(Form::Matmul, "autocast", mixed), &without_kernels(mixed), dtype, "autocast");
+            compare(Form::Matmul, [&[2, rows, width], &[width, outputs]], dtype, |[input, weight]| {
                 ops::linear(input, &weight.transpose(0, 1)?, None)
             });
             compare(
+                Form::LowRank,
                 [&[rows, outputs], &[rows, width], &[8, width], &[outputs, 8]],
                 dtype,
                 |[base, input, first, second]| ops::add_low_rank(base.copy()?, input, [first, second], 0.5),
@@ -125,11 +146,14 @@ fn the_head_loss_agrees() {
         let targets: Vec<_> = (0..20).map(|row| if row == 3 { IGNORED } else { (row * 7 % classes) as i64 }).collect();
         let targets = Tensor::from_slice(&targets, &[20], Device::CPU).unwrap();
         let bias = leaves([&[classes]], DType::F32)[0].detach().unwrap();
-        compare([&[20, 9], &[classes, 9]], dtype, |[hidden, weight]| {
-            ops::biased_linear_cross_entropy(hidden, weight, Some(&bias), &targets)
-        });
+        // The kernel leaves a trained fp16 table to the plain definition.
+        if dtype != DType::F16 {
+            compare(Form::HeadLoss, [&[20, 9], &[classes, 9]], dtype, |[hidden, weight]| {
+                ops::biased_linear_cross_entropy(hidden, weight, Some(&bias), &targets)
+            });
+        }
         let frozen = leaves([&[classes, 9]], dtype)[0].detach().unwrap();
-        compare([&[20, 9]], dtype, |[hidden]| ops::linear_cross_entropy(hidden, &frozen, &targets));
+        compare(Form::HeadLoss, [&[20, 9]], dtype, |[hidden]| ops::linear_cross_entropy(hidden, &frozen, &targets));
     });
     let [hidden, weight] = leaves([&[1, 9], &[4, 9]], DType::F32);
     let loss = |hidden: &Tensor, class: i64| {
@@ -147,7 +171,7 @@ fn attention_agrees() {
                 (Packing::new(lengths, sight, Device::CPU).unwrap(), lengths.iter().sum(), lengths[0]);
             for bias in [&[4, longest, longest][..], &[4, 2 * longest - 1]] {
                 let shapes = [&[tokens, 4, width][..], &[tokens, 2, width], &[tokens, 2, width], bias];
-                compare(shapes, dtype, |[queries, keys, values, bias]| {
+                compare(Form::VarlenAttention, shapes, dtype, |[queries, keys, values, bias]| {
                     let terms = Attention::new((width as f64).sqrt().recip(), 0.0).with_bias(Some(bias.clone()));
                     packing.attend(pass, [queries, keys, values], &terms)
                 });
@@ -200,7 +224,8 @@ fn dropout_is_one_mask_in_forward_and_backward() {
             same_draw();
             let mask = mask_of(pass.dropout(&inputs[0].ones_like().unwrap(), 0.25).unwrap());
             same_draw();
-            let found = outcome(&inputs, &pass.dropout(&inputs[0], 0.25).unwrap());
+            let found =
+                with_kernel(Form::Dropout, "dropout", || outcome(&inputs, &pass.dropout(&inputs[0], 0.25).unwrap()));
             assert_alike(&found, &outcome(&inputs, &inputs[0].mul(&mask).unwrap()), dtype, "dropout");
         });
 
@@ -213,7 +238,8 @@ fn dropout_is_one_mask_in_forward_and_backward() {
             let packing = Packing::new(&[length], Sight::All, Device::CPU).unwrap();
             let attend = |values: &Tensor| {
                 same_draw();
-                packing.attend(pass, [queries, keys, values], &Attention::new(0.05, 0.25)).unwrap()
+                let attend = || packing.attend(pass, [queries, keys, values], &Attention::new(0.05, 0.25)).unwrap();
+                with_kernel(Form::VarlenAttention, "dropout", attend)
             };
             let mask = mask_of(attend(&identity));
             assert!((mask.mean().unwrap().item().unwrap() - 1.0).abs() < 2.0 / length as f64);

@@ -1,32 +1,19 @@
-//! The library on simulated devices, and how strict they are. A process has one accelerator, so each test runs again
-//! in a child for each device.
+//! The library on simulated devices, and how strict they are.
+
+#[path = "../../../tests/simulations/mod.rs"]
+mod simulations;
 
 use hasten::layers::{Linear, RmsNorm};
 use hasten::ops::{Attention, Packing, Sight, linear_cross_entropy, padded_size};
-use hasten::torch::{Generator, attach_backward, installation, operator};
+use hasten::torch::{Generator, Operator, attach_backward, installation, operator};
 use hasten::{
     Accelerator, AdamW, DType, Device, DeviceHandle, DeviceKind, Error, Init, Loader, Loss, Pass, Precision, Result,
     Settings, Tensor,
 };
 
-const MIB: usize = 1 << 20;
+use self::simulations::on;
 
-/// Each device is its kind, and then variables.
-fn on(devices: &[&str], body: impl FnOnce(Accelerator)) {
-    if std::env::var_os("IS_CHILD").is_some() {
-        return body(Accelerator::from_env().unwrap());
-    }
-    for device in devices {
-        let mut words = device.split(' ');
-        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-        child.args(["--exact", std::thread::current().name().unwrap()]);
-        child.envs([("IS_CHILD", "1"), ("HASTEN_SIMULATE", "1"), ("HASTEN_PRECISION", "fp32")]);
-        child.env("HASTEN_DEVICE", words.next().unwrap()).envs(words.filter_map(|word| word.split_once('=')));
-        let output = child.output().unwrap();
-        let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-        assert!(stdout.contains("ok. 1 passed") && stderr.contains("is simulated"), "on {device}:\n{stdout}{stderr}");
-    }
-}
+const MIB: usize = 1 << 20;
 
 fn ones(shape: &[usize], device: Device) -> Tensor {
     Tensor::full(shape, 1.0, DType::F32, device).unwrap()
@@ -107,6 +94,116 @@ fn a_gaudi_is_always_index_0_says_out_of_memory_in_words_and_has_its_own_generat
         let host = DeviceHandle::choose(Some(DeviceKind::Cpu)).unwrap();
         assert_ne!(draw_after(&host), draw_after(&host));
         assert_eq!(draw_after(handle), draw_after(handle));
+    });
+}
+
+#[test]
+fn a_gaudi_would_run_the_fused_optimizer_on_the_host_so_it_is_not_used() {
+    on(&["hpu"], |accelerator| {
+        let (handle, device) = (accelerator.device(), accelerator.device().device());
+        let waits = || handle.simulation_counts().unwrap().waits;
+        let ([value, gradient], before) = ([[ones(&[2], device)], [ones(&[2], device)]], waits());
+        operator!("aten::_fused_sgd_", value, gradient, Vec::<Tensor>::new(), 0.0, 0.0, 0.5, 0.0, false, false, false)
+            .unwrap();
+        assert_eq!(waits(), before + 1);
+        assert_eq!(value[0].to_vec::<f32>().unwrap(), [0.5; 2]);
+        assert!(!Operator::find("aten::_fused_sgd_").unwrap().has_kernel(device).unwrap());
+        assert!(!handle.capabilities().fused_optimizers);
+    });
+}
+
+#[test]
+fn a_gaudi_says_that_an_operator_ran_out_of_memory_only_when_it_is_waited_for() {
+    on(&["hpu HASTEN_SIMULATE_MEMORY=1MB"], |accelerator| {
+        let device = accelerator.device().device();
+        let too_large = |rows: usize| ones(&[rows, 1], device).matmul(&ones(&[1, 100_000], device));
+        drop(too_large(4).unwrap());
+        assert!(matches!(device.synchronize(), Err(Error::OutOfMemory { .. })));
+        device.synchronize().unwrap();
+
+        let builder = accelerator.builder();
+        let weight = builder.parameter("weight", &[], Init::Constant(1.0)).unwrap();
+        let mut run = accelerator.prepare(builder.parameters(), AdamW::new(0.1), Loader::new(vec![(); 4], 4)).unwrap();
+        let loss = |_: &Pass, examples: &[()]| {
+            too_large(examples.len())?;
+            Ok(Loss::new(weight.tensor().square()?, examples.len()))
+        };
+        assert!(matches!(run.rehearse(&[(); 4], loss), Err(Error::OutOfMemory { .. })));
+        let step = run.step(&[(); 4], loss).unwrap();
+        assert_eq!([step.retries, step.micro_batches], [2, 4]);
+    });
+}
+
+#[test]
+fn on_a_gaudi_memory_is_swapped_only_after_the_queued_operators_have_run() {
+    on(&["hpu"], |accelerator| {
+        let device = accelerator.device().device();
+        let weight = ones(&[2], device);
+        let doubled = weight.scale(2.0).unwrap();
+        weight.swap_memory(&Tensor::empty(&[0], DType::F32, device).unwrap()).unwrap();
+        assert_eq!(doubled.to_vec::<f32>().unwrap(), [2.0; 2]);
+    });
+}
+
+#[test]
+fn a_device_with_no_wait_for_a_stream_is_waited_for_by_a_read() {
+    on(&["mps", "hpu"], |accelerator| {
+        let waits = || accelerator.device().simulation_counts().unwrap().waits;
+        let before = waits();
+        accelerator.device().synchronize().unwrap();
+        assert_eq!(waits(), before + 1);
+    });
+}
+
+#[test]
+fn flash_attention_takes_only_what_the_real_one_does() {
+    on(&["cuda"], |accelerator| {
+        let device = accelerator.device().device();
+        let flash = |head_dim: usize, dtype: DType, cu_seqlens: &Tensor| {
+            let heads = Tensor::full(&[3, 2, head_dim], 1.0, dtype, device)?;
+            operator!(
+                "aten::_flash_attention_forward",
+                heads,
+                heads,
+                heads,
+                cu_seqlens,
+                cu_seqlens,
+                2_i64,
+                2_i64,
+                0.0,
+                true,
+                false
+            )
+        };
+        let cu_seqlens = Tensor::from_slice(&[0_i32, 1, 3], &[3], device).unwrap();
+        assert_eq!(flash(8, DType::BF16, &cu_seqlens).unwrap()[0].shape(), [3, 2, 8]);
+        assert_fails(flash(8, DType::F32, &cu_seqlens), "only support fp16 and bf16");
+        assert_fails(flash(12, DType::BF16, &cu_seqlens), "multiple of 8");
+        assert_fails(flash(8, DType::BF16, &cu_seqlens.to_dtype(DType::I64).unwrap()), "int32");
+        assert_fails(flash(8, DType::BF16, &cu_seqlens.to(Device::CPU, DType::I32).unwrap()), "same device");
+
+        // The kernels are numbered from math to flash, the efficient one and cuDNN's, which hasten has turned off.
+        let choice = |kv_heads: usize, dtype: DType, has_mask: bool| {
+            let heads = |count: usize| Tensor::empty(&[1, count, 16, 8], dtype, device).unwrap();
+            let mask = has_mask.then(|| Tensor::empty(&[1, 1, 16, 16], dtype, device).unwrap());
+            let choice = operator!(
+                "aten::_fused_sdp_choice",
+                heads(2),
+                heads(kv_heads),
+                heads(kv_heads),
+                mask,
+                0.0,
+                false,
+                (),
+                true
+            );
+            choice.unwrap()[0].to_vec::<i64>().unwrap()[0]
+        };
+        assert_eq!(
+            [choice(1, DType::BF16, false), choice(2, DType::BF16, true), choice(2, DType::F32, false)],
+            [1, 2, 2]
+        );
+        assert_eq!([choice(1, DType::BF16, true), choice(1, DType::F32, false)], [0, 0]);
     });
 }
 

@@ -3,7 +3,7 @@
 use crate::card::{Card, GIB, Standing, Support};
 use crate::obstacle::{Layer, Obstacle};
 use crate::survey::{keep, unless_all_hidden};
-use crate::vendor::{Backend, Build, Quirks, Seat, Vendor, Wheel};
+use crate::vendor::{Backend, Build, Flash, FusedAttention, Quirks, Seat, Vendor, Wheel};
 use crate::{Host, pci, tool};
 
 const NVIDIA: u32 = 0x10de;
@@ -33,6 +33,13 @@ pub(super) const VENDOR: Vendor = Vendor {
     quirks: Quirks {
         out_of_memory_texts: &["CUDA error: out of memory", "HIP error: out of memory", "_STATUS_ALLOC_FAILED"],
         queues_uploads: true,
+        optional_operators: "_fused_adamw_ _fused_sgd_ _fused_dropout _foreach mm.dtype addmm.dtype_out",
+        fused_attention: |card| FusedAttention {
+            flash: if card.generation >= 80 { Flash::Varlen } else { Flash::Absent },
+            efficient: true,
+        },
+        // cuDNN's, on Hopper and later.
+        plans_attention: true,
         ..Quirks::NONE
     },
     simulated: || {

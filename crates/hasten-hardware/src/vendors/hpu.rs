@@ -45,7 +45,9 @@ pub(super) const VENDOR: Vendor = Vendor {
         compiles_shapes: true,
         out_of_memory_texts: &["PT_DEVMEM Allocation failed"],
         standard_allocator: false,
-        fused_optimizer_error: Some("the operator is not implemented for the HPU backend"),
+        synchronizes_streams: false,
+        launches_late: true,
+        falls_back_to_host: true,
         host_generators: true,
         autocast_rules: [
             "mul.Tensor mul.Scalar mean mean.dim softmax.int log_softmax.int layer_norm",

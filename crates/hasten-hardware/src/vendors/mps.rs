@@ -13,6 +13,10 @@ pub(super) const VENDOR: Vendor = Vendor {
     quirks: Quirks {
         out_of_memory_texts: &["MPS backend out of memory", "Invalid buffer size"],
         standard_allocator: false,
+        // MPSGraph compiles and keeps a graph for each shape.
+        compiles_shapes: true,
+        synchronizes_streams: false,
+        optional_operators: "_fused_adamw_ _fused_sgd_",
         float64_error: "the MPS framework doesn't support float64",
         ..Quirks::NONE
     },

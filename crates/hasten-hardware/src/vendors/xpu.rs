@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::card::{Card, GIB, Standing, Support};
 use crate::obstacle::{Layer, Obstacle};
 use crate::survey::{keep, unless_all_hidden};
-use crate::vendor::{Backend, Build, Package, Quirks, Seat, Vendor, Wheel};
+use crate::vendor::{Backend, Build, Flash, FusedAttention, Package, Quirks, Seat, Vendor, Wheel};
 use crate::{Host, pci};
 
 const INTEL: u32 = 0x8086;
@@ -50,6 +50,14 @@ pub(super) const VENDOR: Vendor = Vendor {
         float64_error: NO_FLOAT64,
         fused_optimizer_error: Some(NO_FLOAT64),
         queues_uploads: true,
+        // oneDNN makes a primitive for each shape of a product or of attention.
+        compiles_shapes: true,
+        optional_operators: "_fused_adamw_ _fused_sgd_ _fused_dropout _foreach mm.dtype addmm.dtype_out",
+        // Only the Max series and the B-series, which are also the cards with 64-bit floats, have flash's backward.
+        fused_attention: |card| FusedAttention {
+            flash: if card.float64 { Flash::Dense } else { Flash::Absent },
+            efficient: false,
+        },
         ..Quirks::NONE
     },
     simulated: || vec![("a770", card(0x56a0, "")), ("b580", card(0xe20b, "")), ("max1100", card(0x0bda, ""))],

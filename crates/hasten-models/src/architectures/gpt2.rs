@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, LayerNorm};
-use hasten::ops::{Attention, Sight};
+use hasten::ops::{Attention, AttentionShape, Sight};
 use hasten::{Pass, Result, Tensor, Unit};
 
 use super::parts::{FeedForward, Residual, learned_positions, read_activation, read_heads};
@@ -90,11 +90,9 @@ impl Block {
     fn forward(&self, pass: &Pass, state: &Tensor, reach: &Reach) -> Result<Tensor> {
         let state = self.ln_1.around(pass, state, |normed| {
             let [_, width] = normed.dims()?;
-            let parts = self.c_attn.forward_to_heads(pass, normed, width / self.heads)?.split(&[self.heads; 3], 1)?;
-            self.c_proj.forward(
-                pass,
-                &reach.attend(pass, &parts[0], || Ok([parts[1].clone(), parts[2].clone()]), &self.terms)?,
-            )
+            let [joined] = Projection::forward_to_heads(pass, normed, [&self.c_attn], width / self.heads)?;
+            let parts = joined.split(&[self.heads; 3], 1)?;
+            self.c_proj.forward(pass, &reach.attend(pass, [0, 1, 2].map(|part| parts[part].clone()), &self.terms)?)
         })?;
         self.ln_2.around(pass, &state, |normed| self.mlp.forward(pass, normed))
     }
@@ -132,7 +130,7 @@ impl Architecture for Config {
             block_activations: 14 * width + 2 * mlp_width,
             fused_block_activations: 8 * width + 2 * mlp_width,
             heads: self.heads,
-            keeps_attention_weights: self.dropouts[1] > 0.0,
+            attention: AttentionShape::new(width / self.heads, Sight::Causal).with_dropout(self.dropouts[1] > 0.0),
             ..Outline::default()
         }
     }

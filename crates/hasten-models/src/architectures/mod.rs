@@ -10,6 +10,7 @@ mod t5;
 use std::rc::Rc;
 
 use hasten::layers::Embedding;
+use hasten::ops::AttentionShape;
 use hasten::{Pass, Result, Split, Tensor, refuse};
 
 use crate::fields::Fields;
@@ -61,8 +62,10 @@ pub(crate) struct Outline {
     pub(crate) heads: usize,
     /// The floats of one token's keys in one block, where that is not the width.
     pub(crate) key_width: Option<usize>,
-    /// Whether attention keeps its weights for backward, as it must with dropout or a learned bias.
-    pub(crate) keeps_attention_weights: bool,
+    /// That of a block's self-attention, or with an encoder the encoder's, leaving out any window.
+    pub(crate) attention: AttentionShape,
+    /// The shortest that any block has.
+    pub(crate) window: Option<usize>,
     pub(crate) splitting: Splitting,
 }
 

@@ -24,11 +24,18 @@ impl MultiHead {
         Ok(Self { projections: [queries?, keys?, values?, output?], head_width, terms })
     }
 
-    pub(super) fn forward(&self, pass: &Pass, input: &Tensor, memory: &Tensor, reach: &Reach) -> Result<Tensor> {
-        let heads = |at: usize, from: &Tensor| self.projections[at].forward_to_heads(pass, from, self.head_width);
-        let attended =
-            reach.attend(pass, &heads(0, input)?, || Ok([heads(1, memory)?, heads(2, memory)?]), &self.terms)?;
-        self.projections[3].forward(pass, &attended)
+    pub(super) fn forward(&self, pass: &Pass, input: &Tensor, reach: &Reach) -> Result<Tensor> {
+        let [query, key, value, output] = &self.projections;
+        let heads = Projection::forward_to_heads(pass, input, [query, key, value], self.head_width)?;
+        output.forward(pass, &reach.attend(pass, heads, &self.terms)?)
+    }
+
+    /// Attends to an encoder's output.
+    pub(super) fn forward_across(&self, pass: &Pass, input: &Tensor, memory: &Tensor, reach: &Reach) -> Result<Tensor> {
+        let [query, key, value, output] = &self.projections;
+        let [queries] = Projection::forward_to_heads(pass, input, [query], self.head_width)?;
+        let keys_and_values = || Projection::forward_to_heads(pass, memory, [key, value], self.head_width);
+        output.forward(pass, &reach.attend_across(pass, &queries, keys_and_values, &self.terms)?)
     }
 }
 

@@ -5,8 +5,7 @@ pub(crate) mod peft;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use hasten::ops::add_low_rank;
-use hasten::{Builder, Init, Parameter, Pass, Result, Split, Tensor, WeightSource, refuse};
+use hasten::{Builder, Init, Parameter, Pass, Result, Split, Tensor, WeightSource, ops, refuse};
 
 use crate::architectures::{Outline, ProjectionShape};
 
@@ -132,7 +131,15 @@ pub(crate) struct LowRank {
 }
 
 impl LowRank {
-    pub(crate) fn add_to(&self, pass: &Pass, input: &Tensor, output: Tensor) -> Result<Tensor> {
-        add_low_rank(output, &pass.dropout(input, self.dropout)?, [&self.a.tensor(), &self.b.tensor()], self.scale)
+    pub(crate) fn term(&self) -> ops::LowRank {
+        ops::LowRank::new(self.a.tensor(), self.b.tensor(), self.scale)
+    }
+
+    pub(crate) fn drops(&self, pass: &Pass) -> bool {
+        pass.is_training() && self.dropout != 0.0
+    }
+
+    pub(crate) fn add_with_dropout(&self, pass: &Pass, input: &Tensor, output: Tensor) -> Result<Tensor> {
+        ops::add_low_rank(output, &pass.dropout(input, self.dropout)?, [&self.a.tensor(), &self.b.tensor()], self.scale)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::sync::LazyLock;
 
 use hasten::internal::format_bytes;
+use hasten::ops::AttentionChoice;
 use hasten::torch::note;
 use hasten::{Accelerator, Compression, DeviceHandle, Offload, Parameter, Result, Settings, Sharding};
 use hasten_models::{Example, Label, Labels, Model, Pretrained, hub_error};
@@ -37,7 +38,23 @@ pub(crate) fn precision(accelerator: &Accelerator) {
 pub(super) fn arithmetic(accelerator: &Accelerator) {
     precision(accelerator);
     if !accelerator.device().capabilities().fused_optimizers {
-        say("Optimizer: in ordinary operators (PyTorch's fused kernels failed their trial on this device)");
+        say("Optimizer: in ordinary operators (PyTorch's fused kernels cannot be used; `hasten test` says why)");
+    }
+}
+
+/// One line, or one for each part of the model where they differ.
+pub(super) fn attention(choices: &[(&str, AttentionChoice)]) {
+    let mut lines: Vec<(Vec<&str>, String)> = Vec::new();
+    for (part, choice) in choices {
+        let text = choice.to_string();
+        match lines.iter_mut().find(|(_, other)| *other == text) {
+            Some((parts, _)) => parts.push(part),
+            None => lines.push((vec![part], text)),
+        }
+    }
+    for (parts, text) in &lines {
+        let place = if lines.len() > 1 { format!("in {}, ", parts.join(" and ")) } else { String::new() };
+        say(format_args!("Attention: {place}{text}"));
     }
 }
 

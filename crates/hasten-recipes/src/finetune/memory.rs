@@ -3,14 +3,13 @@
 //! It goes by the memory that the process may use, not by what is free, so that a machine always splits alike.
 
 use hasten::dispatch::Budgets;
-use hasten::internal::{format_bytes, has_kernels};
-use hasten::{Accelerator, DType, Offload, Optimizer, Precision, Result, Sharding, refuse};
+use hasten::internal::{KernelMemory, format_bytes};
+use hasten::ops::{AttentionChoice, padded_size};
+use hasten::{Accelerator, DType, Device, Offload, Optimizer, Precision, Result, Sharding, refuse};
 use hasten_models::Footprint;
 
 /// Products run no faster on more tokens than this, on the host and on an accelerator.
 pub(crate) const MOST_TOKENS: [u64; 2] = [2048, 16_384];
-/// The logits that the head holds at once, and the bytes that it needs for each.
-const HEAD_CHUNK: [u64; 2] = [16 << 20, 12];
 
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub(crate) struct Estimate {
@@ -25,8 +24,10 @@ pub(crate) struct Estimate {
     is_recoverable: bool,
     /// Whether a device map may leave all but two of the frozen blocks elsewhere.
     is_mapped: bool,
-    /// Whether the CPU's kernels do the work, which keep less.
-    is_fused: bool,
+    device: Device,
+    kernels: KernelMemory,
+    /// With the part of the model that runs each.
+    pub(super) attention: Vec<(&'static str, AttentionChoice)>,
 }
 
 /// How the model lies over the processes.
@@ -60,11 +61,24 @@ pub(crate) fn frozen_bytes(model: &Footprint, precision: Precision) -> u64 {
 }
 
 impl Estimate {
-    pub(crate) fn new(model: Footprint, optimizer: &Optimizer, accelerator: &Accelerator) -> Self {
-        let (settings, capabilities) = (accelerator.settings(), accelerator.device().capabilities());
-        Self {
+    /// For examples of up to `longest` tokens.
+    pub(crate) fn new(
+        model: Footprint,
+        optimizer: &Optimizer,
+        accelerator: &Accelerator,
+        precision: Precision,
+        longest: usize,
+    ) -> Result<Self> {
+        let settings = accelerator.settings();
+        let handle = accelerator.device();
+        let capabilities = handle.capabilities();
+        let mut attention = Vec::new();
+        for (part, shape) in model.attention(longest) {
+            attention.push((part, AttentionChoice::of(shape, precision.product_type(), handle)?));
+        }
+        Ok(Self {
             model,
-            precision: accelerator.precision(),
+            precision,
             state_copies: optimizer.state_copies() as u64,
             recomputes: settings.activation_checkpointing,
             updates_in_backward: settings.optimizer_in_backward,
@@ -80,8 +94,10 @@ impl Estimate {
             }),
             is_recoverable: capabilities.reports_out_of_memory,
             is_mapped: false,
-            is_fused: has_kernels(accelerator.device().device()),
-        }
+            device: handle.device(),
+            kernels: KernelMemory::of(handle.device(), model.vocabulary, precision.product_type())?,
+            attention,
+        })
     }
 
     /// Under a device map, whose first budget is that of the device that trains.
@@ -91,8 +107,8 @@ impl Estimate {
     }
 
     /// For a job that is only imagined.
-    pub(crate) fn supposing(self, precision: Precision, replicas: u64, sharding: Sharding) -> Self {
-        Self { precision, spread: Spread { replicas, sharding, ..self.spread }, ..self }
+    pub(crate) fn supposing(self, replicas: u64, sharding: Sharding) -> Self {
+        Self { spread: Spread { replicas, sharding, ..self.spread }, ..self }
     }
 
     /// The frozen weights of the blocks on one process, if none is sharded, and those of the tables.
@@ -123,7 +139,9 @@ impl Estimate {
         let weights = |trained: u64, frozen: u64| {
             trained.saturating_mul(bytes(self.precision.weight_type())).saturating_add(frozen)
         };
-        // What stays on the device of something that these levels divide and offload. Two blocks' worth come and go.
+        // Two blocks' worth come and go. A vendor's backend also has a whole block in a message.
+        let passing_blocks = if self.device != Device::CPU && replicas > 1 { 3 } else { 2 };
+        // What stays on the device of something that these levels divide and offload.
         let kept = |whole: u64, divided_at: Sharding, offloaded_at: Offload, passing: u64| match whole {
             _ if sharding < divided_at => whole,
             _ if offload >= offloaded_at => passing,
@@ -131,11 +149,12 @@ impl Estimate {
         };
         let trained = weights(trained_blocks.saturating_add(trained_tables), 0);
         let block_weights = weights(trained_blocks, frozen_blocks);
-        let passing_gradients = weights((trained_blocks / blocks.max(1) * 2).saturating_add(trained_tables), 0);
+        let passing_gradients =
+            weights((trained_blocks / blocks.max(1) * passing_blocks).saturating_add(trained_tables), 0);
         let state = if offload == Offload::None { trained.saturating_mul(self.state_copies) } else { 0 };
         [
             weights(trained_tables, frozen_tables),
-            kept(block_weights, Sharding::Full, Offload::All, block_weights / blocks.max(1) * 2),
+            kept(block_weights, Sharding::Full, Offload::All, block_weights / blocks.max(1) * passing_blocks),
             if self.updates_in_backward {
                 trained.min(weights(largest_matrix, 0))
             } else {
@@ -160,11 +179,11 @@ impl Estimate {
     /// What backward keeps for each token of an example of this length.
     fn bytes_per_token(&self, length: u64) -> u64 {
         let model = &self.model;
-        let block = if self.is_fused {
-            model.fused_block_activations
-        } else {
-            model.block_activations.saturating_add(model.block_scores.saturating_mul(length))
-        };
+        let activations =
+            if self.kernels.has_cpu_kernels { model.fused_block_activations } else { model.block_activations };
+        let floats_per_score = self.attention.iter().map(|(_, choice)| choice.floats_per_score()).max().unwrap_or(0);
+        let keys = padded_size(length as usize, self.device) as u64;
+        let block = activations.saturating_add((floats_per_score * model.heads).saturating_mul(keys));
         let kept = if self.recomputes {
             block.saturating_add(model.blocks * model.width)
         } else {
@@ -176,19 +195,32 @@ impl Estimate {
 
     /// Everything, for a micro-batch of these tokens whose examples have this length.
     pub(crate) fn total(&self, tokens: u64, length: u64) -> u64 {
-        let bytes_per_logit = if self.is_fused && self.precision == Precision::Fp32 { 4 } else { HEAD_CHUNK[1] };
-        let head = tokens.saturating_mul(self.model.vocabulary).min(HEAD_CHUNK[0]) * bytes_per_logit;
-        let has_narrow_copies = self.precision.product_type() != self.precision.weight_type()
+        let table = self.model.vocabulary.saturating_mul(self.model.width);
+        let is_full = self.model.trained_parameters == self.model.parameters;
+        let is_mixed = self.precision.product_type() != self.precision.weight_type();
+        let keeps_copies = (self.kernels.keeps_weight_copies || self.precision == Precision::Fp8)
             && !self.recomputes
             && self.spread.sharding < Sharding::Full;
-        let copies = if has_narrow_copies { self.model.trained_parameters.saturating_mul(2) } else { 0 };
-        // Without the kernels the head widens a frozen table whole, and the blocks widen a few rows at a time.
-        let is_compact = self.model.is_stored_in_halves && self.precision == Precision::Fp32 && self.frozen() > 0;
-        let widened =
-            if is_compact && !self.is_fused { self.model.vocabulary.saturating_mul(self.model.width * 4) } else { 0 };
-        [self.fixed(), self.bytes_per_token(length).saturating_mul(tokens), head, copies, widened]
+        // What the products read in another type than it is kept in, or sum in one.
+        let copies = match self.precision {
+            _ if is_mixed && keeps_copies => self.model.trained_parameters.saturating_mul(2),
+            _ if is_mixed && is_full => table.saturating_mul(2),
+            Precision::PureBf16 if is_full => table.saturating_mul(4),
+            // The head widens a frozen table whole, and the blocks widen a few rows at a time.
+            Precision::Fp32 if self.model.is_stored_in_halves && !is_full && !self.kernels.has_cpu_kernels => {
+                table.saturating_mul(4)
+            }
+            _ => 0,
+        };
+        let rest = [self.fixed(), self.bytes_per_token(length).saturating_mul(tokens), copies]
             .into_iter()
-            .fold(0, u64::saturating_add)
+            .fold(0, u64::saturating_add);
+
+        // The head's chunks grow into half of what is left.
+        let KernelMemory { least_logits, most_logits, bytes_per_logit, .. } = self.kernels;
+        let room = self.available.map_or(u64::MAX, |bytes| bytes.saturating_sub(rest) / 2 / bytes_per_logit);
+        let logits = tokens.saturating_mul(self.model.vocabulary).min(room.clamp(least_logits, most_logits));
+        rest.saturating_add(logits.saturating_mul(bytes_per_logit))
     }
 
     /// The tokens that one forward pass may take. Refuses a model that cannot fit, and on the host a longest example.
@@ -243,24 +275,20 @@ impl Estimate {
 
 #[cfg(test)]
 mod tests {
+    use hasten::internal::without_kernels;
+    use hasten::{AdamW, DeviceKind, Settings};
     use hasten_models::{Hub, LoadOptions, Pretrained};
 
     use super::*;
 
     fn budget(name: &str, longest: u64, memory: u64) -> Result<usize> {
         let folder = format!("{}/../../tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
-        let estimate = Estimate {
-            model: Pretrained::open(&Hub::from_env().unwrap(), &folder)?.footprint(&LoadOptions::default())?,
-            precision: Precision::Fp32,
-            state_copies: 2,
-            recomputes: false,
-            updates_in_backward: false,
-            spread: Spread { replicas: 1, tensor_parts: 1, sharding: Sharding::None, offload: Offload::None },
-            available: Some(memory),
-            is_recoverable: false,
-            is_fused: false,
-            is_mapped: false,
-        };
+        let model = Pretrained::open(&Hub::from_env().unwrap(), &folder)?.footprint(&LoadOptions::default())?;
+        let mut settings = Settings::default();
+        settings.device = Some(DeviceKind::Cpu);
+        let accelerator = Accelerator::new(settings)?;
+        let plain = || Estimate::new(model, &AdamW::new(0.0).into(), &accelerator, Precision::Fp32, longest as usize);
+        let estimate = Estimate { available: Some(memory), ..without_kernels(plain)? };
         estimate.token_budget(longest)
     }
 

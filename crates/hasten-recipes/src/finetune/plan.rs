@@ -105,7 +105,10 @@ impl Plan {
             is_main: accelerator.settings().ranks.rank == 0,
         };
         let budgets = flags.budgets(&accelerator, load_options.lora.is_some())?;
-        let estimate = Estimate::new(footprint, &optimizer, &accelerator).within(budgets.as_ref());
+        let longest = data.survey.most_tokens(1);
+        let estimate = Estimate::new(footprint, &optimizer, &accelerator, accelerator.precision(), longest)?
+            .within(budgets.as_ref());
+        announce::attention(&estimate.attention);
         Ok(Self {
             accelerator,
             pretrained,

@@ -1,12 +1,13 @@
 //! `hasten test`: whether a machine computes what it should. It needs no model and no data.
 
 mod collectives;
+mod kernels;
 mod operators;
 mod training;
 
 use std::fmt;
 
-use hasten::internal::Install;
+use hasten::internal::{Install, KernelCheck, check_kernels};
 use hasten::torch::{installation, note};
 use hasten::{Accelerator, DeviceHandle, Precision, Ranks, Result, Settings};
 use serde::Serialize;
@@ -38,7 +39,7 @@ struct Check {
 enum Status {
     Passed,
     Failed,
-    /// The device lacks it, and hasten would refuse it.
+    /// The device lacks it, and hasten would refuse it or do without.
     Unavailable,
 }
 
@@ -80,6 +81,15 @@ pub fn self_check(settings: &Settings) -> Result<SelfCheck> {
             Status::Unavailable,
             format!("the {} does not have it", device.name()),
         );
+    }
+    match check_kernels(&device) {
+        Ok(forms) => {
+            for KernelCheck { form, verdicts } in forms {
+                let (status, detail) = kernels::summarise(&verdicts);
+                record(&format!("kernel {form}"), status, detail);
+            }
+        }
+        Err(error) => record("kernels", Status::Failed, error.to_string()),
     }
     Ok(SelfCheck {
         passed: checks.iter().all(|check| check.status != Status::Failed),

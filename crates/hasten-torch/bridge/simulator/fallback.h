@@ -93,8 +93,12 @@ inline c10::Device check_arguments(const c10::FunctionSchema& schema, Arguments 
   return common.value_or(c10::Device(device_type(), current_index));
 }
 
-// `finish` sees each result while it is still the host's.
-inline void run_on_host(const c10::OperatorHandle& op, Stack* stack, void (*finish)(const at::Tensor&)) {
+using HostKernel = void (*)(const c10::OperatorHandle&, Stack*);
+
+inline void hosts_own(const c10::OperatorHandle& op, Stack* stack) { op.callBoxed(stack); }
+
+// `kernel` sees the arguments and the results as the host's.
+inline void run_on_host(const c10::OperatorHandle& op, Stack* stack, HostKernel kernel) {
   const auto& formals = op.schema().arguments();
   const size_t base = stack->size() - formals.size();
   const auto device = check_arguments(op.schema(), Arguments(*stack).slice(base));
@@ -131,17 +135,37 @@ inline void run_on_host(const c10::OperatorHandle& op, Stack* stack, void (*fini
     const auto swap_back = c10::make_scope_exit(swap_states);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    op.callBoxed(stack);
+    kernel(op, stack);
+    if (profile.broken_operator && c10::toString(op.operator_name()) == profile.broken_operator) {
+      map_tensors(stack->size() > base ? (*stack)[base] : c10::IValue(), [](const at::Tensor& result) { return result.mul_(2); });
+    }
   }
   loan.settle();
   for (size_t i = base; i < stack->size(); ++i) {
-    (*stack)[i] = map_tensors((*stack)[i], [&](const at::Tensor& tensor) {
-      if (finish) finish(tensor);
-      return loan.take_back(tensor);
-    });
+    (*stack)[i] = map_tensors((*stack)[i], [&](const at::Tensor& tensor) { return loan.take_back(tensor); });
   }
 }
 
-inline void fallback(const c10::OperatorHandle& op, Stack* stack) { run_on_host(op, stack, nullptr); }
+inline void fallback(const c10::OperatorHandle& op, Stack* stack) { run_on_host(op, stack, hosts_own); }
+
+template <HostKernel kKernel>
+void on_host(const c10::OperatorHandle& op, Stack* stack) {
+  run_on_host(op, stack, kKernel);
+}
+
+// A call's arguments by name, because private operators gain more with each release.
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, Stack* stack)
+      : schema_(op.schema()), values_(torch::jit::pop(*stack, schema_.arguments().size())) {}
+
+  const c10::IValue& operator[](const char* name) const { return values_[schema_.argumentIndexWithName(name).value()]; }
+
+  at::Tensor tensor(const char* name) const { return (*this)[name].isNone() ? at::Tensor() : (*this)[name].toTensor(); }
+
+ private:
+  const c10::FunctionSchema& schema_;
+  std::vector<c10::IValue> values_;
+};
 
 }  // namespace hasten::simulator

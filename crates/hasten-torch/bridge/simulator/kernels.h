@@ -2,12 +2,11 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <torch/library.h>
 
 #include <sstream>
 
-#include "fallback.h"
+#include "optional.h"
 
 // ATen/autocast_mode.h would double the compile time.
 namespace at::autocast {
@@ -15,9 +14,6 @@ TORCH_API ScalarType get_autocast_dtype(DeviceType);
 }
 
 namespace hasten::simulator {
-
-using at::Tensor;
-using std::optional;
 
 inline Tensor empty(at::IntArrayRef sizes, optional<at::ScalarType> type, optional<at::Layout>, optional<at::Device> device,
                     optional<bool>, optional<at::MemoryFormat> format) {
@@ -34,31 +30,28 @@ inline Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, opti
                                            c10::dtype_or_default(type));
 }
 
+inline void wait() {
+  Tally::get().count_wait();
+  Pipeline::get().join();
+}
+
 // The one operator whose arguments may be on different devices.
 inline void copy(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = Arguments(*stack).slice(stack->size() - 3);
   const Tensor to = arguments[0].toTensor(), from = arguments[1].toTensor();
   Tally::get().count_call(op, arguments);
-  if (to.is_cpu()) Tally::get().count_wait();
   if (from.is_cpu() && !arguments[2].toBool()) Tally::get().count_blocking_upload();
-  Loan loan;
-  loan.lend(to).copy_(loan.lend(from));
+  {
+    Loan loan;
+    loan.lend(to).copy_(loan.lend(from));
+  }
+  if (to.is_cpu()) wait();
   torch::jit::drop(*stack, 2);
 }
 
 inline void read_scalar(const c10::OperatorHandle& op, Stack* stack) {
-  Tally::get().count_wait();
   fallback(op, stack);
-}
-
-// The stock operator would look for the vendor's fused kernels. This is the one that every device has.
-inline Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const optional<Tensor>& given_mask,
-                        double dropout, bool causal, optional<double> scale, bool grouped) {
-  const auto type = queries.scalar_type();
-  TORCH_CHECK(keys.scalar_type() == type && values.scalar_type() == type, "Expected query, key, and value to have the same dtype");
-  optional<Tensor> mask = given_mask;
-  if (mask && mask->defined() && mask->scalar_type() == at::kBool) mask = mask->to(type).log();
-  return std::get<0>(at::_scaled_dot_product_attention_math(queries, keys, values, mask, dropout, causal, {}, scale, grouped));
+  wait();
 }
 
 // With the demands of the vendors' kernels, which the host's does not make.
@@ -96,17 +89,16 @@ inline void softmax_backward(const c10::OperatorHandle& op, Stack* stack) {
   stack->back() = stack->back().toTensor().to(input_type);
 }
 
-inline void refuse_fused_optimizer(const c10::OperatorHandle&, Stack*) { TORCH_CHECK(false, profile.fused_optimizer_error); }
-
 // The group is the host's. The collective ends before this returns, because the loan does.
 inline void collective(const c10::OperatorHandle& op, Stack* stack) {
   for (const auto& argument : Arguments(*stack).slice(stack->size() - op.schema().arguments().size())) {
     TORCH_CHECK(profile.averages || !argument.isString() || argument.toStringRef() != "avg",
                 "the collective backend has no AVG reduction");
   }
-  run_on_host(op, stack, [](const Tensor& result) {
+  run_on_host(op, stack, [](const c10::OperatorHandle& op, Stack* stack) {
+    op.callBoxed(stack);
     static const auto wait = c10::Dispatcher::singleton().findSchemaOrThrow("_c10d_functional::wait_tensor", "");
-    Stack arguments{result};
+    Stack arguments{stack->back()};
     wait.callBoxed(arguments);
   });
 }
@@ -130,7 +122,7 @@ inline void register_kernels(c10::DispatchKey autocast_key) {
     return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
   };
   using torch::CppFunction;
-  library("_", device_key).fallback(CppFunction::makeFromBoxedFunction<fallback>());
+  library("_", device_key).fallback(CppFunction::makeFromBoxedFunction<any_operator>());
   auto& aten = library("aten", device_key);
   aten.impl("empty.memory_format", empty).impl("empty_strided", empty_strided).impl("_scaled_mm", scaled_product);
   aten.impl("copy_", CppFunction::makeFromBoxedFunction<copy>());
@@ -144,11 +136,7 @@ inline void register_kernels(c10::DispatchKey autocast_key) {
   aten.impl("scaled_dot_product_attention", attention);
   library("aten", c10::getAutogradKeyFromBackend(c10::toBackendComponent(device_key)))
       .impl("scaled_dot_product_attention", attention);
-  if (profile.fused_optimizer_error) {
-    for (const char* name : {"_fused_adamw_", "_fused_adam_", "_fused_sgd_"}) {
-      aten.impl(name, CppFunction::makeFromBoxedFunction<refuse_fused_optimizer>());
-    }
-  }
+  register_optional_kernels(aten);
   auto& collectives = library("_c10d_functional", device_key);
   for (const char* name : {"all_reduce", "all_reduce_", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast", "broadcast_"}) {
     collectives.impl(name, CppFunction::makeFromBoxedFunction<collective>());

@@ -8,10 +8,15 @@ namespace hasten::simulator {
 
 class Loan {
  public:
+  ~Loan() {
+    for (const auto& pair : storages_) Pipeline::get().queue(pair.device);
+  }
+
   c10::Storage lend(const c10::Storage& storage) {
     for (const auto& pair : storages_) {
       if (pair.device.is_alias_of(storage)) return pair.host;
     }
+    Pipeline::get().check(storage);
     c10::Storage host({}, storage.nbytes(), c10::DataPtr(storage.mutable_data(), at::kCPU), c10::GetCPUAllocator(), true);
     return storages_.emplace_back(Pair<c10::Storage>{storage, host}).host;
   }

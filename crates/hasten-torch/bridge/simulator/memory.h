@@ -7,7 +7,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "profile.h"
+#include "pipeline.h"
 
 namespace hasten::simulator {
 
@@ -28,7 +28,7 @@ class Ledger {
   c10::DataPtr adopt(c10::Storage host) {
     const size_t bytes = host.nbytes();
     std::scoped_lock lock(mutex_);
-    check_room(bytes);
+    check_room(bytes, profile.launches_late);
     auto& usage = usage_[current_index];
     usage.current += bytes;
     usage.peak = std::max(usage.peak, usage.current);
@@ -40,7 +40,7 @@ class Ledger {
   c10::DataPtr allocate(size_t bytes) {
     {
       std::scoped_lock lock(mutex_);
-      check_room(bytes);
+      check_room(bytes, false);
     }
     c10::Storage host({}, bytes, c10::GetCPUAllocator(), false);
     // Every float type reads this as NaN, so a program that relies on fresh memory being zero fails.
@@ -67,11 +67,12 @@ class Ledger {
     c10::DeviceIndex index;
   };
 
-  void check_room(size_t bytes) const {
-    const size_t free = profile.capacity - usage_[current_index].current;
+  void check_room(size_t bytes, bool fails_later) const {
+    const size_t free = profile.capacity - std::min(profile.capacity, usage_[current_index].current);
     if (bytes <= free && bytes <= profile.largest_allocation) return;
     const auto words = c10::str("tried to allocate ", bytes, " bytes on the simulated device, where ", free, " of ",
                                 profile.capacity, " are free");
+    if (fails_later) return Pipeline::get().fail_later(c10::str(profile.out_of_memory_text, ": ", words));
     TORCH_CHECK(!profile.out_of_memory_text, profile.out_of_memory_text, ": ", words);
     TORCH_CHECK_WITH(OutOfMemoryError, false, words);
   }

@@ -7,6 +7,8 @@
 
 namespace hasten::simulator {
 
+enum class Flash : int8_t { kAbsent, kDense, kVarlen };
+
 // A null text stands for a failure that the device does not have.
 struct Profile {
   const char* name;
@@ -23,8 +25,18 @@ struct Profile {
   const char* fused_optimizer_error;
   // Operators' names with spaces between: those that autocast lowers besides the products, and those that it widens.
   const char* autocast_rules[2];
+  // Names with spaces between. `_foreach` stands for all of that family.
+  const char* optional_operators;
+  // One whose results are doubled, as a faulty library's might be.
+  const char* broken_operator;
+  Flash flash;
+  bool efficient_attention;
+  bool plans_attention;
   bool host_generators;
   bool averages;
+  bool synchronizes_streams;
+  bool launches_late;
+  bool falls_back_to_host;
 };
 
 struct Counters {

@@ -25,7 +25,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream getNewStream(Device device, int) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const override { return stream; }
   bool queryStream(const Stream&) const override { return true; }
-  void synchronizeStream(const Stream&) const override {}
+  void synchronizeStream(const Stream&) const override {
+    TORCH_CHECK(profile.synchronizes_streams, "Backend doesn't support synchronizing streams.");
+  }
   void record(void**, const Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }

@@ -1,5 +1,5 @@
 // Host memory and host kernels, registered with libtorch under an accelerator's own device type. It stands in for the
-// vendor's library and for nothing else. It does not model speed, asynchrony, or the rounding of the vendor's kernels.
+// vendor's library and for nothing else. It does not model speed or the rounding of the vendor's kernels.
 #include <ATen/Context.h>
 
 // Generated from the list of vendors: HASTEN_BUILT_IN_BACKENDS(X) is X(NAME) for each that libtorch has a type for.

@@ -42,6 +42,7 @@ impl Part {
                 "common.h",
                 "allocator.cpp",
                 "autograd.cpp",
+                "cuda.cpp",
                 "devices.cpp",
                 "host.cpp",
                 "operators.cpp",
@@ -53,10 +54,13 @@ impl Part {
                 let mut sources = sources![
                     "simulator/simulator.cpp",
                     "common.h",
+                    "simulator/attention.h",
                     "simulator/fallback.h",
                     "simulator/kernels.h",
                     "simulator/loan.h",
                     "simulator/memory.h",
+                    "simulator/optional.h",
+                    "simulator/pipeline.h",
                     "simulator/profile.h",
                     "simulator/runtime.h"
                 ];

@@ -101,7 +101,7 @@ impl Choice<'_> {
             (handle.device, handle.packages, handle.variables) = (opened.device, opened.packages, opened.variables);
             let capabilities = &mut handle.capabilities;
             capabilities.memory = handle.device.capacity().ok().map(|(_, total)| total).or(capabilities.memory);
-            capabilities.fused_optimizers = has_fused_kernels(handle.device);
+            capabilities.fused_optimizers = has_fused_kernels(handle.device)?;
         }
         Ok(handle)
     }

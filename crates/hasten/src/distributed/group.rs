@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::link::{Collective, Link, Transfer};
-use crate::{Error, Result, Tensor, refuse};
+use crate::{DType, Device, Error, Result, Tensor, refuse};
 
 /// How [`Group::reduce`] combines the processes' elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,6 +128,26 @@ impl Group {
     /// Gives `tensor` rank 0's values.
     pub(crate) fn follow_main(&self, tensor: &Tensor, of: impl Display) -> Result<()> {
         tensor.copy_(&self.start(Collective::Broadcast(0), tensor, format_args!("the broadcast of {of}"))?.wait()?)
+    }
+
+    /// Whether the device's tensors go through its vendor's own backend, or a stand-in for that.
+    pub(crate) fn has_vendor_backend(&self) -> bool {
+        self.link
+            .as_ref()
+            .is_some_and(|link| link.job.device != Device::CPU && (link.adopted.is_some() || link.job.is_simulated))
+    }
+
+    /// Makes each kind of collective once. A vendor's backend takes its memory only then, and not from PyTorch's cache.
+    pub(crate) fn connect(&self) -> Result<()> {
+        const OF: &str = "the connection";
+        let Some(link) = &self.link else { return Ok(()) };
+        if !self.has_vendor_backend() {
+            return Ok(());
+        }
+        let rows = self.start_gather(&Tensor::full(&[1, 256], 0.0, DType::F32, link.job.device)?, OF)?.wait()?;
+        let row = self.start_sum_and_scatter(&rows, OF)?.wait()?;
+        self.start_sum(&row, OF)?.wait()?;
+        link.job.device.synchronize()
     }
 
     /// Runs `body` with collectives that reach nobody, so that a process may fail in it and leave none waiting.

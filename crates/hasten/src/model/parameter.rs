@@ -8,7 +8,7 @@ use super::form::Form;
 use super::weight_files::{Entry, write_tensors};
 use crate::dispatch::offloaded::Offloaded;
 use crate::distributed::mesh::Mesh;
-use crate::parallel::messages::{Assembly, Gathering, MESSAGES_IN_FLIGHT};
+use crate::parallel::messages::{Assembly, Gathering};
 use crate::parallel::split::Role;
 use crate::{DType, Device, Result, Tensor, refuse};
 
@@ -107,7 +107,7 @@ impl Parameter {
             Some(own) => {
                 let whole = Tensor::empty(&self.0.1.shape(), own.dtype(), self.0.1.device())?;
                 let assembly = Assembly { parameter: self.clone(), own: own.clone(), whole };
-                Gathering::start(&mesh.data, vec![assembly], MESSAGES_IN_FLIGHT)?.finish()?.remove(0).whole
+                Gathering::start(&mesh.data, vec![assembly])?.finish()?.remove(0).whole
             }
             None => self.0.1.detach()?,
         };

@@ -1,9 +1,6 @@
 //! Activation functions, alone and as gates.
 
-use hasten_kernels::Gate;
-
-use super::host::{Operand, empty_like, node, run, takes};
-use crate::{Result, Tensor};
+use crate::{Result, Tensor, kernels};
 
 /// A function of each element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,31 +29,9 @@ impl Activation {
 
     /// `f(gate) value`. On a CPU it is one pass, and keeps no `f(gate)` for backward.
     pub fn gate(self, gate: &Tensor, value: &Tensor) -> Result<Tensor> {
-        if !takes([gate, value]) || gate.shape() != value.shape() || gate.dtype() != value.dtype() {
-            return self.forward(gate)?.mul(value);
+        if let Some(output) = kernels::of(gate.device()).gate(self, gate, value)? {
+            return Ok(output);
         }
-        let kernel = match self {
-            Self::Relu => Gate::Relu,
-            Self::Silu => Gate::Silu,
-            Self::Gelu => Gate::Gelu,
-            Self::GeluTanh => Gate::GeluTanh,
-        };
-        let output = empty_like(gate)?;
-        run(
-            [&Operand::rows(gate)?, &Operand::rows(value)?],
-            [&Operand::rows(&output)?],
-            |threads, inputs, [output]| {
-                kernel.forward(threads, inputs, output);
-            },
-        )?;
-        node(&[gate, value], output, [gate, value], move |[gate, value], upstream| {
-            let (of_gate, of_value) = (empty_like(&gate)?, empty_like(&value)?);
-            run(
-                [&Operand::rows(&gate)?, &Operand::rows(&value)?, &Operand::rows(&upstream)?],
-                [&Operand::rows(&of_gate)?, &Operand::rows(&of_value)?],
-                |threads, inputs, gradients| kernel.backward(threads, inputs, gradients),
-            )?;
-            Ok(vec![Some(of_gate), Some(of_value)])
-        })
+        self.forward(gate)?.mul(value)
     }
 }

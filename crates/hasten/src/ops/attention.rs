@@ -1,26 +1,17 @@
 //! Attention that keeps the examples of a packed batch apart.
-//!
-//! Without the CPU's kernel, examples of similar length are gathered into small rectangles for attention alone. The rest
-//! of the model never sees padding, and no mask spans the whole batch.
 
 use std::cell::OnceCell;
 
-use hasten_plan::{Bucket, length_buckets, rounded_buckets};
-use hasten_torch::operator;
-
-use super::compiles_shapes;
-use super::gather::Gather;
-use super::host_attention::attend_packed;
-use crate::{Device, Pass, Result, Tensor, refuse};
-
-/// The padded scores per head that cost as much as the operator calls for one more bucket.
-const CALL_COST: usize = 2048;
+use super::bucket_attention::Buckets;
+use super::dropout::drops;
+use crate::{Device, Pass, Result, Tensor, kernels, refuse};
 
 /// Which keys of its own example a query sees.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sight {
     /// All of them.
+    #[default]
     All,
     /// Those up to its own position.
     Causal,
@@ -55,14 +46,57 @@ impl Attention {
     }
 }
 
+/// What decides which kernels can take a layer's attention.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AttentionShape {
+    pub(crate) head_dim: usize,
+    pub(crate) sight: Sight,
+    pub(crate) is_grouped: bool,
+    pub(crate) has_bias: bool,
+    pub(crate) has_dropout: bool,
+}
+
+impl AttentionShape {
+    /// With a key head for each query head, and no bias or dropout.
+    pub fn new(head_dim: usize, sight: Sight) -> Self {
+        // Windows of all sizes take the same kernel.
+        let sight = if let Sight::Window(_) = sight { Sight::Window(1) } else { sight };
+        Self { head_dim, sight, is_grouped: false, has_bias: false, has_dropout: false }
+    }
+
+    /// With another sight.
+    #[must_use]
+    pub fn with_sight(self, sight: Sight) -> Self {
+        Self { sight: Self::new(self.head_dim, sight).sight, ..self }
+    }
+
+    /// Whether several query heads share a key head.
+    #[must_use]
+    pub fn grouped(self, is_grouped: bool) -> Self {
+        Self { is_grouped, ..self }
+    }
+
+    /// Whether a bias is added to the scores.
+    #[must_use]
+    pub fn with_bias(self, has_bias: bool) -> Self {
+        Self { has_bias, ..self }
+    }
+
+    /// Whether the weights are dropped out.
+    #[must_use]
+    pub fn with_dropout(self, has_dropout: bool) -> Self {
+        Self { has_dropout, ..self }
+    }
+}
+
 /// Where a batch's examples lie. Make one for a forward pass, and use it in every layer.
 pub struct Packing {
     sight: Sight,
-    buckets: Vec<(Bucket, OnceCell<Option<Tensor>>)>,
     /// Each example's queries and keys.
     lengths: Vec<(usize, usize)>,
-    queries: Gather,
-    keys: Gather,
+    /// For the plain definition.
+    buckets: Buckets,
+    cu_seqlens: OnceCell<[Tensor; 2]>,
     device: Device,
 }
 
@@ -86,21 +120,18 @@ impl Packing {
             refuse!("an attention window must hold at least one key");
         }
         let lengths: Vec<_> = query_lengths.iter().copied().zip(key_lengths.iter().copied()).collect();
-        let buckets =
-            if compiles_shapes(device) { rounded_buckets(&lengths) } else { length_buckets(&lengths, CALL_COST) };
-        Ok(Self {
-            sight,
-            queries: Gather::new(query_lengths, &buckets, |bucket| bucket.queries, device)?,
-            keys: Gather::new(key_lengths, &buckets, |bucket| bucket.keys, device)?,
-            buckets: buckets.into_iter().map(|bucket| (bucket, OnceCell::new())).collect(),
-            lengths,
-            device,
-        })
+        let buckets = Buckets::new(&lengths, sight, device);
+        Ok(Self { sight, lengths, buckets, cu_seqlens: OnceCell::new(), device })
     }
 
     /// The most queries that attention computes for an example, with any padding.
     pub fn longest(&self) -> usize {
-        self.buckets.iter().map(|(bucket, _)| bucket.queries).max().unwrap_or(0)
+        self.buckets.longest()
+    }
+
+    /// Whether a position bias is best given by distance, and not by pairs. See [`Attention::bias`].
+    pub fn prefers_bias_by_distance(device: Device) -> bool {
+        kernels::of(device).takes_bias_by_distance()
     }
 
     /// From queries, keys and values of `[tokens, heads, width]` to `[tokens, heads * width]`.
@@ -109,109 +140,65 @@ impl Packing {
     /// their [`padded_size`](super::padded_size); nothing attends to that padding, and its results mean nothing.
     pub fn attend(&self, pass: &Pass, [queries, keys, values]: [&Tensor; 3], attention: &Attention) -> Result<Tensor> {
         // In mixed precision, rotary positions and norms leave queries and keys wider than the values.
-        let ([rows, _, _], dtype) = (queries.dims()?, values.dtype());
-        let (queries, keys) = (&queries.to_dtype(dtype)?, &keys.to_dtype(dtype)?);
-        if let Some(output) = attend_packed(pass, [queries, keys, values], (&self.lengths, self.sight), attention)? {
+        let dtype = values.dtype();
+        let inputs = [&queries.to_dtype(dtype)?, &keys.to_dtype(dtype)?, values];
+        if let Some(output) = kernels::of(values.device()).varlen_attention(pass, self, inputs, attention)? {
             return Ok(output);
         }
-        let (queries, keys, values) = (self.queries.split(queries)?, self.keys.split(keys)?, self.keys.split(values)?);
-        let mut outputs = Vec::new();
-        for index in 0..self.buckets.len() {
-            let output = self.attend_bucket(pass, index, [&queries[index], &keys[index], &values[index]], attention)?;
-            outputs.push(output.transpose(1, 2)?.flatten(2, 3)?.flatten(0, 1)?);
-        }
-        self.queries.join(outputs, rows)
+        self.buckets.attend(pass, inputs, attention, self.shape(pass, inputs, attention)?)
     }
 
-    fn attend_bucket(&self, pass: &Pass, index: usize, inputs: [&Tensor; 3], attention: &Attention) -> Result<Tensor> {
-        let [queries, keys, values] = inputs;
-        let bucket = &self.buckets[index].0;
-        let drops = pass.is_training() && attention.dropout != 0.0;
-        let is_plainly_causal = match self.sight {
-            Sight::All => false,
-            Sight::Causal => true,
-            Sight::Window(window) => window >= bucket.keys,
-        };
-        if is_plainly_causal && !drops && attention.bias.is_none() {
-            return queries.attention(keys, values, None, true, attention.scale);
-        }
-
-        let bias = attention.bias.as_ref().map(|bias| self.fit_bias(bias, bucket)?.unsqueeze(0));
-        let bias = match (bias.transpose()?, self.mask(index)?) {
-            (Some(bias), Some(mask)) => Some(bias.add(mask)?),
-            (bias, mask) => bias.or_else(|| mask.cloned()),
-        };
-        if !drops {
-            let bias = bias.map(|bias| bias.to_dtype(values.dtype())).transpose()?;
-            return queries.attention(keys, values, bias.as_ref(), false, attention.scale);
-        }
-
-        // PyTorch's own attention would draw its dropout from the global generator.
-        let ([_, heads, _, _], [_, key_heads, _, _]) = (queries.dims()?, keys.dims()?);
-        let for_each_head = |shared: &Tensor| {
-            if heads == key_heads { Ok(shared.clone()) } else { shared.repeat_interleave(heads / key_heads, 1) }
-        };
-        let scores = queries.matmul(&for_each_head(keys)?.transpose(2, 3)?)?.scale(attention.scale)?;
-        let scores = bias.map_or_else(|| Ok(scores.clone()), |bias| scores.add(&bias))?;
-        pass.dropout(&scores.softmax(-1)?.to_dtype(values.dtype())?, attention.dropout)?.matmul(&for_each_head(values)?)
+    pub(crate) fn sight(&self) -> Sight {
+        self.sight
     }
 
-    fn fit_bias(&self, bias: &Tensor, bucket: &Bucket) -> Result<Tensor> {
-        let bias = &if bias.shape().len() == 2 { by_pairs(bias)? } else { bias.clone() };
-        let [_, queries, keys] = bias.dims()?;
-        let (more_queries, more_keys) = (bucket.queries.saturating_sub(queries), bucket.keys.saturating_sub(keys));
-        let covers_examples = self.queries.longest <= queries && self.keys.longest <= keys;
-        let bias = if covers_examples && more_queries + more_keys > 0 {
-            &operator!("aten::constant_pad_nd", bias, [0, more_keys, 0, more_queries])?.remove(0)
-        } else {
-            bias
-        };
-        bias.narrow(1, 0, bucket.queries)?.narrow(2, 0, bucket.keys)
+    /// Each example's queries and keys.
+    pub(crate) fn lengths(&self) -> &[(usize, usize)] {
+        &self.lengths
     }
 
-    fn mask(&self, index: usize) -> Result<Option<&Tensor>> {
-        let (bucket, cached) = &self.buckets[index];
-        if let Some(mask) = cached.get() {
-            return Ok(mask.as_ref());
-        }
-        let mask = self.make_mask(bucket)?;
-        Ok(cached.get_or_init(|| mask).as_ref())
+    pub(crate) fn shape(
+        &self,
+        pass: &Pass,
+        [queries, keys, _]: [&Tensor; 3],
+        terms: &Attention,
+    ) -> Result<AttentionShape> {
+        let [_, heads, head_dim] = queries.dims()?;
+        let [_, kv_heads, _] = keys.dims()?;
+        Ok(AttentionShape::new(head_dim, self.sight)
+            .grouped(heads != kv_heads)
+            .with_bias(terms.bias.is_some())
+            .with_dropout(drops(pass, terms.dropout)?))
     }
 
-    /// What to add to the scores to hide keys. Padding lies at the end, where a causal query never looks.
-    fn make_mask(&self, bucket: &Bucket) -> Result<Option<Tensor>> {
-        let (seen, shape): (Vec<_>, _) = match self.sight {
-            Sight::All => {
-                let seen = bucket.examples.iter().map(|&example| 0..self.lengths[example].1);
-                (
-                    seen.chain(std::iter::repeat(0..bucket.keys)).take(bucket.rows).collect(),
-                    [bucket.rows, 1, 1, bucket.keys],
-                )
-            }
-            Sight::Causal | Sight::Window(_) => {
-                let window = if let Sight::Window(window) = self.sight { window } else { usize::MAX };
-                let seen = (1..=bucket.queries).map(|end| end.saturating_sub(window)..end);
-                (seen.collect(), [1, 1, bucket.queries, bucket.keys])
-            }
-        };
-        if seen.iter().all(|keys| keys.len() == bucket.keys) && !compiles_shapes(self.device) {
-            return Ok(None);
+    /// Where each example starts among the queries and among the keys, and where the last ends.
+    pub(crate) fn cu_seqlens(&self) -> Result<&[Tensor; 2]> {
+        if let Some(cu_seqlens) = self.cu_seqlens.get() {
+            return Ok(cu_seqlens);
         }
-        let rows = seen
-            .iter()
-            .map(|seen| (0..bucket.keys).map(|key| if seen.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
-        Tensor::from_slice(&rows.flatten().collect::<Vec<_>>(), &shape, self.device).map(Some)
+        let (mut of_queries, mut of_keys) = (vec![0_i32], vec![0_i32]);
+        for (example, &(queries, keys)) in self.lengths.iter().enumerate() {
+            of_queries.push(of_queries[example] + queries as i32);
+            of_keys.push(of_keys[example] + keys as i32);
+        }
+        let upload = |starts: &[i32]| Tensor::from_slice(starts, &[starts.len()], self.device);
+        let cu_seqlens = [upload(&of_queries)?, upload(&of_keys)?];
+        Ok(self.cu_seqlens.get_or_init(|| cu_seqlens))
     }
 }
 
-/// From a bias by distance to `[heads, queries, keys]`.
-fn by_pairs(bias: &Tensor) -> Result<Tensor> {
-    let [heads, distances] = bias.dims()?;
-    if distances % 2 == 0 {
-        refuse!("a bias by distance has an odd number of scores for each head, not {distances}");
-    }
-    let length = distances.div_ceil(2);
-    let places: Vec<_> = (0..length).rev().flat_map(|first| first..first + length).map(|place| place as i64).collect();
-    bias.index_select(1, &Tensor::from_slice(&places, &[places.len()], bias.device())?)?
-        .reshape(&[heads, length, length])
+/// Attention of each text's newest token over a KV cache, if the device has a kernel for that.
+///
+/// `queries` is `[texts, heads, head_dim]`, and keys and values are `[texts, capacity, kv_heads, head_dim]`.
+pub fn attend_cached(
+    inputs: [&Tensor; 3],
+    (lengths, sight): (&[usize], Sight),
+    terms: &Attention,
+) -> Result<Option<Tensor>> {
+    kernels::of(inputs[0].device()).cached_attention(inputs, lengths, sight, terms)
+}
+
+/// Copies `[tokens, kv_heads, head_dim]` to these places among a cache's tokens, if the device has a kernel for that.
+pub fn store_cached(cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
+    kernels::of(cache.device()).store_cached(cache, places, fresh)
 }

@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 
-use hasten_kernels::{Format, Product, convert};
 use hasten_torch::{attach_backward, autocast_dtype, grad_enabled, with_grad, without_autocast};
 
-use super::host::{Operand, run, takes};
-use super::product::{forward, is_faster, linear};
-use crate::precision::quantization::{Codebook, NF4_LEVELS};
-use crate::{DType, Device, Quantization, Result, Tensor};
+use super::linear;
+use crate::precision::quantization::Codebook;
+use crate::{DType, Device, Result, Tensor, kernels};
 
 /// The weights that are widened at once, on the host and on an accelerator.
 pub(crate) const WIDENED_AT_ONCE: [usize; 2] = [1 << 20, 16 << 20];
@@ -44,8 +42,8 @@ impl Frozen {
     }
 
     fn product(&self, input: &Tensor) -> Result<Tensor> {
-        if let Some(weight) = self.for_kernel(input, 1)? {
-            return forward(input, weight, None);
+        if let Some(output) = kernels::of(input.device()).frozen_matmul(input, self)? {
+            return Ok(output);
         }
         let part = |rows: Range<usize>| input.linear(&self.rows(&rows, input.dtype())?, None);
         let mut parts = self.runs().map(part).collect::<Result<Vec<_>>>()?;
@@ -54,8 +52,8 @@ impl Frozen {
 
     /// `gradient W`.
     fn reverse_product(&self, gradient: &Tensor) -> Result<Option<Tensor>> {
-        if let Some(weight) = self.for_kernel(gradient, 0)? {
-            return forward(gradient, weight.transposed(), None).map(Some);
+        if let Some(output) = kernels::of(gradient.device()).frozen_matmul_backward(gradient, self)? {
+            return Ok(Some(output));
         }
         let (dtype, mut sum) = (gradient.dtype(), None::<Tensor>);
         for rows in self.runs() {
@@ -76,43 +74,15 @@ impl Frozen {
     }
 
     fn rows(&self, rows: &Range<usize>, dtype: DType) -> Result<Tensor> {
-        let stored = self.stored.narrow(0, rows.start, rows.len())?;
-        let Some(codebook) = &self.codebook else { return stored.to_dtype(dtype) };
-        if stored.device() == Device::CPU {
-            let wide = Tensor::empty(&[rows.len(), codebook.inputs], dtype, Device::CPU)?;
-            if takes([&wide]) {
-                let operands = (quantised(&stored, codebook)?, Operand::rows(&wide)?);
-                run([&operands.0], [&operands.1], |threads, [stored], [wide]| convert(threads, stored, wide))?;
-                return Ok(wide);
-            }
-        }
-        codebook.decode(&stored)?.to_dtype(dtype)
+        Self { stored: self.stored.narrow(0, rows.start, rows.len())?, codebook: self.codebook.clone() }.widened(dtype)
     }
 
-    /// `W` as it is stored, if the CPU's kernel is to multiply `other` with that `side` of it.
-    fn for_kernel(&self, other: &Tensor, side: usize) -> Result<Option<Operand>> {
-        let Self { stored, codebook } = self;
-        let weight = match codebook {
-            _ if stored.device() != Device::CPU || !takes([other]) => return Ok(None),
-            Some(codebook) => quantised(stored, codebook)?,
-            None if takes([stored]) && stored.shape().len() == 2 => Operand::factor(stored)?,
-            None => return Ok(None),
-        };
-        let depth = weight.shape()[side];
-        if other.shape().last() != Some(&depth) {
-            return Ok(None);
+    /// All of `W`, as floats.
+    pub(crate) fn widened(&self, dtype: DType) -> Result<Tensor> {
+        let Some(codebook) = &self.codebook else { return self.stored.to_dtype(dtype) };
+        if let Some(wide) = kernels::of(self.stored.device()).dequantize(self, dtype)? {
+            return Ok(wide);
         }
-        // Rounding each weight to the product's type would cost a few rows as much as their arithmetic.
-        let rows = other.numel() / depth;
-        let weight = if rows <= Product::FEW_ROWS { weight } else { weight.rounded(other.dtype()) };
-        Ok(is_faster(rows, other.dtype(), stored.dtype())?.then_some(weight))
+        codebook.decode(&self.stored)?.to_dtype(dtype)
     }
-}
-
-fn quantised(stored: &Tensor, codebook: &Codebook) -> Result<Operand> {
-    let format = match codebook.kind {
-        Quantization::Int8 => Format::Int8,
-        Quantization::Nf4 => Format::Table4(&NF4_LEVELS),
-    };
-    Ok(Operand::stored(Some(stored.contiguous()?), format, [stored.shape()[0], codebook.inputs]))
 }

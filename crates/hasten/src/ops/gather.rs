@@ -9,7 +9,6 @@ use crate::{Device, Result, Tensor, refuse};
 pub(super) struct Gather {
     tokens: usize,
     padded_tokens: usize,
-    pub(super) longest: usize,
     /// Each bucket's rows and length.
     rectangles: Vec<[usize; 2]>,
     route: Route,
@@ -65,7 +64,7 @@ impl Gather {
             Route::Together { token_of_slot: on_device(&slots, 0)?, slot_of_token: on_device(&slot_of_token, 0)? }
         };
         let rectangles = buckets.iter().map(|bucket| [bucket.rows, length_of(bucket)]).collect();
-        Ok(Self { tokens, padded_tokens, longest: lengths.iter().copied().max().unwrap_or(0), rectangles, route })
+        Ok(Self { tokens, padded_tokens, rectangles, route })
     }
 
     /// From `[tokens, heads, width]` to each bucket's `[rows, heads, length, width]`.

@@ -2,17 +2,15 @@
 
 use hasten_torch::{attach_backward, autocast_dtype, grad_enabled, operator, with_grad, without_autocast};
 
-use super::host::{Operand, empty_like, takes};
-use super::host_head_loss::Head;
-use super::product::kernel_type;
+use super::matmul::add_matmul;
 use crate::precision::loss_scale;
-use crate::{DType, Device, Result, Tensor, refuse};
+use crate::{DType, Device, Result, Tensor, kernels, refuse};
 
 /// A target that adds nothing to the loss, as in PyTorch.
 pub const IGNORED: i64 = -100;
 
-/// 64 MiB of logits: enough rows for the products to run at full speed.
-const LOGITS_PER_CHUNK: usize = 16 << 20;
+/// 64 MiB of logits: enough rows for a CPU's products to run at full speed.
+pub(crate) const LOGITS_PER_CHUNK: usize = 16 << 20;
 /// Smaller probabilities change no sum, and subnormal ones make a CPU's products many times slower.
 const LEAST_LOG_PROBABILITY: f64 = -60.0;
 
@@ -32,87 +30,63 @@ pub fn biased_linear_cross_entropy(
     bias: Option<&Tensor>,
     targets: &Tensor,
 ) -> Result<Tensor> {
-    let [vocabulary, _] = weight.dims()?;
-    in_chunks(hidden, (weight, bias), targets, (LOGITS_PER_CHUNK / vocabulary.max(1)).max(1))
+    in_chunks(hidden, weight, bias, targets, None)
 }
 
-fn in_chunks(
+/// What a form of the head's loss is asked for. It runs without autocast, and joins no graph.
+pub(crate) struct HeadLoss<'a> {
+    pub(crate) hidden: &'a Tensor,
+    pub(crate) weight: &'a Tensor,
+    pub(crate) bias: Option<&'a Tensor>,
+    pub(crate) targets: &'a Tensor,
+    pub(crate) product_type: DType,
+    /// The gradients are computed before backward brings this factor, and in fp16 they need it as any others do.
+    pub(crate) loss_scale: Option<f64>,
+    pub(crate) wants_hidden_gradient: bool,
+    pub(crate) wants_weight_gradient: bool,
+    /// In place of the form's own choice.
+    most_rows: Option<usize>,
+}
+
+pub(crate) struct LossAndGradients {
+    pub(crate) loss: Tensor,
+    pub(crate) of_hidden: Option<Tensor>,
+    /// Summed over the chunks in 32 bits.
+    pub(crate) of_weight: Option<Tensor>,
+}
+
+pub(crate) fn in_chunks(
     hidden: &Tensor,
-    (weight, bias): (&Tensor, Option<&Tensor>),
+    weight: &Tensor,
+    bias: Option<&Tensor>,
     targets: &Tensor,
-    most_rows: usize,
+    most_rows: Option<usize>,
 ) -> Result<Tensor> {
-    let ([tokens, _], [target_count]) = (hidden.dims()?, targets.dims()?);
+    let ([tokens, _], [_, _], [target_count]) = (hidden.dims()?, weight.dims()?, targets.dims()?);
     if tokens != target_count {
         refuse!("linear_cross_entropy got {tokens} tokens and {target_count} targets");
     }
-    let recording = grad_enabled()?;
-    let fits_kernel =
-        takes(bias) && targets.dtype() == DType::I64 && bias.is_none_or(|it| it.numel() == weight.shape()[0]);
-    // The kernel would add up the weight's gradient in 32 bits, where fp16 is to overflow as on any other device.
-    let on_host =
-        kernel_type(hidden, weight)?.is_some_and(|dtype| dtype != DType::F16 || !weight.requires_grad()) && fits_kernel;
-    let room_for_gradient = |input: &Tensor| {
-        (recording && input.requires_grad())
-            .then(|| if on_host { empty_like(input) } else { input.zeros_like() })
-            .transpose()
-    };
-    let (hidden_gradient, weight_gradient) = (room_for_gradient(hidden)?, room_for_gradient(weight)?);
-
-    let loss = Tensor::full(&[], 0.0, DType::F32, hidden.device())?;
-    let rows_per_chunk = tokens.div_ceil(tokens.div_ceil(most_rows).max(1)).max(1);
-    let product_type = autocast_dtype(hidden.device())?.unwrap_or(hidden.dtype());
-    // The gradients are computed before backward brings the loss scale, and in fp16 they need it as any others do.
+    let device = hidden.device();
     let scale = loss_scale::current();
-    let compute = || {
-        if on_host {
-            let weight = Operand::factor(weight)?.rounded(product_type);
-            let head = Head { weight, bias, product_type, loss_scale: scale.unwrap_or(1.0) };
-            let gradients = [hidden_gradient.as_ref(), weight_gradient.as_ref()];
-            return loss.copy_(&head.loss([hidden, targets], rows_per_chunk, gradients)?);
-        }
-        let weight = &weight.to_dtype(product_type)?;
-        let counts = operator!("aten::ne.Scalar", targets, IGNORED)?.remove(0).unsqueeze(1)?;
-        let targets = &targets.unsqueeze(1)?.mul(&counts)?;
-        for start in (0..tokens).step_by(rows_per_chunk) {
-            let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
-            let (targets, counts) = (chunk(targets)?, chunk(&counts)?);
-            let hidden = chunk(hidden)?.to_dtype(product_type)?.mul(&counts)?;
-            let scores = {
-                let logits = hidden.linear(weight, None)?.to_dtype(DType::F32)?;
-                bias.iter().try_for_each(|bias| logits.add_(bias))?;
-                logits.log_softmax(1)?
-            };
-            let hits = scores.gather(1, &targets)?;
-            loss.add_(&hits.mul(&counts)?.sum()?.scale(-1.0)?)?;
-            if hidden_gradient.is_none() && weight_gradient.is_none() {
-                continue;
-            }
-            // The logits' gradient is the probabilities, less one at each target.
-            operator!("aten::clamp_min_", scores, LEAST_LOG_PROBABILITY)?;
-            scores.exp_()?;
-            scores.scatter_add_(1, &targets, &hits.ones_like()?.scale(-1.0)?)?;
-            scale.iter().try_for_each(|scale| scores.scale_(*scale))?;
-            let scores = scores.to_dtype(product_type)?;
-            if let Some(gradient) = &hidden_gradient {
-                chunk(gradient)?.copy_(&scores.matmul(weight)?.mul(&counts)?)?;
-            }
-            match &weight_gradient {
-                Some(gradient) if gradient.dtype() == product_type => {
-                    gradient.addmm_(&scores.transpose(0, 1)?, &hidden, 1.0)?;
-                }
-                Some(gradient) => gradient.add_(&scores.transpose(0, 1)?.matmul(&hidden)?)?,
-                None => {}
-            }
-        }
-        Ok(())
+    let head = HeadLoss {
+        hidden,
+        weight,
+        bias,
+        targets,
+        product_type: autocast_dtype(device)?.unwrap_or(hidden.dtype()),
+        loss_scale: scale,
+        wants_hidden_gradient: grad_enabled()? && hidden.requires_grad(),
+        wants_weight_gradient: grad_enabled()? && weight.requires_grad(),
+        most_rows,
     };
-    with_grad(false, || without_autocast(hidden.device(), compute))?;
+    let compute = || kernels::of(device).head_loss(&head)?.map_or_else(|| head.plain(), Ok);
+    let LossAndGradients { loss, of_hidden, of_weight } = with_grad(false, || without_autocast(device, compute))?;
+    let of_weight = of_weight.map(|sum| sum.to_dtype(weight.dtype())).transpose()?;
 
     let mut outputs = attach_backward(&[hidden.clone(), weight.clone()], &[loss], move |upstream| {
         let Some(Some(factor)) = upstream.first() else { return Ok(vec![None, None]) };
         let factor = &factor.scale(scale.map_or(1.0, f64::recip))?;
-        let gradients = vec![hidden_gradient, weight_gradient];
+        let gradients = vec![of_hidden, of_weight];
         // The host can look without a wait, and save a pass over the table.
         if factor.device() != Device::CPU || factor.item()?.to_bits() != 1_f64.to_bits() {
             gradients.iter().flatten().try_for_each(|gradient| gradient.mul_(factor))?;
@@ -120,6 +94,86 @@ fn in_chunks(
         Ok(gradients)
     })?;
     Ok(outputs.remove(0))
+}
+
+impl HeadLoss<'_> {
+    pub(crate) fn wants_gradients(&self) -> bool {
+        self.wants_hidden_gradient || self.wants_weight_gradient
+    }
+
+    /// The most rows in a chunk of the plain definition.
+    pub(crate) fn usual_rows(&self) -> usize {
+        (LOGITS_PER_CHUNK / self.weight.shape()[0].max(1)).max(1)
+    }
+
+    /// The rows of the fewest even chunks that have at most `most_rows` each.
+    pub(crate) fn rows_per_chunk(&self, most_rows: usize) -> usize {
+        let tokens = self.targets.numel();
+        let chunks = tokens.div_ceil(self.most_rows.unwrap_or(most_rows));
+        tokens.div_ceil(chunks.max(1)).max(1)
+    }
+
+    /// Whether each token counts, and its target or else class 0. Both are `[tokens, 1]`.
+    pub(crate) fn counts_and_targets(&self) -> Result<(Tensor, Tensor)> {
+        let counts = operator!("aten::ne.Scalar", self.targets, IGNORED)?.remove(0).unsqueeze(1)?;
+        let targets = self.targets.unsqueeze(1)?.mul(&counts)?;
+        Ok((counts, targets))
+    }
+
+    /// In 32 bits.
+    pub(crate) fn log_probabilities(&self, logits: &Tensor) -> Result<Tensor> {
+        let logits = logits.to_dtype(DType::F32)?;
+        if let Some(bias) = self.bias {
+            logits.add_(bias)?;
+        }
+        logits.log_softmax(1)
+    }
+
+    fn plain(&self) -> Result<LossAndGradients> {
+        let tokens = self.targets.numel();
+        let rows_per_chunk = self.rows_per_chunk(self.usual_rows());
+        let weight = self.weight.to_dtype(self.product_type)?;
+        let (counts, targets) = self.counts_and_targets()?;
+        let loss = Tensor::full(&[], 0.0, DType::F32, self.hidden.device())?;
+        let of_hidden = self.wants_hidden_gradient.then(|| self.hidden.zeros_like()).transpose()?;
+        let mut of_weight = None;
+        for start in (0..tokens).step_by(rows_per_chunk) {
+            let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
+            let (targets, counts) = (chunk(&targets)?, chunk(&counts)?);
+            let hidden = chunk(self.hidden)?.to_dtype(self.product_type)?.mul(&counts)?;
+            let scores = self.log_probabilities(&hidden.linear(&weight, None)?)?;
+            let hits = scores.gather(1, &targets)?;
+            loss.add_(&hits.mul(&counts)?.sum()?.scale(-1.0)?)?;
+            if !self.wants_gradients() {
+                continue;
+            }
+            // The logits' gradient is the probabilities, less one at each target.
+            operator!("aten::clamp_min_", scores, LEAST_LOG_PROBABILITY)?;
+            scores.exp_()?;
+            scores.scatter_add_(1, &targets, &hits.ones_like()?.scale(-1.0)?)?;
+            if let Some(scale) = self.loss_scale {
+                scores.scale_(scale)?;
+            }
+            let scores = scores.to_dtype(self.product_type)?;
+            if let Some(gradient) = &of_hidden {
+                chunk(gradient)?.copy_(&scores.matmul(&weight)?.mul(&counts)?)?;
+            }
+            if self.wants_weight_gradient {
+                of_weight = Some(add_matmul(of_weight, &scores.transpose(0, 1)?, &hidden)?);
+            }
+        }
+        Ok(LossAndGradients { loss, of_hidden, of_weight })
+    }
+}
+
+/// Each target's class, or `None` if it is ignored.
+pub(crate) fn classes_of(targets: &Tensor, vocabulary: usize) -> Result<Vec<Option<usize>>> {
+    let class = |target: i64| match usize::try_from(target) {
+        Ok(class) if class < vocabulary => Ok(Some(class)),
+        _ if target == IGNORED => Ok(None),
+        _ => refuse!("the target {target} is out of bounds for a vocabulary of {vocabulary}"),
+    };
+    targets.to_vec::<i64>()?.into_iter().map(class).collect()
 }
 
 #[cfg(test)]
@@ -156,10 +210,26 @@ mod tests {
         };
         let plain = outcome(hidden.linear(&weight, None).unwrap().cross_entropy_sum(&targets).unwrap());
         for rows in [1, 3, 7, 100] {
-            let chunked = || outcome(in_chunks(&hidden, (&weight, None), &targets, rows).unwrap());
-            for found in [chunked(), crate::ops::host::without_kernels(chunked)] {
+            let chunked = || outcome(in_chunks(&hidden, &weight, None, &targets, Some(rows)).unwrap());
+            for found in [chunked(), kernels::without_kernels(chunked)] {
                 assert!(found.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)), "{rows} rows");
             }
         }
+    }
+
+    /// In bf16, a sum of equal terms stops growing at 256 of them.
+    #[test]
+    fn a_bf16_weights_gradient_is_summed_in_32_bits() {
+        const TOKENS: usize = 600;
+        let hidden = Tensor::full(&[TOKENS, 1], 1.0, DType::BF16, Device::CPU).unwrap();
+        let targets = Tensor::from_slice(&[0_i64; TOKENS], &[TOKENS], Device::CPU).unwrap();
+        let gradient = || {
+            let weight = Tensor::full(&[2, 1], 0.0, DType::BF16, Device::CPU).unwrap();
+            weight.set_requires_grad(true).unwrap();
+            in_chunks(&hidden, &weight, None, &targets, Some(1)).unwrap().backward().unwrap();
+            weight.grad().unwrap().unwrap().to_vec::<f32>().unwrap()
+        };
+        assert_eq!(kernels::with_only(kernels::Form::HeadLoss, gradient), (vec![-300.0, 300.0], true));
+        assert_eq!(kernels::without_kernels(gradient), [-300.0, 300.0]);
     }
 }

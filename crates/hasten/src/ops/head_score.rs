@@ -2,7 +2,7 @@
 
 use hasten_torch::{operator, without_autocast};
 
-use super::host_head_loss::classes_of;
+use super::head_loss::classes_of;
 use super::{IGNORED, frozen_linear};
 use crate::{DType, Device, Result, Tensor};
 

@@ -1,28 +1,37 @@
 //! Operations on packed batches, where the examples' tokens lie end to end with no padding.
 //!
-//! Each has a plain definition in ordinary operators, which runs on any device. On a CPU most use a fused kernel instead.
+//! Each has a plain definition in ordinary operators, which runs on any device. Most also have fast forms, which a
+//! device uses once they have passed a trial against that definition.
 
 mod activation;
 mod attention;
+mod attention_choice;
+mod bucket_attention;
 pub(crate) mod dropout;
 pub(crate) mod frozen;
 mod gather;
-mod head_loss;
+pub(crate) mod graph;
+pub(crate) mod head_loss;
 pub(crate) mod head_score;
-pub(crate) mod host;
-pub(crate) mod host_attention;
-mod host_head_loss;
+pub(crate) mod matmul;
 mod norm;
-mod product;
+pub(crate) mod partial_norms;
 mod rotary;
+pub(crate) mod sdpa;
+pub(crate) mod update;
 
 pub use activation::Activation;
 pub use attention::{Attention, Packing, Sight};
+#[doc(hidden)]
+pub use attention::{AttentionShape, attend_cached, store_cached};
+#[doc(hidden)]
+pub use attention_choice::AttentionChoice;
 pub use frozen::frozen_linear;
 pub use head_loss::{IGNORED, biased_linear_cross_entropy, linear_cross_entropy};
 pub use head_score::linear_cross_entropy_value;
+pub(crate) use matmul::Projection;
+pub use matmul::{LowRank, add_low_rank, linear};
 pub use norm::rms_norm;
-pub use product::{add_low_rank, linear};
 pub use rotary::Rotation;
 
 use crate::Device;

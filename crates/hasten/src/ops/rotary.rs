@@ -2,10 +2,7 @@
 
 use std::cell::OnceCell;
 
-use hasten_kernels::rotate;
-
-use super::host::{Operand, empty_like, node, run, takes};
-use crate::{Result, Tensor, refuse};
+use crate::{Device, Result, Tensor, kernels, refuse};
 
 /// How far each token turns each pair of a head's features. Feature `i` is paired with feature `i + pairs`.
 pub struct Rotation {
@@ -22,7 +19,7 @@ impl Rotation {
         }
         let rotation = Self { tables: [cos.detach()?, sin.detach()?], doubled: OnceCell::new() };
         // Made inside a unit that runs on another card, they would stay on that one.
-        if !takes([cos, sin]) {
+        if cos.device() != Device::CPU {
             rotation.doubled()?;
         }
         Ok(rotation)
@@ -31,12 +28,10 @@ impl Rotation {
     /// Keeps the shape `[tokens, heads, 2 * pairs]`. The result may have the tables' type, if that is wider.
     pub fn apply(&self, heads: &Tensor) -> Result<Tensor> {
         let [cos, sin] = &self.tables;
-        let ([tokens, _, pairs], [rows, _, width]) = (cos.dims()?, heads.dims()?);
-        if takes([heads, cos, sin]) && [rows, width] == [tokens, 2 * pairs] {
-            return node(&[heads], turn(heads, [cos, sin], 1.0)?, [cos, sin], |tables, upstream| {
-                Ok(vec![Some(turn(&upstream, tables.each_ref(), -1.0)?)])
-            });
+        if let Some(output) = kernels::of(heads.device()).rotate(heads, cos, sin)? {
+            return Ok(output);
         }
+        let [_, _, pairs] = cos.dims()?;
         let [cos, signed_sin] = self.doubled()?;
         heads.mul(cos)?.addcmul(&heads.roll(pairs as i64, 2)?, signed_sin, 1.0)
     }
@@ -49,13 +44,4 @@ impl Rotation {
         let doubled = [Tensor::cat(&[cos.clone(), cos.clone()], 2)?, Tensor::cat(&[sin.scale(-1.0)?, sin.clone()], 2)?];
         Ok(self.doubled.get_or_init(|| doubled))
     }
-}
-
-fn turn(heads: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tensor> {
-    let output = empty_like(heads)?;
-    let inputs = [&Operand::rows_of(heads, 2)?, &Operand::rows(cos)?, &Operand::rows(sin)?];
-    run(inputs, [&Operand::rows_of(&output, 2)?], |threads, [heads, cos, sin], [output]| {
-        rotate(threads, heads, [&cos.to_floats(), &sin.to_floats()], direction, output);
-    })?;
-    Ok(output)
 }

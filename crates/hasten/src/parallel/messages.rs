@@ -7,7 +7,7 @@ use hasten_plan::{Segment, plan_messages, shard_range};
 use crate::distributed::Transfer;
 use crate::{DType, Device, Group, Parameter, Result, Tensor};
 
-/// Large enough for the network's full speed, and small enough that copies of it cost little memory.
+/// For Gloo: large enough for the network's full speed, and small enough that copies of it cost little memory.
 pub(crate) const MESSAGE_ELEMENTS: usize = 4 << 20;
 /// One travels while the next is filled.
 pub(crate) const MESSAGES_IN_FLIGHT: usize = 2;
@@ -50,11 +50,22 @@ pub(crate) struct Gathering {
 }
 
 impl Gathering {
-    /// Sends the first messages, at most `window` of them.
-    pub(crate) fn start(group: &Group, assemblies: Vec<Assembly>, window: usize) -> Result<Self> {
+    /// Sends the first messages. The others follow as those arrive, so that few buffers exist at once.
+    pub(crate) fn start(group: &Group, assemblies: Vec<Assembly>) -> Result<Self> {
+        Self::send_first(group, assemblies, MESSAGE_ELEMENTS, MESSAGES_IN_FLIGHT)
+    }
+
+    /// Sends all of a unit's weights, to arrive while the unit before it runs.
+    pub(crate) fn start_unit(group: &Group, assemblies: Vec<Assembly>) -> Result<Self> {
+        // On a vendor's backend each collective costs launches, so those of one type make one message.
+        let capacity = if group.has_vendor_backend() { usize::MAX } else { MESSAGE_ELEMENTS };
+        Self::send_first(group, assemblies, capacity, usize::MAX)
+    }
+
+    fn send_first(group: &Group, assemblies: Vec<Assembly>, capacity: usize, window: usize) -> Result<Self> {
         let kinds: Vec<(usize, (DType, Device))> =
             assemblies.iter().map(|each| (each.whole.numel(), (each.whole.dtype(), each.whole.device()))).collect();
-        let unsent = plan_messages(&kinds, group.size(), MESSAGE_ELEMENTS).into();
+        let unsent = plan_messages(&kinds, group.size(), capacity).into();
         let mut gathering = Self { group: group.clone(), assemblies, unsent, in_flight: VecDeque::new() };
         (0..window.min(gathering.unsent.len())).try_for_each(|_| gathering.send_next())?;
         Ok(gathering)

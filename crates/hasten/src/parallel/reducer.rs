@@ -50,6 +50,16 @@ struct Round {
     current: Option<Tensor>,
 }
 
+/// A unit's gradients are ready together, and only a message that leaves at once can travel beside the next unit's work.
+///
+/// The root's tables may outweigh many blocks, so they are cut to the size of the largest.
+fn one_message_per_unit(members: &[Member], parts: usize) -> Vec<Vec<Segment>> {
+    let blocks = members.chunk_by(|first, second| first.unit == second.unit).filter(|unit| unit[0].unit.is_some());
+    let sizes = blocks.map(|unit| unit.iter().map(|member| member.length.next_multiple_of(parts)).sum());
+    let kinds: Vec<_> = members.iter().map(|member| (member.length, (member.parameter.dtype(), member.unit))).collect();
+    plan_messages(&kinds, parts, sizes.fold(MESSAGE_ELEMENTS, usize::max))
+}
+
 impl Reducer {
     pub(crate) fn new(layout: &Layout, parameters: &Parameters) -> Self {
         let of_unit = |unit: &Unit| {
@@ -59,8 +69,12 @@ impl Reducer {
         };
         let members: Vec<Member> = parameters.units().iter().flat_map(of_unit).rev().collect();
         let parts = if layout.sharding == Sharding::None { 1 } else { layout.mesh.data.size() };
-        let kinds: Vec<_> = members.iter().map(|member| (member.length, member.parameter.dtype())).collect();
-        let messages = plan_messages(&kinds, parts, MESSAGE_ELEMENTS);
+        let messages = if layout.mesh.data.has_vendor_backend() {
+            one_message_per_unit(&members, parts)
+        } else {
+            let kinds: Vec<_> = members.iter().map(|member| (member.length, member.parameter.dtype())).collect();
+            plan_messages(&kinds, parts, MESSAGE_ELEMENTS)
+        };
         let reducer = Self { layout: layout.clone(), parts, members, messages, state: RefCell::default() };
         reducer.reset();
         reducer

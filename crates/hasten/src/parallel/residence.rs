@@ -87,7 +87,7 @@ impl Residence {
             }
         }
         // Those of one type then share messages.
-        assemblies.sort_by_key(|each| each.whole.dtype() == crate::DType::F32);
-        Ok((Gathering::start(&self.group, assemblies, usize::MAX)?, arrivals))
+        assemblies.sort_by_key(|each| each.whole.dtype().size());
+        Ok((Gathering::start_unit(&self.group, assemblies)?, arrivals))
     }
 }

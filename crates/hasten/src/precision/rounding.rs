@@ -2,6 +2,7 @@
 
 use hasten_torch::{Generator, operator};
 
+use crate::ops::update::copy_each;
 use crate::{DType, Device, Result, Tensor};
 
 /// A bf16 number is the upper half of an fp32 one.
@@ -17,11 +18,17 @@ impl Noise {
         Ok(Self(bits))
     }
 
+    /// The bits for vectors that lie end to end. Each gets those that it would get alone.
+    pub(crate) fn for_parts(&self, parts: &[Tensor]) -> Result<Self> {
+        let mut bits = parts.iter().map(|part| self.0.narrow(0, 0, part.numel())).collect::<Result<Vec<_>>>()?;
+        Ok(Self(if bits.len() == 1 { bits.remove(0) } else { Tensor::cat(&bits, 0)? }))
+    }
+
     /// Rounds each element of the vector `wide` up or down so that its mean is unchanged. This spoils `wide`.
-    pub(crate) fn round_into(&self, stored: &Tensor, wide: &Tensor) -> Result<()> {
-        let bits = operator!("aten::view.dtype", wide, DType::I32)?.remove(0);
-        bits.add_(&self.0.narrow(0, 0, wide.numel())?)?;
+    pub(crate) fn round_into(&self, parts: &[Tensor], wide: &Tensor) -> Result<()> {
+        let bits = wide.reinterpret(DType::I32)?;
+        bits.add_(&self.0)?;
         operator!("aten::bitwise_and_.Scalar", bits, -LOWER_HALF)?;
-        stored.copy_(wide)
+        copy_each(parts, &wide.split(&parts.iter().map(Tensor::numel).collect::<Vec<_>>(), 0)?)
     }
 }

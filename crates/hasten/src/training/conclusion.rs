@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::norm::{row_norms, total_norm};
 use super::run::{Pending, Tally};
 use super::slot::{average, publish};
+use crate::ops::partial_norms::{partial_norms, total_norm};
 use crate::parallel::reducer::Reducer;
 use crate::parallel::split::Role;
 use crate::precision::loss_scale::MOST_SKIPS_IN_A_ROW;
@@ -22,6 +22,15 @@ struct Share {
     has_unsent: bool,
 }
 
+/// A step whose gradients have been added up, and whose weights are as they were.
+pub(super) struct Sums {
+    pending: Pending,
+    /// For each slot.
+    gradients: Vec<Option<Tensor>>,
+    /// From each process.
+    shares: Vec<Share>,
+}
+
 fn joint_norm(parts: impl Iterator<Item = f32>) -> f64 {
     parts.map(|norm| f64::from(norm).powi(2)).sum::<f64>().sqrt()
 }
@@ -29,12 +38,26 @@ fn joint_norm(parts: impl Iterator<Item = f32>) -> f64 {
 impl<D: Dataset> Run<D> {
     /// Ends a step: divides the gradients by the total count, clips them, updates the weights and frees the gradients.
     pub fn update(&mut self) -> Result<Step> {
+        let sums = self.sum_step()?;
+        self.finish_step(sums)
+    }
+
+    /// Waits for the device and for the other processes. On failure it drops the step's gradients.
+    pub(super) fn sum_step(&mut self) -> Result<Sums> {
         let pending = match self.pending.take() {
             Some(pending) => pending,
             None if self.layout().mesh.data.size() > 1 => self.begin_step()?,
             None => refuse!("there is nothing to update with: the batch was empty, or `backward` was not called"),
         };
-        let outcome = self.conclude(&pending);
+        match self.add_up(&pending) {
+            Ok((gradients, shares)) => Ok(Sums { pending, gradients, shares }),
+            Err(error) => self.discard_gradients().and(Err(error)),
+        }
+    }
+
+    pub(super) fn finish_step(&mut self, sums: Sums) -> Result<Step> {
+        let started = sums.pending.started;
+        let outcome = self.conclude(sums);
         self.discard_gradients()?;
         let (step, progress) = (outcome?, &mut self.progress);
         progress.steps_done += 1;
@@ -46,7 +69,7 @@ impl<D: Dataset> Run<D> {
             average(&self.updater.slots, self.layout())?;
         }
         publish(&self.updater.slots, self.layout())?;
-        Ok(Step { seconds: pending.started.elapsed().as_secs_f64(), ..step })
+        Ok(Step { seconds: started.elapsed().as_secs_f64(), ..step })
     }
 
     pub(super) fn lr(&self) -> f64 {
@@ -54,8 +77,7 @@ impl<D: Dataset> Run<D> {
         self.updater.optimizer.peak_lr() * self.schedule.factor(updates, self.total_steps)
     }
 
-    fn conclude(&mut self, pending: &Pending) -> Result<Step> {
-        let (gradients, shares) = self.add_up(pending)?;
+    fn conclude(&mut self, Sums { pending, gradients, shares }: Sums) -> Result<Step> {
         let mesh = &self.accelerator.layout.mesh;
         let replicas: Vec<&[Share]> = shares.chunks(mesh.tensor.size()).collect();
         let tallies = || replicas.iter().map(|replica| replica[0].tally);
@@ -130,10 +152,15 @@ impl<D: Dataset> Run<D> {
                 .iter()
                 .try_for_each(|reducer| reducer.round(pending.tally.count, false, || Ok(())))?;
             let (gradients, unused) = self.gradients()?;
-            let mut norms = pending.applied.clone();
+            let mut own_parts = Vec::new();
             for (slot, gradient) in self.updater.slots.iter().zip(&gradients) {
-                let own = gradient.as_ref().map(|gradient| slot.own_part(gradient, layout)).transpose()?.flatten();
-                norms.extend(own.as_ref().map(row_norms).transpose()?);
+                if let Some(gradient) = gradient {
+                    own_parts.extend(slot.own_part(gradient, layout)?);
+                }
+            }
+            let mut norms = pending.applied.clone();
+            if !own_parts.is_empty() {
+                norms.push(partial_norms(&own_parts)?);
             }
             // Both come back in one copy, which is the step's only wait for the device.
             let device = layout.optimizer_device();
@@ -208,8 +235,8 @@ impl<D: Dataset> Run<D> {
     }
 
     pub(crate) fn check_norm_of_weights(&self) -> Result<()> {
-        let norms = self.updater.slots.iter().map(|slot| row_norms(&slot.value));
-        let own = total_norm(&norms.collect::<Result<Vec<_>>>()?)?.item()? as f32;
+        let weights: Vec<_> = self.updater.slots.iter().map(|slot| slot.value.clone()).collect();
+        let own = total_norm(&[partial_norms(&weights)?])?.item()? as f32;
         match joint_norm(self.accelerator.group().exchange("the check of the weights", &own)?.into_iter()) {
             value if value.is_finite() => Ok(()),
             value => Err(Error::NotFinite { quantity: "norm of the weights", value, step: self.progress.steps_done }),

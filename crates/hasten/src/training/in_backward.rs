@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::norm::row_norms;
 use super::update::{Stride, Updater};
+use crate::ops::partial_norms::partial_norms;
 use crate::{Parameters, Result, Tensor, refuse};
 
 pub(super) struct InBackward {
@@ -33,7 +33,7 @@ impl InBackward {
         Ok(this)
     }
 
-    /// Runs `backward`, and updates every weight that gets a gradient. Gives the norms of the gradients' rows.
+    /// Runs `backward`, and updates every weight that gets a gradient. Gives the gradients' partial norms.
     pub(super) fn sweep(&self, stride: Option<Stride>, backward: impl FnOnce() -> Result<()>) -> Result<Vec<Tensor>> {
         self.pass.replace(Some(Sweep { stride, norms: vec![None; self.updater.slots.len()] }));
         let outcome = backward().and_then(|()| {
@@ -50,7 +50,7 @@ impl InBackward {
         let mut pass = self.pass.borrow_mut();
         let Some(Sweep { stride, norms }) = pass.as_mut() else { return Ok(()) };
         let parameter = &self.updater.slots[index].parameter;
-        if norms[index].replace(row_norms(gradient)?).is_some() {
+        if norms[index].replace(partial_norms(std::slice::from_ref(gradient))?).is_some() {
             refuse!(
                 "{} got a second gradient after the optimizer in backward had updated it. Make a parameter that \
                  several units use in the root unit.",

@@ -3,7 +3,6 @@
 mod conclusion;
 mod in_backward;
 pub(crate) mod loader;
-mod norm;
 pub(crate) mod optimizer;
 mod passes;
 pub(crate) mod run;

@@ -6,9 +6,9 @@ use crate::{Result, refuse};
 #[derive(Clone, Copy, Debug)]
 pub struct AdamW {
     lr: f64,
-    pub(super) betas: (f64, f64),
-    pub(super) epsilon: f64,
-    pub(super) weight_decay: f64,
+    pub(crate) betas: (f64, f64),
+    pub(crate) epsilon: f64,
+    pub(crate) weight_decay: f64,
 }
 
 impl AdamW {
@@ -40,8 +40,8 @@ impl AdamW {
 #[derive(Clone, Copy, Debug)]
 pub struct Sgd {
     lr: f64,
-    pub(super) momentum: f64,
-    pub(super) weight_decay: f64,
+    pub(crate) momentum: f64,
+    pub(crate) weight_decay: f64,
 }
 
 impl Sgd {

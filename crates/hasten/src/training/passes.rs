@@ -5,6 +5,7 @@ use std::time::Instant;
 use hasten_plan::derive_seed;
 use hasten_torch::{note, with_grad};
 
+use super::conclusion::Sums;
 use super::loader::Budget;
 use super::run::{Pending, Tally};
 use crate::accelerator::Stream;
@@ -35,25 +36,52 @@ impl<D: Dataset> Run<D> {
         let may_retry = self.pending.is_none() && self.in_backward.is_none() && self.layout().mesh.tensor.size() == 1;
         let (started, mut retries) = (Instant::now(), 0);
         let collectives = self.accelerator.group().collectives_started();
-        while let Err((examples, error)) = self.run_passes(batch, &mut loss) {
+        let sums = loop {
+            let (examples, error) = match self.attempt(batch, &mut loss, retries) {
+                Ok(sums) => break sums,
+                Err(failure) => failure,
+            };
             let has_peers_waiting = self.accelerator.group().collectives_started() != collectives;
             if !matches!(error, Error::OutOfMemory { .. }) || !may_retry || has_peers_waiting || examples.len() < 2 {
                 return Err(self.with_remedy(error, examples.len()));
             }
             self.loader.halve(examples);
-            self.pass.device().empty_cache()?;
+            self.recover_memory()?;
             retries += 1;
             note(format_args!(
                 "Out of memory in step {} with {} examples at once. Halving the micro-batches and retrying the step.",
                 self.progress.steps_done + 1,
                 examples.len()
             ));
-        }
+        };
+        let step = self.finish_step(sums)?;
+        Ok(Step { seconds: step.seconds.max(started.elapsed().as_secs_f64()), ..step })
+    }
+
+    /// All of a step that changes no weight. It includes the wait, where some devices first say that memory ran out.
+    fn attempt<'a>(
+        &mut self,
+        batch: &'a [D::Example],
+        loss: &mut impl FnMut(&Pass, &[D::Example]) -> Result<Loss>,
+        retries: usize,
+    ) -> Result<Sums, (&'a [D::Example], Error)> {
+        self.run_passes(batch, loss)?;
         if let Some(Pending { tally, .. }) = &mut self.pending {
             *tally = Tally { examples: batch.len(), tokens: self.loader.tokens(batch), retries, ..*tally };
         }
-        let step = self.update()?;
-        Ok(Step { seconds: step.seconds.max(started.elapsed().as_secs_f64()), ..step })
+        self.sum_step().map_err(|error| {
+            let parts = self.loader.micro_batches(batch).into_iter().map(|part| &batch[part]);
+            let largest = parts.max_by_key(|part| (self.loader.tokens(part), part.len()));
+            (largest.unwrap_or_default(), error)
+        })
+    }
+
+    /// After memory ran out: takes any such error that the device has yet to report, and gives its cache back.
+    fn recover_memory(&self) -> Result<()> {
+        match self.pass.device().synchronize() {
+            Ok(()) | Err(Error::OutOfMemory { .. }) => self.pass.device().empty_cache(),
+            Err(error) => Err(error),
+        }
     }
 
     /// A failure comes with the examples that it happened on.
@@ -119,6 +147,8 @@ impl<D: Dataset> Run<D> {
                     .try_for_each(|turn| self.take_turn(turn, |pass| loss(pass, examples)))
             }),
         };
+        // Some devices say that memory ran out only when they are waited for.
+        let outcome = outcome.and_then(|()| self.pass.device().synchronize());
         self.discard_gradients()?;
         outcome.map_err(|error| self.with_remedy(error, examples.len()))
     }
@@ -137,7 +167,7 @@ impl<D: Dataset> Run<D> {
                 Err(Error::OutOfMemory { .. }) if examples.len() > 1 => self.loader.halve(examples),
                 outcome => break outcome,
             }
-            self.pass.device().empty_cache()?;
+            self.recover_memory()?;
         };
         let world = self.accelerator.group();
         world.agree("the rehearsal", outcome)?;

@@ -56,7 +56,7 @@ pub(crate) struct Pending {
     pub(super) started: Instant,
     pub(super) loss: Option<Tensor>,
     pub(super) tally: Tally,
-    /// With the optimizer in backward, the norms of the rows of the gradients that it has used up.
+    /// With the optimizer in backward, the partial norms of the gradients that it has used up.
     pub(super) applied: Vec<Tensor>,
 }
 
@@ -87,9 +87,8 @@ impl<D: Dataset> Run<D> {
         }
         start_alike(layout, &parameters, &mut loader, total_steps)?;
 
-        let is_fused = accelerator.device().capabilities().fused_optimizers;
         let rounding_seed = accelerator.seed(Stream::Rounding);
-        let updater = Rc::new(Updater::new(optimizer, parameters.trainable(), layout, is_fused, rounding_seed)?);
+        let updater = Rc::new(Updater::new(optimizer, parameters.trainable(), layout, rounding_seed)?);
         let attach = || InBackward::attach(&updater, &parameters, settings.activation_checkpointing);
         let reducer = layout.reduces().then(|| Rc::new(Reducer::new(layout, &parameters)));
         let boundary = Boundary { reducer, ..accelerator.boundary() };
@@ -228,6 +227,9 @@ fn start_alike<D: Dataset>(
         );
     }
     loader.budget = all.into_iter().map(|(_, budget)| budget).fold(loader.budget, Budget::min);
+    // Before any rehearsal, which must find the memory as a step will.
+    layout.mesh.data.connect()?;
+    layout.mesh.tensor.connect()?;
     let mut copies = parameters.trainable().filter(|each| each.shard().is_none());
     copies.try_for_each(|each| layout.mesh.data.follow_main(&each.tensor().detach()?, each.name()))
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use crate::parallel::layout::Layout;
-use crate::parallel::messages::{Assembly, Gathering, MESSAGES_IN_FLIGHT};
+use crate::parallel::messages::{Assembly, Gathering};
 use crate::parallel::split::Role;
 use crate::{Parameter, Result, Sharding, Tensor};
 
@@ -72,7 +72,7 @@ pub(crate) fn publish(slots: &[Slot], layout: &Layout) -> Result<()> {
     };
     let assemblies =
         slots.iter().filter(|slot| slot.parameter.shard().is_none()).map(assembly).collect::<Result<_>>()?;
-    Gathering::start(&layout.mesh.data, assemblies, MESSAGES_IN_FLIGHT)?.finish().map(drop)
+    Gathering::start(&layout.mesh.data, assemblies)?.finish().map(drop)
 }
 
 /// Local SGD's one collective.

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use hasten::internal::{Form, with_only, without_kernels};
 use hasten::layers::Linear;
 use hasten::ops::{IGNORED, linear_cross_entropy_value};
 use hasten::{DType, Device, Init, Quantization, Result, Tensor, WeightSource};
@@ -80,7 +81,9 @@ fn products_and_gradients_are_those_of_the_rounded_weights() {
                 };
                 let (run, theirs) =
                     (|| outcome(layer.forward(&input).unwrap()), outcome(input.linear(&plain, None).unwrap()));
-                for ours in [run(), hasten::internal::without_kernels(run)] {
+                let (with_kernel, has_run) = with_only(Form::FrozenMatmul, run);
+                assert!(has_run);
+                for ours in [run(), with_kernel, without_kernels(run)] {
                     ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_near(ours, theirs));
                 }
             }

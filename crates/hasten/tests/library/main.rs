@@ -4,6 +4,7 @@ mod attention;
 mod frozen;
 mod in_backward;
 mod precision;
+mod schemas;
 mod steps;
 mod torch_files;
 mod units;

@@ -61,10 +61,11 @@ impl Block {
     /// `inputs` are the state and, unless the cache has its keys, the encoder's output.
     fn forward(&self, pass: &Pass, inputs: &[Tensor], within: &Reach, across: Option<&Reach>) -> Result<Tensor> {
         let (residual, layer) = &self.self_attn;
-        let mut state = residual.around(pass, &inputs[0], |input| layer.forward(pass, input, input, within))?;
+        let mut state = residual.around(pass, &inputs[0], |input| layer.forward(pass, input, within))?;
         if let Some(((residual, layer), across)) = self.encoder_attn.as_ref().zip(across) {
-            state = residual
-                .around(pass, &state, |input| layer.forward(pass, input, inputs.get(1).unwrap_or(input), across))?;
+            state = residual.around(pass, &state, |input| {
+                layer.forward_across(pass, input, inputs.get(1).unwrap_or(input), across)
+            })?;
         }
         let (residual, layer) = &self.feed_forward;
         residual.around(pass, &state, |input| layer.forward(pass, input))

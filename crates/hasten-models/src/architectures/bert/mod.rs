@@ -43,8 +43,7 @@ impl Block {
     }
 
     fn forward(&self, pass: &Pass, state: &Tensor, reach: &Reach) -> Result<Tensor> {
-        let state =
-            self.attention.0.around(pass, state, |input| self.attention.1.forward(pass, input, input, reach))?;
+        let state = self.attention.0.around(pass, state, |input| self.attention.1.forward(pass, input, reach))?;
         self.feed_forward.0.around(pass, &state, |input| self.feed_forward.1.forward(pass, input))
     }
 }

@@ -1,7 +1,7 @@
 //! The configs of the Llama family. Absent keys take transformers' defaults for the variant.
 
 use hasten::Result;
-use hasten::ops::Sight;
+use hasten::ops::{AttentionShape, Sight};
 
 use super::rotary::Frequencies;
 use crate::activation::{self, Activation};
@@ -130,7 +130,14 @@ impl Config {
             fused_block_activations: 4 * self.width + 2 * queries + 2 * keys + 3 * self.mlp_width,
             heads: self.heads,
             key_width: Some(keys),
-            keeps_attention_weights: self.attention_dropout > 0.0,
+            attention: AttentionShape::new(self.head_width, Sight::Causal)
+                .grouped(keys != queries)
+                .with_dropout(self.attention_dropout > 0.0),
+            window: self
+                .sights
+                .iter()
+                .filter_map(|sight| if let Sight::Window(keys) = sight { Some(*keys) } else { None })
+                .min(),
             splitting: super::parallel::splitting(self),
             ..Outline::default()
         }

@@ -47,14 +47,15 @@ impl SelfAttention {
     }
 
     fn forward(&self, pass: &Pass, input: &Tensor, reach: &Reach, rotation: &Rotation) -> Result<Tensor> {
-        let rotated = |projection: &Projection, norm: &Option<RmsNorm>| {
-            let heads = projection.forward_to_heads(pass, input, self.head_width)?;
-            rotation.apply(&norm.as_ref().map_or_else(|| Ok(heads.clone()), |norm| norm.forward(&heads))?)
+        let [queries, keys, values] =
+            Projection::forward_to_heads(pass, input, [&self.q_proj, &self.k_proj, &self.v_proj], self.head_width)?;
+        let rotated = |heads: Tensor, norm: &Option<RmsNorm>| match norm {
+            Some(norm) => rotation.apply(&norm.forward(&heads)?),
+            None => rotation.apply(&heads),
         };
-        let keys_and_values =
-            || Ok([rotated(&self.k_proj, &self.k_norm)?, self.v_proj.forward_to_heads(pass, input, self.head_width)?]);
-        self.o_proj
-            .forward(pass, &reach.attend(pass, &rotated(&self.q_proj, &self.q_norm)?, keys_and_values, &self.terms)?)
+        let queries = rotated(queries, &self.q_norm)?;
+        let keys = rotated(keys, &self.k_norm)?;
+        self.o_proj.forward(pass, &reach.attend(pass, [queries, keys, values], &self.terms)?)
     }
 }
 
@@ -76,7 +77,7 @@ impl Mlp {
     }
 
     fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
-        let (gate, value) = (self.gate_proj.forward(pass, input)?, self.up_proj.forward(pass, input)?);
+        let [gate, value] = Projection::forward_together(pass, input, [&self.gate_proj, &self.up_proj])?;
         self.down_proj.forward(pass, &self.activation.gate(&gate, &value)?)
     }
 }

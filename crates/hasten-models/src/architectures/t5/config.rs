@@ -1,6 +1,7 @@
 //! T5's config. Absent keys take transformers' defaults.
 
 use hasten::Result;
+use hasten::ops::{AttentionShape, Sight};
 
 use super::position_bias::Distances;
 use crate::activation::{self, Activation};
@@ -109,7 +110,9 @@ impl Config {
             fused_block_activations: 5 * self.width + 6 * inner + (1 + inputs.len()) * self.mlp_width,
             heads: self.heads,
             key_width: Some(inner),
-            keeps_attention_weights: true,
+            attention: AttentionShape::new(self.head_width, Sight::All)
+                .with_bias(true)
+                .with_dropout(self.dropout > 0.0),
             start_token: self.start_token,
             ..Outline::default()
         }

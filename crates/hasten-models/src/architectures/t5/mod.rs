@@ -5,9 +5,8 @@ mod position_bias;
 
 use std::rc::Rc;
 
-use hasten::internal::has_kernels;
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{Attention, Sight};
+use hasten::ops::{Attention, Packing, Sight};
 use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::Config;
@@ -41,23 +40,28 @@ impl AttentionLayer {
         })
     }
 
-    /// Attends to `memory`, or without one to the state itself.
-    fn forward(
-        &self,
-        pass: &Pass,
-        state: &Tensor,
-        memory: Option<&Tensor>,
-        reach: &Reach,
-        bias: Option<&Tensor>,
-    ) -> Result<Tensor> {
+    fn forward(&self, pass: &Pass, state: &Tensor, reach: &Reach, bias: &Tensor) -> Result<Tensor> {
         let normed = self.layer_norm.forward(state)?;
-        let memory = memory.unwrap_or(&normed);
-        let queries = self.q.forward_to_heads(pass, &normed, self.head_width)?;
-        let heads = |projection: &Projection| projection.forward_to_heads(pass, memory, self.head_width);
+        let heads = Projection::forward_to_heads(pass, &normed, [&self.q, &self.k, &self.v], self.head_width)?;
+        self.add_output(pass, state, &reach.attend(pass, heads, &self.terms().with_bias(Some(bias.clone())))?)
+    }
+
+    /// Attends to the encoder's output, for which the cache may stand in.
+    fn forward_across(&self, pass: &Pass, state: &Tensor, memory: Option<&Tensor>, reach: &Reach) -> Result<Tensor> {
+        let normed = self.layer_norm.forward(state)?;
+        let [queries] = Projection::forward_to_heads(pass, &normed, [&self.q], self.head_width)?;
+        let keys_and_values =
+            || Projection::forward_to_heads(pass, memory.unwrap_or(&normed), [&self.k, &self.v], self.head_width);
+        self.add_output(pass, state, &reach.attend_across(pass, &queries, keys_and_values, &self.terms())?)
+    }
+
+    fn terms(&self) -> Attention {
         // T5 folds the usual scale into its initial weights.
-        let terms = Attention::new(1.0, self.dropout).with_bias(bias.cloned());
-        let attended = reach.attend(pass, &queries, || Ok([heads(&self.k)?, heads(&self.v)?]), &terms)?;
-        state.add(&pass.dropout(&self.o.forward(pass, &attended)?, self.dropout)?)
+        Attention::new(1.0, self.dropout)
+    }
+
+    fn add_output(&self, pass: &Pass, state: &Tensor, attended: &Tensor) -> Result<Tensor> {
+        state.add(&pass.dropout(&self.o.forward(pass, attended)?, self.dropout)?)
     }
 }
 
@@ -86,10 +90,12 @@ impl FeedForwardLayer {
 
     fn forward(&self, pass: &Pass, state: &Tensor) -> Result<Tensor> {
         let normed = self.layer_norm.forward(state)?;
-        let activated = self.activated.forward(pass, &normed)?;
         let inner = match &self.wi_1 {
-            Some(wi_1) => self.activation.gate(&activated, &wi_1.forward(pass, &normed)?)?,
-            None => self.activation.forward(&activated)?,
+            Some(wi_1) => {
+                let [gate, value] = Projection::forward_together(pass, &normed, [&self.activated, wi_1])?;
+                self.activation.gate(&gate, &value)?
+            }
+            None => self.activation.forward(&self.activated.forward(pass, &normed)?)?,
         };
         // T5 was trained in bf16, and this layer's outputs are beyond fp16.
         let output = pass.in_full_range(&pass.dropout(&inner, self.dropout)?, |inner| self.wo.forward(pass, inner))?;
@@ -126,9 +132,9 @@ impl Block {
 
     /// `inputs` are the state, the position bias and, for the decoder, the encoder's output.
     fn forward(&self, pass: &Pass, inputs: &[Tensor], layout: &Layout) -> Result<Tensor> {
-        let mut state = self.self_attention.forward(pass, &inputs[0], None, &layout.within, Some(&inputs[1]))?;
+        let mut state = self.self_attention.forward(pass, &inputs[0], &layout.within, &inputs[1])?;
         if let Some((layer, reach)) = self.cross_attention.as_ref().zip(layout.across.as_ref()) {
-            state = layer.forward(pass, &state, inputs.get(2), reach, None)?;
+            state = layer.forward_across(pass, &state, inputs.get(2), reach)?;
         }
         self.feed_forward.forward(pass, &state)
     }
@@ -167,7 +173,7 @@ impl Stack {
         let keys = layout.within.keys();
         let bias = if flow.continues() {
             self.position_bias.scores(flow.longest() - 1..flow.longest(), keys, self.sight, flow.device)?
-        } else if has_kernels(flow.device) {
+        } else if Packing::prefers_bias_by_distance(flow.device) {
             self.position_bias.by_distance(keys, self.sight, flow.device)?
         } else {
             self.position_bias.scores(0..keys, keys, self.sight, flow.device)?

@@ -2,10 +2,18 @@
 
 use hasten_torch::operator;
 
-use crate::{DType, Result, Tensor};
+use crate::{DType, Result, Tensor, kernels};
+
+/// A vector whose norm is that of all the tensors together. There must be one at least.
+pub(crate) fn partial_norms(tensors: &[Tensor]) -> Result<Tensor> {
+    if let Some(norms) = kernels::of(tensors[0].device()).partial_norms(tensors)? {
+        return Ok(norms);
+    }
+    Tensor::cat(&tensors.iter().map(row_norms).collect::<Result<Vec<_>>>()?, 0)
+}
 
 /// The norm of each row, in 32 bits. One running sum over millions of elements would lose digits and use one thread.
-pub(super) fn row_norms(tensor: &Tensor) -> Result<Tensor> {
+fn row_norms(tensor: &Tensor) -> Result<Tensor> {
     const ROW: usize = 1 << 13;
     if let [length] = tensor.shape()[..]
         && length > ROW
@@ -19,6 +27,6 @@ pub(super) fn row_norms(tensor: &Tensor) -> Result<Tensor> {
         .flatten(0, -1)
 }
 
-pub(super) fn total_norm(row_norms: &[Tensor]) -> Result<Tensor> {
-    Tensor::cat(row_norms, 0)?.square()?.sum()?.sqrt()
+pub(crate) fn total_norm(partial_norms: &[Tensor]) -> Result<Tensor> {
+    Tensor::cat(partial_norms, 0)?.square()?.sum()?.sqrt()
 }

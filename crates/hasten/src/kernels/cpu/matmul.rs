@@ -4,7 +4,10 @@ use hasten_hardware::internal::has_tuned_blas;
 use hasten_kernels::{Onto, Product};
 use hasten_torch::{autocast_dtype, without_autocast};
 
-use super::host::{Operand, has_native_products, node, run, takes};
+use super::operand::{Operand, has_native_products, run, takes};
+use crate::kernels::{Form, admit, is_forced};
+use crate::ops::LowRank;
+use crate::ops::graph::node;
 use crate::{DType, Device, Result, Tensor};
 
 /// What a product is added to.
@@ -57,26 +60,19 @@ pub(super) fn kernel_type(input: &Tensor, weight: &Tensor) -> Result<Option<DTyp
 /// It goes by the processor and the shapes, and never by a timing, so that a run can be repeated to the bit.
 pub(super) fn is_faster(rows: usize, product_type: DType, stored_type: DType) -> Result<bool> {
     Ok(match product_type {
-        _ if rows <= Product::FEW_ROWS => true,
+        _ if rows <= Product::FEW_ROWS || is_forced() => true,
         DType::F32 => stored_type != DType::F32 || !has_tuned_blas(),
         narrow => !has_native_products(narrow)?,
     })
 }
 
-/// `input Wᵀ + bias`, as [`Tensor::linear`]. With a 32-bit input, `weight` and `bias` may be in 16 bits.
-pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+pub(super) fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Option<Tensor>> {
     let has_usual_bias = bias.is_none_or(|bias| takes([bias]) && Some(&bias.shape()[..]) == weight.shape().get(..1));
-    match kernel_type(input, weight)? {
-        Some(dtype) if has_usual_bias => on_host(&input.to_dtype(dtype)?, weight, bias),
-        _ if input.dtype() == DType::F32
-            && weight.dtype() != DType::F32
-            && autocast_dtype(input.device())?.is_none() =>
-        {
-            let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
-            input.linear(&weight.to_dtype(DType::F32)?, bias.as_ref())
-        }
-        _ => input.linear(weight, bias),
+    let Some(dtype) = kernel_type(input, weight)? else { return Ok(None) };
+    if !has_usual_bias || !admit(Form::Matmul, Device::CPU, dtype)? {
+        return Ok(None);
     }
+    on_host(&input.to_dtype(dtype)?, weight, bias).map(Some)
 }
 
 /// `input Wᵀ + bias` in the input's type, outside the graph.
@@ -117,23 +113,23 @@ fn on_host(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Ten
     })
 }
 
-/// `output + scale input Aᵀ Bᵀ`, for LoRA's thin `[A, B]`. It adds in place, which saves a pass and a tensor.
-///
-/// So nothing else may use `output`, in the forward pass or in backward.
-pub fn add_low_rank(output: Tensor, input: &Tensor, [first, second]: [&Tensor; 2], scale: f64) -> Result<Tensor> {
-    let dtype = output.dtype();
+pub(super) fn add_low_rank(output: &Tensor, input: &Tensor, low_rank: &LowRank) -> Result<Option<Tensor>> {
+    let LowRank { a: first, b: second, scale } = low_rank;
+    let (dtype, scale) = (output.dtype(), *scale);
     let ([rows, outputs], [input_rows, inputs], [rank, width]) = (output.dims()?, input.dims()?, first.dims()?);
     let fits = rows == input_rows && inputs == width && second.shape() == [outputs, rank] && output.is_contiguous();
-    if !fits || !takes([&output, input, first, second]) || (rows > Product::FEW_ROWS && has_native_products(dtype)?) {
-        let thin = input.linear(first, None)?;
-        output.addmm_(&thin, &second.to_dtype(dtype)?.transpose(0, 1)?, scale)?;
-        return Ok(output);
+    if !fits || !takes([output, input, first, second]) {
+        return Ok(None);
+    }
+    let is_slower = rows > Product::FEW_ROWS && has_native_products(dtype)? && !is_forced();
+    if is_slower || !admit(Form::LowRank, Device::CPU, dtype)? {
+        return Ok(None);
     }
     let input = &without_autocast(Device::CPU, || input.to_dtype(dtype))?;
     let read = move |tensor: &Tensor| Operand::factor(tensor).map(|operand| operand.rounded(dtype));
     let thin = forward(input, read(first)?, None)?;
-    multiply(&output, [&read(&thin)?, &read(second)?.transposed()], scale, Base::Output)?;
-    node(&[&output, input, first, second], output.clone(), [input, first, second, &thin], move |kept, upstream| {
+    multiply(output, [&read(&thin)?, &read(second)?.transposed()], scale, Base::Output)?;
+    node(&[output, input, first, second], output.clone(), [input, first, second, &thin], move |kept, upstream| {
         let ([input, first, second, thin], slopes) = (kept, read(&upstream)?);
         let of_thin = read(&gradient_for(&thin, [&slopes, &read(&second)?], scale, dtype)?)?;
         let gradient = |of: &Tensor, factors: [&Operand; 2], scale| {
@@ -146,4 +142,5 @@ pub fn add_low_rank(output: Tensor, input: &Tensor, [first, second]: [&Tensor; 2
             gradient(&second, [&slopes.transposed(), &read(&thin)?], scale)?,
         ])
     })
+    .map(Some)
 }

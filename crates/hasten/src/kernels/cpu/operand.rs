@@ -1,36 +1,10 @@
-//! Running the CPU kernels on tensors, and joining their results to the graph.
+//! Running the CPU's kernels on tensors.
 
-use std::cell::{Cell, OnceCell};
-use std::rc::Rc;
-
-use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads, is_vectorised};
+use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads};
 use hasten_torch::internal::{on_threads, with_memory};
-use hasten_torch::{attach_backward, grad_enabled, thread_count};
+use hasten_torch::thread_count;
 
 use crate::{DType, Device, Result, Tensor, refuse};
-
-const CHANGED: &str = "a tensor that backward needs has been changed in place since the forward pass";
-
-thread_local! {
-    static IS_PLAIN: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Runs `body` with each fused operation's plain definition, as a device without the kernels would.
-pub fn without_kernels<T>(body: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_PLAIN.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_PLAIN.replace(true));
-    body()
-}
-
-/// Whether fused operations on this device use the kernels.
-pub fn has_kernels(device: Device) -> bool {
-    device == Device::CPU && !IS_PLAIN.get() && is_vectorised()
-}
 
 /// Whether it is a 16-bit type whose products the processor has instructions for, which only PyTorch uses.
 pub(super) fn has_native_products(dtype: DType) -> Result<bool> {
@@ -50,7 +24,7 @@ fn float_of(dtype: DType) -> Option<Float> {
 pub(super) fn takes<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
     let suits = |tensor: &Tensor| {
         let shape = tensor.shape();
-        has_kernels(tensor.device()) && float_of(tensor.dtype()).is_some() && !shape.is_empty() && !shape.contains(&0)
+        tensor.device() == Device::CPU && float_of(tensor.dtype()).is_some() && !shape.is_empty() && !shape.contains(&0)
     };
     tensors.into_iter().all(suits)
 }
@@ -140,45 +114,4 @@ pub(super) fn run<const N: usize, const M: usize, T>(
 
 pub(super) fn empty_like(tensor: &Tensor) -> Result<Tensor> {
     Tensor::empty(&tensor.shape(), tensor.dtype(), Device::CPU)
-}
-
-/// Makes `output` a function of `inputs` in the graph. `backward` gets `kept` and the output's gradient.
-pub(super) fn node<const N: usize>(
-    inputs: &[&Tensor],
-    output: Tensor,
-    kept: [&Tensor; N],
-    backward: impl FnOnce([Tensor; N], Tensor) -> Result<Vec<Option<Tensor>>> + 'static,
-) -> Result<Tensor> {
-    if !grad_enabled()? || !inputs.iter().any(|input| input.requires_grad()) {
-        return Ok(output);
-    }
-    let inputs: Vec<_> = inputs.iter().copied().cloned().collect();
-    let (count, versions, kept) = (inputs.len(), kept.map(Tensor::version), kept.map(Tensor::clone));
-    let mut outputs = attach_backward(&inputs, &[output], move |mut upstream| {
-        if kept.each_ref().map(Tensor::version) != versions {
-            refuse!("{CHANGED}");
-        }
-        upstream.remove(0).map_or_else(|| Ok(vec![None; count]), |upstream| backward(kept, upstream))
-    })?;
-    Ok(outputs.remove(0))
-}
-
-/// As [`node`], when `kept` has the output. The result shares that one's memory, but counts its changes apart.
-pub(super) fn node_keeping_output<const N: usize>(
-    inputs: &[&Tensor],
-    output: Tensor,
-    kept: [&Tensor; N],
-    backward: impl FnOnce([Tensor; N], Tensor) -> Result<Vec<Option<Tensor>>> + 'static,
-) -> Result<Tensor> {
-    let watched = Rc::new(OnceCell::<(Tensor, u32)>::new());
-    let at_backward = Rc::clone(&watched);
-    let result = node(inputs, output, kept, move |kept, upstream| {
-        if at_backward.get().is_some_and(|(result, version)| result.version() != *version) {
-            refuse!("{CHANGED}");
-        }
-        backward(kept, upstream)
-    })?;
-    // Detached, or the graph would own itself.
-    let _ = watched.set((result.detach()?, result.version()));
-    Ok(result)
 }

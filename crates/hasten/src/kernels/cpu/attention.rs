@@ -4,9 +4,12 @@ use hasten_kernels::{self as kernels, BiasLayout, Dropout, Gradients, Matrix, Sp
 use hasten_torch::grad_enabled;
 use hasten_torch::internal::with_memory;
 
-use super::dropout::{draw_mask, drops};
-use super::host::{Operand, empty_like, has_native_products, node_keeping_output, run, takes};
-use super::{Attention, Sight};
+use super::elementwise::draw_mask;
+use super::operand::{Operand, empty_like, has_native_products, run, takes};
+use crate::kernels::{Form, admit, admit_attention, is_forced};
+use crate::ops::dropout::drops;
+use crate::ops::graph::node_keeping_output;
+use crate::ops::{Attention, Packing, Sight};
 use crate::{DType, Device, Pass, Result, Tensor};
 
 /// All that the kernel needs but the tensors.
@@ -99,13 +102,13 @@ impl Call {
     }
 }
 
-/// [`Packing::attend`](super::Packing::attend), if the kernel can do it.
 pub(super) fn attend_packed(
     pass: &Pass,
+    packing: &Packing,
     inputs @ [queries, keys, values]: [&Tensor; 3],
-    (lengths, sight): (&[(usize, usize)], Sight),
     terms: &Attention,
 ) -> Result<Option<Tensor>> {
+    let (lengths, sight) = (packing.lengths(), packing.sight());
     let mut ends = (0, 0);
     let spans = lengths.iter().map(|(queries, keys)| {
         ends = (ends.0 + queries, ends.1 + keys);
@@ -115,13 +118,17 @@ pub(super) fn attend_packed(
     let Some(mut call) = call.filter(|_| matches!(keys.shape()[..], [tokens, _, _] if tokens == ends.1)) else {
         return Ok(None);
     };
-    call.dropout = drops(pass, terms.dropout)?.then(|| draw_mask(pass, terms.dropout)).transpose()?;
+    let has_dropout = drops(pass, terms.dropout)?;
     let bias = terms.bias.as_ref();
     // PyTorch's own fused attention then applies, and has the faster products. For a window it needs a square mask.
     let slides = call.window.is_some_and(|window| lengths.iter().any(|(_, keys)| *keys > window));
-    if call.dropout.is_none() && bias.is_none() && !slides && has_native_products(values.dtype())? {
+    if !has_dropout && bias.is_none() && !slides && has_native_products(values.dtype())? && !is_forced() {
         return Ok(None);
     }
+    if !admit_attention(Form::VarlenAttention, Device::CPU, values.dtype(), packing.shape(pass, inputs, terms)?)? {
+        return Ok(None);
+    }
+    call.dropout = has_dropout.then(|| draw_mask(pass.generator(), terms.dropout)).transpose()?;
     let (output, softmaxes) = call.forward(inputs, bias)?;
     let kept = [queries, keys, values, &output, bias.unwrap_or(queries)];
     let inputs: Vec<_> = inputs.into_iter().chain(bias).collect();
@@ -131,27 +138,29 @@ pub(super) fn attend_packed(
     .map(Some)
 }
 
-/// Attention of each text's newest token over a cache, if the kernel can do it.
-///
-/// `queries` is `[texts, heads, width]`, and keys and values are `[texts, capacity, heads, width]`.
-pub fn attend_cached(
+pub(super) fn attend_cached(
     inputs @ [_, keys, _]: [&Tensor; 3],
-    (lengths, sight): (&[usize], Sight),
+    lengths: &[usize],
+    sight: Sight,
     terms: &Attention,
 ) -> Result<Option<Tensor>> {
     let [_, capacity, _, _] = keys.dims()?;
     let span = |(text, length)| Span { queries: text..text + 1, keys: text * capacity..text * capacity + length };
     match Call::new(inputs, lengths.iter().enumerate().map(span).collect(), sight, terms) {
-        Some(call) if !grad_enabled()? => Ok(Some(call.forward(inputs, terms.bias.as_ref())?.0)),
+        Some(call) if !grad_enabled()? && admit(Form::CachedAttention, Device::CPU, keys.dtype())? => {
+            Ok(Some(call.forward(inputs, terms.bias.as_ref())?.0))
+        }
         _ => Ok(None),
     }
 }
 
-/// Copies `[tokens, heads, width]` to these places among a cache's tokens, if that can be done without an operator.
-pub fn store_cached(cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
+pub(super) fn store_cached(cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
     let ([texts, capacity, heads, width], shape) = (cache.dims()?, fresh.dims()?);
     let fits = shape == [places.len(), heads, width] && places.iter().all(|place| *place < texts * capacity);
     if !(fits && takes([cache, fresh]) && cache.dtype() == fresh.dtype() && fresh.is_contiguous()) || grad_enabled()? {
+        return Ok(false);
+    }
+    if !admit(Form::CachedAttention, Device::CPU, cache.dtype())? {
         return Ok(false);
     }
     with_memory([Some(fresh)], [Some(cache)], |[fresh], [cache]| {

@@ -1,0 +1,227 @@
+//! What a step asks of an accelerator, in the simulator's counts of calls, shapes, waits and bytes.
+
+#[path = "../../../tests/simulations/mod.rs"]
+mod simulations;
+
+use hasten::internal::{Form, kernel_runs, without_kernels};
+use hasten::{Accelerator, AdamW, Loader, Run, SimulationCounts};
+use hasten_models::{Example, LoadOptions, Lora, Model};
+use serde_json::{Value, json};
+
+use self::simulations::on;
+
+const H100: &str = "cuda HASTEN_PRECISION=bf16";
+
+fn llama() -> Value {
+    json!({
+        "model_type": "llama", "vocab_size": 128, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2,
+    })
+}
+
+fn mistral() -> Value {
+    let mut config = llama();
+    config["model_type"] = "mistral".into();
+    config["sliding_window"] = 20.into();
+    config
+}
+
+/// With its dropout, as is T5.
+fn gpt2() -> Value {
+    json!({ "model_type": "gpt2", "vocab_size": 128, "n_embd": 32, "n_layer": 2, "n_head": 4 })
+}
+
+fn t5() -> Value {
+    json!({
+        "model_type": "t5", "vocab_size": 128, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4,
+        "decoder_start_token_id": 0,
+    })
+}
+
+fn batch(lengths: impl IntoIterator<Item = usize>) -> Vec<Example> {
+    let ids = |length: usize| (0..length).map(|at| (at * 7 + length) as u32 % 128).collect();
+    lengths.into_iter().map(|length| Example::new(ids(length - length / 2), ids(length / 2))).collect()
+}
+
+struct Training<'a> {
+    accelerator: &'a Accelerator,
+    model: Model,
+    run: Run<Vec<Example>>,
+}
+
+impl<'a> Training<'a> {
+    fn new(accelerator: &'a Accelerator, config: &Value, lora_rank: Option<usize>) -> Self {
+        let mut options = LoadOptions::default();
+        options.lora = lora_rank.map(Lora::new);
+        let model = Model::random(accelerator, config, &options).unwrap();
+        let loader = Loader::new(batch([2]), 16).max_steps(2000);
+        let run = accelerator.prepare(model.parameters().clone(), AdamW::new(1e-3), loader).unwrap();
+        Self { accelerator, model, run }
+    }
+
+    fn counts(&self) -> SimulationCounts {
+        self.accelerator.device().simulation_counts().unwrap()
+    }
+
+    fn step(&mut self, batch: &[Example]) -> f64 {
+        self.run.step(batch, |pass, examples| self.model.loss(pass, examples)).unwrap().loss
+    }
+
+    /// The calls of a step, which must wait for the device once. A step before it holds the trials.
+    fn calls(&mut self, batch: &[Example]) -> u64 {
+        self.step(batch);
+        let before = self.counts();
+        self.step(batch);
+        let after = self.counts();
+        assert_eq!([after.waits - before.waits, after.blocking_uploads - before.blocking_uploads], [1, 0]);
+        after.calls - before.calls
+    }
+}
+
+#[test]
+fn on_an_h100_the_calls_of_a_step_do_not_grow_with_its_lengths() {
+    on(&[H100], |accelerator| {
+        let alike = batch([100; 16]);
+        let ragged = batch((0..16).map(|row| 10 + 12 * row));
+        for (config, lora_rank) in [(llama(), None), (llama(), Some(4)), (mistral(), None), (gpt2(), None)] {
+            let mut training = Training::new(&accelerator, &config, lora_rank);
+            let calls = [training.calls(&alike), training.calls(&ragged)];
+            println!("{} {lora_rank:?}: {calls:?}", config["model_type"]);
+            assert_eq!(calls[0], calls[1], "{config}");
+            assert!(calls[1] * 2 < without_kernels(|| training.calls(&ragged)), "{config}");
+        }
+        // T5's bias rules flash out, and short examples all share one bucket.
+        let mut training = Training::new(&accelerator, &t5(), None);
+        assert_eq!(training.calls(&batch([10, 190].repeat(8))), training.calls(&ragged));
+    });
+}
+
+#[test]
+fn a_layer_makes_one_attention_call_and_one_node_for_each_input_of_its_projections() {
+    on(&[H100], |accelerator| {
+        let mut training = Training::new(&accelerator, &llama(), Some(4));
+        training.step(&batch([9, 30]));
+        let forms = [Form::VarlenAttention, Form::Projections, Form::HeadLoss, Form::ForeachNorm, Form::FusedUpdate];
+        let before = forms.map(kernel_runs);
+        training.step(&batch([9, 30, 4]));
+        let runs: Vec<_> = forms.into_iter().zip(before).map(|(form, before)| kernel_runs(form) - before).collect();
+        assert_eq!(runs, [2, 2 * 4, 1, 1, 1]);
+    });
+}
+
+#[test]
+fn an_update_that_cannot_be_fused_makes_as_many_calls_for_any_number_of_weights() {
+    on(&["xpu", "cuda HASTEN_PRECISION=pure-bf16"], |accelerator| {
+        let calls = |layers: usize| {
+            let mut config = llama();
+            config["num_hidden_layers"] = layers.into();
+            let mut training = Training::new(&accelerator, &config, None);
+            training.step(&batch([9]));
+            training.run.backward(|pass| training.model.loss(pass, &batch([9]))).unwrap();
+            let before = training.counts().calls;
+            training.run.update().unwrap();
+            training.counts().calls - before
+        };
+        assert_eq!(calls(1), calls(4));
+    });
+}
+
+#[test]
+fn the_fast_forms_train_as_the_plain_definitions_do() {
+    let cards = [
+        H100,
+        "cuda",
+        "cuda HASTEN_SIMULATE_CARD=t4 HASTEN_PRECISION=fp16",
+        "xpu HASTEN_SIMULATE_CARD=b580 HASTEN_PRECISION=bf16",
+    ];
+    on(&cards, |accelerator| {
+        let ragged = batch([5, 70, 2, 33]);
+        for (config, lora_rank) in [(llama(), Some(4)), (mistral(), None)] {
+            let losses = || {
+                let mut training = Training::new(&accelerator, &config, lora_rank);
+                [(); 8].map(|()| training.step(&ragged))
+            };
+            let (found, expected) = (losses(), without_kernels(losses));
+            assert!(expected[7] < expected[0] - 0.01, "{expected:?}");
+            let tolerance = if accelerator.precision() == hasten::Precision::Fp32 { 1e-5 } else { 3e-3 };
+            assert!(
+                found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < tolerance),
+                "{found:?} {expected:?}"
+            );
+        }
+    });
+}
+
+#[test]
+fn fused_dropout_repeats_in_a_recomputed_block_and_leaves_the_global_generator_alone() {
+    on(&[H100, "cuda"], |accelerator| {
+        let global_state = accelerator.device().random_state().unwrap();
+        for config in [gpt2(), t5()] {
+            let losses = |recomputes: bool, seed: u64| {
+                let mut settings = accelerator.settings().clone();
+                settings.activation_checkpointing = recomputes;
+                settings.seed = seed;
+                let accelerator = Accelerator::new(settings).unwrap();
+                let mut training = Training::new(&accelerator, &config, None);
+                [(); 3].map(|()| training.step(&batch([5, 40, 17])).to_bits())
+            };
+            assert_eq!(losses(true, 1), losses(false, 1));
+        }
+        assert!(kernel_runs(Form::AttentionDropout) > 20 && kernel_runs(Form::Dropout) > 20);
+        assert_eq!(accelerator.device().random_state().unwrap(), global_state);
+    });
+}
+
+#[test]
+fn grouped_heads_with_a_window_keep_no_scores_where_flash_cannot_run() {
+    on(&["cuda", "cuda HASTEN_SIMULATE_CARD=t4 HASTEN_PRECISION=fp16"], |accelerator| {
+        const LENGTH: usize = 1500;
+        let mut training = Training::new(&accelerator, &mistral(), None);
+        training.step(&batch([LENGTH]));
+        let scores_of_two_layers = 2 * 4 * LENGTH * LENGTH * size_of::<f32>();
+        assert!(training.counts().peak_memory < scores_of_two_layers as u64 / 2, "{:?}", training.counts());
+    });
+}
+
+#[test]
+fn the_heads_chunks_shrink_with_the_free_memory() {
+    const VOCABULARY: usize = 1 << 16;
+    on(&[H100, "cuda HASTEN_PRECISION=bf16 HASTEN_SIMULATE_MEMORY=400MB"], |accelerator| {
+        let mut config = llama();
+        config["vocab_size"] = VOCABULARY.into();
+        let mut training = Training::new(&accelerator, &config, None);
+        training.step(&batch([4]));
+        let before = kernel_runs(Form::WideMatmul);
+        training.step(&batch([4]));
+        let in_blocks = kernel_runs(Form::WideMatmul) - before - 1;
+        let before = kernel_runs(Form::WideMatmul);
+        let step = training.run.step(&batch([128; 10]), |pass, examples| training.model.loss(pass, examples)).unwrap();
+        let chunks = kernel_runs(Form::WideMatmul) - before - in_blocks;
+        // Before 2.9 PyTorch keeps no figures of a device's memory, and an eighth is taken to be free.
+        let is_short = accelerator.device().capabilities().memory < Some(1 << 30);
+        assert_eq!((step.retries, chunks), (0, if is_short { 3 } else { 1 }));
+    });
+}
+
+#[test]
+fn a_thousand_ragged_steps_make_few_shapes_where_each_is_compiled() {
+    on(&["hpu HASTEN_PRECISION=bf16"], |accelerator| {
+        let mut config = llama();
+        config["num_hidden_layers"] = 1.into();
+        let mut training = Training::new(&accelerator, &config, None);
+        training.step(&batch([2]));
+        let mut shapes = vec![training.counts().shapes];
+        for step in 0..1000 {
+            // From 8 to 200 tokens, and more often short.
+            let length = |row: u64| {
+                let draw = hasten::internal::derive_seed(step, row) % 1000;
+                (8.0 * 25_f64.powf(draw as f64 / 1000.0)) as usize
+            };
+            training.step(&batch((0..8).map(length)));
+            shapes.push(training.counts().shapes);
+        }
+        println!("{} {} {} {}", shapes[0], shapes[100], shapes[500], shapes[1000]);
+        assert!(shapes[1000] - shapes[0] < 1500, "{}", shapes[1000] - shapes[0]);
+        assert!(shapes[1000] - shapes[500] < 100, "the last 500 steps made {}", shapes[1000] - shapes[500]);
+    });
+}

@@ -1,0 +1,101 @@
+//! Flash attention on packed examples (Dao, 2023), in one call for each layer.
+
+use hasten_torch::operator;
+
+use super::has_kernels;
+use crate::kernels::{Form, admit_attention};
+use crate::ops::sdpa::{Backend, backend_for};
+use crate::ops::{Attention, AttentionShape, Packing, Sight};
+use crate::{DType, Device, Pass, Result, Tensor};
+
+/// The kernel takes heads of a multiple of this size.
+const HEAD_ALIGNMENT: usize = 8;
+
+pub(super) fn varlen_obstacle(shape: AttentionShape, dtype: DType, device: Device) -> Result<Option<&'static str>> {
+    if !has_kernels(&["aten::_flash_attention_forward", "aten::_flash_attention_backward"], device)? {
+        return Ok(Some("this device has no variable-length flash attention"));
+    }
+    if ![DType::BF16, DType::F16].contains(&dtype) {
+        return Ok(Some("flash attention takes 16-bit types only"));
+    }
+    if shape.has_bias {
+        return Ok(Some("flash attention takes no position bias"));
+    }
+    // PyTorch knows which cards, and which sizes of head, its flash kernels were built for.
+    let unmasked = AttentionShape::new(shape.head_dim, Sight::Causal).with_dropout(shape.has_dropout);
+    if backend_for(unmasked, dtype, device)? != Backend::Flash {
+        return Ok(Some("flash attention does not run on this card, or not with heads of this size"));
+    }
+    Ok(None)
+}
+
+pub(super) fn dropout_obstacle(shape: AttentionShape, dtype: DType, device: Device) -> Result<Option<&'static str>> {
+    if !shape.has_dropout {
+        return Ok(Some("it is for attention with dropout"));
+    }
+    let is_math = backend_for(shape, dtype, device)? == Backend::Math;
+    Ok(is_math.then_some("PyTorch has no fused kernel here that can train this attention"))
+}
+
+pub(super) fn varlen_attention(
+    pass: &Pass,
+    packing: &Packing,
+    inputs @ [queries, keys, values]: [&Tensor; 3],
+    terms: &Attention,
+) -> Result<Option<Tensor>> {
+    let lengths = packing.lengths();
+    let [query_tokens, heads, head_dim] = queries.dims()?;
+    let [key_tokens, kv_heads, key_dim] = keys.dims()?;
+    // The operator checks little, and would leave any padded rows as it found them.
+    let fits = query_tokens == lengths.iter().map(|(queries, _)| queries).sum::<usize>()
+        && key_tokens == lengths.iter().map(|(_, keys)| keys).sum::<usize>()
+        && key_dim == head_dim
+        && heads.is_multiple_of(kv_heads)
+        && values.shape() == keys.shape();
+    let shape = packing.shape(pass, inputs, terms)?;
+    if !fits || !admit_attention(Form::VarlenAttention, queries.device(), values.dtype(), shape)? {
+        return Ok(None);
+    }
+
+    // Zeros add nothing to a score, and their part of the output is cut off.
+    let padding = head_dim.next_multiple_of(HEAD_ALIGNMENT) - head_dim;
+    let prepare = |heads: &Tensor| {
+        if padding == 0 {
+            return heads.contiguous();
+        }
+        operator!("aten::constant_pad_nd", heads, [0, padding])?[0].contiguous()
+    };
+    let (queries, keys, values) = (prepare(queries)?, prepare(keys)?, prepare(values)?);
+    let [cu_seqlens_q, cu_seqlens_k] = packing.cu_seqlens()?;
+    let max_seqlen_q = lengths.iter().map(|(queries, _)| *queries).max().unwrap_or(0);
+    let max_seqlen_k = lengths.iter().map(|(_, keys)| *keys).max().unwrap_or(0);
+    let is_causal = packing.sight() != Sight::All;
+    // No window is `None`, because not every build reads -1 so.
+    let (window_left, window_right) = match packing.sight() {
+        Sight::Window(window) if window < max_seqlen_k => (Some(window - 1), Some(0_usize)),
+        _ => (None, None),
+    };
+    let dropout = if shape.has_dropout { terms.dropout } else { 0.0 };
+    let return_debug_mask = false;
+    let call = || {
+        operator!(
+            "aten::_flash_attention_forward",
+            queries,
+            keys,
+            values,
+            cu_seqlens_q,
+            cu_seqlens_k,
+            max_seqlen_q,
+            max_seqlen_k,
+            dropout,
+            is_causal,
+            return_debug_mask,
+            terms.scale,
+            window_left,
+            window_right
+        )
+    };
+    let results = if shape.has_dropout { pass.generator().lend(queries.device(), call) } else { call() }?;
+    let output = if padding == 0 { results[0].clone() } else { results[0].narrow(2, 0, head_dim)? };
+    output.flatten(1, 2).map(Some)
+}

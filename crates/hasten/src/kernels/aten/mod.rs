@@ -1,0 +1,135 @@
+//! Fast forms for any accelerator, made of operators that PyTorch ships.
+//!
+//! Several of those are private, so `tests/library/schemas.rs` holds each to the arguments that it is given here.
+
+mod attention;
+mod head_loss;
+mod optimizer;
+mod projections;
+
+use hasten_plan::{Bucket, Rounding, rounded_buckets};
+use hasten_torch::{Generator, Operator, operator};
+
+pub(super) use self::head_loss::{BYTES_PER_LOGIT, ROWS_PER_CHUNK};
+pub(super) use self::optimizer::fused_update;
+use super::{Case, Form, Kernels, admit, are_on};
+use crate::ops::head_loss::{HeadLoss, LossAndGradients};
+use crate::ops::update::{Operands, UpdateArgs};
+use crate::ops::{Attention, Packing, Projection};
+use crate::{DType, Device, Pass, Result, Tensor};
+
+pub(super) struct Aten;
+
+/// Whether this PyTorch has the operators, and the device a kernel of its own for each.
+///
+/// A trial could not tell: some devices run what they lack on the host, and get the right values slowly.
+fn has_kernels(names: &[&str], device: Device) -> Result<bool> {
+    for name in names {
+        let Ok(operator) = Operator::find(name) else { return Ok(false) };
+        if !operator.has_kernel(device)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn has_float64(device: Device) -> bool {
+    Tensor::full(&[], 1.0, DType::F64, device).is_ok()
+}
+
+fn is_float(dtype: DType) -> bool {
+    [DType::F32, DType::BF16, DType::F16].contains(&dtype)
+}
+
+impl Kernels for Aten {
+    fn forms(&self) -> &'static [Form] {
+        &[
+            Form::VarlenAttention,
+            Form::AttentionDropout,
+            Form::Dropout,
+            Form::Projections,
+            Form::WideMatmul,
+            Form::HeadLoss,
+            Form::ForeachNorm,
+            Form::ForeachUpdate,
+            Form::FusedUpdate,
+        ]
+    }
+
+    fn obstacle(&self, case: Case, device: Device) -> Result<Option<&'static str>> {
+        let needs = |names: &[&str]| {
+            Ok((!has_kernels(names, device)?).then_some("this PyTorch has no kernel for it on this device"))
+        };
+        let quirks = device.kind().map(|kind| &kind.vendor().quirks);
+        match (case.form, case.attention) {
+            _ if quirks.is_none() => Ok(Some("the device computes nothing")),
+            (Form::VarlenAttention, Some(shape)) => attention::varlen_obstacle(shape, case.dtype, device),
+            (Form::AttentionDropout, Some(shape)) => attention::dropout_obstacle(shape, case.dtype, device),
+            (Form::Dropout, _) => needs(&["aten::_fused_dropout"]),
+            // In fp16 a gradient is to overflow where any other device's would, so that the loss scale is the same.
+            (Form::WideMatmul, _) if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
+            (Form::WideMatmul, _) => needs(&["aten::mm.dtype", "aten::addmm.dtype_out"]),
+            // Known to fail there, so it is no fault that a user could report.
+            (Form::FusedUpdate, _)
+                if !has_float64(device) && quirks.is_some_and(|it| it.fused_optimizer_error.is_some()) =>
+            {
+                Ok(Some("PyTorch's kernel needs 64-bit floats, which this card lacks"))
+            }
+            (Form::FusedUpdate, _) => needs(&["aten::_fused_adamw_", "aten::_fused_sgd_"]),
+            _ => Ok(None),
+        }
+    }
+
+    fn buckets(&self, lengths: &[(usize, usize)]) -> Option<Vec<Bucket>> {
+        are_on().then(|| rounded_buckets(lengths, Rounding::Aligned))
+    }
+
+    /// One kernel, which keeps a byte for each element.
+    fn dropout(&self, input: &Tensor, rate: f64, generator: &Generator) -> Result<Option<Tensor>> {
+        if !is_float(input.dtype()) || !admit(Form::Dropout, input.device(), input.dtype())? {
+            return Ok(None);
+        }
+        Ok(Some(operator!("aten::_fused_dropout", input, 1.0 - rate, generator)?.remove(0)))
+    }
+
+    fn add_matmul(&self, sum: Option<&Tensor>, left: &Tensor, right: &Tensor) -> Result<Option<Tensor>> {
+        if left.dtype() != DType::BF16 || !admit(Form::WideMatmul, left.device(), left.dtype())? {
+            return Ok(None);
+        }
+        let mut results = match sum {
+            Some(sum) => operator!("aten::addmm.dtype_out", sum, left, right, DType::F32, sum)?,
+            None => operator!("aten::mm.dtype", left, right, DType::F32)?,
+        };
+        Ok(Some(results.remove(0)))
+    }
+
+    fn projections(&self, input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
+        projections::projections(input, projections)
+    }
+
+    fn head_loss(&self, head: &HeadLoss) -> Result<Option<LossAndGradients>> {
+        head_loss::head_loss(head)
+    }
+
+    fn varlen_attention(
+        &self,
+        pass: &Pass,
+        packing: &Packing,
+        inputs: [&Tensor; 3],
+        terms: &Attention,
+    ) -> Result<Option<Tensor>> {
+        attention::varlen_attention(pass, packing, inputs, terms)
+    }
+
+    fn partial_norms(&self, tensors: &[Tensor]) -> Result<Option<Tensor>> {
+        optimizer::foreach_norm(tensors)
+    }
+
+    fn copy_each(&self, destinations: &[Tensor], sources: &[Tensor]) -> Result<bool> {
+        optimizer::foreach_copy(destinations, sources)
+    }
+
+    fn update(&self, operands: &[Operands], args: &UpdateArgs) -> Result<bool> {
+        Ok(fused_update(operands, args)? || optimizer::foreach_update(operands, args)?)
+    }
+}

@@ -1,0 +1,124 @@
+//! hasten's own kernels for the host's processor, which are in the crate `hasten-kernels`.
+
+mod attention;
+mod elementwise;
+mod frozen;
+mod head_loss;
+mod matmul;
+mod operand;
+
+use hasten_kernels::is_vectorised;
+use hasten_torch::Generator;
+
+use super::aten::fused_update;
+use super::{Case, Form, Kernels, are_on};
+use crate::ops::frozen::Frozen;
+use crate::ops::head_loss::{HeadLoss, LossAndGradients};
+use crate::ops::update::{Operands, UpdateArgs};
+use crate::ops::{Activation, Attention, LowRank, Packing, Sight};
+use crate::{DType, Device, Pass, Result, Tensor};
+
+pub(super) struct Cpu;
+
+impl Kernels for Cpu {
+    fn forms(&self) -> &'static [Form] {
+        &[
+            Form::RmsNorm,
+            Form::Gate,
+            Form::Rotary,
+            Form::Dropout,
+            Form::Matmul,
+            Form::FrozenMatmul,
+            Form::LowRank,
+            Form::HeadLoss,
+            Form::VarlenAttention,
+            Form::CachedAttention,
+            Form::FusedUpdate,
+        ]
+    }
+
+    fn obstacle(&self, case: Case, _: Device) -> Result<Option<&'static str>> {
+        Ok(match case.form {
+            form if !self.forms().contains(&form) => Some("the CPU has no such kernel"),
+            Form::FusedUpdate => None,
+            _ if !is_vectorised() => Some("this processor lacks the vector instructions of hasten's kernels"),
+            _ => None,
+        })
+    }
+
+    fn has_sparse_gradients(&self) -> bool {
+        are_on() && is_vectorised()
+    }
+
+    fn takes_bias_by_distance(&self) -> bool {
+        are_on() && is_vectorised()
+    }
+
+    fn rms_norm(&self, input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Option<Tensor>> {
+        elementwise::rms_norm(input, weight, epsilon)
+    }
+
+    fn gate(&self, activation: Activation, gate: &Tensor, value: &Tensor) -> Result<Option<Tensor>> {
+        elementwise::gate(activation, gate, value)
+    }
+
+    fn rotate(&self, heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Option<Tensor>> {
+        elementwise::rotate(heads, cos, sin)
+    }
+
+    fn dropout(&self, input: &Tensor, rate: f64, generator: &Generator) -> Result<Option<Tensor>> {
+        elementwise::dropout(input, rate, generator)
+    }
+
+    fn linear(&self, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Option<Tensor>> {
+        matmul::linear(input, weight, bias)
+    }
+
+    fn frozen_matmul(&self, input: &Tensor, weight: &Frozen) -> Result<Option<Tensor>> {
+        frozen::matmul(input, weight, frozen::Side::Inputs)
+    }
+
+    fn frozen_matmul_backward(&self, gradient: &Tensor, weight: &Frozen) -> Result<Option<Tensor>> {
+        frozen::matmul(gradient, weight, frozen::Side::Outputs)
+    }
+
+    fn dequantize(&self, weight: &Frozen, dtype: DType) -> Result<Option<Tensor>> {
+        frozen::dequantize(weight, dtype)
+    }
+
+    fn add_low_rank(&self, output: &Tensor, input: &Tensor, low_rank: &LowRank) -> Result<Option<Tensor>> {
+        matmul::add_low_rank(output, input, low_rank)
+    }
+
+    fn head_loss(&self, head: &HeadLoss) -> Result<Option<LossAndGradients>> {
+        head_loss::head_loss(head)
+    }
+
+    fn varlen_attention(
+        &self,
+        pass: &Pass,
+        packing: &Packing,
+        inputs: [&Tensor; 3],
+        terms: &Attention,
+    ) -> Result<Option<Tensor>> {
+        attention::attend_packed(pass, packing, inputs, terms)
+    }
+
+    fn cached_attention(
+        &self,
+        inputs: [&Tensor; 3],
+        lengths: &[usize],
+        sight: Sight,
+        terms: &Attention,
+    ) -> Result<Option<Tensor>> {
+        attention::attend_cached(inputs, lengths, sight, terms)
+    }
+
+    fn store_cached(&self, cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
+        attention::store_cached(cache, places, fresh)
+    }
+
+    fn update(&self, operands: &[Operands], args: &UpdateArgs) -> Result<bool> {
+        fused_update(operands, args)
+    }
+}

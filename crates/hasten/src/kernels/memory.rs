@@ -1,0 +1,49 @@
+//! How a device's fast forms change what training holds, for estimates that are made before it starts.
+
+use super::aten::{BYTES_PER_LOGIT, ROWS_PER_CHUNK};
+use super::{Case, Form, obstacle};
+use crate::ops::head_loss::LOGITS_PER_CHUNK;
+use crate::{DType, Device, Result};
+
+/// Attention's part is [`AttentionChoice`](crate::ops::AttentionChoice).
+#[derive(Clone, Copy, Debug)]
+pub struct KernelMemory {
+    /// Whether the CPU's kernels run, which keep no masks and read a 16-bit table as it is.
+    pub has_cpu_kernels: bool,
+    /// Whether backward keeps a 16-bit copy of each trained weight in mixed precision.
+    pub keeps_weight_copies: bool,
+    /// The logits in a chunk of the head's loss when memory is short.
+    pub least_logits: u64,
+    /// Those when it is not.
+    pub most_logits: u64,
+    /// The bytes for each.
+    pub bytes_per_logit: u64,
+}
+
+impl KernelMemory {
+    /// It takes the forms' trials as passed, and for the CPU does not load PyTorch.
+    pub fn of(device: Device, vocabulary: u64, product_type: DType) -> Result<Self> {
+        let least_logits = LOGITS_PER_CHUNK as u64;
+        let mut memory = Self {
+            has_cpu_kernels: false,
+            keeps_weight_copies: true,
+            least_logits,
+            most_logits: least_logits,
+            bytes_per_logit: 12,
+        };
+        if obstacle(Case { form: Form::HeadLoss, dtype: product_type, attention: None }, device)?.is_some() {
+            return Ok(memory);
+        }
+        if device == Device::CPU {
+            memory.has_cpu_kernels = true;
+            if product_type == DType::F32 {
+                memory.bytes_per_logit = 4;
+            }
+        } else {
+            memory.keeps_weight_copies = false;
+            memory.most_logits = vocabulary.saturating_mul(ROWS_PER_CHUNK as u64).max(least_logits);
+            memory.bytes_per_logit = BYTES_PER_LOGIT as u64;
+        }
+        Ok(memory)
+    }
+}

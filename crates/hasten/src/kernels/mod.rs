@@ -1,0 +1,198 @@
+//! The fast forms of the operations in [`ops`](crate::ops).
+//!
+//! An operation asks its device's [`Kernels`] first, and runs its plain definition if they decline. A form declines
+//! arguments that it cannot take, and then asks [`admit`], which tries it against the plain definition once.
+
+mod admission;
+mod aten;
+mod cpu;
+mod memory;
+mod trials;
+
+use std::fmt;
+
+use hasten_plan::Bucket;
+use hasten_torch::Generator;
+
+pub use self::admission::{Verdict, kernel_runs, with_only, without_kernels};
+pub(crate) use self::admission::{admit, admit_attention, are_on, check_switch, is_forced, obstacle, verdict};
+pub use self::memory::KernelMemory;
+pub use self::trials::{KernelCheck, check_kernels};
+use crate::ops::frozen::Frozen;
+use crate::ops::head_loss::{HeadLoss, LossAndGradients};
+use crate::ops::update::{Operands, UpdateArgs};
+use crate::ops::{Activation, Attention, AttentionShape, LowRank, Packing, Projection, Sight};
+use crate::{DType, Device, Pass, Result, Tensor};
+
+/// A fast form, which passes or fails its trial as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "most are named for their operations")]
+pub enum Form {
+    RmsNorm,
+    Gate,
+    Rotary,
+    Dropout,
+    Matmul,
+    FrozenMatmul,
+    /// A matmul of bf16 matrices whose result stays in fp32.
+    WideMatmul,
+    LowRank,
+    /// The linear layers of one input, with their LoRA, as one node of the graph.
+    Projections,
+    HeadLoss,
+    /// One call on the packed examples.
+    VarlenAttention,
+    /// PyTorch's fused attention on buckets, drawing its own dropout.
+    AttentionDropout,
+    CachedAttention,
+    ForeachNorm,
+    ForeachUpdate,
+    FusedUpdate,
+}
+
+impl fmt::Display for Form {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::RmsNorm => "RMS norm",
+            Self::Gate => "gate",
+            Self::Rotary => "rotary positions",
+            Self::Dropout => "dropout",
+            Self::Matmul => "matmul",
+            Self::FrozenMatmul => "frozen matmul",
+            Self::WideMatmul => "matmul into fp32",
+            Self::LowRank => "LoRA",
+            Self::Projections => "joined projections",
+            Self::HeadLoss => "head loss",
+            Self::VarlenAttention => "variable-length attention",
+            Self::AttentionDropout => "attention with dropout",
+            Self::CachedAttention => "attention over a cache",
+            Self::ForeachNorm => "foreach norm",
+            Self::ForeachUpdate => "foreach update",
+            Self::FusedUpdate => "fused update",
+        })
+    }
+}
+
+/// What a form is tried on. A vendor's library has another kernel for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Case {
+    pub(crate) form: Form,
+    pub(crate) dtype: DType,
+    /// For the forms of packed attention.
+    pub(crate) attention: Option<AttentionShape>,
+}
+
+/// The fast forms of one kind of device. Each takes the arguments of its operation, and declines with `None` or `false`.
+#[expect(unused_variables, reason = "the defaults name their arguments for the reader")]
+pub(crate) trait Kernels {
+    fn forms(&self) -> &'static [Form];
+
+    /// Why the device cannot run a form at all. That is no fault, so nobody is told unless they ask.
+    fn obstacle(&self, case: Case, device: Device) -> Result<Option<&'static str>>;
+
+    /// Whether a lookup in a table should give a gradient of only the rows that it read.
+    fn has_sparse_gradients(&self) -> bool {
+        false
+    }
+
+    /// Whether attention is best given a position bias by distance, and not by pairs.
+    fn takes_bias_by_distance(&self) -> bool {
+        false
+    }
+
+    /// The rectangles for attention that no form takes, where the plain definition's would be too many.
+    fn buckets(&self, lengths: &[(usize, usize)]) -> Option<Vec<Bucket>> {
+        None
+    }
+
+    fn rms_norm(&self, input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn gate(&self, activation: Activation, gate: &Tensor, value: &Tensor) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn rotate(&self, heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn dropout(&self, input: &Tensor, rate: f64, generator: &Generator) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn linear(&self, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    /// `input Wᵀ`, outside the graph.
+    fn frozen_matmul(&self, input: &Tensor, weight: &Frozen) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    /// `gradient W`, outside the graph.
+    fn frozen_matmul_backward(&self, gradient: &Tensor, weight: &Frozen) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn dequantize(&self, weight: &Frozen, dtype: DType) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn add_matmul(&self, sum: Option<&Tensor>, left: &Tensor, right: &Tensor) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn add_low_rank(&self, output: &Tensor, input: &Tensor, low_rank: &LowRank) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn projections(&self, input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
+        Ok(None)
+    }
+
+    fn head_loss(&self, head: &HeadLoss) -> Result<Option<LossAndGradients>> {
+        Ok(None)
+    }
+
+    fn varlen_attention(
+        &self,
+        pass: &Pass,
+        packing: &Packing,
+        inputs: [&Tensor; 3],
+        terms: &Attention,
+    ) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn cached_attention(
+        &self,
+        inputs: [&Tensor; 3],
+        lengths: &[usize],
+        sight: Sight,
+        terms: &Attention,
+    ) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn store_cached(&self, cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn partial_norms(&self, tensors: &[Tensor]) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn copy_each(&self, destinations: &[Tensor], sources: &[Tensor]) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn update(&self, operands: &[Operands], args: &UpdateArgs) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+/// hasten's own on the host, and on an accelerator those that are made of operators which PyTorch ships.
+pub(crate) fn of(device: Device) -> &'static dyn Kernels {
+    if device == Device::CPU { &cpu::Cpu } else { &aten::Aten }
+}

@@ -1,0 +1,120 @@
+//! The trials of attention.
+
+use hasten_torch::with_grad;
+
+use super::{Trial, norm};
+use crate::kernels::{Form, without_kernels};
+use crate::ops::{Attention, AttentionShape, Packing, Sight, attend_cached, store_cached};
+use crate::{Result, Tensor, refuse};
+
+const RATE: f64 = 0.25;
+
+/// Those of Llama, Mistral, BERT, GPT-2 and T5.
+pub(super) fn usual_shapes() -> [AttentionShape; 5] {
+    [
+        AttentionShape::new(64, Sight::Causal).grouped(true),
+        AttentionShape::new(128, Sight::Window(4096)).grouped(true),
+        AttentionShape::new(64, Sight::All).with_dropout(true),
+        AttentionShape::new(64, Sight::Causal).with_dropout(true),
+        AttentionShape::new(64, Sight::All).with_dropout(true).with_bias(true),
+    ]
+}
+
+impl Trial {
+    pub(super) fn attention(&self, shape: AttentionShape) -> Result<f64> {
+        let query_lengths: &[usize] = self.pick(&[9, 1, 4], &[200, 1, 67, 130]);
+        // Only attention across to an encoder has other keys than queries, and it is the harder case.
+        let key_lengths = if shape.sight == Sight::All && !shape.has_bias {
+            query_lengths.iter().rev().map(|length| length + 1).collect()
+        } else {
+            query_lengths.to_vec()
+        };
+        let packing = match shape.sight {
+            Sight::All => Packing::across(query_lengths, &key_lengths, self.device)?,
+            Sight::Causal => Packing::new(query_lengths, Sight::Causal, self.device)?,
+            Sight::Window(_) => Packing::new(query_lengths, Sight::Window(self.pick(3, 70)), self.device)?,
+        };
+        let (heads, kv_heads) = if shape.is_grouped { (4, 2) } else { (2, 2) };
+        let queries = self.leaf(&[query_lengths.iter().sum(), heads, shape.head_dim])?;
+        let keys = self.leaf(&[key_lengths.iter().sum(), kv_heads, shape.head_dim])?;
+        let values = self.leaf(&keys.shape())?;
+        let bias = shape.has_bias.then(|| self.leaf(&[heads, query_lengths[0], query_lengths[0]])).transpose()?;
+        let leaves: Vec<_> = [&queries, &keys, &values].into_iter().chain(&bias).collect();
+
+        let attend = |values: &Tensor, rate: f64, pass: &crate::Pass| {
+            let terms = Attention::new((shape.head_dim as f64).sqrt().recip(), rate).with_bias(bias.clone());
+            packing.attend(pass, [&queries, &keys, values], &terms)
+        };
+        let pass = self.pass(1)?;
+        // This form runs only with dropout, and a rate so low drops nothing here.
+        let least_rate = if self.form == Form::AttentionDropout { 1e-9 } else { 0.0 };
+        let found = self.fast(|| self.outcome(&leaves, &[attend(&values, least_rate, &pass)?]))?;
+        let expected = without_kernels(|| self.outcome(&leaves, &[attend(&values, 0.0, &pass)?]))?;
+        let distance = self.check_close(&found, &expected)?;
+        if shape.has_dropout {
+            self.fast(|| self.check_attention_dropout(&values, |values, pass| attend(values, RATE, pass)))?;
+        }
+        Ok(distance)
+    }
+
+    /// A kernel's masks are its own, so they are held to what must be true of any.
+    fn check_attention_dropout(
+        &self,
+        values: &Tensor,
+        attend: impl Fn(&Tensor, &crate::Pass) -> Result<Tensor>,
+    ) -> Result<()> {
+        let pass = self.pass(1)?;
+        let output = attend(values, &pass)?;
+        let on_host = output.to_vec::<f32>()?;
+        if attend(values, &pass)?.to_vec::<f32>()? == on_host {
+            refuse!("it draws the same mask twice");
+        }
+        // Activation checkpointing runs a layer without gradients first, and then with them.
+        let again = with_grad(false, || attend(values, &self.pass(1)?))?;
+        self.check_close(&[again.to_vec()?], std::slice::from_ref(&on_host))?;
+
+        // With ones for values, each output is the sum of the weights that were kept, scaled up.
+        let sums = attend(&values.ones_like()?, &pass)?.to_vec::<f32>()?;
+        let mean = sums.iter().copied().map(f64::from).sum::<f64>() / sums.len() as f64;
+        if !(0.6..1.4).contains(&mean) {
+            refuse!("its dropout scales the weights by {mean:.2}");
+        }
+
+        // The output is linear in the values. So if backward has forward's mask, <upstream, output> = <gradient, values>.
+        let upstream = self.random(&output.shape())?;
+        hasten_torch::backward(&[output], std::slice::from_ref(&upstream))?;
+        let Some(gradient) = values.grad()? else { refuse!("the values got no gradient") };
+        let products =
+            |left: Vec<f32>, right: Vec<f32>| -> Vec<f32> { left.iter().zip(right).map(|(a, b)| a * b).collect() };
+        let forward_terms = products(upstream.to_vec()?, on_host);
+        let backward_terms = products(gradient.to_vec()?, values.to_vec()?);
+        let total = |terms: &[f32]| terms.iter().copied().map(f64::from).sum::<f64>();
+        let gap = (total(&forward_terms) - total(&backward_terms)).abs() / norm(forward_terms.into_iter());
+        if gap.is_nan() || gap > self.tolerance() {
+            refuse!("its backward pass has another mask than its forward pass");
+        }
+        Ok(())
+    }
+
+    pub(super) fn cached_attention(&self) -> Result<f64> {
+        const HEAD_DIM: usize = 24;
+        let length = self.pick(9, 200);
+        let queries = self.random(&[1, 4, HEAD_DIM])?;
+        let fresh = [self.random(&[length, 2, HEAD_DIM])?, self.random(&[length, 2, HEAD_DIM])?];
+        let terms = Attention::new(0.2, 0.0);
+        let cached = || {
+            let room = || Tensor::full(&[1, length + 3, 2, HEAD_DIM], 0.0, self.dtype, self.device);
+            let kv_cache = [room()?, room()?];
+            let places: Vec<_> = (0..length).collect();
+            store_cached(&kv_cache[0], &places, &fresh[0])?;
+            store_cached(&kv_cache[1], &places, &fresh[1])?;
+            let output = attend_cached([&queries, &kv_cache[0], &kv_cache[1]], (&[length], Sight::Causal), &terms)?;
+            output.map_or_else(|| Ok(Vec::new()), |output| output.to_vec())
+        };
+        let found = self.fast(|| with_grad(false, cached))?;
+        let by_head = |tokens: &Tensor| tokens.transpose(0, 1)?.unsqueeze(0);
+        let expected =
+            by_head(&queries)?.attention(&by_head(&fresh[0])?, &by_head(&fresh[1])?, None, false, terms.scale)?;
+        self.check_close(&[found], &[expected.to_vec()?])
+    }
+}

@@ -1,0 +1,122 @@
+//! The trials of the forms that layers use, apart from attention.
+
+use super::{Trial, norm};
+use crate::ops::frozen::Frozen;
+use crate::ops::head_loss::in_chunks;
+use crate::ops::matmul::add_matmul;
+use crate::ops::{self, Activation, IGNORED, LowRank, Projection, Rotation};
+use crate::precision::quantization::Codebook;
+use crate::{DType, Device, Quantization, Result, Tensor, refuse};
+
+const WIDTH: usize = 24;
+
+impl Trial {
+    fn rows(&self) -> usize {
+        self.pick(19, 300)
+    }
+
+    pub(super) fn rms_norm(&self) -> Result<f64> {
+        let input = self.leaf(&[self.rows(), WIDTH])?;
+        let weight = self.leaf(&[WIDTH])?;
+        self.compare(&[&input, &weight], || Ok(vec![ops::rms_norm(&input, &weight, 1e-6)?]))
+    }
+
+    pub(super) fn gate(&self) -> Result<f64> {
+        let gate = self.leaf(&[self.rows(), WIDTH])?;
+        let value = self.leaf(&[self.rows(), WIDTH])?;
+        let activations = [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::GeluTanh];
+        self.compare(&[&gate, &value], || activations.iter().map(|each| each.gate(&gate, &value)).collect())
+    }
+
+    pub(super) fn rotary(&self) -> Result<f64> {
+        let heads = self.leaf(&[self.rows(), 2, WIDTH])?;
+        let angles = self.random_in(&[self.rows(), 1, WIDTH / 2], DType::F32)?;
+        let rotation = Rotation::new(&angles.cos()?, &angles.sin()?)?;
+        self.compare(&[&heads], || Ok(vec![rotation.apply(&heads)?.to_dtype(self.dtype)?]))
+    }
+
+    /// Its masks are not the plain definition's, so it is held to the mask that it drew.
+    pub(super) fn dropout(&self) -> Result<f64> {
+        const RATE: f64 = 0.25;
+        let input = self.leaf(&[self.rows(), WIDTH])?;
+        let pass = self.pass(1)?;
+        let draw_factors = || self.fast(|| pass.dropout(&input.ones_like()?, RATE));
+        let factors = draw_factors()?;
+        let kept_share = factors.to_vec::<f32>()?.iter().filter(|factor| **factor != 0.0).count() as f64;
+        if (kept_share / factors.numel() as f64 - (1.0 - RATE)).abs() > 0.12 {
+            refuse!("it does not drop at the rate asked for");
+        }
+        if norm(draw_factors()?.sub(&factors)?.to_vec()?.into_iter()) == 0.0 {
+            refuse!("it draws the same mask twice");
+        }
+        let mask = factors.greater_equal(&factors.ones_like()?)?.to_dtype(self.dtype)?;
+        let found = self.fast(|| self.outcome(&[&input], &[self.pass(1)?.dropout(&input, RATE)?]))?;
+        let expected = self.outcome(&[&input], &[input.mul(&mask)?.scale(1.0 / (1.0 - RATE))?])?;
+        self.check_close(&found, &expected)
+    }
+
+    /// One layer has a bias and LoRA, one is stored transposed, and one is frozen beside its LoRA.
+    pub(super) fn projections(&self) -> Result<f64> {
+        let input = self.leaf(&[self.rows(), WIDTH])?;
+        let weight = self.leaf(&[16, WIDTH])?;
+        let bias = self.leaf(&[16])?;
+        let transposed = self.leaf(&[WIDTH, 8])?;
+        let frozen = self.random(&[8, WIDTH])?;
+        let low_rank =
+            |outputs| Ok::<_, crate::Error>(LowRank::new(self.leaf(&[8, WIDTH])?, self.leaf(&[outputs, 8])?, 0.5));
+        let (first, second) = (low_rank(16)?, low_rank(8)?);
+        let leaves = [&input, &weight, &bias, &transposed, &first.a, &first.b, &second.a, &second.b];
+        self.compare(&leaves, || {
+            let projections = [
+                Projection { weight: weight.clone(), bias: Some(bias.clone()), low_rank: Some(first.clone()) },
+                Projection { weight: transposed.transpose(0, 1)?, bias: None, low_rank: None },
+                Projection { weight: frozen.clone(), bias: None, low_rank: Some(second.clone()) },
+            ];
+            ops::matmul::projections(&input, &projections)
+        })
+    }
+
+    pub(super) fn frozen_matmul(&self) -> Result<f64> {
+        const INPUTS: usize = 72;
+        let input = self.leaf(&[self.rows(), INPUTS])?;
+        let matrix = self.random_in(&[WIDTH, INPUTS], DType::F32)?;
+        let other_type = if self.dtype == DType::BF16 { DType::F16 } else { DType::BF16 };
+        let mut weights = vec![Frozen { stored: matrix.to_dtype(other_type)?, codebook: None }];
+        for kind in [Quantization::Int8, Quantization::Nf4] {
+            let stored = kind.encode(&matrix.to(Device::CPU, DType::F32)?)?.to(self.device, DType::U8)?;
+            weights.push(Frozen { stored, codebook: Some(Codebook::new(kind, INPUTS, self.device)?) });
+        }
+        let products = self.compare(&[&input], || weights.iter().map(|each| each.clone().linear(&input)).collect())?;
+        let decoded = self.compare(&[], || weights.iter().map(|each| each.widened(self.dtype)).collect())?;
+        Ok(products.max(decoded))
+    }
+
+    pub(super) fn wide_matmul(&self) -> Result<f64> {
+        let left = self.random(&[self.rows(), WIDTH])?.transpose(0, 1)?;
+        let right = self.random(&[self.rows(), 16])?;
+        self.compare(&[], || {
+            let first = add_matmul(None, &left, &right)?;
+            Ok(vec![first.copy()?, add_matmul(Some(first), &left, &right)?])
+        })
+    }
+
+    pub(super) fn head_loss(&self) -> Result<f64> {
+        let vocabulary = self.pick(40, 1000);
+        let hidden = self.leaf(&[self.rows(), WIDTH])?;
+        let weight = self.leaf(&[vocabulary, WIDTH])?;
+        let mut leaves = vec![&hidden, &weight];
+        // The CPU's kernel takes an fp16 table only if it is frozen.
+        if self.device == Device::CPU && self.dtype == DType::F16 {
+            weight.set_requires_grad(false)?;
+            leaves.pop();
+        }
+        let bias = self.random_in(&[vocabulary], DType::F32)?;
+        let class = |row: usize| if row % 5 == 2 { IGNORED } else { (row * 7 % vocabulary) as i64 };
+        let targets =
+            Tensor::from_slice(&(0..self.rows()).map(class).collect::<Vec<_>>(), &[self.rows()], self.device)?;
+        // Logits of a usual size, and several chunks.
+        self.compare(&leaves, || {
+            Ok(vec![in_chunks(&hidden.scale(0.25)?, &weight, Some(&bias), &targets, Some(self.rows() / 2))?])
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! Trying a fast form against its plain definition, on the device and with gradients.
+
+mod attention;
+mod layers;
+mod optimizer;
+
+use hasten_torch::{Generator, backward, with_grad, without_autocast};
+
+use super::admission::judge;
+use super::{Case, Form, Verdict, with_only, without_kernels};
+use crate::precision::loss_scale::with_current;
+use crate::{DType, Device, DeviceHandle, Group, Pass, Result, Tensor, refuse};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Size {
+    /// Before a form's first use, where it must cost little time and memory.
+    Small,
+    /// Enough rows for a kernel to work in several blocks.
+    Large,
+}
+
+struct Trial {
+    form: Form,
+    device: Device,
+    dtype: DType,
+    size: Size,
+    /// The host's, so that the inputs are the same on every device.
+    generator: Generator,
+}
+
+/// Gives the form's relative distance from the plain definition, and fails if that is more than rounding.
+pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
+    let trial = Trial { form: case.form, device, dtype: case.dtype, size, generator: Generator::new(Device::CPU, 0)? };
+    let body = || match (case.form, case.attention) {
+        (_, Some(shape)) => trial.attention(shape),
+        (Form::VarlenAttention | Form::AttentionDropout, None) => refuse!("attention needs a shape to be tried on"),
+        (Form::CachedAttention, _) => trial.cached_attention(),
+        (Form::RmsNorm, _) => trial.rms_norm(),
+        (Form::Gate, _) => trial.gate(),
+        (Form::Rotary, _) => trial.rotary(),
+        (Form::Dropout, _) => trial.dropout(),
+        (Form::Matmul | Form::LowRank | Form::Projections, _) => trial.projections(),
+        (Form::FrozenMatmul, _) => trial.frozen_matmul(),
+        (Form::WideMatmul, _) => trial.wide_matmul(),
+        (Form::HeadLoss, _) => trial.head_loss(),
+        (Form::ForeachNorm, _) => trial.norms(),
+        (Form::ForeachUpdate | Form::FusedUpdate, _) => trial.update(),
+    };
+    // It may be held in the middle of a pass, whose modes must not reach it.
+    with_current(None, || with_grad(true, || without_autocast(device, body)))
+}
+
+impl Trial {
+    fn pick<T>(&self, small: T, large: T) -> T {
+        if self.size == Size::Small { small } else { large }
+    }
+
+    fn random_in(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let values = Tensor::empty(shape, DType::F32, Device::CPU)?;
+        values.normal_(0.0, 1.0, &self.generator)?;
+        values.to_dtype(dtype)?.to(self.device, dtype)
+    }
+
+    fn random(&self, shape: &[usize]) -> Result<Tensor> {
+        self.random_in(shape, self.dtype)
+    }
+
+    fn leaf(&self, shape: &[usize]) -> Result<Tensor> {
+        let leaf = self.random(shape)?;
+        leaf.set_requires_grad(true)?;
+        Ok(leaf)
+    }
+
+    /// A training pass whose dropout starts from this seed.
+    fn pass(&self, seed: u64) -> Result<Pass> {
+        Ok(Pass::new(self.device, true, Generator::new(self.device, seed)?, Vec::new(), Group::default()))
+    }
+
+    /// Runs `body` with the form, which must take its arguments.
+    fn fast<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (outcome, has_run) = with_only(self.form, body);
+        let outcome = outcome?;
+        if !has_run {
+            refuse!("it declined the trial's arguments");
+        }
+        Ok(outcome)
+    }
+
+    /// Compares an operation's outputs, and the gradients of `leaves`, with and without the form.
+    fn compare(&self, leaves: &[&Tensor], operation: impl Fn() -> Result<Vec<Tensor>>) -> Result<f64> {
+        let found = self.fast(|| self.outcome(leaves, &operation()?))?;
+        let expected = without_kernels(|| self.outcome(leaves, &operation()?))?;
+        self.check_close(&found, &expected)
+    }
+
+    /// The outputs, and then the leaves' gradients for gradients of the outputs that are the same in every call.
+    fn outcome(&self, leaves: &[&Tensor], outputs: &[Tensor]) -> Result<Vec<Vec<f32>>> {
+        let mut tensors = outputs.to_vec();
+        if !leaves.is_empty() {
+            self.generator.seed(1)?;
+            let upstream = |output: &Tensor| self.random_in(&output.shape(), output.dtype());
+            backward(outputs, &outputs.iter().map(upstream).collect::<Result<Vec<_>>>()?)?;
+        }
+        for leaf in leaves {
+            let Some(gradient) = leaf.grad()? else { refuse!("an input got no gradient") };
+            tensors.push(gradient);
+            leaf.clear_grad()?;
+        }
+        tensors.iter().map(Tensor::to_vec).collect()
+    }
+
+    /// Well above what rounding gives, and far below what a wrong kernel does.
+    fn tolerance(&self) -> f64 {
+        match self.dtype {
+            DType::BF16 => 4e-2,
+            DType::F16 => 1e-2,
+            _ => 1e-4,
+        }
+    }
+
+    fn check_close(&self, found: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<f64> {
+        let mut farthest = 0.0_f64;
+        for (found, expected) in found.iter().zip(expected) {
+            let differences = found.iter().zip(expected).map(|(found, expected)| found - expected);
+            let distance = norm(differences) / norm(expected.iter().copied()).max(f64::MIN_POSITIVE);
+            if found.len() != expected.len() || distance.is_nan() || distance > self.tolerance() {
+                refuse!("its result is {distance:.1e} from the plain definition's");
+            }
+            farthest = farthest.max(distance);
+        }
+        Ok(farthest)
+    }
+}
+
+fn norm(values: impl Iterator<Item = f32>) -> f64 {
+    values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+}
+
+/// How one of a device's forms did in large trials.
+pub struct KernelCheck {
+    /// The form.
+    pub form: Form,
+    /// A verdict for each type, and for attention each shape.
+    pub verdicts: Vec<(DType, Verdict)>,
+}
+
+/// Tries each of the device's forms, in each type that the device trains in.
+pub fn check_kernels(handle: &DeviceHandle) -> Result<Vec<KernelCheck>> {
+    let device = handle.device();
+    let is_possible = |dtype: &DType| handle.capabilities().precisions.iter().any(|each| each.product_type() == *dtype);
+    let dtypes: Vec<_> = [DType::F32, DType::BF16, DType::F16].into_iter().filter(is_possible).collect();
+    let mut checks = Vec::new();
+    for &form in super::of(device).forms() {
+        let shapes = match form {
+            Form::VarlenAttention | Form::AttentionDropout => attention::usual_shapes().map(Some).to_vec(),
+            _ => vec![None],
+        };
+        let is_for_updates = matches!(form, Form::ForeachUpdate | Form::FusedUpdate);
+        let mut verdicts = Vec::new();
+        for &dtype in if is_for_updates { &[DType::F32] } else { &dtypes[..] } {
+            for &attention in &shapes {
+                verdicts.push((dtype, judge(Case { form, dtype, attention }, device, Size::Large)?));
+            }
+        }
+        checks.push(KernelCheck { form, verdicts });
+    }
+    Ok(checks)
+}

@@ -1,0 +1,104 @@
+//! Which attention a model will train with on a device, for the run's plan and its estimate of memory.
+
+use std::fmt;
+
+use hasten_hardware::internal::Support;
+
+use super::sdpa::{Backend, backend_for};
+use super::{AttentionShape, Sight};
+use crate::kernels::{self, Case, Form, Verdict};
+use crate::{DType, Device, DeviceHandle, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    HostKernel,
+    VarlenFlash,
+    FusedBuckets,
+    /// Buckets in ordinary operators.
+    Math,
+}
+
+/// It displays as the attention and the reason for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AttentionChoice {
+    kind: Kind,
+    shape: AttentionShape,
+    reason: String,
+}
+
+impl AttentionChoice {
+    /// On an accelerator it holds the trials that decide. On the CPU it does not load PyTorch, and takes them as passed.
+    pub fn of(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result<Self> {
+        let (kind, reason) = if handle.device() == Device::CPU {
+            on_host(shape, dtype, handle)?
+        } else {
+            on_accelerator(shape, dtype, handle.device())?
+        };
+        Ok(Self { kind, shape, reason })
+    }
+
+    /// The floats that a head keeps for backward, for each pair of tokens in an example.
+    pub fn floats_per_score(&self) -> u64 {
+        match self.kind {
+            Kind::HostKernel | Kind::VarlenFlash => 0,
+            // The bias, with each example's mask added.
+            Kind::FusedBuckets => u64::from(self.shape.has_bias),
+            // The weights, their dropout mask, and the product of the two.
+            Kind::Math if self.shape.has_dropout => 3,
+            // The weights, which are in 32 bits in any precision.
+            Kind::Math => 2,
+        }
+    }
+}
+
+fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result<(Kind, String)> {
+    let is_simple = !shape.has_dropout && !shape.has_bias;
+    let case = Case { form: Form::VarlenAttention, dtype, attention: Some(shape) };
+    if let Some(obstacle) = kernels::obstacle(case, Device::CPU)? {
+        return Ok((if is_simple { Kind::FusedBuckets } else { Kind::Math }, obstacle.to_owned()));
+    }
+    let is_native = match dtype {
+        DType::BF16 => handle.card().bf16 == Support::Native,
+        DType::F16 => handle.card().fp16 == Support::Native,
+        _ => false,
+    };
+    if is_native && is_simple && !matches!(shape.sight, Sight::Window(_)) {
+        return Ok((Kind::FusedBuckets, format!("PyTorch's uses this processor's instructions for {dtype:?}")));
+    }
+    Ok((Kind::HostKernel, "it needs no padding and keeps no scores".to_owned()))
+}
+
+fn on_accelerator(shape: AttentionShape, dtype: DType, device: Device) -> Result<(Kind, String)> {
+    let verdict = |form| kernels::verdict(Case { form, dtype, attention: Some(shape) }, device);
+    let not_varlen = match verdict(Form::VarlenAttention)? {
+        Verdict::Passed(_) => return Ok((Kind::VarlenFlash, "it passed its trial on this device".to_owned())),
+        Verdict::Unavailable(obstacle) => obstacle,
+        Verdict::Failed(_) => "variable-length flash attention failed its trial",
+    };
+    if backend_for(shape, dtype, device)? == Backend::Math {
+        return Ok((
+            Kind::Math,
+            format!("{not_varlen}; PyTorch has no fused kernel here that can train this attention"),
+        ));
+    }
+    if shape.has_dropout {
+        match verdict(Form::AttentionDropout)? {
+            Verdict::Passed(_) => {}
+            Verdict::Unavailable(obstacle) => return Ok((Kind::Math, obstacle.to_owned())),
+            Verdict::Failed(_) => return Ok((Kind::Math, format!("{not_varlen}; the fused kernel failed its trial"))),
+        }
+    }
+    Ok((Kind::FusedBuckets, not_varlen.to_owned()))
+}
+
+impl fmt::Display for AttentionChoice {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.kind {
+            Kind::HostKernel => "hasten's CPU kernel on the packed examples",
+            Kind::VarlenFlash => "variable-length flash attention, one call for each layer",
+            Kind::FusedBuckets => "PyTorch's fused attention on buckets of similar lengths",
+            Kind::Math => "ordinary operators on buckets of similar lengths, which keep the scores",
+        };
+        write!(formatter, "{name} ({})", self.reason)
+    }
+}

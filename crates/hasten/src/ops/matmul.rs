@@ -1,0 +1,87 @@
+//! Matrix products: linear layers, LoRA, and sums of products.
+
+use hasten_torch::autocast_dtype;
+
+use crate::{DType, Result, Tensor, kernels};
+
+/// LoRA's term for one layer: `scale input Aᵀ Bᵀ`.
+#[derive(Clone, Debug)]
+pub struct LowRank {
+    pub(crate) a: Tensor,
+    pub(crate) b: Tensor,
+    pub(crate) scale: f64,
+}
+
+impl LowRank {
+    /// From `A` of `[rank, inputs]` and `B` of `[outputs, rank]`.
+    pub fn new(a: Tensor, b: Tensor, scale: f64) -> Self {
+        Self { a, b, scale }
+    }
+
+    /// As [`add_low_rank`].
+    pub(crate) fn add_to(&self, output: Tensor, input: &Tensor) -> Result<Tensor> {
+        if let Some(sum) = kernels::of(input.device()).add_low_rank(&output, input, self)? {
+            return Ok(sum);
+        }
+        let thin = input.linear(&self.a, None)?;
+        output.addmm_(&thin, &self.b.to_dtype(output.dtype())?.transpose(0, 1)?, self.scale)?;
+        Ok(output)
+    }
+}
+
+/// A linear layer's tensors.
+#[derive(Clone)]
+pub(crate) struct Projection {
+    pub(crate) weight: Tensor,
+    pub(crate) bias: Option<Tensor>,
+    pub(crate) low_rank: Option<LowRank>,
+}
+
+/// `input Wᵀ + bias`, as [`Tensor::linear`]. With a 32-bit input, `weight` and `bias` may be in 16 bits.
+pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    if let Some(output) = kernels::of(input.device()).linear(input, weight, bias)? {
+        return Ok(output);
+    }
+    if input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast_dtype(input.device())?.is_none() {
+        let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
+        return input.linear(&weight.to_dtype(DType::F32)?, bias.as_ref());
+    }
+    input.linear(weight, bias)
+}
+
+/// `output + scale input Aᵀ Bᵀ`, for LoRA's thin `[A, B]`. It adds in place, which saves a pass and a tensor.
+///
+/// So nothing else may use `output`, in the forward pass or in backward.
+pub fn add_low_rank(output: Tensor, input: &Tensor, [a, b]: [&Tensor; 2], scale: f64) -> Result<Tensor> {
+    LowRank::new(a.clone(), b.clone(), scale).add_to(output, input)
+}
+
+/// The outputs of several layers for one input.
+pub(crate) fn projections(input: &Tensor, projections: &[Projection]) -> Result<Vec<Tensor>> {
+    if let Some(outputs) = kernels::of(input.device()).projections(input, projections)? {
+        return Ok(outputs);
+    }
+    let mut outputs = Vec::new();
+    for Projection { weight, bias, low_rank } in projections {
+        let output = linear(input, weight, bias.as_ref())?;
+        outputs.push(match low_rank {
+            Some(low_rank) => low_rank.add_to(output, input)?,
+            None => output,
+        });
+    }
+    Ok(outputs)
+}
+
+/// `sum + left right` in 32 bits, in `sum`'s memory. It is for gradients, and joins no graph.
+pub(crate) fn add_matmul(sum: Option<Tensor>, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    if let Some(sum) = kernels::of(left.device()).add_matmul(sum.as_ref(), left, right)? {
+        return Ok(sum);
+    }
+    let Some(sum) = sum else { return left.matmul(right)?.to_dtype(DType::F32) };
+    if left.dtype() == DType::F32 {
+        sum.addmm_(left, right, 1.0)?;
+    } else {
+        sum.add_(&left.matmul(right)?)?;
+    }
+    Ok(sum)
+}

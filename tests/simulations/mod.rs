@@ -1,0 +1,20 @@
+//! Running a test again in a child for each simulated device, because a process has one accelerator.
+
+use hasten::Accelerator;
+
+/// Each device is its kind, and then variables.
+pub(crate) fn on(devices: &[&str], body: impl FnOnce(Accelerator)) {
+    if std::env::var_os("IS_CHILD").is_some() {
+        return body(Accelerator::from_env().unwrap());
+    }
+    for device in devices {
+        let mut words = device.split(' ');
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        child.args(["--exact", std::thread::current().name().unwrap()]);
+        child.envs([("IS_CHILD", "1"), ("HASTEN_SIMULATE", "1"), ("HASTEN_PRECISION", "fp32")]);
+        child.env("HASTEN_DEVICE", words.next().unwrap()).envs(words.filter_map(|word| word.split_once('=')));
+        let output = child.output().unwrap();
+        let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        assert!(stdout.contains("ok. 1 passed") && stderr.contains("is simulated"), "on {device}:\n{stdout}{stderr}");
+    }
+}
