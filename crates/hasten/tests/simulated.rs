@@ -116,8 +116,8 @@ fn a_gaudi_would_run_the_fused_optimizer_on_the_host_so_it_is_not_used() {
 fn a_gaudi_says_that_an_operator_ran_out_of_memory_only_when_it_is_waited_for() {
     on(&["hpu HASTEN_SIMULATE_MEMORY=1MB"], |accelerator| {
         let device = accelerator.device().device();
-        let too_large = |rows: usize| ones(&[rows, 1], device).matmul(&ones(&[1, 100_000], device));
-        drop(too_large(4).unwrap());
+        let hold = |examples: usize| drop((0..examples).map(|_| ones(&[150_000], device)).collect::<Vec<_>>());
+        hold(2);
         assert!(matches!(device.synchronize(), Err(Error::OutOfMemory { .. })));
         device.synchronize().unwrap();
 
@@ -125,7 +125,7 @@ fn a_gaudi_says_that_an_operator_ran_out_of_memory_only_when_it_is_waited_for() 
         let weight = builder.parameter("weight", &[], Init::Constant(1.0)).unwrap();
         let mut run = accelerator.prepare(builder.parameters(), AdamW::new(0.1), Loader::new(vec![(); 4], 4)).unwrap();
         let loss = |_: &Pass, examples: &[()]| {
-            too_large(examples.len())?;
+            hold(examples.len());
             Ok(Loss::new(weight.tensor().square()?, examples.len()))
         };
         assert!(matches!(run.rehearse(&[(); 4], loss), Err(Error::OutOfMemory { .. })));

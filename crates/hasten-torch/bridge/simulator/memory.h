@@ -28,7 +28,7 @@ class Ledger {
   c10::DataPtr adopt(c10::Storage host) {
     const size_t bytes = host.nbytes();
     std::scoped_lock lock(mutex_);
-    check_room(bytes, profile.launches_late);
+    check_room(bytes);
     auto& usage = usage_[current_index];
     usage.current += bytes;
     usage.peak = std::max(usage.peak, usage.current);
@@ -40,7 +40,7 @@ class Ledger {
   c10::DataPtr allocate(size_t bytes) {
     {
       std::scoped_lock lock(mutex_);
-      check_room(bytes, false);
+      check_room(bytes);
     }
     c10::Storage host({}, bytes, c10::GetCPUAllocator(), false);
     // Every float type reads this as NaN, so a program that relies on fresh memory being zero fails.
@@ -67,12 +67,13 @@ class Ledger {
     c10::DeviceIndex index;
   };
 
-  void check_room(size_t bytes, bool fails_later) const {
+  void check_room(size_t bytes) const {
     const size_t free = profile.capacity - std::min(profile.capacity, usage_[current_index].current);
     if (bytes <= free && bytes <= profile.largest_allocation) return;
     const auto words = c10::str("tried to allocate ", bytes, " bytes on the simulated device, where ", free, " of ",
                                 profile.capacity, " are free");
-    if (fails_later) return Pipeline::get().fail_later(c10::str(profile.out_of_memory_text, ": ", words));
+    // Such a device finds memory for a tensor only when an operator on it is launched.
+    if (profile.launches_late && bytes <= profile.capacity) return Pipeline::get().fail_later(c10::str(profile.out_of_memory_text, ": ", words));
     TORCH_CHECK(!profile.out_of_memory_text, profile.out_of_memory_text, ": ", words);
     TORCH_CHECK_WITH(OutOfMemoryError, false, words);
   }
