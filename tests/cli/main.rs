@@ -16,6 +16,7 @@ mod output;
 #[path = "../ports/mod.rs"]
 mod ports;
 mod processes;
+mod profile;
 mod scores;
 mod self_check;
 mod setup;

@@ -25,6 +25,8 @@ mod open;
 mod operators;
 #[doc(hidden)]
 mod placement;
+#[doc(hidden)]
+mod profiler;
 mod setup;
 mod simulator;
 #[doc(hidden)]
@@ -49,6 +51,7 @@ pub mod internal {
     pub use crate::group::ProcessGroup;
     pub use crate::host::{on_threads, with_memory};
     pub use crate::open::{Opened, Request, Unusable, open};
+    pub use crate::profiler::Profiler;
     pub use crate::setup::{HostPython, Install, Inventory, Preloading};
     pub use crate::simulator::simulation_counts;
     pub use crate::store::{Rendezvous, Store};

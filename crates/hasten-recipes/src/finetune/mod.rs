@@ -10,6 +10,7 @@ pub(crate) mod options;
 pub(crate) mod output;
 mod plan;
 pub(crate) mod processes;
+mod profile;
 mod progress;
 pub(crate) mod report;
 mod resolve;

@@ -8,6 +8,7 @@ use hasten_models::Model;
 use super::flags::Flags;
 use super::log::Log;
 use super::output::Output;
+use super::profile::StepProfile;
 use super::signals::{self, Signals};
 use crate::data::Examples;
 use crate::scoring::{Scorer, Scores};
@@ -30,6 +31,9 @@ impl Training<'_> {
     /// Returns the last loss that was finite, and rank 0's log. The last scoring is left until the model is safe.
     pub(super) fn train(mut self, run: &mut Run<Examples>) -> Result<(f64, Option<Log>)> {
         let (world, device) = (self.accelerator.group(), self.accelerator.device());
+        let profile =
+            if world.is_main() { StepProfile::from_env(device, run.steps_done(), run.total_steps()) } else { Ok(None) };
+        let profile = world.agree("starting the profiler", profile)?;
         let start = || Log::start(self.output, &self.flags.tracker, run.steps_done(), run.total_steps());
         let mut log = world.agree("starting the log", world.is_main().then(start).transpose())?;
         if let Some((log, (_, _, before))) = log.as_mut().zip(self.held_out).filter(|_| run.steps_done() == 0) {
@@ -38,7 +42,12 @@ impl Training<'_> {
         let mut loss = log.as_ref().and_then(|log| log.earlier_loss).unwrap_or(f64::NAN);
         let mut last_save = Instant::now();
         while let Some(batch) = run.next_batch()? {
-            let step = run.step(&batch, |pass, examples| self.model.loss(pass, examples))?;
+            let number = run.steps_done() + 1;
+            let mut run_step = || run.step(&batch, |pass, examples| self.model.loss(pass, examples));
+            let step = match &profile {
+                Some(profile) if profile.step == number => profile.trace(run_step)?,
+                _ => run_step()?,
+            };
             loss = if step.loss.is_finite() { step.loss } else { loss };
 
             // A signal and the clock reach the processes at different moments, and they must act together.

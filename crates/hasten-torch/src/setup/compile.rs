@@ -22,6 +22,7 @@ pub(crate) enum Part {
     Bridge,
     Simulator,
     Groups,
+    Profiler,
 }
 
 impl Part {
@@ -31,6 +32,7 @@ impl Part {
             Self::Bridge => ("bridge", "the bridge to"),
             Self::Simulator => ("simulator", "the simulated device for"),
             Self::Groups => ("groups", "process groups for"),
+            Self::Profiler => ("profiler", "the profiler for"),
         }
     }
 
@@ -64,9 +66,7 @@ impl Part {
                     "simulator/profile.h",
                     "simulator/runtime.h"
                 ];
-                let built_in = simulated_kinds().filter(|kind| kind.torch_code() != PRIVATE_USE);
-                let calls: Vec<_> = built_in.map(|kind| format!("X({})", kind.to_string().to_uppercase())).collect();
-                sources.push(("backends.h", format!("#define HASTEN_BUILT_IN_BACKENDS(X) {}\n", calls.join(" "))));
+                sources.push(backends_header());
                 sources
             }
             Self::Groups => {
@@ -81,8 +81,20 @@ impl Part {
                 sources.extend(headers.map(|name| (name, "#include <groups/gloo_declarations.h>\n".to_owned())));
                 sources
             }
+            Self::Profiler => {
+                let mut sources = sources!["profiler.cpp", "common.h"];
+                sources.push(backends_header());
+                sources
+            }
         }
     }
+}
+
+/// Lists the accelerators that PyTorch has names for, so that no C++ file need name a vendor.
+fn backends_header() -> (&'static str, String) {
+    let built_in = simulated_kinds().filter(|kind| kind.torch_code() != PRIVATE_USE);
+    let calls: Vec<_> = built_in.map(|kind| format!("X({})", kind.to_string().to_uppercase())).collect();
+    ("backends.h", format!("#define HASTEN_BUILT_IN_BACKENDS(X) {}\n", calls.join(" ")))
 }
 
 const FLAGS: &[&str] = &[
