@@ -1,0 +1,91 @@
+"""The results, as JSON and as a page to read. Both are written again whenever a part ends."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from .jobs import Json
+
+Status = Literal["passed", "failed", "missed", "left out"]
+SIMULATED = (
+    "The device is simulated, the models are tiny and the peer is on the CPU. No figure here is a measure of speed."
+)
+
+
+@dataclass
+class Result:
+    """A part fills this in as it goes, so that a failure keeps what came before it."""
+
+    name: str
+    status: Status = "left out"
+    # Why it did not pass.
+    reason: str = "it has not run"
+    seconds: float = 0.0
+    # The lines of its section in the summary.
+    lines: list[str] = field(default_factory=list)
+    data: Json = field(default_factory=dict)
+
+    def section(self) -> str:
+        reason = ["```", self.reason, "```"] if self.reason else []
+        return "\n".join([f"## {self.name}: {self.status} ({self.seconds:.0f} s)", "", *self.lines, *reason, ""])
+
+
+def table(header: list[str], rows: list[list[str]]) -> list[str]:
+    def line(cells: list[str]) -> str:
+        return "| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in cells) + " |"
+
+    return [line(header), "|---" * len(header) + "|", *map(line, rows), ""]
+
+
+def ratio_cell(ratio: float | None, target: str, is_met: bool) -> str:
+    if ratio is None:
+        return "not measured"
+    verdict = f" ({target}: {'met' if is_met else '**missed**'})" if target else ""
+    return f"**{ratio:.2f}**{verdict}"
+
+
+class Report:
+    def __init__(self, folder: Path, names: list[str], simulate: bool) -> None:
+        self.folder = folder
+        self.simulate = simulate
+        self.results = {name: Result(name) for name in names}
+
+    def write(self) -> None:
+        results = list(self.results.values())
+        whole = {"simulated": self.simulate, "parts": [asdict(result) for result in results]}
+        sections = [result.section() for result in results if result.seconds]
+        self.replace("results.json", json.dumps(whole, indent=1))
+        self.replace("summary.md", "\n".join([self.overview(), *sections]))
+
+    def replace(self, name: str, text: str) -> None:
+        """A run that is killed leaves whole files."""
+        partial = self.folder / f"{name}.partial"
+        partial.write_text(text)
+        partial.replace(self.folder / name)
+
+    def overview(self) -> str:
+        lines = ["# hasten beside transformers", ""]
+        if self.simulate:
+            lines += [SIMULATED, ""]
+        else:
+            lines += self.ratios()
+        for status in ["passed", "failed", "missed", "left out"]:
+            if names := [name for name, result in self.results.items() if result.status == status]:
+                lines.append(f"- **{status.capitalize()}:** {', '.join(names)}")
+        return "\n".join([*lines, ""])
+
+    def ratios(self) -> list[str]:
+        """Each job's ratios to the fastest and to the smallest of the peers that it has met."""
+        by_job: dict[str, list[Json]] = {}
+        for result in self.results.values():
+            if ratios := result.data.get("ratios"):
+                by_job.setdefault(ratios["job"], []).append(ratios)
+        rows = []
+        for job, all_ratios in by_job.items():
+            slowest = min(all_ratios, key=lambda ratios: ratios["speed"])
+            largest = max(all_ratios, key=lambda ratios: ratios["memory"] or 0)
+            peers = ", ".join(ratios["peer"] for ratios in all_ratios)
+            rows.append([job, slowest["speed_cell"], largest["memory_cell"], peers])
+        header = ["Job", "Speed, over the best peer's", "Peak memory, over the best peer's", "Peers that ran"]
+        return table(header, rows) if rows else []
