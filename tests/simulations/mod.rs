@@ -10,11 +10,14 @@ pub(crate) fn on(devices: &[&str], body: impl FnOnce(Accelerator)) {
     for device in devices {
         let mut words = device.split(' ');
         let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-        child.args(["--exact", std::thread::current().name().unwrap()]);
+        child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        // On one thread, because the tests run side by side.
+        child.env("OMP_NUM_THREADS", "1");
         child.envs([("IS_CHILD", "1"), ("HASTEN_SIMULATE", "1"), ("HASTEN_PRECISION", "fp32")]);
         child.env("HASTEN_DEVICE", words.next().unwrap()).envs(words.filter_map(|word| word.split_once('=')));
         let output = child.output().unwrap();
         let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
         assert!(stdout.contains("ok. 1 passed") && stderr.contains("is simulated"), "on {device}:\n{stdout}{stderr}");
+        print!("{stdout}");
     }
 }

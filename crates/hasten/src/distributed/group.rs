@@ -160,7 +160,8 @@ impl Group {
     }
 
     /// The collectives that this process has started, in any group.
-    pub(crate) fn collectives_started(&self) -> u64 {
+    #[doc(hidden)]
+    pub fn collectives_started(&self) -> u64 {
         self.link.as_ref().map_or(0, |link| link.job.watch.started())
     }
 

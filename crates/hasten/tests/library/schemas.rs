@@ -20,6 +20,7 @@ const CALLS: &[(&str, &str)] = &[
         "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, float? scale, \
          bool enable_gqa",
     ),
+    ("aten::_amp_foreach_non_finite_check_and_unscale_", "Tensor[] self, Tensor found_inf, Tensor inv_scale"),
     ("aten::_fused_dropout", "Tensor self, float p, Generator? generator"),
     (
         "aten::_fused_adamw_",

@@ -226,3 +226,41 @@ fn processes_that_differ_are_refused_and_copies_start_from_rank_0s() {
         );
     });
 }
+
+#[test]
+fn on_a_vendors_backend_each_unit_travels_as_one_message() {
+    in_jobs(&["2 HASTEN_DEVICE=cuda HASTEN_SIMULATE=1"], |settings| {
+        let accelerator = join(&settings, |it| it.sharding = Sharding::Full);
+        // The collectives of the start of a run, and those of a step.
+        let collectives = |units: usize, width: usize| {
+            let builder = accelerator.builder();
+            let block = |index: usize| {
+                let (unit, builder) = builder.child(index).start_unit();
+                (unit, Linear::new(&builder, width, width, true).unwrap())
+            };
+            let blocks: Vec<_> = (0..units).map(block).collect();
+            let count = || accelerator.group().collectives_started();
+            let at_first = count();
+            let mut run =
+                accelerator.prepare(builder.parameters(), Sgd::new(0.1), Loader::new(vec![(); 2], 2)).unwrap();
+            let at_start = count();
+            let loss = |pass: &hasten::Pass, _: &[()]| {
+                let mut state = Tensor::full(&[1, width], 1.0, DType::F32, pass.device())?;
+                for (unit, layer) in blocks.clone() {
+                    state =
+                        pass.around(&unit, &[state], move |_, inputs| Ok(vec![layer.forward(&inputs[0])?]))?.remove(0);
+                }
+                Ok(Loss::new(state.sum()?, 1))
+            };
+            run.step(&[()], loss).unwrap();
+            [at_start - at_first, count() - at_start]
+        };
+        let [at_start, two_small] = collectives(2, 4);
+        // Each of these would be two of Gloo's messages.
+        assert_eq!(collectives(2, 2100)[1], two_small);
+        // Two gathers and a reduce-scatter.
+        assert_eq!(collectives(3, 4)[1], two_small + 3);
+        // The processes compare their plans, and then make each kind of collective, before any rehearsal.
+        assert!(at_start > 3);
+    });
+}
