@@ -95,10 +95,17 @@ fn evaluation_counts_each_example_once() {
 #[cfg(target_os = "linux")]
 fn a_group_has_one_worker_because_two_corrupt_the_heap() {
     in_jobs(&["2"], |settings| {
-        let accelerator = join(&settings, |_| {});
-        accelerator.group().barrier().unwrap();
-        let threads = std::fs::read_dir("/proc/self/task").unwrap();
-        let names = threads.filter_map(|thread| std::fs::read_to_string(thread.unwrap().path().join("comm")).ok());
-        assert_eq!(names.filter(|name| name.trim() == "pt_gloo_runloop").count(), 1);
+        // Not every PyTorch names its threads, so this counts those that a second group adds.
+        let threads_with_another_group = || {
+            let accelerator = join(&settings, |_| {});
+            accelerator.group().barrier().unwrap();
+            let threads = std::fs::read_dir("/proc/self/task").unwrap();
+            (accelerator, threads.map(|thread| thread.unwrap().path()).collect::<Vec<_>>())
+        };
+        let (_first, before) = threads_with_another_group();
+        let (_second, mut added) = threads_with_another_group();
+        added.retain(|thread| !before.contains(thread));
+        let names: Vec<_> = added.iter().map(|thread| std::fs::read_to_string(thread.join("comm"))).collect();
+        assert_eq!(names.len(), 3, "expected the watch, Gloo's socket loop and one worker: {names:?}");
     });
 }
