@@ -139,7 +139,7 @@ impl Host {
     /// What a vendor's tool prints, unless it is missing, fails or hangs.
     pub(crate) fn tool(&self, name: &str, arguments: &[&str]) -> Option<String> {
         match self.recording {
-            Some(_) => self.read(&format!("tools/{name}")),
+            Some(_) => self.read(&format!("tools/{}", name.trim_start_matches('/'))),
             None => crate::tool::output(name, arguments),
         }
     }

@@ -93,6 +93,28 @@ fn nvidias_mask_is_read_as_its_runtime_does() {
 }
 
 #[test]
+fn unlike_nvidia_cards_are_numbered_newest_first_and_a_mig_slice_is_not_its_whole_card() {
+    let machine = Machine::new("nvidia-unlike");
+    let first = |order| machine.cards(Cuda, &[("CUDA_VISIBLE_DEVICES", "0"), ("CUDA_DEVICE_ORDER", order)]).remove(0);
+    assert_eq!([first("FASTEST_FIRST").name, first("PCI_BUS_ID").name], ["NVIDIA H100 PCIe", "Tesla T4"]);
+    let memory: Vec<_> = machine.cards(Cuda, &[]).iter().map(|card| card.memory).collect();
+    assert_eq!(memory, [Some(81_559 << 20), None, Some(15_360 << 20)]);
+    assert_eq!(ids(&machine.cards(Cuda, &[("CUDA_VISIBLE_DEVICES", "MIG-1,MIG-2")])), ["MIG-1", "MIG-2"]);
+}
+
+#[test]
+fn under_wsl_the_vendors_tools_give_the_cards_and_the_driver() {
+    let machine = Machine::without("wsl", &["rocminfo"]);
+    let card = machine.cards(Cuda, &[]).remove(0);
+    let obstacle = (card.build.wheel.as_ref().unwrap().check)(&machine.host(&[]), &card).unwrap_err();
+    assert!(obstacle.to_string().contains("driver is version 560"), "{obstacle}");
+
+    let cards = Machine::without("wsl", &["nvidia-smi"]).cards(Cuda, &[]);
+    assert_eq!((cards.len(), cards[0].build.name, cards[0].fp8), (1, "rocm", Support::Native));
+    assert_eq!(Machine::without("wsl", &["tools/"]).order(&[]), []);
+}
+
+#[test]
 fn an_integrated_gpu_never_wins_over_a_discrete_card() {
     const LAPTOP: &str = "nvidia-beside-integrated";
     let passed_over = (Xpu, Err(Layer::Preference));

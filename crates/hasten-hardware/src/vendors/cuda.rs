@@ -1,5 +1,7 @@
 //! NVIDIA GPUs, and AMD GPUs, which PyTorch's ROCm build also calls `cuda`.
 
+use std::cmp::Reverse;
+
 use crate::card::{Card, GIB, Standing, Support};
 use crate::obstacle::{Layer, Obstacle};
 use crate::survey::{keep, unless_all_hidden};
@@ -8,12 +10,14 @@ use crate::{Host, pci, tool};
 
 const NVIDIA: u32 = 0x10de;
 const AMD: u32 = 0x1002;
+/// WSL reaches every GPU through this file. It shows no card on the PCI bus, and has no vendor's kernel driver.
+const WSL_DEVICE: &str = "dev/dxg";
 
 pub(super) const VENDOR: Vendor = Vendor {
     name: "cuda",
     hardware: "NVIDIA or AMD GPU",
     torch_code: 1,
-    find: |host| [nvidia_cards(host), amd_cards(host)].concat(),
+    find: |host| [in_runtimes_order(host, nvidia_cards(host)), amd_cards(host)].concat(),
     reach,
     mask,
     // ROCm reads it too.
@@ -77,19 +81,19 @@ pub fn cpu_library_requirement(requirement: &str) -> Option<String> {
 fn nvidia_cards(host: &Host) -> Vec<Card> {
     let mut plugged = host.pci_devices(NVIDIA);
     plugged.retain(pci::PciDevice::is_gpu);
-    if plugged.is_empty() && !host.exists("dev/nvidiactl") && !host.exists("dev/dxg") {
+    if plugged.is_empty() && !host.exists("dev/nvidiactl") && !host.exists(WSL_DEVICE) {
         return Vec::new();
     }
-    let listed = host.tool("nvidia-smi", &["--query-gpu=uuid,compute_cap,memory.total,name", "--format=csv,noheader"]);
     let read = |row: Vec<&str>| match row[..] {
-        [uuid, capability, memory, name, ..] => Some(Card {
+        [uuid, capability, memory, name, ref rest @ ..] => Some(Card {
             id: Some(uuid.to_owned()),
-            memory: tool::mebibytes(memory),
+            // Under MIG a process gets a slice, and this is the whole card's.
+            memory: tool::mebibytes(memory).filter(|_| rest.get(1) != Some(&"Enabled")),
             ..nvidia_card(name, capability.replace('.', "").parse().ok()?)
         }),
         _ => None,
     };
-    let listed: Vec<_> = tool::rows(&listed.unwrap_or_default()).filter_map(read).collect();
+    let listed: Vec<_> = tool::rows(&nvidia_smi(host).unwrap_or_default()).filter_map(read).collect();
     if !listed.is_empty() {
         return listed;
     }
@@ -104,6 +108,21 @@ fn nvidia_cards(host: &Host) -> Vec<Card> {
         Card { address: device.address, ..nvidia_card(&format!("NVIDIA GPU {:04x}", device.device), capability) }
     };
     plugged.into_iter().map(from_bus).collect()
+}
+
+fn nvidia_smi(host: &Host) -> Option<String> {
+    const QUERY: &[&str] = &["--query-gpu=uuid,compute_cap,memory.total,name,driver_version,mig.mode.current", "--format=csv,noheader"];
+    // WSL puts its folder on PATH only in some shells, and not under ssh, sudo or systemd.
+    host.tool("nvidia-smi", QUERY).or_else(|| host.tool("/usr/lib/wsl/lib/nvidia-smi", QUERY))
+}
+
+/// The tool lists cards by their place on the bus. CUDA puts the fastest first, by a rule that it does not publish,
+/// and the newest is the best guess at that.
+fn in_runtimes_order(host: &Host, mut cards: Vec<Card>) -> Vec<Card> {
+    if host.variable("CUDA_DEVICE_ORDER") != Some("PCI_BUS_ID") {
+        cards.sort_by_key(|card| Reverse(card.generation));
+    }
+    cards
 }
 
 /// `capability` is ten times the compute capability.
@@ -128,7 +147,12 @@ fn environment(host: &Host, seat: &Seat) -> Vec<(&'static str, String)> {
 }
 
 fn driver_version(host: &Host) -> Option<u32> {
-    host.read("proc/driver/nvidia/version")?.split_whitespace().find_map(|word| word.split_once('.')?.0.parse().ok())
+    let major = |version: &str| version.split_once('.')?.0.parse().ok();
+    match host.read("proc/driver/nvidia/version") {
+        Some(text) => text.split_whitespace().find_map(major),
+        // WSL and some sandboxes have no such file.
+        None => major(tool::rows(&nvidia_smi(host)?).next()?.get(4)?),
+    }
 }
 
 /// The default wheel is built for CUDA 13.
@@ -151,29 +175,48 @@ fn check_for_default_wheel(host: &Host, card: &Card) -> Result<(), Obstacle> {
 }
 
 fn amd_cards(host: &Host) -> Vec<Card> {
+    if host.exists(WSL_DEVICE) {
+        return amd_cards_under_wsl(host);
+    }
     let card = |device: pci::PciDevice| {
         let memory = host.read(&pci::file(&device.address, "mem_info_vram_total"));
         let memory = memory.and_then(|text| text.trim().parse().ok());
-        let target = gfx_target(host, &device.address);
-        let standing = match target {
-            Some(110_500..120_000) => Standing::Integrated,
-            // Cards before Vega, and the graphics of other Ryzen processors.
-            Some(..90_000 | 90_002 | 90_009 | 90_012 | 100_303 | 100_305 | 100_306 | 110_003) => Standing::Unsupported,
-            _ => Standing::Discrete,
-        };
-        let target = target.unwrap_or_default();
-        Card {
-            memory: memory.filter(|_| standing == Standing::Discrete),
-            standing,
-            bf16: Support::native_if(matches!(target, 90_008..100_000 | 110_000..), Support::Emulated),
-            fp8: Support::native_if(matches!(target, 90_400..100_000 | 120_000..), Support::Absent),
-            address: device.address,
-            ..Card::new(format!("AMD GPU {:04x}", device.device), &ROCM)
-        }
+        let card = amd_card(&format!("AMD GPU {:04x}", device.device), gfx_target(host, &device.address));
+        Card { memory: memory.filter(|_| card.standing == Standing::Discrete), address: device.address, ..card }
     };
     // Instinct cards call themselves processing accelerators, and not display controllers.
     let is_card = |device: &pci::PciDevice| device.is_gpu() || gfx_target(host, &device.address).is_some();
     host.pci_devices(AMD).into_iter().filter(is_card).map(card).collect()
+}
+
+/// Only the runtime can see them there, and its tool gives each a line such as `Name: gfx1100`.
+fn amd_cards_under_wsl(host: &Host) -> Vec<Card> {
+    let listed = host.tool("rocminfo", &[]).or_else(|| host.tool("/opt/rocm/bin/rocminfo", &[]));
+    let card = |line: &str| {
+        let digits = line.trim().strip_prefix("Name:")?.trim().strip_prefix("gfx")?;
+        // The last two digits are hexadecimal.
+        let (major, rest) = digits.split_at_checked(digits.len().checked_sub(2)?)?;
+        let rest = u32::from_str_radix(rest, 16).ok()?;
+        let target = major.parse::<u32>().ok()?.checked_mul(10_000)? + rest / 16 * 100 + rest % 16;
+        Some(amd_card(&format!("AMD GPU gfx{digits}"), Some(target)))
+    };
+    listed.unwrap_or_default().lines().filter_map(card).collect()
+}
+
+fn amd_card(name: &str, target: Option<u32>) -> Card {
+    let standing = match target {
+        Some(110_500..120_000) => Standing::Integrated,
+        // Cards before Vega, and the graphics of other Ryzen processors.
+        Some(..90_000 | 90_002 | 90_009 | 90_012 | 100_303 | 100_305 | 100_306 | 110_003) => Standing::Unsupported,
+        _ => Standing::Discrete,
+    };
+    let target = target.unwrap_or_default();
+    Card {
+        standing,
+        bf16: Support::native_if(matches!(target, 90_008..100_000 | 110_000..), Support::Emulated),
+        fp8: Support::native_if(matches!(target, 90_400..100_000 | 120_000..), Support::Absent),
+        ..Card::new(name, &ROCM)
+    }
 }
 
 /// The architecture as the compute driver numbers it: 90402 is gfx942.
@@ -194,8 +237,8 @@ fn reach(host: &Host, mut cards: Vec<Card>) -> Result<Vec<Card>, Obstacle> {
     let best = cards.first().map(|card| card.standing);
     cards.retain(|card| Some(card.standing) == best);
     let mut cards = keep(cards, |card| {
-        // The tool listed it, so it has opened it.
-        if card.id.is_some() {
+        // A tool listed it, so it has opened it.
+        if card.address.is_empty() {
             return Ok(());
         }
         let (driver, node, container_flags) = match card.build.name {
@@ -240,7 +283,7 @@ fn select(cards: &[Card], list: &str) -> Vec<Card> {
             Ok(position) => cards.get(position).cloned(),
             // A slice of a card, or a card whose id only the runtime knows.
             Err(_) if entry.starts_with("MIG-") || (entry.starts_with("GPU-") && cards[0].id.is_none()) => {
-                Some(Card { memory: None, ..cards[0].clone() })
+                Some(Card { id: Some(entry.to_owned()), memory: None, ..cards[0].clone() })
             }
             Err(_) if entry.starts_with("GPU-") => {
                 cards.iter().find(|card| card.id.as_ref().is_some_and(|id| id.starts_with(entry))).cloned()
