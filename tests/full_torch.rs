@@ -88,6 +88,7 @@ fn a_vendors_software_that_loads_and_finds_no_card_is_refused_by_name_and_leaves
     for (machine, device) in [("nvidia", "cuda"), ("eight-gaudi", "hpu")] {
         let (_, refusal) = finetune(machine, packages.path(), device, 2);
         assert!(refusal.contains("the driver is missing or does not work"), "{refusal}");
+        assert_eq!(refusal.contains("using PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"), device == "cuda");
         let (reports, stderr) = finetune(machine, packages.path(), "auto", 0);
         assert!(stderr.contains(&format!("Warning: {device} is not used, because the driver")), "{stderr}");
         assert_eq!((&reports[0]["device"], &reports[0]["loss"]), (&"cpu".into(), &expected["loss"]));

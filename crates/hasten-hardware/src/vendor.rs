@@ -34,6 +34,8 @@ pub struct Vendor {
     pub environment: fn(&Host, &Seat) -> Vec<(&'static str, String)>,
     /// What hasten itself also sets before the vendor's Python packages load.
     pub own_environment: &'static [(&'static str, &'static str)],
+    /// What hasten sets for PyTorch before it loads a card's library, in a process of its own. The user's values win.
+    pub default_environment: fn(&Host, &Card) -> Vec<(&'static str, &'static str)>,
     /// The variables that `hasten env` shows. None may hold a secret.
     pub variables: &'static [&'static str],
     /// Python packages that are imported before the device is used.
@@ -60,6 +62,7 @@ impl Vendor {
         step_marker: |_| None,
         environment: |_, _| Vec::new(),
         own_environment: &[],
+        default_environment: |_, _| Vec::new(),
         variables: &[],
         packages: &[],
         backends: &[],

@@ -115,6 +115,28 @@ fn under_wsl_the_vendors_tools_give_the_cards_and_the_driver() {
 }
 
 #[test]
+fn pytorchs_defaults_change_only_where_that_works_and_the_user_has_not_chosen() {
+    const ATTENTION: &str = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL";
+    let defaults = |name, variables: &[(&str, &str)]| {
+        let machine = Machine::new(name);
+        (Cuda.vendor().default_environment)(&machine.host(variables), &machine.cards(Cuda, variables)[0])
+    };
+    assert_eq!(defaults("nvidia", &[]), [("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")]);
+    assert_eq!(defaults("nvidia", &[("PYTORCH_CUDA_ALLOC_CONF", "")]), []);
+    assert_eq!(defaults("nvidia", &[("PYTORCH_ALLOC_CONF", "max_split_size_mb:128")]), []);
+    assert_eq!(defaults("wsl", &[]), []);
+    assert_eq!(defaults("amd", &[]), [(ATTENTION, "1")]);
+    assert_eq!(defaults("amd", &[(ATTENTION, "0")]), []);
+
+    let machine = Machine::new("nvidia");
+    for (name, count) in [("NVIDIA A40-48C", 0), ("GRID T4-8Q", 0), ("NVIDIA A100-SXM4-80GB", 1)] {
+        let mut card = machine.cards(Cuda, &[]).remove(0);
+        card.name = name.to_owned();
+        assert_eq!((Cuda.vendor().default_environment)(&machine.host(&[]), &card).len(), count, "{name}");
+    }
+}
+
+#[test]
 fn an_integrated_gpu_never_wins_over_a_discrete_card() {
     const LAPTOP: &str = "nvidia-beside-integrated";
     let passed_over = (Xpu, Err(Layer::Preference));

@@ -75,6 +75,8 @@ struct Details {
 impl MachineReport {
     /// Installs nothing. It loads PyTorch only to try an accelerator that has everything it needs.
     pub fn gather() -> Result<Self> {
+        // The user's variables, before opening a device adds to them.
+        let host = Host::current();
         // This goes first, because a process can load only one accelerator.
         let automatic_choice = match DeviceHandle::open(&Settings::default(), Install::Never) {
             Ok(device) => format!("{} ({})", device.kind(), device.reason()),
@@ -82,7 +84,6 @@ impl MachineReport {
         };
         let devices = DeviceKind::ALL.iter().copied().map(DeviceReport::of).collect();
         let Inventory { torch, python, embedding, compiler, packages } = Inventory::take(&Setup::from_env()?);
-        let host = Host::current();
         let of_vendors = DeviceKind::ALL.iter().flat_map(|kind| kind.vendor().variables);
         let shown = SHOWN.iter().chain(of_vendors).filter_map(|&name| Some((name, host.variable(name)?.to_owned())));
         let named = ONLY_NAMED.iter().filter_map(|&name| host.variable(name).map(|_| (name, "(set)".to_owned())));

@@ -162,6 +162,9 @@ fn load(request: &Request, variables: &[(&str, String)]) -> Result<Vec<String>, 
     let need = Need { host: request.host, kind: request.kind, card: request.card(), install: request.install };
     let installation =
         ffi::choose_installation(|| Setup::from_env()?.prepare_for((!request.simulate).then_some(&need)))?;
+    if !request.simulate && !HostPython::has_imported_torch() {
+        set_defaults(request);
+    }
     let mut packages = Vec::new();
     for package in request.kind.vendor().packages {
         packages.extend(import(package, installation, variables, request.simulate)?);
@@ -185,6 +188,18 @@ fn load(request: &Request, variables: &[(&str, String)]) -> Result<Vec<String>, 
     }
     ffi::bridge()?;
     Ok(packages)
+}
+
+/// PyTorch's libraries read these once, as they load or on first use.
+fn set_defaults(request: &Request) {
+    for (name, value) in (request.kind.vendor().default_environment)(request.host, request.card()) {
+        // SAFETY: Rust's own readers take a lock, and the device's library has not started its threads. C code on
+        // another thread of the program must not read the environment while a device is being chosen.
+        unsafe { std::env::set_var(name, value) };
+        if request.local_rank == 0 {
+            note(format_args!("Notice: using {name}={value}. Set it yourself to choose otherwise."));
+        }
+    }
 }
 
 /// Gives the package's title and version, if it is installed and has loaded.

@@ -12,6 +12,8 @@ const NVIDIA: u32 = 0x10de;
 const AMD: u32 = 0x1002;
 /// WSL reaches every GPU through this file. It shows no card on the PCI bus, and has no vendor's kernel driver.
 const WSL_DEVICE: &str = "dev/dxg";
+const ALLOCATOR: &str = "PYTORCH_CUDA_ALLOC_CONF";
+const EXPERIMENTAL_ATTENTION: &str = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL";
 
 pub(super) const VENDOR: Vendor = Vendor {
     name: "cuda",
@@ -24,13 +26,16 @@ pub(super) const VENDOR: Vendor = Vendor {
     mask_variable: Some("CUDA_VISIBLE_DEVICES"),
     distributed_type: Some("MULTI_GPU"),
     environment,
+    default_environment,
     variables: &[
         "CUDA_VISIBLE_DEVICES",
         "CUDA_DEVICE_ORDER",
         "HIP_VISIBLE_DEVICES",
         "ROCR_VISIBLE_DEVICES",
         "HSA_OVERRIDE_GFX_VERSION",
-        "PYTORCH_CUDA_ALLOC_CONF",
+        "PYTORCH_ALLOC_CONF",
+        ALLOCATOR,
+        EXPERIMENTAL_ATTENTION,
         "NCCL_SOCKET_IFNAME",
     ],
     backends: &[Backend { name: "nccl", module: None, averages: true }],
@@ -144,6 +149,28 @@ fn environment(host: &Host, seat: &Seat) -> Vec<(&'static str, String)> {
     let switches = [("TORCH_NCCL_ASYNC_ERROR_HANDLING", true), ("NCCL_P2P_DISABLE", lacks_peer_access), ("NCCL_IB_DISABLE", lacks_peer_access)];
     let unset = switches.into_iter().filter(|(name, is_needed)| *is_needed && host.variable(name).is_none());
     unset.map(|(name, _)| (name, "1".to_owned())).collect()
+}
+
+fn default_environment(host: &Host, card: &Card) -> Vec<(&'static str, &'static str)> {
+    let is_set = |name| host.variable(name).is_some();
+    if card.build.name == ROCM.name {
+        // Without it, attention on many Radeon cards is unfused. On other cards it changes nothing.
+        return if is_set(EXPERIMENTAL_ATTENTION) { Vec::new() } else { vec![(EXPERIMENTAL_ATTENTION, "1")] };
+    }
+    if is_set(ALLOCATOR) || is_set("PYTORCH_ALLOC_CONF") || !maps_virtual_memory(host, card) {
+        return Vec::new();
+    }
+    // Packed batches seldom repeat a size, which fragments segments of fixed size.
+    vec![(ALLOCATOR, "expandable_segments:True")]
+}
+
+/// Whether the driver's calls for that are known to work. Under WSL, on a vGPU or on a Jetson, the first may fail.
+fn maps_virtual_memory(host: &Host, card: &Card) -> bool {
+    // A vGPU's name ends in its profile, as in `NVIDIA A40-48C`.
+    let profile = card.name.rsplit_once('-').and_then(|(_, end)| end.strip_suffix(['A', 'B', 'C', 'Q']));
+    let is_vgpu = profile.is_some_and(|gibibytes| gibibytes.parse::<u32>().is_ok());
+    // The tool gives no memory for a Jetson, which shares the processor's.
+    card.memory.is_some() && !is_vgpu && !host.exists(WSL_DEVICE)
 }
 
 fn driver_version(host: &Host) -> Option<u32> {

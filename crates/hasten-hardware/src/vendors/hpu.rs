@@ -27,6 +27,7 @@ pub(super) const VENDOR: Vendor = Vendor {
     environment,
     // Older plug-ins are lazy by default.
     own_environment: &[(LAZY_MODE, "0")],
+    default_environment: |_, _| Vec::new(),
     variables: &[MASK, MODULE, LAZY_MODE, "HABANA_VISIBLE_DEVICES", "PT_HPU_RECIPE_CACHE_CONFIG"],
     packages: &[Package {
         module: "habana_frameworks.torch",
