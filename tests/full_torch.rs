@@ -94,3 +94,38 @@ fn a_vendors_software_that_loads_and_finds_no_card_is_refused_by_name_and_leaves
         assert_eq!((&reports[0]["device"], &reports[0]["loss"]), (&"cpu".into(), &expected["loss"]));
     }
 }
+
+/// Links to each entry of `from` but those that are there already.
+fn link_entries(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
+        if !to.join(entry.file_name()).exists() {
+            std::os::unix::fs::symlink(entry.path(), to.join(entry.file_name())).unwrap();
+        }
+    }
+}
+
+#[test]
+fn nvidias_libraries_are_found_where_pip_puts_torch_under_lib64_and_them_under_lib() {
+    let hasten = || Command::new(env!("CARGO_BIN_EXE_hasten"));
+    let (reports, _) = run(hasten().args(["setup", "--device=cpu", "--json"]), 0);
+    let torch = Path::new(reports[0]["torch"].as_str().unwrap());
+    // The same path each time, so that the bridge is compiled once.
+    let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("split-prefix");
+    let _ = std::fs::remove_dir_all(&prefix);
+    let [lib, lib64] = ["lib", "lib64"].map(|name| prefix.join(name).join("python3/site-packages"));
+    link_entries(&torch.join("lib"), &lib64.join("torch/lib"));
+    link_entries(torch, &lib64.join("torch"));
+    link_entries(torch.parent().unwrap(), &lib);
+
+    let machine = machines::unpack("nvidia", &[]);
+    // The card's library loads, and is refused only for want of a driver.
+    for (device, words) in [("cpu", "\"device\":\"cpu\""), ("cuda", "the driver is missing or does not work")] {
+        let mut setup = hasten();
+        setup.args(["setup", "--json", "--device", device]).env("HASTEN_TORCH", lib64.join("torch"));
+        setup.env("HASTEN_MACHINE", machine.path()).env("CUDA_VISIBLE_DEVICES", "GPU-aaaa1111");
+        let output = setup.output().unwrap();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(text.contains(words), "{text}");
+    }
+}

@@ -32,6 +32,8 @@ pub mod internal {
         Candidate, best_usable, candidates, simulated_cards, simulated_kinds, usable_cards, visible_cards,
     };
     pub use crate::topology::{Core, cores};
-    pub use crate::vendor::{Backend, Build, Flash, FusedAttention, PRIVATE_USE, Package, Quirks, Seat, Vendor, Wheel};
+    pub use crate::vendor::{
+        Backend, Build, Flash, FusedAttention, PRIVATE_USE, Package, Quirks, Seat, Vendor, Wheel, WheelLibrary,
+    };
     pub use crate::vendors::cpu::has_tuned_blas;
 }

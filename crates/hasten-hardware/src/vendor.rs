@@ -38,6 +38,8 @@ pub struct Vendor {
     pub default_environment: fn(&Host, &Card) -> Vec<(&'static str, &'static str)>,
     /// The variables that `hasten env` shows. None may hold a secret.
     pub variables: &'static [&'static str],
+    /// Its libraries that PyTorch links to and that come in wheels of their own, in the order to load them.
+    pub wheel_libraries: &'static [WheelLibrary],
     /// Python packages that are imported before the device is used.
     pub packages: &'static [Package],
     /// Collective backends, best first.
@@ -64,6 +66,7 @@ impl Vendor {
         own_environment: &[],
         default_environment: |_, _| Vec::new(),
         variables: &[],
+        wheel_libraries: &[],
         packages: &[],
         backends: &[],
         quirks: Quirks::NONE,
@@ -98,6 +101,17 @@ pub struct Wheel {
     pub index: Option<&'static str>,
     /// Refuses, before the download, a card or driver that is too old for it.
     pub check: fn(&Host, &Card) -> Result<(), Obstacle>,
+}
+
+/// A library that PyTorch's own search path finds only if both wheels are in one folder. `import torch` looks further.
+#[derive(Debug)]
+pub struct WheelLibrary {
+    /// The top folder of its wheel. The file is in `lib` there, or in `lib` of a folder there.
+    pub package: &'static str,
+    /// Its file's name before `.so`.
+    pub name: &'static str,
+    /// The library of PyTorch's that needs it. What `libtorch_cpu` needs, all of them need.
+    pub needed_by: &'static str,
 }
 
 /// A Python package that registers a device or adds to it. hasten never installs one.

@@ -8,6 +8,7 @@ use hasten_hardware::DeviceKind;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::device::MemoryStats;
+use crate::preload::preload_for;
 use crate::setup::{HostPython, Installation, Setup};
 use crate::{Error, Result, Tensor};
 
@@ -189,7 +190,13 @@ pub(crate) fn load<T>(
     bind: fn(Library) -> Result<T, libloading::Error>,
 ) -> Result<T> {
     // SAFETY: the only initialisers that run are those of libtorch and of our own source.
-    unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.and_then(bind).map_err(|error| {
+    let open = || unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+    // Only after a failure, because a build for processors needs no vendor's library, even if one is installed.
+    let library = open().or_else(|_| {
+        preload_for("libtorch_cpu", installation);
+        open()
+    });
+    library.and_then(bind).map_err(|error| {
         Error::Setup(format!(
             "cannot load PyTorch from {}: {}\nIf a library of PyTorch's is missing, reinstall it or point \
              HASTEN_TORCH at another. To compile the bridge again, delete {}.",

@@ -92,9 +92,9 @@ impl Interpreter {
             return Ok(*running.insert(interpreter));
         }
         let is_its_own = python.torch.as_ref().and_then(|own| own.canonicalize().ok()).as_ref() == Some(&torch.folder);
-        let torch_path = torch.folder.parent().filter(|_| !is_its_own && torch.import_obstacle().is_none());
-        let paths = torch_path.into_iter().chain(python.paths.iter().map(PathBuf::as_path));
-        let paths: Vec<_> = paths.map(|path| path.to_string_lossy()).collect();
+        let torch_paths =
+            if is_its_own || torch.import_obstacle().is_some() { Vec::new() } else { torch.site_folders() };
+        let paths: Vec<_> = torch_paths.iter().chain(&python.paths).map(|path| path.to_string_lossy()).collect();
         interpreter
             .ask("start", &json!({ "paths": paths, "torch_refusal": torch_refusal.or(torch.import_obstacle()) }))?;
         Ok(*running.insert(interpreter))

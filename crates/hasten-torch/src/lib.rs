@@ -25,6 +25,7 @@ mod open;
 mod operators;
 #[doc(hidden)]
 mod placement;
+mod preload;
 #[doc(hidden)]
 mod profiler;
 mod setup;

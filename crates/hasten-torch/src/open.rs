@@ -9,6 +9,7 @@ use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use crate::device::CARD_MEMORY;
 use crate::ffi::{self, DeviceId, describe};
 use crate::interpreter::{Failure, Interpreter};
+use crate::preload::preload_for;
 use crate::setup::{HostPython, Install, Installation, Need, Setup, note};
 use crate::upload::Queue;
 use crate::{DType, Device, Error, Tensor, simulator};
@@ -173,6 +174,9 @@ fn load(request: &Request, variables: &[(&str, String)]) -> Result<Vec<String>, 
         simulator::start(request, installation)?;
     } else if let Some(library) = build.library {
         let path = installation.found.library(library);
+        if !HostPython::has_imported_torch() {
+            preload_for(library, installation);
+        }
         // SAFETY: the initialisers that run are those of PyTorch's own library and of the vendor's runtime.
         let library = unsafe { Library::open(Some(&path), RTLD_LAZY | RTLD_LOCAL) }.map_err(|error| {
             let cause = format!("cannot load {}: {}", path.display(), describe(&error));

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use crate::card::{Card, GIB, Standing, Support};
 use crate::obstacle::{Layer, Obstacle};
 use crate::survey::{keep, unless_all_hidden};
-use crate::vendor::{Backend, Build, Flash, FusedAttention, Quirks, Seat, Vendor, Wheel};
+use crate::vendor::{Backend, Build, Flash, FusedAttention, Quirks, Seat, Vendor, Wheel, WheelLibrary};
 use crate::{Host, pci, tool};
 
 const NVIDIA: u32 = 0x10de;
@@ -38,6 +38,7 @@ pub(super) const VENDOR: Vendor = Vendor {
         EXPERIMENTAL_ATTENTION,
         "NCCL_SOCKET_IFNAME",
     ],
+    wheel_libraries: WHEEL_LIBRARIES,
     backends: &[Backend { name: "nccl", module: None, averages: true }],
     quirks: Quirks {
         out_of_memory_texts: &["CUDA error: out of memory", "HIP error: out of memory", "_STATUS_ALLOC_FAILED"],
@@ -65,6 +66,32 @@ const CUDA: Build = Build {
     driver_remedy: "Install or update NVIDIA's driver (on Ubuntu, `sudo ubuntu-drivers install`) and reboot; \
                     `nvidia-smi` must then list the card",
 };
+
+/// Each comes after those that it needs, or it would take them from a toolkit on `LD_LIBRARY_PATH`.
+const WHEEL_LIBRARIES: &[WheelLibrary] = &[
+    WheelLibrary { needed_by: "libtorch_cpu", ..nvidia_library("libcudart") },
+    WheelLibrary { needed_by: "libtorch_cpu", ..nvidia_library("libcupti") },
+    nvidia_library("libcublasLt"),
+    nvidia_library("libcublas"),
+    nvidia_library("libcudnn"),
+    nvidia_library("libnvrtc"),
+    nvidia_library("libnvrtc-builtins"),
+    nvidia_library("libnvJitLink"),
+    nvidia_library("libcufft"),
+    nvidia_library("libcurand"),
+    nvidia_library("libcusparse"),
+    nvidia_library("libcusparseLt"),
+    // Where PyTorch 2.7's is.
+    WheelLibrary { package: "cusparselt", ..nvidia_library("libcusparseLt") },
+    nvidia_library("libcusolver"),
+    nvidia_library("libnccl"),
+    nvidia_library("libnvshmem_host"),
+    nvidia_library("libcufile"),
+];
+
+const fn nvidia_library(name: &'static str) -> WheelLibrary {
+    WheelLibrary { package: "nvidia", name, needed_by: "libtorch_cuda" }
+}
 
 const ROCM: Build = Build {
     name: "rocm",

@@ -29,6 +29,7 @@ pub(super) const VENDOR: Vendor = Vendor {
     own_environment: &[(LAZY_MODE, "0")],
     default_environment: |_, _| Vec::new(),
     variables: &[MASK, MODULE, LAZY_MODE, "HABANA_VISIBLE_DEVICES", "PT_HPU_RECIPE_CACHE_CONFIG"],
+    wheel_libraries: &[],
     packages: &[Package {
         module: "habana_frameworks.torch",
         title: "the Gaudi plug-in",

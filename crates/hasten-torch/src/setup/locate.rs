@@ -200,12 +200,25 @@ impl Torch {
         format!("PyTorch {} ({}) has no {library}", self.version, self.origin)
     }
 
+    /// The folders of its wheel and of those installed with it. Fedora and its kin put wheels with compiled modules,
+    /// such as torch, under `lib64`, and the others under `lib`.
+    pub(crate) fn site_folders(&self) -> Vec<PathBuf> {
+        let Some(own) = self.folder.parent() else { return Vec::new() };
+        let mut folders = vec![own.to_owned()];
+        if let Some(lib64) = own.ancestors().nth(2).filter(|folder| folder.ends_with("lib64"))
+            && let Ok(rest) = own.strip_prefix(lib64)
+        {
+            folders.push(lib64.with_file_name("lib").join(rest));
+        }
+        folders
+    }
+
     /// Why Python cannot import this PyTorch, if so.
     pub(crate) fn import_obstacle(&self) -> Option<&'static str> {
         if !self.folder.join("__init__.py").is_file() {
             return Some("PyTorch is a libtorch folder, which Python cannot import");
         }
-        let has_dependencies = self.folder.with_file_name("sympy").is_dir();
+        let has_dependencies = self.site_folders().iter().any(|folder| folder.join("sympy").is_dir());
         (self.origin == PRIVATE && !has_dependencies)
             .then_some("hasten's own PyTorch for processors has no Python dependencies")
     }
