@@ -205,7 +205,11 @@ fn parse(typed: &[OsString]) -> ArgMatches {
 pub fn main(typed: &[OsString]) -> u8 {
     let matches = parse(typed);
     match matches.subcommand().map_or(Ok(SUCCESS), |(name, matches)| run(name, matches, typed)) {
-        Ok(status) => status,
+        Ok(status) => {
+            // Not after a failure, when the other ranks may never come.
+            hasten::torch::internal::destroy_dropped_groups();
+            status
+        }
         Err(Error::Interrupted { signal, message }) => {
             if is_main() {
                 note(format_args!("The run was {message}"));

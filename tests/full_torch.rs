@@ -4,6 +4,7 @@
 
 mod machines;
 
+use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
@@ -27,20 +28,75 @@ fn with_package(module: &str, source: &str) -> tempfile::TempDir {
     packages
 }
 
+/// Gloo under a vendor's name. It says when groups are destroyed, which a real one does only once every rank has come.
+const CCL: &str = "
+import os, torch.distributed as d
+d.Backend.register_backend('ccl', d.ProcessGroupGloo, devices=['cpu'])
+destroy = d.destroy_process_group
+d.destroy_process_group = lambda *group: (os.write(2, b'groups destroyed\\n'), destroy(*group))
+";
+
+fn torchrun(processes: usize, program: impl AsRef<OsStr>) -> Command {
+    let mut torchrun = Command::new(std::env::var_os("PEER_PYTHON").unwrap());
+    torchrun.args(["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]);
+    torchrun.arg(format!("--nproc-per-node={processes}")).arg(program);
+    torchrun
+}
+
 #[test]
 fn under_torchrun_collectives_run_natively_or_on_the_first_backend_that_python_has() {
-    const CCL: &str =
-        "import torch.distributed as d\nd.Backend.register_backend('ccl', d.ProcessGroupGloo, devices=['cpu'])";
     let packages = with_package("oneccl_bindings_for_pytorch", CCL);
     for (backends, carrier) in [("", "over gloo "), ("cpu:gloo", "over cpu:gloo "), ("xccl ccl", "over ccl ")] {
-        let mut torchrun = Command::new(std::env::var_os("PEER_PYTHON").unwrap());
-        torchrun.args(["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]);
-        torchrun.args(["--no-python", env!("CARGO_BIN_EXE_hasten"), "test", "--device=cpu", "--json"]);
-        let (reports, _) = run(torchrun.env("HASTEN_BACKEND", backends).env("PYTHONPATH", packages.path()), 0);
+        let mut torchrun = torchrun(2, env!("CARGO_BIN_EXE_hasten"));
+        torchrun.args(["test", "--device=cpu", "--json"]);
+        let (reports, stderr) = run(torchrun.env("HASTEN_BACKEND", backends).env("PYTHONPATH", packages.path()), 0);
         assert_eq!(reports.len(), 2);
+        assert_eq!(stderr.matches("groups destroyed").count(), if carrier == "over ccl " { 2 } else { 0 }, "{stderr}");
         for report in reports {
             assert!(report["checks"][0]["detail"].as_str().unwrap().contains(carrier), "{report}");
         }
+    }
+}
+
+#[test]
+fn a_command_that_fails_prints_its_error_and_never_waits_to_destroy_a_vendors_groups() {
+    let (packages, output) = (with_package("oneccl_bindings_for_pytorch", CCL), tempfile::tempdir().unwrap());
+    let mut torchrun = torchrun(2, env!("CARGO_BIN_EXE_hasten"));
+    torchrun.args(["finetune", "--model=./absent", "--data=samples/chat.jsonl", "--device=cpu", "--output"]);
+    let (_, stderr) =
+        run(torchrun.arg(output.path()).env("HASTEN_BACKEND", "ccl").env("PYTHONPATH", packages.path()), 1);
+    assert!(
+        stderr.contains("Processes: 2")
+            && stderr.contains("error: there is no folder")
+            && !stderr.contains("groups destroyed"),
+        "{stderr}"
+    );
+}
+
+#[test]
+fn a_program_destroys_a_vendors_groups_before_it_joins_again_and_at_exit_unless_it_has_failed() {
+    if let Ok(failing_rank) = std::env::var("FAILING_RANK") {
+        let join = || hasten::Accelerator::new(hasten::Settings::from_env().unwrap()).unwrap();
+        drop(join());
+        let accelerator = join();
+        let one = hasten::Tensor::from_slice(&[1.0_f32], &[1], hasten::Device::CPU).unwrap();
+        assert_eq!(accelerator.group().reduce(&one, hasten::Reduction::Sum).unwrap().to_vec::<f32>().unwrap(), [2.0]);
+        if !failing_rank.is_empty() {
+            assert_ne!(accelerator.group().rank().to_string(), failing_rank, "this rank fails alone");
+            // As if in a collective, until torchrun stops it.
+            std::thread::sleep(std::time::Duration::from_mins(5));
+        }
+        return;
+    }
+    let packages = with_package("oneccl_bindings_for_pytorch", CCL);
+    for (failing_rank, status, destructions) in [("", 0, 4), ("1", 1, 2)] {
+        let mut torchrun = torchrun(2, std::env::current_exe().unwrap());
+        torchrun.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        torchrun.envs([("FAILING_RANK", failing_rank), ("HASTEN_BACKEND", "ccl"), ("HASTEN_DEVICE", "cpu")]);
+        torchrun.env("PYTHONPATH", packages.path()).stdout(std::process::Stdio::null());
+        let (_, stderr) = run(&mut torchrun, status);
+        assert_eq!(stderr.matches("groups destroyed").count(), destructions, "{stderr}");
+        assert_eq!(stderr.contains("this rank fails alone"), status == 1, "{stderr}");
     }
 }
 
@@ -55,9 +111,8 @@ fn under_torchrun_a_grid_of_groups_that_python_made_trains_as_one_process_does()
         assert!(reports.len() == 1 && (options.is_empty() || stderr.contains("over cpu:gloo")), "{stderr}");
         reports[0]["loss"].as_f64().unwrap()
     };
-    let mut torchrun = Command::new(std::env::var_os("PEER_PYTHON").unwrap());
-    torchrun.args(["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]);
-    torchrun.args(["--no-python", env!("CARGO_BIN_EXE_hasten")]).env("HASTEN_BACKEND", "cpu:gloo");
+    let mut torchrun = torchrun(4, env!("CARGO_BIN_EXE_hasten"));
+    torchrun.env("HASTEN_BACKEND", "cpu:gloo");
     let in_grid = loss(&mut torchrun, "--tensor-parallel=2 --shard=full --save-every=2");
     assert!((in_grid / loss(&mut Command::new(env!("CARGO_BIN_EXE_hasten")), "") - 1.0).abs() < 1e-5);
 }

@@ -57,7 +57,8 @@ def _leave(process: _native.Process) -> None:
     """The groups' threads free tensors, which they cannot do once the interpreter has begun to end."""
     for model in list(models):
         model.close()
-    process.close()
+    # Python sets this when it prints an uncaught exception. The other ranks are then not waited for.
+    process.close(has_failed=hasattr(sys, "last_value"))
 
 
 def refuse_given(remedy: str, **arguments: Any) -> None:

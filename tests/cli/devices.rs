@@ -145,6 +145,16 @@ fn the_gaudi_plugin_is_imported_in_eager_mode_with_this_ranks_module() {
 }
 
 #[test]
+fn a_plugins_exit_function_runs_once_whether_the_run_ends_well_or_not() {
+    let body = "import atexit\natexit.register(print, 'the card is released')";
+    let trial = Trial::on("eight-gaudi", &[]).with_package(GAUDI, "1.23.0", body);
+    for (options, status) in [("--device hpu --simulate", 0), ("--device hpu", 2)] {
+        let stderr = trial.finetune(options).ends(status, &[]).stderr;
+        assert_eq!(stderr.matches("the card is released").count(), 1, "{stderr}");
+    }
+}
+
+#[test]
 fn env_gives_each_device_with_a_reason_and_no_secret() {
     let secrets =
         ["HF_TOKEN", "HF_ENDPOINT", "HASTEN_TORCH_INDEX", "PIP_INDEX_URL", "AWS_SECRET_ACCESS_KEY", "HASTEN_OTHER"];

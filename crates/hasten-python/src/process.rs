@@ -117,9 +117,14 @@ impl Process {
         self.in_group(py, Group::check_trigger)
     }
 
-    fn close(&self, py: Python<'_>) {
+    fn close(&self, py: Python<'_>, has_failed: bool) {
         let engine = self.engine.write().unwrap_or_else(PoisonError::into_inner).take();
-        py.detach(|| drop(engine));
+        py.detach(|| {
+            drop(engine);
+            if !has_failed {
+                hasten::torch::internal::destroy_dropped_groups();
+            }
+        });
     }
 }
 

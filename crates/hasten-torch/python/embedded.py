@@ -1,5 +1,6 @@
 """What hasten asks of the interpreter that it embeds. Each request and each answer is one JSON text."""
 
+import atexit
 import contextlib
 import datetime
 import importlib
@@ -8,6 +9,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+# The groups that were made here, each with the default group of its time.
+OWN_GROUPS: "list[tuple[Any, Any]]" = []
 
 
 class TorchRefusedError(ImportError):
@@ -55,13 +59,39 @@ def join_groups(
     if not distributed.is_initialized():
         store = distributed.PrefixStore(prefix, distributed.TCPStore(master, port, is_master=False, timeout=patience))
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+        OWN_GROUPS.append((distributed.group.WORLD, distributed.group.WORLD))
     whole = distributed.group.WORLD
-    groups = [whole if len(team) == size else distributed.new_group(team, timeout=patience) for team in teams]
-    return [str(groups[index].group_name) for index, team in enumerate(teams) if rank in team]
+    if (whole.rank(), whole.size()) != (rank, size):
+        raise ValueError(f"this is rank {rank} of {size}, but {whole.rank()} of {whole.size()} in the default group")
+    # A script's own default group may have any backend and any timeout.
+    is_usable = (whole, whole) in OWN_GROUPS and distributed.get_backend() == backend
+    names = []
+    for team in teams:
+        if len(team) == size and is_usable:
+            names.append(str(whole.group_name))
+            continue
+        group = distributed.new_group(team, timeout=patience, backend=backend)
+        if rank in team:
+            OWN_GROUPS.append((whole, group))
+            names.append(str(group.group_name))
+    return names
 
 
 def leave_groups() -> None:
-    importlib.import_module("torch.distributed").destroy_process_group()
+    """Destroys only what was made here, unless the script has done so by destroying the default group."""
+    distributed = importlib.import_module("torch.distributed")
+    groups = [group for whole, group in OWN_GROUPS if whole is distributed.group.WORLD]
+    OWN_GROUPS.clear()
+    if distributed.group.WORLD in groups:
+        distributed.destroy_process_group()
+        return
+    for group in reversed(groups):
+        distributed.destroy_process_group(group)
+
+
+def run_exit_functions() -> None:
+    atexit._run_exitfuncs()
+    sys.stderr.flush()
 
 
 @contextlib.contextmanager
@@ -79,7 +109,7 @@ def stdout_to_stderr() -> "Iterator[None]":
 
 REQUESTS: "dict[str, Callable[..., Any]]" = {
     request.__name__: request
-    for request in (start, set_variables, import_module, has_backend, join_groups, leave_groups)
+    for request in (start, set_variables, import_module, has_backend, join_groups, leave_groups, run_exit_functions)
 }
 
 

@@ -4,6 +4,7 @@ use std::ffi::{CString, c_char};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use hasten_hardware::internal::Backend;
 use serde_json::json;
@@ -11,7 +12,7 @@ use serde_json::json;
 use crate::ffi::Handle;
 use crate::interpreter::{Failure, Interpreter};
 use crate::store::{Rendezvous, Store, c_text};
-use crate::{Error, Result};
+use crate::{Error, Result, note};
 
 /// `bridge/groups/groups.cpp` is the other side.
 #[repr(C)]
@@ -25,8 +26,23 @@ pub(crate) struct Membership {
     timeout_ms: i64,
 }
 
-/// Python ends all of its groups at once, so they go when the last is dropped.
+/// How many of Python's groups are in use. It destroys them all at once.
 static ADOPTED: AtomicUsize = AtomicUsize::new(0);
+/// The interpreter, if it has groups that have all been dropped and not destroyed.
+static RETIRED: Mutex<Option<&Interpreter>> = Mutex::new(None);
+
+/// Destroys the groups that Python made, if all have been dropped.
+///
+/// A vendor's backend then waits for the other ranks, which may be in a collective that this one will never start. So
+/// a process that has failed must exit without calling this.
+pub fn destroy_dropped_groups() {
+    let retired = RETIRED.lock().unwrap_or_else(PoisonError::into_inner).take();
+    if let Some(interpreter) = retired
+        && let Err(failure) = interpreter.ask("leave_groups", &json!({}))
+    {
+        note(format_args!("Warning: the process groups did not close: {}", failure.words));
+    }
+}
 
 enum Owner {
     Bridge(&'static Store, CString, Handle),
@@ -88,6 +104,8 @@ impl ProcessGroup {
             ))
         };
         let interpreter = Interpreter::get(python, &installation.found, None).map_err(failed)?;
+        // The ranks have just met, so none is in a collective of an earlier job.
+        destroy_dropped_groups();
         interpreter.set_variables(variables).map_err(failed)?;
         for (backend, facts) in backends {
             if let Some(module) = facts.and_then(|facts| facts.module) {
@@ -140,7 +158,9 @@ impl Drop for ProcessGroup {
                 let _ = unsafe { (store.library.group_leave)(name.as_ptr(), *handle) };
             }
             Owner::Python(interpreter) if ADOPTED.fetch_sub(1, Ordering::Relaxed) == 1 => {
-                drop(interpreter.ask("leave_groups", &json!({})));
+                // This may be an error on its way up, which must be printed before anything waits for other ranks.
+                *RETIRED.lock().unwrap_or_else(PoisonError::into_inner) = Some(interpreter);
+                Interpreter::clean_up_at_exit();
             }
             Owner::Python(_) => {}
         }

@@ -64,6 +64,8 @@ pub(crate) struct Interpreter {
 // SAFETY: the object is never freed, and is touched only under Python's own lock.
 unsafe impl Sync for Interpreter {}
 
+static RUNNING: Mutex<Option<&Interpreter>> = Mutex::new(None);
+
 /// What keeps an interpreter from starting, if anything that can be seen without trying.
 pub(crate) fn obstacle(python: Option<&Python>) -> Result<(&Python, &PathBuf), String> {
     let python = python.ok_or("there is no python3 on PATH")?;
@@ -78,7 +80,6 @@ impl Interpreter {
         torch: &Torch,
         torch_refusal: Option<&str>,
     ) -> Result<&'static Self, Failure> {
-        static RUNNING: Mutex<Option<&Interpreter>> = Mutex::new(None);
         let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(interpreter) = *running {
             return Ok(interpreter);
@@ -127,6 +128,35 @@ impl Interpreter {
         let answer =
             answer.ok_or_else(|| format!("Python {} did not start; it must be 3.9 or later", python.version))?;
         Ok(Self { api, answer })
+    }
+
+    /// Has the process's exit do what Python's would, if hasten started the interpreter: it is never finalised.
+    ///
+    /// The latest handler runs first, so call this after making whatever the clean-up needs. It may be called again.
+    pub(crate) fn clean_up_at_exit() {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        {
+            unsafe extern "C" {
+                /// `atexit`, with the exit status.
+                fn on_exit(handler: extern "C" fn(c_int, Handle), argument: Handle) -> c_int;
+            }
+
+            extern "C" fn clean_up(status: c_int, interpreter: Handle) {
+                if status == 0 {
+                    crate::group::destroy_dropped_groups();
+                }
+                // SAFETY: the argument is the interpreter, which is never freed.
+                let interpreter = unsafe { &*interpreter.cast::<Interpreter>() };
+                // A plug-in releases its device there. Python prints what fails, and runs no function twice.
+                drop(interpreter.ask("run_exit_functions", &json!({})));
+            }
+
+            let running = *RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(interpreter) = running.filter(|_| HostPython::get().is_none()) {
+                // SAFETY: the handler is part of the program, and its argument lives until the end.
+                unsafe { on_exit(clean_up, std::ptr::from_ref(interpreter).cast_mut().cast()) };
+            }
+        }
     }
 
     /// Calls a function of `embedded.py` with keyword arguments.

@@ -49,7 +49,7 @@ pub use tensor::Tensor;
 /// What hasten's other crates need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::group::ProcessGroup;
+    pub use crate::group::{ProcessGroup, destroy_dropped_groups};
     pub use crate::host::{on_threads, with_memory};
     pub use crate::open::{Opened, Request, Unusable, open};
     pub use crate::profiler::Profiler;

@@ -128,6 +128,7 @@ pub fn open(request: &Request) -> Result<Opened, Unusable> {
         Obstacle::new(Layer::Driver, words, request.card().build.driver_remedy)
     };
     let failed = |error: Error| dead(error.to_string().lines().next().unwrap_or_default().to_owned());
+    Interpreter::clean_up_at_exit();
     device.start().map_err(failed)?;
     match device.count().map_err(failed)? {
         0 => return Err(dead(format!("PyTorch sees no {}", vendor.hardware)).into()),
@@ -138,6 +139,8 @@ pub fn open(request: &Request) -> Result<Opened, Unusable> {
         let threes = Tensor::full(&[2, 2], 3.0, DType::F32, device)?;
         threes.matmul(&threes)?.to_vec::<f32>()
     });
+    // Again, so that it comes before the destructors of what the device has made since.
+    Interpreter::clean_up_at_exit();
     match product.map_err(failed)? {
         product if product == [18.0; 4] => {
             if vendor.quirks.queues_uploads {
