@@ -150,6 +150,21 @@ fn a_vendors_software_that_loads_and_finds_no_card_is_refused_by_name_and_leaves
     }
 }
 
+#[test]
+fn importing_torch_puts_no_python_function_in_place_of_an_operator() {
+    const PLUG_IN: &str = "
+import torch
+# These stay in Python, and hasten calls neither.
+unused = ('aten::linalg_polar', 'aten::_foreach_mm')
+names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith('aten::') and not name.startswith(unused)]
+in_python = [name for name in names if '/torch/_native/' in torch._C._dispatch_dump(name)]
+raise RuntimeError(f'operators in Python: {in_python}')
+";
+    let packages = with_package("habana_frameworks.torch", PLUG_IN);
+    let (_, refusal) = finetune("eight-gaudi", packages.path(), "hpu", 2);
+    assert!(refusal.contains("operators in Python: []"), "{refusal}");
+}
+
 /// Links to each entry of `from` but those that are there already.
 fn link_entries(from: &Path, to: &Path) {
     std::fs::create_dir_all(to).unwrap();

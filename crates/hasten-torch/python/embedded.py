@@ -31,6 +31,8 @@ def start(paths: "list[str]", torch_refusal: "str | None") -> None:
     sys.path[:] = paths
     # Otherwise importing torch would import every vendor's package that is installed, working or not.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    # Otherwise it would put Python functions in place of some GPU operators, such as bmm, and so into every step.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     if torch_refusal:
         sys.meta_path.insert(0, TorchBlocker(torch_refusal))
 
