@@ -208,6 +208,16 @@ fn eight_gaudi_cards_are_masked_and_seated_by_module_id() {
 }
 
 #[test]
+fn gaudis_fused_attention_is_refused_except_to_a_python_program() {
+    let machine = Machine::new("eight-gaudi");
+    for (switch, on, off) in [("PT_HPU_USE_OVERRIDE_ATEN_SDPA", "1", "0"), ("PT_HPU_USE_ATEN_SDPA", "False", "True")] {
+        machine.refuses(Hpu, &[(switch, on)], Layer::Setting, &format!("unset {switch}"));
+        assert_eq!(machine.cards(Hpu, &[(switch, off)]).len(), 8);
+        assert!(visible_cards(&machine.host(&[(switch, on)]).marking_steps(), Hpu).is_ok());
+    }
+}
+
+#[test]
 fn an_amd_card_gets_the_rocm_build_and_its_own_mask() {
     let machine = Machine::new("amd");
     let cards = machine.cards(Cuda, &[("CUDA_VISIBLE_DEVICES", "5"), ("HIP_VISIBLE_DEVICES", "0")]);

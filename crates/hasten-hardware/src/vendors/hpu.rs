@@ -12,6 +12,8 @@ const GOYA: u32 = 0x0001;
 const MASK: &str = "HABANA_VISIBLE_MODULES";
 const MODULE: &str = "HLS_MODULE_ID";
 const LAZY_MODE: &str = "PT_HPU_LAZY_MODE";
+/// The switches of plug-ins 1.21 and 1.22, each with the value that leaves their fused attention off.
+const ATTENTION_SWITCHES: [(&str, bool); 2] = [("PT_HPU_USE_OVERRIDE_ATEN_SDPA", false), ("PT_HPU_USE_ATEN_SDPA", true)];
 
 pub(super) const VENDOR: Vendor = Vendor {
     name: "hpu",
@@ -126,11 +128,32 @@ fn mask(host: &Host, cards: Vec<Card>) -> Result<Vec<Card>, Obstacle> {
     list.split(',').map(str::trim).map(module).collect()
 }
 
-/// Lazy mode runs nothing until Python marks a step.
 fn check_settings(host: &Host) -> Result<(), Obstacle> {
+    // A Python program has its own model, and marks its steps.
+    if host.marks_steps() {
+        return Ok(());
+    }
+    check_attention(host)?;
+    check_lazy_mode(host)
+}
+
+/// The fused kernel's backward gives a bias, such as T5's, the bias itself or nothing as its gradient.
+fn check_attention(host: &Host) -> Result<(), Obstacle> {
+    for (switch, unfused) in ATTENTION_SWITCHES {
+        let Some(value) = host.variable(switch).filter(|value| !value.is_empty()) else { continue };
+        let is_on = !["0", "false"].contains(&value.to_lowercase().as_str());
+        if is_on != unfused {
+            let cause = format!("{switch}={value} asks for the plug-in's fused attention, which can give wrong gradients");
+            return Err(Obstacle::new(Layer::Setting, cause, format!("Run `unset {switch}`")));
+        }
+    }
+    Ok(())
+}
+
+/// Lazy mode runs nothing until Python marks a step.
+fn check_lazy_mode(host: &Host) -> Result<(), Obstacle> {
     match host.variable(LAZY_MODE) {
         None | Some("" | "0") => Ok(()),
-        Some(_) if host.marks_steps() => Ok(()),
         Some(mode) => Err(Obstacle::new(
             Layer::Setting,
             format!("{LAZY_MODE}={mode} asks for lazy mode, and hasten runs Gaudi in eager mode only"),
