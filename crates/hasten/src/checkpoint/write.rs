@@ -1,8 +1,9 @@
 //! What a run puts in a checkpoint.
 
 use std::path::Path;
+use std::sync::Once;
 
-use hasten_torch::Generator;
+use hasten_torch::{Generator, note};
 
 use super::extras::pack;
 use super::manifest::{FileEntry, Grid, Manifest, ParameterEntry, file_name};
@@ -11,6 +12,25 @@ use crate::{Dataset, Device, Result, Run, Tensor, save_tensors};
 pub(super) const WEIGHT: &str = "weight";
 pub(super) const UPDATES: &str = "updates";
 pub(super) const BUDGETS: &str = "budgets";
+
+/// A plug-in may not offer its own through libtorch's common interface. The run does not need it to resume.
+fn global_generator(device: Device) -> Option<Generator> {
+    static WARNING: Once = Once::new();
+    match Generator::global(device).and_then(|generator| generator.state().map(|_| generator)) {
+        Ok(generator) => Some(generator),
+        Err(error) => {
+            let cause = error.to_string();
+            WARNING.call_once(|| {
+                note(format_args!(
+                    "Warning: checkpoints leave out the global generator of {device:?}, which hasten itself does not \
+                     depend on: {}",
+                    cause.lines().next().unwrap_or_default()
+                ));
+            });
+            None
+        }
+    }
+}
 
 impl<D: Dataset> Run<D> {
     pub(super) fn grid(&self) -> Grid {
@@ -24,7 +44,8 @@ impl<D: Dataset> Run<D> {
         let mut generators = vec![("random/host".to_owned(), Generator::global(Device::CPU)?)];
         if device.device() != Device::CPU {
             let origin = if device.is_simulated() { "simulated-" } else { "" };
-            generators.push((format!("random/{origin}{}", device.kind()), Generator::global(device.device())?));
+            let name = format!("random/{origin}{}", device.kind());
+            generators.extend(global_generator(device.device()).map(|generator| (name, generator)));
         }
         Ok(generators)
     }
@@ -70,5 +91,16 @@ impl<D: Dataset> Run<D> {
             parameters: parameters.collect(),
             files,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_that_has_no_global_generator_is_left_out() {
+        assert!(global_generator(Device::CPU).is_some());
+        assert!(global_generator(Device::META).is_none());
     }
 }
