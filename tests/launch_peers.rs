@@ -216,36 +216,54 @@ fn a_full_disk_costs_neither_the_checkpoint_nor_the_run() {
     assert_trains_as_one(&reports);
 }
 
+/// The configs that `finetune` refuses, each with its reason. It must accept every other.
+const REFUSED_CONFIGS: &[(&str, &str)] = &[
+    ("fsdp.yaml", "no context parallelism"),
+    ("megatron.json", "Megatron-LM"),
+    ("CarperAI__trlx__default_accelerate_config.yaml", "cannot read the DeepSpeed"),
+    ("Jacobson-CompSysBio__mentor-rl__accelerate_config.yaml", "Megatron-LM"),
+    ("huggingface__trl__alst_ulysses_4gpu.yaml", "no sequence parallelism"),
+    ("huggingface__trl__context_parallel_2gpu.yaml", "no context parallelism"),
+    ("pacman100__LLM-Workshop__ds_config_z3_lora.json", "zero_quantized"),
+];
+
+/// Our own configs, and those in `LAUNCH_CONFIGS`.
+fn configs() -> Vec<PathBuf> {
+    let public = std::env::var_os("LAUNCH_CONFIGS").map(PathBuf::from);
+    if public.is_none() {
+        // `eprintln` would be captured.
+        hasten::torch::note("LAUNCH_CONFIGS is not set, so only tests/configs is tried");
+    }
+    let mut configs = Vec::new();
+    for folder in ["tests/configs".into()].into_iter().chain(public) {
+        let files = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+        let files: Vec<_> = files.filter(|path| !path.ends_with("SOURCES.tsv")).collect();
+        assert!(!files.is_empty(), "{} has no config", folder.display());
+        configs.extend(files);
+    }
+    configs
+}
+
 #[test]
 fn every_config_drives_finetune_or_is_refused_for_a_key() {
-    let folders = ["tests/configs".into()].into_iter().chain(std::env::var_os("LAUNCH_CONFIGS").map(PathBuf::from));
-    let known = [
-        "no context parallelism",
-        "no sequence parallelism",
-        "zero_quantized",
-        "Megatron-LM",
-        "cannot read the DeepSpeed",
-    ];
-    let mut accepted = 0;
-    for path in folders.flat_map(|folder| std::fs::read_dir(folder).unwrap()).map(|entry| entry.unwrap().path()) {
+    for path in configs() {
         let (text, mut finetune) = (std::fs::read_to_string(&path).unwrap(), command(HASTEN, FINETUNE));
         if text.contains("distributed_type") {
             let plan = "launch --dry-run --json --main_process_ip 127.0.0.1 --config_file";
             let (plans, _) = ended(command(HASTEN, plan).arg(&path).arg("true").spawn().unwrap(), 0);
             let variables = plans[0]["workers"][0]["env"].as_object().unwrap();
             finetune.envs(variables.iter().map(|(name, value)| (name, value.as_str().unwrap())));
-        } else if text.contains("\"zero_optimization\"") {
-            finetune.arg("--deepspeed").arg(&path).arg("--num-processes=2");
         } else {
-            continue;
+            finetune.arg("--deepspeed").arg(&path).arg("--num-processes=2");
         }
         let output = finetune.args(["--dry-run", "--device=cpu", "--precision=bf16"]).output().unwrap();
         let stderr = String::from_utf8_lossy(&output.stderr);
-        let is_named = output.status.code() == Some(2) && known.iter().any(|words| stderr.contains(words));
-        assert!(output.status.success() || is_named, "{}: {stderr}", path.display());
-        accepted += usize::from(output.status.success());
+        let (status, words) = match REFUSED_CONFIGS.iter().find(|(name, _)| path.ends_with(name)) {
+            Some((_, reason)) => (2, *reason),
+            None => (0, ""),
+        };
+        assert!(output.status.code() == Some(status) && stderr.contains(words), "{}: {stderr}", path.display());
     }
-    assert!(accepted >= 2);
 }
 
 /// Each is explained in `docs/launch-variables.md`.
@@ -279,10 +297,7 @@ fn every_config_gives_accelerates_variables_but_for_the_documented_differences()
     for name in ["default.yaml", "default.json"] {
         ended(command(HASTEN, "config default --config_file").arg(written.path().join(name)).spawn().unwrap(), 0);
     }
-    let folders = ["tests/configs".into(), written.path().to_owned()]
-        .into_iter()
-        .chain(std::env::var_os("LAUNCH_CONFIGS").map(PathBuf::from));
-    let files = folders.flat_map(|folder| std::fs::read_dir(folder).unwrap()).map(|entry| entry.unwrap().path());
+    let files = std::fs::read_dir(written.path()).unwrap().map(|entry| entry.unwrap().path()).chain(configs());
     let is_config = |path: &PathBuf| std::fs::read_to_string(path).unwrap().contains("distributed_type");
     let configs: Vec<_> = files.filter(is_config).collect();
     let mut python = command(std::env::var_os("PEER_PYTHON").unwrap(), "tests/python/accelerate_variables.py");

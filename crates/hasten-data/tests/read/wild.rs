@@ -4,7 +4,10 @@ use super::*;
 #[ignore = "needs WILD_DATA: a folder of data files, with a SOURCES.tsv that has the columns `file` and `records`"]
 fn files_from_elsewhere_give_their_counts() {
     let folder = std::path::PathBuf::from(std::env::var_os("WILD_DATA").unwrap());
-    for source in read_path(&folder.join("SOURCES.tsv"), "file records").rows.as_array().unwrap() {
+    let sources = read_path(&folder.join("SOURCES.tsv"), "file records").rows;
+    let sources = sources.as_array().unwrap();
+    assert_eq!(sources.len() + 1, std::fs::read_dir(&folder).unwrap().count(), "SOURCES.tsv must list every file");
+    for source in sources {
         let file = folder.join(source["file"].as_str().unwrap());
         let mut outcomes = vec![read_path(&file, "")];
         // The count of a file with splits is the sum over the splits that its refusal names.
