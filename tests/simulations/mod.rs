@@ -18,6 +18,8 @@ pub(crate) fn on(devices: &[&str], body: impl FnOnce(Accelerator)) {
         let output = child.output().unwrap();
         let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
         assert!(stdout.contains("ok. 1 passed") && stderr.contains("is simulated"), "on {device}:\n{stdout}{stderr}");
+        // The plain definition would run in its place, and the test would pass.
+        assert!(!stderr.contains("failed its trial"), "on {device}:\n{stderr}");
         print!("{stdout}");
     }
 }

@@ -155,6 +155,10 @@ pub struct Quirks {
     pub float64_error: &'static str,
     /// What PyTorch's fused optimizers may fail with on such a card.
     pub fused_optimizer_error: Option<&'static str>,
+    /// In some releases its fused optimizers take a divisor for the gradients, and do not divide.
+    pub ignores_grad_scale: bool,
+    /// An elementwise operator can write its result in a narrower type than it read.
+    pub narrows_results: bool,
     /// Its random generators are host generators, though not the host's own.
     pub host_generators: bool,
     /// A copy from pinned memory can be queued behind its other work, and the memory dropped at once.
@@ -203,6 +207,8 @@ impl Quirks {
         free_memory_error: None,
         float64_error: "float64 is not supported",
         fused_optimizer_error: None,
+        ignores_grad_scale: false,
+        narrows_results: true,
         host_generators: false,
         queues_uploads: false,
         autocast_rules: ["", ""],

@@ -26,7 +26,7 @@ pub const MOST_BUCKETS: usize = 4;
 pub enum Rounding {
     /// Sides are multiples of 16, which fused kernels take without a copy.
     Aligned,
-    /// For a device that compiles each new shape: squares of a few sizes, whose rows are a power of two.
+    /// For a device that compiles each new shape: sides of a few sizes, and rows that are a power of two.
     FewShapes,
 }
 
@@ -49,8 +49,10 @@ impl Rounding {
                 examples,
             },
             Self::FewShapes => {
-                let side = round_size(queries.max(keys).max(64));
-                Bucket { queries: side, keys: side, rows: examples.len().next_power_of_two(), examples }
+                let longer = round_size(queries.max(keys).max(64));
+                // The shorter side of cross-attention has fewer sizes, because its shapes multiply with the other's.
+                let side = |size: usize| size.max(64).next_power_of_two().min(longer);
+                Bucket { queries: side(queries), keys: side(keys), rows: examples.len().next_power_of_two(), examples }
             }
         }
     }

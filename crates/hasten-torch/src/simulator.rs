@@ -36,6 +36,8 @@ struct Profile {
     synchronizes_streams: bool,
     launches_late: bool,
     falls_back_to_host: bool,
+    ignores_grad_scale: bool,
+    narrows_results: bool,
 }
 
 /// What a simulated device has been asked to do since the process began.
@@ -121,6 +123,8 @@ fn profile(request: &Request) -> Profile {
         synchronizes_streams: quirks.synchronizes_streams,
         launches_late: quirks.launches_late,
         falls_back_to_host: quirks.falls_back_to_host,
+        ignores_grad_scale: quirks.ignores_grad_scale,
+        narrows_results: quirks.narrows_results,
         host_generators: quirks.host_generators,
         averages: vendor.backends.first().is_none_or(|backend| backend.averages),
     }

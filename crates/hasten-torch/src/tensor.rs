@@ -89,12 +89,22 @@ impl Tensor {
     /// Exchanges the memory under two tensors, of which one may be empty. Operators refuse one that is left with none.
     #[doc(hidden)]
     pub fn swap_memory(&self, other: &Self) -> Result<()> {
+        Self::swap_each(&[(self.clone(), other.clone())])
+    }
+
+    /// As [`Self::swap_memory`], for pairs on one device.
+    #[doc(hidden)]
+    pub fn swap_each(pairs: &[(Self, Self)]) -> Result<()> {
+        let Some(device) = pairs.first().map(|(first, _)| first.device()) else { return Ok(()) };
         // An operator that is yet to be launched would find the other memory.
-        if self.device().quirks().is_some_and(|quirks| quirks.launches_late) {
-            self.device().synchronize()?;
+        if device.quirks().is_some_and(|quirks| quirks.launches_late) {
+            device.synchronize()?;
         }
-        // SAFETY: both handles are live, and the bridge checks that no view can then reach past its memory's end.
-        unsafe { (loaded().tensor_swap_memory)(self.handle(), other.handle()) }.check("swap memory")
+        for (first, second) in pairs {
+            // SAFETY: both handles are live, and the bridge checks that no view can then reach past its memory's end.
+            unsafe { (loaded().tensor_swap_memory)(first.handle(), second.handle()) }.check("swap memory")?;
+        }
+        Ok(())
     }
 
     fn copy_out(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {

@@ -90,13 +90,13 @@ impl Linear {
             let needs_widening = input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast.is_none();
             layer.codebook.is_some() || (needs_widening && !weight.requires_grad())
         };
-        let layers = || layers.iter().map(|(layer, _)| *layer).zip(&projections);
-        if layers().all(|(layer, projection)| layer.fp8.is_none() && !is_compact(layer, &projection.weight)) {
+        let pairs = || layers.iter().map(|(layer, _)| *layer).zip(&projections);
+        if pairs().all(|(layer, projection)| layer.fp8.is_none() && !is_compact(layer, &projection.weight)) {
             return ops::matmul::projections(input, &projections);
         }
 
         let mut outputs = Vec::new();
-        for (layer, Projection { weight, bias, low_rank }) in layers() {
+        for (layer, Projection { weight, bias, low_rank }) in pairs() {
             let output = if let Some(fp8) = layer.fp8 {
                 without_autocast(input.device(), || fp8.linear(input, weight, bias.as_ref()))?
             } else if is_compact(layer, weight) {

@@ -16,6 +16,8 @@ pub(super) const VENDOR: Vendor = Vendor {
         // MPSGraph compiles and keeps a graph for each shape.
         compiles_shapes: true,
         synchronizes_streams: false,
+        ignores_grad_scale: true,
+        narrows_results: false,
         optional_operators: "_fused_adamw_ _fused_sgd_",
         float64_error: "the MPS framework doesn't support float64",
         ..Quirks::NONE

@@ -144,12 +144,14 @@ inline int64_t choose_attention(const Tensor& queries, const Tensor& keys, const
                                 bool causal, optional<double>, bool) {
   const bool has_mask = mask && mask->defined();
   const bool suits_flash = is_half(queries) && queries.size(-1) <= 256 && (!causal || queries.size(2) == keys.size(2));
+  const bool suits_efficient = queries.size(1) == keys.size(1) && queries.size(-1) * queries.itemsize() % 16 == 0 &&
+                               (!has_mask || mask->stride(-1) == 1);
   auto backend = at::SDPBackend::math;
   if (profile.plans_attention && at::globalContext().userEnabledCuDNNSDP() && profile.flash == Flash::kVarlen && suits_flash) {
     backend = at::SDPBackend::cudnn_attention;
   } else if (suits_flash && !has_mask && (profile.flash == Flash::kVarlen || (profile.flash == Flash::kDense && dropout == 0))) {
     backend = at::SDPBackend::flash_attention;
-  } else if (profile.efficient_attention && queries.size(1) == keys.size(1) && queries.size(-1) * queries.itemsize() % 16 == 0) {
+  } else if (profile.efficient_attention && suits_efficient) {
     backend = at::SDPBackend::efficient_attention;
   }
   return static_cast<int64_t>(backend);
@@ -168,6 +170,8 @@ inline Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor&
   }
   if (mask) {
     TORCH_CHECK(mask->scalar_type() == type, "invalid dtype for bias - should match query's dtype");
+    const bool keeps_logsumexp = queries.requires_grad() || keys.requires_grad() || values.requires_grad();
+    TORCH_CHECK(keeps_logsumexp || !mask->requires_grad(), "LSE is not correctly aligned: only the bias is trained");
     mask = mask->expand({queries.size(0), queries.size(1), queries.size(2), keys.size(2)});
   }
   return std::get<0>(at::_scaled_dot_product_efficient_attention(queries, keys, values, mask, true, dropout, causal, scale));

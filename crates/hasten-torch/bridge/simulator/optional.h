@@ -9,6 +9,19 @@ namespace hasten::simulator {
 
 inline void refuse_fused_optimizer(const c10::OperatorHandle&, Stack*) { TORCH_CHECK(false, profile.fused_optimizer_error); }
 
+inline void fused_optimizer(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  const auto grad_scale = schema.argumentIndexWithName("grad_scale").value();
+  if (profile.ignores_grad_scale) torch::jit::peek(*stack, grad_scale, schema.arguments().size()) = c10::IValue();
+  op.callBoxed(stack);
+}
+
+inline void exp_in_one_type(const c10::OperatorHandle& op, Stack* stack) {
+  const Tensor input = torch::jit::peek(*stack, 0, 2).toTensor(), result = torch::jit::peek(*stack, 1, 2).toTensor();
+  TORCH_CHECK(result.itemsize() >= input.itemsize(), "no kernel for exp from ", input.scalar_type(), " to ", result.scalar_type());
+  op.callBoxed(stack);
+}
+
 inline void fused_dropout(const c10::OperatorHandle& op, Stack* stack) {
   const Call call(op, stack);
   const Tensor input = call.tensor("self");
@@ -78,9 +91,10 @@ inline void register_optional_kernels(torch::Library& aten) {
     if (profile.fused_optimizer_error) {
       aten.impl(name, torch::CppFunction::makeFromBoxedFunction<refuse_fused_optimizer>());
     } else if (lists(name)) {
-      register_on_host<hosts_own>(aten, name);
+      register_on_host<fused_optimizer>(aten, name);
     }
   }
+  if (!profile.narrows_results) register_on_host<exp_in_one_type>(aten, "exp.out");
   if (lists("_fused_dropout")) {
     register_on_host<fused_dropout>(aten, "_fused_dropout");
     register_on_host<masked_scale>(aten, "_masked_scale");

@@ -37,6 +37,8 @@ struct Profile {
   bool synchronizes_streams;
   bool launches_late;
   bool falls_back_to_host;
+  bool ignores_grad_scale;
+  bool narrows_results;
 };
 
 struct Counters {

@@ -185,8 +185,7 @@ impl Torch {
             }
         }
         let version = version.ok_or_else(|| format!("{} does not state its version.", torch.folder.display()))?;
-        let mut numbers = version.split('.').map(|part| part.parse().unwrap_or(0));
-        if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST {
+        if release_of(&version) < OLDEST {
             return Err(format!("its version is {version} and hasten needs {}.{} or later.", OLDEST.0, OLDEST.1));
         }
         Ok(torch)
@@ -225,6 +224,12 @@ impl Torch {
 }
 
 /// A libtorch archive and a wheel each state it in their own file.
+/// The major and minor numbers of a version.
+pub(super) fn release_of(version: &str) -> (u32, u32) {
+    let mut numbers = version.split('.').map(|part| part.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
 fn read_version(folder: &Path) -> Option<String> {
     let of_archive = fs_err::read_to_string(folder.join("build-version")).ok();
     of_archive.map(|version| version.trim().to_owned()).or_else(|| stated_version(&folder.join("version.py")))

@@ -38,6 +38,13 @@ pub struct Installation {
     pub(crate) python: Option<Python>,
 }
 
+impl Installation {
+    /// The major and minor numbers of PyTorch's version.
+    pub fn release(&self) -> (u32, u32) {
+        locate::release_of(&self.version)
+    }
+}
+
 /// The settings that decide which PyTorch is used and where the bridge is kept.
 #[derive(Clone, Debug)]
 pub struct Setup {

@@ -119,6 +119,10 @@ impl Packing {
         if sight == Sight::Window(0) {
             refuse!("an attention window must hold at least one key");
         }
+        let sight = match sight {
+            Sight::Window(window) if key_lengths.iter().all(|length| *length <= window) => Sight::Causal,
+            sight => sight,
+        };
         let lengths: Vec<_> = query_lengths.iter().copied().zip(key_lengths.iter().copied()).collect();
         let buckets = Buckets::new(&lengths, sight, device);
         Ok(Self { sight, lengths, buckets, cu_seqlens: OnceCell::new(), device })

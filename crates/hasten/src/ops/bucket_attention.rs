@@ -12,7 +12,7 @@ use super::gather::Gather;
 use super::sdpa::{Backend, Sdpa};
 use super::{Attention, AttentionShape, Sight, compiles_shapes};
 use crate::kernels::{self, Form};
-use crate::{Device, Pass, Result, Tensor, refuse};
+use crate::{DType, Device, Pass, Result, Tensor, refuse};
 
 /// The padded scores per head that cost a CPU as much as the operator calls for one more bucket.
 const CALL_COST: usize = 2048;
@@ -21,7 +21,7 @@ pub(super) struct Buckets {
     sight: Sight,
     lengths: Vec<(usize, usize)>,
     /// Each with its mask.
-    buckets: Vec<(Bucket, OnceCell<Option<Tensor>>)>,
+    rectangles: Vec<(Bucket, OnceCell<Option<Tensor>>)>,
     /// For the queries and for the keys. A pass whose attention all takes a fast form never makes them.
     gathers: OnceCell<[Gather; 2]>,
     device: Device,
@@ -34,12 +34,12 @@ impl Buckets {
         } else {
             kernels::of(device).buckets(lengths).unwrap_or_else(|| length_buckets(lengths, CALL_COST))
         };
-        let buckets = buckets.into_iter().map(|bucket| (bucket, OnceCell::new())).collect();
-        Self { sight, lengths: lengths.to_vec(), buckets, gathers: OnceCell::new(), device }
+        let rectangles = buckets.into_iter().map(|bucket| (bucket, OnceCell::new())).collect();
+        Self { sight, lengths: lengths.to_vec(), rectangles, gathers: OnceCell::new(), device }
     }
 
     pub(super) fn longest(&self) -> usize {
-        self.buckets.iter().map(|(bucket, _)| bucket.queries).max().unwrap_or(0)
+        self.rectangles.iter().map(|(bucket, _)| bucket.queries).max().unwrap_or(0)
     }
 
     pub(super) fn attend(
@@ -53,7 +53,7 @@ impl Buckets {
         let [of_queries, of_keys] = self.gathers()?;
         let (queries, keys, values) = (of_queries.split(queries)?, of_keys.split(keys)?, of_keys.split(values)?);
         let mut outputs = Vec::new();
-        for index in 0..self.buckets.len() {
+        for index in 0..self.rectangles.len() {
             let output =
                 self.attend_bucket(pass, index, [&queries[index], &keys[index], &values[index]], terms, shape)?;
             outputs.push(output.transpose(1, 2)?.flatten(2, 3)?.flatten(0, 1)?);
@@ -66,7 +66,7 @@ impl Buckets {
             return Ok(gathers);
         }
         let (query_lengths, key_lengths): (Vec<_>, Vec<_>) = self.lengths.iter().copied().unzip();
-        let buckets: Vec<_> = self.buckets.iter().map(|(bucket, _)| bucket.clone()).collect();
+        let buckets: Vec<_> = self.rectangles.iter().map(|(bucket, _)| bucket.clone()).collect();
         let gathers = [
             Gather::new(&query_lengths, &buckets, |bucket| bucket.queries, self.device)?,
             Gather::new(&key_lengths, &buckets, |bucket| bucket.keys, self.device)?,
@@ -78,7 +78,7 @@ impl Buckets {
         &self,
         pass: &Pass,
         index: usize,
-        [queries, keys, values]: [&Tensor; 3],
+        inputs @ [queries, keys, values]: [&Tensor; 3],
         terms: &Attention,
         shape: AttentionShape,
     ) -> Result<Tensor> {
@@ -87,12 +87,18 @@ impl Buckets {
         let for_each_head = |shared: &Tensor| {
             if shape.is_grouped { shared.repeat_interleave(heads / shared.shape()[1], 1) } else { Ok(shared.clone()) }
         };
-        let bucket = &self.buckets[index].0;
+        let bucket = &self.rectangles[index].0;
         let bias = terms.bias.as_ref().map(|bias| self.fit_bias(bias, bucket)?.unsqueeze(0)).transpose()?;
 
-        if shape.has_dropout && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)? {
+        // A fused kernel keeps nothing for backward unless the queries, keys or values have a gradient.
+        let trains_only_bias =
+            bias.as_ref().is_some_and(Tensor::requires_grad) && !inputs.iter().any(|input| input.requires_grad());
+        if trains_only_bias
+            || (shape.has_dropout && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)?)
+        {
+            let mask = self.mask(index, dtype)?.map(|mask| mask.to_dtype(DType::F32)).transpose()?;
             let mut scores = queries.matmul(&for_each_head(keys)?.transpose(2, 3)?)?.scale(terms.scale)?;
-            if let Some(addend) = sum(bias, self.mask(index)?.cloned())? {
+            if let Some(addend) = sum(bias, mask)? {
                 scores = scores.add(&addend)?;
             }
             let weights = pass.dropout(&scores.softmax(-1)?.to_dtype(dtype)?, terms.dropout)?;
@@ -105,8 +111,9 @@ impl Buckets {
                 Sight::Causal => true,
                 Sight::Window(window) => window >= bucket.keys,
             };
-        let narrowed = |addend: Option<&Tensor>| addend.map(|addend| addend.to_dtype(dtype)).transpose();
-        let mask = if is_causal { None } else { sum(narrowed(bias.as_ref())?, narrowed(self.mask(index)?)?)? };
+        // A fused kernel takes only a mask whose keys lie side by side.
+        let bias = bias.map(|bias| bias.to_dtype(dtype)?.contiguous()).transpose()?;
+        let mask = if is_causal { None } else { sum(bias, self.mask(index, dtype)?)? };
         let dropout = if shape.has_dropout { terms.dropout } else { 0.0 };
         let call = Sdpa { queries, keys, values, mask: mask.as_ref(), dropout, is_causal, scale: terms.scale };
 
@@ -133,13 +140,16 @@ impl Buckets {
         bias.narrow(1, 0, bucket.queries)?.narrow(2, 0, bucket.keys)
     }
 
-    fn mask(&self, index: usize) -> Result<Option<&Tensor>> {
-        let (bucket, cached) = &self.buckets[index];
-        if let Some(mask) = cached.get() {
-            return Ok(mask.as_ref());
-        }
-        let mask = self.make_mask(bucket)?;
-        Ok(cached.get_or_init(|| mask).as_ref())
+    /// It is kept in the first type that is asked for, so that the layers save one tensor for backward between them.
+    fn mask(&self, index: usize, dtype: DType) -> Result<Option<Tensor>> {
+        let (bucket, cached) = &self.rectangles[index];
+        let mask = if let Some(mask) = cached.get() {
+            mask
+        } else {
+            let mask = self.make_mask(bucket)?.map(|mask| mask.to_dtype(dtype)).transpose()?;
+            cached.get_or_init(|| mask)
+        };
+        mask.as_ref().map(|mask| mask.to_dtype(dtype)).transpose()
     }
 
     /// What to add to the scores to hide keys. Padding lies at the end, where a causal query never looks.

@@ -50,9 +50,9 @@ pub(crate) struct HeadLoss<'a> {
 
 pub(crate) struct LossAndGradients {
     pub(crate) loss: Tensor,
-    pub(crate) of_hidden: Option<Tensor>,
+    pub(crate) grad_hidden: Option<Tensor>,
     /// Summed over the chunks in 32 bits.
-    pub(crate) of_weight: Option<Tensor>,
+    pub(crate) grad_weight: Option<Tensor>,
 }
 
 pub(crate) fn in_chunks(
@@ -80,13 +80,13 @@ pub(crate) fn in_chunks(
         most_rows,
     };
     let compute = || kernels::of(device).head_loss(&head)?.map_or_else(|| head.plain(), Ok);
-    let LossAndGradients { loss, of_hidden, of_weight } = with_grad(false, || without_autocast(device, compute))?;
-    let of_weight = of_weight.map(|sum| sum.to_dtype(weight.dtype())).transpose()?;
+    let LossAndGradients { loss, grad_hidden, grad_weight } = with_grad(false, || without_autocast(device, compute))?;
+    let grad_weight = grad_weight.map(|sum| sum.to_dtype(weight.dtype())).transpose()?;
 
     let mut outputs = attach_backward(&[hidden.clone(), weight.clone()], &[loss], move |upstream| {
         let Some(Some(factor)) = upstream.first() else { return Ok(vec![None, None]) };
         let factor = &factor.scale(scale.map_or(1.0, f64::recip))?;
-        let gradients = vec![of_hidden, of_weight];
+        let gradients = vec![grad_hidden, grad_weight];
         // The host can look without a wait, and save a pass over the table.
         if factor.device() != Device::CPU || factor.item()?.to_bits() != 1_f64.to_bits() {
             gradients.iter().flatten().try_for_each(|gradient| gradient.mul_(factor))?;
@@ -135,8 +135,8 @@ impl HeadLoss<'_> {
         let weight = self.weight.to_dtype(self.product_type)?;
         let (counts, targets) = self.counts_and_targets()?;
         let loss = Tensor::full(&[], 0.0, DType::F32, self.hidden.device())?;
-        let of_hidden = self.wants_hidden_gradient.then(|| self.hidden.zeros_like()).transpose()?;
-        let mut of_weight = None;
+        let grad_hidden = self.wants_hidden_gradient.then(|| self.hidden.zeros_like()).transpose()?;
+        let mut grad_weight = None;
         for start in (0..tokens).step_by(rows_per_chunk) {
             let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
             let (targets, counts) = (chunk(&targets)?, chunk(&counts)?);
@@ -155,14 +155,14 @@ impl HeadLoss<'_> {
                 scores.scale_(scale)?;
             }
             let scores = scores.to_dtype(self.product_type)?;
-            if let Some(gradient) = &of_hidden {
+            if let Some(gradient) = &grad_hidden {
                 chunk(gradient)?.copy_(&scores.matmul(&weight)?.mul(&counts)?)?;
             }
             if self.wants_weight_gradient {
-                of_weight = Some(add_matmul(of_weight, &scores.transpose(0, 1)?, &hidden)?);
+                grad_weight = Some(add_matmul(grad_weight, &scores.transpose(0, 1)?, &hidden)?);
             }
         }
-        Ok(LossAndGradients { loss, of_hidden, of_weight })
+        Ok(LossAndGradients { loss, grad_hidden, grad_weight })
     }
 }
 

@@ -42,6 +42,6 @@ pub fn padded_size(size: usize, device: Device) -> usize {
     if compiles_shapes(device) { hasten_plan::round_size(size) } else { size }
 }
 
-fn compiles_shapes(device: Device) -> bool {
+pub(crate) fn compiles_shapes(device: Device) -> bool {
     device.kind().is_some_and(|kind| kind.vendor().quirks.compiles_shapes)
 }

@@ -22,7 +22,11 @@ type Fetching = (Gathering, Vec<Arrival>);
 
 /// Frees the memory under a tensor, and keeps its shape.
 pub(crate) fn hollow(tensor: &Tensor) -> Result<()> {
-    tensor.swap_memory(&Tensor::empty(&[0], tensor.dtype(), tensor.device())?)
+    tensor.swap_memory(&no_memory(tensor)?)
+}
+
+fn no_memory(like: &Tensor) -> Result<Tensor> {
+    Tensor::empty(&[0], like.dtype(), like.device())
 }
 
 impl Residence {
@@ -37,7 +41,9 @@ impl Residence {
             let (gathering, arrivals) = prefetched.map_or_else(|| self.fetch(unit), |(_, fetching)| Ok(fetching))?;
             self.residents.borrow_mut().push(unit.clone());
             arrivals.into_iter().try_for_each(Arrival::finish)?;
-            gathering.finish()?.iter().try_for_each(|each| each.parameter.tensor().swap_memory(&each.whole))?;
+            let swaps: Vec<_> =
+                gathering.finish()?.into_iter().map(|each| (each.parameter.tensor(), each.whole)).collect();
+            Tensor::swap_each(&swaps)?;
             if let Some(next) = next.filter(|next| !self.is_resident(next)) {
                 let fetching = self.fetch(&next)?;
                 self.prefetched.replace(Some((next, fetching)));
@@ -54,10 +60,13 @@ impl Residence {
         if self.is_resident(unit) {
             return Ok(());
         }
-        unit.parameters()
-            .iter()
-            .filter(|each| each.shard().is_some() || each.offloaded().is_some())
-            .try_for_each(|each| hollow(&each.tensor()))
+        let mut swaps = Vec::new();
+        for parameter in unit.parameters() {
+            if parameter.shard().is_some() || parameter.offloaded().is_some() {
+                swaps.push((parameter.tensor(), no_memory(&parameter.tensor())?));
+            }
+        }
+        Tensor::swap_each(&swaps)
     }
 
     /// Notes that backward will visit `unit`, and gives the one that it will visit after.

@@ -147,10 +147,9 @@ impl<D: Dataset> Run<D> {
         let (layout, reducer) = (self.layout(), self.boundary.reducer.as_deref());
         let mut is_owed = reducer.is_some_and(Reducer::owes_round);
         loop {
-            reducer
-                .filter(|_| is_owed)
-                .iter()
-                .try_for_each(|reducer| reducer.round(pending.tally.count, false, || Ok(())))?;
+            if is_owed && let Some(reducer) = reducer {
+                reducer.round(pending.tally.count, false, || Ok(()))?;
+            }
             let (gradients, unused) = self.gradients()?;
             let mut own_parts = Vec::new();
             for (slot, gradient) in self.updater.slots.iter().zip(&gradients) {

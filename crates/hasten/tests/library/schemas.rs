@@ -56,7 +56,7 @@ const CALLS: &[(&str, &str)] = &[
     ("_c10d_functional::wait_tensor", "Tensor tensor"),
 ];
 
-/// These came with PyTorch 2.8, and hasten does without them before it.
+/// These came with PyTorch 2.8.
 const LATER_CALLS: &[(&str, &str)] = &[
     ("aten::mm.dtype", "Tensor self, Tensor mat2, ScalarType out_dtype"),
     ("aten::addmm.dtype_out", "Tensor self, Tensor mat1, Tensor mat2, ScalarType out_dtype"),

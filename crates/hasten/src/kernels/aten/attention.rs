@@ -5,7 +5,7 @@ use hasten_torch::operator;
 use super::has_kernels;
 use crate::kernels::{Form, admit_attention};
 use crate::ops::sdpa::{Backend, backend_for};
-use crate::ops::{Attention, AttentionShape, Packing, Sight};
+use crate::ops::{Attention, AttentionShape, Packing, Sight, compiles_shapes};
 use crate::{DType, Device, Pass, Result, Tensor};
 
 /// The kernel takes heads of a multiple of this size.
@@ -14,6 +14,9 @@ const HEAD_ALIGNMENT: usize = 8;
 pub(super) fn varlen_obstacle(shape: AttentionShape, dtype: DType, device: Device) -> Result<Option<&'static str>> {
     if !has_kernels(&["aten::_flash_attention_forward", "aten::_flash_attention_backward"], device)? {
         return Ok(Some("this device has no variable-length flash attention"));
+    }
+    if compiles_shapes(device) {
+        return Ok(Some("this device's tokens are padded, which variable-length flash attention does not take"));
     }
     if ![DType::BF16, DType::F16].contains(&dtype) {
         return Ok(Some("flash attention takes 16-bit types only"));
@@ -72,8 +75,8 @@ pub(super) fn varlen_attention(
     let is_causal = packing.sight() != Sight::All;
     // No window is `None`, because not every build reads -1 so.
     let (window_left, window_right) = match packing.sight() {
-        Sight::Window(window) if window < max_seqlen_k => (Some(window - 1), Some(0_usize)),
-        _ => (None, None),
+        Sight::Window(window) => (Some(window - 1), Some(0_usize)),
+        Sight::All | Sight::Causal => (None, None),
     };
     let dropout = if shape.has_dropout { terms.dropout } else { 0.0 };
     let return_debug_mask = false;

@@ -4,7 +4,7 @@
 
 use hasten_torch::operator;
 
-use super::is_float;
+use super::{is_float, quirks};
 use crate::kernels::{Form, admit};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::matmul::add_matmul;
@@ -26,7 +26,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
     let (counts, targets) = head.counts_and_targets()?;
     let hidden = head.hidden.to_dtype(product_type)?.mul(&counts)?;
 
-    let (mut hits, mut of_hidden, mut of_weight) = (Vec::new(), Vec::new(), None);
+    let (mut hits, mut grad_hidden, mut grad_weight) = (Vec::new(), Vec::new(), None);
     for start in (0..tokens).step_by(rows_per_chunk) {
         let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
         let (hidden, targets) = (chunk(&hidden)?, chunk(&targets)?);
@@ -43,19 +43,29 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
             operator!("aten::add_.Scalar", log_probabilities, scale.ln())?;
             at_targets = at_targets.scale(scale)?;
         }
-        operator!("aten::exp.out", log_probabilities, logits)?;
+        exp_into(&log_probabilities, &logits)?;
         drop(log_probabilities);
         operator!("aten::scatter_.src", logits, 1_i64, targets, at_targets.to_dtype(product_type)?)?;
         if head.wants_hidden_gradient {
-            of_hidden.push(logits.matmul(&weight)?);
+            grad_hidden.push(logits.matmul(&weight)?);
         }
         if head.wants_weight_gradient {
-            of_weight = Some(add_matmul(of_weight, &logits.transpose(0, 1)?, &hidden)?);
+            grad_weight = Some(add_matmul(grad_weight, &logits.transpose(0, 1)?, &hidden)?);
         }
     }
     let loss = Tensor::cat(&hits, 0)?.mul(&counts)?.sum()?.scale(-1.0)?;
-    let join = || Tensor::cat(&of_hidden, 0)?.mul(&counts)?.to_dtype(head.hidden.dtype());
-    Ok(Some(LossAndGradients { loss, of_hidden: head.wants_hidden_gradient.then(join).transpose()?, of_weight }))
+    let join = || Tensor::cat(&grad_hidden, 0)?.mul(&counts)?.to_dtype(head.hidden.dtype());
+    Ok(Some(LossAndGradients { loss, grad_hidden: head.wants_hidden_gradient.then(join).transpose()?, grad_weight }))
+}
+
+/// In one pass, where the device can narrow a result as it writes it.
+fn exp_into(input: &Tensor, result: &Tensor) -> Result<()> {
+    if quirks(input.device()).is_some_and(|quirks| quirks.narrows_results) {
+        operator!("aten::exp.out", input, result)?;
+        return Ok(());
+    }
+    input.exp_()?;
+    result.copy_(input)
 }
 
 /// As many as fit in half of the free memory. It goes by halves, so that small changes in what is free change nothing.

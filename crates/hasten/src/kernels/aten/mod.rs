@@ -7,8 +7,9 @@ mod head_loss;
 mod optimizer;
 mod projections;
 
+use hasten_hardware::internal::Quirks;
 use hasten_plan::{Bucket, Rounding, rounded_buckets};
-use hasten_torch::{Generator, Operator, operator};
+use hasten_torch::{Generator, Operator, installation, operator};
 
 pub(super) use self::head_loss::{BYTES_PER_LOGIT, ROWS_PER_CHUNK};
 pub(super) use self::optimizer::fused_update;
@@ -31,6 +32,10 @@ fn has_kernels(names: &[&str], device: Device) -> Result<bool> {
         }
     }
     Ok(true)
+}
+
+fn quirks(device: Device) -> Option<&'static Quirks> {
+    device.kind().map(|kind| &kind.vendor().quirks)
 }
 
 fn has_float64(device: Device) -> bool {
@@ -60,19 +65,18 @@ impl Kernels for Aten {
         let needs = |names: &[&str]| {
             Ok((!has_kernels(names, device)?).then_some("this PyTorch has no kernel for it on this device"))
         };
-        let quirks = device.kind().map(|kind| &kind.vendor().quirks);
+        let Some(quirks) = quirks(device) else { return Ok(Some("the device computes nothing")) };
         match (case.form, case.attention) {
-            _ if quirks.is_none() => Ok(Some("the device computes nothing")),
             (Form::VarlenAttention, Some(shape)) => attention::varlen_obstacle(shape, case.dtype, device),
             (Form::AttentionDropout, Some(shape)) => attention::dropout_obstacle(shape, case.dtype, device),
             (Form::Dropout, _) => needs(&["aten::_fused_dropout"]),
             // In fp16 a gradient is to overflow where any other device's would, so that the loss scale is the same.
             (Form::WideMatmul, _) if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
+            // 2.8 has the operators, but they add to no fp32 matrix and do not run on every vendor's card.
+            (Form::WideMatmul, _) if installation()?.release() < (2, 10) => Ok(Some("it needs PyTorch 2.10")),
             (Form::WideMatmul, _) => needs(&["aten::mm.dtype", "aten::addmm.dtype_out"]),
             // Known to fail there, so it is no fault that a user could report.
-            (Form::FusedUpdate, _)
-                if !has_float64(device) && quirks.is_some_and(|it| it.fused_optimizer_error.is_some()) =>
-            {
+            (Form::FusedUpdate, _) if quirks.fused_optimizer_error.is_some() && !has_float64(device) => {
                 Ok(Some("PyTorch's kernel needs 64-bit floats, which this card lacks"))
             }
             (Form::FusedUpdate, _) => needs(&["aten::_fused_adamw_", "aten::_fused_sgd_"]),

@@ -2,7 +2,7 @@
 
 use hasten_torch::operator;
 
-use super::is_float;
+use super::{is_float, quirks};
 use crate::kernels::{Form, admit};
 use crate::ops::update::{Lists, Operands, UpdateArgs};
 use crate::{AdamW, DType, Optimizer, Result, Sgd, Tensor};
@@ -13,6 +13,11 @@ pub(in crate::kernels) fn fused_update(operands: &[Operands], args: &UpdateArgs)
         return Ok(false);
     }
     let Lists { values, gradients, state } = Lists::of(operands);
+    let mut grad_scale = Some(divisor);
+    if quirks(divisor.device()).is_some_and(|quirks| quirks.ignores_grad_scale) {
+        operator!("aten::_foreach_div_.Tensor", gradients, divisor)?;
+        grad_scale = None;
+    }
     let maximize = false;
     match args.optimizer {
         Optimizer::AdamW(AdamW { betas: (beta1, beta2), epsilon, weight_decay, .. }) => {
@@ -33,7 +38,7 @@ pub(in crate::kernels) fn fused_update(operands: &[Operands], args: &UpdateArgs)
                 epsilon,
                 amsgrad,
                 maximize,
-                divisor
+                grad_scale
             )?;
         }
         Optimizer::Sgd(Sgd { momentum, weight_decay, .. }) => {
@@ -52,7 +57,7 @@ pub(in crate::kernels) fn fused_update(operands: &[Operands], args: &UpdateArgs)
                 nesterov,
                 maximize,
                 is_first_step,
-                divisor
+                grad_scale
             )?;
         }
     }

@@ -132,28 +132,28 @@ impl Node {
     /// For the input, and then for each projection's tensors.
     fn backward(&self, upstream: &[Option<Tensor>]) -> Result<Vec<Option<Tensor>>> {
         let pairs = || self.projections.iter().zip(upstream.iter().map(Option::as_ref));
-        let mut of_input = None;
+        let mut grad_input = None;
         if self.wants_input_gradient {
             for (projection, upstream) in pairs() {
                 if let Some(upstream) = upstream {
-                    of_input = Some(add_product(of_input, upstream, &projection.weight.to_dtype(self.dtype)?)?);
+                    grad_input = Some(accumulate(grad_input, upstream, &projection.weight.to_dtype(self.dtype)?)?);
                 }
             }
         }
 
-        let mut of_low_ranks = Vec::new();
+        let mut grad_low_ranks = Vec::new();
         if let Some(adapters) = &self.adapters {
             let (low_ranks, upstream): (Vec<_>, Vec<_>) =
                 pairs().filter_map(|(each, upstream)| Some((each.low_rank.as_ref()?, upstream))).unzip();
-            let of_thin = adapters.thin_gradient(&upstream)?;
+            let grad_thin = adapters.thin_gradient(&upstream)?;
             if self.wants_input_gradient {
-                of_input = Some(add_product(of_input, &of_thin, &adapters.a)?);
+                grad_input = Some(accumulate(grad_input, &grad_thin, &adapters.a)?);
             }
-            of_low_ranks = self.low_rank_gradients(adapters, &low_ranks, &upstream, &of_thin)?;
+            grad_low_ranks = self.low_rank_gradients(adapters, &low_ranks, &upstream, &grad_thin)?;
         }
 
-        let mut of_low_ranks = of_low_ranks.into_iter();
-        let mut gradients = vec![of_input];
+        let mut grad_low_ranks = grad_low_ranks.into_iter();
+        let mut gradients = vec![grad_input];
         for (Projection { weight, bias, low_rank }, upstream) in pairs() {
             gradients.push(match (upstream, &self.input) {
                 (Some(upstream), Some(input)) if weight.requires_grad() => Some(gradient_of(weight, upstream, input)?),
@@ -169,7 +169,7 @@ impl Node {
                 });
             }
             if low_rank.is_some() {
-                gradients.extend(of_low_ranks.next().unwrap_or_default());
+                gradients.extend(grad_low_ranks.next().unwrap_or_default());
             }
         }
         Ok(gradients)
@@ -181,16 +181,16 @@ impl Node {
         adapters: &Adapters,
         low_ranks: &[&LowRank],
         upstream: &[Option<&Tensor>],
-        of_thin: &Tensor,
+        grad_thin: &Tensor,
     ) -> Result<Vec<[Option<Tensor>; 2]>> {
         let Some(input) = &self.input else { return Ok(Vec::new()) };
         let ranks: Vec<_> = low_ranks.iter().map(|each| each.a.shape()[0]).collect();
-        let of_a = gradient_of(&low_ranks[0].a, of_thin, input)?.split(&ranks, 0)?;
+        let grad_a = gradient_of(&low_ranks[0].a, grad_thin, input)?.split(&ranks, 0)?;
         let mut gradients = Vec::new();
-        for (index, of_a) in of_a.into_iter().enumerate() {
+        for (index, grad_a) in grad_a.into_iter().enumerate() {
             gradients.push(match upstream[index] {
                 Some(upstream) => {
-                    [Some(of_a), Some(gradient_of(&low_ranks[index].b, upstream, &adapters.thin[index])?)]
+                    [Some(grad_a), Some(gradient_of(&low_ranks[index].b, upstream, &adapters.thin[index])?)]
                 }
                 None => [None, None],
             });
@@ -199,7 +199,8 @@ impl Node {
     }
 }
 
-fn add_product(sum: Option<Tensor>, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+/// `sum + left right`, in the type of the products.
+fn accumulate(sum: Option<Tensor>, left: &Tensor, right: &Tensor) -> Result<Tensor> {
     let Some(sum) = sum else { return left.matmul(right) };
     sum.addmm_(left, right, 1.0)?;
     Ok(sum)

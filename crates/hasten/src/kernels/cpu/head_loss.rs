@@ -24,10 +24,10 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
     }
 
     let rows_per_chunk = head.rows_per_chunk(head.usual_rows());
-    let of_hidden = head.wants_hidden_gradient.then(|| empty_like(hidden)).transpose()?;
+    let grad_hidden = head.wants_hidden_gradient.then(|| empty_like(hidden)).transpose()?;
     // One chunk's product is rounded once anyway, and needs no wider table.
     let sum_type = if rows_per_chunk < tokens { DType::F32 } else { weight.dtype() };
-    let of_weight =
+    let grad_weight =
         head.wants_weight_gradient.then(|| Tensor::empty(&weight.shape(), sum_type, Device::CPU)).transpose()?;
     let scale = head.wants_gradients().then(|| head.loss_scale.unwrap_or(1.0) as f32);
 
@@ -44,13 +44,13 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
             let bias = bias.to_floats();
             cross_entropy(threads, logits, (Some(&*bias).filter(|bias| !bias.is_empty()), classes), scale)
         })?;
-        if let Some(gradient) = &of_hidden {
+        if let Some(gradient) = &grad_hidden {
             multiply(&chunk(gradient)?, [&logits, &weight], 1.0, Base::Bias(None))?;
         }
-        if let Some(gradient) = &of_weight {
+        if let Some(gradient) = &grad_weight {
             let base = if index == 0 { Base::Bias(None) } else { Base::Output };
             multiply(gradient, [&logits.transposed(), &hidden], 1.0, base)?;
         }
     }
-    Ok(Some(LossAndGradients { loss: Tensor::full(&[], loss, DType::F32, Device::CPU)?, of_hidden, of_weight }))
+    Ok(Some(LossAndGradients { loss: Tensor::full(&[], loss, DType::F32, Device::CPU)?, grad_hidden, grad_weight }))
 }

@@ -3,9 +3,9 @@
 use hasten_torch::with_grad;
 
 use super::{Trial, norm};
-use crate::kernels::{Form, without_kernels};
+use crate::kernels::Form;
 use crate::ops::{Attention, AttentionShape, Packing, Sight, attend_cached, store_cached};
-use crate::{Result, Tensor, refuse};
+use crate::{DType, Pass, Result, Tensor, refuse};
 
 const RATE: f64 = 0.25;
 
@@ -18,6 +18,39 @@ pub(super) fn usual_shapes() -> [AttentionShape; 5] {
         AttentionShape::new(64, Sight::Causal).with_dropout(true),
         AttentionShape::new(64, Sight::All).with_dropout(true).with_bias(true),
     ]
+}
+
+/// Attention on one example at a time, in 32 bits. The buckets would be no judge: they may run the same fused kernel.
+fn by_example(packing: &Packing, inputs: [&Tensor; 3], terms: &Attention) -> Result<Tensor> {
+    let [_, heads, _] = inputs[0].dims()?;
+    let split = |packed: &Tensor, lengths: &[usize]| {
+        let by_head = packed.to_dtype(DType::F32)?.transpose(0, 1)?;
+        by_head.repeat_interleave(heads / by_head.shape()[0], 0)?.split(lengths, 1)
+    };
+    let (query_lengths, key_lengths): (Vec<_>, Vec<_>) = packing.lengths().iter().copied().unzip();
+    let queries = split(inputs[0], &query_lengths)?;
+    let keys = split(inputs[1], &key_lengths)?;
+    let values = split(inputs[2], &key_lengths)?;
+
+    let mut outputs = Vec::new();
+    for (example, &(rows, columns)) in packing.lengths().iter().enumerate() {
+        let mut mask = Vec::new();
+        for query in 0..rows {
+            let is_seen = |key: usize| match packing.sight() {
+                Sight::All => true,
+                Sight::Causal => key <= query,
+                Sight::Window(window) => key <= query && query - key < window,
+            };
+            mask.extend((0..columns).map(|key| if is_seen(key) { 0.0 } else { f32::NEG_INFINITY }));
+        }
+        let mut scores = queries[example].matmul(&keys[example].transpose(1, 2)?)?.scale(terms.scale)?;
+        scores = scores.add(&Tensor::from_slice(&mask, &[rows, columns], scores.device())?)?;
+        if let Some(bias) = &terms.bias {
+            scores = scores.add(&bias.narrow(1, 0, rows)?.narrow(2, 0, columns)?)?;
+        }
+        outputs.push(scores.softmax(-1)?.matmul(&values[example])?);
+    }
+    Tensor::cat(&outputs, 1)?.transpose(0, 1)?.flatten(1, 2)?.to_dtype(inputs[2].dtype())
 }
 
 impl Trial {
@@ -41,15 +74,14 @@ impl Trial {
         let bias = shape.has_bias.then(|| self.leaf(&[heads, query_lengths[0], query_lengths[0]])).transpose()?;
         let leaves: Vec<_> = [&queries, &keys, &values].into_iter().chain(&bias).collect();
 
-        let attend = |values: &Tensor, rate: f64, pass: &crate::Pass| {
-            let terms = Attention::new((shape.head_dim as f64).sqrt().recip(), rate).with_bias(bias.clone());
-            packing.attend(pass, [&queries, &keys, values], &terms)
-        };
+        let terms = |rate: f64| Attention::new((shape.head_dim as f64).sqrt().recip(), rate).with_bias(bias.clone());
+        let attend =
+            |values: &Tensor, rate: f64, pass: &Pass| packing.attend(pass, [&queries, &keys, values], &terms(rate));
         let pass = self.pass(1)?;
         // This form runs only with dropout, and a rate so low drops nothing here.
         let least_rate = if self.form == Form::AttentionDropout { 1e-9 } else { 0.0 };
         let found = self.fast(|| self.outcome(&leaves, &[attend(&values, least_rate, &pass)?]))?;
-        let expected = without_kernels(|| self.outcome(&leaves, &[attend(&values, 0.0, &pass)?]))?;
+        let expected = self.outcome(&leaves, &[by_example(&packing, [&queries, &keys, &values], &terms(0.0))?])?;
         let distance = self.check_close(&found, &expected)?;
         if shape.has_dropout {
             self.fast(|| self.check_attention_dropout(&values, |values, pass| attend(values, RATE, pass)))?;
@@ -61,7 +93,7 @@ impl Trial {
     fn check_attention_dropout(
         &self,
         values: &Tensor,
-        attend: impl Fn(&Tensor, &crate::Pass) -> Result<Tensor>,
+        attend: impl Fn(&Tensor, &Pass) -> Result<Tensor>,
     ) -> Result<()> {
         let pass = self.pass(1)?;
         let output = attend(values, &pass)?;

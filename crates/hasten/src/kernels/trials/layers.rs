@@ -5,6 +5,7 @@ use crate::ops::frozen::Frozen;
 use crate::ops::head_loss::in_chunks;
 use crate::ops::matmul::add_matmul;
 use crate::ops::{self, Activation, IGNORED, LowRank, Projection, Rotation};
+use crate::precision::loss_scale::{LossScale, with_current};
 use crate::precision::quantization::Codebook;
 use crate::{DType, Device, Quantization, Result, Tensor, refuse};
 
@@ -115,8 +116,8 @@ impl Trial {
         let targets =
             Tensor::from_slice(&(0..self.rows()).map(class).collect::<Vec<_>>(), &[self.rows()], self.device)?;
         // Logits of a usual size, and several chunks.
-        self.compare(&leaves, || {
-            Ok(vec![in_chunks(&hidden.scale(0.25)?, &weight, Some(&bias), &targets, Some(self.rows() / 2))?])
-        })
+        let loss = || in_chunks(&hidden.scale(0.25)?, &weight, Some(&bias), &targets, Some(self.rows() / 2));
+        let loss_scale = (self.dtype == DType::F16).then(|| LossScale::starting_at(64.0));
+        self.compare(&leaves, || Ok(vec![with_current(loss_scale, loss)?]))
     }
 }

@@ -44,9 +44,13 @@ impl Trial {
         if self.form == Form::ForeachUpdate {
             let sources = self.tensors()?;
             farthest = farthest.max(self.compare(&[], || {
-                let destinations = sources.iter().map(Tensor::zeros_like).collect::<Result<Vec<_>>>()?;
-                copy_each(&destinations, &sources)?;
-                Ok(destinations)
+                // To bf16 and back, as an update of bf16 weights copies.
+                let copy = |sources: &[Tensor], dtype: DType| {
+                    let zeros = |source: &Tensor| Tensor::full(&source.shape(), 0.0, dtype, self.device);
+                    let destinations = sources.iter().map(zeros).collect::<Result<Vec<_>>>()?;
+                    copy_each(&destinations, sources).map(|()| destinations)
+                };
+                copy(&copy(&sources, DType::BF16)?, DType::F32)
             })?);
         }
         Ok(farthest)
