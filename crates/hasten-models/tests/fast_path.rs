@@ -83,16 +83,22 @@ fn on_an_h100_the_calls_of_a_step_do_not_grow_with_its_lengths() {
     on(&[H100], |accelerator| {
         let alike = batch([100; 16]);
         let ragged = batch((0..16).map(|row| 10 + 12 * row));
-        for (config, lora_rank) in [(llama(), None), (llama(), Some(4)), (mistral(), None), (gpt2(), None)] {
+        let models = [
+            ("Llama", llama(), None),
+            ("Llama with LoRA", llama(), Some(4)),
+            ("Mistral", mistral(), None),
+            ("GPT-2", gpt2(), None),
+            // T5's bias rules flash out, and short examples all share one bucket.
+            ("T5", t5(), None),
+        ];
+        for (name, config, lora_rank) in models {
             let mut training = Training::new(&accelerator, &config, lora_rank);
-            let calls = [training.calls(&alike), training.calls(&ragged)];
-            println!("{} {lora_rank:?}: {calls:?}", config["model_type"]);
-            assert_eq!(calls[0], calls[1], "{config}");
-            assert!(calls[1] * 2 < without_kernels(|| training.calls(&ragged)), "{config}");
+            let (one_length, many_lengths) = (training.calls(&alike), training.calls(&ragged));
+            let plain = without_kernels(|| training.calls(&ragged));
+            println!("{name}: {one_length} calls for one length, {many_lengths} for 16, {plain} with no fast forms");
+            assert_eq!(one_length, many_lengths, "{name}");
+            assert!(many_lengths * 2 < plain, "{name}");
         }
-        // T5's bias rules flash out, and short examples all share one bucket.
-        let mut training = Training::new(&accelerator, &t5(), None);
-        assert_eq!(training.calls(&batch([10, 190].repeat(8))), training.calls(&ragged));
     });
 }
 
@@ -214,7 +220,9 @@ fn a_thousand_ragged_steps_make_few_shapes_where_each_is_compiled() {
             training.step(&batch((0..8).map(length)));
             shapes.push(training.counts().shapes);
         }
-        println!("{} {} {} {}", shapes[0], shapes[100], shapes[500], shapes[1000]);
+        for steps in [100, 500, 1000] {
+            println!("{steps} ragged steps make {} shapes", shapes[steps] - shapes[0]);
+        }
         assert!(shapes[1000] - shapes[0] < 1500, "{}", shapes[1000] - shapes[0]);
         assert!(shapes[1000] - shapes[500] < 100, "the last 500 steps made {}", shapes[1000] - shapes[500]);
     });
