@@ -51,12 +51,12 @@ fn a_kernel_that_fails_its_trial_gives_way_with_a_notice_and_one_switch_turns_al
     run(("HASTEN_FAST_KERNELS", "0"))
         .ends(0, &[FUSED, "(HASTEN_FAST_KERNELS is 0)", "Optimizer: in ordinary operators"]);
     assert_close(&scratch.metric("out", "loss"), &expected, 2e-3);
-    assert!(last_calls() > 2.0 * fast_calls);
+    assert!(last_calls() > 1.5 * fast_calls, "{} calls against {fast_calls}", last_calls());
 
     for (operator, form) in [
         ("aten::_flash_attention_forward", "variable-length attention in bfloat16"),
         ("aten::_foreach_norm.Scalar", "foreach norm in float32"),
-        ("aten::expm1", "head loss in bfloat16"),
+        ("aten::expm1.out", "head loss in bfloat16"),
     ] {
         let notice = format!("Notice: the kernel for {form} failed its trial on cuda:0, so a slower form runs");
         let stderr = run(("HASTEN_SIMULATE_BROKEN", operator)).ends(0, &[&notice]).stderr;

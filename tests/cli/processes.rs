@@ -88,7 +88,8 @@ fn sharding_keeps_each_precision_s_curve() {
 #[test]
 fn offload_and_sharding_lower_the_peak_on_a_card() {
     let scratch = Scratch::new();
-    scratch.deep(30).write("short.jsonl", "{\"text\": \"a\"}\n".repeat(2));
+    // Deep enough to outweigh the kernels' trials.
+    scratch.deep(60).write("short.jsonl", "{\"text\": \"a\"}\n".repeat(2));
     let peak = |options: &str| {
         let job = "--model deep --data short.jsonl --device cuda --simulate --precision fp32 --output out --overwrite";
         scratch.finetune(&format!("{job} {options}")).ends(0, &[]);
@@ -108,8 +109,9 @@ fn micro_batches_that_would_not_fit_are_halved_before_the_first_step() {
     let job = "--model qwen3 --data fr-en.jsonl --source fr --target en --batch-size 48 --max-steps 2";
     scratch.finetune(&format!("{job} --output one")).ends(0, &[]);
     let small = "--device xpu --simulate-memory 2MB --precision fp32 --num-processes 2 --output many --overwrite";
-    for topology in ["--shard full", "--tensor-parallel 2 --micro-batch-size 48"] {
-        scratch.finetune(&format!("{job} {small} {topology}")).ends(0, &["Out of memory in the rehearsal"]);
+    for topology in ["--shard full", "--tensor-parallel 2"] {
+        let outcome = scratch.finetune(&format!("{job} {small} --micro-batch-size 48 {topology}"));
+        outcome.ends(0, &["Out of memory in the rehearsal"]);
         assert_close(&scratch.curve("many"), &scratch.curve("one"), 1e-4);
     }
 }

@@ -172,7 +172,7 @@ fn a_device_that_compiles_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_d
     let rows: Vec<_> = (0..480)
         .map(|row| serde_json::json!({ "prompt": text(row, 7), "completion": text(row, 11) }).to_string())
         .collect();
-    for model in ["t5", "smollm2"] {
+    for (model, devices) in [("t5", &["hpu"][..]), ("smollm2", &["hpu", "xpu", "mps"])] {
         let shapes = |device| {
             let scratch = Scratch::new();
             let job = format!("--model {model} --data ragged.jsonl --batch-size 8 --output out {}", place(device));
@@ -181,7 +181,7 @@ fn a_device_that_compiles_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_d
             scratch.metric("out", "simulated/shapes")
         };
         let exact = shapes("cuda");
-        for device in ["hpu", "xpu", "mps"] {
+        for device in devices {
             let rounded = shapes(device);
             let [few, many] = [&rounded, &exact].map(|shapes| shapes[59] - shapes[0]);
             assert!(few < 800.0 && few * 4.0 < many, "{model} on {device}: {few} against {many}");

@@ -223,7 +223,7 @@ fn a_thousand_ragged_steps_make_few_shapes_where_each_is_compiled() {
         for steps in [100, 500, 1000] {
             println!("{steps} ragged steps make {} shapes", shapes[steps] - shapes[0]);
         }
-        assert!(shapes[1000] - shapes[0] < 1500, "{}", shapes[1000] - shapes[0]);
+        assert!(shapes[1000] - shapes[0] < 1200, "{}", shapes[1000] - shapes[0]);
         assert!(shapes[1000] - shapes[500] < 100, "the last 500 steps made {}", shapes[1000] - shapes[500]);
     });
 }

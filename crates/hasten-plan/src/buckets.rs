@@ -40,7 +40,7 @@ impl Rounding {
         }
     }
 
-    fn bucket(self, examples: Vec<usize>, queries: usize, keys: usize) -> Bucket {
+    fn bucket(self, examples: Vec<usize>, queries: usize, keys: usize, least_side: usize) -> Bucket {
         match self {
             Self::Aligned => Bucket {
                 queries: queries.next_multiple_of(16),
@@ -49,9 +49,9 @@ impl Rounding {
                 examples,
             },
             Self::FewShapes => {
-                let longer = round_size(queries.max(keys).max(64));
+                let longer = round_size(queries.max(keys).max(least_side));
                 // The shorter side of cross-attention has fewer sizes, because its shapes multiply with the other's.
-                let side = |size: usize| size.max(64).next_power_of_two().min(longer);
+                let side = |size: usize| size.max(least_side).next_power_of_two().min(longer);
                 Bucket { queries: side(queries), keys: side(keys), rows: examples.len().next_power_of_two(), examples }
             }
         }
@@ -59,12 +59,14 @@ impl Rounding {
 
     fn merge(self, first: &Bucket, second: &Bucket) -> Bucket {
         let examples = [&first.examples[..], &second.examples].concat();
-        self.bucket(examples, first.queries.max(second.queries), first.keys.max(second.keys))
+        // Their sides are rounded already.
+        self.bucket(examples, first.queries.max(second.queries), first.keys.max(second.keys), 0)
     }
 }
 
 impl Bucket {
-    fn scores(&self) -> usize {
+    /// Those of one head, padding included.
+    pub fn scores(&self) -> usize {
         self.rows * self.queries * self.keys
     }
 }
@@ -75,11 +77,14 @@ pub fn rounded_buckets(lengths: &[(usize, usize)], rounding: Rounding) -> Vec<Bu
     for (example, &(queries, keys)) in lengths.iter().enumerate() {
         by_size.entry(round_size(queries.max(keys))).or_default().push(example);
     }
+    // Small sides would add shapes and save little, unless the whole batch is short.
+    let longest = lengths.iter().map(|&(queries, keys)| queries.max(keys)).max().unwrap_or(0);
+    let least_side = longest.clamp(16, 64).next_power_of_two();
     let mut buckets = Vec::new();
     for examples in by_size.into_values() {
         let queries = examples.iter().map(|&example| lengths[example].0).max().unwrap_or(0);
         let keys = examples.iter().map(|&example| lengths[example].1).max().unwrap_or(0);
-        buckets.push(rounding.bucket(examples, queries, keys));
+        buckets.push(rounding.bucket(examples, queries, keys, least_side));
     }
     // The neighbours that add the least padding merge, until no merge is needed or worth its padding.
     loop {

@@ -18,6 +18,14 @@ fn epoch(plan: &BatchPlan, epoch: usize) -> Vec<usize> {
     (epoch * steps..(epoch + 1) * steps).flat_map(|step| plan.batch(step)).collect()
 }
 
+#[test]
+fn a_batch_of_short_examples_is_padded_less_than_one_that_has_a_long_one() {
+    let first_side = |lengths: &[(usize, usize)]| rounded_buckets(lengths, Rounding::FewShapes)[0].keys;
+    assert_eq!(first_side(&[(5, 5), (12, 12)]), 16);
+    assert_eq!(first_side(&[(5, 5), (20, 20)]), 32);
+    assert_eq!(first_side(&[(5, 5), (500, 500)]), 64);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use clap::Args;
 use hasten::dispatch::{Budgets, Place, Plan, Room, Strategy, parse_budgets};
-use hasten::ops::{AttentionChoice, AttentionShape, padded_size};
+use hasten::ops::{AttentionChoice, AttentionShape, padded_size, scores_per_token};
 use hasten::{Accelerator, DeviceHandle, Precision, Quantization, Result};
 use hasten_models::Footprint;
 
@@ -90,14 +90,15 @@ impl Workload {
     pub(crate) fn room(self, model: &Footprint, precision: Precision, handle: &DeviceHandle) -> Room {
         let device = handle.device();
         let padded = |size| padded_size(size, device) as u64;
-        let (tokens, length, texts) = (padded(self.tokens), padded(self.longest), self.texts as u64);
+        let (tokens, texts) = (padded(self.tokens), self.texts as u64);
         // Where attention holds scores at all, they pass through three tensors.
         let holds_scores = |(_, shape): (_, AttentionShape)| {
             let choice = AttentionChoice::of(shape.with_dropout(false), precision.product_type(), handle);
             !choice.is_ok_and(|choice| choice.floats_per_score() == 0)
         };
-        let scores = if model.attention(self.longest).into_iter().any(holds_scores) { 3 * model.heads } else { 0 };
-        let floats = tokens.saturating_mul(model.block_activations.saturating_add(scores.saturating_mul(length)));
+        let floats_per_score = if model.attention(self.longest).into_iter().any(holds_scores) { 3 } else { 0 };
+        let scores = scores_per_token(self.longest, device).saturating_mul(floats_per_score * model.heads);
+        let floats = tokens.saturating_mul(model.block_activations.saturating_add(scores));
         let context = padded(self.longest.saturating_add(self.new_tokens).min(1 << 40)) + SPARE_TOKENS as u64;
         let cache = [context, model.cached, precision.product_type().size() as u64]
             .into_iter()

@@ -228,6 +228,31 @@ fn gaudi_1_has_no_fp16_and_no_fp8() {
 }
 
 #[test]
+fn fused_attention_trains_a_bias_alone() {
+    on(&["cuda"], |accelerator| {
+        let gradient = |accelerator: &Accelerator| {
+            let (builder, device) = (accelerator.builder(), accelerator.device().device());
+            let bias = builder.parameter("bias", &[2, 9, 9], Init::Normal(1.0)).unwrap().tensor();
+            let numbers: Vec<_> = (0..12 * 2 * 8_u8).map(|place| f32::from(place).sin()).collect();
+            let state = Tensor::from_slice(&numbers, &[12, 2, 8], device).unwrap();
+            let mut run = accelerator.prepare(builder.parameters(), AdamW::new(0.0), Loader::new(vec![()], 1)).unwrap();
+            let forward = |pass: &Pass| {
+                let terms = Attention::new(0.5, 0.0).with_bias(Some(bias.clone()));
+                let output = Packing::new(&[3, 9], Sight::All, device)?.attend(pass, [&state; 3], &terms)?;
+                Ok(Loss::new(output.square()?.sum()?, 1))
+            };
+            run.backward(forward).unwrap();
+            bias.grad().unwrap().unwrap().to_vec::<f32>().unwrap()
+        };
+        let mut settings = Settings::default();
+        settings.device = Some(DeviceKind::Cpu);
+        let (found, expected) = (gradient(&accelerator), gradient(&Accelerator::new(settings).unwrap()));
+        assert!(expected.iter().any(|value| value.abs() > 0.1));
+        assert!(found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 1e-4));
+    });
+}
+
+#[test]
 fn attention_on_rounded_shapes_gives_the_hosts_results_with_or_without_padded_tokens() {
     on(&["hpu"], |accelerator| {
         let lengths = [3, 70, 1, 64, 9];

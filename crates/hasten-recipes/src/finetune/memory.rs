@@ -4,7 +4,7 @@
 
 use hasten::dispatch::Budgets;
 use hasten::internal::{KernelMemory, format_bytes};
-use hasten::ops::{AttentionChoice, padded_size};
+use hasten::ops::{AttentionChoice, scores_per_token};
 use hasten::{Accelerator, DType, Device, Offload, Optimizer, Precision, Result, Sharding, refuse};
 use hasten_models::Footprint;
 
@@ -182,8 +182,8 @@ impl Estimate {
         let activations =
             if self.kernels.has_cpu_kernels { model.fused_block_activations } else { model.block_activations };
         let floats_per_score = self.attention.iter().map(|(_, choice)| choice.floats_per_score()).max().unwrap_or(0);
-        let keys = padded_size(length as usize, self.device) as u64;
-        let block = activations.saturating_add((floats_per_score * model.heads).saturating_mul(keys));
+        let scores = scores_per_token(length as usize, self.device).saturating_mul(model.heads);
+        let block = activations.saturating_add(scores.saturating_mul(floats_per_score));
         let kept = if self.recomputes {
             block.saturating_add(model.blocks * model.width)
         } else {

@@ -27,14 +27,24 @@ pub(super) struct Buckets {
     device: Device,
 }
 
+fn plan(lengths: &[(usize, usize)], device: Device) -> Vec<Bucket> {
+    if compiles_shapes(device) {
+        return rounded_buckets(lengths, Rounding::FewShapes);
+    }
+    kernels::of(device).buckets(lengths).unwrap_or_else(|| length_buckets(lengths, CALL_COST))
+}
+
+/// The scores that a head computes in a bucket for each token of an example of this length, its padding included.
+pub fn scores_per_token(length: usize, device: Device) -> u64 {
+    // No device holds so long an example, and its square still fits.
+    let length = length.clamp(1, 1 << 30);
+    let scores: usize = plan(&[(length, length)], device).iter().map(Bucket::scores).sum();
+    scores.div_ceil(length) as u64
+}
+
 impl Buckets {
     pub(super) fn new(lengths: &[(usize, usize)], sight: Sight, device: Device) -> Self {
-        let buckets = if compiles_shapes(device) {
-            rounded_buckets(lengths, Rounding::FewShapes)
-        } else {
-            kernels::of(device).buckets(lengths).unwrap_or_else(|| length_buckets(lengths, CALL_COST))
-        };
-        let rectangles = buckets.into_iter().map(|bucket| (bucket, OnceCell::new())).collect();
+        let rectangles = plan(lengths, device).into_iter().map(|bucket| (bucket, OnceCell::new())).collect();
         Self { sight, lengths: lengths.to_vec(), rectangles, gathers: OnceCell::new(), device }
     }
 
@@ -90,12 +100,7 @@ impl Buckets {
         let bucket = &self.rectangles[index].0;
         let bias = terms.bias.as_ref().map(|bias| self.fit_bias(bias, bucket)?.unsqueeze(0)).transpose()?;
 
-        // A fused kernel keeps nothing for backward unless the queries, keys or values have a gradient.
-        let trains_only_bias =
-            bias.as_ref().is_some_and(Tensor::requires_grad) && !inputs.iter().any(|input| input.requires_grad());
-        if trains_only_bias
-            || (shape.has_dropout && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)?)
-        {
+        if shape.has_dropout && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)? {
             let mask = self.mask(index, dtype)?.map(|mask| mask.to_dtype(DType::F32)).transpose()?;
             let mut scores = queries.matmul(&for_each_head(keys)?.transpose(2, 3)?)?.scale(terms.scale)?;
             if let Some(addend) = sum(bias, mask)? {
@@ -114,6 +119,10 @@ impl Buckets {
         // A fused kernel takes only a mask whose keys lie side by side.
         let bias = bias.map(|bias| bias.to_dtype(dtype)?.contiguous()).transpose()?;
         let mask = if is_causal { None } else { sum(bias, self.mask(index, dtype)?)? };
+        // A fused kernel keeps nothing for backward unless the queries, keys or values have a gradient.
+        let trains_only_bias =
+            mask.as_ref().is_some_and(Tensor::requires_grad) && !inputs.iter().any(|input| input.requires_grad());
+        let queries = &if trains_only_bias { as_leaf(queries)? } else { queries.clone() };
         let dropout = if shape.has_dropout { terms.dropout } else { 0.0 };
         let call = Sdpa { queries, keys, values, mask: mask.as_ref(), dropout, is_causal, scale: terms.scale };
 
@@ -146,7 +155,8 @@ impl Buckets {
         let mask = if let Some(mask) = cached.get() {
             mask
         } else {
-            let mask = self.make_mask(bucket)?.map(|mask| mask.to_dtype(dtype)).transpose()?;
+            // The layer that asks first may be visiting another card.
+            let mask = self.make_mask(bucket)?.map(|mask| mask.to(self.device, dtype)).transpose()?;
             cached.get_or_init(|| mask)
         };
         mask.as_ref().map(|mask| mask.to_dtype(dtype)).transpose()
@@ -188,6 +198,12 @@ fn by_pairs(bias: &Tensor) -> Result<Tensor> {
     let places: Vec<_> = (0..length).rev().flat_map(|first| first..first + length).map(|place| place as i64).collect();
     bias.index_select(1, &Tensor::from_slice(&places, &[places.len()], bias.device())?)?
         .reshape(&[heads, length, length])
+}
+
+fn as_leaf(tensor: &Tensor) -> Result<Tensor> {
+    let leaf = tensor.detach()?;
+    leaf.set_requires_grad(true)?;
+    Ok(leaf)
 }
 
 fn sum(bias: Option<Tensor>, mask: Option<Tensor>) -> Result<Option<Tensor>> {

@@ -26,6 +26,8 @@ pub use attention::{Attention, Packing, Sight};
 pub use attention::{AttentionShape, attend_cached, store_cached};
 #[doc(hidden)]
 pub use attention_choice::AttentionChoice;
+#[doc(hidden)]
+pub use bucket_attention::scores_per_token;
 pub use frozen::frozen_linear;
 pub use head_loss::{IGNORED, biased_linear_cross_entropy, linear_cross_entropy};
 pub use head_score::linear_cross_entropy_value;
