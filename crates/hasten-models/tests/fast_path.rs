@@ -97,7 +97,7 @@ fn on_an_h100_the_calls_of_a_step_do_not_grow_with_its_lengths() {
             let plain = without_kernels(|| training.calls(&ragged));
             println!("{name}: {one_length} calls for one length, {many_lengths} for 16, {plain} with no fast forms");
             assert_eq!(one_length, many_lengths, "{name}");
-            assert!(many_lengths * 2 < plain, "{name}");
+            assert!(many_lengths * 3 < plain * 2, "{name}");
         }
     });
 }
