@@ -3,6 +3,7 @@
 use hasten::Accelerator;
 
 /// Each device is its kind, and then variables.
+#[expect(clippy::print_stdout, reason = "the test harness shows it on request")]
 pub(crate) fn on(devices: &[&str], body: impl FnOnce(Accelerator)) {
     if std::env::var_os("IS_CHILD").is_some() {
         return body(Accelerator::from_env().unwrap());

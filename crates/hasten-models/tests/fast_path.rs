@@ -1,5 +1,7 @@
 //! What a step asks of an accelerator, in the simulator's counts of calls, shapes, waits and bytes.
 
+#![expect(clippy::print_stdout, reason = "the manual's figures come from here")]
+
 #[path = "../../../tests/simulations/mod.rs"]
 mod simulations;
 
