@@ -64,7 +64,8 @@ const LATER_CALLS: &[(&str, &str)] = &[
 
 #[track_caller]
 fn assert_takes(name: &str, passed: &str) {
-    let schema = Operator::find(name).unwrap().schema();
+    // Its comma would cut an argument in two.
+    let schema = Operator::find(name).unwrap().schema().replace("Dict(str, Any)", "Dict");
     let (arguments, _) = schema.split_once('(').unwrap().1.rsplit_once(") ->").unwrap();
     let mut passed = passed.split(", ");
     for argument in arguments.split(", ").filter(|argument| *argument != "*") {
