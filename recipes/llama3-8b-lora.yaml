@@ -1,6 +1,6 @@
 # LoRA for Llama 3 on `prompt` and `completion` columns.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
-# It needs about 21 GB on the device, of which 16 GB are frozen weights. Micro-batches grow to use any more.
+# It needs about 23 GB on the device, of which 16 GB are frozen weights. Micro-batches grow to use any more.
 #
 #   hasten finetune --config recipes/llama3-8b-lora.yaml data=chat.jsonl
 
