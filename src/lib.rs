@@ -177,7 +177,7 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
 }
 
 fn print(result: &str) -> Result<()> {
-    unless_unheard(writeln!(std::io::stdout(), "{result}").map_err(Error::from))
+    unless_unheard(writeln!(std::io::stdout(), "{}", hasten::torch::printable(&result)).map_err(Error::from))
 }
 
 /// Whoever closed the pipe did not want to hear more.

@@ -25,8 +25,9 @@ mod settings;
 mod tojson;
 mod tokenizer;
 
-pub use chat::ChatTemplate;
+pub use chat::{Chat, ChatTemplate, Rendering, TemplateSources};
 pub use error::{Error, Result};
 pub use files::ModelFiles;
 pub use hub::Hub;
-pub use tokenizer::{Paired, Side, Tokenizer};
+pub use tojson::python_json;
+pub use tokenizer::{AddedToken, Paired, Quoter, Side, Token, Tokenizer, unquoted, without_quotes};

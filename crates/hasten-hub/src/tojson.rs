@@ -6,6 +6,8 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
+use crate::tokenizer::QUOTE;
+
 const WIDEST_INDENT: usize = 64;
 
 #[expect(clippy::needless_pass_by_value, reason = "minijinja passes keyword arguments by value")]
@@ -31,6 +33,11 @@ pub(crate) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     }
     options.assert_all_used()?;
     Ok(Style { indent, comma, colon, ensure_ascii }.value(&json, 0))
+}
+
+/// What Python's `json.dumps(value, ensure_ascii=False)` gives.
+pub fn python_json(value: &Json) -> String {
+    Style { indent: None, comma: ", ".to_owned(), colon: ": ".to_owned(), ensure_ascii: false }.value(value, 0)
 }
 
 struct Style {
@@ -71,6 +78,7 @@ impl Style {
         }
         let escape = |unit: u16| match u8::try_from(unit) {
             Ok(byte) if byte < 0x7f => char::from(byte).to_string(),
+            _ if u32::from(unit) == u32::from(QUOTE) => QUOTE.to_string(),
             _ => format!("\\u{unit:04x}"),
         };
         quoted.encode_utf16().map(escape).collect()

@@ -50,6 +50,21 @@ impl Example {
         Self { source, target, untrained: Vec::new(), label: None }
     }
 
+    /// A causal model's text, with whether each token is trained. `None` if none is but the first, which never can be.
+    pub fn masked(ids: &[u32], is_trained: &[bool]) -> Option<Self> {
+        let is_trained = &is_trained[..ids.len().min(is_trained.len())];
+        let first = 1 + is_trained.iter().skip(1).position(|is_trained| *is_trained)?;
+        let mut example = Self::new(ids[..first].to_vec(), ids[first..is_trained.len()].to_vec());
+        let mut start = 0;
+        for stretch in is_trained[first..].chunk_by(|before, after| before == after) {
+            if !stretch[0] {
+                example.untrained.push(start..start + stretch.len());
+            }
+            start += stretch.len();
+        }
+        Some(example)
+    }
+
     /// An example for a classifier, which reads both parts. The second has token type 1, and may be empty.
     pub fn labelled(first: Vec<u32>, second: Vec<u32>, label: Label) -> Self {
         Self { label: Some(label), ..Self::new(first, second) }
@@ -62,7 +77,10 @@ impl Example {
 
     /// The positions in `target` that are trained.
     pub fn trained_positions(&self) -> impl Iterator<Item = usize> {
-        (0..self.target.len()).filter(|position| !self.untrained.iter().any(|stretch| stretch.contains(position)))
+        let length = self.target.len();
+        let starts = [0].into_iter().chain(self.untrained.iter().map(|stretch| stretch.end));
+        let ends = self.untrained.iter().map(move |stretch| stretch.start.min(length)).chain([length]);
+        starts.zip(ends).flat_map(|(start, end)| start..end)
     }
 
     /// The tokens of both parts.

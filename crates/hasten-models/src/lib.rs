@@ -27,7 +27,10 @@ pub use blueprint::Blueprint;
 pub use example::{Example, Label};
 pub use footprint::Footprint;
 pub use generation::Generation;
-pub use hasten_hub::{ChatTemplate, Hub, Side, Tokenizer};
+pub use hasten_hub::{
+    Chat, ChatTemplate, Hub, Quoter, Rendering, Side, TemplateSources, Token, Tokenizer, python_json, unquoted,
+    without_quotes,
+};
 pub use lora::Lora;
 #[doc(hidden)]
 pub use merge::{Trained, write_checkpoint_weights};

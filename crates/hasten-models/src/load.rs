@@ -8,12 +8,13 @@ use hasten::{Accelerator, Builder, DType, Device, Init, Result, WeightSource, re
 use serde_json::Value;
 
 use crate::architectures::{HEAD, LOGITS_BIAS, Network, Outline};
+use crate::lora::rows::TokenRows;
 use crate::lora::{Adapter, peft};
 use crate::model::Head;
-use crate::saved::{GENERATION_FILE, SavedForm};
+use crate::saved::SavedForm;
 use crate::scope::{LabelLayers, Scope};
 use crate::weights::Weights;
-use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage, hub_error};
+use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
 
 impl Pretrained {
     /// Downloads the weights if need be, and puts them on the accelerator's device.
@@ -60,29 +61,38 @@ impl Pretrained {
         });
         let all_weights: Vec<_> = adapter_weights.iter().chain([&weights]).collect();
 
+        let quantization = self.quantization(options);
         let builder = builder
             .with_source(Some(weights.clone()))
-            .compact(options.quantization)
+            .compact(quantization)
             .trainable(lora.is_none() && !options.frozen);
         let label_layers = labels.map(|labels| self.label_layers(labels, &all_weights, !options.frozen));
         let scope = Scope::root(builder.clone(), &self.outline, adapter).with_label_layers(label_layers);
         let network = self.architecture.build(&scope, options.dropout)?;
-        let head = make_head(&builder, &self.outline, &*network, is_tied, weights.shape(LOGITS_BIAS).is_some())?;
+        let mut head = make_head(&builder, &self.outline, &*network, is_tied, weights.shape(LOGITS_BIAS).is_some())?;
+        let mut token_rows = None;
+        if let (Some(head), Some(lora)) = (&mut head, lora.filter(|lora| !lora.trained_tokens.is_empty())) {
+            let saved = adapter_weights.as_deref().zip(self.adapter().map(|saved| &saved.trained_tokens[..]));
+            let place = (&builder, accelerator.device().device());
+            let load = |table| TokenRows::load(place, (&weights, &self.outline), table, &lora.trained_tokens, saved);
+            token_rows = Some(load(self.outline.embedding_names[0])?);
+            head.token_rows = if is_tied { token_rows.clone() } else { Some(load(HEAD)?) };
+        }
         all_weights.iter().try_for_each(|weights| weights.check_all_read())?;
 
-        let usage = Usage { labels: labels.cloned(), ..self.usage.clone() };
+        let usage = Usage { labels: labels.cloned(), quantization: lora.and(quantization), ..self.usage.clone() };
         let saved_form = match lora {
             Some(lora) => SavedForm {
                 is_adapter: true,
-                config: peft::config(self.base.name(), lora, &self.outline),
-                generation: None,
+                config: peft::config(self.base.name(), lora, &self.outline, is_tied),
+                generation: self.generation_config()?,
                 tokenizer: Some(Rc::clone(&self.tokenizer)),
                 usage,
             },
             None => self.full_form(is_tied, accelerator.precision().weight_type(), usage)?,
         };
         let (outline, group) = (Rc::clone(&self.outline), accelerator.group().clone());
-        Ok(Model { network, outline, head, parameters: builder.parameters(), saved_form, group })
+        Ok(Model { network, outline, head, token_rows, parameters: builder.parameters(), saved_form, group })
     }
 
     /// Each layer comes from the first of `weights` that has it, but the last only if it is for these labels.
@@ -116,7 +126,7 @@ impl Pretrained {
             }
             None => {}
         }
-        let generation = self.base.get(GENERATION_FILE).map_err(hub_error)?.map(fs_err::read).transpose()?;
+        let generation = self.generation_config()?;
         let tokenizer = Some(Rc::clone(&self.tokenizer));
         Ok(SavedForm { is_adapter: false, config: Value::Object(config), generation, tokenizer, usage })
     }
@@ -144,5 +154,6 @@ pub(crate) fn make_head(
     Ok(Some(Head {
         weight: if is_tied { network.embedding().weight().clone() } else { own()? },
         bias: (outline.has_logits_bias && has_bias).then(bias).transpose()?,
+        token_rows: None,
     }))
 }

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use hasten::internal::{Entry, write_tensors};
-use hasten::{Checkpoint, DType, Result, Tensor, WeightSource, refuse};
+use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, refuse};
 
-use crate::architectures::{HEAD, LOGITS_BIAS};
+use crate::architectures::{HEAD, LOGITS_BIAS, Outline};
+use crate::lora::rows::{self, ROWS};
 use crate::weights::{WEIGHTS_FILE, Weights};
 use crate::{Pretrained, Usage};
 
@@ -15,8 +16,8 @@ use crate::{Pretrained, Usage};
 pub enum Trained<'a> {
     /// The adapter that the model itself is.
     SavedAdapter,
-    /// With the scale of its adapter, if it is of one.
-    Checkpoint(&'a Checkpoint, Option<f64>),
+    /// With the scale of its adapter, if it is of one, and the tokens whose rows that trains.
+    Checkpoint(&'a Checkpoint, Option<f64>, Vec<u32>),
 }
 
 /// Trained tensors, each of which replaces one of the model's or is half of an adapter on it.
@@ -24,13 +25,22 @@ struct Changes<'a> {
     shapes: BTreeMap<String, Vec<usize>>,
     load: &'a dyn Fn(&str, &[usize]) -> Result<Tensor>,
     scale: f64,
+    trained_tokens: &'a [u32],
+}
+
+/// The model that was trained from.
+struct Base<'a> {
+    weights: Weights,
+    outline: &'a Outline,
+    /// The adapter was trained over weights that were rounded so, and belongs with those.
+    quantization: Option<Quantization>,
 }
 
 /// Writes a checkpoint's parameters as `model.safetensors`.
 #[doc(hidden)]
 pub fn write_checkpoint_weights(checkpoint: &Checkpoint, folder: &Path, dtype: DType) -> Result<()> {
-    let changes = Changes { shapes: shapes_in(checkpoint), load: &|name, _| checkpoint.weight(name), scale: 0.0 };
-    changes.write(None, false, folder, dtype)
+    let load = &|name: &str, _: &[usize]| checkpoint.weight(name);
+    Changes { shapes: shapes_in(checkpoint), load, scale: 0.0, trained_tokens: &[] }.write(None, folder, dtype)
 }
 
 fn shapes_in(checkpoint: &Checkpoint) -> BTreeMap<String, Vec<usize>> {
@@ -40,13 +50,14 @@ fn shapes_in(checkpoint: &Checkpoint) -> BTreeMap<String, Vec<usize>> {
 impl Pretrained {
     /// Writes a folder that transformers loads by itself.
     #[doc(hidden)]
-    pub fn merge(&self, trained: &Trained, usage: Usage, folder: &Path, dtype: DType) -> Result<()> {
+    pub fn merge(&self, trained: &Trained, mut usage: Usage, folder: &Path, dtype: DType) -> Result<()> {
         let adapter;
         let changes = match (trained, &self.adapter) {
-            (Trained::Checkpoint(checkpoint, scale), _) => Changes {
+            (Trained::Checkpoint(checkpoint, scale, trained_tokens), _) => Changes {
                 shapes: shapes_in(checkpoint),
                 load: &|name, _| checkpoint.weight(name),
                 scale: scale.unwrap_or(0.0),
+                trained_tokens,
             },
             (Trained::SavedAdapter, Some((files, lora))) => {
                 adapter = Weights::of_adapter(files)?;
@@ -62,49 +73,76 @@ impl Pretrained {
                     .names()
                     .filter(|name| self.outline.label_layers.iter().any(|layer| name.starts_with(layer)));
                 shapes.extend(of_labels.map(|name| (name.clone(), adapter.shape(name).unwrap_or_default().to_vec())));
+                let of_rows = adapter.names().filter(|name| name.ends_with(ROWS));
+                shapes.extend(of_rows.map(|name| (name.clone(), vec![lora.trained_tokens.len(), self.outline.width])));
                 shapes.iter().try_for_each(|(name, shape)| adapter.load(name, shape).map(drop))?;
                 adapter.check_all_read()?;
-                Changes { shapes, load: &|name, shape| adapter.load(name, shape), scale: lora.scale() }
+                Changes {
+                    shapes,
+                    load: &|name, shape| adapter.load(name, shape),
+                    scale: lora.scale(),
+                    trained_tokens: &lora.trained_tokens,
+                }
             }
             (Trained::SavedAdapter, None) => {
                 refuse!("{} is already a plain model. Name an adapter or a checkpoint.", self.base.name())
             }
         };
         // A full checkpoint lacks only what is never trained.
-        let is_whole = matches!(trained, Trained::Checkpoint(_, None)) && !self.outline.has_logits_bias;
+        let is_whole = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.outline.has_logits_bias;
         let base = (!is_whole).then(|| Weights::of_model(&self.base, &self.outline)).transpose()?;
-        changes.write(base.as_ref().map(|(weights, _)| weights), self.outline.is_transposed, folder, dtype)?;
-        let is_tied = base.map_or(!changes.shapes.contains_key(HEAD), |(_, is_tied)| is_tied);
+        let is_tied = base.as_ref().map_or(!changes.shapes.contains_key(HEAD), |(_, is_tied)| *is_tied);
+        let quantization = usage.quantization.take();
+        let base = base.map(|(weights, _)| Base { weights, outline: &self.outline, quantization });
+        changes.write(base.as_ref(), folder, dtype)?;
         self.full_form(is_tied, dtype, usage)?.write(folder)
     }
 }
 
 impl Changes<'_> {
-    fn write(&self, base: Option<&Weights>, is_transposed: bool, folder: &Path, dtype: DType) -> Result<()> {
-        let of_base =
-            base.into_iter().flat_map(|base| base.names().map(|name| (name, base.shape(name).unwrap_or_default())));
-        let replacements = self.shapes.iter().filter(|(name, _)| base.is_none() || !name.contains(".lora_"));
-        let shapes: BTreeMap<&String, &[usize]> =
-            of_base.chain(replacements.map(|(name, shape)| (name, &shape[..]))).collect();
+    fn write(&self, base: Option<&Base>, folder: &Path, dtype: DType) -> Result<()> {
+        let mut shapes: BTreeMap<&String, &[usize]> = BTreeMap::new();
+        if let Some(Base { weights, .. }) = base {
+            shapes.extend(weights.names().map(|name| (name, weights.shape(name).unwrap_or_default())));
+        }
+        let is_of_adapter = |name: &str| name.contains(".lora_") || name.ends_with(ROWS);
+        let replacements = self.shapes.iter().filter(|(name, _)| base.is_none() || !is_of_adapter(name));
+        shapes.extend(replacements.map(|(name, shape)| (name, &shape[..])));
         let entry = |(name, shape): (&String, &[usize])| Entry {
             name: name.clone(),
             dtype: if name == LOGITS_BIAS { DType::F32 } else { dtype },
             shape: shape.to_vec(),
         };
         let entries: Vec<_> = shapes.into_iter().map(entry).collect();
-        let mut tensors = entries.iter().map(|Entry { name, shape, dtype }| {
-            let Some(base) = base.filter(|_| !self.shapes.contains_key(name)) else {
-                return (self.load)(name, shape)?.to_dtype(*dtype);
-            };
-            let weight = base.load(name, shape)?.to_dtype(DType::F32)?;
-            let matrix =
-                |name: String| Some((self.load)(&name, self.shapes.get(&name)?).and_then(|it| it.to_dtype(DType::F32)));
-            if let Some([Some(a), Some(b)]) = name.strip_suffix(".weight").map(|layer| matrices(layer).map(matrix)) {
-                if is_transposed { weight.transpose(0, 1)? } else { weight.clone() }.addmm_(&b?, &a?, self.scale)?;
-            }
-            weight.to_dtype(*dtype)
+        let mut tensors = entries.iter().map(|Entry { name, shape, dtype }| match base {
+            Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
+            _ => (self.load)(name, shape)?.to_dtype(*dtype),
         });
         write_tensors(&folder.join(WEIGHTS_FILE), &entries, &mut tensors)
+    }
+
+    /// One of the base's tensors, with the adapter's part in it.
+    fn merged(&self, base: &Base, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let weight = base.weights.load(name, shape)?.to_dtype(DType::F32)?;
+        if let Some(trained) = self.trained(&rows::name_for(name))? {
+            rows::replace_rows(&weight, self.trained_tokens, &trained)?;
+        }
+        let is_projection = |layer: &&str| base.outline.projections.iter().any(|shape| shape.path == *layer);
+        let Some(layer) = name.strip_suffix(".weight").filter(is_projection) else { return Ok(weight) };
+
+        let matrix = if base.outline.is_transposed { weight.transpose(0, 1)? } else { weight.clone() };
+        if let Some(quantization) = base.quantization {
+            matrix.copy_(&quantization.round(&matrix)?)?;
+        }
+        let [a, b] = matrices(layer);
+        if let (Some(a), Some(b)) = (self.trained(&a)?, self.trained(&b)?) {
+            matrix.addmm_(&b, &a, self.scale)?;
+        }
+        Ok(weight)
+    }
+
+    fn trained(&self, name: &str) -> Result<Option<Tensor>> {
+        self.shapes.get(name).map(|shape| (self.load)(name, shape)?.to_dtype(DType::F32)).transpose()
     }
 }
 

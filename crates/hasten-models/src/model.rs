@@ -11,6 +11,7 @@ use crate::architectures::{Network, Outline};
 use crate::example::{indices, pack, targets, vector};
 use crate::flow::Flow;
 use crate::lora::peft;
+use crate::lora::rows::TokenRows;
 use crate::saved::SavedForm;
 use crate::weights::WEIGHTS_FILE;
 use crate::{Example, Label, Usage};
@@ -21,6 +22,8 @@ pub struct Model {
     pub(crate) outline: Rc<Outline>,
     /// A classifier's is part of its network.
     pub(crate) head: Option<Head>,
+    /// The rows of the embedding table that are trained beside an adapter.
+    pub(crate) token_rows: Option<TokenRows>,
     pub(crate) parameters: Parameters,
     pub(crate) saved_form: SavedForm,
     pub(crate) group: Group,
@@ -29,6 +32,7 @@ pub struct Model {
 pub(crate) struct Head {
     pub(crate) weight: Parameter,
     pub(crate) bias: Option<Parameter>,
+    pub(crate) token_rows: Option<TokenRows>,
 }
 
 impl Head {
@@ -50,6 +54,9 @@ impl Head {
         self.with_weights(states, |states, weight, bias| {
             let logits =
                 if weight.requires_grad() { linear(states, weight, None)? } else { frozen_linear(states, weight)? };
+            if let Some(rows) = &self.token_rows {
+                rows.offsets(states)?.add_to(&logits, 0)?;
+            }
             let Some(bias) = bias else { return Ok(logits) };
             without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(bias))
         })
@@ -70,7 +77,11 @@ impl Model {
         };
         let loss = if grad_enabled()? { biased_linear_cross_entropy } else { linear_cross_entropy_value };
         let sum = head.with_weights(&self.target_states(pass, examples)?, |states, weight, bias| {
-            loss(states, weight, bias, &targets(examples, states.device())?)
+            let targets = targets(examples, states.device())?;
+            match &head.token_rows {
+                Some(rows) => rows.offsets(states)?.cross_entropy(states, weight, bias, &targets),
+                None => loss(states, weight, bias, &targets),
+            }
         })?;
         Ok(Loss::new(sum, count))
     }
@@ -138,7 +149,10 @@ impl Model {
             (flows[0].device, flows.iter().map(|flow| pack(&flow.ids, 0, flow.device)).collect::<Vec<_>>());
         let (table, all) = (self.network.embedding(), vector(&ids.concat(), device)?);
         let is_tied = self.head.as_ref().is_some_and(|head| head.weight.name() == table.weight().name());
-        let embedded = if is_tied { table.forward_tied(&all) } else { table.forward(&all) }?;
+        let mut embedded = if is_tied { table.forward_tied(&all) } else { table.forward(&all) }?;
+        if let Some(rows) = &self.token_rows {
+            embedded = rows.embed(&all, &embedded)?;
+        }
         if flows.len() == 1 {
             Ok(vec![embedded])
         } else {
@@ -148,7 +162,8 @@ impl Model {
 
     /// Says how it is given its texts, which [`Self::save`] writes as `hasten.json`.
     pub fn set_usage(&mut self, usage: Usage) {
-        self.saved_form.usage = Usage { labels: self.saved_form.usage.labels.take(), ..usage };
+        let own = &mut self.saved_form.usage;
+        *own = Usage { labels: own.labels.take(), quantization: own.quantization, ..usage };
     }
 
     /// Writes a folder that transformers loads, or for LoRA one that PEFT loads. Other files in it stay.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use hasten::dispatch::DeviceMap;
 use hasten::{Quantization, Result, refuse};
-use hasten_hub::{Hub, ModelFiles, Tokenizer};
+use hasten_hub::{ChatTemplate, Hub, ModelFiles, TemplateSources, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -28,7 +28,7 @@ pub struct LoadOptions {
     pub labels: Option<Labels>,
     /// Trains nothing of the full model, whose matrices are then kept in their files' type or that of the products.
     pub frozen: bool,
-    /// Rounds the weights of the blocks' linear layers, which must be frozen.
+    /// Rounds the weights of the blocks' linear layers, which must be frozen. An adapter starts with its own.
     pub quantization: Option<Quantization>,
     /// Where the frozen weights go, as [`Pretrained::place`] has planned it.
     pub places: Option<DeviceMap>,
@@ -54,7 +54,8 @@ impl Pretrained {
             Some((files, _)) if has_tokenizer(files)? => files,
             _ => &base,
         };
-        let tokenizer = Rc::new(Tokenizer::load(tokenizer_files).map_err(hub_error)?);
+        let model_type = config.get("model_type").and_then(Value::as_str);
+        let tokenizer = Rc::new(Tokenizer::load_for(tokenizer_files, model_type).map_err(hub_error)?);
         let outline = Rc::new(architecture.outline());
         let mut usage = Usage::read(adapter.as_ref().map_or(&base, |(files, _)| files))?;
         // A full model's config speaks for its head, whoever last trained it.
@@ -63,6 +64,9 @@ impl Pretrained {
             .filter(|_| adapter.is_some())
             .or(Labels::of_config(&config)?)
             .filter(|_| !outline.label_layers.is_empty());
+        if adapter.is_none() {
+            usage.quantization = None;
+        }
         let adapter = adapter.map(|(files, lora)| (files, lora.without_absent_targets(&outline)));
         Ok(Self { base, adapter, config, architecture, outline, tokenizer, usage })
     }
@@ -70,6 +74,19 @@ impl Pretrained {
     /// Its tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+
+    /// Its chat template, if it has one and is a causal model.
+    pub fn chat_template(&self) -> Option<&ChatTemplate> {
+        if self.is_encoder_decoder() || self.is_classifier() { None } else { self.tokenizer.chat_template() }
+    }
+
+    /// Replaces its chat template, also in what is saved. Messages say that the template came from `origin`.
+    pub fn set_chat_template(&mut self, origin: &Path, sources: TemplateSources) -> Result<()> {
+        let Some(tokenizer) = Rc::get_mut(&mut self.tokenizer) else {
+            refuse!("the chat template must be set before the weights are loaded");
+        };
+        tokenizer.set_chat_template(origin, sources).map_err(hub_error)
     }
 
     /// The token that ends a text: the tokenizer's, or else the config's.
@@ -140,9 +157,10 @@ impl Pretrained {
                 .adapted(&self.outline)
                 .map(|shape| &shape.path)
                 .eq(asked.adapted(&self.outline).map(|shape| &shape.path));
-            if !same_layers
-                || *saved != (Lora { dropout: saved.dropout, targets: saved.targets.clone(), ..asked.clone() })
-            {
+            let is_same_shape = saved.rank == asked.rank
+                && saved.alpha.to_bits() == asked.alpha.to_bits()
+                && saved.rank_stabilised == asked.rank_stabilised;
+            if !same_layers || !is_same_shape || !asked.trained_tokens.starts_with(&saved.trained_tokens) {
                 refuse!(
                     "the model is an adapter of rank {} and alpha {} on {}, and continuing it cannot change those. \
                      Leave out the LoRA options, or start a new adapter from {}.",
@@ -157,13 +175,24 @@ impl Pretrained {
         lora.map(|lora| lora.check(&self.outline).map(|()| lora)).transpose()
     }
 
+    /// Has an adapter run on the plain weights, though it was trained on quantised ones.
+    pub fn forget_quantization(&mut self) {
+        self.usage.quantization = None;
+    }
+
+    /// What was asked for, or else what the adapter was trained with.
+    pub fn quantization(&self, options: &LoadOptions) -> Option<Quantization> {
+        options.quantization.or(self.usage.quantization)
+    }
+
     /// Checks the options against the model, and sizes it from its config.
     pub fn footprint(&self, options: &LoadOptions) -> Result<Footprint> {
         let lora = self.lora(options)?;
         if options.quantization.is_some() && lora.is_none() && !options.frozen {
             refuse!("quantised weights cannot be trained. Add --lora-rank to train an adapter over them.");
         }
-        Ok(Footprint::of(&self.outline, &self.config, lora, options))
+        let options = LoadOptions { quantization: self.quantization(options), ..options.clone() };
+        Ok(Footprint::of(&self.outline, &self.config, lora, &options))
     }
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.

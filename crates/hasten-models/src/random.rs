@@ -27,6 +27,6 @@ impl Model {
         let head = make_head(&builder, &outline, &*network, false, false)?;
         let saved_form = SavedForm { config: config.clone(), ..SavedForm::default() };
         let (outline, group) = (Rc::new(outline), accelerator.group().clone());
-        Ok(Self { network, outline, head, parameters: builder.parameters(), saved_form, group })
+        Ok(Self { network, outline, head, token_rows: None, parameters: builder.parameters(), saved_form, group })
     }
 }

@@ -5,8 +5,9 @@ use std::rc::Rc;
 
 use hasten::Result;
 use hasten_hub::Tokenizer;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use crate::generation::GenerationConfig;
 use crate::lora::peft;
 use crate::usage::USAGE_FILE;
 use crate::{Usage, hub_error};
@@ -26,7 +27,7 @@ pub(crate) struct SavedForm {
     pub(crate) is_adapter: bool,
     /// The model's, or the adapter's.
     pub(crate) config: Value,
-    pub(crate) generation: Option<Vec<u8>>,
+    pub(crate) generation: GenerationConfig,
     pub(crate) tokenizer: Option<Rc<Tokenizer>>,
     pub(crate) usage: Usage,
 }
@@ -36,33 +37,39 @@ impl SavedForm {
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         fs_err::create_dir_all(folder)?;
         self.tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder)).map_err(hub_error)?;
-        self.generation.iter().try_for_each(|content| fs_err::write(folder.join(GENERATION_FILE), content))?;
         let write_json = |file, value: &Value| fs_err::write(folder.join(file), format!("{value:#}\n"));
         if self.usage != Usage::default() {
             write_json(USAGE_FILE, &json!(self.usage))?;
         }
+        let mut generation = self.generation.keys.clone();
         // So that transformers translates in the trained direction without being told.
         if let (Some(tokenizer), Some(source), Some(target)) =
             (&self.tokenizer, &self.usage.source_lang, &self.usage.target_lang)
         {
-            let read = |file| {
-                fs_err::read(folder.join(file))
-                    .ok()
-                    .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok())
-                    .filter(Value::is_object)
-            };
-            let mut config = read(TOKENIZER_CONFIG).unwrap_or_default();
-            (config["src_lang"], config["tgt_lang"]) = (json!(source), json!(target));
-            write_json(TOKENIZER_CONFIG, &config)?;
+            let bytes = fs_err::read(folder.join(TOKENIZER_CONFIG)).unwrap_or_default();
+            let mut config: Map<String, Value> = serde_json::from_slice(&bytes).unwrap_or_default();
+            config.insert("src_lang".to_owned(), json!(source));
+            config.insert("tgt_lang".to_owned(), json!(target));
+            write_json(TOKENIZER_CONFIG, &config.into())?;
             if !self.is_adapter {
-                let tokens = ["bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id"];
-                let of_config =
-                    || tokens.into_iter().filter_map(|key| Some((key, self.config.get(key)?.clone()))).collect();
-                let mut generation = read(GENERATION_FILE).unwrap_or_else(of_config);
-                generation["forced_bos_token_id"] = tokenizer.language_token(target).map_err(hub_error)?.into();
-                generation["_from_model_config"] = false.into();
-                write_json(GENERATION_FILE, &generation)?;
+                let first_token = tokenizer.language_token(target).map_err(hub_error)?;
+                generation.insert("forced_bos_token_id".to_owned(), first_token.into());
             }
+        }
+        if !self.usage.end_tokens.is_empty() {
+            let mut all = self.generation.end_tokens.clone();
+            all.extend(self.usage.end_tokens.iter().filter(|token| !self.generation.end_tokens.contains(token)));
+            generation.insert("eos_token_id".to_owned(), all.into());
+        }
+
+        // An adapter needs one only where it differs from its base.
+        let is_changed = generation != self.generation.keys;
+        let is_needed = if self.is_adapter { !self.usage.end_tokens.is_empty() } else { self.generation.is_a_file };
+        if is_changed {
+            generation.insert("_from_model_config".to_owned(), false.into());
+        }
+        if is_changed || is_needed {
+            write_json(GENERATION_FILE, &generation.into())?;
         }
         Ok(write_json(if self.is_adapter { peft::CONFIG_FILE } else { CONFIG_FILE }, &self.config)?)
     }

@@ -1,6 +1,6 @@
 //! How a model was given its texts in training, which is saved with it so that it is asked the same way later.
 
-use hasten::{Result, refuse};
+use hasten::{Quantization, Result, refuse};
 use hasten_hub::ModelFiles;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -29,6 +29,18 @@ pub struct Usage {
     pub plain_chat: bool,
     /// A classifier's outputs.
     pub labels: Option<Labels>,
+    /// The system prompt of each conversation that had none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub system: Option<String>,
+    /// The variables that the chat template was given.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub chat_template_args: Map<String, Value>,
+    /// The tokens that it learnt to end an answer with, where the model that it came from did not stop at them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub end_tokens: Vec<u32>,
+    /// How the frozen weights under an adapter were rounded. The adapter has learnt to make up for just that rounding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<Quantization>,
 }
 
 /// What a classifier's outputs stand for.
@@ -43,6 +55,11 @@ pub enum Labels {
 }
 
 impl Usage {
+    /// Whether it has a source or a target.
+    pub fn names_columns(&self) -> bool {
+        !self.source.is_empty() || self.target.is_some()
+    }
+
     pub(crate) fn read(files: &ModelFiles) -> Result<Self> {
         let Some(keys) = files.json(USAGE_FILE).map_err(hub_error)? else { return Ok(Self::default()) };
         serde_json::from_value(keys.into())

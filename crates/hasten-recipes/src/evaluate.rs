@@ -49,17 +49,19 @@ impl Evaluate {
             }
             None => Expected::Any { own: None, as_values: None },
         };
-        let generation = flags.search.without_sampling(&pretrained, &reading)?;
         let data = file.read(&pretrained, &reading, labels, true)?;
         announce::data("Data", &data, reading.max_length);
+        let generation = flags.search.for_scores(&pretrained, &reading, &data)?;
 
         let accelerator = &accelerator.join()?;
         let is_encoder_decoder = pretrained.is_encoder_decoder();
         // Most of the memory is left for the weights.
         let budget = flags.places.budgets(accelerator)?.and_then(|budgets| budgets.into_values().next());
         let spare = budget.or(accelerator.device().capabilities().memory).map(|bytes| bytes / 4);
-        let (search, footprint) =
-            (generation.as_ref().filter(|_| is_encoder_decoder), pretrained.footprint(&flags.load_options())?);
+        let (search, footprint) = (
+            generation.as_ref().filter(|_| is_encoder_decoder),
+            pretrained.footprint(&flags.load_options(&pretrained))?,
+        );
         let (batch_size, workload) = size(&data, search, &footprint, accelerator, spare);
         let (model, plan) = flags.load(&pretrained, accelerator, workload)?;
         let scores = Scorer {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::{ArgAction, Args};
-use hasten::torch::note;
+use hasten::torch::{note, printable};
 use hasten::{Accelerator, Result, refuse};
 use hasten_models::{Example, Generation, Model, Pretrained, hub_error};
 use serde_json::{Value, json};
@@ -111,8 +111,8 @@ impl Generate {
                         token_ids.push(tokens);
                     }
                     // A line for each record, so that they can be laid side by side.
-                    Some(_) => writeln!(out, "{}", text.replace('\n', "\\n"))?,
-                    None => writeln!(out, "{}", if streams { "" } else { &text })?,
+                    Some(_) => writeln!(out, "{}", printable(&text).replace('\n', "\\n"))?,
+                    None => writeln!(out, "{}", printable(if streams { "" } else { &text }))?,
                 }
             }
         }
@@ -130,7 +130,8 @@ impl Generate {
             ("tokens_per_second", json!(speed)),
         ];
         let placement = plan.map(|plan| describe(&plan, &accelerator)).transpose()?;
-        Ok(writeln!(out, "{}", results.into_iter().chain(placement.into_iter().flatten()).collect::<Value>())?)
+        let json: Value = results.into_iter().chain(placement.into_iter().flatten()).collect();
+        Ok(writeln!(out, "{}", printable(&json.to_string()))?)
     }
 
     fn workload(&self, prompts: &[Example], options: Option<&Generation>) -> Workload {
@@ -195,7 +196,7 @@ impl Answerer<'_> {
                     let text = decode(&so_far)?;
                     if let Some(new) = text.trim_end_matches('\u{fffd}').get(shown..) {
                         shown += new.len();
-                        out.write_all(new.as_bytes()).and_then(|()| out.flush())?;
+                        out.write_all(printable(new).as_bytes()).and_then(|()| out.flush())?;
                     }
                     Ok(())
                 };

@@ -1,15 +1,18 @@
 //! `hasten merge-weights`: from a checkpoint or an adapter to plain weights.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
 use hasten::torch::note;
 use hasten::{Checkpoint, Checkpoints, DType, Error, Group, Result, refuse};
 use hasten_models::{Hub, Pretrained, Trained, hub_error, is_model_file, write_checkpoint_weights};
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::finetune::identity::{LORA_SCALE, MODEL, MODEL_NAME, USAGE};
+use crate::finetune::identity::{CHAT_TEMPLATE, LORA_SCALE, MODEL, MODEL_NAME, QUANTIZATION, TRAINED_TOKENS, USAGE};
 use crate::finetune::output::{CHECKPOINTS, Leave, Output};
+use crate::placing::{Rounding, choose_quantization};
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -28,6 +31,9 @@ pub struct Merge {
     /// The type to store. 16 bits round away the smallest changes
     #[arg(long, default_value = "fp32")]
     dtype: Stored,
+    /// How the frozen weights were rounded in training: int8, nf4 or none [default: as the adapter says]
+    #[arg(long, value_name = "TYPE", value_parser = Rounding::from_str)]
+    quantize: Option<Rounding>,
     /// Replace a model that is in the output folder
     #[arg(long)]
     overwrite: bool,
@@ -56,7 +62,7 @@ impl Merge {
             Stored::Fp16 => DType::F16,
         };
         let (hub, checkpoint) = (Hub::from_env().map_err(hub_error)?, self.checkpoint()?);
-        let pretrained = match &checkpoint {
+        let mut pretrained = match &checkpoint {
             Some(checkpoint) => self.base_of(checkpoint, &hub)?,
             None if self.model.is_some() => {
                 refuse!("--model is for a checkpoint. An adapter names its model in its own config.")
@@ -64,17 +70,23 @@ impl Merge {
             None => Some(Pretrained::open(&hub, &self.source)?),
         };
         self.protect_inputs(folder, pretrained.as_ref().and_then(Pretrained::base_folder))?;
-        let usage = checkpoint.as_ref().and_then(|checkpoint| serde_json::from_str(checkpoint.note(USAGE)?).ok());
-        let scale = checkpoint.as_ref().and_then(|checkpoint| checkpoint.note(LORA_SCALE)?.parse().ok());
-        let trained =
-            checkpoint.as_ref().map_or(Trained::SavedAdapter, |checkpoint| Trained::Checkpoint(checkpoint, scale));
+        let mut usage = pretrained.as_ref().map(|model| model.usage().clone()).unwrap_or_default();
+        let mut trained = Trained::SavedAdapter;
+        if let Some(checkpoint) = &checkpoint {
+            usage = noted(checkpoint, USAGE).unwrap_or(usage);
+            usage.quantization = checkpoint.note(QUANTIZATION).and_then(|kind| kind.parse().ok());
+            let trained_tokens = noted(checkpoint, TRAINED_TOKENS).unwrap_or_default();
+            trained = Trained::Checkpoint(checkpoint, noted(checkpoint, LORA_SCALE), trained_tokens);
+            if let Some((model, templates)) = pretrained.as_mut().zip(noted(checkpoint, CHAT_TEMPLATE)) {
+                model.set_chat_template(checkpoint.path(), templates)?;
+            }
+        }
+        usage.quantization = choose_quantization(self.quantize, usage.quantization);
         // It was checked above, and a run's checkpoints there are in no danger.
         let leave = Leave { to_overwrite: true, to_resume: false };
         Output::claim(folder, leave, 0, &Group::default())?.replace_model(|staging| {
             match (&pretrained, &checkpoint) {
-                (Some(pretrained), _) => {
-                    pretrained.merge(&trained, usage.unwrap_or_else(|| pretrained.usage().clone()), staging, dtype)
-                }
+                (Some(pretrained), _) => pretrained.merge(&trained, usage, staging, dtype),
                 (None, checkpoint) => checkpoint.iter().try_for_each(|it| write_checkpoint_weights(it, staging, dtype)),
             }
         })?;
@@ -141,6 +153,10 @@ impl Merge {
         }
         Ok(Some(pretrained))
     }
+}
+
+fn noted<T: DeserializeOwned>(checkpoint: &Checkpoint, name: &str) -> Option<T> {
+    serde_json::from_str(checkpoint.note(name)?).ok()
 }
 
 fn holds_model(folder: &Path) -> bool {

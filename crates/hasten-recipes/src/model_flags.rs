@@ -7,11 +7,11 @@ use clap::{ArgAction, Args};
 use hasten::dispatch::{Place, Plan};
 use hasten::internal::{Install, format_bytes};
 use hasten::{Accelerator, DeviceHandle, DeviceKind, Error, Precision, Result, Settings, refuse};
-use hasten_models::{Generation, Hub, LoadOptions, Model, Pretrained, hub_error};
+use hasten_models::{Generation, LoadOptions, Model, Pretrained, hub_error};
 use serde_json::{Value, json};
 
-use crate::data::Reading;
 use crate::data::flags::DataFlags;
+use crate::data::{Data, Reading};
 use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
 use crate::finetune::announce::{self, say};
 use crate::finetune::flags::whole;
@@ -19,6 +19,9 @@ use crate::finetune::memory::frozen_bytes;
 use crate::placing::{PlaceFlags, Workload};
 
 const REMEDY: &str = "Pass --device-map auto, a lower --max-memory, or --quantize nf4.";
+const NEW_TOKENS: usize = 128;
+/// One stray answer of a megabyte must not let every output run that long.
+const LONGEST_ANSWER: usize = 2048;
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -46,9 +49,9 @@ pub(crate) struct ModelFlags {
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct SearchFlags {
-    /// The most tokens to generate for a text
-    #[arg(long, value_name = "N", default_value = "128", value_parser = whole::<1>, help_heading = "Generating")]
-    max_new_tokens: usize,
+    /// The most tokens to generate for a text [default: 128; for scores, twice the longest answer if that is more]
+    #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Generating")]
+    max_new_tokens: Option<usize>,
     /// The fewest [default: the model's]
     #[arg(long, value_name = "N", value_parser = whole::<0>, help_heading = "Generating")]
     min_new_tokens: Option<usize>,
@@ -60,13 +63,16 @@ pub(crate) struct SearchFlags {
 impl SearchFlags {
     /// These over the model's generation config, unless it is a classifier.
     pub(crate) fn generation(&self, model: &Pretrained, reading: &Reading) -> Result<Option<Generation>> {
+        self.with_limit(model, reading, self.max_new_tokens.unwrap_or(NEW_TOKENS))
+    }
+
+    fn with_limit(&self, model: &Pretrained, reading: &Reading, max_new_tokens: usize) -> Result<Option<Generation>> {
         if model.is_classifier() {
             return Ok(None);
         }
         let mut options = model.generation()?;
-        options.max_new_tokens = self.max_new_tokens;
-        options.min_new_tokens =
-            self.min_new_tokens.or(options.min_new_tokens.map(|least| least.min(self.max_new_tokens)));
+        options.max_new_tokens = max_new_tokens;
+        options.min_new_tokens = self.min_new_tokens.or(options.min_new_tokens.map(|least| least.min(max_new_tokens)));
         options.num_beams = self.num_beams.unwrap_or(options.num_beams);
         if let Some(code) = &reading.usage.target_lang {
             options.first_token = Some(model.tokenizer().language_token(code).map_err(hub_error)?);
@@ -80,9 +86,14 @@ impl SearchFlags {
         options.check().map(|()| Some(options))
     }
 
-    /// For scores, which must not depend on chance.
-    pub(crate) fn without_sampling(&self, model: &Pretrained, reading: &Reading) -> Result<Option<Generation>> {
-        let mut options = self.generation(model, reading)?;
+    /// For the scores on `data`, which must depend neither on chance nor on outputs that were cut short.
+    pub(crate) fn for_scores(&self, model: &Pretrained, reading: &Reading, data: &Data) -> Result<Option<Generation>> {
+        let mut longest = 0;
+        for (_, answer) in data.survey.texts.iter().filter(|(_, answer)| 2 * answer.len() > NEW_TOKENS) {
+            longest = longest.max(model.tokenizer().tokens(answer, LONGEST_ANSWER).map_err(hub_error)?.len());
+        }
+        let enough = (2 * longest).min(model.length_limit().unwrap_or(usize::MAX)).max(NEW_TOKENS);
+        let mut options = self.with_limit(model, reading, self.max_new_tokens.unwrap_or(enough))?;
         if let Some(options) = &mut options {
             options.temperature = 0.0;
         }
@@ -103,7 +114,9 @@ impl ModelFlags {
         let accelerator = Accelerator::plan(DeviceHandle::open(&settings, Install::IfThereIsNone)?, settings)?;
         announce::device(accelerator.device());
         announce::precision(&accelerator);
-        Ok((accelerator, Pretrained::open(&Hub::from_env().map_err(hub_error)?, &self.model)?))
+        let mut pretrained = self.data.open_model(&self.model)?;
+        self.places.settle_quantization(&mut pretrained);
+        Ok((accelerator, pretrained))
     }
 
     /// Loads the model frozen, with room for this work.
@@ -113,11 +126,11 @@ impl ModelFlags {
         accelerator: &Accelerator,
         work: Workload,
     ) -> Result<(Model, Option<Plan>)> {
-        let (mut options, device) = (self.load_options(), accelerator.device());
+        let (mut options, device) = (self.load_options(pretrained), accelerator.device());
         let footprint = pretrained.footprint(&options)?;
         let room = work.room(&footprint, accelerator.precision(), device);
         let place = |budgets| {
-            self.places.announce(|strategy| pretrained.place(accelerator, &options, &budgets, room, strategy))
+            self.places.announce(&options, |strategy| pretrained.place(accelerator, &options, &budgets, room, strategy))
         };
         let plan = self.places.budgets(accelerator)?.map(place).transpose()?;
         options.places = plan.as_ref().map(|plan| plan.map.clone());
@@ -133,9 +146,10 @@ impl ModelFlags {
         Ok((pretrained.load(accelerator, &options).map_err(with_remedy)?, plan))
     }
 
-    pub(crate) fn load_options(&self) -> LoadOptions {
+    pub(crate) fn load_options(&self, model: &Pretrained) -> LoadOptions {
         let mut options = LoadOptions::default();
-        (options.frozen, options.quantization) = (true, self.places.quantize);
+        options.frozen = true;
+        options.quantization = self.places.quantization(model);
         options
     }
 }

@@ -6,7 +6,7 @@ use clap::Args;
 use hasten::dispatch::{Budgets, Place, Plan, Room, Strategy, parse_budgets};
 use hasten::ops::{AttentionChoice, AttentionShape, padded_size, scores_per_token};
 use hasten::{Accelerator, DeviceHandle, Precision, Quantization, Result};
-use hasten_models::Footprint;
+use hasten_models::{Footprint, LoadOptions, Pretrained};
 
 use crate::finetune::announce::say;
 
@@ -17,9 +17,9 @@ const SPARE_TOKENS: usize = 64;
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct PlaceFlags {
-    /// Round the frozen weights of the blocks as they load: int8 or nf4
-    #[arg(long, value_name = "TYPE", value_parser = Quantization::from_str, help_heading = "Large models")]
-    pub(crate) quantize: Option<Quantization>,
+    /// Round the frozen weights of the blocks as they load: int8, nf4 or none [default: as an adapter was trained]
+    #[arg(long, value_name = "TYPE", value_parser = Rounding::from_str, help_heading = "Large models")]
+    quantize: Option<Rounding>,
     /// Spread the frozen weights over devices, cpu and disk: auto, balanced, balanced_low_0, sequential, or a map
     /// as NAME=PLACE,... or in JSON or a JSON file
     #[arg(long, value_name = "MAP", value_parser = parse_map, help_heading = "Large models")]
@@ -27,6 +27,33 @@ pub(crate) struct PlaceFlags {
     /// What the model may take in each place, such as cpu=8GB,0=16GiB. It implies --device-map auto
     #[arg(long, value_name = "PLACE=SIZE,...", value_parser = parse_budgets, help_heading = "Large models")]
     max_memory: Option<Budgets>,
+}
+
+/// A quantisation, or none.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rounding(pub(crate) Option<Quantization>);
+
+impl FromStr for Rounding {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        if name == "none" {
+            return Ok(Self(None));
+        }
+        name.parse().map(|kind| Self(Some(kind))).map_err(|_| "it must be int8 or nf4, or none".to_owned())
+    }
+}
+
+/// What the user asked for, or else what the adapter was trained with.
+pub(crate) fn choose_quantization(asked: Option<Rounding>, trained: Option<Quantization>) -> Option<Quantization> {
+    match (asked, trained) {
+        (None, Some(trained)) => say(format_args!("Quantisation: {trained} (as the adapter was trained)")),
+        (Some(Rounding(asked)), Some(trained)) if asked != Some(trained) => {
+            say(format_args!("Warning: the adapter was trained on {trained} weights, and may answer worse on others"));
+        }
+        _ => {}
+    }
+    asked.map_or(trained, |asked| asked.0)
 }
 
 fn parse_map(text: &str) -> Result<Strategy, String> {
@@ -45,6 +72,17 @@ fn parse_map(text: &str) -> Result<Strategy, String> {
 }
 
 impl PlaceFlags {
+    /// Lets `--quantize` win over what an adapter was trained with, and says which it is.
+    pub(crate) fn settle_quantization(&self, model: &mut Pretrained) {
+        if choose_quantization(self.quantize, model.usage().quantization).is_none() {
+            model.forget_quantization();
+        }
+    }
+
+    pub(crate) fn quantization(&self, model: &Pretrained) -> Option<Quantization> {
+        self.quantize.map_or(model.usage().quantization, |asked| asked.0)
+    }
+
     /// `None` if no plan is asked for.
     pub(crate) fn budgets(&self, accelerator: &Accelerator) -> Result<Option<Budgets>> {
         let is_asked = self.device_map.is_some() || self.max_memory.is_some();
@@ -57,10 +95,14 @@ impl PlaceFlags {
     }
 
     /// Makes the plan, and prints it.
-    pub(crate) fn announce(&self, place: impl FnOnce(&Strategy) -> Result<Plan>) -> Result<Plan> {
+    pub(crate) fn announce(
+        &self,
+        options: &LoadOptions,
+        place: impl FnOnce(&Strategy) -> Result<Plan>,
+    ) -> Result<Plan> {
         let plan = place(&self.device_map.clone().unwrap_or_default())?;
         say(format_args!("Device map:\n  {}", plan.to_string().replace('\n', "\n  ")));
-        if self.quantize.is_some() && plan.loads.contains_key(&Place::Disk) {
+        if options.quantization.is_some() && plan.loads.contains_key(&Place::Disk) {
             say("Warning: the weights that stay on disk are quantised again each time that they run, which is slow");
         }
         Ok(plan)

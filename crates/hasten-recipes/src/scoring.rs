@@ -195,9 +195,9 @@ impl Scorer<'_> {
         for (position, (input, _)) in self.data.survey.texts.iter().enumerate().take(SAMPLES) {
             let Example { mut source, mut target, untrained, .. } = self.data.examples.example(position)?;
             // A plain text has no prompt, so its beginning serves.
-            source.extend(target.drain(..if input.is_empty() { (target.len() / 2).min(SAMPLE_TOKENS) } else { 0 }));
+            source.extend(target.drain(..if self.data.is_text { (target.len() / 2).min(SAMPLE_TOKENS) } else { 0 }));
             target.truncate(untrained.first().map_or(usize::MAX, |stretch| stretch.start));
-            let input = if input.is_empty() || !untrained.is_empty() { self.text(&source)? } else { input.clone() };
+            let input = if input.is_empty() { self.text(&source)? } else { input.clone() };
             samples.push(Sample { input, expected: self.text(&target)?, output: String::new() });
             prompts.push(source);
         }

@@ -42,7 +42,7 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use generator::Generator;
 pub use modes::{autocast_dtype, grad_enabled, with_autocast, with_grad, without_autocast};
-pub use setup::{Installation, Setup, installation, note};
+pub use setup::{Installation, Setup, installation, note, printable};
 pub use simulator::SimulationCounts;
 pub use tensor::Tensor;
 

@@ -3,7 +3,7 @@
 //! A tokenizer.json cannot say that, so the library's tokenizer only holds their ids and special tokens.
 
 use tokenizers::normalizers::Precompiled;
-use tokenizers::{Encoding, Model, ModelWrapper, OffsetReferential, OffsetType, Token};
+use tokenizers::{Model, ModelWrapper, OffsetReferential, OffsetType, PreTokenizedString};
 
 use super::Side;
 use super::sentencepiece::{self, Piece, PieceModel, SPACE};
@@ -23,22 +23,20 @@ impl Cutters {
         &self,
         vocabulary: &tokenizers::Tokenizer,
         unknown: Option<u32>,
-        text: &str,
+        parts: &PreTokenizedString,
         side: Side,
-    ) -> tokenizers::Result<Encoding> {
-        let parts = vocabulary.get_added_vocabulary().extract_and_normalize(vocabulary.get_normalizer(), text);
-        let mut tokens = Vec::new();
+    ) -> tokenizers::Result<Vec<u32>> {
+        let mut ids = Vec::new();
         for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::Byte) {
             if let Some(added) = added {
-                tokens.extend_from_slice(added);
+                ids.extend(added.iter().map(|token| token.id));
                 continue;
             }
             for piece in self.cut(part, side)? {
-                let id = vocabulary.token_to_id(&piece).or(unknown).ok_or("it has no token for unknown text")?;
-                tokens.push(Token::new(id, piece, (0, 0)));
+                ids.push(vocabulary.token_to_id(&piece).or(unknown).ok_or("it has no token for unknown text")?);
             }
         }
-        Ok(Encoding::from_tokens(tokens, 0))
+        Ok(ids)
     }
 
     fn cut(&self, text: &str, side: Side) -> tokenizers::Result<Vec<String>> {

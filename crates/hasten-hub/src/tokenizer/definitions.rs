@@ -53,25 +53,35 @@ fn t5(model: &PieceModel, config: &JsonObject) -> Definition {
     let scored = model.pieces.iter().map(|piece| (&*piece.text, piece.score));
     let pieces: Vec<_> = scored.chain(extra.iter().map(|text| (&**text, 0.0))).collect();
     let unknown = model.pieces.iter().position(|piece| piece.kind() == Piece::UNKNOWN).unwrap_or_default();
-    let parts = json!({
-        "model": sentencepiece::unigram(&pieces, unknown),
-        "normalizer": model.character_map(),
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace("always", true)]},
-        "decoder": metaspace("always", true)
-    });
+    let mut parts = t5_steps(&json!(model.character_map()));
+    parts["model"] = sentencepiece::unigram(&pieces, unknown);
     let special = marked_pieces(model, &[Piece::CONTROL]).into_iter().chain(extra.into_iter().map(Value::from));
     Definition { parts, special: special.collect() }
 }
 
+/// The steps around the class's vocabulary.
+pub(super) fn t5_steps(character_map: &Value) -> Value {
+    json!({
+        "normalizer": character_map,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace("always", true)]},
+        "decoder": metaspace("always", true)
+    })
+}
+
 fn llama(model: &PieceModel, config: &JsonObject) -> Definition {
+    let mut parts = llama_steps(config);
+    parts["model"] = sentencepiece::bpe(&model.texts().collect::<Vec<_>>(), "<unk>", true);
+    Definition { parts, special: marked_pieces(model, &[Piece::CONTROL, Piece::USER_DEFINED]) }
+}
+
+pub(super) fn llama_steps(config: &JsonObject) -> Value {
     let adds_space = flag(config, "add_prefix_space", true);
     let scheme = match (adds_space, flag(config, "legacy", false)) {
         (false, _) => "never",
         (true, true) => "always",
         (true, false) => "first",
     };
-    let parts = json!({
-        "model": sentencepiece::bpe(&model.texts().collect::<Vec<_>>(), "<unk>", true),
+    json!({
         "pre_tokenizer": metaspace(scheme, false),
         "decoder": {"type": "Sequence", "decoders": [
             {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
@@ -79,8 +89,7 @@ fn llama(model: &PieceModel, config: &JsonObject) -> Definition {
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": usize::from(adds_space), "stop": 0}
         ]}
-    });
-    Definition { parts, special: marked_pieces(model, &[Piece::CONTROL, Piece::USER_DEFINED]) }
+    })
 }
 
 fn nllb(file: &Source, config: &JsonObject) -> Result<Definition> {
@@ -154,8 +163,14 @@ fn word_piece(file: &Source, config: &JsonObject) -> Result<Definition> {
 fn byte_level(vocabulary: &Source, merges: &Source, config: &JsonObject) -> Result<Definition> {
     let merges: Vec<_> =
         merges.text()?.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
+    let mut parts = byte_level_steps(config);
+    parts["model"] =
+        json!({"type": "BPE", "vocab": parse_object(&vocabulary.path, &vocabulary.bytes)?, "merges": merges});
+    Ok(Definition { parts, special: Vec::new() })
+}
+
+pub(super) fn byte_level_steps(config: &JsonObject) -> Value {
     let bytes =
         json!({"type": "ByteLevel", "add_prefix_space": flag(config, "add_prefix_space", false), "trim_offsets": true});
-    let model = json!({"type": "BPE", "vocab": parse_object(&vocabulary.path, &vocabulary.bytes)?, "merges": merges});
-    Ok(Definition { parts: json!({"model": model, "pre_tokenizer": bytes, "decoder": bytes}), special: Vec::new() })
+    json!({"pre_tokenizer": bytes, "decoder": bytes})
 }

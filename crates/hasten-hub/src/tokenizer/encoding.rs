@@ -1,10 +1,13 @@
 //! From text to ids.
 
 use tokenizers::utils::truncation::truncate_encodings;
-use tokenizers::{Encoding, PostProcessor, TruncationParams};
+use tokenizers::{Encoding, PostProcessor, Token, TruncationParams};
 
-use super::{Tokenizer, guard};
+use super::{Tokenizer, guard, unquoted};
 use crate::{Error, Result};
+
+/// Of a pair's two texts, the one with more tokens keeps the odd one. They are compared up to this many.
+const MOST_COMPARED: usize = 1 << 16;
 
 /// Which half of an encoder-decoder model a text is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,14 +32,21 @@ pub struct Paired {
 impl Tokenizer {
     /// The ids of `text`. With `add_special_tokens`, they include what the model expects around a sequence.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        Ok(self.join(self.bare(text, Side::Source)?, None, add_special_tokens)?.get_ids().to_vec())
+        let bare = self.bare(&unquoted(text), Side::Source, usize::MAX)?;
+        Ok(self.join(bare, None, add_special_tokens)?.get_ids().to_vec())
     }
 
-    /// As transformers' `tokenizer(text)` or `tokenizer(text_target=text)`.
+    /// What the model expects before a sequence, such as `<s>`.
+    pub fn start_tokens(&self) -> Result<Vec<u32>> {
+        let sequence = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        Ok(self.join(sequence, None, true)?.get_ids().iter().copied().take_while(|id| *id != u32::MAX).collect())
+    }
+
+    /// As transformers' `tokenizer(text)` or `tokenizer(text_target=text)`, for the first `most` tokens of a quoted text.
     ///
     /// A tokenizer with [`Self::languages`] needs `language`, and any other ignores it.
-    pub fn encode_side(&self, text: &str, side: Side, language: Option<&str>) -> Result<Vec<u32>> {
-        let bare = self.bare(text, side)?;
+    pub fn encode_side(&self, quoted: &str, side: Side, language: Option<&str>, most: usize) -> Result<Vec<u32>> {
+        let bare = self.bare(quoted, side, most)?;
         if self.languages().is_empty() {
             Ok(self.join(bare, None, true)?.get_ids().to_vec())
         } else {
@@ -44,8 +54,8 @@ impl Tokenizer {
         }
     }
 
-    /// As transformers' `tokenizer(first, second, truncation=True, max_length=max_length)`: the longer text is cut
-    /// first, and the special tokens stay.
+    /// As transformers' `tokenizer(first, second, truncation=True, max_length=max_length)` for quoted texts: the
+    /// longer is cut first, and the special tokens stay.
     pub fn encode_pair(&self, first: &str, second: Option<&str>, max_length: usize) -> Result<Paired> {
         let special = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(second.is_some()));
         let Some(room) = max_length.checked_sub(special) else {
@@ -53,8 +63,9 @@ impl Tokenizer {
                 "a length of {max_length} cannot hold this model's {special} special tokens. Allow longer sequences"
             )));
         };
-        let first = self.bare(first, Side::Source)?;
-        let second = second.map(|text| self.bare(text, Side::Source)).transpose()?;
+        let most = max_length.saturating_add(MOST_COMPARED);
+        let first = self.bare(first, Side::Source, most)?;
+        let second = second.map(|text| self.bare(text, Side::Source, most)).transpose()?;
         let was_truncated = first.len() + second.as_ref().map_or(0, Encoding::len) > room;
         let limit = TruncationParams { max_length: room, ..TruncationParams::default() };
         let (mut first, mut second) = guard(|| truncate_encodings(first, second, &limit)).map_err(cannot_encode)?;
@@ -69,12 +80,9 @@ impl Tokenizer {
         Ok(Paired { ids: joined.get_ids().to_vec(), second_start, was_truncated })
     }
 
-    fn bare(&self, text: &str, side: Side) -> Result<Encoding> {
-        guard(|| match &self.cutters {
-            Some(cutters) => cutters.encode(&self.inner, self.unknown_token, text, side),
-            None => self.inner.encode_fast(text, false),
-        })
-        .map_err(cannot_encode)
+    fn bare(&self, quoted: &str, side: Side, most: usize) -> Result<Encoding> {
+        let tokens = self.tokens_of_side(quoted, side, most)?.into_iter();
+        Ok(Encoding::from_tokens(tokens.map(|token| Token::new(token.id, String::new(), (0, 0))).collect(), 0))
     }
 
     fn join(&self, first: Encoding, second: Option<Encoding>, add_special_tokens: bool) -> Result<Encoding> {
@@ -83,6 +91,6 @@ impl Tokenizer {
 }
 
 #[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
-fn cannot_encode(problem: String) -> Error {
+pub(super) fn cannot_encode(problem: String) -> Error {
     Error::Malformed(format!("the model's tokenizer.json or vocabulary cannot encode this text: {problem}"))
 }

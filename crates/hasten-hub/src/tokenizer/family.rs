@@ -75,17 +75,19 @@ impl Family {
     }
 
     /// By `tokenizer_class`, in the tokenizer's config or the model's, else by `model_type`.
-    pub(super) fn of(files: &ModelFiles, config: &JsonObject) -> Result<Option<(&'static str, Self)>> {
-        let text = |object: &JsonObject, key| Some(object.get(key)?.as_str()?.to_owned());
-        let (class, model_type) = if let Some(class) = text(config, "tokenizer_class") {
-            (Some(class), None)
-        } else {
-            let model = files.json("config.json")?.unwrap_or_default();
-            (text(&model, "tokenizer_class"), text(&model, "model_type"))
+    pub(super) fn of(
+        files: &ModelFiles,
+        config: &JsonObject,
+        model_type: Option<&str>,
+    ) -> Result<Option<(&'static str, Self)>> {
+        let named = |object: &JsonObject| Some(object.get("tokenizer_class")?.as_str()?.to_owned());
+        let class = match named(config) {
+            None => named(&files.json("config.json")?.unwrap_or_default()),
+            class => class,
         };
         let found = CLASSES.iter().find(|(known_class, known_type, _)| match &class {
             Some(class) => class.trim_end_matches("Fast") == *known_class,
-            None => model_type.as_deref() == Some(known_type),
+            None => model_type == Some(known_type),
         });
         Ok(found.map(|&(class, _, family)| (class, family)))
     }

@@ -8,9 +8,13 @@ mod encoding;
 mod family;
 mod language_names;
 mod languages;
+mod quoting;
+mod rebuilding;
 mod sentencepiece;
 mod sources;
 mod special_tokens;
+mod templates;
+mod tokens;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -24,8 +28,11 @@ use self::cutters::Cutters;
 pub use self::encoding::{Paired, Side};
 use self::family::Family;
 use self::languages::Languages;
+pub(crate) use self::quoting::QUOTE;
+pub use self::quoting::{Quoter, unquoted, without_quotes};
 use self::sources::{ADDED_TOKENS, CONFIG, DEFINITION, LEGACY_MAP, Source, Sources, TEMPLATE};
 pub(crate) use self::special_tokens::SpecialTokens;
+pub use self::tokens::Token;
 use crate::files::JsonObject;
 use crate::{ChatTemplate, Error, ModelFiles, Result, atomic};
 
@@ -41,10 +48,22 @@ pub struct Tokenizer {
     max_length: Option<usize>,
     languages: Languages,
     cleans_up_spaces: bool,
+    special: SpecialTokens,
     chat_template: Option<ChatTemplate>,
     sources: Sources,
     /// transformers' name for this kind of tokenizer.
     class: Option<&'static str>,
+}
+
+/// A token such as `</s>` or `<think>`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AddedToken {
+    /// Its row in the model.
+    pub id: u32,
+    /// Its spelling.
+    pub text: String,
+    /// Whether decoding may leave it out.
+    pub is_special: bool,
 }
 
 struct Parts {
@@ -66,6 +85,7 @@ impl Tokenizer {
         "source.spm",
         "spiece.model",
         "target.spm",
+        "tekken.json",
         "tokenizer.model",
         "vocab.json",
         "vocab.txt",
@@ -73,11 +93,17 @@ impl Tokenizer {
 
     /// Loads the tokenizer of a model, downloading all that [`Self::save`] needs.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        let sources = Sources::read(files)?;
+        let model = files.json("config.json")?.unwrap_or_default();
+        Self::load_for(files, model.get("model_type").and_then(Value::as_str))
+    }
+
+    /// As [`Self::load`], where the model's config is elsewhere, as an adapter's is.
+    pub fn load_for(files: &ModelFiles, model_type: Option<&str>) -> Result<Self> {
+        let mut sources = Sources::read(files)?;
         let config = sources.object(CONFIG)?;
         let bad_config =
             |problem| Error::Malformed(format!("the tokenizer config of {} is malformed: {problem}", files.name()));
-        let (class, family) = Family::of(files, &config)?.unzip();
+        let (class, family) = Family::of(files, &config, model_type)?.unzip();
         let definition = sources.get(DEFINITION);
         let vocabularies = family
             .filter(|family| definition.is_none() || family.has_no_definition())
@@ -89,6 +115,7 @@ impl Tokenizer {
             // `add_bos_token` and `add_eos_token` are not read: beside a tokenizer.json, transformers 5 ignores them.
             let Source { path, bytes } = definition.ok_or_else(|| sources.insufficient(files, family))?;
             let mut inner = guard(|| parse(bytes)).map_err(|problem| Error::malformed(path, problem))?;
+            guard(|| rebuilding::rebuild(&mut inner, family, &config, model_type)).map_err(bad_config)?;
             let legacy_map = sources.object(LEGACY_MAP)?;
             let special =
                 guard(|| Ok(special_tokens::register(&mut inner, &config, &legacy_map)?)).map_err(bad_config)?;
@@ -103,7 +130,8 @@ impl Tokenizer {
             // transformers 5 never cleans up after BPE, which has put the spaces where they belong.
             cleans_up_spaces: config.get("clean_up_tokenization_spaces").is_some_and(|flag| flag == true)
                 && !matches!(inner.get_model(), ModelWrapper::BPE(_)),
-            chat_template: chat_template(&sources, &config, special),
+            chat_template: templates::read(files, &mut sources, &config, &special)?,
+            special,
             inner,
             cutters,
             sources,
@@ -126,9 +154,13 @@ impl Tokenizer {
         self.max_length
     }
 
-    /// The model's default chat template, if it has any template.
-    pub fn chat_template(&self) -> Option<&ChatTemplate> {
-        self.chat_template.as_ref()
+    /// The tokens that are matched whole before a text is cut, by id.
+    pub fn added_tokens(&self) -> Vec<AddedToken> {
+        let added = self.inner.get_added_tokens_decoder().into_iter();
+        let mut added: Vec<_> =
+            added.map(|(id, token)| AddedToken { id, text: token.content, is_special: token.special }).collect();
+        added.sort_by_key(|token| token.id);
+        added
     }
 
     /// Writes the model's tokenizer files into `folder`, which is created if need be.
@@ -187,21 +219,4 @@ fn max_length(config: &JsonObject) -> std::result::Result<Option<usize>, String>
     let Some(value) = config.get("model_max_length").filter(|value| !value.is_null()) else { return Ok(None) };
     let limit = value.as_f64().ok_or_else(|| format!("model_max_length must be a number, not {value}"))?;
     Ok((1.0..=LONGEST_REAL_LIMIT).contains(&limit).then_some(limit as usize))
-}
-
-fn chat_template(sources: &Sources, config: &JsonObject, special: SpecialTokens) -> Option<ChatTemplate> {
-    if let Some(Source { path, bytes }) = sources.get(TEMPLATE) {
-        return Some(ChatTemplate::new(path, str::from_utf8(bytes).map_err(|_| "it is not UTF-8"), special));
-    }
-    let text = match config.get("chat_template")? {
-        Value::Null => return None,
-        Value::String(text) => Ok(text.as_str()),
-        Value::Array(named) => named
-            .iter()
-            .find(|entry| entry["name"] == "default")
-            .and_then(|entry| entry["template"].as_str())
-            .ok_or("none of the templates is named \"default\""),
-        _ => Err("it is neither a string nor a list of named templates"),
-    };
-    Some(ChatTemplate::new(&sources.get(CONFIG)?.path, text, special))
 }

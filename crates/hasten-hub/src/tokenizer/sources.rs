@@ -51,6 +51,14 @@ impl Sources {
         self.0.get(name)
     }
 
+    pub(super) fn insert(&mut self, name: &'static str, source: Source) {
+        self.0.insert(name, source);
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        self.0.remove(name);
+    }
+
     /// The JSON object in a file, or an empty one if there is no such file.
     pub(super) fn object(&self, name: &str) -> Result<JsonObject> {
         self.get(name).map_or_else(|| Ok(JsonObject::new()), |source| parse_object(&source.path, &source.bytes))

@@ -52,6 +52,13 @@ pub(crate) fn register(
             None => special.extend(usual_token(tokenizer, role).map(|text| (role.to_owned(), text.to_owned()))),
         }
     }
+    for (role, value) in config {
+        if role.ends_with("_token") && !ROLES.contains(&role.as_str()) && text_of(value).is_some() {
+            let token = parse_token(role, value)?;
+            special.insert(role.clone(), token.content.clone());
+            tokens.push(token);
+        }
+    }
     for key in EXTRA_KEYS {
         for value in entry(key).and_then(Value::as_array).into_iter().flatten() {
             tokens.push(parse_token(key, value)?);

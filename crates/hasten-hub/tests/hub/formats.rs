@@ -41,8 +41,8 @@ fn assert_as_recorded(tokenizer: &Tokenizer, name: &str) {
     let languages = &recorded["languages"];
     for case in recorded["cases"].as_array().unwrap() {
         let text = case["text"].as_str().unwrap();
-        let source = tokenizer.encode_side(text, Side::Source, languages[0].as_str()).unwrap();
-        let target = tokenizer.encode_side(text, Side::Target, languages[1].as_str()).unwrap();
+        let source = tokenizer.encode_side(text, Side::Source, languages[0].as_str(), usize::MAX).unwrap();
+        let target = tokenizer.encode_side(text, Side::Target, languages[1].as_str(), usize::MAX).unwrap();
         let with_strays = [&target[..], &[100_000, u32::MAX]].concat();
         let decoded = [false, true].map(|skip| tokenizer.decode(&with_strays, skip).unwrap());
         assert_eq!(json!({"text": text, "source": source, "target": target, "decoded": decoded}), *case, "{name}");

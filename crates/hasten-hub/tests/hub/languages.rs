@@ -26,7 +26,7 @@ fn a_language_is_found_by_any_of_its_names() {
 
 #[test]
 fn only_a_tokenizer_with_codes_needs_one() {
-    assert_refused(open(&format("nllb")).unwrap().encode_side("Oui", Side::Source, None), &["language", "eng_Latn"]);
+    assert_refused(open(&format("nllb")).unwrap().encode_side("Oui", Side::Source, None, 8), &["language", "eng_Latn"]);
     let marian = open(&format("marian")).unwrap();
     assert!(marian.languages().is_empty());
     assert_refused(marian.language_token("fr"), &["no language codes"]);

@@ -10,6 +10,7 @@ use hasten::{DType, Error, Pass, Result, refuse};
 
 use self::beams::Beams;
 pub use self::options::Generation;
+pub(crate) use self::options::GenerationConfig;
 use self::rules::Text;
 use crate::Model;
 use crate::cache::Cache;

@@ -2,7 +2,7 @@
 
 use hasten::{Result, refuse};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::fields::Fields;
 use crate::pretrained::read_json;
@@ -89,11 +89,40 @@ fn tokens(config: &Fields, key: &str) -> Result<Vec<u32>> {
     }
 }
 
+/// A model's generation config, as it is saved again.
+#[derive(Default)]
+pub(crate) struct GenerationConfig {
+    pub(crate) keys: Map<String, Value>,
+    /// If not, the keys are from the model's config.
+    pub(crate) is_a_file: bool,
+    pub(crate) end_tokens: Vec<u32>,
+}
+
 impl Pretrained {
+    /// An adapter's wins over its base's.
+    fn generation_file(&self) -> Result<Option<Fields>> {
+        let own = self.adapter.as_ref().map(|(files, _)| read_json(files, GENERATION_FILE)).transpose()?.flatten();
+        if own.is_some() { Ok(own) } else { read_json(&self.base, GENERATION_FILE) }
+    }
+
+    pub(crate) fn generation_config(&self) -> Result<GenerationConfig> {
+        let file = self.generation_file()?;
+        let config = file.as_ref().unwrap_or(&self.config);
+        let mut keys = config.map.clone();
+        if file.is_none() {
+            keys.retain(|key, _| key.ends_with("_token_id"));
+        }
+        Ok(GenerationConfig { keys, is_a_file: file.is_some(), end_tokens: tokens(config, "eos_token_id")? })
+    }
+
+    /// The tokens at which transformers stops generating with it.
+    pub fn stop_tokens(&self) -> Result<Vec<u32>> {
+        Ok(self.generation_config()?.end_tokens)
+    }
+
     /// From `generation_config.json`, or without one from the model's config. Its first token is the trained language's.
     pub fn generation(&self) -> Result<Generation> {
-        let own = self.adapter.as_ref().map(|(files, _)| read_json(files, GENERATION_FILE)).transpose()?.flatten();
-        let config = &own.or(read_json(&self.base, GENERATION_FILE)?).unwrap_or_else(|| self.config.clone());
+        let config = &self.generation_file()?.unwrap_or_else(|| self.config.clone());
         let mut end_tokens = tokens(config, "eos_token_id")?;
         end_tokens.extend(self.end_token().filter(|_| end_tokens.is_empty()));
         let mut bad_words: Vec<Vec<u32>> = value(config, "bad_words_ids")?.unwrap_or_default();

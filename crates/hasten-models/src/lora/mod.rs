@@ -1,6 +1,7 @@
 //! LoRA: a frozen linear layer `W` becomes `W + scale B A`, where only the thin matrices `A` and `B` are trained.
 
 pub(crate) mod peft;
+pub(crate) mod rows;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -23,12 +24,15 @@ pub struct Lora {
     pub dropout: f64,
     /// The ends of the paths of the layers to adapt, such as `q_proj`. Empty means every linear layer but the head.
     pub targets: Vec<String>,
+    /// The tokens whose rows in the embedding table and the head are trained too.
+    pub trained_tokens: Vec<u32>,
 }
 
 impl Lora {
     /// On every linear layer but the head, with an alpha of twice the rank and no dropout.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: 2.0 * rank as f64, rank_stabilised: false, dropout: 0.0, targets: Vec::new() }
+        let alpha = 2.0 * rank as f64;
+        Self { rank, alpha, rank_stabilised: false, dropout: 0.0, targets: Vec::new(), trained_tokens: Vec::new() }
     }
 
     /// What `B A` is multiplied by.
@@ -59,6 +63,14 @@ impl Lora {
         }
         if !(self.alpha.is_finite() && self.alpha > 0.0) {
             refuse!("the LoRA alpha must be above 0, not {}", self.alpha);
+        }
+        let is_causal = !outline.is_encoder_decoder && outline.label_layers.is_empty();
+        if let Some(token) =
+            self.trained_tokens.iter().find(|token| !is_causal || **token as usize >= outline.vocabulary)
+        {
+            refuse!(
+                "LoRA cannot train the rows of token {token}. They must be a causal model's, and in its vocabulary."
+            );
         }
         if let Some(target) = self.targets.iter().find(|target| !has_layer(outline, target)) {
             refuse!(

@@ -4,7 +4,7 @@ use hasten::Result;
 use serde_json::{Value, json};
 
 use super::{Lora, layer_names};
-use crate::architectures::Outline;
+use crate::architectures::{HEAD, Outline};
 use crate::fields::Fields;
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
@@ -12,6 +12,7 @@ pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 pub(crate) const PICKLED_FILE: &str = "adapter_model.bin";
 /// What the file puts before each parameter's name.
 pub(crate) const PREFIX: &str = "base_model.model.";
+const TRAINED_TOKENS: &str = "trainable_token_indices";
 
 /// Options that change what an adapter computes.
 const UNSUPPORTED: &[&str] = &[
@@ -25,7 +26,6 @@ const UNSUPPORTED: &[&str] = &[
     "rank_pattern",
     "revision",
     "target_parameters",
-    "trainable_token_indices",
     "use_bdlora",
     "use_dora",
     "use_qalora",
@@ -62,11 +62,24 @@ pub(crate) fn read_config(config: &Fields) -> Result<(String, Lora)> {
         rank_stabilised: config.flag("use_rslora")?.unwrap_or(false),
         dropout: config.rate("lora_dropout")?.unwrap_or(0.0),
         targets,
+        trained_tokens: trained_tokens(config)?,
     };
     Ok((config.required("base_model_name_or_path", Fields::text)?, lora))
 }
 
-pub(crate) fn config(base_model: &str, lora: &Lora, outline: &Outline) -> Value {
+/// A list is for the embedding table, and any head that is tied to it. An object has one for each table.
+fn trained_tokens(config: &Fields) -> Result<Vec<u32>> {
+    let lists: Vec<&Value> = match config.get(TRAINED_TOKENS) {
+        None => return Ok(Vec::new()),
+        Some(Value::Object(tables)) => tables.values().collect(),
+        Some(list) => vec![list],
+    };
+    let first = lists.first().filter(|first| lists.iter().all(|list| list == *first));
+    let tokens = first.and_then(|list| serde_json::from_value((*list).clone()).ok());
+    tokens.ok_or_else(|| config.unsupported(TRAINED_TOKENS, "one list of token ids, the same for each table"))
+}
+
+pub(crate) fn config(base_model: &str, lora: &Lora, outline: &Outline, is_tied: bool) -> Value {
     let mut config = json!({
         "peft_type": "LORA",
         "task_type": if outline.is_encoder_decoder { "SEQ_2_SEQ_LM" } else { "CAUSAL_LM" },
@@ -80,6 +93,11 @@ pub(crate) fn config(base_model: &str, lora: &Lora, outline: &Outline) -> Value 
         "bias": "none",
         "inference_mode": true,
     });
+    if !lora.trained_tokens.is_empty() {
+        let tables = [outline.embedding_names[0], HEAD].map(|name| name.trim_end_matches(".weight"));
+        let each: Value = tables.into_iter().map(|table| (table, lora.trained_tokens.clone())).collect();
+        config[TRAINED_TOKENS] = if is_tied { json!(lora.trained_tokens) } else { each };
+    }
     if outline.is_transposed {
         config["fan_in_fan_out"] = true.into();
     }

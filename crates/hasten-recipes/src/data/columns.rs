@@ -30,9 +30,33 @@ pub(super) fn value<'a>(record: &'a Record, column: &str) -> Result<&'a Value, S
     find(record, column).ok_or_else(|| missing(record, column))
 }
 
-pub(super) fn text<'a>(record: &'a Record, column: &str) -> Result<&'a str, String> {
-    let value = value(record, column)?;
-    value.as_str().ok_or_else(|| format!("has {} in `{column}`, where a string is needed.", kind_of(value)))
+/// A number or a boolean is its text, as it would be in a CSV file.
+pub(super) fn text(record: &Record, column: &str) -> Result<String, String> {
+    match value(record, column)? {
+        Value::String(text) => Ok(text.clone()),
+        plain @ (Value::Number(_) | Value::Bool(_)) => Ok(plain.to_string()),
+        other => Err(format!("has {} in `{column}`, where a string is needed.", kind_of(other))),
+    }
+}
+
+/// Lists and objects are often JSON inside a string.
+pub(super) fn parsed(value: &Value) -> Value {
+    value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| value.clone())
+}
+
+pub(super) fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => matches!(text.trim(), "" | "[]" | "{}"),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        Value::Bool(_) | Value::Number(_) => false,
+    }
+}
+
+/// As much of a name from the file as a message shows.
+pub(crate) fn shortened(name: &str) -> String {
+    name.chars().take(80).collect()
 }
 
 pub(super) fn kind_of(value: &Value) -> &'static str {
@@ -66,6 +90,6 @@ fn collect_paths(path: &str, value: &Value, paths: &mut Vec<String>) {
             fields.iter().for_each(|(name, value)| collect_paths(&format!("{path}.{name}"), value, paths));
         }
         Value::Array(items) if !items.is_empty() => collect_paths(&format!("{path}.0"), &items[0], paths),
-        _ => paths.push(format!("`{}`", path.chars().take(80).flat_map(char::escape_debug).collect::<String>())),
+        _ => paths.push(format!("`{}`", shortened(path).escape_debug())),
     }
 }

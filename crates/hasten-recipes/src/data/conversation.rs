@@ -1,220 +1,143 @@
-//! Conversations in OpenAI's and ShareGPT's forms, and finding the assistant's turns in their rendered text.
-
-use std::ops::Range;
+//! A record as a conversation: its messages, or a pair with the columns that go with it.
 
 use hasten_data::Record;
-use hasten_models::ChatTemplate;
-use serde_json::{Value, json};
+use serde_json::{Map, Value};
 
-use super::columns::{find, kind_of, value};
+use super::columns::{find, is_blank, kind_of, parsed, text, value};
+use super::message::{Message, Role, as_function};
+use super::remarks::{Remark, Remarks};
 
-/// Each turn is rendered with all before it, so the work grows with the square of this.
-const MOST_MESSAGES: usize = 1000;
+const MOST_MESSAGES: usize = 10_000;
+const SYSTEM: [&str; 2] = ["system", "system_prompt"];
+const TOOLS: [&str; 2] = ["tools", "functions"];
+const HISTORY: &str = "history";
+const ARGUMENTS: &str = "chat_template_kwargs";
+/// The columns that are read beside a record's messages or its pair.
+pub(super) const CONTEXT: [&str; 6] = [SYSTEM[0], SYSTEM[1], TOOLS[0], TOOLS[1], HISTORY, ARGUMENTS];
 
-/// In the form that transformers gives to a template.
+#[derive(Clone, Default)]
 pub(super) struct Conversation {
-    messages: Vec<Value>,
-    tools: Option<Value>,
-}
-
-/// A conversation's text, with the stretches that are trained.
-pub(super) struct Rendered {
-    pub(super) text: String,
-    pub(super) turns: Vec<Range<usize>>,
-    pub(super) has_lost_calls: bool,
-}
-
-fn content(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default()
-}
-
-fn calls(message: &Value) -> &[Value] {
-    message["tool_calls"].as_array().map_or(&[], Vec::as_slice)
-}
-
-fn is_trained(message: &Value) -> bool {
-    message["role"] == "assistant"
-        && message["weight"] != 0
-        && !(content(message).trim().is_empty() && calls(message).is_empty())
-}
-
-/// Such values are often JSON inside a string.
-fn parsed(value: &Value) -> Value {
-    value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| value.clone())
-}
-
-fn function(definition: &Value) -> Value {
-    let mut whole = if definition.get("function").is_some() {
-        definition.clone()
-    } else {
-        json!({ "type": "function", "function": definition })
-    };
-    if let Some(arguments) = whole["function"].get_mut("arguments") {
-        *arguments = parsed(arguments);
-    }
-    whole
-}
-
-fn message(entry: &Value) -> Result<Value, String> {
-    let Some(fields) = entry.as_object() else {
-        return Err(format!("has {} for a message, where an object is needed.", kind_of(entry)));
-    };
-    let first = |names: [&str; 2]| names.into_iter().find_map(|name| find(fields, name)).unwrap_or(&Value::Null);
-    let name = first(["role", "from"]).as_str().unwrap_or_default().to_lowercase();
-    let role = match name.as_str() {
-        "user" | "human" => "user",
-        "assistant" | "gpt" | "chatgpt" | "model" | "bot" | "function_call" => "assistant",
-        "system" | "developer" => "system",
-        "tool" | "function" | "observation" => "tool",
-        _ => {
-            return Err(format!(
-                "has a message with the role {name:?}. The roles are system, user or human, assistant or gpt, and tool."
-            ));
-        }
-    };
-    let part = |part: &Value| {
-        part.as_str().or(part["text"].as_str()).map(str::to_owned).ok_or("has a message with a part that is not text.")
-    };
-    let text = match first(["content", "value"]) {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        Value::Array(parts) => parts.iter().map(part).collect::<Result<_, _>>()?,
-        other => return Err(format!("has {} for a message's content, where a string is needed.", kind_of(other))),
-    };
-    let mut message: Value = fields
-        .iter()
-        .filter(|(key, value)| {
-            !value.is_null() && !["from", "value", "function_call", "tool_calls"].contains(&key.as_str())
-        })
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect();
-    let mut made: Vec<Value> =
-        calls(entry).iter().chain(entry.get("function_call").filter(|call| !call.is_null())).map(function).collect();
-    made.extend((name == "function_call").then(|| function(&parsed(&json!(text)))));
-    (message["role"], message["content"]) = (role.into(), if name == "function_call" { "" } else { &text }.into());
-    if !made.is_empty() {
-        message["tool_calls"] = made.into();
-    }
-    Ok(message)
+    pub(super) messages: Vec<Message>,
+    pub(super) tools: Option<Value>,
+    /// Variables for the template.
+    pub(super) arguments: Map<String, Value>,
+    /// What was left out in reading it.
+    pub(super) remarks: Remarks,
 }
 
 impl Conversation {
-    pub(super) fn read(record: &Record, columns: &[String]) -> Result<Self, String> {
+    /// The messages of `source` and then of any `target`, in which case only the target's answers are trained.
+    pub(super) fn read(record: &Record, source: &str, target: Option<&str>) -> Result<Self, String> {
+        let mut conversation = Self::default();
+        conversation.messages = conversation.read_column(record, source, Role::User)?;
+        if let Some(target) = target {
+            let answers = conversation.read_column(record, target, Role::Assistant)?;
+            let given = &mut conversation.messages;
+            for message in &mut *given {
+                message.is_trained = false;
+            }
+            // Preference data often repeats the prompt at the start of each answer.
+            let is_same =
+                |(first, second): (&Message, &Message)| first.role == second.role && first.parts == second.parts;
+            let repeated = if given.iter().zip(&answers).all(is_same) { given.len() } else { 0 };
+            given.extend(answers.into_iter().skip(repeated));
+        }
+        conversation.with_context(record)
+    }
+
+    /// A user's turn, and any answer to it.
+    pub(super) fn of_pair(source: String, target: Option<String>) -> Self {
+        let mut messages = vec![Message::new(Role::User, source)];
+        messages.extend(target.map(|target| Message::new(Role::Assistant, target)));
+        Self { messages, ..Self::default() }
+    }
+
+    /// Whether the record has anything in the [`CONTEXT`] columns.
+    pub(super) fn has_context(record: &Record) -> bool {
+        first_filled(record, &CONTEXT).is_some()
+    }
+
+    /// Adds what the [`CONTEXT`] columns hold.
+    pub(super) fn with_context(mut self, record: &Record) -> Result<Self, String> {
+        if let Some((_, history)) = first_filled(record, &[HISTORY]) {
+            let earlier = self.read_history(&parsed(history))?;
+            let systems = self.messages.iter().take_while(|message| message.role.is_system()).count();
+            self.messages.splice(systems..systems, earlier);
+        }
+        if let Some((column, _)) = first_filled(record, &SYSTEM) {
+            let system = text(record, column)?;
+            self.add_system(&system);
+            if self.messages[0].text().trim() != system.trim() {
+                self.remarks.insert(Remark::MeaningfulColumn(column.to_owned()));
+            }
+        }
+        if let Some((column, tools)) = first_filled(record, &TOOLS) {
+            let Value::Array(tools) = parsed(tools) else {
+                return Err(format!("has {} in `{column}`, where a JSON list of tools is needed.", kind_of(tools)));
+            };
+            self.tools = Some(tools.iter().map(parsed).map(as_function).collect());
+        }
+        if let Some((_, arguments)) = first_filled(record, &[ARGUMENTS]) {
+            let Value::Object(arguments) = parsed(arguments) else {
+                return Err(format!("has {} in `{ARGUMENTS}`, where an object is needed.", kind_of(arguments)));
+            };
+            self.arguments = arguments.into_iter().filter(|(_, value)| !value.is_null()).collect();
+        }
+        let count = self.messages.len();
+        if count > MOST_MESSAGES {
+            return Err(format!("has {count} messages, and a conversation may have {MOST_MESSAGES}. Split it."));
+        }
+        Ok(self)
+    }
+
+    /// Unless it has a system prompt already.
+    pub(super) fn add_system(&mut self, text: &str) {
+        if self.messages.first().is_none_or(|first| !first.role.is_system()) {
+            self.messages.insert(0, Message::new(Role::System, text));
+        }
+    }
+
+    /// A column that holds a plain text is one message from `speaker`.
+    fn read_column(&mut self, record: &Record, column: &str, speaker: Role) -> Result<Vec<Message>, String> {
+        match value(record, column)? {
+            Value::Array(entries) => entries.iter().map(|entry| Message::read(entry, &mut self.remarks)).collect(),
+            entry @ Value::Object(_) => Ok(vec![Message::read(entry, &mut self.remarks)?]),
+            Value::String(text) => Ok(vec![Message::new(speaker, text)]),
+            other => Err(format!("has {} in `{column}`, where a list of messages is needed.", kind_of(other))),
+        }
+    }
+
+    /// Alpaca's pairs of a question and its answer, or messages.
+    fn read_history(&mut self, history: &Value) -> Result<Vec<Message>, String> {
+        let problem = || format!("has a `{HISTORY}` that is neither a list of [question, answer] nor one of messages.");
         let mut messages = Vec::new();
-        for column in columns {
-            let list = value(record, column)?;
-            let entries = list
-                .as_array()
-                .ok_or_else(|| format!("has {} in `{column}`, where a list of messages is needed.", kind_of(list)))?;
-            messages.extend(entries.iter().map(message).collect::<Result<Vec<_>, _>>()?);
+        for entry in history.as_array().ok_or_else(problem)? {
+            match entry.as_array().map(Vec::as_slice) {
+                Some([Value::String(question), Value::String(answer)]) => {
+                    messages.push(Message::new(Role::User, question));
+                    messages.push(Message::new(Role::Assistant, answer));
+                }
+                None if entry.is_object() => messages.push(Message::read(entry, &mut self.remarks)?),
+                _ => return Err(problem()),
+            }
         }
-        if messages.len() > MOST_MESSAGES {
-            return Err(format!(
-                "has {} messages, and a conversation may have {MOST_MESSAGES}. Split it.",
-                messages.len()
-            ));
-        }
-        let system = find(record, "system").and_then(Value::as_str).filter(|text| !text.is_empty());
-        if let Some(text) = system.filter(|_| messages.first().is_some_and(|first| first["role"] != "system")) {
-            messages.insert(0, json!({ "role": "system", "content": text }));
-        }
-        let tools = ["tools", "functions"]
-            .into_iter()
-            .filter_map(|name| find(record, name))
-            .map(parsed)
-            .find(|tools| tools.get(0).is_some());
-        Ok(Self { messages, tools: tools.and_then(|tools| Some(tools.as_array()?.iter().map(function).collect())) })
+        Ok(messages)
     }
 
-    pub(super) fn of_prompt(text: &str) -> Self {
-        Self { messages: vec![json!({ "role": "user", "content": text })], tools: None }
+    pub(super) fn uses_tools(&self) -> bool {
+        self.tools.is_some() || self.messages.iter().any(is_for_tools)
     }
 
-    /// It goes before the user's first turn.
-    pub(super) fn with_prefix(mut self, prefix: &str) -> Self {
-        if let Some(first) = self.messages.iter_mut().find(|message| message["role"] == "user") {
-            first["content"] = format!("{prefix}{}", content(first)).into();
-        }
-        self
+    pub(super) fn without_tools(&self) -> Self {
+        let messages = self.messages.iter().filter(|message| !is_for_tools(message)).cloned().collect();
+        Self { messages, tools: None, arguments: self.arguments.clone(), remarks: self.remarks.clone() }
     }
+}
 
-    fn text(&self, template: Option<&ChatTemplate>, messages: &[Value], opens_a_turn: bool) -> Result<String, String> {
-        let Some(template) = template else {
-            let speaker = |message: &Value| match message["role"].as_str() {
-                Some("assistant") => "Assistant",
-                Some("system") => "System",
-                Some("tool") => "Tool",
-                _ => "User",
-            };
-            let lines = messages.iter().map(|message| format!("{}: {}\n", speaker(message), content(message)));
-            return Ok(lines.chain(opens_a_turn.then(|| "Assistant:".to_owned())).collect());
-        };
-        template
-            .render_with_tools(messages, self.tools.as_ref(), opens_a_turn)
-            .map_err(|error| format!("cannot be rendered: {error}"))
-    }
+fn is_for_tools(message: &Message) -> bool {
+    message.role == Role::Tool || !message.calls.is_empty()
+}
 
-    /// The text up to where the assistant's last turn would begin.
-    pub(super) fn prompt(&self, template: Option<&ChatTemplate>) -> Result<String, String> {
-        let end = self.messages.iter().rposition(|message| message["role"] != "assistant").map_or(0, |last| last + 1);
-        self.text(template, &self.messages[..end], true)
-    }
-
-    /// Calls of tools are dropped if the template cannot show them. `end` is the end token's text.
-    pub(super) fn render(mut self, template: Option<&ChatTemplate>, end: &str) -> Result<Rendered, String> {
-        let has_calls = self.messages.iter().any(|message| !calls(message).is_empty());
-        if has_calls && let Ok(Some(rendered)) = self.locate_turns(template, end) {
-            return Ok(rendered);
-        }
-        self.messages
-            .iter_mut()
-            .filter_map(Value::as_object_mut)
-            .for_each(|message| drop(message.remove("tool_calls")));
-        self.messages.retain(|message| message["role"] != "assistant" || !content(message).trim().is_empty());
-        let rendered =
-            self.locate_turns(template, end)?.ok_or("has a turn that the model's chat template does not show.")?;
-        Ok(Rendered { has_lost_calls: has_calls, ..rendered })
-    }
-
-    /// `None` if the text does not show a turn.
-    fn locate_turns(&self, template: Option<&ChatTemplate>, end: &str) -> Result<Option<Rendered>, String> {
-        let last = self.messages.iter().rposition(is_trained).map_or(0, |last| last + 1);
-        let mut rendered = Rendered { text: String::new(), turns: Vec::new(), has_lost_calls: false };
-        if last > 0 {
-            rendered.text = self.text(template, &self.messages[..last], false)?;
-        }
-        // A conversation that the assistant opens has nothing to predict its first turn from.
-        for (at, message) in self.messages[..last].iter().enumerate().skip(1).filter(|(_, message)| is_trained(message))
-        {
-            let (text, from) = (&rendered.text, rendered.turns.last().map_or(0, |turn| turn.end));
-            let (before, through) =
-                (self.text(template, &self.messages[..at], true)?, self.text(template, &self.messages[..=at], false)?);
-            // Some templates write a turn otherwise once more follow it, or open one with more than they later keep.
-            let shared = before
-                .char_indices()
-                .zip(text.chars())
-                .find(|((_, ours), theirs)| ours != theirs)
-                .map(|((at, _), _)| at);
-            let start = match shared {
-                None => before.len().min(text.len()).max(from),
-                Some(shared) => match text[shared.max(from)..].find(content(message).trim()) {
-                    Some(offset) => shared.max(from) + offset,
-                    None => return Ok(None),
-                },
-            };
-            let at_end_token =
-                || text[start..].find(end).filter(|_| !end.is_empty()).map(|offset| start + offset + end.len());
-            let stop = if text.starts_with(&through) { Some(through.trim_end().len()) } else { at_end_token() };
-            let shows = |turn: &Range<usize>| {
-                calls(message)
-                    .iter()
-                    .all(|call| text[turn.clone()].contains(call["function"]["name"].as_str().unwrap_or_default()))
-            };
-            let Some(turn) = stop.map(|stop| start..stop).filter(|turn| !turn.is_empty() && shows(turn)) else {
-                return Ok(None);
-            };
-            rendered.turns.push(turn);
-        }
-        Ok(Some(rendered))
-    }
+fn first_filled<'a>(record: &'a Record, columns: &[&'static str]) -> Option<(&'static str, &'a Value)> {
+    columns.iter().find_map(|column| Some((*column, find(record, column).filter(|value| !is_blank(value))?)))
 }

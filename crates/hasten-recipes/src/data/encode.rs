@@ -1,203 +1,292 @@
-//! From a record's texts to token ids. A problem is worded to follow "line N".
+//! From what a record says to examples. A problem is worded to follow "line N".
+
+use std::collections::BTreeSet;
+use std::ops::Range;
 
 use hasten::refuse;
-use hasten_models::{ChatTemplate, Example, Label, Pretrained, Side, Tokenizer};
+use hasten_models::{Example, Label, Pretrained, Quoter, Side, Token, Tokenizer, hub_error, unquoted, without_quotes};
 
 use super::Reading;
-use super::conversation::{Conversation, Rendered};
+use super::chat::{Chat, Passage};
+use super::conversation::Conversation;
+use super::losses::Losses;
+use super::remarks::{Remark, Remarks};
 use super::shape::Content;
 
+/// What became of one record.
 #[derive(Default)]
 pub(super) struct Encoded {
-    /// `None` if the row has nothing to train on.
-    pub(super) example: Option<Example>,
-    /// What the model is given and what it should answer, as the file has them. A causal model's are left empty.
+    /// None if the record has nothing to train on.
+    pub(super) examples: Vec<Example>,
+    /// What the model is given and what it should answer, as the file has them. A causal model's may be empty.
     pub(super) texts: (String, String),
+    /// The tokens with which its answers end.
+    pub(super) end_tokens: BTreeSet<u32>,
     pub(super) was_truncated: bool,
-    pub(super) has_lost_calls: bool,
     pub(super) unknown_tokens: usize,
+    pub(super) remarks: Remarks,
 }
 
-pub(crate) struct Encoder<'a> {
+pub(super) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
-    template: Option<&'a ChatTemplate>,
     reading: &'a Reading,
-    prefix: &'a str,
+    /// A broken template stops only a job that needs it.
+    chat: Result<Chat<'a>, String>,
+    /// Whether that is the model's own, which writes all its special tokens itself.
+    has_template: bool,
+    /// Whether a pair is a conversation of two turns.
+    pub(super) pairs_are_chat: bool,
+    quoter: Quoter,
+    losses: Losses<'a>,
+    prefix: String,
     is_encoder_decoder: bool,
     vocabulary: usize,
+    start_tokens: Vec<u32>,
     /// A classifier needs none.
     end_token: u32,
-    end_text: String,
 }
 
 fn untokenizable(error: impl std::fmt::Display) -> String {
     format!("cannot be tokenized: {error}")
 }
 
+fn is_blank(text: &str) -> bool {
+    text.trim().is_empty()
+}
+
 impl<'a> Encoder<'a> {
-    pub(crate) fn new(model: &'a Pretrained, reading: &'a Reading) -> hasten::Result<Self> {
+    pub(super) fn new(model: &'a Pretrained, reading: &'a Reading) -> hasten::Result<Self> {
         let Some(end_token) = model.end_token().or(model.is_classifier().then_some(u32::MAX)) else {
             refuse!(
                 "the model has no end token, so it could not learn to stop. Set eos_token in its tokenizer_config.json."
             );
         };
-        let (tokenizer, is_encoder_decoder) = (model.tokenizer(), model.is_encoder_decoder());
+        let tokenizer = model.tokenizer();
+        let template = model.chat_template();
+        // T5's sentinels are how its users write a gap to fill.
+        let mut special = tokenizer.added_tokens();
+        special.retain(|token| token.is_special && !token.text.starts_with("<extra_id_"));
         Ok(Self {
             tokenizer,
-            template: tokenizer.chat_template().filter(|_| !is_encoder_decoder && !model.is_classifier()),
             reading,
-            prefix: reading.usage.prefix.as_deref().unwrap_or_default(),
-            is_encoder_decoder,
+            chat: Chat::new(template.unwrap_or(&reading.plain_template), tokenizer, reading)
+                .map_err(|it| it.to_string()),
+            has_template: template.is_some(),
+            pairs_are_chat: template.is_some() || reading.usage.plain_chat,
+            quoter: Quoter::new(special.iter().map(|token| token.text.as_str())).map_err(hub_error)?,
+            losses: Losses::of(model, end_token)?,
+            prefix: unquoted(reading.usage.prefix.as_deref().unwrap_or_default()).into_owned(),
+            is_encoder_decoder: model.is_encoder_decoder(),
             vocabulary: model.vocabulary(),
+            start_tokens: tokenizer.start_tokens().map_err(hub_error)?,
             end_token,
-            end_text: tokenizer.decode(&[end_token], false).unwrap_or_default(),
         })
     }
 
     pub(super) fn has_template(&self) -> bool {
-        self.template.is_some()
+        self.has_template
+    }
+
+    pub(super) fn chat(&self) -> Result<&Chat<'a>, String> {
+        self.chat.as_ref().map_err(Clone::clone)
     }
 
     pub(super) fn encode(&self, content: Content) -> Result<Encoded, String> {
-        let (is_blank, mut encoded) = (|text: &String| text.trim().is_empty(), Encoded::default());
-        let mut example = match content {
-            Content::Pair(source, target) if is_blank(&source) || is_blank(&target) => return Ok(encoded),
-            Content::Text(text) if is_blank(&text) => return Ok(encoded),
-            Content::Labelled(texts, label) if texts.iter().all(is_blank) || label.is_empty() => return Ok(encoded),
+        let mut encoded = Encoded::default();
+        match content {
+            Content::Pair(source, target) if is_blank(&source) || is_blank(&target) => {}
             Content::Pair(source, target) => {
-                let example = self.pair(&format!("{}{source}", self.prefix), &target)?;
-                encoded.texts = (source, target);
-                example
-            }
-            Content::Text(text) => {
-                let mut text = self.ended(self.ids(&format!("{}{text}", self.prefix), true)?);
-                let rest = text.split_off(1);
-                Example::new(text, rest)
-            }
-            Content::Chat(conversation) => {
-                let rendered = conversation.with_prefix(self.prefix).render(self.template, &self.end_text)?;
-                encoded.has_lost_calls = rendered.has_lost_calls;
-                let Some(last) = rendered.turns.last() else { return Ok(encoded) };
-                encoded.texts = (rendered.text[..last.start].to_owned(), rendered.text[last.clone()].trim().to_owned());
-                if self.is_encoder_decoder {
-                    self.pair(&encoded.texts.0, &encoded.texts.1)?
+                if self.pairs_are_chat {
+                    self.conversation(Conversation::of_pair(source.clone(), Some(target.clone())), &mut encoded)?;
                 } else {
-                    self.turns(&rendered)?
+                    let quoted = self.prefix.clone() + &self.quote(&source, &mut encoded.remarks);
+                    self.pair(&quoted, &target, &mut encoded)?;
                 }
+                encoded.texts = (source, target);
             }
+            Content::Text(text) if is_blank(&text) => {}
+            Content::Text(text) => self.document(&text, &mut encoded)?,
+            Content::Chat(conversation) => self.conversation(conversation, &mut encoded)?,
+            Content::Labelled(texts, _) if texts.iter().all(|text| is_blank(text)) => {}
             Content::Labelled(texts, label) => {
-                let example;
-                (example, encoded.was_truncated) = self.labelled(&texts)?;
+                self.labelled(&texts, &mut encoded)?;
                 encoded.texts = (texts.join("\n"), label);
-                example
             }
-        };
-        encoded.was_truncated |= example.label.is_none() && self.truncate(&mut example);
-        let ids = || example.source.iter().chain(&example.target).copied();
-        if let Some(id) = ids().find(|&id| id as usize >= self.vocabulary) {
-            return Err(format!(
-                "has the token id {id}, but the model has only {} rows. Check that the tokenizer belongs to it.",
-                self.vocabulary
-            ));
         }
-        let unknown = self.tokenizer.unknown_token().filter(|&id| id != self.end_token);
-        encoded.unknown_tokens = ids().filter(|&id| Some(id) == unknown).count();
-        encoded.example = (!example.source.is_empty() && example.trained() > 0).then_some(example);
-        Ok(encoded)
+        encoded.examples.retain(|example| !example.source.is_empty() && example.trained() > 0);
+        self.check_vocabulary(encoded)
     }
 
-    /// What a model is given to answer, as the source and target of an example. `is_raw` leaves out any chat template.
+    /// What a model is given to answer, as one example. A raw text has no chat template, and keeps its markers.
     pub(super) fn prompt(&self, content: Content, is_raw: bool) -> Result<Encoded, String> {
-        let is_chat = (self.template.is_some() || self.reading.usage.plain_chat) && !is_raw;
-        let text = match content {
-            Content::Labelled(texts, _) => {
-                let (example, was_truncated) = self.labelled(&texts)?;
-                return Ok(Encoded { example: Some(example), was_truncated, ..Encoded::default() });
+        let mut encoded = Encoded::default();
+        let remarks = &mut encoded.remarks;
+        let ids = match content {
+            Content::Labelled(texts, _) => return self.labelled(&texts, &mut encoded).map(|()| encoded),
+            Content::Chat(conversation) => self.rendered_prompt(&self.chat()?.prompt(conversation, remarks)?)?,
+            Content::Text(text) | Content::Pair(text, _) if is_raw => {
+                self.source(&(self.prefix.clone() + &unquoted(&text)), usize::MAX)?
             }
-            Content::Chat(conversation) => conversation.with_prefix(self.prefix).prompt(self.template)?,
-            Content::Text(text) | Content::Pair(text, _) if is_chat => {
-                Conversation::of_prompt(&text).with_prefix(self.prefix).prompt(self.template)?
+            Content::Text(text) | Content::Pair(text, _) if self.pairs_are_chat => {
+                self.rendered_prompt(&self.chat()?.prompt(Conversation::of_pair(text, None), remarks)?)?
             }
-            Content::Text(text) | Content::Pair(text, _) => format!("{}{text}", self.prefix),
+            Content::Text(text) | Content::Pair(text, _) => {
+                self.source(&(self.prefix.clone() + &self.quote(&text, remarks)), usize::MAX)?
+            }
         };
-        let mut example = Example::new(self.source(&text, is_chat && self.template.is_some())?, Vec::new());
-        let was_truncated = self.is_encoder_decoder && self.truncate(&mut example);
-        Ok(Encoded { example: Some(example), was_truncated, ..Encoded::default() })
+        let mut example = Example::new(ids, Vec::new());
+        encoded.was_truncated = self.is_encoder_decoder && self.truncate(&mut example);
+        encoded.examples.push(example);
+        self.check_vocabulary(encoded)
+    }
+
+    fn rendered_prompt(&self, quoted: &str) -> Result<Vec<u32>, String> {
+        if self.has_template {
+            self.tokenizer.ids(quoted).map_err(untokenizable)
+        } else {
+            self.source(quoted, usize::MAX)
+        }
+    }
+
+    fn quote(&self, text: &str, remarks: &mut Remarks) -> String {
+        if self.quoter.finds(text) {
+            remarks.insert(Remark::Quoted);
+        }
+        self.quoter.quote(text)
     }
 
     /// Its label is for the caller to set.
-    fn labelled(&self, texts: &[String]) -> Result<(Example, bool), String> {
-        let (first, second) = (format!("{}{}", self.prefix, texts[0]), texts.get(1).map(String::as_str));
-        let mut paired = self.tokenizer.encode_pair(&first, second, self.reading.max_length).map_err(untokenizable)?;
+    fn labelled(&self, texts: &[String], encoded: &mut Encoded) -> Result<(), String> {
+        let first = self.prefix.clone() + &self.quote(&texts[0], &mut encoded.remarks);
+        let second = texts.get(1).map(|text| self.quote(text, &mut encoded.remarks));
+        let mut paired =
+            self.tokenizer.encode_pair(&first, second.as_deref(), self.reading.max_length).map_err(untokenizable)?;
         let second = paired.ids.split_off(paired.second_start);
-        Ok((Example::labelled(paired.ids, second, Label::Class(0)), paired.was_truncated))
+        encoded.was_truncated = paired.was_truncated;
+        encoded.examples.push(Example::labelled(paired.ids, second, Label::Class(0)));
+        self.losses.find(texts, encoded);
+        Ok(())
     }
 
-    /// A template writes the special tokens itself.
-    fn source(&self, text: &str, is_rendered: bool) -> Result<Vec<u32>, String> {
+    /// The first `most` tokens of a text that more follows, with what the model expects around a source.
+    fn source(&self, quoted: &str, most: usize) -> Result<Vec<u32>, String> {
         if self.is_encoder_decoder {
-            return self
-                .tokenizer
-                .encode_side(text, Side::Source, self.reading.usage.source_lang.as_deref())
-                .map_err(untokenizable);
+            let language = self.reading.usage.source_lang.as_deref();
+            let most = self.reading.max_length.saturating_add(1);
+            return self.tokenizer.encode_side(quoted, Side::Source, language, most).map_err(untokenizable);
         }
-        let mut ids = self.ids(text, !is_rendered)?;
-        // Some tokenizers end every text, but here more follows.
-        ids.pop_if(|last| *last == self.end_token && !is_rendered);
-        Ok(ids)
+        let tokens = self.tokenizer.tokens(quoted, most).map_err(untokenizable)?;
+        Ok(self.started(tokens.into_iter().map(|token| token.id).collect()))
     }
 
-    fn pair(&self, source: &str, target: &str) -> Result<Example, String> {
-        if self.is_encoder_decoder {
+    /// A pair with no chat template around it.
+    fn pair(&self, quoted_source: &str, target: &str, encoded: &mut Encoded) -> Result<(), String> {
+        let most = self.reading.max_length.saturating_add(1);
+        let quoted_target = self.quote(target, &mut encoded.remarks);
+        let source_ids = self.source(quoted_source, most)?;
+        let target_ids = if self.is_encoder_decoder {
             let language = self.reading.usage.target_lang.as_deref();
-            let target = self.tokenizer.encode_side(target, Side::Target, language).map_err(untokenizable)?;
-            return Ok(Example::new(
-                self.source(source, false)?,
-                if language.is_some() { target } else { self.ended(target) },
-            ));
-        }
-        if self.template.is_some() {
-            let prompt = self.source(&Conversation::of_prompt(source).prompt(self.template)?, true)?;
-            return Ok(Example::new(prompt, self.ended(self.ids(target, false)?)));
-        }
-        let (source, target) = &if self.reading.usage.plain_chat {
-            (Conversation::of_prompt(source).prompt(None)?, format!(" {target}"))
+            let ids =
+                self.tokenizer.encode_side(&quoted_target, Side::Target, language, most).map_err(untokenizable)?;
+            if language.is_some() { ids } else { self.ended(ids) }
         } else {
-            (source.to_owned(), target.to_owned())
+            encoded.end_tokens.insert(self.end_token);
+            // Some tokenizers put a space before every text, so the target's ids are taken from the joined text if they can be.
+            let joined = self.source(&format!("{quoted_source}{quoted_target}"), most)?;
+            self.ended(match joined.strip_prefix(&source_ids[..]) {
+                Some(rest) => rest.to_vec(),
+                None => {
+                    self.tokenizer.tokens(&quoted_target, most).map_err(untokenizable)?.iter().map(|it| it.id).collect()
+                }
+            })
         };
-        // Some tokenizers put a space before every text, so the target's ids are taken from the joined text if they can be.
-        let prompt = self.source(source, false)?;
-        let target = match self.ids(&format!("{source}{target}"), true)?.strip_prefix(&prompt[..]) {
-            Some(rest) => rest.to_vec(),
-            None => self.ids(target, false)?,
-        };
-        Ok(Example::new(prompt, self.ended(target)))
+        let mut example = Example::new(source_ids, target_ids);
+        encoded.was_truncated = self.truncate(&mut example);
+        encoded.examples.push(example);
+        self.losses.find(&[quoted_source, target], encoded);
+        Ok(())
     }
 
-    /// Each stretch is tokenized by itself, as a prompt and its answer are when the model is used.
-    fn turns(&self, Rendered { text, turns, .. }: &Rendered) -> Result<Example, String> {
-        let mut example = Example::new(self.source(&text[..turns[0].start], self.template.is_some())?, Vec::new());
-        let mut read = turns[0].start;
-        for turn in turns {
-            let (start, between) = (example.target.len(), self.ids(&text[read..turn.start], false)?);
-            example.untrained.extend((!between.is_empty()).then(|| start..start + between.len()));
-            let answer = self.ids(&text[turn.clone()], false)?;
-            // A template may end a turn with a special token other than the tokenizer's end token.
-            let is_closed = answer
-                .last()
-                .is_some_and(|last| self.tokenizer.decode(&[*last], true).is_ok_and(|text| text.is_empty()));
-            example.target.extend(between.into_iter().chain(if is_closed && self.template.is_some() {
-                answer
-            } else {
-                self.ended(answer)
-            }));
-            read = turn.end;
+    /// Each piece of a long text starts with the token before it, so that every token is trained once.
+    fn document(&self, text: &str, encoded: &mut Encoded) -> Result<(), String> {
+        let ids = self.tokenizer.ids(&(self.prefix.clone() + &unquoted(text))).map_err(untokenizable)?;
+        let ids = self.ended(self.started(ids));
+        let limit = self.reading.max_length;
+        let mut next = 1;
+        while next < ids.len() {
+            let mut source = vec![ids[next - 1]];
+            if next > 1 && self.start_tokens.len() + 2 <= limit {
+                source = self.started(source);
+            }
+            let end = ids.len().min(next.saturating_add(limit - source.len()));
+            encoded.examples.push(Example::new(source, ids[next..end].to_vec()));
+            next = end;
         }
-        Ok(example)
+        encoded.end_tokens.insert(self.end_token);
+        self.losses.find(&[text], encoded);
+        Ok(())
     }
 
-    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
-        self.tokenizer.encode(text, add_special_tokens).map_err(untokenizable)
+    fn conversation(&self, conversation: Conversation, encoded: &mut Encoded) -> Result<(), String> {
+        if self.is_encoder_decoder {
+            return self.last_answer(conversation, encoded);
+        }
+        let passages = self.chat()?.passages(conversation, &mut encoded.remarks)?;
+        for passage in &passages {
+            self.passage(passage, encoded)?;
+        }
+        self.losses.find(passages.last().map(|passage| &passage.text).as_slice(), encoded);
+        Ok(())
+    }
+
+    /// An encoder-decoder learns only that, given all before it.
+    fn last_answer(&self, conversation: Conversation, encoded: &mut Encoded) -> Result<(), String> {
+        let Some((prompt, answer)) = self.chat()?.split_last_answer(conversation, &mut encoded.remarks)? else {
+            return Ok(());
+        };
+        self.pair(&prompt, answer.trim(), encoded)?;
+        encoded.texts = (without_quotes(&prompt), answer.trim().to_owned());
+        Ok(())
+    }
+
+    /// The text is tokenized whole, as transformers does it, and the tokens' places say which are trained.
+    fn passage(&self, passage: &Passage, encoded: &mut Encoded) -> Result<(), String> {
+        let limit = self.reading.max_length;
+        let tokens = self.tokenizer.tokens(&passage.text, limit.saturating_add(1)).map_err(untokenizable)?;
+        let mut ids: Vec<u32> = tokens.iter().map(|token| token.id).collect();
+        let mut is_trained = vec![false; ids.len()];
+        for bytes in &passage.trained {
+            is_trained[tokens_in(&tokens, bytes, &passage.text)].fill(true);
+        }
+
+        let mut closed = &passage.answers[..];
+        if !passage.is_closed {
+            closed = &closed[..closed.len() - 1];
+            ids.push(self.end_token);
+            is_trained.push(true);
+            encoded.end_tokens.insert(self.end_token);
+        }
+        let ends = closed.iter().map(|answer| tokens.partition_point(|token| token.bytes.end < answer.end));
+        encoded.end_tokens.extend(ends.filter_map(|at| Some(tokens.get(at)?.id)));
+        if !self.has_template {
+            ids.splice(..0, self.start_tokens.iter().copied());
+            is_trained.splice(..0, self.start_tokens.iter().map(|_| false));
+        }
+
+        let is_unread = tokens.len() > limit && tokens[limit].bytes.end < passage.end();
+        if is_unread || is_trained.iter().skip(limit).any(|is_trained| *is_trained) {
+            encoded.was_truncated = true;
+            let last = is_trained.iter().take(limit).rposition(|is_trained| *is_trained);
+            ids.truncate(last.map_or(0, |last| last + 1));
+        }
+        ids.truncate(limit);
+        encoded.examples.extend(Example::masked(&ids, &is_trained));
+        Ok(())
+    }
+
+    /// A text that was rendered already has its start token.
+    fn started(&self, ids: Vec<u32>) -> Vec<u32> {
+        if ids.starts_with(&self.start_tokens) { ids } else { [&self.start_tokens[..], &ids].concat() }
     }
 
     fn ended(&self, mut ids: Vec<u32>) -> Vec<u32> {
@@ -210,8 +299,9 @@ impl<'a> Encoder<'a> {
     /// Says whether it cut anything. An encoder-decoder's sides each keep their end token and any code after it, as in
     /// transformers. A causal text that is cut loses it, or the model would learn to stop there.
     fn truncate(&self, example: &mut Example) -> bool {
-        let (limit, whole) = (self.reading.max_length, example.tokens());
-        let Example { source, target, untrained, .. } = example;
+        let limit = self.reading.max_length;
+        let whole = example.tokens();
+        let Example { source, target, .. } = example;
         if self.is_encoder_decoder {
             for side in [source, target].into_iter().filter(|side| side.len() > limit) {
                 let ending = side.iter().rev().take(2).position(|id| *id == self.end_token).map_or(0, |at| at + 1);
@@ -220,9 +310,35 @@ impl<'a> Encoder<'a> {
         } else {
             source.truncate(limit);
             target.truncate(limit - source.len());
-            untrained.retain(|stretch| stretch.start < target.len());
-            untrained.pop_if(|last| last.end >= target.len()).into_iter().for_each(|last| target.truncate(last.start));
         }
         example.tokens() < whole
     }
+
+    fn check_vocabulary(&self, encoded: Encoded) -> Result<Encoded, String> {
+        let highest = encoded.examples.iter().flat_map(|example| example.source.iter().chain(&example.target)).max();
+        match highest {
+            Some(&id) if id as usize >= self.vocabulary => Err(format!(
+                "has the token id {id}, but the model has only {} rows. Check that the tokenizer belongs to it.",
+                self.vocabulary
+            )),
+            _ => Ok(encoded),
+        }
+    }
+}
+
+/// The positions of the tokens that have a part in `bytes`.
+fn tokens_in(tokens: &[Token], bytes: &Range<usize>, text: &str) -> Range<usize> {
+    if bytes.is_empty() {
+        return 0..0;
+    }
+    let mut first = tokens.partition_point(|token| token.bytes.end <= bytes.start);
+    // A marker before an answer may have swallowed the whitespace that the answer starts with.
+    if let Some(Token { bytes: own, .. }) = tokens.get(first)
+        && let (Some(before), Some(inside)) = (text.get(own.start..bytes.start), text.get(bytes.start..own.end))
+        && !is_blank(before)
+        && is_blank(inside)
+    {
+        first += 1;
+    }
+    first..tokens.partition_point(|token| token.bytes.start < bytes.end).max(first)
 }

@@ -1,14 +1,20 @@
 //! The flags that say how a file's rows become a model's texts, which `finetune`, `evaluate` and `generate` share.
 
+use std::path::Path;
+use std::time::SystemTime;
+
 use clap::{ArgAction, Args};
 use hasten::{Result, refuse};
 use hasten_data::ReadOptions;
-use hasten_models::{Pretrained, Usage, hub_error};
+use hasten_models::{ChatTemplate, Hub, Pretrained, TemplateSources, Tokenizer, Usage, hub_error};
+use serde_json::Value;
 
+use super::chat::plain_template;
 use crate::finetune::announce::say;
 use crate::finetune::flags::whole;
 
 const LONGEST_DEFAULT: usize = 2048;
+const LARGEST_TEMPLATE: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -23,6 +29,15 @@ pub(crate) struct DataFlags {
     /// Text to put before each source [default: what the model was trained with]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Data")]
     pub(crate) prefix: Option<String>,
+    /// The system prompt of each record that has none [default: what the model was trained with]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Data")]
+    system: Option<String>,
+    /// A Jinja file, or a model to take the chat template from. It is saved with the model [default: the model's]
+    #[arg(long, value_name = "FILE_OR_MODEL", help_heading = "Data")]
+    pub(crate) chat_template: Option<String>,
+    /// A variable for the chat template, such as enable_thinking=false. It may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_argument, help_heading = "Data")]
+    chat_template_arg: Vec<(String, Value)>,
     /// The sources' language, for a model with codes such as fra_Latn
     #[arg(long, value_name = "CODE", help_heading = "Data")]
     pub(crate) source_lang: Option<String>,
@@ -35,20 +50,69 @@ pub(crate) struct DataFlags {
     /// Whether a table's first row names its columns [default: by its look]
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     pub(crate) header: Option<bool>,
-    /// Cut longer texts to this [default: the model's, at most 2048]
+    /// The longest example. Longer documents are split, and other records cut [default: the model's, at most 2048]
     #[arg(long, value_name = "TOKENS", value_parser = whole::<2>, help_heading = "Data")]
     pub(crate) max_length: Option<usize>,
 }
 
 /// How rows become examples.
-#[derive(Clone)]
 pub(crate) struct Reading {
     /// The flags, over what the model was saved with. Its columns are those that were named.
     pub(crate) usage: Usage,
     pub(crate) max_length: usize,
+    /// The time that a template is told, so that one with today's date gives a resumed run the same tokens.
+    pub(crate) started: SystemTime,
+    pub(super) plain_template: ChatTemplate,
+}
+
+/// The value is JSON if it can be. Python's `True`, `False` and `None` count too.
+fn parse_argument(text: &str) -> Result<(String, Value), String> {
+    let Some((key, value)) = text.split_once('=').filter(|(key, _)| !key.trim().is_empty()) else {
+        return Err("it must be KEY=VALUE, such as enable_thinking=false".to_owned());
+    };
+    if ["messages", "tools", "add_generation_prompt"].contains(&key.trim()) {
+        return Err(format!("`{key}` comes from the data, and cannot be set"));
+    }
+    let value = match value {
+        "True" => true.into(),
+        "False" => false.into(),
+        "None" => Value::Null,
+        _ => serde_json::from_str(value).unwrap_or_else(|_| value.into()),
+    };
+    Ok((key.trim().to_owned(), value))
+}
+
+/// `name` is a file, or a model's folder or Hub id.
+fn read_templates(hub: &Hub, name: &str) -> Result<TemplateSources> {
+    let path = Path::new(name);
+    if path.is_dir() || (!path.exists() && path.extension().is_none_or(|it| it != "jinja")) {
+        let tokenizer = hub.open(name).and_then(|files| Tokenizer::load(&files));
+        let tokenizer = tokenizer.or_else(|error| refuse!("--chat-template: {error}"))?;
+        let Some(template) = tokenizer.chat_template() else { refuse!("--chat-template: {name} has none") };
+        return Ok(template.sources().clone());
+    }
+    if path.metadata().is_ok_and(|file| file.len() > LARGEST_TEMPLATE) {
+        refuse!("--chat-template: {name} holds more than 1 MiB. Is this the right file?");
+    }
+    let text =
+        fs_err::read_to_string(path).or_else(|error| refuse!("--chat-template: {error}. It must be in UTF-8."))?;
+    Ok([("default".to_owned(), text.trim_start_matches('\u{feff}').to_owned())].into())
 }
 
 impl DataFlags {
+    /// Opens a model, with any other chat template in place of its own.
+    pub(crate) fn open_model(&self, name: &str) -> Result<Pretrained> {
+        let hub = Hub::from_env().map_err(hub_error)?;
+        let mut model = Pretrained::open(&hub, name)?;
+        if let Some(origin) = &self.chat_template {
+            if model.is_classifier() || model.is_encoder_decoder() {
+                refuse!("--chat-template is for a causal model, such as Llama. Leave it out.");
+            }
+            model.set_chat_template(Path::new(origin), read_templates(&hub, origin)?)?;
+        }
+        Ok(model)
+    }
+
     pub(crate) fn file_options(&self, split: Option<&String>) -> ReadOptions {
         let mut options = ReadOptions::default();
         (options.split, options.header) = (split.cloned(), self.header);
@@ -92,8 +156,31 @@ impl DataFlags {
         usage.source_lang = self.source_lang.clone().or(usage.source_lang);
         usage.target_lang = self.target_lang.clone().or(usage.target_lang);
         self.check_languages(model, &usage)?;
+        self.set_chat_options(model, &mut usage)?;
         let own = model.max_length().unwrap_or(LONGEST_DEFAULT).clamp(2, LONGEST_DEFAULT);
-        Ok(Reading { usage, max_length: self.max_length.unwrap_or(own) })
+        let max_length = self.max_length.unwrap_or(own);
+        Ok(Reading { usage, max_length, started: SystemTime::now(), plain_template: plain_template(model) })
+    }
+
+    fn set_chat_options(&self, model: &Pretrained, usage: &mut Usage) -> Result<()> {
+        if self.system.is_some() && model.is_classifier() {
+            refuse!("a classifier has no system prompt. Leave out --system, or use --prefix.");
+        }
+        match (&self.system, &usage.system) {
+            (Some(system), _) => usage.system = Some(system.clone()).filter(|system| !system.is_empty()),
+            (None, Some(saved)) => say(format_args!("System prompt: {saved:?} (as the model was trained)")),
+            (None, None) => {}
+        }
+        for (key, value) in &self.chat_template_arg {
+            let Some(template) = model.chat_template() else {
+                refuse!("--chat-template-arg needs a chat template, and this model has none. Pass --chat-template.");
+            };
+            if !template.sources().values().any(|source| source.contains(key)) {
+                say(format_args!("Warning: the chat template does not use `{key}` (--chat-template-arg)"));
+            }
+            usage.chat_template_args.insert(key.clone(), value.clone());
+        }
+        Ok(())
     }
 
     /// Without its codes such a model would take every text for English, and say nothing.

@@ -1,9 +1,11 @@
 //! What `generate` asks of a model, as token ids.
 
-use hasten::{Error, Result};
+use hasten::{Error, Result, refuse};
 use hasten_models::{Example, Pretrained};
 
+use super::conversation::Conversation;
 use super::encode::{Encoded, Encoder};
+use super::remarks::Tally;
 use super::shape::{Content, prompt};
 use super::{DataFile, Reading};
 use crate::finetune::announce::say;
@@ -17,12 +19,21 @@ pub(crate) enum Prompts<'a> {
 impl Prompts<'_> {
     /// One for each record. A blank one has no tokens, and keeps its place.
     pub(crate) fn encode(self, model: &Pretrained, reading: &Reading, is_raw: bool) -> Result<Vec<Example>> {
-        let encoder = Encoder::new(model, reading)?;
-        let (usages, is_classifier) = ([&reading.usage, model.usage()], model.is_classifier());
-        let (mut examples, mut truncated) = (Vec::new(), 0);
-        let mut take = |encoded: Encoded| {
+        let mut encoder = Encoder::new(model, reading)?;
+        encoder.pairs_are_chat |= reading.usage.system.is_some();
+        let is_chat = encoder.pairs_are_chat && !is_raw;
+        if is_chat {
+            encoder.chat().map_err(Error::Refused)?;
+        }
+        let is_classifier = model.is_classifier();
+        let usages = [&reading.usage, model.usage()];
+        let mut examples = Vec::new();
+        let mut truncated = 0;
+        let mut remarks = Tally::default();
+        let mut take = |mut encoded: Encoded| {
             truncated += usize::from(encoded.was_truncated);
-            examples.push(encoded.example.unwrap_or_else(|| Example::new(Vec::new(), Vec::new())));
+            examples.push(encoded.examples.pop().unwrap_or_else(|| Example::new(Vec::new(), Vec::new())));
+            remarks.add(encoded.remarks);
         };
         match self {
             Self::Typed(texts) => {
@@ -31,15 +42,14 @@ impl Prompts<'_> {
                 } else {
                     Content::Text(texts.concat())
                 };
-                take(
-                    encoder
-                        .prompt(content, is_raw)
-                        .map_err(|problem| Error::Refused(format!("the prompt {problem}")))?,
-                );
+                take(encoder.prompt(content, is_raw).or_else(|problem| refuse!("the prompt {problem}"))?);
             }
             Self::File(file) => file.for_each(
                 |record| match prompt(record, usages, is_classifier)? {
                     Content::Text(text) if text.trim().is_empty() => Ok(Encoded::default()),
+                    Content::Text(text) if is_chat => {
+                        encoder.prompt(Content::Chat(Conversation::of_pair(text, None).with_context(record)?), false)
+                    }
                     content => encoder.prompt(content, is_raw),
                 },
                 |_, encoded| {
@@ -48,6 +58,7 @@ impl Prompts<'_> {
                 },
             )?,
         }
+        remarks.announce();
         if truncated > 0 {
             say(format_args!(
                 "Warning: {truncated} prompts were truncated to {} tokens (--max-length)",

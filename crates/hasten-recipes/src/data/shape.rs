@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::columns::{describe, find, kind_of, missing, text, value};
 use super::conversation::Conversation;
-use crate::finetune::announce::say;
+use super::unused::{check_is_no_preference, check_is_unrated};
 
 const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
 const LABELS: [&str; 2] = ["label", "labels"];
@@ -32,8 +32,11 @@ pub(crate) enum Shape {
     Text(String),
     Alpaca,
     Squad,
-    /// Lists of messages, end to end.
-    Chat(Vec<String>),
+    /// Messages. With a target, only its answers are trained.
+    Chat {
+        source: String,
+        target: Option<String>,
+    },
     Labelled {
         texts: Vec<String>,
         label: String,
@@ -52,14 +55,49 @@ pub(super) enum Content {
 impl Shape {
     /// From the first record. If no column is named, those that the model was trained on come first.
     pub(super) fn choose(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
+        let is_named = usage.names_columns();
+        if !is_named && !model.is_classifier() {
+            check_is_no_preference(first)?;
+        }
         let saved = model.usage();
-        let is_named = |usage: &Usage| !usage.source.is_empty() || usage.target.is_some();
-        let as_saved = || Self::of(first, saved, model).ok().filter(|_| is_named(saved) && !is_named(usage));
-        let shape = as_saved().map_or_else(|| Self::of(first, usage, model), Ok)?;
-        if matches!(&shape, Self::Text(text) if text != "completion" && find(first, "completion").is_some()) {
-            say("Warning: the `completion` column is not used. To train on it, pass --target completion.");
+        let shape = match Self::of(first, saved, model) {
+            Ok(as_saved) if saved.names_columns() && !is_named => as_saved,
+            _ => Self::of(first, usage, model)?,
+        };
+        if !is_named {
+            shape.check_is_supervised(first)?;
         }
         shape.check_direction(usage, model).map(|()| shape)
+    }
+
+    /// Whether a record has a prompt and an answer to it.
+    pub(super) fn has_answer(&self) -> bool {
+        !matches!(self, Self::Text(_) | Self::Labelled { .. })
+    }
+
+    /// Refuses a record whose answer is not simply one to learn.
+    pub(super) fn check_is_supervised(&self, record: &Record) -> Result<(), String> {
+        let flags = match self {
+            Self::Pair { source, target } | Self::Chat { source, target: Some(target) } => {
+                format!("--source {source} --target {target}")
+            }
+            Self::Chat { source, target: None } => format!("--source {source}"),
+            Self::Alpaca => "--target output".to_owned(),
+            Self::Text(_) | Self::Squad | Self::Labelled { .. } => return Ok(()),
+        };
+        check_is_no_preference(record)?;
+        check_is_unrated(record, &flags)
+    }
+
+    /// The columns that it reads.
+    pub(super) fn used(&self) -> Vec<&str> {
+        match self {
+            Self::Pair { source, target } | Self::Chat { source, target: Some(target) } => vec![source, target],
+            Self::Text(only) | Self::Chat { source: only, target: None } => vec![only],
+            Self::Alpaca => vec!["instruction", "input", "output"],
+            Self::Squad => vec!["question", "context", "answers"],
+            Self::Labelled { texts, label } => texts.iter().chain([label]).map(String::as_str).collect(),
+        }
     }
 
     /// The columns or the codes may be those that the model was saved with, and only the others reversed.
@@ -91,7 +129,7 @@ impl Shape {
 
     fn of(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
         let has = |name: &str| find(first, name).is_some();
-        let is_list = |name: &str| find(first, name).is_some_and(|value| value.get(0).is_some_and(Value::is_object));
+        let has_messages = |name: &str| find(first, name).is_some_and(holds_messages);
         // A language's name is enough for a column of a `translation` object.
         let resolve = |name: &String| {
             Some(format!("translation.{name}")).filter(|path| !has(name) && has(path)).unwrap_or(name.clone())
@@ -118,23 +156,24 @@ impl Shape {
 
         let is_causal = !model.is_encoder_decoder();
         let pair = |source: &str, target: &str| {
-            if is_list(source) && is_list(target) {
-                Self::Chat(vec![source.to_owned(), target.to_owned()])
+            if has_messages(source) || has_messages(target) {
+                Self::Chat { source: source.to_owned(), target: Some(target.to_owned()) }
             } else {
                 Self::Pair { source: source.to_owned(), target: target.to_owned() }
             }
         };
         Ok(match (sources.first(), target) {
             (Some(source), Some(target)) => pair(source, &target),
-            (Some(messages), None) if is_list(messages) => Self::Chat(sources),
+            (Some(messages), None) if has_messages(messages) => Self::Chat { source: messages.clone(), target: None },
             (Some(text), None) if is_causal => Self::Text(text.clone()),
             (Some(source), None) if has("completion") => pair(source, "completion"),
             (None, Some(target)) if has("prompt") => pair("prompt", &target),
             (None, None) if has("prompt") && has("completion") => pair("prompt", "completion"),
-            (None, None) if let Some(name) = CONVERSATIONS.into_iter().find(|name| is_list(name)) => {
-                Self::Chat(vec![name.to_owned()])
+            (None, None) if let Some(name) = CONVERSATIONS.into_iter().find(|name| has_messages(name)) => {
+                Self::Chat { source: name.to_owned(), target: None }
             }
             (None, None) if has("instruction") && has("output") => Self::Alpaca,
+            (None, Some(target)) if has("instruction") && target.eq_ignore_ascii_case("output") => Self::Alpaca,
             (None, None) if has("question") && has("context") && has("answers") => Self::Squad,
             (None, None) if has("text") && is_causal => Self::Text("text".to_owned()),
             (None, None) if let Some(Value::Object(sides)) = find(first, "translation") => {
@@ -147,29 +186,45 @@ impl Shape {
         })
     }
 
-    pub(super) fn content(&self, record: &Record) -> Result<Content, String> {
-        let own = |column: &str| text(record, column).map(str::to_owned);
-        Ok(match self {
-            Self::Pair { source, target } => Content::Pair(own(source)?, own(target)?),
-            Self::Text(column) => Content::Text(own(column)?),
-            Self::Alpaca => Content::Pair(instruction(record)?, own("output")?),
+    /// `has_context` adds a pair's `system`, `history` and the like, which make it a conversation.
+    pub(super) fn content(&self, record: &Record, has_context: bool) -> Result<Content, String> {
+        let (source, target) = match self {
+            Self::Pair { source, target } => (text(record, source)?, text(record, target)?),
+            Self::Alpaca => (instruction(record)?, text(record, "output")?),
             Self::Squad => {
                 // A question with no answer is skipped. `datasets` stores the answers column by column.
                 let answer =
                     ["answers.0.text", "answers.text.0"].into_iter().find_map(|path| find(record, path)?.as_str());
-                Content::Pair(question(record)?, answer.unwrap_or_default().to_owned())
+                (question(record)?, answer.unwrap_or_default().to_owned())
             }
-            Self::Chat(columns) => Content::Chat(Conversation::read(record, columns)?),
+            Self::Text(column) => return text(record, column).map(Content::Text),
+            Self::Chat { source, target } => {
+                return Conversation::read(record, source, target.as_deref()).map(Content::Chat);
+            }
             Self::Labelled { texts, label } => {
-                let label = match value(record, label)? {
-                    Value::String(name) => name.trim().to_owned(),
-                    plain @ (Value::Number(_) | Value::Bool(_)) => plain.to_string(),
-                    other => return Err(format!("has {} in `{label}`, where one label is needed.", kind_of(other))),
+                let label = match find(record, label) {
+                    None | Some(Value::Null) => String::new(),
+                    Some(Value::String(name)) => name.trim().to_owned(),
+                    Some(plain @ (Value::Number(_) | Value::Bool(_))) => plain.to_string(),
+                    Some(other) => {
+                        return Err(format!("has {} in `{label}`, where one label is needed.", kind_of(other)));
+                    }
                 };
-                Content::Labelled(texts.iter().map(|column| own(column)).collect::<Result<_, _>>()?, label)
+                let texts = texts.iter().map(|column| text(record, column)).collect::<Result<_, _>>()?;
+                return Ok(Content::Labelled(texts, label));
             }
-        })
+        };
+        if has_context && Conversation::has_context(record) && !source.trim().is_empty() {
+            return Conversation::of_pair(source, Some(target)).with_context(record).map(Content::Chat);
+        }
+        Ok(Content::Pair(source, target))
     }
+}
+
+/// A list of messages, or just one.
+fn holds_messages(value: &Value) -> bool {
+    let is_message = |fields: &Record| ["role", "from"].iter().any(|key| find(fields, key).is_some());
+    value.get(0).is_some_and(Value::is_object) || value.as_object().is_some_and(is_message)
 }
 
 /// What a record that may have no target asks of a model: one text, two for a classifier, or a conversation.
@@ -194,10 +249,9 @@ pub(super) fn prompt(record: &Record, [usage, saved]: [&Usage; 2], is_classifier
         None => return Err(format!("has {}. Name the prompt's with --source.", describe(record))),
     };
     if value(record, &columns[0])?.is_array() {
-        return Conversation::read(record, &columns).map(Content::Chat);
+        return Conversation::read(record, &columns[0], None).map(Content::Chat);
     }
-    let mut texts =
-        columns.iter().map(|column| text(record, column).map(str::to_owned)).collect::<Result<Vec<_>, _>>()?;
+    let mut texts = columns.iter().map(|column| text(record, column)).collect::<Result<Vec<_>, _>>()?;
     Ok(if is_classifier { Content::Labelled(texts, String::new()) } else { Content::Text(texts.remove(0)) })
 }
 
@@ -237,7 +291,10 @@ impl fmt::Display for Shape {
             Self::Text(text) => write!(formatter, "all of `{text}`"),
             Self::Alpaca => formatter.write_str("`output` given `instruction` and `input`"),
             Self::Squad => formatter.write_str("the first of `answers` given `question` and `context`"),
-            Self::Chat(columns) => write!(formatter, "the assistant's turns of `{}`", columns.join("` and `")),
+            Self::Chat { source, target: None } => write!(formatter, "the assistant's turns of `{source}`"),
+            Self::Chat { source, target: Some(target) } => {
+                write!(formatter, "the assistant's turns of `{target}` given `{source}`")
+            }
             Self::Labelled { texts, label } => write!(formatter, "`{label}` given `{}`", texts.join("` and `")),
         }
     }

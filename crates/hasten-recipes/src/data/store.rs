@@ -8,11 +8,11 @@ use hasten::{Dataset, Error, Result};
 use hasten_models::Example;
 use tempfile::SpooledTempFile;
 
-use super::labels::{Outputs, Provisional};
+use super::labels::Outputs;
 
 const IN_MEMORY: usize = 2 << 20;
-/// The lengths of the source and the target, and the label's two words. The untrained stretches come last.
-const HEADER_WORDS: usize = 4;
+/// An example is the lengths of its source, its target and its untrained stretches; those; and its label's text.
+const HEADER_WORDS: usize = 3;
 
 pub(super) struct Writer {
     /// The examples, and where each starts and the last ends.
@@ -49,15 +49,11 @@ impl Writer {
         Ok(Self { files, count: 0, end: 0 })
     }
 
-    pub(super) fn push(
-        &mut self,
-        Example { source, target, untrained, .. }: &Example,
-        (class, value): Provisional,
-    ) -> Result<()> {
-        let header = [source.len() as u32, target.len() as u32, class, value.to_bits()];
+    pub(super) fn push(&mut self, Example { source, target, untrained, .. }: &Example, label: &str) -> Result<()> {
+        let header = [source.len(), target.len(), untrained.len()].map(|length| length as u32);
         let stretches = untrained.iter().flat_map(|stretch| [stretch.start as u32, stretch.end as u32]);
-        let bytes: Vec<u8> =
-            header.iter().chain(source).chain(target).copied().chain(stretches).flat_map(u32::to_le_bytes).collect();
+        let words = header.iter().chain(source).chain(target).copied().chain(stretches);
+        let bytes: Vec<u8> = words.flat_map(u32::to_le_bytes).chain(label.bytes()).collect();
         (self.count, self.end) = (self.count + 1, self.end + bytes.len() as u64);
         let [examples, index] = &mut self.files;
         examples
@@ -72,6 +68,29 @@ impl Writer {
     }
 }
 
+impl Examples {
+    pub(super) fn with_written_label(&self, position: usize) -> Result<(Example, String)> {
+        let [examples, index] = &mut *self.files.borrow_mut();
+        let mut bounds = [[0; 8]; 2];
+        index.seek(SeekFrom::Start(8 * position as u64))?;
+        index.read_exact(bounds.as_flattened_mut())?;
+        let [start, end] = bounds.map(u64::from_le_bytes);
+        let mut bytes = vec![0; (end - start) as usize];
+        examples.seek(SeekFrom::Start(start))?;
+        examples.read_exact(&mut bytes)?;
+
+        let words: Vec<u32> = bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
+        let (header, rest) = words.split_at(HEADER_WORDS);
+        let (source, rest) = rest.split_at(header[0] as usize);
+        let (target, rest) = rest.split_at(header[1] as usize);
+        let (stretches, rest) = rest.split_at(2 * header[2] as usize);
+        let mut example = Example::new(source.to_vec(), target.to_vec());
+        example.untrained = stretches.chunks(2).map(|ends| ends[0] as usize..ends[1] as usize).collect();
+        let label = String::from_utf8_lossy(&bytes[4 * (words.len() - rest.len())..]);
+        Ok((example, label.into_owned()))
+    }
+}
+
 impl Dataset for Examples {
     type Example = Example;
 
@@ -80,22 +99,8 @@ impl Dataset for Examples {
     }
 
     fn example(&self, position: usize) -> Result<Example> {
-        let [examples, index] = &mut *self.files.borrow_mut();
-        let mut bounds = [[0; 8]; 2];
-        index.seek(SeekFrom::Start(8 * position as u64))?;
-        index.read_exact(bounds.as_flattened_mut())?;
-        let [start, end] = bounds.map(u64::from_le_bytes);
-        let mut bytes = vec![[0; 4]; (end - start) as usize / 4];
-        examples.seek(SeekFrom::Start(start))?;
-        examples.read_exact(bytes.as_flattened_mut())?;
-
-        let words: Vec<u32> = bytes.into_iter().map(u32::from_le_bytes).collect();
-        let (header, rest) = words.split_at(HEADER_WORDS);
-        let (source, rest) = rest.split_at(header[0] as usize);
-        let (target, stretches) = rest.split_at(header[1] as usize);
-        let mut example = Example::new(source.to_vec(), target.to_vec());
-        example.untrained = stretches.chunks(2).map(|ends| ends[0] as usize..ends[1] as usize).collect();
-        example.label = self.outputs.as_ref().map(|outputs| outputs.label((header[2], f32::from_bits(header[3]))));
+        let (mut example, written) = self.with_written_label(position)?;
+        example.label = self.outputs.as_ref().and_then(|outputs| outputs.label(&written));
         Ok(example)
     }
 }

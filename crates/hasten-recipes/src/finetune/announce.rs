@@ -1,6 +1,7 @@
 //! Telling stderr what a run has chosen and found.
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use hasten::internal::format_bytes;
@@ -10,8 +11,11 @@ use hasten::{Accelerator, Compression, DeviceHandle, Offload, Parameter, Result,
 use hasten_models::{Example, Label, Labels, Model, Pretrained, hub_error};
 
 use super::memory::Estimate;
-use crate::data::Data;
+use crate::data::remarks::{MOST_NAMED, list, records};
+use crate::data::{Data, Outputs, shortened};
 use crate::scoring::label_name;
+
+const MOST_CLASSES_LISTED: usize = 100;
 
 /// For what every process would say alike.
 pub(crate) fn say(message: impl Display) {
@@ -115,25 +119,51 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
         Some(_) => "a number for each".to_owned(),
     };
     say(format_args!("{title}: {} records, {} tokens, {trained}: {}", counts.records, counts.tokens, data.description));
-    if data.survey.lost_calls > 0 {
+    if data.survey.divided > 0 {
+        let reason = if data.is_text {
+            format!("texts of more than {max_length} tokens (--max-length) are split")
+        } else {
+            "answers are trained apart where the chat template writes a turn otherwise once more follow".to_owned()
+        };
         say(format_args!(
-            "Warning: calls of tools are left out of {} records, because no chat template shows them",
-            data.survey.lost_calls
+            "Notice: {} gave several examples, {} in all: {reason}",
+            records(data.survey.divided),
+            counts.examples
         ));
     }
+    data.examples.outputs.iter().for_each(labels);
+    data.survey.remarks.announce();
     if counts.truncated > 0 {
         say(format_args!("Warning: {} records were truncated to {max_length} tokens (--max-length)", counts.truncated));
     }
     if let Some(place) = &data.survey.first_skipped {
         say(format_args!(
             "Warning: {} records were skipped, the first on {place}: a text is blank, or no target token is left",
-            counts.skipped
+            counts.skipped - data.examples.outputs.iter().flat_map(|it| it.missing.values()).sum::<usize>()
         ));
     }
     if counts.unknown_tokens > 0 {
         say(format_args!(
-            "Warning: {} tokens are unknown to the tokenizer, so their text is lost",
-            counts.unknown_tokens
+            "Warning: {} tokens are unknown to the tokenizer, so their text is lost{}",
+            counts.unknown_tokens,
+            data.survey.remarks.unknown_characters().map_or_else(String::new, |characters| format!(": {characters}"))
+        ));
+    }
+}
+
+fn labels(outputs: &Outputs) {
+    let counted = |(name, rows): (&String, &usize)| format!("{:?} ({rows})", shortened(name));
+    if let Labels::Classes(names) = &outputs.labels {
+        let classes = list(names.iter().zip(&outputs.rows).map(counted).collect(), MOST_CLASSES_LISTED);
+        say(format_args!("Classes: {}", classes.unwrap_or_default()));
+    }
+    if outputs.could_be_values {
+        say("Notice: these whole numbers are taken for classes. If they are amounts or ratings, pass --regression.");
+    }
+    if let Some(missing) = list(outputs.missing.iter().map(counted).collect(), MOST_NAMED) {
+        say(format_args!(
+            "Warning: {} skipped for a missing label: {missing}",
+            records(outputs.missing.values().sum())
         ));
     }
 }
@@ -161,11 +191,30 @@ pub(super) fn example(model: &Pretrained, example: &Example, labels: Option<&Lab
     if let Some(label) = label {
         return Ok(format!("{} → ⟦{label}⟧", text(&[&source[..], target].concat())?));
     }
-    let (mut parts, mut start) =
-        (vec![text(source)?, if model.is_encoder_decoder() { " → " } else { "" }.to_owned()], 0);
-    for stretch in untrained.iter().chain([&(target.len()..target.len())]) {
-        parts.push(format!("⟦{}⟧{}", text(&target[start..stretch.start])?, text(&target[stretch.clone()])?));
-        start = stretch.end;
+    let mut shown = text(source)?;
+    let mut ids = Vec::new();
+    if model.is_encoder_decoder() {
+        shown.push_str(" → ");
+    } else {
+        ids.extend(source.last());
     }
-    Ok(parts.concat())
+    let first = ids.len();
+    ids.extend(target);
+    // Decoded by itself, a stretch would lose the space that it starts with.
+    let stretch = |positions: Range<usize>| -> Result<String> {
+        let (start, end) = (first + positions.start, first + positions.end);
+        let before = start.saturating_sub(1);
+        match text(&ids[before..end])?.strip_prefix(&text(&ids[before..start])?) {
+            Some(own) => Ok(own.to_owned()),
+            None => text(&ids[start..end]),
+        }
+    };
+    let mut start = 0;
+    for gap in untrained.iter().chain([&(target.len()..target.len())]) {
+        if start < gap.start {
+            shown.extend(["⟦", &stretch(start..gap.start)?, "⟧", &stretch(gap.clone())?]);
+        }
+        start = gap.end;
+    }
+    Ok(shown)
 }

@@ -62,22 +62,22 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", default_value = "42", help_heading = "Data")]
     pub(crate) seed: u64,
 
-    /// Examples per update, over all processes
-    #[arg(long, value_name = "N", default_value = "16", value_parser = whole::<1>, help_heading = "Optimising")]
-    pub(crate) batch_size: usize,
+    /// Examples per update, over all processes [default: from 4 to 64, by the number of examples]
+    #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Optimising")]
+    pub(crate) batch_size: Option<usize>,
     /// Examples per forward pass. It changes memory and dropout masks, and nothing else [default: auto]
     #[arg(long, value_name = "N", value_parser = |text: &str| or_auto(text, whole::<1>), help_heading = "Optimising")]
     pub(crate) micro_batch_size: Option<OrAuto<usize>>,
-    /// Passes over the data
-    #[arg(long, value_name = "N", default_value = "1", value_parser = whole::<1>, help_heading = "Optimising")]
-    pub(crate) epochs: usize,
+    /// Passes over the data [default: enough for 100 updates, and at most 10]
+    #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Optimising")]
+    pub(crate) epochs: Option<usize>,
     /// Run this many updates, whatever the epochs
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Optimising")]
     pub(crate) max_steps: Option<usize>,
     /// The update rule
     #[arg(long, default_value = "adamw", help_heading = "Optimising")]
     pub(crate) optimizer: Rule,
-    /// The peak learning rate [default: 5e-5; for LoRA and encoder-decoders, 3e-4]
+    /// The peak learning rate [default: by the kind of training and the number of examples]
     #[arg(long, value_name = "RATE", value_parser = not_negative, help_heading = "Optimising")]
     pub(crate) lr: Option<f64>,
     /// How the rate falls after the warm-up
@@ -86,9 +86,12 @@ pub(crate) struct Flags {
     /// Updates over which the rate rises from zero [default: 3% of the run]
     #[arg(long, value_name = "N", value_parser = whole::<0>, help_heading = "Optimising")]
     pub(crate) warmup_steps: Option<usize>,
-    /// Applies to every trained parameter
+    /// It spares norms and biases
     #[arg(long, value_name = "RATE", default_value = "0", value_parser = not_negative, help_heading = "Optimising")]
     pub(crate) weight_decay: f64,
+    /// Decay norms and biases too
+    #[arg(long, action = ArgAction::Set, help_heading = "Optimising")]
+    pub(crate) decay_all: Option<bool>,
     /// How slowly AdamW's mean of the gradient forgets [default: 0.9]
     #[arg(long, value_name = "BETA", value_parser = rate, help_heading = "Optimising")]
     pub(crate) adam_beta1: Option<f64>,

@@ -41,12 +41,11 @@ impl Options {
         all.offer("micro_batch_size", micro_batch_size)?;
 
         let mut flags = all.parse()?;
-        if let Some(passes) =
-            accumulation_steps.filter(|passes| product != Some(flags.batch_size) && (*passes > 1 || product.is_some()))
+        if let Some(passes) = accumulation_steps
+            .filter(|passes| if product.is_some() { product != flags.batch_size } else { *passes > 1 })
         {
             notices.push(format!(
-                "gradient_accumulation_steps ({passes}) has no effect: an update has {} examples (--batch-size), and hasten splits them itself",
-                flags.batch_size
+                "gradient_accumulation_steps ({passes}) has no effect: --batch-size sets the examples of an update, and hasten splits them itself"
             ));
         }
         if training.couples_decay && flags.weight_decay > 0.0 && matches!(flags.optimizer, Rule::Adamw) {

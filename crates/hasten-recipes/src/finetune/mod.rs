@@ -1,6 +1,8 @@
 //! Fine-tuning, from top to bottom. Whatever can be refused is refused before the weights are downloaded.
 
 pub(crate) mod announce;
+mod defaults;
+mod earlier;
 pub(crate) mod flags;
 pub(crate) mod identity;
 mod imported;
@@ -15,6 +17,7 @@ mod progress;
 pub(crate) mod report;
 mod resolve;
 mod signals;
+mod stopping;
 mod summary;
 mod training;
 
@@ -22,12 +25,13 @@ use std::path::Path;
 use std::time::Instant;
 
 use hasten::torch::{installation, thread_count};
-use hasten::{Accelerator, Checkpoints, Dataset, Error, Pass, Result, Run, refuse};
-use hasten_models::{Example, Model};
+use hasten::{Accelerator, Checkpoints, Dataset, Error, Parameter, Pass, Result, Run, refuse};
+use hasten_models::{ChatTemplate, Example, Model};
 
 use self::announce::say;
+use self::defaults::Hyperparameters;
 use self::flags::Flags;
-use self::identity::Identity;
+use self::identity::{DECAYED, DECAYED_MATRICES, Identity};
 use self::memory::Estimate;
 use self::output::{CHECKPOINTS, Leave, Output};
 use self::plan::{MicroBatches, Plan};
@@ -49,7 +53,7 @@ pub fn finetune(options: &Options) -> Result<Report> {
     let leave = Leave { to_overwrite: flags.overwrite, to_resume: flags.resume };
     let is_main = flags.settings()?.ranks.rank == 0;
     flags.output.iter().filter(|_| is_main).try_for_each(|folder| Output::check(folder, leave))?;
-    let plan = Plan::make(&flags)?;
+    let plan = Plan::make(&flags, options)?;
     let Some(folder) = flags.output.as_ref().filter(|_| !flags.dry_run) else { return plan.into_dry_run(&flags) };
     if is_main && flags.resume && !flags.overwrite {
         Output::check_is_no_step_back(folder, plan.report.steps)?;
@@ -58,8 +62,7 @@ pub fn finetune(options: &Options) -> Result<Report> {
 }
 
 fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches_signals: bool) -> Result<Report> {
-    let (steps, sizes) =
-        (plan.report.steps, MicroBatches::choose(flags, &plan.data.survey, &plan.estimate, plan.report.processes)?);
+    let sizes = MicroBatches::choose(flags, &plan)?;
     let (scored_at_once, room) = plan.room(&sizes)?;
     let Plan {
         accelerator,
@@ -69,39 +72,57 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
         usage,
         data,
         held_out,
-        lr,
+        hyperparameters: Hyperparameters { batch_size, steps, lr, decays_all },
+        earlier,
+        started,
+        new_end_tokens,
         optimizer,
         estimate,
         report,
     } = plan;
     let accelerator = &accelerator.join()?;
+    match (&mut load_options.lora, earlier) {
+        (Some(lora), Some(earlier)) => lora.trained_tokens = earlier.trained_tokens(),
+        (Some(lora), None) => stopping::add_trained_tokens(&pretrained, &data.survey, &new_end_tokens, lora)?,
+        (None, _) => {}
+    }
     if let Some(budgets) = &budgets {
         let place = |strategy: &_| pretrained.place(accelerator, &load_options, budgets, room, strategy);
-        load_options.places = Some(flags.places.announce(place)?.map);
+        load_options.places = Some(flags.places.announce(&load_options, place)?.map);
     }
     let output = &Output::claim(folder, leave, estimate.saved(), accelerator.group())?;
     let mut checkpoints = checkpoints(flags, output, &estimate)?;
     announce_engine(accelerator, &estimate)?;
     let (model_name, lora) = (flags.required()?.0, load_options.lora.as_ref());
-    let identity =
-        Identity { model_name, model: pretrained.fingerprint()?, data: data.survey.digest(), lora, usage: &usage };
+    let identity = Identity {
+        model_name,
+        model: pretrained.fingerprint()?,
+        data: data.survey.digest(),
+        options: &load_options,
+        templates: flags.rows.chat_template.as_ref().and(pretrained.chat_template()).map(ChatTemplate::sources),
+        started,
+        usage: &usage,
+    };
     identity.check_is_shared(accelerator.group())?;
 
-    let (longest, epoch) = (data.longest()?, data.examples.count().div_ceil(flags.batch_size));
+    let (longest, epoch) = (data.longest()?, data.examples.count().div_ceil(batch_size));
     let prepare = || {
         let mut model = pretrained.load(accelerator, &load_options)?;
         model.set_usage(usage.clone());
         announce::model(model_name, &model, lora.is_some());
         let loader = sizes.loader(flags, data.examples).max_steps(steps);
         let mut run = accelerator.prepare(model.parameters().clone(), optimizer, loader)?;
-        rehearse(flags, accelerator, &mut run, &model, longest)?;
+        rehearse(flags, accelerator, &mut run, &model, longest, batch_size)?;
         Ok((model, run))
     };
     let (model, mut run) = prepare().map_err(|error| with_remedy(error, &estimate, false))?;
     run.set_schedule(flags.schedule(steps, lr));
     run.set_max_grad_norm((flags.max_grad_norm > 0.0).then_some(flags.max_grad_norm))?;
     identity.mark(&mut run);
-    load_options.quantization.iter().for_each(|kind| run.identify("quantization", kind));
+    if !decays_all {
+        run.limit_weight_decay(is_decayed);
+    }
+    run.state_setting(DECAYED, if decays_all { "all" } else { DECAYED_MATRICES });
     run.state_setting("dropout", flags.dropout.map_or_else(|| "the model's".to_owned(), |rate| rate.to_string()));
 
     let scorer = held_out.as_ref().map(|(data, generation)| Scorer {
@@ -120,8 +141,7 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
 
     let signals = if catches_signals { Signals::catch()? } else { Signals::default() };
     say(format_args!(
-        "Training: {steps} steps of {} examples, peak learning rate {lr:e} after {} steps of warm-up",
-        flags.batch_size,
+        "Training: {steps} steps of {batch_size} examples, peak learning rate {lr:e} after {} steps of warm-up",
         flags.warmup_steps(steps)
     ));
     let held_out = scorer
@@ -162,6 +182,11 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
     Ok(Report { trained: Some(trained), ..report })
 }
 
+/// transformers' Trainer spares norms, and all that has "bias" in its name, as T5's table of positions does.
+fn is_decayed(parameter: &Parameter) -> bool {
+    parameter.shape().len() > 1 && !parameter.name().contains("bias")
+}
+
 /// Days into the run is too late to find out that something does not fit.
 fn rehearse(
     flags: &Flags,
@@ -169,6 +194,7 @@ fn rehearse(
     run: &mut Run<Examples>,
     model: &Model,
     longest: Example,
+    batch_size: usize,
 ) -> Result<()> {
     let (loss, processes) =
         (|pass: &Pass, examples: &[Example]| model.loss(pass, examples), accelerator.group().size());
@@ -176,7 +202,7 @@ fn rehearse(
         return Ok(());
     }
     if processes > 1 {
-        let share = flags.batch_size.div_ceil(processes / flags.tensor_parallel).min(LARGEST_REHEARSAL);
+        let share = batch_size.div_ceil(processes / flags.tensor_parallel).min(LARGEST_REHEARSAL);
         return run.fit_micro_batches(&vec![longest; share], loss);
     }
     // In one process, halving saves any other micro-batch.

@@ -1,18 +1,22 @@
 //! All that is decided and checked before any weight is read. A dry run does only this.
 
 use std::collections::HashMap;
+use std::time::SystemTime;
 
 use hasten::dispatch::{Budgets, Room};
 use hasten::{Accelerator, Dataset, Loader, Optimizer, Result, refuse};
-use hasten_models::{Example, Generation, Hub, Labels, LoadOptions, Pretrained, Usage, hub_error};
+use hasten_models::{Example, Generation, Labels, LoadOptions, Pretrained, Usage};
 
 use super::announce::{self, say};
+use super::defaults::Hyperparameters;
+use super::earlier::EarlierRun;
 use super::flags::{Flags, Task};
 use super::memory::Estimate;
 use super::options::all_of;
 use super::report::{self, Report};
-use crate::data::{Data, DataFile, Examples, Expected, Survey};
-use crate::scoring;
+use super::stopping;
+use crate::data::{Data, DataFile, Examples, Expected};
+use crate::{Options, scoring};
 
 pub(super) struct Plan {
     /// It has not met the other processes.
@@ -25,14 +29,19 @@ pub(super) struct Plan {
     pub(super) data: Data,
     /// With how to generate for it.
     pub(super) held_out: Option<(Data, Option<Generation>)>,
-    pub(super) lr: f64,
+    pub(super) hyperparameters: Hyperparameters,
+    pub(super) earlier: Option<EarlierRun>,
+    /// When the run began, which for a resumed one was earlier.
+    pub(super) started: SystemTime,
+    /// The tokens that end answers, and at which the model did not stop.
+    pub(super) new_end_tokens: Vec<u32>,
     pub(super) optimizer: Optimizer,
     pub(super) estimate: Estimate,
     pub(super) report: Report,
 }
 
 impl Plan {
-    pub(super) fn make(flags: &Flags) -> Result<Self> {
+    pub(super) fn make(flags: &Flags, options: &Options) -> Result<Self> {
         let (model_name, data_path) = flags.required()?;
         let file = DataFile::open(data_path, "--data", &flags.rows.file_options(flags.rows.split.as_ref()))?;
         let open = |path| DataFile::open(path, "--eval-data", &flags.rows.file_options(flags.eval_split.as_ref()));
@@ -45,7 +54,8 @@ impl Plan {
         announce::arithmetic(&accelerator);
         announce::processes(&accelerator);
 
-        let pretrained = Pretrained::open(&Hub::from_env().map_err(hub_error)?, model_name)?;
+        let mut pretrained = flags.rows.open_model(model_name)?;
+        flags.places.settle_quantization(&mut pretrained);
         flags
             .notices
             .iter()
@@ -61,14 +71,16 @@ impl Plan {
             failures
                 .chain([pretrained.check_tensor_parallel(flags.tensor_parallel), check_against(flags, &pretrained)]),
         )?;
-        let (task, reading, (footprint, mut load_options)) = (task?, reading?, loading?);
+        let (task, mut reading, (footprint, mut load_options)) = (task?, reading?, loading?);
 
-        let data = file.read(
-            &pretrained,
-            &reading,
-            Expected::Any { own: pretrained.labels(), as_values: flags.regression },
-            false,
-        )?;
+        let earlier = EarlierRun::find(flags);
+        reading.started = earlier.as_ref().and_then(EarlierRun::started).unwrap_or(reading.started);
+        let labels = Expected::Any { own: pretrained.labels(), as_values: flags.regression };
+        let data = file.read(&pretrained, &reading, labels, false);
+        let data = match &earlier {
+            Some(earlier) => earlier.check_tokens(data, options)?,
+            None => data?,
+        };
         announce::data("Data", &data, reading.max_length);
         check_classes(data.labels(), flags.dry_run)?;
         load_options.labels = data.labels().cloned();
@@ -79,7 +91,8 @@ impl Plan {
             let labels = data.labels().map_or(Expected::Any { own: None, as_values: None }, Expected::Exactly);
             let held_out = file.read(&pretrained, &reading, labels, true)?;
             announce::data("Held out", &held_out, reading.max_length);
-            Ok((held_out, flags.search.without_sampling(&pretrained, &reading)?))
+            let generation = flags.search.for_scores(&pretrained, &reading, &held_out)?;
+            Ok((held_out, generation))
         };
         let held_out = held_out_file.map(read_held_out).transpose()?;
 
@@ -89,22 +102,27 @@ impl Plan {
         if usage.source.is_empty() && (usage.source_lang.is_some() || !pretrained.usage().source.is_empty()) {
             (usage.source, usage.target) = data.columns.clone();
         }
-        let lr = flags.peak_lr(task, load_options.lora.is_some());
-        let optimizer = flags.optimizer(lr);
+        let new_end_tokens = stopping::add_end_tokens(&pretrained, &data.survey, &mut usage)?;
+        let is_lora = load_options.lora.is_some();
+        let hyperparameters = Hyperparameters::choose(flags, earlier.as_ref(), data.examples.count(), task, is_lora);
+        flags.check_in_backward(Some(hyperparameters.batch_size))?;
+        let optimizer = flags.optimizer(hyperparameters.lr);
         let report = Report {
             counts: data.survey.counts.clone(),
             task,
             device: accelerator.device().kind().to_string(),
             simulated: accelerator.device().is_simulated(),
             precision: accelerator.precision().to_string(),
-            steps: flags.steps(data.examples.count()),
+            steps: hyperparameters.steps,
+            batch_size: hyperparameters.batch_size,
+            lr: hyperparameters.lr,
             processes: accelerator.settings().ranks.size,
             plan: None,
             trained: None,
             as_json: flags.json,
             is_main: accelerator.settings().ranks.rank == 0,
         };
-        let budgets = flags.budgets(&accelerator, load_options.lora.is_some())?;
+        let budgets = flags.budgets(&accelerator, is_lora)?;
         let longest = data.survey.most_tokens(1);
         let estimate = Estimate::new(footprint, &optimizer, &accelerator, accelerator.precision(), longest)?
             .within(budgets.as_ref());
@@ -117,7 +135,10 @@ impl Plan {
             usage,
             data,
             held_out,
-            lr,
+            hyperparameters,
+            earlier,
+            started: reading.started,
+            new_end_tokens,
             optimizer,
             estimate,
             report,
@@ -139,18 +160,20 @@ impl Plan {
     }
 
     pub(super) fn into_dry_run(self, flags: &Flags) -> Result<Report> {
-        let sizes = MicroBatches::choose(flags, &self.data.survey, &self.estimate, self.report.processes);
+        let sizes = MicroBatches::choose(flags, &self);
         // The job may be meant for a larger machine than the one that checks it.
         sizes.as_ref().err().iter().for_each(|problem| say(format_args!("Warning: {problem}")));
         if let (Some(budgets), Ok(sizes)) = (&self.budgets, &sizes) {
             let (blueprint, room) = (self.pretrained.blueprint(), self.room(sizes)?.1);
-            flags
-                .places
-                .announce(|strategy| blueprint.place(&self.accelerator, &self.load_options, budgets, room, strategy))?;
+            flags.places.announce(&self.load_options, |strategy| {
+                blueprint.place(&self.accelerator, &self.load_options, budgets, room, strategy)
+            })?;
         }
         let example = announce::example(&self.pretrained, &self.data.examples.example(0)?, self.data.labels())?;
         say(format_args!("The first example, with what is trained between ⟦ and ⟧:\n{example}"));
-        Ok(Report { plan: Some(report::Plan { memory: sizes.ok().map(|sizes| sizes.memory), example }), ..self.report })
+        let first_record = self.data.first_record()?.iter().map(report::Tokens::of).collect();
+        let plan = report::Plan { memory: sizes.ok().map(|sizes| sizes.memory), example, first_record };
+        Ok(Report { plan: Some(plan), ..self.report })
     }
 }
 
@@ -158,6 +181,8 @@ fn check_against(flags: &Flags, model: &Pretrained) -> Result<()> {
     if flags.regression.is_some() && !model.is_classifier() {
         refuse!("--regression is for a classifier, such as BERT. Leave it out.");
     }
+    // It is saved with the model, which would then be of no use.
+    model.generation()?;
     // An adapter is no use without its base, and saving one removes any full model from the folder.
     let output = flags.output.as_ref().and_then(|folder| folder.canonicalize().ok());
     if (flags.lora_rank.is_some() || model.adapter().is_some())
@@ -187,14 +212,18 @@ fn check_classes(labels: Option<&Labels>, is_dry: bool) -> Result<()> {
 }
 
 pub(super) struct MicroBatches {
+    batch_size: usize,
     token_budget: usize,
     memory: u64,
 }
 
 impl MicroBatches {
     /// Sizes them, and says what they will need.
-    pub(super) fn choose(flags: &Flags, survey: &Survey, estimate: &Estimate, processes: usize) -> Result<Self> {
-        let (longest, share) = (survey.most_tokens(1), flags.batch_size.div_ceil(processes / flags.tensor_parallel));
+    pub(super) fn choose(flags: &Flags, plan: &Plan) -> Result<Self> {
+        let Plan { data: Data { survey, .. }, estimate, report, .. } = plan;
+        let batch_size = plan.hyperparameters.batch_size;
+        let longest = survey.most_tokens(1);
+        let share = batch_size.div_ceil(report.processes / flags.tensor_parallel);
         let token_budget = estimate.token_budget(longest as u64)?;
         let tokens = match flags.micro_batch_size.and_then(|asked| asked.0) {
             Some(examples) => survey.most_tokens(examples.min(share)),
@@ -205,11 +234,11 @@ impl MicroBatches {
             }
         };
         announce::memory(estimate, tokens as u64, longest as u64);
-        Ok(Self { token_budget, memory: estimate.total(tokens as u64, longest as u64) })
+        Ok(Self { batch_size, token_budget, memory: estimate.total(tokens as u64, longest as u64) })
     }
 
     pub(super) fn loader(&self, flags: &Flags, examples: Examples) -> Loader<Examples> {
-        let loader = Loader::new(examples, flags.batch_size).shuffle(!flags.no_shuffle).balance(Example::tokens);
+        let loader = Loader::new(examples, self.batch_size).shuffle(!flags.no_shuffle).balance(Example::tokens);
         match flags.micro_batch_size.and_then(|asked| asked.0) {
             Some(examples) => loader.micro_batch_size(examples),
             None if flags.optimizer_in_backward => loader,

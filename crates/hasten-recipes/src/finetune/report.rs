@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use hasten_models::Example;
 use serde::Serialize;
 
 use super::flags::Task;
@@ -19,6 +20,8 @@ pub struct Report {
     pub(super) simulated: bool,
     pub(super) precision: String,
     pub(super) steps: usize,
+    pub(super) batch_size: usize,
+    pub(super) lr: f64,
     #[serde(skip_serializing_if = "is_one")]
     pub(super) processes: usize,
     #[serde(flatten)]
@@ -38,6 +41,28 @@ pub(super) struct Plan {
     pub(super) memory: Option<u64>,
     /// The first, as the model sees it.
     pub(super) example: String,
+    /// The examples that the first record gave.
+    pub(super) first_record: Vec<Tokens>,
+}
+
+/// An example's source and then its target.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Tokens {
+    ids: Vec<u32>,
+    trained: Vec<bool>,
+}
+
+impl Tokens {
+    /// None of a classifier's is trained.
+    pub(super) fn of(example: &Example) -> Self {
+        let mut trained = vec![false; example.tokens()];
+        if example.label.is_none() {
+            for position in example.trained_positions() {
+                trained[example.source.len() + position] = true;
+            }
+        }
+        Self { ids: [&example.source[..], &example.target].concat(), trained }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -11,9 +11,12 @@ use hasten::{
 use hasten_models::{LoadOptions, Lora, Pretrained};
 
 use super::announce::say;
-use super::flags::{Flags, Rule, Shape, Task};
+use super::flags::{Flags, Rule, Shape};
 use super::options::all_of;
 use super::processes::job_size;
+
+/// What transformers gives each device by default.
+const TRAINERS_BATCH_SIZE: usize = 8;
 
 impl Flags {
     /// Refuses all that is wrong whatever the model and the data are.
@@ -36,9 +39,14 @@ impl Flags {
             settings.check_topology()
         });
         all_of(
-            [self.required().map(drop), self.check_transformers_names(), self.check_in_backward(), layout]
-                .into_iter()
-                .chain(mismatches),
+            [
+                self.required().map(drop),
+                self.check_transformers_names(),
+                self.check_in_backward(self.batch_size),
+                layout,
+            ]
+            .into_iter()
+            .chain(mismatches),
         )
     }
 
@@ -47,7 +55,7 @@ impl Flags {
             return Ok(());
         }
         let (each, passes) = (
-            self.per_device_train_batch_size.unwrap_or(self.batch_size),
+            self.per_device_train_batch_size.or(self.batch_size).unwrap_or(TRAINERS_BATCH_SIZE),
             self.gradient_accumulation_steps.unwrap_or(1),
         );
         let replicas = (job_size(self.num_processes)? / self.tensor_parallel).max(1);
@@ -59,8 +67,9 @@ impl Flags {
         )
     }
 
-    fn check_in_backward(&self) -> Result<()> {
-        let splits = self.micro_batch_size.and_then(|asked| asked.0).is_some_and(|size| size < self.batch_size);
+    pub(super) fn check_in_backward(&self, batch_size: Option<usize>) -> Result<()> {
+        let splits =
+            self.micro_batch_size.and_then(|asked| asked.0).zip(batch_size).is_some_and(|(part, all)| part < all);
         let conflicts = [
             (self.max_grad_norm > 0.0, "clipping (pass --max-grad-norm 0)"),
             (splits, "accumulation (leave out --micro-batch-size, and lower --batch-size)"),
@@ -131,7 +140,8 @@ impl Flags {
 
     pub(super) fn load_options(&self, model: &Pretrained) -> Result<LoadOptions> {
         let mut options = LoadOptions::default();
-        (options.dropout, options.quantization) = (self.dropout, self.places.quantize);
+        options.dropout = self.dropout;
+        options.quantization = self.places.quantization(model);
         options.lora = model.adapter().cloned().or(self.lora_rank.map(Lora::new));
         match &mut options.lora {
             Some(lora) => {
@@ -173,10 +183,6 @@ impl Flags {
         Ok(Some(budgets))
     }
 
-    pub(super) fn peak_lr(&self, task: Task, is_lora: bool) -> f64 {
-        self.lr.unwrap_or(if is_lora || task == Task::Seq2seq { 3e-4 } else { 5e-5 })
-    }
-
     pub(super) fn optimizer(&self, lr: f64) -> Optimizer {
         match self.optimizer {
             Rule::Adamw => (AdamW::new(lr).weight_decay(self.weight_decay))
@@ -185,10 +191,6 @@ impl Flags {
                 .into(),
             Rule::Sgd => Sgd::new(lr).momentum(self.momentum.unwrap_or(0.0)).weight_decay(self.weight_decay).into(),
         }
-    }
-
-    pub(super) fn steps(&self, examples: usize) -> usize {
-        self.max_steps.unwrap_or(self.epochs.saturating_mul(examples.div_ceil(self.batch_size)))
     }
 
     /// The default is rounded down, because a warm-up's first update has a rate of zero and a short run cannot spare one.

@@ -23,7 +23,7 @@ pub(super) fn of(
     report: &Report,
 ) -> Summary {
     let (counts, lora_rank) = (&report.counts, flags.lora_rank.or(model.adapter().map(|lora| lora.rank)));
-    let base = flags.places.quantize.map(|kind| format!(", over weights in {kind}")).unwrap_or_default();
+    let base = flags.places.quantization(model).map(|kind| format!(", over weights in {kind}")).unwrap_or_default();
     let facts = [
         (
             "Method",
@@ -31,8 +31,8 @@ pub(super) fn of(
         ),
         ("Records", format!("{} ({} skipped, {} truncated)", counts.records, counts.skipped, counts.truncated)),
         ("Tokens", format!("{} ({} unknown)", counts.tokens, counts.unknown_tokens)),
-        ("Steps", format!("{} of {} examples", report.steps, flags.batch_size)),
-        ("Peak learning rate", format!("{:e}", flags.peak_lr(report.task, lora_rank.is_some()))),
+        ("Steps", format!("{} of {} examples", report.steps, report.batch_size)),
+        ("Peak learning rate", format!("{:e}", report.lr)),
         ("Seed", flags.seed.to_string()),
         ("Device", format!("{}, in {}", accelerator.device().name(), report.precision)),
         ("Processes", report.processes.to_string()),

@@ -164,5 +164,20 @@ impl Drop for Preloading {
 #[doc(hidden)]
 pub fn note(message: impl std::fmt::Display) {
     // One write keeps the lines of several processes apart.
-    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+    let _ = std::io::stderr().write_all(printable(&format!("{message}\n")).as_bytes());
+}
+
+/// `text` with each control character but a newline or a tab written as JSON writes it, such as `\u001b`.
+///
+/// Names, labels and answers come from files and models, and a terminal would take such characters for commands.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            shown.extend(format!("\\u{:04x}", u32::from(character)).chars());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
 }

@@ -60,6 +60,16 @@ impl Checkpoints {
         steps_in(&self.folder)
     }
 
+    /// The newest checkpoint whose manifest is whole, with all that this says of its run by name. No weights are read.
+    #[doc(hidden)]
+    pub fn newest_description(&self) -> Option<(PathBuf, std::collections::BTreeMap<String, String>)> {
+        self.steps().ok()?.into_iter().rev().find_map(|step| {
+            let folder = path_of(&self.folder, step);
+            let Manifest { identity, settings, notes, .. } = Manifest::read(&folder).ok()?;
+            Some((folder, identity.into_iter().chain(settings).chain(notes).collect()))
+        })
+    }
+
     /// Puts a run where the newest whole checkpoint left off, and gives that one's folder, or `None` if there is none.
     ///
     /// It warns of a damaged checkpoint. It refuses one of another model, data or order, or if all are damaged.

@@ -1,5 +1,7 @@
 //! The output head and its loss, without ever holding all the logits.
 
+use std::cell::RefCell;
+
 use hasten_torch::{attach_backward, autocast_dtype, grad_enabled, operator, with_grad, without_autocast};
 
 use super::matmul::add_matmul;
@@ -30,7 +32,37 @@ pub fn biased_linear_cross_entropy(
     bias: Option<&Tensor>,
     targets: &Tensor,
 ) -> Result<Tensor> {
-    in_chunks(hidden, weight, bias, targets, None)
+    in_chunks(hidden, weight, bias, targets, None, None)
+}
+
+/// What is added to each token's logits of a few classes, as when some rows of a frozen head are trained.
+pub struct LogitOffsets {
+    classes: Tensor,
+    values: Tensor,
+}
+
+impl LogitOffsets {
+    /// `values` is `[tokens, classes]`, and may need a gradient.
+    pub fn new(classes: Tensor, values: Tensor) -> Self {
+        Self { classes, values }
+    }
+
+    /// Changes the logits of the tokens from `start` on, in place.
+    pub fn add_to(&self, logits: &Tensor, start: usize) -> Result<()> {
+        let values = self.values.narrow(0, start, logits.shape()[0])?.to_dtype(logits.dtype())?;
+        operator!("aten::index_add_", logits, 1_i64, self.classes, values).map(drop)
+    }
+
+    /// As [`biased_linear_cross_entropy`], with these offsets.
+    pub fn cross_entropy(
+        &self,
+        hidden: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        targets: &Tensor,
+    ) -> Result<Tensor> {
+        in_chunks(hidden, weight, bias, targets, Some(self), None)
+    }
 }
 
 /// What a form of the head's loss is asked for. It runs without autocast, and joins no graph.
@@ -39,11 +71,15 @@ pub(crate) struct HeadLoss<'a> {
     pub(crate) weight: &'a Tensor,
     pub(crate) bias: Option<&'a Tensor>,
     pub(crate) targets: &'a Tensor,
+    offsets: Option<&'a LogitOffsets>,
+    /// Of each chunk so far.
+    grad_offsets: RefCell<Vec<Tensor>>,
     pub(crate) product_type: DType,
     /// The gradients are computed before backward brings this factor, and in fp16 they need it as any others do.
     pub(crate) loss_scale: Option<f64>,
     pub(crate) wants_hidden_gradient: bool,
     pub(crate) wants_weight_gradient: bool,
+    wants_offsets_gradient: bool,
     /// In place of the form's own choice.
     most_rows: Option<usize>,
 }
@@ -60,6 +96,7 @@ pub(crate) fn in_chunks(
     weight: &Tensor,
     bias: Option<&Tensor>,
     targets: &Tensor,
+    offsets: Option<&LogitOffsets>,
     most_rows: Option<usize>,
 ) -> Result<Tensor> {
     let ([tokens, _], [_, _], [target_count]) = (hidden.dims()?, weight.dims()?, targets.dims()?);
@@ -73,20 +110,28 @@ pub(crate) fn in_chunks(
         weight,
         bias,
         targets,
+        offsets,
+        grad_offsets: RefCell::default(),
         product_type: autocast_dtype(device)?.unwrap_or(hidden.dtype()),
         loss_scale: scale,
         wants_hidden_gradient: grad_enabled()? && hidden.requires_grad(),
         wants_weight_gradient: grad_enabled()? && weight.requires_grad(),
+        wants_offsets_gradient: grad_enabled()? && offsets.is_some_and(|offsets| offsets.values.requires_grad()),
         most_rows,
     };
     let compute = || kernels::of(device).head_loss(&head)?.map_or_else(|| head.plain(), Ok);
     let LossAndGradients { loss, grad_hidden, grad_weight } = with_grad(false, || without_autocast(device, compute))?;
     let grad_weight = grad_weight.map(|sum| sum.to_dtype(weight.dtype())).transpose()?;
+    let mut inputs = vec![hidden.clone(), weight.clone()];
+    let mut gradients = vec![grad_hidden, grad_weight];
+    if let Some(offsets) = offsets {
+        inputs.push(offsets.values.clone());
+        gradients.push(head.gradient_of(offsets)?);
+    }
 
-    let mut outputs = attach_backward(&[hidden.clone(), weight.clone()], &[loss], move |upstream| {
-        let Some(Some(factor)) = upstream.first() else { return Ok(vec![None, None]) };
+    let mut outputs = attach_backward(&inputs, &[loss], move |upstream| {
+        let Some(Some(factor)) = upstream.first() else { return Ok(vec![None; gradients.len()]) };
         let factor = &factor.scale(scale.map_or(1.0, f64::recip))?;
-        let gradients = vec![grad_hidden, grad_weight];
         // The host can look without a wait, and save a pass over the table.
         if factor.device() != Device::CPU || factor.item()?.to_bits() != 1_f64.to_bits() {
             gradients.iter().flatten().try_for_each(|gradient| gradient.mul_(factor))?;
@@ -98,7 +143,31 @@ pub(crate) fn in_chunks(
 
 impl HeadLoss<'_> {
     pub(crate) fn wants_gradients(&self) -> bool {
-        self.wants_hidden_gradient || self.wants_weight_gradient
+        self.wants_hidden_gradient || self.wants_weight_gradient || self.wants_offsets_gradient
+    }
+
+    /// Each form calls it on the logits of each chunk, which has the tokens from `start` on.
+    pub(crate) fn add_offsets(&self, logits: &Tensor, start: usize) -> Result<()> {
+        self.offsets.map_or(Ok(()), |offsets| offsets.add_to(logits, start))
+    }
+
+    /// Each form calls it on the gradient of each chunk's logits, in order.
+    pub(crate) fn keep_offsets_gradient(&self, grad_logits: &Tensor) -> Result<()> {
+        if let Some(offsets) = self.offsets
+            && self.wants_offsets_gradient
+        {
+            self.grad_offsets.borrow_mut().push(grad_logits.index_select(1, &offsets.classes)?);
+        }
+        Ok(())
+    }
+
+    fn gradient_of(&self, offsets: &LogitOffsets) -> Result<Option<Tensor>> {
+        let chunks = self.grad_offsets.take();
+        if chunks.is_empty() {
+            return Ok(None);
+        }
+        let (counts, _) = self.counts_and_targets()?;
+        Tensor::cat(&chunks, 0)?.mul(&counts)?.to_dtype(offsets.values.dtype()).map(Some)
     }
 
     /// The most rows in a chunk of the plain definition.
@@ -141,7 +210,10 @@ impl HeadLoss<'_> {
             let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
             let (targets, counts) = (chunk(&targets)?, chunk(&counts)?);
             let hidden = chunk(self.hidden)?.to_dtype(self.product_type)?.mul(&counts)?;
-            let scores = self.log_probabilities(&hidden.linear(&weight, None)?)?;
+            let logits = hidden.linear(&weight, None)?;
+            self.add_offsets(&logits, start)?;
+            let scores = self.log_probabilities(&logits)?;
+            drop(logits);
             let hits = scores.gather(1, &targets)?;
             loss.add_(&hits.mul(&counts)?.sum()?.scale(-1.0)?)?;
             if !self.wants_gradients() {
@@ -155,6 +227,7 @@ impl HeadLoss<'_> {
                 scores.scale_(scale)?;
             }
             let scores = scores.to_dtype(self.product_type)?;
+            self.keep_offsets_gradient(&scores)?;
             if let Some(gradient) = &grad_hidden {
                 chunk(gradient)?.copy_(&scores.matmul(&weight)?.mul(&counts)?)?;
             }
@@ -210,10 +283,40 @@ mod tests {
         };
         let plain = outcome(hidden.linear(&weight, None).unwrap().cross_entropy_sum(&targets).unwrap());
         for rows in [1, 3, 7, 100] {
-            let chunked = || outcome(in_chunks(&hidden, &weight, None, &targets, Some(rows)).unwrap());
+            let chunked = || outcome(in_chunks(&hidden, &weight, None, &targets, None, Some(rows)).unwrap());
             for found in [chunked(), kernels::without_kernels(chunked)] {
                 assert!(found.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)), "{rows} rows");
             }
+        }
+    }
+
+    #[test]
+    fn offsets_give_the_loss_and_gradients_of_a_head_with_those_rows_changed() {
+        let builder =
+            Accelerator::new(Settings { device: Some(DeviceKind::Cpu), ..Settings::default() }).unwrap().builder();
+        let draw = |name, shape: &[usize]| builder.parameter(name, shape, Init::Normal(1.0)).unwrap().tensor();
+        let (hidden, change) = (draw("hidden", &[7, 5]), draw("change", &[2, 5]));
+        let weight = draw("weight", &[11, 5]).detach().unwrap();
+        let classes = Tensor::from_slice(&[10_i64, 3], &[2], Device::CPU).unwrap();
+        let targets = Tensor::from_slice(&[0_i64, 10, 3, 3, IGNORED, 1, 2], &[7], Device::CPU).unwrap();
+        let outcome = |loss: Result<Tensor>| {
+            let loss = loss.unwrap();
+            loss.backward().unwrap();
+            let mut values = loss.to_vec::<f32>().unwrap();
+            for leaf in [&hidden, &change] {
+                values.extend(leaf.grad().unwrap().unwrap().to_vec::<f32>().unwrap());
+                leaf.clear_grad().unwrap();
+            }
+            values
+        };
+        let changed = operator!("aten::index_add", weight, 0_i64, classes, change).unwrap().remove(0);
+        let plain = outcome(hidden.linear(&changed, None).unwrap().cross_entropy_sum(&targets));
+        let chunked = || {
+            let offsets = LogitOffsets::new(classes.clone(), hidden.linear(&change, None).unwrap());
+            outcome(in_chunks(&hidden, &weight, None, &targets, Some(&offsets), Some(3)))
+        };
+        for found in [kernels::with_only(kernels::Form::HeadLoss, chunked).0, kernels::without_kernels(chunked)] {
+            assert!(found.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)));
         }
     }
 
@@ -226,7 +329,7 @@ mod tests {
         let gradient = || {
             let weight = Tensor::full(&[2, 1], 0.0, DType::BF16, Device::CPU).unwrap();
             weight.set_requires_grad(true).unwrap();
-            in_chunks(&hidden, &weight, None, &targets, Some(1)).unwrap().backward().unwrap();
+            in_chunks(&hidden, &weight, None, &targets, None, Some(1)).unwrap().backward().unwrap();
             weight.grad().unwrap().unwrap().to_vec::<f32>().unwrap()
         };
         assert_eq!(kernels::with_only(kernels::Form::HeadLoss, gradient), (vec![-300.0, 300.0], true));

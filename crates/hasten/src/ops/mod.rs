@@ -29,7 +29,7 @@ pub use attention_choice::AttentionChoice;
 #[doc(hidden)]
 pub use bucket_attention::scores_per_token;
 pub use frozen::frozen_linear;
-pub use head_loss::{IGNORED, biased_linear_cross_entropy, linear_cross_entropy};
+pub use head_loss::{IGNORED, LogitOffsets, biased_linear_cross_entropy, linear_cross_entropy};
 pub use head_score::linear_cross_entropy_value;
 pub(crate) use matmul::Projection;
 pub use matmul::{LowRank, add_low_rank, linear};

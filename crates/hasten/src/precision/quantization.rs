@@ -36,7 +36,8 @@ pub(crate) const NF4_LEVELS: [f32; 16] = [
 ];
 
 /// How a frozen linear layer's weight is rounded. Each run of 64 inputs has its own scale.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Quantization {
     /// To 255 even levels, in 8.5 bits.
@@ -49,6 +50,12 @@ impl Quantization {
     /// The bytes of 64 weights.
     pub fn block_bytes(self) -> usize {
         SCALE_BYTES + if self == Self::Int8 { BLOCK } else { BLOCK / 2 }
+    }
+
+    /// What a layer with this host matrix of `[outputs, inputs]` computes with once it is quantised, in 32 bits.
+    pub fn round(self, matrix: &Tensor) -> Result<Tensor> {
+        let [_, inputs] = matrix.dims()?;
+        Codebook::new(self, inputs, Device::CPU)?.decode(&self.encode(matrix)?)
     }
 
     pub(crate) fn stored_shape(self, [outputs, inputs]: [usize; 2]) -> Vec<usize> {

@@ -103,6 +103,13 @@ impl Optimizer {
         }
     }
 
+    pub(crate) fn without_weight_decay(self) -> Self {
+        match self {
+            Self::AdamW(rule) => rule.weight_decay(0.0).into(),
+            Self::Sgd(rule) => rule.weight_decay(0.0).into(),
+        }
+    }
+
     pub(crate) fn describe(&self) -> String {
         match self {
             Self::AdamW(AdamW { lr, betas, epsilon, weight_decay }) => {

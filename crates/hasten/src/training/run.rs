@@ -16,7 +16,9 @@ use crate::parallel::boundary::Boundary;
 use crate::parallel::layout::Layout;
 use crate::parallel::reducer::Reducer;
 use crate::precision::loss_scale::LossScale;
-use crate::{Accelerator, Dataset, Loader, Optimizer, Parameters, Pass, Precision, Result, Schedule, Tensor, refuse};
+use crate::{
+    Accelerator, Dataset, Loader, Optimizer, Parameter, Parameters, Pass, Precision, Result, Schedule, Tensor, refuse,
+};
 
 /// A model in training. [`Self::step`] does a whole step; [`Self::backward`] and [`Self::update`] are its parts.
 ///
@@ -117,6 +119,13 @@ impl<D: Dataset> Run<D> {
     /// Varies the learning rate, which is otherwise constant.
     pub fn set_schedule(&mut self, schedule: Schedule) {
         self.schedule = schedule;
+    }
+
+    /// Applies the optimizer's weight decay only to the parameters that `decays` picks. By default it applies to all.
+    pub fn limit_weight_decay(&mut self, decays: impl Fn(&Parameter) -> bool) {
+        for slot in &self.updater.slots {
+            slot.decays.set(decays(&slot.parameter));
+        }
     }
 
     /// Scales each step's gradient down to at most this norm. There is no clipping by default.

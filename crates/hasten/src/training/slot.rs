@@ -20,6 +20,8 @@ pub(crate) struct Slot {
     pub(crate) state: Vec<Tensor>,
     /// A parameter counts only the steps in which it had a gradient.
     pub(crate) updates: Cell<usize>,
+    /// Whether the optimizer's weight decay applies to it.
+    pub(crate) decays: Cell<bool>,
 }
 
 impl Slot {
@@ -32,7 +34,7 @@ impl Slot {
         };
         let value = home.to(layout.optimizer_device(), home.dtype())?;
         let state = (0..state_copies).map(|_| value.zeros_like()).collect::<Result<_>>()?;
-        Ok(Self { parameter, range, home, value, state, updates: Cell::new(0) })
+        Ok(Self { parameter, range, home, value, state, updates: Cell::new(0), decays: Cell::new(true) })
     }
 
     /// Of a tensor like `value`, the elements for which this process alone answers, if any.

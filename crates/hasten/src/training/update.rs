@@ -55,9 +55,9 @@ impl Updater {
     /// Updates slots, given by position, with their gradients, which it spoils.
     pub(crate) fn apply(&self, gradients: &[(usize, Tensor)], stride: &Stride) -> Result<()> {
         let is_fused = has_fused_kernels(self.device)?;
-        // By the number of updates that they have had, which nearly always is one number.
-        let mut wholes = BTreeMap::<usize, Vec<Operands>>::new();
-        let mut pieces = BTreeMap::<usize, Vec<Operands>>::new();
+        // By the number of updates that they have had, which nearly always is one number, and whether they decay.
+        let mut wholes = BTreeMap::<(usize, bool), Vec<Operands>>::new();
+        let mut pieces = BTreeMap::<(usize, bool), Vec<Operands>>::new();
         for (index, gradient) in gradients {
             let slot = &self.slots[*index];
             slot.updates.set(slot.updates.get() + 1);
@@ -66,21 +66,25 @@ impl Updater {
             }
             let operands =
                 Operands { value: slot.value.clone(), gradient: gradient.clone(), state: slot.state.clone() };
+            let kind = (slot.updates.get(), slot.decays.get());
             if is_fused && operands.value.dtype() == DType::F32 {
-                wholes.entry(slot.updates.get()).or_default().push(operands);
+                wholes.entry(kind).or_default().push(operands);
             } else {
-                pieces.entry(slot.updates.get()).or_default().extend(in_pieces(&operands)?);
+                pieces.entry(kind).or_default().extend(in_pieces(&operands)?);
             }
         }
-        let args = |step| UpdateArgs { optimizer: self.optimizer, lr: stride.lr, step, divisor: &stride.divisor };
-        for (step, operands) in wholes {
-            update(&operands, &args(step))?;
+        let args = |(step, decays): (usize, bool)| {
+            let optimizer = if decays { self.optimizer } else { self.optimizer.without_weight_decay() };
+            UpdateArgs { optimizer, lr: stride.lr, step, divisor: &stride.divisor }
+        };
+        for (kind, operands) in wholes {
+            update(&operands, &args(kind))?;
         }
-        for (step, pieces) in pieces {
+        for (kind, pieces) in pieces {
             for group in self.groups(&pieces) {
                 match &stride.noise {
-                    Some(noise) if group[0].value.dtype() == DType::BF16 => update_rounded(group, &args(step), noise)?,
-                    _ => update(group, &args(step))?,
+                    Some(noise) if group[0].value.dtype() == DType::BF16 => update_rounded(group, &args(kind), noise)?,
+                    _ => update(group, &args(kind))?,
                 }
             }
         }

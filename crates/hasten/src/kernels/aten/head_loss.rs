@@ -31,6 +31,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
         let (hidden, targets) = (chunk(&hidden)?, chunk(&targets)?);
         let logits = hidden.linear(&weight, None)?;
+        head.add_offsets(&logits, start)?;
         let log_probabilities = head.log_probabilities(&logits)?;
         let hit = log_probabilities.gather(1, &targets)?;
         hits.push(hit.clone());
@@ -46,6 +47,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         exp_into(&log_probabilities, &logits)?;
         drop(log_probabilities);
         operator!("aten::scatter_.src", logits, 1_i64, targets, at_targets.to_dtype(product_type)?)?;
+        head.keep_offsets_gradient(&logits)?;
         if head.wants_hidden_gradient {
             grad_hidden.push(logits.matmul(&weight)?);
         }

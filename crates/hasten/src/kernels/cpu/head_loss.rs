@@ -37,13 +37,15 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
     for (index, classes) in classes_of(targets, vocabulary)?.chunks(rows_per_chunk).enumerate() {
         let chunk = |tensor: &Tensor| tensor.narrow(0, index * rows_per_chunk, classes.len());
         let hidden = Operand::rows(&chunk(hidden)?.to_dtype(product_type)?)?;
-        let logits = Tensor::empty(&[classes.len(), vocabulary], product_type, Device::CPU)?;
-        multiply(&logits, [&hidden, &weight.clone().transposed()], 1.0, Base::Bias(None))?;
-        let logits = Operand::rows(&logits)?;
+        let buffer = Tensor::empty(&[classes.len(), vocabulary], product_type, Device::CPU)?;
+        multiply(&buffer, [&hidden, &weight.clone().transposed()], 1.0, Base::Bias(None))?;
+        head.add_offsets(&buffer, index * rows_per_chunk)?;
+        let logits = Operand::rows(&buffer)?;
         loss += run([&bias], [&logits], |threads, [bias], [logits]| {
             let bias = bias.to_floats();
             cross_entropy(threads, logits, (Some(&*bias).filter(|bias| !bias.is_empty()), classes), scale)
         })?;
+        head.keep_offsets_gradient(&buffer)?;
         if let Some(gradient) = &grad_hidden {
             multiply(&chunk(gradient)?, [&logits, &weight], 1.0, Base::Bias(None))?;
         }

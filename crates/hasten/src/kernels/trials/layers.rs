@@ -116,7 +116,7 @@ impl Trial {
         let targets =
             Tensor::from_slice(&(0..self.rows()).map(class).collect::<Vec<_>>(), &[self.rows()], self.device)?;
         // Logits of a usual size, and several chunks.
-        let loss = || in_chunks(&hidden.scale(0.25)?, &weight, Some(&bias), &targets, Some(self.rows() / 2));
+        let loss = || in_chunks(&hidden.scale(0.25)?, &weight, Some(&bias), &targets, None, Some(self.rows() / 2));
         let loss_scale = (self.dtype == DType::F16).then(|| LossScale::starting_at(64.0));
         self.compare(&leaves, || Ok(vec![with_current(loss_scale, loss)?]))
     }

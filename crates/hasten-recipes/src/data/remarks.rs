@@ -1,0 +1,136 @@
+//! What a record holds that does not reach the model as it was written. Each kind is counted, and said once.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::finetune::announce::say;
+
+/// Names come from the file, so there could be as many as records.
+const MOST_KINDS: usize = 200;
+pub(crate) const MOST_NAMED: usize = 12;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Remark {
+    /// The chat template leaves it out.
+    Unshown(Unshown),
+    /// A message's part of this type, which is not text.
+    Part(String),
+    /// Messages that no answer follows.
+    Unanswered,
+    BlankAnswer,
+    /// A column that bears on what the record means, and is not used.
+    MeaningfulColumn(String),
+    /// Whitespace of this kind, which the tokenizer turns into one space.
+    Flattened(&'static str),
+    UnknownCharacter(char),
+    /// Any other column that is not used.
+    Column(String),
+    /// A text spells a special token.
+    Quoted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Unshown {
+    System,
+    UserText,
+    Reasoning,
+    Calls,
+    TextBesideCalls,
+    ToolReplies,
+    Tools,
+    /// No `{% generation %}` block holds it.
+    UnmarkedAnswer,
+}
+
+/// Those of one record.
+pub(crate) type Remarks = BTreeSet<Remark>;
+
+/// How many records have each remark.
+#[derive(Default)]
+pub(crate) struct Tally(BTreeMap<Remark, usize>);
+
+impl Tally {
+    pub(super) fn add(&mut self, remarks: Remarks) {
+        for remark in remarks {
+            let is_open_ended = matches!(remark, Remark::Column(_) | Remark::Part(_) | Remark::UnknownCharacter(_));
+            if !is_open_ended || self.0.len() < MOST_KINDS || self.0.contains_key(&remark) {
+                *self.0.entry(remark).or_default() += 1;
+            }
+        }
+    }
+
+    /// The characters that the tokenizer does not know, as a list.
+    pub(crate) fn unknown_characters(&self) -> Option<String> {
+        let characters = self.0.keys().filter_map(|remark| match remark {
+            Remark::UnknownCharacter(character) => Some(format!("{character:?}")),
+            _ => None,
+        });
+        list(characters.collect(), MOST_NAMED)
+    }
+
+    pub(crate) fn announce(&self) {
+        let mut columns = Vec::new();
+        for (remark, &count) in &self.0 {
+            let records = records(count);
+            match remark {
+                Remark::Unshown(what) => say(format_args!("Warning: {}", what.describe(&records))),
+                Remark::Part(kind) => say(format_args!(
+                    "Warning: parts of the type `{kind}` are left out of {records}, because only text is trained on"
+                )),
+                Remark::Unanswered => {
+                    say(format_args!(
+                        "Warning: the last messages are left out of {records}, as no answer follows them"
+                    ));
+                }
+                Remark::BlankAnswer => say(format_args!("Warning: a blank answer is not trained in {records}")),
+                Remark::MeaningfulColumn(name) => say(format_args!(
+                    "Warning: `{name}` is not used, so what it says is lost in {records}. --source and --target name \
+                     the columns to train on."
+                )),
+                Remark::Flattened(what) => say(format_args!(
+                    "Warning: the tokenizer loses {what}, in {records}, so the model can neither read nor write them"
+                )),
+                Remark::Quoted => {
+                    say(format_args!("Notice: a special token is spelled out in {records}, and stays plain text"));
+                }
+                Remark::Column(name) => columns.push(format!("`{name}` ({records})")),
+                Remark::UnknownCharacter(_) => {}
+            }
+        }
+        if let Some(columns) = list(columns, MOST_NAMED) {
+            say(format_args!("Notice: these columns are not used: {columns}"));
+        }
+    }
+}
+
+impl Unshown {
+    fn describe(self, records: &str) -> String {
+        let what = match self {
+            Self::System => "the system prompt is",
+            Self::UserText => "a user's message is",
+            Self::Reasoning => "the reasoning is",
+            Self::Calls => "calls of tools are",
+            Self::TextBesideCalls => "the text beside a call of a tool is",
+            Self::ToolReplies => "replies of tools are",
+            Self::Tools => "the tools' definitions are",
+            Self::UnmarkedAnswer => {
+                return format!("an answer is not trained in {records}, because no {{% generation %}} block holds it");
+            }
+        };
+        format!("{what} left out of {records}, because the chat template does not show that. See --chat-template.")
+    }
+}
+
+pub(crate) fn records(count: usize) -> String {
+    if count == 1 { "1 record".to_owned() } else { format!("{count} records") }
+}
+
+/// The first `most`, with commas between. `None` if there are none.
+pub(crate) fn list(mut items: Vec<String>, most: usize) -> Option<String> {
+    let more = items.len().saturating_sub(most);
+    items.truncate(most);
+    match (items.join(", "), more) {
+        _ if items.is_empty() => None,
+        (named, 0) => Some(named),
+        (named, more) => Some(format!("{named} and {more} more")),
+    }
+}

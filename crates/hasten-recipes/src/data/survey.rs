@@ -1,0 +1,115 @@
+//! What is known of a file's examples without reading them again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hasten_data::Place;
+use hasten_models::Example;
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+use super::encode::Encoded;
+use super::remarks::Tally;
+
+/// Counts over one pass of the file.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Counts {
+    pub(crate) records: usize,
+    pub(crate) examples: usize,
+    pub(crate) tokens: usize,
+    pub(crate) trained_tokens: usize,
+    pub(crate) truncated: usize,
+    pub(crate) skipped: usize,
+    pub(crate) unknown_tokens: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Survey {
+    pub(crate) counts: Counts,
+    /// How many examples have each number of tokens.
+    pub(crate) lengths: BTreeMap<usize, usize>,
+    /// The position of a longest one.
+    pub(crate) longest: usize,
+    /// How many examples the first record gave.
+    pub(crate) of_first_record: usize,
+    /// How many records gave more than one.
+    pub(crate) divided: usize,
+    pub(crate) first_skipped: Option<String>,
+    pub(crate) remarks: Tally,
+    /// The tokens with which answers end.
+    pub(crate) end_tokens: BTreeSet<u32>,
+    /// Each example's input and answer as the file has them, for data that is scored.
+    pub(crate) texts: Vec<(String, String)>,
+    /// By token id.
+    is_trained: Vec<bool>,
+    digest: Sha256,
+}
+
+impl Survey {
+    pub(super) fn add_record(&mut self, place: &Place, mut encoded: Encoded, keeps_texts: bool) {
+        let examples = encoded.examples.len();
+        if self.counts.records == 0 {
+            self.of_first_record = examples;
+        }
+        self.counts.records += 1;
+        self.counts.truncated += usize::from(encoded.was_truncated);
+        self.divided += usize::from(examples > 1);
+        self.remarks.add(encoded.remarks);
+        if examples == 0 {
+            self.counts.skipped += 1;
+            self.first_skipped.get_or_insert_with(|| place.within_file());
+            return;
+        }
+        self.counts.unknown_tokens += encoded.unknown_tokens;
+        self.end_tokens.append(&mut encoded.end_tokens);
+        if keeps_texts {
+            self.texts.push(encoded.texts);
+            self.texts.extend(std::iter::repeat_n(Default::default(), examples - 1));
+        }
+    }
+
+    /// `label` is a classifier's, as it is written.
+    pub(super) fn add_example(&mut self, example: &Example, label: &str) {
+        if example.tokens() >= self.most_tokens(1) {
+            self.longest = self.counts.examples;
+        }
+        self.counts.examples += 1;
+        self.counts.tokens += example.tokens();
+        self.counts.trained_tokens += example.trained();
+        *self.lengths.entry(example.tokens()).or_default() += 1;
+        for id in example.trained_positions().map(|at| example.target[at] as usize) {
+            if id >= self.is_trained.len() {
+                self.is_trained.resize(id + 1, false);
+            }
+            self.is_trained[id] = true;
+        }
+        self.digest_example(example, label);
+    }
+
+    /// Checkpoints store the digest, so the rule must never change. What follows the last trained token changes no
+    /// loss, and is left out.
+    fn digest_example(&mut self, Example { source, target, untrained, .. }: &Example, label: &str) {
+        let (target, untrained) = match untrained.split_last() {
+            Some((tail, others)) if tail.end == target.len() => (&target[..tail.start], others),
+            _ => (&target[..], &untrained[..]),
+        };
+        let sides =
+            [source, target].into_iter().flat_map(|side| [side.len() as u32].into_iter().chain(side.iter().copied()));
+        let stretches = untrained.iter().flat_map(|stretch| [stretch.start as u32, stretch.end as u32]);
+        self.digest.update(sides.chain(stretches).flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+        self.digest.update(label);
+    }
+
+    /// It is of the tokens, so it follows the columns, the prefix, the tokenizer and the cut, and not the file's name or form.
+    pub(crate) fn digest(&self) -> String {
+        format!("{:x}", self.digest.clone().finalize())[..16].to_owned()
+    }
+
+    pub(crate) fn trains_token(&self, id: u32) -> bool {
+        self.is_trained.get(id as usize) == Some(&true)
+    }
+
+    /// The tokens of that many of the longest examples.
+    pub(crate) fn most_tokens(&self, examples: usize) -> usize {
+        self.lengths.iter().rev().flat_map(|(length, count)| std::iter::repeat_n(*length, *count)).take(examples).sum()
+    }
+}

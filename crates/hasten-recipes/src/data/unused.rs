@@ -1,0 +1,114 @@
+//! The columns of a record that are not trained on, and whether they change what the record means.
+
+use hasten_data::Record;
+use serde_json::Value;
+
+use super::columns::{find, is_blank, shortened};
+use super::conversation::CONTEXT;
+use super::remarks::{Remark, Remarks};
+
+/// Parts of the names of the two answers of preference data.
+const PREFERRED: [&str; 3] = ["chosen", "preferred", "winner"];
+const REJECTED: [&str; 3] = ["rejected", "dispreferred", "loser"];
+/// What says how good a record's answer is.
+const RATINGS: [&str; 8] = ["label", "labels", "kto_tag", "rating", "reward", "score", "desirable", "thumbs_up"];
+/// Words in the names of other columns that a record cannot be understood without.
+const MEANINGFUL: [&str; 30] = [
+    "answer",
+    "answers",
+    "audio",
+    "audios",
+    "choices",
+    "chosen",
+    "completion",
+    "context",
+    "conversations",
+    "cot",
+    "documents",
+    "image",
+    "images",
+    "input",
+    "instruction",
+    "label",
+    "messages",
+    "options",
+    "output",
+    "prompt",
+    "question",
+    "rationale",
+    "reasoning",
+    "rejected",
+    "response",
+    "system",
+    "thinking",
+    "video",
+    "videos",
+    "weight",
+];
+const IDENTIFIERS: [&str; 5] = ["id", "idx", "index", "uid", "uuid"];
+
+/// Finds the columns besides these.
+pub(super) struct Used(Vec<String>);
+
+impl Used {
+    /// Of a dotted path, the whole column counts as used.
+    pub(super) fn new<'a>(columns: impl IntoIterator<Item = &'a str>) -> Self {
+        let names = columns.into_iter().flat_map(|path| [path, path.split('.').next().unwrap_or(path)]);
+        Self(names.map(str::to_lowercase).collect())
+    }
+
+    pub(super) fn remark_on_others(&self, record: &Record, remarks: &mut Remarks) {
+        for (name, value) in record {
+            let folded = name.trim().to_lowercase();
+            if self.0.contains(&folded) || is_blank(value) {
+                continue;
+            }
+            let mut words = folded.split(|character: char| !character.is_alphanumeric());
+            if words.clone().next_back().is_some_and(|last| IDENTIFIERS.contains(&last)) {
+                continue;
+            }
+            let is_known = CONTEXT.contains(&folded.as_str()) || RATINGS.contains(&folded.as_str());
+            let is_meaningful = is_known || words.any(|word| MEANINGFUL.contains(&word));
+            let name = shortened(name);
+            remarks.insert(if is_meaningful { Remark::MeaningfulColumn(name) } else { Remark::Column(name) });
+        }
+    }
+}
+
+/// Refuses a record with a better and a worse answer, of which any guess at the columns could train the wrong one.
+pub(super) fn check_is_no_preference(record: &Record) -> Result<(), String> {
+    let named = |parts: [&str; 3]| {
+        let has_part = |name: &str| name.to_lowercase().split(['_', '-', ' ']).any(|word| parts.contains(&word));
+        record.iter().find(|(name, value)| has_part(name) && !is_blank(value)).map(|(name, _)| shortened(name))
+    };
+    let Some((chosen, rejected)) = named(PREFERRED).zip(named(REJECTED)) else { return Ok(()) };
+    let prompt = ["prompt", "conversations", "messages", "instruction", "question", "input"];
+    let flags = match prompt.into_iter().find(|name| find(record, name).is_some()) {
+        Some(prompt) => format!("--source {prompt} --target {chosen}"),
+        None => format!("--source {chosen}"),
+    };
+    Err(format!(
+        "has `{chosen}` and `{rejected}`, so it is preference data, and finetune learns only from good answers. To \
+         train on the chosen ones alone, pass {flags}."
+    ))
+}
+
+/// Refuses an answer that has a rating, since a bad one would be trained like a good one. `flags` name its columns.
+pub(super) fn check_is_unrated(record: &Record, flags: &str) -> Result<(), String> {
+    let is_rating = |value: &Value| match value {
+        Value::Bool(_) | Value::Number(_) => true,
+        Value::String(text) => {
+            let text = text.trim().to_lowercase();
+            text.parse::<f64>().is_ok() || ["true", "false", "yes", "no", "good", "bad"].contains(&text.as_str())
+        }
+        Value::Array(steps) => steps.first().is_some_and(Value::is_boolean),
+        _ => false,
+    };
+    match RATINGS.into_iter().find(|name| find(record, name).is_some_and(is_rating)) {
+        None => Ok(()),
+        Some(name) => Err(format!(
+            "rates its answer in `{name}`, and finetune would learn the bad answers with the good. Keep only the good \
+             rows and remove that column, or to train on every row pass {flags}."
+        )),
+    }
+}

@@ -1,0 +1,97 @@
+//! The batch size, the length and the rate of a run, where the user has not given them.
+//!
+//! They follow from the data and the kind of training, never from the hardware, so that a command gives the same
+//! model anywhere.
+
+use super::announce::say;
+use super::earlier::EarlierRun;
+use super::flags::{Flags, Task};
+
+/// Adam moves each weight by about the rate in each update, so a run with few updates learns next to nothing.
+const ENOUGH_UPDATES: usize = 100;
+/// With more passes than this, a model only learns the rows by heart.
+const MOST_EPOCHS: usize = 10;
+/// The batch size from each number of examples on. Few examples give more updates in small batches.
+const BATCH_SIZES: [(usize, usize); 5] = [(0, 4), (128, 8), (256, 16), (50_000, 32), (500_000, 64)];
+/// Below this many examples a run is short, and takes larger steps where that is safe.
+const FEW_EXAMPLES: usize = 2000;
+const STORED: &str = "as in the checkpoint";
+
+#[derive(Clone, Copy)]
+pub(super) struct Hyperparameters {
+    pub(super) batch_size: usize,
+    pub(super) steps: usize,
+    pub(super) lr: f64,
+    pub(super) decays_all: bool,
+}
+
+impl Hyperparameters {
+    /// Says what it chose, and why. A resumed run keeps what it had.
+    pub(super) fn choose(
+        flags: &Flags,
+        earlier: Option<&EarlierRun>,
+        examples: usize,
+        task: Task,
+        is_lora: bool,
+    ) -> Self {
+        let batch_size = flags.batch_size.unwrap_or_else(|| {
+            let (size, reason) = match earlier.and_then(EarlierRun::batch_size) {
+                Some(size) => (size, STORED.to_owned()),
+                None => (batch_size_for(examples), format!("for {examples} examples")),
+            };
+            say(format_args!("Batch size: {size} ({reason}; --batch-size)"));
+            size
+        });
+
+        let per_epoch = examples.div_ceil(batch_size);
+        let asked = flags.max_steps.or(flags.epochs.map(|epochs| epochs.saturating_mul(per_epoch)));
+        let steps = asked.unwrap_or_else(|| {
+            if let Some(steps) = earlier.and_then(EarlierRun::steps) {
+                say(format_args!("Steps: {steps} ({STORED}; --epochs or --max-steps)"));
+                return steps;
+            }
+            let (epochs, reason) = epochs_for(per_epoch);
+            say(format_args!("Epochs: {epochs} ({reason}; --epochs)"));
+            epochs * per_epoch
+        });
+
+        let lr = flags.lr.unwrap_or_else(|| {
+            let (lr, reason) = match earlier.and_then(EarlierRun::lr) {
+                Some(lr) => (lr, STORED.to_owned()),
+                None => lr_for(examples, task, is_lora),
+            };
+            say(format_args!("Learning rate: {lr:e} ({reason}; --lr)"));
+            lr
+        });
+        let decays_all = flags.decay_all.unwrap_or_else(|| earlier.is_some_and(EarlierRun::decays_all));
+        Self { batch_size, steps, lr, decays_all }
+    }
+}
+
+fn batch_size_for(examples: usize) -> usize {
+    BATCH_SIZES.into_iter().rfind(|(least, _)| examples >= *least).map_or(1, |(_, size)| size)
+}
+
+fn epochs_for(per_epoch: usize) -> (usize, String) {
+    match ENOUGH_UPDATES.div_ceil(per_epoch) {
+        1 => (1, format!("one has {per_epoch} updates, which is enough")),
+        epochs @ ..=MOST_EPOCHS => {
+            (epochs, format!("to make at least {ENOUGH_UPDATES} updates, at {per_epoch} in each"))
+        }
+        _ => (MOST_EPOCHS, format!("the most by default, though they make only {} updates", MOST_EPOCHS * per_epoch)),
+    }
+}
+
+fn lr_for(examples: usize, task: Task, is_lora: bool) -> (f64, String) {
+    let (kind, usual, for_few) = match task {
+        _ if is_lora => ("LoRA", 3e-4, 6e-4),
+        Task::Classify => ("a classifier", 5e-5, 1e-4),
+        Task::Seq2seq => return (3e-4, "for all of an encoder-decoder".to_owned()),
+        Task::Causal => return (5e-5, "for all of a causal model".to_owned()),
+    };
+    if examples < FEW_EXAMPLES {
+        (for_few, format!("for {kind} on fewer than {FEW_EXAMPLES} examples"))
+    } else {
+        (usual, format!("for {kind} on {FEW_EXAMPLES} examples or more"))
+    }
+}
