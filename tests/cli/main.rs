@@ -1,8 +1,11 @@
 //! The `hasten` binary, driven in scratch folders.
 
+mod as_trained;
 mod checkpoints;
 mod classify;
+mod conversations;
 mod data;
+mod defaults;
 mod devices;
 mod generate;
 mod imported;
@@ -10,6 +13,7 @@ mod kernels;
 mod large;
 #[path = "../machines/mod.rs"]
 mod machines;
+mod meaning;
 mod merge;
 mod options;
 mod output;

@@ -58,7 +58,7 @@ fn a_call_of_a_tool_is_rendered_if_the_template_can_and_else_skipped_aloud() {
     let outcome = scratch
         .write("rows.jsonl", format!("{calling}\n{plain}"))
         .finetune("--model smollm2 --data rows.jsonl --dry-run --json");
-    let report = outcome.ends(0, &["calls of tools are left out of 1 records", "1 records were skipped"]).json();
+    let report = outcome.ends(0, &["calls of tools are left out of 1 record", "1 records were skipped"]).json();
     assert_eq!([&report["records"], &report["skipped"], &report["trained_tokens"]], [2, 1, 2]);
 }
 

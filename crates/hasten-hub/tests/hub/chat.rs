@@ -1,10 +1,10 @@
 //! Chat templates.
 
-use hasten_hub::Result;
+use hasten_hub::{Chat, ChatTemplate, Rendering, Result, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::assert_refused;
 use crate::tokenizers::load;
+use crate::{assert_refused, folder_with};
 
 fn render(template: &Value, others: &[(&str, &str)], messages: &[Value]) -> Result<String> {
     let config = json!({"chat_template": template, "bos_token": "<s>", "eos_token": "</s>"});
@@ -30,16 +30,35 @@ fn the_file_wins_over_the_config_and_a_list_needs_a_default() {
     assert_refused(render(&json!([named[0]]), &[], &[]), &["\"default\""]);
 }
 
+fn apply(template: &ChatTemplate, tools: Option<&Value>) -> Rendering {
+    let arguments = json!({"mood": "calm"});
+    let arguments = arguments.as_object().unwrap();
+    let now = std::time::UNIX_EPOCH + std::time::Duration::from_hours(24 * 500);
+    template.apply(Chat { messages: &[], tools, arguments, add_generation_prompt: false, now }).unwrap()
+}
+
 #[test]
-fn tools_are_none_unless_given() {
-    let config = json!({"chat_template": "{{ 'none' if tools is none else tools | tojson }}"});
-    let tokenizer = load(&config, &[]).unwrap();
+fn a_template_sees_tools_arguments_the_time_and_every_named_token() {
+    let template = "{{ 'none' if tools is none else tools | tojson }} {{ mood }} {{ strftime_now('%Y') }} \
+        {% generation %}{{ image_token }}{% endgeneration %}.";
+    let tokenizer = load(&json!({"chat_template": template, "image_token": "<image>"}), &[]).unwrap();
     let template = tokenizer.chat_template().unwrap();
-    assert_eq!(template.render(&[], false).unwrap(), "none");
-    assert_eq!(
-        template.render_with_tools(&[], Some(&json!([{"name": "add"}])), false).unwrap(),
-        r#"[{"name": "add"}]"#
-    );
+    let Rendering { text, generated } = apply(template, None);
+    assert_eq!(text, "none calm 1971 <image>.");
+    assert_eq!(generated.iter().map(|bytes| &text[bytes.clone()]).collect::<Vec<_>>(), ["<image>"]);
+    assert!(apply(template, Some(&json!([{"name": "add"}]))).text.starts_with(r#"[{"name": "add"}]"#));
+}
+
+#[test]
+fn the_template_for_tools_is_used_with_them_and_saved() {
+    let files = [("chat_template.jinja", "plain"), ("additional_chat_templates/tool_use.jinja", "tools")];
+    let original = load(&json!({}), &files).unwrap();
+    let (folder, saved) = folder_with(&[]);
+    original.save(folder.path()).unwrap();
+    for tokenizer in [original, Tokenizer::load(&saved).unwrap()] {
+        let template = tokenizer.chat_template().unwrap();
+        assert_eq!([apply(template, None).text, apply(template, Some(&json!([]))).text], ["plain", "tools"]);
+    }
 }
 
 #[test]
@@ -49,7 +68,7 @@ fn a_bad_template_loads_and_fails_when_rendered() {
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ 'a' + messages[0].content }}", "undefined"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{{ '' }}{% endfor %}{% endfor %}", "fuel"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{{ '' }}{% endfor %}{% endfor %}", "does not end"),
     ] {
         assert_refused(render(&json!(template), &[], &[json!({"role": "user"})]), &["tokenizer_config.json", problem]);
     }

@@ -129,3 +129,38 @@ proptest! {
         prop_assert!(decoded.err().is_none_or(|error| error.is_refusal()));
     }
 }
+
+#[test]
+fn a_long_text_gets_the_ids_that_the_library_gives_it_in_one_piece() {
+    let words = ["the ", "cat", "  ", "\n\n", "été ", "</s>", "12345", "猫", "--", &"a".repeat(300), " sat."];
+    let mut seed = 7_usize;
+    let mut next = || {
+        seed = (seed * 48_271) % 2_147_483_647;
+        words[seed % words.len()]
+    };
+    let text: String = (0..3500).map(|_| next()).collect();
+    for name in ["t5", "llama", "gpt2", "bert"] {
+        let folder = tempfile::tempdir().unwrap();
+        let tokenizer = open(&format(name)).unwrap();
+        tokenizer.save(folder.path()).unwrap();
+        let whole = ::tokenizers::Tokenizer::from_file(folder.path().join("tokenizer.json")).unwrap();
+        assert!(tokenizer.ids(&text).unwrap() == whole.encode_fast(&*text, false).unwrap().get_ids(), "{name}");
+    }
+}
+
+#[test]
+fn no_tokenizer_finds_a_special_token_in_a_quoted_text() {
+    for name in ["t5", "llama", "gpt2", "bert", "roberta", "nllb", "marian", "m2m100"] {
+        let tokenizer = open(&format(name)).unwrap();
+        let mut special = tokenizer.added_tokens();
+        special.retain(|token| token.is_special);
+        let quoter = hasten_hub::Quoter::new(special.iter().map(|token| token.text.as_str())).unwrap();
+        let text: String = special.iter().flat_map(|token| [&token.text, " a", &token.text]).collect();
+        let quoted = quoter.quote(&text);
+        assert_eq!(hasten_hub::without_quotes(&quoted), text);
+        // GPT-2's one special token also stands for unknown text, though it never has any.
+        let unknown = tokenizer.unknown_token().filter(|_| name != "gpt2");
+        let is_text = |id: &u32| Some(*id) == unknown || special.iter().all(|token| token.id != *id);
+        assert!(tokenizer.ids(&quoted).unwrap().iter().all(is_text), "{name}");
+    }
+}

@@ -113,7 +113,9 @@ impl Unshown {
             Self::ToolReplies => "replies of tools are",
             Self::Tools => "the tools' definitions are",
             Self::UnmarkedAnswer => {
-                return format!("an answer is not trained in {records}, because no {{% generation %}} block holds it");
+                return format!(
+                    "an answer or its reasoning is not trained in {records}, because no {{% generation %}} block holds it"
+                );
             }
         };
         format!("{what} left out of {records}, because the chat template does not show that. See --chat-template.")

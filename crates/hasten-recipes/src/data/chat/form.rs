@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Chat;
-use super::probe::{CallForm, ContentForm, NoContent};
+use super::probe::{CallForm, ContentForm};
 use crate::data::columns::parsed;
 use crate::data::message::{Message, Role};
 use crate::data::remarks::{Remark, Remarks};
@@ -66,14 +66,14 @@ impl Chat<'_> {
     /// The record's own form is kept if the template shows it.
     fn add_calls(&self, message: &Message, json: &mut Value, remarks: &mut Remarks) {
         let own = CallForm {
-            content: if message.parts.is_empty() { NoContent::Absent } else { NoContent::Empty },
+            has_content: !message.parts.is_empty(),
             has_text_arguments: message.calls[0]["function"]["arguments"].is_string(),
         };
         let forms = &self.profile.call_forms;
         let form = (forms.iter().find(|form| **form == own))
-            .or(forms.iter().find(|form| form.content == own.content))
+            .or(forms.iter().find(|form| form.has_content == own.has_content))
             .or(forms.first())
-            .unwrap_or(&CallForm { content: NoContent::Empty, has_text_arguments: false });
+            .unwrap_or(&CallForm { has_content: true, has_text_arguments: false });
 
         let mut calls = message.calls.clone();
         for arguments in calls.iter_mut().filter_map(|call| call["function"].get_mut("arguments")) {
@@ -85,7 +85,7 @@ impl Chat<'_> {
         }
         json["tool_calls"] = self.quote_json(&calls.into(), remarks);
         if message.parts.iter().all(String::is_empty) {
-            form.content.apply(json);
+            form.apply(json);
         }
     }
 

@@ -232,8 +232,8 @@ impl<'a> Chat<'a> {
             if !shown::check_answer(&turn.text[turn.written.clone()], &conversation.messages[at], remarks) {
                 continue;
             }
+            shown::check_marks(&turn, &conversation.messages[at], remarks);
             if turn.trained.is_empty() {
-                remarks.insert(Remark::Unshown(Unshown::UnmarkedAnswer));
                 continue;
             }
 
@@ -297,8 +297,9 @@ impl Passage {
 
     /// Adds an answer, whose text replaces this one's from `offset` on.
     fn replace_from(&mut self, offset: usize, turn: Turn) {
-        // A `generation` block may have reached into the tail that is now replaced.
-        let kept = offset + common_prefix(&self.text[offset..], &turn.text);
+        // A `generation` block may reach beyond the turn's end. Of that, only whitespace is still there afterwards.
+        let shared = &self.text[self.end()..offset + common_prefix(&self.text[offset..], &turn.text)];
+        let kept = self.end() + shared.len() - shared.trim_start().len();
         let last_answer = self.answers.last().map_or(0, |answer| answer.start);
         for bytes in self.trained.iter_mut().rev().take_while(|bytes| bytes.end > last_answer) {
             *bytes = bytes.start.min(kept)..bytes.end.min(kept);

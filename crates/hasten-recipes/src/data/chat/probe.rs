@@ -45,15 +45,9 @@ pub(super) enum Ending {
 /// How a message with calls and no text is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct CallForm {
-    pub(super) content: NoContent,
+    /// Whether it has an empty `content`, or none.
+    pub(super) has_content: bool,
     pub(super) has_text_arguments: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum NoContent {
-    Empty,
-    Absent,
-    Null,
 }
 
 struct Prober<'a> {
@@ -187,15 +181,16 @@ impl Prober<'_> {
             json!({ "id": "815700005", "type": "function", "function": { "name": OTHER, "arguments": arguments } });
         let mut message = self.message("assistant", "");
         message["tool_calls"] = json!([call]);
-        form.content.apply(&mut message);
+        form.apply(&mut message);
         vec![self.message("user", QUESTION), message]
     }
 
     /// Arguments as text count only if they are shown as the object is, and not quoted once more.
     fn call_forms(&self) -> Vec<CallForm> {
         let mut forms = Vec::new();
-        for content in [NoContent::Empty, NoContent::Absent, NoContent::Null] {
-            let [as_object, as_text] = [false, true].map(|has_text_arguments| CallForm { content, has_text_arguments });
+        for has_content in [true, false] {
+            let [as_object, as_text] =
+                [false, true].map(|has_text_arguments| CallForm { has_content, has_text_arguments });
             let [of_object, of_text] = [as_object, as_text].map(|form| self.text(&self.call(form)));
             if of_object.contains(OTHER) {
                 forms.push(as_object);
@@ -208,17 +203,13 @@ impl Prober<'_> {
     }
 }
 
-impl NoContent {
+impl CallForm {
     /// For a message whose content is empty.
     pub(super) fn apply(self, message: &mut Value) {
-        match self {
-            Self::Empty => {}
-            Self::Null => message["content"] = Value::Null,
-            Self::Absent => {
-                if let Some(fields) = message.as_object_mut() {
-                    fields.shift_remove("content");
-                }
-            }
+        if !self.has_content
+            && let Some(fields) = message.as_object_mut()
+        {
+            fields.shift_remove("content");
         }
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::form::split_reasoning;
+use super::turn::Turn;
 use crate::data::message::{Message, Role};
 use crate::data::remarks::{Remark, Remarks, Unshown};
 
@@ -51,4 +52,17 @@ pub(super) fn check_answer(written: &str, answer: &Message, remarks: &mut Remark
         return true;
     }
     if has_calls { shows_calls } else { shows_reasoning }
+}
+
+/// A template's `{% generation %}` blocks decide what is trained, and may leave out what the template shows.
+pub(super) fn check_marks(turn: &Turn, answer: &Message, remarks: &mut Remarks) {
+    let text = answer.text();
+    let (inline_reasoning, reply) = split_reasoning(&text);
+    let trained: String = turn.trained.iter().map(|bytes| &turn.text[bytes.clone()]).collect();
+    let is_unmarked = |piece: &str| !shows(&trained, piece) && shows(&turn.text[turn.written.clone()], piece);
+    if trained.is_empty()
+        || answer.reasoning.as_deref().into_iter().chain(inline_reasoning).chain([reply]).any(is_unmarked)
+    {
+        remarks.insert(Remark::Unshown(Unshown::UnmarkedAnswer));
+    }
 }
