@@ -15,6 +15,7 @@ fn a_run_says_which_attention_it_uses_and_why() {
             "in the encoder and the decoder, {MATH} (flash attention takes no position bias; PyTorch has no fused"
         )[..],
         "Attention: in cross-attention, variable-length flash attention",
+        "It draws its own dropout masks, which change with the split",
     ];
     for (job, device, words) in [
         (llama, "cpu", &["Attention: hasten's CPU kernel"][..]),

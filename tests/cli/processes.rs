@@ -56,6 +56,29 @@ fn bart_gpt2_and_bert_are_sharded_too() {
 }
 
 #[test]
+fn with_dropout_on_the_split_does_not_change_the_losses() {
+    let scratch = Scratch::new();
+    for model in [
+        "--model t5 --data chat.jsonl",
+        "--model bert --data intents.csv",
+        "--model gpt2 --data chat.jsonl",
+        "--model smollm2 --data chat.jsonl --lora-rank 4 --lora-dropout 0.3",
+    ] {
+        let losses = |options: &str| {
+            let job = "--batch-size 8 --max-steps 6 --lr 0.003 --output out --overwrite";
+            scratch.finetune(&format!("{model} {job} {options}")).ends(0, &[]);
+            scratch.metric("out", "loss")
+        };
+        let unsplit = losses("--micro-batch-size 8");
+        for split in ["--micro-batch-size 1", "--micro-batch-size 3", "--num-processes 2 --shard full"] {
+            assert_close(&losses(split), &unsplit, 1e-5);
+        }
+        let without = losses("--dropout 0");
+        assert!(without.iter().zip(&unsplit).any(|(without, with)| (without - with).abs() > 1e-3), "{model}");
+    }
+}
+
+#[test]
 fn split_layers_give_one_process_s_result_alone_and_in_a_grid() {
     let (split, grid) = ("--tensor-parallel 2 --num-processes 2", "--tensor-parallel 2 --num-processes 4");
     // Qwen3 has norms inside the split layers, and this Llama 2 has every bias.

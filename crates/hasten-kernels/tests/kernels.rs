@@ -118,21 +118,22 @@ fn rounding_an_operand_is_as_storing_it_and_a_narrow_output_is_rounded_once() {
 }
 
 #[test]
-fn dropout_has_its_rate_and_no_ties_between_neighbours_or_seeds() {
-    const SIDE: usize = 1000;
-    let ones = vec![1.0; SIDE * SIDE];
-    let dropped = |seed| {
-        let mut output = ones.clone();
-        Dropout::new(0.25, seed).apply(THREE, Matrix::of(&ones, [SIDE; 2]), MatrixMut::of(&mut output, [SIDE; 2]));
-        output.into_iter().map(|value| value == 0.0).collect::<Vec<_>>()
-    };
-    let share_of_both = |first: &[bool], second: &[bool]| {
-        first.iter().zip(second).filter(|(first, second)| **first && **second).count() as f64 / second.len() as f64
-    };
-    let (mask, next) = (dropped(1), dropped(2));
-    assert!((share_of_both(&mask, &mask) - 0.25).abs() < 2e-3);
-    for other in [&next[..], &mask[1..], &mask[2..], &mask[16..], &mask[SIDE..]] {
-        assert!((share_of_both(&mask, other) - 0.0625).abs() < 1e-3);
+fn dropout_keeps_the_elements_whose_keys_multiply_to_its_threshold() {
+    let keys = |count: i32, multiplier: i32| (1..=count).map(|at| at.wrapping_mul(multiplier) | 1).collect::<Vec<_>>();
+    for width in [1, 7, 8, 15, 16, 17, 1000] {
+        let row_keys = keys(100, 0x2545_F491);
+        let mut column_keys = keys(width, 0x61C8_8647);
+        // As a float this is a signalling NaN, whose bits a load must keep.
+        column_keys[0] = 0x7F80_0001;
+        let dropout = Dropout { row_keys: &row_keys, column_keys: &column_keys, threshold: -1 << 30, factor: 1.5 };
+        let shape = [row_keys.len(), column_keys.len()];
+        let input = vec![2.0; shape[0] * shape[1]];
+        let mut output = input.clone();
+        dropout.apply(THREE, Matrix::of(&input, shape), MatrixMut::of(&mut output, shape));
+        for (at, found) in output.into_iter().enumerate() {
+            let hash = row_keys[at / shape[1]].wrapping_mul(column_keys[at % shape[1]]);
+            assert_eq!(found, if hash < dropout.threshold { 0.0 } else { 3.0 });
+        }
     }
 }
 

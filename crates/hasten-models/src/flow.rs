@@ -28,6 +28,8 @@ pub(crate) struct Reach {
     /// `None` across to the encoder.
     sight: Option<Sight>,
     mask: Option<Tensor>,
+    /// For a decoder, the lengths of the encoder's texts.
+    memory_lengths: Vec<usize>,
 }
 
 impl Flow {
@@ -101,7 +103,7 @@ impl Flow {
     fn reach(&self, sight: Option<Sight>, pack: impl FnOnce() -> Result<Packing>) -> Result<Rc<Reach>> {
         let cached = self.cache.as_ref().filter(|_| self.continues());
         let mask = cached.map(|cache| cache.mask(sight, self.device)).transpose()?.flatten();
-        Ok(Rc::new(Reach { packing: cached.is_none().then(pack).transpose()?, cache: self.cache.clone(), sight, mask }))
+        Ok(Rc::new(Reach { packing: cached.is_none().then(pack).transpose()?, cache: self.cache.clone(), sight, mask, memory_lengths: self.memory_lengths.clone() }))
     }
 }
 
@@ -124,14 +126,17 @@ impl Reach {
     }
 
     /// Attends to an encoder's output, and does not ask for keys and values of it that the cache has.
+    ///
+    /// `keys_and_values` gets the pass for the encoder's tokens, which an adapter's dropout needs.
     pub(crate) fn attend_across(
         &self,
         pass: &Pass,
         queries: &Tensor,
-        keys_and_values: impl FnOnce() -> Result<[Tensor; 2]>,
+        keys_and_values: impl FnOnce(&Pass) -> Result<[Tensor; 2]>,
         terms: &Attention,
     ) -> Result<Tensor> {
-        self.attend_with(pass, queries, self.packing.is_some().then(keys_and_values).transpose()?, terms)
+        let fresh = self.packing.is_some().then(|| keys_and_values(&pass.packed(&self.memory_lengths)));
+        self.attend_with(pass, queries, fresh.transpose()?, terms)
     }
 
     fn attend_with(

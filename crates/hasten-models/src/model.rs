@@ -101,7 +101,7 @@ impl Model {
         let flow =
             Flow::new(examples.iter().map(|example| example.source.iter().chain(&example.target)), pass.device());
         let second_starts: Vec<_> = examples.iter().map(|example| example.source.len()).collect();
-        self.network.classify(pass, &flow, &self.embed(&[&flow])?[0], &second_starts)
+        self.network.classify(&pass.packed(&flow.lengths), &flow, &self.embed(&[&flow])?[0], &second_starts)
     }
 
     /// The state that predicts each trained token, padded to the size that suits the device.
@@ -139,8 +139,9 @@ impl Model {
         rows: Option<&Tensor>,
     ) -> Result<Tensor> {
         let embedded = self.embed(&sources.into_iter().chain([flow]).collect::<Vec<_>>())?;
-        let memory = sources.map(|sources| self.network.encode(pass, sources, &embedded[0])).transpose()?;
-        self.network.decode(pass, flow, &embedded[embedded.len() - 1], memory.as_ref(), rows)
+        let encode = |sources: &Flow| self.network.encode(&pass.packed(&sources.lengths), sources, &embedded[0]);
+        let memory = sources.map(encode).transpose()?;
+        self.network.decode(&pass.packed(&flow.lengths), flow, &embedded[embedded.len() - 1], memory.as_ref(), rows)
     }
 
     /// One lookup for all, because each lookup's gradient is as large as the table.

@@ -207,53 +207,30 @@ fn attention_over_a_cache_agrees() {
 }
 
 #[test]
-fn dropout_is_one_mask_in_forward_and_backward() {
-    in_training(|pass| {
-        let same_draw = || pass.generator().seed(3).unwrap();
-        let mask_of = |dropped: Tensor| {
-            let factors: Vec<_> = dropped
-                .to_vec::<f32>()
-                .unwrap()
-                .iter()
-                .map(|value| if *value == 0.0 { 0.0 } else { 4.0_f32 / 3.0 })
-                .collect();
-            Tensor::from_slice(&factors, &dropped.shape(), Device::CPU).unwrap()
+fn dropout_has_the_plain_definitions_mask_in_forward_and_backward() {
+    // Each run is the first pass of its seed, and so has the same sites.
+    fn compare_in_training(form: Form, inputs: &[Tensor], operation: impl Fn(&Pass) -> Result<Tensor>) {
+        let run = || {
+            let mut found = Vec::new();
+            in_training(|pass| found = outcome(inputs, &operation(pass).unwrap()));
+            found
         };
-        each_width_and_type(|width, dtype| {
-            let inputs = leaves([&[9, width]], dtype);
-            same_draw();
-            let mask = mask_of(pass.dropout(&inputs[0].ones_like().unwrap(), 0.25).unwrap());
-            same_draw();
-            let found =
-                with_kernel(Form::Dropout, "dropout", || outcome(&inputs, &pass.dropout(&inputs[0], 0.25).unwrap()));
-            assert_alike(&found, &outcome(&inputs, &inputs[0].mul(&mask).unwrap()), dtype, "dropout");
-        });
+        let what = format!("dropout on {:?}", inputs[0].shape());
+        assert_alike(&with_kernel(form, &what, run), &without_kernels(run), inputs[0].dtype(), &what);
+    }
 
-        // With the rows of the identity as values, attention's output is its weights.
-        for length in [17, 64, 530] {
-            let inputs @ [queries, keys, values] = &leaves([&[length, 1, length]; 3], DType::F32);
-            let places = Tensor::arange(length, Device::CPU).unwrap();
-            let identity =
-                places.reshape(&[length, 1, 1]).unwrap().equal_to(&places).unwrap().to_dtype(DType::F32).unwrap();
-            let packing = Packing::new(&[length], Sight::All, Device::CPU).unwrap();
-            let attend = |values: &Tensor| {
-                same_draw();
-                let attend = || packing.attend(pass, [queries, keys, values], &Attention::new(0.05, 0.25)).unwrap();
-                with_kernel(Form::VarlenAttention, "dropout", attend)
-            };
-            let mask = mask_of(attend(&identity));
-            assert!((mask.mean().unwrap().item().unwrap() - 1.0).abs() < 2.0 / length as f64);
-            let plain = || {
-                let scores = queries.flatten(1, 2)?.linear(&keys.flatten(1, 2)?, None)?.scale(0.05)?;
-                scores.softmax(1)?.mul(&mask)?.matmul(&values.flatten(1, 2)?)
-            };
-            assert_alike(
-                &outcome(inputs, &attend(values)),
-                &outcome(inputs, &plain().unwrap()),
-                DType::F32,
-                "attention",
-            );
+    for lengths in [&[17][..], &[64, 1, 33], &[5, 530]] {
+        for sight in [Sight::All, Sight::Causal, Sight::Window(20)] {
+            let tokens = lengths.iter().sum();
+            let inputs = leaves([&[tokens, 4, 8], &[tokens, 2, 8], &[tokens, 2, 8]], DType::F32);
+            let packing = Packing::new(lengths, sight, Device::CPU).unwrap();
+            let attend = |pass: &Pass| packing.attend(pass, inputs.each_ref(), &Attention::new(0.3, 0.25));
+            compare_in_training(Form::VarlenAttention, &inputs, attend);
         }
+    }
+    each_width_and_type(|width, dtype| {
+        let inputs = leaves([&[9, 2, width]], dtype);
+        compare_in_training(Form::Dropout, &inputs, |pass| pass.packed(&[4, 5]).dropout(&inputs[0], 0.25));
     });
 }
 

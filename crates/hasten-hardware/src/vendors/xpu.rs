@@ -52,7 +52,7 @@ pub(super) const VENDOR: Vendor = Vendor {
         queues_uploads: true,
         // oneDNN makes a primitive for each shape of a product or of attention.
         compiles_shapes: true,
-        optional_operators: "_fused_adamw_ _fused_sgd_ _fused_dropout _foreach mm.dtype addmm.dtype_out",
+        optional_operators: "_fused_adamw_ _fused_sgd_ native_dropout_backward _foreach mm.dtype addmm.dtype_out",
         // Only the Max series and the B-series, which are also the cards with 64-bit floats, have flash's backward.
         fused_attention: |card| FusedAttention {
             flash: if card.float64 { Flash::Dense } else { Flash::Absent },

@@ -69,7 +69,7 @@ pub struct Attention<'a> {
     /// The heads' parts, end to end.
     pub bias: Option<(&'a [f32], BiasLayout)>,
     /// Of the weights.
-    pub dropout: Option<Dropout>,
+    pub dropout: Option<Dropout<'a>>,
 }
 
 /// One head of one example.
@@ -182,7 +182,7 @@ impl Head<'_> {
     }
 
     #[inline(always)]
-    fn mask(&self, query: usize) -> Option<RowMask> {
+    fn mask(&self, query: usize) -> Option<RowMask<'_>> {
         Some(self.terms.dropout?.row((self.span.queries.start + query) * self.terms.heads + self.index))
     }
 

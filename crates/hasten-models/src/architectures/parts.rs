@@ -34,7 +34,7 @@ impl MultiHead {
     pub(super) fn forward_across(&self, pass: &Pass, input: &Tensor, memory: &Tensor, reach: &Reach) -> Result<Tensor> {
         let [query, key, value, output] = &self.projections;
         let [queries] = Projection::forward_to_heads(pass, input, [query], self.head_width)?;
-        let keys_and_values = || Projection::forward_to_heads(pass, memory, [key, value], self.head_width);
+        let keys_and_values = |pass: &Pass| Projection::forward_to_heads(pass, memory, [key, value], self.head_width);
         output.forward(pass, &reach.attend_across(pass, &queries, keys_and_values, &self.terms)?)
     }
 }

@@ -130,6 +130,7 @@ impl Adapter {
                 )?,
                 scale: self.shape.scale(),
                 dropout,
+                splits_inputs: split == Some(Split::Inputs),
             })
         })
     }
@@ -140,6 +141,7 @@ pub(crate) struct LowRank {
     b: Parameter,
     scale: f64,
     dropout: f64,
+    splits_inputs: bool,
 }
 
 impl LowRank {
@@ -152,6 +154,7 @@ impl LowRank {
     }
 
     pub(crate) fn add_with_dropout(&self, pass: &Pass, input: &Tensor, output: Tensor) -> Result<Tensor> {
-        ops::add_low_rank(output, &pass.dropout(input, self.dropout)?, [&self.a.tensor(), &self.b.tensor()], self.scale)
+        let dropout = if self.splits_inputs { Pass::split_dropout } else { Pass::dropout };
+        ops::add_low_rank(output, &dropout(pass, input, self.dropout)?, [&self.a.tensor(), &self.b.tensor()], self.scale)
     }
 }

@@ -65,7 +65,7 @@ pub(crate) struct Flags {
     /// Examples per update, over all processes [default: from 4 to 64, by the number of examples]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Optimising")]
     pub(crate) batch_size: Option<usize>,
-    /// Examples per forward pass. It changes memory and dropout masks, and nothing else [default: auto]
+    /// Examples per forward pass. It changes memory and speed, and not the update [default: auto]
     #[arg(long, value_name = "N", value_parser = |text: &str| or_auto(text, whole::<1>), help_heading = "Optimising")]
     pub(crate) micro_batch_size: Option<OrAuto<usize>>,
     /// Passes over the data [default: enough for 100 updates, and at most 10]

@@ -84,7 +84,7 @@ impl Job {
 
 pub(super) fn check_precision(device: &DeviceHandle, precision: Precision) -> Result<String> {
     const STEPS: usize = 20;
-    // Dropout takes other operators, and its masks may depend on the type, so this only has to run.
+    // Dropout takes other operators, and fused attention's masks may depend on the type, so this only has to run.
     JOBS[2].losses(&accelerator(device, precision, |_| {})?, 0.1, 2, BATCH_SIZE)?;
     let losses = |precision| -> Result<Vec<f64>> {
         let accelerator = accelerator(device, precision, |_| {})?;

@@ -22,18 +22,11 @@ inline void exp_in_one_type(const c10::OperatorHandle& op, Stack* stack) {
   op.callBoxed(stack);
 }
 
-inline void fused_dropout(const c10::OperatorHandle& op, Stack* stack) {
-  const Call call(op, stack);
-  const Tensor input = call.tensor("self");
-  const double kept = call["p"].toDouble();
-  const Tensor mask = input.new_empty(input.sizes(), at::kByte).bernoulli_(kept, call["generator"].toGenerator());
-  torch::jit::push(*stack, input.to(at::kFloat).mul(mask).div(kept).to(input.scalar_type()), mask);
-}
-
 inline void masked_scale(const c10::OperatorHandle& op, Stack* stack) {
   const Call call(op, stack);
-  const Tensor input = call.tensor("self");
-  stack->emplace_back(input.to(at::kFloat).mul(call.tensor("mask")).mul(call["scale"].toDouble()).to(input.scalar_type()));
+  const Tensor input = call.tensor("grad_output"), mask = call.tensor("mask");
+  TORCH_CHECK(mask.scalar_type() == at::kBool, "Mask should be Bool Scalar Type");
+  stack->emplace_back(input.to(at::kFloat).mul(mask).mul(call["scale"].toDouble()).to(input.scalar_type()));
 }
 
 inline Tensor wide_product(const Tensor& left, const Tensor& right, const Call& call) {
@@ -95,10 +88,7 @@ inline void register_optional_kernels(torch::Library& aten) {
     }
   }
   if (!profile.narrows_results) register_on_host<exp_in_one_type>(aten, "exp.out");
-  if (lists("_fused_dropout")) {
-    register_on_host<fused_dropout>(aten, "_fused_dropout");
-    register_on_host<masked_scale>(aten, "_masked_scale");
-  }
+  if (lists("native_dropout_backward")) register_on_host<masked_scale>(aten, "native_dropout_backward");
   if (lists("mm.dtype")) register_on_host<wide_mm>(aten, "mm.dtype");
   if (lists("addmm.dtype_out")) register_on_host<wide_addmm>(aten, "addmm.dtype_out");
   // Elsewhere each is a loop over the tensors, and counts as that many calls.

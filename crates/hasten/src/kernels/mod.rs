@@ -12,12 +12,12 @@ mod trials;
 use std::fmt;
 
 use hasten_plan::Bucket;
-use hasten_torch::Generator;
 
 pub use self::admission::{Verdict, kernel_runs, with_only, without_kernels};
 pub(crate) use self::admission::{admit, admit_attention, are_on, check_switch, is_forced, obstacle, verdict};
 pub use self::memory::KernelMemory;
 pub use self::trials::{KernelCheck, check_kernels};
+use crate::ops::dropout_mask::{Mask, Site};
 use crate::ops::frozen::Frozen;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::update::{Operands, UpdateArgs};
@@ -117,7 +117,7 @@ pub(crate) trait Kernels {
         Ok(None)
     }
 
-    fn dropout(&self, input: &Tensor, rate: f64, generator: &Generator) -> Result<Option<Tensor>> {
+    fn dropout(&self, input: &Tensor, mask: &Mask) -> Result<Option<Tensor>> {
         Ok(None)
     }
 
@@ -161,6 +161,7 @@ pub(crate) trait Kernels {
         packing: &Packing,
         inputs: [&Tensor; 3],
         terms: &Attention,
+        site: Option<Site>,
     ) -> Result<Option<Tensor>> {
         Ok(None)
     }

@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use hasten_torch::{Generator, autocast_dtype, without_autocast};
 
+use crate::ops::dropout::dropout;
+use crate::ops::dropout_mask::MaskSource;
 use crate::{DType, Device, Group, Result, Tensor, Unit};
 
 /// A unit's run, from its inputs to its outputs.
@@ -20,6 +22,9 @@ pub struct Pass {
     device: Device,
     training: bool,
     generator: Rc<Generator>,
+    pub(crate) masks: Rc<MaskSource>,
+    /// Those of the examples, if dropout's inputs are packed tokens.
+    pub(crate) lengths: Option<Rc<[usize]>>,
     /// Innermost first.
     wrappers: Rc<[Rc<dyn Wrapper>]>,
     /// The processes that hold the other parts of split layers.
@@ -40,10 +45,25 @@ impl Pass {
             device,
             training,
             generator: Rc::new(generator),
+            masks: Rc::default(),
+            lengths: None,
             wrappers: wrappers.into(),
             peers,
             sharers: Group::default(),
         }
+    }
+
+    pub(crate) fn with_masks(&self, masks: MaskSource) -> Self {
+        Self { masks: Rc::new(masks), ..self.clone() }
+    }
+
+    /// The same pass, for tensors whose first dimension is the tokens of examples of these lengths, end to end.
+    ///
+    /// It tells [`Self::dropout`] each row's example and position. The tokens may be padded to their
+    /// [`padded_size`](crate::ops::padded_size).
+    #[must_use]
+    pub fn packed(&self, lengths: &[usize]) -> Self {
+        Self { lengths: Some(lengths.into()), ..self.clone() }
     }
 
     /// Where the model's tensors are.
@@ -57,6 +77,8 @@ impl Pass {
     }
 
     /// The run's own generator. Draw from no other, or a recomputed unit will not repeat its first run.
+    ///
+    /// Its stream depends on the seed, the step and the replica. Unlike dropout's masks, its draws change with the split.
     pub fn generator(&self) -> &Generator {
         &self.generator
     }
@@ -97,7 +119,16 @@ impl Pass {
     }
 
     /// In training, zeroes each element with probability `rate` and scales up the rest.
+    ///
+    /// The mask depends on the seed, the step, the uses of dropout before this one in the pass, the example and the
+    /// element's place in it. So it is the same for any micro-batches and processes, if the first dimension of `input`
+    /// is the micro-batch's examples or their [packed](Self::packed) tokens. Other tensors' masks change with the split.
     pub fn dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
-        crate::ops::dropout::dropout(self, input, rate)
+        dropout(self, input, rate, 0)
+    }
+
+    /// As [`Self::dropout`] inside [`Self::in_parallel`], for an input of which each process has some of the features.
+    pub fn split_dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
+        dropout(self, input, rate, self.peers.rank())
     }
 }

@@ -13,6 +13,7 @@ impl Wrapper for Recompute {
             return body(inputs);
         }
         let (random_state, autocast) = (pass.generator().state()?, autocast_dtype(pass.device())?);
+        let cursor = pass.masks.cursor.get();
         let leaves = inputs.iter().map(as_leaf).collect::<Result<Vec<_>>>()?;
         let outputs = with_grad(false, || body(inputs))?;
 
@@ -23,7 +24,9 @@ impl Wrapper for Recompute {
         attach_backward(&[inputs, &[anchor]].concat(), &outputs, move |output_gradients| {
             let later_state = pass.generator().state()?;
             pass.generator().set_state(&random_state)?;
+            let later_cursor = pass.masks.cursor.replace(cursor);
             let outputs = with_grad(true, || with_autocast(pass.device(), autocast, || body(&leaves)));
+            pass.masks.cursor.set(later_cursor);
             pass.generator().set_state(&later_state)?;
 
             let (outputs, gradients): (Vec<_>, Vec<_>) = (outputs?.into_iter().zip(output_gradients))

@@ -146,10 +146,12 @@ impl Packing {
         // In mixed precision, rotary positions and norms leave queries and keys wider than the values.
         let dtype = values.dtype();
         let inputs = [&queries.to_dtype(dtype)?, &keys.to_dtype(dtype)?, values];
-        if let Some(output) = kernels::of(values.device()).varlen_attention(pass, self, inputs, attention)? {
+        // It counts as a site whichever kernel runs, so that the choice moves no later mask.
+        let site = drops(pass, attention.dropout)?.then(|| pass.masks.next_site(attention.dropout));
+        if let Some(output) = kernels::of(values.device()).varlen_attention(pass, self, inputs, attention, site)? {
             return Ok(output);
         }
-        self.buckets.attend(pass, inputs, attention, self.shape(pass, inputs, attention)?)
+        self.buckets.attend(pass, inputs, attention, self.shape(pass, inputs, attention)?, site)
     }
 
     pub(crate) fn sight(&self) -> Sight {

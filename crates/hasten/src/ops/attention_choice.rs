@@ -99,6 +99,10 @@ impl fmt::Display for AttentionChoice {
             Kind::FusedBuckets => "PyTorch's fused attention on buckets of similar lengths",
             Kind::Math => "ordinary operators on buckets of similar lengths, which keep the scores",
         };
-        write!(formatter, "{name} ({})", self.reason)
+        write!(formatter, "{name} ({})", self.reason)?;
+        if self.shape.has_dropout && matches!(self.kind, Kind::VarlenFlash | Kind::FusedBuckets) {
+            formatter.write_str(". It draws its own dropout masks, which change with the split")?;
+        }
+        Ok(())
     }
 }

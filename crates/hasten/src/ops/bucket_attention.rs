@@ -8,6 +8,8 @@ use std::cell::OnceCell;
 use hasten_plan::{Bucket, Rounding, length_buckets, rounded_buckets};
 use hasten_torch::operator;
 
+use super::dropout::apply_mask;
+use super::dropout_mask::Site;
 use super::gather::Gather;
 use super::sdpa::{Backend, Sdpa};
 use super::{Attention, AttentionShape, Sight, compiles_shapes};
@@ -58,14 +60,15 @@ impl Buckets {
         [queries, keys, values]: [&Tensor; 3],
         terms: &Attention,
         shape: AttentionShape,
+        site: Option<Site>,
     ) -> Result<Tensor> {
         let [rows, _, _] = queries.dims()?;
         let [of_queries, of_keys] = self.gathers()?;
         let (queries, keys, values) = (of_queries.split(queries)?, of_keys.split(keys)?, of_keys.split(values)?);
         let mut outputs = Vec::new();
         for index in 0..self.rectangles.len() {
-            let output =
-                self.attend_bucket(pass, index, [&queries[index], &keys[index], &values[index]], terms, shape)?;
+            let inputs = [&queries[index], &keys[index], &values[index]];
+            let output = self.attend_bucket(pass, index, inputs, terms, shape, site)?;
             outputs.push(output.transpose(1, 2)?.flatten(2, 3)?.flatten(0, 1)?);
         }
         of_queries.join(outputs, rows)
@@ -91,6 +94,7 @@ impl Buckets {
         inputs @ [queries, keys, values]: [&Tensor; 3],
         terms: &Attention,
         shape: AttentionShape,
+        site: Option<Site>,
     ) -> Result<Tensor> {
         let (device, dtype) = (values.device(), values.dtype());
         let [_, heads, _, _] = queries.dims()?;
@@ -100,13 +104,14 @@ impl Buckets {
         let bucket = &self.rectangles[index].0;
         let bias = terms.bias.as_ref().map(|bias| self.fit_bias(bias, bucket)?.unsqueeze(0)).transpose()?;
 
-        if shape.has_dropout && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)? {
+        if let Some(site) = site && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)? {
             let mask = self.mask(index, dtype)?.map(|mask| mask.to_dtype(DType::F32)).transpose()?;
             let mut scores = queries.matmul(&for_each_head(keys)?.transpose(2, 3)?)?.scale(terms.scale)?;
             if let Some(addend) = sum(bias, mask)? {
                 scores = scores.add(&addend)?;
             }
-            let weights = pass.dropout(&scores.softmax(-1)?.to_dtype(dtype)?, terms.dropout)?;
+            let weights = scores.softmax(-1)?.to_dtype(dtype)?;
+            let weights = apply_mask(&weights, &site.attention_mask(self.lengths.len(), bucket, heads))?;
             return weights.matmul(&for_each_head(values)?);
         }
 

@@ -1,7 +1,8 @@
-//! Dropout. Each use draws from the run's generator, so a unit that runs again repeats its masks.
+//! Dropout. [`dropout_mask`](super::dropout_mask) says which elements it drops, and they are the same on every device.
 
 use hasten_torch::without_autocast;
 
+use super::dropout_mask::{Mask, MatrixMask};
 use crate::{DType, Pass, Result, Tensor, kernels, refuse};
 
 /// Whether this rate drops anything in this pass.
@@ -12,19 +13,30 @@ pub(crate) fn drops(pass: &Pass, rate: f64) -> Result<bool> {
     Ok(pass.is_training() && rate != 0.0)
 }
 
-pub(crate) fn dropout(pass: &Pass, input: &Tensor, rate: f64) -> Result<Tensor> {
+/// The last dimension of `input` is part `shard` of a wider one.
+pub(crate) fn dropout(pass: &Pass, input: &Tensor, rate: f64, shard: usize) -> Result<Tensor> {
     if !drops(pass, rate)? {
         return Ok(input.clone());
     }
-    if let Some(output) = kernels::of(input.device()).dropout(input, rate, pass.generator())? {
+    let mask = pass.masks.next_site(rate).mask(input, pass.lengths.as_deref(), shard)?;
+    apply_mask(input, &mask)
+}
+
+pub(crate) fn apply_mask(input: &Tensor, mask: &Mask) -> Result<Tensor> {
+    if let Some(output) = kernels::of(input.device()).dropout(input, mask)? {
         return Ok(output);
     }
-    let mask = Tensor::empty(&input.shape(), input.dtype(), input.device())?;
-    mask.bernoulli_(1.0 - rate, pass.generator())?;
+    // On the host, because PyTorch does not promise that a device's integers wrap.
+    let MatrixMask { row_keys, column_keys, threshold, factor } = mask.to_matrix();
+    let mut is_kept = Vec::with_capacity(input.numel());
+    for row_key in row_keys {
+        is_kept.extend(column_keys.iter().map(|column_key| u8::from(row_key.wrapping_mul(*column_key) >= threshold)));
+    }
+    let mask = Tensor::from_slice(&is_kept, &input.shape(), input.device())?.to_dtype(input.dtype())?;
     if input.dtype() != DType::F32 {
         // In 16 bits the factor would be rounded, and so bias every element alike.
-        return input.mul(&mask)?.scale(1.0 / (1.0 - rate));
+        return input.mul(&mask)?.scale(factor);
     }
-    mask.scale_(1.0 / (1.0 - rate))?;
-    without_autocast(pass.device(), || input.mul(&mask))
+    mask.scale_(factor)?;
+    without_autocast(input.device(), || input.mul(&mask))
 }

@@ -8,6 +8,7 @@ mod attention;
 mod attention_choice;
 mod bucket_attention;
 pub(crate) mod dropout;
+pub(crate) mod dropout_mask;
 pub(crate) mod frozen;
 mod gather;
 pub(crate) mod graph;

@@ -55,7 +55,10 @@ impl Pass {
             let sum = |gradient: Tensor| sum(&peers, &gradient, "a split layer's gradients");
             gradients.into_iter().map(|gradient| gradient.map(sum).transpose()).collect()
         })?;
-        let term = body(&shared[0])?;
+        self.masks.set_head_shard(self.peers.rank());
+        let term = body(&shared[0]);
+        self.masks.set_head_shard(0);
+        let term = term?;
         let total = sum(&self.peers, &term, "a split layer's outputs")?;
         Ok(attach_backward(&[term], &[total], Ok)?.remove(0))
     }

@@ -43,6 +43,13 @@ pub struct Loader<D: Dataset> {
     tokens: Option<fn(&D::Example) -> usize>,
 }
 
+/// One replica's part of a batch.
+pub(crate) struct Share<T> {
+    pub(crate) examples: Vec<T>,
+    /// Where each lies in the whole batch.
+    pub(crate) positions: Vec<usize>,
+}
+
 /// The most that a micro-batch may hold.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(crate) enum Budget {
@@ -121,14 +128,16 @@ impl<D: Dataset> Loader<D> {
     }
 
     /// Of the examples at `indices`, those that this replica trains on.
-    pub(crate) fn share(&self, indices: &[usize], replicas: &Group) -> Result<Vec<D::Example>> {
+    pub(crate) fn share(&self, indices: &[usize], replicas: &Group) -> Result<Share<D::Example>> {
         let hands = NonZeroUsize::new(replicas.size()).unwrap_or(NonZeroUsize::MIN);
         let size = |index: &usize| match self.tokens.filter(|_| replicas.size() > 1) {
             Some(tokens) => self.dataset.example(*index).map(|example| tokens(&example)),
             None => Ok(1),
         };
         let sizes = indices.iter().map(size).collect::<Result<Vec<_>>>()?;
-        deal(&sizes, hands)[replicas.rank()].iter().map(|position| self.dataset.example(indices[*position])).collect()
+        let positions = deal(&sizes, hands).swap_remove(replicas.rank());
+        let examples = positions.iter().map(|position| self.dataset.example(indices[*position]));
+        Ok(Share { examples: examples.collect::<Result<_>>()?, positions })
     }
 
     pub(crate) fn tokens(&self, examples: &[D::Example]) -> usize {

@@ -9,6 +9,7 @@ use super::conclusion::Sums;
 use super::loader::Budget;
 use super::run::{Pending, Tally};
 use crate::accelerator::Stream;
+use crate::ops::dropout_mask::{MaskSource, MicroBatch};
 use crate::precision::loss_scale::with_current;
 use crate::{DType, Dataset, Error, Loss, Pass, Result, Run, Sharding, Step, refuse};
 
@@ -101,7 +102,7 @@ impl<D: Dataset> Run<D> {
         }
         for (number, part) in parts.iter().enumerate() {
             let (examples, turn) = (&batch[part.clone()], if number + 1 == passes { Turn::Last } else { Turn::Early });
-            self.take_turn(turn, |pass| loss(pass, examples)).map_err(|error| (examples, error))?;
+            self.take_turn(turn, Some(examples.len()), |pass| loss(pass, examples)).map_err(|error| (examples, error))?;
         }
         (parts.len()..passes).try_for_each(|_| self.fill_in(batch, loss)).map_err(on_none)
     }
@@ -122,7 +123,7 @@ impl<D: Dataset> Run<D> {
             any = [self.loader.dataset.example(0)?];
             &any
         };
-        self.take_turn(Turn::Filler, |pass| loss(pass, examples))
+        self.take_turn(Turn::Filler, Some(examples.len()), |pass| loss(pass, examples))
     }
 
     /// Runs a micro-batch forward and backward as a step would, and changes nothing.
@@ -138,13 +139,14 @@ impl<D: Dataset> Run<D> {
         }
         let outcome = match &self.in_backward {
             Some(in_backward) => {
-                in_backward.sweep(None, || self.forward(|pass| loss(pass, examples))?.sum.backward()).map(drop)
+                let pass = self.micro_batch_pass(0, Some(examples.len()));
+                in_backward.sweep(None, || self.forward(|| loss(&pass, examples))?.sum.backward()).map(drop)
             }
             // The second pass runs beside the gradients, as a step's later micro-batches do.
             None => self.accelerator.group().clone().muted(|| {
                 [Turn::Early, Turn::Last]
                     .into_iter()
-                    .try_for_each(|turn| self.take_turn(turn, |pass| loss(pass, examples)))
+                    .try_for_each(|turn| self.take_turn(turn, Some(examples.len()), |pass| loss(pass, examples)))
             }),
         };
         // Some devices say that memory ran out only when they are waited for.
@@ -199,39 +201,60 @@ impl<D: Dataset> Run<D> {
     /// Adds the gradient of a loss's sum to each parameter's. On failure, drops all gradients since the last update.
     ///
     /// It sends nothing to other processes, unless gradients are sharded. Then each must call it as often.
+    /// Dropout takes a step's calls to go through the share in order.
     pub fn backward(&mut self, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
-        self.take_turn(Turn::Early, loss)
+        self.take_turn(Turn::Early, None, loss)
     }
 
     /// As [`Self::backward`], for the last time in a step. Gradients then travel while backward goes on.
     pub fn last_backward(&mut self, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
-        self.take_turn(Turn::Last, loss)
+        self.take_turn(Turn::Last, None, loss)
     }
 
-    fn take_turn(&mut self, turn: Turn, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
+    /// `examples` is how many the micro-batch has, unless the caller cut the batch.
+    fn take_turn(&mut self, turn: Turn, examples: Option<usize>, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
         if self.pending.is_some() && self.in_backward.is_some() {
             return Err(accumulation_refusal());
         }
-        let outcome = self.accumulate(turn, loss);
+        let outcome = self.accumulate(turn, examples, loss);
         if outcome.is_err() { self.discard_gradients() } else { self.boundary.clear() }.and(outcome)
     }
 
-    fn forward(&self, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<Loss> {
-        let forward = || self.accelerator.arithmetic.forward(|| loss(&self.pass));
+    fn forward(&self, loss: impl FnOnce() -> Result<Loss>) -> Result<Loss> {
+        let forward = || self.accelerator.arithmetic.forward(loss);
         with_grad(true, || with_current(self.progress.loss_scale, forward))
     }
 
-    pub(super) fn begin_step(&self) -> Result<Pending> {
-        // A step's masks then depend on its number and the replica, and not on what earlier steps or attempts drew.
-        let seed = derive_seed(self.accelerator.seed(Stream::Dropout), self.progress.steps_done as u64);
-        let replica = self.layout().mesh.data.rank() as u64;
-        self.pass.generator().seed(if replica == 0 { seed } else { derive_seed(seed, replica) })?;
-        Ok(Pending { started: Instant::now(), loss: None, tally: Tally::default(), applied: Vec::new() })
+    /// A step's draws depend on its number, and not on what earlier steps or attempts drew.
+    fn step_seed(&self) -> u64 {
+        derive_seed(self.accelerator.seed(Stream::Dropout), self.progress.steps_done as u64)
     }
 
-    fn accumulate(&mut self, turn: Turn, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
+    /// The pass for a micro-batch that starts at `first` in this replica's share.
+    fn micro_batch_pass(&self, first: usize, examples: Option<usize>) -> Pass {
+        let replicas = &self.layout().mesh.data;
+        let micro_batch = MicroBatch {
+            batch_positions: self.batch_positions.clone(),
+            replica: replicas.rank(),
+            replicas: replicas.size(),
+            first,
+            examples,
+        };
+        self.pass.with_masks(MaskSource::new(self.step_seed(), micro_batch))
+    }
+
+    pub(super) fn begin_step(&self) -> Result<Pending> {
+        let seed = self.step_seed();
+        let replica = self.layout().mesh.data.rank() as u64;
+        self.pass.generator().seed(if replica == 0 { seed } else { derive_seed(seed, replica) })?;
+        Ok(Pending { started: Instant::now(), loss: None, tally: Tally::default(), next_example: 0, applied: Vec::new() })
+    }
+
+    fn accumulate(&mut self, turn: Turn, examples: Option<usize>, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
         let mut pending = self.pending.take().map_or_else(|| self.begin_step(), Ok)?;
-        let Loss { sum, count } = self.forward(loss)?;
+        let pass = self.micro_batch_pass(pending.next_example, examples);
+        let Loss { sum, count } = self.forward(|| loss(&pass))?;
+        pending.next_example += pass.masks.examples();
         let (sum, count) =
             (with_grad(true, || sum.to_dtype(DType::F32))?, if turn == Turn::Filler { 0 } else { count });
         pending.tally.count += count;

@@ -8,7 +8,7 @@ use hasten_plan::BatchPlan;
 use serde::{Deserialize, Serialize};
 
 use super::in_backward::InBackward;
-use super::loader::Budget;
+use super::loader::{Budget, Share};
 use super::update::Updater;
 use crate::accelerator::Stream;
 use crate::checkpoint::extras::Extras;
@@ -38,6 +38,8 @@ pub struct Run<D: Dataset> {
     pub(crate) total_steps: usize,
     pub(crate) progress: Progress,
     pub(super) pass: Pass,
+    /// For each example of the latest share, its position in the whole batch, which keys its dropout masks.
+    pub(super) batch_positions: Rc<[usize]>,
     pub(crate) pending: Option<Pending>,
     pub(crate) extras: Extras,
 }
@@ -58,6 +60,8 @@ pub(crate) struct Pending {
     pub(super) started: Instant,
     pub(super) loss: Option<Tensor>,
     pub(super) tally: Tally,
+    /// Where the next micro-batch starts in the share.
+    pub(super) next_example: usize,
     /// With the optimizer in backward, the partial norms of the gradients that it has used up.
     pub(super) applied: Vec<Tensor>,
 }
@@ -99,6 +103,7 @@ impl<D: Dataset> Run<D> {
             accelerator: accelerator.clone(),
             in_backward: settings.optimizer_in_backward.then(attach).transpose()?,
             pass: accelerator.pass(true, accelerator.seed(Stream::Dropout), &boundary)?,
+            batch_positions: Rc::default(),
             parameters,
             updater,
             boundary,
@@ -167,21 +172,22 @@ impl<D: Dataset> Run<D> {
         if self.progress.batches_drawn >= self.total_steps {
             return Ok(None);
         }
-        let batch = self.batch(self.progress.batches_drawn)?;
+        let share = self.share(self.progress.batches_drawn)?;
+        self.batch_positions = share.positions.into();
         self.progress.batches_drawn += 1;
-        Ok(Some(batch))
+        Ok(Some(share.examples))
     }
 
     /// The batch whose examples' sizes add up to the most, among the first 100,000, for [`Self::rehearse`].
     pub fn largest_batch(&self, size: fn(&D::Example) -> usize) -> Result<Vec<D::Example>> {
         let mut largest = (0, 0);
         for step in 0..self.total_steps.min(100_000) {
-            largest = largest.max((self.batch(step)?.iter().map(size).sum(), step));
+            largest = largest.max((self.share(step)?.examples.iter().map(size).sum(), step));
         }
-        self.batch(largest.1)
+        Ok(self.share(largest.1)?.examples)
     }
 
-    fn batch(&self, step: usize) -> Result<Vec<D::Example>> {
+    fn share(&self, step: usize) -> Result<Share<D::Example>> {
         self.loader.share(&self.plan.batch(step), &self.layout().mesh.data)
     }
 

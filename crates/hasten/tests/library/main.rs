@@ -1,6 +1,7 @@
 //! The library as a program with its own model uses it.
 
 mod attention;
+mod dropout;
 mod frozen;
 mod in_backward;
 mod precision;

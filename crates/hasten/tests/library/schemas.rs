@@ -21,7 +21,6 @@ const CALLS: &[(&str, &str)] = &[
          bool enable_gqa",
     ),
     ("aten::_amp_foreach_non_finite_check_and_unscale_", "Tensor[] self, Tensor found_inf, Tensor inv_scale"),
-    ("aten::_fused_dropout", "Tensor self, float p, Generator? generator"),
     (
         "aten::_fused_adamw_",
         "Tensor[] self, Tensor[] grads, Tensor[] exp_avgs, Tensor[] exp_avg_sqs, Tensor[] max_exp_avg_sqs, \

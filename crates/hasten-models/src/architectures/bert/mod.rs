@@ -122,6 +122,8 @@ impl Network for Bert {
                 .remove(0);
         }
 
+        // From here on each text is one row.
+        let pass = pass.packed(&vec![1; flow.lengths.len()]);
         let first_rate = if self.variant.kind == Kind::Roberta { self.dropouts[2] } else { 0.0 };
         let firsts = pass.dropout(&state.index_select(0, &flow.rows(|_| 0)?)?, first_rate)?;
         let pooled = (self.variant.head_activation)(&self.head[0].forward(&firsts)?)?;

@@ -51,7 +51,7 @@ impl AttentionLayer {
         let normed = self.layer_norm.forward(state)?;
         let [queries] = Projection::forward_to_heads(pass, &normed, [&self.q], self.head_width)?;
         let keys_and_values =
-            || Projection::forward_to_heads(pass, memory.unwrap_or(&normed), [&self.k, &self.v], self.head_width);
+            |pass: &Pass| Projection::forward_to_heads(pass, memory.unwrap_or(&normed), [&self.k, &self.v], self.head_width);
         self.add_output(pass, state, &reach.attend_across(pass, &queries, keys_and_values, &self.terms())?)
     }
 

@@ -3,17 +3,19 @@
 //! Several of those are private, so `tests/library/schemas.rs` holds each to the arguments that it is given here.
 
 mod attention;
+mod dropout;
 mod head_loss;
 mod optimizer;
 mod projections;
 
 use hasten_hardware::internal::Quirks;
 use hasten_plan::{Bucket, Rounding, rounded_buckets};
-use hasten_torch::{Generator, Operator, installation, operator};
+use hasten_torch::{Operator, installation, operator};
 
 pub(super) use self::head_loss::{BYTES_PER_LOGIT, ROWS_PER_CHUNK};
 pub(super) use self::optimizer::fused_update;
 use super::{Case, Form, Kernels, admit, are_on};
+use crate::ops::dropout_mask::{Mask, Site};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::update::{Operands, UpdateArgs};
 use crate::ops::{Attention, Packing, Projection};
@@ -69,7 +71,6 @@ impl Kernels for Aten {
         match (case.form, case.attention) {
             (Form::VarlenAttention, Some(shape)) => attention::varlen_obstacle(shape, case.dtype, device),
             (Form::AttentionDropout, Some(shape)) => attention::dropout_obstacle(shape, case.dtype, device),
-            (Form::Dropout, _) => needs(&["aten::_fused_dropout"]),
             // In fp16 a gradient is to overflow where any other device's would, so that the loss scale is the same.
             (Form::WideMatmul, _) if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
             // 2.8 has the operators, but they add to no fp32 matrix and do not run on every vendor's card.
@@ -88,12 +89,8 @@ impl Kernels for Aten {
         are_on().then(|| rounded_buckets(lengths, Rounding::Aligned))
     }
 
-    /// One kernel, which keeps a byte for each element.
-    fn dropout(&self, input: &Tensor, rate: f64, generator: &Generator) -> Result<Option<Tensor>> {
-        if !is_float(input.dtype()) || !admit(Form::Dropout, input.device(), input.dtype())? {
-            return Ok(None);
-        }
-        Ok(Some(operator!("aten::_fused_dropout", input, 1.0 - rate, generator)?.remove(0)))
+    fn dropout(&self, input: &Tensor, mask: &Mask) -> Result<Option<Tensor>> {
+        dropout::dropout(input, mask)
     }
 
     fn add_matmul(&self, sum: Option<&Tensor>, left: &Tensor, right: &Tensor) -> Result<Option<Tensor>> {
@@ -115,12 +112,14 @@ impl Kernels for Aten {
         head_loss::head_loss(head)
     }
 
+    /// Flash attention takes no mask of ours, and draws its own.
     fn varlen_attention(
         &self,
         pass: &Pass,
         packing: &Packing,
         inputs: [&Tensor; 3],
         terms: &Attention,
+        _: Option<Site>,
     ) -> Result<Option<Tensor>> {
         attention::varlen_attention(pass, packing, inputs, terms)
     }

@@ -1,13 +1,13 @@
 //! Attention by the CPU's kernel, which reads each example where it lies and keeps no scores for backward.
 
-use hasten_kernels::{self as kernels, BiasLayout, Dropout, Gradients, Matrix, Span};
+use hasten_kernels::{self as kernels, BiasLayout, Gradients, Matrix, Span};
 use hasten_torch::grad_enabled;
 use hasten_torch::internal::with_memory;
 
-use super::elementwise::draw_mask;
+use super::elementwise::dropout_kernel;
 use super::operand::{Operand, empty_like, has_native_products, run, takes};
 use crate::kernels::{Form, admit, admit_attention, is_forced};
-use crate::ops::dropout::drops;
+use crate::ops::dropout_mask::{MatrixMask, Site};
 use crate::ops::graph::node_keeping_output;
 use crate::ops::{Attention, Packing, Sight};
 use crate::{DType, Device, Pass, Result, Tensor};
@@ -19,7 +19,7 @@ struct Call {
     window: Option<usize>,
     scale: f32,
     bias_layout: Option<BiasLayout>,
-    dropout: Option<Dropout>,
+    dropout: Option<MatrixMask>,
 }
 
 impl Call {
@@ -56,7 +56,8 @@ impl Call {
     }
 
     fn kernel<'a>(&'a self, [queries, keys, values]: [Matrix<'a>; 3], bias: &'a [f32]) -> kernels::Attention<'a> {
-        let Self { ref spans, heads, window, scale, dropout, .. } = *self;
+        let Self { ref spans, heads, window, scale, .. } = *self;
+        let dropout = self.dropout.as_ref().map(dropout_kernel);
         let bias = self.bias_layout.map(|layout| (bias, layout));
         kernels::Attention { queries, keys, values, heads, spans, window, scale, bias, dropout }
     }
@@ -107,6 +108,7 @@ pub(super) fn attend_packed(
     packing: &Packing,
     inputs @ [queries, keys, values]: [&Tensor; 3],
     terms: &Attention,
+    site: Option<Site>,
 ) -> Result<Option<Tensor>> {
     let (lengths, sight) = (packing.lengths(), packing.sight());
     let mut ends = (0, 0);
@@ -118,17 +120,16 @@ pub(super) fn attend_packed(
     let Some(mut call) = call.filter(|_| matches!(keys.shape()[..], [tokens, _, _] if tokens == ends.1)) else {
         return Ok(None);
     };
-    let has_dropout = drops(pass, terms.dropout)?;
     let bias = terms.bias.as_ref();
     // PyTorch's own fused attention then applies, and has the faster products. For a window it needs a square mask.
     let slides = call.window.is_some_and(|window| lengths.iter().any(|(_, keys)| *keys > window));
-    if !has_dropout && bias.is_none() && !slides && has_native_products(values.dtype())? && !is_forced() {
+    if site.is_none() && bias.is_none() && !slides && has_native_products(values.dtype())? && !is_forced() {
         return Ok(None);
     }
     if !admit_attention(Form::VarlenAttention, Device::CPU, values.dtype(), packing.shape(pass, inputs, terms)?)? {
         return Ok(None);
     }
-    call.dropout = has_dropout.then(|| draw_mask(pass.generator(), terms.dropout)).transpose()?;
+    call.dropout = site.map(|site| site.packed_attention_mask(lengths, call.heads));
     let (output, softmaxes) = call.forward(inputs, bias)?;
     let kept = [queries, keys, values, &output, bias.unwrap_or(queries)];
     let inputs: Vec<_> = inputs.into_iter().chain(bias).collect();

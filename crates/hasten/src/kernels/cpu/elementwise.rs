@@ -1,13 +1,13 @@
 //! The operations that are bound by memory, each in one pass where PyTorch makes several.
 
 use hasten_kernels::{self as kernels, Dropout, Gate, RmsNorm};
-use hasten_torch::{Generator, operator};
 
 use super::operand::{Operand, empty_like, run, takes};
 use crate::kernels::{Form, admit};
 use crate::ops::Activation;
+use crate::ops::dropout_mask::{Mask, MatrixMask};
 use crate::ops::graph::node;
-use crate::{DType, Device, Result, Tensor};
+use crate::{Device, Result, Tensor};
 
 pub(super) fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Option<Tensor>> {
     let fits = takes([input, weight]) && input.shape().ends_with(&weight.shape()) && weight.shape().len() == 1;
@@ -79,25 +79,25 @@ fn turn(heads: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tens
     Ok(output)
 }
 
-/// It keeps a seed for backward, and no mask.
-pub(super) fn dropout(input: &Tensor, rate: f64, generator: &Generator) -> Result<Option<Tensor>> {
+/// It keeps a key for each row and column for backward, and no mask.
+pub(super) fn dropout(input: &Tensor, mask: &Mask) -> Result<Option<Tensor>> {
     if !takes([input]) || !admit(Form::Dropout, Device::CPU, input.dtype())? {
         return Ok(None);
     }
-    let mask = draw_mask(generator, rate)?;
-    node(&[input], masked(input, mask)?, [], move |[], upstream| Ok(vec![Some(masked(&upstream, mask)?)])).map(Some)
+    let mask = mask.to_matrix();
+    let output = masked(input, &mask)?;
+    node(&[input], output, [], move |[], upstream| Ok(vec![Some(masked(&upstream, &mask)?)])).map(Some)
 }
 
-pub(super) fn draw_mask(generator: &Generator, rate: f64) -> Result<Dropout> {
-    let seed = Tensor::empty(&[1], DType::I64, Device::CPU)?;
-    operator!("aten::random_", seed, generator)?;
-    Ok(Dropout::new(rate, seed.to_vec::<i64>()?[0] as u64))
+pub(super) fn dropout_kernel(mask: &MatrixMask) -> Dropout<'_> {
+    let MatrixMask { row_keys, column_keys, threshold, factor } = mask;
+    Dropout { row_keys, column_keys, threshold: *threshold, factor: *factor as f32 }
 }
 
-fn masked(input: &Tensor, mask: Dropout) -> Result<Tensor> {
+fn masked(input: &Tensor, mask: &MatrixMask) -> Result<Tensor> {
     let output = empty_like(input)?;
     run([&Operand::rows(input)?], [&Operand::rows(&output)?], |threads, [input], [output]| {
-        mask.apply(threads, input, output);
+        dropout_kernel(mask).apply(threads, input, output);
     })?;
     Ok(output)
 }

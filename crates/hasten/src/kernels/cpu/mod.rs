@@ -8,10 +8,10 @@ mod matmul;
 mod operand;
 
 use hasten_kernels::is_vectorised;
-use hasten_torch::Generator;
 
 use super::aten::fused_update;
 use super::{Case, Form, Kernels, are_on};
+use crate::ops::dropout_mask::{Mask, Site};
 use crate::ops::frozen::Frozen;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::update::{Operands, UpdateArgs};
@@ -66,8 +66,8 @@ impl Kernels for Cpu {
         elementwise::rotate(heads, cos, sin)
     }
 
-    fn dropout(&self, input: &Tensor, rate: f64, generator: &Generator) -> Result<Option<Tensor>> {
-        elementwise::dropout(input, rate, generator)
+    fn dropout(&self, input: &Tensor, mask: &Mask) -> Result<Option<Tensor>> {
+        elementwise::dropout(input, mask)
     }
 
     fn linear(&self, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Option<Tensor>> {
@@ -100,8 +100,9 @@ impl Kernels for Cpu {
         packing: &Packing,
         inputs: [&Tensor; 3],
         terms: &Attention,
+        site: Option<Site>,
     ) -> Result<Option<Tensor>> {
-        attention::attend_packed(pass, packing, inputs, terms)
+        attention::attend_packed(pass, packing, inputs, terms, site)
     }
 
     fn cached_attention(

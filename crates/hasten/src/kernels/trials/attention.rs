@@ -89,7 +89,7 @@ impl Trial {
         Ok(distance)
     }
 
-    /// A kernel's masks are its own, so they are held to what must be true of any.
+    /// A vendor's kernel draws its own masks, so they are held to what must be true of any.
     fn check_attention_dropout(
         &self,
         values: &Tensor,

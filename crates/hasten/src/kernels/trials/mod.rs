@@ -8,6 +8,7 @@ use hasten_torch::{Generator, backward, with_grad, without_autocast};
 
 use super::admission::judge;
 use super::{Case, Form, Verdict, with_only, without_kernels};
+use crate::ops::dropout_mask::{MaskSource, MicroBatch};
 use crate::precision::loss_scale::with_current;
 use crate::{DType, Device, DeviceHandle, Group, Pass, Result, Tensor, refuse};
 
@@ -73,7 +74,8 @@ impl Trial {
 
     /// A training pass whose dropout starts from this seed.
     fn pass(&self, seed: u64) -> Result<Pass> {
-        Ok(Pass::new(self.device, true, Generator::new(self.device, seed)?, Vec::new(), Group::default()))
+        let pass = Pass::new(self.device, true, Generator::new(self.device, seed)?, Vec::new(), Group::default());
+        Ok(pass.with_masks(MaskSource::new(seed, MicroBatch::default())))
     }
 
     /// Runs `body` with the form, which must take its arguments.
