@@ -15,11 +15,7 @@ fn command(options: &str) -> Command {
 
 #[test]
 fn every_check_passes_on_each_device_and_a_missing_precision_is_no_failure() {
-    let fused = [
-        "kernel variable-length attention",
-        "kernel attention with dropout",
-        "kernel matmul into fp32",
-    ];
+    let fused = ["kernel variable-length attention", "kernel attention with dropout", "kernel matmul into fp32"];
     let is_before_2_10 = ["2.7.", "2.8.", "2.9."].iter().any(|old| working("torch_version").starts_with(old));
     let on_h100 = if is_before_2_10 { &fused[2..] } else { &[] };
     for (options, count, unavailable) in [

@@ -103,7 +103,13 @@ impl Flow {
     fn reach(&self, sight: Option<Sight>, pack: impl FnOnce() -> Result<Packing>) -> Result<Rc<Reach>> {
         let cached = self.cache.as_ref().filter(|_| self.continues());
         let mask = cached.map(|cache| cache.mask(sight, self.device)).transpose()?.flatten();
-        Ok(Rc::new(Reach { packing: cached.is_none().then(pack).transpose()?, cache: self.cache.clone(), sight, mask, memory_lengths: self.memory_lengths.clone() }))
+        Ok(Rc::new(Reach {
+            packing: cached.is_none().then(pack).transpose()?,
+            cache: self.cache.clone(),
+            sight,
+            mask,
+            memory_lengths: self.memory_lengths.clone(),
+        }))
     }
 }
 

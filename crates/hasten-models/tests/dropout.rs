@@ -77,9 +77,8 @@ fn curve(accelerator: &Accelerator, fixture: &str, options: &LoadOptions, micro_
 fn distances(found: &[[f64; 2]], expected: &[[f64; 2]]) -> [f64; 2] {
     assert_eq!(found.len(), expected.len());
     [0, 1].map(|part| {
-        let distance = |(found, expected): (&[f64; 2], &[f64; 2])| {
-            (found[part] - expected[part]).abs() / expected[part].max(1.0)
-        };
+        let distance =
+            |(found, expected): (&[f64; 2], &[f64; 2])| (found[part] - expected[part]).abs() / expected[part].max(1.0);
         found.iter().zip(expected).map(distance).fold(0.0, f64::max)
     })
 }

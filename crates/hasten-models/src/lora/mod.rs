@@ -155,6 +155,11 @@ impl LowRank {
 
     pub(crate) fn add_with_dropout(&self, pass: &Pass, input: &Tensor, output: Tensor) -> Result<Tensor> {
         let dropout = if self.splits_inputs { Pass::split_dropout } else { Pass::dropout };
-        ops::add_low_rank(output, &dropout(pass, input, self.dropout)?, [&self.a.tensor(), &self.b.tensor()], self.scale)
+        ops::add_low_rank(
+            output,
+            &dropout(pass, input, self.dropout)?,
+            [&self.a.tensor(), &self.b.tensor()],
+            self.scale,
+        )
     }
 }

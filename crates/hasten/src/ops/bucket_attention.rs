@@ -104,7 +104,9 @@ impl Buckets {
         let bucket = &self.rectangles[index].0;
         let bias = terms.bias.as_ref().map(|bias| self.fit_bias(bias, bucket)?.unsqueeze(0)).transpose()?;
 
-        if let Some(site) = site && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)? {
+        if let Some(site) = site
+            && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)?
+        {
             let mask = self.mask(index, dtype)?.map(|mask| mask.to_dtype(DType::F32)).transpose()?;
             let mut scores = queries.matmul(&for_each_head(keys)?.transpose(2, 3)?)?.scale(terms.scale)?;
             if let Some(addend) = sum(bias, mask)? {

@@ -102,7 +102,8 @@ impl<D: Dataset> Run<D> {
         }
         for (number, part) in parts.iter().enumerate() {
             let (examples, turn) = (&batch[part.clone()], if number + 1 == passes { Turn::Last } else { Turn::Early });
-            self.take_turn(turn, Some(examples.len()), |pass| loss(pass, examples)).map_err(|error| (examples, error))?;
+            self.take_turn(turn, Some(examples.len()), |pass| loss(pass, examples))
+                .map_err(|error| (examples, error))?;
         }
         (parts.len()..passes).try_for_each(|_| self.fill_in(batch, loss)).map_err(on_none)
     }
@@ -212,7 +213,12 @@ impl<D: Dataset> Run<D> {
     }
 
     /// `examples` is how many the micro-batch has, unless the caller cut the batch.
-    fn take_turn(&mut self, turn: Turn, examples: Option<usize>, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
+    fn take_turn(
+        &mut self,
+        turn: Turn,
+        examples: Option<usize>,
+        loss: impl FnOnce(&Pass) -> Result<Loss>,
+    ) -> Result<()> {
         if self.pending.is_some() && self.in_backward.is_some() {
             return Err(accumulation_refusal());
         }
@@ -247,10 +253,21 @@ impl<D: Dataset> Run<D> {
         let seed = self.step_seed();
         let replica = self.layout().mesh.data.rank() as u64;
         self.pass.generator().seed(if replica == 0 { seed } else { derive_seed(seed, replica) })?;
-        Ok(Pending { started: Instant::now(), loss: None, tally: Tally::default(), next_example: 0, applied: Vec::new() })
+        Ok(Pending {
+            started: Instant::now(),
+            loss: None,
+            tally: Tally::default(),
+            next_example: 0,
+            applied: Vec::new(),
+        })
     }
 
-    fn accumulate(&mut self, turn: Turn, examples: Option<usize>, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
+    fn accumulate(
+        &mut self,
+        turn: Turn,
+        examples: Option<usize>,
+        loss: impl FnOnce(&Pass) -> Result<Loss>,
+    ) -> Result<()> {
         let mut pending = self.pending.take().map_or_else(|| self.begin_step(), Ok)?;
         let pass = self.micro_batch_pass(pending.next_example, examples);
         let Loss { sum, count } = self.forward(|| loss(&pass))?;

@@ -1,7 +1,7 @@
 //! Dropout's masks: what they depend on, and what they do not.
 
 use hasten::internal::without_kernels;
-use hasten::{DType, Device, Error, Init, Loader, Loss, Parameter, Pass, Result, Run, Sgd};
+use hasten::{DType, Device, Init, Loader, Loss, Parameter, Pass, Result, Run, Sgd};
 
 use super::*;
 
@@ -47,7 +47,7 @@ fn masks_of_a_step(micro_batch_size: usize, most: usize) -> Vec<Vec<f32>> {
         masks.extend(masks_of(pass, lengths)?);
         if lengths.len() > most {
             masks.clear();
-            return Err(Error::OutOfMemory { message: "no room".to_owned() });
+            Tensor::empty(&[1 << 60], DType::U8, Device::CPU)?;
         }
         Ok(Loss::new(weight.tensor().square()?, 1))
     };

@@ -50,8 +50,9 @@ impl AttentionLayer {
     fn forward_across(&self, pass: &Pass, state: &Tensor, memory: Option<&Tensor>, reach: &Reach) -> Result<Tensor> {
         let normed = self.layer_norm.forward(state)?;
         let [queries] = Projection::forward_to_heads(pass, &normed, [&self.q], self.head_width)?;
-        let keys_and_values =
-            |pass: &Pass| Projection::forward_to_heads(pass, memory.unwrap_or(&normed), [&self.k, &self.v], self.head_width);
+        let keys_and_values = |pass: &Pass| {
+            Projection::forward_to_heads(pass, memory.unwrap_or(&normed), [&self.k, &self.v], self.head_width)
+        };
         self.add_output(pass, state, &reach.attend_across(pass, &queries, keys_and_values, &self.terms())?)
     }
 

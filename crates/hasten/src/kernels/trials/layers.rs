@@ -7,7 +7,7 @@ use crate::ops::matmul::add_matmul;
 use crate::ops::{self, Activation, IGNORED, LowRank, Projection, Rotation};
 use crate::precision::loss_scale::{LossScale, with_current};
 use crate::precision::quantization::Codebook;
-use crate::{DType, Device, Quantization, Result, Tensor, refuse};
+use crate::{DType, Device, Quantization, Result, Tensor};
 
 const WIDTH: usize = 24;
 
