@@ -130,10 +130,11 @@ fn dropout_keeps_the_elements_whose_keys_multiply_to_its_threshold() {
         let input = vec![2.0; shape[0] * shape[1]];
         let mut output = input.clone();
         dropout.apply(THREE, Matrix::of(&input, shape), MatrixMut::of(&mut output, shape));
-        for (at, found) in output.into_iter().enumerate() {
+        let expected = |at: usize| {
             let hash = row_keys[at / shape[1]].wrapping_mul(column_keys[at % shape[1]]);
-            assert_eq!(found, if hash < dropout.threshold { 0.0 } else { 3.0 });
-        }
+            if hash < dropout.threshold { 0.0 } else { 3.0 }
+        };
+        assert_eq!(output, (0..input.len()).map(expected).collect::<Vec<f32>>());
     }
 }
 
