@@ -63,7 +63,7 @@ class EngineTracker(GeneralTracker):
             raise ValueError(f"step is {step}, and must be 0 or more")
         self._step = self._step + 1 if step is None else int(step)
         # Only the first step tells a resumed run from a new one.
-        self._engine = self._engine or native.Trackers(self.name, self.folder, max(self._step - 1, 0))
+        self._engine = self._engine or native.Trackers(self.name, self.folder, self._step)
         self._engine.log(self._step, json.dumps(dict(_flattened(values, ""))))
 
     def finish(self) -> None:

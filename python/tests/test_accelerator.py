@@ -89,6 +89,23 @@ def test_trackers_write_what_their_readers_read(tmp_path: Path) -> None:
     assert own == [(0, {"commit": True}), (5, {"commit": True})]
 
 
+def test_tensorboard_shows_every_run_of_a_project(tmp_path: Path) -> None:
+    for loss, steps in enumerate([(0, 1, 2), (3, 4), (1, 2), (3,), (0,)]):
+        accelerator = Accelerator(log_with="tensorboard", project_dir=tmp_path)
+        accelerator.init_trackers("project")
+        for step in steps:
+            accelerator.log({"loss": loss}, step)
+        accelerator.end_training()
+
+    def shown(run: str) -> list[tuple[int, float]]:
+        events = EventAccumulator(str(tmp_path / "project" / run)).Reload()
+        return [(event.step, event.value) for event in events.Scalars("loss")]
+
+    assert shown(".") == [(0, 0), (1, 0), (2, 0), (3, 1), (4, 1)]
+    assert shown("run-2") == [(1, 2), (2, 2), (3, 3)]
+    assert shown("run-3") == [(0, 4)]
+
+
 def test_a_save_that_fails_leaves_the_earlier_state_and_the_users_files(tmp_path: Path) -> None:
     accelerator = Accelerator()
     model, _ = prepared(accelerator, 300)

@@ -14,11 +14,11 @@ pub(crate) struct Trackers(Guarded<hasten_report::Trackers>);
 #[pymethods]
 impl Trackers {
     #[new]
-    fn new(py: Python<'_>, name: &str, folder: PathBuf, after_step: usize) -> PyResult<Self> {
+    fn new(py: Python<'_>, name: &str, folder: PathBuf, first_step: usize) -> PyResult<Self> {
         let open = || {
             let mut trackers = hasten_report::Trackers::default();
             match name {
-                "tensorboard" => trackers.add(TensorBoard::open(&folder, after_step)?.keeping_names()),
+                "tensorboard" => trackers.add(TensorBoard::open_beside(&folder, first_step)?.keeping_names()),
                 // A program's steps need not rise, so no line of an earlier run can be known to be out of date.
                 "jsonl" => trackers.add(JsonLines::open(&folder.join("metrics.jsonl"), usize::MAX)?),
                 _ => refuse!("there is no tracker `{name}`"),

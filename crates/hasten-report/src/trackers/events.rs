@@ -1,5 +1,8 @@
 //! The part of TensorBoard's file format that scalars need. Tags are those of its `event.proto` and `summary.proto`.
 
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
 use prost::Message;
 
 #[derive(Message)]
@@ -55,6 +58,31 @@ impl Event {
         let length = (message.len() as u64).to_le_bytes();
         [&length[..], &masked_checksum(&length), &message, &masked_checksum(&message)].concat()
     }
+}
+
+/// Enough of any writer's event to tell its step.
+#[derive(Message)]
+struct EventStep {
+    #[prost(int64, tag = 2)]
+    step: i64,
+}
+
+/// The highest step in an event file, up to any record that is cut or damaged.
+pub(super) fn highest_step(path: &Path) -> io::Result<i64> {
+    let mut file = BufReader::new(fs_err::File::open(path)?);
+    let mut read = |count: u64| {
+        let mut bytes = Vec::new();
+        file.by_ref().take(count).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let mut highest = 0;
+    while let Some((length, checksum)) = read(12)?.split_first_chunk()
+        && checksum == masked_checksum(length)
+        && let Ok(event) = EventStep::decode(&read(u64::from_le_bytes(*length))?[..])
+    {
+        highest = highest.max(event.step);
+        read(4)?;
+    }
+    Ok(highest)
 }
 
 fn masked_checksum(bytes: &[u8]) -> [u8; 4] {

@@ -1,10 +1,10 @@
 //! Event files for `tensorboard --logdir`.
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::events::{Content, Event, Scalar, Scalars, SessionLog};
+use super::events::{Content, Event, Scalar, Scalars, SessionLog, highest_step};
 use super::{Tracker, Values, sync};
 
 const FILE_PREFIX: &str = "events.out.tfevents.";
@@ -18,13 +18,36 @@ pub struct TensorBoard {
 impl TensorBoard {
     /// Starts a file in `folder`, which hides what older files hold beyond `after_step`, or with 0 all that they hold.
     pub fn open(folder: &Path, after_step: usize) -> io::Result<Self> {
-        fs_err::create_dir_all(folder)?;
-        let mut tracker =
-            Self { file: fs_err::File::create_new(folder.join(next_file_name(folder)?))?, keeps_names: false };
-        tracker.write(0, Content::FileVersion("brain.Event:2".into()))?;
+        let mut tracker = Self::create(folder)?;
         // Also in a first run, since one of TensorBoard's readers takes only the second start for a restart.
         let first_new_step = if after_step == 0 { 0 } else { after_step.saturating_add(1) };
         tracker.write(first_new_step, Content::SessionLog(SessionLog::START))?;
+        Ok(tracker)
+    }
+
+    /// Starts a file that hides nothing. It continues the newest run in `folder` if that ended before `first_step`.
+    ///
+    /// Otherwise it begins `run-2`, `run-3` and so on below it, since TensorBoard drops the steps that a run repeats.
+    pub fn open_beside(folder: &Path, first_step: usize) -> io::Result<Self> {
+        let mut newest = folder.to_owned();
+        let mut number = 2;
+        while folder.join(format!("run-{number}")).is_dir() {
+            newest = folder.join(format!("run-{number}"));
+            number += 1;
+        }
+        for file in event_files(&newest)? {
+            if highest_step(&file)? >= first_step as i64 {
+                return Self::create(&folder.join(format!("run-{number}")));
+            }
+        }
+        Self::create(&newest)
+    }
+
+    fn create(folder: &Path) -> io::Result<Self> {
+        fs_err::create_dir_all(folder)?;
+        let file = fs_err::File::create_new(folder.join(next_file_name(folder)?))?;
+        let mut tracker = Self { file, keeps_names: false };
+        tracker.write(0, Content::FileVersion("brain.Event:2".into()))?;
         Ok(tracker)
     }
 
@@ -57,6 +80,20 @@ impl Tracker for TensorBoard {
     fn flush(&mut self) -> io::Result<()> {
         sync(&self.file)
     }
+}
+
+fn event_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    if !folder.exists() {
+        return Ok(Vec::new());
+    }
+    let mut files = Vec::new();
+    for entry in fs_err::read_dir(folder)? {
+        let entry = entry?;
+        if entry.file_name().to_string_lossy().starts_with(FILE_PREFIX) && entry.path().is_file() {
+            files.push(entry.path());
+        }
+    }
+    Ok(files)
 }
 
 /// Files are read in the order of their names, so this one must come last even if an earlier clock was ahead.
