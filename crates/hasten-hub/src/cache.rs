@@ -1,10 +1,15 @@
 //! One model's part of the cache, laid out as `huggingface_hub` lays it out.
 
-use std::fs::TryLockError;
+use std::fs::{Metadata, Permissions};
 use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use tempfile::TempPath;
+
 use crate::{Error, Result, atomic, names};
+
+const PARTIAL_SUFFIX: &str = ".incomplete";
 
 /// Callers pass only names that [`names`] has accepted.
 pub(crate) struct Cache {
@@ -46,12 +51,45 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
+    /// Whether a snapshot has weights, and not only the small files that a dry run fetches.
+    pub(crate) fn has_weights(&self, commit: &str) -> bool {
+        let mut files = std::fs::read_dir(self.snapshot(commit)).into_iter().flatten().flatten();
+        files.any(|file| file.path().extension().is_some_and(|kind| kind == "safetensors" || kind == "bin"))
+    }
+
     pub(crate) fn blob(&self, etag: &str) -> PathBuf {
         self.folder.join("blobs").join(etag)
     }
 
-    pub(crate) fn partial_blob(&self, etag: &str) -> PathBuf {
-        self.blob(&format!("{etag}.incomplete"))
+    /// A new file to download a blob into. It is no other process's, since on Lustre, GPFS and some NFS mounts every
+    /// machine gets the lock.
+    pub(crate) fn new_partial_blob(&self, etag: &str) -> Result<(fs_err::File, TempPath)> {
+        let blob = self.blob(etag);
+        let folder = atomic::create_parent(&blob)?;
+        let partial = tempfile::Builder::new()
+            .prefix(&format!("{etag}."))
+            .suffix(PARTIAL_SUFFIX)
+            .permissions(Permissions::from_mode(atomic::UMASK_DECIDES))
+            .tempfile_in(folder)
+            .map_err(|cause| Error::disk("create a file in", folder, &cause))?;
+        let (file, path) = partial.into_parts();
+        Ok((fs_err::File::from_parts(file, path.to_path_buf()), path))
+    }
+
+    /// The unfinished downloads of a blob. Their processes may be dead or still at work.
+    pub(crate) fn partial_blobs(&self, etag: &str) -> Vec<(PathBuf, Metadata)> {
+        let prefix = format!("{etag}.");
+        let mut found = Vec::new();
+        for entry in std::fs::read_dir(self.folder.join("blobs")).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with(&prefix)
+                && name.ends_with(PARTIAL_SUFFIX)
+                && let Ok(metadata) = entry.metadata()
+            {
+                found.push((entry.path(), metadata));
+            }
+        }
+        found
     }
 
     /// Adds a blob to a snapshot. The link is relative so that the cache can be moved.
@@ -77,18 +115,6 @@ impl Cache {
 
     /// Locks a blob until the returned file is dropped or the process dies.
     pub(crate) fn lock(&self, etag: &str, on_wait: impl FnOnce()) -> Result<fs_err::File> {
-        let path = self.locks.join(format!("{etag}.lock"));
-        atomic::create_parent(&path)?;
-        let lock = fs_err::OpenOptions::new().append(true).create(true).open(&path).map_err(Error::Disk)?;
-        let locked = match lock.file().try_lock() {
-            Ok(()) => Ok(()),
-            Err(TryLockError::WouldBlock) => {
-                on_wait();
-                lock.file().lock()
-            }
-            Err(TryLockError::Error(cause)) => Err(cause),
-        };
-        locked.map_err(|cause| Error::disk("lock", &path, &cause))?;
-        Ok(lock)
+        atomic::lock(&self.locks.join(format!("{etag}.lock")), on_wait)
     }
 }

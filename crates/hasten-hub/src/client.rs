@@ -1,16 +1,18 @@
-//! Single requests to the Hub's `/resolve/` routes.
+//! Single requests to the Hub's `/resolve/` routes, and the one that renews a login.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use ureq::http::{HeaderValue, Method, Request, Response, Uri, header};
+use ureq::http::{Method, Request, Response, Uri, header};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use crate::retry::Failure;
 use crate::settings::Settings;
+use crate::stored_tokens::Grant;
+use crate::token::Token;
 use crate::{Error, names};
 
 const MAX_REDIRECTS: usize = 10;
@@ -41,7 +43,8 @@ pub(crate) struct Stream {
 pub(crate) struct Client {
     agent: Agent,
     endpoint: Uri,
-    authorization: Option<HeaderValue>,
+    token: Token,
+    oauth_client_id: String,
     metadata_timeout: Duration,
     download_timeout: Duration,
 }
@@ -68,7 +71,8 @@ impl Client {
         Self {
             agent: config.new_agent(),
             endpoint: settings.endpoint.clone(),
-            authorization: settings.authorization.clone(),
+            token: Token::new(settings.token.clone()),
+            oauth_client_id: settings.oauth_client_id.clone(),
             metadata_timeout: settings.metadata_timeout,
             download_timeout: settings.download_timeout,
         }
@@ -131,10 +135,11 @@ impl Client {
         let bad_address = || Failure::Permanent("it led to an address that is not valid".into());
         let timeout = Some(if method == Method::HEAD { self.metadata_timeout } else { self.download_timeout });
         let mut uri: Uri = url.parse().map_err(|_| bad_address())?;
+        let authorization = self.token.header(|refresh_token| self.refresh(refresh_token)).map_err(Failure::Local)?;
         for _ in 0..=MAX_REDIRECTS {
             let to_hub = origin(&uri) == origin(&self.endpoint);
             let mut request = Request::builder().method(method).uri(&uri).header(header::ACCEPT_ENCODING, "identity");
-            if let Some(authorization) = self.authorization.as_ref().filter(|_| to_hub) {
+            if to_hub && let Some(authorization) = &authorization {
                 request = request.header(header::AUTHORIZATION, authorization);
             }
             if offset > 0 {
@@ -156,6 +161,27 @@ impl Client {
         Err(Failure::Permanent(format!("it redirected more than {MAX_REDIRECTS} times")))
     }
 
+    /// Trades a refresh token for a new access token (RFC 6749, section 6). It follows no redirect.
+    fn refresh(&self, refresh_token: &str) -> crate::Result<Grant> {
+        let failed = |cause: String| Error::Network(format!("{} {cause}", origin(&self.endpoint)));
+        let url = format!("{}/oauth/token", self.endpoint.to_string().trim_end_matches('/'));
+        let request = self.agent.post(url).config().timeout_global(Some(self.download_timeout)).build();
+        let form =
+            [("grant_type", "refresh_token"), ("refresh_token", refresh_token), ("client_id", &self.oauth_client_id)];
+        let mut response = request.send_form(form).map_err(|error| failed(format!("is unavailable: {error}")))?;
+        if !response.status().is_success() {
+            return Err(failed(format!("answered HTTP {}", response.status())));
+        }
+        let body = response.body_mut().read_to_vec().map_err(|error| failed(format!("is unavailable: {error}")))?;
+        let is_token = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
+        match serde_json::from_slice::<Grant>(&body) {
+            Ok(grant) if is_token(&grant.access_token) && grant.refresh_token.as_deref().is_none_or(is_token) => {
+                Ok(grant)
+            }
+            _ => Err(failed("answered with no token".into())),
+        }
+    }
+
     /// Words a failure that the cache makes up for, so without a remedy.
     pub(crate) fn summarize(&self, failure: &Failure) -> String {
         let endpoint = origin(&self.endpoint);
@@ -163,6 +189,7 @@ impl Client {
             Failure::Transient { cause, .. } | Failure::Permanent(cause) => {
                 format!("{endpoint} is unavailable: {cause}")
             }
+            Failure::RateLimited { .. } => format!("the rate limit of {endpoint} is reached (HTTP 429)"),
             Failure::Denied { status, .. } => format!("{endpoint} denies access to it (HTTP {status})"),
             Failure::Local(error) => error.to_string(),
         }
@@ -171,14 +198,16 @@ impl Client {
     /// Words the last failure to fetch `label`, which is the model `id` or one of its files.
     pub(crate) fn explain(&self, failure: Failure, id: &str, label: &str) -> Error {
         let endpoint = origin(&self.endpoint);
-        let token = match self.authorization {
-            Some(_) => "check that your token (HF_TOKEN or the token file) is valid and may read it",
-            None => "set HF_TOKEN to a token that may read it",
-        };
+        let token = self.token.remedy();
         match failure {
             Failure::Transient { cause, .. } | Failure::Permanent(cause) => Error::Network(format!(
                 "could not fetch {label} from {endpoint}: {cause}. Check the network, HF_ENDPOINT and any proxy, \
                  or give the path of a folder that holds the model"
+            )),
+            Failure::RateLimited { reset } => Error::Network(format!(
+                "could not fetch {label}: the rate limit of {endpoint} is reached (HTTP 429). Try again {}. \
+                 The limit is higher with a token (HF_TOKEN)",
+                reset.map_or_else(|| "later".to_owned(), |reset| format!("in {} s", reset.as_secs()))
             )),
             Failure::Denied { gated: true, .. } => {
                 Error::NotFound(format!("{id} is gated. Ask for access at {endpoint}/{id}, and {token}"))
@@ -212,16 +241,28 @@ fn is_certificate_error(error: &io::Error) -> bool {
 fn status_failure(response: &Response<Body>, from_hub: bool) -> Failure {
     let status = response.status().as_u16();
     let cause = format!("HTTP {}", response.status());
+    let retry_after = number(response, "retry-after").map(Duration::from_secs);
     match status {
         401 | 403 | 404 if from_hub => {
             Failure::Denied { status, gated: text(response, "x-error-code") == Some("GatedRepo") }
         }
-        408 | 429 | 500.. => {
-            Failure::Transient { cause, pause: number(response, "retry-after").map(Duration::from_secs) }
-        }
+        429 => Failure::RateLimited { reset: rate_limit_reset(response).or(retry_after) },
+        408 | 500.. => Failure::Transient { cause, pause: retry_after },
         _ if from_hub => Failure::Permanent(cause),
         _ => Failure::Permanent(format!("{cause} from the server that it redirected to")),
     }
+}
+
+/// When the quotas that are used up come back, from a header such as `RateLimit: "resolvers";r=0;t=55`.
+fn rate_limit_reset(response: &Response<Body>) -> Option<Duration> {
+    let parameter = |quota: &str, name: &str| -> Option<u64> {
+        let mut pairs = quota.split(';').filter_map(|pair| pair.split_once('='));
+        pairs.find(|(key, _)| key.trim() == name)?.1.trim().parse().ok()
+    };
+    let used_up = text(response, "ratelimit")?.split(',').filter(|quota| parameter(quota, "r") == Some(0));
+    let seconds = used_up.filter_map(|quota| parameter(quota, "t")).max()?;
+    // The header's seconds are rounded.
+    Some(Duration::from_secs(seconds.saturating_add(1)))
 }
 
 /// The scheme, host and port: what must match for the token to be sent. It never holds a password.

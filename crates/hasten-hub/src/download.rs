@@ -1,18 +1,21 @@
 //! Bringing one blob into the cache: lock, resume, verify, publish.
 
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::time::Duration;
 
-use fs_err::{File, OpenOptions};
+use fs_err::File;
 use sha2::{Digest, Sha256};
 
 use crate::cache::Cache;
 use crate::client::{Blob, Client, transport_failure};
 use crate::progress::{self, Progress};
 use crate::retry::{Backoff, Failure};
-use crate::{Error, atomic, names};
+use crate::{Error, names};
 
 /// Retries in a row that bring no new bytes.
 const RETRIES: u32 = 5;
+/// Longer than any pause of a process that is still at work.
+const ABANDONED_AFTER: Duration = Duration::from_mins(15);
 const BUFFER_BYTES: usize = 1 << 18;
 
 pub(crate) struct Download<'a> {
@@ -41,24 +44,62 @@ impl Download<'_> {
             return Ok(());
         }
 
-        let partial = cache.partial_blob(etag);
-        atomic::create_parent(&partial).map_err(Failure::Local)?;
-        let mut file = OpenOptions::new().read(true).write(true).create(true).open(&partial).map_err(disk)?;
-        let inherited = length(&file)? > 0;
-        self.fill(&mut file)?;
+        // Where locks do not hold, another process may finish first, and remove this one's file.
+        if let Err(failure) = self.download(cache)
+            && !is_stored()
+        {
+            return Err(failure);
+        }
+        for (partial, _) in cache.partial_blobs(etag) {
+            // One that cannot be removed only takes room.
+            let _ = fs_err::remove_file(partial);
+        }
+        Ok(())
+    }
+
+    fn download(&self, cache: &Cache) -> Result<(), Failure> {
+        let (mut file, mut partial) = cache.new_partial_blob(&self.blob.etag).map_err(Failure::Local)?;
+        let inherited = self.inherit(cache, &mut file)?;
+        if let Err(failure) = self.fill(&mut file) {
+            let has_got_further = length(&file)? > inherited;
+            partial.disable_cleanup(has_got_further);
+            return Err(failure);
+        }
         let mut defect = self.defect(&mut file)?;
-        if inherited && defect.is_some() {
+        if inherited > 0 && defect.is_some() {
             progress::note(&format!("An earlier partial download of {} was damaged; starting again", self.label));
             file.set_len(0).map_err(disk)?;
             self.fill(&mut file)?;
             defect = self.defect(&mut file)?;
         }
         if let Some(defect) = defect {
-            fs_err::remove_file(&partial).map_err(disk)?;
             return Err(Failure::Permanent(defect));
         }
         file.sync_all().map_err(disk)?;
-        fs_err::rename(&partial, &path).map_err(disk)
+        fs_err::rename(&partial, cache.blob(&self.blob.etag)).map_err(disk)
+    }
+
+    /// Starts `file` with the longest earlier download, and gives its length. That is copied, as it may still be in use.
+    fn inherit(&self, cache: &Cache, file: &mut File) -> Result<u64, Failure> {
+        // Without a checksum, nothing would show that the earlier part is sound.
+        if !names::is_sha256(&self.blob.etag) {
+            return Ok(0);
+        }
+        let earlier = cache.partial_blobs(&self.blob.etag);
+        let longest =
+            earlier.iter().filter(|(_, metadata)| metadata.len() > 0).max_by_key(|(_, metadata)| metadata.len());
+        let Some((longest, _)) = longest else { return Ok(0) };
+        // It may be another user's, or gone by now.
+        let Ok(mut source) = File::open(longest) else { return Ok(0) };
+        let copied = io::copy(source.file_mut(), file.file_mut())
+            .map_err(|cause| Failure::Local(Error::disk("copy", longest, &cause)))?;
+        for (path, metadata) in &earlier {
+            let idle = metadata.modified().ok().and_then(|written| written.elapsed().ok());
+            if path != longest && idle.is_some_and(|idle| idle > ABANDONED_AFTER) {
+                let _ = fs_err::remove_file(path);
+            }
+        }
+        Ok(copied)
     }
 
     /// Fetches what `file` lacks, for as long as attempts keep getting further.

@@ -18,7 +18,7 @@ pub struct Hub {
 }
 
 impl Hub {
-    /// Reads the `HF_*` and proxy variables and the token file, without touching the network.
+    /// Reads the `HF_*` and proxy variables, without touching the network.
     pub fn from_env() -> Result<Self> {
         Self::from_vars(|name| std::env::var_os(name))
     }
@@ -53,10 +53,9 @@ impl Hub {
             return Err(Error::Invalid(format!("there is no place to cache {model}. Set HF_HOME or HOME")));
         };
         let cache = Cache::new(root, model);
-        let repo = if self.settings.offline {
-            Repo::open_offline(model, cache)
-        } else {
-            Repo::open(model, cache, &self.client)
+        let repo = match self.settings.offline_by {
+            Some(variable) => Repo::open_offline(model, cache, variable),
+            None => Repo::open(model, cache, &self.client),
         };
         Ok(ModelFiles::in_repo(model, repo?))
     }

@@ -22,7 +22,9 @@ mod progress;
 mod repo;
 mod retry;
 mod settings;
+mod stored_tokens;
 mod tojson;
+mod token;
 mod tokenizer;
 
 pub use chat::{Chat, ChatTemplate, Rendering, TemplateSources};

@@ -29,28 +29,32 @@ pub(crate) struct Repo {
 
 enum Access {
     Online(Arc<Client>),
-    /// The user asked for the cache alone.
-    Offline,
+    /// This variable asks for the cache alone.
+    Offline(&'static str),
     /// Opening the model on the Hub failed with this error, and the cache stands in.
     Failed(Error),
 }
 
 impl Repo {
-    pub(crate) fn open_offline(id: &str, cache: Cache) -> Result<Self> {
+    pub(crate) fn open_offline(id: &str, cache: Cache, variable: &'static str) -> Result<Self> {
         let Some(commit) = cache.main_commit()? else {
             return Err(Error::NotFound(format!(
-                "{id} is neither a folder nor in the cache at {}, and HF_HUB_OFFLINE forbids downloads. \
-                 Check the name, or unset HF_HUB_OFFLINE",
+                "{id} is neither a folder nor in the cache at {}, and {variable} forbids downloads. \
+                 Check the name, or unset {variable}",
                 cache.folder().display()
             )));
         };
-        Ok(Self::new(id, commit, cache, Access::Offline))
+        Ok(Self::new(id, commit, cache, Access::Offline(variable)))
     }
 
     pub(crate) fn open(id: &str, cache: Cache, client: &Arc<Client>) -> Result<Self> {
         let cached = cache.main_commit()?;
         let retries = if cached.is_some() { RETRIES_WHEN_CACHED } else { RETRIES };
-        let failure = match find_main_commit(client, id, retries) {
+        let mut backoff = Backoff::new(retries);
+        if cached.as_ref().is_some_and(|commit| cache.has_weights(commit)) {
+            backoff = backoff.impatient();
+        }
+        let failure = match find_main_commit(client, id, &backoff) {
             Ok(commit) => return Ok(Self::new(id, commit, cache, Access::Online(Arc::clone(client)))),
             Err(failure) => failure,
         };
@@ -90,7 +94,7 @@ impl Repo {
         let problem = format!("{} is not in the cache at {}", self.label(file), self.cache.folder().display());
         match &self.access {
             Access::Online(_) => None,
-            Access::Offline => Some(Error::NotFound(format!("{problem}. Unset HF_HUB_OFFLINE to download it"))),
+            Access::Offline(variable) => Some(Error::NotFound(format!("{problem}. Unset {variable} to download it"))),
             Access::Failed(error) if error.is_refusal() => Some(Error::NotFound(format!("{problem}, and {error}"))),
             Access::Failed(error) => Some(Error::Network(format!("{problem}; {error}"))),
         }
@@ -118,8 +122,9 @@ impl Repo {
             return Ok(None);
         }
         let label = self.label(file);
-        let Lookup { commit, blob } = look_up(client, &client.url(&self.id, &self.commit, file), &label, RETRIES)
-            .map_err(|failure| client.explain(failure, &self.id, &label))?;
+        let Lookup { commit, blob } =
+            look_up(client, &client.url(&self.id, &self.commit, file), &label, Backoff::new(RETRIES))
+                .map_err(|failure| client.explain(failure, &self.id, &label))?;
         if let Some(other) = commit.as_ref().filter(|&commit| *commit != self.commit) {
             let cause = format!("it offered commit {other} instead of {}", self.commit);
             return Err(client.explain(Failure::Permanent(cause), &self.id, &label));
@@ -141,9 +146,9 @@ impl Repo {
     }
 }
 
-fn find_main_commit(client: &Client, id: &str, retries: u32) -> std::result::Result<String, Failure> {
+fn find_main_commit(client: &Client, id: &str, backoff: &Backoff) -> std::result::Result<String, Failure> {
     for file in PROBES {
-        match look_up(client, &client.url(id, "main", file), id, retries)? {
+        match look_up(client, &client.url(id, "main", file), id, backoff.clone())? {
             Lookup { commit: Some(commit), .. } => return Ok(commit),
             Lookup { blob: Some(_), .. } => return Err(Failure::Permanent("it sent no x-repo-commit header".into())),
             Lookup { .. } => {}
@@ -152,8 +157,7 @@ fn find_main_commit(client: &Client, id: &str, retries: u32) -> std::result::Res
     Err(Failure::Denied { status: 404, gated: false })
 }
 
-fn look_up(client: &Client, url: &str, label: &str, retries: u32) -> std::result::Result<Lookup, Failure> {
-    let mut backoff = Backoff::new(retries);
+fn look_up(client: &Client, url: &str, label: &str, mut backoff: Backoff) -> std::result::Result<Lookup, Failure> {
     loop {
         match client.look_up(url) {
             Ok(lookup) => return Ok(lookup),

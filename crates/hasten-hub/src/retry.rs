@@ -6,11 +6,15 @@ use crate::Error;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_mins(1);
+/// The Hub counts requests in windows of five minutes.
+const LONGEST_RATE_LIMIT: Duration = Duration::from_mins(10);
 
 /// Why one attempt at a request failed.
 pub(crate) enum Failure {
     /// Another attempt may succeed. `pause` is the wait that the server asked for.
     Transient { cause: String, pause: Option<Duration> },
+    /// HTTP 429. `reset` is the wait until requests are allowed again.
+    RateLimited { reset: Option<Duration> },
     /// The connection or the answer is unusable, and would be again.
     Permanent(String),
     /// The Hub said that the model is unknown or closed to this user.
@@ -26,14 +30,21 @@ impl Failure {
 }
 
 /// A budget of retries, with pauses that double.
+#[derive(Clone)]
 pub(crate) struct Backoff {
+    longest_rate_limit: Duration,
     retries: u32,
     used: u32,
 }
 
 impl Backoff {
     pub(crate) fn new(retries: u32) -> Self {
-        Self { retries, used: 0 }
+        Self { longest_rate_limit: LONGEST_RATE_LIMIT, retries, used: 0 }
+    }
+
+    /// For a request that the cache can stand in for, where a prompt start is worth more than a long wait.
+    pub(crate) fn impatient(self) -> Self {
+        Self { longest_rate_limit: LONGEST_PAUSE, ..self }
     }
 
     pub(crate) fn reset(&mut self) {
@@ -42,15 +53,20 @@ impl Backoff {
 
     /// Announces and waits for the next attempt, or gives `failure` back if there is to be none.
     pub(crate) fn wait(&mut self, failure: Failure, label: &str, note: impl FnOnce(&str)) -> Result<(), Failure> {
-        match failure {
-            Failure::Transient { cause, pause } if self.used < self.retries => {
-                let pause = pause.unwrap_or(FIRST_PAUSE * (1 << self.used)).min(LONGEST_PAUSE);
-                self.used += 1;
-                note(&format!("Could not fetch {label} ({cause}); trying again in {} s", pause.as_secs_f32()));
-                std::thread::sleep(pause);
-                Ok(())
-            }
-            failure => Err(failure),
+        if self.used == self.retries {
+            return Err(failure);
         }
+        let doubled = FIRST_PAUSE * (1 << self.used);
+        let (cause, pause) = match &failure {
+            Failure::Transient { cause, pause } => (cause.as_str(), pause.unwrap_or(doubled).min(LONGEST_PAUSE)),
+            Failure::RateLimited { reset } if reset.is_none_or(|reset| reset <= self.longest_rate_limit) => {
+                ("HTTP 429, the rate limit is reached", reset.unwrap_or(doubled))
+            }
+            _ => return Err(failure),
+        };
+        self.used += 1;
+        note(&format!("Could not fetch {label} ({cause}); trying again in {} s", pause.as_secs_f32()));
+        std::thread::sleep(pause);
+        Ok(())
     }
 }

@@ -1,27 +1,31 @@
 //! The environment variables, read once.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ureq::Proxy;
-use ureq::http::{HeaderValue, Uri};
+use ureq::http::Uri;
 
+use crate::token::{TokenSource, bearer};
 use crate::{Error, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// People write huge timeouts to mean "never", and those overflow clocks and socket options.
 const LONGEST_TIMEOUT_SECONDS: f64 = 86_400.0;
+/// The public id of `hf auth login`. A refresh token is valid only with the id that it was issued to.
+const OAUTH_CLIENT_ID: &str = "26be6b09-91c5-47da-9861-d2d2bb7a7e36";
 
 pub(crate) struct Settings {
     pub(crate) home: Option<PathBuf>,
     /// Absent when no variable says where it is, which only matters for a model on the Hub.
     pub(crate) cache: Option<PathBuf>,
     pub(crate) endpoint: Uri,
-    pub(crate) authorization: Option<HeaderValue>,
+    pub(crate) token: TokenSource,
+    pub(crate) oauth_client_id: String,
     pub(crate) proxy: Option<Proxy>,
-    pub(crate) offline: bool,
+    /// The variable that forbids requests, if one does.
+    pub(crate) offline_by: Option<&'static str>,
     pub(crate) metadata_timeout: Duration,
     pub(crate) download_timeout: Duration,
 }
@@ -34,13 +38,15 @@ impl Settings {
             Some(caches.join("huggingface"))
         });
         let endpoint = variables.endpoint()?;
+        let cache = variables.path("HF_HUB_CACHE").or_else(|| variables.path("HUGGINGFACE_HUB_CACHE"));
         Ok(Self {
             home: variables.home(),
-            cache: variables.path("HF_HUB_CACHE").or_else(|| Some(hf_home.as_ref()?.join("hub"))),
-            authorization: variables.authorization(hf_home.as_deref())?,
+            cache: cache.or_else(|| Some(hf_home.as_ref()?.join("hub"))),
+            token: variables.token(hf_home.as_deref())?,
+            oauth_client_id: variables.text("HF_DEVICE_CODE_OAUTH_CLIENT_ID").unwrap_or_else(|| OAUTH_CLIENT_ID.into()),
             proxy: variables.proxy(&endpoint)?,
             endpoint,
-            offline: variables.switch("HF_HUB_OFFLINE")?,
+            offline_by: variables.offline_by()?,
             metadata_timeout: variables.timeout("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: variables.timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
         })
@@ -102,29 +108,25 @@ impl Variables<'_> {
             .ok_or_else(|| Error::Invalid("HF_ENDPOINT must be an address such as https://huggingface.co".into()))
     }
 
-    fn authorization(&self, hf_home: Option<&Path>) -> Result<Option<HeaderValue>> {
-        let (token, place) = if let Some(token) = self.text("HF_TOKEN") {
-            (token, "HF_TOKEN".to_owned())
-        } else if let Some(path) = self.path("HF_TOKEN_PATH").or_else(|| Some(hf_home?.join("token"))) {
-            match fs_err::read(&path) {
-                Ok(bytes) => (String::from_utf8_lossy(&bytes).trim().to_owned(), path.display().to_string()),
-                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-                    return Ok(None);
-                }
-                Err(error) => return Err(Error::Disk(error)),
-            }
-        } else {
-            return Ok(None);
-        };
-        if token.is_empty() {
-            return Ok(None);
+    fn token(&self, hf_home: Option<&Path>) -> Result<TokenSource> {
+        if self.switch("HF_HUB_DISABLE_IMPLICIT_TOKEN")? {
+            return Ok(TokenSource::Forbidden);
         }
-        let mut header = HeaderValue::from_str(&format!("Bearer {token}"))
-            .ok()
-            .filter(|_| token.bytes().all(|byte| byte.is_ascii_graphic()))
-            .ok_or_else(|| Error::Invalid(format!("the token in {place} has characters that no token has")))?;
-        header.set_sensitive(true);
-        Ok(Some(header))
+        for name in ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"] {
+            if let Some(token) = self.text(name) {
+                return Ok(TokenSource::Fixed(Some(bearer(&token, name)?)));
+            }
+        }
+        let file = self.path("HF_TOKEN_PATH").or_else(|| Some(hf_home?.join("token")));
+        Ok(file.map_or(TokenSource::Fixed(None), TokenSource::File))
+    }
+
+    /// The first of the two variables that is set decides, as in `huggingface_hub`.
+    fn offline_by(&self) -> Result<Option<&'static str>> {
+        match ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| self.text(name).is_some()) {
+            Some(name) => Ok(self.switch(name)?.then_some(name)),
+            None => Ok(None),
+        }
     }
 
     /// `ureq` can read these itself, but it ignores the scheme and skips a malformed address without a word.

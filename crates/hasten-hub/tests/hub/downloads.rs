@@ -100,6 +100,28 @@ fn server_errors_are_retried() {
 }
 
 #[test]
+fn a_rate_limit_is_waited_out_for_as_long_as_its_header_says() {
+    let mock = Mock::start();
+    mock.state().rate_limits.push_back(r#""resolvers";r=0;t=0"#);
+    assert_weights(&mock.open());
+
+    let mock = Mock::start();
+    mock.state().rate_limits.push_back(r#""api";r=9;t=90000, "resolvers"; r=0; t=3599"#);
+    let message = assert_failed(mock.hub(&[]).open(ID), &["rate limit", "in 3600 s"]);
+    assert!(!message.contains("network"), "{message}");
+}
+
+#[test]
+fn a_cached_model_does_not_wait_for_a_rate_limit() {
+    let mock = Mock::start();
+    assert_weights(&mock.open());
+    mock.state().requests.clear();
+    mock.state().rate_limits.push_back(r#""resolvers";r=0;t=61"#);
+    assert_weights(&mock.open());
+    assert_eq!(mock.state().requests.len(), 1);
+}
+
+#[test]
 fn faults_of_the_cdn_are_not_blamed_on_the_user() {
     assert_failed(with_faults(&[Fault::Status(500); 6]).open().get(WEIGHTS), &[WEIGHTS, "500"]);
     assert_failed(with_faults(&[Fault::Status(403)]).open().get(WEIGHTS), &[WEIGHTS, "403"]);
@@ -148,10 +170,34 @@ fn what_a_killed_process_left_is_resumed_if_sound_and_replaced_if_not() {
         [(weights()[..500].to_vec(), &[500]), (weights(), &[]), (vec![9; 500], &[500, 0]), (vec![9; 200_000], &[0])];
     for (partial, offsets) in cases {
         let mock = Mock::start();
-        write(&mock.cached(&format!("blobs/{}.incomplete", sha256(&weights()))), partial);
+        write(&mock.cached(&format!("blobs/{}.other.incomplete", sha256(&weights()))), partial);
         assert_weights(&mock.open());
         assert_eq!(mock.offsets(), offsets);
+        assert_eq!(fs_err::read_dir(mock.cached("blobs")).unwrap().count(), 1);
     }
+}
+
+#[test]
+fn a_download_that_failed_is_resumed_by_the_next() {
+    let mock = with_faults(&[Fault::CutAfter(1000), Fault::Status(403)]);
+    assert_failed(mock.open().get(WEIGHTS), &["403"]);
+    assert_weights(&mock.open());
+    assert_eq!(mock.offsets(), [0, 1000, 1000]);
+}
+
+#[test]
+fn clients_whose_locks_do_not_hold_each_get_the_whole_file() {
+    let mock = with_faults(&[Fault::Trickle(Duration::from_millis(100))]);
+    thread::scope(|scope| {
+        let slow = scope.spawn(|| assert_weights(&mock.open()));
+        while mock.offsets().is_empty() && !slow.is_finished() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        // The second client then gets a lock of its own, as on Lustre.
+        fs_err::remove_dir_all(mock.home.path().join("hub/.locks")).unwrap();
+        assert_weights(&mock.open());
+    });
+    assert_eq!(fs_err::read_dir(mock.cached("blobs")).unwrap().count(), 1);
 }
 
 /// Each thread opens the lock file for itself, so they exclude each other exactly as processes do.

@@ -8,6 +8,7 @@ mod formats;
 mod languages;
 mod mock;
 mod tokenizers;
+mod tokens;
 
 use std::path::Path;
 

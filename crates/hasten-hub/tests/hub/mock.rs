@@ -50,6 +50,10 @@ pub(crate) struct State {
     pub(crate) etag: Option<&'static str>,
     /// Statuses for the next requests of any kind.
     pub(crate) outages: VecDeque<u16>,
+    /// `RateLimit` headers of HTTP 429 for the next requests.
+    pub(crate) rate_limits: VecDeque<&'static str>,
+    /// The answer to one refresh token. Without it they are refused.
+    pub(crate) grant: Option<&'static str>,
     pub(crate) faults: VecDeque<Fault>,
     pub(crate) requests: Vec<Request>,
     cdn: String,
@@ -62,6 +66,7 @@ pub(crate) struct Request {
     pub(crate) path: String,
     pub(crate) authorization: Option<String>,
     pub(crate) offset: usize,
+    pub(crate) body: String,
 }
 
 pub(crate) struct Mock {
@@ -118,7 +123,7 @@ fn listen(state: &Arc<Mutex<State>>, to_cdn: bool) -> String {
                 let request = read_request(&stream, to_cdn);
                 let reply = state.lock().unwrap().answer(&request);
                 // A client may hang up whenever it likes.
-                let _ = reply.send(stream, request.is_get);
+                let _ = reply.send(stream, request.is_get || !request.body.is_empty());
             });
         }
     });
@@ -126,7 +131,8 @@ fn listen(state: &Arc<Mutex<State>>, to_cdn: bool) -> String {
 }
 
 fn read_request(mut stream: &TcpStream, to_cdn: bool) -> Request {
-    let lines = BufReader::new(stream).lines().map_while(Result::ok);
+    let mut reader = BufReader::new(stream);
+    let lines = reader.by_ref().lines().map_while(Result::ok);
     let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     // The mock doubles as a proxy that tunnels to itself.
     if lines[0].starts_with("CONNECT") {
@@ -134,8 +140,10 @@ fn read_request(mut stream: &TcpStream, to_cdn: bool) -> Request {
         return read_request(stream, to_cdn);
     }
     let header = |prefix: &str| lines.iter().find_map(|line| line.strip_prefix(prefix));
+    let length = header("content-length: ").map_or(0, |length| length.parse().unwrap());
     Request {
         to_cdn,
+        body: std::io::read_to_string(reader.take(length)).unwrap(),
         is_get: lines[0].starts_with("GET"),
         path: lines[0].split(' ').nth(1).unwrap().replace("%20", " "),
         authorization: header("authorization: ").map(str::to_owned),
@@ -148,6 +156,12 @@ impl State {
         self.requests.push(request.clone());
         if let Some(status) = self.outages.pop_front() {
             return Reply::new(status).with("retry-after", "0");
+        }
+        if let Some(header) = self.rate_limits.pop_front() {
+            return Reply::new(429).with("ratelimit", header);
+        }
+        if request.path == "/oauth/token" {
+            return self.grant.take().map_or(Reply::new(400), |grant| Reply { body: grant.into(), ..Reply::new(200) });
         }
         if let Some(key) = request.path.strip_prefix("/contents/") {
             return self.contents(key, request);
