@@ -7,6 +7,12 @@ import json
 
 import sacrebleu
 
+TOKENIZERS = ("13a", "zh", "char")
+# The first and last character of each range that the `zh` tokenizer sets apart, and their neighbours.
+BOUNDS = "2001 2a6d 2e80 2fdf 2ff0 303f 3100 312f 31a0 31ef 3200 4db5 4e00 9fbb f900 fa2d fa30 fa6a fa70 fad9 fe10 fe1f"
+BOUNDS += " fe30 fe4f ff00 ffef 20000 2f800"
+EDGES = "a".join(chr(int(bound, 16) + offset) for bound in BOUNDS.split() for offset in (-1, 0, 1))
+
 # Each case is a corpus of outputs with their references.
 CASES = {
     "identical": [("The ferry leaves at noon.", "The ferry leaves at noon.")],
@@ -39,6 +45,14 @@ CASES = {
     "all empty": [("", "")],
     "no matches": [("aaa bbb ccc ddd", "www xxx yyy zzz")],
     "short sentences": [("Go!", "Go!"), ("Yes", "No"), ("Indeed so", "Ok")],
+    "chinese": [
+        ("渡轮中午十二点出发。", "渡轮在中午出发。"),
+        (" .5 他说“好”…用GPT-4花了3.5元&amp;1-2天—共5.", ". 5 他说“行”…用GPT-4花了3.5元&1 - 2天—共5 ."),
+    ],
+    "edges of the chinese ranges": [(EDGES, EDGES.replace("a", "b", 9))],
+    "japanese": [("猫がソファの上で寝ている。", "猫はソファで寝ています。")],
+    "korean": [("배는 정오에 떠납니다.", "배가 정오에 출발합니다.")],
+    "thai": [("เรือออกตอนเที่ยงวัน", "เรือจะออกตอนเที่ยง")],
 }
 
 
@@ -46,7 +60,7 @@ def main() -> None:
     lines = []
     for name, pairs in CASES.items():
         outputs, references = [output for output, _ in pairs], [reference for _, reference in pairs]
-        bleu = sacrebleu.corpus_bleu(outputs, [references]).score
+        bleu = {each: sacrebleu.corpus_bleu(outputs, [references], tokenize=each).score for each in TOKENIZERS}
         chrf = sacrebleu.corpus_chrf(outputs, [references]).score
         case = {"name": name, "outputs": outputs, "references": references, "bleu": bleu, "chrf": chrf}
         lines.append(json.dumps(case))

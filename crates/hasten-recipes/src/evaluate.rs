@@ -84,6 +84,7 @@ impl Evaluate {
             .map(|(name, count)| (name, Value::from(count)))
             .into_iter()
             .chain(scores.values.iter().map(|(name, value)| (*name, Value::from(*value))))
+            .chain(scores.bleu_tokenizer.map(|tokenizer| ("bleu_tokenizer", Value::from(tokenizer.to_string()))))
             .chain(plan.map(|plan| describe(&plan, accelerator)).transpose()?.into_iter().flatten());
         let text = if flags.json {
             json.collect::<Value>().to_string()

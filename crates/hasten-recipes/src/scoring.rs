@@ -4,7 +4,7 @@ use std::fmt;
 
 use hasten::{Accelerator, Dataset, Pass, Result};
 use hasten_models::{Example, Footprint, Generation, Label, Labels, Model, Tokenizer, hub_error, label_loss};
-use hasten_report::scores::{accuracy, bleu, chrf, macro_f1, pearson};
+use hasten_report::scores::{BleuTokenizer, accuracy, bleu, chrf, macro_f1, pearson};
 use serde::{Deserialize, Serialize};
 
 use crate::data::Data;
@@ -33,6 +33,7 @@ pub(crate) struct Scores {
     pub(crate) examples: usize,
     /// The loss, and then the task's own.
     pub(crate) values: Vec<(&'static str, f64)>,
+    pub(crate) bleu_tokenizer: Option<BleuTokenizer>,
     /// The outputs for the first examples, or none for a causal model.
     outputs: Vec<String>,
 }
@@ -126,6 +127,7 @@ impl Scorer<'_> {
             outcomes.iter().flat_map(|outcome| outcome.predictions.clone()).unzip();
         let mut outputs: Vec<String> = outcomes.into_iter().flat_map(|outcome| outcome.texts).collect();
         let classes = |values: &[f64]| values.iter().map(|value| *value as usize).collect::<Vec<_>>();
+        let mut bleu_tokenizer = None;
         let own = match self.data.labels() {
             Some(Labels::Classes(_)) => {
                 let (predicted, expected) = (classes(&predicted), classes(&expected));
@@ -134,13 +136,19 @@ impl Scorer<'_> {
             Some(_) => vec![("pearson", pearson(&predicted, &expected))],
             None if self.is_encoder_decoder => {
                 let references: Vec<_> = self.data.survey.texts.iter().map(|(_, answer)| answer.clone()).collect();
+                bleu_tokenizer = Some(BleuTokenizer::for_references(&references));
                 vec![("bleu", bleu(&outputs, &references)), ("chrf", chrf(&outputs, &references))]
             }
             None => vec![("perplexity", loss.exp())],
         };
         outputs.extend(predicted.iter().take(SAMPLES).map(|prediction| label_name(self.data.labels(), *prediction)));
         outputs.truncate(SAMPLES);
-        Scores { examples: self.data.examples.count(), values: [vec![("loss", loss)], own].concat(), outputs }
+        Scores {
+            examples: self.data.examples.count(),
+            values: [vec![("loss", loss)], own].concat(),
+            bleu_tokenizer,
+            outputs,
+        }
     }
 
     fn outcome(&self, pass: &Pass, batch: &[Example]) -> Result<Outcome> {
@@ -212,7 +220,8 @@ impl Scorer<'_> {
 impl fmt::Display for Scores {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let values: Vec<_> = self.values.iter().map(|(name, value)| format!("{name} {}", show(name, *value))).collect();
-        formatter.write_str(&values.join(", "))
+        formatter.write_str(&values.join(", "))?;
+        self.bleu_tokenizer.map_or(Ok(()), |tokenizer| write!(formatter, " (BLEU tokenizer: {tokenizer})"))
     }
 }
 

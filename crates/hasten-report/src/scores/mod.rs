@@ -4,7 +4,10 @@ mod bleu;
 mod chrf;
 mod labels;
 mod ngrams;
+mod script;
+mod tokenizers;
 
-pub use bleu::bleu;
+pub use bleu::{bleu, bleu_with};
 pub use chrf::chrf;
 pub use labels::{accuracy, macro_f1, pearson};
+pub use tokenizers::BleuTokenizer;

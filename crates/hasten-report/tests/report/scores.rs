@@ -1,4 +1,6 @@
-use hasten_report::scores::{accuracy, bleu, chrf, macro_f1, pearson};
+use std::collections::HashMap;
+
+use hasten_report::scores::{BleuTokenizer, accuracy, bleu, bleu_with, chrf, macro_f1, pearson};
 
 /// From `tests/python/make_scores.py`.
 #[derive(serde::Deserialize)]
@@ -6,7 +8,8 @@ struct Case {
     name: String,
     outputs: Vec<String>,
     references: Vec<String>,
-    bleu: f64,
+    /// By the tokenizer's name.
+    bleu: HashMap<String, f64>,
     chrf: f64,
 }
 
@@ -18,8 +21,32 @@ fn assert_close(ours: f64, expected: f64, what: &str) {
 #[test]
 fn bleu_and_chrf_equal_sacrebleus() {
     for case in serde_json::from_str::<Vec<Case>>(include_str!("../scores.json")).unwrap() {
-        assert_close(bleu(&case.outputs, &case.references), case.bleu, &format!("BLEU of {}", case.name));
+        let suited = match &*case.name {
+            "chinese" => "zh",
+            "japanese" | "korean" | "thai" => "char",
+            _ => "13a",
+        };
+        assert_close(bleu(&case.outputs, &case.references), case.bleu[suited], &format!("BLEU of {}", case.name));
+        for tokenizer in [BleuTokenizer::V13a, BleuTokenizer::Zh, BleuTokenizer::Char] {
+            let ours = bleu_with(tokenizer, &case.outputs, &case.references);
+            assert_close(ours, case.bleu[&tokenizer.to_string()], &format!("{tokenizer} BLEU of {}", case.name));
+        }
         assert_close(chrf(&case.outputs, &case.references), case.chrf, &format!("chrF of {}", case.name));
+    }
+}
+
+#[test]
+fn the_script_of_the_references_chooses_bleus_tokenizer() {
+    for (name, reference) in [
+        ("zh", "请先安装 PyTorch 和 transformers。"),
+        ("char", "東京都知事選挙の結果"),
+        ("char", "배가 정오에 출발합니다."),
+        ("char", "เรือจะออกตอนเที่ยง"),
+        ("13a", "The sign on the gate says 北京 in red."),
+        ("13a", "Паром уходит в полдень."),
+        ("13a", ""),
+    ] {
+        assert_eq!(BleuTokenizer::for_references(&[reference.to_owned()]).to_string(), name, "{reference}");
     }
 }
 
