@@ -10,6 +10,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::error::bad_data;
 use crate::input::{BLOCK, Input, UTF8_MARK};
+use crate::row::LONGEST_RECORD;
 use crate::source::Source;
 
 const INVALID: u8 = 0xff;
@@ -32,7 +33,14 @@ pub(crate) fn decode(mut bytes: Input, source: &Source) -> io::Result<Input> {
         bytes = Input::new(DecodeReaderBytesBuilder::new().encoding(encoding).strip_bom(true).build(bytes));
         encoding = Some(UTF_8);
     }
-    Ok(Input::new(Decoder { bytes, encoding, after_cr: false, ready: Cursor::default(), source: source.clone() }))
+    Ok(Input::new(Decoder {
+        bytes,
+        encoding,
+        after_cr: false,
+        blanks_ahead: 0,
+        ready: Cursor::default(),
+        source: source.clone(),
+    }))
 }
 
 /// Spaces, separators and line ends leave zeros in one half of each pair of bytes.
@@ -49,12 +57,30 @@ struct Decoder {
     /// Unknown for as long as the file is ASCII.
     encoding: Option<&'static Encoding>,
     after_cr: bool,
+    /// What is left of a run of white space that has been measured.
+    blanks_ahead: usize,
     ready: Cursor<Vec<u8>>,
     source: Source,
 }
 
 impl Decoder {
+    /// A small gzip file can hold gigabytes of white space, in which no limit on records would ever apply.
+    fn refuse_endless_blanks(&mut self) -> io::Result<()> {
+        let leading_blanks = |bytes: &[u8]| bytes.len() - bytes.trim_ascii_start().len();
+        if self.blanks_ahead == 0 && leading_blanks(self.bytes.peek(BLOCK)?) >= BLOCK {
+            self.blanks_ahead = leading_blanks(self.bytes.peek(LONGEST_RECORD + 1)?);
+        }
+        if self.blanks_ahead > LONGEST_RECORD {
+            return Err(bad_data(format!(
+                "has more than {} MiB of white space in a row. Check that it is the right file, or remove the blanks.",
+                LONGEST_RECORD >> 20
+            )));
+        }
+        Ok(())
+    }
+
     fn next_block(&mut self) -> io::Result<Vec<u8>> {
+        self.refuse_endless_blanks()?;
         if self.encoding.is_none() && !whole_characters(self.bytes.peek(BLOCK)?, BLOCK).is_ascii() {
             let encoding = guess(whole_characters(self.bytes.peek(4 * BLOCK)?, 4 * BLOCK));
             if encoding != UTF_8 {
@@ -64,6 +90,7 @@ impl Decoder {
             self.encoding = Some(encoding);
         }
         let length = whole_characters(self.bytes.peek(BLOCK)?, BLOCK).len();
+        self.blanks_ahead = self.blanks_ahead.saturating_sub(length);
         let block = self.bytes.take_bytes(length);
         let mut text = match self.encoding {
             Some(encoding) if encoding != UTF_8 => from_legacy(block, encoding),

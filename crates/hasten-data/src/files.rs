@@ -10,7 +10,7 @@ use crate::error::listed;
 use crate::source::{Notices, extension};
 
 const DATA_EXTENSIONS: &[&str] =
-    &["json", "jsonl", "ndjson", "csv", "tsv", "tab", "psv", "parquet", "pq", "txt", "text", "md"];
+    &["json", "jsonl", "ndjson", "csv", "tsv", "tab", "psv", "parquet", "pq", "txt", "text", "md", "markdown"];
 const NOTES: &[&str] = &["readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"];
 
 pub(crate) enum Found {

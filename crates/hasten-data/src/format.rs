@@ -8,7 +8,7 @@ use flate2::read::MultiGzDecoder;
 use crate::error::bad_data;
 use crate::input::{BLOCK, Input};
 use crate::row::Reader;
-use crate::source::{Source, extension};
+use crate::source::{Source, extension, is_markdown};
 use crate::{encoding, json, parquet_file, plain_text, table};
 
 const GZIP: &[u8] = b"\x1f\x8b";
@@ -46,22 +46,35 @@ fn open_text(mut text: Input, source: &Source) -> io::Result<Reader> {
     if head.len() < BLOCK && head.trim_ascii().is_empty() {
         return Ok(Box::new(std::iter::empty()));
     }
-    if json::starts_like_json(head, named_json) {
+    let is_markdown = is_markdown(&source.path);
+    let has_object_lines = json::has_object_lines(head);
+    // A document may start with a link in brackets, or quote lines of JSON.
+    if json::starts_like_json(head, named_json) && (!is_markdown || has_object_lines) {
         return json::read(text, source);
     }
     source.refuse_split()?;
-    if json::has_object_lines(head) {
+    if has_object_lines && !is_markdown {
         return Ok(json::read_lines(text));
     }
     let controls = head.iter().filter(|&&byte| byte < b'\t').count();
     if controls > 2 + head.len() / 100 {
         return Err(bad_data("is not text or Parquet. Save the data as JSON Lines, CSV or Parquet."));
     }
-    Ok(match table::Layout::find(&mut text, source)? {
-        Some(layout) => table::read(text, layout, source.clone()),
-        None if named_json => json::read_lines(text),
-        None => plain_text::read(text),
-    })
+    if (!is_markdown || source.is_table_asked_for())
+        && let Some(layout) = table::Layout::find(&mut text, source)?
+    {
+        return Ok(table::read(text, layout, source.clone()));
+    }
+    if is_markdown {
+        return plain_text::read_document(text);
+    }
+    if named_json {
+        return Ok(json::read_lines(text));
+    }
+    if !matches!(&*extension, "txt" | "text") {
+        source.notice("is neither JSON nor a regular table, so each line is read as a record of plain text.");
+    }
+    Ok(plain_text::read_lines(text))
 }
 
 fn unsupported(head: &[u8], extension: &str) -> Option<String> {

@@ -38,7 +38,7 @@ impl Records {
         let found = files::find(path, &notices)?;
         let (files, split_by_files) = match found {
             files::Found::One(file) => (vec![file], false),
-            files::Found::Below(root, files) => splits::choose_files(&root, files, options.split.as_deref())
+            files::Found::Below(root, files) => splits::choose_files(&root, files, options.split.as_deref(), &notices)
                 .map_err(|problem| Error::refusal(path, problem))?,
         };
         let mut records = Self {

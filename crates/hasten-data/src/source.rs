@@ -36,6 +36,11 @@ impl Source {
         self.notices.add(&self.path, guess);
     }
 
+    /// Whether the user's options speak of a table.
+    pub(crate) fn is_table_asked_for(&self) -> bool {
+        self.options.header.is_some() || self.options.columns.iter().any(|column| column != "text")
+    }
+
     /// For a file that turned out to hold no splits.
     pub(crate) fn refuse_split(&self) -> io::Result<()> {
         match &self.options.split {
@@ -45,6 +50,10 @@ impl Source {
             _ => Ok(()),
         }
     }
+}
+
+pub(crate) fn is_markdown(path: &Path) -> bool {
+    matches!(&*extension(path), "md" | "markdown")
 }
 
 /// In lower case, and looking through `.gz`.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::error::listed;
+use crate::source::{Notices, is_markdown};
 
 const NAMES: &[&str] =
     &["train", "training", "validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation", "holdout"];
@@ -38,14 +39,28 @@ pub(crate) fn choose_files(
     root: &Path,
     mut files: Vec<PathBuf>,
     wanted: Option<&str>,
+    notices: &Notices,
 ) -> Result<(Vec<PathBuf>, bool), String> {
     let splits: BTreeSet<_> = files.iter().filter_map(|file| split_of(root, file)).collect();
     let outside = files.iter().find(|file| split_of(root, file).is_none());
     let names = listed(&splits);
+    // Among other documents, `testing.md` and `dev-setup.md` are named for their topics.
+    let is_topic = |file: &PathBuf| {
+        let mut folders = file.strip_prefix(root).unwrap_or(file).iter().rev().skip(1);
+        is_markdown(file) && !folders.any(|name| NAMES.contains(&&*name.to_string_lossy().to_lowercase()))
+    };
+    let are_documents = files.iter().filter(|file| split_of(root, file).is_some()).all(is_topic);
     match (wanted, outside) {
         _ if splits.is_empty() => Ok((files, false)),
         (None, None) if splits.len() == 1 => Ok((files, false)),
         (None, None) => Err(needs_choice(&names)),
+        (None, Some(_)) if are_documents => {
+            notices.add(
+                root,
+                format!("holds documents, which are all read. Names with {names} are not taken for splits."),
+            );
+            Ok((files, false))
+        }
         (None, Some(file)) => Err(format!(
             "holds files of {names} and files of no split, such as {}. They are never merged. \
              Choose a split with --split NAME, or name the files to read.",

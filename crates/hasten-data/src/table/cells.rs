@@ -10,6 +10,8 @@ use crate::row::{LONGEST_RECORD, too_long};
 /// The separator of a table with one column.
 pub(super) const NO_SEPARATOR: u8 = b'\n';
 
+const STRAY_REMEDY: &str = "If the quote is stray, remove it, or quote its whole cell and double it.";
+
 /// A row's first line, and its cells or what is wrong with them.
 pub(super) type RawRow = (usize, Result<Vec<Vec<u8>>, String>);
 
@@ -17,6 +19,12 @@ pub(super) struct Cells {
     text: Input,
     separator: u8,
     line: usize,
+    /// Spaces follow the separators.
+    pub(super) is_padded: bool,
+    /// Some cell is properly quoted, so whoever wrote the file knew the rule.
+    pub(super) quotes_cells: bool,
+    /// How the quotes of the last row were read, if that was in doubt. It is worded to follow the file's name.
+    pub(super) guess: Option<String>,
 }
 
 enum Split {
@@ -25,9 +33,20 @@ enum Split {
     StrayQuote,
 }
 
+/// What to make of quotes that pair up.
+enum Quotes {
+    Proper,
+    /// They are characters like any other.
+    Ordinary,
+    /// They enclose what could be rows, and are trusted.
+    Doubtful,
+    /// They enclose what could be rows, and nothing else in the file suggests quoting.
+    Stray,
+}
+
 impl Cells {
     pub(super) fn new(text: Input, separator: u8) -> Self {
-        Self { text, separator, line: 1 }
+        Self { text, separator, line: 1, is_padded: false, quotes_cells: false, guess: None }
     }
 
     pub(super) fn line(&self) -> usize {
@@ -60,10 +79,43 @@ impl Cells {
         let may_be_plain = !matches!(separator, b',' | b';') && width.map_or(plain.len() > 1, |all| all == plain.len());
         let split = if first_line.contains(&b'"') { Some(self.split_quoted(line_length)?) } else { None };
         let (cells, length) = match split {
+            Some(Split::Row { cells, length }) if cells == plain => (Ok(cells), length),
             Some(Split::Row { cells, length }) => {
-                let is_plain =
-                    may_be_plain && pairs_by_chance(&self.text.peek(length)?[..length], separator, cells.len(), width);
-                if is_plain { (Ok(plain), line_length) } else { (Ok(cells), length) }
+                let bytes = &self.text.peek(length)?[..length];
+                let last_line = line + bytes.split_inclusive(|&byte| byte == b'\n').count() - 1;
+                let reading = if may_be_plain && separator != NO_SEPARATOR {
+                    if pairs_by_chance(bytes, separator, cells.len(), width) {
+                        Quotes::Ordinary
+                    } else {
+                        Quotes::Proper
+                    }
+                } else {
+                    judge_span(bytes, separator, width, self.is_padded, self.quotes_cells)
+                };
+                match reading {
+                    Quotes::Proper => {
+                        self.quotes_cells = true;
+                        (Ok(cells), length)
+                    }
+                    Quotes::Ordinary => {
+                        self.guess = Some(read_as_ordinary(line));
+                        (Ok(plain), line_length)
+                    }
+                    Quotes::Doubtful => {
+                        self.guess = Some(format!(
+                            "has a quote on line {line} that closes on line {last_line}. These lines are read as one \
+                             record, though each looks like a row. {STRAY_REMEDY}"
+                        ));
+                        (Ok(cells), length)
+                    }
+                    Quotes::Stray => {
+                        let problem = format!(
+                            "opens a quote that closes only on line {last_line}, and each of these lines looks like a \
+                             row. {STRAY_REMEDY} If the cell does span them, put quotes around a name in the header too."
+                        );
+                        (Err(problem), line_length)
+                    }
+                }
             }
             Some(Split::Unclosed) if !may_be_plain => {
                 let limit = LONGEST_RECORD >> 20;
@@ -76,7 +128,11 @@ impl Cells {
                 let problem = "has a stray quote. Put double quotes around the whole cell, and double those within it.";
                 (Err(problem.to_owned()), line_length)
             }
-            _ => (Ok(plain), line_length),
+            Some(Split::Unclosed | Split::StrayQuote) => {
+                self.guess = Some(read_as_ordinary(line));
+                (Ok(plain), line_length)
+            }
+            None => (Ok(plain), line_length),
         };
         self.line += self.text.take_bytes(length).split_inclusive(|&byte| byte == b'\n').count();
         Ok(Some((line, cells)))
@@ -101,7 +157,36 @@ fn pairs_by_chance(bytes: &[u8], separator: u8, cells: usize, width: Option<usiz
     let plain = lines.next().map_or(0, count);
     // A line that starts with a tab is more likely indented than a row.
     let (rows, others): (Vec<_>, Vec<_>) = lines.partition(|line| line[0] != separator && count(line) == plain);
-    separator != NO_SEPARATOR && (rows.len() > others.len() || width.map_or(cells == 1, |width| width != cells))
+    rows.len() > others.len() || width.map_or(cells == 1, |width| width != cells)
+}
+
+fn read_as_ordinary(line: usize) -> String {
+    format!("has quotes on line {line} that enclose no cell. They are read as ordinary characters.")
+}
+
+/// Judges a quoted row by whether its lines would be rows by themselves.
+fn judge_span(bytes: &[u8], separator: u8, width: Option<usize>, is_padded: bool, quotes_cells: bool) -> Quotes {
+    let lines = bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+    let lines: Vec<Vec<&[u8]>> = lines.map(|line| line.split(|&byte| byte == separator).collect()).collect();
+    let [first, .., last] = &lines[..] else { return Quotes::Proper };
+    // Only the header tells whether a table is padded.
+    let may_be_padded = is_padded || width.is_none();
+    let is_row = |cells: &[&[u8]]| {
+        let has_spaces = cells[1..].iter().any(|cell| cell.starts_with(b" "));
+        // Prose has a space or the end of the line after a comma.
+        let is_prose = (has_spaces && !may_be_padded) || matches!(cells, [_, []]);
+        cells.len() == width.unwrap_or(first.len()) && !is_prose
+    };
+    let rows = lines.iter().filter(|cells| is_row(cells)).count();
+    if !is_row(first) || !is_row(last) || 2 * rows <= lines.len() {
+        return Quotes::Proper;
+    }
+    let has_further_quotes = bytes.iter().filter(|&&byte| byte == b'"').nth(2).is_some();
+    if quotes_cells || has_further_quotes || width.is_none() || separator == NO_SEPARATOR {
+        Quotes::Doubtful
+    } else {
+        Quotes::Stray
+    }
 }
 
 fn split(bytes: &[u8], separator: u8, is_all: bool) -> Split {

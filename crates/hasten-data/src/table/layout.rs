@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::io::{self, Cursor};
 
-use super::cells::{Cells, NO_SEPARATOR, is_blank};
+use super::cells::{Cells, NO_SEPARATOR, is_blank, name_of};
 use super::header::{self, Column};
 use crate::input::{BLOCK, Input};
 use crate::row::LONGEST_RECORD;
@@ -20,6 +20,8 @@ pub(crate) struct Layout {
     pub(super) header: Option<Vec<Vec<u8>>>,
     /// Spaces follow the separators.
     pub(super) is_padded: bool,
+    /// The first rows have a cell that is properly quoted.
+    pub(super) quotes_cells: bool,
     pub(super) first_line: usize,
 }
 
@@ -39,6 +41,7 @@ struct Sample {
     width: usize,
     fitting: usize,
     broken: usize,
+    quotes_cells: bool,
 }
 
 impl Sample {
@@ -60,7 +63,14 @@ impl Sample {
         let count = |width| rows.iter().filter(|row| row.cells.len() == width).count();
         let widths = rows.iter().map(|row| row.cells.len()).filter(|&width| width > 1);
         let width = widths.min_by_key(|&width| Reverse(count(width))).unwrap_or(1);
-        Ok(Self { separator, fitting: if width > 1 { count(width) } else { 0 }, rows, width, broken })
+        Ok(Self {
+            separator,
+            fitting: if width > 1 { count(width) } else { 0 },
+            rows,
+            width,
+            broken,
+            quotes_cells: cells.quotes_cells,
+        })
     }
 
     fn fits(&self, percent: usize) -> bool {
@@ -99,12 +109,11 @@ impl Sample {
     }
 
     fn is_table(&self, source: &Source) -> bool {
-        let hints = &source.options.columns;
-        let is_asked_for = source.options.header.is_some() || hints.iter().any(|hint| hint != "text");
+        let is_asked_for = source.is_table_asked_for();
         let is_regular = self.fits(80) && self.rows.len() > 1;
         let has_names = self.fits(50) && self.has_usual_names();
         match &*extension(&source.path) {
-            "txt" | "text" | "md" => is_asked_for && (is_regular || has_names),
+            "txt" | "text" | "md" | "markdown" => is_asked_for && (is_regular || has_names),
             _ => has_names || (is_regular && (is_asked_for || self.separator == b'\t' || self.has_header())),
         }
     }
@@ -145,7 +154,20 @@ impl Layout {
                 return Ok(None);
             }
         }
-        if sample.rows.is_empty() { Ok(None) } else { Self::new(sample, hinted, source).map(Some) }
+        if sample.rows.is_empty() {
+            return Ok(None);
+        }
+        let is_as_named =
+            matches!((&*extension, sample.separator), ("csv", b',') | ("tsv" | "tab", b'\t') | ("psv", b'|'));
+        if sample.separator == NO_SEPARATOR {
+            source.notice("is read as a table of one column, since no separator divides its rows evenly.");
+        } else if declared.is_none() && !is_as_named {
+            source.notice(format!(
+                "is read as a table with {} between its cells. To name another separator, add a first line such as `sep=,`.",
+                name_of(sample.separator)
+            ));
+        }
+        Self::new(sample, hinted, source).map(Some)
     }
 
     fn new(mut sample: Sample, hinted: Option<usize>, source: &Source) -> io::Result<Self> {
@@ -161,7 +183,7 @@ impl Layout {
             source.notice(format!("has a title above line {line}, which is skipped: `{:.60}`.", words.trim()));
         }
         let first = sample.rows.swap_remove(start);
-        let separator = sample.separator;
+        let Sample { separator, quotes_cells, .. } = sample;
         if !has_header {
             let columns = (1..=sample.width).map(|number| Column { name: number.to_string(), is_spare: false });
             return Ok(Self {
@@ -169,6 +191,7 @@ impl Layout {
                 columns: columns.collect(),
                 header: None,
                 is_padded: false,
+                quotes_cells,
                 first_line: first.line,
             });
         }
@@ -177,7 +200,7 @@ impl Layout {
             source.notice("has spaces after the separators of its header. Spaces around cells are removed.");
         }
         let columns = header::columns(&first, source)?;
-        Ok(Self { separator, columns, header: Some(first.raw), is_padded, first_line: first.next_line })
+        Ok(Self { separator, columns, header: Some(first.raw), is_padded, quotes_cells, first_line: first.next_line })
     }
 }
 

@@ -13,8 +13,13 @@ use crate::input::Input;
 use crate::row::{Entry, Position, Reader, reader, utf8};
 use crate::source::Source;
 
+const GUESSES_SHOWN: usize = 3;
+
 pub(crate) fn read(text: Input, layout: Layout, source: Source) -> Reader {
-    let mut table = Table { cells: Cells::new(text, layout.separator), layout, source, header_repeats: false };
+    let mut cells = Cells::new(text, layout.separator);
+    cells.is_padded = layout.is_padded;
+    cells.quotes_cells = layout.quotes_cells;
+    let mut table = Table { cells, layout, source, header_repeats: false, guesses_shown: 0 };
     reader(move || table.next_entry())
 }
 
@@ -23,12 +28,14 @@ struct Table {
     layout: Layout,
     source: Source,
     header_repeats: bool,
+    guesses_shown: usize,
 }
 
 impl Table {
     fn next_entry(&mut self) -> io::Result<Option<Entry>> {
         self.cells.skip_to_line(self.layout.first_line)?;
         while let Some((line, cells)) = self.cells.next_row(Some(self.layout.columns.len()))? {
+            self.report_guess();
             match cells {
                 Ok(cells) if is_blank(&cells) => {}
                 Ok(cells) if self.layout.header.as_ref().is_some_and(|header| cells.len() > 1 && *header == cells) => {
@@ -40,6 +47,16 @@ impl Table {
             }
         }
         Ok(None)
+    }
+
+    fn report_guess(&mut self) {
+        if let Some(guess) = self.cells.guess.take()
+            && self.guesses_shown < GUESSES_SHOWN
+        {
+            self.guesses_shown += 1;
+            let more = if self.guesses_shown == GUESSES_SHOWN { " Further such lines are not listed." } else { "" };
+            self.source.notice(format!("{guess}{more}"));
+        }
     }
 
     fn record(&self, cells: &[Vec<u8>]) -> Result<Record, String> {

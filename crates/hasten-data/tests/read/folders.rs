@@ -36,3 +36,11 @@ fn splits_are_never_merged() {
     read_among("train/a.txt dev/a.txt", "dev", "").gives(&texts("dev/a.txt"));
     read_among("fr-en.txt fr-en.test.txt", "", "").refused("never merged");
 }
+
+#[test]
+fn documents_are_named_for_topics_and_not_for_splits() {
+    let pages = "guide/setup.markdown intro.md testing.md";
+    read_among(pages, "", "").gives(&texts(pages)).says("not taken for splits");
+    read_among("train.md test.md", "", "").refused("never merged");
+    read_among("intro.md test/a.md", "", "").refused("never merged");
+}

@@ -95,6 +95,42 @@ fn plain_text_gives_each_line() {
 }
 
 #[test]
+fn a_markdown_file_is_one_document() {
+    for text in [
+        "# Title\n\nA line that is\nwrapped.\n",
+        "| text | label |\n|---|---|\n| a | b |\n",
+        "[\"Quoted\"](link)\nand more\n",
+        "Rows:\n{\"a\": 1}\n{\"a\": 2}\n",
+    ] {
+        for asked in ["", "text"] {
+            read("page.md", text, asked).gives(&json!([{"text": text}]));
+        }
+        read("page.markdown.gz", gzip(text.replace('\n', "\r\n")), "").gives(&json!([{"text": text}]));
+    }
+    read("page.md", "a\n".repeat(9 << 20), "").has_problem(0, "is longer than 16 MiB");
+    read("rows.md", "fr|en\nété|summer\noui|yes\n", "fr en").gives(&pairs());
+}
+
+#[test]
+fn endless_blanks_are_refused_before_their_end() {
+    for blank in [" ", "\n"] {
+        // A reader that got to the end would find the file cut short.
+        let blanks = [gzip(blank.repeat(1 << 20)).repeat(4096), b"\x1f\x8b".to_vec()].concat();
+        for (name, start) in [
+            ("a.jsonl.gz", ""),
+            ("a.jsonl.gz", "{}\n{}\n"),
+            ("a.json.gz", "["),
+            ("a.csv.gz", "fr,en\n"),
+            ("a.txt.gz", "a"),
+        ] {
+            read(name, [gzip(start), blanks.clone()].concat(), "").refused("16 MiB of white space");
+        }
+    }
+    let padded = format!("{}{}\n{}\n", pairs()[0], " ".repeat(1 << 20), pairs()[1]);
+    read("rows.jsonl", padded, "").gives(&pairs());
+}
+
+#[test]
 fn gzip_is_read_to_its_last_member() {
     let file = [gzip("fr,en\nété,summer\n"), gzip("oui,yes\n")].concat();
     read("rows.csv.gz", &file, "").gives(&pairs());

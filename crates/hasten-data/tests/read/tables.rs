@@ -64,6 +64,43 @@ fn a_stray_quote_swallows_no_rows() {
     assert_eq!(outcome.rows[1], pairs()[1]);
 }
 
+const STRAY: &str = "text,label\n\"a tall shelf,furniture\na red chair,furniture\na desk lamp,lighting\n\
+    a screen of 5\",devices\na phone,phones\n";
+
+#[test]
+fn stray_quotes_that_pair_up_around_rows_are_named() {
+    for content in [STRAY.to_owned(), STRAY.replace(',', ";"), STRAY.replace(',', ", "), STRAY.replace('\n', "\r\n")] {
+        let outcome = read("rows.csv", content, "").has_problem(0, "line 2 opens a quote that closes only on line 5");
+        assert_eq!(outcome.rows[3], json!({"text": "a screen of 5\"", "label": "devices"}));
+    }
+    read("rows.csv", "id,text\n1,\"a\n2,b\"\n", "").has_problem(0, "line 2 opens a quote");
+    read("rows.csv", "text\n\"a\nb\"\n", "").says("a quote on line 2 that closes on line 3");
+}
+
+#[test]
+fn a_file_that_quotes_other_cells_is_trusted_and_prose_is_not_doubted() {
+    let outcome = read("rows.csv", STRAY.replacen("text", "\"text\"", 1), "");
+    assert_eq!(outcome.rows.as_array().unwrap().len(), 2);
+    outcome.says("a quote on line 2 that closes on line 5");
+    for text in ["Well, yes\nand no", "Dear Bob,\nthanks"] {
+        let outcome = read("rows.csv", format!("text,label\n\"{text}\",a\n"), "");
+        assert_eq!(outcome.gives(&json!([{"text": text, "label": "a"}])).notices, "");
+    }
+}
+
+#[test]
+fn each_guess_is_reported() {
+    read("rows.csv", CLEAN.replace(',', ";"), "").says("with `;` between its cells");
+    read("rows", CLEAN.replace(',', "\t"), "").says("with a tab between its cells");
+    read("rows.csv", "text\na, b\n", "").says("one column");
+    read("rows.dat", "One line.\nAnother, longer.\n", "").says("plain text");
+    read("rows.tsv", "fr\ten\na\tb\n\"c\" d\te\n", "").says("quotes on line 3 that enclose no cell");
+    read("rows.tsv", "fr\ten\na\t\"b\nc\td\"\n", "").says("quotes on line 2 that enclose no cell");
+    for (name, content) in [("rows.csv", CLEAN), ("rows.tsv", "fr\ten\n5\"\tb\n"), ("rows.txt", "One line.\n")] {
+        assert_eq!(read(name, content, "").notices, "");
+    }
+}
+
 #[test]
 fn a_repeated_name_loses_no_column() {
     let content = " text ,text,label\na,b,1\n";
