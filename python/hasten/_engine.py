@@ -41,9 +41,11 @@ def join(cpu: bool = False, timeout: float | None = None) -> _native.Process:
 
 def _start_torch_distributed(process: _native.Process) -> None:
     """Scripts and libraries use its default group. The engine has made it only if a vendor's backend needs it."""
-    distributed, port = torch.distributed, os.environ.get("MASTER_PORT")
-    if process.size > 1 and port and not distributed.is_initialized():
-        store = distributed.TCPStore(os.environ.get("MASTER_ADDR") or "127.0.0.1", int(port), is_master=False)
+    distributed = torch.distributed
+    # They stay set, for the groups that the script makes later.
+    os.environ.update(process.loopback_variables)
+    if process.store_address and not distributed.is_initialized():
+        store = distributed.TCPStore(*process.store_address, is_master=False)
         store = distributed.PrefixStore(f"python-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         distributed.init_process_group("gloo", store=store, rank=process.rank, world_size=process.size)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())

@@ -5,6 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use hasten::hosted::{self, Request};
 use hasten::internal::parse_seconds;
+use hasten::torch::internal::Store;
 use hasten::{DeviceKind, Group, Reduction, Result, refuse};
 use pyo3::prelude::*;
 
@@ -31,6 +32,10 @@ pub(crate) struct Process {
     activation_checkpointing: bool,
     #[pyo3(get)]
     step_marker: Option<&'static str>,
+    #[pyo3(get)]
+    store_address: Option<(String, u16)>,
+    #[pyo3(get)]
+    loopback_variables: Vec<(&'static str, String)>,
 }
 
 impl Process {
@@ -64,6 +69,8 @@ impl Process {
             sharding: accelerator.sharding().to_string(),
             activation_checkpointing: settings.activation_checkpointing,
             step_marker: engine.step_marker(),
+            store_address: Store::current().map(Store::address).map(|it| (it.ip().to_string(), it.port())),
+            loopback_variables: Store::current().map(Store::loopback_variables).unwrap_or_default(),
             engine: RwLock::new(Some(Arc::new(engine))),
         })
     }

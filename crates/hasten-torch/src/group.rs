@@ -64,7 +64,9 @@ impl ProcessGroup {
     /// A group of the ranks in `team`, for tensors in host memory. They give the same `key`, which no other group has.
     pub fn gloo(store: &'static Store, rendezvous: &Rendezvous, key: &str, team: &[usize]) -> Result<Self> {
         let name = c_text(key)?;
-        let interface = rendezvous.interface.as_deref().map(c_text).transpose()?;
+        // A cluster sets the interface for all its jobs, and those on one machine need none.
+        let interface = if store.is_private { None } else { rendezvous.interface.as_deref() };
+        let interface = interface.map(c_text).transpose()?;
         let address = own_address(store).map(|address| c_text(&address.to_string())).transpose()?;
         let membership = Membership {
             name: name.as_ptr(),
@@ -106,7 +108,7 @@ impl ProcessGroup {
         let interpreter = Interpreter::get(python, &installation.found, None).map_err(failed)?;
         // The ranks have just met, so none is in a collective of an earlier job.
         destroy_dropped_groups();
-        interpreter.set_variables(variables).map_err(failed)?;
+        interpreter.set_variables(&[variables, &store.loopback_variables()].concat()).map_err(failed)?;
         for (backend, facts) in backends {
             if let Some(module) = facts.and_then(|facts| facts.module) {
                 if python.and_then(|python| python.find_module(module)).is_none() {
@@ -142,6 +144,9 @@ impl ProcessGroup {
 fn own_address(store: &Store) -> Option<IpAddr> {
     if store.address.ip().is_loopback() {
         return store.is_private.then(|| store.address.ip());
+    }
+    if store.is_private {
+        return Some(Ipv4Addr::LOCALHOST.into());
     }
     let any: IpAddr = if store.address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     // This only looks the route up, and sends nothing.

@@ -13,6 +13,9 @@ use crate::setup::{Part, Setup};
 use crate::{Error, Result, refuse};
 
 const LONGEST_VALUE: usize = 16 << 10;
+const LOOPBACK_INTERFACE: &str = if cfg!(target_os = "linux") { "lo" } else { "lo0" };
+
+static STORE: OnceLock<Store> = OnceLock::new();
 
 symbols! {
     pub(crate) struct Groups = "hasten_" {
@@ -35,6 +38,8 @@ pub struct Rendezvous {
     pub port: u16,
     /// Whether this process serves the store.
     pub serves: bool,
+    /// Whether a launcher or a scheduler has said that all the ranks are on this machine.
+    pub is_on_one_machine: bool,
     pub interface: Option<String>,
     pub timeout: Duration,
 }
@@ -60,9 +65,25 @@ pub(crate) fn c_text(text: &str) -> Result<CString> {
 impl Store {
     /// The process's one connection. It is never closed, or a rank could meet its next groups at a store that is closing.
     pub fn open(rendezvous: &Rendezvous) -> Result<&'static Self> {
-        static STORE: OnceLock<Store> = OnceLock::new();
         static OPENING: Mutex<()> = Mutex::new(());
         ffi::get_or_make(&STORE, &OPENING, || Self::connect(rendezvous))
+    }
+
+    /// The process's connection, once it has one.
+    pub fn current() -> Option<&'static Self> {
+        STORE.get()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// What keeps the groups of `torch.distributed` to loopback, in a job on one machine.
+    pub fn loopback_variables(&self) -> Vec<(&'static str, String)> {
+        if !self.is_private {
+            return Vec::new();
+        }
+        ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"].map(|name| (name, LOOPBACK_INTERFACE.to_owned())).into()
     }
 
     fn connect(rendezvous: &Rendezvous) -> Result<Self> {
@@ -73,7 +94,8 @@ impl Store {
         let installation = crate::installation()?;
         let library = ffi::load(&Setup::from_env()?.compile(Part::Groups, installation)?, installation, Groups::bind)?;
         // A machine's own name may resolve to loopback, where other machines would not find it.
-        let is_private = address.ip().is_loopback() && (master == "localhost" || master.parse::<IpAddr>().is_ok());
+        let names_loopback = address.ip().is_loopback() && (master == "localhost" || master.parse::<IpAddr>().is_ok());
+        let is_private = names_loopback || rendezvous.is_on_one_machine;
         let listener = if rendezvous.serves {
             listen(address, is_private)?.into_raw_fd()
         } else {

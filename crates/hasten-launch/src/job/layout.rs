@@ -133,9 +133,11 @@ impl Layout {
         scheduler: Option<&Scheduler>,
     ) -> Result<()> {
         let inherited = |name| host.variable(name).filter(|value| !value.is_empty());
-        let master = master
+        // Job scripts name the machine even when there is only one, and its name would open the ports to others.
+        let master = (self.neighbours == self.launchers)
+            .then(|| LOOPBACK.to_owned())
+            .or(master)
             .or(inherited("MASTER_ADDR").map(str::to_owned))
-            .or((self.neighbours == self.launchers).then(|| LOOPBACK.to_owned()))
             .or(scheduler.and_then(|scheduler| scheduler.master.clone()))
             .or(options.in_config("main_process_ip").map(str::to_owned))
             .or(options.get("mpirun_hostfile").and_then(super::mpirun::first_host))

@@ -162,8 +162,17 @@ fn wait_for_all(store: &Store, rendezvous: &Rendezvous, prefix: &str, terms: &st
 fn rendezvous(host: &Host, settings: &Settings) -> Result<Rendezvous> {
     let (ranks, scheduler) = (&settings.ranks, Scheduler::find(host));
     let variable = |name| host.variable(name).filter(|value| !value.is_empty());
-    let master = (variable("MASTER_ADDR").or((ranks.local_size == ranks.size).then_some("127.0.0.1")))
-        .or(scheduler.as_ref().and_then(|scheduler| scheduler.master.as_deref()));
+    // `ranks.local_size` cannot tell, since it is the whole size where nothing states it.
+    let is_on_one_machine = match variable("LOCAL_WORLD_SIZE") {
+        Some(local_size) => local_size.parse() == Ok(ranks.size),
+        None => scheduler.as_ref().is_some_and(|it| it.tasks == ranks.size && it.neighbours == ranks.size),
+    };
+    let has_agent_store = variable("TORCHELASTIC_USE_AGENT_STORE") == Some("True");
+    let master = match variable("MASTER_ADDR") {
+        Some(named) if has_agent_store || !is_on_one_machine => Some(named),
+        _ if is_on_one_machine || ranks.local_size == ranks.size => Some("127.0.0.1"),
+        _ => scheduler.as_ref().and_then(|scheduler| scheduler.master.as_deref()),
+    };
     let port = match variable("MASTER_PORT") {
         Some(port) => port.parse().ok().filter(|port| *port != 0),
         None => scheduler.as_ref().and_then(Scheduler::port),
@@ -180,7 +189,8 @@ fn rendezvous(host: &Host, settings: &Settings) -> Result<Rendezvous> {
         size: ranks.size,
         master: master.to_owned(),
         port,
-        serves: ranks.rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != Some("True"),
+        serves: ranks.rank == 0 && !has_agent_store,
+        is_on_one_machine,
         interface: variable("GLOO_SOCKET_IFNAME").and_then(|names| names.split(',').next()).map(str::to_owned),
         timeout: settings.timeout,
     })
