@@ -71,6 +71,14 @@ pub(super) fn silence(ranks: &[usize], operation: &str) -> String {
     )
 }
 
+pub(super) fn confession(rank: usize, frozen_for: Duration, operation: &str) -> String {
+    format!(
+        "rank {rank} was frozen or suspended for {} s, and the other ranks gave up before {operation}. For a longer \
+         pause, raise the timeout (--timeout).",
+        frozen_for.as_secs()
+    )
+}
+
 /// As in `rank 1, rank 5 and 20 more`.
 pub(super) fn list(ranks: &[usize]) -> String {
     let shown: Vec<_> = ranks.iter().take(RANKS_SHOWN).map(|rank| format!("rank {rank}")).collect();

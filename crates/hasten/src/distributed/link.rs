@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use hasten_torch::internal::ProcessGroup;
 use hasten_torch::operator;
@@ -56,6 +57,7 @@ pub(crate) struct Transfer {
 struct Waiting {
     job: Arc<Job>,
     operation: String,
+    began: Instant,
     device: Device,
     /// The part to keep, and the number of parts.
     share: Option<(usize, usize)>,
@@ -121,6 +123,7 @@ impl Link {
         let (device, size, group) = (tensor.device(), self.ranks.len(), group.name());
         let tensor = if is_host { &tensor.to(Device::CPU, tensor.dtype())? } else { tensor };
         self.job.watch.record(self.id, &operation);
+        let began = Instant::now();
         let mut share = None;
         let started = match collective {
             Collective::Reduce(rule) => operator!("_c10d_functional::all_reduce_", tensor, rule, group),
@@ -144,7 +147,7 @@ impl Link {
             }
         };
         let result = started.map_err(|error| self.job.fail(&operation, error))?.remove(0);
-        Ok(Transfer { result, waiting: Some(Waiting { job: Arc::clone(&self.job), operation, device, share }) })
+        Ok(Transfer { result, waiting: Some(Waiting { job: Arc::clone(&self.job), operation, began, device, share }) })
     }
 }
 
@@ -155,10 +158,14 @@ impl Transfer {
     }
 
     pub(crate) fn wait(mut self) -> Result<Tensor> {
-        let Some(Waiting { job, operation, device, share }) = self.waiting.take() else {
+        let Some(Waiting { job, operation, began, device, share }) = self.waiting.take() else {
             return Ok(self.result.clone());
         };
         operator!("_c10d_functional::wait_tensor", self.result).map_err(|error| job.fail(&operation, error))?;
+        // On a card the wait is only queued, and shows nothing.
+        if self.result.device() == Device::CPU {
+            job.watch.record_success(began);
+        }
         let result = match share {
             Some((part, parts)) => {
                 let rows = self.result.shape()[0] / parts;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use hasten_torch::internal::{Rendezvous, Store};
 use hasten_torch::note;
 
-use super::blame::{Position, blame, silence};
+use super::blame::{Position, blame, confession, silence};
 use crate::Result;
 
 /// How often a small job's ranks look for a roll call. A large job's look less often, to spare the store.
@@ -23,6 +23,14 @@ enum Request {
     Leave(Sender<()>),
 }
 
+/// A long time in which this process did not run, as after SIGSTOP.
+#[derive(Clone, Copy)]
+struct Freeze {
+    rank: usize,
+    length: Duration,
+    ended: Instant,
+}
+
 #[derive(Default)]
 struct Shared {
     /// With the time of its last change, until a stall there has been looked into.
@@ -31,11 +39,22 @@ struct Shared {
     verdict: OnceLock<String>,
     /// When the thread asked the store a question that has not been answered.
     asked: Mutex<Option<Instant>>,
+    /// The last one, until the other ranks are known to have outlasted it.
+    freeze: Mutex<Option<Freeze>>,
 }
 
 impl Shared {
     fn asked(&self) -> MutexGuard<'_, Option<Instant>> {
         self.asked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn freeze(&self) -> MutexGuard<'_, Option<Freeze>> {
+        self.freeze.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Why other ranks have gone, if this one is the cause.
+    fn confess(&self, operation: &str) -> Option<String> {
+        self.freeze().map(|freeze| confession(freeze.rank, freeze.length, operation))
     }
 
     fn position(&self) -> MutexGuard<'_, (Position, Option<Instant>)> {
@@ -82,6 +101,11 @@ impl Watch {
         *changed = Some(Instant::now());
     }
 
+    /// A collective that began after a freeze has ended well, so the other ranks are still there.
+    pub(super) fn record_success(&self, began: Instant) {
+        self.shared.freeze().take_if(|freeze| freeze.ended < began);
+    }
+
     /// The collectives that this process has started, in all its groups.
     pub(super) fn started(&self) -> u64 {
         self.shared.position().0.started.values().sum()
@@ -97,8 +121,11 @@ impl Watch {
         let (reply, replies) = channel();
         let _ = self.requests.send(Request::Explain(operation.to_owned(), reply));
         let own = replies.recv_timeout(self.patience_left());
-        // The store is rank 0's, or on its machine.
-        self.shared.verdict.get().cloned().or(own.unwrap_or_else(|_| Some(silence(&[0], operation))))
+        if let Some(verdict) = self.shared.verdict.get() {
+            return Some(verdict.clone());
+        }
+        // The store gives no answer. It is rank 0's, or on its machine.
+        own.unwrap_or_else(|_| self.shared.confess(operation).or(Some(silence(&[0], operation))))
     }
 }
 
@@ -118,8 +145,15 @@ impl Watcher {
     /// It ends at the store's first failure, which the next collective will report.
     fn run(&mut self, requests: &Receiver<Request>, announces: bool) -> Result<()> {
         loop {
+            let asleep_since = Instant::now();
             let request = requests.recv_timeout(self.poll);
-            if self.answer()? {
+            self.notice_freeze(asleep_since);
+            let is_closing = self.answer()?;
+            // Elsewhere a slow answer is the store's fault.
+            if self.rendezvous.serves {
+                self.notice_freeze(asleep_since);
+            }
+            if is_closing {
                 // The store is about to go, and c10d would print a warning for each question after that.
                 return self.leave();
             }
@@ -130,6 +164,14 @@ impl Watcher {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
+        }
+    }
+
+    /// Only a freeze that is long enough for the others to give up counts, and not a busy machine.
+    fn notice_freeze(&self, since: Instant) {
+        let length = since.elapsed();
+        if length > (self.poll + PATIENCE).max(self.rendezvous.timeout / 2) {
+            *self.shared.freeze() = Some(Freeze { rank: self.rendezvous.rank, length, ended: Instant::now() });
         }
     }
 
@@ -180,7 +222,9 @@ impl Watcher {
                 *position = answer.filter(|(answered, _)| *answered >= call).map(|(_, position)| position);
             }
         }
-        let verdict = blame(&positions, operation, self.rendezvous.timeout);
+        let is_any_gone = positions.iter().any(|position| position.as_ref().is_none_or(|it| it.has_left));
+        let confession = if is_any_gone { self.shared.confess(operation) } else { None };
+        let verdict = confession.or_else(|| blame(&positions, operation, self.rendezvous.timeout));
         if let Some(verdict) = &verdict {
             // Or a rank that fails later would blame this one, which will be gone by then.
             self.store.set(&self.key("verdict"), verdict)?;
