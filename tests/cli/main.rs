@@ -25,7 +25,9 @@ mod scores;
 mod self_check;
 mod setup;
 mod shapes;
+mod signals;
 mod simulated;
+mod sockets;
 mod training;
 
 use std::collections::BTreeMap;

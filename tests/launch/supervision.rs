@@ -128,6 +128,24 @@ fn what_a_wrapper_started_has_the_whole_grace_even_if_the_signal_killed_the_wrap
 }
 
 #[test]
+fn a_save_that_hangs_is_ended_by_a_second_signal_a_kill_or_a_limit() {
+    let script = "trap '' INT TERM; exec 9< $HASTEN_SAVE_LOCK; flock --shared 9; echo $HASTEN_SAVE_LOCK > lock
+        echo $$ > pid; exec sleep 600";
+    for (flags, second) in [("", Signal::INT), ("", Signal::KILL), ("--signal_timeout 0.5", Signal::WINCH)] {
+        let site = Site::new();
+        let launcher = site.start(flags, script);
+        let pid = site.lines("pid", 1).remove(0);
+        signal(&launcher, Signal::TERM);
+        wait_until("the worker's end", || {
+            signal(&launcher, second);
+            state(&pid).is_none()
+        });
+        assert!(Ended::of(launcher).stderr.contains("did not stop in time"));
+        assert!(!Path::new(&site.lines("lock", 1)[0]).exists());
+    }
+}
+
+#[test]
 fn restarts_start_every_worker_again_up_to_the_limit() {
     let script = "echo $TORCHELASTIC_RESTART_COUNT >> starts; until [ $(grep -c $TORCHELASTIC_RESTART_COUNT starts) = 2 ]; do sleep 0.02; done
         [ $TORCHELASTIC_RESTART_COUNT = 2 ] || { [ $RANK = 1 ] && exit 3; sleep 600; }";

@@ -8,6 +8,7 @@ mod itself;
 mod job;
 mod options;
 mod port;
+mod saving;
 mod supervise;
 
 use std::io::Write;
@@ -19,6 +20,8 @@ pub use self::config_command::{config, config_command};
 pub use self::itself::{own_command, set_own_command};
 use self::job::Job;
 use self::options::Options;
+pub use self::saving::hold_save_lock;
+pub use self::supervise::ignores_hangup;
 
 /// Why a job did not start, or a config was not written.
 #[derive(Debug, thiserror::Error)]

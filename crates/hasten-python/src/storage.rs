@@ -25,6 +25,8 @@ pub(crate) fn save_state(
     diverged: bool,
 ) -> PyResult<()> {
     released(py, || {
+        // A script may be saving because of a signal. Without the lock it still has the launcher's usual grace.
+        let _held = hasten_launch::hold_save_lock();
         let pieces = pieces.into_iter().map(|(kind, name, shape, Shared(tensor))| Piece { kind, name, shape, tensor });
         hosted::SavedState::save(&group(together)?, &folder, &pieces.collect::<Vec<_>>(), own, diverged)
     })

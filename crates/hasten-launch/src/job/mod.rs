@@ -115,6 +115,10 @@ impl Job {
         )
     }
 
+    pub(crate) fn is_under_mpi(&self) -> bool {
+        is_under_mpi(&self.host)
+    }
+
     pub(crate) fn is_handed_off(&self) -> bool {
         self.hand_off.is_some()
     }

@@ -67,7 +67,7 @@ const SUPERVISION: Family = Family::new(
             .help("Start all workers again this often after a failure [default: 0]"),
         decimal("shutdown_timeout")
             .of_torchrun()
-            .help("Seconds between stopping workers and killing them [default: 30; after a failure, 5]"),
+            .help("Seconds between stopping workers and killing them [default: 30, or until hasten's have saved; after a failure, 5]"),
         text("log_dir").of_torchrun().help("Also write each worker's output to files under this folder"),
         text("tee")
             .short('t')

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, WaitOptions};
-use signal_hook::consts::{SIGCONT, SIGINT, SIGTSTP, SIGWINCH};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
+use signal_hook::consts::{SIGCONT, SIGINT, SIGTERM, SIGTSTP, SIGWINCH};
 
 use super::failure::{Failure, signal_name, status_of_signal};
 use super::keeper::{NOTICES, STOPS};
@@ -13,9 +13,11 @@ use super::team::Team;
 use super::worker::Process;
 use super::{Event, descendants};
 use crate::job::{Job, Worker};
+use crate::saving::SaveLock;
 
-/// Enough to save a checkpoint, as in torchrun.
+/// As in torchrun. A worker that holds the save lock has longer.
 const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(30);
+const SAVE_POLL: Duration = Duration::from_secs(1);
 /// With a rank gone there is little that the others can save.
 const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// How long a rank that looks like a victim waits for the culprit to end.
@@ -43,6 +45,10 @@ pub(super) struct Attempt<'a> {
     failure: Option<Failure>,
     grace: Option<Duration>,
     grace_after_signal: Duration,
+    /// `None` if the user has set a limit, which then holds for a save too.
+    save_lock: Option<&'a SaveLock>,
+    waits_for_saves: bool,
+    is_under_mpi: bool,
     signalled_at: Option<Instant>,
     stopped_at: Option<Instant>,
     warnings: Vec<String>,
@@ -57,15 +63,25 @@ pub(super) struct Ending {
 }
 
 impl<'a> Attempt<'a> {
-    pub(super) fn start(job: &Job, workers: &[Worker], logs: Option<&Path>, team: &'a mut Team) -> Self {
+    pub(super) fn start(
+        job: &Job,
+        workers: &[Worker],
+        logs: Option<&Path>,
+        save_lock: Option<&'a SaveLock>,
+        team: &'a mut Team,
+    ) -> Self {
         let grace = job.options.seconds("shutdown_timeout");
+        let limit_after_signal = job.options.seconds("signal_timeout").or(grace);
         let mut attempt = Self {
             processes: Vec::new(),
             team,
             phase: Phase::Running,
             failure: None,
             grace,
-            grace_after_signal: job.options.seconds("signal_timeout").or(grace).unwrap_or(GRACE_AFTER_SIGNAL),
+            grace_after_signal: limit_after_signal.unwrap_or(GRACE_AFTER_SIGNAL),
+            save_lock: if limit_after_signal.is_none() { save_lock } else { None },
+            waits_for_saves: false,
+            is_under_mpi: job.is_under_mpi(),
             signalled_at: None,
             stopped_at: None,
             warnings: Vec::new(),
@@ -73,7 +89,7 @@ impl<'a> Attempt<'a> {
         let machine =
             (job.layout.machines() > 1).then(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
         for worker in workers {
-            match Process::start(worker, logs, machine.as_deref()) {
+            match Process::start(worker, logs, machine.as_deref(), save_lock) {
                 Ok(process) => attempt.processes.push(process),
                 Err(error) => {
                     attempt.fail(Failure::of_job(format!("cannot start {}: {error}", worker.command[0].display()), 1));
@@ -106,6 +122,7 @@ impl<'a> Attempt<'a> {
             match event {
                 Some(Event::Signal(signal)) => self.on_signal(signal),
                 Some(Event::Orphaned) => {
+                    self.limit_saves(GRACE_AFTER_FAILURE);
                     self.fail(Failure::of_job("the launcher was killed".to_owned(), 1));
                 }
                 Some(Event::Peer(link, message)) => {
@@ -117,17 +134,63 @@ impl<'a> Attempt<'a> {
     }
 
     fn reap(&mut self) {
-        while let Ok(Some((pid, ending))) = rustix::process::wait(WaitOptions::NOHANG) {
-            let Some(process) = self.processes.iter_mut().find(|process| process.pid == pid && process.is_running)
-            else {
+        let mut ended = Vec::new();
+        let changes = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+        while let Ok(Some((pid, status))) = rustix::process::wait(changes) {
+            let Some(index) = self.processes.iter().position(|process| process.pid == pid && process.is_running) else {
                 continue;
             };
-            process.is_running = false;
-            // One that was told to stop has not failed.
-            if ending.exit_status() != Some(0) && matches!(self.phase, Phase::Running | Phase::Hesitating(_)) {
-                let failure = process.failure(ending);
-                self.fail(failure);
+            self.processes[index].suspended_by = status.stopping_signal();
+            if status.exited() || status.signaled() {
+                self.processes[index].is_running = false;
+                ended.push((index, status));
             }
+        }
+        for (index, status) in ended {
+            if status.exit_status() == Some(0) {
+                continue;
+            }
+            // One that was told to stop has not failed.
+            if matches!(self.phase, Phase::Running | Phase::Hesitating(_)) {
+                self.fail(self.failure_of(&self.processes[index], status));
+            } else if status.exit_status().is_some_and(|code| code < 128) {
+                // It ended with an error and not for the signal. The others cannot save without it, and may be hung.
+                self.waits_for_saves = false;
+            }
+        }
+    }
+
+    /// A worker that times out on a suspended one is not the cause.
+    fn failure_of(&self, process: &Process, ending: WaitStatus) -> Failure {
+        let mut failure = process.failure(ending);
+        let suspended = self.processes.iter().find_map(|other| Some((&other.name, other.suspended_by?)));
+        if let Some((name, signal)) = suspended
+            && let Some(code) = ending.exit_status()
+        {
+            let signal = signal_name(signal);
+            failure.summary =
+                format!("{name} was suspended by {signal}, and another worker then failed with exit status {code}");
+        }
+        failure
+    }
+
+    fn is_any_saving(&self) -> bool {
+        self.waits_for_saves && self.save_lock.is_some_and(SaveLock::is_held)
+    }
+
+    /// Ends the wait for a save, which may be hung, after at most `grace`.
+    fn limit_saves(&mut self, grace: Duration) {
+        // mpirun kills what it started a second after a signal, and the signal then comes again from above it.
+        if self.is_under_mpi || !self.is_any_saving() {
+            return;
+        }
+        self.waits_for_saves = false;
+        self.set_deadline(Instant::now() + grace);
+    }
+
+    fn set_deadline(&mut self, time: Instant) {
+        if let Phase::Stopping(deadline) | Phase::Sweeping(deadline) = &mut self.phase {
+            *deadline = time;
         }
     }
 
@@ -138,7 +201,7 @@ impl<'a> Attempt<'a> {
                 let limit = now + GRACE_OF_LEFTOVERS.min(self.grace.unwrap_or(GRACE_OF_LEFTOVERS));
                 self.phase = Phase::Sweeping(match self.phase {
                     // A shell or mpirun ends at once, while what it started is still saving its work.
-                    Phase::Stopping(deadline) if self.signalled_at.is_some() => deadline,
+                    Phase::Stopping(deadline) if self.signalled_at.is_some() || self.waits_for_saves => deadline,
                     Phase::Stopping(deadline) => deadline.min(limit),
                     _ => limit,
                 });
@@ -147,6 +210,9 @@ impl<'a> Attempt<'a> {
                 self.advance();
             }
             Phase::Hesitating(deadline) if now >= deadline => self.stop(Signal::TERM, false),
+            Phase::Stopping(deadline) | Phase::Sweeping(deadline) if now >= deadline && self.is_any_saving() => {
+                self.set_deadline(now + SAVE_POLL);
+            }
             Phase::Stopping(deadline) | Phase::Sweeping(deadline) if now >= deadline || !descendants::exist() => {
                 // Nothing is printed yet, because a reader that has stalled must not keep a worker alive.
                 let late = "killed the workers that did not stop in time (--shutdown_timeout)";
@@ -167,10 +233,10 @@ impl<'a> Attempt<'a> {
         let Some(signal) = Signal::from_named_raw(number) else { return };
         match (number, self.signalled_at) {
             (SIGINT, Some(earlier)) if earlier.elapsed() > SAME_SIGNAL => {
-                if let Phase::Stopping(deadline) | Phase::Sweeping(deadline) = &mut self.phase {
-                    *deadline = Instant::now();
-                }
+                self.waits_for_saves = false;
+                self.set_deadline(Instant::now());
             }
+            (SIGTERM, Some(earlier)) if earlier.elapsed() > SAME_SIGNAL => self.limit_saves(GRACE_AFTER_SIGNAL),
             (_, None) if STOPS.contains(&number) => {
                 self.signalled_at = Some(Instant::now());
                 // A scheduler signals every process, so a worker may have died of it before it arrived here.
@@ -178,6 +244,7 @@ impl<'a> Attempt<'a> {
                     && self.stopped_at.is_some_and(|stopped| stopped.elapsed() < SAME_SIGNAL)
                 {
                     *deadline = Instant::now() + self.grace_after_signal;
+                    self.waits_for_saves = true;
                     self.failure.take_if(|failure| failure.status == status_of_signal(number));
                 }
                 self.stop(signal, true);
@@ -222,6 +289,7 @@ impl<'a> Attempt<'a> {
             self.stopped_at = Some(Instant::now());
             let grace = if is_for_signal { self.grace_after_signal } else { self.grace.unwrap_or(GRACE_AFTER_FAILURE) };
             self.phase = Phase::Stopping(Instant::now() + grace);
+            self.waits_for_saves = is_for_signal;
             self.signal_groups(signal);
             // One that is suspended would not see the signal.
             self.signal_groups(Signal::CONT);

@@ -38,15 +38,18 @@ pub(super) fn fork(keep: impl FnOnce(Sender<Event>, Receiver<Event>) -> u8) -> R
     std::process::exit(status.into())
 }
 
-/// Under `nohup`, a hang-up must stay ignored.
-fn stops() -> impl Iterator<Item = i32> {
+/// Whether SIGHUP came ignored, as under `nohup`. It must then be given no handler.
+pub fn ignores_hangup() -> bool {
     #[expect(unsafe_code, reason = "sigaction has no safe form")]
     // SAFETY: with no new action, this only fills in the struct, for which zeros are valid.
-    let ignores_hangup = unsafe {
+    unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(SIGHUP, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    };
-    STOPS.into_iter().filter(move |signal| *signal != SIGHUP || !ignores_hangup)
+    }
+}
+
+fn stops() -> impl Iterator<Item = i32> {
+    STOPS.into_iter().filter(|signal| *signal != SIGHUP || !ignores_hangup())
 }
 
 fn pass_signals(keeper: Pid, mut lifeline: PipeWriter, strangers: &[Pid]) -> Result<u8> {

@@ -18,11 +18,13 @@ use std::time::Duration;
 
 use self::attempt::{Attempt, Ending};
 use self::failure::Failure;
+pub use self::keeper::ignores_hangup;
 use self::meeting::Meeting;
 use self::team::{Message, Team};
 use self::worker::Process;
 use crate::job::{Job, Seating};
 use crate::port::{self, Reservation};
+use crate::saving::SaveLock;
 use crate::{Error, Result, note};
 
 /// Everything that the keeper waits for.
@@ -65,12 +67,18 @@ fn keep(job: &Job, sender: &Sender<Event>, events: &Receiver<Event>) -> Result<u
     };
     let mut team = Team::new(seating.launcher, links, sender)?;
     let logs = log_folder(job, &seating)?;
+    let save_lock = SaveLock::new()
+        .inspect_err(|error| {
+            note(format_args!("Warning: {error}. After a signal, no slow save is waited for. Set TMPDIR."))
+        })
+        .ok();
     // Under mpirun, the launchers that it starts do the restarting.
     let restarts = if job.is_handed_off() { 0 } else { job.options.count("max_restarts").unwrap_or(0) };
 
     for number in 0.. {
         let folder = logs.as_ref().map(|logs| logs.join(format!("attempt_{number}")));
-        let attempt = Attempt::start(job, &job.workers(&seating, number)?, folder.as_deref(), &mut team);
+        let attempt =
+            Attempt::start(job, &job.workers(&seating, number)?, folder.as_deref(), save_lock.as_ref(), &mut team);
         let Ending { failure, processes, warnings } = attempt.run(events);
         let is_last = failure.as_ref().is_none_or(|failure| !failure.may_restart || number == restarts);
         // Under mpirun, the launcher of the rank that failed has spoken.

@@ -10,11 +10,14 @@ use super::failure::Failure;
 use super::output::{Carrier, Stream};
 use crate::job::Worker;
 use crate::job::streams::Route;
+use crate::saving::{SAVE_LOCK_VARIABLE, SaveLock};
 
 pub(super) struct Process {
     pub(super) pid: Pid,
     pub(super) is_running: bool,
-    name: String,
+    /// The signal that has suspended it.
+    pub(super) suspended_by: Option<i32>,
+    pub(super) name: String,
     errors: Carrier,
     output: Option<Carrier>,
     error_log: Option<PathBuf>,
@@ -22,7 +25,12 @@ pub(super) struct Process {
 
 impl Process {
     /// `machine` names this one, where the job has several.
-    pub(super) fn start(worker: &Worker, logs: Option<&Path>, machine: Option<&str>) -> std::io::Result<Self> {
+    pub(super) fn start(
+        worker: &Worker,
+        logs: Option<&Path>,
+        machine: Option<&str>,
+        save_lock: Option<&SaveLock>,
+    ) -> std::io::Result<Self> {
         let logs = logs.map(|folder| folder.join(worker.rank.unwrap_or(0).to_string()));
         let log_path = |route: &Route, name| logs.as_ref().filter(|_| route.is_logged).map(|folder| folder.join(name));
         let carry = |stream, route: &Route, name| {
@@ -33,6 +41,10 @@ impl Process {
         // torchrun's agent would serve the store. Here rank 0 does.
         command.args(&worker.command[1..]).env_remove("TORCHELASTIC_USE_AGENT_STORE").envs(&worker.variables);
         command.envs(logs.iter().map(|folder| ("TORCHELASTIC_ERROR_FILE", folder.join("error.json"))));
+        match save_lock {
+            Some(lock) => command.env(SAVE_LOCK_VARIABLE, &lock.path),
+            None => command.env_remove(SAVE_LOCK_VARIABLE),
+        };
         let [of_output, of_errors] = &worker.routes;
         let (errors, sink) = carry(Stream::Err, of_errors, "stderr.log")?;
         command.stderr(sink);
@@ -52,7 +64,15 @@ impl Process {
             pid.as_raw_pid(),
             machine.map_or_else(String::new, |name| format!(" on {name}"))
         );
-        Ok(Self { pid, is_running: true, name, errors, output, error_log: log_path(of_errors, "stderr.log") })
+        Ok(Self {
+            pid,
+            is_running: true,
+            suspended_by: None,
+            name,
+            errors,
+            output,
+            error_log: log_path(of_errors, "stderr.log"),
+        })
     }
 
     /// To its whole process group, as a terminal would.

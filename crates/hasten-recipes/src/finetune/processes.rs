@@ -33,8 +33,6 @@ pub(crate) fn launch_flags<'a>(
         refuse!("each process reads the data, so {} must be a file and not a pipe. Save it first.", pipe.display());
     }
     let mut flags = ["--standalone", "--no_python", &format!("--nproc_per_node={size}")].map(str::to_owned).to_vec();
-    // A step and then a checkpoint may take long.
-    flags.push(format!("--signal_timeout={}", settings.timeout.as_secs_f64().max(600.0)));
     flags.extend(settings.device.map(|kind| format!("--device={kind}")));
     flags.extend(settings.simulation.as_ref().map(|_| "--simulate".to_owned()));
     Ok(Some(flags))

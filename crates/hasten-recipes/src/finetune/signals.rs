@@ -1,10 +1,10 @@
-//! Turning SIGTERM and Ctrl-C into a request to stop after the step.
+//! Turning SIGTERM, SIGHUP and Ctrl-C into a request to stop after the step.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use hasten::Result;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::announce::say;
 
@@ -20,9 +20,18 @@ pub(super) fn name(signal: i32) -> &'static str {
 
 impl Signals {
     pub(super) fn catch() -> Result<Self> {
-        let (this, mut signals) = (Self::default(), signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?);
+        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+        if !hasten_launch::ignores_hangup() {
+            signals.add_signal(SIGHUP)?;
+        }
+        let save_lock = hasten_launch::hold_save_lock().inspect_err(|error| {
+            say(format_args!("Warning: {error}. After a signal, the launcher may not wait for a slow save."));
+        });
+        let this = Self::default();
         let first = Arc::clone(&this.0);
         std::thread::Builder::new().name("hasten-signals".to_owned()).spawn(move || {
+            // This thread lasts as long as the process, so the save of the final model is waited for too.
+            let _held = save_lock;
             for signal in &mut signals {
                 if first.set((signal, Instant::now())).is_ok() {
                     say(format_args!("Got {}: saving after this step. A further Ctrl-C stops at once.", name(signal)));
