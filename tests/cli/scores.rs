@@ -3,7 +3,7 @@
 use super::*;
 
 fn numbers(scores: &Value) -> Vec<f64> {
-    scores.as_object().unwrap().values().map(|value| value.as_f64().unwrap()).collect()
+    scores.as_object().unwrap().values().filter_map(Value::as_f64).collect()
 }
 
 #[test]
@@ -99,4 +99,14 @@ fn a_signal_does_not_wait_for_scoring_and_the_model_is_saved_before_the_last() {
     scratch.wait_for_steps("whole", 3, &mut run);
     assert!(scratch.path("whole/model.safetensors").exists());
     ended(run).ends(0, &["48 of 48 outputs ran to --max-new-tokens"]);
+}
+
+#[test]
+fn the_scores_name_bleu_s_tokenizer() {
+    let scratch = Scratch::new();
+    scratch.write("zh.jsonl", r#"{"fr": "Merci.", "en": "非常感谢。"}"#);
+    let job = format!("evaluate {TRANSLATE} --max-new-tokens 2");
+    assert_eq!(scratch.run(&format!("{job} --json")).json()["bleu_tokenizer"], "13a");
+    let printed = scratch.run(&job.replace("fr-en.jsonl", "zh.jsonl")).ends(0, &[]).stdout;
+    assert!(printed.contains("(BLEU tokenizer: zh)"), "{printed}");
 }

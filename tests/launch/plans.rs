@@ -63,6 +63,8 @@ fn schedulers_give_the_ranks_and_the_master() {
             "3 4 1 2 1 2",
             "10.0.0.1",
         ),
+        ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 MASTER_ADDR=head", "", "1 2 1 2 0 1", "127.0.0.1"),
+        ("SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_NTASKS=2 MASTER_ADDR=head", "", "1 2 1 2 0 1", "head"),
         ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1 MASTER_ADDR=head", "", "1 2 0 1 1 2", "head"),
         (
             "RANK=1 WORLD_SIZE=2 MASTER_ADDR=job-master-0 MASTER_PORT=23456",

@@ -31,12 +31,19 @@ impl Variables<'_> {
     }
 }
 
+const SLURM_MACHINES: &[&str] = &["SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"];
+
 impl Scheduler {
     /// The innermost one, if it started several tasks: mpirun may run inside an allocation of Slurm's.
     pub fn find(host: &Host) -> Option<Self> {
         let variables = Variables(host);
         let found = [open_mpi, hydra, slurm, pods].into_iter().find_map(|read| read(&variables));
         found.filter(|scheduler| scheduler.tasks > 1)
+    }
+
+    /// Whether it says that all tasks share a machine. A container may hide Slurm's count, and one is then only assumed.
+    pub fn is_on_one_machine(&self, host: &Host) -> bool {
+        self.neighbours == self.tasks && (self.name != "Slurm" || Variables(host).number(SLURM_MACHINES).is_some())
     }
 
     /// Jobs that share a machine must not share a port, and their tasks cannot yet talk to agree on one.
@@ -87,8 +94,7 @@ fn slurm(variables: &Variables) -> Option<Scheduler> {
     /// Slurm numbers its own steps, such as an interactive shell, from here up.
     const SPECIAL_STEPS: usize = 0xffff_fff0;
     let task = variables.number(&["SLURM_PROCID", "SLURM_NODEID"])?;
-    let machines =
-        variables.number(&["SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"]).unwrap_or(1).max(1);
+    let machines = variables.number(SLURM_MACHINES).unwrap_or(1).max(1);
     let step = variables.number(&["SLURM_STEP_ID", "SLURM_STEPID"]);
     // A shell or a batch script is alone, whatever its allocation's tasks are.
     let is_shell = step.is_some_and(|step| step >= SPECIAL_STEPS) || variables.text(&["SLURM_PTY_PORT"]).is_some();

@@ -134,10 +134,10 @@ impl Layout {
     ) -> Result<()> {
         let inherited = |name| host.variable(name).filter(|value| !value.is_empty());
         // Job scripts name the machine even when there is only one, and its name would open the ports to others.
-        let master = (self.neighbours == self.launchers)
-            .then(|| LOOPBACK.to_owned())
-            .or(master)
-            .or(inherited("MASTER_ADDR").map(str::to_owned))
+        let is_on_one_machine = scheduler.is_some_and(|scheduler| scheduler.is_on_one_machine(host));
+        let named = if is_on_one_machine { None } else { master.or(inherited("MASTER_ADDR").map(str::to_owned)) };
+        let master = named
+            .or((self.neighbours == self.launchers).then(|| LOOPBACK.to_owned()))
             .or(scheduler.and_then(|scheduler| scheduler.master.clone()))
             .or(options.in_config("main_process_ip").map(str::to_owned))
             .or(options.get("mpirun_hostfile").and_then(super::mpirun::first_host))

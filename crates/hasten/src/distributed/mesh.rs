@@ -165,7 +165,7 @@ fn rendezvous(host: &Host, settings: &Settings) -> Result<Rendezvous> {
     // `ranks.local_size` cannot tell, since it is the whole size where nothing states it.
     let is_on_one_machine = match variable("LOCAL_WORLD_SIZE") {
         Some(local_size) => local_size.parse() == Ok(ranks.size),
-        None => scheduler.as_ref().is_some_and(|it| it.tasks == ranks.size && it.neighbours == ranks.size),
+        None => scheduler.as_ref().is_some_and(|it| it.tasks == ranks.size && it.is_on_one_machine(host)),
     };
     let has_agent_store = variable("TORCHELASTIC_USE_AGENT_STORE") == Some("True");
     let master = match variable("MASTER_ADDR") {
