@@ -11,11 +11,11 @@ fn behind(scratch: &Scratch, wrapper: &[&str], arguments: &str) -> Child {
     spawn(command.envs([("HASTEN_DEVICE", "cpu"), ("OMP_NUM_THREADS", "1")]))
 }
 
-/// Two workers that leave their process ids in files. `rank_1` goes before that rank's command.
+/// Two workers that leave their process ids in files. Rank 1 runs the script `rank_1` first.
 fn launch(scratch: &Scratch, flags: &str, rank_1: &str) -> (Child, [Pid; 2]) {
     scratch.write("worker.sh", format!("echo $$ > pid$RANK; exec {} {ENDLESS}", env!("CARGO_BIN_EXE_hasten")));
     let mut command = scratch.hasten(&format!("launch --cpu --num_processes 2 {flags} sh -c"));
-    let mut launcher = spawn(command.arg(format!("[ $RANK = 1 ] && exec {rank_1} sh worker.sh; exec sh worker.sh")));
+    let mut launcher = spawn(command.arg(format!("if [ $RANK = 1 ]; then {rank_1}; fi; exec sh worker.sh")));
     scratch.wait_for_steps("out", 2, &mut launcher);
     let pid = |file| std::fs::read_to_string(scratch.path(file)).unwrap().trim().parse().ok().and_then(Pid::from_raw);
     (launcher, ["pid0", "pid1"].map(|file| pid(file).unwrap()))
@@ -53,7 +53,8 @@ fn a_hangup_saves_unless_the_job_is_under_nohup() {
 fn the_launcher_waits_for_a_save_beyond_its_usual_grace() {
     let scratch = Scratch::new();
     // In a session of its own, rank 1 stays suspended when the launcher wakes its workers, and so delays the save.
-    let (launcher, [_, slow]) = launch(&scratch, "", "setsid --wait");
+    // Its wrapper fails at once, as mpirun does.
+    let (launcher, [_, slow]) = launch(&scratch, "", "trap 'exit 1' TERM; setsid sh worker.sh & wait");
     rustix::process::kill_process(slow, Signal::STOP).unwrap();
     signal(&launcher, Signal::TERM);
     std::thread::sleep(Duration::from_secs(33));
@@ -66,7 +67,7 @@ fn the_launcher_waits_for_a_save_beyond_its_usual_grace() {
 fn no_error_blames_the_rank_that_waited_for_a_suspended_one() {
     for (frozen, other) in [(0, 1), (1, 0)] {
         let scratch = Scratch::new();
-        let (launcher, pids) = launch(&scratch, "--timeout 12", "");
+        let (launcher, pids) = launch(&scratch, "--timeout 12", "true");
         rustix::process::kill_process(pids[frozen], Signal::STOP).unwrap();
         let stderr = ended(launcher).ends(1, &[&format!("error: rank {frozen} did not complete"), "SIGSTOP"]).stderr;
         assert!(!stderr.contains(&format!("rank {other}")), "{stderr}");

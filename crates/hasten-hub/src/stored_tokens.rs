@@ -47,13 +47,14 @@ impl Login {
         for (index, section) in self.sections.iter().enumerate() {
             for line in section {
                 let key = if index == self.index { key_and_value(line).map(|(key, _)| key) } else { None };
-                text += &match (key, &grant.refresh_token, grant.expires_in) {
+                let new_line = match (key, &grant.refresh_token, grant.expires_in) {
                     (Some("hf_token"), ..) => format!("hf_token = {}\n", grant.access_token),
                     (Some("refresh_token"), Some(token), _) => format!("refresh_token = {token}\n"),
                     (Some("expires_at"), _, Some(seconds)) => format!("expires_at = {}\n", now.saturating_add(seconds)),
                     (Some("expires_at"), _, None) => String::new(),
                     _ => format!("{line}\n"),
                 };
+                text.push_str(&new_line);
             }
         }
         atomic::write_secret(&self.path, text.as_bytes())

@@ -22,7 +22,7 @@ pub(super) struct Cells {
     /// Spaces follow the separators.
     pub(super) is_padded: bool,
     /// Some cell is properly quoted, so whoever wrote the file knew the rule.
-    pub(super) quotes_cells: bool,
+    pub(super) uses_quoting: bool,
     /// How the quotes of the last row were read, if that was in doubt. It is worded to follow the file's name.
     pub(super) guess: Option<String>,
 }
@@ -46,7 +46,7 @@ enum Quotes {
 
 impl Cells {
     pub(super) fn new(text: Input, separator: u8) -> Self {
-        Self { text, separator, line: 1, is_padded: false, quotes_cells: false, guess: None }
+        Self { text, separator, line: 1, is_padded: false, uses_quoting: false, guess: None }
     }
 
     pub(super) fn line(&self) -> usize {
@@ -90,11 +90,11 @@ impl Cells {
                         Quotes::Proper
                     }
                 } else {
-                    judge_span(bytes, separator, width, self.is_padded, self.quotes_cells)
+                    judge_span(bytes, separator, width, self.is_padded, self.uses_quoting)
                 };
                 match reading {
                     Quotes::Proper => {
-                        self.quotes_cells = true;
+                        self.uses_quoting = true;
                         (Ok(cells), length)
                     }
                     Quotes::Ordinary => {
@@ -165,7 +165,7 @@ fn read_as_ordinary(line: usize) -> String {
 }
 
 /// Judges a quoted row by whether its lines would be rows by themselves.
-fn judge_span(bytes: &[u8], separator: u8, width: Option<usize>, is_padded: bool, quotes_cells: bool) -> Quotes {
+fn judge_span(bytes: &[u8], separator: u8, width: Option<usize>, is_padded: bool, uses_quoting: bool) -> Quotes {
     let lines = bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
     let lines: Vec<Vec<&[u8]>> = lines.map(|line| line.split(|&byte| byte == separator).collect()).collect();
     let [first, .., last] = &lines[..] else { return Quotes::Proper };
@@ -182,7 +182,7 @@ fn judge_span(bytes: &[u8], separator: u8, width: Option<usize>, is_padded: bool
         return Quotes::Proper;
     }
     let has_further_quotes = bytes.iter().filter(|&&byte| byte == b'"').nth(2).is_some();
-    if quotes_cells || has_further_quotes || width.is_none() || separator == NO_SEPARATOR {
+    if uses_quoting || has_further_quotes || width.is_none() || separator == NO_SEPARATOR {
         Quotes::Doubtful
     } else {
         Quotes::Stray

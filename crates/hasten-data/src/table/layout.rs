@@ -21,7 +21,7 @@ pub(crate) struct Layout {
     /// Spaces follow the separators.
     pub(super) is_padded: bool,
     /// The first rows have a cell that is properly quoted.
-    pub(super) quotes_cells: bool,
+    pub(super) uses_quoting: bool,
     pub(super) first_line: usize,
 }
 
@@ -41,7 +41,7 @@ struct Sample {
     width: usize,
     fitting: usize,
     broken: usize,
-    quotes_cells: bool,
+    uses_quoting: bool,
 }
 
 impl Sample {
@@ -69,7 +69,7 @@ impl Sample {
             rows,
             width,
             broken,
-            quotes_cells: cells.quotes_cells,
+            uses_quoting: cells.uses_quoting,
         })
     }
 
@@ -183,7 +183,7 @@ impl Layout {
             source.notice(format!("has a title above line {line}, which is skipped: `{:.60}`.", words.trim()));
         }
         let first = sample.rows.swap_remove(start);
-        let Sample { separator, quotes_cells, .. } = sample;
+        let Sample { separator, uses_quoting, .. } = sample;
         if !has_header {
             let columns = (1..=sample.width).map(|number| Column { name: number.to_string(), is_spare: false });
             return Ok(Self {
@@ -191,7 +191,7 @@ impl Layout {
                 columns: columns.collect(),
                 header: None,
                 is_padded: false,
-                quotes_cells,
+                uses_quoting,
                 first_line: first.line,
             });
         }
@@ -200,7 +200,7 @@ impl Layout {
             source.notice("has spaces after the separators of its header. Spaces around cells are removed.");
         }
         let columns = header::columns(&first, source)?;
-        Ok(Self { separator, columns, header: Some(first.raw), is_padded, quotes_cells, first_line: first.next_line })
+        Ok(Self { separator, columns, header: Some(first.raw), is_padded, uses_quoting, first_line: first.next_line })
     }
 }
 

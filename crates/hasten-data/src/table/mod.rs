@@ -18,7 +18,7 @@ const GUESSES_SHOWN: usize = 3;
 pub(crate) fn read(text: Input, layout: Layout, source: Source) -> Reader {
     let mut cells = Cells::new(text, layout.separator);
     cells.is_padded = layout.is_padded;
-    cells.quotes_cells = layout.quotes_cells;
+    cells.uses_quoting = layout.uses_quoting;
     let mut table = Table { cells, layout, source, header_repeats: false, guesses_shown: 0 };
     reader(move || table.next_entry())
 }

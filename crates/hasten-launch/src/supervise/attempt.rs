@@ -147,15 +147,9 @@ impl<'a> Attempt<'a> {
             }
         }
         for (index, status) in ended {
-            if status.exit_status() == Some(0) {
-                continue;
-            }
             // One that was told to stop has not failed.
-            if matches!(self.phase, Phase::Running | Phase::Hesitating(_)) {
+            if status.exit_status() != Some(0) && matches!(self.phase, Phase::Running | Phase::Hesitating(_)) {
                 self.fail(self.failure_of(&self.processes[index], status));
-            } else if status.exit_status().is_some_and(|code| code < 128) {
-                // It ended with an error and not for the signal. The others cannot save without it, and may be hung.
-                self.waits_for_saves = false;
             }
         }
     }

@@ -69,7 +69,7 @@ fn keep(job: &Job, sender: &Sender<Event>, events: &Receiver<Event>) -> Result<u
     let logs = log_folder(job, &seating)?;
     let save_lock = SaveLock::new()
         .inspect_err(|error| {
-            note(format_args!("Warning: {error}. After a signal, no slow save is waited for. Set TMPDIR."))
+            note(format_args!("Warning: {error}. After a signal, no slow save is waited for. Set TMPDIR."));
         })
         .ok();
     // Under mpirun, the launchers that it starts do the restarting.
