@@ -115,7 +115,7 @@ fn missing_labels_are_no_classes_and_equal_ones_are_one() {
     for (labels, listed, skipped) in [
         (&["0", "1", "NaN", "0", "1.0"][..], r#""0" (2), "1" (2)"#, 1),
         (&["N/A", "good", "bad", "", "None"], r#""None" (1), "bad" (1), "good" (1)"#, 2),
-        (&["-1", "0", "1", "2", "NA"], r#""0" (1), "1" (1), "2" (1)"#, 2),
+        (&["-1", "0", "1", "2", "3", "NA"], r#""0" (1), "1" (1), "2" (1), "3" (1)"#, 2),
         (&["-1", "0", "1"], r#""-1" (1), "0" (1), "1" (1)"#, 0),
         (&["caf\u{e9}", "cafe\u{301}", "tea"], r#""café" (2), "tea" (1)"#, 0),
     ] {
@@ -153,4 +153,67 @@ fn escape_sequences_never_reach_the_terminal() {
         let all = stdout + &stderr;
         assert!(all.contains("\\u00") && !all.chars().any(|it| it.is_control() && it != '\n'), "{all:?}");
     }
+    let mut stray = scratch.hasten("evaluate --model out --data rows.jsonl \u{1b}]0;x\u{7}");
+    let stderr = Outcome::of(stray.env("CLICOLOR_FORCE", "1")).ends(2, &["unexpected argument"]).stderr;
+    assert!(!stderr.contains('\u{1b}'), "{stderr:?}");
+}
+
+#[test]
+fn a_file_is_trained_in_one_format_whichever_row_has_a_system_prompt() {
+    let scratch = Scratch::new();
+    let row = |system| json!({ "prompt": "a", "completion": "b", "system": system });
+    let found = scratch.spelled(scratch.dry_run(&[row(""), row("s")], "--model llama3"));
+    assert_eq!(found, ["‹s›User: a\nAssistant:⟦ b‹/s›⟧\n"]);
+    let mut rows = vec![row(""); 2000];
+    assert_eq!(scratch.spelled(scratch.dry_run(&rows, "--model llama3")), ["‹s›a⟦b‹/s›⟧"]);
+    rows.push(row("s"));
+    scratch.dry_run(&rows, "--model llama3").refused(&["line 2001 has a `system`", "to the top"]);
+}
+
+#[test]
+fn a_named_column_is_no_context_and_one_of_another_form_is_counted() {
+    let scratch = Scratch::new();
+    let rows = [json!({ "history": "a", "system": "b", "tools": "saw", "d": { "q": "a", "a": "b", "images": ["x"] } })];
+    let pair = ["‹turn›user: a‹/s›‹turn›assistant: ⟦b‹/s›⟧"];
+    let named = scratch.dry_run(&rows, "--model smollm2 --source history --target system");
+    assert_eq!(scratch.spelled(named.ends(0, &["`tools` is not used"])), pair);
+    scratch.dry_run(&rows, "--model smollm2 --source d.q --target d.a").ends(0, &["`d.images` is not used"]);
+}
+
+#[test]
+fn a_target_that_is_the_whole_conversation_does_not_repeat_its_prompt() {
+    let scratch = Scratch::new();
+    let turns = [("system", "s"), ("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d")];
+    let rows = [json!({ "prompt": "c", "chosen": chat(&turns)["messages"] })];
+    assert_eq!(
+        scratch.spelled(scratch.dry_run(&rows, "--model smollm2 --source prompt --target chosen")),
+        ["‹turn›system: s‹/s›‹turn›user: a‹/s›‹turn›assistant: b‹/s›‹turn›user: c‹/s›‹turn›assistant: ⟦d‹/s›⟧"]
+    );
+}
+
+#[test]
+fn the_fields_of_a_message_are_used_or_counted() {
+    let scratch = Scratch::new();
+    let with = |key: &str, value: Value| {
+        let mut row = chat(&[("user", "a"), ("assistant", "search 4"), ("user", "c"), ("assistant", "d")]);
+        row["messages"][1][key] = value;
+        scratch.dry_run(&[row], "--model smollm2")
+    };
+    for (key, value) in [("label", json!(false)), ("weight", json!("0")), ("training", json!("False"))] {
+        let outcome = with(key, value);
+        assert!(!outcome.stderr.contains("Warning"), "{}", outcome.stderr);
+        assert_eq!(outcome.json()["trained_tokens"], 2, "{key}");
+    }
+    with("weight", json!(0.1)).ends(0, &["fields of messages are not used: `weight` (1 record)"]);
+    with("attachments", json!(["x"])).ends(0, &["`attachments` (1 record)"]);
+    // The answer has the same words as what is left out.
+    with("reasoning", json!("2+2=4")).ends(0, &["the reasoning is left out of 1 record"]);
+    with("tool_calls", json!([{ "name": "search", "arguments": {} }])).ends(0, &["calls of tools are left out"]);
+}
+
+#[test]
+fn the_markup_of_a_markdown_file_stays_text() {
+    let scratch = Scratch::new();
+    let outcome = scratch.write("a.md", "Not <s>old</s>.").finetune("--model llama3 --data a.md --dry-run --json");
+    assert_eq!(scratch.spelled(outcome), ["‹s›⟦Not <s>old</s>.‹/s›⟧"]);
 }

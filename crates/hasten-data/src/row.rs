@@ -47,6 +47,11 @@ pub(crate) fn reader(mut next: impl FnMut() -> io::Result<Option<Entry>> + Send 
 }
 
 impl Place {
+    /// Whether its file is named as Markdown.
+    pub fn is_in_markdown(&self) -> bool {
+        crate::source::is_markdown(&self.file)
+    }
+
     /// `line 7` or `record 7`.
     pub fn within_file(&self) -> String {
         match self.position {

@@ -165,22 +165,29 @@ impl Tokenizer {
 
     /// Writes the model's tokenizer files into `folder`, which is created if need be.
     ///
-    /// They are unchanged, except that a model without a tokenizer.json gains one where it can, and its class's name.
+    /// They are unchanged, except that a model without a tokenizer.json gains one where it can, and its class's name,
+    /// and that the config loses the local paths that older releases of transformers wrote in it.
     pub fn save(&self, folder: &Path) -> Result<()> {
         self.sources.write(folder)?;
-        if self.sources.get(DEFINITION).is_some() {
-            return Ok(());
+        let original = self.sources.object(CONFIG)?;
+        let mut config = original.clone();
+        config.retain(|key, value| {
+            let names_a_file = key.ends_with("_file") || key.ends_with("name_or_path");
+            !(names_a_file && value.as_str().is_some_and(|path| Path::new(path).is_absolute()))
+        });
+        if self.sources.get(DEFINITION).is_none() {
+            if self.cutters.is_none() {
+                let path = folder.join(DEFINITION);
+                let definition =
+                    guard(|| self.inner.to_string(false)).map_err(|problem| Error::malformed(&path, problem))?;
+                atomic::write(&path, definition.as_bytes())?;
+            }
+            // An adapter's folder has no config.json to tell the class by.
+            if config.get("tokenizer_class").is_none_or(Value::is_null) {
+                config.insert("tokenizer_class".into(), self.class.into());
+            }
         }
-        if self.cutters.is_none() {
-            let path = folder.join(DEFINITION);
-            let definition =
-                guard(|| self.inner.to_string(false)).map_err(|problem| Error::malformed(&path, problem))?;
-            atomic::write(&path, definition.as_bytes())?;
-        }
-        // An adapter's folder has no config.json to tell the class by.
-        let mut config = self.sources.object(CONFIG)?;
-        if config.get("tokenizer_class").is_none_or(Value::is_null) {
-            config.insert("tokenizer_class".into(), self.class.into());
+        if config != original {
             atomic::write(&folder.join(CONFIG), format!("{:#}\n", Value::Object(config)).as_bytes())?;
         }
         Ok(())

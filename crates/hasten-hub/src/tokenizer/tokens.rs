@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use tokenizers::{Model, OffsetType, PreTokenizer};
+use tokenizers::{Model, ModelWrapper, OffsetType, PreTokenizer};
 
 use super::encoding::cannot_encode;
 use super::quoting::{QUOTE, remove_quotes};
@@ -105,8 +105,10 @@ impl Tokenizer {
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut parts)?;
         }
+        // Normalising can also make a token's spelling, as of full-width letters.
+        let may_spell_tokens = has_quotes || matches!(self.inner.get_model(), ModelWrapper::Unigram(_));
         parts.tokenize(|part| {
-            if has_quotes { self.cut_as_text(part.get()) } else { self.inner.get_model().tokenize(part.get()) }
+            if may_spell_tokens { self.cut_as_text(part.get()) } else { self.inner.get_model().tokenize(part.get()) }
         })?;
         let encoding = parts.into_encoding(None, 0, OffsetType::Byte)?;
         let places = encoding.get_ids().iter().zip(encoding.get_offsets());

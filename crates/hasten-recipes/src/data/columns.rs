@@ -20,19 +20,27 @@ pub(super) fn find<'a>(record: &'a Record, column: &str) -> Option<&'a Value> {
 /// Of two names that differ from it only in case, neither is taken.
 fn field<'a>(fields: &'a Record, name: &str) -> Option<&'a Value> {
     fields.get(name).or_else(|| {
-        let name = name.to_lowercase();
-        let mut alike = fields.iter().filter(|(key, _)| key.trim().to_lowercase() == name);
+        let mut alike = fields.iter().filter(|(key, _)| folded(key.trim()).eq(folded(name)));
         alike.next().filter(|_| alike.next().is_none()).map(|(_, value)| value)
     })
+}
+
+/// It allocates nothing, because each record is searched for many columns.
+fn folded(name: &str) -> impl Iterator<Item = char> {
+    name.chars().flat_map(char::to_lowercase)
 }
 
 pub(super) fn value<'a>(record: &'a Record, column: &str) -> Result<&'a Value, String> {
     find(record, column).ok_or_else(|| missing(record, column))
 }
 
-/// A number or a boolean is its text, as it would be in a CSV file.
 pub(super) fn text(record: &Record, column: &str) -> Result<String, String> {
-    match value(record, column)? {
+    as_text(value(record, column)?, column)
+}
+
+/// A number or a boolean is its text, as it would be in a CSV file.
+pub(super) fn as_text(value: &Value, column: &str) -> Result<String, String> {
+    match value {
         Value::String(text) => Ok(text.clone()),
         plain @ (Value::Number(_) | Value::Bool(_)) => Ok(plain.to_string()),
         other => Err(format!("has {} in `{column}`, where a string is needed.", kind_of(other))),

@@ -3,7 +3,7 @@
 use hasten_data::Record;
 use serde_json::{Map, Value};
 
-use super::columns::{find, is_blank, kind_of, parsed, text, value};
+use super::columns::{as_text, find, is_blank, kind_of, parsed, text, value};
 use super::message::{Message, Role, as_function};
 use super::remarks::{Remark, Remarks};
 
@@ -13,7 +13,36 @@ const TOOLS: [&str; 2] = ["tools", "functions"];
 const HISTORY: &str = "history";
 const ARGUMENTS: &str = "chat_template_kwargs";
 /// The columns that are read beside a record's messages or its pair.
-pub(super) const CONTEXT: [&str; 6] = [SYSTEM[0], SYSTEM[1], TOOLS[0], TOOLS[1], HISTORY, ARGUMENTS];
+pub(super) const CONTEXT: [&str; 6] = [HISTORY, SYSTEM[0], SYSTEM[1], TOOLS[0], TOOLS[1], ARGUMENTS];
+
+/// Those of the [`CONTEXT`] columns that a record has anything in.
+#[derive(Default)]
+pub(super) struct Context<'a>(Vec<(&'static str, &'a Value)>);
+
+impl<'a> Context<'a> {
+    /// A column that is `taken` as a source or a target is not read twice.
+    pub(super) fn of(record: &'a Record, taken: &[&str]) -> Self {
+        let is_taken = |column: &str| {
+            taken.iter().any(|path| path.split('.').next().is_some_and(|name| name.eq_ignore_ascii_case(column)))
+        };
+        let filled = |column| Some((column, find(record, column).filter(|value| !is_blank(value))?));
+        Self(CONTEXT.into_iter().filter(|column| !is_taken(column)).filter_map(filled).collect())
+    }
+
+    /// A `history` or `tools` of another form means something else, such as a patient's history.
+    pub(super) fn without_unreadable(mut self) -> Self {
+        self.0.retain(|column| Conversation::default().with_context(&Self(vec![*column])).is_ok());
+        self
+    }
+
+    pub(super) fn first_column(&self) -> Option<&'static str> {
+        self.0.first().map(|(column, _)| *column)
+    }
+
+    pub(super) fn has(&self, column: &str) -> bool {
+        self.0.iter().any(|(own, _)| *own == column)
+    }
+}
 
 #[derive(Clone, Default)]
 pub(super) struct Conversation {
@@ -32,17 +61,9 @@ impl Conversation {
         conversation.messages = conversation.read_column(record, source, Role::User)?;
         if let Some(target) = target {
             let answers = conversation.read_column(record, target, Role::Assistant)?;
-            let given = &mut conversation.messages;
-            for message in &mut *given {
-                message.is_trained = false;
-            }
-            // Preference data often repeats the prompt at the start of each answer.
-            let is_same =
-                |(first, second): (&Message, &Message)| first.role == second.role && first.parts == second.parts;
-            let repeated = if given.iter().zip(&answers).all(is_same) { given.len() } else { 0 };
-            given.extend(answers.into_iter().skip(repeated));
+            conversation.messages = joined(conversation.messages, answers);
         }
-        conversation.with_context(record)
+        Ok(conversation)
     }
 
     /// A user's turn, and any answer to it.
@@ -52,42 +73,45 @@ impl Conversation {
         Self { messages, ..Self::default() }
     }
 
-    /// Whether the record has anything in the [`CONTEXT`] columns.
-    pub(super) fn has_context(record: &Record) -> bool {
-        first_filled(record, &CONTEXT).is_some()
-    }
-
-    /// Adds what the [`CONTEXT`] columns hold.
-    pub(super) fn with_context(mut self, record: &Record) -> Result<Self, String> {
-        if let Some((_, history)) = first_filled(record, &[HISTORY]) {
-            let earlier = self.read_history(&parsed(history))?;
-            let systems = self.messages.iter().take_while(|message| message.role.is_system()).count();
-            self.messages.splice(systems..systems, earlier);
-        }
-        if let Some((column, _)) = first_filled(record, &SYSTEM) {
-            let system = text(record, column)?;
-            self.add_system(&system);
-            if self.messages[0].text().trim() != system.trim() {
-                self.remarks.insert(Remark::MeaningfulColumn(column.to_owned()));
-            }
-        }
-        if let Some((column, tools)) = first_filled(record, &TOOLS) {
-            let Value::Array(tools) = parsed(tools) else {
-                return Err(format!("has {} in `{column}`, where a JSON list of tools is needed.", kind_of(tools)));
-            };
-            self.tools = Some(tools.iter().map(parsed).map(as_function).collect());
-        }
-        if let Some((_, arguments)) = first_filled(record, &[ARGUMENTS]) {
-            let Value::Object(arguments) = parsed(arguments) else {
-                return Err(format!("has {} in `{ARGUMENTS}`, where an object is needed.", kind_of(arguments)));
-            };
-            self.arguments = arguments.into_iter().filter(|(_, value)| !value.is_null()).collect();
+    pub(super) fn with_context(mut self, context: &Context) -> Result<Self, String> {
+        for &(column, value) in &context.0 {
+            self.add_column(column, value)?;
         }
         let count = self.messages.len();
         if count > MOST_MESSAGES {
             return Err(format!("has {count} messages, and a conversation may have {MOST_MESSAGES}. Split it."));
         }
         Ok(self)
+    }
+
+    /// Of two columns that say the same kind of thing, the first counts.
+    fn add_column(&mut self, column: &str, value: &Value) -> Result<(), String> {
+        let lost = Remark::MeaningfulColumn(column.to_owned());
+        if column == HISTORY {
+            let earlier = self.read_history(&parsed(value))?;
+            let systems = self.messages.iter().take_while(|message| message.role.is_system()).count();
+            self.messages.splice(systems..systems, earlier);
+        } else if SYSTEM.contains(&column) {
+            let system = as_text(value, column)?;
+            self.add_system(&system);
+            if self.messages[0].text().trim() != system.trim() {
+                self.remarks.insert(lost);
+            }
+        } else if TOOLS.contains(&column) {
+            let Value::Array(tools) = parsed(value) else {
+                return Err(format!("has {} in `{column}`, where a JSON list of tools is needed.", kind_of(value)));
+            };
+            let tools: Value = tools.iter().map(parsed).map(as_function).collect();
+            if *self.tools.get_or_insert_with(|| tools.clone()) != tools {
+                self.remarks.insert(lost);
+            }
+        } else {
+            let Value::Object(arguments) = parsed(value) else {
+                return Err(format!("has {} in `{column}`, where an object is needed.", kind_of(value)));
+            };
+            self.arguments = arguments.into_iter().filter(|(_, value)| !value.is_null()).collect();
+        }
+        Ok(())
     }
 
     /// Unless it has a system prompt already.
@@ -102,8 +126,10 @@ impl Conversation {
         match value(record, column)? {
             Value::Array(entries) => entries.iter().map(|entry| Message::read(entry, &mut self.remarks)).collect(),
             entry @ Value::Object(_) => Ok(vec![Message::read(entry, &mut self.remarks)?]),
-            Value::String(text) => Ok(vec![Message::new(speaker, text)]),
-            other => Err(format!("has {} in `{column}`, where a list of messages is needed.", kind_of(other))),
+            Value::String(_) | Value::Number(_) | Value::Bool(_) => {
+                Ok(vec![Message::new(speaker, text(record, column)?)])
+            }
+            Value::Null => Err(format!("has null in `{column}`, where a list of messages is needed.")),
         }
     }
 
@@ -138,6 +164,26 @@ fn is_for_tools(message: &Message) -> bool {
     message.role == Role::Tool || !message.calls.is_empty()
 }
 
-fn first_filled<'a>(record: &'a Record, columns: &[&'static str]) -> Option<(&'static str, &'a Value)> {
-    columns.iter().find_map(|column| Some((*column, find(record, column).filter(|value| !is_blank(value))?)))
+/// A prompt's messages, untrained, and then a target's. Preference data often has the whole conversation as its target.
+fn joined(mut prompt: Vec<Message>, mut target: Vec<Message>) -> Vec<Message> {
+    let is_same = |first: &Message, second: &Message| first.role == second.role && first.parts == second.parts;
+    let opens_with_question =
+        target.iter().find(|message| !message.role.is_system()).is_some_and(|first| first.role == Role::User);
+    let question = prompt.last().and_then(|last| target.iter().position(|message| is_same(message, last)));
+    let repeated = match question {
+        _ if prompt.iter().zip(&target).all(|(first, second)| is_same(first, second)) => prompt.len().min(target.len()),
+        Some(at) if opens_with_question => at + 1,
+        _ => 0,
+    };
+    let answers = target.split_off(repeated);
+    // The fuller account of what came before is kept, with the prompt's own system message.
+    if target.len() > prompt.len() {
+        prompt.retain(|message| message.role.is_system() && !target[0].role.is_system());
+        prompt.append(&mut target);
+    }
+    for message in &mut prompt {
+        message.is_trained = false;
+    }
+    prompt.extend(answers);
+    prompt
 }

@@ -54,6 +54,11 @@ fn is_blank(text: &str) -> bool {
     text.trim().is_empty()
 }
 
+/// T5's sentinels are how its users write a gap to fill, so they are never quoted.
+pub(super) fn is_sentinel(token: &str) -> bool {
+    token.starts_with("<extra_id_")
+}
+
 impl<'a> Encoder<'a> {
     pub(super) fn new(model: &'a Pretrained, reading: &'a Reading) -> hasten::Result<Self> {
         let Some(end_token) = model.end_token().or(model.is_classifier().then_some(u32::MAX)) else {
@@ -63,9 +68,8 @@ impl<'a> Encoder<'a> {
         };
         let tokenizer = model.tokenizer();
         let template = model.chat_template();
-        // T5's sentinels are how its users write a gap to fill.
         let mut special = tokenizer.added_tokens();
-        special.retain(|token| token.is_special && !token.text.starts_with("<extra_id_"));
+        special.retain(|token| token.is_special && !is_sentinel(&token.text));
         Ok(Self {
             tokenizer,
             reading,
@@ -104,8 +108,9 @@ impl<'a> Encoder<'a> {
                 }
                 encoded.texts = (source, target);
             }
-            Content::Text(text) if is_blank(&text) => {}
-            Content::Text(text) => self.document(&text, &mut encoded)?,
+            Content::Text(text) | Content::Prose(text) if is_blank(&text) => {}
+            Content::Text(text) => self.document(&unquoted(&text), &mut encoded)?,
+            Content::Prose(text) => self.document(&self.quote(&text, &mut encoded.remarks), &mut encoded)?,
             Content::Chat(conversation) => self.conversation(conversation, &mut encoded)?,
             Content::Labelled(texts, _) if texts.iter().all(|text| is_blank(text)) => {}
             Content::Labelled(texts, label) => {
@@ -130,7 +135,7 @@ impl<'a> Encoder<'a> {
             Content::Text(text) | Content::Pair(text, _) if self.pairs_are_chat => {
                 self.rendered_prompt(&self.chat()?.prompt(Conversation::of_pair(text, None), remarks)?)?
             }
-            Content::Text(text) | Content::Pair(text, _) => {
+            Content::Text(text) | Content::Prose(text) | Content::Pair(text, _) => {
                 self.source(&(self.prefix.clone() + &self.quote(&text, remarks)), usize::MAX)?
             }
         };
@@ -208,8 +213,8 @@ impl<'a> Encoder<'a> {
     }
 
     /// Each piece of a long text starts with the token before it, so that every token is trained once.
-    fn document(&self, text: &str, encoded: &mut Encoded) -> Result<(), String> {
-        let ids = self.tokenizer.ids(&(self.prefix.clone() + &unquoted(text))).map_err(untokenizable)?;
+    fn document(&self, quoted: &str, encoded: &mut Encoded) -> Result<(), String> {
+        let ids = self.tokenizer.ids(&(self.prefix.clone() + quoted)).map_err(untokenizable)?;
         let ids = self.ended(self.started(ids));
         let limit = self.reading.max_length;
         let mut next = 1;
@@ -223,7 +228,7 @@ impl<'a> Encoder<'a> {
             next = end;
         }
         encoded.end_tokens.insert(self.end_token);
-        self.losses.find(&[text], encoded);
+        self.losses.find(&[quoted], encoded);
         Ok(())
     }
 

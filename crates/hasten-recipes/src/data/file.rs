@@ -19,6 +19,8 @@ pub(crate) struct DataFile {
     pub(super) name: String,
     place: Place,
     pub(super) first: Record,
+    /// The rows that have been read and not yet given out. At first it holds the first.
+    chunk: Vec<Row>,
     rest: Records,
 }
 
@@ -50,7 +52,30 @@ impl DataFile {
             refuse!("{name} holds no records")
         };
         let first = record.or_else(|problem| refuse!("{place} {problem}"))?;
-        Ok(Self { name, place, first, rest })
+        let chunk = vec![Row { place: place.clone(), record: Ok(first.clone()) }];
+        Ok(Self { name, place, first, chunk, rest })
+    }
+
+    /// The first records, up to a thousand or so. A pipe cannot be read twice, so no more are at hand.
+    pub(super) fn opening(&mut self) -> Result<impl Iterator<Item = &Record>> {
+        self.fill_chunk()?;
+        Ok(self.chunk.iter().filter_map(|row| row.record.as_ref().ok()))
+    }
+
+    fn fill_chunk(&mut self) -> Result<()> {
+        let bytes_of = |row: &Row| row.record.iter().flat_map(Record::values).map(text_bytes).sum::<usize>();
+        let mut bytes: usize = self.chunk.iter().map(bytes_of).sum();
+        while self.chunk.len() < ROWS_PER_CHUNK
+            && bytes < BYTES_PER_CHUNK
+            && let Some(row) = self.rest.next().transpose().map_err(data_error)?
+        {
+            bytes += bytes_of(&row);
+            self.chunk.push(row);
+        }
+        for notice in self.rest.take_notices() {
+            say(format_args!("Notice: {notice}"));
+        }
+        Ok(())
     }
 
     /// Refuses the file for a problem of its first record.
@@ -60,30 +85,21 @@ impl DataFile {
 
     /// Gives `take` what `encode` makes of each row, in order. It refuses the file if either fails on any.
     pub(super) fn for_each(
-        self,
-        encode: impl Fn(&Record) -> Result<Encoded, String> + Sync,
+        mut self,
+        encode: impl Fn(&Place, &Record) -> Result<Encoded, String> + Sync,
         mut take: impl FnMut(&Place, Encoded) -> Result<Result<(), String>>,
     ) -> Result<()> {
-        let Self { place, first, mut rest, .. } = self;
-        let mut chunk = vec![Row { place, record: Ok(first) }];
         let mut problems = Vec::new();
         while problems.len() <= PROBLEMS_SHOWN {
-            let mut bytes = 0;
-            while chunk.len() < ROWS_PER_CHUNK
-                && bytes < BYTES_PER_CHUNK
-                && let Some(row) = rest.next().transpose().map_err(data_error)?
-            {
-                bytes += row.record.iter().flat_map(Record::values).map(text_bytes).sum::<usize>();
-                chunk.push(row);
-            }
-            for notice in rest.take_notices() {
-                say(format_args!("Notice: {notice}"));
-            }
-            if chunk.is_empty() {
+            self.fill_chunk()?;
+            if self.chunk.is_empty() {
                 break;
             }
-            let encode = |Row { place, record }| (place, record.and_then(|record| encode(&record)));
-            for (place, outcome) in chunk.par_drain(..).map(encode).collect::<Vec<_>>() {
+            let encode = |Row { place, record }| {
+                let outcome = record.and_then(|record| encode(&place, &record));
+                (place, outcome)
+            };
+            for (place, outcome) in self.chunk.par_drain(..).map(encode).collect::<Vec<_>>() {
                 let outcome = match outcome {
                     Ok(encoded) => take(&place, encoded)?,
                     Err(problem) => Err(problem),

@@ -16,7 +16,8 @@ pub(super) struct Losses<'a> {
     tokenizer: &'a Tokenizer,
     /// The whitespace that does not come back from its tokens, with its name.
     flattened: Vec<(&'static str, &'static str)>,
-    unknown_token: Option<u32>,
+    /// With its spelling, which in some tokenizers is also a marker that texts hold on purpose.
+    unknown_token: Option<(u32, String)>,
 }
 
 impl<'a> Losses<'a> {
@@ -32,7 +33,9 @@ impl<'a> Losses<'a> {
                 }
             }
         }
-        Ok(Self { tokenizer, flattened, unknown_token: tokenizer.unknown_token().filter(|id| *id != end_token) })
+        let unknown = tokenizer.unknown_token().filter(|id| *id != end_token);
+        let unknown_token = unknown.map(|id| (id, tokenizer.decode(&[id], false).unwrap_or_default()));
+        Ok(Self { tokenizer, flattened, unknown_token })
     }
 
     /// Notes what is missing from the examples that were made of these texts.
@@ -42,15 +45,16 @@ impl<'a> Losses<'a> {
                 encoded.remarks.insert(Remark::Flattened(name));
             }
         }
-        let Some(unknown) = self.unknown_token else { return };
+        let Some((unknown, spelling)) = &self.unknown_token else { return };
         let ids = encoded.examples.iter().flat_map(|example| example.source.iter().chain(&example.target));
-        encoded.unknown_tokens = ids.filter(|id| **id == unknown).count();
+        let spelled = texts.iter().flat_map(|text| text.as_ref().matches(spelling)).filter(|found| !found.is_empty());
+        encoded.unknown_tokens = ids.filter(|id| *id == unknown).count().saturating_sub(spelled.count());
         if encoded.unknown_tokens == 0 {
             return;
         }
         let characters = texts.iter().flat_map(|text| text.as_ref().chars().take(CHARACTERS_SEARCHED));
         for character in characters.filter(|it| !it.is_ascii_alphanumeric()).collect::<BTreeSet<_>>() {
-            if self.tokenizer.ids(&character.to_string()).is_ok_and(|ids| ids.contains(&unknown)) {
+            if self.tokenizer.ids(&character.to_string()).is_ok_and(|ids| ids.contains(unknown)) {
                 encoded.remarks.insert(Remark::UnknownCharacter(character));
             }
         }

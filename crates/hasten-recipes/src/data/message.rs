@@ -2,13 +2,15 @@
 
 use serde_json::{Map, Value, json};
 
-use super::columns::{find, kind_of, parsed, shortened};
+use super::columns::{find, is_blank, kind_of, parsed, shortened};
 use super::remarks::{Remark, Remarks};
+use super::unused::is_identifier;
 
 /// transformers takes these for one field.
 const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// A message is not trained if one of these is 0 or false.
-const WEIGHTS: [&str; 4] = ["weight", "loss_weight", "train", "loss"];
+const WEIGHTS: [&str; 6] = ["weight", "loss_weight", "train", "training", "loss", "label"];
+const MASKED: &str = "masked";
 const READ_HERE: [&str; 6] = ["role", "from", "content", "value", "function_call", "tool_calls"];
 const MEDIA: [&str; 6] = ["image", "images", "audio", "audios", "video", "videos"];
 
@@ -81,10 +83,11 @@ impl Message {
         let role_name = first(&["role", "from"]).and_then(Value::as_str).unwrap_or_default().trim().to_lowercase();
         let mut message = Self { parts: Vec::new(), ..Self::new(Role::of(&role_name)?, "") };
 
-        let is_off = |weight: &Value| weight == false || weight.as_f64() == Some(0.0);
-        message.is_trained &= !WEIGHTS.iter().filter_map(|name| fields.get(*name)).any(is_off);
-        message.is_trained &= fields.get("masked").is_none_or(|masked| masked != true);
-        message.reasoning = first(&REASONING).and_then(Value::as_str).map(str::to_owned);
+        message.is_trained &= !WEIGHTS.iter().any(|name| weight(&entry[name]) == Some(0.0));
+        message.is_trained &= weight(&entry[MASKED]) != Some(1.0);
+        let reasonings: Vec<&str> = REASONING.iter().filter_map(|name| find(fields, name)?.as_str()).collect();
+        let reasoning = reasonings.iter().find(|text| !text.trim().is_empty()).or(reasonings.first());
+        message.reasoning = reasoning.map(|text| (*text).to_owned());
         if let Some(calls) = first(&["tool_calls", "function_call"]) {
             message.add_calls(calls)?;
         }
@@ -113,6 +116,10 @@ impl Message {
     }
 
     fn add_part(&mut self, part: &Value, remarks: &mut Remarks) -> Result<(), String> {
+        if self.is_trained {
+            let weighted = WEIGHTS.iter().filter(|name| !matches!(weight(&part[name]), None | Some(1.0)));
+            remarks.extend(weighted.map(|name| Remark::Field(format!("content.{name}"))));
+        }
         let kind = part["type"].as_str().unwrap_or("text");
         let text =
             part.as_str().or_else(|| [kind, "text", "value", "content"].iter().find_map(|key| part[key].as_str()));
@@ -145,6 +152,18 @@ impl Message {
         Ok(())
     }
 
+    /// The fields that count only if the template shows them.
+    pub(super) fn unread_fields(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.others.iter().filter(|(key, value)| {
+            let key = key.to_lowercase();
+            let is_switch =
+                (WEIGHTS.contains(&key.as_str()) || key == MASKED) && matches!(weight(value), Some(0.0 | 1.0));
+            let is_reasoning = REASONING.contains(&key.as_str()) && value.is_string();
+            let names_call = self.role == Role::Tool && matches!(key.as_str(), "name" | "tool_call_id");
+            !(is_switch || is_reasoning || names_call || is_identifier(&key) || is_blank(value))
+        })
+    }
+
     pub(super) fn text(&self) -> String {
         self.parts.concat()
     }
@@ -152,6 +171,12 @@ impl Message {
     pub(super) fn is_blank(&self) -> bool {
         self.calls.is_empty() && self.parts.iter().chain(&self.reasoning).all(|text| text.trim().is_empty())
     }
+}
+
+/// A boolean is 0 or 1, and nothing weighs less than 0.
+fn weight(value: &Value) -> Option<f64> {
+    let value = value.as_str().map_or_else(|| value.clone(), |text| parsed(&text.to_lowercase().into()));
+    value.as_bool().map(f64::from).or(value.as_f64()).map(|weight| weight.max(0.0))
 }
 
 fn is_typed(part: &Value) -> bool {

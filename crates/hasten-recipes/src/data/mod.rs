@@ -17,18 +17,18 @@ mod survey;
 mod unused;
 
 use hasten::{Dataset, Error, Result, refuse};
-use hasten_data::Record;
+use hasten_data::{Place, Record};
 use hasten_models::{Example, Labels, Pretrained};
 
 pub(crate) use self::columns::shortened;
-use self::conversation::{CONTEXT, Conversation};
+use self::conversation::Context;
 use self::encode::Encoder;
 pub(crate) use self::file::DataFile;
 pub(crate) use self::flags::Reading;
 pub(crate) use self::labels::Expected;
 pub(crate) use self::labels::Outputs;
 use self::labels::Seen;
-use self::shape::Shape;
+use self::shape::{Content, Shape};
 pub(crate) use self::store::Examples;
 pub(crate) use self::survey::{Counts, Survey};
 use self::unused::Used;
@@ -48,11 +48,17 @@ pub(crate) struct Data {
 
 impl DataFile {
     /// `labels` are for a classifier. `is_scored` keeps the texts too.
-    pub(crate) fn read(self, model: &Pretrained, reading: &Reading, labels: Expected, is_scored: bool) -> Result<Data> {
+    pub(crate) fn read(
+        mut self,
+        model: &Pretrained,
+        reading: &Reading,
+        labels: Expected,
+        is_scored: bool,
+    ) -> Result<Data> {
         let is_named = reading.usage.names_columns();
         let shape = Shape::choose(&self.first, &reading.usage, model).map_err(|problem| self.fault(&problem))?;
         let mut encoder = Encoder::new(model, reading)?;
-        let is_chat = is_chat(&shape, &self.first, &encoder, reading);
+        let is_chat = self.is_chat(&shape, &encoder, reading)?;
         if is_chat {
             encoder.pairs_are_chat = true;
             if !encoder.chat().map_err(Error::Refused)?.ends_turns() && encoder.has_template() {
@@ -61,22 +67,23 @@ impl DataFile {
         } else if reading.usage.system.is_some() && matches!(shape, Shape::Text(_)) {
             say("Warning: the system prompt is not used, because these records are plain texts");
         }
-        // Beside columns that the user has named, a model with no template is given just those.
-        let has_context = shape.has_answer() && (is_chat || !is_named);
-        let used =
-            Used::new(shape.used().into_iter().chain(if has_context { &CONTEXT[..] } else { &[] }.iter().copied()));
+        let used = Used::new(shape.used());
 
         let name = self.name.clone();
         let mut survey = Survey::default();
         let mut writer = store::Writer::new()?;
         let mut seen = model.is_classifier().then(|| Seen::new(labels));
-        let encode = |record: &Record| {
+        let encode = |place: &Place, record: &Record| {
             if !is_named {
                 shape.check_is_supervised(record)?;
             }
-            let mut encoded = encoder.encode(shape.content(record, has_context)?)?;
-            used.remark_on_others(record, &mut encoded.remarks);
-            Ok(encoded)
+            let context = context_of(record, &shape, is_chat, is_named)?;
+            let mut row = match shape.content(record, &context)? {
+                Content::Text(text) if place.is_in_markdown() => encoder.encode(Content::Prose(text))?,
+                other => encoder.encode(other)?,
+            };
+            used.remark_on_others(record, &context, &mut row.remarks);
+            Ok(row)
         };
         self.for_each(encode, |place, encoded| {
             for example in &encoded.examples {
@@ -123,13 +130,37 @@ impl DataFile {
             columns: shape.columns(),
         })
     }
+
+    /// Whether the records are conversations. Without a template, pairs are so only if they need to be.
+    fn is_chat(&mut self, shape: &Shape, encoder: &Encoder, reading: &Reading) -> Result<bool> {
+        if !shape.has_answer() {
+            return Ok(false);
+        }
+        if matches!(shape, Shape::Chat { .. }) || encoder.pairs_are_chat || reading.usage.system.is_some() {
+            return Ok(true);
+        }
+        // Beside columns that the user has named, a model with no template is given just those.
+        if reading.usage.names_columns() {
+            return Ok(false);
+        }
+        Ok(self.opening()?.any(|record| Context::of(record, &shape.used()).first_column().is_some()))
+    }
 }
 
-/// Whether the file's records are conversations. Without a template, pairs are so only if they need to be.
-fn is_chat(shape: &Shape, first: &Record, encoder: &Encoder, reading: &Reading) -> bool {
-    let needs_turns =
-        reading.usage.system.is_some() || (!reading.usage.names_columns() && Conversation::has_context(first));
-    matches!(shape, Shape::Chat { .. }) || (shape.has_answer() && (encoder.pairs_are_chat || needs_turns))
+/// What is read beside the shape's own columns. All of a file is trained in one format, so bare pairs have nothing.
+fn context_of<'a>(record: &'a Record, shape: &Shape, is_chat: bool, is_named: bool) -> Result<Context<'a>, String> {
+    if !shape.has_answer() || (is_named && !is_chat) {
+        return Ok(Context::default());
+    }
+    let context = Context::of(record, &shape.used());
+    match context.first_column() {
+        Some(column) if !is_chat => Err(format!(
+            "has a `{column}`, which the first rows lack, so they would be trained in another format. Move one such row \
+             to the top, or to leave that column out pass --source and --target."
+        )),
+        _ if is_named => Ok(context.without_unreadable()),
+        _ => Ok(context),
+    }
 }
 
 /// A second pass, because only all the labels together tell which of them stand for none.

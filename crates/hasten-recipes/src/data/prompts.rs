@@ -3,7 +3,7 @@
 use hasten::{Error, Result, refuse};
 use hasten_models::{Example, Pretrained};
 
-use super::conversation::Conversation;
+use super::conversation::{Context, Conversation};
 use super::encode::{Encoded, Encoder};
 use super::remarks::Tally;
 use super::shape::{Content, prompt};
@@ -27,6 +27,8 @@ impl Prompts<'_> {
         }
         let is_classifier = model.is_classifier();
         let usages = [&reading.usage, model.usage()];
+        let columns = usages.iter().flat_map(|usage| usage.source.iter().chain(&usage.target));
+        let named: Vec<&str> = columns.map(String::as_str).collect();
         let mut examples = Vec::new();
         let mut truncated = 0;
         let mut remarks = Tally::default();
@@ -45,10 +47,11 @@ impl Prompts<'_> {
                 take(encoder.prompt(content, is_raw).or_else(|problem| refuse!("the prompt {problem}"))?);
             }
             Self::File(file) => file.for_each(
-                |record| match prompt(record, usages, is_classifier)? {
+                |_, record| match prompt(record, usages, is_classifier)? {
                     Content::Text(text) if text.trim().is_empty() => Ok(Encoded::default()),
                     Content::Text(text) if is_chat => {
-                        encoder.prompt(Content::Chat(Conversation::of_pair(text, None).with_context(record)?), false)
+                        let context = Context::of(record, &named).without_unreadable();
+                        encoder.prompt(Content::Chat(Conversation::of_pair(text, None).with_context(&context)?), false)
                     }
                     content => encoder.prompt(content, is_raw),
                 },

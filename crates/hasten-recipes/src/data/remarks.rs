@@ -14,6 +14,8 @@ pub(crate) enum Remark {
     Unshown(Unshown),
     /// A message's part of this type, which is not text.
     Part(String),
+    /// A message's field that neither hasten nor the template uses.
+    Field(String),
     /// Messages that no answer follows.
     Unanswered,
     BlankAnswer,
@@ -33,6 +35,8 @@ pub(crate) enum Unshown {
     System,
     UserText,
     Reasoning,
+    /// It holds a second `</think>`, and the template keeps only what follows the last.
+    PartOfAnswer,
     Calls,
     TextBesideCalls,
     ToolReplies,
@@ -51,7 +55,14 @@ pub(crate) struct Tally(BTreeMap<Remark, usize>);
 impl Tally {
     pub(super) fn add(&mut self, remarks: Remarks) {
         for remark in remarks {
-            let is_open_ended = matches!(remark, Remark::Column(_) | Remark::Part(_) | Remark::UnknownCharacter(_));
+            let is_open_ended = matches!(
+                remark,
+                Remark::Column(_)
+                    | Remark::MeaningfulColumn(_)
+                    | Remark::Field(_)
+                    | Remark::Part(_)
+                    | Remark::UnknownCharacter(_)
+            );
             if !is_open_ended || self.0.len() < MOST_KINDS || self.0.contains_key(&remark) {
                 *self.0.entry(remark).or_default() += 1;
             }
@@ -69,6 +80,7 @@ impl Tally {
 
     pub(crate) fn announce(&self) {
         let mut columns = Vec::new();
+        let mut fields = Vec::new();
         for (remark, &count) in &self.0 {
             let records = records(count);
             match remark {
@@ -93,8 +105,12 @@ impl Tally {
                     say(format_args!("Notice: a special token is spelled out in {records}, and stays plain text"));
                 }
                 Remark::Column(name) => columns.push(format!("`{name}` ({records})")),
+                Remark::Field(name) => fields.push(format!("`{name}` ({records})")),
                 Remark::UnknownCharacter(_) => {}
             }
+        }
+        if let Some(fields) = list(fields, MOST_NAMED) {
+            say(format_args!("Warning: these fields of messages are not used: {fields}"));
         }
         if let Some(columns) = list(columns, MOST_NAMED) {
             say(format_args!("Notice: these columns are not used: {columns}"));
@@ -108,6 +124,7 @@ impl Unshown {
             Self::System => "the system prompt is",
             Self::UserText => "a user's message is",
             Self::Reasoning => "the reasoning is",
+            Self::PartOfAnswer => "part of an answer is",
             Self::Calls => "calls of tools are",
             Self::TextBesideCalls => "the text beside a call of a tool is",
             Self::ToolReplies => "replies of tools are",

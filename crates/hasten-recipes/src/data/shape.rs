@@ -7,7 +7,7 @@ use hasten_models::{Pretrained, Usage};
 use serde_json::Value;
 
 use super::columns::{describe, find, kind_of, missing, text, value};
-use super::conversation::Conversation;
+use super::conversation::{Context, Conversation};
 use super::unused::{check_is_no_preference, check_is_unrated};
 
 const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
@@ -46,7 +46,10 @@ pub(crate) enum Shape {
 /// What a record says.
 pub(super) enum Content {
     Pair(String, String),
+    /// It may be rendered already, so it keeps its markers.
     Text(String),
+    /// A document that was not written for a model, so its `<s>` is HTML.
+    Prose(String),
     Chat(Conversation),
     /// One text or two, and the label as it is written.
     Labelled(Vec<String>, String),
@@ -186,8 +189,8 @@ impl Shape {
         })
     }
 
-    /// `has_context` adds a pair's `system`, `history` and the like, which make it a conversation.
-    pub(super) fn content(&self, record: &Record, has_context: bool) -> Result<Content, String> {
+    /// Any `context` makes a pair a conversation.
+    pub(super) fn content(&self, record: &Record, context: &Context) -> Result<Content, String> {
         let (source, target) = match self {
             Self::Pair { source, target } => (text(record, source)?, text(record, target)?),
             Self::Alpaca => (instruction(record)?, text(record, "output")?),
@@ -199,7 +202,7 @@ impl Shape {
             }
             Self::Text(column) => return text(record, column).map(Content::Text),
             Self::Chat { source, target } => {
-                return Conversation::read(record, source, target.as_deref()).map(Content::Chat);
+                return Conversation::read(record, source, target.as_deref())?.with_context(context).map(Content::Chat);
             }
             Self::Labelled { texts, label } => {
                 let label = match find(record, label) {
@@ -214,8 +217,8 @@ impl Shape {
                 return Ok(Content::Labelled(texts, label));
             }
         };
-        if has_context && Conversation::has_context(record) && !source.trim().is_empty() {
-            return Conversation::of_pair(source, Some(target)).with_context(record).map(Content::Chat);
+        if context.first_column().is_some() && !source.trim().is_empty() {
+            return Conversation::of_pair(source, Some(target)).with_context(context).map(Content::Chat);
         }
         Ok(Content::Pair(source, target))
     }
@@ -249,7 +252,8 @@ pub(super) fn prompt(record: &Record, [usage, saved]: [&Usage; 2], is_classifier
         None => return Err(format!("has {}. Name the prompt's with --source.", describe(record))),
     };
     if value(record, &columns[0])?.is_array() {
-        return Conversation::read(record, &columns[0], None).map(Content::Chat);
+        let context = Context::of(record, &[&columns[0]]);
+        return Conversation::read(record, &columns[0], None)?.with_context(&context).map(Content::Chat);
     }
     let mut texts = columns.iter().map(|column| text(record, column)).collect::<Result<Vec<_>, _>>()?;
     Ok(if is_classifier { Content::Labelled(texts, String::new()) } else { Content::Text(texts.remove(0)) })

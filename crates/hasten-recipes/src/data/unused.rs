@@ -4,14 +4,45 @@ use hasten_data::Record;
 use serde_json::Value;
 
 use super::columns::{find, is_blank, shortened};
-use super::conversation::CONTEXT;
+use super::conversation::{CONTEXT, Context};
 use super::remarks::{Remark, Remarks};
 
 /// Parts of the names of the two answers of preference data.
 const PREFERRED: [&str; 3] = ["chosen", "preferred", "winner"];
 const REJECTED: [&str; 3] = ["rejected", "dispreferred", "loser"];
 /// What says how good a record's answer is.
-const RATINGS: [&str; 8] = ["label", "labels", "kto_tag", "rating", "reward", "score", "desirable", "thumbs_up"];
+const RATINGS: [&str; 15] = [
+    "label",
+    "labels",
+    "kto_tag",
+    "rating",
+    "reward",
+    "score",
+    "desirable",
+    "thumbs_up",
+    "thumbs_down",
+    "correct",
+    "is_correct",
+    "correctness",
+    "helpfulness",
+    "overall_score",
+    "reward_score",
+];
+/// A rating in words.
+const VERDICTS: [&str; 12] = [
+    "true",
+    "false",
+    "yes",
+    "no",
+    "good",
+    "bad",
+    "desirable",
+    "undesirable",
+    "correct",
+    "incorrect",
+    "chosen",
+    "rejected",
+];
 /// Words in the names of other columns that a record cannot be understood without.
 const MEANINGFUL: [&str; 30] = [
     "answer",
@@ -51,28 +82,44 @@ const IDENTIFIERS: [&str; 5] = ["id", "idx", "index", "uid", "uuid"];
 pub(super) struct Used(Vec<String>);
 
 impl Used {
-    /// Of a dotted path, the whole column counts as used.
     pub(super) fn new<'a>(columns: impl IntoIterator<Item = &'a str>) -> Self {
-        let names = columns.into_iter().flat_map(|path| [path, path.split('.').next().unwrap_or(path)]);
-        Self(names.map(str::to_lowercase).collect())
+        Self(columns.into_iter().map(str::to_lowercase).collect())
     }
 
-    pub(super) fn remark_on_others(&self, record: &Record, remarks: &mut Remarks) {
+    pub(super) fn remark_on_others(&self, record: &Record, context: &Context, remarks: &mut Remarks) {
         for (name, value) in record {
-            let folded = name.trim().to_lowercase();
-            if self.0.contains(&folded) || is_blank(value) {
-                continue;
+            if !context.has(&name.trim().to_lowercase()) {
+                self.remark_on(name, value, remarks);
             }
-            let mut words = folded.split(|character: char| !character.is_alphanumeric());
-            if words.clone().next_back().is_some_and(|last| IDENTIFIERS.contains(&last)) {
-                continue;
-            }
-            let is_known = CONTEXT.contains(&folded.as_str()) || RATINGS.contains(&folded.as_str());
-            let is_meaningful = is_known || words.any(|word| MEANINGFUL.contains(&word));
-            let name = shortened(name);
-            remarks.insert(if is_meaningful { Remark::MeaningfulColumn(name) } else { Remark::Column(name) });
         }
     }
+
+    fn remark_on(&self, path: &str, value: &Value, remarks: &mut Remarks) {
+        let folded = path.trim().to_lowercase();
+        if self.0.contains(&folded) || is_blank(value) || is_identifier(&folded) {
+            return;
+        }
+        if self.0.iter().any(|used| used.strip_prefix(&folded).is_some_and(|rest| rest.starts_with('.'))) {
+            for (name, inner) in value.as_object().into_iter().flatten() {
+                self.remark_on(&format!("{}.{name}", path.trim()), inner, remarks);
+            }
+            return;
+        }
+        let mut words = folded.split(|character: char| !character.is_alphanumeric());
+        let is_reference = words.clone().next_back().is_some_and(is_identifier);
+        let is_known = CONTEXT.contains(&folded.as_str()) || RATINGS.contains(&folded.as_str());
+        let is_meaningful = is_known || words.any(|word| MEANINGFUL.contains(&word) || RATINGS.contains(&word));
+        let name = shortened(path);
+        remarks.insert(if is_meaningful && !is_reference {
+            Remark::MeaningfulColumn(name)
+        } else {
+            Remark::Column(name)
+        });
+    }
+}
+
+pub(super) fn is_identifier(name: &str) -> bool {
+    IDENTIFIERS.contains(&name)
 }
 
 /// Refuses a record with a better and a worse answer, of which any guess at the columns could train the wrong one.
@@ -99,7 +146,7 @@ pub(super) fn check_is_unrated(record: &Record, flags: &str) -> Result<(), Strin
         Value::Bool(_) | Value::Number(_) => true,
         Value::String(text) => {
             let text = text.trim().to_lowercase();
-            text.parse::<f64>().is_ok() || ["true", "false", "yes", "no", "good", "bad"].contains(&text.as_str())
+            text.parse::<f64>().is_ok() || VERDICTS.contains(&text.as_str())
         }
         Value::Array(steps) => steps.first().is_some_and(Value::is_boolean),
         _ => false,

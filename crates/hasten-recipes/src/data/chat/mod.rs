@@ -21,6 +21,7 @@ use self::probe::{Ending, Profile, QUESTION};
 use self::turn::{Turn, common_prefix};
 use super::Reading;
 use super::conversation::Conversation;
+use super::encode::is_sentinel;
 use super::message::{Message, Role};
 use super::remarks::{Remark, Remarks, Unshown};
 
@@ -99,6 +100,7 @@ impl<'a> Chat<'a> {
         // Some tokenizers do not call the tokens that open and close their turns special.
         let is_marker = |text: &str| sample.contains(text) && !form::THINK.contains(&text);
         let reserved = added.iter().filter(|token| token.is_special || is_marker(&token.text));
+        let reserved = reserved.filter(|token| !is_sentinel(&token.text));
         let quoter = Quoter::new(reserved.map(|token| token.text.as_str())).map_err(hub_error)?;
         Ok(Self { template, tokenizer, reading, profile, tokens, quoter })
     }
