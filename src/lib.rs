@@ -1,5 +1,6 @@
 //! The `hasten` command: arguments in, a result on stdout, and an exit status.
 
+mod repeats;
 mod setup;
 
 use std::ffi::OsString;
@@ -8,6 +9,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use hasten::torch::note;
 use hasten::{Error, Result, Settings};
@@ -72,6 +74,7 @@ fn command() -> Command {
 }
 
 fn finetune(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
+    let notices = check_repeats("finetune", typed)?;
     let mut options = Options::default();
     let mut outcomes = Vec::from_iter(matches.get_one::<PathBuf>("config").map(|file| options.apply_file(file)));
     outcomes.push(options.apply_flags(matches));
@@ -80,6 +83,7 @@ fn finetune(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
     if let Some(flags) = options.launch_flags()? {
         return launch_self(flags, typed);
     }
+    show(&notices);
     options.catch_signals();
     let report = hasten_recipes::finetune(&options).inspect_err(let_rank_0_speak_first)?;
     if report.is_main() {
@@ -89,12 +93,28 @@ fn finetune(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
 }
 
 fn evaluate(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
+    let notices = check_repeats("evaluate", typed)?;
     let job = Evaluate::from_arg_matches(matches).map_err(refusal)?;
     if let Some(flags) = job.launch_flags()? {
         return launch_self(flags, typed);
     }
+    show(&notices);
     job.run().inspect_err(let_rank_0_speak_first)?.iter().try_for_each(|scores| print(scores))?;
     Ok(SUCCESS)
+}
+
+/// Gives the notices, for the process that runs the job to show.
+fn check_repeats(name: &str, typed: &[OsString]) -> Result<Vec<String>> {
+    let Some(subcommand) = command().find_subcommand(name).cloned() else { return Ok(Vec::new()) };
+    repeats::check(subcommand, typed).inspect_err(let_rank_0_speak_first)
+}
+
+fn show(notices: &[String]) {
+    if is_main() {
+        for notice in notices {
+            note(format_args!("Notice: {notice}"));
+        }
+    }
 }
 
 /// Runs this same command as each worker.
@@ -162,9 +182,13 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
         "finetune" => return finetune(matches, typed),
         "evaluate" => return evaluate(matches, typed),
         "generate" => {
+            show(&check_repeats(name, typed)?);
             unless_unheard(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?;
         }
-        "estimate-memory" => print(&EstimateMemory::from_arg_matches(matches).map_err(refusal)?.run()?)?,
+        "estimate-memory" => {
+            show(&check_repeats(name, typed)?);
+            print(&EstimateMemory::from_arg_matches(matches).map_err(refusal)?.run()?)?;
+        }
         "launch" => return launch(matches),
         "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "config" => print(&format!("Wrote {}", hasten_launch::config(matches).map_err(launcher_error)?.display()))?,
@@ -177,7 +201,7 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
 }
 
 fn print(result: &str) -> Result<()> {
-    unless_unheard(writeln!(std::io::stdout(), "{}", hasten::torch::printable(&result)).map_err(Error::from))
+    unless_unheard(writeln!(std::io::stdout(), "{}", hasten::torch::printable(result)).map_err(Error::from))
 }
 
 /// Whoever closed the pipe did not want to hear more.
@@ -189,22 +213,38 @@ fn unless_unheard(outcome: Result<()>) -> Result<()> {
 }
 
 /// clap stops at the first wrong value. `finetune` takes any values instead, and names all the wrong ones itself.
-fn parse(typed: &[OsString]) -> ArgMatches {
+fn parse(typed: &[OsString]) -> Result<ArgMatches> {
     let line = || [OsString::from("hasten")].into_iter().chain(typed.iter().cloned());
     let takes_anything = |flag: Arg| {
         let is_option = Options::flags().iter().any(|option| option.get_id() == flag.get_id());
         if is_option { flag.value_parser(value_parser!(OsString)) } else { flag }
     };
-    command().try_get_matches_from(line()).unwrap_or_else(|error| {
+    command().try_get_matches_from(line()).or_else(|error| {
         let lenient = command().mut_subcommand("finetune", |finetune| finetune.mut_args(takes_anything));
-        lenient.try_get_matches_from(line()).unwrap_or_else(|_| error.exit())
+        lenient.try_get_matches_from(line()).or_else(|unknown| {
+            // clap would suggest any flag that looks alike, also for another tool's flag.
+            if typed.first().is_some_and(|name| name == "finetune")
+                && unknown.kind() == ErrorKind::UnknownArgument
+                && let Some(flag) = unknown.get(ContextKind::InvalidArg)
+                && let Some(key) = flag.to_string().strip_prefix("--")
+            {
+                Options::check_key(key)?;
+            }
+            // The message quotes what was typed, which a glob may have taken from a file's name.
+            if error.use_stderr() {
+                note(error.render().to_string().trim_end());
+                std::process::exit(error.exit_code());
+            }
+            error.exit()
+        })
     })
 }
 
 /// Runs the command on the arguments after its name, and gives the exit status. It may also end the process itself.
 pub fn main(typed: &[OsString]) -> u8 {
-    let matches = parse(typed);
-    match matches.subcommand().map_or(Ok(SUCCESS), |(name, matches)| run(name, matches, typed)) {
+    let outcome = parse(typed)
+        .and_then(|matches| matches.subcommand().map_or(Ok(SUCCESS), |(name, matches)| run(name, matches, typed)));
+    match outcome {
         Ok(status) => {
             // Not after a failure, when the other ranks may never come.
             hasten::torch::internal::destroy_dropped_groups();

@@ -206,7 +206,7 @@ fn a_full_disk_costs_neither_the_checkpoint_nor_the_run() {
     let script = format!(
         "mount -t tmpfs -o size=248k none $1 && {HASTEN} {FINETUNE} --num-processes 2 --save-every 1 --keep-checkpoints 2 \
          --output $1 >&2 && [ $(ls -A $1/checkpoints) = step-1 ] && mount -o remount,size=1m $1 && \
-         {HASTEN} {FINETUNE} --num-processes 2 --resume --output $1"
+         rm $1/model.safetensors && {HASTEN} {FINETUNE} --num-processes 2 --resume --output $1"
     );
     let disk = tempfile::tempdir().unwrap();
     let (reports, stderr) =

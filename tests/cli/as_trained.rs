@@ -21,10 +21,11 @@ impl Scratch {
     }
 
     #[track_caller]
-    fn assert_answers_and_stops(&self, model: &str) {
-        let answer = self.run(&format!("generate --model {model} --prompt fish --json")).json();
-        assert_eq!((&answer["text"], answer["token_ids"].as_array().unwrap().len()), (&json!("Cod"), 4), "{model}");
+    fn answer_and_stop(&self, model: &str) -> Value {
+        let answer = self.run(&format!("generate --model {model} --prompt fish --max-new-tokens 9 --json")).json();
+        assert_eq!(answer["token_ids"].as_array().unwrap().last().unwrap(), 4, "{model}: {answer}");
         assert_eq!(self.json(&format!("{model}/generation_config.json"))["eos_token_id"], json!([1, 4]), "{model}");
+        answer["text"].clone()
     }
 
     fn loss(&self, arguments: &str) -> f64 {
@@ -37,8 +38,8 @@ fn a_model_stops_at_the_end_of_the_turn() {
     let scratch = with_two_answers();
     scratch.finetune(&format!("--model smollm2 {JOB} --output out")).ends(0, &["answers end with \"<turn>\""]);
     scratch.run("merge-weights out/checkpoints merged").ends(0, &[]);
-    scratch.assert_answers_and_stops("out");
-    scratch.assert_answers_and_stops("merged");
+    assert_eq!(scratch.answer_and_stop("out"), "Cod");
+    assert_eq!(scratch.answer_and_stop("merged"), "Cod");
 }
 
 #[test]
@@ -53,8 +54,10 @@ fn an_adapter_trains_the_rows_of_a_new_end_token() {
         scratch.run("merge-weights out/checkpoints from-checkpoint").ends(0, &[]);
         scratch.finetune("--model out --data rows.jsonl --max-steps 1 --lr 0 --output again").ends(0, &[]);
         let loss = scratch.loss("--model out --data rows.jsonl");
-        for model in ["out", "merged", "from-checkpoint", "again"] {
-            scratch.assert_answers_and_stops(model);
+        // A random head that is frozen cannot write every letter, so the answer may be misspelt.
+        let answer = scratch.answer_and_stop("out");
+        for model in ["merged", "from-checkpoint", "again"] {
+            assert_eq!(scratch.answer_and_stop(model), answer);
             assert_close(&[scratch.loss(&format!("--model {model} --data rows.jsonl"))], &[loss], 1e-3);
         }
     }

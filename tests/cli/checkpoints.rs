@@ -99,6 +99,7 @@ fn a_checkpoint_continues_the_same_curve_on_any_topology() {
         scratch.finetune(&format!("{job} {saved_on} --output saved --overwrite")).ends(0, &[]);
         for topology in resumed_on {
             scratch.copy("saved", "out");
+            std::fs::remove_file(scratch.path("out/model.safetensors")).unwrap();
             let report = scratch.finetune(&format!("{job} {topology} --output out --resume --json")).json();
             assert_eq!(report["resumed_from"], 7);
             assert_close(&scratch.curve("out"), &scratch.curve("saved"), 1e-4);

@@ -41,7 +41,7 @@ impl Scratch {
                 } else {
                     token.clone()
                 };
-                text += &if is_trained == true { format!("⟦{token}⟧") } else { token };
+                text.extend(if is_trained == true { ["⟦", &token, "⟧"] } else { ["", &token, ""] });
             }
             text.replace("⟧⟦", "")
         };

@@ -50,7 +50,8 @@ fn what_is_cut_skipped_or_unknown_is_counted_aloud() {
     let report = outcome.ends(0, &["truncated to 5 tokens", "skipped, the first on line 3", "unknown"]).json();
     let expected = json!({
         "records": 4, "tokens": 8 + 8 + 5, "trained_tokens": 4 + 3 + 2, "truncated": 1, "skipped": 1,
-        "unknown_tokens": 2, "task": "seq2seq", "device": "cpu", "precision": "fp32", "steps": 1,
+        "unknown_tokens": 2, "task": "seq2seq", "device": "cpu", "precision": "fp32", "examples": 3,
+        "steps": 10, "batch_size": 4, "lr": 3e-4, "first_record": report["first_record"],
         "memory": report["memory"].as_u64().unwrap(), "example": "oui</s> → ⟦yes</s>⟧",
     });
     assert_eq!(report, expected);
@@ -62,7 +63,7 @@ fn a_bad_row_is_named_by_file_and_line_before_anything_is_written() {
         (br#"{"fr": "oui", "en": "ye"#, "not valid JSON"),
         (br#"{"fr": "oui"}"#, "has no `en`"),
         (br#"{"fr": "oui", "en": null}"#, "null in `en`"),
-        (br#"{"fr": 3, "en": "three"}"#, "a number in `fr`"),
+        (br#"{"fr": {"trois": 3}, "en": "three"}"#, "an object in `fr`"),
         (br#"["oui", "yes"]"#, "not an object"),
     ];
     for (row, cause) in rows {
@@ -109,5 +110,5 @@ fn one_named_column_takes_the_usual_other_or_says_that_it_does_not() {
     };
     says("--model mistral --target answer", &["`answer` given `prompt`"]);
     says("--model t5 --source question", &["`completion` given `question`"]);
-    says("--model mistral --source question", &["all of `question`", "`completion` column is not used"]);
+    says("--model mistral --source question", &["all of `question`", "`completion` is not used"]);
 }

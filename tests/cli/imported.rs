@@ -47,7 +47,7 @@ fn a_launch_config_chooses_the_topology_and_flags_win_over_it() {
             "{outcome:?}"
         );
     }
-    launched(&scratch, &deepspeed("deepspeed_config_file: ds.json"), "--output out")
+    launched(&scratch, &deepspeed("deepspeed_config_file: ds.json"), "--epochs 1 --output out")
         .ends(0, &["4 steps of 4 examples"]);
     launched(&scratch, &parallel("parallelism_config_cp_size: 2"), "--dry-run")
         .refused(&["cp_size is 2", "no context parallelism"]);
@@ -85,7 +85,7 @@ fn a_json_s_values_are_the_flags_and_auto_leaves_them_to_the_user() {
     assert!(scratch.weights("json") == scratch.weights("flags"));
     scratch.finetune(&format!("{CHAT} {common} {flags} adam_beta2=null --output default")).ends(0, &[]);
     assert!(scratch.weights("default") != scratch.weights("flags"));
-    assert_eq!(with_json(&scratch, &config, "--batch-size 8 --optimizer sgd --dry-run --json").json()["steps"], 2);
+    assert_eq!(with_json(&scratch, &config, "--batch-size 8 --optimizer sgd --dry-run --json").json()["batch_size"], 8);
 }
 
 #[test]

@@ -57,7 +57,8 @@ fn a_map_may_be_given_and_one_that_cannot_work_is_refused() {
     refused("--device hpu --simulate --device-map =0,lm_head=1", &["only device 0"]);
     refused("--device hpu --simulate --max-memory 0=1GB,1=1GB", &["only device 0"]);
     refused("--device-map =cpu,model.layers.0.mlp=disk", &["must stay together"]);
-    refused("--model smollm2 --device-map model=cpu,lm_head=disk", &["must stay together"]);
+    let tied = "generate --model smollm2 --prompt a --device-map model=cpu,lm_head=disk";
+    scratch.run(tied).refused(&["must stay together"]);
 }
 
 #[test]
@@ -103,7 +104,7 @@ fn quantised_weights_are_near_the_model_s_own_and_the_same_everywhere() {
 #[test]
 fn an_adapter_trains_over_quantised_weights_on_any_topology() {
     let scratch = Scratch::new();
-    let job = format!("{CHAT} --lora-rank 2 --lr 0.02 --max-steps 6 --save-every 6");
+    let job = format!("{CHAT} --lora-rank 2 --lr 0.02 --batch-size 16 --max-steps 6 --save-every 6");
     scratch.finetune(&format!("{job} --quantize nf4 --output one")).ends(0, &[]);
     let losses = scratch.metric("one", "loss");
     let before = scratch.run(&format!("evaluate {CHAT} --quantize nf4 --json")).json()["loss"].as_f64().unwrap();
@@ -159,7 +160,9 @@ fn a_plan_for_training_has_room_for_scoring_and_a_dry_run_shows_it() {
     scratch.write("rows.jsonl", "{\"fr\": \"a\", \"en\": \"b\"}\n".repeat(16));
     let job = "--model t5 --data rows.jsonl --source fr --target en --lora-rank 2 --eval-data rows.jsonl --min-new-tokens 64 \
         --max-new-tokens 64 --device xpu --simulate-memory 900kB --precision fp32 --max-memory 0=900kB";
-    scratch.finetune(&format!("{job} --output out")).ends(0, &["Device map:", "Held out, after step 1"]);
+    scratch
+        .finetune(&format!("{job} --batch-size 16 --epochs 1 --output out"))
+        .ends(0, &["Device map:", "Held out, after step 1"]);
     scratch.finetune(&format!("{job} --dry-run")).ends(0, &["device 0 (900.0 kB): "]);
     scratch.finetune(&format!("{job} --dry-run --device-map nonsense=cpu")).refused(&["`nonsense`"]);
 }

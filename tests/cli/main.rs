@@ -15,12 +15,14 @@ mod large;
 mod machines;
 mod meaning;
 mod merge;
+mod messages;
 mod options;
 mod output;
 #[path = "../ports/mod.rs"]
 mod ports;
 mod processes;
 mod profile;
+mod requeue;
 mod scores;
 mod self_check;
 mod setup;
@@ -29,6 +31,7 @@ mod signals;
 mod simulated;
 mod sockets;
 mod training;
+mod users_files;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -13,7 +13,7 @@ fn overrides_win_over_flags_and_flags_over_the_config() {
     assert_eq!(steps("--max_steps 6 --config job.yaml"), 6);
     assert_eq!(steps("--config job.yaml --max-steps 1 --max-steps 6"), 6);
     assert_eq!(steps("--config job.yaml max_steps=7 --max-steps 6"), 7);
-    assert_eq!(steps("--config job.yaml max_steps=null epochs=4"), 12);
+    assert_eq!(steps("--config job.yaml max_steps=null epochs=4 batch_size=16"), 12);
     let as_text = scratch.finetune("--config job.yaml --json=false").ends(0, &[]).stdout;
     assert!(as_text.starts_with("Would train 5 steps"), "{as_text}");
 }
@@ -27,7 +27,7 @@ fn the_rate_follows_its_defaults_and_its_schedule() {
     };
     assert_close(&rates(&format!("{TRANSLATE} --max-steps 3")), &[3e-4, 2e-4, 1e-4], 1e-9);
     assert_close(&rates(&format!("{CHAT} --max-steps 2 --lr-schedule constant")), &[5e-5, 5e-5], 1e-9);
-    assert_close(&rates(&format!("{CHAT} --max-steps 100 --lora-rank 1"))[..4], &[0.0, 1e-4, 2e-4, 3e-4], 1e-9);
+    assert_close(&rates(&format!("{CHAT} --max-steps 100 --lora-rank 1"))[..4], &[0.0, 2e-4, 4e-4, 6e-4], 1e-9);
     let cosine = "--max-steps 4 --warmup-steps 1 --lr-schedule cosine --lr 4e-3";
     assert_close(&rates(&format!("{CHAT} {cosine}")), &[0.0, 4e-3, 3e-3, 1e-3], 1e-9);
 }

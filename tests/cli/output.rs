@@ -28,6 +28,8 @@ fn a_model_is_not_overwritten_unasked() {
 fn overwriting_removes_the_old_model_and_nothing_else() {
     let scratch = trained();
     let mine = ["model-1000.safetensors", "model-2026-12-01.safetensors", "model.bin", "model2.safetensors"];
+    // As in a folder that another tool saved.
+    std::fs::remove_file(scratch.path("out/.hasten-record.json")).unwrap();
     for file in
         mine.iter().chain(&["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin"])
     {
@@ -35,11 +37,12 @@ fn overwriting_removes_the_old_model_and_nothing_else() {
     }
     scratch.finetune(&format!("{CHAT} --lora-rank 2 --output out --overwrite")).ends(0, &[]);
     let files: Vec<_> = scratch.files("out").into_keys().collect();
-    let (adapter, rest) = (
-        ["README.md", "adapter_config.json", "adapter_model.safetensors", "metrics.jsonl"],
-        ["notes.txt", "report.html", "tokenizer.json", "tokenizer_config.json"],
-    );
-    assert_eq!(files, [&adapter[..], &mine, &rest].concat());
+    let is_weights = |name: &&String| matches!(name.rsplit('.').next(), Some("safetensors" | "bin"));
+    let weights: Vec<_> = files.iter().filter(is_weights).collect();
+    assert_eq!(weights, [&["adapter_model.safetensors"][..], &mine].concat());
+    let has = |name: &str| files.iter().any(|file| file == name);
+    assert!(has("notes.txt") && has("config.json.bak") && !has("config.json"), "{files:?}");
+    assert!(has("pytorch_model.bin.bak") && !has("model.safetensors.index.json"), "{files:?}");
 }
 
 #[test]
@@ -99,6 +102,8 @@ fn a_running_job_has_the_folder_to_itself_and_killing_it_keeps_the_old_model() {
     let mut after = scratch.files("out");
     assert_eq!(after.remove("metrics.previous.jsonl"), before.remove("metrics.jsonl"));
     after.remove("metrics.jsonl");
+    after.remove(".hasten-record.json");
+    before.remove(".hasten-record.json");
     assert!(after == before);
 }
 

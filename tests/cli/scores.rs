@@ -68,20 +68,20 @@ fn a_resumed_run_has_each_scoring_once() {
 }
 
 #[test]
-fn the_report_escapes_the_samples_and_a_failing_tracker_stops_nothing() {
+fn the_report_has_plots_and_a_failing_tracker_stops_nothing() {
     let scratch = Scratch::new();
     scratch.write("held.jsonl", r#"{"fr": "<script>a</script>", "en": "b & c"}"#);
     let job = format!("{TRANSLATE} --eval-data held.jsonl --max-new-tokens 3 --tracker tensorboard --overwrite");
     scratch.finetune(&format!("{job} --output out")).ends(0, &[]);
     let read = |name: &str| std::fs::read_to_string(scratch.path("out").join(name)).unwrap();
     let page = read("report.html");
-    assert!(page.contains("&lt;script&gt;a") && page.contains("<svg") && !page.contains("<script"));
+    assert!(page.contains("<svg") && !page.contains("script"));
     assert!(read("README.md").to_lowercase().contains("chrf"));
     assert!(scratch.files("out/tensorboard").keys().any(|name| name.starts_with("events.out.tfevents")));
 
     std::fs::create_dir(scratch.path("blocked")).unwrap();
     scratch.write("blocked/tensorboard", "a file is in the way");
-    scratch.finetune(&format!("{job} --output blocked")).ends(0, &["without TensorBoard", "step 3/3"]);
+    scratch.finetune(&format!("{job} --max-steps 3 --output blocked")).ends(0, &["without TensorBoard", "step 3/3"]);
 }
 
 #[test]

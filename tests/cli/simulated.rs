@@ -175,7 +175,8 @@ fn a_device_that_compiles_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_d
     for (model, devices) in [("t5", &["hpu"][..]), ("smollm2", &["hpu", "xpu", "mps"])] {
         let shapes = |device| {
             let scratch = Scratch::new();
-            let job = format!("--model {model} --data ragged.jsonl --batch-size 8 --output out {}", place(device));
+            let job =
+                format!("--model {model} --data ragged.jsonl --batch-size 8 --epochs 1 --output out {}", place(device));
             scratch.write("ragged.jsonl", rows.join("\n")).finetune(&job).ends(0, &[]);
             assert!(scratch.metric("out", "simulated/waits").windows(2).all(|pair| (pair[1] - pair[0]) as u32 == 1));
             scratch.metric("out", "simulated/shapes")

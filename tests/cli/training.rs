@@ -19,7 +19,7 @@ fn a_run_explains_itself_learns_and_leaves_its_metrics() {
     let losses = scratch.metric("out", "loss");
     assert!(losses[11] < losses[0] - 0.3, "{losses:?}");
     let files: Vec<_> = scratch.files("out").into_keys().collect();
-    let expected = "README.md config.json generation_config.json hasten.json metrics.jsonl model.safetensors report.html \
+    let expected = ".hasten-record.json README.md config.json generation_config.json hasten.json metrics.jsonl model.safetensors report.html \
          tokenizer.json tokenizer_config.json";
     assert_eq!(files.join(" "), expected);
 }
@@ -56,7 +56,7 @@ fn a_seed_repeats_a_run_to_the_bit() {
 fn an_adapter_is_continued_from_where_it_ended() {
     let scratch = Scratch::new();
     let run = |arguments: &str| {
-        let common = "--data chat.jsonl --no-shuffle --lr 0.01 --lr-schedule constant";
+        let common = "--data chat.jsonl --no-shuffle --batch-size 16 --lr 0.01 --lr-schedule constant";
         scratch.finetune(&format!("{common} {arguments}")).ends(0, &["with LoRA"]);
     };
     run("--model smollm2 --lora-rank 2 --lora-targets q_proj,down_proj --max-steps 3 --output three");

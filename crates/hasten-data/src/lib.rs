@@ -8,6 +8,7 @@ mod files;
 mod format;
 mod input;
 mod json;
+mod output_filter;
 mod parquet_file;
 mod plain_text;
 mod records;
@@ -17,5 +18,6 @@ mod splits;
 mod table;
 
 pub use error::Error;
+pub use output_filter::OutputFilter;
 pub use records::{ReadOptions, Records};
 pub use row::{Place, Record, Row};

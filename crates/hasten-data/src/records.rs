@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::row::Reader;
 use crate::source::{Notices, Source};
-use crate::{Error, Place, Row, files, format, splits};
+use crate::{Error, OutputFilter, Place, Row, files, format, splits};
 
 /// What the user said about the data.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +18,8 @@ pub struct ReadOptions {
     pub header: Option<bool>,
     /// The columns that the user asked for. They help to find a table's header, and select nothing.
     pub columns: Vec<String>,
+    /// Tells a job's own output among the files that a folder or a glob gives. Such files are skipped.
+    pub is_output: Option<OutputFilter>,
 }
 
 /// The records of a file, a folder, a glob or a pipe. An `Err` ends the stream.
@@ -38,8 +40,13 @@ impl Records {
         let found = files::find(path, &notices)?;
         let (files, split_by_files) = match found {
             files::Found::One(file) => (vec![file], false),
-            files::Found::Below(root, files) => splits::choose_files(&root, files, options.split.as_deref(), &notices)
-                .map_err(|problem| Error::refusal(path, problem))?,
+            files::Found::Below(root, mut files) => {
+                if let Some(filter) = &options.is_output {
+                    files = filter.skip(path, &root, files, &notices)?;
+                }
+                splits::choose_files(&root, files, options.split.as_deref(), &notices)
+                    .map_err(|problem| Error::refusal(path, problem))?
+            }
         };
         let mut records = Self {
             path: path.to_owned(),

@@ -36,7 +36,7 @@ impl Download<'_> {
         }
         let announce_wait = || {
             if self.blob.size.is_some_and(progress::is_worth_showing) {
-                progress::note(&format!("Waiting for another process that is downloading {}", self.label));
+                hasten_terminal::note(format_args!("Waiting for another process that is downloading {}", self.label));
             }
         };
         let _lock = cache.lock(etag, announce_wait).map_err(Failure::Local)?;
@@ -67,7 +67,10 @@ impl Download<'_> {
         }
         let mut defect = self.defect(&mut file)?;
         if inherited > 0 && defect.is_some() {
-            progress::note(&format!("An earlier partial download of {} was damaged; starting again", self.label));
+            hasten_terminal::note(format_args!(
+                "An earlier partial download of {} was damaged; starting again",
+                self.label
+            ));
             file.set_len(0).map_err(disk)?;
             self.fill(&mut file)?;
             defect = self.defect(&mut file)?;

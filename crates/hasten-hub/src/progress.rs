@@ -1,17 +1,13 @@
 //! What the user sees on stderr.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
+use hasten_terminal::note;
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 const QUIET_BELOW_BYTES: u64 = 20_000_000;
 const LINE_INTERVAL: Duration = Duration::from_secs(15);
-
-/// Writes one line to stderr. A closed stream is no reason to stop working.
-pub(crate) fn note(line: &str) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
-}
 
 pub(crate) fn is_worth_showing(size: u64) -> bool {
     size >= QUIET_BELOW_BYTES
@@ -28,7 +24,7 @@ impl Progress {
     pub(crate) fn start(label: &str, size: Option<u64>, done: u64) -> Self {
         let Some(size) = size.filter(|&size| is_worth_showing(size)) else { return Self::Quiet };
         let resuming = if done > 0 { format!(", resuming at {}", DecimalBytes(done)) } else { String::new() };
-        note(&format!("Downloading {label} ({}{resuming})", DecimalBytes(size)));
+        note(format_args!("Downloading {label} ({}{resuming})", DecimalBytes(size)));
         if !io::stderr().is_terminal() {
             return Self::Lines { label: label.to_owned(), size, last: Instant::now() };
         }
@@ -41,7 +37,7 @@ impl Progress {
         match self {
             Self::Bar(bar) => bar.set_position(done),
             Self::Lines { label, size, last } if last.elapsed() >= LINE_INTERVAL => {
-                note(&format!("Downloaded {:.0}% of {label}", 100.0 * done as f64 / *size as f64));
+                note(format_args!("Downloaded {:.0}% of {label}", 100.0 * done as f64 / *size as f64));
                 *last = Instant::now();
             }
             Self::Lines { .. } | Self::Quiet => {}

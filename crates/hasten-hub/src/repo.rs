@@ -8,9 +8,9 @@ use crate::cache::Cache;
 use crate::client::{Blob, Client, Lookup};
 use crate::download::Download;
 use crate::files::is_file;
-use crate::progress::note;
 use crate::retry::{Backoff, Failure};
 use crate::{Error, Result};
+use hasten_terminal::note;
 
 /// Files to ask for in order to learn the commit. The Hub names it even for a missing file; mirrors do not.
 const PROBES: [&str; 3] = ["config.json", "adapter_config.json", "tokenizer.json"];
@@ -59,7 +59,7 @@ impl Repo {
             Err(failure) => failure,
         };
         let Some(commit) = cached else { return Err(client.explain(failure, id, id)) };
-        note(&format!("Using the cached copy of {id}, because {}", client.summarize(&failure)));
+        note(format_args!("Using the cached copy of {id}, because {}", client.summarize(&failure)));
         Ok(Self::new(id, commit, cache, Access::Failed(client.explain(failure, id, id))))
     }
 
@@ -161,7 +161,7 @@ fn look_up(client: &Client, url: &str, label: &str, mut backoff: Backoff) -> std
     loop {
         match client.look_up(url) {
             Ok(lookup) => return Ok(lookup),
-            Err(failure) => backoff.wait(failure, label, note)?,
+            Err(failure) => backoff.wait(failure, label, |line| note(line))?,
         }
     }
 }

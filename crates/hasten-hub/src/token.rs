@@ -7,9 +7,9 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use ureq::http::HeaderValue;
 
-use crate::progress::note;
 use crate::stored_tokens::{Grant, Login};
 use crate::{Error, Result, atomic};
+use hasten_terminal::note;
 
 /// As in `huggingface_hub`, a token is renewed on its last day.
 const RENEWAL_MARGIN_SECONDS: u64 = 24 * 3600;
@@ -103,7 +103,7 @@ fn read_renewed(path: &Path, refresh: impl FnOnce(&str) -> Result<Grant>) -> Res
         Ok(Some(login)) if login.expires_at <= now + RENEWAL_MARGIN_SECONDS => login,
         Ok(_) => return Ok(Some(token)),
         Err(error) => {
-            note(&format!("Warning: cannot tell whether your Hugging Face token needs renewing: {error}"));
+            note(format_args!("Warning: cannot tell whether your Hugging Face token needs renewing: {error}"));
             return Ok(Some(token));
         }
     };
@@ -116,11 +116,11 @@ fn read_renewed(path: &Path, refresh: impl FnOnce(&str) -> Result<Grant>) -> Res
     match renewed {
         Ok(token) => Ok(Some(token)),
         Err(error) if login.expires_at > now => {
-            note(&format!("Warning: your Hugging Face login expires within a day, and was not renewed: {error}"));
+            note(format_args!("Warning: your Hugging Face login expires within a day, and was not renewed: {error}"));
             Ok(Some(token))
         }
         Err(error) => {
-            note(&format!(
+            note(format_args!(
                 "Warning: your Hugging Face login has expired, and was not renewed: {error}. No token is sent. \
                  For private and gated models, run `hf auth login`."
             ));

@@ -11,7 +11,7 @@ mod port;
 mod saving;
 mod supervise;
 
-use std::io::Write;
+use hasten_terminal::note;
 
 use clap::{ArgMatches, Command};
 use hasten_hardware::Host;
@@ -74,9 +74,4 @@ pub fn launch(matches: &ArgMatches) -> Result<Outcome> {
         return job::describe(&job, &warnings).map(Outcome::Plan);
     }
     supervise::run(&job).map(Outcome::Status)
-}
-
-/// Tells the user something on stderr, in one write. A closed stream is no reason to stop a job.
-fn note(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
 }

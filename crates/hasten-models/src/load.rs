@@ -113,6 +113,8 @@ impl Pretrained {
 
     pub(crate) fn full_form(&self, is_tied: bool, dtype: DType, usage: Usage) -> Result<SavedForm> {
         let mut config = self.config.map.clone();
+        // transformers 4 recorded the folder that the base model was loaded from.
+        config.shift_remove("_name_or_path");
         // transformers would otherwise round the trained weights to the type that the base model was stored in.
         let type_keys: Vec<_> = ["dtype", "torch_dtype"].into_iter().filter(|key| config.contains_key(*key)).collect();
         for key in type_keys {

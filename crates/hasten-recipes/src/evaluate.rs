@@ -9,6 +9,8 @@ use serde_json::Value;
 use crate::data::{DataFile, Expected};
 use crate::finetune::announce;
 use crate::finetune::flags::{Task, whole};
+use crate::finetune::held_out::check_finite;
+use crate::finetune::output::output_filter;
 use crate::finetune::processes::{job_size, launch_flags};
 use crate::model_flags::{ModelFlags, describe, with_remedy};
 use crate::scoring::{Scorer, size};
@@ -39,7 +41,9 @@ impl Evaluate {
     pub fn run(&self) -> Result<Option<String>> {
         let flags = &self.flags;
         let (accelerator, pretrained) = flags.open()?;
-        let file = DataFile::open(&self.data, "--data", &flags.data.file_options_for(&pretrained))?;
+        let mut file_options = flags.data.file_options_for(&pretrained);
+        file_options.is_output = Some(output_filter(None));
+        let file = DataFile::open(&self.data, "--data", &file_options)?;
         Task::of(&pretrained, self.task)?;
         let reading = flags.data.reading(&pretrained)?;
         let labels = match pretrained.labels() {
@@ -75,6 +79,7 @@ impl Evaluate {
         }
         .score()
         .map_err(with_remedy)?;
+        check_finite(&scores)?;
         let counts = [
             ("examples", scores.examples),
             ("skipped", data.survey.counts.skipped),

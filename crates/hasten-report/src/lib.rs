@@ -4,5 +4,5 @@ pub mod scores;
 mod summary;
 mod trackers;
 
-pub use summary::{Sample, Score, Summary};
+pub use summary::{Score, Summary};
 pub use trackers::{JsonLines, TensorBoard, Tracker, Trackers, Values};

@@ -41,8 +41,10 @@ pub use dispatch::{Argument, Operator};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use generator::Generator;
+#[doc(hidden)]
+pub use hasten_terminal::{note, printable};
 pub use modes::{autocast_dtype, grad_enabled, with_autocast, with_grad, without_autocast};
-pub use setup::{Installation, Setup, installation, note, printable};
+pub use setup::{Installation, Setup, installation};
 pub use simulator::SimulationCounts;
 pub use tensor::Tensor;
 

@@ -9,8 +9,9 @@ use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use crate::device::CARD_MEMORY;
 use crate::ffi::{self, DeviceId, describe};
 use crate::interpreter::{Failure, Interpreter};
+use crate::note;
 use crate::preload::preload_for;
-use crate::setup::{HostPython, Install, Installation, Need, Setup, note};
+use crate::setup::{HostPython, Install, Installation, Need, Setup};
 use crate::upload::Queue;
 use crate::{DType, Device, Error, Tensor, simulator};
 

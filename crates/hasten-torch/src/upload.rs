@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use crate::setup::note;
+use crate::note;
 use crate::{DType, Device, Result, Tensor, operator};
 
 /// PyTorch never gives pinned memory back, so larger inputs go the ordinary way.

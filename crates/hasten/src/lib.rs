@@ -67,6 +67,7 @@ pub mod internal {
     pub use hasten_plan::{configs, derive_seed, format_bytes, parse_bytes};
     pub use hasten_torch::internal::{HostPython, Install, Inventory};
 
+    pub use crate::checkpoint::contents::set_aside;
     pub use crate::kernels::{
         Form, KernelCheck, KernelMemory, Verdict, check_kernels, kernel_runs, with_only, without_kernels,
     };

@@ -154,9 +154,9 @@ fn no_tokenizer_finds_a_special_token_in_a_quoted_text() {
         let tokenizer = open(&format(name)).unwrap();
         let mut special = tokenizer.added_tokens();
         special.retain(|token| token.is_special);
-        let quoter = hasten_hub::Quoter::new(special.iter().map(|token| token.text.as_str())).unwrap();
+        let spellings = special.iter().map(|token| token.text.as_str());
         let text: String = special.iter().flat_map(|token| [&token.text, " a", &token.text]).collect();
-        let quoted = quoter.quote(&text);
+        let quoted = hasten_hub::Quoter::new(spellings).unwrap().quote(&text);
         assert_eq!(hasten_hub::without_quotes(&quoted), text);
         // GPT-2's one special token also stands for unknown text, though it never has any.
         let unknown = tokenizer.unknown_token().filter(|_| name != "gpt2");

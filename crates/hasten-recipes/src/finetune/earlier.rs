@@ -71,13 +71,16 @@ impl EarlierRun {
         let output = self.checkpoint.ancestors().nth(2).unwrap_or(&self.checkpoint).display();
         let step = self.checkpoint.file_name().unwrap_or_default().display();
         let weights = format!("{output}-{step}");
+        // The checkpoint names its model as it was then, perhaps by a path from another working folder.
+        let model = options.values.get("model").and_then(|names| names.first());
+        let base = model.map_or_else(String::new, |name| format!(" --model={}", for_shell(&name.to_string_lossy())));
         let mut next = options.clone();
         next.set("model", [&weights])?;
         next.set("output", [format!("{output}-continued")])?;
         next.values.remove("resume");
         Err(Error::Refused(format!(
             "cannot resume from {}, because {cause}.\nThe checkpoint is whole. To go on from its weights, with a new \
-             optimizer and schedule:\n  hasten merge-weights {} {}\n  hasten finetune {}",
+             optimizer and schedule:\n  hasten merge-weights {} {}{base}\n  hasten finetune {}",
             self.checkpoint.display(),
             for_shell(&self.checkpoint.to_string_lossy()),
             for_shell(&weights),

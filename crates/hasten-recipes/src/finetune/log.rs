@@ -2,7 +2,7 @@
 
 use hasten::torch::note;
 use hasten::{DeviceHandle, Result, Step};
-use hasten_report::{Trackers, Values};
+use hasten_report::{JsonLines, Trackers, Values};
 use serde_json::json;
 
 use super::flags::TrackerKind;
@@ -11,23 +11,41 @@ use super::progress::Progress;
 use crate::scoring::Scores;
 
 pub(super) struct Log {
-    pub(super) trackers: Trackers,
+    trackers: Trackers,
     pub(super) progress: Progress,
     /// The last that was finite, before a resume.
     pub(super) earlier_loss: Option<f64>,
+    /// The last step whose scores are in the metrics.
+    pub(super) scored_step: Option<usize>,
+    has_tensorboard: bool,
 }
 
 impl Log {
-    pub(super) fn start(output: &Output, kinds: &[TrackerKind], step: usize, total_steps: usize) -> Result<Self> {
-        let (metrics, mut trackers) = (output.start(step)?, Trackers::default());
-        let earlier_loss = metrics.last("loss");
-        trackers.add(metrics);
-        match kinds.contains(&TrackerKind::Tensorboard).then(|| output.tensorboard(step)) {
-            Some(Ok(board)) => trackers.add(board),
-            Some(Err(error)) => note(format_args!("Warning: {error}. Training goes on without TensorBoard.")),
-            None => {}
+    /// Takes up the metrics after `step`.
+    pub(super) fn start(output: &mut Output, kinds: &[TrackerKind], step: usize, total_steps: usize) -> Result<Self> {
+        let metrics = output.open_metrics(step)?;
+        let has_tensorboard = kinds.contains(&TrackerKind::Tensorboard);
+        Ok(Self {
+            earlier_loss: metrics.last("loss"),
+            scored_step: metrics.last_step("eval_examples"),
+            trackers: trackers(metrics, output, has_tensorboard, step),
+            progress: Progress::start(step, total_steps),
+            has_tensorboard,
+        })
+    }
+
+    /// Makes all up to `step` survive a crash, and the loss of the file or the folder that it was logged in.
+    pub(super) fn flush(&mut self, output: &mut Output, step: usize) {
+        let mut restore = || -> Result<()> {
+            if output.restore_metrics()? {
+                self.trackers = trackers(output.open_metrics(step)?, output, self.has_tensorboard, step);
+            }
+            Ok(())
+        };
+        if let Err(error) = restore() {
+            self.progress.note(format_args!("Warning: the metrics are lost: {error}"));
         }
-        Ok(Self { trackers, progress: Progress::start(step, total_steps), earlier_loss })
+        self.trackers.flush();
     }
 
     pub(super) fn step(&mut self, step: &Step, peak_memory: Option<u64>, device: &DeviceHandle) {
@@ -59,7 +77,20 @@ impl Log {
         let values = scores.values.iter().map(|(name, value)| (format!("eval_{name}"), json!(value)));
         self.trackers
             .log(step, &values.chain([("eval_examples".to_owned(), scores.examples.into())]).collect::<Values>());
+        self.scored_step = Some(step);
         let when = if step == 0 { "before training".to_owned() } else { format!("after step {step}") };
         self.progress.note(format_args!("Held out, {when}: {scores}"));
     }
+}
+
+fn trackers(metrics: JsonLines, output: &Output, has_tensorboard: bool, step: usize) -> Trackers {
+    let mut trackers = Trackers::default();
+    trackers.add(metrics);
+    if has_tensorboard {
+        match output.tensorboard(step) {
+            Ok(board) => trackers.add(board),
+            Err(error) => note(format_args!("Warning: {error}. Training goes on without TensorBoard.")),
+        }
+    }
+    trackers
 }

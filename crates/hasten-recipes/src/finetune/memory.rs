@@ -226,29 +226,44 @@ impl Estimate {
     /// The tokens that one forward pass may take. Refuses a model that cannot fit, and on the host a longest example.
     pub(super) fn token_budget(&self, longest: u64) -> Result<usize> {
         let most = MOST_TOKENS[usize::from(self.is_recoverable)];
-        let Some(memory) = self.available else { return Ok(most as usize) };
-        let Some(spare) = memory.checked_sub(self.fixed()) else {
+        let Some(spare) = self.spare()? else { return Ok(most as usize) };
+        if !self.is_recoverable {
+            self.check_fits(longest)?;
+        }
+        // Half of what is left is for everything that the estimate leaves out.
+        Ok((spare / 2 / self.bytes_per_token(longest)).clamp(1, most) as usize)
+    }
+
+    /// What the model leaves of the memory, if that is known.
+    fn spare(&self) -> Result<Option<u64>> {
+        let Some(memory) = self.available else { return Ok(None) };
+        if memory < self.fixed() {
             refuse!(
                 "out of memory: the weights, gradients and optimizer state need {}, and this process may use {}. {}",
                 format_bytes(self.fixed()),
                 format_bytes(memory),
                 self.remedies(false)
             );
-        };
-        let fits = |length: &u64| self.bytes_per_token(*length).saturating_mul(*length) <= spare;
-        if !self.is_recoverable && !fits(&longest) {
-            let mut halves = std::iter::successors(Some(longest.next_power_of_two() / 2), |length| Some(length / 2));
-            refuse!(
-                "the longest example has {longest} tokens and needs about {}, and the model leaves {}. About {} tokens \
-                 would fit. {}",
-                format_bytes(self.bytes_per_token(longest).saturating_mul(longest)),
-                format_bytes(spare),
-                halves.find(fits).unwrap_or(0),
-                self.remedies(true)
-            );
         }
-        // Half of what is left is for everything that the estimate leaves out.
-        Ok((spare / 2 / self.bytes_per_token(longest)).clamp(1, most) as usize)
+        Ok(Some(memory - self.fixed()))
+    }
+
+    /// Refuses an example of that many tokens if it cannot fit beside the model.
+    pub(super) fn check_fits(&self, longest: u64) -> Result<()> {
+        let Some(spare) = self.spare()? else { return Ok(()) };
+        let fits = |length: &u64| self.bytes_per_token(*length).saturating_mul(*length) <= spare;
+        if fits(&longest) {
+            return Ok(());
+        }
+        let mut halves = std::iter::successors(Some(longest.next_power_of_two() / 2), |length| Some(length / 2));
+        refuse!(
+            "the longest example has {longest} tokens and needs about {}, and the model leaves {}. About {} tokens \
+             would fit. {}",
+            format_bytes(self.bytes_per_token(longest).saturating_mul(longest)),
+            format_bytes(spare),
+            halves.find(fits).unwrap_or(0),
+            self.remedies(true)
+        )
     }
 
     /// The options that would save memory and are not in use.

@@ -1,14 +1,18 @@
 //! Fine-tuning, from top to bottom. Whatever can be refused is refused before the weights are downloaded.
 
 pub(crate) mod announce;
+mod config_file;
 mod defaults;
 mod earlier;
+mod ending;
 pub(crate) mod flags;
+pub(crate) mod held_out;
 pub(crate) mod identity;
 mod imported;
 mod log;
 pub(crate) mod memory;
 pub(crate) mod options;
+mod other_tools;
 pub(crate) mod output;
 mod plan;
 pub(crate) mod processes;
@@ -30,16 +34,16 @@ use hasten_models::{ChatTemplate, Example, Model};
 
 use self::announce::say;
 use self::defaults::Hyperparameters;
+use self::ending::Ending;
 use self::flags::Flags;
+use self::held_out::HeldOut;
 use self::identity::{DECAYED, DECAYED_MATRICES, Identity};
 use self::memory::Estimate;
-use self::output::{CHECKPOINTS, Leave, Output};
+use self::output::{CHECKPOINTS, Leave, Output, SavedRun, Stage, check_is_not_output};
 use self::plan::{MicroBatches, Plan};
-use self::report::Trained;
 use self::signals::Signals;
 use self::training::Training;
 use crate::data::Examples;
-use crate::scoring::Scorer;
 use crate::{Options, Report};
 
 const LARGEST_REHEARSAL: usize = 16_384;
@@ -52,7 +56,11 @@ pub fn finetune(options: &Options) -> Result<Report> {
     flags.check()?;
     let leave = Leave { to_overwrite: flags.overwrite, to_resume: flags.resume };
     let is_main = flags.settings()?.ranks.rank == 0;
-    flags.output.iter().filter(|_| is_main).try_for_each(|folder| Output::check(folder, leave))?;
+    if is_main && let Some(folder) = &flags.output {
+        Output::check(folder, leave)?;
+        check_is_not_output("--data", flags.data.as_ref(), folder)?;
+        check_is_not_output("--eval-data", flags.eval_data.as_ref(), folder)?;
+    }
     let plan = Plan::make(&flags, options)?;
     let Some(folder) = flags.output.as_ref().filter(|_| !flags.dry_run) else { return plan.into_dry_run(&flags) };
     if is_main && flags.resume && !flags.overwrite {
@@ -72,7 +80,7 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
         usage,
         data,
         held_out,
-        hyperparameters: Hyperparameters { batch_size, steps, lr, decays_all },
+        hyperparameters,
         earlier,
         started,
         new_end_tokens,
@@ -80,17 +88,16 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
         estimate,
         report,
     } = plan;
+    let Hyperparameters { batch_size, steps, lr, .. } = hyperparameters;
     let accelerator = &accelerator.join()?;
-    match (&mut load_options.lora, earlier) {
-        (Some(lora), Some(earlier)) => lora.trained_tokens = earlier.trained_tokens(),
-        (Some(lora), None) => stopping::add_trained_tokens(&pretrained, &data.survey, &new_end_tokens, lora)?,
-        (None, _) => {}
+    if let Some(lora) = &mut load_options.lora {
+        stopping::set_trained_tokens(&pretrained, &data.survey, &new_end_tokens, earlier.as_ref(), lora)?;
     }
     if let Some(budgets) = &budgets {
         let place = |strategy: &_| pretrained.place(accelerator, &load_options, budgets, room, strategy);
         load_options.places = Some(flags.places.announce(&load_options, place)?.map);
     }
-    let output = &Output::claim(folder, leave, estimate.saved(), accelerator.group())?;
+    let output = &mut Output::claim(folder, leave, estimate.saved(), accelerator.group())?;
     let mut checkpoints = checkpoints(flags, output, &estimate)?;
     announce_engine(accelerator, &estimate)?;
     let (model_name, lora) = (flags.required()?.0, load_options.lora.as_ref());
@@ -116,70 +123,67 @@ fn carry_out(plan: Plan, flags: &Flags, (folder, leave): (&Path, Leave), catches
         Ok((model, run))
     };
     let (model, mut run) = prepare().map_err(|error| with_remedy(error, &estimate, false))?;
-    run.set_schedule(flags.schedule(steps, lr));
-    run.set_max_grad_norm((flags.max_grad_norm > 0.0).then_some(flags.max_grad_norm))?;
+    set_update_rule(&mut run, flags, hyperparameters)?;
     identity.mark(&mut run);
-    if !decays_all {
-        run.limit_weight_decay(is_decayed);
-    }
-    run.state_setting(DECAYED, if decays_all { "all" } else { DECAYED_MATRICES });
-    run.state_setting("dropout", flags.dropout.map_or_else(|| "the model's".to_owned(), |rate| rate.to_string()));
 
-    let scorer = held_out.as_ref().map(|(data, generation)| Scorer {
+    let held_out = held_out.as_ref().map(|(data, generation)| HeldOut {
         accelerator,
-        model: &model,
-        tokenizer: pretrained.tokenizer(),
+        pretrained: &pretrained,
         data,
-        is_encoder_decoder: pretrained.is_encoder_decoder(),
-        generation: generation.clone(),
+        generation: generation.as_ref(),
         batch_size: scored_at_once,
     });
+    let summary = summary::of(flags, accelerator, &pretrained, &usage, &report);
+    let mut ending =
+        Ending { accelerator, flags, held_out: held_out.as_ref(), summary, report, signals: Signals::default() };
+    if let Some(saved) = ending.already_trained(output, run.description(), checkpoints.as_ref())? {
+        drop(run);
+        return ending.take_up(output, saved, model, load_options);
+    }
     // Before a resume, while the weights are still those that the run began with.
-    let standing = |scorer: &Scorer| scorer.score().and_then(|scores| Ok((scores.clone(), scorer.samples(&scores)?)));
-    let before = scorer.as_ref().map(standing).transpose().map_err(|error| with_remedy(error, &estimate, false))?;
+    let before = held_out.as_ref().map(|held_out| held_out.evaluate(&model)).transpose();
+    let before = before.map_err(|error| with_remedy(error, &estimate, false))?;
     let resumed_from = resume(checkpoints.as_mut().filter(|_| flags.resume), &mut run, folder)?;
 
     let signals = if catches_signals { Signals::catch()? } else { Signals::default() };
+    ending.signals = signals.clone();
     say(format_args!(
         "Training: {steps} steps of {batch_size} examples, peak learning rate {lr:e} after {} steps of warm-up",
         flags.warmup_steps(steps)
     ));
+    let scorer = held_out.as_ref().map(|held_out| held_out.scorer(&model));
     let held_out = scorer
         .as_ref()
         .zip(before.as_ref())
-        .map(|(scorer, before)| (scorer, flags.eval_every.unwrap_or(epoch), &before.0));
-    let (started, training) =
-        (Instant::now(), Training { accelerator, model: &model, output, checkpoints, flags, held_out, signals });
-    let (loss, log) = training.train(&mut run).map_err(|error| with_remedy(error, &estimate, true))?;
-    let (seconds, skipped_steps) = (started.elapsed().as_secs_f64(), run.steps_skipped());
-    drop(run);
-    output.save(&model)?;
-
-    let mut summary = summary::of(flags, accelerator, &pretrained, &usage, &report);
-    if let Some((scorer, before)) = scorer.as_ref().zip(before) {
-        let unscored = |error| {
-            Error::Other(format!("the model is saved in {}, and scoring it failed: {error}", folder.display()).into())
-        };
-        let after = standing(scorer).map_err(unscored)?;
-        // A run that is resumed at its end has been scored before.
-        if let Some(mut log) = log.filter(|_| resumed_from != Some(steps)) {
-            log.scores(steps, &after.0);
-            log.trackers.flush();
-        }
-        summary::compare(&mut summary, before, after);
-    }
-    if report.is_main {
-        output.describe(&summary);
-    }
-    let trained = Trained {
-        output: folder.display().to_string(),
-        loss,
-        skipped_steps,
-        seconds,
-        resumed_from,
-        scores: summary.scores.into_iter().map(|it| (it.name, [it.before.unwrap_or(f64::NAN), it.after])).collect(),
+        .map(|(scorer, before)| (scorer, flags.eval_every.unwrap_or(epoch), &before.scores));
+    let clock = Instant::now();
+    let training = Training { accelerator, model: &model, output, checkpoints, flags, held_out, signals };
+    let (loss, mut log) = training.train(&mut run).map_err(|error| with_remedy(error, &estimate, true))?;
+    let saved = SavedRun {
+        stage: Stage::Saved,
+        settings: run.description(),
+        started,
+        checkpoint: Checkpoints::new(output.folder().join(CHECKPOINTS)).steps().unwrap_or_default().pop(),
+        loss: loss.is_finite().then_some(loss),
+        skipped_steps: run.steps_skipped(),
+        seconds: clock.elapsed().as_secs_f64(),
+        held_out: None,
+        scores: Vec::new(),
     };
-    Ok(Report { trained: Some(trained), ..report })
+    drop(run);
+    ending.save(output, &model, &saved, log.as_mut())?;
+    ending.finish(output, &model, saved, before, log, resumed_from)
+}
+
+fn set_update_rule(run: &mut Run<Examples>, flags: &Flags, chosen: Hyperparameters) -> Result<()> {
+    run.set_schedule(flags.schedule(chosen.steps, chosen.lr));
+    run.set_max_grad_norm((flags.max_grad_norm > 0.0).then_some(flags.max_grad_norm))?;
+    if !chosen.decays_all {
+        run.limit_weight_decay(is_decayed);
+    }
+    run.state_setting(DECAYED, if chosen.decays_all { "all" } else { DECAYED_MATRICES });
+    run.state_setting("dropout", flags.dropout.map_or_else(|| "the model's".to_owned(), |rate| rate.to_string()));
+    Ok(())
 }
 
 /// transformers' Trainer spares norms, and all that has "bias" in its name, as T5's table of positions does.

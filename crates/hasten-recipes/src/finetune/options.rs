@@ -3,24 +3,24 @@
 use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use clap::error::{ContextKind, ErrorKind};
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 use hasten::{Error, Result, refuse};
 use serde_json::Value;
 
 use super::flags::Flags;
-
-const LARGEST_CONFIG: u64 = 1 << 20;
+use super::{config_file, other_tools};
 
 /// The options of [`finetune`](crate::finetune). A key is a flag's name with underscores, and a later value wins.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub(super) values: BTreeMap<String, Vec<OsString>>,
     pub(super) catches_signals: bool,
+    /// A config could not be read, so what is missing here may well be in it.
+    has_unread_config: bool,
 }
 
 impl Options {
@@ -41,16 +41,34 @@ impl Options {
     /// Refuses with every one of `earlier` that failed, and with all else that is wrong with the options that were set.
     #[doc(hidden)]
     pub fn check_after(&self, earlier: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+        if self.has_unread_config {
+            return all_of(earlier);
+        }
         all_of(earlier.into_iter().chain([self.resolve().and_then(|flags| flags.check())]))
+    }
+
+    /// Refuses a key that is no option, with what to use instead if that can be told.
+    #[doc(hidden)]
+    pub fn check_key(key: &str) -> Result<()> {
+        let key = key.replace('-', "_");
+        let flags = Self::flags();
+        if flags.iter().any(|flag| flag.get_id() == &key) {
+            return Ok(());
+        }
+        if let Some(advice) = other_tools::advice(&key) {
+            refuse!("there is no option `{key}`. {advice}");
+        }
+        let names = flags.iter().filter(|flag| !flag.is_hide_set()).map(|flag| flag.get_id().as_str());
+        let names = names.chain(["config", "help"]);
+        let suggestion = misspelt(&key, names).map(|name| format!(" (did you mean `{name}`?)")).unwrap_or_default();
+        refuse!("there is no option `{key}`{suggestion}. `hasten finetune --help` lists them.")
     }
 
     /// Sets an option to a value, or a list of them. With none, it returns to its default.
     pub fn set(&mut self, key: &str, values: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<()> {
         let key = key.replace('-', "_");
         let values: Vec<OsString> = values.into_iter().map(|value| value.as_ref().to_owned()).collect();
-        if !Self::flags().iter().any(|flag| flag.get_id() == &key) {
-            refuse!("there is no option `{key}`{}. `hasten finetune --help` lists them.", suggestion(&key));
-        }
+        Self::check_key(&key)?;
         parse(as_flags(&key, &values)).map_err(|error| describe(&key, &error))?;
         self.values.insert(key, values);
         Ok(())
@@ -70,10 +88,14 @@ impl Options {
     /// Sets each option in a YAML file.
     pub fn apply_file(&mut self, path: &Path) -> Result<()> {
         let in_file = |problem: &dyn std::fmt::Display| Error::Refused(format!("{}: {problem}", path.display()));
-        let Value::Object(entries) = read_yaml(path).map_err(|problem| in_file(&problem))? else {
-            return Err(in_file(&"a config is a mapping, with lines such as `batch_size: 16`"));
-        };
+        let entries = config_file::read(path).map_err(|problem| {
+            self.has_unread_config = true;
+            in_file(&problem)
+        })?;
         all_of(entries.into_iter().map(|(key, value)| {
+            let nested = || in_file(&format_args!("`{key}` is nested, but options are plain values at the top level"));
+            let is_known = Self::check_key(&key).map_err(|error| in_file(&error));
+            all_of([is_known, if value.is_object() { Err(nested()) } else { Ok(()) }])?;
             let items = match value {
                 Value::Null => Vec::new(),
                 Value::Array(items) => items,
@@ -86,7 +108,7 @@ impl Options {
                     Err(in_file(&format_args!("`{key}` takes text. Put its value in quotes.")))
                 }
                 Value::Number(_) | Value::Bool(_) => Ok(item.to_string()),
-                _ => Err(in_file(&format_args!("`{key}` is nested, but options are plain values at the top level"))),
+                _ => Err(nested()),
             });
             self.set(&key, texts.collect::<Result<Vec<_>>>()?).map_err(|error| in_file(&error))
         }))
@@ -141,12 +163,11 @@ fn as_flags(key: &str, values: &[OsString]) -> impl Iterator<Item = OsString> {
     values.iter().map(move |value| [&*flag, value].into_iter().collect())
 }
 
-fn suggestion(key: &str) -> String {
-    let failure = parse(as_flags(key, &[OsString::new()])).err();
-    let near = failure.as_ref().and_then(|error| error.get(ContextKind::SuggestedArg));
-    near.map_or_else(String::new, |flag| {
-        format!(" (did you mean `{}`?)", flag.to_string().trim_start_matches('-').replace('-', "_"))
-    })
+/// The name that `key` is a slip for. One that merely looks alike would send the user to the wrong option.
+fn misspelt<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let distances = names.map(|name| (strsim::osa_distance(&key.to_lowercase(), name), name));
+    let (distance, name) = distances.min()?;
+    (name != key && distance <= (key.len() / 4).min(2)).then_some(name)
 }
 
 /// clap's own message, without its advice on the command line.
@@ -157,22 +178,4 @@ fn describe(key: &str, error: &clap::Error) -> Error {
     let message = error.to_string();
     let first_paragraph = message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
     Error::Refused(format!("{key}: {}", first_paragraph.replace("\n ", "")))
-}
-
-fn read_yaml(path: &Path) -> Result<Value, String> {
-    let mut text = String::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_CONFIG + 1).read_to_string(&mut text));
-    if read.map_err(|error| format!("cannot read the config: {error}"))? as u64 > LARGEST_CONFIG {
-        return Err("a config may hold at most 1 MiB. Is this the data file?".to_owned());
-    }
-    if text.lines().any(|line| line.trim_start().starts_with("_component_:")) {
-        return Err(
-            "this is a torchtune config, which names Python classes. hasten's keys are its flags' names: start \
-                    from a file in recipes/."
-                .to_owned(),
-        );
-    }
-    // Otherwise a column named `no` would be read as false.
-    let options = serde_saphyr::options! { strict_booleans: true };
-    serde_saphyr::from_str_with_options(&text, options).map_err(|error| error.to_string())
 }

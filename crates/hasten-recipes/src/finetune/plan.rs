@@ -13,6 +13,7 @@ use super::earlier::EarlierRun;
 use super::flags::{Flags, Task};
 use super::memory::Estimate;
 use super::options::all_of;
+use super::output::Output;
 use super::report::{self, Report};
 use super::stopping;
 use crate::data::{Data, DataFile, Examples, Expected};
@@ -43,8 +44,8 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn make(flags: &Flags, options: &Options) -> Result<Self> {
         let (model_name, data_path) = flags.required()?;
-        let file = DataFile::open(data_path, "--data", &flags.rows.file_options(flags.rows.split.as_ref()))?;
-        let open = |path| DataFile::open(path, "--eval-data", &flags.rows.file_options(flags.eval_split.as_ref()));
+        let file = DataFile::open(data_path, "--data", &flags.file_options(flags.rows.split.as_ref()))?;
+        let open = |path| DataFile::open(path, "--eval-data", &flags.file_options(flags.eval_split.as_ref()));
         let held_out_file = flags.held_out().map(open).transpose()?;
         let accelerator = flags.accelerator()?;
         // One of several processes may have no core to spare.
@@ -54,14 +55,7 @@ impl Plan {
         announce::arithmetic(&accelerator);
         announce::processes(&accelerator);
 
-        let mut pretrained = flags.rows.open_model(model_name)?;
-        flags.places.settle_quantization(&mut pretrained);
-        flags
-            .notices
-            .iter()
-            .map(String::as_str)
-            .chain(pretrained.notice())
-            .for_each(|notice| say(format_args!("Notice: {notice}")));
+        let pretrained = open_model(flags, model_name)?;
         let (task, reading) = (Task::of(&pretrained, flags.task), flags.rows.reading(&pretrained));
         let loading =
             flags.load_options(&pretrained).and_then(|options| Ok((pretrained.footprint(&options)?, options)));
@@ -74,7 +68,11 @@ impl Plan {
         let (task, mut reading, (footprint, mut load_options)) = (task?, reading?, loading?);
 
         let earlier = EarlierRun::find(flags);
-        reading.started = earlier.as_ref().and_then(EarlierRun::started).unwrap_or(reading.started);
+        if flags.resume {
+            let of_saved_run = || Output::start_of_saved_run(flags.output.as_ref()?);
+            let started = earlier.as_ref().and_then(EarlierRun::started).or_else(of_saved_run);
+            reading.started = started.unwrap_or(reading.started);
+        }
         let labels = Expected::Any { own: pretrained.labels(), as_values: flags.regression };
         let data = file.read(&pretrained, &reading, labels, false);
         let data = match &earlier {
@@ -87,6 +85,7 @@ impl Plan {
         if pretrained.labels().is_some_and(|own| Some(own) != data.labels()) {
             say("Notice: the data has other labels than the model, so the model gets a new last layer");
         }
+        reading.usage.plain_chat |= data.is_plain_chat;
         let read_held_out = |file: DataFile| -> Result<_> {
             let labels = data.labels().map_or(Expected::Any { own: None, as_values: None }, Expected::Exactly);
             let held_out = file.read(&pretrained, &reading, labels, true)?;
@@ -97,7 +96,7 @@ impl Plan {
         let held_out = held_out_file.map(read_held_out).transpose()?;
 
         let mut usage = reading.usage;
-        (usage.plain_chat, usage.labels) = (usage.plain_chat || data.is_plain_chat, data.labels().cloned());
+        usage.labels = data.labels().cloned();
         // Columns that were not named, and that no shape would find again.
         if usage.source.is_empty() && (usage.source_lang.is_some() || !pretrained.usage().source.is_empty()) {
             (usage.source, usage.target) = data.columns.clone();
@@ -160,11 +159,11 @@ impl Plan {
     }
 
     pub(super) fn into_dry_run(self, flags: &Flags) -> Result<Report> {
-        let sizes = MicroBatches::choose(flags, &self);
-        // The job may be meant for a larger machine than the one that checks it.
-        sizes.as_ref().err().iter().for_each(|problem| say(format_args!("Warning: {problem}")));
-        if let (Some(budgets), Ok(sizes)) = (&self.budgets, &sizes) {
-            let (blueprint, room) = (self.pretrained.blueprint(), self.room(sizes)?.1);
+        let sizes = MicroBatches::choose(flags, &self)?;
+        // A real run on a card tries the example, where a dry one has only the estimate.
+        self.estimate.check_fits(self.data.survey.most_tokens(1) as u64)?;
+        if let Some(budgets) = &self.budgets {
+            let (blueprint, room) = (self.pretrained.blueprint(), self.room(&sizes)?.1);
             flags.places.announce(&self.load_options, |strategy| {
                 blueprint.place(&self.accelerator, &self.load_options, budgets, room, strategy)
             })?;
@@ -172,9 +171,18 @@ impl Plan {
         let example = announce::example(&self.pretrained, &self.data.examples.example(0)?, self.data.labels())?;
         say(format_args!("The first example, with what is trained between ⟦ and ⟧:\n{example}"));
         let first_record = self.data.first_record()?.iter().map(report::Tokens::of).collect();
-        let plan = report::Plan { memory: sizes.ok().map(|sizes| sizes.memory), example, first_record };
+        let plan = report::Plan { memory: sizes.memory, example, first_record };
         Ok(Report { plan: Some(plan), ..self.report })
     }
+}
+
+fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
+    let mut pretrained = flags.rows.open_model(name)?;
+    flags.places.settle_quantization(&mut pretrained);
+    for notice in flags.notices.iter().map(String::as_str).chain(pretrained.notice()) {
+        say(format_args!("Notice: {notice}"));
+    }
+    Ok(pretrained)
 }
 
 fn check_against(flags: &Flags, model: &Pretrained) -> Result<()> {

@@ -38,7 +38,7 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Plan {
     /// The estimate for one process, in bytes.
-    pub(super) memory: Option<u64>,
+    pub(super) memory: u64,
     /// The first, as the model sees it.
     pub(super) example: String,
     /// The examples that the first record gave.

@@ -55,7 +55,10 @@ impl Flags {
             return Ok(());
         }
         let (each, passes) = (
-            self.per_device_train_batch_size.or(self.batch_size).unwrap_or(TRAINERS_BATCH_SIZE),
+            self.per_device_train_batch_size
+                .or(self.micro_batch_size.and_then(|asked| asked.0))
+                .or(self.batch_size)
+                .unwrap_or(TRAINERS_BATCH_SIZE),
             self.gradient_accumulation_steps.unwrap_or(1),
         );
         let replicas = (job_size(self.num_processes)? / self.tensor_parallel).max(1);

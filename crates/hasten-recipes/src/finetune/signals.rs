@@ -1,17 +1,17 @@
-//! Turning SIGTERM, SIGHUP and Ctrl-C into a request to stop after the step.
+//! Turning the signals that would end a run into a request to stop after the step.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use hasten::Result;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 
 use super::announce::say;
 
 /// Sooner than this, a signal is the same one again, by another route.
 const SAME_SIGNAL: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Signals(Arc<OnceLock<(i32, Instant)>>);
 
 pub(super) fn name(signal: i32) -> &'static str {
@@ -20,7 +20,8 @@ pub(super) fn name(signal: i32) -> &'static str {
 
 impl Signals {
     pub(super) fn catch() -> Result<Self> {
-        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+        // Schedulers send the last two as a warning that the job is about to end.
+        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?;
         if !hasten_launch::ignores_hangup() {
             signals.add_signal(SIGHUP)?;
         }

@@ -4,6 +4,7 @@ use hasten::Result;
 use hasten_models::{Lora, Pretrained, Usage};
 
 use super::announce::say;
+use super::earlier::EarlierRun;
 use crate::data::Survey;
 use crate::data::remarks::{MOST_NAMED, list};
 
@@ -24,12 +25,17 @@ pub(super) fn add_end_tokens(model: &Pretrained, survey: &Survey, usage: &mut Us
 }
 
 /// Has the adapter train the rows of tokens that the frozen model cannot have learnt to write. It reads the weights.
-pub(super) fn add_trained_tokens(
+pub(super) fn set_trained_tokens(
     model: &Pretrained,
     survey: &Survey,
     new_end_tokens: &[u32],
+    earlier: Option<&EarlierRun>,
     lora: &mut Lora,
 ) -> Result<()> {
+    if let Some(earlier) = earlier {
+        lora.trained_tokens = earlier.trained_tokens();
+        return Ok(());
+    }
     if model.is_classifier() || model.is_encoder_decoder() {
         return Ok(());
     }

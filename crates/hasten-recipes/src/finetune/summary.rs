@@ -1,19 +1,17 @@
 //! What a finished run says of itself: on stderr, in its report and in its model card.
 
 use hasten::Accelerator;
-use hasten_models::{Pretrained, Usage};
-use hasten_report::{Score, Summary};
+use hasten_models::{Labels, Pretrained, Usage};
+use hasten_report::Summary;
+use serde_json::json;
 
 use super::announce::say;
 use super::flags::Flags;
 use crate::Report;
-use crate::scoring::{Sample, Scores};
+use crate::scoring::Sample;
 
 const SAMPLES_SHOWN: usize = 3;
 const CHARACTERS_SHOWN: usize = 160;
-
-/// The scores and samples at one moment.
-pub(super) type Standing = (Scores, Vec<Sample>);
 
 pub(super) fn of(
     flags: &Flags,
@@ -39,11 +37,13 @@ pub(super) fn of(
         ("hasten", env!("CARGO_PKG_VERSION").to_owned()),
     ];
     Summary {
-        base_model: model.base_name().to_owned(),
-        base_is_on_hub: model.base_folder().is_none(),
+        base_model: model.base_folder().is_none().then(|| model.base_name().to_owned()),
         task: report.task.name(),
         is_adapter: lora_rank.is_some(),
-        data: flags.data.as_ref().map(|path| path.display().to_string()).unwrap_or_default(),
+        is_plain_chat: usage.plain_chat,
+        system: usage.system.clone(),
+        chat_template_args: (!usage.chat_template_args.is_empty()).then(|| json!(usage.chat_template_args).to_string()),
+        classes: if let Some(Labels::Classes(names)) = &usage.labels { names.clone() } else { Vec::new() },
         prefix: usage.prefix.clone(),
         source_language: usage.source_lang.clone(),
         target_language: usage.target_lang.clone(),
@@ -52,26 +52,14 @@ pub(super) fn of(
     }
 }
 
-/// Adds the two standings, and shows the first samples.
-pub(super) fn compare(summary: &mut Summary, before: Standing, after: Standing) {
-    let scores = before.0.values.into_iter().zip(after.0.values);
-    summary.scores = scores
-        .map(|((name, before), (_, after))| Score { name: name.to_owned(), before: Some(before), after })
-        .collect();
-    let sample = |(before, after): (Sample, Sample)| hasten_report::Sample {
-        input: after.input,
-        expected: after.expected,
-        before: Some(before.output),
-        after: after.output,
-    };
-    summary.samples = before.1.into_iter().zip(after.1).map(sample).collect();
-    for sample in summary.samples.iter().take(SAMPLES_SHOWN) {
-        let before = sample.before.as_ref().unwrap_or(&sample.after);
+/// They are the user's rows, so they go to stderr and into no file.
+pub(super) fn show_samples(before: &[Sample], after: &[Sample]) {
+    for (before, after) in before.iter().zip(after).take(SAMPLES_SHOWN) {
         for (name, text) in [
-            ("Sample:", &sample.input),
-            ("  expected", &sample.expected),
-            ("  before", before),
-            ("  after", &sample.after),
+            ("Sample:", &after.input),
+            ("  expected", &after.expected),
+            ("  before", &before.output),
+            ("  after", &after.output),
         ] {
             let mut shown: String =
                 text.chars().take(CHARACTERS_SHOWN).map(|it| if it.is_control() { ' ' } else { it }).collect();

@@ -1,13 +1,15 @@
 //! The loop: steps, metrics, checkpoints, and stopping at a signal.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use hasten::{Accelerator, Checkpoints, Error, Result, Run};
 use hasten_models::Model;
 
 use super::flags::Flags;
+use super::held_out::{Scored, check_finite, score_until};
 use super::log::Log;
-use super::output::Output;
+use super::output::{CHECKPOINTS, Output};
 use super::profile::StepProfile;
 use super::signals::{self, Signals};
 use crate::data::Examples;
@@ -18,7 +20,7 @@ const SAVE_INTERVAL: Duration = Duration::from_mins(15);
 pub(super) struct Training<'a> {
     pub(super) accelerator: &'a Accelerator,
     pub(super) model: &'a Model,
-    pub(super) output: &'a Output,
+    pub(super) output: &'a mut Output,
     /// `None` if the machines share no folder for them.
     pub(super) checkpoints: Option<Checkpoints>,
     pub(super) flags: &'a Flags,
@@ -34,11 +36,13 @@ impl Training<'_> {
         let profile =
             if world.is_main() { StepProfile::from_env(device, run.steps_done(), run.total_steps()) } else { Ok(None) };
         let profile = world.agree("starting the profiler", profile)?;
+        self.output.begin_training(run.steps_done())?;
         let start = || Log::start(self.output, &self.flags.tracker, run.steps_done(), run.total_steps());
         let mut log = world.agree("starting the log", world.is_main().then(start).transpose())?;
         if let Some((log, (_, _, before))) = log.as_mut().zip(self.held_out).filter(|_| run.steps_done() == 0) {
             log.scores(0, before);
         }
+        self.score_if_owed(run, log.as_mut())?;
         let mut loss = log.as_ref().and_then(|log| log.earlier_loss).unwrap_or(f64::NAN);
         let mut last_save = Instant::now();
         while let Some(batch) = run.next_batch()? {
@@ -70,10 +74,20 @@ impl Training<'_> {
             }
         }
         run.check_weights()?;
-        if let Some(log) = &mut log {
-            log.trackers.flush();
-        }
         Ok((loss, log))
+    }
+
+    /// A signal does not wait for a scoring, so the checkpoint's step may lack its scores.
+    fn score_if_owed(&mut self, run: &Run<Examples>, mut log: Option<&mut Log>) -> Result<()> {
+        let step = run.steps_done();
+        let is_scored = log.as_ref().is_some_and(|log| log.scored_step == Some(step));
+        if step == 0 || step == run.total_steps() || self.accelerator.group().broadcast_value(&is_scored, 0)? {
+            return Ok(());
+        }
+        match self.score(step, log.as_deref_mut())? {
+            Some(signal) => self.save(run, Some(signal), log),
+            None => Ok(()),
+        }
     }
 
     /// Scores if it is time to, and gives any signal that cut that short. Alone, a failure only costs the scores.
@@ -81,28 +95,24 @@ impl Training<'_> {
         let Some((scorer, ..)) = self.held_out.filter(|(_, steps, _)| step.is_multiple_of(*steps)) else {
             return Ok(None);
         };
-        let (world, mut signal) = (self.accelerator.group(), None);
-        let outcome = scorer.score_unless(|| {
-            signal =
-                world.exchange("the check for a stop in scoring", &self.signals.caught())?.into_iter().flatten().next();
-            Ok(signal.is_some())
-        });
-        match (outcome, log) {
-            (Ok(Some(latest)), Some(log)) => log.scores(step, &latest),
-            (Err(error), Some(log)) if world.size() == 1 => {
+        match (score_until(scorer, &self.signals), log) {
+            (Ok(Scored::CutShortBy(signal)), _) => return Ok(Some(signal)),
+            (Ok(Scored::Whole(latest)), Some(log)) => match check_finite(&latest) {
+                Ok(()) => log.scores(step, &latest),
+                Err(error) => log.progress.note(format_args!("Warning: after step {step}, {error} Training goes on.")),
+            },
+            (Err(error), Some(log)) if self.accelerator.group().size() == 1 => {
                 log.progress.note(format_args!("Warning: scoring failed: {error}. Training goes on."));
             }
             (outcome, _) => drop(outcome?),
         }
-        Ok(signal)
+        Ok(None)
     }
 
     /// A checkpoint that cannot be written is no reason to lose a run.
     fn save(&mut self, run: &Run<Examples>, signal: Option<i32>, mut log: Option<&mut Log>) -> Result<()> {
-        if let Some(log) = &mut log {
-            log.trackers.flush();
-        }
-        let (step, saved) = (run.steps_done(), self.checkpoints.as_mut().map(|checkpoints| checkpoints.save(run)));
+        let step = run.steps_done();
+        let saved = self.save_checkpoint(run, log.as_deref_mut()).transpose();
         let (is_saved, words) = match saved {
             Some(Err(error @ (Error::Collective(_) | Error::NotFinite { .. }))) => return Err(error),
             Some(Err(error)) => {
@@ -118,8 +128,13 @@ impl Training<'_> {
         match (signal, log) {
             (Some(signal), _) => {
                 let message = format!("stopped by {} after step {step}; {words}", signals::name(signal));
-                let resumable =
-                    || Error::Interrupted { signal, message: format!("{message}. To go on, add --resume.") };
+                let remedy = if self.output.is_aside() {
+                    format!("pass --output {} --resume", self.output.folder().display())
+                } else {
+                    "add --resume".to_owned()
+                };
+                self.output.pause();
+                let resumable = || Error::Interrupted { signal, message: format!("{message}. To go on, {remedy}.") };
                 return Err(if is_saved { resumable() } else { Error::Other(message.into()) });
             }
             (None, Some(Log { progress, .. })) if is_saved => progress.note(format_args!("Saved step {step}: {words}")),
@@ -127,5 +142,17 @@ impl Training<'_> {
             (None, None) => {}
         }
         Ok(())
+    }
+
+    /// Gives its folder, or `None` if the run has no checkpoints.
+    fn save_checkpoint(&mut self, run: &Run<Examples>, log: Option<&mut Log>) -> Result<Option<PathBuf>> {
+        if self.output.replace_if_lost()? && self.checkpoints.is_some() {
+            let folder = self.output.folder().join(CHECKPOINTS);
+            self.checkpoints = Some(Checkpoints::new(folder).keep(self.flags.keep_checkpoints));
+        }
+        if let Some(log) = log {
+            log.flush(self.output, run.steps_done());
+        }
+        self.checkpoints.as_mut().map(|checkpoints| checkpoints.save(run)).transpose()
     }
 }

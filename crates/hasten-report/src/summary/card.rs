@@ -2,10 +2,10 @@
 
 use super::escape::{markdown, quoted};
 use super::score::figure;
-use super::{Summary, file_name, usage};
+use super::{Summary, usage};
 
 pub(super) fn render(summary: &Summary) -> String {
-    let (base, data) = (markdown(summary.base_name()), markdown(file_name(&summary.data)));
+    let base = markdown(summary.base_model.as_deref().unwrap_or("a local model"));
     let kind = if summary.is_adapter { "A LoRA adapter for" } else { "A version of" };
     let scores = summary.scores.iter().map(|score| {
         let before = figure(score.before.unwrap_or(f64::NAN));
@@ -15,8 +15,8 @@ pub(super) fn render(summary: &Summary) -> String {
         summary.details().into_iter().map(|(name, value)| format!("| {} | {} |", markdown(name), markdown(&value)));
     let sections = [
         Some(front_matter(summary)),
-        Some(format!("# {base}, fine-tuned")),
-        Some(format!("{kind} {base}, trained with hasten on {data} for {}.", summary.purpose())),
+        Some(format!("# {}", markdown(&summary.title()))),
+        Some(format!("{kind} {base}, trained with hasten for {}.", summary.purpose())),
         Some(format!("## Use\n\n```python\n{}\n```", usage::snippet(summary))),
         table("## Scores on held-out data\n\n| Score | Before | After |\n|---|--:|--:|", scores),
         table("## Training\n\n| Name | Value |\n|---|---|", details),
@@ -27,8 +27,8 @@ pub(super) fn render(summary: &Summary) -> String {
 fn front_matter(summary: &Summary) -> String {
     let library = if summary.is_adapter { "peft" } else { "transformers" };
     let mut lines = vec![format!("library_name: {library}")];
-    if summary.base_is_on_hub {
-        lines.push(format!("base_model: {}", quoted(&summary.base_model)));
+    if let Some(base) = &summary.base_model {
+        lines.push(format!("base_model: {}", quoted(base)));
     }
     // The Hub has no pipeline for text-to-text generation in general.
     if summary.task != "seq2seq" || summary.target_language.is_some() {

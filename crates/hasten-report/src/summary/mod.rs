@@ -11,19 +11,25 @@ mod usage;
 
 pub use score::Score;
 
-/// What the model card and the report are made from.
+/// What the model card and the report are made from. They may be published, so it holds no row and no path.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
-    /// A name on the Hub, or a folder.
-    pub base_model: String,
-    /// Whether `base_model` is a name on the Hub.
-    pub base_is_on_hub: bool,
+    /// The base model's name on the Hub, or `None` for a local one.
+    pub base_model: Option<String>,
     /// `seq2seq`, `causal` or `classify`.
     pub task: String,
     /// Whether the output is a LoRA adapter and not a whole model.
     pub is_adapter: bool,
-    /// The training data's name or path.
-    pub data: String,
+    /// Whether the folder has a `generation_config.json`.
+    pub has_generation_config: bool,
+    /// Whether conversations were written as `User:` and `Assistant:` lines.
+    pub is_plain_chat: bool,
+    /// The system prompt that conversations were given.
+    pub system: Option<String>,
+    /// The variables that the chat template was given, as a JSON object.
+    pub chat_template_args: Option<String>,
+    /// A classifier's classes, in order. One that gives a number has none.
+    pub classes: Vec<String>,
     /// What was put before each input.
     pub prefix: Option<String>,
     /// The inputs' language code, for models that take one.
@@ -34,25 +40,10 @@ pub struct Summary {
     pub facts: Vec<(String, String)>,
     /// Scores on held-out data.
     pub scores: Vec<Score>,
-    /// Shown in the report, and never in the card.
-    pub samples: Vec<Sample>,
-}
-
-/// A held-out example and what the model made of it.
-#[derive(Clone, Debug, Default)]
-pub struct Sample {
-    /// What the model was given.
-    pub input: String,
-    /// What the data says should follow.
-    pub expected: String,
-    /// The output before training, if that was measured.
-    pub before: Option<String>,
-    /// The output after training.
-    pub after: String,
 }
 
 impl Summary {
-    /// A `README.md` for the Hub, tagged `hasten`. As it may be published, it has no samples and cuts paths short.
+    /// A `README.md` for the Hub, tagged `hasten`.
     pub fn model_card(&self) -> String {
         card::render(self)
     }
@@ -62,9 +53,8 @@ impl Summary {
         page::render(self, &curves::Curves::read(metrics))
     }
 
-    /// The base model's name, without the folders that lead to a local one.
-    fn base_name(&self) -> &str {
-        if self.base_is_on_hub { &self.base_model } else { file_name(&self.base_model) }
+    fn title(&self) -> String {
+        self.base_model.as_ref().map_or_else(|| "A fine-tuned model".to_owned(), |base| format!("{base}, fine-tuned"))
     }
 
     fn purpose(&self) -> &'static str {
@@ -86,8 +76,4 @@ impl Summary {
         let facts = self.facts.iter().map(|(name, value)| (name.as_str(), value.clone()));
         usage.into_iter().filter_map(|(name, value)| Some((name, value?))).chain(facts).collect()
     }
-}
-
-fn file_name(path: &str) -> &str {
-    std::path::Path::new(path).file_name().and_then(|name| name.to_str()).unwrap_or(path)
 }

@@ -3,19 +3,19 @@
 use super::curves::Curves;
 use super::escape::html;
 use super::score::figure;
-use super::{Sample, Score, Summary, plot};
+use super::{Score, Summary, plot};
 
 const STYLE: &str = include_str!("page.css");
 
 pub(super) fn render(summary: &Summary, curves: &Curves) -> String {
-    let (base, data, purpose) = (html(summary.base_name()), html(&summary.data), summary.purpose());
+    let title = html(&summary.title());
+    let purpose = summary.purpose();
     let method = if summary.is_adapter { "Fine-tuned with LoRA" } else { "Fine-tuned" };
     let details = summary.details().into_iter();
     let details = details.map(|(name, value)| format!("<dl><dt>{}</dt><dd>{}</dd></dl>\n", html(name), html(&value)));
     let sections = [
         section("Scores on held-out data", "scores", summary.scores.iter().map(score)),
         section("Training", "plots", [plot::loss(curves), plot::speed(curves)]),
-        section("Samples", "samples", summary.samples.iter().map(sample)),
         section("Details", "details panel", details),
     ]
     .concat();
@@ -26,12 +26,12 @@ pub(super) fn render(summary: &Summary, curves: &Curves) -> String {
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{base}: hasten report</title>
+<title>{title}: hasten report</title>
 <style>
 {STYLE}</style>
 </head>
 <body>
-<header><p class="brand">hasten report</p><h1>{base}</h1><p>{method} on <b>{data}</b> for {purpose}.</p></header>
+<header><p class="brand">hasten report</p><h1>{title}</h1><p>{method} for {purpose}.</p></header>
 <main>
 {sections}</main>
 </body>
@@ -54,17 +54,4 @@ fn score(score: &Score) -> String {
     let change = score.before.map(|before| format!("<p>from {}{}</p>", figure(before), verdict.unwrap_or_default()));
     let (label, after, change) = (html(score.label()), figure(score.after), change.unwrap_or_default());
     format!("<div class=\"panel\"><h3>{label}</h3><strong>{after}</strong>{change}</div>\n")
-}
-
-fn sample(sample: &Sample) -> String {
-    let texts = [
-        ("Input", Some(&sample.input)),
-        ("Expected", Some(&sample.expected)),
-        ("Before", sample.before.as_ref()),
-        ("After", Some(&sample.after)),
-    ];
-    let rows = texts.into_iter().filter_map(|(name, text)| {
-        Some(format!(r#"<dt>{name}</dt><dd class="{}" dir="auto">{}</dd>"#, name.to_lowercase(), html(text?)))
-    });
-    format!("<dl class=\"panel\">{}</dl>\n", rows.collect::<String>())
 }

@@ -3,41 +3,87 @@
 use super::Summary;
 use super::escape::quoted;
 
-const CAUSAL: &str = r#"if tokenizer.chat_template:
-    chat = [{"role": "user", "content": text}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-else:
-    inputs = tokenizer(text, return_tensors="pt")
-output = model.generate(**inputs, max_new_tokens=128)
+const CONTINUE: &str = r#"output = model.generate(**inputs, max_new_tokens=128)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"#;
 
-const CLASSIFY: &str = r#"logits = model(**tokenizer(text, truncation=True, return_tensors="pt")).logits[0]
-print(model.config.id2label[logits.argmax().item()] if len(logits) > 1 else logits.item())"#;
+const LOGITS: &str = r#"logits = model(**tokenizer(text, truncation=True, return_tensors="pt")).logits[0]"#;
 
 pub(super) fn snippet(summary: &Summary) -> String {
     let (head, run) = match summary.task.as_str() {
         "seq2seq" => ("Seq2SeqLM", seq2seq(summary.target_language.as_deref())),
-        "classify" => ("SequenceClassification", CLASSIFY.into()),
-        _ => ("CausalLM", CAUSAL.into()),
+        "classify" if summary.classes.is_empty() => {
+            ("SequenceClassification", format!("{LOGITS}\nprint(logits.item())"))
+        }
+        "classify" => {
+            ("SequenceClassification", format!("{LOGITS}\nprint(model.config.id2label[logits.argmax().item()])"))
+        }
+        _ if summary.is_plain_chat => ("CausalLM", format!("{}\n{CONTINUE}", plain_chat(summary))),
+        _ => ("CausalLM", format!("{}\n{CONTINUE}", template_or_text(summary))),
     };
-    let class = format!("Auto{}ModelFor{head}", if summary.is_adapter { "Peft" } else { "" });
-    let imports = if summary.is_adapter {
-        format!("from peft import {class}\nfrom transformers import AutoTokenizer")
-    } else {
-        format!("from transformers import {class}, AutoTokenizer")
-    };
+    let (imports, load) = if summary.is_adapter { load_adapter(summary, head) } else { load_model(head) };
     let language = summary.source_language.as_deref().map(|code| format!(", src_lang={}", quoted(bare(code))));
+    let language = language.unwrap_or_default();
     let prefix = summary.prefix.as_deref().filter(|prefix| !prefix.is_empty()).map(|prefix| quoted(prefix) + " + ");
-    let (language, prefix) = (language.unwrap_or_default(), prefix.unwrap_or_default());
+    let prefix = prefix.unwrap_or_default();
+    let import_json = if summary.chat_template_args.is_some() { "import json\n\n" } else { "" };
     format!(
-        r#"{imports}
+        r#"{import_json}{imports}
 
 name = "."  # This folder, or its name on the Hub.
 tokenizer = AutoTokenizer.from_pretrained(name{language})
-model = {class}.from_pretrained(name)
+{load}
 
 text = {prefix}"Your text"
 {run}"#
+    )
+}
+
+fn template_or_text(summary: &Summary) -> String {
+    let system =
+        summary.system.as_deref().map(|text| format!(r#"{{"role": "system", "content": {}}}, "#, quoted(text)));
+    let system = system.unwrap_or_default();
+    let arguments = summary.chat_template_args.as_deref().map(|json| format!(", **json.loads({})", quoted(json)));
+    let arguments = arguments.unwrap_or_default();
+    format!(
+        r#"if tokenizer.chat_template:
+    chat = [{system}{{"role": "user", "content": text}}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"{arguments})
+else:
+    inputs = tokenizer(text, return_tensors="pt")"#
+    )
+}
+
+fn plain_chat(summary: &Summary) -> String {
+    let system = summary.system.as_deref().map(|text| quoted(&format!("System: {text}\n")) + " + ").unwrap_or_default();
+    format!(r#"inputs = tokenizer({system}f"User: {{text}}\nAssistant:", return_tensors="pt")"#)
+}
+
+/// The imports, and the lines that make `model`.
+fn load_model(head: &str) -> (String, String) {
+    let class = format!("AutoModelFor{head}");
+    (format!("from transformers import {class}, AutoTokenizer"), format!("model = {class}.from_pretrained(name)"))
+}
+
+/// PEFT builds the model from the base's configs, which know nothing of the new head or of the trained stop token.
+fn load_adapter(summary: &Summary, head: &str) -> (String, String) {
+    let class = format!("AutoPeftModelFor{head}");
+    let imports = format!("from peft import {class}\nfrom transformers import AutoTokenizer");
+    if summary.task == "classify" {
+        let classes: Vec<_> = summary.classes.iter().map(|name| quoted(name)).collect();
+        let labels = if classes.is_empty() { r#""value""#.to_owned() } else { classes.join(", ") };
+        let load = format!(
+            "labels = dict(enumerate([{labels}]))\n\
+             model = {class}.from_pretrained(name, id2label=labels, ignore_mismatched_sizes=True)"
+        );
+        return (imports, load);
+    }
+    let load = format!("model = {class}.from_pretrained(name)");
+    if !summary.has_generation_config {
+        return (imports, load);
+    }
+    (
+        format!("{imports}, GenerationConfig"),
+        format!("{load}\nmodel.get_base_model().generation_config = GenerationConfig.from_pretrained(name)"),
     )
 }
 

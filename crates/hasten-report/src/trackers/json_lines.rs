@@ -1,5 +1,6 @@
 //! `metrics.jsonl`: a line for each step and each evaluation.
 
+use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 
@@ -10,8 +11,8 @@ use super::{Tracker, Values, sync};
 /// Writes `{"step": N, ...}` on a line for each call.
 pub struct JsonLines {
     file: fs_err::File,
-    /// The last number under each name.
-    latest: Values,
+    /// The last number under each name, with its step.
+    latest: HashMap<String, (usize, f64)>,
 }
 
 impl JsonLines {
@@ -20,7 +21,7 @@ impl JsonLines {
         let file = fs_err::OpenOptions::new().read(true).append(true).create(true).open(path)?;
         // A device or a pipe has no length, and reading it might never end.
         let length = file.metadata()?.len();
-        let (mut kept, mut latest, mut line) = (0, Values::new(), Vec::new());
+        let (mut kept, mut latest, mut line) = (0, HashMap::new(), Vec::new());
         let mut reader = BufReader::new(&file);
         while after_step > 0 && kept < length && reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             let is_earlier = |entry: &Values| {
@@ -39,7 +40,12 @@ impl JsonLines {
 
     /// The last finite value of `key` in the lines that were kept or have been logged since.
     pub fn last(&self, key: &str) -> Option<f64> {
-        self.latest.get(key)?.as_f64()
+        self.latest.get(key).map(|(_, value)| *value)
+    }
+
+    /// The step that [`Self::last`] is of.
+    pub fn last_step(&self, key: &str) -> Option<usize> {
+        self.latest.get(key).map(|(step, _)| *step)
     }
 }
 
@@ -64,6 +70,7 @@ impl Tracker for JsonLines {
 }
 
 /// All are finite, since JSON has null in place of the others.
-fn numbers(entry: Values) -> impl Iterator<Item = (String, Value)> {
-    entry.into_iter().filter(|(_, value)| value.is_number())
+fn numbers(entry: Values) -> impl Iterator<Item = (String, (usize, f64))> {
+    let step = entry.get("step").and_then(Value::as_u64).unwrap_or_default() as usize;
+    entry.into_iter().filter_map(move |(key, value)| Some((key, (step, value.as_f64()?))))
 }

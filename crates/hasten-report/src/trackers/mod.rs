@@ -4,7 +4,7 @@ mod events;
 mod json_lines;
 mod tensorboard;
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use json_lines::JsonLines;
@@ -57,7 +57,8 @@ impl Trackers {
             let _ = contain(move || {
                 let cause = error.to_string().replace(['\r', '\n'], " ");
                 let (cause, name) = (cause.trim_end_matches(['.', ' ']), tracker.name());
-                io::stderr().write_all(format!("Warning: {cause}. Training goes on without {name}.\n").as_bytes())
+                hasten_terminal::note(format_args!("Warning: {cause}. Training goes on without {name}."));
+                Ok(())
             });
         }
     }

@@ -1,15 +1,13 @@
-use hasten_report::{Sample, Score, Summary};
+use hasten_report::{Score, Summary};
 
 #[test]
-fn a_translators_card_shows_its_languages_and_scores_but_no_samples() {
+fn a_translators_card_shows_its_languages_and_scores() {
     let summary = Summary {
-        base_model: "facebook/nllb-200-distilled-600M".into(),
-        base_is_on_hub: true,
+        base_model: Some("facebook/nllb-200-distilled-600M".into()),
         task: "seq2seq".into(),
         source_language: Some("fra_Latn".into()),
         target_language: Some("eng_Latn".into()),
         scores: vec![Score { name: "bleu".into(), before: Some(20.0), after: 31.256 }],
-        samples: vec![Sample { input: "secret".into(), after: "secret".into(), ..Sample::default() }],
         ..Summary::default()
     };
     let card = summary.model_card();
@@ -22,28 +20,23 @@ fn a_translators_card_shows_its_languages_and_scores_but_no_samples() {
     ] {
         assert!(card.contains(part), "{part} is not in {card}");
     }
-    assert!(!card.contains("secret"));
 }
 
 #[test]
-fn an_adapters_card_names_no_local_folder() {
-    let (base_model, data) = ("/private/base/".into(), "/private/chat.jsonl".into());
-    let card = Summary { base_model, data, task: "causal".into(), is_adapter: true, ..Summary::default() }.model_card();
-    assert!(card.contains("library_name: peft") && card.contains("AutoPeftModelForCausalLM.from_pretrained"));
-    assert!(!card.contains("base_model") && !card.contains("private"), "{card}");
+fn an_adapters_card_loads_the_folders_generation_config_if_there_is_one() {
+    for has_generation_config in [false, true] {
+        let summary = Summary { task: "causal".into(), is_adapter: true, has_generation_config, ..Summary::default() };
+        let card = summary.model_card();
+        assert!(card.contains("library_name: peft") && !card.contains("base_model:"), "{card}");
+        assert_eq!(card.contains("GenerationConfig.from_pretrained(name)"), has_generation_config);
+    }
 }
 
 #[test]
 fn users_text_stays_text_in_yaml_python_and_markdown() {
     let text = "\"\\\n---\n```\u{2028}<b>|[x]";
     let facts = vec![(text.into(), text.into())];
-    let summary = Summary {
-        base_model: text.into(),
-        base_is_on_hub: true,
-        prefix: Some(text.into()),
-        facts,
-        ..Summary::default()
-    };
+    let summary = Summary { base_model: Some(text.into()), prefix: Some(text.into()), facts, ..Summary::default() };
     let card = summary.model_card();
     let (quoted, cell) = (r#""\"\\\n---\n```\u2028<b>|[x]""#, r#""\\ --- \`\`\` &lt;b&gt;\|\[x\]"#);
     for line in

@@ -1,4 +1,4 @@
-use hasten_report::{Sample, Score, Summary};
+use hasten_report::{Score, Summary};
 
 fn page(metrics: &str) -> String {
     Summary::default().html(metrics.as_bytes())
@@ -15,15 +15,13 @@ fn labels(page: &str) -> String {
 fn users_text_is_escaped_everywhere() {
     let text = || "<script>\"'&".to_owned();
     let summary = Summary {
-        base_model: text(),
+        base_model: Some(text()),
         task: text(),
-        data: text(),
         prefix: Some(text()),
         source_language: Some(text()),
         target_language: Some(text()),
         facts: vec![(text(), text())],
         scores: vec![Score { name: text(), before: Some(f64::NAN), after: f64::INFINITY }],
-        samples: vec![Sample { input: text(), expected: text(), before: Some(text()), after: text() }],
         ..Summary::default()
     };
     let page = summary.html(&b""[..]);

@@ -4,7 +4,7 @@ use std::fs::TryLockError;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::note;
+use crate::note;
 use crate::{Error, Result};
 
 /// Returns `cache/name`, after `fill` has made its content if no process has done so yet.

@@ -9,7 +9,8 @@ use sha2::{Digest, Sha256};
 
 use super::locate::Torch;
 use super::process::run;
-use super::{Setup, cache, note};
+use super::{Setup, cache};
+use crate::note;
 use crate::{Error, Result};
 
 macro_rules! sources {

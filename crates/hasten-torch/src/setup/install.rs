@@ -7,7 +7,8 @@ use hasten_hardware::internal::{Build, Wheel};
 
 use super::process::run;
 use super::python::Python;
-use super::{Setup, cache, note};
+use super::{Setup, cache};
+use crate::note;
 use crate::{Error, Result};
 
 const VERSION: &str = "2.15.0";

@@ -9,7 +9,6 @@ mod locate;
 mod process;
 mod python;
 
-use std::io::Write;
 use std::path::PathBuf;
 
 pub(crate) use self::compile::Part;
@@ -158,26 +157,4 @@ impl Drop for Preloading {
     fn drop(&mut self) {
         let _ = self.0.take().map(std::thread::JoinHandle::join);
     }
-}
-
-/// Tells the user something on stderr. A closed stream is no reason to stop a run.
-#[doc(hidden)]
-pub fn note(message: impl std::fmt::Display) {
-    // One write keeps the lines of several processes apart.
-    let _ = std::io::stderr().write_all(printable(&format!("{message}\n")).as_bytes());
-}
-
-/// `text` with each control character but a newline or a tab written as JSON writes it, such as `\u001b`.
-///
-/// Names, labels and answers come from files and models, and a terminal would take such characters for commands.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() && !matches!(character, '\n' | '\t') {
-            shown.extend(format!("\\u{:04x}", u32::from(character)).chars());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
 }

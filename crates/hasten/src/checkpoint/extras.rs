@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
 
 use crate::{Dataset, Device, Error, Result, Run, Tensor, refuse};
 
@@ -83,6 +84,19 @@ impl<D: Dataset> Run<D> {
     /// As [`Self::register_state`], for a tensor that the program changes in place.
     pub fn register_tensor(&mut self, name: &str, tensor: &Tensor) {
         self.extras.states.insert(name.to_owned(), Box::new(tensor.clone()));
+    }
+
+    /// All that a checkpoint would say of how this run trains, by name.
+    #[doc(hidden)]
+    pub fn description(&self) -> BTreeMap<String, String> {
+        let mut digest = Sha256::new();
+        for slot in &self.updater.slots {
+            digest.update(format!("{} {:?}\n", slot.parameter.name(), slot.parameter.shape()));
+        }
+        let mut description = self.identity();
+        description.extend(self.settings());
+        description.insert("set of trained parameters".to_owned(), format!("{:.16x}", digest.finalize()));
+        description
     }
 
     /// What must not change between a save and a resume.

@@ -1,9 +1,11 @@
 //! A run's checkpoints on disk. Whenever the run is killed, each `step-N` is whole, and the newest is still there.
+//! Files that hasten did not write are never removed.
 
 use std::path::{Path, PathBuf};
 
 use hasten_torch::note;
 
+use super::contents::{Contents, is_all_own, is_checkpoint, move_checkpoint};
 use super::manifest::{FileEntry, Manifest};
 use super::read::Checkpoint;
 use crate::{Dataset, Error, Group, Result, Run, refuse};
@@ -33,7 +35,7 @@ pub(super) fn steps_in(folder: &Path) -> Result<Vec<usize>> {
     for entry in fs_err::read_dir(folder)? {
         let path = entry?.path();
         let step = path.file_name().and_then(|name| name.to_str()?.strip_prefix("step-")?.parse().ok());
-        steps.extend(step.filter(|step| path_of(folder, *step) == path && path.is_dir()));
+        steps.extend(step.filter(|step| path_of(folder, *step) == path && is_checkpoint(&path)));
     }
     steps.sort_unstable();
     Ok(steps)
@@ -68,6 +70,31 @@ impl Checkpoints {
             let Manifest { identity, settings, notes, .. } = Manifest::read(&folder).ok()?;
             Some((folder, identity.into_iter().chain(settings).chain(notes).collect()))
         })
+    }
+
+    /// Whether the checksums of a step's checkpoint hold. The processes share the work.
+    #[doc(hidden)]
+    pub fn is_whole(&self, step: usize, group: &Group) -> Result<bool> {
+        Ok(Checkpoint::open_together(&path_of(&self.folder, step), group)?.is_ok())
+    }
+
+    /// Moves all of them into another folder. Only one process calls it.
+    #[doc(hidden)]
+    pub fn move_to(&self, folder: &Path) -> Result<()> {
+        fs_err::create_dir_all(folder)?;
+        for step in self.steps()? {
+            move_checkpoint(&path_of(&self.folder, step), &path_of(folder, step))?;
+        }
+        Ok(())
+    }
+
+    /// Removes all of them. Only one process calls it.
+    #[doc(hidden)]
+    pub fn remove_all(&self) -> Result<()> {
+        for step in self.steps()? {
+            self.remove_step(step)?;
+        }
+        Ok(())
     }
 
     /// Puts a run where the newest whole checkpoint left off, and gives that one's folder, or `None` if there is none.
@@ -145,7 +172,9 @@ impl Checkpoints {
         }
         manifest.write(&staging)?;
         sync(&staging)?;
-        if !exchange(&staging, &place) {
+        if !is_all_own(&place) {
+            move_checkpoint(&staging, &place)?;
+        } else if !exchange(&staging, &place) {
             self.remove(&place)?;
             fs_err::rename(&staging, &place)?;
         }
@@ -161,7 +190,17 @@ impl Checkpoints {
             .rev()
             .skip(self.keep)
             .chain(damaged.iter().filter(|step| **step < newest))
-            .try_for_each(|step| self.remove(&path_of(&self.folder, *step)))
+            .try_for_each(|step| self.remove_step(*step))
+    }
+
+    /// A link is the user's, and so is the checkpoint that it leads to.
+    fn remove_step(&self, step: usize) -> Result<()> {
+        let path = path_of(&self.folder, step);
+        if path.is_symlink() {
+            return Ok(());
+        }
+        let contents = Contents::of(&path)?;
+        if contents.has_others { Ok(contents.remove_own(&path)?) } else { self.remove(&path) }
     }
 
     /// It is renamed first, so that half of a checkpoint never has a checkpoint's name.

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use crate::Result;
 use crate::training::run::Progress;
 
-const FILE: &str = "manifest.json";
+pub(super) const FILE: &str = "manifest.json";
 const FORMAT: &str = "hasten-checkpoint";
 const VERSION: u64 = 1;
 const LARGEST: u64 = 256 << 20;
@@ -90,6 +90,11 @@ pub(super) fn file_name(rank: usize) -> String {
     format!("rank-{rank:05}.safetensors")
 }
 
+pub(super) fn is_rank_file(name: &str) -> bool {
+    let rank = name.strip_prefix("rank-").and_then(|rest| rest.strip_suffix(".safetensors")?.parse().ok());
+    rank.is_some_and(|rank| file_name(rank) == name)
+}
+
 impl FileEntry {
     /// From the file as it is now.
     pub(super) fn of(folder: &Path, name: String) -> std::io::Result<Self> {
@@ -121,6 +126,13 @@ fn unreadable(name: &str, error: &std::io::Error) -> Fault {
 impl Manifest {
     pub(super) fn is_in(folder: &Path) -> bool {
         folder.join(FILE).exists()
+    }
+
+    /// Whether the folder's manifest begins as one of hasten's does, in any version.
+    pub(super) fn names_the_format(folder: &Path) -> std::io::Result<bool> {
+        let mut start = Vec::new();
+        fs_err::File::open(folder.join(FILE))?.take(256).read_to_end(&mut start)?;
+        Ok(String::from_utf8_lossy(&start).contains(FORMAT))
     }
 
     pub(super) fn write(&self, folder: &Path) -> Result<()> {

@@ -72,7 +72,7 @@ impl Checkpoint {
     }
 
     /// The processes share the work of checking the files.
-    fn open_together(folder: &Path, group: &Group) -> Result<Result<Self, Fault>> {
+    pub(super) fn open_together(folder: &Path, group: &Group) -> Result<Result<Self, Fault>> {
         let manifest = Manifest::read(folder).and_then(|manifest| {
             let mut own = manifest.files.iter().skip(group.rank()).step_by(group.size());
             own.try_for_each(|file| file.verify(folder)).map(|()| manifest)

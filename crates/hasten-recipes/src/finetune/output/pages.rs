@@ -1,0 +1,69 @@
+//! Writing the model card and the report, but never over a file or an edit of the user's.
+
+use std::io::{self, BufReader};
+use std::path::Path;
+
+use hasten::torch::note;
+use hasten_report::Summary;
+
+use super::metrics::METRICS;
+use super::record::Record;
+
+/// Each one's name, and the name that it takes if the user's file has that.
+pub(super) const CARD: [&str; 2] = ["README.md", "README.hasten.md"];
+pub(super) const REPORT: [&str; 2] = ["report.html", "report.hasten.html"];
+
+pub(super) fn write(folder: &Path, summary: &Summary, record: &mut Record) -> io::Result<()> {
+    let metrics = folder.join(METRICS);
+    let report = if metrics.is_file() {
+        summary.html(BufReader::new(fs_err::File::open(metrics)?))
+    } else {
+        summary.html(io::empty())
+    };
+    write_page(folder, CARD, &summary.model_card(), record)?;
+    write_page(folder, REPORT, &report, record)?;
+    warn_of_old_report(&folder.join(REPORT[0]));
+    Ok(())
+}
+
+/// For when the model that they describe has been replaced by one that has none.
+pub(super) fn remove(folder: &Path, record: &mut Record) -> io::Result<()> {
+    for name in CARD.into_iter().chain(REPORT) {
+        if record.is_unchanged(folder, name) {
+            fs_err::remove_file(folder.join(name))?;
+            record.files.remove(name);
+        }
+    }
+    Ok(())
+}
+
+/// One from before hasten kept a record cannot be told from an edited one, so it has stayed.
+fn warn_of_old_report(path: &Path) {
+    let names_the_data = |page: String| page.contains(">hasten report<") && page.contains(" on <b>");
+    if path.is_file() && fs_err::read_to_string(path).is_ok_and(names_the_data) {
+        note(format_args!(
+            "Warning: {} is an earlier hasten's, which shows the data's path and held-out rows. Remove it before you \
+             publish the folder.",
+            path.display()
+        ));
+    }
+}
+
+fn write_page(folder: &Path, [name, spare]: [&str; 2], content: &str, record: &mut Record) -> io::Result<()> {
+    let is_free = |name| folder.join(name).symlink_metadata().is_err() || record.is_unchanged(folder, name);
+    let path = folder.join(name);
+    match (is_free(name), is_free(spare)) {
+        (true, _) => record.write_file(folder, name, content.as_bytes()),
+        (false, true) => {
+            note(format_args!("Notice: {} may be your work, so it stays, and this run's is {spare}", path.display()));
+            record.write_file(folder, spare, content.as_bytes())
+        }
+        (false, false) => {
+            note(format_args!(
+                "Notice: {} and {spare} may be your work, so they stay, and this run writes neither",
+                path.display()
+            ));
+            Ok(())
+        }
+    }
+}
