@@ -2,8 +2,10 @@
 //!
 //! `PEER_PYTHON` names a Python that has the packages in `.ci/requirements.txt`.
 
+mod cards;
 mod published;
 mod saved;
+mod tokens;
 
 use std::collections::BTreeMap;
 use std::process::Command;

@@ -54,6 +54,15 @@ fn a_merged_adapter_gives_pefts_logits_in_transformers() {
 }
 
 #[test]
+fn peft_loads_an_adapters_trained_rows() {
+    let template = tempfile::Builder::new().suffix(".jinja").tempfile().unwrap();
+    std::fs::write(&template, "{% for m in messages %}{{ m.content }}<turn>{% endfor %}").unwrap();
+    let options = format!("--lora-rank 2 --chat-template {} lr=0.1", template.path().display());
+    round_trip("tests/fixtures/smollm2", &options, true);
+    round_trip("tests/fixtures/llama3", &options, false);
+}
+
+#[test]
 fn transformers_translates_with_what_an_m2m100_learned_from_a_json_file() {
     let scratch = tempfile::tempdir().unwrap();
     let [data, lines, out] = ["pairs.json", "pairs.jsonl", "out"].map(|name| scratch.path().join(name));

@@ -39,7 +39,7 @@ def main() -> None:
     head, end_token = model.get_output_embeddings(), hf.AutoTokenizer.from_pretrained(folder).eos_token_id
     findings = {
         "logits": logits,
-        "is_tied": torch.tensor(head is not None and head.weight is model.get_input_embeddings().weight),
+        "is_tied": torch.tensor(head is not None and torch.equal(head.weight, model.get_input_embeddings().weight)),
         "end_token": torch.tensor(-1 if end_token is None else end_token),
     }
     save_file(findings, folder / "peer.safetensors")
