@@ -187,6 +187,8 @@ fn two_machines_train_as_one_process_and_stop_when_their_link_is_cut() {
     let [first, second] = machines.launch(&format!("--num_processes 2 {job} --save-every 2"));
     assert_trains_as_one(&[ended(first, 0).0, ended(second, 0).0].concat());
 
+    // The first job's steps must not pass for the second's.
+    std::fs::remove_file(scratch.path().join("metrics.jsonl")).unwrap();
     let launchers = machines.launch(&format!("--num_processes 2 --timeout 10 {job} --max-steps 1000000"));
     while std::fs::read_to_string(scratch.path().join("metrics.jsonl")).unwrap_or_default().lines().count() < 10 {
         std::thread::sleep(std::time::Duration::from_millis(10));
