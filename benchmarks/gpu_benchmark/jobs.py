@@ -147,7 +147,11 @@ class Workspace:
             batch: list[Json] = [{} for _ in range(examples)]
             for column in COLUMNS[model]:
                 for record, length in zip(batch, ragged_lengths(chance, examples, tokens), strict=True):
-                    record[column] = to_text([*chance.choices(vocabulary, cum_weights=frequencies, k=length - 1), EOS])
+                    ids = chance.choices(vocabulary, cum_weights=frequencies, k=length)
+                    # Only a plain text may spell its end token. Each side adds a target's itself.
+                    if model == "llama":
+                        ids[-1] = EOS
+                    record[column] = to_text(ids[:-1] if column == "target" else ids)
             if model == "bert":
                 for record in batch:
                     record["target"] = f"class-{chance.randrange(CLASSES)}"

@@ -172,7 +172,7 @@ class Trainer:
         if self.kind == "llama":
             batch["labels"] = [token for source in sources for token in [*source[1:], IGNORED]]
         elif self.kind == "t5":
-            batch["labels"] = pad([to_ids(record["target"]) for record in records], IGNORED)
+            batch["labels"] = pad([[*to_ids(record["target"]), EOS] for record in records], IGNORED)
         else:
             batch["labels"] = [int(record["target"].removeprefix("class-")) for record in records]
         return {
