@@ -1,130 +1,69 @@
-"""Runs hasten and its peer in turn on the same jobs, and compares them. docs/performance.md gives the method.
+"""Compares the real models' losses, without dropout, with those of another run of the same job.
 
-Run it with a Python that has the packages in .ci/requirements.txt. hasten then uses that Python's torch too.
+`losses` compares hasten with its peer, and docs/performance.md gives the method. `simulated` compares simulated cards
+with the CPU, and docs/devices.md gives the method. Run it with a Python that has the packages in .ci/requirements.txt.
 """
 
-import argparse
-import json
-import os
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import fmean, median
+from collections.abc import Iterator
+from functools import partial
 
-PROJECT = Path(__file__).parent.parent
-JOBS = {
-    "translate": [
-        *["--model=google-t5/t5-small", "--source=fr", "--target=en", "--prefix=translate French to English: "],
-        *["--batch-size=32", "--max-steps=7"],
-    ],
-    "chat": [
-        *["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--source=prompt", "--target=completion"],
-        *["--lora-rank=8", "--max-length=1024", "--batch-size=4", "--max-steps=4"],
-    ],
-}
-# What the peer always does.
-AS_THE_PEER = ["--no-shuffle", "--lr-schedule=constant", "--warmup-steps=0", "--device=cpu", "--precision=fp32"]
-LEAST_SPEED, MOST_MEMORY = 3.0, 0.5
-FIRST_LOSS_TOLERANCE, LATER_LOSS_TOLERANCE = 1e-3, 1e-2
+from harness.arguments import jobs_with_data, make_parser, positive
+from harness.figures import Figure, Target
+from harness.jobs import CHAT, CPU_FP32, TRANSLATE, Job
+from harness.processes import Failure
+from harness.runner import Part, Runner, run_parts
+from harness.training import largest_loss_gap, relative_gap, train
+
+JOBS = [TRANSLATE, CHAT]
+FIRST_LOSS_GAP = Target(most=1e-3)
+LATER_LOSS_GAP = Target(most=1e-2)
+SIMULATED_DEVICES = ["cuda", "xpu", "hpu"]
+SIMULATED_GAPS = {"fp32": Target(most=1e-3), "bf16": Target(most=5e-2)}
+SIMULATED_STEPS = 5
 
 
-@dataclass
-class Measurement:
-    losses: list[float]
-    seconds_per_step: float
-    peak_mb: float
-    whole_seconds: float
-    # Each step's tokens, and those that it trains on.
-    tokens: list[tuple[int, int]]
-    # Only the peer counts these.
-    flops_per_step: float
-    padded_flops_per_step: float
-
-
-def measure(command: list[str], variables: dict[str, str] | None = None) -> Measurement:
-    with tempfile.TemporaryDirectory() as output, tempfile.TemporaryFile("w+") as log:
-        environment = os.environ | {"HASTEN_TORCH": sys.executable} | (variables or {})
-        start = time.perf_counter()
-        process = subprocess.Popen([*command, f"--output={output}"], env=environment, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        whole_seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode != 0:
-            log.seek(0)
-            sys.exit(f"{command} ended with {process.returncode}:\n{log.read()}")
-        steps = [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    seconds, *flops = (
-        fmean(it.get(key, 0) for it in steps[1:] or steps) for key in ["seconds", "flops", "padded_flops"]
-    )
-    tokens = [(step.get("tokens", 0), step.get("trained_tokens", 0)) for step in steps]
-    return Measurement([step["loss"] for step in steps], seconds, peak_bytes / 1e6, whole_seconds, tokens, *flops)
-
-
-def measure_both(hasten: Path, job: list[str]) -> tuple[Measurement, Measurement]:
-    ours = measure([str(hasten), "finetune", *AS_THE_PEER, "--lr=1e-4", *job])
-    return ours, measure([sys.executable, str(PROJECT / "benchmarks/peer.py"), "--lr=1e-4", *job])
-
-
-def compare_losses(name: str, hasten: Path, job: list[str]) -> bool:
-    ours, peer = measure_both(hasten, [*job, "--dropout=0"])
-    gaps = [abs(our / their - 1) for our, their in zip(ours.losses, peer.losses, strict=True)]
-    for step, (our, their, gap) in enumerate(zip(ours.losses, peer.losses, gaps, strict=True), 1):
-        print(f"{name} step {step}: loss {our:.6f}, the peer's {their:.6f}, {gap:.5%} apart")
-    return gaps[0] <= FIRST_LOSS_TOLERANCE and all(gap <= LATER_LOSS_TOLERANCE for gap in gaps)
-
-
-def compare_speed(name: str, hasten: Path, job: list[str], runs: int) -> bool:
-    speeds, memories = [], []
-    for _ in range(runs):
-        ours, peer = measure_both(hasten, job)
-        speeds.append(peer.seconds_per_step / ours.seconds_per_step)
-        memories.append(ours.peak_mb / peer.peak_mb)
-        print(
-            f"{name}: {ours.seconds_per_step:.2f} s a step in {ours.peak_mb:.0f} MB, "
-            f"the peer {peer.seconds_per_step:.2f} s in {peer.peak_mb:.0f} MB",
-            flush=True,
+def losses(job: Job, runner: Runner) -> Iterator[Figure]:
+    flags = ["--dropout=0", f"--max-steps={runner.options.steps or job.steps}"]
+    ours = train(runner.finetune(job, *flags))
+    peer = train(runner.peer(job, *flags))
+    for step, (our_loss, peer_loss) in enumerate(zip(ours.losses, peer.losses, strict=True), 1):
+        yield Figure(
+            f"{job.name}, step {step}: the loss's distance from the peer's",
+            relative_gap(our_loss, peer_loss),
+            FIRST_LOSS_GAP if step == 1 else LATER_LOSS_GAP,
+            detail=f"{our_loss:.6f} and {peer_loss:.6f}",
+            template="{:.5%}",
         )
-    print(
-        f"{name}: {median(speeds):.2f}x the peer's steps per second ({min(speeds):.2f} to {max(speeds):.2f}), "
-        f"at {median(memories):.2f} of its peak memory"
-    )
-    return median(speeds) >= LEAST_SPEED and median(memories) <= MOST_MEMORY
 
 
-def run_comparison(
-    description: str | None,
-    speed: Callable[[str, Path, list[str], int], bool],
-    losses: Callable[[str, Path, list[str]], bool],
-) -> None:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("what", choices=["speed", "losses"])
-    parser.add_argument("--translate", type=Path, help="JSON Lines with `fr` and `en`")
-    parser.add_argument("--chat", type=Path, help="JSON Lines with `prompt` and `completion`")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--hasten", type=Path, default=PROJECT / "target/release/hasten")
+def simulated(job: Job, runner: Runner) -> Iterator[Figure]:
+    """The jobs run with hasten's own batch size and schedule, as a user's would."""
+    flags = [f"--data={runner.data(job)}", "--dropout=0", f"--max-steps={runner.options.steps or SIMULATED_STEPS}"]
+    command = runner.hasten("finetune", *job.task_flags(), *flags)
+    on_cpu = train([*command, *CPU_FP32])
+    without_attention = []
+    for device in SIMULATED_DEVICES:
+        for precision, target in SIMULATED_GAPS.items():
+            on_card = train([*command, f"--device={device}", "--simulate", f"--precision={precision}"])
+            name = f"{job.name} on simulated {device} in {precision}"
+            attention = on_card.process.stderr_lines("Attention: ")
+            if not attention:
+                without_attention.append(name)
+            gap = largest_loss_gap(on_card, on_cpu)
+            yield Figure(f"{name}: largest distance from the CPU's losses", gap, target, " ".join(attention), "{:.1e}")
+    if without_attention:
+        raise Failure(f"these runs did not say which attention they used: {', '.join(without_attention)}")
+
+
+def main() -> None:
+    comparisons = {"losses": losses, "simulated": simulated}
+    parser = make_parser(__doc__, jobs=JOBS)
+    parser.add_argument("what", choices=list(comparisons))
+    parser.add_argument("--steps", type=positive, help=f"by default the job's own, or {SIMULATED_STEPS} if simulated")
     options = parser.parse_args()
-    jobs = {name: [*job, f"--data={data}"] for name, job in JOBS.items() if (data := getattr(options, name))}
-    if not jobs or options.runs < 1:
-        parser.error("pass --translate FILE, --chat FILE or both, and at least one run")
-
-    # A compiler that hasten started would count towards its peak memory.
-    subprocess.run([options.hasten, "setup"], env=os.environ | {"HASTEN_TORCH": sys.executable}, check=True)
-    missed = []
-    for name, job in jobs.items():
-        if options.what == "losses":
-            is_met = losses(name, options.hasten, job)
-        else:
-            is_met = speed(name, options.hasten, job, options.runs)
-        if not is_met:
-            missed.append(name)
-    if missed:
-        sys.exit(f"The target for {options.what} was missed on: {', '.join(missed)}")
+    parts = [Part(partial(comparisons[options.what], job)) for job in jobs_with_data(parser, options, JOBS)]
+    run_parts(parser, options, parts)
 
 
 if __name__ == "__main__":
-    run_comparison(__doc__, compare_speed, compare_losses)
+    main()

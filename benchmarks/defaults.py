@@ -1,19 +1,23 @@
 """Checks that SmolLM2 learns an answer format from 100 short rows with only `--lora-rank 8`, and that a QLoRA
 answers as it was trained. It needs only Python itself. The rows are model-written."""
 
-import argparse
-import json
 import random
 import re
-import subprocess
-import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS, NEW_PROMPTS, LEAST_SHARE = 100, 20, 0.9
+from harness.arguments import make_parser
+from harness.figures import Figure, Target
+from harness.jobs import CHAT, write_jsonl
+from harness.processes import run
+from harness.runner import Part, Runner, run_parts
+
+ROWS = 100
+NEW_PROMPTS = 20
+LEAST_SHARE = 0.9
 
 THINGS = {
     "animal": "otter heron badger salmon wolf camel beetle sparrow goat whale lizard moth rabbit tiger crab",
@@ -50,22 +54,18 @@ FORMATS = {
 }
 
 
-def write(path: Path, rows: list[dict[str, str]]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return path
+def train_adapter(runner: Runner, data: Path, output: Path, *flags: str) -> None:
+    task = [f"--model={CHAT.model}", f"--data={data}", "--lora-rank=8"]
+    run(runner.hasten("finetune", *task, *flags, "--device=cpu", f"--output={output}"))
 
 
-def run(hasten: Path, *arguments: object) -> Any:
-    command = [str(hasten), *map(str, arguments), "--device=cpu", "--json"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+def answers(runner: Runner, model: Path, prompts: Path) -> list[str]:
+    flags = [f"--model={model}", f"--input={prompts}", "--source=prompt", "--max-new-tokens=48"]
+    texts = run(runner.hasten("generate", *flags, "--device=cpu", "--json")).json()["text"]
+    return [text.strip() for text in texts]
 
 
-def answers(hasten: Path, model: Path, prompts: Path) -> list[str]:
-    texts = run(hasten, "generate", "--model", model, "--input", prompts, "--source=prompt", "--max-new-tokens=48")
-    return [text.strip() for text in texts["text"]]
-
-
-def learns_format(hasten: Path, name: str, folder: Path) -> bool:
+def learns_format(name: str, runner: Runner) -> Iterator[Figure]:
     shuffler = random.Random(0)
     things = [(thing, kind) for kind, words in THINGS.items() for thing in words.split()]
     shuffler.shuffle(things)
@@ -73,48 +73,41 @@ def learns_format(hasten: Path, name: str, folder: Path) -> bool:
     for thing, kind in things:
         prompt = shuffler.choice(QUESTIONS).format(thing=thing)
         rows.append({"prompt": prompt, "completion": FORMATS[name].answer.format(thing=thing, kind=kind)})
-    data = write(folder / "train.jsonl", rows[:ROWS])
-    prompts = write(folder / "new.jsonl", rows[ROWS : ROWS + NEW_PROMPTS])
 
-    run(hasten, "finetune", "--model", MODEL, "--data", data, "--lora-rank=8", "--output", folder / "out")
-    texts = answers(hasten, folder / "out", prompts)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_jsonl(folder / "train.jsonl", rows[:ROWS])
+        write_jsonl(folder / "new.jsonl", rows[ROWS : ROWS + NEW_PROMPTS])
+        train_adapter(runner, folder / "train.jsonl", folder / "adapter")
+        texts = answers(runner, folder / "adapter", folder / "new.jsonl")
     right = sum(re.fullmatch(FORMATS[name].pattern, text) is not None for text in texts)
-    print(f"{name}: {right} of {NEW_PROMPTS} new prompts are answered in the format", flush=True)
-    return right >= LEAST_SHARE * NEW_PROMPTS
+    target = Target(least=LEAST_SHARE * NEW_PROMPTS)
+    yield Figure(f"{name}: new prompts answered in the format, of {NEW_PROMPTS}", right, target, template="{:.0f}")
 
 
-def runs_as_trained(hasten: Path, folder: Path) -> bool:
+def runs_as_trained(runner: Runner) -> Iterator[Figure]:
     """Codes that are learnt by heart are lost if the adapter runs over other weights than it was trained on."""
     shuffler = random.Random(0)
     codes = {thing: f"{thing.upper()}-{shuffler.randrange(1000, 10_000)}" for thing in THINGS["plant"].split()[:8]}
     rows = [{"prompt": f"Locker code for {thing}?", "completion": code} for thing, code in codes.items()]
-    data = write(folder / "codes.jsonl", rows)
-    adapter = folder / "adapter"
-    merged = folder / "merged"
 
-    settings = ["--lora-rank=8", "--quantize=nf4", "--lr=1e-3", "--batch-size=8", "--max-steps=60"]
-    run(hasten, "finetune", "--model", MODEL, "--data", data, *settings, "--output", adapter)
-    subprocess.run([hasten, "merge-weights", adapter, merged], check=True)
-    counts = []
-    for model in [adapter, merged]:
-        right = sum(text == code for text, code in zip(answers(hasten, model, data), codes.values(), strict=True))
-        print(f"QLoRA, {model.name}: {right} of {len(codes)} codes are right", flush=True)
-        counts.append(right)
-    return min(counts) == len(codes)
+    with tempfile.TemporaryDirectory() as scratch:
+        data = Path(scratch) / "codes.jsonl"
+        adapter = Path(scratch) / "adapter"
+        merged = Path(scratch) / "merged"
+        write_jsonl(data, rows)
+        train_adapter(runner, data, adapter, "--quantize=nf4", "--lr=1e-3", "--batch-size=8", "--max-steps=60")
+        run(runner.hasten("merge-weights", str(adapter), str(merged)))
+        for model in [adapter, merged]:
+            right = sum(text == code for text, code in zip(answers(runner, model, data), codes.values(), strict=True))
+            name = f"QLoRA, {model.name}: right codes, of {len(codes)}"
+            yield Figure(name, right, Target(least=len(codes)), template="{:.0f}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hasten", type=Path, default=Path(__file__).parent.parent / "target/release/hasten")
-    hasten = parser.parse_args().hasten
-    passed = []
-    for name in FORMATS:
-        with tempfile.TemporaryDirectory() as folder:
-            passed.append(learns_format(hasten, name, Path(folder)))
-    with tempfile.TemporaryDirectory() as folder:
-        passed.append(runs_as_trained(hasten, Path(folder)))
-    if not all(passed):
-        sys.exit("A model did not learn what it should")
+    parser = make_parser(__doc__)
+    parts = [Part(partial(learns_format, name)) for name in FORMATS]
+    run_parts(parser, parser.parse_args(), [*parts, Part(runs_as_trained)])
 
 
 if __name__ == "__main__":

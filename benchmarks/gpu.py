@@ -14,25 +14,23 @@ from pathlib import Path
 
 from gpu_benchmark.jobs import Workspace
 from gpu_benchmark.parts import Benchmark, MissedTarget, Part, all_parts
-from gpu_benchmark.processes import Failure, Hasten, PeerProcess, Processes
 from gpu_benchmark.report import Report, Result
+from gpu_benchmark.sides import Hasten, make_peer, make_supervisor
+from harness.arguments import make_parser
+from harness.processes import PROJECT, Failure
+from harness.supervisor import Supervisor
 
-PROJECT = Path(__file__).parent.parent
 # For ending the processes and removing the models.
 CLEANUP_SECONDS = 15
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hasten", type=Path, default=PROJECT / "target/release/hasten")
+    parser = make_parser(__doc__)
     parser.add_argument("--output", type=Path, default=PROJECT / "target/gpu-benchmark", help="the folder for results")
     parser.add_argument("--time-limit", type=float, default=480, metavar="SECONDS")
     parser.add_argument("--parts", nargs="+", default=["*"], metavar="PATTERN", help="such as 'llama-lora-*'")
     parser.add_argument("--simulate", action="store_true", help="tiny models, a simulated card, the peer on the CPU")
-    options = parser.parse_args()
-    if not options.hasten.is_file():
-        parser.error(f"there is no {options.hasten}. Pass --hasten PATH, or run `cargo build --release`.")
-    return options
+    return parser.parse_args()
 
 
 def choose_parts(parts: list[Part], patterns: list[str]) -> list[Part]:
@@ -45,28 +43,28 @@ def choose_parts(parts: list[Part], patterns: list[str]) -> list[Part]:
     return [part for part in parts if part.name in chosen]
 
 
-def run_part(part: Part, result: Result, processes: Processes, deadline: float) -> None:
+def run_part(part: Part, result: Result, supervisor: Supervisor, deadline: float) -> None:
     start = time.monotonic()
     if start >= deadline:
         result.reason = "no time was left"
         return
-    processes.deadline = min(start + part.timeout, deadline)
-    processes.write_log(f"== {part.name}")
+    supervisor.deadline = min(start + part.timeout, deadline)
+    supervisor.write_log(f"== {part.name}")
     try:
         part.run(result)
-        result.status, result.reason = "passed", ""
+        result.conclude("passed")
     except MissedTarget:
-        result.status, result.reason = "missed", "a target was missed"
+        result.conclude("missed", "a target was missed")
     except TimeoutError:
-        if processes.deadline < deadline:
-            result.status, result.reason = "failed", f"it took more than {part.timeout:.0f} s"
+        if supervisor.deadline < deadline:
+            result.conclude("failed", f"it took more than {part.timeout:.0f} s")
         else:
             result.reason = "the time limit cut it short"
     except Failure as failure:
-        result.status, result.reason = "failed", str(failure)
+        result.conclude("failed", str(failure))
     except Exception:
         # A fault in one part must not cost the others their time on the GPU.
-        result.status, result.reason = "failed", traceback.format_exc().strip()
+        result.conclude("failed", traceback.format_exc().strip())
     result.seconds = time.monotonic() - start
     print(result.section(), flush=True)
 
@@ -81,15 +79,15 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace(Path(folder).resolve(), options.simulate)
-        processes = Processes(output / "log.txt", options.simulate)
-        peer = PeerProcess(workspace, processes)
-        benchmark = Benchmark(workspace, Hasten(options.hasten.resolve(), workspace, processes), peer, output)
+        supervisor = make_supervisor(output / "log.txt", options.simulate)
+        peer = make_peer(workspace, supervisor)
+        benchmark = Benchmark(workspace, Hasten(options.hasten, workspace, supervisor), peer, output)
         parts = choose_parts(all_parts(benchmark), options.parts)
         report = Report(output, [part.name for part in parts], options.simulate)
         try:
             report.write()
             for part in parts:
-                run_part(part, report.results[part.name], processes, deadline)
+                run_part(part, report.results[part.name], supervisor, deadline)
                 report.write()
         finally:
             peer.close()

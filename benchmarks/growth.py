@@ -3,39 +3,45 @@
 The job is LoRA on made-up texts of one length, with every token trained. Run nothing else meanwhile.
 """
 
-import argparse
-import json
-import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from compare import AS_THE_PEER, PROJECT, measure
-from speed import DECODER, ENVIRONMENT
+from harness.arguments import make_parser
+from harness.figures import Figure, memory_ratio, step_time_ratio
+from harness.jobs import CHAT, CPU_FP32, PEER_SCHEDULE, write_jsonl
+from harness.runner import Part, Runner, run_parts
+from harness.training import TrainingRun, train
 
-BATCH, LENGTH, STEPS = 2, 200, 3
+BATCH_SIZE = 2
+LENGTH = 200
+STEPS = 3
+
+
+def train_on_texts(runner: Runner, batch_size: int, length: int) -> TrainingRun:
+    # Every text is longer than the longest limit, and is cut to it.
+    text = " ".join(str(number) for number in range(10 * LENGTH))
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder) / "texts.jsonl"
+        write_jsonl(data, [{"text": text}] * (10 * BATCH_SIZE * STEPS))
+        task = [f"--model={runner.options.model}", f"--data={data}", f"--lora-rank={CHAT.lora_rank}"]
+        sizes = [f"--batch-size={batch_size}", f"--max-length={length}", f"--max-steps={STEPS}"]
+        return train(runner.hasten("finetune", *PEER_SCHEDULE, *CPU_FP32, *task, *sizes))
+
+
+def growth(runner: Runner) -> Iterator[Figure]:
+    small = train_on_texts(runner, BATCH_SIZE, LENGTH)
+    for batch_size, length in [(10 * BATCH_SIZE, LENGTH), (BATCH_SIZE, 10 * LENGTH)]:
+        large = train_on_texts(runner, batch_size, length)
+        name = f"{batch_size} examples of {length} tokens, over {BATCH_SIZE} of {LENGTH}"
+        yield step_time_ratio(f"{name}: time", large, small)
+        yield memory_ratio(f"{name}: peak memory", large.peak_mb, small.peak_mb)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DECODER)
-    parser.add_argument("--hasten", type=Path, default=PROJECT / "target/release/hasten")
-    options = parser.parse_args()
-    subprocess.run([options.hasten, "setup"], env=ENVIRONMENT, capture_output=True, check=True)
-    print("| Examples | Tokens in each | Seconds a step | Peak MB |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        # Every text is longer than the longest limit, and is cut to it.
-        data, text = Path(folder) / "texts.jsonl", " ".join(str(number) for number in range(10 * LENGTH))
-        data.write_text((json.dumps({"text": text}) + "\n") * (10 * BATCH * STEPS))
-        command = [str(options.hasten), "finetune", *AS_THE_PEER, f"--model={options.model}", f"--data={data}"]
-        first = None
-        for batch, length in [(BATCH, LENGTH), (10 * BATCH, LENGTH), (BATCH, 10 * LENGTH)]:
-            sizes = [f"--batch-size={batch}", f"--max-length={length}", f"--max-steps={STEPS}"]
-            run = measure([*command, "--lora-rank=8", *sizes])
-            first = first or run
-            time = f"{run.seconds_per_step:.2f} ({run.seconds_per_step / first.seconds_per_step:.1f}x)"
-            print(
-                f"| {batch} | {length} | {time} | {run.peak_mb:.0f} ({run.peak_mb / first.peak_mb:.1f}x) |", flush=True
-            )
+    parser = make_parser(__doc__)
+    parser.add_argument("--model", default=CHAT.model)
+    run_parts(parser, parser.parse_args(), [Part(growth)])
 
 
 if __name__ == "__main__":

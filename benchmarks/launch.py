@@ -3,16 +3,16 @@
 Run it with a Python that has torch.
 """
 
-import argparse
-import subprocess
-import sys
-import time
-from pathlib import Path
-from statistics import median
+import os
+from collections.abc import Iterator
 
-LEAST_SPEEDUP, MOST_MB = 100, 20
+from harness.arguments import make_parser
+from harness.figures import Figure, Target, speedup
+from harness.processes import TORCHRUN, run
+from harness.runner import Part, Runner, run_parts
+
 FLAGS = ["--standalone", "--nproc_per_node=2", "--no_python"]
-# A worker prints the peak of each launcher process above it, up to the process given.
+# A worker prints the peak of each launcher process above it, in KiB, up to the process given.
 REPORT_PEAKS = """[ $RANK = 0 ] || exit 0
 pid=$PPID
 while [ $pid != $0 ]; do
@@ -21,33 +21,32 @@ while [ $pid != $0 ]; do
 done"""
 
 
-def seconds(launcher: list[str]) -> float:
-    start = time.perf_counter()
-    subprocess.run([*launcher, *FLAGS, "true"], check=True, capture_output=True)
-    return time.perf_counter() - start
+def launcher_mb(launcher: list[str]) -> float:
+    peaks = run([*launcher, *FLAGS, "sh", "-c", REPORT_PEAKS, str(os.getpid())]).stdout.split()
+    return sum(int(peak) for peak in peaks) * 1024 / 1e6
 
 
-def megabytes(launcher: list[str]) -> float:
-    own = Path("/proc/self").resolve().name
-    run = subprocess.run([*launcher, *FLAGS, "sh", "-c", REPORT_PEAKS, own], check=True, capture_output=True)
-    return sum(map(int, run.stdout.split())) * 1024 / 1e6
+def launch_ms(launcher: list[str]) -> float:
+    return 1000 * run([*launcher, *FLAGS, "true"]).wall_seconds
+
+
+def memory(runner: Runner) -> Iterator[Figure]:
+    yield Figure("hasten: memory", launcher_mb(runner.hasten("launch")), Target(most=20), template="{:.1f} MB")
+    yield Figure("torchrun: memory", launcher_mb(TORCHRUN), template="{:.0f} MB")
+
+
+def speed(runner: Runner) -> Iterator[Figure]:
+    ours = launch_ms(runner.hasten("launch"))
+    peer = launch_ms(TORCHRUN)
+    yield Figure("hasten: time", ours, template="{:.1f} ms")
+    yield Figure("torchrun: time", peer, template="{:.0f} ms")
+    yield speedup("torchrun's time, over hasten's", ours, peer, "ms", Target(least=100))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hasten", type=Path, default=Path(__file__).parent.parent / "target/release/hasten")
-    parser.add_argument("--runs", type=int, default=9)
-    options = parser.parse_args()
-    ours, peer = [str(options.hasten), "launch"], [sys.executable, "-m", "torch.distributed.run"]
-    our_mb, peer_mb = megabytes(ours), megabytes(peer)
-    times = [(seconds(ours), seconds(peer)) for _ in range(options.runs)]
-    ratios = [theirs / own for own, theirs in times]
-    own_times, peer_times = zip(*times, strict=True)
-    print(f"hasten: {median(own_times) * 1000:.1f} ms in {our_mb:.1f} MB")
-    print(f"torchrun: {median(peer_times) * 1000:.0f} ms in {peer_mb:.0f} MB")
-    print(f"hasten is {median(ratios):.0f}x quicker ({min(ratios):.0f} to {max(ratios):.0f})")
-    if median(ratios) < LEAST_SPEEDUP or our_mb >= MOST_MB:
-        sys.exit("The target was missed")
+    parser = make_parser(__doc__, runs=9)
+    # The runs for memory also warm the caches.
+    run_parts(parser, parser.parse_args(), [Part(memory), Part(speed, repeats=True)])
 
 
 if __name__ == "__main__":

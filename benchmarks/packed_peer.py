@@ -48,11 +48,13 @@ class PackedLlama:
 
     def loss(self, ids: Any, targets: Any, lengths: list[int]) -> Any:
         body = self.model.model
-        state, positions = body.embed_tokens(ids), torch.cat([torch.arange(length) for length in lengths])
+        state = body.embed_tokens(ids)
+        positions = torch.cat([torch.arange(length) for length in lengths])
         cos, sin = (table[0].unsqueeze(1) for table in body.rotary_emb(state, positions[None]))
         for block in body.layers:
             state = state + self.attend(block.self_attn, self.norm(block.input_layernorm, state), lengths, cos, sin)
-            normed, mlp = self.norm(block.post_attention_layernorm, state), block.mlp
+            normed = self.norm(block.post_attention_layernorm, state)
+            mlp = block.mlp
             inner = F.silu(self.project(mlp.gate_proj, normed)) * self.project(mlp.up_proj, normed)
             state = state + self.project(mlp.down_proj, inner)
         counted = targets != -100
@@ -62,7 +64,8 @@ class PackedLlama:
 def main() -> None:
     job = parse_arguments()
     torch.manual_seed(0)
-    records, tokenizer = read_records(job.data), hf.AutoTokenizer.from_pretrained(job.model)
+    records = read_records(job.data)
+    tokenizer = hf.AutoTokenizer.from_pretrained(job.model)
     model = PackedLlama(job.model, job.lora_rank)
     optimizer = torch.optim.AdamW(model.trained, job.lr, weight_decay=0.0, fused=True)
     batches = [records[start : start + job.batch_size] for start in range(0, len(records), job.batch_size)]

@@ -18,17 +18,24 @@ from accelerate import Accelerator
 Row = dict[str, Any]
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    """The flags of `hasten finetune` that every training peer takes."""
+    parser = argparse.ArgumentParser(description=description)
     for name in ["--model", "--source", "--target"]:
         parser.add_argument(name, required=True)
     for name in ["--data", "--output"]:
         parser.add_argument(name, type=Path, required=True)
-    for name in ["--batch-size", "--max-steps", "--max-length", "--lora-rank"]:
-        parser.add_argument(name, type=int)
-    for name in ["--lr", "--dropout"]:
-        parser.add_argument(name, type=float)
     parser.add_argument("--prefix", default="")
+    parser.add_argument("--batch-size", type=int, required=True)
+    parser.add_argument("--lr", type=float, required=True)
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser(__doc__)
+    for name in ["--max-steps", "--max-length", "--lora-rank"]:
+        parser.add_argument(name, type=int)
+    parser.add_argument("--dropout", type=float)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--save", action="store_true")
     return parser.parse_args()
@@ -39,13 +46,21 @@ def read_records(data: Path) -> list[Row]:
         return list(csv.DictReader(file)) if data.suffix == ".csv" else [json.loads(line) for line in file]
 
 
+def class_names(job: argparse.Namespace, records: list[Row]) -> list[str]:
+    """Empty unless the job is to classify."""
+    if job.data.suffix != ".csv":
+        return []
+    return sorted({record[job.target] for record in records})
+
+
 def load_model(job: argparse.Namespace, labels: list[str]) -> Any:
     config = hf.AutoConfig.from_pretrained(job.model)
     if job.dropout is not None:
         config.update({key: job.dropout for key in config.to_dict() if "dropout" in key})
     loader = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     if labels:
-        loader, config.num_labels = hf.AutoModelForSequenceClassification, len(labels)
+        loader = hf.AutoModelForSequenceClassification
+        config.num_labels = len(labels)
     model = loader.from_pretrained(job.model, config=config, dtype=torch.float32).train()
     if not job.lora_rank:
         return model
@@ -57,7 +72,8 @@ def load_model(job: argparse.Namespace, labels: list[str]) -> Any:
 
 
 def encode(job: argparse.Namespace, tokenizer: Any, is_encoder_decoder: bool, row: Row) -> Row:
-    source, target = job.prefix + row[job.source], row[job.target]
+    source = job.prefix + row[job.source]
+    target = row[job.target]
     if is_encoder_decoder:
         return {"input_ids": tokenizer(source).input_ids, "labels": tokenizer(text_target=target).input_ids}
     turn = [{"role": "user", "content": source}]
@@ -85,7 +101,8 @@ def count_flops(model: Any, examples: int, sources: int, targets: int, predictio
 
 
 def count_work(model: Any, batch: Any) -> dict[str, int]:
-    mask, labels = batch["attention_mask"], batch["labels"]
+    mask = batch["attention_mask"]
+    labels = batch["labels"]
     trained = int((labels != -100).sum())
     return {
         "trained_tokens": trained,
@@ -99,8 +116,9 @@ def main() -> None:
     job = parse_arguments()
     torch.manual_seed(0)
     records = read_records(job.data)
-    labels = sorted({record[job.target] for record in records}) if job.data.suffix == ".csv" else []
-    tokenizer, model = hf.AutoTokenizer.from_pretrained(job.model), load_model(job, labels)
+    labels = class_names(job, records)
+    tokenizer = hf.AutoTokenizer.from_pretrained(job.model)
+    model = load_model(job, labels)
     is_encoder_decoder = model.config.is_encoder_decoder
     collate = hf.DataCollatorWithPadding(tokenizer) if labels else hf.DataCollatorForSeq2Seq(tokenizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

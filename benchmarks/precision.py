@@ -3,63 +3,62 @@
 Run it with a Python that has the packages in .ci/requirements.txt.
 """
 
-import sys
-from pathlib import Path
-from statistics import median
+from collections.abc import Iterator
+from functools import partial
 
-from compare import AS_THE_PEER, PROJECT, Measurement, measure, run_comparison
+from harness.arguments import jobs_with_data, make_parser
+from harness.figures import Figure, Target, memory_ratio, step_time_ratio
+from harness.jobs import CHAT, TRANSLATE, WITHOUT_16_BITS, Job
+from harness.runner import Part, Runner, run_parts
+from harness.training import largest_loss_gap, train
 
-# oneDNN's last instruction set without 16-bit products, so that any x86 CPU stands for one that lacks them.
-WITHOUT_16_BITS = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE"}
-MOST_SLOWDOWN = 1.3
-TOLERANCES = {"bf16": 0.05, "fp16": 0.01, "pure-bf16": 0.05, "fp8": 0.1}
+JOBS = [TRANSLATE, CHAT]
+SLOWDOWN = Target(most=1.3)
+# Each with its precision and its environment variables.
+TIMED_CASES = {
+    "bf16 without 16-bit instructions": ("bf16", WITHOUT_16_BITS),
+    "fp16 without 16-bit instructions": ("fp16", WITHOUT_16_BITS),
+    "pure-bf16 without 16-bit instructions": ("pure-bf16", WITHOUT_16_BITS),
+    "bf16 as this CPU is": ("bf16", {}),
+}
 PEER_TOLERANCE = 0.01
+FP32_TOLERANCES = {"bf16": 0.05, "fp16": 0.01, "pure-bf16": 0.05, "fp8": 0.1}
+COMPARED_STEPS = 50
 
 
-def ours(hasten: Path, job: list[str], precision: str, environment: dict[str, str]) -> Measurement:
-    return measure([str(hasten), "finetune", *AS_THE_PEER, "--lr=1e-4", *job, f"--precision={precision}"], environment)
+def speed(job: Job, runner: Runner) -> Iterator[Figure]:
+    in_fp32 = train(runner.finetune(job))
+    for case, (precision, variables) in TIMED_CASES.items():
+        ours = train(runner.finetune(job, f"--precision={precision}"), variables)
+        yield step_time_ratio(f"{job.name}, {case}: time, over fp32's", ours, in_fp32, SLOWDOWN)
+        yield memory_ratio(f"{job.name}, {case}: peak memory, over fp32's", ours.peak_mb, in_fp32.peak_mb)
 
 
-def largest_gap(found: Measurement, expected: Measurement) -> float:
-    return max(abs(one / other - 1) for one, other in zip(found.losses, expected.losses, strict=True))
+def losses(job: Job, runner: Runner) -> Iterator[Figure]:
+    peer = train(runner.peer(job, "--dropout=0", "--bf16"))
+    ours = train(runner.finetune(job, "--dropout=0", "--precision=bf16"))
+    name = f"{job.name}, bf16: largest distance from accelerate's bf16 over {len(peer.losses)} steps"
+    yield Figure(name, largest_loss_gap(ours, peer), Target(most=PEER_TOLERANCE), template="{:.2%}")
+
+    command = runner.finetune(job, "--dropout=0", f"--max-steps={COMPARED_STEPS}")
+    in_fp32 = train(command)
+    for precision, tolerance in FP32_TOLERANCES.items():
+        ours = train([*command, f"--precision={precision}"])
+        name = f"{job.name}, {precision}: largest distance from fp32 over {COMPARED_STEPS} steps"
+        yield Figure(name, largest_loss_gap(ours, in_fp32), Target(most=tolerance), template="{:.2%}")
 
 
-def compare_speed(name: str, hasten: Path, job: list[str], runs: int) -> bool:
-    cases = [(precision, WITHOUT_16_BITS) for precision in ["bf16", "fp16", "pure-bf16"]] + [("bf16", {})]
-    ratios: list[list[tuple[float, float]]] = [[] for _ in cases]
-    for _ in range(runs):
-        exact = ours(hasten, job, "fp32", {})
-        for (precision, environment), found in zip(cases, ratios, strict=True):
-            run = ours(hasten, job, precision, environment)
-            found.append((run.seconds_per_step / exact.seconds_per_step, run.peak_mb / exact.peak_mb))
-    is_met = True
-    for (precision, environment), found in zip(cases, ratios, strict=True):
-        times, memories = zip(*found, strict=True)
-        print(
-            f"{name}, {precision} {'without 16-bit instructions' if environment else 'as this CPU is'}: "
-            f"{median(times):.2f}x fp32's time ({min(times):.2f} to {max(times):.2f}), "
-            f"{median(memories):.2f}x its memory",
-            flush=True,
-        )
-        is_met &= median(times) <= MOST_SLOWDOWN
-    return is_met
-
-
-def compare_losses(name: str, hasten: Path, job: list[str]) -> bool:
-    job = [*job, "--dropout=0"]
-    peer = measure([sys.executable, str(PROJECT / "benchmarks/peer.py"), "--lr=1e-4", "--bf16", *job])
-    gap = largest_gap(ours(hasten, job, "bf16", {}), peer)
-    print(f"{name}, bf16: at most {gap:.2%} from accelerate's bf16 over {len(peer.losses)} steps", flush=True)
-    is_met = gap <= PEER_TOLERANCE
-
-    job = [*job, "--max-steps=50"]
-    exact = ours(hasten, job, "fp32", {})
-    for precision, tolerance in TOLERANCES.items():
-        gap = largest_gap(ours(hasten, job, precision, {}), exact)
-        print(f"{name}, {precision}: at most {gap:.2%} from fp32 over 50 steps", flush=True)
-        is_met &= gap <= tolerance
-    return is_met
+def main() -> None:
+    parser = make_parser(__doc__, jobs=JOBS, runs=3)
+    parser.add_argument("what", choices=["speed", "losses"])
+    options = parser.parse_args()
+    jobs = jobs_with_data(parser, options, JOBS)
+    if options.what == "speed":
+        parts = [Part(partial(speed, job), repeats=True) for job in jobs]
+    else:
+        parts = [Part(partial(losses, job)) for job in jobs]
+    run_parts(parser, options, parts)
 
 
 if __name__ == "__main__":
-    run_comparison(__doc__, compare_speed, compare_losses)
+    main()

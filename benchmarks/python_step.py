@@ -6,15 +6,23 @@ Run it with a Python that has the hasten package, accelerate and transformers. d
 import argparse
 import importlib
 import os
-import subprocess
 import sys
 import time
-from collections.abc import Callable
-from statistics import median
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-LIBRARIES = ("hasten", "accelerate")
+from harness.arguments import make_parser, positive
+from harness.figures import Figure, Target, speedup
+from harness.processes import ONE_THREAD, run_in_terminal
+from harness.runner import Part, Results, Runner
+
+MODELS = ["mlp", "convnet", "bert"]
+WORLD_SIZE = 2
 BATCH_SIZE = 16
+
+# Trains for an epoch, and returns a step's milliseconds and the last loss.
+Epoch = Callable[[], tuple[float, float]]
 
 
 def make_job(name: str, rows: int) -> tuple[Any, Any, Callable[[Any, Any], Any]]:
@@ -39,11 +47,10 @@ def make_job(name: str, rows: int) -> tuple[Any, Any, Callable[[Any, Any], Any]]
     return model, inputs, lambda model, it: model(it).square().mean()
 
 
-def make_epoch(accelerator: Any, name: str, steps: int) -> Callable[[], tuple[float, float]]:
-    """A function that trains for an epoch, and gives a step's seconds and the last loss."""
+def make_epoch(accelerator: Any, name: str, steps: int) -> Epoch:
     import torch
 
-    model, examples, loss_of = make_job(name, steps * BATCH_SIZE * 2)
+    model, examples, loss_of = make_job(name, steps * BATCH_SIZE * WORLD_SIZE)
     loader = torch.utils.data.DataLoader(examples, BATCH_SIZE, shuffle=True)
     model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-4), loader)
 
@@ -57,40 +64,45 @@ def make_epoch(accelerator: Any, name: str, steps: int) -> Callable[[], tuple[fl
                 accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
-        return (time.perf_counter() - start) / steps, loss.item()
+        return 1000 * (time.perf_counter() - start) / steps, loss.item()
 
     return epoch
 
 
-def work(options: argparse.Namespace) -> None:
+def compare_epochs(name: str, our_epoch: Epoch, peer_epoch: Epoch, _runner: Runner) -> Iterator[Figure]:
+    our_ms, our_loss = our_epoch()
+    peer_ms, peer_loss = peer_epoch()
+    yield Figure(f"{name}: hasten's step", our_ms, detail=f"last loss {our_loss:.5f}", template="{:.2f} ms")
+    yield Figure(f"{name}: accelerate's step", peer_ms, detail=f"last loss {peer_loss:.5f}", template="{:.2f} ms")
+    yield speedup(f"{name}: steps per second, over accelerate's", our_ms, peer_ms, "ms a step", Target(least=1))
+
+
+def run_rank(options: argparse.Namespace) -> None:
     # accelerate must come first, since it cannot use a store that is already on the job's port.
-    peer, ours = (importlib.import_module(library).Accelerator() for library in reversed(LIBRARIES))
-    is_missed = False
-    for name in "mlp", "convnet", "bert":
-        epochs = [make_epoch(accelerator, name, options.steps) for accelerator in (ours, peer)]
-        runs = [[epoch() for epoch in epochs] for _ in range(options.runs + 1)][1:]
-        ratios = [theirs[0] / own[0] for own, theirs in runs]
-        times = [
-            f"{library} {median(run[at][0] for run in runs) * 1000:.2f} ms" for at, library in enumerate(LIBRARIES)
-        ]
-        losses = " and ".join(f"{loss:.5f}" for _, loss in runs[-1])
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        ours.print(f"{name}: {', '.join(times)}, {median(ratios):.2f}x the speed ({spread}); last losses {losses}")
-        is_missed |= median(ratios) < 1
+    peer = importlib.import_module("accelerate").Accelerator()
+    ours = importlib.import_module("hasten").Accelerator()
+    results = Results(shows_progress=False)
+    for name in MODELS:
+        our_epoch = make_epoch(ours, name, options.steps)
+        peer_epoch = make_epoch(peer, name, options.steps)
+        # Each side's first epoch is its warm-up.
+        our_epoch()
+        peer_epoch()
+        results.measure(options, [Part(partial(compare_epochs, name, our_epoch, peer_epoch), repeats=True)])
     peer.end_training()
-    if is_missed and ours.is_main_process:
-        sys.exit("The target was missed")
+    if ours.is_main_process:
+        results.report()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=9)
-    parser.add_argument("--steps", type=int, default=100)
+    parser = make_parser(__doc__, runs=9, takes_binary=False)
+    parser.add_argument("--steps", type=positive, default=100)
     options = parser.parse_args()
     if "RANK" in os.environ:
-        return work(options)
-    launch = [sys.executable, "-m", "hasten", "launch", "--cpu", "--num_processes=2", __file__, *sys.argv[1:]]
-    sys.exit(subprocess.run(launch, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=False).returncode)
+        run_rank(options)
+        return
+    launcher = [sys.executable, "-m", "hasten", "launch", "--cpu", f"--num_processes={WORLD_SIZE}"]
+    sys.exit(run_in_terminal([*launcher, __file__, *sys.argv[1:]], ONE_THREAD))
 
 
 if __name__ == "__main__":

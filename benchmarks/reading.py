@@ -3,21 +3,22 @@
 It needs only Python itself.
 """
 
-import argparse
 import csv
 import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-PROJECT = Path(__file__).parent.parent
+from harness.arguments import make_parser
+from harness.figures import Figure, Target, memory_ratio, ratio
+from harness.jobs import FIXTURES, write_jsonl
+from harness.processes import Failure, Json, Process, run
+from harness.runner import Part, Runner, run_parts
+
 # Ten, and room for noise.
 MOST_GROWTH = 13.0
 NO_GROWTH = 1.15
@@ -25,15 +26,13 @@ CONVERSATIONS = 1000
 # Enough for all of the longest conversation.
 POSITIONS = 32_768
 
-Row = dict[str, Any]
 
-
-def pairs(count: int) -> Iterator[Row]:
+def pairs(count: int) -> Iterator[Json]:
     for number in range(count):
         yield {"prompt": f"phrase numéro {number}", "completion": f"sentence number {number}"}
 
 
-def conversations(turns: int) -> Iterator[Row]:
+def conversations(turns: int) -> Iterator[Json]:
     roles = ["user", "assistant"]
     for number in range(CONVERSATIONS):
         yield {"messages": [{"role": roles[at % 2], "content": f"turn {at} of {number}"} for at in range(turns)]}
@@ -43,13 +42,13 @@ def words(size: int) -> str:
     return "one word more. " * (size // 15)
 
 
-def document(size: int) -> Iterator[Row]:
+def document(size: int) -> Iterator[Json]:
     # A dry run prints all the ids of its first record.
     yield {"text": "A short one."}
     yield {"text": words(size)}
 
 
-def long_answer(size: int) -> Iterator[Row]:
+def long_answer(size: int) -> Iterator[Json]:
     yield {"prompt": "Go on.", "completion": words(size)}
 
 
@@ -58,7 +57,7 @@ class Case:
     name: str
     file: str
     model: str
-    rows: Callable[[int], Iterator[Row]]
+    rows: Callable[[int], Iterator[Json]]
     size: int
     most_memory_growth: float = MOST_GROWTH
     max_length: int = 2048
@@ -84,28 +83,28 @@ CASES = [
 def write(path: Path, case: Case, size: int) -> int:
     """Returns the number of rows."""
     rows = case.rows(size)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        if path.suffix == ".csv":
+    if path.suffix == ".csv":
+        with path.open("w", encoding="utf-8", newline="") as file:
             table = csv.DictWriter(file, ["prompt", "completion"])
             table.writeheader()
             table.writerows(rows)
-        elif path.suffix == ".json":
+    elif path.suffix == ".json":
+        with path.open("w", encoding="utf-8") as file:
             file.writelines(("," if at else '{"data": [') + json.dumps(row) for at, row in enumerate(rows))
             file.write("]}")
-        else:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+    else:
+        write_jsonl(path, rows)
     return sum(1 for _ in case.rows(size))
 
 
 def with_more_positions(model: str, folder: Path) -> Path:
-    copy = shutil.copytree(PROJECT / "tests/fixtures" / model, folder / model)
+    copy = shutil.copytree(FIXTURES / model, folder / model)
     config = json.loads((copy / "config.json").read_text()) | {"max_position_embeddings": POSITIONS}
     (copy / "config.json").write_text(json.dumps(config))
     return copy
 
 
-def measure(hasten: Path, case: Case, size: int) -> tuple[float, float]:
-    """Processor seconds, and peak resident megabytes."""
+def dry_run(runner: Runner, case: Case, size: int) -> Process:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / case.file
         # A child's peak memory is never reported as less than its parent's, so this process must stay small.
@@ -113,26 +112,23 @@ def measure(hasten: Path, case: Case, size: int) -> tuple[float, float]:
             rows = writer.submit(write, path, case, size).result()
         model = with_more_positions(case.model, Path(folder))
         job = [f"--model={model}", f"--data={path}", f"--max-length={case.max_length}", "--device=cpu"]
-        command = [str(hasten), "finetune", *job, "--dry-run", "--json"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
-            report = run.stdout.read() if run.stdout else b""
-            _, status, usage = os.wait4(run.pid, 0)
-    if status != 0 or json.loads(report)["records"] != rows:
-        sys.exit(f"{size} {case.name} were not all read")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+        process = run(runner.hasten("finetune", *job, "--dry-run", "--json"))
+    if process.json()["records"] != rows:
+        raise Failure(f"{size} {case.name} were not all read")
+    return process
+
+
+def growth(case: Case, runner: Runner) -> Iterator[Figure]:
+    small = dry_run(runner, case, case.size)
+    large = dry_run(runner, case, 10 * case.size)
+    name = f"ten times {case.size:,} {case.name}"
+    yield ratio(f"{name}: processor time", large.cpu_seconds, small.cpu_seconds, "s", Target(most=MOST_GROWTH))
+    yield memory_ratio(f"{name}: peak memory", large.peak_mb, small.peak_mb, Target(most=case.most_memory_growth))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hasten", type=Path, default=PROJECT / "target/release/hasten")
-    hasten = parser.parse_args().hasten
-    for case in CASES:
-        time, memory = measure(hasten, case, case.size)
-        more_time, more_memory = measure(hasten, case, 10 * case.size)
-        print(f"{case.size:,} {case.name}: {time:.2f} s in {memory:.0f} MB")
-        print(f"Ten times as many: {more_time:.2f} s in {more_memory:.0f} MB", flush=True)
-        if more_time > MOST_GROWTH * time or more_memory > case.most_memory_growth * memory:
-            sys.exit("That grows too fast")
+    parser = make_parser(__doc__)
+    run_parts(parser, parser.parse_args(), [Part(partial(growth, case)) for case in CASES])
 
 
 if __name__ == "__main__":

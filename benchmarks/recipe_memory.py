@@ -4,60 +4,85 @@ Each recipe trains a step on a simulated device, with examples of its full lengt
 and random weights, at two small depths, and the peaks are extended along a line to the real depth.
 """
 
-import argparse
-import json
 import re
-import shutil
-import subprocess
-import sys
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import torch
-import transformers as hf
+from harness.arguments import make_parser
+from harness.figures import Figure, Target
+from harness.jobs import write_jsonl, write_random_llama
+from harness.processes import PROJECT, Failure
+from harness.runner import Part, Runner, run_parts
+from harness.training import train
 
-PROJECT = Path(__file__).parent.parent
-DEPTHS, REAL_DEPTH = (2, 4), 32
-LLAMA2 = {"vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": 32}
-LLAMA3 = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
-RECIPES = {
-    "llama2-7b-full-low-memory": (LLAMA2, "cuda"),
-    "llama3-8b-lora": (LLAMA3, "cuda"),
-    "llama3-8b-lora-nf4": (LLAMA3, "xpu"),
-}
+FEW_LAYERS = 2
+MORE_LAYERS = 4
+REAL_LAYERS = 32
+# A recipe states at least what it needs, and at most so many times that.
+MOST_OVERSTATEMENT = 1.1
+ATTENTION = {"hidden_size": 4096, "num_attention_heads": 32}
+LLAMA2 = ATTENTION | {"vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": 32}
+LLAMA3 = ATTENTION | {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
 
 
-def peak_bytes(hasten: Path, recipe: Path, sizes: dict[str, int], device: str, depth: int) -> int:
+@dataclass
+class Recipe:
+    name: str
+    config: dict[str, int]
+    device: str
+
+    @property
+    def path(self) -> Path:
+        return PROJECT / f"recipes/{self.name}.yaml"
+
+
+RECIPES = [
+    Recipe("llama2-7b-full-low-memory", LLAMA2, "cuda"),
+    Recipe("llama3-8b-lora", LLAMA3, "cuda"),
+    Recipe("llama3-8b-lora-nf4", LLAMA3, "xpu"),
+]
+
+
+def peak_gb(runner: Runner, recipe: Recipe, layers: int) -> float:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        config = hf.LlamaConfig(hidden_size=4096, num_attention_heads=32, num_hidden_layers=depth, **sizes)
-        hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
-        # It makes a token of each character.
-        for file in (PROJECT / "tests/fixtures/llama3").glob("tokenizer*"):
-            shutil.copy(file, folder / "model")
-        (folder / "data.jsonl").write_text((json.dumps({"text": "long " * 1000}) + "\n") * 2)
-        options = ["model=model", "data=data.jsonl", "output=out", "max_steps=1", f"device={device}", "simulate=true"]
-        # Without the optimizer in backward, a batch is cut as finely as memory needs.
-        options += [] if "optimizer_in_backward: true" in recipe.read_text() else ["micro_batch_size=1"]
-        run = subprocess.run([hasten, "finetune", "--config", recipe, *options], cwd=folder, capture_output=True)
-        if run.returncode != 0:
-            sys.exit(run.stderr.decode())
-        return int(json.loads((folder / "out/metrics.jsonl").read_text())["simulated"]["peak_memory"])
+        model = Path(name) / "model"
+        data = Path(name) / "data.jsonl"
+        write_random_llama(model, recipe.config | {"num_hidden_layers": layers}, "bfloat16")
+        write_jsonl(data, [{"text": "long " * 1000}] * 2)
+        flags = [f"--model={model}", f"--data={data}", "--max-steps=1", f"--device={recipe.device}", "--simulate"]
+        if "optimizer_in_backward: true" not in recipe.path.read_text():
+            # Without the optimizer in backward, a batch is cut as finely as memory needs.
+            flags.append("--micro-batch-size=1")
+        step = train(runner.hasten("finetune", f"--config={recipe.path}", *flags)).steps[0]
+    return float(step["simulated"]["peak_memory"] / 1e9)
+
+
+def needed_memory(recipe: Recipe, runner: Runner) -> Iterator[Figure]:
+    stated = re.search(r"needs about (\d+) GB", recipe.path.read_text())
+    if not stated:
+        raise Failure(f"{recipe.path.name} must say that it `needs about N GB`")
+    stated_gb = int(stated[1])
+    shallow = peak_gb(runner, recipe, FEW_LAYERS)
+    deeper = peak_gb(runner, recipe, MORE_LAYERS)
+    per_layer = (deeper - shallow) / (MORE_LAYERS - FEW_LAYERS)
+    yield Figure(
+        f"{recipe.name}, which states {stated_gb} GB: peak memory at {REAL_LAYERS} layers",
+        deeper + per_layer * (REAL_LAYERS - MORE_LAYERS),
+        Target(least=stated_gb / MOST_OVERSTATEMENT, most=stated_gb),
+        detail=f"{shallow:.2f} GB at {FEW_LAYERS} layers, and {deeper:.2f} GB at {MORE_LAYERS}",
+        template="{:.1f} GB",
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hasten", type=Path, default=PROJECT / "target/release/hasten")
-    parser.add_argument("--only", choices=list(RECIPES))
+    parser = make_parser(__doc__)
+    parser.add_argument("--only", choices=[recipe.name for recipe in RECIPES])
     options = parser.parse_args()
-    for name in [options.only] if options.only else RECIPES:
-        recipe = (PROJECT / f"recipes/{name}.yaml").resolve()
-        low, high = (peak_bytes(options.hasten.resolve(), recipe, *RECIPES[name], depth) / 1e9 for depth in DEPTHS)
-        needed = high + (high - low) / (DEPTHS[1] - DEPTHS[0]) * (REAL_DEPTH - DEPTHS[1])
-        print(f"{name}: {low:.2f} and {high:.2f} GB at depths {DEPTHS}, so {needed:.1f} GB at {REAL_DEPTH}", flush=True)
-        stated = re.search(r"needs about (\d+) GB", recipe.read_text())
-        if not stated or not needed <= int(stated[1]) <= needed * 1.1:
-            sys.exit(f"{recipe.name} must state a figure from that to a tenth above it")
+    recipes = [recipe for recipe in RECIPES if options.only in (None, recipe.name)]
+    run_parts(parser, options, [Part(partial(needed_memory, recipe)) for recipe in recipes])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ def varlen_attention(
     """transformers' attention function. The operands are [1, heads, tokens, head_dim], with examples end to end."""
     # Autocast has no rule for the operator, and a rotation by fp32 tables leaves queries and keys in fp32.
     query, key, value = (operand[0].transpose(0, 1).to(torch.bfloat16) for operand in (query, key, value))
-    starts, longest = batch["cu_seq_lens_q"], batch["max_length_q"]
+    starts = batch["cu_seq_lens_q"]
+    longest = batch["max_length_q"]
     outputs = torch.ops.aten._flash_attention_forward(
         query, key, value, starts, starts, longest, longest, dropout, module.is_causal, False, scale=scaling
     )
@@ -38,7 +39,8 @@ def cpu_forward(query: Any, key: Any, value: Any, starts: Any, *options: Any, sc
     heads = query.size(1)
     scores = masked_scores(by_head(query, heads), by_head(key, heads), starts, is_causal, scale)
     output = by_token(scores.softmax(-1) @ by_head(value, heads), query)
-    rng_state, unused = torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64)
+    rng_state = torch.zeros(2, dtype=torch.uint64)
+    unused = torch.zeros((), dtype=torch.uint64)
     return output, scores.logsumexp(-1), rng_state, unused, query.new_empty(0)
 
 

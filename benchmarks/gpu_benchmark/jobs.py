@@ -5,14 +5,15 @@ import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+from harness.jobs import write_jsonl
+from harness.processes import Json
 
-PAD, EOS, UNKNOWN = 0, 1, 2
+PAD = 0
+EOS = 1
+UNKNOWN = 2
 CLASSES = 8
 LORA_RANK = 16
-LEARNING_RATE = 1e-4
 
 # The published configs of Llama 3.2 1B, T5-base and BERT-base, apart from the special tokens.
 CONFIGS: dict[str, Json] = {
@@ -134,7 +135,7 @@ class Workspace:
             self.model(model).mkdir()
             (self.model(model) / "config.json").write_text(json.dumps(config))
             write_tokenizer(self.model(model), config["vocab_size"])
-            self.data(model).write_text("".join(json.dumps(record) + "\n" for record in self.make_records(model)))
+            write_jsonl(self.data(model), self.make_records(model))
 
     def make_records(self, model: str) -> list[Json]:
         chance = random.Random(0)

@@ -9,15 +9,23 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from .jobs import BERT_FULL, CONFIGS, LLAMA_FULL, LLAMA_LORA, LLAMA_PURE, T5_FULL, Job, Json, Workspace
-from .processes import Failure, Hasten, PeerProcess
-from .report import Result, ratio_cell, table
+from harness.figures import Target, markdown_table
+from harness.processes import Failure, Json
+from harness.supervisor import PeerServer
+from harness.training import relative_gap
+
+from .jobs import BERT_FULL, CONFIGS, LLAMA_FULL, LLAMA_LORA, LLAMA_PURE, T5_FULL, Job, Workspace
+from .report import Result, ratio_cell
+from .sides import Hasten
 
 COMPARED_STEPS = 4
 # Both sides round to bf16, in different places, and updates amplify that. A random model's loss hardly depends on
 # its blocks, so the first gradient's norm is held too.
-FIRST_LOSS_TOLERANCE, LATER_LOSS_TOLERANCE, FIRST_NORM_TOLERANCE = 0.01, 0.05, 0.05
-KERNELS_SHOWN, KERNEL_NAME_WIDTH = 20, 110
+FIRST_LOSS_TOLERANCE = 0.01
+LATER_LOSS_TOLERANCE = 0.05
+FIRST_NORM_TOLERANCE = 0.05
+KERNELS_SHOWN = 20
+KERNEL_NAME_WIDTH = 110
 
 
 class MissedTarget(Exception):
@@ -27,7 +35,7 @@ class MissedTarget(Exception):
 class Benchmark:
     """Parts that need the same run of hasten share it."""
 
-    def __init__(self, workspace: Workspace, hasten: Hasten, peer: PeerProcess, output: Path) -> None:
+    def __init__(self, workspace: Workspace, hasten: Hasten, peer: PeerServer, output: Path) -> None:
         self.workspace = workspace
         self.hasten = hasten
         self.peer = peer
@@ -38,26 +46,26 @@ class Benchmark:
 
     def setup(self, result: Result) -> None:
         # The bridge compiles on one core while the peer starts and makes the models.
-        with self.hasten.running(["setup"]) as outcome:
+        with self.hasten.setting_up() as process:
             self.workspace.write_inputs()
             result.data = self.peer.call("make_models")
             result.lines += [*(f"- {name}: {value}" for name, value in result.data.items()), ""]
-        outcome.check()
+        process.check()
 
     def self_test(self, result: Result, *, kernels: bool) -> None:
         if self.checks is None:
             # Two parts report on one run, even if it fails.
             self.checks = []
-            outcome = self.hasten.run(["test", "--json"])
+            process = self.hasten.run(["test", "--json"])
             # A failed check is an answer too.
-            if not outcome.stdout.strip():
-                outcome.check()
-            self.checks = json.loads(outcome.stdout)["checks"]
+            if not process.stdout.strip():
+                process.check()
+            self.checks = process.json()["checks"]
         checks = [check for check in self.checks if check["name"].startswith("kernel ") == kernels]
         result.data["checks"] = checks
         if not checks:
             raise Failure("`hasten test` gave no such checks")
-        result.lines += table(
+        result.lines += markdown_table(
             ["Check", "Status", "Detail"], [[it["name"], it["status"], it["detail"]] for it in checks]
         )
         if failed := [check["name"] for check in checks if check["status"] == "failed"]:
@@ -96,7 +104,9 @@ class Benchmark:
         self.compare_speed(result, job, ours, peer, compiled)
 
     def decode(self, result: Result, *, compiled: bool) -> None:
-        ours = self.decoding = self.decoding or self.hasten.decode()
+        if self.decoding is None:
+            self.decoding = self.hasten.decode()
+        ours = self.decoding
         record(result, "hasten", ours)
         peer = self.peer.call("decode", compiled=compiled)
         record(result, "transformers", peer)
@@ -110,15 +120,15 @@ class Benchmark:
     def compare_speed(self, result: Result, job: Job, ours: Json, peer: Json, compiled: bool) -> None:
         speed = peer["seconds"] / ours["seconds"]
         memory = ours["peak_memory"] / peer["peak_memory"] if peer.get("peak_memory") else None
-        is_fast = job.least_speed is None or speed >= job.least_speed
-        is_small = job.most_memory is None or (memory is not None and memory <= job.most_memory)
+        speed_target = Target(least=job.least_speed)
+        memory_target = Target(most=job.most_memory)
         ratios: Json = {
             "job": job.name,
             "peer": "compiled" if compiled else "eager",
             "speed": speed,
             "memory": memory,
-            "speed_cell": ratio_cell(speed, f"at least {job.least_speed}" if job.least_speed else "", is_fast),
-            "memory_cell": ratio_cell(memory, f"at most {job.most_memory}" if job.most_memory else "", is_small),
+            "speed_cell": ratio_cell(speed, speed_target),
+            "memory_cell": ratio_cell(memory, memory_target),
         }
         rows = [
             ["hasten", f"{1e3 * ours['seconds']:.2f}", gigabytes(ours)],
@@ -129,8 +139,10 @@ class Benchmark:
             result.lines += ["Both sides ran. A simulated device gives no ratios.", ""]
             return
         result.data["ratios"] = ratios
-        result.lines += table(["", "ms a step", "Peak GB"], rows)
-        if not (is_fast and is_small):
+        result.lines += markdown_table(["", "ms a step", "Peak GB"], rows)
+        # Memory that was not measured meets no target.
+        is_small = memory_target.is_met(math.nan if memory is None else memory)
+        if not (speed_target.is_met(speed) and is_small):
             raise MissedTarget
 
     def profile(self, result: Result, job: Job) -> None:
@@ -163,10 +175,10 @@ class Benchmark:
             for it in names[:KERNELS_SHOWN]
         ]
         if self.workspace.simulate:
-            result.lines += table(["Operator", "Calls"], [row[:2] for row in rows])
+            result.lines += markdown_table(["Operator", "Calls"], [row[:2] for row in rows])
         else:
             result.lines += [f"{len(events)} kernels and copies took {total:.1f} ms of the step's {span:.1f}.", ""]
-            result.lines += table(["Kernel", "Calls", "ms", "Share"], rows)
+            result.lines += markdown_table(["Kernel", "Calls", "ms", "Share"], rows)
 
 
 def record(result: Result, side: str, run: Json) -> None:
@@ -189,13 +201,14 @@ def compare_curves(result: Result, ours: Json, side: str, other: Json) -> list[s
     for step in range(COMPARED_STEPS):
         tolerance = LATER_LOSS_TOLERANCE if step else FIRST_LOSS_TOLERANCE
         figures.append((f"the loss of step {step + 1}", ours["losses"][step], other["losses"][step], tolerance))
-    rows, problems = [], []
+    rows = []
+    problems = []
     for name, our, their, tolerance in figures:
-        gap = abs(our / their - 1)
+        gap = relative_gap(our, their)
         rows.append([name, f"{our:.4f}", f"{their:.4f}", f"{gap:.3%}", f"{tolerance:.0%}"])
-        if math.isnan(gap) or gap > tolerance:
+        if not Target(most=tolerance).is_met(gap):
             problems.append(f"{name} is {gap:.2%} from that of {side}")
-    result.lines += table(["", "hasten", side, "Apart", "Limit"], rows)
+    result.lines += markdown_table(["", "hasten", side, "Apart", "Limit"], rows)
     return problems
 
 

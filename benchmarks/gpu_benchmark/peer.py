@@ -17,9 +17,11 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from decoding_peer import Clock
+from harness.jobs import LEARNING_RATE
+from harness.processes import Json
 
 from . import attention, lora
-from .jobs import CONFIGS, EOS, LEARNING_RATE, PAD, Job, Json, Workspace, to_ids
+from .jobs import CONFIGS, EOS, PAD, Job, Workspace, to_ids
 
 IGNORED = -100
 MODEL_CLASSES = {
@@ -108,7 +110,7 @@ class Peer:
             tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **options)
         return {
             "token_ids": tokens[0, prompt.size(1) :].tolist(),
-            "seconds": (clock.times[-1] - clock.times[1]) / len(clock.times[2:]),
+            "seconds": clock.seconds_per_token(),
         }
 
     def clock(self) -> float:

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from .jobs import Json
+from harness.figures import Target, markdown_table
+from harness.processes import Json
 
 Status = Literal["passed", "failed", "missed", "left out"]
 SIMULATED = (
@@ -26,23 +27,22 @@ class Result:
     lines: list[str] = field(default_factory=list)
     data: Json = field(default_factory=dict)
 
+    def conclude(self, status: Status, reason: str = "") -> None:
+        self.status = status
+        self.reason = reason
+
     def section(self) -> str:
         reason = ["```", self.reason, "```"] if self.reason else []
         return "\n".join([f"## {self.name}: {self.status} ({self.seconds:.0f} s)", "", *self.lines, *reason, ""])
 
 
-def table(header: list[str], rows: list[list[str]]) -> list[str]:
-    def line(cells: list[str]) -> str:
-        return "| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in cells) + " |"
-
-    return [line(header), "|---" * len(header) + "|", *map(line, rows), ""]
-
-
-def ratio_cell(ratio: float | None, target: str, is_met: bool) -> str:
+def ratio_cell(ratio: float | None, target: Target) -> str:
     if ratio is None:
         return "not measured"
-    verdict = f" ({target}: {'met' if is_met else '**missed**'})" if target else ""
-    return f"**{ratio:.2f}**{verdict}"
+    if not target.describe():
+        return f"**{ratio:.2f}**"
+    verdict = "met" if target.is_met(ratio) else "**missed**"
+    return f"**{ratio:.2f}** ({target.describe()}: {verdict})"
 
 
 class Report:
@@ -88,4 +88,4 @@ class Report:
             peers = ", ".join(ratios["peer"] for ratios in all_ratios)
             rows.append([job, slowest["speed_cell"], largest["memory_cell"], peers])
         header = ["Job", "Speed, over the best peer's", "Peak memory, over the best peer's", "Peers that ran"]
-        return table(header, rows) if rows else []
+        return markdown_table(header, rows) if rows else []

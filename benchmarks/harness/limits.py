@@ -21,14 +21,16 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    left, right = torch.randn(SIDE, SIDE), torch.randn(SIDE, SIDE)
-    products = [best_seconds(lambda: left @ right)]
+    left = torch.randn(SIDE, SIDE)
+    right = torch.randn(SIDE, SIDE)
+    matmuls = [best_seconds(lambda: left @ right)]
     if torch.backends.mkldnn.is_available():
-        products.append(best_seconds(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")))
-    table, row = torch.ones(READ_SHAPE), torch.ones(READ_SHAPE[1])
+        matmuls.append(best_seconds(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")))
+    table = torch.ones(READ_SHAPE)
+    row = torch.ones(READ_SHAPE[1])
     read = min(best_seconds(work) for work in [table.sum, table.amax, lambda: table @ row])
     flops = 2 * SIDE**3
-    limits = {"flops": flops / products[0], "best_flops": flops / min(products), "read_bytes": table.nbytes / read}
+    limits = {"flops": flops / matmuls[0], "best_flops": flops / min(matmuls), "read_bytes": table.nbytes / read}
     print(json.dumps(limits))
 
 
