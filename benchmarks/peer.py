@@ -79,10 +79,12 @@ def encode(job: argparse.Namespace, tokenizer: Any, is_encoder_decoder: bool, ro
     turn = [{"role": "user", "content": source}]
     prompt = tokenizer(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)).input_ids
     answer = [*tokenizer(target).input_ids, tokenizer.eos_token_id]
-    return {
-        "input_ids": (prompt + answer)[: job.max_length],
-        "labels": ([-100] * len(prompt) + answer)[: job.max_length],
-    }
+    # hasten keeps what the template writes after the answer's end token, untrained, and the batches must be the same.
+    conversation = tokenizer.apply_chat_template([*turn, {"role": "assistant", "content": target}], tokenize=False)
+    suffix = tokenizer(conversation.rpartition(tokenizer.eos_token)[2]).input_ids
+    input_ids = prompt + answer + suffix
+    labels = [-100] * len(prompt) + answer + [-100] * len(suffix)
+    return {"input_ids": input_ids[: job.max_length], "labels": labels[: job.max_length]}
 
 
 def count_flops(model: Any, examples: int, sources: int, targets: int, predictions: int) -> int:
