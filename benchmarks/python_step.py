@@ -72,8 +72,9 @@ def make_epoch(accelerator: Any, name: str, steps: int) -> Epoch:
 def compare_epochs(name: str, our_epoch: Epoch, peer_epoch: Epoch, _runner: Runner) -> Iterator[Figure]:
     our_ms, our_loss = our_epoch()
     peer_ms, peer_loss = peer_epoch()
-    yield Figure(f"{name}: hasten's step", our_ms, detail=f"last loss {our_loss:.5f}", template="{:.2f} ms")
-    yield Figure(f"{name}: accelerate's step", peer_ms, detail=f"last loss {peer_loss:.5f}", template="{:.2f} ms")
+    losses = f"last loss {our_loss:.5f}, and accelerate's {peer_loss:.5f}"
+    yield Figure(f"{name}: hasten's step", our_ms, detail=losses, template="{:.2f} ms")
+    yield Figure(f"{name}: accelerate's step", peer_ms, template="{:.2f} ms")
     yield speedup(f"{name}: steps per second, over accelerate's", our_ms, peer_ms, "ms a step", Target(least=1))
 
 

@@ -22,7 +22,8 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 POLL_SECONDS = 0.05
 KILL_SECONDS = 5
-ERROR_LINES = 20
+# Enough to reach past torchrun's own report, to the traceback of a rank.
+ERROR_LINES = 100
 MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
 Json = dict[str, Any]
@@ -46,8 +47,8 @@ def environment_with(variables: Variables | None = None) -> Variables:
     return environment | (variables or {})
 
 
-def last_lines(text: str) -> str:
-    return "\n".join(text.strip().splitlines()[-ERROR_LINES:])
+def last_lines(text: str, count: int = ERROR_LINES) -> str:
+    return "\n".join(text.strip().splitlines()[-count:])
 
 
 class Process:

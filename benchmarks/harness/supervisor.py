@@ -94,7 +94,8 @@ class PeerServer:
                 pass
             line = answers.readline()
             if not line:
-                raise Failure(f"the peer ended:\n{last_lines(self.supervisor.log.read_text(errors='replace'))}")
+                log = self.supervisor.log.read_text(errors="replace")
+                raise Failure(f"the peer ended:\n{last_lines(log, count=6)}")
         except BaseException:
             self.close()
             raise
