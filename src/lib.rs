@@ -1,5 +1,6 @@
 //! The `hasten` command: arguments in, a result on stdout, and an exit status.
 
+mod failure;
 mod repeats;
 mod setup;
 
@@ -144,7 +145,7 @@ fn launch(matches: &ArgMatches) -> Result<u8> {
 
 #[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
 fn refusal(error: clap::Error) -> Error {
-    Error::Refused(error.to_string())
+    Error::refused(error.to_string())
 }
 
 fn device_settings(matches: &ArgMatches) -> Result<Settings> {
@@ -172,7 +173,7 @@ fn test(matches: &ArgMatches) -> Result<()> {
 
 fn launcher_error(error: hasten_launch::Error) -> Error {
     match error {
-        hasten_launch::Error::Refused(cause) => Error::Refused(cause),
+        hasten_launch::Error::Refused(cause) => Error::refused(cause),
         other => Error::Other(other.into()),
     }
 }
@@ -232,7 +233,9 @@ fn parse(typed: &[OsString]) -> Result<ArgMatches> {
             }
             // The message quotes what was typed, which a glob may have taken from a file's name.
             if error.use_stderr() {
-                note(error.render().to_string().trim_end());
+                let message = error.render().to_string();
+                note(message.trim_end());
+                failure::leave_for_caller(message.trim_end());
                 std::process::exit(error.exit_code());
             }
             error.exit()
@@ -256,9 +259,6 @@ pub fn main(typed: &[OsString]) -> u8 {
             }
             128 + signal as u8
         }
-        Err(error) => {
-            note(format_args!("error: {error}"));
-            if matches!(error, Error::Refused(_)) { 2 } else { 1 }
-        }
+        Err(error) => failure::report(&error),
     }
 }

@@ -21,7 +21,7 @@ pub(crate) fn check(command: Command, typed: &[OsString]) -> Result<Vec<String>>
             flag
         }
     });
-    let matches = keeps_all.try_get_matches_from(typed).map_err(|error| Error::Refused(error.to_string()))?;
+    let matches = keeps_all.try_get_matches_from(typed).map_err(|error| Error::refused(error.to_string()))?;
 
     let mut given: Vec<(&str, String, Vec<String>)> = Vec::new();
     for key in &keys {
@@ -54,5 +54,5 @@ pub(crate) fn check(command: Command, typed: &[OsString]) -> Result<Vec<String>>
             _ => notices.push(format!("{repeat}. The last, {last:?}, applies.")),
         }
     }
-    if problems.is_empty() { Ok(notices) } else { Err(Error::Refused(problems.join("\n"))) }
+    if problems.is_empty() { Ok(notices) } else { Err(Error::refused(problems.join("\n"))) }
 }

@@ -2,16 +2,15 @@
 
 use hasten::internal::{Install, Inventory};
 use hasten::torch::{Setup, installation, note};
-use hasten::{DType, DeviceHandle, DeviceKind, Result, Settings, Tensor};
+use hasten::{DType, DeviceKind, Result, Settings, Tensor};
 use serde_json::json;
 
 pub(crate) fn setup(settings: &Settings, as_json: bool) -> Result<String> {
     // Naming a device is the user's consent to a second PyTorch beside their own.
-    let device = DeviceHandle::open(
-        settings,
-        if settings.device.is_some() { Install::IfNeeded } else { Install::IfThereIsNone },
-    )?;
-    let (torch, setup) = (installation()?, Setup::from_env()?);
+    let install = if settings.device.is_some() { Install::IfNeeded } else { Install::IfThereIsNone };
+    let device = settings.open_device(install)?;
+    let torch = installation()?;
+    let setup = Setup::from_env()?;
     // Loading is not enough to show that the operators work.
     let one = Tensor::full(&[1, 1], 1.0, DType::F32, device.device())?;
     one.matmul(&one)?.item()?;

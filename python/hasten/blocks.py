@@ -127,7 +127,7 @@ class ShardedBlocks:
             anchor = torch.empty(0, device=self.device, requires_grad=True)
             # Autograd takes the newest ready node first, so it comes to this one after all of the block's.
             (mark,) = _OnBackward.apply(functools.partial(self._end_backward, number), anchor)
-        self.engine.enter(number, None if self.depths[number] else number + 1)
+        self.engine.unshard(number, None if self.depths[number] else number + 1)
         self.marks.append(mark)
         self._deepen(number, 1)
 
@@ -137,7 +137,7 @@ class ShardedBlocks:
         wholes = {id(seat.whole) for seat in self.seats[number]}
         output = map_tensors(lambda it: it.clone() if {id(it), id(it._base)} & wholes else it, output)
         self._deepen(number, -1)
-        self.engine.leave(number)
+        self.engine.reshard(number)
         mark, found = self.marks.pop(), tensors_in(output)
         if mark is not None and not found and output is not None:
             raise TypeError(
@@ -156,7 +156,7 @@ class ShardedBlocks:
         if torch.is_grad_enabled():
             raise NotImplementedError("full sharding does not support `create_graph`. Shard only the gradients.")
         self.join_backward()
-        self.engine.enter(number, following)
+        self.engine.unshard(number, following)
         self._deepen(number, 1)
 
     def _end_backward(self, number: int) -> None:

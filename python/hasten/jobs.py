@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import IO, Any
 
 COMMAND = [sys.executable, "-m", "hasten"]
 ENDS_WITH_PARENT = "_HASTEN_ENDS_WITH_PARENT"
+# The command writes the message of a failure to the file that this variable names.
+_ERROR_FILE = "_HASTEN_ERROR_FILE"
 _REFUSED = 2
-_KEPT_CHARACTERS = 1 << 16
 
 
 def finetune(**options: Any) -> dict[str, Any]:
@@ -42,48 +44,45 @@ def _run(job: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if "json" in options:
         raise ValueError(f"{job} takes no `json`: its result is always a dict")
     command = [*COMMAND, job, *_flags(options), "--json"]
-    # In a group of its own it gets each Ctrl-C once, from here, whether a terminal or a notebook sent it.
-    with (
-        tempfile.TemporaryFile() as result,
-        subprocess.Popen(
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as result:
+        error_file = Path(folder, "error")
+        # In a group of its own it gets each Ctrl-C once, from here, whether a terminal or a notebook sent it.
+        with subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=result,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            env={**os.environ, ENDS_WITH_PARENT: "1"},
-        ) as process,
-    ):
-        try:
-            said = _follow(process)
-        finally:
-            process.kill()
+            env={**os.environ, ENDS_WITH_PARENT: "1", _ERROR_FILE: str(error_file)},
+        ) as process:
+            try:
+                _follow(process)
+            finally:
+                process.kill()
         if process.returncode == 0:
             result.seek(0)
             return dict(json.load(result))
-    _, found, cause = ("\n" + said).partition("\nerror: ")
-    message = cause.strip() if found else f"hasten {job} ended with status {process.returncode}"
+        if error_file.exists():
+            message = error_file.read_text(encoding="utf-8")
+        else:
+            message = f"hasten {job} ended with status {process.returncode}"
     raise (ValueError if process.returncode == _REFUSED else RuntimeError)(message)
 
 
-def _follow(process: "subprocess.Popen[bytes]") -> str:
+def _follow(process: "subprocess.Popen[bytes]") -> None:
     assert process.stderr is not None
     try:
-        said = _relay(process.stderr)
+        _relay(process.stderr)
         process.wait()
     except KeyboardInterrupt:
         process.send_signal(signal.SIGINT)
         _relay(process.stderr)
         process.wait()
         raise
-    return said
 
 
-def _relay(stream: IO[bytes]) -> str:
-    """Copies to `sys.stderr`, which in a notebook is not the process's own, and gives the end of what it copied."""
-    decoder, said = codecs.getincrementaldecoder("utf-8")("replace"), ""
+def _relay(stream: IO[bytes]) -> None:
+    """Copies to `sys.stderr`, which in a notebook is not the process's own."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
     while chunk := os.read(stream.fileno(), 4096):
-        text = decoder.decode(chunk)
-        print(text, end="", file=sys.stderr, flush=True)
-        said = (said + text)[-_KEPT_CHARACTERS:]
-    return said
+        print(decoder.decode(chunk), end="", file=sys.stderr, flush=True)

@@ -32,7 +32,7 @@ class LocalSGD:
             self._model.is_local = False
             if failure is None:
                 self._model.engine.average()
-                self._model.follow_mains_buffers()
+                self._model.broadcast_buffers()
 
     def step(self) -> None:
         self.num_steps += 1

@@ -61,7 +61,7 @@ class PreparedModel:
 
         owners = list(module.modules()) if self._broadcasts_buffers else []
         if owners:
-            self.engine.follow_main([buffer.data for buffer in module.buffers()])
+            self.engine.broadcast_buffers([buffer.data for buffer in module.buffers()])
         # The others are mostly caches, which may grow on one process alone.
         self._buffers = [
             (owner._buffers, name)
@@ -110,10 +110,10 @@ class PreparedModel:
         module.register_load_state_dict_post_hook(_reread)
         module.zero_grad = functools.partial(_zero_grad, module)
 
-    def follow_mains_buffers(self) -> None:
+    def broadcast_buffers(self) -> None:
         if self._buffers and not self.is_local:
             # A graph may have saved them, and `data` leaves their versions alone.
-            self.engine.follow_main([table[name].data for table, name in self._buffers if table.get(name) is not None])
+            self.engine.broadcast_buffers([table[name].data for table, name in self._buffers if table.get(name) is not None])
 
     @contextlib.contextmanager
     def backward(self, weight: float | None) -> Iterator[None]:
@@ -162,7 +162,7 @@ class PreparedModel:
             self.blocks.clear()
         self.engine.end_backward(self.synchronizes)
         if self.synchronizes:
-            self.follow_mains_buffers()
+            self.broadcast_buffers()
         if self.is_sharded and not self.has_optimizer and any(it.requires_grad for it in self.parameters):
             raise RuntimeError(
                 "the model is sharded, so only a prepared optimizer can update it. Pass yours to prepare."
@@ -177,7 +177,7 @@ class PreparedModel:
 
     def finish_update(self) -> None:
         self._is_weighted = None
-        self.engine.publish()
+        self.engine.all_gather_updates()
 
     def forget_gradients(self) -> None:
         """The gradients themselves are the optimizer's to clear."""

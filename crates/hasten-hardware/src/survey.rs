@@ -28,10 +28,7 @@ pub fn usable_cards(host: &Host, kind: DeviceKind) -> Result<Vec<Card>, Obstacle
         return Err(Obstacle::new(
             Layer::Hardware,
             format!("no {} was found", kind.hardware()),
-            format!(
-                "`hasten env` lists what is here. Use `--device cpu`, or check a program without the hardware with \
-                 `--device {kind} --simulate`"
-            ),
+            "`hasten env` lists what is here",
         ));
     }
     reachable(host, kind, cards)
@@ -72,7 +69,7 @@ fn ranked(host: &Host, reach: impl Fn(DeviceKind, Vec<Card>) -> Result<Vec<Card>
     let best = found.first().map(|(standing, ..)| *standing);
     let assess = |(standing, kind, cards): (Standing, DeviceKind, Vec<Card>)| {
         let by_name =
-            |cause| Err(Obstacle::new(Layer::Preference, cause, format!("`--device {kind}` tries it anyway")));
+            |cause| Err(Obstacle::new(Layer::Preference, cause, format!("Name {kind} as the device to try it anyway")));
         let cards = match standing {
             Standing::Unsupported => by_name(format!("PyTorch does not support the {}", cards[0].name)),
             // Even if that card is broken or masked: a job that was meant for it would crawl here.
@@ -108,7 +105,7 @@ pub fn simulated_cards(
                 format!("there is no simulated card `{model}`"),
                 format!("Choose from {}", names.join(", ")),
             ),
-            None => Obstacle::new(Layer::Setting, "it has no simulation", "Name an accelerator with `--device`"),
+            None => Obstacle::new(Layer::Setting, "it has no simulation", "Name an accelerator as the device"),
         });
     };
     (kind.vendor().check_settings)(host)?;

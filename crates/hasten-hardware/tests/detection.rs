@@ -50,7 +50,7 @@ fn a_cpu_only_machine_has_no_candidate_whatever_the_vendors_variables_say() {
     let machine = Machine::new("cpu-only");
     assert_eq!(machine.order(&[("PT_HPU_LAZY_MODE", "1"), ("HABANA_VISIBLE_MODULES", "9")]), []);
     for kind in [Cuda, Mps, Xpu, Hpu] {
-        machine.refuses(kind, &[], Layer::Hardware, &format!("--device {kind} --simulate"));
+        machine.refuses(kind, &[], Layer::Hardware, "`hasten env` lists");
     }
 }
 

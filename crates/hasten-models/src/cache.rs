@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use hasten::ops::{Attention, Sight, attend_cached, padded_size, store_cached};
+use hasten::ops::{AttentionOptions, MaskType, attend_cached, padded_size, store_cached};
 use hasten::torch::{operator, without_autocast};
 use hasten::{Device, Result, Tensor};
 
@@ -61,8 +61,8 @@ impl Side {
 }
 
 impl Cache {
-    fn side(&self, sight: Option<Sight>) -> &RefCell<Side> {
-        &self.0[usize::from(sight.is_none())]
+    fn side(&self, mask_type: Option<MaskType>) -> &RefCell<Side> {
+        &self.0[usize::from(mask_type.is_none())]
     }
 
     /// Begins a pass that adds this many tokens to each text, and gives their lengths before it.
@@ -75,8 +75,8 @@ impl Cache {
         !self.0[1].borrow().lengths.is_empty()
     }
 
-    pub(crate) fn span(&self, sight: Option<Sight>) -> usize {
-        self.side(sight).borrow().span
+    pub(crate) fn span(&self, mask_type: Option<MaskType>) -> usize {
+        self.side(mask_type).borrow().span
     }
 
     /// Goes on with these texts, of which any may be taken twice.
@@ -110,9 +110,9 @@ impl Cache {
     }
 
     /// What to add to the scores of each text's newest token, unless it sees every key.
-    pub(crate) fn mask(&self, sight: Option<Sight>, device: Device) -> Result<Option<Tensor>> {
-        let Side { lengths, span, .. } = &*self.side(sight).borrow();
-        let window = if let Some(Sight::Window(window)) = sight { window } else { usize::MAX };
+    pub(crate) fn mask(&self, mask_type: Option<MaskType>, device: Device) -> Result<Option<Tensor>> {
+        let Side { lengths, span, .. } = &*self.side(mask_type).borrow();
+        let window = if let Some(MaskType::SlidingWindow(window)) = mask_type { window } else { usize::MAX };
         let seen = |length: &usize| length.saturating_sub(window)..*length;
         if lengths.iter().all(|length| seen(length).len() == *span) {
             return Ok(None);
@@ -125,8 +125,8 @@ impl Cache {
     }
 
     /// Stores a layer's new keys and values, and gives all of its own as they are stored.
-    pub(crate) fn next_layer(&self, sight: Option<Sight>, fresh: Option<&[Tensor; 2]>) -> Result<[Tensor; 2]> {
-        let side = &mut *self.side(sight).borrow_mut();
+    pub(crate) fn next_layer(&self, mask_type: Option<MaskType>, fresh: Option<&[Tensor; 2]>) -> Result<[Tensor; 2]> {
+        let side = &mut *self.side(mask_type).borrow_mut();
         if let Some(([keys, values], slots)) = fresh.zip(side.slots.as_ref()) {
             let [_, heads, width] = values.dims()?;
             let room = || {
@@ -154,11 +154,13 @@ impl Cache {
         &self,
         queries: &Tensor,
         [keys, values]: &[Tensor; 2],
-        (sight, mask): (Option<Sight>, Option<&Tensor>),
-        terms: &Attention,
+        (mask_type, mask): (Option<MaskType>, Option<&Tensor>),
+        terms: &AttentionOptions,
     ) -> Result<Tensor> {
-        let Side { lengths, span, .. } = &*self.side(sight).borrow();
-        if let Some(output) = attend_cached([queries, keys, values], (lengths, sight.unwrap_or(Sight::All)), terms)? {
+        let Side { lengths, span, .. } = &*self.side(mask_type).borrow();
+        if let Some(output) =
+            attend_cached([queries, keys, values], (lengths, mask_type.unwrap_or(MaskType::Bidirectional)), terms)?
+        {
             return Ok(output);
         }
         let [rows, heads, _] = queries.dims()?;

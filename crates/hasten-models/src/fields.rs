@@ -24,7 +24,7 @@ impl Fields {
     }
 
     pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
-        Error::Refused(format!("{}: {problem}", self.place))
+        Error::refused(format!("{}: {problem}", self.place))
     }
 
     /// For a key whose value is valid elsewhere, and would be wrong to ignore.

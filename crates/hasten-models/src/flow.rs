@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use hasten::ops::{Attention, Packing, Sight};
+use hasten::ops::{AttentionOptions, MaskType, Packing};
 use hasten::{Device, Pass, Result, Tensor};
 
 use crate::cache::Cache;
@@ -26,7 +26,7 @@ pub(crate) struct Reach {
     packing: Option<Packing>,
     cache: Option<Rc<Cache>>,
     /// `None` across to the encoder.
-    sight: Option<Sight>,
+    mask_type: Option<MaskType>,
     mask: Option<Tensor>,
     /// For a decoder, the lengths of the encoder's texts.
     memory_lengths: Vec<usize>,
@@ -88,8 +88,8 @@ impl Flow {
         indices(rows, self.device)
     }
 
-    pub(crate) fn within(&self, sight: Sight) -> Result<Rc<Reach>> {
-        self.reach(Some(sight), || Packing::new(&self.lengths, sight, self.device))
+    pub(crate) fn within(&self, mask_type: MaskType) -> Result<Rc<Reach>> {
+        self.reach(Some(mask_type), || Packing::new(&self.lengths, mask_type, self.device))
     }
 
     /// `None` without an encoder.
@@ -100,13 +100,13 @@ impl Flow {
             .transpose()
     }
 
-    fn reach(&self, sight: Option<Sight>, pack: impl FnOnce() -> Result<Packing>) -> Result<Rc<Reach>> {
+    fn reach(&self, mask_type: Option<MaskType>, pack: impl FnOnce() -> Result<Packing>) -> Result<Rc<Reach>> {
         let cached = self.cache.as_ref().filter(|_| self.continues());
-        let mask = cached.map(|cache| cache.mask(sight, self.device)).transpose()?.flatten();
+        let mask = cached.map(|cache| cache.mask(mask_type, self.device)).transpose()?.flatten();
         Ok(Rc::new(Reach {
             packing: cached.is_none().then(pack).transpose()?,
             cache: self.cache.clone(),
-            sight,
+            mask_type,
             mask,
             memory_lengths: self.memory_lengths.clone(),
         }))
@@ -118,7 +118,7 @@ impl Reach {
     pub(crate) fn keys(&self) -> usize {
         self.packing
             .as_ref()
-            .map_or_else(|| self.cache.as_ref().map_or(0, |cache| cache.span(self.sight)), Packing::longest)
+            .map_or_else(|| self.cache.as_ref().map_or(0, |cache| cache.span(self.mask_type)), Packing::longest)
     }
 
     /// As [`Packing::attend`].
@@ -126,7 +126,7 @@ impl Reach {
         &self,
         pass: &Pass,
         [queries, keys, values]: [Tensor; 3],
-        terms: &Attention,
+        terms: &AttentionOptions,
     ) -> Result<Tensor> {
         self.attend_with(pass, &queries, Some([keys, values]), terms)
     }
@@ -139,7 +139,7 @@ impl Reach {
         pass: &Pass,
         queries: &Tensor,
         keys_and_values: impl FnOnce(&Pass) -> Result<[Tensor; 2]>,
-        terms: &Attention,
+        terms: &AttentionOptions,
     ) -> Result<Tensor> {
         let fresh = self.packing.is_some().then(|| keys_and_values(&pass.packed(&self.memory_lengths)));
         self.attend_with(pass, queries, fresh.transpose()?, terms)
@@ -150,12 +150,14 @@ impl Reach {
         pass: &Pass,
         queries: &Tensor,
         fresh: Option<[Tensor; 2]>,
-        terms: &Attention,
+        terms: &AttentionOptions,
     ) -> Result<Tensor> {
-        let stored = self.cache.as_ref().map(|cache| cache.next_layer(self.sight, fresh.as_ref())).transpose()?;
+        let stored = self.cache.as_ref().map(|cache| cache.next_layer(self.mask_type, fresh.as_ref())).transpose()?;
         match (&self.packing, fresh, self.cache.as_ref().zip(stored)) {
             (Some(packing), Some([keys, values]), _) => packing.attend(pass, [queries, &keys, &values], terms),
-            (_, _, Some((cache, stored))) => cache.attend(queries, &stored, (self.sight, self.mask.as_ref()), terms),
+            (_, _, Some((cache, stored))) => {
+                cache.attend(queries, &stored, (self.mask_type, self.mask.as_ref()), terms)
+            }
             _ => hasten::refuse!("attention has no keys"),
         }
     }

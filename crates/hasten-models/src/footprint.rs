@@ -1,7 +1,7 @@
 //! Sizing a model from its config, without PyTorch.
 
 use hasten::Quantization;
-use hasten::ops::{AttentionShape, Sight};
+use hasten::ops::{AttentionShape, MaskType};
 
 use crate::architectures::Outline;
 use crate::fields::Fields;
@@ -89,12 +89,14 @@ impl Footprint {
         if self.is_encoder_decoder {
             return vec![
                 ("the encoder", self.attention),
-                ("the decoder", self.attention.with_sight(Sight::Causal)),
+                ("the decoder", self.attention.with_mask_type(MaskType::Causal)),
                 ("cross-attention", self.attention.with_bias(false)),
             ];
         }
         match self.window {
-            Some(window) if window < longest => vec![("each block", self.attention.with_sight(Sight::Window(window)))],
+            Some(window) if window < longest => {
+                vec![("each block", self.attention.with_mask_type(MaskType::SlidingWindow(window)))]
+            }
             _ => vec![("each block", self.attention)],
         }
     }

@@ -43,5 +43,5 @@ pub use usage::{Labels, Usage};
 
 /// Turns a failure of the Hub, a tokenizer or a template into hasten's error, keeping whose fault it was.
 pub fn hub_error(error: hasten_hub::Error) -> hasten::Error {
-    if error.is_refusal() { hasten::Error::Refused(error.to_string()) } else { hasten::Error::Other(error.into()) }
+    if error.is_refusal() { hasten::Error::refused(error.to_string()) } else { hasten::Error::Other(error.into()) }
 }

@@ -89,7 +89,7 @@ impl Pretrained {
                 tokenizer: Some(Rc::clone(&self.tokenizer)),
                 usage,
             },
-            None => self.full_form(is_tied, accelerator.precision().weight_type(), usage)?,
+            None => self.full_form(is_tied, accelerator.precision().param_dtype(), usage)?,
         };
         let (outline, group) = (Rc::clone(&self.outline), accelerator.group().clone());
         Ok(Model { network, outline, head, token_rows, parameters: builder.parameters(), saved_form, group })

@@ -189,7 +189,7 @@ impl Pretrained {
     pub fn footprint(&self, options: &LoadOptions) -> Result<Footprint> {
         let lora = self.lora(options)?;
         if options.quantization.is_some() && lora.is_none() && !options.frozen {
-            refuse!("quantised weights cannot be trained. Add --lora-rank to train an adapter over them.");
+            refuse!(remedy: hasten::Remedy::TrainAdapter, "quantised weights cannot be trained.");
         }
         let options = LoadOptions { quantization: self.quantization(options), ..options.clone() };
         Ok(Footprint::of(&self.outline, &self.config, lora, &options))

@@ -1,10 +1,10 @@
 //! Decisions about a training run that need no tensors: which examples, in what groups, at what learning rate.
 
+mod balance;
 mod batches;
 mod buckets;
 #[doc(hidden)]
 pub mod configs;
-mod deal;
 mod micro_batches;
 pub mod placement;
 mod random;
@@ -15,9 +15,9 @@ mod sizes;
 mod strategy;
 mod turns;
 
+pub use balance::balance_batch;
 pub use batches::BatchPlan;
 pub use buckets::{Bucket, MOST_BUCKETS, Rounding, length_buckets, rounded_buckets};
-pub use deal::deal;
 pub use micro_batches::split_by_budget;
 pub use random::derive_seed;
 pub use ranks::Ranks;
@@ -25,7 +25,7 @@ pub use ranks::Ranks;
 pub use schedule::Curve;
 pub use schedule::{Decay, Schedule};
 #[doc(hidden)]
-pub use shards::{Segment, plan_messages, shard_range};
+pub use shards::{Segment, plan_comm_buckets, shard_range};
 pub use sizes::{format_bytes, parse_bytes, round_size};
 pub use strategy::{Compression, Offload, Sharding};
 #[doc(hidden)]

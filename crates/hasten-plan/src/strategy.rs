@@ -48,6 +48,23 @@ choices! {
     }
 }
 
+impl Sharding {
+    /// Whether each rank updates only its shard of the weights, and keeps optimizer state for that alone.
+    pub fn shards_optimizer(self) -> bool {
+        self != Self::None
+    }
+
+    /// Whether each backward pass reduce-scatters its gradients, so that no rank keeps whole ones.
+    pub fn shards_gradients(self) -> bool {
+        matches!(self, Self::Gradients | Self::Full)
+    }
+
+    /// Whether a unit's weights are whole only while it runs.
+    pub fn shards_parameters(self) -> bool {
+        self == Self::Full
+    }
+}
+
 choices! {
     /// What is kept in host memory, and not on the accelerator.
     Offload {

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use hasten_plan::{BatchPlan, deal, plan_messages, shard_range};
+use hasten_plan::{BatchPlan, balance_batch, plan_comm_buckets, shard_range};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -19,7 +19,7 @@ proptest! {
         let mut seen = Vec::new();
         for batch in (plan.steps_per_epoch()..2 * plan.steps_per_epoch()).map(|step| plan.batch(step)) {
             let sizes: Vec<_> = batch.iter().map(|index| sizes[*index]).collect();
-            let dealt = deal(&sizes, positive(hands));
+            let dealt = balance_batch(&sizes, positive(hands));
             let load = |hand: &Vec<usize>| hand.iter().map(|at| sizes[*at]).sum::<usize>();
             let lightest = dealt.iter().map(load).min().unwrap();
             for hand in &dealt {
@@ -41,7 +41,7 @@ proptest! {
     fn messages_carry_each_element_once_and_keep_to_their_size(
         tensors in vec((0..300_usize, 0..2_u8), 0..20), parts in 1..6_usize, capacity in 6..200_usize,
     ) {
-        let messages = plan_messages(&tensors, parts, capacity);
+        let messages = plan_comm_buckets(&tensors, parts, capacity);
         let sent = messages.iter().flatten().flat_map(|it| it.columns.clone().map(|column| (it.tensor, column)));
         let all = tensors.iter().enumerate().flat_map(|(at, (length, _))| (0..length.div_ceil(parts)).map(move |column| (at, column)));
         prop_assert!(sent.eq(all));

@@ -56,7 +56,7 @@ impl<'py> IntoPyObject<'py> for Shared {
 
 fn exception(py: Python<'_>, error: Error) -> PyErr {
     match error {
-        Error::Refused(cause) => PyValueError::new_err(cause),
+        Error::Refused(problem) => PyValueError::new_err(problem.to_string()),
         Error::Io(error) => error.into(),
         Error::OutOfMemory { .. } => py
             .import("torch")

@@ -41,12 +41,12 @@ impl Model {
         self.0.with(py, |model| model.gather(parameter).map(Shared))
     }
 
-    fn enter(&self, py: Python<'_>, block: usize, next: Option<usize>) -> PyResult<()> {
-        self.0.with(py, |model| model.enter(block, next))
+    fn unshard(&self, py: Python<'_>, block: usize, next: Option<usize>) -> PyResult<()> {
+        self.0.with(py, |model| model.unshard(block, next))
     }
 
-    fn leave(&self, py: Python<'_>, block: usize) -> PyResult<()> {
-        self.0.with(py, |model| model.leave(block))
+    fn reshard(&self, py: Python<'_>, block: usize) -> PyResult<()> {
+        self.0.with(py, |model| model.reshard(block))
     }
 
     fn begin_backward(&self, py: Python<'_>, synchronizes: bool, weight: Option<f64>) -> PyResult<()> {
@@ -65,8 +65,8 @@ impl Model {
         self.0.with(py, |model| model.finish_block(block))
     }
 
-    fn end_backward(&self, py: Python<'_>, concludes: bool) -> PyResult<()> {
-        self.0.with(py, |model| model.end_backward(concludes))
+    fn end_backward(&self, py: Python<'_>, is_last: bool) -> PyResult<()> {
+        self.0.with(py, |model| model.end_backward(is_last))
     }
 
     fn abandon_backward(&self, py: Python<'_>) -> PyResult<()> {
@@ -77,8 +77,8 @@ impl Model {
         self.0.with(py, |model| model.clear_gradients())
     }
 
-    fn publish(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.with(py, HostedModel::publish)
+    fn all_gather_updates(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.with(py, HostedModel::all_gather_updates)
     }
 
     fn reread(&self, py: Python<'_>) -> PyResult<()> {
@@ -89,8 +89,8 @@ impl Model {
         self.0.with(py, |model| model.average())
     }
 
-    fn follow_main(&self, py: Python<'_>, buffers: Vec<Shared>) -> PyResult<()> {
-        self.0.with(py, |model| model.follow_main(&tensors(buffers)))
+    fn broadcast_buffers(&self, py: Python<'_>, buffers: Vec<Shared>) -> PyResult<()> {
+        self.0.with(py, |model| model.broadcast_buffers(&tensors(buffers)))
     }
 
     fn close(&self, py: Python<'_>) {

@@ -80,7 +80,7 @@ impl Process {
     }
 
     fn barrier(&self, py: Python<'_>, operation: &str) -> PyResult<()> {
-        self.in_group(py, |group| group.exchange(operation, &()).map(drop))
+        self.in_group(py, |group| group.all_gather_object(operation, &()).map(drop))
     }
 
     fn agree(&self, py: Python<'_>, operation: &str, failure: Option<String>) -> PyResult<()> {
@@ -91,7 +91,7 @@ impl Process {
 
     fn exchange(&self, py: Python<'_>, operation: &str, bytes: &[u8]) -> PyResult<Vec<Cow<'static, [u8]>>> {
         self.in_group(py, |group| {
-            Ok(group.exchange_bytes(operation, bytes.to_vec())?.into_iter().map(Cow::Owned).collect())
+            Ok(group.all_gather_bytes(operation, bytes.to_vec())?.into_iter().map(Cow::Owned).collect())
         })
     }
 

@@ -6,8 +6,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args};
 use hasten::internal::{Install, format_bytes};
 use hasten::{
-    Accelerator, AdamW, Device, DeviceHandle, DeviceKind, Parameter, Precision, Quantization, Result, Settings,
-    Sharding, Unit,
+    Accelerator, AdamW, Device, DeviceKind, Parameter, Precision, Quantization, Result, Settings, Sharding, Unit,
 };
 use hasten_models::{Blueprint, Hub, LoadOptions, Lora, hub_error};
 use serde::Serialize;
@@ -92,7 +91,7 @@ impl EstimateMemory {
     pub fn run(&self) -> Result<String> {
         let mut settings = self.device.settings()?;
         settings.activation_checkpointing = self.activation_checkpointing;
-        let accelerator = Accelerator::plan(DeviceHandle::open(&settings, Install::IfThereIsNone)?, settings)?;
+        let accelerator = Accelerator::plan(settings.open_device(Install::IfThereIsNone)?, settings)?;
         let model = Blueprint::open(&Hub::from_env().map_err(hub_error)?, &self.model)?;
         let elements =
             |each: Parameter| each.shape().iter().fold(1, |count: u64, size| count.saturating_mul(*size as u64));

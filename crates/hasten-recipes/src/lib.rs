@@ -24,6 +24,7 @@ mod machine;
 mod merge;
 mod model_flags;
 mod placing;
+mod remedies;
 mod scoring;
 mod self_check;
 
@@ -43,4 +44,6 @@ pub use generate::Generate;
 pub use machine::MachineReport;
 #[doc(hidden)]
 pub use merge::Merge;
+#[doc(hidden)]
+pub use remedies::describe_with_flags;
 pub use self_check::{SelfCheck, self_check};

@@ -78,7 +78,7 @@ impl MachineReport {
         // The user's variables, before opening a device adds to them.
         let host = Host::current();
         // This goes first, because a process can load only one accelerator.
-        let automatic_choice = match DeviceHandle::open(&Settings::default(), Install::Never) {
+        let automatic_choice = match Settings::default().open_device(Install::Never) {
             Ok(device) => format!("{} ({})", device.kind(), device.reason()),
             Err(error) => error.to_string(),
         };

@@ -138,7 +138,7 @@ impl Merge {
             return Ok(None);
         };
         let pretrained = Pretrained::open(hub, name).map_err(|error| match error {
-            Error::Refused(cause) => Error::Refused(format!(
+            Error::Refused(cause) => Error::refused(format!(
                 "{cause}\nThe checkpoint needs the model that its run began from. Pass --model."
             )),
             other => other,

@@ -6,7 +6,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args};
 use hasten::dispatch::{Place, Plan};
 use hasten::internal::{Install, format_bytes};
-use hasten::{Accelerator, DeviceHandle, DeviceKind, Error, Precision, Result, Settings, refuse};
+use hasten::{Accelerator, DeviceHandle, DeviceKind, Error, Precision, Remedy, Result, Settings, refuse};
 use hasten_models::{Generation, LoadOptions, Model, Pretrained, hub_error};
 use serde_json::{Value, json};
 
@@ -18,7 +18,6 @@ use crate::finetune::flags::whole;
 use crate::finetune::memory::frozen_bytes;
 use crate::placing::{PlaceFlags, Workload};
 
-const REMEDY: &str = "Pass --device-map auto, a lower --max-memory, or --quantize nf4.";
 const NEW_TOKENS: usize = 128;
 /// One stray answer of a megabyte must not let every output run that long.
 const LONGEST_ANSWER: usize = 2048;
@@ -111,7 +110,7 @@ impl ModelFlags {
     /// The accelerator has not met the other processes.
     pub(crate) fn open(&self) -> Result<(Accelerator, Pretrained)> {
         let settings = self.settings()?;
-        let accelerator = Accelerator::plan(DeviceHandle::open(&settings, Install::IfThereIsNone)?, settings)?;
+        let accelerator = Accelerator::plan(settings.open_device(Install::IfThereIsNone)?, settings)?;
         announce::device(accelerator.device());
         announce::precision(&accelerator);
         let mut pretrained = self.data.open_model(&self.model)?;
@@ -137,7 +136,8 @@ impl ModelFlags {
         let weights = frozen_bytes(&footprint, accelerator.precision());
         if let Some(memory) = device.capabilities().memory.filter(|memory| plan.is_none() && weights > *memory) {
             refuse!(
-                "the weights need {}, and the device has {}. {REMEDY}",
+                remedy: Remedy::OffloadWeights,
+                "the weights need {}, and the device has {}.",
                 format_bytes(weights),
                 format_bytes(memory)
             );
@@ -154,11 +154,8 @@ impl ModelFlags {
     }
 }
 
-pub(crate) fn with_remedy(mut error: Error) -> Error {
-    if let Error::OutOfMemory { message, .. } = &mut error {
-        *message = format!("{message}\n{REMEDY}");
-    }
-    error
+pub(crate) fn with_remedy(error: Error) -> Error {
+    error.if_out_of_memory_suggest(Remedy::OffloadWeights)
 }
 
 /// The plan's map, and the most that each of its devices has held.

@@ -135,14 +135,14 @@ impl Workload {
         let (tokens, texts) = (padded(self.tokens), self.texts as u64);
         // Where attention holds scores at all, they pass through three tensors.
         let holds_scores = |(_, shape): (_, AttentionShape)| {
-            let choice = AttentionChoice::of(shape.with_dropout(false), precision.product_type(), handle);
+            let choice = AttentionChoice::of(shape.with_dropout(false), precision.compute_dtype(), handle);
             !choice.is_ok_and(|choice| choice.floats_per_score() == 0)
         };
         let floats_per_score = if model.attention(self.longest).into_iter().any(holds_scores) { 3 } else { 0 };
         let scores = scores_per_token(self.longest, device).saturating_mul(floats_per_score * model.heads);
         let floats = tokens.saturating_mul(model.block_activations.saturating_add(scores));
         let context = padded(self.longest.saturating_add(self.new_tokens).min(1 << 40)) + SPARE_TOKENS as u64;
-        let cache = [context, model.cached, precision.product_type().size() as u64]
+        let cache = [context, model.cached, precision.compute_dtype().size() as u64]
             .into_iter()
             .fold(texts, u64::saturating_mul);
         let (is_quantized, logits) =

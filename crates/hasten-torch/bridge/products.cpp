@@ -58,8 +58,8 @@ TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
   }
 }
 
-HASTEN_API void hasten_widen_products(DeviceId device, int8_t dtype) { widened_types[device.type] |= uint64_t{1} << dtype; }
+HASTEN_API void hasten_upcast_matmuls(DeviceId device, int8_t dtype) { widened_types[device.type] |= uint64_t{1} << dtype; }
 
-HASTEN_API bool hasten_widens_products(DeviceId device, int8_t dtype) { return widened_types[device.type] >> dtype & 1; }
+HASTEN_API bool hasten_upcasts_matmuls(DeviceId device, int8_t dtype) { return widened_types[device.type] >> dtype & 1; }
 
 }  // namespace hasten

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
 
 use crate::ffi::{Closure, Handle, bridge, loaded};
-use crate::{Error, Result, Tensor, refuse};
+use crate::{Error, Result, Tensor, bug};
 
 type Gradients = Vec<Option<Tensor>>;
 type Callback = Box<dyn Fn(Gradients) -> Result<Gradients>>;
@@ -26,7 +26,7 @@ thread_local! {
 /// Callbacks run on this thread. An error or panic in one comes out of this call.
 pub fn backward(outputs: &[Tensor], gradients: &[Tensor]) -> Result<()> {
     if outputs.len() != gradients.len() {
-        refuse!("backward got {} outputs and {} gradients", outputs.len(), gradients.len());
+        bug!("backward got {} outputs and {} gradients", outputs.len(), gradients.len());
     }
     // SAFETY: both slices hold that many live handles.
     let status = unsafe { (bridge()?.backward)(outputs.as_ptr(), gradients.as_ptr(), outputs.len()) };
@@ -50,7 +50,7 @@ pub fn attach_backward(
     let backward = RefCell::new(Some(backward));
     let closure = into_closure(Box::new(move |gradients| match backward.take() {
         Some(backward) => backward(gradients),
-        None => refuse!("backward ran twice through the same graph"),
+        None => bug!("backward ran twice through the same graph"),
     }));
     let mut attached = vec![null_mut(); outputs.len()];
     // SAFETY: the slices hold live handles, the bridge takes the closure over, and it writes a new handle for each output.
@@ -65,7 +65,7 @@ impl Tensor {
     /// Runs [`backward`] from this scalar.
     pub fn backward(&self) -> Result<()> {
         if self.numel() != 1 {
-            refuse!("backward starts from a scalar, and this tensor has shape {:?}", self.shape());
+            bug!("backward starts from a scalar, and this tensor has shape {:?}", self.shape());
         }
         backward(std::slice::from_ref(self), &[self.ones_like()?])
     }
@@ -132,7 +132,7 @@ unsafe extern "C" fn call_closure(
             }
             return true;
         }
-        Ok(Ok(results)) => Failure::Error(Error::Refused(format!(
+        Ok(Ok(results)) => Failure::Error(Error::Bug(format!(
             "a custom backward returned {} gradients for {output_count} inputs",
             results.len()
         ))),

@@ -110,17 +110,17 @@ impl Device {
 
     /// From now on, products of this 16-bit type on devices of this kind are computed in 32 bits and then rounded.
     #[doc(hidden)]
-    pub fn widen_products(self, dtype: DType) -> Result<()> {
+    pub fn upcast_matmuls(self, dtype: DType) -> Result<()> {
         // SAFETY: the arguments are plain values, and a device's type is one of libtorch's.
-        unsafe { (bridge()?.widen_products)(self.0, dtype.0) };
+        unsafe { (bridge()?.upcast_matmuls)(self.0, dtype.0) };
         Ok(())
     }
 
-    /// Whether [`Self::widen_products`] has been called for this type.
+    /// Whether [`Self::upcast_matmuls`] has been called for this type.
     #[doc(hidden)]
-    pub fn widens_products(self, dtype: DType) -> Result<bool> {
+    pub fn upcasts_matmuls(self, dtype: DType) -> Result<bool> {
         // SAFETY: the arguments are plain values, and a device's type is one of libtorch's.
-        Ok(unsafe { (bridge()?.widens_products)(self.0, dtype.0) })
+        Ok(unsafe { (bridge()?.upcasts_matmuls)(self.0, dtype.0) })
     }
 
     /// The allocator's figures, if it keeps any.

@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr::{from_ref, null, null_mut};
 
 use crate::ffi::{Handle, bridge, loaded};
-use crate::{DType, Device, Generator, Result, Tensor, refuse};
+use crate::{DType, Device, Generator, Result, Tensor, bug};
 
 /// An entry of PyTorch's dispatcher, for what [`Tensor`] has no method for.
 ///
@@ -35,7 +35,7 @@ impl Operator {
     pub fn find(name: &str) -> Result<Self> {
         let (base, overload) = name.split_once('.').unwrap_or((name, ""));
         let (Ok(base), Ok(overload)) = (CString::new(base), CString::new(overload)) else {
-            refuse!("{name:?} is not an operator's name");
+            bug!("{name:?} is not an operator's name");
         };
         let mut handle = null_mut();
         // SAFETY: both strings end in a zero, and the bridge writes one handle through the pointer.

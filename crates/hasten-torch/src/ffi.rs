@@ -110,8 +110,8 @@ symbols! {
         fn device_capacity(DeviceId, *mut u64, *mut u64) -> Status;
         fn device_empty_cache(DeviceId) -> Status;
         fn avoid_planned_attention();
-        fn widen_products(DeviceId, i8);
-        fn widens_products(DeviceId, i8) -> bool;
+        fn upcast_matmuls(DeviceId, i8);
+        fn upcasts_matmuls(DeviceId, i8) -> bool;
         fn thread_count(*mut i32) -> Status;
         fn generator_default(DeviceId, *mut Handle) -> Status;
         fn generator_clone(Handle, *mut Handle) -> Status;
@@ -230,7 +230,7 @@ impl Status {
         let mut vendors_texts = DeviceKind::ALL.iter().flat_map(|kind| kind.vendor().quirks.out_of_memory_texts);
         let operation = operation.to_owned();
         if self.0 == Self::OUT_OF_MEMORY || vendors_texts.any(|text| message.contains(text)) {
-            return Err(Error::OutOfMemory { operation, message });
+            return Err(Error::OutOfMemory { operation, message, remedy: None });
         }
         Err(Error::Torch { operation, message })
     }

@@ -8,7 +8,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Mutex, PoisonError};
 
 use crate::ffi::{bridge, loaded};
-use crate::{DType, Result, Tensor, refuse};
+use crate::{DType, Result, Tensor, bug};
 
 impl Tensor {
     pub(crate) fn empty_on_host(shape: &[usize], dtype: DType) -> Result<Self> {
@@ -19,7 +19,7 @@ impl Tensor {
                 .check("aten::empty.memory_format")?;
             Self::adopt(handle)
         };
-        tensor.map_or_else(|| refuse!("an operator returned no tensor"), Ok)
+        tensor.map_or_else(|| bug!("an operator returned no tensor"), Ok)
     }
 
     /// Whether its elements lie in row-major order with no gaps.
@@ -65,7 +65,7 @@ pub fn with_memory<const N: usize, const M: usize, T>(
     }
     for (index, target) in targets.iter().enumerate() {
         if sources.iter().chain(&targets[..index]).any(|other| other.start < target.end && target.start < other.end) {
-            refuse!("a CPU kernel cannot write a tensor that shares memory with another of its operands");
+            bug!("a CPU kernel cannot write a tensor that shares memory with another of its operands");
         }
     }
     let length = |memory: &Range<*mut u8>| memory.end.addr() - memory.start.addr();

@@ -28,6 +28,7 @@ mod placement;
 mod preload;
 #[doc(hidden)]
 mod profiler;
+mod remedy;
 mod setup;
 mod simulator;
 #[doc(hidden)]
@@ -39,11 +40,12 @@ pub use autograd::{attach_backward, backward};
 pub use device::{Device, MemoryStats, thread_count};
 pub use dispatch::{Argument, Operator};
 pub use dtype::{DType, Element};
-pub use error::{Error, Result};
+pub use error::{Error, Problem, Result};
 pub use generator::Generator;
 #[doc(hidden)]
 pub use hasten_terminal::{note, printable};
 pub use modes::{autocast_dtype, grad_enabled, with_autocast, with_grad, without_autocast};
+pub use remedy::Remedy;
 pub use setup::{Installation, Setup, installation};
 pub use simulator::SimulationCounts;
 pub use tensor::Tensor;

@@ -107,7 +107,7 @@ pub fn open(request: &Request) -> Result<Opened, Unusable> {
             return Err(Obstacle::new(
                 Layer::Build,
                 cause,
-                format!("Name it in another run, with `--device {}`", request.kind),
+                format!("Run another process with {} as its device", request.kind),
             )
             .into());
         }

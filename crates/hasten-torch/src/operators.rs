@@ -1,6 +1,6 @@
 //! The typed methods of [`Tensor`], from one table. A name that ends in `_` works in place.
 
-use crate::{DType, Device, Generator, Result, Tensor, refuse};
+use crate::{DType, Device, Generator, Result, Tensor, bug};
 
 /// Calls a dispatcher entry, which is looked up once for each place that this is written.
 ///
@@ -34,7 +34,7 @@ impl FromResults for Vec<Tensor> {
 
 impl FromResults for Tensor {
     fn from_results(results: Vec<Tensor>) -> Result<Self> {
-        results.into_iter().next().map_or_else(|| refuse!("an operator returned no tensor"), Ok)
+        results.into_iter().next().map_or_else(|| bug!("an operator returned no tensor"), Ok)
     }
 }
 

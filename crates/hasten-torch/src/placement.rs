@@ -4,7 +4,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use crate::ffi::{DeviceId, Handle, bridge, loaded};
-use crate::{Device, Result, Tensor, refuse};
+use crate::{Device, Result, Tensor, bug};
 
 type Owner = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
@@ -24,7 +24,7 @@ impl Tensor {
         // SAFETY: the bridge keeps the owner for as long as it uses the bytes, and writes a new handle.
         unsafe {
             over(start, length, Box::into_raw(Box::new(owner)).cast(), release, &raw mut handle).check("map")?;
-            Self::adopt(handle).map_or_else(|| refuse!("the bridge gave no tensor"), Ok)
+            Self::adopt(handle).map_or_else(|| bug!("the bridge gave no tensor"), Ok)
         }
     }
 

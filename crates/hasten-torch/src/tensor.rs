@@ -7,7 +7,7 @@ use std::ptr::{NonNull, null_mut};
 
 use crate::ffi::{Handle, TensorInfo, bridge, loaded};
 use crate::upload::Queue;
-use crate::{DType, Device, Element, Result, refuse};
+use crate::{DType, Device, Element, Result, bug};
 
 /// An array on a device. A clone shares the data, as assignment does in Python.
 #[repr(transparent)]
@@ -81,7 +81,7 @@ impl Tensor {
     /// The value of a tensor with one element. This waits for the device.
     pub fn item(&self) -> Result<f64> {
         if self.numel() != 1 {
-            refuse!("item needs a tensor with one element, and this has shape {:?}", self.shape());
+            bug!("item needs a tensor with one element, and this has shape {:?}", self.shape());
         }
         Ok(self.to_vec()?[0])
     }
@@ -149,7 +149,7 @@ impl Tensor {
     /// The shape, which must have `N` dimensions.
     pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
         self.with_shape(|shape| shape.try_into().ok())
-            .map_or_else(|| refuse!("expected a tensor of {N} dimensions, not of shape {:?}", self.shape()), Ok)
+            .map_or_else(|| bug!("expected a tensor of {N} dimensions, not of shape {:?}", self.shape()), Ok)
     }
 
     /// The number of elements.

@@ -96,7 +96,7 @@ fn a_graph_that_is_dropped_frees_a_closure_that_holds_its_output() {
 #[test]
 fn failures_in_a_callback_come_out_of_backward() {
     let failed = with_backward(&leaf(&[1.0]), |_| refuse!("my reason")).backward();
-    assert!(matches!(failed, Err(Error::Refused(reason)) if reason == "my reason"));
+    assert!(matches!(failed, Err(Error::Refused(reason)) if reason.cause == "my reason"));
     let miscounted = with_backward(&leaf(&[1.0]), |_| Ok(Vec::new())).backward();
     assert!(miscounted.unwrap_err().to_string().contains("0 gradients for 1 inputs"));
     let panicked = std::panic::catch_unwind(|| with_backward(&leaf(&[1.0]), |_| panic!("my panic")).backward());

@@ -16,7 +16,7 @@ fn a_widened_product_is_the_32_bit_one_rounded_and_so_are_its_gradients() {
         |[a, b, c]| a.attention(b, c, None, true, 0.1),
     ];
     for dtype in [DType::BF16, DType::F16] {
-        Device::CPU.widen_products(dtype).unwrap();
+        Device::CPU.upcast_matmuls(dtype).unwrap();
         for (index, product) in products.iter().enumerate() {
             let outcome = |computed_in| {
                 let generator = Generator::new(Device::CPU, 0).unwrap();

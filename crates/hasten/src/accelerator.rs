@@ -8,22 +8,20 @@ use hasten_torch::{Generator, with_grad};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::dispatch::visit::Visit;
-use crate::distributed::mesh::Mesh;
+use crate::distributed::mesh::{JobRequest, Mesh};
 use crate::model::pass::Wrapper;
-use crate::model::recompute::Recompute;
-use crate::parallel::boundary::Boundary;
-use crate::parallel::layout::Layout;
-use crate::parallel::residence::Residence;
-use crate::precision::Arithmetic;
+use crate::parallel::activation_checkpointing::ActivationCheckpointing;
+use crate::parallel::device_hook::DeviceHook;
+use crate::parallel::unit_hooks::UnitHooks;
+use crate::parallel_config::ParallelConfig;
+use crate::precision::PrecisionPolicy;
 use crate::{
-    Builder, Dataset, DeviceHandle, Group, Loader, Offload, Optimizer, Parameters, Pass, Precision, Result, Run,
-    Settings, Sharding, refuse,
+    Builder, Device, DeviceHandle, Group, Offload, Pass, Precision, Result, Settings, Sharding, kernels, refuse,
 };
 
 /// The uses of the seed, each of which gets its own stream.
 #[derive(Clone, Copy)]
-pub(crate) enum Stream {
+pub(crate) enum RngStream {
     Weights,
     Order,
     Dropout,
@@ -35,8 +33,9 @@ pub(crate) enum Stream {
 #[derive(Clone, Debug)]
 pub struct Accelerator {
     device: DeviceHandle,
-    pub(crate) arithmetic: Arithmetic,
-    pub(crate) layout: Layout,
+    pub(crate) policy: PrecisionPolicy,
+    pub(crate) parallel: ParallelConfig,
+    has_fused_optimizers: bool,
     settings: Settings,
 }
 
@@ -48,7 +47,7 @@ impl Accelerator {
 
     /// Honours each setting or refuses it. In a job of several processes, it waits for the others.
     pub fn new(settings: Settings) -> Result<Self> {
-        Self::on(DeviceHandle::open(&settings, Install::IfThereIsNone)?, settings)
+        Self::on(settings.open_device(Install::IfThereIsNone)?, settings)
     }
 
     /// On a device that is already chosen.
@@ -60,61 +59,62 @@ impl Accelerator {
     /// One that has checked its settings and met nobody. It must [`Self::join`] before it makes a model.
     #[doc(hidden)]
     pub fn plan(device: DeviceHandle, settings: Settings) -> Result<Self> {
-        crate::kernels::check_switch()?;
-        let layout = Layout::new(&settings, device.device())?;
-        let arithmetic = Arithmetic::new(&device, settings.precision)?;
-        if settings.optimizer_in_backward && arithmetic.precision == Precision::Fp16 {
+        kernels::check_switch()?;
+        let parallel = ParallelConfig::new(&settings, device.device())?;
+        let policy = PrecisionPolicy::new(&device, settings.precision)?;
+        if settings.optimizer_in_backward && policy.precision == Precision::Fp16 {
             refuse!(
                 "the optimizer in backward cannot be used with fp16's loss scaling, which must see all the gradients \
                  before any update. Use bf16 or pure-bf16."
             );
         }
-        Ok(Self { device, arithmetic, layout, settings })
+        // The CPU's are taken on trust, so that planning a run there does not load PyTorch.
+        let has_fused_optimizers = device.device() == Device::CPU || kernels::has_fused_optimizers(device.device())?;
+        Ok(Self { device, policy, parallel, has_fused_optimizers, settings })
     }
 
     /// Meets the other processes.
     #[doc(hidden)]
     pub fn join(mut self) -> Result<Self> {
-        let Settings { seed, tensor_parallel, debug, ranks, activation_checkpointing, .. } = &self.settings;
-        let Layout { sharding, offload, compression, local_steps, .. } = &self.layout;
-        let terms = format!(
-            "({} processes on {}, {}, seed {seed}, sharding {sharding}, offload {offload}, tensor parallelism \
-             {tensor_parallel}, compression {compression}, local steps {}, activation checkpointing \
-             {activation_checkpointing}, debug {debug})",
-            ranks.size,
-            self.device.kind(),
-            self.precision(),
-            local_steps.unwrap_or(1)
-        );
-        self.layout.mesh = Mesh::join(&self.device, &self.settings, &terms)?;
+        let mut facts = self.settings.shared_facts();
+        facts.push(format!("device {}", self.device.kind()));
+        facts.push(format!("precision {}", self.precision()));
+        let request = JobRequest {
+            ranks: &self.settings.ranks,
+            tp_size: self.settings.tensor_parallel,
+            timeout: self.settings.timeout,
+            compares_shapes: self.settings.debug,
+            facts,
+        };
+        self.parallel.mesh = Mesh::join(&self.device, &request)?;
         Ok(self)
     }
 
     /// All the processes of the job.
     pub fn group(&self) -> &Group {
-        &self.layout.mesh.world
+        &self.parallel.mesh.world
     }
 
     /// The sharding in effect. One replica has none, unless it offloads.
     pub fn sharding(&self) -> Sharding {
-        self.layout.sharding
+        self.parallel.sharding
     }
 
     /// The offload in effect. On the CPU there is none.
     pub fn offload(&self) -> Offload {
-        self.layout.offload
+        self.parallel.offload
     }
 
     /// This process's run of `items`. Runs differ in length by at most one, and the parts of a replica get the same.
     pub fn split_between_processes<'a, T>(&self, items: &'a [T]) -> &'a [T] {
-        let replicas = &self.layout.mesh.data;
+        let replicas = &self.parallel.mesh.dp;
         &items[hasten_plan::even_run(items.len(), replicas.rank(), replicas.size())]
     }
 
     /// Each replica's values end to end, which undoes [`Self::split_between_processes`]. None is dropped or repeated.
     #[expect(clippy::needless_pass_by_value, reason = "the result takes the values' place")]
     pub fn gather_for_metrics<T: Serialize + DeserializeOwned>(&self, values: Vec<T>) -> Result<Vec<T>> {
-        Ok(self.layout.mesh.data.exchange("gather_for_metrics", &values)?.into_iter().flatten().collect())
+        Ok(self.parallel.mesh.dp.all_gather_object("gather_for_metrics", &values)?.into_iter().flatten().collect())
     }
 
     /// The chosen device.
@@ -124,12 +124,17 @@ impl Accelerator {
 
     /// The chosen precision.
     pub fn precision(&self) -> Precision {
-        self.arithmetic.precision
+        self.policy.precision
     }
 
     /// Why that precision was chosen.
     pub fn precision_reason(&self) -> &'static str {
-        self.arithmetic.reason
+        self.policy.reason
+    }
+
+    /// Whether PyTorch's fused optimizers work on the device. If not, ordinary operators do the same.
+    pub fn has_fused_optimizers(&self) -> bool {
+        self.has_fused_optimizers
     }
 
     /// What it was asked to do.
@@ -140,26 +145,16 @@ impl Accelerator {
     /// The root of a new model's parameters.
     pub fn builder(&self) -> Builder {
         let largest_allocation = self.device.capabilities().largest_allocation;
-        Builder::new(self.arithmetic, self.layout.clone(), largest_allocation, self.seed(Stream::Weights))
-    }
-
-    /// Starts training the trainable ones of `parameters`.
-    pub fn prepare<D: Dataset>(
-        &self,
-        parameters: Parameters,
-        optimizer: impl Into<Optimizer>,
-        loader: Loader<D>,
-    ) -> Result<Run<D>> {
-        self.device.select()?;
-        Run::new(self, parameters, optimizer.into(), loader)
+        Builder::new(self.policy, self.parallel.clone(), largest_allocation, self.seed(RngStream::Weights))
     }
 
     /// Runs a model without dropout or gradients. If it is fully sharded or split, every process must run it as often.
     pub fn evaluate<T>(&self, body: impl FnOnce(&Pass) -> Result<T>) -> Result<T> {
-        let boundary = self.boundary();
-        let pass = self.pass(false, self.seed(Stream::Evaluation), &boundary)?;
-        let outcome = with_grad(false, || self.arithmetic.forward(|| body(&pass)));
-        boundary.clear().and(outcome)
+        let hooks = UnitHooks::new(self.parallel.mesh.dp.clone(), None);
+        let pass = self.pass(false, self.seed(RngStream::Evaluation), &hooks)?;
+        let outcome = with_grad(false, || self.policy.autocast(|| body(&pass)));
+        hooks.end_pass()?;
+        outcome
     }
 
     /// [Evaluates](Self::evaluate) each example once among the processes, in batches, and gives all of them every result.
@@ -174,37 +169,38 @@ impl Accelerator {
         if batch_size == 0 {
             refuse!("the batch size must be at least 1");
         }
-        let (mut batches, mut results) = (self.split_between_processes(examples).chunks(batch_size), Vec::new());
-        for _ in 0..examples.len().div_ceil(self.layout.mesh.data.size()).div_ceil(batch_size) {
-            match batches.next() {
-                Some(batch) => results.extend(self.evaluate(|pass| body(pass, batch))?),
-                // The others need this process's shards.
-                None if self.sharding() == Sharding::Full => drop(self.evaluate(|pass| body(pass, &examples[..1]))?),
-                None => {}
+        let mut own_batches = self.split_between_processes(examples).chunks(batch_size);
+        let most_batches = examples.len().div_ceil(self.parallel.mesh.dp.size()).div_ceil(batch_size);
+        let mut results = Vec::new();
+        for _ in 0..most_batches {
+            if let Some(batch) = own_batches.next() {
+                results.extend(self.evaluate(|pass| body(pass, batch))?);
+            } else if self.sharding().shards_parameters() {
+                // The other ranks need this rank's shards.
+                self.evaluate(|pass| body(pass, &examples[..1]))?;
             }
         }
         self.gather_for_metrics(results)
     }
 
-    pub(crate) fn boundary(&self) -> Boundary {
-        Boundary { residence: Rc::new(Residence::new(self.layout.mesh.data.clone())), reducer: None }
-    }
-
-    pub(crate) fn seed(&self, stream: Stream) -> u64 {
+    pub(crate) fn seed(&self, stream: RngStream) -> u64 {
         derive_seed(self.settings.seed, stream as u64)
     }
 
-    pub(crate) fn pass(&self, training: bool, seed: u64, boundary: &Boundary) -> Result<Pass> {
+    pub(crate) fn pass(&self, training: bool, seed: u64, hooks: &UnitHooks) -> Result<Pass> {
+        // From the innermost out, so that a unit's weights are there when it is recomputed.
         let mut wrappers: Vec<Rc<dyn Wrapper>> = Vec::new();
         if training && self.settings.activation_checkpointing {
-            wrappers.push(Rc::new(Recompute));
+            wrappers.push(Rc::new(ActivationCheckpointing));
         }
-        wrappers.extend([Rc::new(Visit) as Rc<dyn Wrapper>, Rc::new(boundary.clone())]);
+        wrappers.push(Rc::new(DeviceHook));
+        wrappers.push(Rc::new(hooks.clone()));
+
         let device = self.device.device();
-        let mut pass =
-            Pass::new(device, training, Generator::new(device, seed)?, wrappers, self.layout.mesh.tensor.clone());
-        if self.sharding() == Sharding::Full {
-            pass.sharers = self.layout.mesh.data.clone();
+        let mesh = &self.parallel.mesh;
+        let mut pass = Pass::new(device, training, Generator::new(device, seed)?, wrappers, mesh.tp.clone());
+        if self.sharding().shards_parameters() {
+            pass.fsdp_group = mesh.dp.clone();
         }
         Ok(pass)
     }

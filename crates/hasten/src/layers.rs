@@ -4,8 +4,8 @@
 
 use hasten_torch::{autocast_dtype, operator, without_autocast};
 
-use crate::model::builder::Product;
-use crate::model::form::Form;
+use crate::model::builder::LinearWeight;
+use crate::model::storage::StorageFormat;
 use crate::ops::frozen::Frozen;
 use crate::ops::{LowRank, Projection};
 use crate::precision::fp8::Fp8;
@@ -19,7 +19,7 @@ pub struct Linear {
     bias: Option<Parameter>,
     fp8: Option<Fp8>,
     /// How many processes add the bias to their term of the output.
-    terms: usize,
+    rowwise_ranks: usize,
     is_transposed: bool,
     codebook: Option<Codebook>,
 }
@@ -48,20 +48,20 @@ impl Linear {
         starts: (Init, Option<Init>),
         is_transposed: bool,
     ) -> Result<Self> {
-        let arithmetic = builder.arithmetic;
+        let policy = builder.policy;
         // The graph would otherwise keep autocast's copy of each weight, which is the whole model.
-        let read_as = arithmetic.fp8.is_none().then(|| arithmetic.precision.product_type());
+        let read_as = policy.fp8.is_none().then(|| policy.precision.compute_dtype());
         let shape = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
-        let weight = builder.make("weight", &shape, starts.0, Some(Product { read_as, is_transposed }))?;
-        let codebook = match weight.form() {
-            Form::Quantized { kind, .. } => {
-                Some(Codebook::new(kind, inputs / builder.terms(), weight.tensor().device())?)
+        let weight = builder.make("weight", &shape, starts.0, Some(LinearWeight { read_as, is_transposed }))?;
+        let codebook = match weight.format() {
+            StorageFormat::Quantized { kind, .. } => {
+                Some(Codebook::new(kind, inputs / builder.rowwise_ranks(), weight.tensor().device())?)
             }
-            Form::Floats(_) => None,
+            StorageFormat::Floats(_) => None,
         };
         let is_transposed = is_transposed && codebook.is_none();
         let bias = starts.1.map(|init| builder.parameter("bias", &[outputs], init)).transpose()?;
-        Ok(Self { weight, bias, fp8: arithmetic.fp8, terms: builder.terms(), is_transposed, codebook })
+        Ok(Self { weight, bias, fp8: policy.fp8, rowwise_ranks: builder.rowwise_ranks(), is_transposed, codebook })
     }
 
     /// `W`.
@@ -117,8 +117,8 @@ impl Linear {
         let weight = self.weight.fetch()?;
         let weight = if self.is_transposed { weight.transpose(0, 1)? } else { weight };
         let mut bias = self.bias.as_ref().map(Parameter::fetch).transpose()?;
-        if self.terms > 1 {
-            bias = bias.map(|bias| bias.scale((self.terms as f64).recip())).transpose()?;
+        if self.rowwise_ranks > 1 {
+            bias = bias.map(|bias| bias.scale((self.rowwise_ranks as f64).recip())).transpose()?;
         }
         Ok(Projection { weight, bias, low_rank })
     }
@@ -137,7 +137,7 @@ impl Embedding {
     /// Makes `weight`, of shape `[rows, width]`.
     pub fn new(builder: &Builder, rows: usize, width: usize) -> Result<Self> {
         let weight = builder.parameter("weight", &[rows, width], Init::Normal(1.0))?;
-        Ok(Self { weight, padding: None, dtype: builder.arithmetic.precision.weight_type() })
+        Ok(Self { weight, padding: None, dtype: builder.policy.precision.param_dtype() })
     }
 
     /// Names a row that looking up gives no gradient.

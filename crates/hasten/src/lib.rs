@@ -23,42 +23,67 @@
 //! # Ok::<(), hasten::Error>(())
 //! ```
 
+// The modules are in layers, from the bottom up. Each imports only from those before it, and a test checks that.
+
+mod env;
+
+mod device;
+
+mod distributed;
+
+mod launch_config;
+
+mod settings;
+
+mod parallel_config;
+
+mod optim;
+mod precision;
+mod weights;
+
+mod model;
+
+// An operation asks its kernels first, and a kernel is tried against its operation, so these two are one layer.
+mod kernels;
+pub mod ops;
+
+pub mod layers;
+mod parallel;
+
 mod accelerator;
 mod checkpoint;
-mod device;
+
 pub mod dispatch;
-mod distributed;
+mod training;
+
 #[doc(hidden)]
 pub mod hosted;
-mod kernels;
-pub mod layers;
-mod model;
-pub mod ops;
-mod parallel;
-mod precision;
-mod settings;
-mod training;
 
 pub use accelerator::Accelerator;
 pub use checkpoint::folder::Checkpoints;
 pub use checkpoint::read::Checkpoint;
-pub use device::{Capabilities, DeviceHandle};
+pub use device::precision::Precision;
+pub use device::{Capabilities, DeviceHandle, Simulation};
 pub use distributed::group::{Group, Reduction};
 pub use hasten_hardware::DeviceKind;
 pub use hasten_plan::{Compression, Decay, Offload, Ranks, Schedule, Sharding};
-pub use hasten_torch::{self as torch, DType, Device, Error, MemoryStats, Result, SimulationCounts, Tensor, refuse};
-pub use model::builder::{Builder, Init, WeightSource};
-pub use model::parameter::{Parameter, Parameters, Unit, save_parameters};
+pub use hasten_torch::{
+    self as torch, DType, Device, Error, MemoryStats, Problem, Remedy, Result, SimulationCounts, Tensor, bug, refuse,
+};
+pub use model::builder::{Builder, Init};
+pub use model::parameter::{Parameter, save_parameters};
 pub use model::pass::Pass;
-pub use model::weight_files::{WeightFiles, save_tensors};
-pub use parallel::split::Split;
-pub use precision::Precision;
+pub use model::sharding::Split;
+pub use model::unit::{Parameters, Unit};
+pub use optim::{AdamW, Optimizer, Sgd};
 pub use precision::quantization::Quantization;
-pub use settings::{Settings, Simulation};
+pub use settings::Settings;
 pub use training::loader::{Dataset, Loader};
-pub use training::optimizer::{AdamW, Optimizer, Sgd};
+pub use training::loss::Loss;
 pub use training::run::Run;
-pub use training::step::{Loss, Step};
+pub use training::stats::Step;
+pub use weights::write::save_tensors;
+pub use weights::{WeightFiles, WeightSource};
 
 /// What hasten's other crates need. It may change in any release.
 #[doc(hidden)]
@@ -68,9 +93,10 @@ pub mod internal {
     pub use hasten_torch::internal::{HostPython, Install, Inventory};
 
     pub use crate::checkpoint::contents::set_aside;
+    pub use crate::env::parse_seconds;
     pub use crate::kernels::{
         Form, KernelCheck, KernelMemory, Verdict, check_kernels, kernel_runs, with_only, without_kernels,
     };
-    pub use crate::model::weight_files::{Entry, write_tensors};
-    pub use crate::settings::{import_configs, parse_seconds};
+    pub use crate::launch_config::import_configs;
+    pub use crate::weights::write::{Entry, write_tensors};
 }

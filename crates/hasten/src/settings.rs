@@ -1,18 +1,18 @@
 //! What a program asks for, and the environment variables that ask on its behalf.
 
-use std::io::Read;
-use std::path::Path;
 use std::time::Duration;
 
 use hasten_hardware::Host;
 use hasten_hardware::internal::Scheduler;
-use hasten_plan::configs::{Imported, Training, from_deepspeed, from_launcher};
+use hasten_plan::configs::{Imported, Training};
 use hasten_plan::{Ranks, parse_bytes};
+use hasten_torch::internal::Install;
 use hasten_torch::note;
 
-use crate::{Compression, DeviceKind, Error, Offload, Precision, Result, Sharding};
-
-const LARGEST_CONFIG: u64 = 1 << 20;
+use crate::device::DeviceRequest;
+use crate::env::{parse_seconds, parse_switch, variable};
+use crate::launch_config::import_configs;
+use crate::{Compression, DeviceHandle, DeviceKind, Error, Offload, Precision, Result, Sharding, Simulation};
 
 /// What an [`Accelerator`](crate::Accelerator) is asked to do.
 #[derive(Clone, Debug)]
@@ -48,16 +48,6 @@ pub struct Settings {
     pub debug: bool,
 }
 
-/// A simulated device. The default is the vendor's usual card, with its real memory.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Simulation {
-    /// The model of card. A name that is not known is refused, with those that are.
-    pub card: Option<String>,
-    /// The bytes of memory on each card.
-    pub memory: Option<u64>,
-}
-
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -86,112 +76,111 @@ impl Settings {
     pub fn from_env() -> Result<Self> {
         let mut settings = Self::from_own_variables()?;
         let mut imported = import_configs(None)?;
-        settings.apply(&imported)?;
+        settings.apply(&imported);
         if imported.training != Training::default() {
             imported.notices.push(
                 "DeepSpeed's batch sizes, clipping, optimizer and scheduler have no effect: the program chooses its own".to_owned(),
             );
         }
-        imported
-            .notices
-            .iter()
-            .filter(|_| settings.ranks.rank == 0)
-            .for_each(|notice| note(format_args!("Notice: {notice}")));
+        if settings.ranks.rank == 0 {
+            for notice in &imported.notices {
+                note(format_args!("Notice: {notice}"));
+            }
+        }
         Ok(settings)
     }
 
     /// Takes what other tools' configs ask for.
-    #[doc(hidden)]
-    pub fn apply(&mut self, imported: &Imported) -> Result<()> {
+    fn apply(&mut self, imported: &Imported) {
         self.sharding = imported.sharding.unwrap_or(self.sharding);
         self.offload = imported.offload.unwrap_or(self.offload);
         self.tensor_parallel = imported.tensor_parallel.unwrap_or(self.tensor_parallel);
         self.compression = imported.compression.unwrap_or(self.compression);
         self.activation_checkpointing = imported.activation_checkpointing.unwrap_or(self.activation_checkpointing);
-        self.precision = imported.precision.map(str::parse).transpose().map_err(Error::Refused)?.or(self.precision);
-        Ok(())
+        self.precision = imported.precision.map(Precision::from).or(self.precision);
     }
 
     /// As [`Self::from_env`], without other tools' configs.
     #[doc(hidden)]
     pub fn from_own_variables() -> Result<Self> {
         let host = Host::current();
+        let defaults = Self::default();
         let card = variable(&host, "HASTEN_SIMULATE_CARD", |name| Ok(name.to_owned()))?;
         let memory = variable(&host, "HASTEN_SIMULATE_MEMORY", parse_bytes)?;
-        let simulates = variable(&host, "HASTEN_SIMULATE", switch)?.unwrap_or(card.is_some() || memory.is_some());
+        let simulates = variable(&host, "HASTEN_SIMULATE", parse_switch)?.unwrap_or(card.is_some() || memory.is_some());
         Ok(Self {
             device: variable(&host, "HASTEN_DEVICE", str::parse)?,
-            simulation: simulates.then_some(Simulation { card, memory }),
+            simulation: if simulates { Some(Simulation { card, memory }) } else { None },
             precision: variable(&host, "HASTEN_PRECISION", str::parse)?,
-            ranks: ranks(&host)?,
-            timeout: variable(&host, "HASTEN_TIMEOUT", parse_seconds)?.unwrap_or(Self::default().timeout),
-            debug: variable(&host, "ACCELERATE_DEBUG_MODE", switch)?.unwrap_or(false),
-            ..Self::default()
+            ranks: read_ranks(&host)?,
+            timeout: variable(&host, "HASTEN_TIMEOUT", parse_seconds)?.unwrap_or(defaults.timeout),
+            debug: variable(&host, "ACCELERATE_DEBUG_MODE", parse_switch)?.unwrap_or(defaults.debug),
+            ..defaults
         })
     }
-}
 
-/// Whether operations may use their fast forms. It holds for the whole process, so it is no field of [`Settings`].
-pub(crate) fn fast_kernels_switch() -> Result<bool> {
-    Ok(variable(&Host::current(), "HASTEN_FAST_KERNELS", switch)?.unwrap_or(true))
-}
+    /// Opens the device that these settings ask for.
+    #[doc(hidden)]
+    pub fn open_device(&self, install: Install) -> Result<DeviceHandle> {
+        self.open_device_on(&Host::current(), install)
+    }
 
-/// The launch config, under the DeepSpeed JSON that is given or that it names.
-pub fn import_configs(deepspeed: Option<&Path>) -> Result<Imported> {
-    let host = Host::current();
-    let (mut imported, named) = from_launcher(|name| host.variable(name)).map_err(Error::Refused)?;
-    let Some(path) = deepspeed.or(named.map(Path::new)) else { return Ok(imported) };
-    let (name, json) = match path.to_str().filter(|text| text.trim_start().starts_with('{')) {
-        Some(json) => ("the DeepSpeed config".to_owned(), Ok(json.to_owned())),
-        None => (path.display().to_string(), read_config(path)),
-    };
-    let earlier = imported.notices.len();
-    json.and_then(|json| from_deepspeed(&json, &mut imported))
-        .map_err(|problem| Error::Refused(format!("{name}: {problem}")))?;
-    imported.notices[earlier..].iter_mut().for_each(|notice| *notice = format!("{name}: {notice}"));
-    Ok(imported)
-}
+    pub(crate) fn open_device_on(&self, host: &Host, install: Install) -> Result<DeviceHandle> {
+        let simulation = self.simulation.as_ref();
+        DeviceRequest { host, kind: self.device, simulation, ranks: &self.ranks, install }.open()
+    }
 
-fn read_config(path: &Path) -> Result<String, String> {
-    let mut text = String::new();
-    match std::fs::File::open(path).and_then(|file| file.take(LARGEST_CONFIG + 1).read_to_string(&mut text)) {
-        Ok(bytes) if bytes as u64 > LARGEST_CONFIG => {
-            Err("a config may hold at most 1 MiB. Is this the right file?".to_owned())
-        }
-        Ok(_) => Ok(text),
-        Err(error) => Err(format!("cannot read the DeepSpeed config: {error}. It must be a JSON file in UTF-8.")),
+    /// The settings that all the ranks of a job must share, as phrases for a message.
+    pub(crate) fn shared_facts(&self) -> Vec<String> {
+        // Every field is named, so that the compiler asks whether ranks must agree on a new one.
+        let Self {
+            // What `None` comes to is compared, once the device is open.
+            device: _,
+            precision: _,
+            // Each rank may have its own.
+            simulation: _,
+            timeout: _,
+            ranks,
+            seed,
+            activation_checkpointing,
+            optimizer_in_backward,
+            sharding,
+            offload,
+            tensor_parallel,
+            compression,
+            local_sgd,
+            debug,
+        } = self;
+        vec![
+            format!("{} processes", ranks.size),
+            format!("seed {seed}"),
+            format!("activation checkpointing {activation_checkpointing}"),
+            format!("the optimizer in backward {optimizer_in_backward}"),
+            format!("sharding {sharding}"),
+            format!("offload {offload}"),
+            format!("tensor parallelism {tensor_parallel}"),
+            format!("compression {compression}"),
+            local_sgd.map_or_else(|| "no Local SGD".to_owned(), |steps| format!("Local SGD every {steps} steps")),
+            format!("debug {debug}"),
+        ]
     }
 }
 
-/// A launcher's, or else those of the scheduler that started this process itself.
-fn ranks(host: &Host) -> Result<Ranks> {
-    let mut ranks = Ranks::read(|name| host.variable(name)).map_err(Error::Refused)?;
+/// A launcher's ranks, or else those of the scheduler that started this process itself.
+fn read_ranks(host: &Host) -> Result<Ranks> {
+    let mut ranks = Ranks::read(|name| host.variable(name)).map_err(Error::refused)?;
     let has_launcher = host.variable("WORLD_SIZE").is_some_and(|size| !size.is_empty());
-    if let Some(scheduler) = Scheduler::find(host).filter(|it| !has_launcher && it.task < it.tasks) {
-        ranks.size_variable = if ranks.size > 1 { ranks.size_variable } else { "the number of tasks" };
-        (ranks.rank, ranks.size, ranks.local_rank) = (scheduler.task, scheduler.tasks, scheduler.neighbour);
+    if !has_launcher
+        && let Some(scheduler) = Scheduler::find(host)
+        && scheduler.task < scheduler.tasks
+    {
+        if ranks.size == 1 {
+            ranks.size_variable = "the number of tasks";
+        }
+        ranks.rank = scheduler.task;
+        ranks.size = scheduler.tasks;
+        ranks.local_rank = scheduler.neighbour;
         ranks.local_size = scheduler.neighbours.max(scheduler.neighbour + 1);
     }
     Ok(ranks)
-}
-
-/// At most a year, which no clock overflows on.
-pub fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse::<f64>().ok().filter(|seconds| *seconds >= 0.001);
-    seconds
-        .map(|seconds| Duration::from_secs_f64(seconds.min(3.2e7)))
-        .ok_or_else(|| "it must be a number of seconds above 0".to_owned())
-}
-
-fn variable<T>(host: &Host, name: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>> {
-    let parse = |value| parse(value).map_err(|problem| Error::Refused(format!("{name}={value}: {problem}")));
-    host.variable(name).filter(|value| !["", "auto"].contains(value)).map(parse).transpose()
-}
-
-fn switch(value: &str) -> Result<bool, String> {
-    match value.to_ascii_lowercase().as_str() {
-        "1" | "on" | "yes" | "true" => Ok(true),
-        "0" | "off" | "no" | "false" => Ok(false),
-        _ => Err("it must be 1 or 0".to_owned()),
-    }
 }

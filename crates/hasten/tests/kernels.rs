@@ -5,7 +5,7 @@
 use std::process::Command;
 
 use hasten::internal::{Form, kernel_runs, with_only, without_kernels};
-use hasten::ops::{self, Activation, Attention, IGNORED, Packing, Rotation, Sight, attend_cached};
+use hasten::ops::{self, Activation, AttentionOptions, IGNORED, MaskType, Packing, Rotation, attend_cached};
 use hasten::torch::{Generator, with_autocast, with_grad};
 use hasten::{Accelerator, DType, Device, DeviceKind, Init, Loader, Loss, Pass, Result, Settings, Sgd, Tensor};
 
@@ -76,7 +76,7 @@ fn compare<const N: usize>(
 fn each_width_and_type(check: impl Fn(usize, DType)) {
     for dtype in TYPES {
         if dtype != DType::F32 {
-            Device::CPU.widen_products(dtype).unwrap();
+            Device::CPU.upcast_matmuls(dtype).unwrap();
         }
         for width in WIDTHS {
             check(width, dtype);
@@ -166,21 +166,23 @@ fn the_head_loss_agrees() {
 #[test]
 fn attention_agrees() {
     in_training(|pass| {
-        let check = |lengths: &[usize], sight, width, dtype| {
+        let check = |lengths: &[usize], mask_type, width, dtype| {
             let (packing, tokens, longest) =
-                (Packing::new(lengths, sight, Device::CPU).unwrap(), lengths.iter().sum(), lengths[0]);
+                (Packing::new(lengths, mask_type, Device::CPU).unwrap(), lengths.iter().sum(), lengths[0]);
             for bias in [&[4, longest, longest][..], &[4, 2 * longest - 1]] {
                 let shapes = [&[tokens, 4, width][..], &[tokens, 2, width], &[tokens, 2, width], bias];
                 compare(Form::VarlenAttention, shapes, dtype, |[queries, keys, values, bias]| {
-                    let terms = Attention::new((width as f64).sqrt().recip(), 0.0).with_bias(Some(bias.clone()));
+                    let terms = AttentionOptions::new((width as f64).sqrt().recip(), 0.0).with_bias(Some(bias.clone()));
                     packing.attend(pass, [queries, keys, values], &terms)
                 });
             }
         };
-        each_width_and_type(|width, dtype| check(&[33, 1, 16], Sight::Causal, width, dtype));
+        each_width_and_type(|width, dtype| check(&[33, 1, 16], MaskType::Causal, width, dtype));
         // More than one block of queries, and of keys.
-        for sight in [Sight::All, Sight::Causal, Sight::Window(530), Sight::Window(20)] {
-            check(&[600, 49], sight, 8, DType::F32);
+        for mask_type in
+            [MaskType::Bidirectional, MaskType::Causal, MaskType::SlidingWindow(530), MaskType::SlidingWindow(20)]
+        {
+            check(&[600, 49], mask_type, 8, DType::F32);
         }
     });
 }
@@ -188,10 +190,11 @@ fn attention_agrees() {
 #[test]
 fn attention_over_a_cache_agrees() {
     each_width_and_type(|width, dtype| {
-        let (lengths, terms) = ([19, 1], Attention::new((width as f64).sqrt().recip(), 0.0));
+        let (lengths, terms) = ([19, 1], AttentionOptions::new((width as f64).sqrt().recip(), 0.0));
         let [queries, keys, values] = leaves([&[2, 4, width], &[2, 20, 2, width], &[2, 20, 2, width]], dtype);
-        let found =
-            with_grad(false, || attend_cached([&queries, &keys, &values], (&lengths, Sight::Window(17)), &terms));
+        let found = with_grad(false, || {
+            attend_cached([&queries, &keys, &values], (&lengths, MaskType::SlidingWindow(17)), &terms)
+        });
         let plain = |text: usize| {
             let seen = |all: &Tensor| {
                 all.narrow(0, text, 1)?
@@ -220,11 +223,11 @@ fn dropout_has_the_plain_definitions_mask_in_forward_and_backward() {
     }
 
     for lengths in [&[17][..], &[64, 1, 33], &[5, 530]] {
-        for sight in [Sight::All, Sight::Causal, Sight::Window(20)] {
+        for mask_type in [MaskType::Bidirectional, MaskType::Causal, MaskType::SlidingWindow(20)] {
             let tokens = lengths.iter().sum();
             let inputs = leaves([&[tokens, 4, 8], &[tokens, 2, 8], &[tokens, 2, 8]], DType::F32);
-            let packing = Packing::new(lengths, sight, Device::CPU).unwrap();
-            let attend = |pass: &Pass| packing.attend(pass, inputs.each_ref(), &Attention::new(0.3, 0.25));
+            let packing = Packing::new(lengths, mask_type, Device::CPU).unwrap();
+            let attend = |pass: &Pass| packing.attend(pass, inputs.each_ref(), &AttentionOptions::new(0.3, 0.25));
             compare_in_training(Form::VarlenAttention, &inputs, attend);
         }
     }
@@ -244,8 +247,8 @@ fn changing_what_backward_needs_is_an_error() {
 
     in_training(|pass| {
         let ([heads], packing) =
-            (leaves([&[3, 1, 4]], DType::F32), Packing::new(&[3], Sight::All, Device::CPU).unwrap());
-        let output = packing.attend(pass, [&heads; 3], &Attention::new(1.0, 0.0)).unwrap();
+            (leaves([&[3, 1, 4]], DType::F32), Packing::new(&[3], MaskType::Bidirectional, Device::CPU).unwrap());
+        let output = packing.attend(pass, [&heads; 3], &AttentionOptions::new(1.0, 0.0)).unwrap();
         output.scale_(2.0).unwrap();
         assert!(output.sum().unwrap().backward().unwrap_err().to_string().contains("changed in place"));
     });

@@ -4,7 +4,7 @@
 mod simulations;
 
 use hasten::layers::{Linear, RmsNorm};
-use hasten::ops::{Attention, Packing, Sight, linear_cross_entropy, padded_size};
+use hasten::ops::{AttentionOptions, MaskType, Packing, linear_cross_entropy, padded_size};
 use hasten::torch::{Generator, Operator, attach_backward, installation, operator};
 use hasten::{
     Accelerator, AdamW, DType, Device, DeviceHandle, DeviceKind, Error, Init, Loader, Loss, Pass, Precision, Result,
@@ -55,7 +55,7 @@ fn an_arc_a_card_has_no_fp64_no_large_tensor_no_free_memory_query_and_no_fused_o
         assert_fails(operator!("aten::sum", ones(&[2], device), DType::F64), "Required aspect fp64");
         assert_fails(ones(&[2], device).uniform_(0.0, 1.0, &Generator::new(Device::CPU, 0).unwrap()), "generator");
         assert_eq!(ones(&[1], device).to_vec::<f64>().unwrap(), [1.0]);
-        assert!(!handle.capabilities().float64 && !handle.capabilities().fused_optimizers);
+        assert!(!handle.capabilities().float64 && !accelerator.has_fused_optimizers());
 
         assert!(matches!(Tensor::empty(&[1 << 30], DType::F32, device), Err(Error::OutOfMemory { .. })));
         assert_fails(
@@ -73,7 +73,7 @@ fn an_arc_a_card_has_no_fp64_no_large_tensor_no_free_memory_query_and_no_fused_o
 fn an_arc_b_card_has_fp64_and_so_the_fused_optimizers() {
     on(&["xpu HASTEN_SIMULATE_CARD=b580"], |accelerator| {
         ones(&[1], accelerator.device().device()).to_dtype(DType::F64).unwrap();
-        assert!(accelerator.device().capabilities().fused_optimizers);
+        assert!(accelerator.has_fused_optimizers());
     });
 }
 
@@ -108,7 +108,7 @@ fn a_gaudi_would_run_the_fused_optimizer_on_the_host_so_it_is_not_used() {
         assert_eq!(waits(), before + 1);
         assert_eq!(value[0].to_vec::<f32>().unwrap(), [0.5; 2]);
         assert!(!Operator::find("aten::_fused_sgd_").unwrap().has_kernel(device).unwrap());
-        assert!(!handle.capabilities().fused_optimizers);
+        assert!(!accelerator.has_fused_optimizers());
     });
 }
 
@@ -237,8 +237,9 @@ fn fused_attention_trains_a_bias_alone() {
             let state = Tensor::from_slice(&numbers, &[12, 2, 8], device).unwrap();
             let mut run = accelerator.prepare(builder.parameters(), AdamW::new(0.0), Loader::new(vec![()], 1)).unwrap();
             let forward = |pass: &Pass| {
-                let terms = Attention::new(0.5, 0.0).with_bias(Some(bias.clone()));
-                let output = Packing::new(&[3, 9], Sight::All, device)?.attend(pass, [&state; 3], &terms)?;
+                let terms = AttentionOptions::new(0.5, 0.0).with_bias(Some(bias.clone()));
+                let output =
+                    Packing::new(&[3, 9], MaskType::Bidirectional, device)?.attend(pass, [&state; 3], &terms)?;
                 Ok(Loss::new(output.square()?.sum()?, 1))
             };
             run.backward(forward).unwrap();
@@ -257,7 +258,7 @@ fn attention_on_rounded_shapes_gives_the_hosts_results_with_or_without_padded_to
     on(&["hpu"], |accelerator| {
         let lengths = [3, 70, 1, 64, 9];
         let tokens: usize = lengths.iter().sum();
-        let outcome = |accelerator: &Accelerator, sight, is_padded: bool| {
+        let outcome = |accelerator: &Accelerator, mask_type, is_padded: bool| {
             let (builder, device) = (accelerator.builder(), accelerator.device().device());
             let leaf = |name, shape: &[usize]| builder.parameter(name, shape, Init::Normal(1.0)).unwrap().tensor();
             let (state, bias) = (leaf("state", &[tokens, 2, 4]), leaf("bias", &[2, 70, 70]));
@@ -265,8 +266,8 @@ fn attention_on_rounded_shapes_gives_the_hosts_results_with_or_without_padded_to
             let forward = |pass: &Pass| {
                 let extra = if is_padded { padded_size(tokens, device) - tokens } else { 0 };
                 let state = Tensor::cat(&[state.clone(), ones(&[extra, 2, 4], device)], 0)?;
-                let terms = Attention::new(0.5, 0.0).with_bias(Some(bias.clone()));
-                let output = Packing::new(&lengths, sight, device)?.attend(pass, [&state; 3], &terms)?;
+                let terms = AttentionOptions::new(0.5, 0.0).with_bias(Some(bias.clone()));
+                let output = Packing::new(&lengths, mask_type, device)?.attend(pass, [&state; 3], &terms)?;
                 assert_eq!(output.shape(), [tokens + extra, 8]);
                 Ok(Loss::new(output.narrow(0, 0, tokens)?.square()?.sum()?, 1))
             };
@@ -276,11 +277,17 @@ fn attention_on_rounded_shapes_gives_the_hosts_results_with_or_without_padded_to
         let mut settings = Settings::default();
         settings.device = Some(DeviceKind::Cpu);
         let host = Accelerator::new(settings).unwrap();
-        for (sight, is_padded) in
-            [(Sight::All, true), (Sight::All, false), (Sight::Causal, true), (Sight::Window(5), true)]
-        {
-            let (found, expected) = (outcome(&accelerator, sight, is_padded), outcome(&host, sight, false));
-            assert!(found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 1e-4), "{sight:?}");
+        for (mask_type, is_padded) in [
+            (MaskType::Bidirectional, true),
+            (MaskType::Bidirectional, false),
+            (MaskType::Causal, true),
+            (MaskType::SlidingWindow(5), true),
+        ] {
+            let (found, expected) = (outcome(&accelerator, mask_type, is_padded), outcome(&host, mask_type, false));
+            assert!(
+                found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 1e-4),
+                "{mask_type:?}"
+            );
         }
     });
 }

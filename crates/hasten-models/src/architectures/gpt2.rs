@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, LayerNorm};
-use hasten::ops::{Attention, AttentionShape, Sight};
+use hasten::ops::{AttentionOptions, AttentionShape, MaskType};
 use hasten::{Pass, Result, Tensor, Unit};
 
 use super::parts::{FeedForward, Residual, learned_positions, read_activation, read_heads};
@@ -60,7 +60,7 @@ struct Block {
     ln_2: Residual,
     mlp: FeedForward,
     heads: usize,
-    terms: Attention,
+    terms: AttentionOptions,
 }
 
 impl Block {
@@ -83,7 +83,7 @@ impl Block {
             ln_2: residual("ln_2")?,
             mlp: FeedForward::new(&scope, ["mlp.c_fc", "mlp.c_proj"], config.activation, 0.0)?,
             heads: config.heads,
-            terms: Attention::new((by_width * by_depth).recip(), of_attention),
+            terms: AttentionOptions::new((by_width * by_depth).recip(), of_attention),
         })
     }
 
@@ -130,7 +130,7 @@ impl Architecture for Config {
             block_activations: 14 * width + 2 * mlp_width,
             fused_block_activations: 8 * width + 2 * mlp_width,
             heads: self.heads,
-            attention: AttentionShape::new(width / self.heads, Sight::Causal).with_dropout(self.dropouts[1] > 0.0),
+            attention: AttentionShape::new(width / self.heads, MaskType::Causal).with_dropout(self.dropouts[1] > 0.0),
             ..Outline::default()
         }
     }
@@ -162,7 +162,7 @@ impl Network for Gpt2 {
         rows: Option<&Tensor>,
     ) -> Result<Tensor> {
         let placed = embedded.add(&learned_positions(&self.wpe, flow.positions().collect(), flow)?)?;
-        let (mut state, reach) = (pass.dropout(&placed, self.dropout)?, flow.within(Sight::Causal)?);
+        let (mut state, reach) = (pass.dropout(&placed, self.dropout)?, flow.within(MaskType::Causal)?);
         for layer in &self.h {
             let (block, reach) = (Rc::clone(layer), Rc::clone(&reach));
             state = pass

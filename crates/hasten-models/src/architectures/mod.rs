@@ -89,7 +89,7 @@ pub(crate) struct Splitting {
 impl Splitting {
     pub(crate) fn check(&self, parts: usize) -> Result<()> {
         if parts > 1 && self.layers.is_empty() {
-            refuse!("tensor parallelism is for the Llama family only. For this model, pass --shard full instead.");
+            refuse!(remedy: hasten::Remedy::ShardFully, "tensor parallelism is for the Llama family only.");
         }
         let divides = |parts: &usize| self.sizes.iter().all(|(size, _)| size.is_multiple_of(*parts));
         if !divides(&parts) {

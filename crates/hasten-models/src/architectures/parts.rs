@@ -1,7 +1,7 @@
 //! The layers that BART's and BERT's families share.
 
 use hasten::layers::{Embedding, LayerNorm};
-use hasten::ops::Attention;
+use hasten::ops::AttentionOptions;
 use hasten::{Pass, Result, Tensor, refuse};
 
 use crate::activation::{self, Activation};
@@ -14,13 +14,13 @@ pub(super) struct MultiHead {
     /// For queries, keys, values and the output.
     projections: [Projection; 4],
     head_width: usize,
-    terms: Attention,
+    terms: AttentionOptions,
 }
 
 impl MultiHead {
     pub(super) fn new(scope: &Scope, names: [&str; 4], head_width: usize, dropout: f64) -> Result<Self> {
         let [queries, keys, values, output] = names.map(|name| scope.projection(name, true));
-        let terms = Attention::new((head_width as f64).sqrt().recip(), dropout);
+        let terms = AttentionOptions::new((head_width as f64).sqrt().recip(), dropout);
         Ok(Self { projections: [queries?, keys?, values?, output?], head_width, terms })
     }
 

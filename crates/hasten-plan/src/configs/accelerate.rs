@@ -114,6 +114,9 @@ fn read_parallelism<'a>(
             ));
         }
     }
+    if size("TP")? == 0 {
+        return Err("parallelism_config_tp_size is 0, and must be 1 or more".to_owned());
+    }
     imported.tensor_parallel = Some(size("TP")?);
     match (size("DP_REPLICATE")? > 1, size("DP_SHARD")? > 1) {
         (true, false) => {
@@ -142,6 +145,12 @@ fn read_deepspeed<'a>(
         imported.set_offload(key, &device.unwrap_or("none").to_lowercase(), level)?;
     }
     imported.training.max_grad_norm = variables.number("ACCELERATE_GRADIENT_CLIPPING")?;
+    if imported.training.max_grad_norm.is_some_and(|norm| !(0.0..f64::INFINITY).contains(&norm)) {
+        return Err("gradient_clipping must be a finite number, 0 or more".to_owned());
+    }
     imported.training.accumulation_steps = variables.number("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")?;
+    if imported.training.accumulation_steps == Some(0) {
+        return Err("gradient_accumulation_steps is 0, and must be 1 or more".to_owned());
+    }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::section::Section;
-use super::{Imported, Scheduler, Training};
+use super::{Imported, MixedPrecision, OptimizerKind, Scheduler, Training};
 use crate::{Compression, Curve, Decay, Offload};
 
 /// Keys that tune speed, memory or logging, and leave what is learnt as it is.
@@ -115,7 +115,9 @@ fn read_zero(mut zero: Section, imported: &mut Imported, left: &mut Left) -> Res
 fn read_precision(top: &mut Section, imported: &mut Imported, left: &mut Left) -> Result<(), String> {
     let (mut chosen, mut is_open) = (Vec::new(), false);
     let is_stated = ["fp16", "bf16", "bfloat16"].iter().any(|key| top.has(key));
-    for (key, name) in [("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16")] {
+    for (key, name) in
+        [("fp16", MixedPrecision::Fp16), ("bf16", MixedPrecision::Bf16), ("bfloat16", MixedPrecision::Bf16)]
+    {
         let mut section = top.section(key)?;
         let has_switch = section.has("enabled");
         match section.flag("enabled")? {
@@ -128,7 +130,7 @@ fn read_precision(top: &mut Section, imported: &mut Imported, left: &mut Left) -
         }
     }
     match chosen[..] {
-        [] if is_stated && !is_open => imported.precision = Some("fp32"),
+        [] if is_stated && !is_open => imported.precision = Some(MixedPrecision::No),
         [] => {}
         [name] => imported.precision = Some(name),
         _ => return Err("fp16.enabled and bf16.enabled are both true. Turn one off.".to_owned()),
@@ -143,6 +145,10 @@ fn read_precision(top: &mut Section, imported: &mut Imported, left: &mut Left) -
     Ok(())
 }
 
+fn fraction(value: &Value) -> Option<f64> {
+    value.as_f64().filter(|number| (0.0..1.0).contains(number))
+}
+
 fn read_optimizer(mut optimizer: Section, training: &mut Training, left: &mut Left) -> Result<(), String> {
     let mut parameters = optimizer.section("params")?;
     if let Some(name) = optimizer.text("type")? {
@@ -150,18 +156,23 @@ fn read_optimizer(mut optimizer: Section, training: &mut Training, left: &mut Le
         match name.as_str() {
             "adam" | "adamw" => {
                 let pair = |value: &Value| match value.as_array()?.as_slice() {
-                    [first, second] => Some([first.as_f64()?, second.as_f64()?]),
+                    [first, second] => Some([fraction(first)?, fraction(second)?]),
                     _ => None,
                 };
-                training.optimizer = Some("adamw");
-                (training.betas, training.epsilon) =
-                    (parameters.take("betas", "two numbers", pair)?, parameters.number("eps")?);
+                training.optimizer = Some(OptimizerKind::AdamW);
+                (training.betas, training.epsilon) = (
+                    parameters.take("betas", "two numbers that are at least 0 and below 1", pair)?,
+                    parameters.number("eps")?,
+                );
                 training.couples_decay = parameters.flag("adam_w_mode")? == Some(false) && name == "adam";
                 if parameters.flag("bias_correction")? == Some(false) {
                     left.unsupported.push(parameters.name("bias_correction"));
                 }
             }
-            "sgd" => (training.optimizer, training.momentum) = (Some("sgd"), parameters.number("momentum")?),
+            "sgd" => {
+                training.optimizer = Some(OptimizerKind::Sgd);
+                training.momentum = parameters.take("momentum", "at least 0 and below 1", fraction)?;
+            }
             _ => return Err(format!("optimizer.type is {name}, and hasten has AdamW, Adam and SGD")),
         }
         left.tuning.extend(parameters.take_all(&["torch_adam", "fused", "foreach"]));

@@ -18,10 +18,23 @@ pub struct Imported {
     pub tensor_parallel: Option<usize>,
     pub compression: Option<Compression>,
     pub activation_checkpointing: Option<bool>,
-    pub precision: Option<&'static str>,
+    pub precision: Option<MixedPrecision>,
     pub training: Training,
     /// The keys that have no effect, each with the reason.
     pub notices: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MixedPrecision {
+    No,
+    Fp16,
+    Bf16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OptimizerKind {
+    AdamW,
+    Sgd,
 }
 
 /// What a program of the user's own decides for itself.
@@ -31,7 +44,7 @@ pub struct Training {
     pub micro_batch_size: Option<usize>,
     pub accumulation_steps: Option<usize>,
     pub max_grad_norm: Option<f64>,
-    pub optimizer: Option<&'static str>,
+    pub optimizer: Option<OptimizerKind>,
     pub lr: Option<f64>,
     pub betas: Option<[f64; 2]>,
     pub epsilon: Option<f64>,

@@ -25,7 +25,7 @@ pub(crate) struct DataFile {
 }
 
 fn data_error(error: hasten_data::Error) -> Error {
-    if error.is_refusal() { Error::Refused(error.to_string()) } else { Error::Other(error.into()) }
+    if error.is_refusal() { Error::refused(error.to_string()) } else { Error::Other(error.into()) }
 }
 
 fn text_bytes(value: &Value) -> usize {
@@ -43,9 +43,9 @@ impl DataFile {
         let name = path.display().to_string();
         let mut rest = Records::open(path, options).map_err(|error| match data_error(error) {
             Error::Refused(cause) if flag == "--eval-data" => {
-                Error::Refused(format!("{flag}: {}", cause.replace("--split", "--eval-split")))
+                Error::refused(format!("{flag}: {}", cause.cause.replace("--split", "--eval-split")))
             }
-            Error::Refused(cause) if !path.exists() => Error::Refused(format!("{flag}: {cause}")),
+            Error::Refused(cause) if !path.exists() => Error::refused(format!("{flag}: {cause}")),
             other => other,
         })?;
         let Some(Row { place, record }) = rest.next().transpose().map_err(data_error)? else {
@@ -80,7 +80,7 @@ impl DataFile {
 
     /// Refuses the file for a problem of its first record.
     pub(super) fn fault(&self, problem: &str) -> Error {
-        Error::Refused(format!("{} {problem}", self.place))
+        Error::refused(format!("{} {problem}", self.place))
     }
 
     /// Gives `take` what `encode` makes of each row, in order. It refuses the file if either fails on any.

@@ -61,7 +61,7 @@ impl DataFile {
         let is_chat = self.is_chat(&shape, &encoder, reading)?;
         if is_chat {
             encoder.pairs_are_chat = true;
-            if !encoder.chat().map_err(Error::Refused)?.ends_turns() && encoder.has_template() {
+            if !encoder.chat().map_err(Error::refused)?.ends_turns() && encoder.has_template() {
                 say("Notice: the chat template ends no turn with a special token, so each answer gets the end token");
             }
         } else if reading.usage.system.is_some() && matches!(shape, Shape::Text(_)) {

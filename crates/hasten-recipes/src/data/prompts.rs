@@ -23,7 +23,7 @@ impl Prompts<'_> {
         encoder.pairs_are_chat |= reading.usage.system.is_some();
         let is_chat = encoder.pairs_are_chat && !is_raw;
         if is_chat {
-            encoder.chat().map_err(Error::Refused)?;
+            encoder.chat().map_err(Error::refused)?;
         }
         let is_classifier = model.is_classifier();
         let usages = [&reading.usage, model.usage()];

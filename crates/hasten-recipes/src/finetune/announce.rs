@@ -41,7 +41,7 @@ pub(crate) fn precision(accelerator: &Accelerator) {
 
 pub(super) fn arithmetic(accelerator: &Accelerator) {
     precision(accelerator);
-    if !accelerator.device().capabilities().fused_optimizers {
+    if !accelerator.has_fused_optimizers() {
         say("Optimizer: in ordinary operators (PyTorch's fused kernels cannot be used; `hasten test` says why)");
     }
 }

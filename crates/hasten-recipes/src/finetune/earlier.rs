@@ -63,7 +63,9 @@ impl EarlierRun {
                  are still the same, that is because the hasten that began the run {}",
                 old_fault(&data)
             ),
-            Err(Error::Refused(problem)) => format!("this hasten refuses its data:\n{}", problem.trim_end_matches('.')),
+            Err(Error::Refused(problem)) => {
+                format!("this hasten refuses its data:\n{}", problem.to_string().trim_end_matches('.'))
+            }
             Err(other) => return Err(other),
         };
 
@@ -78,7 +80,7 @@ impl EarlierRun {
         next.set("model", [&weights])?;
         next.set("output", [format!("{output}-continued")])?;
         next.values.remove("resume");
-        Err(Error::Refused(format!(
+        Err(Error::refused(format!(
             "cannot resume from {}, because {cause}.\nThe checkpoint is whole. To go on from its weights, with a new \
              optimizer and schedule:\n  hasten merge-weights {} {}{base}\n  hasten finetune {}",
             self.checkpoint.display(),

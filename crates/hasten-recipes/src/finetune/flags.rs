@@ -2,19 +2,17 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::str::FromStr;
-use std::time::Duration;
 
 use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{ArgAction, Parser, ValueEnum};
 use hasten::internal::configs::Scheduler;
-use hasten::internal::parse_seconds;
-use hasten::{Compression, Offload, Precision, Sharding};
 use hasten_models::Pretrained;
 use serde::Serialize;
 
+use super::engine_flags::EngineFlags;
+use super::optimizer_flags::OptimizerFlags;
 use crate::data::flags::DataFlags;
-use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
+use crate::device_flags::{OrAuto, or_auto};
 use crate::model_flags::SearchFlags;
 use crate::placing::PlaceFlags;
 
@@ -58,9 +56,6 @@ pub(crate) struct Flags {
     /// Take the rows in the file's order
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     pub(crate) no_shuffle: bool,
-    /// Decides the order of rows, dropout masks and a new adapter's start
-    #[arg(long, value_name = "N", default_value = "42", help_heading = "Data")]
-    pub(crate) seed: u64,
 
     /// Examples per update, over all processes [default: from 4 to 64, by the number of examples]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Optimising")]
@@ -74,36 +69,20 @@ pub(crate) struct Flags {
     /// Run this many updates, whatever the epochs
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Optimising")]
     pub(crate) max_steps: Option<usize>,
-    /// The update rule
-    #[arg(long, default_value = "adamw", help_heading = "Optimising")]
-    pub(crate) optimizer: Rule,
     /// The peak learning rate [default: by the kind of training and the number of examples]
     #[arg(long, value_name = "RATE", value_parser = not_negative, help_heading = "Optimising")]
     pub(crate) lr: Option<f64>,
     /// How the rate falls after the warm-up
     #[arg(long, value_name = "SHAPE", default_value = "linear", help_heading = "Optimising")]
-    pub(crate) lr_schedule: Shape,
+    pub(crate) lr_schedule: LrSchedule,
     /// Updates over which the rate rises from zero [default: 3% of the run]
     #[arg(long, value_name = "N", value_parser = whole::<0>, help_heading = "Optimising")]
     pub(crate) warmup_steps: Option<usize>,
-    /// It spares norms and biases
-    #[arg(long, value_name = "RATE", default_value = "0", value_parser = not_negative, help_heading = "Optimising")]
-    pub(crate) weight_decay: f64,
+    #[command(flatten)]
+    pub(crate) optim: OptimizerFlags,
     /// Decay norms and biases too
     #[arg(long, action = ArgAction::Set, help_heading = "Optimising")]
     pub(crate) decay_all: Option<bool>,
-    /// How slowly AdamW's mean of the gradient forgets [default: 0.9]
-    #[arg(long, value_name = "BETA", value_parser = rate, help_heading = "Optimising")]
-    pub(crate) adam_beta1: Option<f64>,
-    /// How slowly its mean of the square forgets [default: 0.999]
-    #[arg(long, value_name = "BETA", value_parser = rate, help_heading = "Optimising")]
-    pub(crate) adam_beta2: Option<f64>,
-    /// What keeps its denominator from zero [default: 1e-8]
-    #[arg(long, value_name = "EPSILON", value_parser = not_negative, help_heading = "Optimising")]
-    pub(crate) adam_epsilon: Option<f64>,
-    /// SGD's momentum [default: 0]
-    #[arg(long, value_name = "SHARE", value_parser = rate, help_heading = "Optimising")]
-    pub(crate) momentum: Option<f64>,
     /// Clip the gradient to this norm; 0 is off
     #[arg(long, value_name = "NORM", default_value = "1", value_parser = not_negative, help_heading = "Optimising")]
     pub(crate) max_grad_norm: f64,
@@ -125,46 +104,12 @@ pub(crate) struct Flags {
     pub(crate) lora_dropout: Option<f64>,
 
     #[command(flatten)]
-    pub(crate) device: DeviceFlags,
-    /// auto, fp32, bf16, pure-bf16, fp16 or fp8 [default: auto]
-    #[arg(long, value_parser = |text: &str| or_auto(text, Precision::from_str), help_heading = "Device")]
-    pub(crate) precision: Option<OrAuto<Precision>>,
-    /// Save memory by running each block again in backward
-    #[arg(long, action = ArgAction::Set, help_heading = "Device")]
-    pub(crate) activation_checkpointing: bool,
-    /// Save memory by updating each weight as soon as it has its gradient. It needs --max-grad-norm 0
-    #[arg(long, action = ArgAction::Set, help_heading = "Device")]
-    pub(crate) optimizer_in_backward: bool,
+    pub(crate) engine: EngineFlags,
     #[command(flatten)]
     pub(crate) places: PlaceFlags,
-
-    /// Processes to start on this machine, one for each card. For several machines, see `hasten launch` [default: 1]
-    #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Scale")]
-    pub(crate) num_processes: Option<usize>,
-    /// What the processes divide: none, optimizer, gradients or full, as in ZeRO 0 to 3 [default: none]
-    #[arg(long, value_name = "LEVEL", value_parser = Sharding::from_str, help_heading = "Scale")]
-    pub(crate) shard: Option<Sharding>,
-    /// What to keep in host memory: none, optimizer or all
-    #[arg(long, value_name = "LEVEL", default_value = "none", value_parser = Offload::from_str, help_heading = "Scale")]
-    pub(crate) offload: Offload,
-    /// Split each layer among this many processes
-    #[arg(long, value_name = "N", default_value = "1", value_parser = whole::<1>, help_heading = "Scale")]
-    pub(crate) tensor_parallel: usize,
-    /// Send gradients in 16 bits, which rounds them: none, fp16 or bf16
-    #[arg(long, value_name = "TYPE", default_value = "none", value_parser = Compression::from_str, help_heading = "Scale")]
-    pub(crate) gradient_compression: Compression,
-    /// Send no gradients, and take the mean of the weights after this many steps. It changes the result
-    #[arg(long, value_name = "STEPS", value_parser = whole::<1>, help_heading = "Scale")]
-    pub(crate) local_sgd: Option<usize>,
     /// A DeepSpeed JSON to take options from. Flags and --config win over it
     #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().map(expand_home), help_heading = "Scale")]
     pub(crate) deepspeed: Option<PathBuf>,
-    /// How long a process waits for the others [default: 600]
-    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "Scale")]
-    pub(crate) timeout: Option<Duration>,
-    /// Compare the processes' shapes before each collective
-    #[arg(long, action = ArgAction::Set, help_heading = "Scale")]
-    pub(crate) debug: bool,
 
     /// Save a checkpoint after this many steps; 0 is only at a signal [default: every 15 minutes]
     #[arg(long, value_name = "STEPS", value_parser = whole::<0>, help_heading = "Safety")]
@@ -233,13 +178,7 @@ pub(crate) enum TrackerKind {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-pub(crate) enum Rule {
-    Adamw,
-    Sgd,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub(crate) enum Shape {
+pub(crate) enum LrSchedule {
     Linear,
     Cosine,
     Constant,
@@ -261,7 +200,7 @@ pub(crate) fn not_negative(text: &str) -> Result<f64, String> {
     number_in(text, 0.0..f64::INFINITY).ok_or_else(|| "it must be a finite number, 0 or more".to_owned())
 }
 
-fn rate(text: &str) -> Result<f64, String> {
+pub(super) fn rate(text: &str) -> Result<f64, String> {
     number_in(text, 0.0..1.0).ok_or_else(|| "it must be at least 0 and below 1".to_owned())
 }
 

@@ -58,7 +58,8 @@ pub(super) enum Scored {
 pub(super) fn score_until(scorer: &Scorer, signals: &Signals) -> Result<Scored> {
     let mut signal = None;
     let whole = scorer.score_unless(|| {
-        let caught = scorer.accelerator.group().exchange("the check for a stop in scoring", &signals.caught())?;
+        let caught =
+            scorer.accelerator.group().all_gather_object("the check for a stop in scoring", &signals.caught())?;
         signal = caught.into_iter().flatten().next();
         Ok(signal.is_some())
     })?;

@@ -40,7 +40,8 @@ pub(super) struct Identity<'a> {
 impl Identity<'_> {
     /// Each machine has read its own copy of the files.
     pub(super) fn check_is_shared(&self, group: &Group) -> Result<()> {
-        let all = group.exchange("comparing the model and the data", &[self.model.clone(), self.data.clone()])?;
+        let all =
+            group.all_gather_object("comparing the model and the data", &[self.model.clone(), self.data.clone()])?;
         for (at, name) in [MODEL, DATA].into_iter().enumerate() {
             if let Some(rank) = all.iter().position(|other| other[at] != all[0][at]) {
                 refuse!(

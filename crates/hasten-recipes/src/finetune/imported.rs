@@ -1,88 +1,116 @@
 //! The two layers below the user's own options: a DeepSpeed JSON, and under it the launch config.
 
-use hasten::internal::configs::{Imported, Training};
+use hasten::internal::configs::{Imported, OptimizerKind, Training};
 use hasten::internal::import_configs;
-use hasten::{Decay, Offload, Result, Sharding, refuse};
+use hasten::{Decay, Offload, Precision, Result, Sharding, refuse};
 
-use super::flags::{Flags, Rule};
+use super::engine_flags::EngineFlags;
+use super::flags::{Flags, LrSchedule};
+use super::optimizer_flags::{OptimizerFlags, OptimizerName};
+use super::processes::job_size;
 use crate::Options;
+use crate::device_flags::OrAuto;
 
 impl Options {
-    /// The options over what those layers ask for.
+    /// The user's options, with what those layers ask for in place of each default.
     pub(super) fn resolve(&self) -> Result<Flags> {
-        let own = self.parse()?;
-        let Imported {
-            sharding,
-            offload,
-            tensor_parallel,
-            compression,
-            activation_checkpointing,
-            precision,
-            training,
-            mut notices,
-        } = import_configs(own.deepspeed.as_deref())?;
-        let mut all = self.clone();
-        let may_offload_all = own.shard.is_none_or(|asked| asked == Sharding::Full);
-        all.offer("shard", sharding.filter(|_| own.offload != Offload::All))?;
-        all.offer("offload", offload.map(|level| if may_offload_all { level } else { level.min(Offload::Optimizer) }))?;
-        all.offer("tensor_parallel", tensor_parallel)?;
-        all.offer("gradient_compression", compression)?;
-        all.offer("activation_checkpointing", activation_checkpointing)?;
-        all.offer("precision", precision)?;
-        all.offer_rule(&training)?;
-
-        let flags = all.parse()?;
-        let replicas = (super::processes::job_size(flags.num_processes)? / flags.tensor_parallel).max(1);
-        let Training { batch_size, micro_batch_size, accumulation_steps, .. } = training;
-        let product = micro_batch_size
-            .zip(accumulation_steps)
-            .map(|(each, passes)| each.saturating_mul(passes).saturating_mul(replicas));
-        all.offer("batch_size", batch_size.or(product))?;
-        all.offer("micro_batch_size", micro_batch_size)?;
-
-        let mut flags = all.parse()?;
-        if let Some(passes) = accumulation_steps
-            .filter(|passes| if product.is_some() { product != flags.batch_size } else { *passes > 1 })
-        {
-            notices.push(format!(
-                "gradient_accumulation_steps ({passes}) has no effect: --batch-size sets the examples of an update, and hasten splits them itself"
-            ));
-        }
-        if training.couples_decay && flags.weight_decay > 0.0 && matches!(flags.optimizer, Rule::Adamw) {
-            refuse!(
-                "DeepSpeed's Adam with adam_w_mode false adds the weight decay to the gradient, and hasten's does not. Use AdamW, or no decay."
-            );
-        }
-        flags.scheduler = training.scheduler.filter(|_| !self.values.contains_key("lr_schedule"));
-        flags.notices = notices;
+        let mut flags = self.parse()?;
+        let imported = import_configs(flags.deepspeed.as_deref())?;
+        flags.notices.clone_from(&imported.notices);
+        self.import_engine(&mut flags.engine, &imported);
+        self.import_optimizer(&mut flags.optim, &imported.training)?;
+        self.import_schedule(&mut flags, &imported.training);
+        self.import_batch_sizes(&mut flags, &imported.training)?;
         Ok(flags)
     }
 
-    fn offer_rule(&mut self, training: &Training) -> Result<()> {
-        self.offer("optimizer", training.optimizer)?;
-        match self.parse()?.optimizer {
-            Rule::Adamw => {
-                self.offer("adam_beta1", training.betas.map(|[first, _]| first))?;
-                self.offer("adam_beta2", training.betas.map(|[_, second]| second))?;
-                self.offer("adam_epsilon", training.epsilon)?;
-            }
-            Rule::Sgd => self.offer("momentum", training.momentum)?,
+    /// Gives the option `key` a config's value, if the config has one and the user has not set the option.
+    fn import<T>(&self, key: &str, option: &mut T, value: Option<impl Into<T>>) {
+        if !self.values.contains_key(key)
+            && let Some(value) = value
+        {
+            *option = value.into();
         }
-        self.offer("lr", training.lr)?;
-        self.offer("weight_decay", training.weight_decay)?;
-        self.offer("max_grad_norm", training.max_grad_norm)?;
-        self.offer("warmup_steps", training.scheduler.and_then(|scheduler| scheduler.warmup_steps))?;
-        let shape = |decay| match decay {
-            Decay::Linear => "linear",
-            Decay::Cosine => "cosine",
-            _ => "constant",
-        };
-        self.offer("lr_schedule", training.scheduler.map(|scheduler| shape(scheduler.decay)))
     }
 
-    /// Sets an option that the user has not.
-    fn offer(&mut self, key: &str, value: Option<impl ToString>) -> Result<()> {
-        let Some(value) = value.filter(|_| !self.values.contains_key(key)) else { return Ok(()) };
-        self.set(key, [value.to_string()]).or_else(|error| refuse!("from the DeepSpeed or launch config: {error}"))
+    fn import_engine(&self, engine: &mut EngineFlags, imported: &Imported) {
+        // Offloading everything needs full sharding, so a config gives way to the user's choice of either.
+        let mut offload = imported.offload;
+        if engine.shard.is_some_and(|asked| asked != Sharding::Full) {
+            offload = offload.map(|level| level.min(Offload::Optimizer));
+        }
+        if engine.offload != Offload::All {
+            self.import("shard", &mut engine.shard, imported.sharding);
+        }
+        self.import("offload", &mut engine.offload, offload);
+        self.import("tensor_parallel", &mut engine.tensor_parallel, imported.tensor_parallel);
+        self.import("gradient_compression", &mut engine.gradient_compression, imported.compression);
+        self.import(
+            "activation_checkpointing",
+            &mut engine.activation_checkpointing,
+            imported.activation_checkpointing,
+        );
+        let precision = imported.precision.map(|precision| OrAuto(Some(Precision::from(precision))));
+        self.import("precision", &mut engine.precision, precision);
+    }
+
+    fn import_optimizer(&self, optim: &mut OptimizerFlags, training: &Training) -> Result<()> {
+        let name = training.optimizer.map(|kind| match kind {
+            OptimizerKind::AdamW => OptimizerName::Adamw,
+            OptimizerKind::Sgd => OptimizerName::Sgd,
+        });
+        self.import("optimizer", &mut optim.optimizer, name);
+        self.import("weight_decay", &mut optim.weight_decay, training.weight_decay);
+        if optim.optimizer == OptimizerName::Sgd {
+            self.import("momentum", &mut optim.momentum, training.momentum);
+        }
+        if optim.optimizer == OptimizerName::Adamw {
+            self.import("adam_beta1", &mut optim.adam_beta1, training.betas.map(|[beta1, _]| beta1));
+            self.import("adam_beta2", &mut optim.adam_beta2, training.betas.map(|[_, beta2]| beta2));
+            self.import("adam_epsilon", &mut optim.adam_epsilon, training.epsilon);
+            if training.couples_decay && optim.weight_decay > 0.0 {
+                refuse!(
+                    "DeepSpeed's Adam with adam_w_mode false adds the weight decay to the gradient, and hasten's does \
+                     not. Use AdamW, or no decay."
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn import_schedule(&self, flags: &mut Flags, training: &Training) {
+        self.import("lr", &mut flags.lr, training.lr);
+        self.import("max_grad_norm", &mut flags.max_grad_norm, training.max_grad_norm);
+        let Some(scheduler) = training.scheduler else { return };
+        let shape = match scheduler.decay {
+            Decay::Linear => LrSchedule::Linear,
+            Decay::Cosine => LrSchedule::Cosine,
+            _ => LrSchedule::Constant,
+        };
+        self.import("warmup_steps", &mut flags.warmup_steps, scheduler.warmup_steps);
+        self.import("lr_schedule", &mut flags.lr_schedule, Some(shape));
+        // DeepSpeed's own curve comes and goes with its shape.
+        self.import("lr_schedule", &mut flags.scheduler, Some(scheduler));
+    }
+
+    fn import_batch_sizes(&self, flags: &mut Flags, training: &Training) -> Result<()> {
+        let &Training { batch_size, micro_batch_size, accumulation_steps, .. } = training;
+        let replicas = (job_size(flags.engine.num_processes)? / flags.engine.tensor_parallel).max(1);
+        let implied_batch_size = match (micro_batch_size, accumulation_steps) {
+            (Some(each), Some(passes)) => Some(each.saturating_mul(passes).saturating_mul(replicas)),
+            _ => None,
+        };
+        self.import("batch_size", &mut flags.batch_size, batch_size.or(implied_batch_size));
+        self.import("micro_batch_size", &mut flags.micro_batch_size, micro_batch_size.map(|size| OrAuto(Some(size))));
+
+        let Some(passes) = accumulation_steps else { return Ok(()) };
+        let is_ignored = if implied_batch_size.is_some() { implied_batch_size != flags.batch_size } else { passes > 1 };
+        if is_ignored {
+            flags.notices.push(format!(
+                "gradient_accumulation_steps ({passes}) has no effect: --batch-size sets the examples of an update, and \
+                 hasten splits them itself"
+            ));
+        }
+        Ok(())
     }
 }

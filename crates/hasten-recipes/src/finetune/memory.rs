@@ -46,7 +46,7 @@ fn bytes(dtype: DType) -> u64 {
 /// The bytes of this many frozen weights, of the blocks' linear layers and of the tables.
 fn frozen_sizes(model: &Footprint, precision: Precision, [layers, tables]: [u64; 2]) -> [u64; 2] {
     let floats =
-        |count: u64| count.saturating_mul(if model.is_stored_in_halves { 2 } else { bytes(precision.product_type()) });
+        |count: u64| count.saturating_mul(if model.is_stored_in_halves { 2 } else { bytes(precision.compute_dtype()) });
     [
         model.quantization.map_or(floats(layers), |kind| (layers / 64).saturating_mul(kind.block_bytes() as u64)),
         floats(tables),
@@ -74,7 +74,7 @@ impl Estimate {
         let capabilities = handle.capabilities();
         let mut attention = Vec::new();
         for (part, shape) in model.attention(longest) {
-            attention.push((part, AttentionChoice::of(shape, precision.product_type(), handle)?));
+            attention.push((part, AttentionChoice::of(shape, precision.compute_dtype(), handle)?));
         }
         Ok(Self {
             model,
@@ -95,7 +95,7 @@ impl Estimate {
             is_recoverable: capabilities.reports_out_of_memory,
             is_mapped: false,
             device: handle.device(),
-            kernels: KernelMemory::of(handle.device(), model.vocabulary, precision.product_type())?,
+            kernels: KernelMemory::of(handle.device(), model.vocabulary, precision.compute_dtype())?,
             attention,
         })
     }
@@ -137,7 +137,7 @@ impl Estimate {
         let trained_blocks = trained_parameters.saturating_sub(trained_tables) / tensor_parts;
         let [frozen_blocks, frozen_tables] = self.frozen_parts();
         let weights = |trained: u64, frozen: u64| {
-            trained.saturating_mul(bytes(self.precision.weight_type())).saturating_add(frozen)
+            trained.saturating_mul(bytes(self.precision.param_dtype())).saturating_add(frozen)
         };
         // Two blocks' worth come and go. A vendor's backend also has a whole block in a message.
         let passing_blocks = if self.device != Device::CPU && replicas > 1 { 3 } else { 2 };
@@ -168,7 +168,7 @@ impl Estimate {
 
     /// The bytes of what a run saves at its end.
     pub(super) fn saved(&self) -> u64 {
-        self.model.trained_parameters.saturating_mul(bytes(self.precision.weight_type()))
+        self.model.trained_parameters.saturating_mul(bytes(self.precision.param_dtype()))
     }
 
     /// The bytes of one checkpoint.
@@ -190,14 +190,14 @@ impl Estimate {
             block.saturating_mul(model.blocks)
         };
         // In mixed precision, about half of it is in each type.
-        kept.saturating_mul(bytes(self.precision.product_type()).midpoint(bytes(self.precision.weight_type())))
+        kept.saturating_mul(bytes(self.precision.compute_dtype()).midpoint(bytes(self.precision.param_dtype())))
     }
 
     /// Everything, for a micro-batch of these tokens whose examples have this length.
     pub(crate) fn total(&self, tokens: u64, length: u64) -> u64 {
         let table = self.model.vocabulary.saturating_mul(self.model.width);
         let is_full = self.model.trained_parameters == self.model.parameters;
-        let is_mixed = self.precision.product_type() != self.precision.weight_type();
+        let is_mixed = self.precision.compute_dtype() != self.precision.param_dtype();
         let keeps_copies = (self.kernels.keeps_weight_copies || self.precision == Precision::Fp8)
             && !self.recomputes
             && self.spread.sharding < Sharding::Full;

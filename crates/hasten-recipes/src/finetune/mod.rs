@@ -5,12 +5,14 @@ mod config_file;
 mod defaults;
 mod earlier;
 mod ending;
+mod engine_flags;
 pub(crate) mod flags;
 pub(crate) mod held_out;
 pub(crate) mod identity;
 mod imported;
 mod log;
 pub(crate) mod memory;
+mod optimizer_flags;
 pub(crate) mod options;
 mod other_tools;
 pub(crate) mod output;
@@ -44,6 +46,7 @@ use self::plan::{MicroBatches, Plan};
 use self::signals::Signals;
 use self::training::Training;
 use crate::data::Examples;
+use crate::describe_with_flags;
 use crate::{Options, Report};
 
 const LARGEST_REHEARSAL: usize = 16_384;
@@ -55,7 +58,7 @@ pub fn finetune(options: &Options) -> Result<Report> {
     let flags = options.resolve()?;
     flags.check()?;
     let leave = Leave { to_overwrite: flags.overwrite, to_resume: flags.resume };
-    let is_main = flags.settings()?.ranks.rank == 0;
+    let is_main = flags.engine.settings()?.ranks.rank == 0;
     if is_main && let Some(folder) = &flags.output {
         Output::check(folder, leave)?;
         check_is_not_output("--data", flags.data.as_ref(), folder)?;
@@ -206,11 +209,12 @@ fn rehearse(
         return Ok(());
     }
     if processes > 1 {
-        let share = batch_size.div_ceil(processes / flags.tensor_parallel).min(LARGEST_REHEARSAL);
+        let share = batch_size.div_ceil(processes / flags.engine.tensor_parallel).min(LARGEST_REHEARSAL);
         return run.fit_micro_batches(&vec![longest; share], loss);
     }
     // In one process, halving saves any other micro-batch.
-    let indivisible = if flags.optimizer_in_backward { run.largest_batch(Example::tokens)? } else { vec![longest] };
+    let indivisible =
+        if flags.engine.optimizer_in_backward { run.largest_batch(Example::tokens)? } else { vec![longest] };
     run.rehearse(&indivisible, loss)
 }
 
@@ -252,6 +256,6 @@ fn with_remedy(error: Error, estimate: &Estimate, has_begun: bool) -> Error {
     if !matches!(error, Error::OutOfMemory { .. }) {
         return error;
     }
-    let message = format!("{error}\n{}", estimate.remedies(true));
-    if has_begun { Error::Other(message.into()) } else { Error::Refused(message) }
+    let message = format!("{}\n{}", describe_with_flags(&error), estimate.remedies(true));
+    if has_begun { Error::Other(message.into()) } else { Error::refused(message) }
 }

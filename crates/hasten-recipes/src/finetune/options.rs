@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use super::flags::Flags;
 use super::{config_file, other_tools};
+use crate::describe_with_flags;
 
 /// The options of [`finetune`](crate::finetune). A key is a flag's name with underscores, and a later value wins.
 #[derive(Clone, Debug, Default)]
@@ -87,7 +88,7 @@ impl Options {
 
     /// Sets each option in a YAML file.
     pub fn apply_file(&mut self, path: &Path) -> Result<()> {
-        let in_file = |problem: &dyn std::fmt::Display| Error::Refused(format!("{}: {problem}", path.display()));
+        let in_file = |problem: &dyn std::fmt::Display| Error::refused(format!("{}: {problem}", path.display()));
         let entries = config_file::read(path).map_err(|problem| {
             self.has_unread_config = true;
             in_file(&problem)
@@ -126,11 +127,26 @@ impl Options {
     }
 }
 
-/// One refusal with a line for each failure, so that a user need not find them one by one.
+/// One refusal with a line for each, so that a user need not find them one by one. Any other failure is given as it is.
 pub(super) fn all_of(outcomes: impl IntoIterator<Item = Result<()>>) -> Result<()> {
-    let mut problems: Vec<_> = outcomes.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
+    let mut problems = Vec::new();
+    for outcome in outcomes {
+        match outcome {
+            Ok(()) => {}
+            Err(refusal @ Error::Refused(_)) => problems.push(describe_with_flags(&refusal)),
+            Err(failure) => return Err(failure),
+        }
+    }
     problems.dedup();
-    if problems.is_empty() { Ok(()) } else { Err(Error::Refused(problems.join("\n"))) }
+    if problems.is_empty() { Ok(()) } else { Err(Error::refused(problems.join("\n"))) }
+}
+
+/// A copy of an outcome's refusal for [`all_of`], where the outcome itself is still needed.
+pub(super) fn refusal_in<T>(outcome: &Result<T>) -> Result<()> {
+    match outcome {
+        Err(Error::Refused(problem)) => Err(Error::Refused(problem.clone())),
+        _ => Ok(()),
+    }
 }
 
 /// Lets each flag be spelt with underscores, and each switch be given bare or as `--switch=false`.
@@ -173,9 +189,9 @@ fn misspelt<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a s
 /// clap's own message, without its advice on the command line.
 fn describe(key: &str, error: &clap::Error) -> Error {
     if error.kind() == ErrorKind::ArgumentConflict {
-        return Error::Refused(format!("{key} takes one value, not a list"));
+        return Error::refused(format!("{key} takes one value, not a list"));
     }
     let message = error.to_string();
     let first_paragraph = message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-    Error::Refused(format!("{key}: {}", first_paragraph.replace("\n ", "")))
+    Error::refused(format!("{key}: {}", first_paragraph.replace("\n ", "")))
 }

@@ -12,7 +12,7 @@ use super::defaults::Hyperparameters;
 use super::earlier::EarlierRun;
 use super::flags::{Flags, Task};
 use super::memory::Estimate;
-use super::options::all_of;
+use super::options::{all_of, refusal_in};
 use super::output::Output;
 use super::report::{self, Report};
 use super::stopping;
@@ -56,16 +56,20 @@ impl Plan {
         announce::processes(&accelerator);
 
         let pretrained = open_model(flags, model_name)?;
-        let (task, reading) = (Task::of(&pretrained, flags.task), flags.rows.reading(&pretrained));
+        let task = Task::of(&pretrained, flags.task);
+        let reading = flags.rows.reading(&pretrained);
         let loading =
             flags.load_options(&pretrained).and_then(|options| Ok((pretrained.footprint(&options)?, options)));
-        let failures = [task.as_ref().err(), reading.as_ref().err(), loading.as_ref().err()].into_iter().flatten();
-        let failures = failures.map(|error| Err(hasten::Error::Refused(error.to_string())));
-        all_of(
-            failures
-                .chain([pretrained.check_tensor_parallel(flags.tensor_parallel), check_against(flags, &pretrained)]),
-        )?;
-        let (task, mut reading, (footprint, mut load_options)) = (task?, reading?, loading?);
+        all_of([
+            refusal_in(&task),
+            refusal_in(&reading),
+            refusal_in(&loading),
+            pretrained.check_tensor_parallel(flags.engine.tensor_parallel),
+            check_against(flags, &pretrained),
+        ])?;
+        let task = task?;
+        let mut reading = reading?;
+        let (footprint, mut load_options) = loading?;
 
         let earlier = EarlierRun::find(flags);
         if flags.resume {
@@ -105,7 +109,7 @@ impl Plan {
         let is_lora = load_options.lora.is_some();
         let hyperparameters = Hyperparameters::choose(flags, earlier.as_ref(), data.examples.count(), task, is_lora);
         flags.check_in_backward(Some(hyperparameters.batch_size))?;
-        let optimizer = flags.optimizer(hyperparameters.lr);
+        let optimizer = flags.optim.build(hyperparameters.lr);
         let report = Report {
             counts: data.survey.counts.clone(),
             task,
@@ -231,11 +235,11 @@ impl MicroBatches {
         let Plan { data: Data { survey, .. }, estimate, report, .. } = plan;
         let batch_size = plan.hyperparameters.batch_size;
         let longest = survey.most_tokens(1);
-        let share = batch_size.div_ceil(report.processes / flags.tensor_parallel);
+        let share = batch_size.div_ceil(report.processes / flags.engine.tensor_parallel);
         let token_budget = estimate.token_budget(longest as u64)?;
         let tokens = match flags.micro_batch_size.and_then(|asked| asked.0) {
             Some(examples) => survey.most_tokens(examples.min(share)),
-            None if flags.optimizer_in_backward => survey.most_tokens(share),
+            None if flags.engine.optimizer_in_backward => survey.most_tokens(share),
             None => {
                 say(format_args!("Micro-batches: up to {token_budget} tokens (chosen to bound memory)"));
                 survey.most_tokens(share).min(token_budget).max(longest)
@@ -249,7 +253,7 @@ impl MicroBatches {
         let loader = Loader::new(examples, self.batch_size).shuffle(!flags.no_shuffle).balance(Example::tokens);
         match flags.micro_batch_size.and_then(|asked| asked.0) {
             Some(examples) => loader.micro_batch_size(examples),
-            None if flags.optimizer_in_backward => loader,
+            None if flags.engine.optimizer_in_backward => loader,
             None => loader.token_budget(self.token_budget, Example::tokens),
         }
     }

@@ -47,6 +47,10 @@ impl Options {
         if flags.dry_run {
             return Ok(None);
         }
-        launch_flags(&flags.settings()?, job_size(flags.num_processes)?, flags.data.iter().chain(&flags.eval_data))
+        launch_flags(
+            &flags.engine.settings()?,
+            job_size(flags.engine.num_processes)?,
+            flags.data.iter().chain(&flags.eval_data),
+        )
     }
 }

@@ -4,14 +4,11 @@ use std::path::Path;
 
 use hasten::dispatch::{Budgets, Place};
 use hasten::internal::Install;
-use hasten::{
-    Accelerator, AdamW, Decay, DeviceHandle, Error, Offload, Optimizer, Precision, Result, Schedule, Settings, Sgd,
-    Sharding, refuse,
-};
+use hasten::{Accelerator, Decay, Precision, Result, Schedule, refuse};
 use hasten_models::{LoadOptions, Lora, Pretrained};
 
 use super::announce::say;
-use super::flags::{Flags, Rule, Shape};
+use super::flags::{Flags, LrSchedule};
 use super::options::all_of;
 use super::processes::job_size;
 
@@ -21,33 +18,27 @@ const TRAINERS_BATCH_SIZE: usize = 8;
 impl Flags {
     /// Refuses all that is wrong whatever the model and the data are.
     pub(super) fn check(&self) -> Result<()> {
-        let has_adams = self.adam_beta1.or(self.adam_beta2).or(self.adam_epsilon).is_some();
-        let mismatches = [
-            (
-                self.momentum.is_some() && matches!(self.optimizer, Rule::Adamw),
-                "--momentum is SGD's. Pass --optimizer sgd, or use --adam-beta1.",
-            ),
-            (has_adams && matches!(self.optimizer, Rule::Sgd), "the --adam options do nothing to SGD. Leave them out."),
-            (self.eval_every.is_some() && self.held_out().is_none(), "--eval-every needs --eval-data."),
-        ];
-        let mismatches = mismatches
-            .into_iter()
-            .filter(|(is_wrong, _)| *is_wrong)
-            .map(|(_, words)| Err(Error::Refused(words.to_owned())));
-        let layout = self.settings().and_then(|mut settings| {
-            settings.ranks.size = job_size(self.num_processes)?;
-            settings.check_topology()
-        });
-        all_of(
-            [
-                self.required().map(drop),
-                self.check_transformers_names(),
-                self.check_in_backward(self.batch_size),
-                layout,
-            ]
-            .into_iter()
-            .chain(mismatches),
-        )
+        all_of([
+            self.required().map(drop),
+            self.check_transformers_names(),
+            self.check_in_backward(self.batch_size),
+            self.check_topology(),
+            self.optim.check(),
+            self.check_eval_every(),
+        ])
+    }
+
+    fn check_topology(&self) -> Result<()> {
+        let mut settings = self.engine.settings()?;
+        settings.ranks.size = job_size(self.engine.num_processes)?;
+        settings.check_topology()
+    }
+
+    fn check_eval_every(&self) -> Result<()> {
+        if self.eval_every.is_some() && self.held_out().is_none() {
+            refuse!("--eval-every needs --eval-data.");
+        }
+        Ok(())
     }
 
     fn check_transformers_names(&self) -> Result<()> {
@@ -61,7 +52,7 @@ impl Flags {
                 .unwrap_or(TRAINERS_BATCH_SIZE),
             self.gradient_accumulation_steps.unwrap_or(1),
         );
-        let replicas = (job_size(self.num_processes)? / self.tensor_parallel).max(1);
+        let replicas = (job_size(self.engine.num_processes)? / self.engine.tensor_parallel).max(1);
         refuse!(
             "hasten has no --per-device-train-batch-size or --gradient-accumulation-steps: it takes the examples per \
              update and splits them itself. For {each} per device times {passes} steps on {}, pass --batch-size {}.",
@@ -77,13 +68,13 @@ impl Flags {
             (self.max_grad_norm > 0.0, "clipping (pass --max-grad-norm 0)"),
             (splits, "accumulation (leave out --micro-batch-size, and lower --batch-size)"),
             (
-                self.precision.is_some_and(|asked| asked.0 == Some(Precision::Fp16)),
+                self.engine.precision.is_some_and(|asked| asked.0 == Some(Precision::Fp16)),
                 "fp16's loss scaling (pass --precision bf16)",
             ),
         ];
         let conflicts: Vec<_> =
             conflicts.into_iter().filter_map(|(conflicts, name)| conflicts.then_some(name)).collect();
-        if self.optimizer_in_backward && !conflicts.is_empty() {
+        if self.engine.optimizer_in_backward && !conflicts.is_empty() {
             refuse!(
                 "--optimizer-in-backward uses each gradient before it has the others, so it cannot be combined with {}",
                 conflicts.join(", or with ")
@@ -111,30 +102,15 @@ impl Flags {
         }
     }
 
-    pub(super) fn settings(&self) -> Result<Settings> {
-        let mut settings = self.device.settings()?;
-        settings.precision = self.precision.map_or(settings.precision, |asked| asked.0);
-        settings.seed = self.seed;
-        settings.activation_checkpointing = self.activation_checkpointing;
-        settings.optimizer_in_backward = self.optimizer_in_backward;
-        settings.sharding =
-            self.shard.unwrap_or(if self.offload == Offload::All { Sharding::Full } else { Sharding::None });
-        (settings.offload, settings.tensor_parallel) = (self.offload, self.tensor_parallel);
-        (settings.compression, settings.local_sgd) = (self.gradient_compression, self.local_sgd);
-        settings.timeout = self.timeout.unwrap_or(settings.timeout);
-        settings.debug |= self.debug;
-        Ok(settings)
-    }
-
     /// One that has not met the other processes. In a dry run they need not exist.
     pub(super) fn accelerator(&self) -> Result<Accelerator> {
-        let (mut settings, processes) = (self.settings()?, job_size(self.num_processes)?);
+        let (mut settings, processes) = (self.engine.settings()?, job_size(self.engine.num_processes)?);
         if processes != settings.ranks.size && !self.dry_run {
             refuse!(
                 "num_processes is {processes}, but only the `hasten` command starts processes. Start this program with `hasten launch`."
             );
         }
-        let device = DeviceHandle::open(&settings, if self.dry_run { Install::Never } else { Install::IfThereIsNone })?;
+        let device = settings.open_device(if self.dry_run { Install::Never } else { Install::IfThereIsNone })?;
         if processes != settings.ranks.size {
             (settings.ranks.size, settings.ranks.local_size) = (processes, processes);
         }
@@ -186,16 +162,6 @@ impl Flags {
         Ok(Some(budgets))
     }
 
-    pub(super) fn optimizer(&self, lr: f64) -> Optimizer {
-        match self.optimizer {
-            Rule::Adamw => (AdamW::new(lr).weight_decay(self.weight_decay))
-                .betas(self.adam_beta1.unwrap_or(0.9), self.adam_beta2.unwrap_or(0.999))
-                .epsilon(self.adam_epsilon.unwrap_or(1e-8))
-                .into(),
-            Rule::Sgd => Sgd::new(lr).momentum(self.momentum.unwrap_or(0.0)).weight_decay(self.weight_decay).into(),
-        }
-    }
-
     /// The default is rounded down, because a warm-up's first update has a rate of zero and a short run cannot spare one.
     pub(super) fn warmup_steps(&self, steps: usize) -> usize {
         self.warmup_steps.unwrap_or(steps.saturating_mul(3) / 100)
@@ -207,9 +173,9 @@ impl Flags {
             say(format_args!("Warning: the run ends after {steps} steps, within its warm-up of {warmup_steps}"));
         }
         let decay = match self.lr_schedule {
-            Shape::Linear => Decay::Linear,
-            Shape::Cosine => Decay::Cosine,
-            Shape::Constant => Decay::Constant,
+            LrSchedule::Linear => Decay::Linear,
+            LrSchedule::Cosine => Decay::Cosine,
+            LrSchedule::Constant => Decay::Constant,
         };
         Schedule::new(decay, warmup_steps).with_curve(self.scheduler.map(|scheduler| scheduler.curve(peak_lr)))
     }

@@ -31,7 +31,7 @@ pub(super) fn of(
         ("Tokens", format!("{} ({} unknown)", counts.tokens, counts.unknown_tokens)),
         ("Steps", format!("{} of {} examples", report.steps, report.batch_size)),
         ("Peak learning rate", format!("{:e}", report.lr)),
-        ("Seed", flags.seed.to_string()),
+        ("Seed", flags.engine.seed.to_string()),
         ("Device", format!("{}, in {}", accelerator.device().name(), report.precision)),
         ("Processes", report.processes.to_string()),
         ("hasten", env!("CARGO_PKG_VERSION").to_owned()),

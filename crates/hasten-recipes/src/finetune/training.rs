@@ -56,7 +56,7 @@ impl Training<'_> {
 
             // A signal and the clock reach the processes at different moments, and they must act together.
             let own = (self.signals.caught(), last_save.elapsed() >= SAVE_INTERVAL, device.peak_memory()?);
-            let all = world.exchange(&format!("the check for a stop after step {}", step.number), &own)?;
+            let all = world.all_gather_object(&format!("the check for a stop after step {}", step.number), &own)?;
             if let Some(log) = &mut log {
                 log.step(&step, all.iter().filter_map(|(_, _, peak)| *peak).max(), device);
             }

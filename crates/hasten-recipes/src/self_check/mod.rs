@@ -45,7 +45,7 @@ enum Status {
 
 /// Checks the device that the settings ask for. Only a device that cannot be opened is an error.
 pub fn self_check(settings: &Settings) -> Result<SelfCheck> {
-    let device = DeviceHandle::open(settings, Install::IfThereIsNone)?;
+    let device = settings.open_device(Install::IfThereIsNone)?;
     announce::device(&device);
     let torch_version = installation()?.version.clone();
     let mut checks = Vec::new();

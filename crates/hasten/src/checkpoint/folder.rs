@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use hasten_torch::note;
 
 use super::contents::{Contents, is_all_own, is_checkpoint, move_checkpoint};
-use super::manifest::{FileEntry, Manifest};
+use super::manifest::Manifest;
 use super::read::Checkpoint;
-use crate::{Dataset, Error, Group, Result, Run, refuse};
+use super::write::StateDict;
+use crate::{Error, Group, Result, refuse};
 
 const STAGING: &str = ".saving";
 const TRASH: &str = ".removing";
@@ -18,7 +19,7 @@ const TRASH: &str = ".removing";
 pub struct Checkpoints {
     folder: PathBuf,
     keep: usize,
-    /// The steps of those that a resume passed over.
+    /// The steps of the damaged checkpoints that a resume passed over.
     damaged: Vec<usize>,
 }
 
@@ -26,8 +27,8 @@ pub(super) fn path_of(folder: &Path, step: usize) -> PathBuf {
     folder.join(format!("step-{step}"))
 }
 
-/// In order.
-pub(super) fn steps_in(folder: &Path) -> Result<Vec<usize>> {
+/// The steps that have a checkpoint in `folder`, in order.
+fn steps_in(folder: &Path) -> Result<Vec<usize>> {
     if !folder.is_dir() {
         return Ok(Vec::new());
     }
@@ -35,10 +36,22 @@ pub(super) fn steps_in(folder: &Path) -> Result<Vec<usize>> {
     for entry in fs_err::read_dir(folder)? {
         let path = entry?.path();
         let step = path.file_name().and_then(|name| name.to_str()?.strip_prefix("step-")?.parse().ok());
-        steps.extend(step.filter(|step| path_of(folder, *step) == path && is_checkpoint(&path)));
+        if let Some(step) = step
+            && path_of(folder, step) == path
+            && is_checkpoint(&path)
+        {
+            steps.push(step);
+        }
     }
     steps.sort_unstable();
     Ok(steps)
+}
+
+/// [`steps_in`] as rank 0 finds them, on every rank.
+pub(crate) fn steps_seen_by_main(folder: &Path, world: &Group) -> Result<Vec<usize>> {
+    let own = if world.is_main() { steps_in(folder) } else { Ok(Vec::new()) };
+    let own = world.agree("listing the checkpoints", own)?;
+    world.broadcast_value(&own, 0)
 }
 
 fn sync(folder: &Path) -> std::io::Result<()> {
@@ -97,57 +110,52 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// Puts a run where the newest whole checkpoint left off, and gives that one's folder, or `None` if there is none.
+    /// Opens the newest whole checkpoint, and remembers the damaged ones that it passed over.
+    pub(crate) fn open_newest(&mut self, world: &Group) -> Result<Option<Checkpoint>> {
+        Checkpoint::newest(&self.folder, world, &mut self.damaged)
+    }
+
+    /// Has each rank write its part of step `step`, and then makes the whole appear at once. Gives its folder.
     ///
-    /// It warns of a damaged checkpoint. It refuses one of another model, data or order, or if all are damaged.
-    pub fn resume<D: Dataset>(&mut self, run: &mut Run<D>) -> Result<Option<PathBuf>> {
-        check_is_between_steps(run)?;
-        let Some(checkpoint) = Checkpoint::newest(&self.folder, run.accelerator.group(), &mut self.damaged)? else {
-            return Ok(None);
-        };
-        run.restore(&checkpoint)?;
-        Ok(Some(checkpoint.path().to_owned()))
-    }
-
-    /// Saves a run between two steps, and gives the new checkpoint's folder. A failure leaves the earlier ones as they were.
-    pub fn save<D: Dataset>(&mut self, run: &Run<D>) -> Result<PathBuf> {
-        check_is_between_steps(run)?;
-        // A run that has diverged would push its good checkpoints out.
-        run.check_norm_of_weights()?;
-        self.save_parts(run.accelerator.group(), run.steps_done(), |it| run.write_part(it), |files| run.manifest(files))
-    }
-
-    /// Has each process write its part, and then makes the whole appear at once.
-    pub(super) fn save_parts(
-        &mut self,
-        world: &Group,
-        step: usize,
-        write_part: impl Fn(&Path) -> Result<FileEntry>,
-        manifest: impl Fn(Vec<FileEntry>) -> Manifest,
-    ) -> Result<PathBuf> {
-        const NAME: &str = "saving a checkpoint";
-        let staging = self.folder.join(STAGING);
-        let on_main =
-            |work: &mut dyn FnMut() -> Result<()>| world.agree(NAME, if world.is_main() { work() } else { Ok(()) });
-        let write = || {
-            on_main(&mut || self.prepare(step))?;
-            let own = if staging.is_dir() { write_part(&staging) } else { Err(self.unshared()) };
-            let mut files: Vec<FileEntry> = world.exchange(NAME, &world.agree(NAME, own)?)?;
-            on_main(&mut || self.commit(&manifest(std::mem::take(&mut files)), step))
-        };
-        let outcome = write();
+    /// This is the only way that a checkpoint is written. `contents` may fail on some ranks alone.
+    pub(crate) fn write(&mut self, world: &Group, step: usize, contents: Result<StateDict>) -> Result<PathBuf> {
+        let outcome = self.stage_and_commit(world, step, contents);
         if outcome.is_ok() {
             self.damaged.retain(|damaged| *damaged != step);
         }
         if world.is_main() {
-            let tidied = self.remove(&staging).and_then(|()| if outcome.is_ok() { self.prune(step) } else { Ok(()) });
-            tidied.err().iter().for_each(|error| note(format_args!("Warning: an old checkpoint is left: {error}")));
+            let mut tidied = self.remove(&self.folder.join(STAGING));
+            if tidied.is_ok() && outcome.is_ok() {
+                tidied = self.prune(step);
+            }
+            if let Err(error) = tidied {
+                note(format_args!("Warning: an old checkpoint is left: {error}"));
+            }
         }
-        outcome.map(|()| path_of(&self.folder, step))
+        outcome?;
+        Ok(path_of(&self.folder, step))
+    }
+
+    fn stage_and_commit(&self, world: &Group, step: usize, contents: Result<StateDict>) -> Result<()> {
+        const STAGE: &str = "saving a checkpoint";
+        world.run_on_main(STAGE, || self.prepare(step))?;
+
+        let staging = self.folder.join(STAGING);
+        let written = contents.and_then(|contents| {
+            if !staging.is_dir() {
+                return Err(self.unshared());
+            }
+            let file = contents.write_rank_file(&staging, world.rank())?;
+            Ok((contents, file))
+        });
+        let (contents, own_file) = world.agree(STAGE, written)?;
+        let files = world.all_gather_object(STAGE, &own_file)?;
+
+        world.run_on_main(STAGE, || self.commit(&contents.into_manifest(files), step))
     }
 
     fn unshared(&self) -> Error {
-        Error::Refused(format!(
+        Error::refused(format!(
             "{} is not the folder that rank 0 sees. Use a file system that all machines share.",
             self.folder.display()
         ))
@@ -166,7 +174,8 @@ impl Checkpoints {
     }
 
     fn commit(&self, manifest: &Manifest, step: usize) -> Result<()> {
-        let (staging, place) = (self.folder.join(STAGING), path_of(&self.folder, step));
+        let staging = self.folder.join(STAGING);
+        let place = path_of(&self.folder, step);
         if !manifest.files.iter().all(|file| staging.join(&file.name).exists()) {
             return Err(self.unshared());
         }
@@ -185,12 +194,15 @@ impl Checkpoints {
     fn prune(&self, newest: usize) -> Result<()> {
         let (damaged, whole): (Vec<_>, Vec<_>) =
             self.steps()?.into_iter().partition(|step| self.damaged.contains(step));
-        whole
-            .iter()
-            .rev()
-            .skip(self.keep)
-            .chain(damaged.iter().filter(|step| **step < newest))
-            .try_for_each(|step| self.remove_step(*step))
+        for step in whole.into_iter().rev().skip(self.keep) {
+            self.remove_step(step)?;
+        }
+        for step in damaged {
+            if step < newest {
+                self.remove_step(step)?;
+            }
+        }
+        Ok(())
     }
 
     /// A link is the user's, and so is the checkpoint that it leads to.
@@ -219,11 +231,4 @@ impl Checkpoints {
 fn exchange(new: &Path, old: &Path) -> bool {
     use rustix::fs::{CWD, RenameFlags, renameat_with};
     old.is_dir() && renameat_with(CWD, new, CWD, old, RenameFlags::EXCHANGE).is_ok()
-}
-
-fn check_is_between_steps<D: Dataset>(run: &Run<D>) -> Result<()> {
-    if run.pending.is_some() {
-        refuse!("a checkpoint cannot be saved or loaded in the middle of a step. Call `update` first.");
-    }
-    Ok(())
 }

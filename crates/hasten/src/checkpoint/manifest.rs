@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read, Write};
+use std::ops::Range;
 use std::path::Path;
 
+use hasten_plan::shard_range;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::Result;
-use crate::training::run::Progress;
+use crate::precision::loss_scale::LossScale;
 
 pub(super) const FILE: &str = "manifest.json";
 const FORMAT: &str = "hasten-checkpoint";
@@ -19,30 +21,49 @@ const LARGEST: u64 = 256 << 20;
 const BLANK: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
 #[derive(Deserialize, Serialize)]
-pub(super) struct Manifest {
-    pub(super) progress: Progress,
-    pub(super) identity: BTreeMap<String, String>,
-    pub(super) settings: BTreeMap<String, String>,
-    pub(super) notes: BTreeMap<String, String>,
-    pub(super) grid: Grid,
-    pub(super) parameters: Vec<ParameterEntry>,
+pub(crate) struct Manifest {
+    pub(crate) progress: Progress,
+    pub(crate) identity: BTreeMap<String, String>,
+    pub(crate) settings: BTreeMap<String, String>,
+    pub(crate) notes: BTreeMap<String, String>,
+    pub(crate) grid: Grid,
+    pub(crate) parameters: Vec<ParameterEntry>,
     /// One for each rank.
     pub(super) files: Vec<FileEntry>,
 }
 
-#[derive(Clone, Copy, Deserialize, PartialEq, Eq, Serialize)]
-pub(super) struct Grid {
-    pub(super) replicas: usize,
-    pub(super) tensor_parts: usize,
-    /// Whether each replica has stored its own whole copy, and not its share of the one.
-    pub(super) local_sgd: bool,
+/// How far a run has come, which is the same on every rank.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Progress {
+    pub(crate) batches_drawn: usize,
+    pub(crate) steps_done: usize,
+    pub(crate) steps_skipped: usize,
+    /// The latest steps whose forward pass overflowed, which no loss scale cures.
+    pub(crate) bad_losses_in_a_row: usize,
+    pub(crate) loss_scale: Option<LossScale>,
 }
 
-#[derive(Deserialize, Serialize)]
-pub(super) struct ParameterEntry {
-    pub(super) name: String,
-    pub(super) shape: Vec<usize>,
-    pub(super) split_dimension: Option<usize>,
+/// The mesh that saved a checkpoint. Rank `r` held part `r % tensor_parts` of replica `r / tensor_parts`.
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq, Serialize)]
+pub(crate) struct Grid {
+    pub(crate) replicas: usize,
+    pub(crate) tensor_parts: usize,
+    /// Whether each replica has stored its own whole copy, and not its share of the one.
+    pub(crate) local_sgd: bool,
+}
+
+impl Grid {
+    /// Which of a flat tensor's elements a replica stores.
+    pub(super) fn stored_range(self, numel: usize, replica: usize) -> Range<usize> {
+        if self.local_sgd { 0..numel } else { shard_range(numel, replica, self.replicas) }
+    }
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct ParameterEntry {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) split_dimension: Option<usize>,
 }
 
 #[derive(Debug, Deserialize, PartialEq, Eq, Serialize)]
@@ -106,12 +127,14 @@ impl FileEntry {
 
     pub(super) fn verify(&self, folder: &Path) -> Result<(), Fault> {
         let Self { name, bytes, .. } = self;
-        Err(Fault::Damaged(match Self::of(folder, name.clone()) {
-            Ok(found) if found == *self => return Ok(()),
-            Ok(found) if found.bytes != *bytes => format!("{name} has {} bytes, and should have {bytes}", found.bytes),
-            Ok(_) => format!("{name} does not match its checksum"),
-            Err(error) => return Err(unreadable(name, &error)),
-        }))
+        let found = Self::of(folder, name.clone()).map_err(|error| unreadable(name, &error))?;
+        if found.bytes != *bytes {
+            return Err(Fault::Damaged(format!("{name} has {} bytes, and should have {bytes}", found.bytes)));
+        }
+        if found.sha256 != self.sha256 {
+            return Err(Fault::Damaged(format!("{name} does not match its checksum")));
+        }
+        Ok(())
     }
 }
 
@@ -151,8 +174,8 @@ impl Manifest {
         let damaged = |cause: &dyn std::fmt::Display| Fault::Damaged(format!("{FILE} {cause}"));
         let json: Value =
             serde_json::from_str(&text).map_err(|error| damaged(&format_args!("is not JSON ({error})")))?;
-        let Some((checksum, version)) =
-            json["sha256"].as_str().zip(json["version"].as_u64()).filter(|_| json["format"] == FORMAT)
+        let (Some(FORMAT), Some(checksum), Some(version)) =
+            (json["format"].as_str(), json["sha256"].as_str(), json["version"].as_u64())
         else {
             return Err(damaged(&"is not that of a hasten checkpoint"));
         };

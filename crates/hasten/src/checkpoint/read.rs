@@ -5,9 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use hasten_plan::shard_range;
-
-use super::folder::steps_in;
+use super::folder::{path_of, steps_seen_by_main};
 use super::manifest::{Fault, Manifest, ParameterEntry, file_name};
 use super::write::WEIGHT;
 use crate::{DType, Device, Error, Group, Result, Tensor, WeightFiles, refuse};
@@ -15,27 +13,35 @@ use crate::{DType, Device, Error, Group, Result, Tensor, WeightFiles, refuse};
 /// A saved run whose checksums hold. To go on training from one, use [`Checkpoints`](crate::Checkpoints).
 pub struct Checkpoint {
     folder: PathBuf,
-    pub(super) manifest: Manifest,
+    pub(crate) manifest: Manifest,
     positions: HashMap<String, usize>,
     files: Vec<OnceCell<WeightFiles>>,
 }
 
-/// The part of a tensor that a process wants.
-pub(super) struct Want {
-    /// The dimension that is split, the part, and the number of parts.
-    pub(super) split: Option<(usize, usize, usize)>,
-    /// Of that part, flattened.
-    pub(super) range: Range<usize>,
+/// The part of a tensor that a rank wants.
+pub(crate) struct ReadRequest {
+    pub(crate) tp_slice: Option<TpSlice>,
+    /// The elements of that slice, or of the whole tensor, once it is flattened.
+    pub(crate) range: Range<usize>,
     /// If each replica saved its own copy: whose to take, or with `None` their mean.
-    pub(super) replica: Option<usize>,
+    pub(crate) replica: Option<usize>,
+}
+
+/// One tensor-parallel rank's equal slice along a dimension.
+#[derive(Clone, Copy)]
+pub(crate) struct TpSlice {
+    pub(crate) dim: usize,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
 }
 
 impl Checkpoint {
     /// Opens a folder such as `step-100`, or in a folder of those the newest that is whole.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let (folder, alone) = (folder.as_ref(), Group::default());
+        let folder = folder.as_ref();
+        let alone = Group::default();
         if Manifest::is_in(folder) || folder.join(file_name(0)).exists() {
-            return Self::open_together(folder, &alone)?.map_err(|fault| Error::Refused(fault.describe(folder)));
+            return Self::open_together(folder, &alone)?.map_err(|fault| Error::refused(fault.describe(folder)));
         }
         match Self::newest(folder, &alone, &mut Vec::new())? {
             Some(checkpoint) => Ok(checkpoint),
@@ -47,11 +53,10 @@ impl Checkpoint {
     }
 
     /// It warns of each damaged one that it passes over, and adds its step to `damaged`. If all are, it refuses.
-    pub(super) fn newest(folder: &Path, group: &Group, damaged: &mut Vec<usize>) -> Result<Option<Self>> {
-        let own = if group.is_main() { steps_in(folder) } else { Ok(Vec::new()) };
-        let steps = group.broadcast_value(&group.agree("listing the checkpoints", own)?, 0)?;
+    pub(crate) fn newest(folder: &Path, group: &Group, damaged: &mut Vec<usize>) -> Result<Option<Self>> {
+        let steps = steps_seen_by_main(folder, group)?;
         for step in steps.iter().rev() {
-            let candidate = super::folder::path_of(folder, *step);
+            let candidate = path_of(folder, *step);
             match Self::open_together(&candidate, group)? {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
                 Err(fault @ (Fault::Newer(_) | Fault::Unreadable(_))) => refuse!("{}", fault.describe(&candidate)),
@@ -71,15 +76,16 @@ impl Checkpoint {
         Ok(None)
     }
 
-    /// The processes share the work of checking the files.
+    /// The ranks share the work of checking the files. The outer error is a failure to communicate.
     pub(super) fn open_together(folder: &Path, group: &Group) -> Result<Result<Self, Fault>> {
         let manifest = Manifest::read(folder).and_then(|manifest| {
-            let mut own = manifest.files.iter().skip(group.rank()).step_by(group.size());
-            own.try_for_each(|file| file.verify(folder)).map(|()| manifest)
+            for file in manifest.files.iter().skip(group.rank()).step_by(group.size()) {
+                file.verify(folder)?;
+            }
+            Ok(manifest)
         });
-        if let Some(fault) =
-            group.exchange("checking a checkpoint", &manifest.as_ref().err().cloned())?.into_iter().flatten().next()
-        {
+        let faults = group.all_gather_object("checking a checkpoint", &manifest.as_ref().err().cloned())?;
+        if let Some(fault) = faults.into_iter().flatten().next() {
             return Ok(Err(fault));
         }
         Ok(manifest.map(|manifest| Self {
@@ -113,17 +119,18 @@ impl Checkpoint {
     /// A parameter's whole value, on the host.
     pub fn weight(&self, name: &str) -> Result<Tensor> {
         let (_, ParameterEntry { shape, .. }) = self.entry(name)?;
-        self.read(WEIGHT, name, &Want { split: None, range: 0..shape.iter().product(), replica: None })?.reshape(shape)
+        let request = ReadRequest { tp_slice: None, range: 0..shape.iter().product(), replica: None };
+        self.read(WEIGHT, name, &request)?.reshape(shape)
     }
 
-    pub(super) fn entry(&self, name: &str) -> Result<(usize, &ParameterEntry)> {
+    pub(crate) fn entry(&self, name: &str) -> Result<(usize, &ParameterEntry)> {
         match self.positions.get(name) {
             Some(position) => Ok((*position, &self.manifest.parameters[*position])),
             None => refuse!("the checkpoint {} has no parameter {name}", self.folder.display()),
         }
     }
 
-    pub(super) fn file(&self, rank: usize) -> Result<&WeightFiles> {
+    pub(crate) fn file(&self, rank: usize) -> Result<&WeightFiles> {
         if let Some(file) = self.files[rank].get() {
             return Ok(file);
         }
@@ -131,65 +138,74 @@ impl Checkpoint {
         Ok(self.files[rank].get_or_init(|| file))
     }
 
-    /// Flat, on the host.
-    pub(super) fn read(&self, kind: &str, name: &str, want: &Want) -> Result<Tensor> {
+    /// Reads a part of a weight, or of optimizer state of the given kind. The result is flat and on the host.
+    pub(crate) fn read(&self, kind: &str, name: &str, request: &ReadRequest) -> Result<Tensor> {
         let grid = self.manifest.grid;
-        if !grid.local_sgd || want.replica.is_some() {
-            return self.read_replica(kind, name, want, want.replica.unwrap_or(0));
+        if !grid.local_sgd || request.replica.is_some() {
+            return self.read_replica(kind, name, request, request.replica.unwrap_or(0));
         }
-        let copy = |replica| self.read_replica(kind, name, want, replica)?.to_dtype(DType::F32);
-        (1..grid.replicas)
-            .try_fold(copy(0)?, |sum, replica| sum.add(&copy(replica)?))?
-            .scale((grid.replicas as f64).recip())
+        let mut sum = self.read_replica(kind, name, request, 0)?.to_dtype(DType::F32)?;
+        for replica in 1..grid.replicas {
+            sum = sum.add(&self.read_replica(kind, name, request, replica)?.to_dtype(DType::F32)?)?;
+        }
+        sum.scale((grid.replicas as f64).recip())
     }
 
-    fn read_replica(&self, kind: &str, name: &str, want: &Want, replica: usize) -> Result<Tensor> {
-        let (_, ParameterEntry { shape, split_dimension, .. }) = self.entry(name)?;
-        let parts = if split_dimension.is_some() { self.manifest.grid.tensor_parts } else { 1 };
-        let (key, length) = (format!("{kind}/{name}"), shape.iter().product::<usize>() / parts);
-        let stretch = |part: usize, range: &Range<usize>| self.stretch(&key, length, (replica, part), range);
-        let whole = match (*split_dimension, want.split) {
-            (None, None) => return stretch(0, &want.range),
-            (Some(saved), Some((dimension, part, count))) if (saved, parts) == (dimension, count) => {
-                return stretch(part, &want.range);
+    fn read_replica(&self, kind: &str, name: &str, request: &ReadRequest, replica: usize) -> Result<Tensor> {
+        let (_, ParameterEntry { shape, split_dimension: saved_dim, .. }) = self.entry(name)?;
+        let saved_tp_size = if saved_dim.is_some() { self.manifest.grid.tensor_parts } else { 1 };
+        let key = format!("{kind}/{name}");
+        let slice_numel = shape.iter().product::<usize>() / saved_tp_size;
+        let read_slice = |tp_rank, range: &Range<usize>| self.read_range(&key, slice_numel, replica, tp_rank, range);
+
+        // If the tensor is sliced as it was saved, only the wanted range is read.
+        match (*saved_dim, request.tp_slice) {
+            (None, None) => return read_slice(0, &request.range),
+            (Some(dim), Some(wanted)) if dim == wanted.dim && saved_tp_size == wanted.size => {
+                return read_slice(wanted.rank, &request.range);
             }
-            (None, Some(_)) => stretch(0, &(0..length))?.reshape(shape)?,
-            (Some(saved), _) => {
-                let mut part_shape = shape.clone();
-                part_shape[saved] /= parts;
-                let pieces = (0..parts).map(|part| stretch(part, &(0..length))?.reshape(&part_shape));
-                Tensor::cat(&pieces.collect::<Result<Vec<_>>>()?, saved as i64)?
+            _ => {}
+        }
+
+        let mut tensor = match *saved_dim {
+            None => read_slice(0, &(0..slice_numel))?.reshape(shape)?,
+            Some(dim) => {
+                let mut slice_shape = shape.clone();
+                slice_shape[dim] /= saved_tp_size;
+                let slices =
+                    (0..saved_tp_size).map(|tp_rank| read_slice(tp_rank, &(0..slice_numel))?.reshape(&slice_shape));
+                Tensor::cat(&slices.collect::<Result<Vec<_>>>()?, dim as i64)?
             }
         };
-        let own = match want.split {
-            Some((dimension, part, count)) => {
-                whole.narrow(dimension as i64, part * shape[dimension] / count, shape[dimension] / count)?
-            }
-            None => whole,
-        };
-        own.flatten(0, -1)?.narrow(0, want.range.start, want.range.len())
+        if let Some(TpSlice { dim, rank, size }) = request.tp_slice {
+            tensor = tensor.narrow(dim as i64, rank * shape[dim] / size, shape[dim] / size)?;
+        }
+        tensor.flatten(0, -1)?.narrow(0, request.range.start, request.range.len())
     }
 
-    /// A range of one part, which has `length` elements, from the files that hold some of it.
-    fn stretch(
+    /// A range of one tensor-parallel slice, which has `numel` elements, from the files that hold some of it.
+    fn read_range(
         &self,
         key: &str,
-        length: usize,
-        (replica, part): (usize, usize),
+        numel: usize,
+        replica: usize,
+        tp_rank: usize,
         range: &Range<usize>,
     ) -> Result<Tensor> {
         let grid = self.manifest.grid;
+        let holders = if grid.local_sgd { replica..replica + 1 } else { 0..grid.replicas };
         let mut pieces = Vec::new();
-        for holder in if grid.local_sgd { replica..replica + 1 } else { 0..grid.replicas } {
-            let held = if grid.local_sgd { 0..length } else { shard_range(length, holder, grid.replicas) };
+        for holder in holders {
+            let held = grid.stored_range(numel, holder);
             let overlap = held.start.max(range.start)..held.end.min(range.end);
-            if !overlap.is_empty() {
-                let piece = self.file(holder * grid.tensor_parts + part)?.get(key)?;
-                if piece.shape() != [held.len()] {
-                    refuse!("{key} in {} does not have the size that the manifest gives", self.folder.display());
-                }
-                pieces.push(piece.narrow(0, overlap.start - held.start, overlap.len())?);
+            if overlap.is_empty() {
+                continue;
             }
+            let piece = self.file(holder * grid.tensor_parts + tp_rank)?.get(key)?;
+            if piece.shape() != [held.len()] {
+                refuse!("{key} in {} does not have the size that the manifest gives", self.folder.display());
+            }
+            pieces.push(piece.narrow(0, overlap.start - held.start, overlap.len())?);
         }
         match &pieces[..] {
             [] => Tensor::empty(&[0], DType::F32, Device::CPU),

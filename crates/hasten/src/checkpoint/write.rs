@@ -1,106 +1,75 @@
-//! What a run puts in a checkpoint.
+//! From a rank's tensors to its file of a checkpoint, and the manifest. `read.rs` is the reverse.
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Once;
 
-use hasten_torch::{Generator, note};
+use super::manifest::{FileEntry, Grid, Manifest, ParameterEntry, Progress, file_name};
+use crate::{Result, Tensor, save_tensors};
 
-use super::extras::pack;
-use super::manifest::{FileEntry, Grid, Manifest, ParameterEntry, file_name};
-use crate::{Dataset, Device, Result, Run, Tensor, save_tensors};
+/// The [kind](ShardedTensor::kind) of a parameter's own value.
+pub(crate) const WEIGHT: &str = "weight";
 
-pub(super) const WEIGHT: &str = "weight";
-pub(super) const UPDATES: &str = "updates";
-pub(super) const BUDGETS: &str = "budgets";
+/// All that one rank has to save.
+pub(crate) struct StateDict {
+    pub(crate) progress: Progress,
+    /// What must not change between a save and a resume.
+    pub(crate) identity: BTreeMap<String, String>,
+    /// What may change, with a notice.
+    pub(crate) settings: BTreeMap<String, String>,
+    pub(crate) notes: BTreeMap<String, String>,
+    pub(crate) grid: Grid,
+    pub(crate) sharded: Vec<ShardedTensor>,
+    /// Tensors that each rank saves whole and for itself, such as its generators' states, by their names in the file.
+    pub(crate) per_rank: Vec<(String, Tensor)>,
+}
 
-/// A plug-in may not offer its own through libtorch's common interface. The run does not need it to resume.
-fn global_generator(device: Device) -> Option<Generator> {
-    static WARNING: Once = Once::new();
-    match Generator::global(device).and_then(|generator| generator.state().map(|_| generator)) {
-        Ok(generator) => Some(generator),
-        Err(error) => {
-            let cause = error.to_string();
-            WARNING.call_once(|| {
-                note(format_args!(
-                    "Warning: checkpoints leave out the global generator of {device:?}, which hasten itself does not \
-                     depend on: {}",
-                    cause.lines().next().unwrap_or_default()
-                ));
-            });
-            None
+/// A weight, or optimizer state of a weight's shape. The ranks divide it among their files.
+pub(crate) struct ShardedTensor {
+    /// [`WEIGHT`], or the name of the optimizer's state.
+    pub(crate) kind: String,
+    pub(crate) parameter: ParameterEntry,
+    /// What this rank holds: all of its tensor-parallel slice, or only its flat shard of that.
+    pub(crate) local: Tensor,
+}
+
+impl ShardedTensor {
+    /// The flat elements that go into this rank's file, if any do.
+    fn stored_part(&self, grid: Grid, rank: usize) -> Result<Option<Tensor>> {
+        let replica = rank / grid.tensor_parts;
+        let tp_rank = rank % grid.tensor_parts;
+        let mut numel: usize = self.parameter.shape.iter().product();
+        if self.parameter.split_dimension.is_some() {
+            numel /= grid.tensor_parts;
+        } else if tp_rank > 0 {
+            // Every tensor-parallel rank has the same values, so the first stores them.
+            return Ok(None);
         }
+        let range = grid.stored_range(numel, replica);
+        if range.is_empty() {
+            return Ok(None);
+        }
+        let flat = self.local.detach()?.flatten(0, -1)?;
+        let is_already_a_shard = flat.numel() < numel;
+        Ok(Some(if is_already_a_shard { flat } else { flat.narrow(0, range.start, range.len())? }))
     }
 }
 
-impl<D: Dataset> Run<D> {
-    pub(super) fn grid(&self) -> Grid {
-        let (layout, mesh) = (self.layout(), &self.layout().mesh);
-        Grid { replicas: mesh.data.size(), tensor_parts: mesh.tensor.size(), local_sgd: layout.local_steps.is_some() }
-    }
-
-    /// The global generators, which only the program draws from, each with its name in a file.
-    pub(super) fn generators(&self) -> Result<Vec<(String, Generator)>> {
-        let device = self.accelerator.device();
-        let mut generators = vec![("random/host".to_owned(), Generator::global(Device::CPU)?)];
-        if device.device() != Device::CPU {
-            let origin = if device.is_simulated() { "simulated-" } else { "" };
-            let name = format!("random/{origin}{}", device.kind());
-            generators.extend(global_generator(device.device()).map(|generator| (name, generator)));
-        }
-        Ok(generators)
-    }
-
-    /// Writes this process's file, and reads it back for its checksum.
-    pub(super) fn write_part(&self, folder: &Path) -> Result<FileEntry> {
-        let (slots, mut tensors) = (&self.updater.slots, Vec::new());
-        for slot in slots {
-            let kinds = [WEIGHT].iter().chain(self.updater.optimizer.names().1);
-            for (kind, tensor) in kinds.zip([&slot.value].into_iter().chain(&slot.state)) {
-                if let Some(own) = slot.own_part(tensor, self.layout())?.filter(|own| own.numel() > 0) {
-                    tensors.push((format!("{kind}/{}", slot.parameter.name()), own.flatten(0, -1)?));
-                }
+impl StateDict {
+    /// Writes this rank's file, and reads it back for its checksum.
+    pub(super) fn write_rank_file(&self, folder: &Path, rank: usize) -> Result<FileEntry> {
+        let mut tensors = self.per_rank.clone();
+        for tensor in &self.sharded {
+            if let Some(part) = tensor.stored_part(self.grid, rank)? {
+                tensors.push((format!("{}/{}", tensor.kind, tensor.parameter.name), part));
             }
         }
-        let updates: Vec<i64> = slots.iter().map(|slot| slot.updates.get() as i64).collect();
-        tensors.push((UPDATES.to_owned(), Tensor::from_slice(&updates, &[updates.len()], Device::CPU)?));
-        tensors.push((BUDGETS.to_owned(), pack(&[self.first_budget, self.loader.budget])?));
-        for (name, generator) in self.generators()? {
-            let state = generator.state()?;
-            tensors.push((name, Tensor::from_slice(&state, &[state.len()], Device::CPU)?));
-        }
-        for (name, state) in &self.extras.states {
-            tensors.push((format!("user/{name}"), state.store()?));
-        }
-        let name = file_name(self.accelerator.group().rank());
-        save_tensors(folder.join(&name), tensors)?;
-        Ok(FileEntry::of(folder, name)?)
+        save_tensors(folder.join(file_name(rank)), tensors)?;
+        Ok(FileEntry::of(folder, file_name(rank))?)
     }
 
-    pub(super) fn manifest(&self, files: Vec<FileEntry>) -> Manifest {
-        let parameters = self.updater.slots.iter().map(|slot| ParameterEntry {
-            name: slot.parameter.name().to_owned(),
-            shape: slot.parameter.shape(),
-            split_dimension: slot.parameter.role().dimension(),
-        });
-        Manifest {
-            progress: self.progress,
-            identity: self.identity(),
-            settings: self.settings(),
-            notes: self.extras.notes.clone(),
-            grid: self.grid(),
-            parameters: parameters.collect(),
-            files,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_device_that_has_no_global_generator_is_left_out() {
-        assert!(global_generator(Device::CPU).is_some());
-        assert!(global_generator(Device::META).is_none());
+    pub(super) fn into_manifest(self, files: Vec<FileEntry>) -> Manifest {
+        let Self { progress, identity, settings, notes, grid, sharded, .. } = self;
+        let parameters = sharded.into_iter().filter(|tensor| tensor.kind == WEIGHT).map(|tensor| tensor.parameter);
+        Manifest { progress, identity, settings, notes, grid, parameters: parameters.collect(), files }
     }
 }

@@ -1,14 +1,18 @@
 //! The device that a process trains on, and controlling it.
 
 mod choice;
+pub(crate) mod precision;
 
 use hasten_hardware::internal::Card;
 use hasten_hardware::{DeviceKind, Host};
+use hasten_plan::Ranks;
 use hasten_torch::internal::{Install, Unusable, simulation_counts};
 use hasten_torch::{Device, Generator, MemoryStats, SimulationCounts};
 
-use self::choice::Choice;
-use crate::{Precision, Result, Settings};
+pub(crate) use self::choice::DeviceRequest;
+pub use self::choice::Simulation;
+use self::precision::Precision;
+use crate::Result;
 
 /// The device that this process trains on. Choosing an accelerator loads PyTorch, to see that it works; choosing the
 /// CPU does not. Choose before making the first tensor.
@@ -28,7 +32,6 @@ pub struct DeviceHandle {
 /// What a device can do. Ask this, not which device it is.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Capabilities {
     /// The precisions that hasten can train in on it, best first.
     pub precisions: Vec<Precision>,
@@ -42,8 +45,6 @@ pub struct Capabilities {
     pub reports_out_of_memory: bool,
     /// Whether it compiles each new shape. See [`ops::padded_size`](crate::ops::padded_size).
     pub compiles_shapes: bool,
-    /// Whether PyTorch's fused optimizers work on it. If not, ordinary operators do the same.
-    pub fused_optimizers: bool,
 }
 
 impl Capabilities {
@@ -55,7 +56,6 @@ impl Capabilities {
             largest_allocation: card.largest_allocation,
             reports_out_of_memory: kind != DeviceKind::Cpu,
             compiles_shapes: kind.vendor().quirks.compiles_shapes,
-            fused_optimizers: true,
         }
     }
 }
@@ -63,25 +63,24 @@ impl Capabilities {
 impl DeviceHandle {
     /// The device of the kind asked for, or with `None` the best one. A kind that cannot be used is refused.
     pub fn choose(wanted: Option<DeviceKind>) -> Result<Self> {
-        Self::open(&Settings { device: wanted, ..Settings::default() }, Install::IfThereIsNone)
-    }
-
-    /// The device that the settings ask for.
-    #[doc(hidden)]
-    pub fn open(settings: &Settings, install: Install) -> Result<Self> {
-        Choice { host: &Host::current(), settings, install }.make()
-    }
-
-    /// As [`Self::open`], for a program that has imported its PyTorch and marks its steps.
-    pub(crate) fn open_hosted(host: &Host, settings: &Settings) -> Result<Self> {
-        Choice { host: &host.clone().marking_steps(), settings, install: Install::Never }.make()
+        let host = &Host::current();
+        DeviceRequest {
+            host,
+            kind: wanted,
+            simulation: None,
+            ranks: &Ranks::default(),
+            install: Install::IfThereIsNone,
+        }
+        .open()
     }
 
     /// A real device of one kind, or why there is none. It installs nothing.
     #[doc(hidden)]
     pub fn examine(kind: DeviceKind) -> Result<Self, String> {
-        let choice = Choice { host: &Host::current(), settings: &Settings::default(), install: Install::Never };
-        choice.named(kind).map_err(|unusable| match unusable {
+        let host = &Host::current();
+        let ranks = &Ranks::default();
+        let request = DeviceRequest { host, kind: Some(kind), simulation: None, ranks, install: Install::Never };
+        request.open_kind(kind).map_err(|unusable| match unusable {
             Unusable::Obstacle(obstacle) => obstacle.to_string(),
             Unusable::Error(error) => error.to_string(),
         })
@@ -119,7 +118,7 @@ impl DeviceHandle {
 
     /// What it has been asked to do, if it is simulated.
     pub fn simulation_counts(&self) -> Option<SimulationCounts> {
-        simulation_counts().filter(|_| self.is_simulated)
+        if self.is_simulated { simulation_counts() } else { None }
     }
 
     /// The vendor's Python packages that were loaded for it.
@@ -211,4 +210,15 @@ impl DeviceHandle {
     pub fn set_random_state(&self, state: &[u8]) -> Result<()> {
         Generator::global(self.device)?.set_state(state)
     }
+}
+
+/// The size to give a dimension that varies from batch to batch: `size` itself, or on a device that compiles each new
+/// shape, the next of a few sizes. [`Packing`](crate::ops::Packing) takes tokens that are padded so,
+/// and a target may be [`IGNORED`](crate::ops::IGNORED).
+pub fn padded_size(size: usize, device: Device) -> usize {
+    if compiles_shapes(device) { hasten_plan::round_size(size) } else { size }
+}
+
+pub(crate) fn compiles_shapes(device: Device) -> bool {
+    device.kind().is_some_and(|kind| kind.vendor().quirks.compiles_shapes)
 }

@@ -5,7 +5,7 @@ use hasten_plan::placement::{Module, Weight};
 use super::{Budgets, Place, Plan, Strategy};
 use crate::ops::frozen::WIDENED_AT_ONCE;
 use crate::ops::head_score::LOGITS_AT_ONCE;
-use crate::{Accelerator, Device, DeviceHandle, DeviceKind, Error, Parameter, Parameters, Result, refuse};
+use crate::{Accelerator, Device, DeviceHandle, DeviceKind, Error, Parameter, Parameters, Remedy, Result, refuse};
 
 /// The share of a place's memory that a plan takes if it has no budget.
 const DEFAULT_SHARE: f64 = 0.9;
@@ -34,8 +34,11 @@ impl Room {
 impl Accelerator {
     /// The budgets that are stated, and nine tenths of what is free in other places. Naming a device leaves out the rest.
     pub fn budgets(&self, stated: &Budgets) -> Result<Budgets> {
-        let (handle, devices) = (self.device(), self.device().all()?);
-        stated.keys().try_for_each(|place| self.check_place(*place, devices.len()))?;
+        let handle = self.device();
+        let devices = handle.all()?;
+        for place in stated.keys() {
+            self.check_place(*place, devices.len())?;
+        }
         let share = |bytes: Option<u64>| bytes.map_or(u64::MAX, |bytes| (bytes as f64 * DEFAULT_SHARE) as u64);
         let host = DeviceHandle::choose(Some(DeviceKind::Cpu))?.capabilities().memory;
         let mut budgets = Budgets::from([(Place::Cpu, share(host)), (Place::Disk, u64::MAX)]);
@@ -56,11 +59,13 @@ impl Accelerator {
     }
 
     fn check_place(&self, place: Place, devices: usize) -> Result<()> {
-        let (Place::Device(number), kind) = (place, self.device().kind()) else { return Ok(()) };
+        let Place::Device(number) = place else { return Ok(()) };
+        let kind = self.device().kind();
         match devices {
             _ if number < devices => Ok(()),
             0 => refuse!(
-                "device {number} is named, and this run is on the CPU. Name only cpu and disk, or pass --device."
+                remedy: Remedy::ChooseAccelerator,
+                "device {number} is named, and this run is on the CPU, where the only places are cpu and disk."
             ),
             _ if kind.vendor().quirks.one_device_per_process => {
                 refuse!("device {number} is named, and on {kind} a process has only device 0")
@@ -82,11 +87,13 @@ impl Accelerator {
         strategy: &Strategy,
     ) -> Result<Plan> {
         if self.settings().ranks.size > 1 || self.offload() != crate::Offload::None {
-            refuse!("a device map is for one process without --offload, and that process may use several devices");
+            refuse!("a device map is for one process without offload, and that process may use several devices");
         }
         if let Strategy::Explicit(map) = strategy {
             let devices = self.device().all()?.len();
-            map.0.iter().try_for_each(|(_, place)| self.check_place(*place, devices))?;
+            for (_, place) in &map.0 {
+                self.check_place(*place, devices)?;
+            }
         }
         let names: Vec<_> = model.all().map(|each| each.name().to_owned()).collect();
         let weight = |each: &Parameter| Weight {
@@ -94,14 +101,16 @@ impl Accelerator {
             storage: names.iter().position(|name| name == each.name()).unwrap_or_default(),
             bytes: each.bytes(),
         };
-        let (mut tree, mut activations) = (Module::new(""), room.activations);
+        let mut tree = Module::new("");
+        let mut activations = room.activations;
         for unit in model.units() {
             let (trained, frozen): (Vec<_>, Vec<_>) = unit.parameters().into_iter().partition(Parameter::is_trainable);
             let kept = trained.iter().map(Parameter::bytes).sum::<u64>();
             let mut module = Module::new(unit.name());
             module.weights = frozen.iter().map(weight).collect();
             if unit.is_root() {
-                (tree.weights, activations) = (module.weights, activations.saturating_add(kept));
+                activations = activations.saturating_add(kept);
+                tree.weights = module.weights;
                 tree.weights.sort_by_key(|weight| std::cmp::Reverse(weight.bytes));
             } else {
                 module.kept = kept.saturating_add(room.cache);
@@ -116,6 +125,6 @@ impl Accelerator {
             let shared = tree.weights.iter().find(|weight| weight.name == *name).cloned();
             tree.weights.extend(shared.map(|shared| Weight { name: (*alias).to_owned(), ..shared }));
         }
-        Plan::new(&tree, budgets, activations, strategy).map_err(Error::Refused)
+        Plan::new(&tree, budgets, activations, strategy).map_err(Error::refused)
     }
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Problem, Remedy};
+
 const RANKS_SHOWN: usize = 8;
 
 /// How far a rank has come.
@@ -12,6 +14,7 @@ const RANKS_SHOWN: usize = 8;
 pub(super) struct Position {
     /// The collectives that it has started in each of its groups.
     pub(super) started: BTreeMap<usize, u64>,
+    /// The name of the last collective that it started.
     pub(super) latest: String,
     pub(super) has_left: bool,
 }
@@ -23,64 +26,76 @@ impl Position {
 }
 
 /// Why `operation` cannot end, if a rank is to blame. A rank that did not answer has no position.
-pub(super) fn blame(positions: &[Option<Position>], operation: &str, timeout: Duration) -> Option<String> {
-    let known = || positions.iter().flatten();
-    let those = |is_one: &dyn Fn(Option<&Position>) -> bool| {
-        let ranks: Vec<_> = (0..positions.len()).filter(|rank| is_one(positions[*rank].as_ref())).collect();
-        (!ranks.is_empty()).then_some(ranks)
-    };
-    if let Some(silent) = those(&|position| position.is_none()) {
-        return Some(silence(&silent, operation));
+pub(super) fn blame(answers: &[Option<Position>], operation: &str, timeout: Duration) -> Option<Problem> {
+    let silent: Vec<_> = (0..answers.len()).filter(|rank| answers[*rank].is_none()).collect();
+    if !silent.is_empty() {
+        return Some(blame_silent(&silent, operation));
     }
-    let is_late = |position: &Position| known().any(|other| position.is_behind(other));
-    // One that is late in one group may only be waiting for another rank in its second.
-    let is_held_up = |position: &Position| known().any(|other| other.is_behind(position));
-    let late = those(&|position| position.is_some_and(|position| is_late(position) && !is_held_up(position)))
-        .or_else(|| those(&|position| position.is_some_and(is_late)));
-    let Some(late) = late else {
-        let main = positions.first()?.as_ref()?;
-        let astray = those(&|other| other.is_some_and(|it| it.started == main.started && it.latest != main.latest))?;
-        let (ranks, theirs) = (list(&astray), &positions[astray[0]].as_ref()?.latest);
-        return Some(format!(
-            "{ranks} did not reach {}, where rank 0 is, and went to {theirs}. Every rank must make the same collectives.",
-            main.latest
-        ));
-    };
-    let first = positions[late[0]].as_ref()?;
-    let last = match first.latest.as_str() {
+    let positions: Vec<&Position> = answers.iter().flatten().collect();
+    let late = late_ranks(&positions);
+    if late.is_empty() {
+        return blame_diverged(&positions);
+    }
+
+    let first_late = positions[late[0]];
+    let last_reached = match first_late.latest.as_str() {
         "" => "joining the job",
         latest if latest == operation => "the one before of that name",
         latest => latest,
     };
-    let ranks = list(&late);
-    Some(if first.has_left {
-        format!("{ranks} did not reach {operation}, and left the job after {last}")
-    } else {
-        format!(
-            "{ranks} did not reach {operation} within {} s, and got no further than {last}. Every rank must make \
-             the same collectives; if this one is only slow, raise the timeout (--timeout).",
-            timeout.as_secs_f64()
-        )
-    })
+    let ranks = list_ranks(&late);
+    if first_late.has_left {
+        return Some(format!("{ranks} did not reach {operation}, and left the job after {last_reached}").into());
+    }
+    let cause = format!(
+        "{ranks} did not reach {operation} within {} s, and got no further than {last_reached}. Every rank must make \
+         the same collectives.",
+        timeout.as_secs_f64()
+    );
+    Some(Problem::new(cause, Remedy::RaiseTimeout))
 }
 
-pub(super) fn silence(ranks: &[usize], operation: &str) -> String {
-    format!(
-        "{} did not complete {operation}, and gives no answer: dead, frozen or cut off from the network",
-        list(ranks)
-    )
+fn ranks_where(positions: &[&Position], is_wanted: impl Fn(&Position) -> bool) -> Vec<usize> {
+    (0..positions.len()).filter(|rank| is_wanted(positions[*rank])).collect()
 }
 
-pub(super) fn confession(rank: usize, frozen_for: Duration, operation: &str) -> String {
-    format!(
-        "rank {rank} was frozen or suspended for {} s, and the other ranks gave up before {operation}. For a longer \
-         pause, raise the timeout (--timeout).",
+/// The ranks at the end of each chain of waits. A rank that is late in one group may only be waiting in its other group.
+fn late_ranks(positions: &[&Position]) -> Vec<usize> {
+    let is_late = |position: &Position| positions.iter().any(|other| position.is_behind(other));
+    let is_waiting = |position: &Position| positions.iter().any(|other| other.is_behind(position));
+    let culprits = ranks_where(positions, |position| is_late(position) && !is_waiting(position));
+    if culprits.is_empty() { ranks_where(positions, is_late) } else { culprits }
+}
+
+/// Blames the ranks that have started as many collectives as rank 0, but another one last.
+fn blame_diverged(positions: &[&Position]) -> Option<Problem> {
+    let main = positions.first()?;
+    let diverged = ranks_where(positions, |other| other.started == main.started && other.latest != main.latest);
+    let their_latest = &positions[*diverged.first()?].latest;
+    let cause = format!(
+        "{} did not reach {}, where rank 0 is, and went to {their_latest}. Every rank must make the same collectives.",
+        list_ranks(&diverged),
+        main.latest
+    );
+    Some(cause.into())
+}
+
+pub(super) fn blame_silent(ranks: &[usize], operation: &str) -> Problem {
+    let ranks = list_ranks(ranks);
+    format!("{ranks} did not complete {operation}, and gives no answer: dead, frozen or cut off from the network")
+        .into()
+}
+
+pub(super) fn blame_frozen(rank: usize, frozen_for: Duration, operation: &str) -> Problem {
+    let cause = format!(
+        "rank {rank} was frozen or suspended for {} s, and the other ranks gave up before {operation}.",
         frozen_for.as_secs()
-    )
+    );
+    Problem::new(cause, Remedy::RaiseTimeout)
 }
 
 /// As in `rank 1, rank 5 and 20 more`.
-pub(super) fn list(ranks: &[usize]) -> String {
+pub(super) fn list_ranks(ranks: &[usize]) -> String {
     let shown: Vec<_> = ranks.iter().take(RANKS_SHOWN).map(|rank| format!("rank {rank}")).collect();
     let more =
         if ranks.len() > RANKS_SHOWN { format!(" and {} more", ranks.len() - RANKS_SHOWN) } else { String::new() };
@@ -96,7 +111,7 @@ mod tests {
         let at = |started: [(usize, u64); 2]| Some(Position { started: started.into(), ..Position::default() });
         // Rank 0 waits for rank 1 in group 1, and rank 1 for rank 3 in group 4.
         let mut positions = [at([(1, 8), (3, 4)]), at([(1, 7), (4, 4)]), at([(2, 7), (3, 4)]), at([(2, 7), (4, 3)])];
-        let verdict = |positions: &[_]| blame(positions, "a sum", Duration::from_secs(5));
+        let verdict = |positions: &[_]| blame(positions, "a sum", Duration::from_secs(5)).map(|problem| problem.cause);
         assert!(verdict(&positions).unwrap().starts_with("rank 3 did not reach a sum within 5 s"));
         assert_eq!(verdict(&[positions[0].clone(), positions[0].clone()]), None);
         positions[2] = None;

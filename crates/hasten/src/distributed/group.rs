@@ -1,10 +1,10 @@
-//! Collectives on tensors.
+//! A process group, and its collectives on tensors: all_reduce, broadcast, all_gather and reduce_scatter.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::link::{Collective, Link, Transfer};
+use super::communicator::{Collective, Communicator, Work};
 use crate::{DType, Device, Error, Result, Tensor, refuse};
 
 /// How [`Group::reduce`] combines the processes' elements.
@@ -28,7 +28,8 @@ pub enum Reduction {
 #[derive(Clone, Default)]
 pub struct Group {
     pub(super) rank: usize,
-    pub(super) link: Option<Arc<Link>>,
+    /// A group of one has none.
+    pub(super) communicator: Option<Arc<Communicator>>,
     pub(super) trigger: Arc<AtomicBool>,
 }
 
@@ -46,7 +47,7 @@ impl Group {
 
     /// How many processes it has.
     pub fn size(&self) -> usize {
-        self.link.as_ref().map_or(1, |link| link.ranks.len())
+        self.communicator.as_ref().map_or(1, |communicator| communicator.ranks.len())
     }
 
     /// Whether this is rank 0, which prints and saves.
@@ -54,115 +55,133 @@ impl Group {
         self.rank == 0
     }
 
-    /// The name of what carries the device's tensors. A group of one has none.
+    /// The name of the backend that carries the device's tensors. A group of one has none.
     pub fn backend(&self) -> Option<&str> {
-        self.link.as_ref().map(|link| link.job.backend.as_str())
+        self.communicator.as_ref().map(|communicator| communicator.job.backend.as_str())
     }
 
-    /// Combines a tensor that has one shape on every process, element by element.
+    /// PyTorch's `all_reduce`: combines a tensor that has one shape on every process, element by element.
     pub fn reduce(&self, tensor: &Tensor, reduction: Reduction) -> Result<Tensor> {
-        let rule = match reduction {
+        let op = match reduction {
             Reduction::Min => "min",
             Reduction::Max => "max",
             // Not every backend has a mean.
             Reduction::Sum | Reduction::Mean => "sum",
         };
-        let result =
-            self.start(Collective::Reduce(rule), &own_copy(tensor)?, format_args!("reduce ({rule})"))?.wait()?;
+        let work = self.start(Collective::AllReduce(op), &contiguous_copy(tensor)?, format_args!("reduce ({op})"))?;
+        let result = work.wait()?;
         if reduction == Reduction::Mean { result.scale(1.0 / self.size() as f64) } else { Ok(result) }
     }
 
     /// The tensor of rank `from`. Every process gives one of that shape and type.
     pub fn broadcast(&self, tensor: &Tensor, from: usize) -> Result<Tensor> {
         self.check_rank(from)?;
-        self.start(Collective::Broadcast(from), &own_copy(tensor)?, format_args!("broadcast (from rank {from})"))?
-            .wait()
+        let buffer = contiguous_copy(tensor)?;
+        self.start(Collective::Broadcast(from), &buffer, format_args!("broadcast (from rank {from})"))?.wait()
     }
 
-    /// Each process's tensor, end to end along the first dimension, in which they may differ. A scalar is one row.
+    /// PyTorch's `all_gather`: each process's tensor, end to end along the first dimension, in which they may differ.
+    /// A scalar is one row.
     pub fn gather(&self, tensor: &Tensor) -> Result<Tensor> {
         let tensor = if tensor.shape().is_empty() { tensor.detach()?.reshape(&[1])? } else { tensor.detach()? };
-        let layouts = self.exchange("gather", &(tensor.shape(), format!("{:?}", tensor.dtype())))?;
-        if let Some(rank) =
-            layouts.iter().position(|(shape, dtype)| (&shape[1..], dtype) != (&layouts[0].0[1..], &layouts[0].1))
-        {
-            let [first, other] =
-                [0, rank].map(|rank| format!("rank {rank} has {} {:?}", layouts[rank].1, layouts[rank].0));
-            refuse!("gather needs tensors that differ only in their first dimension, but {first} and {other}");
-        }
-        let mut shape = tensor.shape();
-        shape[0] = layouts.iter().map(|(shape, _)| shape[0]).max().unwrap_or(0);
-        let padded = Tensor::full(&shape, 0.0, tensor.dtype(), tensor.device())?;
-        padded.narrow(0, 0, tensor.shape()[0])?.copy_(&tensor)?;
-        let all = if padded.numel() == 0 {
+        let rows_by_rank = self.all_gather_row_counts(&tensor)?;
+        let most_rows = rows_by_rank.iter().copied().max().unwrap_or(0);
+
+        let mut padded_shape = tensor.shape();
+        padded_shape[0] = most_rows;
+        let padded = Tensor::full(&padded_shape, 0.0, tensor.dtype(), tensor.device())?;
+        padded.narrow(0, 0, rows_by_rank[self.rank])?.copy_(&tensor)?;
+        let gathered = if padded.numel() == 0 {
             Tensor::cat(&vec![padded; self.size()], 0)?
         } else {
-            self.start(Collective::Gather, &padded, "gather")?.wait()?
+            self.start(Collective::AllGather, &padded, "gather")?.wait()?
         };
-        let parts = layouts.iter().enumerate().map(|(rank, (own, _))| all.narrow(0, rank * shape[0], own[0]));
-        Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
+
+        let mut parts = Vec::new();
+        for (rank, rows) in rows_by_rank.into_iter().enumerate() {
+            parts.push(gathered.narrow(0, rank * most_rows, rows)?);
+        }
+        Tensor::cat(&parts, 0)
     }
 
-    /// This process's equal share, along the first dimension, of the sum.
+    /// Each rank's first dimension. It refuses tensors that differ in anything else.
+    fn all_gather_row_counts(&self, tensor: &Tensor) -> Result<Vec<usize>> {
+        let by_rank = self.all_gather_object("gather", &(tensor.shape(), format!("{:?}", tensor.dtype())))?;
+        let (main_shape, main_dtype) = &by_rank[0];
+        for (rank, (shape, dtype)) in by_rank.iter().enumerate() {
+            if shape[1..] != main_shape[1..] || dtype != main_dtype {
+                refuse!(
+                    "gather needs tensors that differ only in their first dimension, but rank 0 has {main_dtype} \
+                     {main_shape:?} and rank {rank} has {dtype} {shape:?}"
+                );
+            }
+        }
+        Ok(by_rank.iter().map(|(shape, _)| shape[0]).collect())
+    }
+
+    /// PyTorch's `reduce_scatter`: this process's equal share, along the first dimension, of the sum.
     pub fn sum_and_scatter(&self, tensor: &Tensor) -> Result<Tensor> {
         if tensor.shape().first().is_none_or(|rows| !rows.is_multiple_of(self.size())) {
             refuse!("a tensor of shape {:?} cannot be shared equally among {} processes", tensor.shape(), self.size());
         }
-        self.start(Collective::SumAndScatter(self.rank), &own_copy(tensor)?, "sum_and_scatter")?.wait()
+        self.start(Collective::ReduceScatter(self.rank), &contiguous_copy(tensor)?, "sum_and_scatter")?.wait()
     }
 
-    /// Overwrites `tensor`, or a copy of it on the host.
-    pub(crate) fn start_sum(&self, tensor: &Tensor, of: impl Display) -> Result<Transfer> {
-        self.start(Collective::Reduce("sum"), tensor, format_args!("the all-reduce of {of}"))
+    /// Starts a sum, which overwrites `tensor` or a copy of it on the host. `of` names the content in errors.
+    pub(crate) fn all_reduce_async(&self, tensor: &Tensor, of: impl Display) -> Result<Work> {
+        self.start(Collective::AllReduce("sum"), tensor, format_args!("the all-reduce of {of}"))
     }
 
-    /// It may spoil `tensor`.
-    pub(crate) fn start_sum_and_scatter(&self, tensor: &Tensor, of: impl Display) -> Result<Transfer> {
-        self.start(Collective::SumAndScatter(self.rank), tensor, format_args!("the reduce-scatter of {of}"))
+    /// Starts a sum of which this rank gets its equal share of the rows. It may overwrite `tensor`.
+    pub(crate) fn reduce_scatter_async(&self, tensor: &Tensor, of: impl Display) -> Result<Work> {
+        self.start(Collective::ReduceScatter(self.rank), tensor, format_args!("the reduce-scatter of {of}"))
     }
 
-    pub(crate) fn start_gather(&self, tensor: &Tensor, of: impl Display) -> Result<Transfer> {
-        self.start(Collective::Gather, tensor, format_args!("the all-gather of {of}"))
+    /// Starts joining the ranks' tensors, which have one shape, along the first dimension.
+    pub(crate) fn all_gather_async(&self, tensor: &Tensor, of: impl Display) -> Result<Work> {
+        self.start(Collective::AllGather, tensor, format_args!("the all-gather of {of}"))
     }
 
-    /// Gives `tensor` rank 0's values.
-    pub(crate) fn follow_main(&self, tensor: &Tensor, of: impl Display) -> Result<()> {
-        tensor.copy_(&self.start(Collective::Broadcast(0), tensor, format_args!("the broadcast of {of}"))?.wait()?)
+    /// Gives `tensor` rank 0's values, in place.
+    pub(crate) fn broadcast_from_main(&self, tensor: &Tensor, of: impl Display) -> Result<()> {
+        let work = self.start(Collective::Broadcast(0), tensor, format_args!("the broadcast of {of}"))?;
+        tensor.copy_(&work.wait()?)
     }
 
     /// Whether the device's tensors go through its vendor's own backend, or a stand-in for that.
     pub(crate) fn has_vendor_backend(&self) -> bool {
-        self.link
-            .as_ref()
-            .is_some_and(|link| link.job.device != Device::CPU && (link.adopted.is_some() || link.job.is_simulated))
+        let Some(communicator) = &self.communicator else { return false };
+        let job = &communicator.job;
+        job.device != Device::CPU && (communicator.device_group.is_some() || job.is_simulated)
     }
 
     /// Makes each kind of collective once. A vendor's backend takes its memory only then, and not from PyTorch's cache.
-    pub(crate) fn connect(&self) -> Result<()> {
+    pub(crate) fn warm_up(&self) -> Result<()> {
         const OF: &str = "the connection";
-        let Some(link) = &self.link else { return Ok(()) };
+        let Some(communicator) = &self.communicator else { return Ok(()) };
         if !self.has_vendor_backend() {
             return Ok(());
         }
-        let rows = self.start_gather(&Tensor::full(&[1, 256], 0.0, DType::F32, link.job.device)?, OF)?.wait()?;
-        let row = self.start_sum_and_scatter(&rows, OF)?.wait()?;
-        self.start_sum(&row, OF)?.wait()?;
-        link.job.device.synchronize()
+        let device = communicator.job.device;
+        let rows = self.all_gather_async(&Tensor::full(&[1, 256], 0.0, DType::F32, device)?, OF)?.wait()?;
+        let row = self.reduce_scatter_async(&rows, OF)?.wait()?;
+        self.all_reduce_async(&row, OF)?.wait()?;
+        device.synchronize()
     }
 
     /// Runs `body` with collectives that reach nobody, so that a process may fail in it and leave none waiting.
-    pub(crate) fn muted<T>(&self, body: impl FnOnce() -> T) -> T {
-        let mute = |is_muted| self.link.iter().for_each(|link| link.job.is_muted.store(is_muted, Ordering::Relaxed));
-        mute(true);
+    pub(crate) fn with_fake_collectives<T>(&self, body: impl FnOnce() -> T) -> T {
+        let Some(communicator) = &self.communicator else { return body() };
+        communicator.job.fakes_collectives.store(true, Ordering::Relaxed);
         let outcome = body();
-        mute(false);
+        communicator.job.fakes_collectives.store(false, Ordering::Relaxed);
         outcome
     }
 
     /// The collectives that this process has started, in any group.
     #[doc(hidden)]
     pub fn collectives_started(&self) -> u64 {
-        self.link.as_ref().map_or(0, |link| link.job.watch.started())
+        self.communicator.as_ref().map_or(0, |communicator| communicator.job.watchdog.collectives_started())
     }
 
     pub(super) fn check_rank(&self, rank: usize) -> Result<()> {
@@ -172,23 +191,29 @@ impl Group {
         Ok(())
     }
 
-    fn start(&self, collective: Collective, tensor: &Tensor, operation: impl Display) -> Result<Transfer> {
-        let Some(link) = &self.link else { return Ok(Transfer::done(tensor.clone())) };
+    fn start(&self, collective: Collective, tensor: &Tensor, operation: impl Display) -> Result<Work> {
+        let Some(communicator) = &self.communicator else { return Ok(Work::done(tensor.clone())) };
         let operation = operation.to_string();
-        if link.job.compares_shapes {
-            let layouts = self.exchange(&operation, &format!("{:?} {:?}", tensor.dtype(), tensor.shape()))?;
-            if let Some(other) = layouts.iter().position(|layout| *layout != layouts[0]) {
-                let [first, other] = [0, other].map(|at| format!("rank {} has {}", link.ranks[at], layouts[at]));
-                return Err(Error::Collective(format!(
-                    "{operation} needs one shape and type, but {first} and {other}"
-                )));
-            }
+        if communicator.job.compares_shapes {
+            self.check_same_shape(communicator, tensor, &operation)?;
         }
-        link.start(collective, tensor, operation)
+        communicator.start(collective, tensor, operation)
+    }
+
+    fn check_same_shape(&self, communicator: &Communicator, tensor: &Tensor, operation: &str) -> Result<()> {
+        let shapes = self.all_gather_object(operation, &format!("{:?} {:?}", tensor.dtype(), tensor.shape()))?;
+        let Some(other) = shapes.iter().position(|shape| *shape != shapes[0]) else { return Ok(()) };
+        let ranks = &communicator.ranks;
+        let cause = format!(
+            "{operation} needs one shape and type, but rank {} has {} and rank {} has {}",
+            ranks[0], shapes[0], ranks[other], shapes[other]
+        );
+        Err(Error::Collective(cause.into()))
     }
 }
 
-fn own_copy(tensor: &Tensor) -> Result<Tensor> {
+fn contiguous_copy(tensor: &Tensor) -> Result<Tensor> {
     let copy = Tensor::empty(&tensor.shape(), tensor.dtype(), tensor.device())?;
-    copy.copy_(&tensor.detach()?).map(|()| copy)
+    copy.copy_(&tensor.detach()?)?;
+    Ok(copy)
 }

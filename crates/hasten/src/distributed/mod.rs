@@ -1,10 +1,14 @@
 //! The processes of a job: how they meet, collectives among them, and finding the one that holds the others up.
 
+pub(crate) mod agreement;
+mod backend;
 mod blame;
+mod communicator;
 pub(crate) mod group;
-mod link;
 pub(crate) mod mesh;
-mod values;
-mod watch;
+mod objects;
+mod rendezvous;
+pub(crate) mod shards;
+mod watchdog;
 
-pub(crate) use self::link::Transfer;
+pub(crate) use self::communicator::Work;

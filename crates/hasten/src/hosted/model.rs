@@ -1,16 +1,19 @@
-//! A model's parameters: making them alike on every process, and sharding them. `gradients.rs` holds its backward pass.
+//! A model's parameters: making them alike on every rank, and sharding them. `backward.rs` holds its backward pass.
 
 use std::ops::Range;
 
 use super::Process;
-use super::gradients::Gradients;
-use crate::model::form::Form;
-use crate::model::parameter::Placement;
-use crate::parallel::layout::Layout;
-use crate::parallel::residence::{Residence, hollow};
-use crate::parallel::split::Role;
-use crate::training::slot::{Slot, average, publish};
-use crate::{DType, Device, Group, Offload, Parameter, Result, Sharding, Tensor, Unit, refuse};
+use super::backward::LossWeights;
+use super::reduction::HostedReduction;
+use crate::model::parameter::{Location, ParameterSpec};
+use crate::model::sharding::{FlatShard, TpPlacement, shard_parameter};
+use crate::model::storage::{StorageFormat, free_storage};
+use crate::parallel::fsdp::Fsdp;
+use crate::parallel::replicas::{broadcast_coalesced, parameter_fact};
+use crate::parallel_config::ParallelConfig;
+use crate::training::local_sgd::average_params;
+use crate::training::param_state::{ParamState, all_gather_updated_params};
+use crate::{Parameter, Result, Tensor, Unit, bug, refuse};
 
 /// One of the program's own tensors.
 pub struct HostedParameter {
@@ -24,43 +27,66 @@ pub struct HostedParameter {
 
 /// A model that the program runs. Parameters and blocks go by their positions.
 pub struct HostedModel {
-    pub(super) layout: Layout,
+    pub(super) parallel: ParallelConfig,
     /// What the forward pass reads.
     pub(super) parameters: Vec<Parameter>,
-    /// For each parameter, what gets its finished gradient and is updated. Without sharding it is the parameter.
-    pub(super) holders: Vec<Tensor>,
+    /// For each parameter, the tensor that gets its reduced gradient and that the program's optimizer updates. Without
+    /// sharding it is the parameter itself.
+    pub(super) optimizer_params: Vec<Tensor>,
     /// With sharding, one for each trained parameter.
-    slots: Vec<Slot>,
+    param_states: Vec<ParamState>,
     /// The root, and then the blocks.
     pub(super) units: Vec<Unit>,
-    pub(super) residence: Residence,
-    pub(super) gradients: Gradients,
+    pub(super) fsdp: Fsdp,
+    /// Which parameters were trainable when `reduction` was made.
+    pub(super) was_trainable: Vec<bool>,
+    /// `None` if no gradients travel.
+    pub(super) reduction: Option<HostedReduction>,
+    pub(super) loss_weights: LossWeights,
 }
 
 impl HostedModel {
     /// Gives every process rank 0's values. The program must then make each block's tensors hold their [`Self::shard`].
     pub fn new(process: &Process, given: &[HostedParameter], blocks: usize) -> Result<Self> {
-        let layout = process.layout().clone();
-        let strays = given.iter().filter(|_| layout.reduces() || layout.sharding != Sharding::None);
-        let stray = strays.filter(|it| it.block.is_none()).find(|it| it.tensor.device() != layout.device);
-        layout.mesh.world.agree("preparing a model", stray.map_or(Ok(()), |stray| misplaced(stray, layout.device)))?;
-        check_alike(&layout.mesh.world, given)?;
+        const STAGE: &str = "preparing a model";
+        let parallel = process.parallel().clone();
+        parallel.mesh.world.agree(STAGE, check_devices(&parallel, given))?;
+        let facts: Vec<_> = given.iter().map(HostedParameter::fact).collect();
+        parallel.mesh.world.check_same_facts(STAGE, &facts)?;
 
-        let mut units = vec![Unit::new(String::new(), None)];
-        (0..blocks).for_each(|block| units.push(Unit::new(block.to_string(), units.last())));
-        let (mut parameters, mut holders, mut slots) = (Vec::new(), Vec::new(), Vec::new());
-        for each in given {
-            let parameter = place(&layout, each)?;
-            at(&units, each.block.map_or(0, |block| block + 1))?.add(parameter.clone());
-            let has_slot = layout.sharding != Sharding::None && parameter.is_trainable();
-            let slot = has_slot.then(|| Slot::new(parameter.clone(), &layout, 0)).transpose()?;
-            holders.push(slot.as_ref().filter(|_| each.block.is_none()).map_or(&each.tensor, |it| &it.value).clone());
-            slots.extend(slot);
+        let mut units = vec![Unit::root()];
+        for block in 0..blocks {
+            units.push(units[block].followed_by(block.to_string()));
+        }
+        let mut parameters = Vec::new();
+        let mut optimizer_params = Vec::new();
+        let mut param_states = Vec::new();
+        for hosted in given {
+            let parameter = hosted.broadcast_and_shard(&parallel)?;
+            at(&units, hosted.block.map_or(0, |block| block + 1))?.add(parameter.clone());
+            let mut optimizer_param = hosted.tensor.clone();
+            if parallel.sharding.shards_optimizer() && parameter.is_trainable() {
+                let param_state = ParamState::new(parameter.clone(), &parallel, 0)?;
+                // A block's own tensor is about to be made to hold the shard.
+                if hosted.block.is_none() {
+                    optimizer_param = param_state.value.clone();
+                }
+                param_states.push(param_state);
+            }
+            optimizer_params.push(optimizer_param);
             parameters.push(parameter);
         }
-        let residence = Residence::new(layout.mesh.data.clone());
-        let gradients = Gradients::new(&layout, &parameters, &units)?;
-        Ok(Self { layout, parameters, holders, slots, units, residence, gradients })
+        Ok(Self {
+            fsdp: Fsdp::new(parallel.mesh.dp.clone()),
+            was_trainable: parameters.iter().map(Parameter::is_trainable).collect(),
+            reduction: HostedReduction::new(&parallel, &parameters, &units)?,
+            loss_weights: LossWeights::Unweighted,
+            parallel,
+            parameters,
+            optimizer_params,
+            param_states,
+            units,
+        })
     }
 
     /// What the forward pass must read for a parameter. A block's has memory only while the block runs.
@@ -71,19 +97,23 @@ impl HostedModel {
     /// Between runs, gives a block's [whole](Self::whole) tensor memory of no particular content, or takes that back.
     pub fn lend_memory(&self, parameter: usize, lends: bool) -> Result<()> {
         let parameter = at(&self.parameters, parameter)?;
-        match (parameter.tensor(), parameter.shard()) {
-            (_, None) => Ok(()),
-            (whole, _) if lends => whole.swap_memory(&Tensor::empty(&whole.shape(), whole.dtype(), whole.device())?),
-            (whole, _) => hollow(&whole),
+        if parameter.is_resident() {
+            return Ok(());
+        }
+        let whole = parameter.tensor();
+        if lends {
+            whole.swap_memory(&Tensor::empty(&whole.shape(), whole.dtype(), whole.device())?)
+        } else {
+            free_storage(&whole)
         }
     }
 
     /// The flat stretch of a parameter that this process updates or keeps, if it is sharded, and which elements it has.
     pub fn shard(&self, parameter: usize) -> Result<Option<(Tensor, Range<usize>)>> {
         let parameter = at(&self.parameters, parameter)?;
-        let slot = self.slots.iter().find(|slot| slot.parameter.name() == parameter.name());
-        let shard = slot.map(|slot| &slot.value).or(parameter.shard());
-        Ok(shard.map(|shard| (shard.clone(), self.layout.own_range(parameter.tensor().numel()))))
+        let param_state = self.param_states.iter().find(|state| state.parameter.name() == parameter.name());
+        let shard = param_state.map(|state| &state.value).or(parameter.shard());
+        Ok(shard.map(|shard| (shard.clone(), self.parallel.owned_range(parameter.tensor().numel()))))
     }
 
     /// A parameter's whole value. Every process must ask for it.
@@ -91,58 +121,49 @@ impl HostedModel {
         at(&self.parameters, parameter)?.gather()
     }
 
-    /// Makes a block whole, and sends for the one that will probably run after it.
-    pub fn enter(&self, block: usize, next: Option<usize>) -> Result<()> {
-        self.residence.enter(self.block(block)?, next.and_then(|next| self.block(next).ok()).cloned())
+    /// Makes a block's weights whole, and prefetches those of the block that will probably run after it.
+    pub fn unshard(&self, block: usize, next: Option<usize>) -> Result<()> {
+        let next = next.and_then(|next| self.block(next).ok());
+        self.fsdp.unshard(self.block(block)?, next)
     }
 
-    /// Frees a block's weights, unless another of its runs is under way.
-    pub fn leave(&self, block: usize) -> Result<()> {
-        self.residence.leave(self.block(block)?)
+    /// Frees a block's whole weights, unless another of its runs is under way.
+    pub fn reshard(&self, block: usize) -> Result<()> {
+        self.fsdp.reshard(self.block(block)?)
     }
 
     /// Gives the model what an optimizer has written into the shards.
-    pub fn publish(&mut self) -> Result<()> {
-        self.gradients.forget_weights();
-        self.residence.clear()?;
-        publish(&self.slots, &self.layout)
+    pub fn all_gather_updates(&mut self) -> Result<()> {
+        self.loss_weights = LossWeights::Unweighted;
+        self.fsdp.reshard_all()?;
+        all_gather_updated_params(&self.param_states, &self.parallel)
     }
 
     /// Takes up values that the program has written into the whole parameters and the blocks' shards.
     pub fn reread(&self) -> Result<()> {
-        self.residence.clear()?;
-        self.slots
-            .iter()
-            .try_for_each(|it| if it.parameter.shard().is_some() { it.bring_home() } else { it.read_home() })
+        self.fsdp.reshard_all()?;
+        for param_state in &self.param_states {
+            if param_state.parameter.shard().is_some() {
+                param_state.copy_to_model()?;
+            } else {
+                param_state.copy_from_model()?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives each trained parameter its mean over the processes, for Local SGD.
     pub fn average(&self) -> Result<()> {
-        let trained = self.parameters.iter().filter(|each| each.is_trainable());
-        average(
-            &trained.map(|each| Slot::new(each.clone(), &self.layout, 0)).collect::<Result<Vec<_>>>()?,
-            &self.layout,
-        )
+        let mut params = Vec::new();
+        for parameter in self.parameters.iter().filter(|parameter| parameter.is_trainable()) {
+            params.push(ParamState::new(parameter.clone(), &self.parallel, 0)?);
+        }
+        average_params(&params, &self.parallel.mesh.dp)
     }
 
-    /// Gives the tensors rank 0's values. They travel as bytes, so that all of a device's share one message.
-    pub fn follow_main(&self, tensors: &[Tensor]) -> Result<()> {
-        let (group, mut left) = (&self.layout.mesh.data, tensors.to_vec());
-        left.retain(|tensor| tensor.numel() > 0 && group.size() > 1);
-        while let Some(device) = left.first().map(Tensor::device) {
-            let alike: Vec<_> = left.extract_if(.., |it| it.device() == device).collect();
-            let bytes = alike.iter().map(|it| it.flatten(0, -1)?.contiguous()?.reinterpret(DType::U8));
-            let bytes = bytes.collect::<Result<Vec<_>>>()?;
-            let joined = Tensor::cat(&bytes, 0)?;
-            group.follow_main(&joined, "the model's buffers")?;
-            if !group.is_main() {
-                let parts = joined.split(&bytes.iter().map(Tensor::numel).collect::<Vec<_>>(), 0)?;
-                // A copy is aligned for its type.
-                let typed = |own: &Tensor, part: &Tensor| part.copy()?.reinterpret(own.dtype())?.reshape(&own.shape());
-                alike.iter().zip(&parts).try_for_each(|(own, part)| own.copy_(&typed(own, part)?))?;
-            }
-        }
-        Ok(())
+    /// Gives the model's buffers rank 0's values.
+    pub fn broadcast_buffers(&self, buffers: &[Tensor]) -> Result<()> {
+        broadcast_coalesced(&self.parallel.mesh.dp, buffers, "the model's buffers")
     }
 
     pub(super) fn block(&self, block: usize) -> Result<&Unit> {
@@ -150,54 +171,60 @@ impl HostedModel {
     }
 }
 
-fn at<T>(items: &[T], position: usize) -> Result<&T> {
-    items.get(position).map_or_else(|| refuse!("the model has no part number {position}"), Ok)
-}
-
-fn misplaced(stray: &HostedParameter, device: Device) -> Result<()> {
-    let (name, place) = (&stray.name, stray.tensor.device());
-    refuse!(
-        "{name} is on {place:?}, and this process trains on {device:?}. Move the model there, or let prepare place it."
-    )
-}
-
-fn check_alike(world: &Group, given: &[HostedParameter]) -> Result<()> {
-    let describe = |HostedParameter { name, tensor, .. }: &HostedParameter| {
-        let state = if tensor.requires_grad() { "trained" } else { "frozen" };
-        format!("{name} ({:?} {:?}, {state})", tensor.dtype(), tensor.shape())
-    };
-    let own: Vec<String> = given.iter().map(describe).collect();
-    let main = world.broadcast_value(&own, 0)?;
-    let name =
-        |outline: &[String], at: usize| outline.get(at).map_or("no further parameter", String::as_str).to_owned();
-    let unlike = (0..own.len().max(main.len())).find(|at| own.get(*at) != main.get(*at));
-    let refusal =
-        |at| refuse!("the model has {}, where rank 0's has {}. Give all one model.", name(&own, at), name(&main, at));
-    world.agree("preparing a model", unlike.map_or(Ok(()), refusal))
-}
-
-fn place(layout: &Layout, HostedParameter { name, tensor, block }: &HostedParameter) -> Result<Parameter> {
-    let (group, dtype) = (&layout.mesh.data, tensor.dtype());
-    if block.is_none() {
-        if group.size() > 1 && tensor.numel() > 0 {
-            tensor.detach()?.copy_(&group.broadcast(tensor, 0)?)?;
-        }
-        return Ok(unsharded(layout, name, tensor));
+impl HostedParameter {
+    fn fact(&self) -> String {
+        parameter_fact(&self.name, self.tensor.dtype(), &self.tensor.shape(), self.tensor.requires_grad())
     }
-    let whole = group.broadcast(&tensor.detach()?.to(layout.device, dtype)?, 0)?;
-    let range = layout.own_range(whole.numel());
-    let shard = whole.flatten(0, -1)?.narrow(0, range.start, range.len())?.copy()?;
-    let shard = shard.to(if layout.offload == Offload::All { Device::CPU } else { layout.device }, dtype)?;
-    hollow(&whole)?;
-    whole.set_requires_grad(tensor.requires_grad())?;
-    Ok(Parameter::new(name.clone(), whole, placement(layout, tensor, Some(shard))))
+
+    /// The engine's parameter, with rank 0's values. A block's is sharded, and any other is the program's own tensor.
+    fn broadcast_and_shard(&self, parallel: &ParallelConfig) -> Result<Parameter> {
+        let Self { name, tensor, block } = self;
+        let dp = &parallel.mesh.dp;
+        if block.is_none() {
+            if dp.size() > 1 && tensor.numel() > 0 {
+                tensor.detach()?.copy_(&dp.broadcast(tensor, 0)?)?;
+            }
+            return Ok(wrap(parallel, name, tensor.clone(), Location::Resident));
+        }
+        let full = dp.broadcast(&tensor.detach()?.to(parallel.device, tensor.dtype())?, 0)?;
+        let FlatShard { shard, unsharded } = shard_parameter(full, tensor.dtype(), parallel)?;
+        unsharded.set_requires_grad(tensor.requires_grad())?;
+        Ok(wrap(parallel, name, unsharded, Location::Sharded(shard)))
+    }
 }
 
-pub(super) fn unsharded(layout: &Layout, name: &str, tensor: &Tensor) -> Parameter {
-    Parameter::new(name.to_owned(), tensor.clone(), placement(layout, tensor, None))
+pub(super) fn wrap(parallel: &ParallelConfig, name: &str, tensor: Tensor, location: Location) -> Parameter {
+    let spec = ParameterSpec {
+        shape: tensor.shape(),
+        format: StorageFormat::Floats(tensor.dtype()),
+        mesh: parallel.mesh.clone(),
+        tp_placement: TpPlacement::Replicate,
+        is_in_root_unit: matches!(location, Location::Resident),
+        location,
+    };
+    Parameter::new(name.to_owned(), tensor, spec)
 }
 
-fn placement(layout: &Layout, tensor: &Tensor, shard: Option<Tensor>) -> Placement {
-    let (mesh, role, form) = (layout.mesh.clone(), Role::of(None, 0), Form::Floats(tensor.dtype()));
-    Placement { mesh, role, is_root: shard.is_none(), shard, offloaded: None, form, shape: tensor.shape() }
+/// Refuses a parameter outside the blocks whose gradient would have to travel from another device than this rank's.
+fn check_devices(parallel: &ParallelConfig, given: &[HostedParameter]) -> Result<()> {
+    if !HostedReduction::is_needed(parallel) {
+        return Ok(());
+    }
+    for HostedParameter { name, tensor, block } in given {
+        if block.is_none() && tensor.device() != parallel.device {
+            refuse!(
+                "{name} is on {:?}, and this process trains on {:?}. Move the model there, or let prepare place it.",
+                tensor.device(),
+                parallel.device
+            );
+        }
+    }
+    Ok(())
+}
+
+fn at<T>(items: &[T], position: usize) -> Result<&T> {
+    match items.get(position) {
+        Some(item) => Ok(item),
+        None => bug!("the model has no part number {position}"),
+    }
 }

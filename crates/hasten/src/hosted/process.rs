@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use hasten_hardware::Host;
+use hasten_torch::internal::Install;
 
-use crate::parallel::layout::Layout;
-use crate::precision::Arithmetic;
-use crate::{Accelerator, DeviceHandle, DeviceKind, Error, Offload, Precision, Result, Settings, refuse};
+use crate::parallel_config::ParallelConfig;
+use crate::precision::PrecisionPolicy;
+use crate::{Accelerator, DeviceKind, Error, Offload, Precision, Result, Settings, refuse};
 
 /// What a program asks for beyond what its launcher has.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,9 +28,12 @@ pub struct Process {
 impl Process {
     /// Waits for the other processes.
     pub fn join(request: Request) -> Result<Self> {
-        let (host, mut settings) = (Host::current(), Settings::from_env()?);
+        let host = Host::current();
+        let mut settings = Settings::from_env()?;
         if settings.simulation.is_some() {
-            refuse!("a device cannot be simulated in a program that has imported torch. Leave out --simulate.");
+            refuse!(
+                "a device cannot be simulated in a program that has imported torch. Launch it without the simulation."
+            );
         }
         if settings.tensor_parallel > 1 {
             refuse!("tensor parallelism is for `hasten finetune`. For a Python model set it to 1, and shard instead.");
@@ -39,10 +43,14 @@ impl Process {
             settings.device = Some(DeviceKind::Cpu);
         }
         settings.timeout = request.timeout.unwrap_or(settings.timeout);
-        let of_accelerate = host.variable("ACCELERATE_MIXED_PRECISION").filter(|name| !name.is_empty());
-        let launched_precision = settings.precision.take().or(of_accelerate.map(parse_precision).transpose()?);
+        let of_accelerate = match host.variable("ACCELERATE_MIXED_PRECISION") {
+            None | Some("") => None,
+            Some(name) => Some(parse_precision(name)?),
+        };
+        let launched_precision = settings.precision.take().or(of_accelerate);
 
-        let device = DeviceHandle::open_hosted(&host, &settings)?;
+        // The program has imported its own PyTorch, and marks its steps.
+        let device = settings.open_device_on(&host.clone().marking_steps(), Install::Never)?;
         let step_marker = step_marker(&host, device.kind(), settings.offload)?;
         let accelerator = Accelerator::on(device, settings)?;
         Ok(Self { accelerator, launched_precision, step_marker })
@@ -53,8 +61,8 @@ impl Process {
         &self.accelerator
     }
 
-    pub(crate) fn layout(&self) -> &Layout {
-        &self.accelerator.layout
+    pub(super) fn parallel(&self) -> &ParallelConfig {
+        &self.accelerator.parallel
     }
 
     /// The Python function to call after backward and after an update, if the device runs nothing until then.
@@ -64,19 +72,22 @@ impl Process {
 
     /// Readies the device for the precision that is named, or else the launcher's, or else fp32.
     pub fn choose_precision(&self, named: Option<&str>) -> Result<Precision> {
-        let precision = named.map(parse_precision).transpose()?.or(self.launched_precision).unwrap_or(Precision::Fp32);
+        let precision = match named {
+            Some(name) => parse_precision(name)?,
+            None => self.launched_precision.unwrap_or(Precision::Fp32),
+        };
         if ![Precision::Fp32, Precision::Bf16, Precision::Fp16].contains(&precision) {
             refuse!(
                 "mixed_precision is {precision}, which is for `hasten finetune`. A Python model takes no, bf16 or fp16."
             );
         }
-        Arithmetic::new(self.accelerator.device(), Some(precision))?.widen_products()?;
+        PrecisionPolicy::new(self.accelerator.device(), Some(precision))?.upcast_emulated_matmuls()?;
         Ok(precision)
     }
 }
 
 fn parse_precision(name: &str) -> Result<Precision> {
-    let refusal = |_| Error::Refused(format!("mixed_precision is `{name}`, and must be no, bf16 or fp16"));
+    let refusal = |_| Error::refused(format!("mixed_precision is `{name}`, and must be no, bf16 or fp16"));
     if name == "no" { Ok(Precision::Fp32) } else { name.parse().map_err(refusal) }
 }
 

@@ -1,4 +1,4 @@
-//! fp16's loss scale, around an optimizer that is not the engine's.
+//! PyTorch's `GradScaler`: fp16's loss scale, around an optimizer that is not the engine's.
 
 use hasten_torch::operator;
 
@@ -29,20 +29,22 @@ impl Scaler {
 
     /// Gives the factor of a backward pass that is about to begin.
     pub fn begin_backward(&mut self) -> f64 {
-        (self.scale, self.overflowed) = (self.next_scale(), None);
+        self.scale = self.next_scale();
+        self.overflowed = None;
         self.scale.factor
     }
 
-    /// Divides gradients by the factor, and says whether all are finite, on each of `sharers` too.
-    pub fn unscale(&self, gradients: &[Tensor], sharers: &Group) -> Result<bool> {
+    /// Divides gradients by the factor, and says whether all are finite, on the other ranks of `group` too.
+    pub fn unscale(&self, gradients: &[Tensor], group: &Group) -> Result<bool> {
         let mut is_finite = true;
         for neighbours in gradients.chunk_by(|first, second| first.device() == second.device()) {
             let full = |value| Tensor::full(&[1], value, DType::F32, neighbours[0].device());
-            let (found, inverse) = (full(0.0)?, full(self.scale.factor.recip())?);
-            operator!("aten::_amp_foreach_non_finite_check_and_unscale_", neighbours, found, inverse)?;
-            is_finite &= found.item()? == 0.0;
+            let found_inf = full(0.0)?;
+            let inv_scale = full(self.scale.factor.recip())?;
+            operator!("aten::_amp_foreach_non_finite_check_and_unscale_", neighbours, found_inf, inv_scale)?;
+            is_finite &= found_inf.item()? == 0.0;
         }
-        Ok(!sharers.exchange("the check for an overflow", &is_finite)?.contains(&false))
+        Ok(!group.all_gather_object("the check for an overflow", &is_finite)?.contains(&false))
     }
 
     /// Notes an update, or one that was skipped.
@@ -63,7 +65,9 @@ impl Scaler {
 
     fn next_scale(&self) -> LossScale {
         let mut scale = self.scale;
-        self.overflowed.into_iter().for_each(|overflowed| scale.record(overflowed));
+        if let Some(overflowed) = self.overflowed {
+            scale.record(overflowed);
+        }
         scale
     }
 }

@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 use hasten_torch::note;
 
 use super::{Case, Form, trials};
+use crate::env::fast_kernels_switch;
 use crate::ops::AttentionShape;
-use crate::settings::fast_kernels_switch;
 use crate::{DType, Device, Error, Result};
 
 const TURNED_OFF: &str = "HASTEN_FAST_KERNELS is 0";
@@ -44,7 +44,7 @@ static SWITCH: LazyLock<Result<bool, String>> =
 
 /// Refuses a switch that is neither on nor off.
 pub(crate) fn check_switch() -> Result<()> {
-    SWITCH.clone().map(drop).map_err(Error::Refused)
+    SWITCH.clone().map(drop).map_err(Error::refused)
 }
 
 /// Whether fast forms are in use at all.
@@ -145,4 +145,10 @@ pub(super) fn judge(case: Case, device: Device, size: trials::Size) -> Result<Ve
         Err(error @ Error::OutOfMemory { .. }) => Err(error),
         Err(error) => Ok(Verdict::Failed(error.to_string().lines().next().unwrap_or_default().to_owned())),
     }
+}
+
+/// Whether the device has PyTorch's fused optimizers, and they have passed their trial.
+pub(crate) fn has_fused_optimizers(device: Device) -> Result<bool> {
+    let case = Case { form: Form::FusedUpdate, dtype: DType::F32, attention: None };
+    Ok(matches!(verdict(case, device)?, Verdict::Passed(_)))
 }

@@ -22,7 +22,7 @@ pub struct KernelMemory {
 
 impl KernelMemory {
     /// It takes the forms' trials as passed, and for the CPU does not load PyTorch.
-    pub fn of(device: Device, vocabulary: u64, product_type: DType) -> Result<Self> {
+    pub fn of(device: Device, vocabulary: u64, compute_dtype: DType) -> Result<Self> {
         let least_logits = LOGITS_PER_CHUNK as u64;
         let mut memory = Self {
             has_cpu_kernels: false,
@@ -31,12 +31,12 @@ impl KernelMemory {
             most_logits: least_logits,
             bytes_per_logit: 12,
         };
-        if obstacle(Case { form: Form::HeadLoss, dtype: product_type, attention: None }, device)?.is_some() {
+        if obstacle(Case { form: Form::HeadLoss, dtype: compute_dtype, attention: None }, device)?.is_some() {
             return Ok(memory);
         }
         if device == Device::CPU {
             memory.has_cpu_kernels = true;
-            if product_type == DType::F32 {
+            if compute_dtype == DType::F32 {
                 memory.bytes_per_logit = 4;
             }
         } else {

@@ -14,15 +14,17 @@ use std::fmt;
 use hasten_plan::Bucket;
 
 pub use self::admission::{Verdict, kernel_runs, with_only, without_kernels};
-pub(crate) use self::admission::{admit, admit_attention, are_on, check_switch, is_forced, obstacle, verdict};
+pub(crate) use self::admission::{
+    admit, admit_attention, are_on, check_switch, has_fused_optimizers, is_forced, obstacle, verdict,
+};
 pub use self::memory::KernelMemory;
 pub use self::trials::{KernelCheck, check_kernels};
-use crate::ops::dropout_mask::{Mask, Site};
+use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::frozen::Frozen;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::update::{Operands, UpdateArgs};
-use crate::ops::{Activation, Attention, AttentionShape, LowRank, Packing, Projection, Sight};
-use crate::{DType, Device, Pass, Result, Tensor};
+use crate::ops::{Activation, AttentionOptions, AttentionShape, LowRank, MaskType, Packing, Projection};
+use crate::optim::rule::{ParamTensors, UpdateArgs};
+use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
 /// A fast form, which passes or fails its trial as one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -160,7 +162,7 @@ pub(crate) trait Kernels {
         pass: &Pass,
         packing: &Packing,
         inputs: [&Tensor; 3],
-        terms: &Attention,
+        terms: &AttentionOptions,
         site: Option<Site>,
     ) -> Result<Option<Tensor>> {
         Ok(None)
@@ -170,8 +172,8 @@ pub(crate) trait Kernels {
         &self,
         inputs: [&Tensor; 3],
         lengths: &[usize],
-        sight: Sight,
-        terms: &Attention,
+        mask_type: MaskType,
+        terms: &AttentionOptions,
     ) -> Result<Option<Tensor>> {
         Ok(None)
     }
@@ -188,7 +190,7 @@ pub(crate) trait Kernels {
         Ok(false)
     }
 
-    fn update(&self, operands: &[Operands], args: &UpdateArgs) -> Result<bool> {
+    fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
         Ok(false)
     }
 }

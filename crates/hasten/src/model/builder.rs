@@ -5,21 +5,20 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::rc::Rc;
 
+use hasten_plan::placement::{DeviceMap, Place};
 use hasten_plan::{derive_seed, format_bytes};
 use hasten_torch::Generator;
 
-use super::form::Form;
-use super::parameter::Placement;
-use crate::dispatch::offloaded::Offloaded;
-use crate::dispatch::{DeviceMap, Place};
-use crate::parallel::layout::Layout;
-use crate::parallel::residence::hollow;
-use crate::parallel::split::Role;
-use crate::precision::Arithmetic;
+use super::offloaded::Offloaded;
+use super::parameter::{Location, ParameterSpec};
+use super::sharding::{FlatShard, TpPlacement, shard_parameter};
+use super::storage::{StorageFormat, placeholder};
+use crate::parallel_config::ParallelConfig;
+use crate::precision::PrecisionPolicy;
 use crate::precision::quantization::BLOCK;
 use crate::{
-    DType, Device, Offload, Parameter, Parameters, Precision, Quantization, Result, Sharding, Split, Tensor, Unit,
-    refuse,
+    DType, Device, Parameter, Parameters, Precision, Quantization, Remedy, Result, Split, Tensor, Unit, WeightSource,
+    bug, refuse,
 };
 
 /// How a parameter starts when it is not loaded.
@@ -32,23 +31,6 @@ pub enum Init {
     Normal(f64),
     /// Uniform between this bound and its negative.
     Uniform(f64),
-}
-
-/// Stored weights, such as [`WeightFiles`](crate::WeightFiles).
-pub trait WeightSource {
-    /// The tensor of that name. One that is missing or has another shape is an error.
-    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor>;
-
-    /// As [`Self::load`], for a tensor that is only read, and may be the source's own memory. It is soon to be read
-    /// whole if `reads_ahead`.
-    fn lend(&self, name: &str, shape: &[usize], _reads_ahead: bool) -> Result<Tensor> {
-        self.load(name, shape)
-    }
-
-    /// The type that [`Self::load`] would give, if that is known without reading.
-    fn stored_type(&self, _name: &str, _shape: &[usize]) -> Result<Option<DType>> {
-        Ok(None)
-    }
 }
 
 struct Registry {
@@ -65,26 +47,43 @@ pub struct Builder {
     source: Option<Rc<dyn WeightSource>>,
     trainable: bool,
     split: Option<Split>,
-    pub(crate) arithmetic: Arithmetic,
-    layout: Rc<Layout>,
+    pub(crate) policy: PrecisionPolicy,
+    parallel: Rc<ParallelConfig>,
     largest_allocation: Option<u64>,
     seed: u64,
-    keeps_types: bool,
+    keeps_file_dtypes: bool,
     quantization: Option<Quantization>,
-    places: Option<Rc<DeviceMap>>,
+    device_map: Option<Rc<DeviceMap>>,
 }
 
 /// What a linear layer says of its weight.
 #[derive(Clone, Copy)]
-pub(crate) struct Product {
-    /// A type that it is always converted to before use, in which a sharded one is then gathered.
+pub(crate) struct LinearWeight {
+    /// A type that the weight is always cast to before use. A sharded fp32 weight is all-gathered in that type.
     pub(crate) read_as: Option<DType>,
     pub(crate) is_transposed: bool,
 }
 
+/// A parameter that is about to be made.
+struct Request<'a> {
+    name: &'a str,
+    shape: &'a [usize],
+    init: Init,
+    linear: Option<LinearWeight>,
+    format: StorageFormat,
+    tp_placement: TpPlacement,
+    /// The shape of this rank's part, in its format.
+    stored_shape: Vec<usize>,
+}
+
 impl Builder {
-    pub(crate) fn new(arithmetic: Arithmetic, layout: Layout, largest_allocation: Option<u64>, seed: u64) -> Self {
-        let unit = Unit::new(String::new(), None);
+    pub(crate) fn new(
+        policy: PrecisionPolicy,
+        parallel: ParallelConfig,
+        largest_allocation: Option<u64>,
+        seed: u64,
+    ) -> Self {
+        let unit = Unit::root();
         let registry = Rc::new(RefCell::new(Registry { units: vec![unit.clone()], names: HashSet::new() }));
         Self {
             registry,
@@ -93,13 +92,13 @@ impl Builder {
             source: None,
             trainable: true,
             split: None,
-            arithmetic,
-            layout: Rc::new(layout),
+            policy,
+            parallel: Rc::new(parallel),
             largest_allocation,
             seed,
-            keeps_types: false,
+            keeps_file_dtypes: false,
             quantization: None,
-            places: None,
+            device_map: None,
         }
     }
 
@@ -117,8 +116,9 @@ impl Builder {
 
     /// This place, as the start of a new unit that holds every parameter made through the returned builder.
     pub fn start_unit(&self) -> (Unit, Self) {
-        let unit = Unit::new(self.path.clone(), self.registry.borrow().units.last());
-        self.registry.borrow_mut().units.push(unit.clone());
+        let units = &mut self.registry.borrow_mut().units;
+        let unit = units[units.len() - 1].followed_by(self.path.clone());
+        units.push(unit.clone());
         (unit.clone(), Self { unit, ..self.clone() })
     }
 
@@ -139,33 +139,34 @@ impl Builder {
     /// Every parameter that is used inside [`Pass::in_parallel`](crate::Pass::in_parallel) needs a split, and no other.
     #[must_use]
     pub fn split(&self, split: Option<Split>) -> Self {
-        Self { split: split.filter(|_| self.layout.mesh.tensor.size() > 1), ..self.clone() }
+        let split = if self.parallel.mesh.tp.size() > 1 { split } else { None };
+        Self { split, ..self.clone() }
     }
 
     /// This place, making parameters on the meta device, which have their shapes and types and take no memory.
     #[must_use]
     pub fn without_weights(&self) -> Self {
         let mut builder = Self { largest_allocation: None, ..self.clone() };
-        builder.arithmetic.device = Device::META;
+        builder.policy.device = Device::META;
         builder
     }
 
     /// This place, leaving frozen matrices in their source's 16-bit type, and quantising those of units' linear layers
-    /// if asked. The layers, and [`frozen_linear`](crate::ops::frozen_linear), widen them as they are used.
+    /// if asked. The layers, and [`frozen_linear`](crate::ops::frozen_linear), upcast them as they are used.
     #[must_use]
     pub fn compact(&self, quantization: Option<Quantization>) -> Self {
-        Self { keeps_types: true, quantization, ..self.clone() }
+        Self { keeps_file_dtypes: true, quantization, ..self.clone() }
     }
 
     /// This place, loading each frozen parameter to where a [plan](crate::Accelerator::place) says.
     #[must_use]
     pub fn with_places(&self, map: DeviceMap) -> Self {
-        Self { places: Some(Rc::new(map)), ..self.clone() }
+        Self { device_map: Some(Rc::new(map)), ..self.clone() }
     }
 
-    /// How many processes' terms make up the outputs of a layer here.
-    pub(crate) fn terms(&self) -> usize {
-        if self.split == Some(Split::Inputs) { self.layout.mesh.tensor.size() } else { 1 }
+    /// How many ranks' partial sums make up the outputs of a layer here.
+    pub(crate) fn rowwise_ranks(&self) -> usize {
+        if self.split == Some(Split::Inputs) { self.parallel.mesh.tp.size() } else { 1 }
     }
 
     /// Makes a parameter of this whole shape. Its random start depends on the seed and its full name alone.
@@ -176,31 +177,88 @@ impl Builder {
     /// Makes a parameter that is never trained, and is kept in 32 bits.
     pub fn buffer(&self, name: &str, shape: &[usize], init: Init) -> Result<Parameter> {
         let mut exact = self.trainable(false);
-        (exact.arithmetic.precision, exact.keeps_types) = (Precision::Fp32, false);
+        exact.policy.precision = Precision::Fp32;
+        exact.keeps_file_dtypes = false;
         exact.parameter(name, shape, init)
     }
 
-    pub(crate) fn make(&self, name: &str, shape: &[usize], init: Init, product: Option<Product>) -> Result<Parameter> {
+    pub(crate) fn make(
+        &self,
+        name: &str,
+        shape: &[usize],
+        init: Init,
+        linear: Option<LinearWeight>,
+    ) -> Result<Parameter> {
         let name = self.child(name).path;
         if !self.registry.borrow_mut().names.insert(name.clone()) {
-            refuse!("two parameters are named {name}. Give each its own name, or clone one to share it.");
+            bug!("two parameters are named {name}. Give each its own name, or clone one to share it.");
         }
-        let (role, peers) = (Role::of(self.split, shape.len()), &self.layout.mesh.tensor);
-        let mut own_shape = shape.to_vec();
-        if let Some(dimension) = role.dimension() {
-            if !shape[dimension].is_multiple_of(peers.size()) {
-                refuse!(
-                    "{name} has shape {shape:?}, and {} cannot be split among {} processes",
-                    shape[dimension],
-                    peers.size()
-                );
-            }
-            own_shape[dimension] /= peers.size();
+        let tp_placement = TpPlacement::of(self.split, shape.len());
+        let local_shape = tp_placement.local_shape(&name, shape, &self.parallel.mesh.tp)?;
+        let format = self.storage_format(&name, shape, linear)?;
+        self.check_allocation(&name, format.bytes(&local_shape))?;
+
+        let stored_shape = format.stored_shape(&local_shape);
+        let request = Request { name: &name, shape, init, linear, format, tp_placement, stored_shape };
+        let (tensor, location) = self.materialize(&request)?;
+        tensor.set_requires_grad(self.trainable)?;
+        let spec = ParameterSpec {
+            shape: shape.to_vec(),
+            format,
+            mesh: self.parallel.mesh.clone(),
+            tp_placement,
+            location,
+            is_in_root_unit: self.unit.is_root(),
+        };
+        let parameter = Parameter::new(name, tensor, spec);
+        self.unit.add(parameter.clone());
+        Ok(parameter)
+    }
+
+    fn storage_format(&self, name: &str, shape: &[usize], linear: Option<LinearWeight>) -> Result<StorageFormat> {
+        let file_dtype = match &self.source {
+            Some(source) => source.stored_type(name, shape)?,
+            None => None,
+        };
+        if !self.trainable
+            && !self.unit.is_root()
+            && let Some(kind) = self.quantization
+            && let Some(linear) = linear
+        {
+            self.check_quantizable(name, shape)?;
+            return Ok(StorageFormat::Quantized { kind, is_transposed: linear.is_transposed });
         }
-        let form = self.form(&name, shape, product)?;
-        let (dtype, stored_shape) = (form.dtype(), form.shape(&own_shape));
-        let bytes = stored_shape.iter().fold(dtype.size() as u64, |bytes, &size| bytes.saturating_mul(size as u64));
-        if let Some(limit) = self.largest_allocation.filter(|limit| bytes > *limit) {
+        let is_frozen_matrix = !self.trainable && shape.len() > 1;
+        if self.keeps_file_dtypes
+            && is_frozen_matrix
+            && let Some(dtype) = file_dtype
+            && self.policy.can_keep(dtype)
+        {
+            return Ok(StorageFormat::Floats(dtype));
+        }
+        Ok(StorageFormat::Floats(self.policy.storage_dtype(shape, self.trainable)))
+    }
+
+    fn check_quantizable(&self, name: &str, shape: &[usize]) -> Result<()> {
+        if self.policy.fp8.is_some() {
+            refuse!(remedy: Remedy::UseBf16, "fp8 would round weights that are quantised a second time.");
+        }
+        let ranks = self.rowwise_ranks();
+        if ranks > 1 && !shape[1].is_multiple_of(ranks * BLOCK) {
+            refuse!(
+                remedy: Remedy::ShardFully,
+                "tensor parallelism splits quantised layers in runs of {BLOCK} inputs, and {name} has {} for {ranks} \
+                 processes.",
+                shape[1]
+            );
+        }
+        Ok(())
+    }
+
+    fn check_allocation(&self, name: &str, bytes: u64) -> Result<()> {
+        if let Some(limit) = self.largest_allocation
+            && bytes > limit
+        {
             refuse!(
                 "{name} takes {}, and one tensor on this device can hold at most {}. Keep it in 16 bits: use pure-bf16, \
                  or bf16 with frozen weights, as in LoRA.",
@@ -208,92 +266,83 @@ impl Builder {
                 format_bytes(limit)
             );
         }
-        let value = || {
-            // What is quantised is only read.
-            let value = match (&self.source, form) {
-                (Some(source), Form::Quantized { .. }) => source.lend(&name, shape, false)?,
-                (Some(source), _) => source.load(&name, shape)?.detach()?,
-                (None, _) => self.initial_value(&name, shape, init)?,
-            };
-            if value.shape() != shape {
-                refuse!("{name} was loaded with shape {:?}, but the model needs {shape:?}", value.shape());
-            }
-            let Some(dimension) = role.dimension() else { return form.convert(&value) };
-            form.convert(
-                &value.narrow(dimension as i64, peers.rank() * own_shape[dimension], own_shape[dimension])?.copy()?,
-            )
-        };
-        let (device, home) = self.places_of(&name);
-        // An offloaded one of the root unit is never swapped in, and may be larger than what is free.
-        let is_root = self.unit.is_root();
-        let hollow = |dtype: DType| {
-            Tensor::empty(if is_root { &[0] } else { &stored_shape }, dtype, device)
-                .and_then(|tensor| hollow(&tensor).map(|()| tensor))
-        };
-        let (mut shard, mut offloaded) = (None, None);
-        let tensor = match (home, &self.source) {
-            _ if device == Device::META => Tensor::empty(&stored_shape, dtype, device)?,
-            (None, Some(source)) => {
-                offloaded = Some(Offloaded::Filed { source: Rc::clone(source), shape: shape.to_vec(), form });
-                hollow(dtype)?
-            }
-            (None, None) => refuse!("{name} is in no file, so it cannot be left on disk"),
-            (Some(home), _) if home != device => {
-                offloaded = Some(Offloaded::Held(value()?.to(home, dtype)?));
-                hollow(dtype)?
-            }
-            // The root unit is in use throughout, so it stays whole.
-            _ if self.layout.sharding != Sharding::Full || is_root => value()?.to(device, dtype)?,
-            _ => {
-                let range = self.layout.own_range(stored_shape.iter().product());
-                let own = value()?.flatten(0, -1)?.narrow(0, range.start, range.len())?.copy()?;
-                shard = Some(own.to(if self.layout.offload == Offload::All { Device::CPU } else { device }, dtype)?);
-                hollow(product.and_then(|product| product.read_as).filter(|_| dtype == DType::F32).unwrap_or(dtype))?
-            }
-        };
-        tensor.set_requires_grad(self.trainable)?;
-        let placement =
-            Placement { mesh: self.layout.mesh.clone(), role, shard, offloaded, is_root, form, shape: shape.to_vec() };
-        let parameter = Parameter::new(name, tensor, placement);
-        self.unit.add(parameter.clone());
-        Ok(parameter)
+        Ok(())
     }
 
-    fn form(&self, name: &str, shape: &[usize], product: Option<Product>) -> Result<Form> {
-        let in_source = self.source.as_ref().map(|source| source.stored_type(name, shape)).transpose()?.flatten();
-        if let Some((kind, product)) =
-            self.quantization.zip(product).filter(|_| !self.trainable && !self.unit.is_root())
-        {
-            if self.arithmetic.fp8.is_some() {
-                refuse!("fp8 would round weights that are quantised a second time. Use --precision bf16.");
-            }
-            if self.terms() > 1 && !shape[1].is_multiple_of(self.terms() * BLOCK) {
-                refuse!(
-                    "quantised layers are split in runs of {BLOCK} inputs, and {name} has {} for {} processes. Pass --shard full instead.",
-                    shape[1],
-                    self.terms()
-                );
-            }
-            return Ok(Form::Quantized { kind, is_transposed: product.is_transposed });
+    /// Puts a parameter's elements where they belong. Gives the tensor that the model reads, and their location.
+    fn materialize(&self, request: &Request) -> Result<(Tensor, Location)> {
+        let dtype = request.format.dtype();
+        let device = self.execution_device(request.name);
+        if device == Device::META {
+            return Ok((Tensor::empty(&request.stored_shape, dtype, device)?, Location::Resident));
         }
-        let kept = in_source
-            .filter(|dtype| self.keeps_types && !self.trainable && shape.len() > 1 && self.arithmetic.keeps(*dtype));
-        Ok(Form::Floats(kept.unwrap_or_else(|| self.arithmetic.stored_type(shape, self.trainable))))
+        if let Some(offloaded) = self.offload(request, device)? {
+            // An offloaded weight of the root unit is never swapped in, and may be larger than what is free.
+            let shape = if self.unit.is_root() { &[0] } else { &request.stored_shape[..] };
+            return Ok((placeholder(shape, dtype, device)?, Location::Offloaded(offloaded)));
+        }
+        // The root unit is in use throughout a pass, so it stays whole.
+        if self.parallel.sharding.shards_parameters() && !self.unit.is_root() {
+            let gather_dtype = match request.linear {
+                Some(LinearWeight { read_as: Some(narrower), .. }) if dtype == DType::F32 => narrower,
+                _ => dtype,
+            };
+            let FlatShard { shard, unsharded } =
+                shard_parameter(self.local_value(request)?, gather_dtype, &self.parallel)?;
+            return Ok((unsharded, Location::Sharded(shard)));
+        }
+        Ok((self.local_value(request)?.to(device, dtype)?, Location::Resident))
     }
 
-    /// The device that a parameter is used on, and the one that it is kept on unless it stays in its file.
-    fn places_of(&self, name: &str) -> (Device, Option<Device>) {
-        let (main, place_of) = (self.arithmetic.device, |name| self.places.as_ref()?.place_of(name));
-        let user = match place_of(name) {
+    fn place_of(&self, name: &str) -> Option<Place> {
+        self.device_map.as_ref()?.place_of(name)
+    }
+
+    /// The device that a parameter is used on.
+    fn execution_device(&self, name: &str) -> Device {
+        let main = self.policy.device;
+        match self.place_of(name) {
             Some(Place::Device(number)) if !self.unit.is_root() && main != Device::META => main.numbered(number),
             _ => main,
-        };
-        match place_of(name).filter(|_| !self.trainable) {
-            Some(Place::Device(number)) => (user, Some(main.numbered(number))),
-            Some(Place::Cpu) => (user, Some(Device::CPU)),
-            Some(Place::Disk) => (user, None),
-            None => (user, Some(user)),
         }
+    }
+
+    /// Keeps a frozen parameter where the device map says, if that is not the device that it is used on.
+    fn offload(&self, request: &Request, execution_device: Device) -> Result<Option<Offloaded>> {
+        if self.trainable {
+            return Ok(None);
+        }
+        let &Request { name, shape, format, .. } = request;
+        let storage_device = match self.place_of(name) {
+            None => execution_device,
+            Some(Place::Device(number)) => self.policy.device.numbered(number),
+            Some(Place::Cpu) => Device::CPU,
+            Some(Place::Disk) => {
+                let Some(source) = self.source.clone() else {
+                    refuse!("{name} is in no file, so it cannot be left on disk");
+                };
+                return Ok(Some(Offloaded::OnDisk { source, shape: shape.to_vec(), format }));
+            }
+        };
+        if storage_device == execution_device {
+            return Ok(None);
+        }
+        Ok(Some(Offloaded::InMemory(self.local_value(request)?.to(storage_device, format.dtype())?)))
+    }
+
+    /// This tensor-parallel rank's part of the first value, on the host and in the parameter's format.
+    fn local_value(&self, request: &Request) -> Result<Tensor> {
+        let &Request { name, shape, init, format, tp_placement, .. } = request;
+        let full = match &self.source {
+            // A value that is to be quantised is only read, and needs no copy.
+            Some(source) if matches!(format, StorageFormat::Quantized { .. }) => source.lend(name, shape, false)?,
+            Some(source) => source.load(name, shape)?.detach()?,
+            None => self.initial_value(name, shape, init)?,
+        };
+        if full.shape() != shape {
+            refuse!("{name} was loaded with shape {:?}, but the model needs {shape:?}", full.shape());
+        }
+        format.convert(&tp_placement.local_value(full, &self.parallel.mesh.tp)?)
     }
 
     /// Drawn on the host, so that every device starts from the same weights.

@@ -1,11 +1,10 @@
-//! A model as the engine sees it: named parameters, grouped in units whose runs it can wrap.
+//! A model as the engine sees it: named parameters, grouped in units, and the forward pass that runs them.
 
 pub(crate) mod builder;
-pub(crate) mod form;
-mod mapped;
+pub(crate) mod dropout_mask;
+pub(crate) mod offloaded;
 pub(crate) mod parameter;
 pub(crate) mod pass;
-pub(crate) mod recompute;
-mod stored;
-mod torch_file;
-pub(crate) mod weight_files;
+pub(crate) mod sharding;
+pub(crate) mod storage;
+pub(crate) mod unit;

@@ -1,34 +1,50 @@
-//! Named tensors, and their groups.
+//! A named weight, and where its elements are.
 
 use std::cell::RefCell;
 use std::path::Path;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
-use super::form::Form;
-use super::weight_files::{Entry, write_tensors};
-use crate::dispatch::offloaded::Offloaded;
+use super::offloaded::Offloaded;
+use super::sharding::TpPlacement;
+use super::storage::StorageFormat;
 use crate::distributed::mesh::Mesh;
-use crate::parallel::messages::{Assembly, Gathering};
-use crate::parallel::split::Role;
-use crate::{DType, Device, Result, Tensor, refuse};
+use crate::distributed::shards::{GatherTarget, ShardAllGather};
+use crate::weights::write::{Entry, write_tensors};
+use crate::{DType, Result, Tensor, refuse};
 
-type Listener = RefCell<Option<Rc<dyn Fn(&Tensor) -> Result<()>>>>;
+type GradHook = Rc<dyn Fn(&Tensor) -> Result<()>>;
 
 /// A named weight. A clone is the same weight, which is how weights are tied.
 #[derive(Clone)]
-pub struct Parameter(Rc<(String, Tensor, Rc<Listener>, Placement)>);
+pub struct Parameter(Rc<ParameterData>);
 
-/// How a parameter is kept, and lies over the processes.
-pub(crate) struct Placement {
-    pub(crate) mesh: Mesh,
-    pub(crate) role: Role,
-    /// With full sharding, this process's part of the flat tensor, which itself has memory only while its unit runs.
-    pub(crate) shard: Option<Tensor>,
-    /// Where it is kept, if that is not where it is used. Then too the tensor has memory only while its unit runs.
-    pub(crate) offloaded: Option<Offloaded>,
-    pub(crate) is_root: bool,
-    pub(crate) form: Form,
+struct ParameterData {
+    name: String,
+    /// What the model reads, and autograd gives a gradient.
+    tensor: Tensor,
+    spec: ParameterSpec,
+    grad_hook: Rc<RefCell<Option<GradHook>>>,
+}
+
+/// How a parameter is stored, and how it lies over the ranks.
+pub(crate) struct ParameterSpec {
+    /// The full shape, before any split.
     pub(crate) shape: Vec<usize>,
+    pub(crate) format: StorageFormat,
+    pub(crate) mesh: Mesh,
+    pub(crate) tp_placement: TpPlacement,
+    pub(crate) location: Location,
+    pub(crate) is_in_root_unit: bool,
+}
+
+/// Where a parameter's elements are between its uses.
+pub(crate) enum Location {
+    /// In its own tensor.
+    Resident,
+    /// Divided among the data-parallel ranks, with this flat shard here. Its tensor has memory only while its unit runs.
+    Sharded(Tensor),
+    /// Away from its device. Then too its tensor has memory only while its unit runs.
+    Offloaded(Offloaded),
 }
 
 impl std::fmt::Debug for Parameter {
@@ -38,194 +54,114 @@ impl std::fmt::Debug for Parameter {
 }
 
 impl Parameter {
-    pub(crate) fn new(name: String, tensor: Tensor, placement: Placement) -> Self {
-        Self(Rc::new((name, tensor, Rc::default(), placement)))
-    }
-
-    /// Calls `listener`, in place of any earlier one, each time that a backward pass has added to the gradient.
-    pub(crate) fn on_gradient(&self, listener: impl Fn(&Tensor) -> Result<()> + 'static) -> Result<()> {
-        // A tensor takes one hook for life, and a parameter may be in one run after another.
-        if self.0.2.borrow().is_none() {
-            let current = Rc::clone(&self.0.2);
-            self.0.1.on_grad_ready(move |gradient| {
-                current.borrow().as_ref().map_or(Ok(()), |listener| listener(gradient))
-            })?;
-        }
-        self.0.2.replace(Some(Rc::new(listener)));
-        Ok(())
+    pub(crate) fn new(name: String, tensor: Tensor, spec: ParameterSpec) -> Self {
+        Self(Rc::new(ParameterData { name, tensor, spec, grad_hook: Rc::default() }))
     }
 
     /// Its full dotted name.
     pub fn name(&self) -> &str {
-        &self.0.0
+        &self.0.name
     }
 
     /// Its value. Ask for it inside the unit that uses it, and do not keep it: the engine may move it between runs.
     pub fn tensor(&self) -> Tensor {
-        self.0.1.clone()
+        self.0.tensor.clone()
     }
 
     /// As [`Self::tensor`], and it also fetches an offloaded parameter of the root unit.
     pub fn fetch(&self) -> Result<Tensor> {
-        self.where_kept(true)?.to(self.0.1.device(), self.0.1.dtype())
+        self.where_kept(true)?.to(self.0.tensor.device(), self.0.tensor.dtype())
     }
 
     /// As [`Self::fetch`], on whichever device holds it.
     pub fn where_kept(&self, reads_all: bool) -> Result<Tensor> {
-        match self.offloaded().filter(|_| self.0.3.is_root) {
-            Some(offloaded) => offloaded.shaped(offloaded.find(self.name(), reads_all)?),
-            None => Ok(self.tensor()),
+        match self.offloaded() {
+            Some(offloaded) if self.0.spec.is_in_root_unit => offloaded.read(self.name(), reads_all),
+            _ => Ok(self.tensor()),
         }
     }
 
     /// The memory that it takes whole, as it is kept.
     pub fn bytes(&self) -> u64 {
-        let Placement { form, shape, .. } = &self.0.3;
-        form.shape(shape).iter().fold(form.dtype().size() as u64, |bytes, size| bytes.saturating_mul(*size as u64))
+        self.0.spec.format.bytes(&self.0.spec.shape)
     }
 
     /// Whether training changes it.
     pub fn is_trainable(&self) -> bool {
-        self.0.1.requires_grad()
+        self.0.tensor.requires_grad()
     }
 
     /// Its whole shape. With tensor parallelism, [`Self::tensor`] may be a part of that.
     pub fn shape(&self) -> Vec<usize> {
-        self.0.3.shape.clone()
+        self.0.spec.shape.clone()
     }
 
     /// Its whole value, however it is sharded or split. Every process must ask for it.
     pub fn gather(&self) -> Result<Tensor> {
-        let Placement { mesh, role, shard, offloaded, form, .. } = &self.0.3;
-        if let Form::Quantized { kind, .. } = form {
-            refuse!("{} is quantised to {kind}, and cannot be saved. Load the model without that.", self.name());
+        let ParameterData { name, tensor, spec, .. } = &*self.0;
+        if let StorageFormat::Quantized { kind, .. } = spec.format {
+            refuse!("{name} is quantised to {kind}, and cannot be saved. Load the model without that.");
         }
-        if let Some(offloaded) = offloaded {
-            return offloaded.shaped(offloaded.find(self.name(), false)?)?.copy();
-        }
-        let part = match shard {
-            Some(own) => {
-                let whole = Tensor::empty(&self.0.1.shape(), own.dtype(), self.0.1.device())?;
-                let assembly = Assembly { parameter: self.clone(), own: own.clone(), whole };
-                Gathering::start(&mesh.data, vec![assembly])?.finish()?.remove(0).whole
+        let local = match &spec.location {
+            Location::Offloaded(offloaded) => return offloaded.read(name, false)?.copy(),
+            Location::Resident => tensor.detach()?,
+            Location::Sharded(shard) => {
+                let full = Tensor::empty(&tensor.shape(), shard.dtype(), tensor.device())?;
+                let target = GatherTarget { name: name.clone(), shard: shard.clone(), full };
+                ShardAllGather::start(&spec.mesh.dp, vec![target])?.wait()?.remove(0)
             }
-            None => self.0.1.detach()?,
         };
-        let Some(dimension) = role.dimension() else { return Ok(part) };
-        let parts = mesh.tensor.start_gather(&part, self.name())?.wait()?;
-        Tensor::cat(&parts.split(&vec![part.shape()[0]; mesh.tensor.size()], 0)?, dimension as i64)
+        let TpPlacement::Shard(dim) = spec.tp_placement else { return Ok(local) };
+        let tp = &spec.mesh.tp;
+        let stacked = tp.all_gather_async(&local, name)?.wait()?;
+        let slices = stacked.split(&vec![local.shape()[0]; tp.size()], 0)?;
+        Tensor::cat(&slices, dim as i64)
     }
 
-    /// The type that it is kept in. A sharded one may be made whole in a narrower one.
+    /// Calls `hook`, in place of any earlier one, each time that a backward pass has added to the gradient.
+    pub(crate) fn set_post_accumulate_grad_hook(&self, hook: impl Fn(&Tensor) -> Result<()> + 'static) -> Result<()> {
+        // A tensor takes one hook for life, and a parameter may be in one run after another.
+        if self.0.grad_hook.borrow().is_none() {
+            let current = Rc::clone(&self.0.grad_hook);
+            self.0.tensor.on_grad_ready(move |grad| match &*current.borrow() {
+                Some(hook) => hook(grad),
+                None => Ok(()),
+            })?;
+        }
+        self.0.grad_hook.replace(Some(Rc::new(hook)));
+        Ok(())
+    }
+
+    /// The type that it is kept in. A sharded one may be all-gathered in a narrower one.
     pub(crate) fn dtype(&self) -> DType {
-        self.shard().unwrap_or(&self.0.1).dtype()
+        self.shard().unwrap_or(&self.0.tensor).dtype()
     }
 
-    pub(crate) fn form(&self) -> Form {
-        self.0.3.form
+    pub(crate) fn format(&self) -> StorageFormat {
+        self.0.spec.format
     }
 
-    pub(crate) fn offloaded(&self) -> Option<&Offloaded> {
-        self.0.3.offloaded.as_ref()
+    pub(crate) fn tp_placement(&self) -> TpPlacement {
+        self.0.spec.tp_placement
     }
 
-    pub(crate) fn role(&self) -> Role {
-        self.0.3.role
+    /// Whether its tensor always has memory.
+    pub(crate) fn is_resident(&self) -> bool {
+        matches!(self.0.spec.location, Location::Resident)
     }
 
     pub(crate) fn shard(&self) -> Option<&Tensor> {
-        self.0.3.shard.as_ref()
-    }
-}
-
-/// Parameters that are used together, usually one block's. See [`Pass::around`](crate::Pass::around).
-#[derive(Clone, Debug)]
-pub struct Unit(Rc<UnitParts>);
-
-#[derive(Debug)]
-struct UnitParts {
-    name: String,
-    is_root: bool,
-    parameters: RefCell<Vec<Parameter>>,
-    next: RefCell<Weak<Self>>,
-}
-
-impl Unit {
-    /// A unit that was started after `previous`, or without one the root.
-    pub(crate) fn new(name: String, previous: Option<&Self>) -> Self {
-        let is_root = previous.is_none();
-        let parts = Rc::new(UnitParts { name, is_root, parameters: RefCell::default(), next: RefCell::default() });
-        previous.map(|previous| previous.0.next.replace(Rc::downgrade(&parts)));
-        Self(parts)
+        match &self.0.spec.location {
+            Location::Sharded(shard) => Some(shard),
+            _ => None,
+        }
     }
 
-    pub(crate) fn add(&self, parameter: Parameter) {
-        self.0.parameters.borrow_mut().push(parameter);
-    }
-
-    pub(crate) fn id(&self) -> usize {
-        Rc::as_ptr(&self.0).addr()
-    }
-
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        self.id() == other.id()
-    }
-
-    pub(crate) fn is_root(&self) -> bool {
-        self.0.is_root
-    }
-
-    /// Where it runs, if it has parameters.
-    pub(crate) fn device(&self) -> Option<Device> {
-        self.0.parameters.borrow().first().map(|first| first.0.1.device())
-    }
-
-    /// Whether any of its parameters has memory only while it runs.
-    pub(crate) fn comes_and_goes(&self) -> bool {
-        self.0.parameters.borrow().iter().any(|each| each.shard().is_some() || each.offloaded().is_some())
-    }
-
-    /// The unit that was started after it, and so probably runs after it.
-    pub(crate) fn next(&self) -> Option<Self> {
-        self.0.next.borrow().upgrade().map(Self)
-    }
-
-    /// The path of the builder that started it, which is empty for the root unit.
-    pub fn name(&self) -> &str {
-        &self.0.name
-    }
-
-    /// Its parameters, in the order that they were made.
-    pub fn parameters(&self) -> Vec<Parameter> {
-        self.0.parameters.borrow().clone()
-    }
-}
-
-/// All of a model's parameters, each once.
-#[derive(Clone, Debug)]
-pub struct Parameters {
-    pub(crate) units: Vec<Unit>,
-}
-
-impl Parameters {
-    /// The units. The first is the root, which holds what no other does, such as weights that units share.
-    pub fn units(&self) -> &[Unit] {
-        &self.units
-    }
-
-    /// Every parameter, unit by unit.
-    pub fn all(&self) -> impl Iterator<Item = Parameter> {
-        self.units.iter().flat_map(Unit::parameters)
-    }
-
-    /// Those that training changes.
-    pub fn trainable(&self) -> impl Iterator<Item = Parameter> {
-        self.all().filter(Parameter::is_trainable)
-    }
-
-    /// Writes them all to a safetensors file. See [`save_parameters`].
-    pub fn save(&self, file: impl AsRef<Path>) -> Result<()> {
-        save_parameters(file, self.all().map(|parameter| (parameter.name().to_owned(), parameter)))
+    pub(crate) fn offloaded(&self) -> Option<&Offloaded> {
+        match &self.0.spec.location {
+            Location::Offloaded(offloaded) => Some(offloaded),
+            _ => None,
+        }
     }
 }
 
@@ -242,9 +178,12 @@ pub fn save_parameters(
         .iter()
         .map(|(name, each)| Entry { name: name.clone(), dtype: each.dtype(), shape: each.shape() })
         .collect();
-    let mut wholes = named.iter().map(|(_, parameter)| parameter.gather());
-    let is_main = named.first().is_none_or(|(_, parameter)| parameter.0.3.mesh.world.is_main());
-    let outcome = if is_main { write_tensors(file.as_ref(), &entries, &mut wholes) } else { Ok(()) };
-    // The others go on gathering after a write has failed.
-    wholes.try_for_each(|whole| whole.map(drop)).and(outcome)
+    let mut full_values = named.iter().map(|(_, parameter)| parameter.gather());
+    let is_main = named.first().is_none_or(|(_, parameter)| parameter.0.spec.mesh.world.is_main());
+    let written = if is_main { write_tensors(file.as_ref(), &entries, &mut full_values) } else { Ok(()) };
+    // Every rank makes all the all-gathers, also rank 0 after a write has failed.
+    for full_value in full_values {
+        full_value?;
+    }
+    written
 }

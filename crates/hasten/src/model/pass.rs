@@ -4,8 +4,7 @@ use std::rc::Rc;
 
 use hasten_torch::{Generator, autocast_dtype, without_autocast};
 
-use crate::ops::dropout::dropout;
-use crate::ops::dropout_mask::MaskSource;
+use super::dropout_mask::MaskSource;
 use crate::{DType, Device, Group, Result, Tensor, Unit};
 
 /// A unit's run, from its inputs to its outputs.
@@ -23,14 +22,14 @@ pub struct Pass {
     training: bool,
     generator: Rc<Generator>,
     pub(crate) masks: Rc<MaskSource>,
-    /// Those of the examples, if dropout's inputs are packed tokens.
+    /// The examples' lengths, if dropout's inputs are packed tokens.
     pub(crate) lengths: Option<Rc<[usize]>>,
     /// Innermost first.
     wrappers: Rc<[Rc<dyn Wrapper>]>,
-    /// The processes that hold the other parts of split layers.
-    pub(crate) peers: Group,
-    /// Those that hold the other shards.
-    pub(crate) sharers: Group,
+    /// The ranks that hold the parts of split layers.
+    pub(crate) tp_group: Group,
+    /// The ranks that hold the shards of fully sharded weights.
+    pub(crate) fsdp_group: Group,
 }
 
 impl Pass {
@@ -39,7 +38,7 @@ impl Pass {
         training: bool,
         generator: Generator,
         wrappers: Vec<Rc<dyn Wrapper>>,
-        peers: Group,
+        tp_group: Group,
     ) -> Self {
         Self {
             device,
@@ -48,8 +47,8 @@ impl Pass {
             masks: Rc::default(),
             lengths: None,
             wrappers: wrappers.into(),
-            peers,
-            sharers: Group::default(),
+            tp_group,
+            fsdp_group: Group::default(),
         }
     }
 
@@ -87,7 +86,7 @@ impl Pass {
     ///
     /// It is for a loop, such as generation, whose length differs between processes. Each must ask before each turn.
     pub fn must_go_on(&self, wants: bool) -> Result<bool> {
-        Ok(self.sharers.exchange("the next turn of a model", &wants)?.contains(&true))
+        Ok(self.fsdp_group.all_gather_object("the next turn of a model", &wants)?.contains(&true))
     }
 
     /// Runs a unit, and lets the engine act around it. With activation checkpointing, `body` runs again in backward.
@@ -102,12 +101,14 @@ impl Pass {
         body: impl Fn(&Self, &[Tensor]) -> Result<Vec<Tensor>> + 'static,
     ) -> Result<Vec<Tensor>> {
         let pass = self.clone();
-        let innermost: Body = Rc::new(move |inputs| body(&pass, inputs));
-        let outermost = self.wrappers.iter().cloned().fold(innermost, |body, wrapper| {
-            let (pass, unit) = (self.clone(), unit.clone());
-            Rc::new(move |inputs| wrapper.around(&pass, &unit, inputs, Rc::clone(&body)))
-        });
-        outermost(inputs)
+        let mut wrapped: Body = Rc::new(move |inputs| body(&pass, inputs));
+        for wrapper in self.wrappers.iter().cloned() {
+            let pass = self.clone();
+            let unit = unit.clone();
+            let inner = wrapped;
+            wrapped = Rc::new(move |inputs| wrapper.around(&pass, &unit, inputs, Rc::clone(&inner)));
+        }
+        wrapped(inputs)
     }
 
     /// Runs `body` on `input`, in 32 bits if the pass is in fp16. It is for a layer whose outputs can exceed 65504.
@@ -116,19 +117,5 @@ impl Pass {
             return body(input);
         }
         without_autocast(self.device, || body(&input.to_dtype(DType::F32)?))
-    }
-
-    /// In training, zeroes each element with probability `rate` and scales up the rest.
-    ///
-    /// The mask depends on the seed, the step, the uses of dropout before this one in the pass, the example and the
-    /// element's place in it. So it is the same for any micro-batches and processes, if the first dimension of `input`
-    /// is the micro-batch's examples or their [packed](Self::packed) tokens. Other tensors' masks change with the split.
-    pub fn dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
-        dropout(self, input, rate, 0)
-    }
-
-    /// As [`Self::dropout`] inside [`Self::in_parallel`], for an input of which each process has some of the features.
-    pub fn split_dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
-        dropout(self, input, rate, self.peers.rank())
     }
 }

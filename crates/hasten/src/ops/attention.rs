@@ -9,20 +9,20 @@ use crate::{Device, Pass, Result, Tensor, kernels, refuse};
 /// Which keys of its own example a query sees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Sight {
+pub enum MaskType {
     /// All of them.
     #[default]
-    All,
+    Bidirectional,
     /// Those up to its own position.
     Causal,
     /// This many, ending at its own position.
-    Window(usize),
+    SlidingWindow(usize),
 }
 
 /// The terms of `softmax(scale q kᵀ + bias) v` that a model chooses.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Attention {
+pub struct AttentionOptions {
     /// Multiplies the scores.
     pub scale: f64,
     /// Added to the scores by position in the example: `[heads, queries, keys]`, as large as the longest example,
@@ -33,7 +33,7 @@ pub struct Attention {
     pub dropout: f64,
 }
 
-impl Attention {
+impl AttentionOptions {
     /// With no bias.
     pub fn new(scale: f64, dropout: f64) -> Self {
         Self { scale, bias: None, dropout }
@@ -50,7 +50,7 @@ impl Attention {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AttentionShape {
     pub(crate) head_dim: usize,
-    pub(crate) sight: Sight,
+    pub(crate) mask_type: MaskType,
     pub(crate) is_grouped: bool,
     pub(crate) has_bias: bool,
     pub(crate) has_dropout: bool,
@@ -58,16 +58,16 @@ pub struct AttentionShape {
 
 impl AttentionShape {
     /// With a key head for each query head, and no bias or dropout.
-    pub fn new(head_dim: usize, sight: Sight) -> Self {
+    pub fn new(head_dim: usize, mask_type: MaskType) -> Self {
         // Windows of all sizes take the same kernel.
-        let sight = if let Sight::Window(_) = sight { Sight::Window(1) } else { sight };
-        Self { head_dim, sight, is_grouped: false, has_bias: false, has_dropout: false }
+        let mask_type = if let MaskType::SlidingWindow(_) = mask_type { MaskType::SlidingWindow(1) } else { mask_type };
+        Self { head_dim, mask_type, is_grouped: false, has_bias: false, has_dropout: false }
     }
 
-    /// With another sight.
+    /// With another mask_type.
     #[must_use]
-    pub fn with_sight(self, sight: Sight) -> Self {
-        Self { sight: Self::new(self.head_dim, sight).sight, ..self }
+    pub fn with_mask_type(self, mask_type: MaskType) -> Self {
+        Self { mask_type: Self::new(self.head_dim, mask_type).mask_type, ..self }
     }
 
     /// Whether several query heads share a key head.
@@ -91,7 +91,7 @@ impl AttentionShape {
 
 /// Where a batch's examples lie. Make one for a forward pass, and use it in every layer.
 pub struct Packing {
-    sight: Sight,
+    mask_type: MaskType,
     /// Each example's queries and keys.
     lengths: Vec<(usize, usize)>,
     /// For the plain definition.
@@ -102,30 +102,30 @@ pub struct Packing {
 
 impl Packing {
     /// For self-attention within examples of these lengths.
-    pub fn new(lengths: &[usize], sight: Sight, device: Device) -> Result<Self> {
-        Self::plan(lengths, lengths, sight, device)
+    pub fn new(lengths: &[usize], mask_type: MaskType, device: Device) -> Result<Self> {
+        Self::plan(lengths, lengths, mask_type, device)
     }
 
     /// For attention from each example's queries to all the keys of the same example in another packed batch.
     pub fn across(query_lengths: &[usize], key_lengths: &[usize], device: Device) -> Result<Self> {
-        Self::plan(query_lengths, key_lengths, Sight::All, device)
+        Self::plan(query_lengths, key_lengths, MaskType::Bidirectional, device)
     }
 
-    fn plan(query_lengths: &[usize], key_lengths: &[usize], sight: Sight, device: Device) -> Result<Self> {
+    fn plan(query_lengths: &[usize], key_lengths: &[usize], mask_type: MaskType, device: Device) -> Result<Self> {
         let usable = |lengths: &[usize]| !lengths.is_empty() && !lengths.contains(&0);
         if query_lengths.len() != key_lengths.len() || !usable(query_lengths) || !usable(key_lengths) {
             refuse!("attention needs a query and a key in each example, and got {query_lengths:?} and {key_lengths:?}");
         }
-        if sight == Sight::Window(0) {
+        if mask_type == MaskType::SlidingWindow(0) {
             refuse!("an attention window must hold at least one key");
         }
-        let sight = match sight {
-            Sight::Window(window) if key_lengths.iter().all(|length| *length <= window) => Sight::Causal,
-            sight => sight,
+        let mask_type = match mask_type {
+            MaskType::SlidingWindow(window) if key_lengths.iter().all(|length| *length <= window) => MaskType::Causal,
+            mask_type => mask_type,
         };
         let lengths: Vec<_> = query_lengths.iter().copied().zip(key_lengths.iter().copied()).collect();
-        let buckets = Buckets::new(&lengths, sight, device);
-        Ok(Self { sight, lengths, buckets, cu_seqlens: OnceCell::new(), device })
+        let buckets = Buckets::new(&lengths, mask_type, device);
+        Ok(Self { mask_type, lengths, buckets, cu_seqlens: OnceCell::new(), device })
     }
 
     /// The most queries that attention computes for an example, with any padding.
@@ -133,7 +133,7 @@ impl Packing {
         self.buckets.longest()
     }
 
-    /// Whether a position bias is best given by distance, and not by pairs. See [`Attention::bias`].
+    /// Whether a position bias is best given by distance, and not by pairs. See [`AttentionOptions::bias`].
     pub fn prefers_bias_by_distance(device: Device) -> bool {
         kernels::of(device).takes_bias_by_distance()
     }
@@ -142,7 +142,12 @@ impl Packing {
     ///
     /// Keys and values may have fewer heads, each of which serves a run of query heads. The tokens may be padded to
     /// their [`padded_size`](super::padded_size); nothing attends to that padding, and its results mean nothing.
-    pub fn attend(&self, pass: &Pass, [queries, keys, values]: [&Tensor; 3], attention: &Attention) -> Result<Tensor> {
+    pub fn attend(
+        &self,
+        pass: &Pass,
+        [queries, keys, values]: [&Tensor; 3],
+        attention: &AttentionOptions,
+    ) -> Result<Tensor> {
         // In mixed precision, rotary positions and norms leave queries and keys wider than the values.
         let dtype = values.dtype();
         let inputs = [&queries.to_dtype(dtype)?, &keys.to_dtype(dtype)?, values];
@@ -154,8 +159,8 @@ impl Packing {
         self.buckets.attend(pass, inputs, attention, self.shape(pass, inputs, attention)?, site)
     }
 
-    pub(crate) fn sight(&self) -> Sight {
-        self.sight
+    pub(crate) fn mask_type(&self) -> MaskType {
+        self.mask_type
     }
 
     /// Each example's queries and keys.
@@ -167,11 +172,11 @@ impl Packing {
         &self,
         pass: &Pass,
         [queries, keys, _]: [&Tensor; 3],
-        terms: &Attention,
+        terms: &AttentionOptions,
     ) -> Result<AttentionShape> {
         let [_, heads, head_dim] = queries.dims()?;
         let [_, kv_heads, _] = keys.dims()?;
-        Ok(AttentionShape::new(head_dim, self.sight)
+        Ok(AttentionShape::new(head_dim, self.mask_type)
             .grouped(heads != kv_heads)
             .with_bias(terms.bias.is_some())
             .with_dropout(drops(pass, terms.dropout)?))
@@ -198,10 +203,10 @@ impl Packing {
 /// `queries` is `[texts, heads, head_dim]`, and keys and values are `[texts, capacity, kv_heads, head_dim]`.
 pub fn attend_cached(
     inputs: [&Tensor; 3],
-    (lengths, sight): (&[usize], Sight),
-    terms: &Attention,
+    (lengths, mask_type): (&[usize], MaskType),
+    terms: &AttentionOptions,
 ) -> Result<Option<Tensor>> {
-    kernels::of(inputs[0].device()).cached_attention(inputs, lengths, sight, terms)
+    kernels::of(inputs[0].device()).cached_attention(inputs, lengths, mask_type, terms)
 }
 
 /// Copies `[tokens, kv_heads, head_dim]` to these places among a cache's tokens, if the device has a kernel for that.

@@ -5,7 +5,7 @@ use std::fmt;
 use hasten_hardware::internal::Support;
 
 use super::sdpa::{Backend, backend_for};
-use super::{AttentionShape, Sight};
+use super::{AttentionShape, MaskType};
 use crate::kernels::{self, Case, Form, Verdict};
 use crate::{DType, Device, DeviceHandle, Result};
 
@@ -62,7 +62,7 @@ fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result
         DType::F16 => handle.card().fp16 == Support::Native,
         _ => false,
     };
-    if is_native && is_simple && !matches!(shape.sight, Sight::Window(_)) {
+    if is_native && is_simple && !matches!(shape.mask_type, MaskType::SlidingWindow(_)) {
         return Ok((Kind::FusedBuckets, format!("PyTorch's uses this processor's instructions for {dtype:?}")));
     }
     Ok((Kind::HostKernel, "it needs no padding and keeps no scores".to_owned()))

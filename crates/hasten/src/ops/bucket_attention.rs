@@ -9,18 +9,18 @@ use hasten_plan::{Bucket, Rounding, length_buckets, rounded_buckets};
 use hasten_torch::operator;
 
 use super::dropout::apply_mask;
-use super::dropout_mask::Site;
 use super::gather::Gather;
 use super::sdpa::{Backend, Sdpa};
-use super::{Attention, AttentionShape, Sight, compiles_shapes};
+use super::{AttentionOptions, AttentionShape, MaskType, compiles_shapes};
 use crate::kernels::{self, Form};
+use crate::model::dropout_mask::Site;
 use crate::{DType, Device, Pass, Result, Tensor, refuse};
 
 /// The padded scores per head that cost a CPU as much as the operator calls for one more bucket.
 const CALL_COST: usize = 2048;
 
 pub(super) struct Buckets {
-    sight: Sight,
+    mask_type: MaskType,
     lengths: Vec<(usize, usize)>,
     /// Each with its mask.
     rectangles: Vec<(Bucket, OnceCell<Option<Tensor>>)>,
@@ -45,9 +45,9 @@ pub fn scores_per_token(length: usize, device: Device) -> u64 {
 }
 
 impl Buckets {
-    pub(super) fn new(lengths: &[(usize, usize)], sight: Sight, device: Device) -> Self {
+    pub(super) fn new(lengths: &[(usize, usize)], mask_type: MaskType, device: Device) -> Self {
         let rectangles = plan(lengths, device).into_iter().map(|bucket| (bucket, OnceCell::new())).collect();
-        Self { sight, lengths: lengths.to_vec(), rectangles, gathers: OnceCell::new(), device }
+        Self { mask_type, lengths: lengths.to_vec(), rectangles, gathers: OnceCell::new(), device }
     }
 
     pub(super) fn longest(&self) -> usize {
@@ -58,7 +58,7 @@ impl Buckets {
         &self,
         pass: &Pass,
         [queries, keys, values]: [&Tensor; 3],
-        terms: &Attention,
+        terms: &AttentionOptions,
         shape: AttentionShape,
         site: Option<Site>,
     ) -> Result<Tensor> {
@@ -92,7 +92,7 @@ impl Buckets {
         pass: &Pass,
         index: usize,
         inputs @ [queries, keys, values]: [&Tensor; 3],
-        terms: &Attention,
+        terms: &AttentionOptions,
         shape: AttentionShape,
         site: Option<Site>,
     ) -> Result<Tensor> {
@@ -118,10 +118,10 @@ impl Buckets {
         }
 
         let is_causal = bias.is_none()
-            && match self.sight {
-                Sight::All => false,
-                Sight::Causal => true,
-                Sight::Window(window) => window >= bucket.keys,
+            && match self.mask_type {
+                MaskType::Bidirectional => false,
+                MaskType::Causal => true,
+                MaskType::SlidingWindow(window) => window >= bucket.keys,
             };
         // A fused kernel takes only a mask whose keys lie side by side.
         let bias = bias.map(|bias| bias.to_dtype(dtype)?.contiguous()).transpose()?;
@@ -171,16 +171,16 @@ impl Buckets {
 
     /// What to add to the scores to hide keys. Padding lies at the end, where a causal query never looks.
     fn make_mask(&self, bucket: &Bucket) -> Result<Option<Tensor>> {
-        let (seen, shape): (Vec<_>, _) = match self.sight {
-            Sight::All => {
+        let (seen, shape): (Vec<_>, _) = match self.mask_type {
+            MaskType::Bidirectional => {
                 let seen = bucket.examples.iter().map(|&example| 0..self.lengths[example].1);
                 (
                     seen.chain(std::iter::repeat(0..bucket.keys)).take(bucket.rows).collect(),
                     [bucket.rows, 1, 1, bucket.keys],
                 )
             }
-            Sight::Causal | Sight::Window(_) => {
-                let window = if let Sight::Window(window) = self.sight { window } else { usize::MAX };
+            MaskType::Causal | MaskType::SlidingWindow(_) => {
+                let window = if let MaskType::SlidingWindow(window) = self.mask_type { window } else { usize::MAX };
                 let seen = (1..=bucket.queries).map(|end| end.saturating_sub(window)..end);
                 (seen.collect(), [1, 1, bucket.queries, bucket.keys])
             }

@@ -1,9 +1,25 @@
-//! Dropout. [`dropout_mask`](super::dropout_mask) says which elements it drops, and they are the same on every device.
+//! Dropout. [`dropout_mask`](crate::model::dropout_mask) says which elements it drops, and they are the same on every device.
 
 use hasten_torch::without_autocast;
 
-use super::dropout_mask::{Mask, MatrixMask};
+use crate::model::dropout_mask::{Mask, MatrixMask};
 use crate::{DType, Pass, Result, Tensor, kernels, refuse};
+
+impl Pass {
+    /// In training, zeroes each element with probability `rate` and scales up the rest.
+    ///
+    /// The mask depends on the seed, the step, the uses of dropout before this one in the pass, the example and the
+    /// element's place in it. So it is the same for any micro-batches and processes, if the first dimension of `input`
+    /// is the micro-batch's examples or their [packed](Self::packed) tokens. Other tensors' masks change with the split.
+    pub fn dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
+        dropout(self, input, rate, 0)
+    }
+
+    /// As [`Self::dropout`] inside [`Self::in_parallel`], for an input of which each process has some of the features.
+    pub fn split_dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
+        dropout(self, input, rate, self.tp_group.rank())
+    }
+}
 
 /// Whether this rate drops anything in this pass.
 pub(crate) fn drops(pass: &Pass, rate: f64) -> Result<bool> {
@@ -14,7 +30,7 @@ pub(crate) fn drops(pass: &Pass, rate: f64) -> Result<bool> {
 }
 
 /// The last dimension of `input` is part `shard` of a wider one.
-pub(crate) fn dropout(pass: &Pass, input: &Tensor, rate: f64, shard: usize) -> Result<Tensor> {
+fn dropout(pass: &Pass, input: &Tensor, rate: f64, shard: usize) -> Result<Tensor> {
     if !drops(pass, rate)? {
         return Ok(input.clone());
     }

@@ -74,7 +74,7 @@ pub(crate) struct HeadLoss<'a> {
     offsets: Option<&'a LogitOffsets>,
     /// Of each chunk so far.
     grad_offsets: RefCell<Vec<Tensor>>,
-    pub(crate) product_type: DType,
+    pub(crate) compute_dtype: DType,
     /// The gradients are computed before backward brings this factor, and in fp16 they need it as any others do.
     pub(crate) loss_scale: Option<f64>,
     pub(crate) wants_hidden_gradient: bool,
@@ -112,7 +112,7 @@ pub(crate) fn in_chunks(
         targets,
         offsets,
         grad_offsets: RefCell::default(),
-        product_type: autocast_dtype(device)?.unwrap_or(hidden.dtype()),
+        compute_dtype: autocast_dtype(device)?.unwrap_or(hidden.dtype()),
         loss_scale: scale,
         wants_hidden_gradient: grad_enabled()? && hidden.requires_grad(),
         wants_weight_gradient: grad_enabled()? && weight.requires_grad(),
@@ -201,7 +201,7 @@ impl HeadLoss<'_> {
     fn plain(&self) -> Result<LossAndGradients> {
         let tokens = self.targets.numel();
         let rows_per_chunk = self.rows_per_chunk(self.usual_rows());
-        let weight = self.weight.to_dtype(self.product_type)?;
+        let weight = self.weight.to_dtype(self.compute_dtype)?;
         let (counts, targets) = self.counts_and_targets()?;
         let loss = Tensor::full(&[], 0.0, DType::F32, self.hidden.device())?;
         let grad_hidden = self.wants_hidden_gradient.then(|| self.hidden.zeros_like()).transpose()?;
@@ -209,7 +209,7 @@ impl HeadLoss<'_> {
         for start in (0..tokens).step_by(rows_per_chunk) {
             let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
             let (targets, counts) = (chunk(&targets)?, chunk(&counts)?);
-            let hidden = chunk(self.hidden)?.to_dtype(self.product_type)?.mul(&counts)?;
+            let hidden = chunk(self.hidden)?.to_dtype(self.compute_dtype)?.mul(&counts)?;
             let logits = hidden.linear(&weight, None)?;
             self.add_offsets(&logits, start)?;
             let scores = self.log_probabilities(&logits)?;
@@ -226,7 +226,7 @@ impl HeadLoss<'_> {
             if let Some(scale) = self.loss_scale {
                 scores.scale_(scale)?;
             }
-            let scores = scores.to_dtype(self.product_type)?;
+            let scores = scores.to_dtype(self.compute_dtype)?;
             self.keep_offsets_gradient(&scores)?;
             if let Some(gradient) = &grad_hidden {
                 chunk(gradient)?.copy_(&scores.matmul(&weight)?.mul(&counts)?)?;

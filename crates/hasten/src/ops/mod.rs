@@ -8,7 +8,6 @@ mod attention;
 mod attention_choice;
 mod bucket_attention;
 pub(crate) mod dropout;
-pub(crate) mod dropout_mask;
 pub(crate) mod frozen;
 mod gather;
 pub(crate) mod graph;
@@ -22,7 +21,7 @@ pub(crate) mod sdpa;
 pub(crate) mod update;
 
 pub use activation::Activation;
-pub use attention::{Attention, Packing, Sight};
+pub use attention::{AttentionOptions, MaskType, Packing};
 #[doc(hidden)]
 pub use attention::{AttentionShape, attend_cached, store_cached};
 #[doc(hidden)]
@@ -37,14 +36,5 @@ pub use matmul::{LowRank, add_low_rank, linear};
 pub use norm::rms_norm;
 pub use rotary::Rotation;
 
-use crate::Device;
-
-/// The size to give a dimension that varies from batch to batch: `size` itself, or on a device that compiles each new
-/// shape, the next of a few sizes. [`Packing`] takes tokens that are padded so, and a target may be [`IGNORED`].
-pub fn padded_size(size: usize, device: Device) -> usize {
-    if compiles_shapes(device) { hasten_plan::round_size(size) } else { size }
-}
-
-pub(crate) fn compiles_shapes(device: Device) -> bool {
-    device.kind().is_some_and(|kind| kind.vendor().quirks.compiles_shapes)
-}
+pub(crate) use crate::device::compiles_shapes;
+pub use crate::device::padded_size;

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use hasten_torch::{Generator, Operator, operator, with_grad, without_autocast};
 
-use super::{AttentionShape, Sight};
+use super::{AttentionShape, MaskType};
 use crate::{DType, Device, Result, Tensor};
 
 /// As `at::SDPBackend` has them.
@@ -81,7 +81,7 @@ pub(crate) fn backend_for(shape: AttentionShape, dtype: DType, device: Device) -
         tensor.set_requires_grad(is_trained).map(|()| tensor)
     };
     let heads = trained(&[1, 2, LENGTH, shape.head_dim], true)?;
-    let is_causal = shape.sight == Sight::Causal && !shape.has_bias;
+    let is_causal = shape.mask_type == MaskType::Causal && !shape.has_bias;
     let mask = if is_causal { None } else { Some(trained(&[1, 2, LENGTH, LENGTH], shape.has_bias)?) };
     let dropout = if shape.has_dropout { 0.1 } else { 0.0 };
     let call =

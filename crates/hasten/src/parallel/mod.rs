@@ -1,8 +1,12 @@
-//! Spreading a model over processes, from outside it: gradient reduction, sharded weights and split layers.
+//! Spreading a model over ranks and devices, from outside the model.
+//!
+//! Gradients are reduced in `reducer.rs`, and a step's reduction is brought to its end in `grad_sync.rs`.
 
-pub(crate) mod boundary;
-pub(crate) mod layout;
-pub(crate) mod messages;
+pub(crate) mod activation_checkpointing;
+pub(crate) mod device_hook;
+pub(crate) mod fsdp;
+pub(crate) mod grad_sync;
 pub(crate) mod reducer;
-pub(crate) mod residence;
-pub(crate) mod split;
+pub(crate) mod replicas;
+pub(crate) mod tensor_parallel;
+pub(crate) mod unit_hooks;

@@ -1,272 +1,356 @@
-//! Adding up the processes' gradients, in messages that leave while backward goes on.
+//! Where gradients are reduced: summed over the data-parallel ranks, in buckets that leave while backward goes on.
 //!
-//! A round sends every message once, in a fixed order, with zeros for a gradient that a process lacks. So processes
-//! agree on the collectives whatever parameters each has used. A message leaves when all its units have finished.
+//! Without sharding a bucket is all-reduced, as in DDP (Li et al., 2020, "PyTorch Distributed"). With sharding it is
+//! reduce-scattered, as in ZeRO (Rajbhandari et al., 2020), and each rank gets the sums for its own shards.
+//!
+//! A reduction sends every bucket once, in a fixed order, with zeros for a gradient that a rank lacks. So the ranks make
+//! the same collectives whatever parameters each has used. A bucket leaves when backward is through with all its units.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 
-use hasten_plan::{Segment, plan_messages, shard_range};
+use hasten_plan::{Segment, plan_comm_buckets, shard_range};
+use hasten_torch::operator;
 
-use super::layout::Layout;
-use super::messages::{MESSAGE_ELEMENTS, MESSAGES_IN_FLIGHT, matching_views, width};
-use crate::distributed::Transfer;
-use crate::{Compression, DType, Parameter, Parameters, Result, Sharding, Tensor, Unit};
-
-/// A trained parameter. They are in reverse order, which is roughly backward's and has the root unit last.
-struct Member {
-    parameter: Parameter,
-    /// `None` for the root, which any unit may use until the end.
-    unit: Option<usize>,
-    length: usize,
-}
+use crate::distributed::Work;
+use crate::distributed::shards::{BUCKET_ELEMENTS, BUCKETS_IN_FLIGHT, bucket_columns, filled_columns, segment_views};
+use crate::model::unit::UnitId;
+use crate::parallel_config::ParallelConfig;
+use crate::{Compression, DType, Parameter, Parameters, Result, Tensor, Unit};
 
 pub(crate) struct Reducer {
-    layout: Layout,
-    /// How many processes share each sum.
-    parts: usize,
-    members: Vec<Member>,
-    messages: Vec<Vec<Segment>>,
+    parallel: ParallelConfig,
+    /// How many ranks each sum is scattered over. It is 1 for an all-reduce.
+    shards: usize,
+    /// The trained parameters in reverse order, which is roughly backward's and has the root unit last.
+    params: Vec<ReducedParam>,
+    buckets: Vec<Vec<Segment>>,
     state: RefCell<State>,
 }
 
+struct ReducedParam {
+    parameter: Parameter,
+    /// `None` for the root unit, whose parameters any unit may use until the end of backward.
+    unit: Option<UnitId>,
+    numel: usize,
+}
+
+/// What a step has reduced so far.
 #[derive(Default)]
 struct State {
-    /// For each unit, the runs that backward has still to finish.
-    runs: HashMap<usize, usize>,
-    round: Option<Round>,
-    rounds: usize,
-    /// Each with its number, and the factor that it was sent with.
-    in_flight: VecDeque<(usize, f64, Transfer)>,
+    /// For each unit, how many of its runs backward has still to go through.
+    expected_backwards: HashMap<UnitId, usize>,
+    reduction: Option<Reduction>,
+    reductions_done: usize,
+    in_flight: VecDeque<SentBucket>,
+    /// For each of `params`, the flat sum of this rank's shard.
     sums: Vec<Option<Tensor>>,
-    used: Vec<bool>,
+    /// For each of `params`, whether this rank had a gradient for it.
+    is_used: Vec<bool>,
 }
 
-struct Round {
-    next: usize,
-    factor: f64,
-    is_filler: bool,
-    /// The gradient whose segments are being sent.
-    current: Option<Tensor>,
+/// The reduction under way.
+struct Reduction {
+    next_bucket: usize,
+    /// What the gradients are multiplied by before they are narrowed to fp16.
+    fp16_prescale: f64,
+    /// Whether its backward pass counts for nothing, so that the parameters it reaches are not marked as used.
+    is_dummy: bool,
+    /// The flat gradient that is being sent. A large one spans several buckets.
+    current_grad: Option<Tensor>,
 }
 
-/// A unit's gradients are ready together, and only a message that leaves at once can travel beside the next unit's work.
-///
-/// The root's tables may outweigh many blocks, so they are cut to the size of the largest.
-fn one_message_per_unit(members: &[Member], parts: usize) -> Vec<Vec<Segment>> {
-    let blocks = members.chunk_by(|first, second| first.unit == second.unit).filter(|unit| unit[0].unit.is_some());
-    let sizes = blocks.map(|unit| unit.iter().map(|member| member.length.next_multiple_of(parts)).sum());
-    let kinds: Vec<_> = members.iter().map(|member| (member.length, (member.parameter.dtype(), member.unit))).collect();
-    plan_messages(&kinds, parts, sizes.fold(MESSAGE_ELEMENTS, usize::max))
+struct SentBucket {
+    index: usize,
+    fp16_prescale: f64,
+    work: Work,
 }
 
 impl Reducer {
-    pub(crate) fn new(layout: &Layout, parameters: &Parameters) -> Self {
-        let of_unit = |unit: &Unit| {
-            let id = (!unit.is_root()).then(|| unit.id());
-            let trained = unit.parameters().into_iter().filter(Parameter::is_trainable);
-            trained.map(move |parameter| Member { length: parameter.tensor().numel(), parameter, unit: id })
-        };
-        let members: Vec<Member> = parameters.units().iter().flat_map(of_unit).rev().collect();
-        let parts = if layout.sharding == Sharding::None { 1 } else { layout.mesh.data.size() };
-        let messages = if layout.mesh.data.has_vendor_backend() {
-            one_message_per_unit(&members, parts)
+    pub(crate) fn new(parallel: &ParallelConfig, parameters: &Parameters) -> Self {
+        let mut params = Vec::new();
+        for unit in parameters.units() {
+            let unit_id = if unit.is_root() { None } else { Some(unit.id()) };
+            for parameter in unit.parameters().into_iter().filter(Parameter::is_trainable) {
+                params.push(ReducedParam { numel: parameter.tensor().numel(), parameter, unit: unit_id });
+            }
+        }
+        params.reverse();
+
+        let shards = if parallel.sharding.shards_optimizer() { parallel.mesh.dp.size() } else { 1 };
+        let buckets = if parallel.mesh.dp.has_vendor_backend() {
+            one_bucket_per_unit(&params, shards)
         } else {
-            let kinds: Vec<_> = members.iter().map(|member| (member.length, member.parameter.dtype())).collect();
-            plan_messages(&kinds, parts, MESSAGE_ELEMENTS)
+            let tensors: Vec<_> = params.iter().map(|param| (param.numel, param.parameter.dtype())).collect();
+            plan_comm_buckets(&tensors, shards, BUCKET_ELEMENTS)
         };
-        let reducer = Self { layout: layout.clone(), parts, members, messages, state: RefCell::default() };
+        let reducer = Self { parallel: parallel.clone(), shards, params, buckets, state: RefCell::default() };
         reducer.reset();
         reducer
     }
 
-    /// Drops all that the step has added up.
+    /// Drops all that the step has summed.
     pub(crate) fn reset(&self) {
-        let count = self.members.len();
-        self.state.replace(State { sums: vec![None; count], used: vec![false; count], ..State::default() });
+        let count = self.params.len();
+        self.state.replace(State { sums: vec![None; count], is_used: vec![false; count], ..State::default() });
     }
 
-    /// Whether a backward pass is to send its gradients: each one if they are sharded, and else the step's last.
-    pub(crate) fn wants_round(&self, is_last: bool) -> bool {
-        self.layout.sharding >= Sharding::Gradients || (is_last && self.state.borrow().rounds == 0)
+    /// Whether a backward pass is to reduce its gradients: each one if they are sharded, and else only the step's last.
+    pub(crate) fn reduces_in_backward(&self, is_last_of_step: bool) -> bool {
+        self.parallel.sharding.shards_gradients() || (is_last_of_step && self.owes_reduction())
     }
 
-    /// Whether the step has sent nothing, though it must before it ends.
-    pub(crate) fn owes_round(&self) -> bool {
-        self.layout.sharding < Sharding::Gradients && self.state.borrow().rounds == 0
+    /// Whether the step's one reduction of accumulated gradients has yet to be made.
+    pub(super) fn owes_reduction(&self) -> bool {
+        !self.parallel.sharding.shards_gradients() && self.state.borrow().reductions_done == 0
     }
 
-    pub(crate) fn expect_run(&self, unit: &Unit) {
-        *self.state.borrow_mut().runs.entry(unit.id()).or_default() += 1;
+    /// Notes that a unit has run forward, so that its buckets must wait for its backward.
+    pub(crate) fn expect_backward(&self, unit: &Unit) {
+        *self.state.borrow_mut().expected_backwards.entry(unit.id()).or_default() += 1;
     }
 
-    pub(crate) fn forget_runs(&self) {
-        self.state.borrow_mut().runs.clear();
+    pub(super) fn forget_expected_backwards(&self) {
+        self.state.borrow_mut().expected_backwards.clear();
     }
 
-    pub(crate) fn finish_run(&self, unit: &Unit) -> Result<()> {
+    /// Notes that backward is through with one run of a unit, and sends the buckets that are then ready.
+    pub(crate) fn finish_backward(&self, unit: &Unit) -> Result<()> {
         let state = &mut *self.state.borrow_mut();
-        state.runs.entry(unit.id()).and_modify(|runs| *runs = runs.saturating_sub(1));
-        self.send_while(state, |state, member| {
-            member.unit.is_some_and(|id| state.runs.get(&id).is_none_or(|runs| *runs == 0))
+        if let Some(expected) = state.expected_backwards.get_mut(&unit.id()) {
+            *expected = expected.saturating_sub(1);
+        }
+        while let Some(index) = self.next_bucket(state)
+            && self.is_ready(state, index)
+        {
+            self.send_bucket(state, index)?;
+        }
+        Ok(())
+    }
+
+    /// Begins a reduction, whose buckets leave as backward goes. This rank's gradients are of a sum of `count` terms.
+    pub(crate) fn begin_reduction(&self, count: usize, is_dummy: bool) -> Result<()> {
+        // The gradient of a sum would overflow in fp16, where that of the mean does not.
+        let mut fp16_prescale = 1.0;
+        if self.parallel.compression == Compression::Fp16 {
+            let counts = self.parallel.mesh.dp.all_gather_object("the count of tokens", &count)?;
+            fp16_prescale = (counts.iter().sum::<usize>().max(1) as f64).recip();
+        }
+        // Gradients that are there before a dummy pass came from a real one.
+        if is_dummy {
+            for index in self.unsent_grads()? {
+                self.state.borrow_mut().is_used[self.params.len() - 1 - index] = true;
+            }
+        }
+        self.state.borrow_mut().reduction =
+            Some(Reduction { next_bucket: 0, fp16_prescale, is_dummy, current_grad: None });
+        Ok(())
+    }
+
+    /// Sends the buckets that have not yet left. It waits for none of them.
+    pub(crate) fn end_reduction(&self) -> Result<()> {
+        let state = &mut *self.state.borrow_mut();
+        while let Some(index) = self.next_bucket(state) {
+            self.send_bucket(state, index)?;
+        }
+        state.reduction = None;
+        state.reductions_done += 1;
+        Ok(())
+    }
+
+    /// A whole reduction of the gradients as they are, with no backward pass beside it.
+    pub(super) fn reduce_now(&self, count: usize) -> Result<()> {
+        self.begin_reduction(count, false)?;
+        self.end_reduction()
+    }
+
+    /// The trained parameters, by index, that hold a gradient which no bucket has taken.
+    ///
+    /// After a reduction, those got more gradient once their bucket had left, as one that two units share may.
+    pub(crate) fn unsent_grads(&self) -> Result<Vec<usize>> {
+        let mut indices = Vec::new();
+        for (index, param) in self.params.iter().rev().enumerate() {
+            // An empty parameter is in no bucket, so its gradient never leaves.
+            if param.numel > 0 && param.parameter.tensor().grad()?.is_some() {
+                indices.push(index);
+            }
+        }
+        Ok(indices)
+    }
+
+    /// The trained parameters, by index, that this rank has sent no gradient for.
+    pub(super) fn unused_parameters(&self) -> Vec<usize> {
+        let state = self.state.borrow();
+        state.is_used.iter().rev().enumerate().filter(|(_, is_used)| !**is_used).map(|(index, _)| index).collect()
+    }
+
+    /// Waits for every bucket. For each trained parameter, gives the flat sum of the part that this rank updates.
+    pub(crate) fn wait_for_sums(&self) -> Result<Vec<Tensor>> {
+        let state = &mut *self.state.borrow_mut();
+        self.receive_until(state, 0)?;
+        let mut sums = Vec::new();
+        for (param, sum) in self.params.iter().zip(&state.sums).rev() {
+            sums.push(match sum {
+                Some(sum) => sum.clone(),
+                None => Tensor::empty(&[0], param.parameter.dtype(), self.parallel.optimizer_device())?,
+            });
+        }
+        Ok(sums)
+    }
+
+    fn next_bucket(&self, state: &State) -> Option<usize> {
+        let index = state.reduction.as_ref()?.next_bucket;
+        if index < self.buckets.len() { Some(index) } else { None }
+    }
+
+    fn is_ready(&self, state: &State, bucket_index: usize) -> bool {
+        self.buckets[bucket_index].iter().all(|segment| match self.params[segment.tensor].unit {
+            Some(unit) => state.expected_backwards.get(&unit).is_none_or(|expected| *expected == 0),
+            None => false,
         })
     }
 
-    /// Sends all the gradients, as `backward` adds to them. They are of a sum over `count` terms, or a filler's zeros.
-    pub(crate) fn round(&self, count: usize, is_filler: bool, backward: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.begin_round(count, is_filler)?;
-        backward()?;
-        self.end_round()
-    }
+    /// Starts one bucket's all_reduce or reduce_scatter.
+    fn send_bucket(&self, state: &mut State, index: usize) -> Result<()> {
+        // An all-reduced bucket becomes the sums themselves. Any other is a temporary, of which few should exist at once.
+        let becomes_sums = self.shards == 1
+            && self.parallel.compression == Compression::None
+            && self.parallel.device == self.parallel.optimizer_device();
+        if !becomes_sums {
+            self.receive_until(state, BUCKETS_IN_FLIGHT - 1)?;
+        }
+        let Some(reduction) = &mut state.reduction else { return Ok(()) };
 
-    pub(crate) fn begin_round(&self, count: usize, is_filler: bool) -> Result<()> {
-        // The gradient of a sum would overflow in fp16, where that of the mean does not.
-        let factor = if self.layout.compression == Compression::Fp16 {
-            (self.layout.mesh.data.exchange("the count of tokens", &count)?.iter().sum::<usize>().max(1) as f64).recip()
+        let bucket = &self.buckets[index];
+        let mut buffer = self.fill_bucket(bucket, reduction, &mut state.is_used)?;
+        match self.parallel.compression {
+            Compression::Fp16 => buffer = buffer.scale(reduction.fp16_prescale)?.to_dtype(DType::F16)?,
+            Compression::Bf16 => buffer = buffer.to_dtype(DType::BF16)?,
+            _ => {}
+        }
+        let group = &self.parallel.mesh.dp;
+        let of = format!("the gradients from {}", self.params[bucket[0].tensor].parameter.name());
+        let work = if self.shards == 1 {
+            group.all_reduce_async(&buffer, of)?
         } else {
-            1.0
+            group.reduce_scatter_async(&buffer, of)?
         };
-        if is_filler {
-            self.unsent()?
-                .into_iter()
-                .for_each(|slot| self.state.borrow_mut().used[self.members.len() - 1 - slot] = true);
-        }
-        self.state.borrow_mut().round = Some(Round { next: 0, factor, is_filler, current: None });
+        reduction.next_bucket += 1;
+        state.in_flight.push_back(SentBucket { index, fp16_prescale: reduction.fp16_prescale, work });
         Ok(())
     }
 
-    pub(crate) fn end_round(&self) -> Result<()> {
-        let state = &mut *self.state.borrow_mut();
-        self.send_while(state, |_, _| true)?;
-        (state.round, state.rounds) = (None, state.rounds + 1);
-        Ok(())
-    }
+    /// Moves gradients from their parameters into a buffer of `[shards, columns]`.
+    fn fill_bucket(&self, bucket: &[Segment], reduction: &mut Reduction, is_used: &mut [bool]) -> Result<Tensor> {
+        let first = &self.params[bucket[0].tensor];
+        let shape = [self.shards, bucket_columns(bucket)];
+        let dtype = first.parameter.dtype();
+        let device = self.parallel.device;
 
-    /// The parameters that got more gradient after their message had left, as one that two units share may.
-    pub(crate) fn unsent(&self) -> Result<Vec<usize>> {
-        let gradients = self.members.iter().rev().map(|member| member.parameter.tensor().grad());
-        Ok(gradients
-            .collect::<Result<Vec<_>>>()?
-            .iter()
-            .enumerate()
-            .filter_map(|(slot, it)| it.as_ref().map(|_| slot))
-            .collect())
-    }
-
-    /// The parameters that this process has sent no gradient for. It waits for no message.
-    pub(crate) fn unused(&self) -> Vec<usize> {
-        self.state.borrow().used.iter().rev().enumerate().filter_map(|(slot, used)| (!used).then_some(slot)).collect()
-    }
-
-    /// For each trained parameter: the flat sum of the part that this process updates, and whether it added to it.
-    pub(crate) fn sums(&self) -> Result<Vec<(Tensor, bool)>> {
-        let state = &mut *self.state.borrow_mut();
-        self.receive(state, 0)?;
-        let none = |member: &Member| Tensor::empty(&[0], member.parameter.dtype(), self.layout.optimizer_device());
-        let all = self.members.iter().zip(&state.sums).zip(&state.used).rev();
-        all.map(|((member, sum), used)| Ok((sum.clone().map_or_else(|| none(member), Ok)?, *used))).collect()
-    }
-
-    fn send_while(&self, state: &mut State, is_ready: impl Fn(&State, &Member) -> bool) -> Result<()> {
-        while let Some(next) = state.round.as_ref().map(|round| round.next).filter(|next| *next < self.messages.len()) {
-            if !self.messages[next].iter().all(|segment| is_ready(state, &self.members[segment.tensor])) {
-                break;
-            }
-            // A whole sum takes its message's place, so only a scattered or narrowed one gains by being received early.
-            let is_kept = self.parts == 1
-                && self.layout.compression == Compression::None
-                && self.layout.device == self.layout.optimizer_device();
-            self.receive(state, if is_kept { usize::MAX } else { MESSAGES_IN_FLIGHT - 1 })?;
-            self.send(state, next)?;
-        }
-        Ok(())
-    }
-
-    fn send(&self, state: &mut State, number: usize) -> Result<()> {
-        let (Some(round), message) = (&mut state.round, &self.messages[number]) else { return Ok(()) };
-        let first = &self.members[message[0].tensor].parameter;
-        let (shape, dtype) = ([self.parts, width(message)], first.dtype());
-        let (mut buffer, mut wholes) = (None, Vec::new());
-        for segment in message {
-            let Member { parameter, length, .. } = &self.members[segment.tensor];
-            if segment.columns.start == 0 {
-                round.current =
-                    parameter.tensor().grad()?.map(|gradient| gradient.contiguous()?.flatten(0, -1)).transpose()?;
-                parameter.tensor().clear_grad()?;
-                state.used[segment.tensor] |= round.current.is_some() && !round.is_filler;
-            }
-            let gradient = round.current.as_ref();
-            if let Some(whole) = gradient.filter(|_| message.len() == 1 && *length == shape[0] * shape[1]) {
-                buffer = Some(whole.to_dtype(dtype)?.reshape(&shape)?);
-                continue;
-            }
-            if self.parts == 1 {
-                wholes.push(
-                    gradient.map_or_else(
-                        || Tensor::full(&[*length], 0.0, dtype, self.layout.device),
-                        |it| Ok(it.clone()),
-                    )?,
-                );
-                continue;
-            }
-            let buffer = match &buffer {
-                Some(buffer) => buffer,
-                None => buffer.insert(Tensor::empty(&shape, dtype, self.layout.device)?),
+        // A gradient that is exactly the bucket needs no copy.
+        if bucket.len() == 1 && first.numel == shape[0] * shape[1] {
+            return match self.grad_for(&bucket[0], reduction, is_used)? {
+                Some(grad) => grad.to_dtype(dtype)?.reshape(&shape),
+                None => Tensor::full(&shape, 0.0, dtype, device),
             };
-            if gradient.is_none() || !length.is_multiple_of(self.parts) {
-                hasten_torch::operator!("aten::zero_", buffer.narrow(1, segment.offset, segment.columns.len())?)?;
+        }
+
+        // Unsharded gradients lie end to end, so one call joins them.
+        if self.shards == 1 {
+            let mut grads = Vec::new();
+            for segment in bucket {
+                grads.push(match self.grad_for(segment, reduction, is_used)? {
+                    Some(grad) => grad,
+                    None => Tensor::full(&[self.params[segment.tensor].numel], 0.0, dtype, device)?,
+                });
             }
-            for (own, sent) in
-                gradient.map(|flat| matching_views(flat, buffer, segment)).transpose()?.unwrap_or_default()
-            {
-                sent.copy_(&own)?;
+            return Tensor::cat(&grads, 0)?.to(device, dtype)?.reshape(&shape);
+        }
+
+        let buffer = Tensor::empty(&shape, dtype, device)?;
+        for segment in bucket {
+            let grad = self.grad_for(segment, reduction, is_used)?;
+            self.copy_segment(grad.as_ref(), &buffer, segment)?;
+        }
+        Ok(buffer)
+    }
+
+    /// The flat gradient that a segment is cut from. At its first segment, it is taken off its parameter.
+    fn grad_for(&self, segment: &Segment, reduction: &mut Reduction, is_used: &mut [bool]) -> Result<Option<Tensor>> {
+        if segment.columns.start == 0 {
+            let tensor = self.params[segment.tensor].parameter.tensor();
+            reduction.current_grad = None;
+            if let Some(grad) = tensor.grad()? {
+                reduction.current_grad = Some(grad.contiguous()?.flatten(0, -1)?);
+                is_used[segment.tensor] |= !reduction.is_dummy;
+            }
+            tensor.clear_grad()?;
+        }
+        Ok(reduction.current_grad.clone())
+    }
+
+    /// Writes a segment of each rank's shard of `grad` to that rank's row, and zeros where there is nothing to write.
+    fn copy_segment(&self, grad: Option<&Tensor>, buffer: &Tensor, segment: &Segment) -> Result<()> {
+        let has_padding = !self.params[segment.tensor].numel.is_multiple_of(self.shards);
+        if grad.is_none() || has_padding {
+            operator!("aten::zero_", buffer.narrow(1, segment.offset, segment.columns.len())?)?;
+        }
+        if let Some(grad) = grad {
+            for views in segment_views(grad, buffer, segment)? {
+                views.in_bucket.copy_(&views.in_tensor)?;
             }
         }
-        // Whole gradients lie end to end, so one call joins them.
-        let joined = || Tensor::cat(&wholes, 0)?.to(self.layout.device, dtype)?.reshape(&shape);
-        let buffer = buffer.map_or_else(joined, Ok)?;
-        let buffer = match self.layout.compression {
-            Compression::Fp16 => buffer.scale(round.factor)?.to_dtype(DType::F16)?,
-            Compression::Bf16 => buffer.to_dtype(DType::BF16)?,
-            _ => buffer,
-        };
-        let (group, of) = (&self.layout.mesh.data, format_args!("the gradients from {}", first.name()));
-        let transfer =
-            if self.parts == 1 { group.start_sum(&buffer, of)? } else { group.start_sum_and_scatter(&buffer, of)? };
-        round.next += 1;
-        state.in_flight.push_back((number, round.factor, transfer));
         Ok(())
     }
 
-    /// Waits until at most `left` messages are in flight.
-    fn receive(&self, state: &mut State, left: usize) -> Result<()> {
-        while let Some((number, factor, transfer)) =
-            (state.in_flight.len() > left).then(|| state.in_flight.pop_front()).flatten()
+    /// Waits for the oldest buckets until at most `most_in_flight` are left, and adds what they bring to the sums.
+    fn receive_until(&self, state: &mut State, most_in_flight: usize) -> Result<()> {
+        while state.in_flight.len() > most_in_flight
+            && let Some(sent) = state.in_flight.pop_front()
         {
-            let (message, device) = (&self.messages[number], self.layout.optimizer_device());
-            let dtype = self.members[message[0].tensor].parameter.dtype();
-            let row = transfer.wait()?.flatten(0, -1)?.to(device, dtype)?;
-            if self.layout.compression == Compression::Fp16 {
-                row.scale_(factor.recip())?;
+            let bucket = &self.buckets[sent.index];
+            let dtype = self.params[bucket[0].tensor].parameter.dtype();
+            let row = sent.work.wait()?.flatten(0, -1)?.to(self.parallel.optimizer_device(), dtype)?;
+            if self.parallel.compression == Compression::Fp16 {
+                row.scale_(sent.fp16_prescale.recip())?;
             }
-            for Segment { tensor, columns, offset } in message {
-                let part = if self.parts == 1 { 0 } else { self.layout.mesh.data.rank() };
-                let length = shard_range(self.members[*tensor].length, part, self.parts).len();
-                let Some(count) = columns.end.min(length).checked_sub(columns.start).filter(|count| *count > 0) else {
-                    continue;
-                };
-                let received = row.narrow(0, *offset, count)?;
-                let sum = match &mut state.sums[*tensor] {
-                    Some(sum) => sum,
-                    empty if count == length => {
-                        *empty = Some(received);
-                        continue;
-                    }
-                    empty => empty.insert(Tensor::full(&[length], 0.0, dtype, device)?),
-                };
-                sum.narrow(0, columns.start, count)?.add_(&received)?;
+            for segment in bucket {
+                self.add_segment(&mut state.sums[segment.tensor], &row, segment)?;
             }
         }
         Ok(())
     }
+
+    fn add_segment(&self, sum: &mut Option<Tensor>, row: &Tensor, segment: &Segment) -> Result<()> {
+        let own_shard = if self.shards == 1 { 0 } else { self.parallel.mesh.dp.rank() };
+        let shard_length = shard_range(self.params[segment.tensor].numel, own_shard, self.shards).len();
+        let columns = filled_columns(&segment.columns, shard_length);
+        if columns == 0 {
+            return Ok(());
+        }
+        let received = row.narrow(0, segment.offset, columns)?;
+        let sum = match sum {
+            Some(sum) => sum,
+            None if columns == shard_length => {
+                *sum = Some(received);
+                return Ok(());
+            }
+            None => sum.insert(Tensor::full(&[shard_length], 0.0, row.dtype(), row.device())?),
+        };
+        sum.narrow(0, segment.columns.start, columns)?.add_(&received)
+    }
+}
+
+/// A unit's gradients are ready together, and only a bucket that leaves at once can travel beside the next unit's work.
+///
+/// The root's tables may outweigh many blocks, so they are cut to the size of the largest block.
+fn one_bucket_per_unit(params: &[ReducedParam], shards: usize) -> Vec<Vec<Segment>> {
+    let mut capacity = BUCKET_ELEMENTS;
+    for unit in params.chunk_by(|first, second| first.unit == second.unit) {
+        if unit[0].unit.is_some() {
+            capacity = capacity.max(unit.iter().map(|param| param.numel.next_multiple_of(shards)).sum());
+        }
+    }
+    let tensors: Vec<_> = params.iter().map(|param| (param.numel, (param.parameter.dtype(), param.unit))).collect();
+    plan_comm_buckets(&tensors, shards, capacity)
 }

@@ -1,4 +1,6 @@
-//! Keeping fp16 gradients between underflow and overflow.
+//! Dynamic loss scaling, as PyTorch's `GradScaler`, which keeps fp16 gradients between underflow and overflow.
+//!
+//! See Micikevicius et al., 2018, "Mixed Precision Training".
 
 use std::cell::Cell;
 
@@ -6,8 +8,6 @@ use std::cell::Cell;
 const FIRST: f64 = 128.0;
 /// As in PyTorch's `GradScaler`.
 const STEPS_BEFORE_GROWTH: usize = 2000;
-/// By then the scale has fallen a millionfold, and no smaller one will help.
-pub(crate) const MOST_SKIPS_IN_A_ROW: usize = 20;
 
 thread_local! {
     /// Like autocast, it holds for one forward pass.
@@ -44,11 +44,18 @@ impl LossScale {
     }
 
     pub(crate) fn record(&mut self, overflowed: bool) {
-        *self = match (overflowed, self.clean_steps + 1) {
-            (true, _) => Self { factor: self.factor / 2.0, skips_in_a_row: self.skips_in_a_row + 1, clean_steps: 0 },
-            (false, STEPS_BEFORE_GROWTH) => Self { factor: self.factor * 2.0, skips_in_a_row: 0, clean_steps: 0 },
-            (false, clean_steps) => Self { clean_steps, skips_in_a_row: 0, ..*self },
-        };
+        if overflowed {
+            self.factor /= 2.0;
+            self.skips_in_a_row += 1;
+            self.clean_steps = 0;
+            return;
+        }
+        self.skips_in_a_row = 0;
+        self.clean_steps += 1;
+        if self.clean_steps == STEPS_BEFORE_GROWTH {
+            self.factor *= 2.0;
+            self.clean_steps = 0;
+        }
     }
 }
 

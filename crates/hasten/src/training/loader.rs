@@ -3,10 +3,10 @@
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use hasten_plan::{BatchPlan, deal, split_by_budget};
+use hasten_plan::{BatchPlan, balance_batch, split_by_budget};
 use serde::{Deserialize, Serialize};
 
-use crate::{Group, Result, refuse};
+use crate::{Group, Result, bug, refuse};
 
 /// Examples that can be fetched in any order.
 pub trait Dataset {
@@ -28,31 +28,34 @@ impl<T: Clone> Dataset for Vec<T> {
     }
 
     fn example(&self, index: usize) -> Result<T> {
-        self.get(index).cloned().map_or_else(|| refuse!("there is no example {index} among {}", self.len()), Ok)
+        match self.get(index) {
+            Some(example) => Ok(example.clone()),
+            None => bug!("there is no example {index} among {}", self.len()),
+        }
     }
 }
 
 /// A dataset, and how a run goes through it. By default: one shuffled epoch, and each batch in one piece.
 pub struct Loader<D: Dataset> {
-    pub(crate) dataset: D,
-    pub(crate) batch_size: usize,
-    pub(crate) shuffle: bool,
+    pub(super) dataset: D,
+    pub(super) batch_size: usize,
+    pub(super) shuffle: bool,
     epochs: usize,
     max_steps: Option<usize>,
-    pub(crate) budget: Budget,
+    pub(super) budget: Budget,
     tokens: Option<fn(&D::Example) -> usize>,
 }
 
 /// One replica's part of a batch.
-pub(crate) struct Share<T> {
-    pub(crate) examples: Vec<T>,
-    /// Where each lies in the whole batch.
-    pub(crate) positions: Vec<usize>,
+pub(super) struct LocalBatch<T> {
+    pub(super) examples: Vec<T>,
+    /// Where each example lies in the whole batch.
+    pub(super) positions: Vec<usize>,
 }
 
 /// The most that a micro-batch may hold.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(crate) enum Budget {
+pub(super) enum Budget {
     Examples(usize),
     Tokens(usize),
 }
@@ -110,42 +113,47 @@ impl<D: Dataset> Loader<D> {
         Self { budget: Budget::Tokens(budget), ..self.balance(tokens) }
     }
 
-    /// Deals each batch so that the processes get equal numbers of tokens, and not of examples. A token budget does too.
+    /// Divides each batch so that the processes get equal numbers of tokens, and not of examples. A token budget does too.
     #[must_use]
     pub fn balance(self, tokens: fn(&D::Example) -> usize) -> Self {
         Self { tokens: Some(tokens), ..self }
     }
 
     /// The plan, and the steps of the whole run.
-    pub(crate) fn plan(&self, seed: u64) -> Result<(BatchPlan, usize)> {
-        let positive = |value, what| NonZeroUsize::new(value).map_or_else(|| refuse!("{what} must be at least 1"), Ok);
+    pub(super) fn plan(&self, seed: u64) -> Result<(BatchPlan, usize)> {
         let (Budget::Examples(budget) | Budget::Tokens(budget)) = self.budget;
-        positive(budget, "the size of a micro-batch")?;
-        let examples = positive(self.dataset.count(), "the number of examples")?;
-        let plan = BatchPlan::new(examples, positive(self.batch_size, "the batch size")?, self.shuffle.then_some(seed));
+        at_least_one(budget, "the size of a micro-batch")?;
+        let examples = at_least_one(self.dataset.count(), "the number of examples")?;
+        let batch_size = at_least_one(self.batch_size, "the batch size")?;
+        let shuffle_seed = if self.shuffle { Some(seed) } else { None };
+        let plan = BatchPlan::new(examples, batch_size, shuffle_seed);
         let steps = self.max_steps.unwrap_or(self.epochs.saturating_mul(plan.steps_per_epoch()));
-        Ok((plan, positive(steps, "the number of steps")?.get()))
+        at_least_one(steps, "the number of steps")?;
+        Ok((plan, steps))
     }
 
     /// Of the examples at `indices`, those that this replica trains on.
-    pub(crate) fn share(&self, indices: &[usize], replicas: &Group) -> Result<Share<D::Example>> {
-        let hands = NonZeroUsize::new(replicas.size()).unwrap_or(NonZeroUsize::MIN);
-        let size = |index: &usize| match self.tokens.filter(|_| replicas.size() > 1) {
-            Some(tokens) => self.dataset.example(*index).map(|example| tokens(&example)),
-            None => Ok(1),
-        };
-        let sizes = indices.iter().map(size).collect::<Result<Vec<_>>>()?;
-        let positions = deal(&sizes, hands).swap_remove(replicas.rank());
+    pub(super) fn local_batch(&self, indices: &[usize], dp: &Group) -> Result<LocalBatch<D::Example>> {
+        let mut sizes = vec![1; indices.len()];
+        if dp.size() > 1
+            && let Some(count_tokens) = self.tokens
+        {
+            for (size, index) in sizes.iter_mut().zip(indices) {
+                *size = count_tokens(&self.dataset.example(*index)?);
+            }
+        }
+        let replicas = NonZeroUsize::new(dp.size()).unwrap_or(NonZeroUsize::MIN);
+        let positions = balance_batch(&sizes, replicas).swap_remove(dp.rank());
         let examples = positions.iter().map(|position| self.dataset.example(indices[*position]));
-        Ok(Share { examples: examples.collect::<Result<_>>()?, positions })
+        Ok(LocalBatch { examples: examples.collect::<Result<_>>()?, positions })
     }
 
-    pub(crate) fn tokens(&self, examples: &[D::Example]) -> usize {
+    pub(super) fn tokens(&self, examples: &[D::Example]) -> usize {
         self.tokens.map_or(0, |tokens| examples.iter().map(tokens).fold(0, usize::saturating_add))
     }
 
     /// From now on a micro-batch is at most half the size of this one, which was too large.
-    pub(crate) fn halve(&mut self, too_large: &[D::Example]) {
+    pub(super) fn halve(&mut self, too_large: &[D::Example]) {
         self.budget = match (self.budget, self.tokens(too_large)) {
             (Budget::Tokens(_), tokens @ 2..) => Budget::Tokens(tokens.div_ceil(2)),
             // With fewer tokens, their sizes say nothing about their cost.
@@ -153,12 +161,19 @@ impl<D: Dataset> Loader<D> {
         };
     }
 
-    pub(crate) fn micro_batches(&self, batch: &[D::Example]) -> Vec<Range<usize>> {
+    pub(super) fn micro_batches(&self, batch: &[D::Example]) -> Vec<Range<usize>> {
         match self.budget {
             Budget::Examples(budget) => split_by_budget(&vec![1; batch.len()], budget),
             Budget::Tokens(budget) => {
                 split_by_budget(&batch.chunks(1).map(|one| self.tokens(one)).collect::<Vec<_>>(), budget)
             }
         }
+    }
+}
+
+fn at_least_one(value: usize, what: &str) -> Result<NonZeroUsize> {
+    match NonZeroUsize::new(value) {
+        Some(value) => Ok(value),
+        None => refuse!("{what} must be at least 1"),
     }
 }

@@ -1,11 +1,19 @@
-//! The training step, and what it draws on.
+//! Training. Start at `step.rs`, which is the whole step on one page. Each special case has a file of its own.
 
-mod conclusion;
-mod in_backward;
+mod fp16;
+mod gradients;
 pub(crate) mod loader;
-pub(crate) mod optimizer;
-mod passes;
+pub(crate) mod local_sgd;
+pub(crate) mod loss;
+mod micro_batches;
+mod oom_retry;
+mod optimizer_in_backward;
+pub(crate) mod param_state;
+mod resume;
 pub(crate) mod run;
-pub(crate) mod slot;
-pub(crate) mod step;
-pub(crate) mod update;
+mod save;
+mod sharded_optimizer;
+pub(crate) mod stats;
+mod step;
+mod stochastic_rounding;
+mod user_state;

@@ -1,121 +1,134 @@
-//! A model in training. `passes.rs` holds the first half of its step, and `conclusion.rs` the second.
+//! A model in training: its state, how it starts, and its batches. The step is in `step.rs`.
 
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
 
 use hasten_plan::BatchPlan;
-use serde::{Deserialize, Serialize};
 
-use super::in_backward::InBackward;
-use super::loader::{Budget, Share};
-use super::update::Updater;
-use crate::accelerator::Stream;
-use crate::checkpoint::extras::Extras;
-use crate::parallel::boundary::Boundary;
-use crate::parallel::layout::Layout;
+use super::loader::{Budget, LocalBatch};
+use super::optimizer_in_backward::OptimizerInBackward;
+use super::sharded_optimizer::ShardedOptimizer;
+use super::stats::Counts;
+use super::user_state::UserState;
+use crate::accelerator::RngStream;
+use crate::checkpoint::manifest::Progress;
 use crate::parallel::reducer::Reducer;
+use crate::parallel::replicas::parameter_fact;
+use crate::parallel::unit_hooks::UnitHooks;
+use crate::parallel_config::ParallelConfig;
 use crate::precision::loss_scale::LossScale;
 use crate::{
     Accelerator, Dataset, Loader, Optimizer, Parameter, Parameters, Pass, Precision, Result, Schedule, Tensor, refuse,
 };
 
+/// How many steps [`Run::largest_batch`] looks through.
+const MOST_BATCHES_SEARCHED: usize = 100_000;
+
 /// A model in training. [`Self::step`] does a whole step; [`Self::backward`] and [`Self::update`] are its parts.
 ///
 /// In a job of several processes, each has a run and makes the same calls on it.
 pub struct Run<D: Dataset> {
-    pub(crate) accelerator: Accelerator,
+    pub(super) accelerator: Accelerator,
     parameters: Parameters,
-    pub(crate) updater: Rc<Updater>,
-    pub(super) in_backward: Option<Rc<InBackward>>,
-    pub(super) boundary: Boundary,
-    pub(crate) schedule: Schedule,
-    pub(crate) max_grad_norm: Option<f64>,
-    pub(crate) loader: Loader<D>,
-    /// The loader's, before memory ever ran out.
-    pub(crate) first_budget: Budget,
-    plan: BatchPlan,
-    pub(crate) total_steps: usize,
-    pub(crate) progress: Progress,
+    /// The parameters that are trained. The optimizer and the reducer know them by their index here.
+    pub(super) trainable: Vec<Parameter>,
+    pub(super) optimizer: Rc<ShardedOptimizer>,
+    pub(super) optimizer_in_backward: Option<Rc<OptimizerInBackward>>,
+    pub(super) schedule: Schedule,
+    pub(super) max_grad_norm: Option<f64>,
+    /// `None` if no gradients travel: in one replica without offload, or under Local SGD.
+    pub(super) reducer: Option<Rc<Reducer>>,
+    pub(super) hooks: UnitHooks,
     pub(super) pass: Pass,
-    /// For each example of the latest share, its position in the whole batch, which keys its dropout masks.
+
+    pub(super) loader: Loader<D>,
+    /// The loader's micro-batch budget, before memory ever ran out.
+    pub(super) first_budget: Budget,
+    batch_plan: BatchPlan,
+    /// For each example of this rank's latest batch, its position in the global batch, which keys its dropout masks.
     pub(super) batch_positions: Rc<[usize]>,
-    pub(crate) pending: Option<Pending>,
-    pub(crate) extras: Extras,
+
+    pub(super) total_steps: usize,
+    pub(super) progress: Progress,
+    /// `None` between steps.
+    pub(super) state: Option<StepState>,
+    pub(super) user_state: UserState,
 }
 
-/// How far a run has come, which is the same on every process. Checkpoints store it by these names.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub(crate) struct Progress {
-    pub(crate) batches_drawn: usize,
-    pub(crate) steps_done: usize,
-    pub(crate) steps_skipped: usize,
-    /// The latest steps whose forward pass overflowed, which no loss scale cures.
-    pub(crate) bad_losses_in_a_row: usize,
-    pub(crate) loss_scale: Option<LossScale>,
-}
-
-/// This process's part of the step under way.
-pub(crate) struct Pending {
+/// What this rank has accumulated in the step under way, beside the gradients.
+pub(super) struct StepState {
     pub(super) started: Instant,
-    pub(super) loss: Option<Tensor>,
-    pub(super) tally: Tally,
-    /// Where the next micro-batch starts in the share.
+    /// It stays on the device, so that no micro-batch waits for it.
+    pub(super) loss_sum: Option<Tensor>,
+    pub(super) counts: Counts,
+    /// Where the next micro-batch starts in this rank's batch.
     pub(super) next_example: usize,
-    /// With the optimizer in backward, the partial norms of the gradients that it has used up.
-    pub(super) applied: Vec<Tensor>,
+    /// The partial norms of the gradients that the optimizer in backward has already applied and freed.
+    pub(super) consumed_grad_norms: Vec<Tensor>,
 }
 
-#[derive(Clone, Copy, Default, Deserialize, Serialize)]
-pub(super) struct Tally {
-    pub(super) count: usize,
-    pub(super) examples: usize,
-    pub(super) tokens: usize,
-    pub(super) micro_batches: usize,
-    pub(super) retries: usize,
+impl Accelerator {
+    /// Starts training the trainable ones of `parameters`.
+    pub fn prepare<D: Dataset>(
+        &self,
+        parameters: Parameters,
+        optimizer: impl Into<Optimizer>,
+        loader: Loader<D>,
+    ) -> Result<Run<D>> {
+        self.device().select()?;
+        Run::new(self, parameters, optimizer.into(), loader)
+    }
 }
 
 impl<D: Dataset> Run<D> {
-    pub(crate) fn new(
+    fn new(
         accelerator: &Accelerator,
         parameters: Parameters,
         optimizer: Optimizer,
         mut loader: Loader<D>,
     ) -> Result<Self> {
-        optimizer.check()?;
-        let (plan, total_steps) = loader.plan(accelerator.seed(Stream::Order))?;
-        let (layout, settings) = (&accelerator.layout, accelerator.settings());
-        if parameters.trainable().next().is_none() {
-            refuse!("the model has no trainable parameter. Make its parameters before calling `parameters()`.");
+        let parallel = &accelerator.parallel;
+        let settings = accelerator.settings();
+        optimizer.rule().check()?;
+        let (batch_plan, total_steps) = loader.plan(accelerator.seed(RngStream::Order))?;
+        check_model(parallel, &parameters)?;
+        if parallel.mesh.world.size() > 1 {
+            synchronize_ranks(parallel, &parameters, &mut loader, total_steps)?;
         }
-        if layout.mesh.tensor.size() > 1 && parameters.all().all(|each| each.role().dimension().is_none()) {
-            refuse!("tensor parallelism needs a model with split layers, and this has none. See `Builder::split`.");
-        }
-        start_alike(layout, &parameters, &mut loader, total_steps)?;
 
-        let rounding_seed = accelerator.seed(Stream::Rounding);
-        let updater = Rc::new(Updater::new(optimizer, parameters.trainable(), layout, rounding_seed)?);
-        let attach = || InBackward::attach(&updater, &parameters, settings.activation_checkpointing);
-        let reducer = layout.reduces().then(|| Rc::new(Reducer::new(layout, &parameters)));
-        let boundary = Boundary { reducer, ..accelerator.boundary() };
-        let loss_scale = (accelerator.precision() == Precision::Fp16).then(LossScale::new);
+        let trainable: Vec<_> = parameters.trainable().collect();
+        let rounding_seed = accelerator.seed(RngStream::Rounding);
+        let optimizer = Rc::new(ShardedOptimizer::new(optimizer, &trainable, parallel, rounding_seed)?);
+        let optimizer_in_backward = if settings.optimizer_in_backward {
+            Some(OptimizerInBackward::attach(&optimizer, &parameters, settings.activation_checkpointing)?)
+        } else {
+            None
+        };
+        let reducer =
+            if parallel.reduces_gradients() { Some(Rc::new(Reducer::new(parallel, &parameters))) } else { None };
+        let hooks = UnitHooks::new(parallel.mesh.dp.clone(), reducer.clone());
+        let loss_scale = if accelerator.precision() == Precision::Fp16 { Some(LossScale::new()) } else { None };
+
         let mut run = Self {
             accelerator: accelerator.clone(),
-            in_backward: settings.optimizer_in_backward.then(attach).transpose()?,
-            pass: accelerator.pass(true, accelerator.seed(Stream::Dropout), &boundary)?,
-            batch_positions: Rc::default(),
             parameters,
-            updater,
-            boundary,
+            trainable,
+            optimizer,
+            optimizer_in_backward,
             schedule: Schedule::default(),
             max_grad_norm: None,
+            reducer,
+            pass: accelerator.pass(true, accelerator.seed(RngStream::Dropout), &hooks)?,
+            hooks,
             first_budget: loader.budget,
             loader,
-            plan,
+            batch_plan,
+            batch_positions: Rc::default(),
             total_steps,
             progress: Progress { loss_scale, ..Progress::default() },
-            pending: None,
-            extras: Extras::default(),
+            state: None,
+            user_state: UserState::default(),
         };
         run.discard_gradients()?;
         Ok(run)
@@ -128,18 +141,20 @@ impl<D: Dataset> Run<D> {
 
     /// Applies the optimizer's weight decay only to the parameters that `decays` picks. By default it applies to all.
     pub fn limit_weight_decay(&mut self, decays: impl Fn(&Parameter) -> bool) {
-        for slot in &self.updater.slots {
-            slot.decays.set(decays(&slot.parameter));
+        for param in &self.optimizer.params {
+            param.decays.set(decays(&param.parameter));
         }
     }
 
     /// Scales each step's gradient down to at most this norm. There is no clipping by default.
     pub fn set_max_grad_norm(&mut self, limit: Option<f64>) -> Result<()> {
-        if let Some(limit) = limit.filter(|limit| limit.is_nan() || *limit <= 0.0) {
-            refuse!("the largest gradient norm must be above 0, not {limit}");
-        }
-        if limit.is_some() && self.in_backward.is_some() {
-            refuse!("the optimizer in backward cannot be used with clipping, which needs all the gradients first");
+        if let Some(limit) = limit {
+            if limit.is_nan() || limit <= 0.0 {
+                refuse!("the largest gradient norm must be above 0, not {limit}");
+            }
+            if self.optimizer_in_backward.is_some() {
+                refuse!("the optimizer in backward cannot be used with clipping, which needs all the gradients first");
+            }
         }
         self.max_grad_norm = limit;
         Ok(())
@@ -155,7 +170,7 @@ impl<D: Dataset> Run<D> {
         self.progress.steps_done
     }
 
-    /// Those of them that fp16 skipped.
+    /// How many of the steps so far fp16 skipped.
     pub fn steps_skipped(&self) -> usize {
         self.progress.steps_skipped
     }
@@ -172,79 +187,91 @@ impl<D: Dataset> Run<D> {
         if self.progress.batches_drawn >= self.total_steps {
             return Ok(None);
         }
-        let share = self.share(self.progress.batches_drawn)?;
-        self.batch_positions = share.positions.into();
+        let batch = self.local_batch(self.progress.batches_drawn)?;
+        self.batch_positions = batch.positions.into();
         self.progress.batches_drawn += 1;
-        Ok(Some(share.examples))
+        Ok(Some(batch.examples))
     }
 
     /// The batch whose examples' sizes add up to the most, among the first 100,000, for [`Self::rehearse`].
     pub fn largest_batch(&self, size: fn(&D::Example) -> usize) -> Result<Vec<D::Example>> {
-        let mut largest = (0, 0);
-        for step in 0..self.total_steps.min(100_000) {
-            largest = largest.max((self.share(step)?.examples.iter().map(size).sum(), step));
+        let mut largest_size = 0;
+        let mut largest_step = 0;
+        for step in 0..self.total_steps.min(MOST_BATCHES_SEARCHED) {
+            let batch_size: usize = self.local_batch(step)?.examples.iter().map(size).sum();
+            if batch_size >= largest_size {
+                largest_size = batch_size;
+                largest_step = step;
+            }
         }
-        Ok(self.share(largest.1)?.examples)
-    }
-
-    fn share(&self, step: usize) -> Result<Share<D::Example>> {
-        self.loader.share(&self.plan.batch(step), &self.layout().mesh.data)
-    }
-
-    pub(crate) fn layout(&self) -> &Layout {
-        &self.accelerator.layout
-    }
-
-    pub(super) fn discard_gradients(&mut self) -> Result<()> {
-        self.pending = None;
-        self.boundary.reducer.iter().for_each(|reducer| reducer.reset());
-        self.boundary.clear()?;
-        self.updater.slots.iter().try_for_each(|slot| slot.parameter.tensor().clear_grad())
+        Ok(self.local_batch(largest_step)?.examples)
     }
 
     /// Writes the weights to `model.safetensors` in `folder`, which [`WeightFiles`](crate::WeightFiles) reads.
     ///
     /// Every process must call it. It returns when rank 0 has written the file.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        const STAGE: &str = "saving the model";
+        let folder = folder.as_ref();
         let world = self.accelerator.group();
-        let made = if world.is_main() { fs_err::create_dir_all(folder.as_ref()) } else { Ok(()) };
-        world.agree("saving the model", made.map_err(Into::into))?;
-        world.agree("saving the model", self.parameters.save(folder.as_ref().join("model.safetensors")))
+        world.run_on_main(STAGE, || Ok(fs_err::create_dir_all(folder)?))?;
+        world.agree(STAGE, self.parameters.save(folder.join("model.safetensors")))
+    }
+
+    pub(super) fn parallel(&self) -> &ParallelConfig {
+        &self.accelerator.parallel
+    }
+
+    /// The learning rate of the next update. The schedule stands still in a step that is skipped.
+    pub(super) fn lr(&self) -> f64 {
+        let updates = self.progress.steps_done - self.progress.steps_skipped;
+        self.optimizer.rule().base_lr() * self.schedule.factor(updates, self.total_steps)
+    }
+
+    fn local_batch(&self, step: usize) -> Result<LocalBatch<D::Example>> {
+        self.loader.local_batch(&self.batch_plan.batch(step), &self.parallel().mesh.dp)
     }
 }
 
-/// Checks that all the processes have one model and one plan, and gives them rank 0's weights and the least budget.
-fn start_alike<D: Dataset>(
-    layout: &Layout,
+fn check_model(parallel: &ParallelConfig, parameters: &Parameters) -> Result<()> {
+    if parameters.trainable().next().is_none() {
+        refuse!("the model has no trainable parameter. Make its parameters before calling `parameters()`.");
+    }
+    let has_split_layers = parameters.all().any(|parameter| parameter.tp_placement().shard_dim().is_some());
+    if parallel.mesh.tp.size() > 1 && !has_split_layers {
+        refuse!("tensor parallelism needs a model with split layers, and this has none. See `Builder::split`.");
+    }
+    Ok(())
+}
+
+/// Checks that all ranks have one model and one plan, and gives them rank 0's weights and the least micro-batch budget.
+fn synchronize_ranks<D: Dataset>(
+    parallel: &ParallelConfig,
     parameters: &Parameters,
     loader: &mut Loader<D>,
-    steps: usize,
+    total_steps: usize,
 ) -> Result<()> {
-    if layout.mesh.world.size() == 1 {
-        return Ok(());
-    }
-    let outline: Vec<_> =
-        parameters.all().map(|each| (each.name().to_owned(), each.shape(), each.is_trainable())).collect();
-    let terms = format!(
-        "{steps} steps of {} from {} examples ({}) for {} parameters (outline {:08x})",
+    const STAGE: &str = "the start of the run";
+    let mesh = &parallel.mesh;
+    let order = if loader.shuffle { "shuffled" } else { "in order" };
+    let mut facts = vec![format!(
+        "{total_steps} steps of {} from {} examples ({order})",
         loader.batch_size,
-        loader.dataset.count(),
-        if loader.shuffle { "shuffled" } else { "in order" },
-        outline.len(),
-        crc32fast::hash(format!("{outline:?}").as_bytes())
-    );
-    let all = layout.mesh.world.exchange("the start of the run", &(terms, loader.budget))?;
-    if let Some(rank) = all.iter().position(|(terms, _)| *terms != all[0].0) {
-        refuse!(
-            "rank 0 would train {}, and rank {rank} {}. Give all the same model, data and options.",
-            all[0].0,
-            all[rank].0
-        );
+        loader.dataset.count()
+    )];
+    for parameter in parameters.all() {
+        facts.push(parameter_fact(parameter.name(), parameter.dtype(), &parameter.shape(), parameter.is_trainable()));
     }
-    loader.budget = all.into_iter().map(|(_, budget)| budget).fold(loader.budget, Budget::min);
+    mesh.world.check_same_facts(STAGE, &facts)?;
+    loader.budget = mesh.world.all_gather_object(STAGE, &loader.budget)?.into_iter().fold(loader.budget, Budget::min);
+
     // Before any rehearsal, which must find the memory as a step will.
-    layout.mesh.data.connect()?;
-    layout.mesh.tensor.connect()?;
-    let mut copies = parameters.trainable().filter(|each| each.shard().is_none());
-    copies.try_for_each(|each| layout.mesh.data.follow_main(&each.tensor().detach()?, each.name()))
+    mesh.dp.warm_up()?;
+    mesh.tp.warm_up()?;
+    for parameter in parameters.trainable() {
+        if parameter.shard().is_none() {
+            mesh.dp.broadcast_from_main(&parameter.tensor().detach()?, parameter.name())?;
+        }
+    }
+    Ok(())
 }

@@ -1,53 +1,168 @@
-//! What goes into a step, and what comes out.
+//! One training step: forward, backward, reduce, clip, update.
+//!
+//! Backward adds up the gradients of loss *sums*. They are divided by the whole batch's count only inside the update, so
+//! the result is the same however the batch is cut into micro-batches and ranks.
 
-use crate::Tensor;
+use std::time::Instant;
 
-/// What a model returns for a micro-batch: a sum, and how many tokens or examples it is over.
-///
-/// The step divides by the count of the whole batch, which a mean for each part would not allow.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Loss {
-    /// A scalar.
-    pub sum: Tensor,
-    /// The terms in it.
-    pub count: usize,
-}
+use hasten_torch::with_grad;
 
-impl Loss {
-    /// A scalar that sums `count` terms.
-    pub fn new(sum: Tensor, count: usize) -> Self {
-        Self { sum, count }
+use super::gradients::ReducedGradients;
+use super::micro_batches::PassKind;
+use super::param_state::all_gather_updated_params;
+use super::run::StepState;
+use crate::parallel::grad_sync::{GradSource, finish_grad_sync};
+use crate::{Dataset, Loss, Pass, Result, Run, Step};
+
+/// What PyTorch's `clip_grad_norm_` adds to the norm.
+const CLIP_EPSILON: f64 = 1e-6;
+
+impl<D: Dataset> Run<D> {
+    /// Trains on one batch: calls `loss` on each micro-batch, adds up the gradients, and updates the weights.
+    ///
+    /// If memory runs out, micro-batches are halved for the rest of the run and the step begins again, so `loss` may
+    /// see an example twice. With full sharding it may also see one that does not count. If `loss` fails or is not
+    /// finite, the weights stay as they were and no gradient is kept.
+    pub fn step(
+        &mut self,
+        batch: &[D::Example],
+        mut loss: impl FnMut(&Pass, &[D::Example]) -> Result<Loss>,
+    ) -> Result<Step> {
+        let started = self.state.as_ref().map_or_else(Instant::now, |state| state.started);
+        // Nothing in here changes a weight, so it can be tried again.
+        let reduced = self.retry_when_out_of_memory(batch, |run, attempt| {
+            let plan = run.plan_micro_batches(batch)?;
+            for (range, kind) in plan.micro_batches {
+                let examples = attempt.begin_micro_batch(range);
+                run.forward_backward(kind, Some(examples.len()), |pass| loss(pass, examples))?;
+            }
+            attempt.end_micro_batches();
+            for _ in 0..plan.dummies {
+                run.dummy_micro_batch(batch, &mut loss)?;
+            }
+            run.count_batch(batch, attempt.retries);
+            run.reduce()
+        })?;
+        self.finish_step(ReducedGradients { started, ..reduced })
     }
-}
 
-/// What one step did.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Step {
-    /// Its number, from 1.
-    pub number: usize,
-    /// The mean loss, before the update.
-    pub loss: f64,
-    /// The terms that the mean is over. With none, the loss is 0 and nothing was updated.
-    pub count: usize,
-    /// The norm of the mean loss's gradient, before clipping.
-    pub grad_norm: f64,
-    /// The learning rate of the update.
-    pub lr: f64,
-    /// The wall time since the step began.
-    pub seconds: f64,
-    /// Whether fp16 overflowed, so that nothing was updated and the schedule stood still. The loss or the norm is
-    /// then not finite.
-    pub skipped: bool,
-    /// In fp16, the factor on the loss's sum.
-    pub loss_scale: Option<f64>,
-    /// The backward passes that it added up, in the process that had the most.
-    pub micro_batches: usize,
-    /// How often it ran out of memory, and began again with smaller micro-batches.
-    pub retries: usize,
-    /// The examples that [`Run::step`](crate::Run::step) was given, in all the replicas together.
-    pub examples: usize,
-    /// Their tokens, if the [`Loader`](crate::Loader) was told how to count them.
-    pub tokens: usize,
+    /// Adds the gradient of a loss's sum to each parameter's. On failure, drops all gradients since the last update.
+    ///
+    /// It sends nothing to other processes, unless gradients are sharded. Then each must call it as often.
+    /// Dropout takes a step's calls to go through this process's examples in order.
+    pub fn backward(&mut self, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
+        self.forward_backward(PassKind::Accumulate, None, loss)
+    }
+
+    /// As [`Self::backward`], for the last time in a step. Gradients then travel while backward goes on.
+    pub fn last_backward(&mut self, loss: impl FnOnce(&Pass) -> Result<Loss>) -> Result<()> {
+        self.forward_backward(PassKind::Last, None, loss)
+    }
+
+    /// Ends a step: divides the gradients by the total count, clips them, updates the weights and frees the gradients.
+    pub fn update(&mut self) -> Result<Step> {
+        let reduced = self.reduce()?;
+        self.finish_step(reduced)
+    }
+
+    /// Forward and backward on one micro-batch. `examples` is how many it has, unless the program cut the batch itself.
+    pub(super) fn forward_backward(
+        &mut self,
+        kind: PassKind,
+        examples: Option<usize>,
+        loss: impl FnOnce(&Pass) -> Result<Loss>,
+    ) -> Result<()> {
+        self.check_accumulation(self.state.is_some())?;
+        self.discard_gradients_on_error(|run| {
+            let mut state = run.resume_or_begin_step()?;
+            let pass = run.micro_batch_pass(state.next_example, examples);
+            let loss = run.forward(|| loss(&pass))?;
+            let loss = state.count_micro_batch(kind, &pass, &loss)?;
+
+            match &run.reducer {
+                // Each bucket of gradients leaves as soon as backward has filled it.
+                Some(reducer) if reducer.reduces_in_backward(kind == PassKind::Last) => {
+                    reducer.begin_reduction(state.counts.terms, loss.count == 0)?;
+                    run.backward_from(&loss, &mut state)?;
+                    reducer.end_reduction()?;
+                }
+                _ => run.backward_from(&loss, &mut state)?,
+            }
+            state.add_loss(&loss)?;
+            run.state = Some(state);
+            run.hooks.end_pass()
+        })
+    }
+
+    pub(super) fn forward(&self, loss: impl FnOnce() -> Result<Loss>) -> Result<Loss> {
+        with_grad(true, || self.with_loss_scale(|| self.accelerator.policy.autocast(loss)))
+    }
+
+    fn backward_from(&self, loss: &Loss, state: &mut StepState) -> Result<()> {
+        if loss.count == 0 {
+            return self.dummy_backward(loss);
+        }
+        if let Some(optimizer_in_backward) = &self.optimizer_in_backward {
+            state.consumed_grad_norms = self.backward_and_update(optimizer_in_backward, loss)?;
+            return Ok(());
+        }
+        self.scale_loss(&loss.sum)?.backward()
+    }
+
+    /// Finishes summing the gradients over the ranks, and learns every rank's loss, count and gradient norm.
+    ///
+    /// It holds the step's only wait for the device, which is where some devices first say that memory ran out.
+    fn reduce(&mut self) -> Result<ReducedGradients> {
+        let state = self.end_accumulation()?;
+        self.discard_gradients_on_error(|run| {
+            let source = match &run.reducer {
+                Some(reducer) => GradSource::Reducer { reducer, count: state.counts.terms },
+                None => GradSource::Local(&run.trainable),
+            };
+            let stage = format!("the end of step {}", run.progress.steps_done + 1);
+            let mut grads = Vec::new();
+            let reports = finish_grad_sync(run.accelerator.group(), &stage, source, || {
+                grads = run.collect_grads()?;
+                run.measure(&state, &grads)
+            })?;
+            let is_already_applied = !state.consumed_grad_norms.is_empty();
+            Ok(ReducedGradients { grads, reports, is_already_applied, started: state.started })
+        })
+    }
+
+    fn finish_step(&mut self, reduced: ReducedGradients) -> Result<Step> {
+        let started = reduced.started;
+        let outcome = self.clip_and_update(reduced);
+        self.discard_gradients()?;
+        let step = outcome?;
+        self.progress.steps_done += 1;
+        self.count_overflows(&step);
+        self.average_replicas_if_due()?;
+        all_gather_updated_params(&self.optimizer.params, self.parallel())?;
+        Ok(Step { seconds: started.elapsed().as_secs_f64(), ..step })
+    }
+
+    fn clip_and_update(&mut self, reduced: ReducedGradients) -> Result<Step> {
+        let mut step = self.summarize(&reduced.reports);
+        if step.count == 0 {
+            return Ok(step);
+        }
+        reduced.check_any_gradient()?;
+        let reports = self.ranks_summed_with(&reduced.reports);
+        let mean = self.mean_gradient(reports);
+        step.grad_norm = self.local_sgd_grad_norm(&reduced.reports).unwrap_or(mean.norm);
+        step.skipped = self.check_overflow(&step)?;
+        if step.skipped {
+            return Ok(step);
+        }
+
+        // Clipping costs no pass of its own: it joins the divisor that the optimizer applies as it goes.
+        let clip_divisor = match self.max_grad_norm {
+            Some(max_norm) => ((mean.norm + CLIP_EPSILON) / max_norm).max(1.0),
+            None => 1.0,
+        };
+        let grads = reduced.used_by(reports);
+        self.optimizer.step(&grads, self.progress.steps_done, step.lr, mean.divisor * clip_divisor)?;
+        Ok(step)
+    }
 }

@@ -1,7 +1,7 @@
 //! Packed attention against its plain definition, one example at a time.
 
 use hasten::internal::without_kernels;
-use hasten::ops::{Attention, Packing, Sight};
+use hasten::ops::{AttentionOptions, MaskType, Packing};
 use hasten::{Device, Init, Loader, Loss, Result, Sgd};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -13,7 +13,7 @@ const WIDTH: usize = 3;
 const SCALE: f64 = 0.7;
 const LONGEST: usize = 70;
 
-fn plain(inputs: &[Tensor], lengths: &[Vec<usize>; 2], sight: Sight, bias: Option<&Tensor>) -> Result<Tensor> {
+fn plain(inputs: &[Tensor], lengths: &[Vec<usize>; 2], mask_type: MaskType, bias: Option<&Tensor>) -> Result<Tensor> {
     let examples = |tensor: &Tensor, lengths| {
         tensor.repeat_interleave(HEADS / tensor.shape()[1], 1)?.transpose(0, 1)?.split(lengths, 1)
     };
@@ -21,9 +21,9 @@ fn plain(inputs: &[Tensor], lengths: &[Vec<usize>; 2], sight: Sight, bias: Optio
     let (keys, values) = (examples(&inputs[1], &lengths[1])?, examples(&inputs[2], &lengths[1])?);
     let mut outputs = Vec::new();
     for (index, (&rows, &columns)) in lengths[0].iter().zip(&lengths[1]).enumerate() {
-        let sees = |query: usize, key: usize| match sight {
-            Sight::Causal => key <= query,
-            Sight::Window(window) => key <= query && query - key < window,
+        let sees = |query: usize, key: usize| match mask_type {
+            MaskType::Causal => key <= query,
+            MaskType::SlidingWindow(window) => key <= query && query - key < window,
             _ => true,
         };
         let mask = (0..rows * columns).map(|at| if sees(at / columns, at % columns) { 0.0 } else { f32::NEG_INFINITY });
@@ -37,7 +37,13 @@ fn plain(inputs: &[Tensor], lengths: &[Vec<usize>; 2], sight: Sight, bias: Optio
     Tensor::cat(&outputs, 0)
 }
 
-fn compare(lengths: &[Vec<usize>; 2], sight: Sight, key_heads: usize, has_bias: bool, dropout: f64) -> Result<()> {
+fn compare(
+    lengths: &[Vec<usize>; 2],
+    mask_type: MaskType,
+    key_heads: usize,
+    has_bias: bool,
+    dropout: f64,
+) -> Result<()> {
     let builder = accelerator().builder();
     let random = |name, shape: [usize; 3]| builder.parameter(name, &shape, Init::Normal(1.0)).unwrap().tensor();
     let [queries, keys] = lengths.each_ref().map(|lengths| lengths.iter().sum());
@@ -48,17 +54,17 @@ fn compare(lengths: &[Vec<usize>; 2], sight: Sight, key_heads: usize, has_bias: 
     ];
     let bias = has_bias.then(|| random("bias", [HEADS, LONGEST, LONGEST]));
     inputs.extend(bias.clone());
-    let packing = match sight {
-        Sight::All => Packing::across(&lengths[0], &lengths[1], Device::CPU)?,
-        _ => Packing::new(&lengths[0], sight, Device::CPU)?,
+    let packing = match mask_type {
+        MaskType::Bidirectional => Packing::across(&lengths[0], &lengths[1], Device::CPU)?,
+        _ => Packing::new(&lengths[0], mask_type, Device::CPU)?,
     };
 
     let mut run = accelerator().prepare(builder.parameters(), Sgd::new(0.0), Loader::new(vec![()], 1))?;
-    let expected = plain(&inputs, lengths, sight, bias.as_ref())?;
+    let expected = plain(&inputs, lengths, mask_type, bias.as_ref())?;
     expected.sin()?.sum()?.backward()?;
     let expected_gradients: Vec<_> = inputs.iter().map(take_gradient).collect();
     run.backward(|pass| {
-        let terms = Attention::new(SCALE, dropout).with_bias(bias.clone());
+        let terms = AttentionOptions::new(SCALE, dropout).with_bias(bias.clone());
         let output = packing.attend(pass, [&inputs[0], &inputs[1], &inputs[2]], &terms)?;
         assert_close(&values(&output), &values(&expected), "output");
         Ok(Loss::new(output.sin()?.sum()?, 1))
@@ -75,26 +81,26 @@ proptest! {
     #[test]
     fn any_lengths_agree_with_the_plain_definition(
         lengths in prop::collection::vec((1..=LONGEST, 1..=LONGEST), 1..7),
-        sight in prop_oneof![Just(Sight::All), Just(Sight::Causal), (1..LONGEST).prop_map(Sight::Window)],
+        mask_type in prop_oneof![Just(MaskType::Bidirectional), Just(MaskType::Causal), (1..LONGEST).prop_map(MaskType::SlidingWindow)],
         key_heads in prop::sample::select(&[1, 2, HEADS][..]),
         has_bias: bool,
         // A rate that drops nothing still takes the route with dropout.
         dropout in prop::sample::select(&[0.0, 1e-12][..]),
     ) {
         let (queries, keys): (Vec<_>, Vec<_>) = lengths.into_iter().unzip();
-        let keys = if sight == Sight::All { keys } else { queries.clone() };
+        let keys = if mask_type == MaskType::Bidirectional { keys } else { queries.clone() };
         let lengths = [queries, keys];
-        compare(&lengths, sight, key_heads, has_bias, dropout).unwrap();
-        without_kernels(|| compare(&lengths, sight, key_heads, has_bias, dropout)).unwrap();
+        compare(&lengths, mask_type, key_heads, has_bias, dropout).unwrap();
+        without_kernels(|| compare(&lengths, mask_type, key_heads, has_bias, dropout)).unwrap();
     }
 }
 
 #[test]
 fn lengths_that_do_not_describe_the_tokens_are_refused() {
-    assert!(Packing::new(&[3, 0], Sight::Causal, Device::CPU).is_err());
+    assert!(Packing::new(&[3, 0], MaskType::Causal, Device::CPU).is_err());
     assert!(Packing::across(&[3, 2], &[3], Device::CPU).is_err());
     let tokens = Tensor::full(&[4, HEADS, WIDTH], 1.0, hasten::DType::F32, Device::CPU).unwrap();
-    let packing = Packing::new(&[3, 2], Sight::Causal, Device::CPU).unwrap();
-    let error = accelerator().evaluate(|pass| packing.attend(pass, [&tokens; 3], &Attention::new(1.0, 0.0)));
+    let packing = Packing::new(&[3, 2], MaskType::Causal, Device::CPU).unwrap();
+    let error = accelerator().evaluate(|pass| packing.attend(pass, [&tokens; 3], &AttentionOptions::new(1.0, 0.0)));
     assert!(error.unwrap_err().to_string().contains("4 tokens"));
 }

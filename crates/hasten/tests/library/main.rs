@@ -4,6 +4,7 @@ mod attention;
 mod dropout;
 mod frozen;
 mod in_backward;
+mod layers;
 mod precision;
 mod schemas;
 mod steps;

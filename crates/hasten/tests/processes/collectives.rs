@@ -58,7 +58,7 @@ fn values_of_any_size_pass_whole_and_processes_act_together() {
             Ok(std::fs::write(&cache, "").map(|()| was_there)?)
         });
         assert_eq!(was_there.unwrap(), !group.is_main());
-        let fail_on = |rank| if group.rank() == rank { Err(Error::Refused("no luck".to_owned())) } else { Ok(()) };
+        let fail_on = |rank| if group.rank() == rank { Err(Error::refused("no luck".to_owned())) } else { Ok(()) };
         for rank in [0, last] {
             assert_fails(group.main_process_first(|| fail_on(rank)), &["no luck"]);
         }

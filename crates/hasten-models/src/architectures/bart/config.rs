@@ -1,7 +1,7 @@
 //! The configs of BART's family. Absent keys take transformers' defaults for the variant.
 
 use hasten::Result;
-use hasten::ops::{AttentionShape, Sight};
+use hasten::ops::{AttentionShape, MaskType};
 
 use crate::activation::Activation;
 use crate::architectures::parts::{read_activation, read_heads, read_token};
@@ -138,7 +138,8 @@ impl Config {
             block_activations: 26 * width + 3 * encoder.mlp_width.max(decoder.mlp_width),
             fused_block_activations: 12 * width + 2 * encoder.mlp_width.max(decoder.mlp_width),
             heads: encoder.heads.max(decoder.heads),
-            attention: AttentionShape::new(width / encoder.heads, Sight::All).with_dropout(self.dropouts[1] > 0.0),
+            attention: AttentionShape::new(width / encoder.heads, MaskType::Bidirectional)
+                .with_dropout(self.dropouts[1] > 0.0),
             ..Outline::default()
         }
     }

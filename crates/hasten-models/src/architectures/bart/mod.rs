@@ -5,7 +5,7 @@ mod config;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, LayerNorm};
-use hasten::ops::{Sight, padded_size};
+use hasten::ops::{MaskType, padded_size};
 use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::{Config, Variant};
@@ -105,7 +105,14 @@ struct Bart {
 }
 
 impl Bart {
-    fn run(&self, pass: &Pass, stack: &Stack, flow: &Flow, mut inputs: Vec<Tensor>, sight: Sight) -> Result<Tensor> {
+    fn run(
+        &self,
+        pass: &Pass,
+        stack: &Stack,
+        flow: &Flow,
+        mut inputs: Vec<Tensor>,
+        mask_type: MaskType,
+    ) -> Result<Tensor> {
         let positions = match &stack.embed_positions {
             Some(table) => {
                 learned_positions(table, flow.positions().map(|position| position + SPARE_POSITIONS).collect(), flow)?
@@ -114,7 +121,7 @@ impl Bart {
         };
         let placed = inputs[0].scale(self.embedding_scale)?.add(&positions)?;
         inputs[0] = pass.dropout(&normed(stack.layernorm_embedding.as_ref(), placed)?, self.dropout)?;
-        let reaches = (flow.within(sight)?, flow.across()?);
+        let reaches = (flow.within(mask_type)?, flow.across()?);
         for layer in &stack.layers {
             let (block, (within, across)) = (Rc::clone(layer), reaches.clone());
             let body = move |pass: &Pass, inputs: &[Tensor]| {
@@ -179,7 +186,7 @@ impl Network for Bart {
     }
 
     fn encode(&self, pass: &Pass, flow: &Flow, embedded: &Tensor) -> Result<Tensor> {
-        self.run(pass, &self.encoder, flow, vec![embedded.clone()], Sight::All)
+        self.run(pass, &self.encoder, flow, vec![embedded.clone()], MaskType::Bidirectional)
     }
 
     fn decode(
@@ -191,6 +198,6 @@ impl Network for Bart {
         rows: Option<&Tensor>,
     ) -> Result<Tensor> {
         let inputs = [embedded].into_iter().chain(memory).cloned().collect();
-        select(&self.run(pass, &self.decoder, flow, inputs, Sight::Causal)?, rows)
+        select(&self.run(pass, &self.decoder, flow, inputs, MaskType::Causal)?, rows)
     }
 }

@@ -1,6 +1,6 @@
 //! The names and configs of BERT's family. Absent keys take transformers' defaults.
 
-use hasten::ops::{AttentionShape, Sight};
+use hasten::ops::{AttentionShape, MaskType};
 use hasten::{Result, Tensor};
 
 use crate::activation::Activation;
@@ -163,7 +163,8 @@ impl Config {
             block_activations: 14 * width + 2 * mlp_width,
             fused_block_activations: 8 * width + 2 * mlp_width,
             heads: self.heads,
-            attention: AttentionShape::new(width / self.heads, Sight::All).with_dropout(self.dropouts[1] > 0.0),
+            attention: AttentionShape::new(width / self.heads, MaskType::Bidirectional)
+                .with_dropout(self.dropouts[1] > 0.0),
             ..Outline::default()
         }
     }

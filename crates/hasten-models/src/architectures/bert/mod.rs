@@ -5,7 +5,7 @@ mod config;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, LayerNorm, Linear};
-use hasten::ops::Sight;
+use hasten::ops::MaskType;
 use hasten::{Pass, Result, Tensor, Unit};
 
 use self::config::Kind;
@@ -114,7 +114,7 @@ impl Network for Bert {
             state = state.add(&table.forward(&indices(types.map(|kind| kind.min(last_type)), flow.device)?)?)?;
         }
         let (mut state, reach) =
-            (pass.dropout(&self.norm.forward(&state)?, self.dropouts[0])?, flow.within(Sight::All)?);
+            (pass.dropout(&self.norm.forward(&state)?, self.dropouts[0])?, flow.within(MaskType::Bidirectional)?);
         for layer in &self.layers {
             let (block, reach) = (Rc::clone(layer), Rc::clone(&reach));
             state = pass

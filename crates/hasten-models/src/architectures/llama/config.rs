@@ -1,7 +1,7 @@
 //! The configs of the Llama family. Absent keys take transformers' defaults for the variant.
 
 use hasten::Result;
-use hasten::ops::{AttentionShape, Sight};
+use hasten::ops::{AttentionShape, MaskType};
 
 use super::rotary::Frequencies;
 use crate::activation::{self, Activation};
@@ -33,7 +33,7 @@ pub(crate) struct Config {
     pub(super) key_heads: usize,
     pub(super) head_width: usize,
     /// One for each layer.
-    pub(super) sights: Vec<Sight>,
+    pub(super) sights: Vec<MaskType>,
     pub(super) activation: Activation,
     pub(super) epsilon: f64,
     pub(super) attention_dropout: f64,
@@ -130,13 +130,13 @@ impl Config {
             fused_block_activations: 4 * self.width + 2 * queries + 2 * keys + 3 * self.mlp_width,
             heads: self.heads,
             key_width: Some(keys),
-            attention: AttentionShape::new(self.head_width, Sight::Causal)
+            attention: AttentionShape::new(self.head_width, MaskType::Causal)
                 .grouped(keys != queries)
                 .with_dropout(self.attention_dropout > 0.0),
             window: self
                 .sights
                 .iter()
-                .filter_map(|sight| if let Sight::Window(keys) = sight { Some(*keys) } else { None })
+                .filter_map(|mask_type| if let MaskType::SlidingWindow(keys) = mask_type { Some(*keys) } else { None })
                 .min(),
             splitting: super::parallel::splitting(self),
             ..Outline::default()
@@ -170,36 +170,38 @@ fn read_padding_token(config: &Fields, vocabulary: usize) -> Result<Option<usize
     }
 }
 
-fn read_sights(config: &Fields, variant: Variant) -> Result<Vec<Sight>> {
+fn read_sights(config: &Fields, variant: Variant) -> Result<Vec<MaskType>> {
     let layers = config.required("num_hidden_layers", Fields::layers)?;
     // Here null means no window, and only an absent key means the default.
     let window = || {
         let size = if config.map.contains_key("sliding_window") { config.size("sliding_window")? } else { Some(4096) };
-        Ok(size.map_or(Sight::Causal, Sight::Window))
+        Ok(size.map_or(MaskType::Causal, MaskType::SlidingWindow))
     };
     match variant {
-        Variant::Llama => config.forbid(&["sliding_window", "layer_types"]).map(|()| vec![Sight::Causal; layers]),
+        Variant::Llama => config.forbid(&["sliding_window", "layer_types"]).map(|()| vec![MaskType::Causal; layers]),
         Variant::Mistral => config.forbid(&["layer_types"]).and_then(|()| Ok(vec![window()?; layers])),
         Variant::Qwen2 | Variant::Qwen3 => {
-            let window: Result<Sight> =
-                if config.flag("use_sliding_window")? == Some(true) { window() } else { Ok(Sight::Causal) };
+            let window: Result<MaskType> =
+                if config.flag("use_sliding_window")? == Some(true) { window() } else { Ok(MaskType::Causal) };
             read_layer_types(config, layers, window?)
         }
     }
 }
 
-fn read_layer_types(config: &Fields, layers: usize, window: Sight) -> Result<Vec<Sight>> {
+fn read_layer_types(config: &Fields, layers: usize, window: MaskType) -> Result<Vec<MaskType>> {
     let Some(types) = config.texts("layer_types")? else {
         let first_window = config.integer("max_window_layers")?.unwrap_or(28);
-        return Ok((0..layers as i64).map(|layer| if layer < first_window { Sight::Causal } else { window }).collect());
+        return Ok((0..layers as i64)
+            .map(|layer| if layer < first_window { MaskType::Causal } else { window })
+            .collect());
     };
     if types.len() != layers {
         return Err(config.error(format_args!("layer_types has {} entries for {layers} layers", types.len())));
     }
-    let sight = |name: &String| match name.as_str() {
-        "full_attention" => Ok(Sight::Causal),
-        "sliding_attention" if window != Sight::Causal => Ok(window),
+    let mask_type = |name: &String| match name.as_str() {
+        "full_attention" => Ok(MaskType::Causal),
+        "sliding_attention" if window != MaskType::Causal => Ok(window),
         _ => Err(config.unsupported("layer_types", "full_attention, and sliding_attention with use_sliding_window")),
     };
-    types.iter().map(sight).collect()
+    types.iter().map(mask_type).collect()
 }

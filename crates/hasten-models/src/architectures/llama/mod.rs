@@ -7,7 +7,7 @@ mod rotary;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{Attention, Rotation, Sight};
+use hasten::ops::{AttentionOptions, MaskType, Rotation};
 use hasten::torch::without_autocast;
 use hasten::{Pass, Result, Tensor, Unit};
 
@@ -26,7 +26,7 @@ struct SelfAttention {
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
     head_width: usize,
-    terms: Attention,
+    terms: AttentionOptions,
 }
 
 impl SelfAttention {
@@ -42,7 +42,7 @@ impl SelfAttention {
             q_norm: norm("q_norm")?,
             k_norm: norm("k_norm")?,
             head_width: *head_width,
-            terms: Attention::new((*head_width as f64).sqrt().recip(), dropout),
+            terms: AttentionOptions::new((*head_width as f64).sqrt().recip(), dropout),
         })
     }
 
@@ -84,7 +84,7 @@ impl Mlp {
 
 struct Block {
     unit: Unit,
-    sight: Sight,
+    mask_type: MaskType,
     input_layernorm: RmsNorm,
     self_attn: SelfAttention,
     post_attention_layernorm: RmsNorm,
@@ -92,11 +92,11 @@ struct Block {
 }
 
 impl Block {
-    fn new(scope: &Scope, config: &Config, sight: Sight, dropout: f64) -> Result<Self> {
+    fn new(scope: &Scope, config: &Config, mask_type: MaskType, dropout: f64) -> Result<Self> {
         let (unit, scope) = scope.start_unit();
         Ok(Self {
             unit,
-            sight,
+            mask_type,
             input_layernorm: scope.rms_norm("input_layernorm", config.width, config.epsilon)?,
             self_attn: SelfAttention::new(&scope.child("self_attn"), config, dropout)?,
             post_attention_layernorm: scope.rms_norm("post_attention_layernorm", config.width, config.epsilon)?,
@@ -127,8 +127,9 @@ impl Architecture for Config {
     fn build(&self, root: &Scope, dropout: Option<f64>) -> Result<Box<dyn Network>> {
         let scope = root.child("model");
         let dropout = dropout.unwrap_or(self.attention_dropout);
-        let block =
-            |(layer, &sight)| Block::new(&scope.child("layers").child(layer), self, sight, dropout).map(Rc::new);
+        let block = |(layer, &mask_type)| {
+            Block::new(&scope.child("layers").child(layer), self, mask_type, dropout).map(Rc::new)
+        };
         Ok(Box::new(Llama {
             embed_tokens: scope
                 .embedding("embed_tokens", self.vocabulary, self.width)?
@@ -156,8 +157,8 @@ impl Network for Llama {
         // In 16 bits, positions beyond 256 would be rounded.
         let rotation = Rc::new(without_autocast(flow.device, || self.frequencies.rotation(flow))?);
         let mut state = embedded.clone();
-        for alike in self.layers.chunk_by(|first, second| first.sight == second.sight) {
-            let reach = flow.within(alike[0].sight)?;
+        for alike in self.layers.chunk_by(|first, second| first.mask_type == second.mask_type) {
+            let reach = flow.within(alike[0].mask_type)?;
             for layer in alike {
                 let (block, reach, rotation) = (Rc::clone(layer), Rc::clone(&reach), Rc::clone(&rotation));
                 let body =

@@ -1,7 +1,7 @@
 //! T5's config. Absent keys take transformers' defaults.
 
 use hasten::Result;
-use hasten::ops::{AttentionShape, Sight};
+use hasten::ops::{AttentionShape, MaskType};
 
 use super::position_bias::Distances;
 use crate::activation::{self, Activation};
@@ -110,7 +110,7 @@ impl Config {
             fused_block_activations: 5 * self.width + 6 * inner + (1 + inputs.len()) * self.mlp_width,
             heads: self.heads,
             key_width: Some(inner),
-            attention: AttentionShape::new(self.head_width, Sight::All)
+            attention: AttentionShape::new(self.head_width, MaskType::Bidirectional)
                 .with_bias(true)
                 .with_dropout(self.dropout > 0.0),
             start_token: self.start_token,

@@ -6,7 +6,7 @@ mod position_bias;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{Attention, Packing, Sight};
+use hasten::ops::{AttentionOptions, MaskType, Packing};
 use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::Config;
@@ -56,9 +56,9 @@ impl AttentionLayer {
         self.add_output(pass, state, &reach.attend_across(pass, &queries, keys_and_values, &self.terms())?)
     }
 
-    fn terms(&self) -> Attention {
+    fn terms(&self) -> AttentionOptions {
         // T5 folds the usual scale into its initial weights.
-        Attention::new(1.0, self.dropout)
+        AttentionOptions::new(1.0, self.dropout)
     }
 
     fn add_output(&self, pass: &Pass, state: &Tensor, attended: &Tensor) -> Result<Tensor> {
@@ -145,14 +145,17 @@ struct Stack {
     position_bias: PositionBias,
     block: Vec<Rc<Block>>,
     final_layer_norm: RmsNorm,
-    sight: Sight,
+    mask_type: MaskType,
     dropout: f64,
 }
 
 impl Stack {
     fn new(scope: &Scope, config: &Config, is_decoder: bool, dropout: f64) -> Result<Self> {
-        let (blocks, sight) =
-            if is_decoder { (config.decoder_layers, Sight::Causal) } else { (config.encoder_layers, Sight::All) };
+        let (blocks, mask_type) = if is_decoder {
+            (config.decoder_layers, MaskType::Causal)
+        } else {
+            (config.encoder_layers, MaskType::Bidirectional)
+        };
         let block = |index| Block::new(&scope.child("block").child(index), config, is_decoder, dropout).map(Rc::new);
         Ok(Self {
             // It is stored in the first block, but all blocks use it, so it belongs to the root unit.
@@ -163,21 +166,21 @@ impl Stack {
             )?,
             block: (0..blocks).map(block).collect::<Result<_>>()?,
             final_layer_norm: scope.rms_norm("final_layer_norm", config.width, config.epsilon)?,
-            sight,
+            mask_type,
             dropout,
         })
     }
 
     fn forward(&self, pass: &Pass, flow: &Flow, embedded: &Tensor, memory: Option<&Tensor>) -> Result<Tensor> {
-        let layout = Rc::new(Layout { within: flow.within(self.sight)?, across: flow.across()? });
+        let layout = Rc::new(Layout { within: flow.within(self.mask_type)?, across: flow.across()? });
         // In generation, every text's new token is at the same position.
         let keys = layout.within.keys();
         let bias = if flow.continues() {
-            self.position_bias.scores(flow.longest() - 1..flow.longest(), keys, self.sight, flow.device)?
+            self.position_bias.scores(flow.longest() - 1..flow.longest(), keys, self.mask_type, flow.device)?
         } else if Packing::prefers_bias_by_distance(flow.device) {
-            self.position_bias.by_distance(keys, self.sight, flow.device)?
+            self.position_bias.by_distance(keys, self.mask_type, flow.device)?
         } else {
-            self.position_bias.scores(0..keys, keys, self.sight, flow.device)?
+            self.position_bias.scores(0..keys, keys, self.mask_type, flow.device)?
         };
 
         let mut inputs = vec![pass.dropout(embedded, self.dropout)?, bias];

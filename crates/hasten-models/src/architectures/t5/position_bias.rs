@@ -1,7 +1,7 @@
 //! T5's only notion of position: a learned score for each head and each class of distance.
 
 use hasten::layers::Embedding;
-use hasten::ops::Sight;
+use hasten::ops::MaskType;
 use hasten::{Device, Result, Tensor};
 
 use crate::example::vector;
@@ -29,8 +29,8 @@ impl Distances {
     }
 
     /// The encoder gives half of the classes to each direction. The decoder never looks ahead.
-    fn class(self, query: usize, key: usize, sight: Sight) -> usize {
-        if sight != Sight::All {
+    fn class(self, query: usize, key: usize, mask_type: MaskType) -> usize {
+        if mask_type != MaskType::Bidirectional {
             return self.class_among(self.classes, query.saturating_sub(key));
         }
         let half = self.classes / 2;
@@ -59,8 +59,8 @@ impl PositionBias {
     }
 
     /// `[heads, 2 * length - 1]`, from the last query's first key to the first query's last.
-    pub(super) fn by_distance(&self, length: usize, sight: Sight, device: Device) -> Result<Tensor> {
-        let classes = (0..2 * length - 1).map(|key| self.distances.class(length - 1, key, sight) as i64);
+    pub(super) fn by_distance(&self, length: usize, mask_type: MaskType, device: Device) -> Result<Tensor> {
+        let classes = (0..2 * length - 1).map(|key| self.distances.class(length - 1, key, mask_type) as i64);
         self.table.forward(&vector(&classes.collect::<Vec<_>>(), device)?)?.transpose(0, 1)?.contiguous()
     }
 
@@ -69,12 +69,12 @@ impl PositionBias {
         &self,
         queries: std::ops::Range<usize>,
         keys: usize,
-        sight: Sight,
+        mask_type: MaskType,
         device: Device,
     ) -> Result<Tensor> {
         let shape = [queries.len(), keys];
         let classes =
-            queries.flat_map(|query| (0..keys).map(move |key| self.distances.class(query, key, sight) as i64));
+            queries.flat_map(|query| (0..keys).map(move |key| self.distances.class(query, key, mask_type) as i64));
         self.table
             .forward(&vector(&classes.collect::<Vec<_>>(), device)?.reshape(&shape)?)?
             .permute(&[2, 0, 1])?

@@ -95,7 +95,7 @@ impl<'a> Chat<'a> {
         let arguments = reading.usage.chat_template_args.clone();
         let renderer = Renderer { template, tools: None, arguments, now: reading.started };
         let (profile, sample) = probe::probe(&renderer, &tokens)
-            .map_err(|problem| Error::Refused(format!("{problem}. Mend it, or pass another as --chat-template.")))?;
+            .map_err(|problem| Error::refused(format!("{problem}. Mend it, or pass another as --chat-template.")))?;
 
         // Some tokenizers do not call the tokens that open and close their turns special.
         let is_marker = |text: &str| sample.contains(text) && !form::THINK.contains(&text);

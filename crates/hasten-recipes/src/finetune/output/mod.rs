@@ -175,7 +175,7 @@ impl Output {
         let token = self.group.agree(NAME, self.group.is_main().then(make).transpose())?;
         let name = token.as_ref().and_then(|token| token.path().file_name()?.to_str()).unwrap_or_default();
         let name = self.group.broadcast_value(&name.to_owned(), 0)?;
-        Ok(!self.group.exchange(NAME, &self.folder.join(name).exists())?.contains(&false))
+        Ok(!self.group.all_gather_object(NAME, &self.folder.join(name).exists())?.contains(&false))
     }
 
     fn fresh_staging(&self) -> std::io::Result<PathBuf> {
@@ -434,5 +434,5 @@ fn free_space(folder: &fs_err::File) -> Option<u64> {
 }
 
 fn unwritable(folder: &Path, error: &std::io::Error) -> Error {
-    Error::Refused(format!("cannot write to {}: {error}. Choose another --output.", folder.display()))
+    Error::refused(format!("cannot write to {}: {error}. Choose another --output.", folder.display()))
 }

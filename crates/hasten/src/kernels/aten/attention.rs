@@ -5,7 +5,7 @@ use hasten_torch::operator;
 use super::has_kernels;
 use crate::kernels::{Form, admit_attention};
 use crate::ops::sdpa::{Backend, backend_for};
-use crate::ops::{Attention, AttentionShape, Packing, Sight, compiles_shapes};
+use crate::ops::{AttentionOptions, AttentionShape, MaskType, Packing, compiles_shapes};
 use crate::{DType, Device, Pass, Result, Tensor};
 
 /// The kernel takes heads of a multiple of this size.
@@ -25,7 +25,7 @@ pub(super) fn varlen_obstacle(shape: AttentionShape, dtype: DType, device: Devic
         return Ok(Some("flash attention takes no position bias"));
     }
     // PyTorch knows which cards, and which sizes of head, its flash kernels were built for.
-    let unmasked = AttentionShape::new(shape.head_dim, Sight::Causal).with_dropout(shape.has_dropout);
+    let unmasked = AttentionShape::new(shape.head_dim, MaskType::Causal).with_dropout(shape.has_dropout);
     if backend_for(unmasked, dtype, device)? != Backend::Flash {
         return Ok(Some("flash attention does not run on this card, or not with heads of this size"));
     }
@@ -44,7 +44,7 @@ pub(super) fn varlen_attention(
     pass: &Pass,
     packing: &Packing,
     inputs @ [queries, keys, values]: [&Tensor; 3],
-    terms: &Attention,
+    terms: &AttentionOptions,
 ) -> Result<Option<Tensor>> {
     let lengths = packing.lengths();
     let [query_tokens, heads, head_dim] = queries.dims()?;
@@ -72,11 +72,11 @@ pub(super) fn varlen_attention(
     let [cu_seqlens_q, cu_seqlens_k] = packing.cu_seqlens()?;
     let max_seqlen_q = lengths.iter().map(|(queries, _)| *queries).max().unwrap_or(0);
     let max_seqlen_k = lengths.iter().map(|(_, keys)| *keys).max().unwrap_or(0);
-    let is_causal = packing.sight() != Sight::All;
+    let is_causal = packing.mask_type() != MaskType::Bidirectional;
     // No window is `None`, because not every build reads -1 so.
-    let (window_left, window_right) = match packing.sight() {
-        Sight::Window(window) => (Some(window - 1), Some(0_usize)),
-        Sight::All | Sight::Causal => (None, None),
+    let (window_left, window_right) = match packing.mask_type() {
+        MaskType::SlidingWindow(window) => (Some(window - 1), Some(0_usize)),
+        MaskType::Bidirectional | MaskType::Causal => (None, None),
     };
     let dropout = if shape.has_dropout { terms.dropout } else { 0.0 };
     let return_debug_mask = false;

@@ -4,7 +4,7 @@ use hasten_torch::{operator, without_autocast};
 
 use super::{has_kernels, is_float};
 use crate::kernels::{Form, admit};
-use crate::ops::dropout_mask::Mask;
+use crate::model::dropout_mask::Mask;
 use crate::ops::graph::node;
 use crate::{Result, Tensor};
 

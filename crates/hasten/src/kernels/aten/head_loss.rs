@@ -16,15 +16,15 @@ pub(crate) const ROWS_PER_CHUNK: usize = 2048;
 pub(crate) const BYTES_PER_LOGIT: usize = 10;
 
 pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
-    let &HeadLoss { product_type, .. } = head;
+    let &HeadLoss { compute_dtype, .. } = head;
     let tokens = head.targets.numel();
-    if tokens == 0 || !is_float(product_type) || !admit(Form::HeadLoss, head.hidden.device(), product_type)? {
+    if tokens == 0 || !is_float(compute_dtype) || !admit(Form::HeadLoss, head.hidden.device(), compute_dtype)? {
         return Ok(None);
     }
     let rows_per_chunk = head.rows_per_chunk(most_rows(head)?);
-    let weight = head.weight.to_dtype(product_type)?;
+    let weight = head.weight.to_dtype(compute_dtype)?;
     let (counts, targets) = head.counts_and_targets()?;
-    let hidden = head.hidden.to_dtype(product_type)?.mul(&counts)?;
+    let hidden = head.hidden.to_dtype(compute_dtype)?.mul(&counts)?;
 
     let (mut hits, mut grad_hidden, mut grad_weight) = (Vec::new(), Vec::new(), None);
     for start in (0..tokens).step_by(rows_per_chunk) {
@@ -46,7 +46,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         }
         exp_into(&log_probabilities, &logits)?;
         drop(log_probabilities);
-        operator!("aten::scatter_.src", logits, 1_i64, targets, at_targets.to_dtype(product_type)?)?;
+        operator!("aten::scatter_.src", logits, 1_i64, targets, at_targets.to_dtype(compute_dtype)?)?;
         head.keep_offsets_gradient(&logits)?;
         if head.wants_hidden_gradient {
             grad_hidden.push(logits.matmul(&weight)?);

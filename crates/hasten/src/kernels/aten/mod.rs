@@ -15,11 +15,11 @@ use hasten_torch::{Operator, installation, operator};
 pub(super) use self::head_loss::{BYTES_PER_LOGIT, ROWS_PER_CHUNK};
 pub(super) use self::optimizer::fused_update;
 use super::{Case, Form, Kernels, admit, are_on};
-use crate::ops::dropout_mask::{Mask, Site};
+use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::update::{Operands, UpdateArgs};
-use crate::ops::{Attention, Packing, Projection};
-use crate::{DType, Device, Pass, Result, Tensor};
+use crate::ops::{AttentionOptions, Packing, Projection};
+use crate::optim::rule::{ParamTensors, UpdateArgs};
+use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
 pub(super) struct Aten;
 
@@ -118,7 +118,7 @@ impl Kernels for Aten {
         pass: &Pass,
         packing: &Packing,
         inputs: [&Tensor; 3],
-        terms: &Attention,
+        terms: &AttentionOptions,
         _: Option<Site>,
     ) -> Result<Option<Tensor>> {
         attention::varlen_attention(pass, packing, inputs, terms)
@@ -132,7 +132,7 @@ impl Kernels for Aten {
         optimizer::foreach_copy(destinations, sources)
     }
 
-    fn update(&self, operands: &[Operands], args: &UpdateArgs) -> Result<bool> {
-        Ok(fused_update(operands, args)? || optimizer::foreach_update(operands, args)?)
+    fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
+        Ok(fused_update(optimizer, tensors, args)? || optimizer::foreach_update(optimizer, tensors, args)?)
     }
 }

@@ -5,11 +5,11 @@ use hasten_torch::grad_enabled;
 use hasten_torch::internal::with_memory;
 
 use super::elementwise::dropout_kernel;
-use super::operand::{Operand, empty_like, has_native_products, run, takes};
+use super::operand::{Operand, empty_like, has_native_matmul, run, takes};
 use crate::kernels::{Form, admit, admit_attention, is_forced};
-use crate::ops::dropout_mask::{MatrixMask, Site};
+use crate::model::dropout_mask::{MatrixMask, Site};
 use crate::ops::graph::node_keeping_output;
-use crate::ops::{Attention, Packing, Sight};
+use crate::ops::{AttentionOptions, MaskType, Packing};
 use crate::{DType, Device, Pass, Result, Tensor};
 
 /// All that the kernel needs but the tensors.
@@ -24,7 +24,12 @@ struct Call {
 
 impl Call {
     /// `None` if the kernel cannot take these. Keys and values end in `[heads, width]`.
-    fn new([queries, keys, values]: [&Tensor; 3], spans: Vec<Span>, sight: Sight, terms: &Attention) -> Option<Self> {
+    fn new(
+        [queries, keys, values]: [&Tensor; 3],
+        spans: Vec<Span>,
+        mask_type: MaskType,
+        terms: &AttentionOptions,
+    ) -> Option<Self> {
         let (&[tokens, heads, width], &[.., key_heads, key_width]) = (&queries.shape()[..], &keys.shape()[..]) else {
             return None;
         };
@@ -47,10 +52,10 @@ impl Call {
             && heads.is_multiple_of(key_heads)
             && spans.last().is_some_and(|last| last.queries.end == tokens)
             && spans.iter().all(|span| is_covered(span) && span.keys.end * key_heads * width <= keys.numel());
-        let window = match sight {
-            Sight::All => None,
-            Sight::Causal => Some(usize::MAX),
-            Sight::Window(window) => Some(window),
+        let window = match mask_type {
+            MaskType::Bidirectional => None,
+            MaskType::Causal => Some(usize::MAX),
+            MaskType::SlidingWindow(window) => Some(window),
         };
         fits.then_some(Self { spans, heads, window, scale: terms.scale as f32, bias_layout, dropout: None })
     }
@@ -107,23 +112,23 @@ pub(super) fn attend_packed(
     pass: &Pass,
     packing: &Packing,
     inputs @ [queries, keys, values]: [&Tensor; 3],
-    terms: &Attention,
+    terms: &AttentionOptions,
     site: Option<Site>,
 ) -> Result<Option<Tensor>> {
-    let (lengths, sight) = (packing.lengths(), packing.sight());
+    let (lengths, mask_type) = (packing.lengths(), packing.mask_type());
     let mut ends = (0, 0);
     let spans = lengths.iter().map(|(queries, keys)| {
         ends = (ends.0 + queries, ends.1 + keys);
         Span { queries: ends.0 - queries..ends.0, keys: ends.1 - keys..ends.1 }
     });
-    let call = Call::new(inputs, spans.collect(), sight, terms);
+    let call = Call::new(inputs, spans.collect(), mask_type, terms);
     let Some(mut call) = call.filter(|_| matches!(keys.shape()[..], [tokens, _, _] if tokens == ends.1)) else {
         return Ok(None);
     };
     let bias = terms.bias.as_ref();
     // PyTorch's own fused attention then applies, and has the faster products. For a window it needs a square mask.
     let slides = call.window.is_some_and(|window| lengths.iter().any(|(_, keys)| *keys > window));
-    if site.is_none() && bias.is_none() && !slides && has_native_products(values.dtype())? && !is_forced() {
+    if site.is_none() && bias.is_none() && !slides && has_native_matmul(values.dtype())? && !is_forced() {
         return Ok(None);
     }
     if !admit_attention(Form::VarlenAttention, Device::CPU, values.dtype(), packing.shape(pass, inputs, terms)?)? {
@@ -142,12 +147,12 @@ pub(super) fn attend_packed(
 pub(super) fn attend_cached(
     inputs @ [_, keys, _]: [&Tensor; 3],
     lengths: &[usize],
-    sight: Sight,
-    terms: &Attention,
+    mask_type: MaskType,
+    terms: &AttentionOptions,
 ) -> Result<Option<Tensor>> {
     let [_, capacity, _, _] = keys.dims()?;
     let span = |(text, length)| Span { queries: text..text + 1, keys: text * capacity..text * capacity + length };
-    match Call::new(inputs, lengths.iter().enumerate().map(span).collect(), sight, terms) {
+    match Call::new(inputs, lengths.iter().enumerate().map(span).collect(), mask_type, terms) {
         Some(call) if !grad_enabled()? && admit(Form::CachedAttention, Device::CPU, keys.dtype())? => {
             Ok(Some(call.forward(inputs, terms.bias.as_ref())?.0))
         }

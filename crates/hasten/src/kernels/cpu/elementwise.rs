@@ -4,8 +4,8 @@ use hasten_kernels::{self as kernels, Dropout, Gate, RmsNorm};
 
 use super::operand::{Operand, empty_like, run, takes};
 use crate::kernels::{Form, admit};
+use crate::model::dropout_mask::{Mask, MatrixMask};
 use crate::ops::Activation;
-use crate::ops::dropout_mask::{Mask, MatrixMask};
 use crate::ops::graph::node;
 use crate::{Device, Result, Tensor};
 

@@ -9,7 +9,7 @@ use crate::ops::head_loss::{HeadLoss, LossAndGradients, classes_of};
 use crate::{DType, Device, Result, Tensor};
 
 pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
-    let &HeadLoss { hidden, weight, bias, targets, product_type, .. } = head;
+    let &HeadLoss { hidden, weight, bias, targets, compute_dtype, .. } = head;
     let [tokens, hidden_size] = hidden.dims()?;
     let [vocabulary, weight_size] = weight.dims()?;
     let fits = takes([hidden, weight].into_iter().chain(bias))
@@ -17,8 +17,10 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         && targets.dtype() == DType::I64
         && bias.is_none_or(|bias| bias.numel() == vocabulary)
         // The kernel would add up the weight's gradient in 32 bits, where fp16 is to overflow as on any other device.
-        && !(product_type == DType::F16 && weight.requires_grad());
-    if !fits || !is_faster(tokens, product_type, weight.dtype())? || !admit(Form::HeadLoss, Device::CPU, product_type)?
+        && !(compute_dtype == DType::F16 && weight.requires_grad());
+    if !fits
+        || !is_faster(tokens, compute_dtype, weight.dtype())?
+        || !admit(Form::HeadLoss, Device::CPU, compute_dtype)?
     {
         return Ok(None);
     }
@@ -31,13 +33,13 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         head.wants_weight_gradient.then(|| Tensor::empty(&weight.shape(), sum_type, Device::CPU)).transpose()?;
     let scale = head.wants_gradients().then(|| head.loss_scale.unwrap_or(1.0) as f32);
 
-    let weight = Operand::factor(weight)?.rounded(product_type);
+    let weight = Operand::factor(weight)?.rounded(compute_dtype);
     let bias = Operand::optional(bias)?;
     let mut loss = 0.0;
     for (index, classes) in classes_of(targets, vocabulary)?.chunks(rows_per_chunk).enumerate() {
         let chunk = |tensor: &Tensor| tensor.narrow(0, index * rows_per_chunk, classes.len());
-        let hidden = Operand::rows(&chunk(hidden)?.to_dtype(product_type)?)?;
-        let buffer = Tensor::empty(&[classes.len(), vocabulary], product_type, Device::CPU)?;
+        let hidden = Operand::rows(&chunk(hidden)?.to_dtype(compute_dtype)?)?;
+        let buffer = Tensor::empty(&[classes.len(), vocabulary], compute_dtype, Device::CPU)?;
         multiply(&buffer, [&hidden, &weight.clone().transposed()], 1.0, Base::Bias(None))?;
         head.add_offsets(&buffer, index * rows_per_chunk)?;
         let logits = Operand::rows(&buffer)?;

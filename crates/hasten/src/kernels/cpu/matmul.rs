@@ -4,7 +4,7 @@ use hasten_hardware::internal::has_tuned_blas;
 use hasten_kernels::{Onto, Product};
 use hasten_torch::{autocast_dtype, without_autocast};
 
-use super::operand::{Operand, has_native_products, run, takes};
+use super::operand::{Operand, has_native_matmul, run, takes};
 use crate::kernels::{Form, admit, is_forced};
 use crate::ops::LowRank;
 use crate::ops::graph::node;
@@ -33,9 +33,9 @@ pub(super) fn multiply(output: &Tensor, [left, right]: [&Operand; 2], scale: f64
 }
 
 /// `scale left right` as the gradient of `like`, which it follows in being transposed in memory.
-fn gradient_for(like: &Tensor, [left, right]: [&Operand; 2], scale: f64, product_type: DType) -> Result<Tensor> {
+fn gradient_for(like: &Tensor, [left, right]: [&Operand; 2], scale: f64, compute_dtype: DType) -> Result<Tensor> {
     // In fp16 it overflows where any other device's would, so that the loss scale takes the same course.
-    let dtype = if product_type == DType::F16 { product_type } else { like.dtype() };
+    let dtype = if compute_dtype == DType::F16 { compute_dtype } else { like.dtype() };
     if let (&[rows, columns], false) = (&like.shape()[..], like.is_contiguous()) {
         let turned = Tensor::empty(&[columns, rows], dtype, Device::CPU)?;
         multiply(&turned, [&right.clone().transposed(), &left.clone().transposed()], scale, Base::Bias(None))?;
@@ -58,11 +58,11 @@ pub(super) fn kernel_type(input: &Tensor, weight: &Tensor) -> Result<Option<DTyp
 }
 
 /// It goes by the processor and the shapes, and never by a timing, so that a run can be repeated to the bit.
-pub(super) fn is_faster(rows: usize, product_type: DType, stored_type: DType) -> Result<bool> {
-    Ok(match product_type {
+pub(super) fn is_faster(rows: usize, compute_dtype: DType, stored_type: DType) -> Result<bool> {
+    Ok(match compute_dtype {
         _ if rows <= Product::FEW_ROWS || is_forced() => true,
         DType::F32 => stored_type != DType::F32 || !has_tuned_blas(),
-        narrow => !has_native_products(narrow)?,
+        narrow => !has_native_matmul(narrow)?,
     })
 }
 
@@ -121,7 +121,7 @@ pub(super) fn add_low_rank(output: &Tensor, input: &Tensor, low_rank: &LowRank) 
     if !fits || !takes([output, input, first, second]) {
         return Ok(None);
     }
-    let is_slower = rows > Product::FEW_ROWS && has_native_products(dtype)? && !is_forced();
+    let is_slower = rows > Product::FEW_ROWS && has_native_matmul(dtype)? && !is_forced();
     if is_slower || !admit(Form::LowRank, Device::CPU, dtype)? {
         return Ok(None);
     }

@@ -11,12 +11,12 @@ use hasten_kernels::is_vectorised;
 
 use super::aten::fused_update;
 use super::{Case, Form, Kernels, are_on};
-use crate::ops::dropout_mask::{Mask, Site};
+use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::frozen::Frozen;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::update::{Operands, UpdateArgs};
-use crate::ops::{Activation, Attention, LowRank, Packing, Sight};
-use crate::{DType, Device, Pass, Result, Tensor};
+use crate::ops::{Activation, AttentionOptions, LowRank, MaskType, Packing};
+use crate::optim::rule::{ParamTensors, UpdateArgs};
+use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
 pub(super) struct Cpu;
 
@@ -99,7 +99,7 @@ impl Kernels for Cpu {
         pass: &Pass,
         packing: &Packing,
         inputs: [&Tensor; 3],
-        terms: &Attention,
+        terms: &AttentionOptions,
         site: Option<Site>,
     ) -> Result<Option<Tensor>> {
         attention::attend_packed(pass, packing, inputs, terms, site)
@@ -109,17 +109,17 @@ impl Kernels for Cpu {
         &self,
         inputs: [&Tensor; 3],
         lengths: &[usize],
-        sight: Sight,
-        terms: &Attention,
+        mask_type: MaskType,
+        terms: &AttentionOptions,
     ) -> Result<Option<Tensor>> {
-        attention::attend_cached(inputs, lengths, sight, terms)
+        attention::attend_cached(inputs, lengths, mask_type, terms)
     }
 
     fn store_cached(&self, cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
         attention::store_cached(cache, places, fresh)
     }
 
-    fn update(&self, operands: &[Operands], args: &UpdateArgs) -> Result<bool> {
-        fused_update(operands, args)
+    fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
+        fused_update(optimizer, tensors, args)
     }
 }

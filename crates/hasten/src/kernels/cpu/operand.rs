@@ -7,8 +7,8 @@ use hasten_torch::thread_count;
 use crate::{DType, Device, Result, Tensor, refuse};
 
 /// Whether it is a 16-bit type whose products the processor has instructions for, which only PyTorch uses.
-pub(super) fn has_native_products(dtype: DType) -> Result<bool> {
-    Ok(dtype != DType::F32 && !Device::CPU.widens_products(dtype)?)
+pub(super) fn has_native_matmul(dtype: DType) -> Result<bool> {
+    Ok(dtype != DType::F32 && !Device::CPU.upcasts_matmuls(dtype)?)
 }
 
 fn float_of(dtype: DType) -> Option<Float> {

@@ -4,7 +4,7 @@ use hasten_torch::with_grad;
 
 use super::{Trial, norm};
 use crate::kernels::Form;
-use crate::ops::{Attention, AttentionShape, Packing, Sight, attend_cached, store_cached};
+use crate::ops::{AttentionOptions, AttentionShape, MaskType, Packing, attend_cached, store_cached};
 use crate::{DType, Pass, Result, Tensor, refuse};
 
 const RATE: f64 = 0.25;
@@ -12,16 +12,16 @@ const RATE: f64 = 0.25;
 /// Those of Llama, Mistral, BERT, GPT-2 and T5.
 pub(super) fn usual_shapes() -> [AttentionShape; 5] {
     [
-        AttentionShape::new(64, Sight::Causal).grouped(true),
-        AttentionShape::new(128, Sight::Window(4096)).grouped(true),
-        AttentionShape::new(64, Sight::All).with_dropout(true),
-        AttentionShape::new(64, Sight::Causal).with_dropout(true),
-        AttentionShape::new(64, Sight::All).with_dropout(true).with_bias(true),
+        AttentionShape::new(64, MaskType::Causal).grouped(true),
+        AttentionShape::new(128, MaskType::SlidingWindow(4096)).grouped(true),
+        AttentionShape::new(64, MaskType::Bidirectional).with_dropout(true),
+        AttentionShape::new(64, MaskType::Causal).with_dropout(true),
+        AttentionShape::new(64, MaskType::Bidirectional).with_dropout(true).with_bias(true),
     ]
 }
 
 /// Attention on one example at a time, in 32 bits. The buckets would be no judge: they may run the same fused kernel.
-fn by_example(packing: &Packing, inputs: [&Tensor; 3], terms: &Attention) -> Result<Tensor> {
+fn by_example(packing: &Packing, inputs: [&Tensor; 3], terms: &AttentionOptions) -> Result<Tensor> {
     let [_, heads, _] = inputs[0].dims()?;
     let split = |packed: &Tensor, lengths: &[usize]| {
         let by_head = packed.to_dtype(DType::F32)?.transpose(0, 1)?;
@@ -36,10 +36,10 @@ fn by_example(packing: &Packing, inputs: [&Tensor; 3], terms: &Attention) -> Res
     for (example, &(rows, columns)) in packing.lengths().iter().enumerate() {
         let mut mask = Vec::new();
         for query in 0..rows {
-            let is_seen = |key: usize| match packing.sight() {
-                Sight::All => true,
-                Sight::Causal => key <= query,
-                Sight::Window(window) => key <= query && query - key < window,
+            let is_seen = |key: usize| match packing.mask_type() {
+                MaskType::Bidirectional => true,
+                MaskType::Causal => key <= query,
+                MaskType::SlidingWindow(window) => key <= query && query - key < window,
             };
             mask.extend((0..columns).map(|key| if is_seen(key) { 0.0 } else { f32::NEG_INFINITY }));
         }
@@ -57,15 +57,17 @@ impl Trial {
     pub(super) fn attention(&self, shape: AttentionShape) -> Result<f64> {
         let query_lengths: &[usize] = self.pick(&[9, 1, 4], &[200, 1, 67, 130]);
         // Only attention across to an encoder has other keys than queries, and it is the harder case.
-        let key_lengths = if shape.sight == Sight::All && !shape.has_bias {
+        let key_lengths = if shape.mask_type == MaskType::Bidirectional && !shape.has_bias {
             query_lengths.iter().rev().map(|length| length + 1).collect()
         } else {
             query_lengths.to_vec()
         };
-        let packing = match shape.sight {
-            Sight::All => Packing::across(query_lengths, &key_lengths, self.device)?,
-            Sight::Causal => Packing::new(query_lengths, Sight::Causal, self.device)?,
-            Sight::Window(_) => Packing::new(query_lengths, Sight::Window(self.pick(3, 70)), self.device)?,
+        let packing = match shape.mask_type {
+            MaskType::Bidirectional => Packing::across(query_lengths, &key_lengths, self.device)?,
+            MaskType::Causal => Packing::new(query_lengths, MaskType::Causal, self.device)?,
+            MaskType::SlidingWindow(_) => {
+                Packing::new(query_lengths, MaskType::SlidingWindow(self.pick(3, 70)), self.device)?
+            }
         };
         let (heads, kv_heads) = if shape.is_grouped { (4, 2) } else { (2, 2) };
         let queries = self.leaf(&[query_lengths.iter().sum(), heads, shape.head_dim])?;
@@ -74,7 +76,8 @@ impl Trial {
         let bias = shape.has_bias.then(|| self.leaf(&[heads, query_lengths[0], query_lengths[0]])).transpose()?;
         let leaves: Vec<_> = [&queries, &keys, &values].into_iter().chain(&bias).collect();
 
-        let terms = |rate: f64| Attention::new((shape.head_dim as f64).sqrt().recip(), rate).with_bias(bias.clone());
+        let terms =
+            |rate: f64| AttentionOptions::new((shape.head_dim as f64).sqrt().recip(), rate).with_bias(bias.clone());
         let attend =
             |values: &Tensor, rate: f64, pass: &Pass| packing.attend(pass, [&queries, &keys, values], &terms(rate));
         let pass = self.pass(1)?;
@@ -133,14 +136,14 @@ impl Trial {
         let length = self.pick(9, 200);
         let queries = self.random(&[1, 4, HEAD_DIM])?;
         let fresh = [self.random(&[length, 2, HEAD_DIM])?, self.random(&[length, 2, HEAD_DIM])?];
-        let terms = Attention::new(0.2, 0.0);
+        let terms = AttentionOptions::new(0.2, 0.0);
         let cached = || {
             let room = || Tensor::full(&[1, length + 3, 2, HEAD_DIM], 0.0, self.dtype, self.device);
             let kv_cache = [room()?, room()?];
             let places: Vec<_> = (0..length).collect();
             store_cached(&kv_cache[0], &places, &fresh[0])?;
             store_cached(&kv_cache[1], &places, &fresh[1])?;
-            let output = attend_cached([&queries, &kv_cache[0], &kv_cache[1]], (&[length], Sight::Causal), &terms)?;
+            let output = attend_cached([&queries, &kv_cache[0], &kv_cache[1]], (&[length], MaskType::Causal), &terms)?;
             output.map_or_else(|| Ok(Vec::new()), |output| output.to_vec())
         };
         let found = self.fast(|| with_grad(false, cached))?;

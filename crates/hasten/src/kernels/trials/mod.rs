@@ -8,7 +8,7 @@ use hasten_torch::{Generator, backward, with_grad, without_autocast};
 
 use super::admission::judge;
 use super::{Case, Form, Verdict, with_only, without_kernels};
-use crate::ops::dropout_mask::{MaskSource, MicroBatch};
+use crate::model::dropout_mask::{MaskSource, MicroBatch};
 use crate::precision::loss_scale::with_current;
 use crate::{DType, Device, DeviceHandle, Group, Pass, Result, Tensor, refuse};
 
@@ -149,7 +149,8 @@ pub struct KernelCheck {
 /// Tries each of the device's forms, in each type that the device trains in.
 pub fn check_kernels(handle: &DeviceHandle) -> Result<Vec<KernelCheck>> {
     let device = handle.device();
-    let is_possible = |dtype: &DType| handle.capabilities().precisions.iter().any(|each| each.product_type() == *dtype);
+    let is_possible =
+        |dtype: &DType| handle.capabilities().precisions.iter().any(|each| each.compute_dtype() == *dtype);
     let dtypes: Vec<_> = [DType::F32, DType::BF16, DType::F16].into_iter().filter(is_possible).collect();
     let mut checks = Vec::new();
     for &form in super::of(device).forms() {

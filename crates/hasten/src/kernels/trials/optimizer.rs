@@ -3,8 +3,9 @@
 use super::Trial;
 use crate::kernels::Form;
 use crate::ops::partial_norms::{partial_norms, total_norm};
-use crate::ops::update::{Operands, UpdateArgs, copy_each, update};
-use crate::{AdamW, DType, Optimizer, Result, Sgd, Tensor};
+use crate::ops::update::{copy_each, update};
+use crate::optim::rule::{ParamTensors, UpdateArgs};
+use crate::{DType, Optimizer, Result, Tensor};
 
 impl Trial {
     fn tensors(&self) -> Result<Vec<Tensor>> {
@@ -17,27 +18,23 @@ impl Trial {
     }
 
     pub(super) fn update(&self) -> Result<f64> {
-        let rules: [Optimizer; 3] = [
-            AdamW::new(0.1).weight_decay(0.5).into(),
-            Sgd::new(0.1).momentum(0.9).weight_decay(0.5).into(),
-            Sgd::new(0.1).into(),
-        ];
-        let divisor = Tensor::full(&[], 4.0, DType::F32, self.device)?;
+        let grad_scale = Tensor::full(&[], 4.0, DType::F32, self.device)?;
+        let args = UpdateArgs { lr: 0.1, step: 3, decays: true, grad_scale: &grad_scale };
         let mut farthest = 0.0_f64;
-        for optimizer in rules {
+        for optimizer in Optimizer::trial_cases() {
+            if self.form == Form::FusedUpdate && optimizer.rule().as_fused().is_none() {
+                continue;
+            }
             let mut start = Vec::new();
-            for value in self.tensors()? {
-                let state = (0..optimizer.state_copies()).map(|_| self.random(&value.shape())?.abs());
-                start.push(Operands {
-                    gradient: self.random(&value.shape())?,
-                    state: state.collect::<Result<_>>()?,
-                    value,
-                });
+            for param in self.tensors()? {
+                let grad = self.random(&param.shape())?;
+                let state = (0..optimizer.state_copies()).map(|_| self.random(&param.shape())?.abs());
+                start.push(ParamTensors { grad, state: state.collect::<Result<_>>()?, param });
             }
             let distance = self.compare(&[], || {
-                let operands = start.iter().map(|each| each.map(Tensor::copy)).collect::<Result<Vec<_>>>()?;
-                update(&operands, &UpdateArgs { optimizer, lr: 0.1, step: 3, divisor: &divisor })?;
-                Ok(operands.into_iter().flat_map(|each| [vec![each.value], each.state].concat()).collect())
+                let tensors = start.iter().map(|each| each.map(Tensor::copy)).collect::<Result<Vec<_>>>()?;
+                update(&optimizer, &tensors, &args)?;
+                Ok(tensors.into_iter().flat_map(|each| [vec![each.param], each.state].concat()).collect())
             })?;
             farthest = farthest.max(distance);
         }

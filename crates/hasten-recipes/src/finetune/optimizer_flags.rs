@@ -1,0 +1,62 @@
+//! The flags of `finetune` that choose an [`Optimizer`] and its settings.
+
+use clap::{Args, ValueEnum};
+use hasten::{AdamW, Optimizer, Result, Sgd, refuse};
+
+use super::flags::{not_negative, rate};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum OptimizerName {
+    Adamw,
+    Sgd,
+}
+
+#[derive(Debug, Args)]
+#[command(about = None, long_about = None)]
+pub(crate) struct OptimizerFlags {
+    /// The update rule
+    #[arg(long, default_value = "adamw", help_heading = "Optimising")]
+    pub(crate) optimizer: OptimizerName,
+    /// It spares norms and biases
+    #[arg(long, value_name = "RATE", default_value = "0", value_parser = not_negative, help_heading = "Optimising")]
+    pub(crate) weight_decay: f64,
+    /// How slowly AdamW's mean of the gradient forgets [default: 0.9]
+    #[arg(long, value_name = "BETA", value_parser = rate, help_heading = "Optimising")]
+    pub(crate) adam_beta1: Option<f64>,
+    /// How slowly its mean of the square forgets [default: 0.999]
+    #[arg(long, value_name = "BETA", value_parser = rate, help_heading = "Optimising")]
+    pub(crate) adam_beta2: Option<f64>,
+    /// What keeps its denominator from zero [default: 1e-8]
+    #[arg(long, value_name = "EPSILON", value_parser = not_negative, help_heading = "Optimising")]
+    pub(crate) adam_epsilon: Option<f64>,
+    /// SGD's momentum [default: 0]
+    #[arg(long, value_name = "SHARE", value_parser = rate, help_heading = "Optimising")]
+    pub(crate) momentum: Option<f64>,
+}
+
+impl OptimizerFlags {
+    /// Refuses a setting that the chosen optimizer does not have.
+    pub(super) fn check(&self) -> Result<()> {
+        let has_adam_settings = self.adam_beta1.is_some() || self.adam_beta2.is_some() || self.adam_epsilon.is_some();
+        match self.optimizer {
+            OptimizerName::Adamw if self.momentum.is_some() => {
+                refuse!("--momentum is SGD's. Pass --optimizer sgd, or use --adam-beta1.")
+            }
+            OptimizerName::Sgd if has_adam_settings => refuse!("the --adam options do nothing to SGD. Leave them out."),
+            OptimizerName::Adamw | OptimizerName::Sgd => Ok(()),
+        }
+    }
+
+    pub(super) fn build(&self, lr: f64) -> Optimizer {
+        match self.optimizer {
+            OptimizerName::Adamw => AdamW::new(lr)
+                .betas(self.adam_beta1.unwrap_or(0.9), self.adam_beta2.unwrap_or(0.999))
+                .epsilon(self.adam_epsilon.unwrap_or(1e-8))
+                .weight_decay(self.weight_decay)
+                .into(),
+            OptimizerName::Sgd => {
+                Sgd::new(lr).momentum(self.momentum.unwrap_or(0.0)).weight_decay(self.weight_decay).into()
+            }
+        }
+    }
+}

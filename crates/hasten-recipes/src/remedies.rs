@@ -1,0 +1,33 @@
+//! The engine's remedies, worded with the command's flags. The engine itself names none.
+
+use hasten::{Error, Remedy};
+
+/// An error's message as the `hasten` command shows it.
+pub fn describe_with_flags(error: &Error) -> String {
+    error.describe(with_flags)
+}
+
+fn with_flags(remedy: &Remedy) -> String {
+    let sentence = match remedy {
+        Remedy::RaiseTimeout => "To wait longer, raise the timeout (--timeout).",
+        Remedy::DebugCollectives => "--debug shows which.",
+        Remedy::ChangeTopology => "Change --num-processes or --tensor-parallel.",
+        Remedy::ShardGradients => "To save as much, pass --shard gradients.",
+        Remedy::ShardFully => "Pass --shard full.",
+        Remedy::UseBf16 => "Use --precision bf16.",
+        Remedy::TrainAdapter => "Add --lora-rank to train an adapter over them.",
+        Remedy::ChooseAccelerator => "Name an accelerator with --device.",
+        Remedy::UseCpuOrSimulate { device } => {
+            &format!("Use `--device cpu`, or check a program without the hardware with `--device {device} --simulate`.")
+        }
+        Remedy::OffloadWeights => "Pass --device-map auto, a lower --max-memory, or --quantize nf4.",
+        Remedy::HalveMicroBatches { examples } => &format!(
+            "A step that other processes have begun cannot be retried. {examples} examples at once did not fit: pass \
+             --micro-batch-size {}.",
+            examples / 2
+        ),
+        // The estimate of memory follows these, and names the flags that would save the most.
+        Remedy::ShrinkExample | Remedy::ShrinkBatch => &remedy.to_string(),
+    };
+    sentence.to_owned()
+}

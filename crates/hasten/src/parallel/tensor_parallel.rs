@@ -1,0 +1,57 @@
+//! Tensor parallelism: the all-reduces around layers whose weights are split among the ranks of one replica.
+//!
+//! They are the operators `f` and `g` of Shoeybi et al., 2019, "Megatron-LM".
+
+use hasten_torch::{attach_backward, without_autocast};
+
+use crate::{Group, Pass, Result, Tensor};
+
+impl Pass {
+    /// Runs layers that are [`Split`](crate::Split), from an input that each process has whole, and adds up the
+    /// processes' outputs.
+    ///
+    /// Without tensor parallelism it only calls `body`.
+    pub fn in_parallel(&self, input: &Tensor, body: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        if self.tp_group.size() == 1 {
+            return body(input);
+        }
+        let input = all_reduce_in_backward(&self.tp_group, input)?;
+        self.masks.set_head_shard(self.tp_group.rank());
+        let partial_output = body(&input);
+        self.masks.set_head_shard(0);
+        all_reduce_in_forward(&self.tp_group, partial_output?)
+    }
+}
+
+fn all_reduce_in_backward(group: &Group, input: &Tensor) -> Result<Tensor> {
+    let group = group.clone();
+    let mut outputs = attach_backward(std::slice::from_ref(input), &[input.detach()?], move |mut grads| {
+        let Some(grad) = grads.remove(0) else { return Ok(vec![None]) };
+        Ok(vec![Some(all_reduce(&group, &grad, "a split layer's gradients")?)])
+    })?;
+    Ok(outputs.remove(0))
+}
+
+fn all_reduce_in_forward(group: &Group, partial: Tensor) -> Result<Tensor> {
+    let total = all_reduce(group, &partial, "a split layer's outputs")?;
+    Ok(attach_backward(&[partial], &[total], Ok)?.remove(0))
+}
+
+fn all_reduce(group: &Group, partial: &Tensor, of: &str) -> Result<Tensor> {
+    without_autocast(partial.device(), || group.all_reduce_async(&partial.detach()?.contiguous()?.copy()?, of)?.wait())
+}
+
+/// Replaces each rank's terms of the [`Partial`](crate::model::sharding::TpPlacement::Partial) parameters' gradients
+/// with their sums, in one all-reduce.
+pub(crate) fn all_reduce_partial_grads(group: &Group, grads: Vec<&mut Tensor>) -> Result<()> {
+    if grads.is_empty() {
+        return Ok(());
+    }
+    let flat = grads.iter().map(|grad| grad.flatten(0, -1)).collect::<Result<Vec<_>>>()?;
+    let sizes: Vec<_> = flat.iter().map(Tensor::numel).collect();
+    let sums = group.all_reduce_async(&Tensor::cat(&flat, 0)?, "the shared layers' gradients")?.wait()?;
+    for (grad, sum) in grads.into_iter().zip(sums.split(&sizes, 0)?) {
+        *grad = sum.reshape(&grad.shape())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! Putting a run where a checkpoint left off.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use hasten_torch::note;
+
+use super::loader::Budget;
+use super::local_sgd::average_params;
+use super::param_state::all_gather_updated_params;
+use super::save::{BUDGETS, UPDATES};
+use super::user_state::unpack;
+use crate::checkpoint::manifest::Progress;
+use crate::checkpoint::read::{ReadRequest, TpSlice};
+use crate::{Checkpoint, Checkpoints, Dataset, Result, Run, WeightFiles, refuse};
+
+impl Checkpoints {
+    /// Puts a run where the newest whole checkpoint left off, and gives that one's folder, or `None` if there is none.
+    ///
+    /// It warns of a damaged checkpoint. It refuses one of another model, data or order, or if all are damaged.
+    pub fn resume<D: Dataset>(&mut self, run: &mut Run<D>) -> Result<Option<PathBuf>> {
+        run.check_is_between_steps()?;
+        let Some(checkpoint) = self.open_newest(run.accelerator.group())? else { return Ok(None) };
+        run.restore(&checkpoint)?;
+        Ok(Some(checkpoint.path().to_owned()))
+    }
+}
+
+impl<D: Dataset> Run<D> {
+    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let world = self.accelerator.group().clone();
+        world.agree("comparing the checkpoint", self.check_is_same_run(checkpoint))?;
+        world.agree("loading the checkpoint", self.load(checkpoint))?;
+        // A run that now ends at the checkpoint owes the average that follows a last step.
+        if self.parallel().uses_local_sgd() && self.steps_done() == self.total_steps {
+            average_params(&self.optimizer.params, &self.parallel().mesh.dp)?;
+        }
+        all_gather_updated_params(&self.optimizer.params, self.parallel())?;
+        if world.is_main() {
+            self.announce_changed_settings(checkpoint);
+        }
+        Ok(())
+    }
+
+    fn announce_changed_settings(&self, checkpoint: &Checkpoint) {
+        for (name, now) in self.changeable_settings() {
+            if let Some(saved) = checkpoint.manifest.settings.get(&name)
+                && *saved != now
+            {
+                note(format_args!("Notice: the {name} was `{saved}` in the checkpoint, and is now `{now}`"));
+            }
+        }
+    }
+
+    fn check_is_same_run(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let folder = checkpoint.path().display();
+        let mut changes = self.changes_of_identity(checkpoint);
+        changes.extend(self.change_of_model(checkpoint));
+        if !changes.is_empty() {
+            refuse!(
+                "cannot resume from {folder}, because {}. Give each its earlier value, or start a new run in another folder.",
+                changes.join("; and ")
+            );
+        }
+        if checkpoint.step() > self.total_steps {
+            refuse!(
+                "cannot resume from {folder}, because this run ends after {} steps. Give it more steps or epochs.",
+                self.total_steps
+            );
+        }
+        Ok(())
+    }
+
+    fn changes_of_identity(&self, checkpoint: &Checkpoint) -> Vec<String> {
+        let saved = &checkpoint.manifest.identity;
+        let own = self.identity();
+        let mut changes = Vec::new();
+        for name in saved.keys().chain(own.keys()).collect::<BTreeSet<_>>() {
+            if saved.get(name) != own.get(name) {
+                let before = saved.get(name).map_or("not stated", String::as_str);
+                let now = own.get(name).map_or("not stated", String::as_str);
+                changes.push(format!("the {name} has changed (it was {before}, and is {now})"));
+            }
+        }
+        changes
+    }
+
+    fn change_of_model(&self, checkpoint: &Checkpoint) -> Option<String> {
+        for parameter in &self.trainable {
+            let name = parameter.name();
+            let shape = parameter.shape();
+            if !checkpoint.entry(name).is_ok_and(|(_, saved)| saved.shape == shape) {
+                return Some(format!("the model has changed ({name} of shape {shape:?} was not trained)"));
+            }
+        }
+        let before = checkpoint.manifest.parameters.len();
+        let now = self.trainable.len();
+        if before != now {
+            return Some(format!("the model has changed ({before} parameters were trained, and now {now})"));
+        }
+        None
+    }
+
+    fn load(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        // On another mesh no saved rank is this one, so all take rank 0's own state.
+        let is_same_mesh = checkpoint.manifest.grid == self.grid();
+        let own_file = checkpoint.file(if is_same_mesh { self.accelerator.group().rank() } else { 0 })?;
+        self.load_user_state(checkpoint, own_file)?;
+        self.load_params(checkpoint, own_file, is_same_mesh)?;
+
+        let [first_budget, latest_budget]: [Budget; 2] = unpack(&own_file.get(BUDGETS)?)?;
+        // New ranks have no earlier draws to go on from, and must not all draw alike.
+        if is_same_mesh {
+            self.load_generators(own_file)?;
+            if first_budget == self.first_budget {
+                self.loader.budget = latest_budget;
+            }
+        }
+
+        // The precision may have changed to or from fp16.
+        let saved = checkpoint.manifest.progress;
+        let loss_scale = self.progress.loss_scale.map(|fresh| saved.loss_scale.unwrap_or(fresh));
+        self.progress = Progress { loss_scale, ..saved };
+        Ok(())
+    }
+
+    fn load_user_state(&self, checkpoint: &Checkpoint, own_file: &WeightFiles) -> Result<()> {
+        let folder = checkpoint.path().display();
+        for (name, state) in &self.user_state.states {
+            let key = format!("user/{name}");
+            if own_file.shape(&key).is_none() {
+                refuse!("cannot take the state `{name}` from {folder}: it was not saved");
+            }
+            if let Err(cause) = state.load(&own_file.get(&key)?) {
+                refuse!("cannot take the state `{name}` from {folder}: {cause}");
+            }
+        }
+        Ok(())
+    }
+
+    fn load_params(&self, checkpoint: &Checkpoint, own_file: &WeightFiles, is_same_mesh: bool) -> Result<()> {
+        let mesh = &self.parallel().mesh;
+        let updates = own_file.get(UPDATES)?.to_vec::<i64>()?;
+        for param in &self.optimizer.params {
+            let name = param.parameter.name();
+            let shard_dim = param.parameter.tp_placement().shard_dim();
+            let request = ReadRequest {
+                tp_slice: shard_dim.map(|dim| TpSlice { dim, rank: mesh.tp.rank(), size: mesh.tp.size() }),
+                range: param.range.clone(),
+                replica: if is_same_mesh { Some(mesh.dp.rank()) } else { None },
+            };
+            for (kind, tensor) in self.tensors_by_kind(param) {
+                let saved = checkpoint.read(kind, name, &request)?;
+                tensor.copy_(&saved.to_dtype(tensor.dtype())?.reshape(&tensor.shape())?)?;
+            }
+
+            let (saved_index, _) = checkpoint.entry(name)?;
+            let Some(Ok(step)) = updates.get(saved_index).map(|count| usize::try_from(*count)) else {
+                refuse!("{} has no count of updates for {name}", checkpoint.path().display());
+            };
+            param.step.set(step);
+        }
+        Ok(())
+    }
+
+    fn load_generators(&self, own_file: &WeightFiles) -> Result<()> {
+        for (name, generator) in self.global_generators()? {
+            if own_file.shape(&name).is_none() {
+                continue;
+            }
+            let state = own_file.get(&name)?.to_vec::<u8>()?;
+            if state.len() == generator.state()?.len() {
+                generator.set_state(&state)?;
+            } else {
+                note(format_args!(
+                    "Warning: {name} is not restored, because this PyTorch keeps its state in another form"
+                ));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! Weight files: reading safetensors and PyTorch's own format. `write.rs` writes safetensors.
+
+mod mapped;
+mod stored;
+mod torch_file;
+pub(crate) mod write;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use safetensors::tensor::TensorInfo;
+use safetensors::{Dtype, SafeTensors};
+
+use self::mapped::Pages;
+use self::stored::Stored;
+use crate::{DType, Device, Result, Tensor, refuse};
+
+const DTYPES: [(Dtype, DType); 8] = [
+    (Dtype::F32, DType::F32),
+    (Dtype::BF16, DType::BF16),
+    (Dtype::F16, DType::F16),
+    (Dtype::F64, DType::F64),
+    (Dtype::I64, DType::I64),
+    (Dtype::I32, DType::I32),
+    (Dtype::U8, DType::U8),
+    (Dtype::BOOL, DType::BOOL),
+];
+const HEADER_LENGTH_BYTES: usize = size_of::<u64>();
+const BYTES_PER_READ: usize = 8 << 20;
+
+/// Stored weights, such as [`WeightFiles`].
+pub trait WeightSource {
+    /// The tensor of that name. One that is missing or has another shape is an error.
+    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor>;
+
+    /// As [`Self::load`], for a tensor that is only read, and may be the source's own memory. It is soon to be read
+    /// whole if `reads_ahead`.
+    fn lend(&self, name: &str, shape: &[usize], _reads_ahead: bool) -> Result<Tensor> {
+        self.load(name, shape)
+    }
+
+    /// The type that [`Self::load`] would give, if that is known without reading.
+    fn stored_type(&self, _name: &str, _shape: &[usize]) -> Result<Option<DType>> {
+        Ok(None)
+    }
+}
+
+struct File {
+    path: PathBuf,
+    bytes: Arc<Mmap>,
+}
+
+impl File {
+    fn pages(&self, span: Range<usize>) -> Pages {
+        Pages { file: Arc::clone(&self.bytes), span }
+    }
+}
+
+/// The tensors of one safetensors or `pytorch_model.bin` file, or of a model's shards.
+pub struct WeightFiles {
+    files: Vec<File>,
+    tensors: BTreeMap<String, (usize, Stored)>,
+}
+
+impl WeightFiles {
+    /// Tells each file's format by its content, and checks its header. No tensor is read yet.
+    pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new() };
+        for path in paths {
+            let path = path.as_ref();
+            let bytes = map(path)?;
+            let index = if torch_file::is_one(&bytes) { torch_file::index } else { safetensors_index };
+            for (name, stored) in index(path, &bytes)? {
+                if opened.tensors.insert(name.clone(), (opened.files.len(), stored)).is_some() {
+                    refuse!("{} holds the tensor {name}, which another shard also holds", path.display());
+                }
+            }
+            opened.files.push(File { path: path.to_owned(), bytes: Arc::new(bytes) });
+        }
+        Ok(opened)
+    }
+
+    /// The tensors' names, sorted.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// The shape of a tensor, if there is one of that name.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|(_, info)| &info.shape[..])
+    }
+
+    /// Whether both tensors exist and are the same to the bit.
+    pub fn are_equal(&self, first: &str, second: &str) -> bool {
+        let (Ok((one_file, one)), Ok((other_file, other))) = (self.find(first), self.find(second)) else {
+            return false;
+        };
+        let are_tied = std::ptr::eq(one_file, other_file) && one == other;
+        let are_alike = (one.dtype, &one.shape) == (other.dtype, &other.shape);
+        if are_tied || !are_alike {
+            return are_tied;
+        }
+        if one.strides.is_some() || other.strides.is_some() {
+            let _pages = [one_file.pages(one.span.clone()), other_file.pages(other.span.clone())];
+            return one.bytes(&one_file.bytes) == other.bytes(&other_file.bytes);
+        }
+        stretches(&one.span)
+            .zip(stretches(&other.span))
+            .all(|(one, other)| one_file.pages(one).as_ref() == other_file.pages(other).as_ref())
+    }
+
+    /// The CRC-32 of a tensor's bytes, which tells one model from another.
+    #[doc(hidden)]
+    pub fn checksum(&self, name: &str) -> Result<u32> {
+        let (file, info) = self.find(name)?;
+        if info.strides.is_some() {
+            let _pages = file.pages(info.span.clone());
+            return Ok(crc32fast::hash(&info.bytes(&file.bytes)));
+        }
+        let mut hasher = crc32fast::Hasher::new();
+        stretches(&info.span).for_each(|span| hasher.update(file.pages(span).as_ref()));
+        Ok(hasher.finalize())
+    }
+
+    /// A tensor as it is stored, on the host.
+    pub fn get(&self, name: &str) -> Result<Tensor> {
+        let ((file, info), dtype) = (self.find(name)?, self.readable_type(name)?);
+        if info.strides.is_some() {
+            let _pages = file.pages(info.span.clone());
+            return Tensor::from_bytes(&info.bytes(&file.bytes), &info.shape, dtype, Device::CPU);
+        }
+        // Pages that were read would stay in this process's memory, until it held the whole file.
+        let tensor = Tensor::empty(&info.shape, dtype, Device::CPU)?;
+        for span in stretches(&info.span) {
+            let (start, length) = (span.start - info.span.start, span.len());
+            let bytes = tensor.reshape(&[tensor.numel()])?.reinterpret(DType::U8)?;
+            bytes.narrow(0, start, length)?.copy_(&file.pages(span).into_tensor(&[length], DType::U8, false)?)?;
+        }
+        Ok(tensor)
+    }
+
+    fn readable_type(&self, name: &str) -> Result<DType> {
+        let (File { path, .. }, info) = self.find(name)?;
+        match DTYPES.iter().find(|(stored, _)| *stored == info.dtype) {
+            Some((_, dtype)) => Ok(*dtype),
+            None => refuse!("{name} in {} is stored as {}, which hasten cannot read", path.display(), info.dtype),
+        }
+    }
+
+    fn find(&self, name: &str) -> Result<(&File, &Stored)> {
+        let Some((index, info)) = self.tensors.get(name) else {
+            let place = self.files.first().map_or_else(|| "no file".into(), |file| file.path.display().to_string());
+            let others = if self.files.len() > 1 { " and the other shards" } else { "" };
+            refuse!(
+                "the tensor {name} is missing from {place}{others}. Check that the config belongs to these weights."
+            );
+        };
+        Ok((&self.files[*index], info))
+    }
+}
+
+impl WeightSource for WeightFiles {
+    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.stored_type(name, shape)?;
+        self.get(name)
+    }
+
+    fn lend(&self, name: &str, shape: &[usize], reads_ahead: bool) -> Result<Tensor> {
+        let ((file, info), dtype) = (self.find(name)?, self.stored_type(name, shape)?);
+        match dtype.filter(|dtype| {
+            info.strides.is_none() && info.span.start.is_multiple_of(dtype.size()) && !info.span.is_empty()
+        }) {
+            Some(dtype) => file.pages(info.span.clone()).into_tensor(shape, dtype, reads_ahead),
+            None => self.get(name),
+        }
+    }
+
+    fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
+        let (file, info) = self.find(name)?;
+        let path = file.path.display();
+        if info.shape != shape {
+            refuse!(
+                "the tensor {name} in {path} has shape {:?}, but the model needs {shape:?}. Check that the config \
+                 belongs to these weights.",
+                info.shape
+            );
+        }
+        if ![Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F64].contains(&info.dtype) {
+            refuse!("the tensor {name} in {path} is stored as {}. Use weights that are not quantised.", info.dtype);
+        }
+        self.readable_type(name).map(Some)
+    }
+}
+
+fn stretches(span: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    span.clone().step_by(BYTES_PER_READ).map(|start| start..span.end.min(start + BYTES_PER_READ))
+}
+
+fn safetensors_index(path: &Path, file: &[u8]) -> Result<BTreeMap<String, Stored>> {
+    let (header_length, metadata) = SafeTensors::read_metadata(file).or_else(|error| {
+        let remedy = if file.starts_with(b"version https://git-lfs") {
+            "It is a Git LFS pointer: run `git lfs pull`."
+        } else {
+            "Download or save it again."
+        };
+        if path.extension().is_some_and(|extension| extension == "bin") {
+            refuse!("{} is not a PyTorch file. {remedy}", path.display());
+        }
+        refuse!("{} is not a whole safetensors file ({error}). {remedy}", path.display())
+    })?;
+    let data = HEADER_LENGTH_BYTES + header_length;
+    let stored = |TensorInfo { dtype, shape, data_offsets: (start, end) }| Stored {
+        dtype,
+        shape,
+        span: data + start..data + end,
+        strides: None,
+    };
+    Ok(metadata.tensors().into_iter().map(|(name, info)| (name, stored(info.clone()))).collect())
+}
+
+#[expect(unsafe_code, reason = "mapping a file is a system call with no safe form")]
+fn map(path: &Path) -> Result<Mmap> {
+    let file = fs_err::File::open(path)?;
+    // SAFETY: weight files are replaced by renaming, here and in Hugging Face's tools, and never changed in place.
+    unsafe { Mmap::map(file.file()) }.or_else(|error| refuse!("cannot map {}: {error}", path.display()))
+}
