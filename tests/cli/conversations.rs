@@ -124,7 +124,7 @@ fn a_long_conversation_gives_what_its_answers_give_one_by_one() {
     let numbered = TURNS.replace("<turn>", "{{ loop.index }}<turn>");
     let found = scratch.in_template(&numbered, &row, "--max-length 2000", &[]);
     assert!(found.len() == 1 && found[0].ends_with("user: q3979‹turn›assistant: ⟦a3980‹turn›⟧"), "{found:?}");
-    let cut = scratch.in_template(TURNS, &row, "--max-length 55", &["1 records were truncated"]);
+    let cut = scratch.in_template(TURNS, &row, "--max-length 55", &["1 record was truncated"]);
     assert_eq!(cut, [exchange(0) + &exchange(1)]);
 }
 

@@ -112,3 +112,37 @@ fn one_named_column_takes_the_usual_other_or_says_that_it_does_not() {
     says("--model t5 --source question", &["`completion` given `question`"]);
     says("--model mistral --source question", &["all of `question`", "`completion` is not used"]);
 }
+
+#[test]
+fn a_file_in_another_encoding_is_refused_until_the_flag_names_it() {
+    let scratch = Scratch::new();
+    scratch.write("clean.csv", "fr,en\nété,summer\n").write("excel.csv", b"fr,en\n\xe9t\xe9,summer\n");
+    let job = "--model t5 --source fr --target en --dry-run --json";
+    let clean = scratch.finetune(&format!("{job} --data clean.csv")).json();
+    scratch.finetune(&format!("{job} --data excel.csv")).refused(&["excel.csv", "line 2", "--encoding windows-1252"]);
+    let both = "--data excel.csv --encoding cp1252";
+    assert_eq!(scratch.finetune(&format!("{job} {both}")).json(), clean);
+    scratch.finetune(&format!("{job} {both} --eval-data excel.csv")).ends(0, &[]);
+    scratch.write("job.yaml", "data: excel.csv\nencoding: windows-1252\n");
+    assert_eq!(scratch.finetune(&format!("{job} --config job.yaml")).json(), clean);
+    scratch
+        .finetune(&format!("{job} --data excel.csv --encoding ansi"))
+        .refused(&["ansi", "no encoding has this name"]);
+    for command in ["evaluate --data", "generate --input"] {
+        scratch.run(&format!("{command} excel.csv --model t5 --source fr")).refused(&["--encoding"]);
+    }
+}
+
+#[test]
+fn what_is_ambiguous_names_the_flag_that_settles_it() {
+    let scratch = Scratch::new();
+    scratch.write("rows.csv", "a,b;c\nd,e;f\n").write("bare.csv", "oui,yes\nnon,no\n");
+    scratch.write("splits.xlsx", std::fs::read(project("tests/spreadsheets/splits.xlsx")).unwrap());
+    let run = |arguments: &str| scratch.finetune(&format!("--model t5 --dry-run {arguments}"));
+    run("--data rows.csv --source 1 --target 2").refused(&["`,` or `;`", "--delimiter"]);
+    run("--data rows.csv --source 1 --target 2 --delimiter ;").ends(0, &["`a,b`, `c`", "--header=true", "2 records"]);
+    run("--data bare.csv").refused(&["line 1 as its header", "--source 1 --target 2"]);
+    let sheets = "--data splits.xlsx --source fr --target en";
+    run(sheets).refused(&["`Train`, `Test`", "with --split NAME"]);
+    run(&format!("{sheets} --split train --eval-split dev")).refused(&["no split `dev`", "with --eval-split NAME"]);
+}

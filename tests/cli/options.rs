@@ -111,6 +111,6 @@ fn a_tilde_is_the_home_folder_without_a_shell() {
     let run = |arguments: &str| {
         Outcome::of(scratch.command(&format!("--model qwen2 --dry-run {arguments}")).env("HOME", scratch.path("home")))
     };
-    run("data=~/rows.jsonl").ends(0, &["1 records"]);
+    run("data=~/rows.jsonl").ends(0, &["1 record,"]);
     run("data=chat.jsonl output=~/rows.jsonl").refused(&["home/rows.jsonl is a file"]);
 }

@@ -58,7 +58,7 @@ fn a_call_of_a_tool_is_rendered_if_the_template_can_and_else_skipped_aloud() {
     let outcome = scratch
         .write("rows.jsonl", format!("{calling}\n{plain}"))
         .finetune("--model smollm2 --data rows.jsonl --dry-run --json");
-    let report = outcome.ends(0, &["calls of tools are left out of 1 record", "1 records were skipped"]).json();
+    let report = outcome.ends(0, &["calls of tools are left out of 1 record", "1 record was skipped"]).json();
     assert_eq!([&report["records"], &report["skipped"], &report["trained_tokens"]], [2, 1, 2]);
 }
 
@@ -70,7 +70,7 @@ fn untidy_files_give_the_clean_one_s_result() {
         ("clean.json", r#"{"fr": "été", "en": "a\nb"}"#.as_bytes()),
         ("array.json", r#"[{"fr": "été", "en": "a\nb"}]"#.as_bytes()),
         ("wrapped.json", r#"{"version": 1, "rows": [{"fr": "été", "en": "a\nb"}]}"#.as_bytes()),
-        ("excel.csv", b"My phrases\r\n\r\nFR;EN\r\n\xe9t\xe9;\"a\nb\"\r\n;\r\n"),
+        ("excel.csv", "My phrases\r\n\r\nFR;EN\r\nété;\"a\nb\"\r\n;\r\n".as_bytes()),
         ("unicode.txt", &utf16),
     ];
     let reports = files.map(|(name, content)| {

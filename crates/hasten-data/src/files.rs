@@ -1,14 +1,15 @@
 //! From a path, a folder or a glob to data files.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::Error;
-use crate::error::listed;
-use crate::source::{Notices, extension};
+use crate::notice::{NoticeKind, Notices};
+use crate::source::extension;
+use crate::{Error, ErrorKind};
 
+/// Spreadsheets are left out, because one beside a CSV file usually holds the same rows.
 const DATA_EXTENSIONS: &[&str] =
     &["json", "jsonl", "ndjson", "csv", "tsv", "tab", "psv", "parquet", "pq", "txt", "text", "md", "markdown"];
 const NOTES: &[&str] = &["readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"];
@@ -23,8 +24,8 @@ pub(crate) fn find(path: &Path, notices: &Notices) -> Result<Found, Error> {
     match path.metadata() {
         Ok(metadata) if metadata.is_dir() => Ok(Found::Below(path.to_owned(), in_folder(path, notices)?)),
         Ok(_) => Ok(Found::One(path.to_owned())),
-        Err(error) if error.kind() == ErrorKind::NotFound && is_pattern(path) => matching(path, notices),
-        Err(error) => Err(Error::io(path, &error)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound && is_pattern(path) => matching(path, notices),
+        Err(error) => Err(ErrorKind::of_opening(error).at(path)),
     }
 }
 
@@ -43,26 +44,28 @@ fn is_note(path: &Path) -> bool {
 fn in_folder(folder: &Path, notices: &Notices) -> Result<Vec<PathBuf>, Error> {
     let visible =
         |entry: &walkdir::DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
-    let (mut data, mut others) = (Vec::new(), Vec::new());
+    let mut data = Vec::new();
+    let mut others = Vec::new();
     // The Hub's cache is made of links.
     for entry in WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(visible) {
         let entry = entry.map_err(|error| {
             let path = error.path().unwrap_or(folder).to_owned();
-            Error::io(&path, &io::Error::from(error))
+            ErrorKind::of_opening(error.into()).at(&path)
         })?;
         if entry.file_type().is_file() && !is_note(entry.path()) {
-            let is_data = DATA_EXTENSIONS.contains(&&*extension(entry.path()));
-            if is_data { &mut data } else { &mut others }.push(entry.into_path());
+            if DATA_EXTENSIONS.contains(&&*extension(entry.path())) {
+                data.push(entry.into_path());
+            } else {
+                others.push(entry.into_path());
+            }
         }
     }
-    let names = listed(others.iter().map(|file| file.strip_prefix(folder).unwrap_or(file).display()));
+    let others = names_below(folder, &others);
     if data.is_empty() {
-        let only = if others.is_empty() { String::new() } else { format!(", only {names}") };
-        let problem = format!("holds no JSON, CSV, TSV, Parquet or text files{only}. Name a data file.");
-        return Err(Error::refusal(folder, problem));
+        return Err(ErrorKind::NoDataFiles { others }.at(folder));
     }
     if !others.is_empty() {
-        notices.add(folder, format!("also holds {names}. Files without a data extension are skipped."));
+        notices.add(folder, NoticeKind::SkippedFiles { files: others });
     }
     Ok(data)
 }
@@ -70,10 +73,13 @@ fn in_folder(folder: &Path, notices: &Notices) -> Result<Vec<PathBuf>, Error> {
 fn matching(pattern: &Path, notices: &Notices) -> Result<Found, Error> {
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let matches = glob::glob_with(&pattern.to_string_lossy(), options)
-        .map_err(|error| Error::refusal(pattern, format!("is neither a file nor a valid pattern: {}.", error.msg)))?;
+        .map_err(|error| ErrorKind::InvalidPattern { reason: error.msg }.at(pattern))?;
     let mut files = Vec::new();
     for path in matches {
-        let path = path.map_err(|error| Error::io(error.path(), error.error()))?;
+        let path = path.map_err(|error| {
+            let path = error.path().to_owned();
+            ErrorKind::of_opening(error.into()).at(&path)
+        })?;
         if path.is_dir() {
             files.extend(in_folder(&path, notices)?);
         } else if !is_note(&path) {
@@ -83,10 +89,15 @@ fn matching(pattern: &Path, notices: &Notices) -> Result<Found, Error> {
     files.sort();
     files.dedup();
     if files.is_empty() {
-        return Err(Error::refusal(pattern, "matches no data file. Check the pattern."));
+        return Err(ErrorKind::NoMatch.at(pattern));
     }
     // Matches come without a leading `./`.
     let pattern = pattern.strip_prefix(".").unwrap_or(pattern);
     let root = pattern.ancestors().find(|folder| !is_pattern(folder)).unwrap_or(Path::new(""));
     Ok(Found::Below(root.to_owned(), files))
+}
+
+/// The files' paths from `root`, for a message.
+pub(crate) fn names_below(root: &Path, files: &[PathBuf]) -> Vec<String> {
+    files.iter().map(|file| file.strip_prefix(root).unwrap_or(file).display().to_string()).collect()
 }

@@ -1,14 +1,16 @@
 //! Data files as people save them, read as a stream of JSON records in constant memory.
 //!
-//! `docs/data-files.md` states the formats, the rules and the limits.
+//! `docs/data-files.md` states the formats, the rules and the limits. Errors and notices carry their facts as fields.
+//! Their text names no command-line flag: a caller matches on the kind, and adds the flag that settles it.
 
-mod encoding;
 mod error;
 mod files;
 mod format;
-mod input;
 mod json;
+mod lines;
+mod notice;
 mod output_filter;
+mod panics;
 mod parquet_file;
 mod plain_text;
 mod records;
@@ -16,8 +18,12 @@ mod row;
 mod source;
 mod splits;
 mod table;
+mod text;
 
-pub use error::Error;
+pub use error::{Error, ErrorKind, JsonMistake, RowError, UnsupportedFormat};
+pub use notice::{Notice, NoticeKind};
 pub use output_filter::OutputFilter;
 pub use records::{ReadOptions, Records};
-pub use row::{Place, Record, Row};
+pub use row::{Place, Position, Record, Row};
+pub use table::{Delimiter, InvalidDelimiter};
+pub use text::{Encoding, UnknownEncoding};

@@ -4,9 +4,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::Error;
-use crate::error::listed;
-use crate::source::Notices;
+use crate::files::names_below;
+use crate::notice::{NoticeKind, Notices};
+use crate::{Error, ErrorKind};
 
 type IsOutput = dyn Fn(&Path, &Path) -> bool + Send + Sync;
 
@@ -20,7 +20,7 @@ impl OutputFilter {
         Self(Arc::new(is_output))
     }
 
-    /// The other files. `path` is the folder or the glob as the user named it.
+    /// The files that are not output. `path` is the folder or the glob as the user named it.
     pub(crate) fn skip(
         &self,
         path: &Path,
@@ -29,13 +29,12 @@ impl OutputFilter {
         notices: &Notices,
     ) -> Result<Vec<PathBuf>, Error> {
         let (output, data): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| self.0(root, file));
-        let names = listed(output.iter().map(|file| file.strip_prefix(root).unwrap_or(file).display()));
+        let files = names_below(root, &output);
         if data.is_empty() {
-            let problem = format!("holds only a model's or a run's output: {names}. Name a data file.");
-            return Err(Error::refusal(path, problem));
+            return Err(ErrorKind::OnlyOutput { files }.at(path));
         }
-        if !output.is_empty() {
-            notices.add(path, format!("also holds a model's or a run's output, which is skipped: {names}."));
+        if !files.is_empty() {
+            notices.add(path, NoticeKind::SkippedOutput { files });
         }
         Ok(data)
     }

@@ -1,20 +1,24 @@
 //! The stream of records over all the files that a path names.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::notice::Notices;
 use crate::row::Reader;
-use crate::source::{Notices, Source};
-use crate::{Error, OutputFilter, Place, Row, files, format, splits};
+use crate::source::Source;
+use crate::{Delimiter, Encoding, Error, ErrorKind, Notice, OutputFilter, Place, Row, files, format, splits};
 
 /// What the user said about the data.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ReadOptions {
-    /// The split to read from data that holds several.
+    /// The split to read from data that holds several: a group of files, a list in a JSON object, or a sheet.
     pub split: Option<String>,
-    /// Whether a table has a header. It is guessed otherwise.
+    /// The encoding of text files that have no byte-order mark.
+    pub encoding: Encoding,
+    /// What separates a table's cells. By default the table's first rows tell.
+    pub delimiter: Option<Delimiter>,
+    /// Whether a table has a header. By default it has one, unless `columns` are numbers.
     pub header: Option<bool>,
     /// The columns that the user asked for. They help to find a table's header, and select nothing.
     pub columns: Vec<String>,
@@ -44,8 +48,7 @@ impl Records {
                 if let Some(filter) = &options.is_output {
                     files = filter.skip(path, &root, files, &notices)?;
                 }
-                splits::choose_files(&root, files, options.split.as_deref(), &notices)
-                    .map_err(|problem| Error::refusal(path, problem))?
+                splits::choose_files(&root, files, options.split.as_deref(), &notices).map_err(|kind| kind.at(path))?
             }
         };
         let mut records = Self {
@@ -61,8 +64,8 @@ impl Records {
         Ok(records)
     }
 
-    /// The guesses made since the last call, each a sentence that names its file. Reading can add more.
-    pub fn take_notices(&mut self) -> Vec<String> {
+    /// The notices since the last call. Reading can add more.
+    pub fn take_notices(&mut self) -> Vec<Notice> {
         self.notices.take()
     }
 
@@ -75,7 +78,7 @@ impl Records {
                 split_by_files: self.split_by_files,
                 notices: self.notices.clone(),
             };
-            let reader = format::open(&source).map_err(|error: io::Error| Error::io(&source.path, &error))?;
+            let reader = format::open(&source).map_err(|kind| kind.at(&source.path))?;
             self.current = Some((source.path, reader));
         }
         Ok(())
@@ -84,13 +87,13 @@ impl Records {
     fn next_row(&mut self) -> Result<Option<Row>, Error> {
         while let Some((file, reader)) = &mut self.current {
             if let Some(entry) = reader.next() {
-                let (position, record) = entry.map_err(|error| Error::io(file, &error))?;
+                let (position, record) = entry.map_err(|kind| kind.at(file))?;
                 self.any_row = true;
                 return Ok(Some(Row { place: Place { file: file.clone(), position }, record }));
             }
             self.open_next_file()?;
             if self.current.is_none() && !self.any_row {
-                return Err(Error::refusal(&self.path, "holds no records. Check that it is the right file."));
+                return Err(ErrorKind::NoRecords.at(&self.path));
             }
         }
         Ok(None)
@@ -101,6 +104,10 @@ impl Iterator for Records {
     type Item = Result<Row, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.next_row().inspect_err(|_| self.current = None).transpose()
+        let row = self.next_row();
+        if row.is_err() {
+            self.current = None;
+        }
+        row.transpose()
     }
 }

@@ -1,13 +1,15 @@
 //! One record, where it came from, and the limits on it.
 
 use std::fmt::{self, Display};
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-pub(crate) const LONGEST_RECORD: usize = 16 << 20;
+use crate::error::{Result, RowError};
+
+pub(crate) const LONGEST_RECORD_MIB: usize = 16;
+pub(crate) const LONGEST_RECORD: usize = LONGEST_RECORD_MIB << 20;
 /// `serde_json` stops here too.
 pub(crate) const DEEPEST_NESTING: usize = 127;
 
@@ -19,8 +21,8 @@ pub type Record = Map<String, Value>;
 pub struct Row {
     /// Where the record starts.
     pub place: Place,
-    /// A problem is worded to follow "line N" or "record N".
-    pub record: Result<Record, String>,
+    /// The record, or why the row gives none.
+    pub record: Result<Record, RowError>,
 }
 
 /// Displays as `FILE:7: line 7`, or as `FILE: record 7` where there are no lines.
@@ -30,33 +32,44 @@ pub struct Place {
     pub(crate) position: Position,
 }
 
-/// Counted from 1.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Position {
+/// A place within a file, counted from 1. Displays as `line 7`, `row 7` or `record 7`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Position {
+    /// A line of a text file.
     Line(usize),
+    /// A row of a sheet.
+    Row(usize),
+    /// A record that has no line of its own.
     Record(usize),
 }
 
 /// A row as a reader gives it, without its file.
-pub(crate) type Entry = (Position, Result<Record, String>);
-pub(crate) type Reader = Box<dyn Iterator<Item = io::Result<Entry>> + Send>;
+pub(crate) type Entry = (Position, Result<Record, RowError>);
+pub(crate) type Reader = Box<dyn Iterator<Item = Result<Entry>> + Send>;
 
 /// `next` is not called again once it gives `None`.
-pub(crate) fn reader(mut next: impl FnMut() -> io::Result<Option<Entry>> + Send + 'static) -> Reader {
+pub(crate) fn reader(mut next: impl FnMut() -> Result<Option<Entry>> + Send + 'static) -> Reader {
     Box::new(std::iter::from_fn(move || next().transpose()).fuse())
 }
 
 impl Place {
-    /// Whether its file is named as Markdown.
+    /// Whether the record's file is named as Markdown.
     pub fn is_in_markdown(&self) -> bool {
         crate::source::is_markdown(&self.file)
     }
 
-    /// `line 7` or `record 7`.
-    pub fn within_file(&self) -> String {
-        match self.position {
-            Position::Line(line) => format!("line {line}"),
-            Position::Record(record) => format!("record {record}"),
+    /// The place within its file.
+    pub fn position(&self) -> Position {
+        self.position
+    }
+}
+
+impl Display for Position {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Line(number) => write!(formatter, "line {number}"),
+            Self::Row(number) => write!(formatter, "row {number}"),
+            Self::Record(number) => write!(formatter, "record {number}"),
         }
     }
 }
@@ -67,24 +80,10 @@ impl Display for Place {
         if let Position::Line(line) = self.position {
             write!(formatter, "{line}:")?;
         }
-        write!(formatter, " {}", self.within_file())
+        write!(formatter, " {}", self.position)
     }
 }
 
 pub(crate) fn text_record(text: impl Into<Value>) -> Record {
     Record::from_iter([("text".to_owned(), text.into())])
-}
-
-pub(crate) fn utf8(bytes: &[u8]) -> Result<&str, String> {
-    std::str::from_utf8(bytes).map_err(|_| {
-        "is not UTF-8, or not in the encoding of the other lines. Save the whole file as UTF-8.".to_owned()
-    })
-}
-
-pub(crate) fn too_long() -> String {
-    format!("is longer than {} MiB, the limit for one record. Divide it into smaller records.", LONGEST_RECORD >> 20)
-}
-
-pub(crate) fn too_deep() -> String {
-    format!("is nested more than {DEEPEST_NESTING} levels deep, which is the limit. Flatten it.")
 }

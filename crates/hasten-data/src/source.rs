@@ -1,26 +1,11 @@
-//! One file to read, with the user's options and a way to report guesses.
+//! One file to read, with the user's options and a way to give notices.
 
-use std::fmt::Display;
-use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use crate::ReadOptions;
-use crate::error::bad_data;
-
-#[derive(Clone, Default)]
-pub(crate) struct Notices(Arc<Mutex<Vec<String>>>);
-
-impl Notices {
-    /// The guess is worded to follow the file's name.
-    pub(crate) fn add(&self, path: &Path, guess: impl Display) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(format!("{} {guess}", path.display()));
-    }
-
-    pub(crate) fn take(&self) -> Vec<String> {
-        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-}
+use crate::error::{ErrorKind, Result};
+use crate::notice::{NoticeKind, Notices};
 
 #[derive(Clone)]
 pub(crate) struct Source {
@@ -32,21 +17,20 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub(crate) fn notice(&self, guess: impl Display) {
-        self.notices.add(&self.path, guess);
+    pub(crate) fn notice(&self, kind: NoticeKind) {
+        self.notices.add(&self.path, kind);
     }
 
     /// Whether the user's options speak of a table.
     pub(crate) fn is_table_asked_for(&self) -> bool {
-        self.options.header.is_some() || self.options.columns.iter().any(|column| column != "text")
+        let ReadOptions { header, delimiter, columns, .. } = &self.options;
+        header.is_some() || delimiter.is_some() || columns.iter().any(|column| column != "text")
     }
 
-    /// For a file that turned out to hold no splits.
-    pub(crate) fn refuse_split(&self) -> io::Result<()> {
+    /// Fails if a split was asked of this file, which turned out to hold none.
+    pub(crate) fn refuse_split(&self) -> Result<()> {
         match &self.options.split {
-            Some(split) if !self.split_by_files => {
-                Err(bad_data(format!("has no splits, so `{split}` cannot be chosen. Leave out --split.")))
-            }
+            Some(split) if !self.split_by_files => Err(ErrorKind::NoSplits { wanted: split.clone() }),
             _ => Ok(()),
         }
     }
@@ -56,7 +40,7 @@ pub(crate) fn is_markdown(path: &Path) -> bool {
     matches!(&*extension(path), "md" | "markdown")
 }
 
-/// In lower case, and looking through `.gz`.
+/// The file's extension in lower case, looking through `.gz`.
 pub(crate) fn extension(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let name = name.strip_suffix(".gz").unwrap_or(&name);

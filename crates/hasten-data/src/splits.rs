@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::error::listed;
-use crate::source::{Notices, is_markdown};
+use crate::error::{ErrorKind, Result};
+use crate::notice::{NoticeKind, Notices};
+use crate::source::is_markdown;
 
 const NAMES: &[&str] =
     &["train", "training", "validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation", "holdout"];
@@ -17,12 +18,15 @@ pub(crate) fn named_in(name: &str) -> Option<&'static str> {
     words.next().and_then(known).or_else(|| words.next_back().and_then(known))
 }
 
-pub(crate) fn needs_choice(names: &str) -> String {
-    format!("holds the splits {names}, which are never merged. Choose one with --split NAME.")
-}
-
-pub(crate) fn no_such_split(split: &str, names: &str) -> String {
-    format!("has no split `{split}`. Pass --split with one of {names}.")
+/// The index of the list or the sheet that `wanted` names, in any letter case. A dotted name may be given by its end.
+pub(crate) fn find_name(names: &[String], wanted: &str) -> Option<usize> {
+    if let Some(exact) = names.iter().position(|name| name == wanted) {
+        return Some(exact);
+    }
+    let wanted = wanted.to_lowercase();
+    let is_alike = |name: String| name == wanted || name.ends_with(&format!(".{wanted}"));
+    let alike: Vec<_> = (0..names.len()).filter(|&index| is_alike(names[index].to_lowercase())).collect();
+    if let [only] = alike[..] { Some(only) } else { None }
 }
 
 fn split_of(root: &Path, file: &Path) -> Option<&'static str> {
@@ -40,10 +44,10 @@ pub(crate) fn choose_files(
     mut files: Vec<PathBuf>,
     wanted: Option<&str>,
     notices: &Notices,
-) -> Result<(Vec<PathBuf>, bool), String> {
+) -> Result<(Vec<PathBuf>, bool)> {
     let splits: BTreeSet<_> = files.iter().filter_map(|file| split_of(root, file)).collect();
     let outside = files.iter().find(|file| split_of(root, file).is_none());
-    let names = listed(&splits);
+    let names = splits.iter().map(|&split| split.to_owned()).collect();
     // Among other documents, `testing.md` and `dev-setup.md` are named for their topics.
     let is_topic = |file: &PathBuf| {
         let mut folders = file.strip_prefix(root).unwrap_or(file).iter().rev().skip(1);
@@ -53,22 +57,18 @@ pub(crate) fn choose_files(
     match (wanted, outside) {
         _ if splits.is_empty() => Ok((files, false)),
         (None, None) if splits.len() == 1 => Ok((files, false)),
-        (None, None) => Err(needs_choice(&names)),
+        (None, None) => Err(ErrorKind::SeveralSplits { names }),
         (None, Some(_)) if are_documents => {
-            notices.add(
-                root,
-                format!("holds documents, which are all read. Names with {names} are not taken for splits."),
-            );
+            notices.add(root, NoticeKind::DocumentsAreNotSplits { names });
             Ok((files, false))
         }
-        (None, Some(file)) => Err(format!(
-            "holds files of {names} and files of no split, such as {}. They are never merged. \
-             Choose a split with --split NAME, or name the files to read.",
-            file.display()
-        )),
+        (None, Some(file)) => Err(ErrorKind::FileOutsideSplits { names, file: file.clone() }),
         (Some(wanted), _) => {
             files.retain(|file| split_of(root, file).is_some_and(|split| split.eq_ignore_ascii_case(wanted)));
-            if files.is_empty() { Err(no_such_split(wanted, &names)) } else { Ok((files, true)) }
+            if files.is_empty() {
+                return Err(ErrorKind::NoSuchSplit { wanted: wanted.to_owned(), names });
+            }
+            Ok((files, true))
         }
     }
 }

@@ -100,9 +100,10 @@ impl ChatTemplate {
         ]));
         match environment.get_template(name).and_then(|template| template.render_captured_to(context, &*renderer)) {
             Ok(_) => Ok(std::mem::take(&mut renderer.rendering())),
-            Err(problem) if problem.kind() == ErrorKind::OutOfFuel => {
-                Err(failed(format!("does not end: it was stopped after {FUEL} instructions")))
-            }
+            Err(problem) if problem.kind() == ErrorKind::OutOfFuel => Err(Error::EndlessTemplate(format!(
+                "the chat template in {} does not end: it was stopped after {FUEL} instructions",
+                self.path.display()
+            ))),
             Err(problem) => Err(failed(format!("failed on these messages: {problem}"))),
         }
     }

@@ -19,6 +19,9 @@ pub enum Error {
     /// A file, tokenizer or chat template is malformed, or rejects its input.
     #[error("{0}")]
     Malformed(String),
+    /// A chat template was stopped because it ran for too long.
+    #[error("{0}")]
+    EndlessTemplate(String),
     /// The Hub could not be reached, or its answer could not be used.
     #[error("{0}")]
     Network(String),
@@ -31,7 +34,7 @@ impl Error {
     /// Whether the user's input is at fault, as opposed to the network or the disk.
     pub fn is_refusal(&self) -> bool {
         match self {
-            Self::Invalid(_) | Self::NotFound(_) | Self::Malformed(_) => true,
+            Self::Invalid(_) | Self::NotFound(_) | Self::Malformed(_) | Self::EndlessTemplate(_) => true,
             Self::Network(_) | Self::Disk(_) => false,
         }
     }

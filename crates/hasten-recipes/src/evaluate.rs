@@ -6,7 +6,7 @@ use clap::Args;
 use hasten::{Result, refuse};
 use serde_json::Value;
 
-use crate::data::{DataFile, Expected};
+use crate::data::{DataFile, Expected, FileFlag};
 use crate::finetune::announce;
 use crate::finetune::flags::{Task, whole};
 use crate::finetune::held_out::check_finite;
@@ -43,7 +43,7 @@ impl Evaluate {
         let (accelerator, pretrained) = flags.open()?;
         let mut file_options = flags.data.file_options_for(&pretrained);
         file_options.is_output = Some(output_filter(None));
-        let file = DataFile::open(&self.data, "--data", &file_options)?;
+        let file = DataFile::open(&self.data, FileFlag::Data, &file_options)?;
         Task::of(&pretrained, self.task)?;
         let reading = flags.data.reading(&pretrained)?;
         let labels = match pretrained.labels() {

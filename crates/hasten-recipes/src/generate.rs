@@ -10,8 +10,8 @@ use hasten::{Accelerator, Result, refuse};
 use hasten_models::{Example, Generation, Model, Pretrained, hub_error};
 use serde_json::{Value, json};
 
-use crate::data::DataFile;
 use crate::data::prompts::Prompts;
+use crate::data::{DataFile, FileFlag};
 use crate::finetune::flags::{not_negative, whole};
 use crate::model_flags::{ModelFlags, describe, with_remedy};
 use crate::placing::Workload;
@@ -76,7 +76,7 @@ impl Generate {
             refuse!("generate runs in one process. Start it without a launcher.");
         }
         let (accelerator, pretrained) = flags.open()?;
-        let open = |path: &PathBuf| DataFile::open(path, "--input", &flags.data.file_options_for(&pretrained));
+        let open = |path: &PathBuf| DataFile::open(path, FileFlag::Input, &flags.data.file_options_for(&pretrained));
         let prompts = self
             .input
             .as_ref()

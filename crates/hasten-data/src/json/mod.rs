@@ -1,96 +1,94 @@
 //! JSON in its usual shapes: lines, objects one after another, an array, or a list within an object.
 
 mod parse;
-mod scanner;
 mod squad;
+mod stream;
 mod values;
 mod wrapper;
 
-use std::io;
+use std::io::{self, BufReader};
 
-use serde_json::Value;
+use serde::de::IgnoredAny;
 
-use self::scanner::Scanner;
-use crate::input::{BLOCK, Input, UTF8_MARK};
+use self::stream::JsonStream;
+use self::wrapper::Content;
+use crate::error::Result;
+use crate::format;
+use crate::lines::Lines;
 use crate::row::{Position, Reader, reader};
-use crate::source::{Notices, Source, extension};
-use crate::{encoding, format};
+use crate::source::Source;
+use crate::text::{self, Stream};
 
 /// Prose may start with a bracket too, as in `[Chorus]`.
-pub(crate) fn starts_like_json(head: &[u8], named_json: bool) -> bool {
+pub(crate) fn starts_like_json(head: &[u8], is_named_json: bool) -> bool {
     let mut signs = head.iter().filter(|byte| !byte.is_ascii_whitespace());
     match (signs.next(), signs.next()) {
         (Some(b'{'), Some(b'"' | b'\'' | b'}')) | (Some(b'['), Some(b'{' | b'"')) => true,
         (Some(b'['), Some(b'[')) if matches!(signs.next(), Some(b'{' | b'"' | b'[' | b'0'..=b'9')) => true,
-        (Some(b'{' | b'[') | None, _) => named_json,
+        (Some(b'{' | b'[') | None, _) => is_named_json,
         _ => false,
     }
 }
 
-/// Whether this is JSON Lines with a bad first line. Under a CSV header, cells of JSON are quoted.
+/// Whether the text is JSON Lines, even if its first line is bad. Under a CSV header, cells of JSON are quoted.
 pub(crate) fn has_object_lines(head: &[u8]) -> bool {
-    let lines: Vec<_> = head.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()).take(20).collect();
-    2 * lines.iter().filter(|line| line.starts_with(b"{\"") && line.ends_with(b"}")).count() >= lines.len().max(1)
+    let lines: Vec<_> = filled_lines(head).take(20).collect();
+    let objects = lines.iter().filter(|line| line.starts_with(b"{\"") && line.ends_with(b"}")).count();
+    objects > 0 && 2 * objects >= lines.len()
 }
 
-pub(crate) fn read(mut text: Input, source: &Source) -> io::Result<Reader> {
-    if is_line_by_line(&mut text, source)? {
+fn filled_lines(head: &[u8]) -> impl Iterator<Item = &[u8]> {
+    head.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty())
+}
+
+/// `head` is a copy of the start of `text`.
+pub(crate) fn read(head: &[u8], text: Stream, source: &Source) -> Result<Reader> {
+    if is_line_by_line(head) {
         source.refuse_split()?;
-        return Ok(read_lines(text));
+        return Ok(read_lines(Lines::new(text)));
     }
-    let mut scanner = Scanner::new(text);
-    if scanner.peek_sign()? == Some(b'[') {
+    if head.trim_ascii_start().starts_with(b"[") {
         source.refuse_split()?;
-        return values::read_list(scanner, true);
+        return Ok(values::read_arrays(JsonStream::new(text)));
     }
     // Only the whole object shows whether it holds splits, so it is read twice.
-    let (first_pass, mut scanner) = twice(scanner, source)?;
-    match wrapper::find_list(first_pass, source)? {
-        Some(offset) => {
-            scanner.skip_to(offset)?;
-            values::read_list(scanner, false)
-        }
-        None => Ok(values::read_objects(scanner)),
+    let (first_pass, text) = twice(text, source)?;
+    match wrapper::survey(JsonStream::new(first_pass), source)? {
+        Content::Lines => Ok(read_lines(Lines::new(text))),
+        Content::Objects => Ok(values::read_objects(JsonStream::new(text))),
+        Content::List { offset } => values::read_wrapped_list(JsonStream::new(text), offset),
     }
 }
 
-pub(crate) fn read_lines(mut text: Input) -> Reader {
-    let mut line = 0;
+pub(crate) fn read_lines(mut lines: Lines) -> Reader {
     reader(move || {
-        while let Some(bytes) = text.next_line()? {
-            line += 1;
-            if !bytes.as_ref().is_ok_and(|bytes| bytes.trim_ascii().is_empty()) {
-                return Ok(Some((Position::Line(line), bytes.and_then(parse::value).and_then(parse::object))));
+        while let Some((number, line)) = lines.take_line()? {
+            if !line.trim_ascii().is_empty() {
+                return Ok(Some((Position::Line(number), parse::line(line).and_then(parse::object))));
             }
         }
         Ok(None)
     })
 }
 
-fn is_named_lines(source: &Source) -> bool {
-    matches!(&*extension(&source.path), "jsonl" | "ndjson")
+/// Whether the first of several lines is a whole value, or is only a bad line above whole ones.
+fn is_line_by_line(head: &[u8]) -> bool {
+    let lines: Vec<_> = filled_lines(head).map(<[u8]>::trim_ascii).take(3).collect();
+    let [first, second, rest @ ..] = &lines[..] else { return false };
+    let is_whole = |line: &[u8]| serde_json::from_slice::<IgnoredAny>(line).is_ok();
+    let opens_a_list =
+        first.starts_with(b"[") || matches!(first.last(), Some(b'[' | b':')) || matches!(rest, [[b']' | b',', ..]]);
+    let has_records_below = (second.starts_with(b"{") && is_whole(second)) || has_object_lines(head);
+    is_whole(first) || (has_records_below && !opens_a_list)
 }
 
-fn is_line_by_line(text: &mut Input, source: &Source) -> io::Result<bool> {
-    // An array may fill one endless line, so only a name that promises lines earns a long look.
-    let ahead = if is_named_lines(source) { text.line_length(0)? } else { 0 };
-    let lines = text.peek(ahead + 4 * BLOCK)?.split(|&byte| byte == b'\n');
-    let lines = lines.map(|line| line.strip_prefix(UTF8_MARK).unwrap_or(line).trim_ascii());
-    let lines: Vec<_> = lines.filter(|line| !line.is_empty()).take(3).map(String::from_utf8_lossy).collect();
-    let [first, second, rest @ ..] = &lines[..] else { return Ok(false) };
-    let is_whole = |line: &str| serde_json::from_str::<Value>(line).is_ok();
-    let opens_a_list = first.starts_with('[')
-        || first.ends_with(['[', ':'])
-        || rest.first().is_some_and(|third| third.starts_with([']', ',']));
-    Ok(is_whole(first) || (second.starts_with('{') && is_whole(second) && !opens_a_list))
-}
-
-/// Two scanners at the place of this one. A pipe is copied to a temporary file.
-fn twice(scanner: Scanner, source: &Source) -> io::Result<(Scanner, Scanner)> {
+/// The same text as two streams. A pipe is copied to a temporary file.
+fn twice(mut text: Stream, source: &Source) -> Result<(Stream, Stream)> {
     if source.path.is_file() {
-        let silent = Source { notices: Notices::default(), ..source.clone() };
-        let (bytes, _) = format::open_bytes(&silent)?;
-        return Ok((Scanner::new(encoding::decode(bytes, &silent)?), scanner));
+        let (bytes, _) = format::open_bytes(source)?;
+        return Ok((text::decode(bytes, source.options.encoding)?, text));
     }
-    scanner.duplicate_on_disk()
+    let mut copy = tempfile::NamedTempFile::new()?;
+    io::copy(&mut text, &mut copy)?;
+    Ok((Box::new(BufReader::new(copy.reopen()?)), Box::new(BufReader::new(copy.reopen()?))))
 }

@@ -1,33 +1,39 @@
-//! From the bytes of one JSON value to a record, or to words on what is wrong.
+//! From one JSON value to a record, or to what is wrong with it.
 
 use serde_json::Value;
 
-use crate::row::{Record, text_record, too_deep, utf8};
+use crate::error::{JsonMistake, RowError};
+use crate::row::{Record, text_record};
 
-pub(super) fn value(bytes: &[u8]) -> Result<Value, String> {
-    let text = utf8(bytes)?;
+pub(super) fn line(text: &str) -> Result<Value, RowError> {
     serde_json::from_str(text).map_err(|error| {
-        let message = error.to_string();
-        let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-        if cause.starts_with("recursion limit") {
-            return too_deep();
-        }
-        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
-        let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
-        let hint = if rest.starts_with("NaN") || rest.starts_with("Infinity") {
-            " Python writes NaN and Infinity, which JSON lacks. Replace them with null."
-        } else if rest.starts_with('\'') {
-            " JSON needs double quotes. In Python, write it with json.dumps."
-        } else {
-            ""
-        };
-        let of_line = if text.contains('\n') { format!(" of its line {}", error.line()) } else { String::new() };
-        format!("is not valid JSON: {cause} at column {}{of_line}.{hint}", error.column())
+        let near = text.as_bytes().get(error.column().saturating_sub(1)..).unwrap_or_default();
+        invalid(&error, error.column(), mistake(near))
     })
 }
 
-pub(super) fn object(value: Value) -> Result<Record, String> {
-    let kind = match value {
+/// `near` starts at the byte that the parser did not accept.
+pub(super) fn mistake(near: &[u8]) -> Option<JsonMistake> {
+    if near.starts_with(b"NaN") || near.starts_with(b"Infinity") {
+        Some(JsonMistake::NonFiniteNumber)
+    } else if near.starts_with(b"'") {
+        Some(JsonMistake::SingleQuotes)
+    } else {
+        None
+    }
+}
+
+pub(super) fn invalid(error: &serde_json::Error, column: usize, mistake: Option<JsonMistake>) -> RowError {
+    // `serde_json` gives its reason only as text, followed by a place that does not count from the file's start.
+    let message = error.to_string();
+    match message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason) {
+        "recursion limit exceeded" => RowError::TooDeep,
+        reason => RowError::InvalidJson { reason: reason.to_owned(), column, mistake },
+    }
+}
+
+pub(super) fn object(value: Value) -> Result<Record, RowError> {
+    let found = match value {
         Value::Object(record) => return Ok(record),
         Value::Null => "null",
         Value::Bool(_) => "a boolean",
@@ -35,11 +41,11 @@ pub(super) fn object(value: Value) -> Result<Record, String> {
         Value::String(_) => "a string",
         Value::Array(_) => "a list",
     };
-    Err(format!(r#"is {kind}, not an object. A record looks like {{"prompt": "...", "completion": "..."}}"#))
+    Err(RowError::NotAnObject { found })
 }
 
 /// Within an array, a list or a string is a record too.
-pub(super) fn element(value: Value) -> Result<Record, String> {
+pub(super) fn element(value: Value) -> Result<Record, RowError> {
     match value {
         Value::Array(values) => Ok((1_usize..).map(|column| column.to_string()).zip(values).collect()),
         Value::String(text) => Ok(text_record(text)),

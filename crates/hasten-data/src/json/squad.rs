@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::parse;
-use crate::Record;
+use crate::{Record, RowError};
 
-pub(super) type Questions = Box<dyn Iterator<Item = Result<Record, String>> + Send>;
+pub(super) type Questions = Box<dyn Iterator<Item = Result<Record, RowError>> + Send>;
 
 pub(super) fn is_article(record: &Record) -> bool {
     let paragraphs = record.get("paragraphs").and_then(Value::as_array);
@@ -15,7 +15,8 @@ pub(super) fn is_article(record: &Record) -> bool {
 pub(super) fn questions(mut article: Record) -> Questions {
     let title = article.remove("title");
     Box::new(items(article.remove("paragraphs")).flat_map(move |mut paragraph| {
-        let (title, context) = (title.clone(), paragraph.get_mut("context").map(Value::take));
+        let title = title.clone();
+        let context = paragraph.get_mut("context").map(Value::take);
         items(paragraph.get_mut("qas").map(Value::take)).map(move |question| {
             let mut question = parse::object(question)?;
             let leading = [

@@ -1,159 +1,255 @@
 //! Telling whether a file's first object is a record, wraps a list of records, or holds splits.
 
-use std::io;
+use std::cell::RefCell;
+use std::fmt;
+use std::io::{self, Read};
 
-use super::scanner::Scanner;
-use crate::error::{bad_data, listed};
-use crate::source::Source;
+use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+
+use super::stream::JsonStream;
+use crate::error::{ErrorKind, Result};
+use crate::notice::NoticeKind;
+use crate::source::{Source, extension};
 use crate::splits;
 
-const WRAPPER_KEYS: &[&str] = &["data", "records", "rows", "items", "examples", "instances", "samples", "dataset"];
-const RECORD_KEYS: &[&str] =
-    &["messages", "conversations", "conversation", "prompt", "completion", "text", "translation", "output", "question"];
 const DEEPEST_LIST: usize = 3;
+/// An object may have any number of keys, and memory must not grow with them.
 const MOST_LISTS: usize = 1000;
 
+/// Where the records are in a file that starts with an object.
+pub(super) enum Content {
+    /// Each line is a record.
+    Lines,
+    /// The file's objects are the records.
+    Objects,
+    /// The records are in the list whose `[` ends at `offset`.
+    List { offset: usize },
+}
+
+/// Reads the first object without keeping it.
+pub(super) fn survey(mut stream: JsonStream, source: &Source) -> Result<Content> {
+    stream.peek()?;
+    stream.start_value();
+    let start = stream.place;
+    let stream = RefCell::new(stream);
+    let absent_columns = source.options.columns.iter().map(|column| column.to_lowercase()).collect();
+    let mut outline = Outline { absent_columns, ..Outline::default() };
+    let root = Surveyor { outline: &mut outline, stream: &stream, name: String::new(), depth: 0 };
+    let outcome = root.deserialize(&mut serde_json::Deserializer::from_reader(SharedStream(&stream)));
+    let mut stream = stream.into_inner();
+    outcome.map_err(|error| stream.explain(error, start))?;
+
+    let is_one_line = stream.place.line == start.line;
+    let Some(next) = stream.peek()? else { return outline.choose(source, is_one_line) };
+    source.refuse_split()?;
+    let has_own_line = is_one_line && next != b',' && stream.place.line > start.line;
+    Ok(if has_own_line { Content::Lines } else { Content::Objects })
+}
+
 struct List {
-    /// Dotted where the list lies within further objects.
+    /// The key, dotted where the list lies within further objects.
     name: String,
-    depth: usize,
+    is_top_level: bool,
     offset: usize,
     length: usize,
-    first_sign: Option<u8>,
-    /// Its first item has a `role` or a `from`, so the list is one conversation.
-    holds_turns: bool,
+    items: Items,
 }
 
-impl List {
-    fn key(&self) -> &str {
-        self.name.rsplit('.').next().unwrap_or_default()
-    }
-
-    fn is_split(&self) -> bool {
-        self.name.split('.').any(|key| splits::named_in(key).is_some())
-    }
-
-    fn is_wrapped(&self) -> bool {
-        WRAPPER_KEYS.contains(&&*self.key().to_lowercase())
-    }
-
-    fn is_nested(&self) -> bool {
-        matches!(self.first_sign, Some(b'{' | b'['))
-    }
-
-    fn may_hold_records(&self) -> bool {
-        !self.holds_turns && (self.is_nested() || self.is_split() || self.is_wrapped())
-    }
+/// What a list holds, going by its first item.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Items {
+    /// Objects or lists.
+    Records,
+    /// The messages of one conversation.
+    Messages,
+    Scalars,
 }
 
+/// What the first pass learns of the object.
 #[derive(Default)]
-struct Survey {
+struct Outline {
     lists: Vec<List>,
     keys: usize,
-    has_record_key: bool,
-    /// Objects keyed by row number, as pandas writes a column.
-    numbered: usize,
+    /// How many of the keys hold an object keyed by row number, as pandas writes a column.
+    numbered_objects: usize,
+    /// The columns that were asked for and that no key provides, in lower case.
+    absent_columns: Vec<String>,
 }
 
-impl Survey {
-    fn object(&mut self, scanner: &mut Scanner, prefix: &str, depth: usize, hints: &[String]) -> io::Result<()> {
-        scanner.expect(b'{')?;
-        let mut is_first = true;
-        while scanner.has_item(is_first, b'}')? {
-            if scanner.peek_sign()? != Some(b'"') {
-                return Err(scanner.unexpected("a key in double quotes"));
-            }
-            let key = String::from_utf8_lossy(scanner.value()?);
-            let key = serde_json::from_str::<String>(&key).unwrap_or_else(|_| key.into_owned());
-            scanner.expect(b':')?;
-            let sign = scanner.peek_sign()?;
-            if depth == 1 {
-                let is_hinted = hints.iter().any(|hint| hint.split('.').next().is_some_and(|root| root == key));
-                self.keys += 1;
-                self.has_record_key |= is_hinted || (sign != Some(b'[') && RECORD_KEYS.contains(&&*key));
-            }
-            self.numbered += usize::from(depth == 2 && is_first && key == "0");
-            let name = format!("{prefix}{key:.200}");
-            match sign {
-                Some(b'[') => self.list(scanner, name, depth)?,
-                Some(b'{') if depth < DEEPEST_LIST => self.object(scanner, &format!("{name}."), depth + 1, hints)?,
-                _ => drop(scanner.value()?),
-            }
-            is_first = false;
+impl Outline {
+    fn choose(&self, source: &Source, is_one_line: bool) -> Result<Content> {
+        let all_names = names(&self.lists);
+        if let Some(wanted) = &source.options.split
+            && let Some(index) = splits::find_name(&all_names, wanted)
+        {
+            return Ok(Content::List { offset: self.lists[index].offset });
         }
-        Ok(())
+        if self.holds_columns() {
+            return Err(ErrorKind::JsonColumns);
+        }
+
+        let has_named_columns = !source.options.columns.is_empty() && self.absent_columns.is_empty();
+        let is_conversation = self.top_level_lists().any(|list| list.items == Items::Messages);
+        let candidates: Vec<_> = self.lists.iter().filter(|list| self.may_hold_records(list)).collect();
+        if has_named_columns || is_conversation || candidates.is_empty() {
+            source.refuse_split()?;
+            return Ok(Content::Objects);
+        }
+
+        let names = names(candidates.iter().copied());
+        if let Some(wanted) = &source.options.split
+            && !source.split_by_files
+        {
+            let has_splits = names.len() > 1 || is_split(&names[0]);
+            let wanted = wanted.clone();
+            return Err(if has_splits {
+                ErrorKind::NoSuchSplit { wanted, names }
+            } else {
+                ErrorKind::NoSplits { wanted }
+            });
+        }
+        let is_named_lines = matches!(&*extension(&source.path), "jsonl" | "ndjson");
+        if is_named_lines && is_one_line && self.top_level_lists().count() < self.keys {
+            source.notice(NoticeKind::OneRecord { lists: names });
+            return Ok(Content::Objects);
+        }
+        let [list] = candidates[..] else { return Err(ErrorKind::SeveralSplits { names }) };
+        source.notice(NoticeKind::RecordsUnder { key: list.name.clone() });
+        Ok(Content::List { offset: list.offset })
     }
 
-    fn list(&mut self, scanner: &mut Scanner, name: String, depth: usize) -> io::Result<()> {
-        let offset = scanner.offset;
-        scanner.expect(b'[')?;
-        let mut list = List { name, depth, offset, length: 0, first_sign: scanner.peek_sign()?, holds_turns: false };
-        while scanner.has_item(list.length == 0, b']')? {
-            let item = scanner.value()?;
-            if list.length == 0 && RECORD_KEYS.contains(&list.key()) {
-                let first = serde_json::from_slice::<serde_json::Value>(item).unwrap_or_default();
-                list.holds_turns = first.get("role").or(first.get("from")).is_some();
-            }
-            list.length += 1;
+    fn top_level_lists(&self) -> impl Iterator<Item = &List> {
+        self.lists.iter().filter(|list| list.is_top_level)
+    }
+
+    /// A list of strings beside other keys is more likely a record's tags than a list of texts.
+    fn may_hold_records(&self, list: &List) -> bool {
+        match list.items {
+            Items::Records => true,
+            Items::Messages => false,
+            Items::Scalars => is_split(&list.name) || (self.keys == 1 && list.is_top_level),
         }
-        if self.lists.len() < MOST_LISTS {
-            self.lists.push(list);
-        }
-        Ok(())
     }
 
     fn holds_columns(&self) -> bool {
-        let is_column = |list: &&List| list.depth == 1 && !list.may_hold_records() && !list.holds_turns;
-        let lengths: Vec<_> = self.lists.iter().filter(is_column).map(|list| list.length).collect();
-        let of_lists = lengths.len() == self.keys && lengths.iter().all(|&length| length == lengths[0] && length > 1);
-        self.keys > 1 && (of_lists || self.numbered == self.keys)
-    }
-
-    /// The lists that could be the data. None, if the object is itself a record.
-    fn candidates(self, named_lines: bool) -> Vec<List> {
-        // A wrapper may describe its records with keys that records have too.
-        let wraps = |list: &List| list.is_nested() && (list.is_wrapped() || list.is_split()) && !named_lines;
-        let is_record = (self.has_record_key && !self.lists.iter().any(wraps))
-            || self.lists.iter().any(|list| list.holds_turns && list.depth == 1);
-        let is_alone = |list: &List| self.keys == 1 && list.depth == 1 && !list.holds_turns;
-        let mut lists = self.lists;
-        lists.retain(|list| !is_record && (list.may_hold_records() || is_alone(list)));
-        if lists.iter().any(List::is_split) {
-            lists.retain(|list| list.is_split() || list.is_nested());
-        } else if named_lines || lists.iter().any(List::is_wrapped) {
-            lists.retain(List::is_wrapped);
-        }
-        lists
+        let is_column = |list: &&List| list.items == Items::Scalars && list.length > 1 && !is_split(&list.name);
+        let lengths: Vec<_> = self.top_level_lists().filter(is_column).map(|list| list.length).collect();
+        let are_equal_lists = lengths.len() == self.keys && lengths.iter().all(|&length| length == lengths[0]);
+        self.keys > 1 && (are_equal_lists || self.numbered_objects == self.keys)
     }
 }
 
-/// Where the list of records starts. `None` if the file's objects are the records.
-pub(super) fn find_list(mut scanner: Scanner, source: &Source) -> io::Result<Option<usize>> {
-    let mut survey = Survey::default();
-    survey.object(&mut scanner, "", 1, &source.options.columns)?;
-    if scanner.peek_sign()?.is_some() {
-        return source.refuse_split().map(|()| None);
+fn names<'a>(lists: impl IntoIterator<Item = &'a List>) -> Vec<String> {
+    lists.into_iter().map(|list| list.name.clone()).collect()
+}
+
+fn is_split(dotted_name: &str) -> bool {
+    dotted_name.split('.').any(|key| splits::named_in(key).is_some())
+}
+
+/// The parser reads through this, while the visitor looks at the stream's place.
+struct SharedStream<'a>(&'a RefCell<JsonStream>);
+
+impl Read for SharedStream<'_> {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        self.0.borrow_mut().read(target)
     }
-    if survey.holds_columns() {
-        return Err(bad_data(
-            "holds a key for each column, not a list of records. In pandas, save it with orient=\"records\".",
-        ));
+}
+
+/// Adds one value to the outline. The file's object has the depth 0.
+struct Surveyor<'a> {
+    outline: &'a mut Outline,
+    stream: &'a RefCell<JsonStream>,
+    name: String,
+    depth: usize,
+}
+
+impl<'de> DeserializeSeed<'de> for Surveyor<'_> {
+    type Value = ();
+
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
     }
-    let lists = survey.candidates(super::is_named_lines(source));
-    let names = listed(lists.iter().map(|list| &list.name));
-    match (&lists[..], &source.options.split) {
-        ([], _) => source.refuse_split().map(|()| None),
-        ([list], split) if split.is_none() || source.split_by_files || !list.is_split() => {
-            source.refuse_split()?;
-            source.notice(format!("holds its records under `{}`.", list.name));
-            Ok(Some(list.offset))
+}
+
+impl<'de> Visitor<'de> for Surveyor<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("any JSON value")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        let mut is_first = true;
+        while let Some(key) = map.next_key::<String>()? {
+            self.stream.borrow_mut().start_value();
+            if self.depth == 0 {
+                let key = key.to_lowercase();
+                self.outline.keys += 1;
+                self.outline.absent_columns.retain(|column| *column != key && column.split('.').next() != Some(&key));
+            }
+            if self.depth == 1 && is_first && key == "0" {
+                self.outline.numbered_objects += 1;
+            }
+            is_first = false;
+            if self.depth == DEEPEST_LIST {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let name = if self.depth == 0 { format!("{key:.200}") } else { format!("{}.{key:.200}", self.name) };
+            map.next_value_seed(Surveyor { outline: self.outline, stream: self.stream, name, depth: self.depth + 1 })?;
         }
-        (_, None) => Err(bad_data(splits::needs_choice(&names))),
-        (_, Some(split)) => {
-            let exact = lists.iter().find(|list| list.name == *split);
-            let alike: Vec<_> = lists.iter().filter(|list| list.key().eq_ignore_ascii_case(split)).collect();
-            let list = exact.or(alike.first().copied().filter(|_| alike.len() == 1));
-            list.map(|list| Some(list.offset)).ok_or_else(|| bad_data(splits::no_such_split(split, &names)))
-        }
+        Ok(())
     }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        let offset = self.stream.borrow().place.offset;
+        let first = items.next_element::<Value>()?;
+        let mut length = usize::from(first.is_some());
+        self.stream.borrow_mut().start_value();
+        while length > 0 && items.next_element::<IgnoredAny>()?.is_some() {
+            length += 1;
+            self.stream.borrow_mut().start_value();
+        }
+        let items = match first {
+            Some(Value::Object(fields)) if is_message(&fields) => Items::Messages,
+            Some(Value::Object(_) | Value::Array(_)) => Items::Records,
+            _ => Items::Scalars,
+        };
+        if self.outline.lists.len() < MOST_LISTS {
+            self.outline.lists.push(List { name: self.name, is_top_level: self.depth == 1, offset, length, items });
+        }
+        Ok(())
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+}
+
+/// Whether the object is a message in OpenAI's form or in ShareGPT's.
+fn is_message(fields: &crate::Record) -> bool {
+    let has = |key| fields.contains_key(key);
+    (has("role") && has("content")) || (has("from") && has("value"))
 }

@@ -1,239 +1,227 @@
-//! Dividing text into rows of cells.
+//! Dividing text into rows of cells with the `csv` crate.
 //!
-//! The `csv` crate lets one stray quote swallow the rows after it without a word, so quotes are judged here.
+//! `csv` accepts any input, so one stray quote would swallow the rows after it without a word. It is therefore fed one
+//! line at a time, and the cells that it gives are checked against the lines that it took.
 
-use std::io;
+use std::io::{self, Read};
 
-use crate::input::{Input, UTF8_MARK};
-use crate::row::{LONGEST_RECORD, too_long};
+use csv::{ReaderBuilder, StringRecord, Terminator};
 
-/// The separator of a table with one column.
-pub(super) const NO_SEPARATOR: u8 = b'\n';
+use super::{Delimiter, RawRow};
+use crate::error::{ErrorKind, Result, RowError};
+use crate::lines::{Lines, Mark};
+use crate::notice::NoticeKind;
+use crate::row::{LONGEST_RECORD, Position};
 
-const STRAY_REMEDY: &str = "If the quote is stray, remove it, or quote its whole cell and double it.";
-
-/// A row's first line, and its cells or what is wrong with them.
-pub(super) type RawRow = (usize, Result<Vec<Vec<u8>>, String>);
+/// The separator of a table with one column. Text never holds a NUL.
+const NO_SEPARATOR: char = '\0';
 
 pub(super) struct Cells {
-    text: Input,
-    separator: u8,
-    line: usize,
-    /// Spaces follow the separators.
-    pub(super) is_padded: bool,
-    /// Some cell is properly quoted, so whoever wrote the file knew the rule.
+    parser: csv::Reader<Feed>,
+    record: StringRecord,
+    separator: char,
+    /// The number of columns, once the header is known.
+    pub(super) width: Option<usize>,
+    /// Whether a space after a separator may be padding. Only the header can rule that out.
+    pub(super) may_be_padded: bool,
+    /// Whether some cell is properly quoted, so that whoever wrote the file knew the rule.
     pub(super) uses_quoting: bool,
-    /// How the quotes of the last row were read, if that was in doubt. It is worded to follow the file's name.
-    pub(super) guess: Option<String>,
 }
 
-enum Split {
-    Row { cells: Vec<Vec<u8>>, length: usize },
-    Unclosed,
-    StrayQuote,
-}
-
-/// What to make of quotes that pair up.
+/// What the quotes of a row amount to.
 enum Quotes {
+    /// No cell starts with a quote.
+    Absent,
     Proper,
-    /// They are characters like any other.
-    Ordinary,
-    /// They enclose what could be rows, and are trusted.
-    Doubtful,
-    /// They enclose what could be rows, and nothing else in the file suggests quoting.
+    Unclosed,
+    /// Text follows a closing quote.
     Stray,
+    /// The quotes pair up, around lines that look like rows.
+    SpanRows,
 }
 
 impl Cells {
-    pub(super) fn new(text: Input, separator: u8) -> Self {
-        Self { text, separator, line: 1, is_padded: false, uses_quoting: false, guess: None }
+    /// With no `delimiter`, each row is one cell.
+    pub(super) fn new(lines: Lines, delimiter: Option<Delimiter>) -> Self {
+        let separator = delimiter.map_or(NO_SEPARATOR, Delimiter::as_char);
+        let feed = Feed { row_start: lines.mark(), lines, separator, row: String::new(), given: 0, is_unclosed: false };
+        let parser = ReaderBuilder::new()
+            .delimiter(separator as u8)
+            .terminator(Terminator::Any(b'\n'))
+            .has_headers(false)
+            .flexible(true)
+            .from_reader(feed);
+        Self { parser, record: StringRecord::new(), separator, width: None, may_be_padded: true, uses_quoting: false }
     }
 
-    pub(super) fn line(&self) -> usize {
-        self.line
+    pub(super) fn lines(&mut self) -> &mut Lines {
+        &mut self.parser.get_mut().lines
     }
 
-    pub(super) fn skip_to_line(&mut self, line: usize) -> io::Result<()> {
-        while self.line < line && self.text.next_line()?.is_some() {
-            self.line += 1;
-        }
-        Ok(())
+    pub(super) fn into_lines(self) -> Lines {
+        self.parser.into_inner().lines
     }
 
-    /// `width` is the number of columns, once it is known.
-    pub(super) fn next_row(&mut self, width: Option<usize>) -> io::Result<Option<RawRow>> {
-        if self.text.peek(UTF8_MARK.len())?.starts_with(UTF8_MARK) {
-            self.text.take_bytes(UTF8_MARK.len());
-        }
-        let (line, separator, line_length) = (self.line, self.separator, self.text.line_length(0)?);
-        if line_length == 0 {
+    /// The next row, and a notice if its quotes were in doubt.
+    pub(super) fn next_row(&mut self) -> Result<Option<(RawRow, Option<NoticeKind>)>> {
+        let start = self.lines().mark();
+        if !self.parser.get_mut().start_row()? {
             return Ok(None);
-        } else if line_length > LONGEST_RECORD {
-            self.text.close();
-            return Ok(Some((line, Err(too_long()))));
         }
-        let first_line = &self.text.peek(line_length)?[..line_length];
-        let first_line = first_line.strip_suffix(b"\n").unwrap_or(first_line);
-        let plain: Vec<_> = first_line.split(|&byte| byte == separator).map(<[u8]>::to_vec).collect();
-        // Files with these separators are often written without any quoting.
-        let may_be_plain = !matches!(separator, b',' | b';') && width.map_or(plain.len() > 1, |all| all == plain.len());
-        let split = if first_line.contains(&b'"') { Some(self.split_quoted(line_length)?) } else { None };
-        let (cells, length) = match split {
-            Some(Split::Row { cells, length }) if cells == plain => (Ok(cells), length),
-            Some(Split::Row { cells, length }) => {
-                let bytes = &self.text.peek(length)?[..length];
-                let last_line = line + bytes.split_inclusive(|&byte| byte == b'\n').count() - 1;
-                let reading = if may_be_plain && separator != NO_SEPARATOR {
-                    if pairs_by_chance(bytes, separator, cells.len(), width) {
-                        Quotes::Ordinary
-                    } else {
-                        Quotes::Proper
-                    }
-                } else {
-                    judge_span(bytes, separator, width, self.is_padded, self.uses_quoting)
-                };
-                match reading {
-                    Quotes::Proper => {
-                        self.uses_quoting = true;
-                        (Ok(cells), length)
-                    }
-                    Quotes::Ordinary => {
-                        self.guess = Some(read_as_ordinary(line));
-                        (Ok(plain), line_length)
-                    }
-                    Quotes::Doubtful => {
-                        self.guess = Some(format!(
-                            "has a quote on line {line} that closes on line {last_line}. These lines are read as one \
-                             record, though each looks like a row. {STRAY_REMEDY}"
-                        ));
-                        (Ok(cells), length)
-                    }
-                    Quotes::Stray => {
-                        let problem = format!(
-                            "opens a quote that closes only on line {last_line}, and each of these lines looks like a \
-                             row. {STRAY_REMEDY} If the cell does span them, put quotes around a name in the header too."
-                        );
-                        (Err(problem), line_length)
-                    }
-                }
+        let row = |cells| RawRow { position: Position::Line(start.line), cells };
+        // The parser would pass over a blank line, and take the next.
+        if self.parser.get_ref().row == "\n" {
+            return Ok(Some((row(Ok(Vec::new())), None)));
+        }
+        self.parser.read_record(&mut self.record).map_err(|error| match error.into_kind() {
+            csv::ErrorKind::Io(error) => ErrorKind::from(error),
+            other => ErrorKind::Io(io::Error::other(format!("the CSV parser failed on checked text: {other:?}"))),
+        })?;
+        let last_line = self.lines().mark().line - 1;
+        let parsed = Ok(self.record.iter().map(str::to_owned).collect());
+
+        let is_one_column = self.separator == NO_SEPARATOR;
+        // Files with tabs or pipes are often written without any quoting.
+        let may_be_unquoted = matches!(self.separator, '\t' | '|');
+        let error = match self.judge_quotes() {
+            Quotes::Absent => return Ok(Some((row(parsed), None))),
+            Quotes::Proper if may_be_unquoted && self.fits_only_unquoted() => RowError::StrayQuote,
+            Quotes::Proper => {
+                self.uses_quoting = true;
+                return Ok(Some((row(parsed), None)));
             }
-            Some(Split::Unclosed) if !may_be_plain => {
-                let limit = LONGEST_RECORD >> 20;
-                (
-                    Err(format!("opens a quote that is not closed within {limit} MiB. Close it or remove it.")),
-                    line_length,
-                )
+            // In a sample, the lines of one long cell must not count as rows.
+            Quotes::SpanRows if self.width.is_none() => return Ok(Some((row(parsed), None))),
+            Quotes::SpanRows if !may_be_unquoted && (self.uses_quoting || is_one_column || self.has_more_quotes()) => {
+                let notice = NoticeKind::QuoteSpansRows { first_line: start.line, last_line };
+                return Ok(Some((row(parsed), Some(notice))));
             }
-            Some(Split::StrayQuote) if !may_be_plain && separator != b'\t' => {
-                let problem = "has a stray quote. Put double quotes around the whole cell, and double those within it.";
-                (Err(problem.to_owned()), line_length)
-            }
-            Some(Split::Unclosed | Split::StrayQuote) => {
-                self.guess = Some(read_as_ordinary(line));
-                (Ok(plain), line_length)
-            }
-            None => (Ok(plain), line_length),
+            Quotes::SpanRows => RowError::QuoteSpansRows { last_line },
+            Quotes::Unclosed => RowError::UnclosedQuote,
+            Quotes::Stray => RowError::StrayQuote,
         };
-        self.line += self.text.take_bytes(length).split_inclusive(|&byte| byte == b'\n').count();
-        Ok(Some((line, cells)))
+
+        // Only the first line belongs to this row, and the others are read again.
+        let separator = self.separator;
+        self.lines().rewind(start);
+        let line = self.lines().next_line()?.unwrap_or_default();
+        if may_be_unquoted || is_one_column {
+            let cells = line.split(separator).map(str::to_owned).collect();
+            return Ok(Some((row(Ok(cells)), Some(NoticeKind::OrdinaryQuotes { line: start.line }))));
+        }
+        Ok(Some((row(Err(error)), None)))
     }
 
-    fn split_quoted(&mut self, mut wanted: usize) -> io::Result<Split> {
-        loop {
-            let ahead = self.text.peek(wanted)?;
-            let is_all = ahead.len() < wanted;
-            match split(&ahead[..wanted.min(ahead.len())], self.separator, is_all) {
-                Split::Unclosed if !is_all && wanted < LONGEST_RECORD => wanted = (2 * wanted).min(LONGEST_RECORD),
-                split => return Ok(split),
+    /// The lines of the current row, as the parser got them.
+    fn text(&self) -> &str {
+        &self.parser.get_ref().row
+    }
+
+    fn judge_quotes(&self) -> Quotes {
+        if self.parser.get_ref().is_unclosed {
+            return Quotes::Unclosed;
+        }
+        // A row that follows the rules of CSV is spelled just as its cells would be written.
+        let mut rest = self.text();
+        let mut is_quoted = false;
+        for cell in &self.record {
+            let mut length = cell.len();
+            if rest.starts_with('"') {
+                let spelling = format!("\"{}\"", cell.replace('"', "\"\""));
+                if !rest.starts_with(&spelling) {
+                    return Quotes::Stray;
+                }
+                is_quoted = true;
+                length = spelling.len();
             }
+            rest = rest.get(length + 1..).unwrap_or_default();
+        }
+        if !is_quoted {
+            return Quotes::Absent;
+        }
+        let mut lines = self.text().lines();
+        match (lines.next(), lines.next_back()) {
+            (Some(first), Some(last)) if self.looks_like_row(first) && self.looks_like_row(last) => Quotes::SpanRows,
+            _ => Quotes::Proper,
         }
     }
-}
 
-/// Whether two stray quotes happen to pair up, around cells or rows that make sense without them.
-fn pairs_by_chance(bytes: &[u8], separator: u8, cells: usize, width: Option<usize>) -> bool {
-    let mut lines = bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
-    let count = |line: &[u8]| line.split(|&byte| byte == separator).count();
-    let plain = lines.next().map_or(0, count);
-    // A line that starts with a tab is more likely indented than a row.
-    let (rows, others): (Vec<_>, Vec<_>) = lines.partition(|line| line[0] != separator && count(line) == plain);
-    rows.len() > others.len() || width.map_or(cells == 1, |width| width != cells)
-}
-
-fn read_as_ordinary(line: usize) -> String {
-    format!("has quotes on line {line} that enclose no cell. They are read as ordinary characters.")
-}
-
-/// Judges a quoted row by whether its lines would be rows by themselves.
-fn judge_span(bytes: &[u8], separator: u8, width: Option<usize>, is_padded: bool, uses_quoting: bool) -> Quotes {
-    let lines = bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
-    let lines: Vec<Vec<&[u8]>> = lines.map(|line| line.split(|&byte| byte == separator).collect()).collect();
-    let [first, .., last] = &lines[..] else { return Quotes::Proper };
-    // Only the header tells whether a table is padded.
-    let may_be_padded = is_padded || width.is_none();
-    let is_row = |cells: &[&[u8]]| {
-        let has_spaces = cells[1..].iter().any(|cell| cell.starts_with(b" "));
-        // Prose has a space or the end of the line after a comma.
-        let is_prose = (has_spaces && !may_be_padded) || matches!(cells, [_, []]);
-        cells.len() == width.unwrap_or(first.len()) && !is_prose
-    };
-    let rows = lines.iter().filter(|cells| is_row(cells)).count();
-    if !is_row(first) || !is_row(last) || 2 * rows <= lines.len() {
-        return Quotes::Proper;
-    }
-    let has_further_quotes = bytes.iter().filter(|&&byte| byte == b'"').nth(2).is_some();
-    if uses_quoting || has_further_quotes || width.is_none() || separator == NO_SEPARATOR {
-        Quotes::Doubtful
-    } else {
-        Quotes::Stray
-    }
-}
-
-fn split(bytes: &[u8], separator: u8, is_all: bool) -> Split {
-    let ends_cell = |byte: &u8| *byte == separator || *byte == b'\n';
-    let spaces = |bytes: &[u8]| bytes.iter().take_while(|&&byte| byte == b' ').count();
-    let (mut cells, mut rest) = (Vec::new(), bytes);
-    loop {
-        let mut cell = Vec::new();
-        if let [b'"', quoted @ ..] = &rest[spaces(rest)..] {
-            rest = quoted;
-            loop {
-                rest = match rest {
-                    [] => return Split::Unclosed,
-                    [b'"', b'"', after @ ..] => {
-                        cell.push(b'"');
-                        after
-                    }
-                    [b'"', after @ ..] => break rest = &after[spaces(after)..],
-
-                    [byte, after @ ..] => {
-                        cell.push(*byte);
-                        after
-                    }
-                };
-            }
+    fn looks_like_row(&self, line: &str) -> bool {
+        let cells: Vec<_> = line.split(self.separator).collect();
+        let is_prose = if self.separator == '\t' {
+            line.starts_with('\t')
         } else {
-            let (content, after) = rest.split_at(rest.iter().position(ends_cell).unwrap_or(rest.len()));
-            (cell, rest) = (content.to_vec(), after);
-        }
-        cells.push(cell);
-        match rest {
-            [] if is_all => return Split::Row { cells, length: bytes.len() },
-            [] => return Split::Unclosed,
-            [b'\n', after @ ..] => return Split::Row { cells, length: bytes.len() - after.len() },
-            [byte, after @ ..] if *byte == separator => rest = after,
-            _ => return Split::StrayQuote,
-        }
+            // Prose has a space or the end of the line after a comma.
+            let has_spaces = cells[1..].iter().any(|cell| cell.starts_with(' '));
+            (has_spaces && !self.may_be_padded) || matches!(cells[..], [_, ""])
+        };
+        !is_prose && cells.len() == self.width.unwrap_or(self.record.len())
+    }
+
+    /// Whether the row has the table's width only if its quotes are ordinary characters.
+    fn fits_only_unquoted(&self) -> bool {
+        let first_line = self.text().lines().next().unwrap_or_default();
+        self.width.is_some_and(|width| self.record.len() != width && first_line.split(self.separator).count() == width)
+    }
+
+    /// Whether the row has more quotes than one pair, which hardly pair up by chance.
+    fn has_more_quotes(&self) -> bool {
+        self.text().matches('"').count() > 2
     }
 }
 
-pub(super) fn is_blank(cells: &[Vec<u8>]) -> bool {
-    cells.iter().all(|cell| cell.trim_ascii().is_empty())
+/// Gives the parser one line at a time. Within a row, the parser asks for a further line only if a quote is open.
+struct Feed {
+    lines: Lines,
+    separator: char,
+    row_start: Mark,
+    /// The text of the current row so far.
+    row: String,
+    /// How many bytes of `row` the parser has.
+    given: usize,
+    is_unclosed: bool,
 }
 
-pub(super) fn name_of(separator: u8) -> String {
-    match separator {
-        b'\t' => "a tab".to_owned(),
-        other => format!("`{}`", other.escape_ascii()),
+impl Feed {
+    /// Whether there is a further row.
+    fn start_row(&mut self) -> Result<bool> {
+        self.row_start = self.lines.mark();
+        self.row.clear();
+        self.given = 0;
+        self.is_unclosed = false;
+        self.add_line()
+    }
+
+    /// Whether there was a further line. Spaces before an opening quote are dropped, or `csv` would not see the quote.
+    fn add_line(&mut self) -> Result<bool> {
+        let Some(line) = self.lines.next_line()? else { return Ok(false) };
+        let mut is_in_quotes = !self.row.is_empty();
+        for piece in line.split_inclusive('"') {
+            let before_quote = piece.strip_suffix('"').map(|text| text.trim_end_matches(' '));
+            match before_quote {
+                Some(text) if !is_in_quotes && (text.ends_with(self.separator) || self.row.len() + text.len() == 0) => {
+                    self.row.extend([text, "\""]);
+                }
+                _ => self.row += piece,
+            }
+            is_in_quotes = !is_in_quotes;
+        }
+        self.row.push('\n');
+        Ok(true)
+    }
+}
+
+impl Read for Feed {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        if self.given == self.row.len()
+            && (self.lines.since(self.row_start).len() > LONGEST_RECORD || !self.add_line()?)
+        {
+            // Closing the quote leaves the parser ready for the next row.
+            self.is_unclosed = true;
+            self.row += "\"\n";
+        }
+        let count = (&self.row.as_bytes()[self.given..]).read(target)?;
+        self.given += count;
+        Ok(count)
     }
 }

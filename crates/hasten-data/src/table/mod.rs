@@ -1,79 +1,100 @@
-//! CSV and TSV. Cells stay strings.
+//! Tables, from delimited text or from a sheet. Cells are strings.
 
 mod cells;
+pub(crate) mod delimited;
 mod header;
-mod layout;
+pub(crate) mod sheet;
+mod totals;
 
-use std::io;
-
-use self::cells::{Cells, is_blank};
-pub(crate) use self::layout::Layout;
-use crate::Record;
-use crate::input::Input;
-use crate::row::{Entry, Position, Reader, reader, utf8};
+pub use self::delimited::{Delimiter, InvalidDelimiter};
+use self::header::Layout;
+use self::totals::Totals;
+use crate::error::{Result, RowError};
+use crate::notice::NoticeKind;
+use crate::row::{Entry, Position, Reader, Record, reader};
 use crate::source::Source;
 
-const GUESSES_SHOWN: usize = 3;
+/// How many rows are looked at to find the separator and the header.
+const SAMPLE_ROWS: usize = 100;
 
-pub(crate) fn read(text: Input, layout: Layout, source: Source) -> Reader {
-    let mut cells = Cells::new(text, layout.separator);
-    cells.is_padded = layout.is_padded;
-    cells.uses_quoting = layout.uses_quoting;
-    let mut table = Table { cells, layout, source, header_repeats: false, guesses_shown: 0 };
-    reader(move || table.next_entry())
+/// A row before its cells have names.
+struct RawRow {
+    position: Position,
+    cells: Result<Vec<String>, RowError>,
+}
+
+fn is_blank(cells: &[String]) -> bool {
+    cells.iter().all(|cell| cell.trim().is_empty())
+}
+
+/// Makes records of the rows below the header, which `next_row` gives.
+fn read(
+    layout: Layout,
+    source: &Source,
+    mut next_row: impl FnMut() -> Result<Option<RawRow>> + Send + 'static,
+) -> Reader {
+    let totals = Totals::new(layout.columns.len());
+    let mut table = Table { layout, source: source.clone(), totals, has_repeated_header: false };
+    reader(move || {
+        while let Some(row) = next_row()? {
+            if let Some(entry) = table.entry(row) {
+                return Ok(Some(entry));
+            }
+        }
+        table.report_total();
+        Ok(None)
+    })
 }
 
 struct Table {
-    cells: Cells,
     layout: Layout,
     source: Source,
-    header_repeats: bool,
-    guesses_shown: usize,
+    totals: Totals,
+    has_repeated_header: bool,
 }
 
 impl Table {
-    fn next_entry(&mut self) -> io::Result<Option<Entry>> {
-        self.cells.skip_to_line(self.layout.first_line)?;
-        while let Some((line, cells)) = self.cells.next_row(Some(self.layout.columns.len()))? {
-            self.report_guess();
-            match cells {
-                Ok(cells) if is_blank(&cells) => {}
-                Ok(cells) if self.layout.header.as_ref().is_some_and(|header| cells.len() > 1 && *header == cells) => {
-                    if !std::mem::replace(&mut self.header_repeats, true) {
-                        self.source.notice(format!("repeats its header on line {line}. Such lines are skipped."));
-                    }
-                }
-                cells => return Ok(Some((Position::Line(line), cells.and_then(|cells| self.record(&cells))))),
+    /// `None` for a row that is skipped.
+    fn entry(&mut self, RawRow { position, cells }: RawRow) -> Option<Entry> {
+        let cells = match cells {
+            Ok(cells) => cells,
+            Err(error) => return Some((position, Err(error))),
+        };
+        if is_blank(&cells) {
+            return None;
+        }
+        if cells.len() > 1 && self.layout.header.as_ref() == Some(&cells) {
+            if !self.has_repeated_header {
+                self.has_repeated_header = true;
+                self.source.notice(NoticeKind::RepeatedHeader { position });
+            }
+            return None;
+        }
+        self.totals.add(position, &cells);
+        Some((position, self.record(cells)))
+    }
+
+    fn record(&self, cells: Vec<String>) -> Result<Record, RowError> {
+        let columns = &self.layout.columns;
+        let lacks_cells = columns.iter().skip(cells.len()).any(|column| !column.is_unnamed);
+        let has_extra_cells = !is_blank(cells.get(columns.len()..).unwrap_or_default());
+        if lacks_cells || has_extra_cells {
+            return Err(RowError::CellCount { cells: cells.len(), columns: columns.len() });
+        }
+        let mut record = Record::with_capacity(columns.len());
+        for (column, cell) in columns.iter().zip(cells) {
+            let cell = if self.layout.is_padded { cell.trim_matches(' ').to_owned() } else { cell };
+            if !(column.is_unnamed && cell.is_empty()) {
+                record.insert(column.name.clone(), cell.into());
             }
         }
-        Ok(None)
+        Ok(record)
     }
 
-    fn report_guess(&mut self) {
-        if let Some(guess) = self.cells.guess.take()
-            && self.guesses_shown < GUESSES_SHOWN
-        {
-            self.guesses_shown += 1;
-            let more = if self.guesses_shown == GUESSES_SHOWN { " Further such lines are not listed." } else { "" };
-            self.source.notice(format!("{guess}{more}"));
+    fn report_total(&self) {
+        if let Some((position, index)) = self.totals.found() {
+            let column = self.layout.columns[index].name.clone();
+            self.source.notice(NoticeKind::TotalRow { position, column });
         }
-    }
-
-    fn record(&self, cells: &[Vec<u8>]) -> Result<Record, String> {
-        let columns = &self.layout.columns;
-        let lacks_cells = columns.iter().skip(cells.len()).any(|column| !column.is_spare);
-        if lacks_cells || !is_blank(cells.get(columns.len()..).unwrap_or_default()) {
-            return Err(format!(
-                "has {} {}, but the table has {} columns. Give each row a cell for each column, \
-                 and put double quotes around a cell that holds {} or a line break.",
-                cells.len(),
-                if cells.len() == 1 { "cell" } else { "cells" },
-                columns.len(),
-                cells::name_of(self.layout.separator),
-            ));
-        }
-        let filled = columns.iter().zip(cells).filter(|(column, cell)| !(column.is_spare && cell.is_empty()));
-        let text = |cell| utf8(cell).map(|text| if self.layout.is_padded { text.trim_matches(' ') } else { text });
-        filled.map(|(column, cell)| Ok((column.name.clone(), text(cell)?.into()))).collect()
     }
 }

@@ -8,7 +8,8 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 const NAMES: &[&str] = &["a.json", "a.jsonl", "a.csv", "a.tsv", "a.txt", "a"];
-const ASKED: &[&str] = &["", "text", "1 2", "header=false", "header=true", "split=train"];
+const ASKED: &[&str] =
+    &["", "text", "1 2", "header=false", "header=true", "split=train", "encoding=sjis", "delimiter=;"];
 const STARTS: &[&[u8]] = &[b"", b"\xff\xfe", b"\xef\xbb\xbf", b"\x1f\x8b\x08\0", b"PAR1\x15", b"[{", b"{\""];
 const JSON_PIECES: &[&str] =
     &["{", "}", "[", "]", ",", ":", "\n", "\"", "\\", "1", "é", "{}", "\"train\":", "{\"data\":[", "\"paragraphs\":"];
@@ -42,8 +43,20 @@ proptest! {
     }
 
     #[test]
-    fn any_bytes_on_one_line_leave_the_next_line_readable(noise: Vec<u8>) {
-        let rows = read("a.jsonl", [b"{}\n", &noise[..], b"\n{\"text\": \"kept\"}"].concat(), "").rows;
+    fn no_damage_to_a_workbook_causes_a_panic(
+        name in select(spreadsheets::UNTIDY),
+        changes in vec(any::<(Index, u8)>(), 1..4),
+    ) {
+        let mut file = spreadsheets::workbook(name);
+        for (index, byte) in changes {
+            *index.get_mut(&mut file) = byte;
+        }
+        read(name, file, "");
+    }
+
+    #[test]
+    fn any_text_on_one_line_leaves_the_next_line_readable(noise in "[^\0]*") {
+        let rows = read("a.jsonl", [b"{}\n", noise.as_bytes(), b"\n{\"text\": \"kept\"}"].concat(), "").rows;
         prop_assert_eq!(&rows.as_array().unwrap().last().unwrap()["text"], "kept");
     }
 

@@ -3,7 +3,7 @@ use super::*;
 #[test]
 fn every_shape_gives_the_same_records() {
     let (first, second) = (&pairs()[0], &pairs()[1]);
-    let wrapped = json!({"tags": ["a"], "authors": [{"name": "b"}], "data": pairs(), "prompt": "c"});
+    let wrapped = json!({"tags": ["a"], "errors": [], "data": pairs(), "prompt": "c"});
     for content in [
         format!("{first}\n{second}"),
         format!("{first}\r{second}\r"),
@@ -25,11 +25,32 @@ fn every_shape_gives_the_same_records() {
 
 #[test]
 fn a_lone_record_is_not_taken_for_a_wrapper() {
-    for record in [
-        json!({"messages": [{"role": "user", "content": "hi"}], "tools": [{"type": "function"}]}),
-        json!({"translation": {"fr": "oui"}, "answers": [{"text": "yes"}]}),
-    ] {
-        read("rows.json", record.to_string(), "").gives(&json!([record]));
+    let chat = json!({"messages": [{"role": "user", "content": "hi"}], "tools": [{"type": "function"}]});
+    read("rows.json", chat.to_string(), "").gives(&json!([chat]));
+    let record = json!({"translation": {"fr": "oui"}, "answers": [{"text": "yes"}]});
+    read("rows.json", record.to_string(), "translation.fr answers.0.text").gives(&json!([record]));
+    read("rows.jsonl", record.to_string(), "").gives(&json!([record])).says("one record");
+    read("rows.json", record.to_string(), "").says("If the whole object is one record");
+}
+
+#[test]
+fn arrays_and_lines_are_read_under_either_extension() {
+    let wrapped = json!({"data": pairs()});
+    let lines = format!("{}\n{}\n", pairs()[0], pairs()[1]);
+    for content in [lines, pairs().to_string(), format!("{:#}", pairs()), wrapped.to_string(), format!("{wrapped:#}")] {
+        for name in ["rows.json", "rows.jsonl"] {
+            read(name, &content, "").gives(&pairs());
+        }
+    }
+    read("rows.json", format!("[{},]\n[\n{}]", pairs()[0], pairs()[1]), "").gives(&pairs());
+}
+
+#[test]
+fn one_of_several_lists_must_be_chosen() {
+    let file = json!({"authors": [{"name": "b"}], "result": {"data": pairs()}}).to_string();
+    read("rows.json", &file, "").refused("`authors`, `result.data`");
+    for name in ["rows.json", "rows.jsonl"] {
+        read(name, &file, "split=Data").gives(&pairs());
     }
 }
 
@@ -73,11 +94,22 @@ fn a_bad_line_leaves_the_others_readable() {
 }
 
 #[test]
+fn the_first_lines_may_all_be_bad() {
+    let outcome = read("rows.jsonl", format!("{{\"fr\n{{\"fr\n{}\n{}\n", pairs()[0], pairs()[1]), "");
+    assert_eq!(outcome.has_problem(1, "line 2 is not valid JSON").rows[3], pairs()[1]);
+}
+
+#[test]
 fn a_broken_array_is_named_by_place() {
-    read("rows.json", "[\n{},\n{\"a\": NaN}\n]", "").has_problem(1, "line 3 is not valid JSON");
-    read("rows.json", "[{}, 3]", "").has_problem(1, "record 2 is a number");
+    read("rows.json", "[\n{},\n{\"a\": NaN}\n]", "")
+        .refused("rows.json:3: line 3 is not valid JSON: expected value at column 7. Python");
+    read("rows.json", "[{\"a\": -Infinity}]", "").refused("Python writes NaN and Infinity");
+    read("rows.json", "{\"data\": [\n{},\n{\"a\": NaN}]}", "")
+        .refused("line 3 is not valid JSON: expected value at column 7. Python");
+    read("rows.json", "[\n{\"a\": \"b},\n{}]", "").refused("line 2 is not valid JSON");
+    read("rows.json", "[{}, 3]", "").refused("record 2 is a number");
     read("rows.json", "[{},\n{}", "").refused("cut short");
-    read("rows.json", "[{}\n{}]", "").refused("line 2: expected `,`");
+    read("rows.json", "[{}\n{}]", "").refused("line 2 is not valid JSON: expected `,`");
 }
 
 #[test]
@@ -87,8 +119,8 @@ fn the_limits_are_stated() {
     read("rows.json", deep, "").refused("127 levels");
     let long = "a".repeat(17 << 20);
     read("rows.json", format!("[\"{long}\"]"), "").refused("longer than 16 MiB");
-    let outcome = read("rows.jsonl", format!("{{}}\n{long}\n{{}}"), "").has_problem(1, "longer than 16 MiB");
-    assert!(outcome.rows[2].is_null());
+    read("rows.jsonl", format!("{{}}\n{long}\n{{}}"), "").refused("line 2 is longer than 16 MiB");
+    read("rows.csv", format!("a,b\n{long}"), "").refused("line 2 is longer than 16 MiB");
 }
 
 #[test]

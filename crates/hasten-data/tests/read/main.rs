@@ -5,26 +5,28 @@ mod encodings;
 mod folders;
 mod json;
 mod parquet_files;
+mod spreadsheets;
 mod tables;
 mod wild;
 
 use std::io::Write;
 use std::path::Path;
 
-use hasten_data::{ReadOptions, Records};
+use hasten_data::{Error, ErrorKind, NoticeKind, ReadOptions, Records};
 use serde_json::{Value, json};
 
 /// Each row is its record, or its place and problem as a string.
 struct Outcome {
     rows: Value,
     notices: String,
-    refusal: Option<String>,
+    refusal: Option<Error>,
 }
 
 impl Outcome {
     #[track_caller]
     fn gives(self, rows: &Value) -> Self {
-        assert_eq!((&self.rows, &self.refusal), (rows, &None));
+        assert!(self.refusal.is_none(), "{:?}", self.refusal);
+        assert_eq!(&self.rows, rows);
         self
     }
 
@@ -35,7 +37,12 @@ impl Outcome {
 
     #[track_caller]
     fn refused(self, words: &str) {
-        assert!(self.refusal.as_ref().is_some_and(|text| text.contains(words)), "{:?} {}", self.refusal, self.rows);
+        assert!(
+            self.refusal.as_ref().is_some_and(|error| error.to_string().contains(words)),
+            "{:?} {:.500}",
+            self.refusal,
+            self.rows.to_string()
+        );
     }
 
     #[track_caller]
@@ -45,28 +52,34 @@ impl Outcome {
     }
 }
 
-/// `asked` holds column names, `split=NAME` and `header=BOOL`.
+/// `asked` holds column names, and options such as `split=NAME`.
 fn read_path(path: &Path, asked: &str) -> Outcome {
     let mut options = ReadOptions::default();
     for word in asked.split_whitespace() {
         match word.split_once('=') {
             Some(("split", name)) => options.split = Some(name.to_owned()),
+            Some(("encoding", name)) => options.encoding = name.parse().unwrap(),
+            Some(("delimiter", sign)) => options.delimiter = sign.parse().ok(),
             Some((_, header)) => options.header = header.parse().ok(),
             None => options.columns.push(word.to_owned()),
         }
     }
-    let (mut rows, mut notices) = (Vec::new(), String::new());
+    let mut rows = Vec::new();
+    let mut notices = Vec::new();
     let ending = Records::open(path, &options).and_then(|mut records| {
         while let Some(row) = records.next() {
             let row = row.inspect_err(|_| assert!(records.next().is_none()))?;
-            let described = |problem| json!(format!("{} {problem}", row.place.within_file()));
+            let described = |problem| json!(format!("{} {problem}", row.place.position()));
             rows.push(row.record.map_or_else(described, Value::Object));
         }
-        notices = records.take_notices().join("\n");
+        notices = records.take_notices();
         Ok(())
     });
     let refusal = ending.inspect_err(|error| assert!(error.is_refusal(), "{error}")).err();
-    Outcome { rows: rows.into(), notices, refusal: refusal.map(|error| error.to_string()) }
+    // Nearly every table has this notice, so it would hide the lack of others.
+    notices.retain(|notice| !matches!(notice.kind, NoticeKind::AssumedHeader { .. }));
+    let notices = notices.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
+    Outcome { rows: rows.into(), notices, refusal }
 }
 
 fn read(name: &str, content: impl AsRef<[u8]>, asked: &str) -> Outcome {
@@ -139,7 +152,7 @@ fn gzip_is_read_to_its_last_member() {
 
 #[test]
 fn what_cannot_be_read_is_refused_by_name() {
-    read("rows.xlsx", b"PK\x03\x04", "").refused("a spreadsheet");
+    read("rows.xlsx", b"PK\x03\x04", "").refused("unsupported spreadsheet");
     read("rows.zip", b"PK\x03\x04", "").refused("zip");
     read("rows.arrow", b"ARROW1\0\0", "").refused("Arrow");
     read("rows.zst", b"\x28\xb5\x2f\xfd", "").refused("zstd");
@@ -147,6 +160,14 @@ fn what_cannot_be_read_is_refused_by_name() {
     read("rows.csv", "fr,en\n", "").refused("holds no records");
     read("rows.csv", "fr,en\na,b\n", "split=train").refused("has no splits");
     read_path(Path::new("nothing.csv"), "").refused("does not exist");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_failure_of_the_system_is_no_refusal() {
+    // Nothing is mapped at the start of a process's memory, so reading it fails.
+    let error = Records::open(Path::new("/proc/self/mem"), &ReadOptions::default()).err().unwrap();
+    assert!(!error.is_refusal(), "{error}");
 }
 
 #[cfg(unix)]

@@ -11,7 +11,8 @@ fn untidy_tables_give_the_clean_result() {
         CLEAN.replace('\n', "\n,\n\n"),
         format!("My pairs\n\n{CLEAN}"),
         format!("Summary,\n{CLEAN}"),
-        format!("My pairs,\nExported by,me\n,\n{CLEAN}"),
+        format!("Pairs, May 2024\n\n{CLEAN}"),
+        "\"fr\", \"en\"\n\"été\", \"summer\"\n\"oui\", \"yes\"".to_owned(),
         "\"fr\",\"en\"\n\"été\",summer\nfr,en\noui,\"yes\"".to_owned(),
     ] {
         for separator in [",", ";", "\t", "|"] {
@@ -23,7 +24,47 @@ fn untidy_tables_give_the_clean_result() {
             read("rows.txt", &content, "fr en").gives(&pairs());
         }
     }
-    read("rows.csv", format!("My pairs\n{CLEAN}"), "").says("title above line 2");
+    read("rows.csv", format!("My pairs\n{CLEAN}"), "").says("title of 1 row above line 2");
+}
+
+#[test]
+fn named_columns_find_a_header_below_anything() {
+    for title in ["Exported by,me\n", "Details,Values\n", "a\nb\nc\nd\n", "\"An open quote\n"] {
+        read("rows.csv", format!("{title}{CLEAN}"), "fr EN").gives(&pairs()).says("has a title");
+    }
+    read("rows.csv", "Text,\ntext,label\na,b\n", "text").gives(&json!([{"text": "a", "label": "b"}]));
+}
+
+#[test]
+fn a_header_may_leave_columns_unnamed() {
+    read("rows.csv", ",text\n0,a\n", "").gives(&json!([{"1": "0", "text": "a"}]));
+    read("rows.csv", "fr,,en\na,b,c\n", "").gives(&json!([{"fr": "a", "2": "b", "en": "c"}]));
+    read("rows.csv", "fr,en\nété,summer,\noui,yes,\n", "").gives(&pairs());
+}
+
+#[test]
+fn two_separators_that_fit_alike_need_the_option() {
+    let content = "Oui, bien.\tYes\nNon, merci.\tNo\n";
+    read("rows.csv", content, "1 2").refused("could have `,` or a tab");
+    for (name, asked) in [("rows.csv", "1 2 delimiter=tab"), ("rows.tsv", "1 2")] {
+        assert_eq!(read(name, content, asked).rows[1], json!({"1": "Non, merci.", "2": "No"}));
+    }
+    read("rows.txt", CLEAN.replace(',', "^"), "delimiter=^").gives(&pairs());
+}
+
+#[test]
+fn ragged_rows_are_errors_however_many_they_are() {
+    read("rows.csv", "fr,en\na\nb\nc\n", "").has_problem(0, "line 2 has 1 cell, but the table has 2 columns");
+    read("rows.csv", "fr,en\na,b,c\nd,e,f\n", "fr en").has_problem(0, "line 2 has 3 cells");
+}
+
+#[test]
+fn a_row_of_totals_is_pointed_out() {
+    let rows = "text,score\na,0.1\nb,0.2\nc,3\n";
+    read("rows.csv", format!("{rows}Total,3.3\n"), "").says("ends with line 5, whose `score` is the sum");
+    for content in [format!("{rows}d,3.3\ne,1\n"), "text,label\na,1\nb,1\nc,0\nd,2\n".to_owned()] {
+        assert_eq!(read("rows.csv", content, "").notices, "");
+    }
 }
 
 #[test]
@@ -32,16 +73,18 @@ fn a_table_without_a_header_has_numbered_columns() {
     let content = "été\tsummer\noui\tyes\n";
     read("rows.tsv", content, "1 2").gives(&rows).says("without a header");
     read("rows.txt", content, "header=false").gives(&rows);
-    read("rows.tsv", content, "").says("--header=false");
-    read("rows.csv", "why,question\nhow,question\n", "").says("without a header");
-    read("rows.csv", "0,1\nwhy,1\n", "").gives(&json!([{"0": "why", "1": "1"}]));
-    read("rows.csv", CLEAN, "1 2").gives(&rows).says("with the header");
-    read("rows.tsv", "Oui, bien.\tYes, good.\n", "").gives(&json!([{"1": "Oui, bien.", "2": "Yes, good."}]));
+    read("rows.csv", CLEAN, "1 2").says("Its first row is `fr`, `en`");
+    read("rows.csv", CLEAN, "1 2 header=true").gives(&rows);
+    read("rows.tsv", format!("My pairs\n{content}"), "1 2").gives(&rows).says("has a title");
+    read("rows.csv", "a,\nb,c\n", "1 2").gives(&json!([{"1": "a", "2": ""}, {"1": "b", "2": "c"}]));
+    read("rows.csv", "0,1\nwhy,1\n", "0 1").gives(&json!([{"0": "why", "1": "1"}]));
+    read("rows.csv", "0,1\n1,1\n", "1 2").gives(&json!([{"1": "0", "2": "1"}, {"1": "1", "2": "1"}]));
 }
 
 #[test]
 fn a_table_may_have_one_column() {
     read("rows.csv", "text\na, b\n\"c, d\"\n", "").gives(&json!([{"text": "a, b"}, {"text": "c, d"}]));
+    read("rows.csv", "text\na, b\nc, d\n", "text").gives(&json!([{"text": "a, b"}, {"text": "c, d"}]));
 }
 
 #[test]
@@ -62,6 +105,9 @@ fn a_stray_quote_swallows_no_rows() {
     read("rows.tsv", "fr\ten\na\t\"if b:\n\tc\"\n", "").gives(&json!([{"fr": "a", "en": "if b:\n\tc"}]));
     let outcome = read("rows.csv", "fr,en\n\"a,b\noui,yes\n", "").has_problem(0, "line 2 opens a quote");
     assert_eq!(outcome.rows[1], pairs()[1]);
+    read("rows.csv", "\"fr,en\na,b\nc,d\n", "").refused("line 1 opens a quote");
+    read("rows.csv", "fr,en\n\"a\" b,c\n", "").has_problem(0, "line 2 has a stray quote");
+    read("rows.tsv", "fr\ten\n\"a\tb\"\n", "").gives(&json!([{"fr": "\"a", "en": "b\""}]));
 }
 
 const STRAY: &str = "text,label\n\"a tall shelf,furniture\na red chair,furniture\na desk lamp,lighting\n\
@@ -86,6 +132,12 @@ fn a_file_that_quotes_other_cells_is_trusted_and_prose_is_not_doubted() {
         let outcome = read("rows.csv", format!("text,label\n\"{text}\",a\n"), "");
         assert_eq!(outcome.gives(&json!([{"text": text, "label": "a"}])).notices, "");
     }
+}
+
+#[test]
+fn the_lines_of_a_long_cell_do_not_shape_the_table() {
+    let text = format!("Well, yes\n{}and no", "one, two, three\n".repeat(200));
+    read("rows.csv", format!("text,label\n\"{text}\",a\n"), "").gives(&json!([{"text": text, "label": "a"}]));
 }
 
 #[test]

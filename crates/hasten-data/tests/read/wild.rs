@@ -11,9 +11,8 @@ fn files_from_elsewhere_give_their_counts() {
         let file = folder.join(source["file"].as_str().unwrap());
         let mut outcomes = vec![read_path(&file, "")];
         // The count of a file with splits is the sum over the splits that its refusal names.
-        if let Some(refusal) = outcomes[0].refusal.clone() {
-            let splits = refusal.split('`').skip(1).step_by(2);
-            outcomes = splits.map(|split| read_path(&file, &format!("split={split}"))).collect();
+        if let Some(ErrorKind::SeveralSplits { names }) = outcomes[0].refusal.take().map(|error| error.kind) {
+            outcomes = names.iter().map(|split| read_path(&file, &format!("split={split}"))).collect();
         }
         let rows: Vec<_> = outcomes.iter().flat_map(|outcome| outcome.rows.as_array().unwrap()).collect();
         assert!(rows.iter().all(|row| row.is_object()), "{}", file.display());

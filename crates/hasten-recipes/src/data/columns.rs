@@ -17,15 +17,18 @@ pub(super) fn find<'a>(record: &'a Record, column: &str) -> Option<&'a Value> {
     })
 }
 
-/// Of two names that differ from it only in case, neither is taken.
+/// Of two keys that differ from `name` only in case, neither is taken.
 fn field<'a>(fields: &'a Record, name: &str) -> Option<&'a Value> {
     fields.get(name).or_else(|| {
         let mut alike = fields.iter().filter(|(key, _)| folded(key.trim()).eq(folded(name)));
-        alike.next().filter(|_| alike.next().is_none()).map(|(_, value)| value)
+        match (alike.next(), alike.next()) {
+            (Some((_, value)), None) => Some(value),
+            _ => None,
+        }
     })
 }
 
-/// It allocates nothing, because each record is searched for many columns.
+/// A name in lower case. Nothing is allocated, because each record is searched for many columns.
 fn folded(name: &str) -> impl Iterator<Item = char> {
     name.chars().flat_map(char::to_lowercase)
 }
@@ -95,7 +98,9 @@ pub(super) fn describe(record: &Record) -> String {
 fn collect_paths(path: &str, value: &Value, paths: &mut Vec<String>) {
     match value {
         Value::Object(fields) if !fields.is_empty() => {
-            fields.iter().for_each(|(name, value)| collect_paths(&format!("{path}.{name}"), value, paths));
+            for (name, value) in fields {
+                collect_paths(&format!("{path}.{name}"), value, paths);
+            }
         }
         Value::Array(items) if !items.is_empty() => collect_paths(&format!("{path}.0"), &items[0], paths),
         _ => paths.push(format!("`{}`", shortened(path).escape_debug())),

@@ -15,7 +15,7 @@ const ARGUMENTS: &str = "chat_template_kwargs";
 /// The columns that are read beside a record's messages or its pair.
 pub(super) const CONTEXT: [&str; 6] = [HISTORY, SYSTEM[0], SYSTEM[1], TOOLS[0], TOOLS[1], ARGUMENTS];
 
-/// Those of the [`CONTEXT`] columns that a record has anything in.
+/// The [`CONTEXT`] columns that a record fills, with their values.
 #[derive(Default)]
 pub(super) struct Context<'a>(Vec<(&'static str, &'a Value)>);
 
@@ -50,7 +50,7 @@ pub(super) struct Conversation {
     pub(super) tools: Option<Value>,
     /// Variables for the template.
     pub(super) arguments: Map<String, Value>,
-    /// What was left out in reading it.
+    /// What was left out when the conversation was read.
     pub(super) remarks: Remarks,
 }
 
@@ -114,7 +114,7 @@ impl Conversation {
         Ok(())
     }
 
-    /// Unless it has a system prompt already.
+    /// Adds the system prompt, unless the conversation has one already.
     pub(super) fn add_system(&mut self, text: &str) {
         if self.messages.first().is_none_or(|first| !first.role.is_system()) {
             self.messages.insert(0, Message::new(Role::System, text));

@@ -16,11 +16,11 @@ use super::shape::Content;
 /// What became of one record.
 #[derive(Default)]
 pub(super) struct Encoded {
-    /// None if the record has nothing to train on.
+    /// Empty if the record has nothing to train on.
     pub(super) examples: Vec<Example>,
     /// What the model is given and what it should answer, as the file has them. A causal model's may be empty.
     pub(super) texts: (String, String),
-    /// The tokens with which its answers end.
+    /// The tokens with which the record's answers end.
     pub(super) end_tokens: BTreeSet<u32>,
     pub(super) was_truncated: bool,
     pub(super) unknown_tokens: usize,
@@ -32,7 +32,7 @@ pub(super) struct Encoder<'a> {
     reading: &'a Reading,
     /// A broken template stops only a job that needs it.
     chat: Result<Chat<'a>, String>,
-    /// Whether that is the model's own, which writes all its special tokens itself.
+    /// Whether `chat` is the model's own template, which writes all its special tokens itself.
     has_template: bool,
     /// Whether a pair is a conversation of two turns.
     pub(super) pairs_are_chat: bool,
@@ -42,7 +42,7 @@ pub(super) struct Encoder<'a> {
     is_encoder_decoder: bool,
     vocabulary: usize,
     start_tokens: Vec<u32>,
-    /// A classifier needs none.
+    /// A classifier has no use for the end token.
     end_token: u32,
 }
 
@@ -61,7 +61,9 @@ pub(super) fn is_sentinel(token: &str) -> bool {
 
 impl<'a> Encoder<'a> {
     pub(super) fn new(model: &'a Pretrained, reading: &'a Reading) -> hasten::Result<Self> {
-        let Some(end_token) = model.end_token().or(model.is_classifier().then_some(u32::MAX)) else {
+        // A classifier writes no text, so it needs no end token.
+        let unused_end_token = if model.is_classifier() { Some(u32::MAX) } else { None };
+        let Some(end_token) = model.end_token().or(unused_end_token) else {
             refuse!(
                 "the model has no end token, so it could not learn to stop. Set eos_token in its tokenizer_config.json."
             );
@@ -160,7 +162,7 @@ impl<'a> Encoder<'a> {
         self.quoter.quote(text)
     }
 
-    /// Its label is for the caller to set.
+    /// Adds a classifier's example. The caller sets its label.
     fn labelled(&self, texts: &[String], encoded: &mut Encoded) -> Result<(), String> {
         let first = self.prefix.clone() + &self.quote(&texts[0], &mut encoded.remarks);
         let second = texts.get(1).map(|text| self.quote(text, &mut encoded.remarks));
@@ -244,7 +246,7 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    /// An encoder-decoder learns only that, given all before it.
+    /// An encoder-decoder learns only the last answer, given all the turns before it.
     fn last_answer(&self, conversation: Conversation, encoded: &mut Encoded) -> Result<(), String> {
         let Some((prompt, answer)) = self.chat()?.split_last_answer(conversation, &mut encoded.remarks)? else {
             return Ok(());
@@ -301,8 +303,8 @@ impl<'a> Encoder<'a> {
         ids
     }
 
-    /// Says whether it cut anything. An encoder-decoder's sides each keep their end token and any code after it, as in
-    /// transformers. A causal text that is cut loses it, or the model would learn to stop there.
+    /// Returns whether anything was cut. An encoder-decoder's sides each keep their end token and any code after it, as
+    /// in transformers. A causal text that is cut loses its end token, or the model would learn to stop there.
     fn truncate(&self, example: &mut Example) -> bool {
         let limit = self.reading.max_length;
         let whole = example.tokens();

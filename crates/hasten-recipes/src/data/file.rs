@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use hasten::{Error, Result, refuse};
-use hasten_data::{Place, ReadOptions, Record, Records, Row};
+use hasten_data::{NoticeKind, Place, ReadOptions, Record, Records, Row};
 use rayon::prelude::*;
 use serde_json::Value;
 
+use super::advice::{FileFlag, explain_error, explain_notice};
 use super::encode::Encoded;
 use crate::finetune::announce::say;
 
@@ -19,13 +20,32 @@ pub(crate) struct DataFile {
     pub(super) name: String,
     place: Place,
     pub(super) first: Record,
-    /// The rows that have been read and not yet given out. At first it holds the first.
+    /// The rows that have been read and not yet given out, starting with the first.
     chunk: Vec<Row>,
-    rest: Records,
+    rest: Rows,
 }
 
-fn data_error(error: hasten_data::Error) -> Error {
-    if error.is_refusal() { Error::refused(error.to_string()) } else { Error::Other(error.into()) }
+/// The reader, with its errors and notices in the command's words.
+struct Rows {
+    records: Records,
+    flag: FileFlag,
+    /// Which row was taken for a table's header. That is said only if the table's columns are of no use.
+    assumed_header: Option<String>,
+}
+
+impl Rows {
+    fn next(&mut self) -> Result<Option<Row>> {
+        let row = self.records.next();
+        for notice in self.records.take_notices() {
+            let message = explain_notice(&notice, self.flag);
+            if let NoticeKind::AssumedHeader { .. } = notice.kind {
+                self.assumed_header.get_or_insert(message);
+            } else {
+                say(format_args!("Notice: {message}"));
+            }
+        }
+        row.transpose().map_err(|error| explain_error(error, self.flag))
+    }
 }
 
 fn text_bytes(value: &Value) -> usize {
@@ -38,19 +58,12 @@ fn text_bytes(value: &Value) -> usize {
 }
 
 impl DataFile {
-    /// Quick, so that a wrong path or format is found before any download. `flag` is what named it.
-    pub(crate) fn open(path: &Path, flag: &str, options: &ReadOptions) -> Result<Self> {
+    /// Reads only the first record, so that a wrong path or format is found before any download.
+    pub(crate) fn open(path: &Path, flag: FileFlag, options: &ReadOptions) -> Result<Self> {
         let name = path.display().to_string();
-        let mut rest = Records::open(path, options).map_err(|error| match data_error(error) {
-            Error::Refused(cause) if flag == "--eval-data" => {
-                Error::refused(format!("{flag}: {}", cause.cause.replace("--split", "--eval-split")))
-            }
-            Error::Refused(cause) if !path.exists() => Error::refused(format!("{flag}: {cause}")),
-            other => other,
-        })?;
-        let Some(Row { place, record }) = rest.next().transpose().map_err(data_error)? else {
-            refuse!("{name} holds no records")
-        };
+        let records = Records::open(path, options).map_err(|error| explain_error(error, flag))?;
+        let mut rest = Rows { records, flag, assumed_header: None };
+        let Some(Row { place, record }) = rest.next()? else { refuse!("{name} holds no records") };
         let first = record.or_else(|problem| refuse!("{place} {problem}"))?;
         let chunk = vec![Row { place: place.clone(), record: Ok(first.clone()) }];
         Ok(Self { name, place, first, chunk, rest })
@@ -67,23 +80,23 @@ impl DataFile {
         let mut bytes: usize = self.chunk.iter().map(bytes_of).sum();
         while self.chunk.len() < ROWS_PER_CHUNK
             && bytes < BYTES_PER_CHUNK
-            && let Some(row) = self.rest.next().transpose().map_err(data_error)?
+            && let Some(row) = self.rest.next()?
         {
             bytes += bytes_of(&row);
             self.chunk.push(row);
-        }
-        for notice in self.rest.take_notices() {
-            say(format_args!("Notice: {notice}"));
         }
         Ok(())
     }
 
     /// Refuses the file for a problem of its first record.
     pub(super) fn fault(&self, problem: &str) -> Error {
-        Error::refused(format!("{} {problem}", self.place))
+        match &self.rest.assumed_header {
+            Some(header) => Error::Refused(format!("{} {problem}\n{header}", self.place)),
+            None => Error::Refused(format!("{} {problem}", self.place)),
+        }
     }
 
-    /// Gives `take` what `encode` makes of each row, in order. It refuses the file if either fails on any.
+    /// Gives `take` what `encode` makes of each row, in order. The file is refused if either fails on any row.
     pub(super) fn for_each(
         mut self,
         encode: impl Fn(&Place, &Record) -> Result<Encoded, String> + Sync,
@@ -96,7 +109,10 @@ impl DataFile {
                 break;
             }
             let encode = |Row { place, record }| {
-                let outcome = record.and_then(|record| encode(&place, &record));
+                let outcome = match record {
+                    Ok(record) => encode(&place, &record),
+                    Err(error) => Err(error.to_string()),
+                };
                 (place, outcome)
             };
             for (place, outcome) in self.chunk.par_drain(..).map(encode).collect::<Vec<_>>() {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use clap::{ArgAction, Args};
 use hasten::{Result, refuse};
-use hasten_data::ReadOptions;
+use hasten_data::{Delimiter, Encoding, ReadOptions};
 use hasten_models::{ChatTemplate, Hub, Pretrained, TemplateSources, Tokenizer, Usage, hub_error};
 use serde_json::Value;
 
@@ -44,10 +44,16 @@ pub(crate) struct DataFlags {
     /// The targets' language
     #[arg(long, value_name = "CODE", help_heading = "Data")]
     pub(crate) target_lang: Option<String>,
-    /// The split to take, from data that has several
+    /// The split or the sheet to take, from data that has several
     #[arg(long, value_name = "NAME", help_heading = "Data")]
     pub(crate) split: Option<String>,
-    /// Whether a table's first row names its columns [default: by its look]
+    /// The encoding of text files that have no byte-order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    encoding: Option<Encoding>,
+    /// What separates a table's cells: one character, or `tab` [default: by the first rows]
+    #[arg(long, value_name = "CHARACTER", help_heading = "Data")]
+    delimiter: Option<Delimiter>,
+    /// Whether a table has a row that names its columns [default: true, unless they are given by number]
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     pub(crate) header: Option<bool>,
     /// The longest example. Longer documents are split, and other records cut [default: the model's, at most 2048]
@@ -57,7 +63,7 @@ pub(crate) struct DataFlags {
 
 /// How rows become examples.
 pub(crate) struct Reading {
-    /// The flags, over what the model was saved with. Its columns are those that were named.
+    /// The flags, over what the model was saved with. Only the flags give its columns.
     pub(crate) usage: Usage,
     pub(crate) max_length: usize,
     /// The time that a template is told, so that one with today's date gives a resumed run the same tokens.
@@ -115,14 +121,18 @@ impl DataFlags {
 
     pub(crate) fn file_options(&self, split: Option<&String>) -> ReadOptions {
         let mut options = ReadOptions::default();
-        (options.split, options.header) = (split.cloned(), self.header);
+        options.split = split.cloned();
+        options.encoding = self.encoding.unwrap_or_default();
+        options.delimiter = self.delimiter;
+        options.header = self.header;
         options.columns = self.source.iter().chain(&self.target).cloned().collect();
         options
     }
 
     /// A model that learnt from columns by their numbers expects no header.
     pub(crate) fn file_options_for(&self, model: &Pretrained) -> ReadOptions {
-        let (mut options, saved) = (self.file_options(self.split.as_ref()), &model.usage().source);
+        let mut options = self.file_options(self.split.as_ref());
+        let saved = &model.usage().source;
         if options.columns.is_empty() && saved.iter().all(|name| name.parse::<usize>().is_ok()) {
             options.columns.clone_from(saved);
         }
@@ -134,25 +144,36 @@ impl DataFlags {
         if self.source.len() > most_sources {
             refuse!("--source was given {} times, but this model takes at most {most_sources}", self.source.len());
         }
-        if let Some((asked, limit)) = self.max_length.zip(model.length_limit()).filter(|(asked, limit)| asked > limit) {
+        if let Some(asked) = self.max_length
+            && let Some(limit) = model.length_limit()
+            && asked > limit
+        {
             refuse!(
                 "--max-length is {asked}, and hasten computes this model's positions for at most {limit}. Lower it."
             );
         }
-        if let Some((asked, own)) = self.max_length.zip(model.max_length()).filter(|(asked, own)| asked > own) {
+        if let Some(asked) = self.max_length
+            && let Some(own) = model.max_length()
+            && asked > own
+        {
             say(format_args!(
                 "Warning: --max-length is {asked}, and the model was made for texts of up to {own} tokens"
             ));
         }
-        if let Some(both) = self.target.as_ref().filter(|target| self.source.contains(target)) {
+        if let Some(both) = &self.target
+            && self.source.contains(both)
+        {
             say(format_args!("Warning: `{both}` is both the source and the target"));
         }
         let mut usage = model.usage().clone();
-        if let Some(prefix) = usage.prefix.as_ref().filter(|_| self.prefix.is_none()) {
+        if let Some(prefix) = &usage.prefix
+            && self.prefix.is_none()
+        {
             say(format_args!("Prefix: {prefix:?} (as the model was trained)"));
         }
         usage.prefix = self.prefix.clone().or(usage.prefix).filter(|prefix| !prefix.is_empty());
-        (usage.source, usage.target) = (self.source.clone(), self.target.clone());
+        usage.source.clone_from(&self.source);
+        usage.target.clone_from(&self.target);
         usage.source_lang = self.source_lang.clone().or(usage.source_lang);
         usage.target_lang = self.target_lang.clone().or(usage.target_lang);
         self.check_languages(model, &usage)?;
@@ -183,7 +204,7 @@ impl DataFlags {
         Ok(())
     }
 
-    /// Without its codes such a model would take every text for English, and say nothing.
+    /// Without its language codes, a model such as NLLB would take every text for English, and say nothing.
     fn check_languages(&self, model: &Pretrained, usage: &Usage) -> Result<()> {
         let tokenizer = model.tokenizer();
         if tokenizer.languages().is_empty() {

@@ -14,13 +14,14 @@ const MOST_CLASSES: usize = 10_000;
 const FEW_CLASSES: usize = 20;
 /// How programs write a missing value, in lower case.
 const MISSING: [&str; 7] = ["", "nan", "n/a", "#n/a", "<na>", "null", "\\n"];
-/// These could name a class, and are missing values only among numbers.
+/// Spellings that could name a class, and are missing values only among numbers.
 const MISSING_NUMBER: [&str; 5] = ["na", "none", "?", "-", "."];
 
 pub(crate) enum Expected<'a> {
-    /// Those of a trained model. Any other is a fault of its row.
+    /// The labels of a trained model. Any other label is a fault of its row.
     Exactly(&'a Labels),
-    /// Whatever the data has: in the order of the model's own if it has them all. `as_values` is the user's word.
+    /// Any labels. They keep the order of the model's `own` classes if those include them all. `as_values` is
+    /// `--regression`.
     Any { own: Option<&'a Labels>, as_values: Option<bool> },
 }
 
@@ -28,7 +29,7 @@ pub(super) struct Seen<'a> {
     expected: Expected<'a>,
     /// The rows of each label.
     rows: BTreeMap<String, usize>,
-    /// The rows whose label is not among those, because there were too many.
+    /// The rows whose label is not in `rows`, because there were too many labels.
     other_rows: usize,
     /// The first label that is neither a number nor perhaps a missing one.
     word: Option<String>,
@@ -43,7 +44,7 @@ pub(crate) struct Outputs {
     classes: HashMap<String, u32>,
     /// The rows of each class, in that order.
     pub(crate) rows: Vec<usize>,
-    /// The rows of each label that stands for none.
+    /// The rows of each label that is a missing value.
     pub(crate) missing: BTreeMap<String, usize>,
     /// Whether whole numbers were taken for classes, though they might be amounts.
     pub(crate) could_be_values: bool,
@@ -182,9 +183,7 @@ impl<'a> Seen<'a> {
             _ if name == "-100" => numbers.iter().all(|it| *it >= 0.0),
             _ => is_one_of(name, &MISSING) || (is_among_numbers && is_one_of(name, &MISSING_NUMBER)),
         };
-        let missing;
-        (missing, self.rows) = std::mem::take(&mut self.rows).into_iter().partition(|(name, _)| is_missing(name));
-        missing
+        self.rows.extract_if(.., |name, _| is_missing(name)).collect()
     }
 
     fn check_are_classes(&self) -> Result<()> {
@@ -209,7 +208,7 @@ impl<'a> Seen<'a> {
         Ok(())
     }
 
-    /// The model's own if it has them all. A number stands for a position only where transformers made up the names.
+    /// The model's own classes, if they include every label. A number stands for a position only where transformers made up the names.
     fn classes(&self, own: Option<&Labels>) -> Vec<String> {
         if let Some(Labels::Classes(own)) = own {
             let is_nameless = own.len() == self.rows.len() && own.iter().all(|name| name.starts_with("LABEL_"));
@@ -228,7 +227,7 @@ impl<'a> Seen<'a> {
 }
 
 impl Outputs {
-    /// `None` if the label stands for none.
+    /// `None` if the label is a missing value.
     pub(super) fn label(&self, written: &str) -> Option<Label> {
         let name = canonical(written);
         if self.labels == Labels::Value {

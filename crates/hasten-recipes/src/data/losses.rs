@@ -16,7 +16,7 @@ pub(super) struct Losses<'a> {
     tokenizer: &'a Tokenizer,
     /// The whitespace that does not come back from its tokens, with its name.
     flattened: Vec<(&'static str, &'static str)>,
-    /// With its spelling, which in some tokenizers is also a marker that texts hold on purpose.
+    /// The unknown token's id and its spelling, which in some tokenizers is also a marker that texts hold on purpose.
     unknown_token: Option<(u32, String)>,
 }
 

@@ -6,9 +6,9 @@ use super::columns::{find, is_blank, kind_of, parsed, shortened};
 use super::remarks::{Remark, Remarks};
 use super::unused::is_identifier;
 
-/// transformers takes these for one field.
+/// The names of a message's reasoning, which transformers takes for one field.
 const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
-/// A message is not trained if one of these is 0 or false.
+/// A message is not trained if one of these fields is 0 or false.
 const WEIGHTS: [&str; 6] = ["weight", "loss_weight", "train", "training", "loss", "label"];
 const MASKED: &str = "masked";
 const READ_HERE: [&str; 6] = ["role", "from", "content", "value", "function_call", "tool_calls"];
@@ -26,14 +26,14 @@ pub(super) enum Role {
 #[derive(Clone, Debug)]
 pub(super) struct Message {
     pub(super) role: Role,
-    /// The texts of its content. A string is one, and a message without content has none.
+    /// The texts of the content. A string is one text, and a message without content has none.
     pub(super) parts: Vec<String>,
     pub(super) reasoning: Option<String>,
-    /// In OpenAI's form.
+    /// The tool calls, in OpenAI's form.
     pub(super) calls: Vec<Value>,
-    /// Whether it is an answer to train on.
+    /// Whether the message is an answer to train on.
     pub(super) is_trained: bool,
-    /// Such as `name` and `tool_call_id`, for the template.
+    /// Further fields, such as `name` and `tool_call_id`, for the template.
     pub(super) others: Map<String, Value>,
 }
 
@@ -96,7 +96,9 @@ impl Message {
             // ShareGPT writes a call as the text of a message.
             Some(call) if role_name == "function_call" => message.add_calls(call)?,
             Some(Value::Array(parts)) if message.role != Role::Tool || parts.iter().all(is_typed) => {
-                parts.iter().try_for_each(|part| message.add_part(part, remarks))?;
+                for part in parts {
+                    message.add_part(part, remarks)?;
+                }
             }
             Some(Value::String(text)) => message.parts.push(text.clone()),
             Some(Value::Object(_)) if message.role != Role::Tool => {

@@ -1,5 +1,6 @@
 //! From a user's file to examples. Every row is checked before training starts.
 
+mod advice;
 mod chat;
 mod columns;
 mod conversation;
@@ -20,6 +21,7 @@ use hasten::{Dataset, Error, Result, refuse};
 use hasten_data::{Place, Record};
 use hasten_models::{Example, Labels, Pretrained};
 
+pub(crate) use self::advice::FileFlag;
 pub(crate) use self::columns::shortened;
 use self::conversation::Context;
 use self::encode::Encoder;
@@ -47,7 +49,7 @@ pub(crate) struct Data {
 }
 
 impl DataFile {
-    /// `labels` are for a classifier. `is_scored` keeps the texts too.
+    /// `labels` are for a classifier. With `is_scored`, the records' texts are kept too.
     pub(crate) fn read(
         mut self,
         model: &Pretrained,
@@ -72,7 +74,7 @@ impl DataFile {
         let name = self.name.clone();
         let mut survey = Survey::default();
         let mut writer = store::Writer::new()?;
-        let mut seen = model.is_classifier().then(|| Seen::new(labels));
+        let mut seen = if model.is_classifier() { Some(Seen::new(labels)) } else { None };
         let encode = |place: &Place, record: &Record| {
             if !is_named {
                 shape.check_is_supervised(record)?;
@@ -131,7 +133,8 @@ impl DataFile {
         })
     }
 
-    /// Whether the records are conversations. Without a template, pairs are so only if they need to be.
+    /// Whether the records are conversations. Without a template, pairs count only if they have a system prompt
+    /// or other context.
     fn is_chat(&mut self, shape: &Shape, encoder: &Encoder, reading: &Reading) -> Result<bool> {
         if !shape.has_answer() {
             return Ok(false);

@@ -17,7 +17,7 @@ pub(crate) enum Prompts<'a> {
 }
 
 impl Prompts<'_> {
-    /// One for each record. A blank one has no tokens, and keeps its place.
+    /// An example for each record. A blank record has no tokens, and keeps its place.
     pub(crate) fn encode(self, model: &Pretrained, reading: &Reading, is_raw: bool) -> Result<Vec<Example>> {
         let mut encoder = Encoder::new(model, reading)?;
         encoder.pairs_are_chat |= reading.usage.system.is_some();
@@ -63,8 +63,9 @@ impl Prompts<'_> {
         }
         remarks.announce();
         if truncated > 0 {
+            let prompts_were = if truncated == 1 { "prompt was" } else { "prompts were" };
             say(format_args!(
-                "Warning: {truncated} prompts were truncated to {} tokens (--max-length)",
+                "Warning: {truncated} {prompts_were} truncated to {} tokens (--max-length)",
                 reading.max_length
             ));
         }

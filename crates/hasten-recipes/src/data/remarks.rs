@@ -10,7 +10,7 @@ pub(crate) const MOST_NAMED: usize = 12;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Remark {
-    /// The chat template leaves it out.
+    /// The chat template leaves this part of the record out.
     Unshown(Unshown),
     /// A message's part of this type, which is not text.
     Part(String),
@@ -35,17 +35,17 @@ pub(crate) enum Unshown {
     System,
     UserText,
     Reasoning,
-    /// It holds a second `</think>`, and the template keeps only what follows the last.
+    /// The answer holds a second `</think>`, and the template keeps only what follows the last.
     PartOfAnswer,
     Calls,
     TextBesideCalls,
     ToolReplies,
     Tools,
-    /// No `{% generation %}` block holds it.
+    /// No `{% generation %}` block holds the answer.
     UnmarkedAnswer,
 }
 
-/// Those of one record.
+/// The remarks on one record.
 pub(crate) type Remarks = BTreeSet<Remark>;
 
 /// How many records have each remark.
@@ -143,7 +143,12 @@ pub(crate) fn records(count: usize) -> String {
     if count == 1 { "1 record".to_owned() } else { format!("{count} records") }
 }
 
-/// The first `most`, with commas between. `None` if there are none.
+/// The subject and verb of a passive sentence.
+pub(crate) fn records_were(count: usize) -> String {
+    if count == 1 { "1 record was".to_owned() } else { format!("{count} records were") }
+}
+
+/// The first `most` items, with commas between. `None` if there are none.
 pub(crate) fn list(mut items: Vec<String>, most: usize) -> Option<String> {
     let more = items.len().saturating_sub(most);
     items.truncate(most);

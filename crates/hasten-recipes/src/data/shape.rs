@@ -28,7 +28,7 @@ pub(crate) enum Shape {
         source: String,
         target: String,
     },
-    /// All of it is trained.
+    /// A column whose whole text is trained.
     Text(String),
     Alpaca,
     Squad,
@@ -46,7 +46,7 @@ pub(crate) enum Shape {
 /// What a record says.
 pub(super) enum Content {
     Pair(String, String),
-    /// It may be rendered already, so it keeps its markers.
+    /// A text that may be rendered already, so it keeps its markers.
     Text(String),
     /// A document that was not written for a model, so its `<s>` is HTML.
     Prose(String),
@@ -56,7 +56,7 @@ pub(super) enum Content {
 }
 
 impl Shape {
-    /// From the first record. If no column is named, those that the model was trained on come first.
+    /// Chooses by the first record. If no column is named, the columns that the model was trained on come first.
     pub(super) fn choose(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
         let is_named = usage.names_columns();
         if !is_named && !model.is_classifier() {
@@ -92,7 +92,7 @@ impl Shape {
         check_is_unrated(record, &flags)
     }
 
-    /// The columns that it reads.
+    /// The columns that the shape reads.
     pub(super) fn used(&self) -> Vec<&str> {
         match self {
             Self::Pair { source, target } | Self::Chat { source, target: Some(target) } => vec![source, target],
@@ -240,9 +240,9 @@ pub(super) fn prompt(record: &Record, [usage, saved]: [&Usage; 2], is_classifier
         .filter(|names| !names.is_empty())
         .or(saved)
         .map(|names| names.iter().map(resolve).collect());
-    let pairs = LABELLED_TEXTS.into_iter().filter(|_| is_classifier);
+    let pairs = if is_classifier { &LABELLED_TEXTS[..] } else { &[] };
     let singles = ["prompt"].iter().chain(&CONVERSATIONS).map(std::slice::from_ref);
-    let usual = pairs.chain(singles).find(|names| names.iter().all(|name| has(name)));
+    let usual = pairs.iter().copied().chain(singles).find(|names| names.iter().all(|name| has(name)));
     let columns: Vec<String> = match named.or(usual.map(|names| names.iter().map(|&name| name.into()).collect())) {
         Some(columns) => columns,
         None if has("instruction") => return instruction(record).map(Content::Text),
@@ -260,16 +260,19 @@ pub(super) fn prompt(record: &Record, [usage, saved]: [&Usage; 2], is_classifier
 }
 
 fn instruction(record: &Record) -> Result<String, String> {
-    let input = find(record, "input").filter(|input| !input.is_null()).map(|_| text(record, "input")).transpose()?;
-    let parts = [Some(text(record, "instruction")?), input.filter(|input| !input.trim().is_empty())];
-    Ok(parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
+    let input = match find(record, "input") {
+        None | Some(Value::Null) => String::new(),
+        Some(_) => text(record, "input")?,
+    };
+    let instruction = text(record, "instruction")?;
+    Ok(if input.trim().is_empty() { instruction } else { format!("{instruction}\n\n{input}") })
 }
 
 fn question(record: &Record) -> Result<String, String> {
     Ok(format!("question: {} context: {}", text(record, "question")?, text(record, "context")?))
 }
 
-/// Only the user knows the direction.
+/// Only the user knows the direction of a translation.
 fn translation(sides: &Record, usage: &Usage, model: &Pretrained) -> Result<Shape, String> {
     let side = |code: &Option<String>| {
         let code = code.as_deref()?;

@@ -11,7 +11,8 @@ use tempfile::SpooledTempFile;
 use super::labels::Outputs;
 
 const IN_MEMORY: usize = 2 << 20;
-/// An example is the lengths of its source, its target and its untrained stretches; those; and its label's text.
+/// A stored example starts with the lengths of its source, its target and its untrained ranges. Their contents follow,
+/// and then the label's text.
 const HEADER_WORDS: usize = 3;
 
 pub(super) struct Writer {
@@ -54,7 +55,8 @@ impl Writer {
         let stretches = untrained.iter().flat_map(|stretch| [stretch.start as u32, stretch.end as u32]);
         let words = header.iter().chain(source).chain(target).copied().chain(stretches);
         let bytes: Vec<u8> = words.flat_map(u32::to_le_bytes).chain(label.bytes()).collect();
-        (self.count, self.end) = (self.count + 1, self.end + bytes.len() as u64);
+        self.count += 1;
+        self.end += bytes.len() as u64;
         let [examples, index] = &mut self.files;
         examples
             .write_all(&bytes)

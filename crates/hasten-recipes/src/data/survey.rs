@@ -27,11 +27,11 @@ pub(crate) struct Survey {
     pub(crate) counts: Counts,
     /// How many examples have each number of tokens.
     pub(crate) lengths: BTreeMap<usize, usize>,
-    /// The position of a longest one.
+    /// The position of a longest example.
     pub(crate) longest: usize,
     /// How many examples the first record gave.
     pub(crate) of_first_record: usize,
-    /// How many records gave more than one.
+    /// How many records gave more than one example.
     pub(crate) divided: usize,
     pub(crate) first_skipped: Option<String>,
     pub(crate) remarks: Tally,
@@ -39,7 +39,7 @@ pub(crate) struct Survey {
     pub(crate) end_tokens: BTreeSet<u32>,
     /// Each example's input and answer as the file has them, for data that is scored.
     pub(crate) texts: Vec<(String, String)>,
-    /// By token id.
+    /// Whether each token is ever trained, by its id.
     is_trained: Vec<bool>,
     digest: Sha256,
 }
@@ -56,7 +56,7 @@ impl Survey {
         self.remarks.add(encoded.remarks);
         if examples == 0 {
             self.counts.skipped += 1;
-            self.first_skipped.get_or_insert_with(|| place.within_file());
+            self.first_skipped.get_or_insert_with(|| place.position().to_string());
             return;
         }
         self.counts.unknown_tokens += encoded.unknown_tokens;
@@ -99,7 +99,8 @@ impl Survey {
         self.digest.update(label);
     }
 
-    /// It is of the tokens, so it follows the columns, the prefix, the tokenizer and the cut, and not the file's name or form.
+    /// The digest is of the tokens. It follows the encoding, the columns, the prefix, the tokenizer and the cut,
+    /// and not the file's name or format.
     pub(crate) fn digest(&self) -> String {
         format!("{:x}", self.digest.clone().finalize())[..16].to_owned()
     }

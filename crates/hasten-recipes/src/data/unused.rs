@@ -10,7 +10,7 @@ use super::remarks::{Remark, Remarks};
 /// Parts of the names of the two answers of preference data.
 const PREFERRED: [&str; 3] = ["chosen", "preferred", "winner"];
 const REJECTED: [&str; 3] = ["rejected", "dispreferred", "loser"];
-/// What says how good a record's answer is.
+/// The columns that say how good a record's answer is.
 const RATINGS: [&str; 15] = [
     "label",
     "labels",
@@ -78,7 +78,7 @@ const MEANINGFUL: [&str; 30] = [
 ];
 const IDENTIFIERS: [&str; 5] = ["id", "idx", "index", "uid", "uuid"];
 
-/// Finds the columns besides these.
+/// The columns that are trained on. Any other column of a record gets a remark.
 pub(super) struct Used(Vec<String>);
 
 impl Used {

@@ -11,7 +11,7 @@ use hasten::{Accelerator, Compression, DeviceHandle, Offload, Parameter, Result,
 use hasten_models::{Example, Label, Labels, Model, Pretrained, hub_error};
 
 use super::memory::Estimate;
-use crate::data::remarks::{MOST_NAMED, list, records};
+use crate::data::remarks::{MOST_NAMED, list, records, records_were};
 use crate::data::{Data, Outputs, shortened};
 use crate::scoring::label_name;
 
@@ -118,7 +118,12 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
         Some(Labels::Classes(names)) => format!("{} classes", names.len()),
         Some(_) => "a number for each".to_owned(),
     };
-    say(format_args!("{title}: {} records, {} tokens, {trained}: {}", counts.records, counts.tokens, data.description));
+    say(format_args!(
+        "{title}: {}, {} tokens, {trained}: {}",
+        records(counts.records),
+        counts.tokens,
+        data.description
+    ));
     if data.survey.divided > 0 {
         let reason = if data.is_text {
             format!("texts of more than {max_length} tokens (--max-length) are split")
@@ -134,17 +139,22 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
     data.examples.outputs.iter().for_each(labels);
     data.survey.remarks.announce();
     if counts.truncated > 0 {
-        say(format_args!("Warning: {} records were truncated to {max_length} tokens (--max-length)", counts.truncated));
+        let records_were = records_were(counts.truncated);
+        say(format_args!("Warning: {records_were} truncated to {max_length} tokens (--max-length)"));
     }
     if let Some(place) = &data.survey.first_skipped {
         say(format_args!(
-            "Warning: {} records were skipped, the first on {place}: a text is blank, or no target token is left",
-            counts.skipped - data.examples.outputs.iter().flat_map(|it| it.missing.values()).sum::<usize>()
+            "Warning: {} skipped, the first on {place}: a text is blank, or no target token is left",
+            records_were(
+                counts.skipped - data.examples.outputs.iter().flat_map(|it| it.missing.values()).sum::<usize>()
+            )
         ));
     }
     if counts.unknown_tokens > 0 {
+        let (tokens_are, their) =
+            if counts.unknown_tokens == 1 { ("token is", "its") } else { ("tokens are", "their") };
         say(format_args!(
-            "Warning: {} tokens are unknown to the tokenizer, so their text is lost{}",
+            "Warning: {} {tokens_are} unknown to the tokenizer, so {their} text is lost{}",
             counts.unknown_tokens,
             data.survey.remarks.unknown_characters().map_or_else(String::new, |characters| format!(": {characters}"))
         ));

@@ -23,7 +23,7 @@ pub(crate) struct Flags {
     /// A Hub id or a folder. An adapter is continued
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pub(crate) model: Option<String>,
-    /// A file, a folder or a glob to train on: JSON, CSV, Parquet or text
+    /// A file, a folder or a glob to train on: JSON, CSV, Parquet, a spreadsheet or text
     #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().map(expand_home))]
     pub(crate) data: Option<PathBuf>,
     /// Held-out data, to score the model on before, during and after training

@@ -16,7 +16,7 @@ use super::options::{all_of, refusal_in};
 use super::output::Output;
 use super::report::{self, Report};
 use super::stopping;
-use crate::data::{Data, DataFile, Examples, Expected};
+use crate::data::{Data, DataFile, Examples, Expected, FileFlag};
 use crate::{Options, scoring};
 
 pub(super) struct Plan {
@@ -44,8 +44,8 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn make(flags: &Flags, options: &Options) -> Result<Self> {
         let (model_name, data_path) = flags.required()?;
-        let file = DataFile::open(data_path, "--data", &flags.file_options(flags.rows.split.as_ref()))?;
-        let open = |path| DataFile::open(path, "--eval-data", &flags.file_options(flags.eval_split.as_ref()));
+        let file = DataFile::open(data_path, FileFlag::Data, &flags.file_options(flags.rows.split.as_ref()))?;
+        let open = |path| DataFile::open(path, FileFlag::EvalData, &flags.file_options(flags.eval_split.as_ref()));
         let held_out_file = flags.held_out().map(open).transpose()?;
         let accelerator = flags.accelerator()?;
         // One of several processes may have no core to spare.

@@ -51,7 +51,7 @@ pub(super) struct Chat<'a> {
 /// The text of one example.
 #[derive(Default)]
 pub(super) struct Passage {
-    /// It is quoted.
+    /// The rendered text, in which the messages' spellings of special tokens are quoted.
     pub(super) text: String,
     pub(super) trained: Vec<Range<usize>>,
     /// Each answer, with any end-of-turn token.
@@ -70,9 +70,13 @@ struct Renderer<'a> {
 
 impl Renderer<'_> {
     fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<Rendering, String> {
+        self.apply(messages, add_generation_prompt).map_err(|error| error.to_string())
+    }
+
+    fn apply(&self, messages: &[Value], add_generation_prompt: bool) -> Result<Rendering, hasten_hub::Error> {
         let Self { template, tools, arguments, now } = self;
         let chat = hasten_models::Chat { messages, tools: tools.as_ref(), arguments, add_generation_prompt, now: *now };
-        template.apply(chat).map_err(|error| error.to_string())
+        template.apply(chat)
     }
 }
 
@@ -224,7 +228,7 @@ impl<'a> Chat<'a> {
             };
 
             let unchecked = number.checked_sub(1).map_or(0, |before| answers[before]);
-            let tools = conversation.tools.as_ref().filter(|_| number == 0);
+            let tools = if number == 0 { conversation.tools.as_ref() } else { None };
             shown::check_prompt(
                 &turn.text[..turn.written.start],
                 &conversation.messages[unchecked..at],
@@ -253,13 +257,16 @@ impl<'a> Chat<'a> {
         Ok(passages)
     }
 
-    /// The text from the end of the answer at `previous` to that of the one at `at`, if `rest` starts with it.
+    /// The text from the end of the answer at `previous` to the end of the answer at `at`, if `rest` starts with it.
     ///
     /// Rendering all that comes before each answer would take time in the square of their number. This renders only
     /// the messages between the two, and the caller's `rest` of the whole conversation's text confirms the result.
     fn turn_after(&self, renderer: &Renderer, all: &[Value], previous: usize, at: usize, rest: &str) -> Option<Turn> {
         let stand_in = |role| self.message(&Message::new(role, QUESTION), "", &mut Remarks::new());
-        let mut window = Vec::from_iter((all[0]["role"] == "system").then(|| stand_in(Role::System)));
+        let mut window = Vec::new();
+        if all[0]["role"] == "system" {
+            window.push(stand_in(Role::System));
+        }
         window.extend([stand_in(Role::User), all[previous].clone()]);
         let before = Passage::of(self.turn(renderer, &window).ok()?);
         window.extend_from_slice(&all[previous + 1..=at]);
@@ -270,10 +277,10 @@ impl<'a> Chat<'a> {
         for bytes in turn.trained.iter_mut().chain([&mut turn.written]) {
             *bytes = bytes.start.saturating_sub(joint)..bytes.end.saturating_sub(joint);
         }
-        rest.starts_with(&turn.text[..turn.written.end]).then_some(turn)
+        if rest.starts_with(&turn.text[..turn.written.end]) { Some(turn) } else { None }
     }
 
-    /// Whether its last answer starts beyond the length limit, as any later one then will.
+    /// Whether the passage's last answer starts beyond the length limit, as any later one then will.
     fn is_full(&self, passage: &Passage) -> bool {
         let limit = self.reading.max_length;
         let prompt = &passage.text[..passage.answers.last().map_or(0, |answer| answer.start)];
@@ -297,7 +304,7 @@ impl Passage {
         self.is_closed && turn.written.start >= self.end() && turn.text.starts_with(&self.text[..self.end()])
     }
 
-    /// Adds an answer, whose text replaces this one's from `offset` on.
+    /// Adds an answer, whose text replaces the passage's text from `offset` on.
     fn replace_from(&mut self, offset: usize, turn: Turn) {
         // A `generation` block may reach beyond the turn's end. Of that, only whitespace is still there afterwards.
         let shared = &self.text[self.end()..offset + common_prefix(&self.text[offset..], &turn.text)];

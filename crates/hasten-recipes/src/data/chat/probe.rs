@@ -15,7 +15,7 @@ const OTHER: &str = "81570004";
 pub(super) struct Profile {
     pub(super) content: ContentForm,
     pub(super) shows_developer: bool,
-    /// The forms in which it shows a call, the most usual first.
+    /// The forms in which the template shows a call, the most usual first.
     pub(super) call_forms: Vec<CallForm>,
     /// What the assistant writes before its text, such as a space or an empty `<think></think>`.
     pub(super) lead: String,
@@ -34,18 +34,18 @@ pub(super) enum ContentForm {
 /// How the assistant ends a turn.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Ending {
-    /// With this token, unless the turn is a call and has one of its own.
+    /// The turn ends with this token, unless it is a tool call with an end token of its own.
     Token(String),
-    /// With the token that opens the next turn.
+    /// The turn ends with the token that opens the next turn.
     NextRole { user: String, tool: String },
-    /// The template has no token for it.
+    /// The template has no token that ends a turn.
     Missing,
 }
 
 /// How a message with calls and no text is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct CallForm {
-    /// Whether it has an empty `content`, or none.
+    /// Whether a message with a call has an empty `content`, or none.
     pub(super) has_content: bool,
     pub(super) has_text_arguments: bool,
 }
@@ -55,11 +55,11 @@ struct Prober<'a> {
     /// The spellings of the tokenizer's added tokens.
     tokens: &'a [String],
     has_parts: bool,
-    /// Some templates refuse a conversation without one.
+    /// Some templates refuse a conversation without a system prompt.
     has_system: bool,
 }
 
-/// With the text of a plain conversation, whose tokens are the template's markers.
+/// The template's profile, and the text of a plain conversation, whose tokens are the template's markers.
 pub(super) fn probe(renderer: &Renderer, tokens: &[String]) -> Result<(Profile, String), String> {
     let mut first_problem = None;
     for (has_system, has_parts) in [(false, false), (false, true), (true, false), (true, true)] {
@@ -67,8 +67,8 @@ pub(super) fn probe(renderer: &Renderer, tokens: &[String]) -> Result<(Profile, 
         match prober.render(&prober.exchange(), false) {
             Ok(text) if text.contains(ANSWER) => return Ok(prober.profile(&text)),
             Ok(_) => {}
-            Err(problem) if problem.contains("does not end") => return Err(problem),
-            Err(problem) => first_problem = first_problem.or(Some(problem)),
+            Err(endless @ hasten_hub::Error::EndlessTemplate(_)) => return Err(endless.to_string()),
+            Err(problem) => first_problem = first_problem.or(Some(problem.to_string())),
         }
     }
     Err(first_problem.unwrap_or_else(|| "the chat template does not show the assistant's answer".to_owned()))
@@ -83,10 +83,13 @@ impl Prober<'_> {
         [self.message("user", QUESTION), self.message("assistant", ANSWER)]
     }
 
-    fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String, String> {
-        let mut all = Vec::from_iter(self.has_system.then(|| self.message("system", "")));
+    fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String, hasten_hub::Error> {
+        let mut all = Vec::new();
+        if self.has_system {
+            all.push(self.message("system", ""));
+        }
         all.extend_from_slice(messages);
-        Ok(self.renderer.render(&all, add_generation_prompt)?.text)
+        Ok(self.renderer.apply(&all, add_generation_prompt)?.text)
     }
 
     fn text(&self, messages: &[Value]) -> String {
@@ -130,7 +133,10 @@ impl Prober<'_> {
     fn ending<'t>(&self, last: &'t str, middle: &str, call_form: Option<&CallForm>) -> (Ending, &'t str) {
         let in_last = self.tokens_in(last);
         let (Some(first), Some(mut closer)) = (in_last.first(), in_last.last()) else {
-            let Some(user) = self.opener(middle).filter(|_| last.trim().is_empty()) else {
+            if !last.trim().is_empty() {
+                return (Ending::Missing, "");
+            }
+            let Some(user) = self.opener(middle) else {
                 return (Ending::Missing, "");
             };
             let tool = call_form.and_then(|form| self.tool_opener(*form)).unwrap_or_else(|| user.clone());
@@ -146,7 +152,7 @@ impl Prober<'_> {
     /// The start of `text` up to the end of a token, if only whitespace comes before that.
     fn opener(&self, text: &str) -> Option<String> {
         let first = self.tokens_in(text).into_iter().next()?;
-        text[..first.start].trim().is_empty().then(|| text[..first.end].to_owned())
+        if text[..first.start].trim().is_empty() { Some(text[..first.end].to_owned()) } else { None }
     }
 
     fn tool_opener(&self, form: CallForm) -> Option<String> {

@@ -13,9 +13,9 @@ pub(super) struct Turn {
     pub(super) text: String,
     /// All that the assistant writes, with its end-of-turn token.
     pub(super) written: Range<usize>,
-    /// Whether it ends with such a token.
+    /// Whether the answer ends with an end-of-turn token.
     pub(super) is_closed: bool,
-    /// That, or what the template's `{% generation %}` blocks mark of it. It is empty if they mark nothing.
+    /// All of `written`, or only what the template's `{% generation %}` blocks mark, which may be nothing.
     pub(super) trained: Vec<Range<usize>>,
 }
 
@@ -57,7 +57,7 @@ impl Chat<'_> {
         Ok(Turn { text, written: start..end, is_closed: closer.is_some(), trained })
     }
 
-    /// Where the last answer starts in `text`, which is that of all the messages.
+    /// Where the last answer starts in `text`, the rendering of all the messages.
     fn start(&self, renderer: &Renderer, messages: &[Value], text: &str) -> Result<usize, String> {
         let Some((answer, earlier)) = messages.split_last() else { return Ok(0) };
         if !earlier.is_empty()
@@ -92,7 +92,7 @@ impl Chat<'_> {
     }
 }
 
-/// Its length in bytes.
+/// The length in bytes of what both texts start with.
 pub(super) fn common_prefix(first: &str, second: &str) -> usize {
     first.floor_char_boundary(first.bytes().zip(second.bytes()).take_while(|(ours, theirs)| ours == theirs).count())
 }
