@@ -72,6 +72,19 @@ fn other_contents_are_refused_by_name() {
 }
 
 #[test]
+fn one_changed_bit_in_a_tensor_fails_its_checksum() -> Result<()> {
+    let grid = WeightFiles::open([path("same.safetensors")])?.get("grid")?.to_bytes()?;
+    for form in ["zip.bin", "zip64.bin"] {
+        let mut bytes = fs_err::read(path(form)).unwrap();
+        let start = bytes.windows(grid.len()).position(|window| window == grid).unwrap();
+        bytes[start] ^= 1;
+        assert_refused(open(&bytes), ".bin is not a whole PyTorch file: its entry \"data/");
+        assert_refused(open(&bytes), "does not match its checksum");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_view_must_lie_within_its_storage() {
     assert_eq!(crate::values(&with_view(b"K\x01K\x02\x85K\x02\x85").unwrap().get("w").unwrap()), [1.0, 3.0]);
     for view in [

@@ -58,7 +58,7 @@ pub(super) fn index(path: &Path, file: &[u8]) -> Result<BTreeMap<String, Stored>
 
 fn read_archive(file: &[u8]) -> Parsed<(Pickle<'_>, Storages<'_>)> {
     let entries = archive::entries(file)?;
-    let place = |name: &str| entries.get(name.as_bytes()).cloned().ok_or_else(|| format!("it has no {name:?}"));
+    let place = |name: &str| entries.get(name).cloned().ok_or_else(|| format!("it has no {name:?}"));
     if place("byteorder").is_ok_and(|order| file[order] != *b"little") {
         return Err("its numbers are big-endian".into());
     }
