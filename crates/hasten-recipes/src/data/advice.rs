@@ -54,9 +54,9 @@ pub(super) fn explain_error(error: hasten_data::Error, flag: FileFlag) -> Error 
     };
     let is_bad_path = matches!(error.kind, ErrorKind::NotFound | ErrorKind::NoMatch | ErrorKind::InvalidPattern { .. });
     if is_bad_path || flag == FileFlag::EvalData {
-        return Error::Refused(format!("{}: {error}{advice}", flag.name()));
+        return Error::refused(format!("{}: {error}{advice}", flag.name()));
     }
-    Error::Refused(format!("{error}{advice}"))
+    Error::refused(format!("{error}{advice}"))
 }
 
 pub(super) fn explain_notice(notice: &Notice, flag: FileFlag) -> String {

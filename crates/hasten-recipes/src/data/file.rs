@@ -91,8 +91,8 @@ impl DataFile {
     /// Refuses the file for a problem of its first record.
     pub(super) fn fault(&self, problem: &str) -> Error {
         match &self.rest.assumed_header {
-            Some(header) => Error::Refused(format!("{} {problem}\n{header}", self.place)),
-            None => Error::Refused(format!("{} {problem}", self.place)),
+            Some(header) => Error::refused(format!("{} {problem}\n{header}", self.place)),
+            None => Error::refused(format!("{} {problem}", self.place)),
         }
     }
 
