@@ -347,7 +347,7 @@ def check_refusals() -> None:
     def refused(condition: bool, words: str) -> Any:
         return pytest.raises(Exception, match=words) if condition else contextlib.nullcontext()
 
-    with refused(SIZE > 1, r"the model has weight \(float32 \[[23], 2\], trained\), where rank 0's has weight"):
+    with refused(SIZE > 1, r"rank \d has weight \(float32 \[[23], 2\], trained\), where rank 0 has weight"):
         accelerator.prepare(nn.Linear(2, 1 + RANK))
     model = accelerator.prepare(Net())
     with refused(is_sharded, "only a prepared optimizer"):

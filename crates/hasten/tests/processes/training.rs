@@ -264,3 +264,31 @@ fn on_a_vendors_backend_each_unit_travels_as_one_message() {
         assert!(at_start > 3);
     });
 }
+
+#[test]
+fn ranks_with_unlike_models_are_told_the_parameter() {
+    in_jobs(&["2"], |settings| {
+        let rank = settings.ranks.rank;
+        let accelerator = join(&settings, |_| {});
+        let builder = accelerator.builder();
+        builder.parameter("same", &[2], Init::Constant(1.0)).unwrap();
+        builder.parameter("unlike", &[3 + rank], Init::Constant(1.0)).unwrap();
+        let run = accelerator.prepare(builder.parameters(), Sgd::new(0.1), Loader::new(vec![0, 1], 2));
+        assert_fails(run, &["rank 1 has unlike (float32 [4], trained), where rank 0 has unlike (float32 [3], trained)"]);
+    });
+}
+
+/// Its gradient is in no bucket, and so must not be waited for as a late one.
+#[test]
+fn a_parameter_without_elements_does_not_keep_a_step_from_ending() {
+    in_jobs(&["2"], |settings| {
+        let accelerator = join(&settings, |_| {});
+        let builder = accelerator.builder();
+        let weight = builder.parameter("weight", &[1], Init::Constant(1.0)).unwrap().tensor();
+        let empty = builder.parameter("empty", &[0], Init::Constant(1.0)).unwrap().tensor();
+        let mut run = accelerator.prepare(builder.parameters(), Sgd::new(0.25), Loader::new(vec![0, 1], 2)).unwrap();
+        let batch = run.next_batch().unwrap().unwrap();
+        run.step(&batch, |_, _| Ok(Loss::new(weight.sum()?.add(&empty.sum()?)?, 1))).unwrap();
+        assert_eq!(weight.to_vec::<f32>().unwrap(), [0.75]);
+    });
+}
