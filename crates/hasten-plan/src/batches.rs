@@ -30,9 +30,8 @@ impl BatchPlan {
         let epoch = step / self.steps_per_epoch();
         let start = step % self.steps_per_epoch() * self.batch_size;
         let positions = start..self.examples.min(start.saturating_add(self.batch_size));
-        match self.shuffle_seed.map(|seed| derive_seed(seed, epoch as u64)) {
-            Some(seed) => positions.map(|at| permute(at as u64, self.examples as u64, seed) as usize).collect(),
-            None => positions.collect(),
-        }
+        let Some(shuffle_seed) = self.shuffle_seed else { return positions.collect() };
+        let epoch_seed = derive_seed(shuffle_seed, epoch as u64);
+        positions.map(|position| permute(position as u64, self.examples as u64, epoch_seed) as usize).collect()
     }
 }

@@ -8,18 +8,18 @@ use crate::round_size;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Bucket {
-    /// Their positions in the batch.
+    /// The examples' positions in the batch.
     pub examples: Vec<usize>,
-    /// The most queries that any of them has, or more.
+    /// The most queries that any example has, or more.
     pub queries: usize,
-    /// The most keys that any of them has, or more.
+    /// The most keys that any example has, or more.
     pub keys: usize,
     /// The rectangle's rows: one for each example, and any filler.
     pub rows: usize,
 }
 
 /// The most buckets that [`rounded_buckets`] makes.
-pub const MOST_BUCKETS: usize = 4;
+pub const MAX_BUCKETS: usize = 4;
 
 /// How the rectangles for an accelerator are sized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +40,7 @@ impl Rounding {
         }
     }
 
-    fn bucket(self, examples: Vec<usize>, queries: usize, keys: usize, least_side: usize) -> Bucket {
+    fn bucket(self, examples: Vec<usize>, queries: usize, keys: usize, min_side: usize) -> Bucket {
         match self {
             Self::Aligned => Bucket {
                 queries: queries.next_multiple_of(16),
@@ -49,9 +49,9 @@ impl Rounding {
                 examples,
             },
             Self::FewShapes => {
-                let longer = round_size(queries.max(keys).max(least_side));
+                let longer = round_size(queries.max(keys).max(min_side));
                 // The shorter side of cross-attention has fewer sizes, because its shapes multiply with the other's.
-                let side = |size: usize| size.max(least_side).next_power_of_two().min(longer);
+                let side = |size: usize| size.max(min_side).next_power_of_two().min(longer);
                 Bucket { queries: side(queries), keys: side(keys), rows: examples.len().next_power_of_two(), examples }
             }
         }
@@ -65,13 +65,13 @@ impl Rounding {
 }
 
 impl Bucket {
-    /// Those of one head, padding included.
+    /// The attention scores of one head, padding included.
     pub fn scores(&self) -> usize {
         self.rows * self.queries * self.keys
     }
 }
 
-/// Groups examples, given as counts of queries and keys, into at most [`MOST_BUCKETS`] rectangles of rounded sizes.
+/// Groups examples, given as counts of queries and keys, into at most [`MAX_BUCKETS`] rectangles of rounded sizes.
 pub fn rounded_buckets(lengths: &[(usize, usize)], rounding: Rounding) -> Vec<Bucket> {
     let mut by_size = BTreeMap::<usize, Vec<usize>>::new();
     for (example, &(queries, keys)) in lengths.iter().enumerate() {
@@ -79,25 +79,24 @@ pub fn rounded_buckets(lengths: &[(usize, usize)], rounding: Rounding) -> Vec<Bu
     }
     // Small sides would add shapes and save little, unless the whole batch is short.
     let longest = lengths.iter().map(|&(queries, keys)| queries.max(keys)).max().unwrap_or(0);
-    let least_side = longest.clamp(16, 64).next_power_of_two();
+    let min_side = longest.clamp(16, 64).next_power_of_two();
     let mut buckets = Vec::new();
     for examples in by_size.into_values() {
         let queries = examples.iter().map(|&example| lengths[example].0).max().unwrap_or(0);
         let keys = examples.iter().map(|&example| lengths[example].1).max().unwrap_or(0);
-        buckets.push(rounding.bucket(examples, queries, keys, least_side));
+        buckets.push(rounding.bucket(examples, queries, keys, min_side));
     }
     // The neighbours that add the least padding merge, until no merge is needed or worth its padding.
     loop {
         let padding = |pair: &[Bucket]| {
             rounding.merge(&pair[0], &pair[1]).scores().saturating_sub(pair[0].scores() + pair[1].scores())
         };
-        match buckets.windows(2).map(padding).zip(0..).min() {
-            Some((padding, at)) if buckets.len() > MOST_BUCKETS || padding <= rounding.call_cost() => {
-                let second = buckets.remove(at + 1);
-                buckets[at] = rounding.merge(&buckets[at], &second);
-            }
-            _ => return buckets,
+        let Some((added_padding, index)) = buckets.windows(2).map(padding).zip(0..).min() else { return buckets };
+        if buckets.len() <= MAX_BUCKETS && added_padding > rounding.call_cost() {
+            return buckets;
         }
+        let second = buckets.remove(index + 1);
+        buckets[index] = rounding.merge(&buckets[index], &second);
     }
 }
 
@@ -108,20 +107,22 @@ pub fn length_buckets(lengths: &[(usize, usize)], call_cost: usize) -> Vec<Bucke
     let mut order: Vec<usize> = (0..lengths.len()).collect();
     order.sort_by_key(|&example| lengths[example]);
     let mut buckets: Vec<Bucket> = Vec::new();
-    let mut useful = 0;
+    let mut real_scores = 0;
     for example in order {
         let (queries, keys) = lengths[example];
-        useful += queries * keys;
+        real_scores += queries * keys;
         if let Some(bucket) = buckets.last_mut() {
-            let (grown_queries, grown_keys) = (bucket.queries.max(queries), bucket.keys.max(keys));
-            if (bucket.examples.len() + 1) * grown_queries * grown_keys - useful <= call_cost {
+            let grown_queries = bucket.queries.max(queries);
+            let grown_keys = bucket.keys.max(keys);
+            if (bucket.examples.len() + 1) * grown_queries * grown_keys - real_scores <= call_cost {
                 bucket.examples.push(example);
-                (bucket.queries, bucket.keys) = (grown_queries, grown_keys);
+                bucket.queries = grown_queries;
+                bucket.keys = grown_keys;
                 continue;
             }
         }
         buckets.push(Bucket { examples: vec![example], queries, keys, rows: 1 });
-        useful = queries * keys;
+        real_scores = queries * keys;
     }
     for bucket in &mut buckets {
         bucket.examples.sort_unstable();

@@ -1,6 +1,7 @@
 //! Decisions about a training run that need no tensors: which examples, in what groups, at what learning rate.
 
 mod balance;
+mod batch_sharding;
 mod batches;
 mod buckets;
 #[doc(hidden)]
@@ -13,11 +14,12 @@ mod schedule;
 mod shards;
 mod sizes;
 mod strategy;
-mod turns;
 
 pub use balance::balance_batch;
+#[doc(hidden)]
+pub use batch_sharding::{BatchSharding, LastRound, even_range};
 pub use batches::BatchPlan;
-pub use buckets::{Bucket, MOST_BUCKETS, Rounding, length_buckets, rounded_buckets};
+pub use buckets::{Bucket, MAX_BUCKETS, Rounding, length_buckets, rounded_buckets};
 pub use micro_batches::split_by_budget;
 pub use random::derive_seed;
 pub use ranks::Ranks;
@@ -28,5 +30,3 @@ pub use schedule::{Decay, Schedule};
 pub use shards::{Segment, plan_comm_buckets, shard_range};
 pub use sizes::{format_bytes, parse_bytes, round_size};
 pub use strategy::{Compression, Offload, Sharding};
-#[doc(hidden)]
-pub use turns::{Tail, Turns, even_run};

@@ -7,20 +7,21 @@ use std::ops::Range;
 /// An example larger than the budget gets a run to itself.
 pub fn split_by_budget(sizes: &[usize], budget: usize) -> Vec<Range<usize>> {
     // The smallest budget that needs no more runs gives the lowest peak memory for the same number of passes.
-    let fewest = fill(sizes, budget).len();
-    let (mut low, mut high) = (0, budget);
+    let fewest = fill_greedily(sizes, budget).len();
+    let mut low = 0;
+    let mut high = budget;
     while low < high {
         let middle = low.midpoint(high);
-        if fill(sizes, middle).len() <= fewest {
+        if fill_greedily(sizes, middle).len() <= fewest {
             high = middle;
         } else {
             low = middle + 1;
         }
     }
-    fill(sizes, high)
+    fill_greedily(sizes, high)
 }
 
-fn fill(sizes: &[usize], budget: usize) -> Vec<Range<usize>> {
+fn fill_greedily(sizes: &[usize], budget: usize) -> Vec<Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
     let mut used = 0_usize;
     for (index, &size) in sizes.iter().enumerate() {

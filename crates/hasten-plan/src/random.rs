@@ -22,7 +22,8 @@ pub(crate) fn permute(position: u64, len: u64, seed: u64) -> u64 {
     let mask = (1 << half_bits) - 1;
     let mut value = position;
     loop {
-        let (mut left, mut right) = (value >> half_bits, value & mask);
+        let mut left = value >> half_bits;
+        let mut right = value & mask;
         for round in 0..ROUNDS {
             (left, right) = (right, left ^ (derive_seed(derive_seed(seed, round), right) & mask));
         }

@@ -11,13 +11,13 @@ const LAUNCHERS: [[&str; 4]; 3] = [
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ranks {
-    /// Its number among all processes, from 0.
+    /// The process's number among all processes, from 0.
     pub rank: usize,
     /// How many processes there are.
     pub size: usize,
-    /// Its number among those on its machine, which picks its device.
+    /// The process's number among those on its machine, which picks its device.
     pub local_rank: usize,
-    /// How many are on its machine.
+    /// How many processes are on its machine.
     pub local_size: usize,
     /// The variable that gave the size.
     pub size_variable: &'static str,
@@ -38,25 +38,27 @@ impl Ranks {
             None | Some("" | "-1") => Ok(None),
             Some(text) => text.parse::<usize>().map(Some).map_err(|error| format!("{name}={text}: {error}")),
         };
-        let mut lone = None;
-        for names in LAUNCHERS {
-            let [rank, size, local_rank, local_size] = names.map(number);
-            let (rank, size, local_rank) = (rank?, size?.unwrap_or(1).max(1), local_rank?);
-            let ranks = Self {
-                rank: rank.unwrap_or(0),
-                size,
-                local_rank: local_rank.unwrap_or(0),
-                local_size: local_size?.unwrap_or(size).max(local_rank.unwrap_or(0).saturating_add(1)),
-                size_variable: names[1],
-            };
-            if size > 1 && ranks.rank >= size {
-                return Err(format!("{} is {}, and must be below {}, which is {size}", names[0], ranks.rank, names[1]));
-            }
+        // A single process still takes its device from the first launcher that gives a local rank.
+        let mut single_process = None;
+        for [rank_variable, size_variable, local_rank_variable, local_size_variable] in LAUNCHERS {
+            let rank = number(rank_variable)?.unwrap_or(0);
+            let size = number(size_variable)?.unwrap_or(1).max(1);
+            let stated_local_rank = number(local_rank_variable)?;
+            let local_rank = stated_local_rank.unwrap_or(0);
+            let local_size = number(local_size_variable)?.unwrap_or(size).max(local_rank.saturating_add(1));
+            let ranks = Self { rank, size, local_rank, local_size, size_variable };
             if size > 1 {
+                if rank >= size {
+                    return Err(format!(
+                        "{rank_variable} is {rank}, and must be below {size_variable}, which is {size}"
+                    ));
+                }
                 return Ok(ranks);
             }
-            lone = lone.or(local_rank.map(|_| Self { rank: 0, ..ranks }));
+            if single_process.is_none() && stated_local_rank.is_some() {
+                single_process = Some(Self { rank: 0, ..ranks });
+            }
         }
-        Ok(lone.unwrap_or_default())
+        Ok(single_process.unwrap_or_default())
     }
 }

@@ -4,7 +4,7 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Decay {
-    /// It stays at its peak.
+    /// The rate stays at its peak.
     #[default]
     Constant,
     /// Along a line that reaches zero when the run ends.
@@ -28,7 +28,7 @@ pub struct Curve {
     pub is_logarithmic: bool,
     pub first_rate: f64,
     pub last_rate: f64,
-    /// In place of the run's length.
+    /// The schedule's length, in place of the run's.
     pub total_steps: Option<usize>,
 }
 
@@ -51,7 +51,7 @@ impl Schedule {
     /// The share of the peak rate for the update that follows `updates` earlier ones, in a run of `total`.
     pub fn factor(&self, updates: usize, total: usize) -> f64 {
         if let Some(curve) = self.curve {
-            return self.along(curve, updates, curve.total_steps.unwrap_or(total));
+            return self.deepspeed_factor(curve, updates, curve.total_steps.unwrap_or(total));
         }
         if updates < self.warmup_steps {
             return updates as f64 / self.warmup_steps as f64;
@@ -65,19 +65,20 @@ impl Schedule {
         }
     }
 
-    fn along(&self, curve: Curve, updates: usize, total: usize) -> f64 {
-        let from = |low: f64, height: f64| low + (1.0 - low) * height;
+    fn deepspeed_factor(&self, curve: Curve, updates: usize, total: usize) -> f64 {
+        let rescale = |low: f64, fraction: f64| low + (1.0 - low) * fraction;
         // DeepSpeed's engine steps the schedule after the update, so the first update comes before its start.
         let Some(step) = updates.checked_sub(1) else {
             return if self.decay == Decay::Cosine { 0.0 } else { curve.first_rate };
         };
         let warmup_steps = self.warmup_steps.max(2);
         if step < warmup_steps {
-            let (step, end) = (step as f64, warmup_steps as f64);
-            return from(curve.first_rate, if curve.is_logarithmic { step.ln_1p() / end.ln() } else { step / end });
+            let step = step as f64;
+            let end = warmup_steps as f64;
+            return rescale(curve.first_rate, if curve.is_logarithmic { step.ln_1p() / end.ln() } else { step / end });
         }
         let decay = Self::new(self.decay, warmup_steps);
-        from(curve.last_rate, decay.factor(step + usize::from(self.decay == Decay::Cosine), total))
+        rescale(curve.last_rate, decay.factor(step + usize::from(self.decay == Decay::Cosine), total))
     }
 }
 

@@ -26,17 +26,17 @@ pub struct Segment {
 /// A tensor is its length and its kind, and a bucket has one kind. A tensor that is larger than a bucket is cut, unless
 /// there is one rank, whose collective can work in place.
 pub fn plan_comm_buckets<K: PartialEq>(tensors: &[(usize, K)], ranks: usize, capacity: usize) -> Vec<Vec<Segment>> {
-    let most_columns = (capacity / ranks.max(1)).max(1);
+    let max_columns = (capacity / ranks.max(1)).max(1);
     let mut buckets = Vec::new();
     let mut open_bucket: Vec<Segment> = Vec::new();
     let mut used_columns = 0;
     for (tensor, (length, kind)) in tensors.iter().enumerate() {
         let shard_length = shard_range(*length, 0, ranks).len();
-        let segment_length = if ranks > 1 { most_columns } else { shard_length.max(1) };
+        let segment_length = if ranks > 1 { max_columns } else { shard_length.max(1) };
         for start in (0..shard_length).step_by(segment_length) {
             let columns = start..shard_length.min(start + segment_length);
             if let Some(last) = open_bucket.last()
-                && (tensors[last.tensor].1 != *kind || used_columns + columns.len() > most_columns)
+                && (tensors[last.tensor].1 != *kind || used_columns + columns.len() > max_columns)
             {
                 buckets.push(std::mem::take(&mut open_bucket));
                 used_columns = 0;

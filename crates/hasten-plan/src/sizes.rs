@@ -11,14 +11,19 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
     let unit = unit.strip_suffix('B').unwrap_or(&unit);
-    let (prefix, base) = unit
-        .strip_suffix('I')
-        .filter(|prefix| !prefix.is_empty())
-        .map_or((unit, 1000.0), |prefix| (prefix, 1024.0_f64));
-    let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == prefix);
-    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32));
-    let bytes = bytes.filter(|bytes| (1.0..1e18).contains(bytes));
-    bytes.map(|bytes| bytes.round() as u64).ok_or_else(|| "it must be a size such as 200MB or 16GiB".to_owned())
+    let (prefix, base) = match unit.strip_suffix('I') {
+        Some(prefix) if !prefix.is_empty() => (prefix, 1024.0_f64),
+        _ => (unit, 1000.0),
+    };
+    if let Ok(number) = number.trim().parse::<f64>()
+        && let Some(power) = ["", "K", "M", "G", "T"].iter().position(|known| *known == prefix)
+    {
+        let bytes = number * base.powi(power as i32);
+        if (1.0..1e18).contains(&bytes) {
+            return Ok(bytes.round() as u64);
+        }
+    }
+    Err("it must be a size such as 200MB or 16GiB".to_owned())
 }
 
 /// Bytes for people to read, such as `1.5 GB`.

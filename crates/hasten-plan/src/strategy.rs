@@ -36,7 +36,7 @@ macro_rules! choices {
 choices! {
     /// What the processes divide among them. Each level includes those before it.
     Sharding {
-        /// Nothing: each has a whole copy, as in DDP.
+        /// Nothing: each process has a whole copy, as in DDP.
         #[default]
         None = "none",
         /// The optimizer's state, as in ZeRO 1.
@@ -81,7 +81,7 @@ choices! {
 choices! {
     /// The type in which gradients travel. 16 bits halve the traffic, and round the gradients.
     Compression {
-        /// Their own.
+        /// The gradients' own type.
         #[default]
         None = "none",
         /// fp16, after scaling to the mean.

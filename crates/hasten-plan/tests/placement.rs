@@ -65,7 +65,8 @@ fn check(model: &Module, plan: &Plan, budgets: &Budgets, activations: u64) -> Ha
             None => *weights.entry(*place).or_default() += bytes,
         }
     }
-    let (main, mut used) = (*budgets.keys().next().unwrap(), weights.clone());
+    let main = *budgets.keys().next().unwrap();
+    let mut used = weights.clone();
     let runner = |place| if matches!(place, Place::Device(_)) { place } else { main };
     let mut visitor = 0;
     for module in whole_modules(model) {

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use hasten_plan::{
-    BatchPlan, Decay, MOST_BUCKETS, Rounding, Schedule, length_buckets, rounded_buckets, split_by_budget,
+    BatchPlan, Decay, MAX_BUCKETS, Rounding, Schedule, length_buckets, rounded_buckets, split_by_budget,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -50,7 +50,7 @@ proptest! {
     fn rounded_buckets_are_few_and_hold_each_example(lengths in vec((1..3000_usize, 1..3000_usize), 0..60)) {
         for rounding in [Rounding::Aligned, Rounding::FewShapes] {
             let buckets = rounded_buckets(&lengths, rounding);
-            prop_assert!(buckets.len() <= MOST_BUCKETS);
+            prop_assert!(buckets.len() <= MAX_BUCKETS);
             let mut seen = Vec::new();
             for bucket in buckets {
                 let holds = |&example: &usize| lengths[example].0 <= bucket.queries && lengths[example].1 <= bucket.keys;

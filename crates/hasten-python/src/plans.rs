@@ -1,12 +1,13 @@
 //! Decisions about batches and sizes.
 
-use hasten_plan::Tail;
+use hasten_plan::{BatchSharding, LastRound};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+/// One rank's view of a [`BatchSharding`].
 #[pyclass(frozen, module = "hasten._native")]
 pub(crate) struct Turns {
-    plan: hasten_plan::Turns,
+    sharding: BatchSharding,
     rank: usize,
 }
 
@@ -21,31 +22,32 @@ impl Turns {
         even: bool,
         drops: bool,
     ) -> PyResult<Self> {
-        let tail = match (drops, even) {
-            (true, _) => Tail::Dropped,
-            (false, true) => Tail::Filled,
-            (false, false) => Tail::Uneven,
+        let last_round = match (drops, even) {
+            (true, _) => LastRound::Dropped,
+            (false, true) => LastRound::Filled,
+            (false, false) => LastRound::Uneven,
         };
-        let plan = hasten_plan::Turns { processes, batch_size, splits, tail };
+        let sharding = BatchSharding { num_processes: processes, batch_size, split_batches: splits, last_round };
         check_rank(rank, processes)?;
-        plan.check().map(|()| Self { plan, rank }).map_err(PyValueError::new_err)
+        sharding.check().map_err(PyValueError::new_err)?;
+        Ok(Self { sharding, rank })
     }
 
     #[getter]
     fn batches_per_round(&self) -> usize {
-        self.plan.batches_per_round()
+        self.sharding.batches_per_round()
     }
 
     fn share(&self, sizes: Vec<usize>, first_sizes: Option<Vec<usize>>) -> Option<Vec<usize>> {
-        self.plan.share(self.rank, &sizes, first_sizes.as_deref())
+        self.sharding.shard(self.rank, &sizes, first_sizes.as_deref())
     }
 
     fn share_of_stream(&self, sizes: Vec<usize>, first_sizes: Option<Vec<usize>>) -> Option<Vec<usize>> {
-        self.plan.share_of_stream(self.rank, &sizes, first_sizes.as_deref())
+        self.sharding.shard_dispatched(self.rank, &sizes, first_sizes.as_deref())
     }
 
     fn length(&self, batches: usize, last_size: usize) -> usize {
-        self.plan.length(self.rank, batches, last_size)
+        self.sharding.num_batches(self.rank, batches, last_size)
     }
 }
 
@@ -59,8 +61,8 @@ fn check_rank(rank: usize, processes: usize) -> PyResult<()> {
 #[pyfunction]
 pub(crate) fn even_run(length: usize, rank: usize, processes: usize) -> PyResult<(usize, usize)> {
     check_rank(rank, processes)?;
-    let run = hasten_plan::even_run(length, rank, processes);
-    Ok((run.start, run.end))
+    let range = hasten_plan::even_range(length, rank, processes);
+    Ok((range.start, range.end))
 }
 
 #[pyfunction]

@@ -108,7 +108,7 @@ impl Accelerator {
     /// This process's run of `items`. Runs differ in length by at most one, and the parts of a replica get the same.
     pub fn split_between_processes<'a, T>(&self, items: &'a [T]) -> &'a [T] {
         let replicas = &self.parallel.mesh.dp;
-        &items[hasten_plan::even_run(items.len(), replicas.rank(), replicas.size())]
+        &items[hasten_plan::even_range(items.len(), replicas.rank(), replicas.size())]
     }
 
     /// Each replica's values end to end, which undoes [`Self::split_between_processes`]. None is dropped or repeated.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use super::Imported;
 use crate::{Offload, Sharding};
 
-/// They choose how PyTorch wraps, prefetches and stores, and each has the launcher's default or none.
+/// The variables that choose how PyTorch wraps, prefetches and stores, each with the launcher's default or none.
 const FSDP_TUNING: [(&str, &str); 7] = [
     ("FSDP_AUTO_WRAP_POLICY", ""),
     ("FSDP_TRANSFORMER_CLS_TO_WRAP", ""),
@@ -15,7 +15,7 @@ const FSDP_TUNING: [(&str, &str); 7] = [
     ("FSDP_STATE_DICT_TYPE", ""),
     ("FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD", "false"),
 ];
-const HYBRID: &str = "hybrid sharding has no effect: hasten shards over all the processes, with the same result";
+const HYBRID_NOTICE: &str = "hybrid sharding has no effect: hasten shards over all the processes, with the same result";
 
 struct Variables<'a, F>(&'a F);
 
@@ -29,14 +29,16 @@ impl<'a, F: Fn(&str) -> Option<&'a str>> Variables<'_, F> {
     }
 
     fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>, String> {
-        let parse = |text: &str| text.parse().map_err(|_| format!("{name} is `{text}`, and must be a number"));
-        self.text(name).map(parse).transpose()
+        let Some(text) = self.text(name) else { return Ok(None) };
+        let number = text.parse().map_err(|_| format!("{name} is `{text}`, and must be a number"))?;
+        Ok(Some(number))
     }
 }
 
 /// What the launch config asks for, and the DeepSpeed JSON that it names.
 pub fn from_launcher<'a>(variable: impl Fn(&str) -> Option<&'a str>) -> Result<(Imported, Option<&'a str>), String> {
-    let (variables, mut imported) = (Variables(&variable), Imported::default());
+    let variables = Variables(&variable);
+    let mut imported = Imported::default();
     if variables.is_on("ACCELERATE_USE_MEGATRON_LM") {
         return Err("the launch config asks for Megatron-LM, which hasten's own training does not use. Use FSDP, and \
                     parallelism_config_tp_size."
@@ -83,13 +85,15 @@ fn read_fsdp<'a>(
         }
     };
     imported.sharding = Some(sharding);
-    imported.notices.extend(is_hybrid.then(|| HYBRID.to_owned()));
+    if is_hybrid {
+        imported.notices.push(HYBRID_NOTICE.to_owned());
+    }
     if variables.is_on("FSDP_OFFLOAD_PARAMS") {
         imported.offload = Some(if sharding == Sharding::Full { Offload::All } else { Offload::Optimizer });
     }
     imported.activation_checkpointing = variables.is_on("FSDP_ACTIVATION_CHECKPOINTING").then_some(true);
     let is_set =
-        |(name, default): &(&str, &str)| variables.text(name).is_some_and(|it| !it.eq_ignore_ascii_case(default));
+        |(name, default): &(&str, &str)| variables.text(name).is_some_and(|value| !value.eq_ignore_ascii_case(default));
     let tuning: Vec<_> = FSDP_TUNING.into_iter().filter(is_set).map(|(name, _)| name.to_lowercase()).collect();
     if !tuning.is_empty() {
         imported.notices.push(format!(
@@ -118,16 +122,16 @@ fn read_parallelism<'a>(
         return Err("parallelism_config_tp_size is 0, and must be 1 or more".to_owned());
     }
     imported.tensor_parallel = Some(size("TP")?);
-    match (size("DP_REPLICATE")? > 1, size("DP_SHARD")? > 1) {
-        (true, false) => {
-            imported.sharding = Some(Sharding::None);
-            imported.offload = imported.offload.min(Some(Offload::Optimizer));
+    let replicates = size("DP_REPLICATE")? > 1;
+    let shards = size("DP_SHARD")? > 1;
+    if shards {
+        imported.sharding.get_or_insert(Sharding::Full);
+        if replicates {
+            imported.notices.push(HYBRID_NOTICE.to_owned());
         }
-        (replicates, true) => {
-            imported.sharding.get_or_insert(Sharding::Full);
-            imported.notices.extend(replicates.then(|| HYBRID.to_owned()));
-        }
-        (false, false) => {}
+    } else if replicates {
+        imported.sharding = Some(Sharding::None);
+        imported.offload = imported.offload.min(Some(Offload::Optimizer));
     }
     Ok(())
 }

@@ -28,19 +28,24 @@ const OFFLOAD_TUNING: &str =
 const PRECISION_TUNING: &str = "auto_cast check_grad_overflow consecutive_hysteresis hysteresis immediate_grad_update \
     initial_scale_power loss_scale loss_scale_window min_loss_scale opt_level";
 
+/// DeepSpeed's defaults, for a key that is absent and not `"auto"`.
+const DEFAULT_WARMUP_MAX_LR: f64 = 1e-3;
+const DEFAULT_WARMUP_STEPS: usize = 1000;
+
 fn words(list: &str) -> Vec<&str> {
     list.split(' ').collect()
 }
 
 /// The names of the keys that were not used.
 #[derive(Default)]
-struct Left {
+struct UnusedKeys {
     tuning: Vec<String>,
     unsupported: Vec<String>,
 }
 
-impl Left {
-    fn sort(&mut self, mut section: Section, tuning: &str) {
+impl UnusedKeys {
+    /// Takes the keys that are left in a section: those that `tuning` lists, and all the others as unsupported.
+    fn collect_from(&mut self, mut section: Section, tuning: &str) {
         self.tuning.extend(section.take_all(&words(tuning)));
         self.unsupported.extend(section.rest());
     }
@@ -53,46 +58,52 @@ pub fn from_deepspeed(json: &str, imported: &mut Imported) -> Result<(), String>
         Ok(_) => return Err("a DeepSpeed config is a JSON object".to_owned()),
         Err(error) => return Err(format!("it is not JSON: {error}")),
     };
-    let (mut top, mut left) = (Section::top(keys), Left::default());
+    let mut top = Section::top(keys);
+    let mut unused = UnusedKeys::default();
     if top.has("distributed_type") {
         return Err("this is accelerate's config. Pass it to `hasten launch --config_file`.".to_owned());
     }
-    read_zero(top.section("zero_optimization")?, imported, &mut left)?;
-    read_precision(&mut top, imported, &mut left)?;
+    read_zero(top.section("zero_optimization")?, imported, &mut unused)?;
+    read_precision(&mut top, imported, &mut unused)?;
     let mut tensor_parallel = top.section("tensor_parallel")?;
-    imported.tensor_parallel =
-        tensor_parallel.count("autotp_size", 0)?.map(|size| size.max(1)).or(imported.tensor_parallel);
-    left.sort(tensor_parallel, "keep_module_on_host tp_grain_size tp_overlap_comm");
+    if let Some(size) = tensor_parallel.count("autotp_size", 0)? {
+        imported.tensor_parallel = Some(size.max(1));
+    }
+    unused.collect_from(tensor_parallel, "keep_module_on_host tp_grain_size tp_overlap_comm");
 
     let training = &mut imported.training;
     training.batch_size = top.count("train_batch_size", 1)?;
     training.micro_batch_size = top.count("train_micro_batch_size_per_gpu", 1)?;
-    let unstated = (training.micro_batch_size.is_some() && !top.has("gradient_accumulation_steps")).then_some(1);
-    training.accumulation_steps =
-        top.count("gradient_accumulation_steps", 1)?.or(training.accumulation_steps).or(unstated);
+    let implies_one_step = training.micro_batch_size.is_some() && !top.has("gradient_accumulation_steps");
+    training.accumulation_steps = top.count("gradient_accumulation_steps", 1)?.or(training.accumulation_steps);
+    if implies_one_step {
+        training.accumulation_steps.get_or_insert(1);
+    }
     training.max_grad_norm = top.number("gradient_clipping")?.or(training.max_grad_norm);
-    read_optimizer(top.section("optimizer")?, training, &mut left)?;
-    read_scheduler(top.section("scheduler")?, training, &mut left)?;
+    read_optimizer(top.section("optimizer")?, training, &mut unused)?;
+    read_scheduler(top.section("scheduler")?, training, &mut unused)?;
 
-    left.sort(top, TUNING);
-    if !left.unsupported.is_empty() {
-        left.unsupported.truncate(10);
+    unused.collect_from(top, TUNING);
+    if !unused.unsupported.is_empty() {
+        unused.unsupported.truncate(10);
         return Err(format!(
             "hasten does not support {}, which may change what is learnt. Remove it, or check its spelling.",
-            left.unsupported.join(" or ")
+            unused.unsupported.join(" or ")
         ));
     }
-    if !left.tuning.is_empty() {
+    if !unused.tuning.is_empty() {
         imported.notices.push(format!(
             "no effect, because they only tune DeepSpeed's speed, memory or logs: {}",
-            left.tuning.join(", ")
+            unused.tuning.join(", ")
         ));
     }
     Ok(())
 }
 
-fn read_zero(mut zero: Section, imported: &mut Imported, left: &mut Left) -> Result<(), String> {
-    zero.count("stage", 0)?.into_iter().try_for_each(|stage| imported.set_stage(stage))?;
+fn read_zero(mut zero: Section, imported: &mut Imported, unused: &mut UnusedKeys) -> Result<(), String> {
+    if let Some(stage) = zero.count("stage", 0)? {
+        imported.set_stage(stage)?;
+    }
     if imported.sharding < Some(crate::Sharding::Full) {
         imported.offload = imported.offload.min(Some(Offload::Optimizer));
     }
@@ -102,37 +113,40 @@ fn read_zero(mut zero: Section, imported: &mut Imported, left: &mut Left) -> Res
     ];
     for (key, old_key, level) in offloads {
         let mut offload = zero.section(key)?;
-        let of_old_key = zero.flag(old_key)?.filter(|is_on| *is_on).map(|_| "cpu".to_owned());
-        if let Some(device) = offload.text("device")?.or(of_old_key) {
+        let old_key_is_on = zero.flag(old_key)? == Some(true);
+        if let Some(device) = offload.text("device")? {
             imported.set_offload(&offload.name("device"), &device, level)?;
+        } else if old_key_is_on {
+            imported.set_offload(&offload.name("device"), "cpu", level)?;
         }
-        left.sort(offload, OFFLOAD_TUNING);
+        unused.collect_from(offload, OFFLOAD_TUNING);
     }
-    left.sort(zero, ZERO_TUNING);
+    unused.collect_from(zero, ZERO_TUNING);
     Ok(())
 }
 
-fn read_precision(top: &mut Section, imported: &mut Imported, left: &mut Left) -> Result<(), String> {
-    let (mut chosen, mut is_open) = (Vec::new(), false);
+fn read_precision(top: &mut Section, imported: &mut Imported, unused: &mut UnusedKeys) -> Result<(), String> {
+    let mut chosen = Vec::new();
+    let mut is_auto = false;
     let is_stated = ["fp16", "bf16", "bfloat16"].iter().any(|key| top.has(key));
-    for (key, name) in
+    for (key, precision) in
         [("fp16", MixedPrecision::Fp16), ("bf16", MixedPrecision::Bf16), ("bfloat16", MixedPrecision::Bf16)]
     {
         let mut section = top.section(key)?;
         let has_switch = section.has("enabled");
         match section.flag("enabled")? {
             Some(true) => {
-                chosen.push(name);
-                left.sort(section, PRECISION_TUNING);
+                chosen.push(precision);
+                unused.collect_from(section, PRECISION_TUNING);
             }
             Some(false) => {}
-            None => is_open |= has_switch,
+            None => is_auto |= has_switch,
         }
     }
     match chosen[..] {
-        [] if is_stated && !is_open => imported.precision = Some(MixedPrecision::No),
+        [] if is_stated && !is_auto => imported.precision = Some(MixedPrecision::No),
         [] => {}
-        [name] => imported.precision = Some(name),
+        [precision] => imported.precision = Some(precision),
         _ => return Err("fp16.enabled and bf16.enabled are both true. Turn one off.".to_owned()),
     }
     let compression = |value: &Value| match value.as_str()? {
@@ -149,41 +163,41 @@ fn fraction(value: &Value) -> Option<f64> {
     value.as_f64().filter(|number| (0.0..1.0).contains(number))
 }
 
-fn read_optimizer(mut optimizer: Section, training: &mut Training, left: &mut Left) -> Result<(), String> {
-    let mut parameters = optimizer.section("params")?;
+fn two_fractions(value: &Value) -> Option<[f64; 2]> {
+    let [first, second] = value.as_array()?.as_slice() else { return None };
+    Some([fraction(first)?, fraction(second)?])
+}
+
+fn read_optimizer(mut optimizer: Section, training: &mut Training, unused: &mut UnusedKeys) -> Result<(), String> {
+    let mut params = optimizer.section("params")?;
     if let Some(name) = optimizer.text("type")? {
-        (training.lr, training.weight_decay) = (parameters.number("lr")?, parameters.number("weight_decay")?);
+        training.lr = params.number("lr")?;
+        training.weight_decay = params.number("weight_decay")?;
         match name.as_str() {
             "adam" | "adamw" => {
-                let pair = |value: &Value| match value.as_array()?.as_slice() {
-                    [first, second] => Some([fraction(first)?, fraction(second)?]),
-                    _ => None,
-                };
                 training.optimizer = Some(OptimizerKind::AdamW);
-                (training.betas, training.epsilon) = (
-                    parameters.take("betas", "two numbers that are at least 0 and below 1", pair)?,
-                    parameters.number("eps")?,
-                );
-                training.couples_decay = parameters.flag("adam_w_mode")? == Some(false) && name == "adam";
-                if parameters.flag("bias_correction")? == Some(false) {
-                    left.unsupported.push(parameters.name("bias_correction"));
+                training.betas = params.take("betas", "two numbers that are at least 0 and below 1", two_fractions)?;
+                training.epsilon = params.number("eps")?;
+                training.couples_decay = params.flag("adam_w_mode")? == Some(false) && name == "adam";
+                if params.flag("bias_correction")? == Some(false) {
+                    unused.unsupported.push(params.name("bias_correction"));
                 }
             }
             "sgd" => {
                 training.optimizer = Some(OptimizerKind::Sgd);
-                training.momentum = parameters.take("momentum", "at least 0 and below 1", fraction)?;
+                training.momentum = params.take("momentum", "at least 0 and below 1", fraction)?;
             }
             _ => return Err(format!("optimizer.type is {name}, and hasten has AdamW, Adam and SGD")),
         }
-        left.tuning.extend(parameters.take_all(&["torch_adam", "fused", "foreach"]));
+        unused.tuning.extend(params.take_all(&["torch_adam", "fused", "foreach"]));
     }
-    left.tuning.extend(optimizer.take_all(&["legacy_fusion"]));
-    left.unsupported.extend([parameters.rest(), optimizer.rest()].concat());
+    unused.tuning.extend(optimizer.take_all(&["legacy_fusion"]));
+    unused.unsupported.extend([params.rest(), optimizer.rest()].concat());
     Ok(())
 }
 
-fn read_scheduler(mut scheduler: Section, training: &mut Training, left: &mut Left) -> Result<(), String> {
-    let mut parameters = scheduler.section("params")?;
+fn read_scheduler(mut scheduler: Section, training: &mut Training, unused: &mut UnusedKeys) -> Result<(), String> {
+    let mut params = scheduler.section("params")?;
     if let Some(name) = scheduler.text("type")? {
         let decay = match name.as_str() {
             "warmuplr" => Decay::Constant,
@@ -195,28 +209,34 @@ fn read_scheduler(mut scheduler: Section, training: &mut Training, left: &mut Le
                 ));
             }
         };
-        let is_logarithmic = |value: &Value| ["linear", "log"].iter().position(|name| value == name).map(|at| at == 1);
+        let is_logarithmic = |value: &Value| match value.as_str()? {
+            "log" => Some(true),
+            "linear" => Some(false),
+            _ => None,
+        };
         let mut curve = Curve {
-            is_logarithmic: parameters.take("warmup_type", "log or linear", is_logarithmic)?.unwrap_or(true),
+            is_logarithmic: params.take("warmup_type", "log or linear", is_logarithmic)?.unwrap_or(true),
             first_rate: 0.0,
             last_rate: 0.0,
-            total_steps: parameters.count("total_num_steps", 1)?,
+            total_steps: params.count("total_num_steps", 1)?,
         };
         let mut least_lr = 0.0;
         if decay == Decay::Cosine {
-            curve.first_rate = parameters.number("warmup_min_ratio")?.unwrap_or(0.0);
-            curve.last_rate = parameters.number("cos_min_ratio")?.unwrap_or(1e-4);
+            curve.first_rate = params.number("warmup_min_ratio")?.unwrap_or(0.0);
+            curve.last_rate = params.number("cos_min_ratio")?.unwrap_or(1e-4);
         } else {
             // These schedules overwrite the optimizer's rate.
-            let unstated = (decay == Decay::Linear && !parameters.has("warmup_max_lr")).then_some(1e-3);
-            training.lr = parameters.number("warmup_max_lr")?.or(unstated).or(training.lr);
-            least_lr = parameters.number("warmup_min_lr")?.unwrap_or(0.0);
+            if decay == Decay::Linear && !params.has("warmup_max_lr") {
+                training.lr = Some(DEFAULT_WARMUP_MAX_LR);
+            }
+            training.lr = params.number("warmup_max_lr")?.or(training.lr);
+            least_lr = params.number("warmup_min_lr")?.unwrap_or(0.0);
         }
-        let unstated = (!parameters.has("warmup_num_steps")).then_some(1000);
-        let warmup_steps = parameters.count("warmup_num_steps", 0)?.or(unstated);
-        parameters.take("last_batch_iteration", "-1", |value| (*value == -1).then_some(()))?;
+        let default_warmup_steps = if params.has("warmup_num_steps") { None } else { Some(DEFAULT_WARMUP_STEPS) };
+        let warmup_steps = params.count("warmup_num_steps", 0)?.or(default_warmup_steps);
+        params.take("last_batch_iteration", "-1", |value| (*value == -1).then_some(()))?;
         training.scheduler = Some(Scheduler { decay, warmup_steps, least_lr, curve });
     }
-    left.unsupported.extend([parameters.rest(), scheduler.rest()].concat());
+    unused.unsupported.extend([params.rest(), scheduler.rest()].concat());
     Ok(())
 }

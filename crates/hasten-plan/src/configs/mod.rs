@@ -59,7 +59,7 @@ pub struct Training {
 pub struct Scheduler {
     pub decay: Decay,
     pub warmup_steps: Option<usize>,
-    /// A rate, where the curve's own are shares of the peak.
+    /// DeepSpeed's `warmup_min_lr`. This is a learning rate, where the curve's rates are shares of the peak.
     pub least_lr: f64,
     pub curve: Curve,
 }
@@ -82,7 +82,7 @@ impl Imported {
         Ok(())
     }
 
-    /// From the name of a device, for the optimizer or for the weights.
+    /// Sets the offload from the name of a device, for the optimizer or for the weights.
     fn set_offload(&mut self, key: &str, device: &str, level: Offload) -> Result<(), String> {
         match device {
             "none" => return Ok(()),

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 pub(super) struct Section {
-    /// With its dot, or empty at the top.
+    /// The object's dotted path with a final dot, or empty at the top.
     path: String,
     keys: Map<String, Value>,
 }
@@ -31,8 +31,11 @@ impl Section {
         let Some(value) = self.keys.shift_remove(key).filter(|value| !value.is_null() && value != "auto") else {
             return Ok(None);
         };
-        let shown = || value.to_string().chars().take(60).collect::<String>();
-        read(&value).map(Some).ok_or_else(|| format!("{} is {}, and must be {expected}", self.name(key), shown()))
+        if let Some(parsed) = read(&value) {
+            return Ok(Some(parsed));
+        }
+        let shown: String = value.to_string().chars().take(60).collect();
+        Err(format!("{} is {shown}, and must be {expected}", self.name(key)))
     }
 
     pub(super) fn section(&mut self, key: &str) -> Result<Self, String> {
@@ -53,25 +56,33 @@ impl Section {
     }
 
     /// People write counts as `1e3`.
-    pub(super) fn count(&mut self, key: &str, least: u8) -> Result<Option<usize>, String> {
-        let whole = |value: &Value| value.as_f64().filter(|it| it.fract() == 0.0 && (least.into()..1e15).contains(it));
-        Ok(self.take(key, &format!("a whole number, {least} or more"), whole)?.map(|number| number as usize))
+    pub(super) fn count(&mut self, key: &str, minimum: u8) -> Result<Option<usize>, String> {
+        let whole = |value: &Value| {
+            value.as_f64().filter(|number| number.fract() == 0.0 && (minimum.into()..1e15).contains(number))
+        };
+        Ok(self.take(key, &format!("a whole number, {minimum} or more"), whole)?.map(|number| number as usize))
     }
 
     /// Takes those of `keys` that are there, and gives the names of the ones that ask for something.
     pub(super) fn take_all(&mut self, keys: &[&str]) -> Vec<String> {
-        let taken = keys.iter().filter(|key| self.keys.shift_remove(**key).is_some_and(|value| asks(&value)));
-        taken.collect::<Vec<_>>().into_iter().map(|key| self.name(key)).collect()
+        let mut names = Vec::new();
+        for key in keys {
+            if self.keys.shift_remove(*key).is_some_and(|value| is_active(&value)) {
+                names.push(self.name(key));
+            }
+        }
+        names
     }
 
     /// The names of the keys that are left and ask for something, but for comments.
     pub(super) fn rest(self) -> Vec<String> {
-        let asking = self.keys.iter().filter(|(key, value)| !key.starts_with(['_', '#']) && asks(value));
-        asking.map(|(key, _)| self.name(key)).collect()
+        let active = self.keys.iter().filter(|(key, value)| !key.starts_with(['_', '#']) && is_active(value));
+        active.map(|(key, _)| self.name(key)).collect()
     }
 }
 
-fn asks(value: &Value) -> bool {
+/// Whether a value asks for something: it is not off, `"auto"`, disabled or empty.
+fn is_active(value: &Value) -> bool {
     let is_off = |value: &Value| value.is_null() || *value == false || value == "auto";
     !is_off(value) && !value.get("enabled").is_some_and(is_off) && value.as_object().is_none_or(|keys| !keys.is_empty())
 }

@@ -70,17 +70,33 @@ impl FromStr for DeviceMap {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if !text.trim_start().starts_with('{') {
-            let entry = |entry: &str| match entry.split_once('=') {
-                Some((name, place)) => Ok((name.trim().to_owned(), place.parse()?)),
-                None => Err(format!("`{entry}` is not NAME=PLACE")),
-            };
-            return text.split(',').map(entry).collect::<Result<_, _>>().map(Self);
+            return Self::from_pairs(text);
         }
-        let entries: serde_json::Map<_, _> =
+        Self::from_json(text)
+    }
+}
+
+impl DeviceMap {
+    fn from_pairs(text: &str) -> Result<Self, String> {
+        let mut entries = Vec::new();
+        for entry in text.split(',') {
+            let Some((name, place)) = entry.split_once('=') else { return Err(format!("`{entry}` is not NAME=PLACE")) };
+            entries.push((name.trim().to_owned(), place.parse()?));
+        }
+        Ok(Self(entries))
+    }
+
+    fn from_json(text: &str) -> Result<Self, String> {
+        let object: serde_json::Map<_, _> =
             serde_json::from_str(text).map_err(|error| format!("it is not a JSON object: {error}"))?;
-        let entry = |(name, place): (String, serde_json::Value)| {
-            Ok((name, place.as_str().map_or_else(|| place.to_string().parse(), str::parse)?))
-        };
-        entries.into_iter().map(entry).collect::<Result<_, String>>().map(Self)
+        let mut entries = Vec::new();
+        for (name, value) in object {
+            let place = match value.as_str() {
+                Some(place) => place.parse()?,
+                None => value.to_string().parse()?,
+            };
+            entries.push((name, place));
+        }
+        Ok(Self(entries))
     }
 }

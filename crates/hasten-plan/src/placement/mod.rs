@@ -1,4 +1,4 @@
-//! Spreading a model over devices, host memory and disk.
+//! Spreading a model over devices, host memory and disk, as accelerate's `infer_auto_device_map` does.
 //!
 //! The first place that has a budget runs the model, and any weights that are offloaded visit it. If that is an
 //! accelerator, what is in host memory is offloaded too.
@@ -7,15 +7,15 @@ mod fill;
 mod map;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
-use self::fill::Filling;
+use self::fill::Planner;
 pub use self::map::{DeviceMap, Place};
 pub use self::tree::{Module, Weight};
 use crate::{format_bytes, parse_bytes};
 
-/// The bytes that each place may hold. One that is absent holds nothing.
+/// The bytes that each place may hold. A place that is absent holds nothing.
 pub type Budgets = BTreeMap<Place, u64>;
 
 /// How to choose the places.
@@ -85,7 +85,7 @@ pub struct Load {
 }
 
 impl Load {
-    /// All of it.
+    /// The sum of the three.
     pub fn total(self) -> u64 {
         self.weights.saturating_add(self.working).saturating_add(self.passing)
     }
@@ -95,11 +95,11 @@ impl Load {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plan {
-    /// It covers each weight once.
+    /// The device map, which covers each weight once.
     pub map: DeviceMap,
-    /// For each place that is used.
+    /// The load of each place that is used.
     pub loads: BTreeMap<Place, Load>,
-    /// Those that it was made for.
+    /// The budgets that the plan was made for.
     pub budgets: Budgets,
 }
 
@@ -109,55 +109,71 @@ impl Plan {
         let Some(&main) = budgets.keys().next().filter(|main| **main != Place::Disk) else {
             return Err("a model needs a budget on a device or the cpu to run".to_owned());
         };
-        let filling = Filling { groups: model.groups(), main, activations };
+        let planner = Planner { groups: model.groups(), main, activations };
         let places = match strategy {
-            Strategy::Explicit(map) => filling.as_mapped(map, budgets)?,
-            _ => filling.choose(budgets, strategy).ok_or_else(|| filling.shortfall(budgets))?,
+            Strategy::Explicit(map) => planner.follow_map(map, budgets)?,
+            _ => planner.choose(budgets, strategy).ok_or_else(|| planner.describe_shortfall(budgets))?,
         };
-        let named = filling
-            .groups
-            .iter()
-            .zip(&places)
-            .flat_map(|(group, place)| group.names.iter().map(|name| (*name, *place)));
-        Ok(Self { map: model.map(&named.collect()), loads: filling.loads(&places), budgets: budgets.clone() })
+        let mut place_of_weight = HashMap::new();
+        for (group, place) in planner.groups.iter().zip(&places) {
+            place_of_weight.extend(group.names.iter().map(|name| (*name, *place)));
+        }
+        Ok(Self { map: model.device_map(&place_of_weight), loads: planner.loads(&places), budgets: budgets.clone() })
     }
 }
 
-/// A line for each place, with runs of numbered modules joined.
+/// A line for each place.
 impl fmt::Display for Plan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let numbered = |name: &str| {
-            name.rsplit_once('.').and_then(|(stem, last)| Some((stem.to_owned(), last.parse::<usize>().ok()?)))
-        };
-        let line = |(place, load): (&Place, &Load)| {
-            let names: Vec<_> =
-                self.map.0.iter().filter(|(_, own)| own == place).map(|(name, _)| name.as_str()).collect();
-            let runs = names
-                .chunk_by(|one, next| numbered(one).is_some_and(|(stem, at)| numbered(next) == Some((stem, at + 1))));
-            let runs = runs.map(|run| match (run, numbered(run[run.len() - 1])) {
-                ([first, _, ..], Some((_, last))) => format!("{first}-{last}"),
-                ([""], _) => "the whole model".to_owned(),
-                _ => run[0].to_owned(),
-            });
-            let weights =
-                format!("{} of weights ({})", format_bytes(load.weights), runs.collect::<Vec<_>>().join(", "));
-            let parts = [
-                (load.weights > 0).then_some(weights),
-                (load.working > 0).then(|| format!("{} to work in", format_bytes(load.working))),
-                (load.passing > 0).then(|| format!("{} for offloaded weights in use", format_bytes(load.passing))),
-            ];
-            let budget = self
-                .budgets
-                .get(place)
-                .filter(|bytes| **bytes < u64::MAX)
-                .map(|bytes| format!(" ({})", format_bytes(*bytes)));
-            format!(
-                "{}{}: {}",
-                place.in_words(),
-                budget.unwrap_or_default(),
-                parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-            )
-        };
-        formatter.write_str(&self.loads.iter().map(line).collect::<Vec<_>>().join("\n"))
+        let lines: Vec<_> = self.loads.iter().map(|(place, load)| self.describe_place(*place, *load)).collect();
+        formatter.write_str(&lines.join("\n"))
     }
+}
+
+impl Plan {
+    fn describe_place(&self, place: Place, load: Load) -> String {
+        let mut parts = Vec::new();
+        if load.weights > 0 {
+            let entries = self.map.0.iter().filter(|(_, entry_place)| *entry_place == place);
+            let names: Vec<_> = entries.map(|(name, _)| name.as_str()).collect();
+            parts.push(format!("{} of weights ({})", format_bytes(load.weights), abbreviate_names(&names)));
+        }
+        if load.working > 0 {
+            parts.push(format!("{} to work in", format_bytes(load.working)));
+        }
+        if load.passing > 0 {
+            parts.push(format!("{} for offloaded weights in use", format_bytes(load.passing)));
+        }
+        let budget = match self.budgets.get(&place) {
+            Some(&bytes) if bytes < u64::MAX => format!(" ({})", format_bytes(bytes)),
+            _ => String::new(),
+        };
+        format!("{}{budget}: {}", place.in_words(), parts.join(", "))
+    }
+}
+
+/// Joins consecutive modules, as in `layers.0-11`.
+fn abbreviate_names(names: &[&str]) -> String {
+    let are_consecutive = |name: &&str, next: &&str| {
+        split_index(name).is_some_and(|(stem, index)| split_index(next) == Some((stem, index + 1)))
+    };
+    let mut runs = Vec::new();
+    for run in names.chunk_by(are_consecutive) {
+        if let [first, .., last] = run
+            && let Some((_, last_index)) = split_index(last)
+        {
+            runs.push(format!("{first}-{last_index}"));
+        } else if run == [""] {
+            runs.push("the whole model".to_owned());
+        } else {
+            runs.push(run[0].to_owned());
+        }
+    }
+    runs.join(", ")
+}
+
+/// From `layers.3` to `layers` and 3.
+fn split_index(name: &str) -> Option<(&str, usize)> {
+    let (stem, last) = name.rsplit_once('.')?;
+    Some((stem, last.parse().ok()?))
 }
