@@ -1,7 +1,7 @@
 //! Dropout whose mask is a hash of each element's row and column, so that backward computes it again and nothing stores it.
 
 use crate::rows::{Row, for_rows};
-use crate::simd::{Isa, Lanes, steps, with_simd};
+use crate::simd::{Isa, Lanes, vector_starts, with_simd};
 use crate::{Matrix, MatrixMut, Threads};
 
 /// One mask. An element's hash is the wrapping product of its row's key and its column's.
@@ -13,7 +13,7 @@ pub struct Dropout<'a> {
     pub column_keys: &'a [i32],
     /// An element whose hash is below this is dropped.
     pub threshold: i32,
-    /// Multiplies the others.
+    /// Multiplies the elements that are kept.
     pub factor: f32,
 }
 
@@ -31,9 +31,9 @@ impl<'a> Dropout<'a> {
     /// Multiplies by the mask, which is also what backward does to the gradient.
     pub fn apply(self, threads: Threads, input: Matrix, output: MatrixMut) {
         assert_eq!(input.shape(), [self.row_keys.len(), self.column_keys.len()]);
-        for_rows(threads, ([input], [output]), 0, |Row { index, inputs: [input], outputs: [output], .. }| {
+        for_rows(threads, [input], [output], 0, |Row { index, inputs: [input], outputs: [output], .. }| {
             let mask = self.row(index);
-            with_simd!(|simd| for at in steps(simd, input.len()) {
+            with_simd!(|simd| for at in vector_starts(simd, input.len()) {
                 (Lanes::load(simd, input, at) * mask.lanes(simd, at)).store(output, at);
             });
         });

@@ -62,9 +62,9 @@ macro_rules! codecs {
 
 codecs! {
     F32, 4 * BLOCK, |self, simd, block, at| Lanes(simd, bytemuck::pod_read_unaligned(&block[4 * at..][..4 * S::F32_LANES]));
-    Bf16, 2 * BLOCK, |self, simd, block, at| Lanes(simd, simd.widen_bf16(&block[2 * at..]));
-    F16, 2 * BLOCK, |self, simd, block, at| Lanes(simd, simd.widen_f16(&block[2 * at..]));
-    Int8, 4 + BLOCK, |self, simd, block, at| Lanes(simd, simd.widen_i8(&block[4 + at..])) * scale_of(block);
+    Bf16, 2 * BLOCK, |self, simd, block, at| Lanes(simd, simd.upcast_bf16(&block[2 * at..]));
+    F16, 2 * BLOCK, |self, simd, block, at| Lanes(simd, simd.upcast_f16(&block[2 * at..]));
+    Int8, 4 + BLOCK, |self, simd, block, at| Lanes(simd, simd.upcast_i8(&block[4 + at..])) * scale_of(block);
     Table4(&'static [f32; 16]), 4 + BLOCK / 2, |self, simd, block, at| {
         Lanes(simd, simd.look_up(&block[4 + at % (BLOCK / 2)..], at >= BLOCK / 2, self.0)) * scale_of(block)
     };
@@ -108,31 +108,32 @@ impl Format {
         }
     }
 
-    /// `values` has room for whole blocks.
-    pub(crate) fn widen(self, bytes: &[u8], values: &mut [f32]) {
-        with_codec!(self, |codec| with_simd!(|simd| widen(simd, codec, bytes, values)));
+    /// Upcasts or dequantises a row into `values`, which has room for whole blocks.
+    pub(crate) fn upcast(self, bytes: &[u8], values: &mut [f32]) {
+        with_codec!(self, |codec| with_simd!(|simd| upcast(simd, codec, bytes, values)));
     }
 }
 
 #[inline(always)]
-fn widen<S: Isa, C: Codec>(simd: S, codec: C, bytes: &[u8], values: &mut [f32]) {
-    let (blocks, values) = (bytes.chunks_exact(C::BYTES), values.as_chunks_mut::<BLOCK>().0);
+fn upcast<S: Isa, C: Codec>(simd: S, codec: C, bytes: &[u8], values: &mut [f32]) {
+    let blocks = bytes.chunks_exact(C::BYTES);
+    let values = values.as_chunks_mut::<BLOCK>().0;
     if !blocks.remainder().is_empty() {
-        widen_block(simd, codec, &padded(blocks.remainder()), &mut values[blocks.len()]);
+        upcast_block(simd, codec, &padded(blocks.remainder()), &mut values[blocks.len()]);
     }
     for (block, values) in blocks.zip(values) {
-        widen_block(simd, codec, block, values);
+        upcast_block(simd, codec, block, values);
     }
 }
 
 #[inline(always)]
-fn widen_block<S: Isa>(simd: S, codec: impl Codec, block: &[u8], values: &mut [f32; BLOCK]) {
+fn upcast_block<S: Isa>(simd: S, codec: impl Codec, block: &[u8], values: &mut [f32; BLOCK]) {
     for vector in 0..BLOCK / S::F32_LANES {
         codec.decode(simd, block, vector * S::F32_LANES).store(values, vector * S::F32_LANES);
     }
 }
 
-/// To the nearest, and of two to the even one.
+/// Rounds to the nearest, with ties to even.
 #[inline(always)]
 fn nearest_bf16(value: f32) -> u32 {
     let bits = value.to_bits();
@@ -145,7 +146,7 @@ impl Float {
         if self == Self::F32 { 4 } else { 2 }
     }
 
-    pub(crate) fn narrow(self, values: &[f32], bytes: &mut [u8]) {
+    pub(crate) fn downcast(self, values: &[f32], bytes: &mut [u8]) {
         match self {
             Self::F32 => bytes.copy_from_slice(bytemuck::cast_slice(values)),
             Self::F16 => bytemuck::cast_slice_mut::<_, half::f16>(bytes).convert_from_f32_slice(values),
@@ -168,9 +169,9 @@ impl Float {
             }),
             Self::F16 => {
                 for block in values.chunks_mut(BLOCK) {
-                    let narrow = &mut [half::f16::ZERO; BLOCK][..block.len()];
-                    narrow.convert_from_f32_slice(block);
-                    narrow.convert_to_f32_slice(block);
+                    let halves = &mut [half::f16::ZERO; BLOCK][..block.len()];
+                    halves.convert_from_f32_slice(block);
+                    halves.convert_to_f32_slice(block);
                 }
             }
         }

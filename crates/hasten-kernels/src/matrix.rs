@@ -15,7 +15,7 @@ pub struct Matrix<'a> {
     pub(crate) format: Format,
     /// Bytes from one stored row to the next.
     stride: usize,
-    /// Of the stored rows and columns, those that it shows.
+    /// The first stored row and column that the view shows, and how many of each.
     origin: [usize; 2],
     extent: [usize; 2],
     pub(crate) is_transposed: bool,
@@ -38,42 +38,46 @@ impl<'a> Matrix<'a> {
         Self::new(bytemuck::cast_slice(values), Float::F32, shape)
     }
 
-    /// Its rows and columns.
+    /// `[rows, columns]`.
     pub fn shape(&self) -> [usize; 2] {
         if self.is_transposed { [self.extent[1], self.extent[0]] } else { self.extent }
     }
 
-    /// With rows and columns exchanged. Only products take such a view.
+    /// With rows and columns exchanged. Only a matmul takes such a view.
     #[must_use]
     pub fn transposed(self) -> Self {
         Self { is_transposed: !self.is_transposed, ..self }
     }
 
-    /// Read as if it had first been converted to this type.
+    /// A view that reads as if the matrix had first been converted to this type.
     #[must_use]
     pub fn rounded(self, float: Float) -> Self {
         Self { rounding: if self.format == float.into() { Float::F32 } else { float }, ..self }
     }
 
-    /// A rectangle within it.
+    /// A rectangle within the matrix.
     #[must_use]
     pub fn part(mut self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let ranges = if self.is_transposed { [columns, rows] } else { [rows, columns] };
-        for (side, range) in ranges.into_iter().enumerate() {
-            assert!(range.start <= range.end && range.end <= self.extent[side], "{range:?} of {}", self.extent[side]);
-            (self.origin[side], self.extent[side]) = (self.origin[side] + range.start, range.len());
+        for (axis, range) in ranges.into_iter().enumerate() {
+            assert!(range.start <= range.end && range.end <= self.extent[axis], "{range:?} of {}", self.extent[axis]);
+            self.origin[axis] += range.start;
+            self.extent[axis] = range.len();
         }
         self
     }
 
-    /// Its stored rows end to end, in 32 bits.
+    /// The stored rows end to end, in 32 bits.
     pub fn to_floats(&self) -> Cow<'a, [f32]> {
         let [rows, columns] = self.extent;
         match self.in_place() {
             Some((values, stride)) if stride == columns => Cow::Borrowed(&values[..rows * columns]),
             _ => {
-                let (mut values, mut scratch) = (Vec::new(), Vec::new());
-                (0..rows).for_each(|row| values.extend_from_slice(self.row(row, &mut scratch)));
+                let mut values = Vec::new();
+                let mut scratch = Vec::new();
+                for row in 0..rows {
+                    values.extend_from_slice(self.row(row, &mut scratch));
+                }
                 Cow::Owned(values)
             }
         }
@@ -84,15 +88,17 @@ impl<'a> Matrix<'a> {
         self.extent
     }
 
-    /// The columns that come before its own in the first of [`Self::stored_row`]'s blocks.
+    /// The columns that come before the view's in the first of [`Self::stored_row`]'s blocks.
     #[inline(always)]
-    pub(crate) fn lead(&self) -> usize {
+    pub(crate) fn leading_columns(&self) -> usize {
         if matches!(self.format, Format::Float(_)) { 0 } else { self.origin[1] % BLOCK }
     }
 
     #[inline(always)]
     fn span(&self, row: usize) -> Range<usize> {
-        let (first, end, bytes) = (self.origin[1], self.origin[1] + self.extent[1], self.format.unit().1);
+        let first = self.origin[1];
+        let end = self.origin[1] + self.extent[1];
+        let bytes = self.format.unit().1;
         let units =
             if matches!(self.format, Format::Float(_)) { first..end } else { first / BLOCK..end.div_ceil(BLOCK) };
         let start = (self.origin[0] + row) * self.stride;
@@ -114,7 +120,7 @@ impl<'a> Matrix<'a> {
         }
     }
 
-    /// Its floats from the first on and the stride of its stored rows, if they need no conversion.
+    /// The floats from the view's first on, and the stride of the stored rows, if they need no conversion.
     #[inline(always)]
     pub(crate) fn in_place(&self) -> Option<(&'a [f32], usize)> {
         if !matches!((self.format, self.rounding), (Format::Float(Float::F32), Float::F32)) {
@@ -136,22 +142,22 @@ impl<'a> Matrix<'a> {
     }
 
     fn converted_row<'b>(&self, row: usize, scratch: &'b mut Vec<f32>) -> &'b [f32] {
-        let columns = self.lead()..self.lead() + self.extent[1];
-        let values = room(scratch, columns.end.next_multiple_of(BLOCK));
+        let columns = self.leading_columns()..self.leading_columns() + self.extent[1];
+        let values = aligned_scratch(scratch, columns.end.next_multiple_of(BLOCK));
         self.convert_row(row, values);
         &values[columns]
     }
 
-    /// `values` has room for whole blocks, and the row begins after its [lead](Self::lead).
+    /// `values` has room for whole blocks, and the row begins after its [leading columns](Self::leading_columns).
     pub(crate) fn convert_row(&self, row: usize, values: &mut [f32]) {
-        self.format.widen(self.stored_row(row), values);
+        self.format.upcast(self.stored_row(row), values);
         self.rounding.round(values);
     }
 }
 
 /// Space for this many floats, whatever it held, from the start of a cache line.
 #[inline(always)]
-pub(crate) fn room(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
+pub(crate) fn aligned_scratch(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
     const LINE: usize = 16;
     if scratch.len() < length + LINE {
         scratch.resize(length + LINE, 0.0);
@@ -187,30 +193,30 @@ impl<'a> MatrixMut<'a> {
         Self::new(bytemuck::cast_slice_mut(values), Float::F32, shape)
     }
 
-    /// Its rows and columns.
+    /// `[rows, columns]`.
     pub fn shape(&self) -> [usize; 2] {
         self.shape
     }
 
-    /// Gives up its first rows, or all that it has left.
+    /// Splits off the first rows, or all that are left.
     pub(crate) fn take_rows(&mut self, count: usize) -> Self {
         self.take(0, count, self.stride)
     }
 
-    /// Gives up its first columns, or all that it has left.
+    /// Splits off the first columns, or all that are left.
     pub(crate) fn take_columns(&mut self, count: usize) -> Self {
         self.take(1, count, self.float.bytes())
     }
 
-    fn take(&mut self, side: usize, count: usize, step: usize) -> Self {
+    fn take(&mut self, axis: usize, count: usize, step: usize) -> Self {
         let mut taken = Self { ..*self };
-        taken.shape[side] = count.min(self.shape[side]);
-        self.shape[side] -= taken.shape[side];
-        self.start = self.start.wrapping_add(taken.shape[side] * step);
+        taken.shape[axis] = count.min(self.shape[axis]);
+        self.shape[axis] -= taken.shape[axis];
+        self.start = self.start.wrapping_add(taken.shape[axis] * step);
         taken
     }
 
-    /// Its first float, and the floats from one row to the next.
+    /// The first float, and the floats from one row to the next.
     #[inline(always)]
     #[allow(clippy::cast_ptr_alignment, reason = "`new` checked it")]
     pub(crate) fn floats(&mut self) -> (*mut f32, usize) {
@@ -231,7 +237,7 @@ impl<'a> MatrixMut<'a> {
         if self.float == Float::F32 {
             bytemuck::cast_slice_mut(self.stored_row(row))
         } else {
-            room(scratch, self.shape[1])
+            aligned_scratch(scratch, self.shape[1])
         }
     }
 
@@ -239,8 +245,8 @@ impl<'a> MatrixMut<'a> {
     #[inline(always)]
     pub(crate) fn resume_row<'b>(&'b mut self, row: usize, scratch: &'b mut Vec<f32>) -> &'b mut [f32] {
         if self.float != Float::F32 {
-            let values = room(scratch, self.shape[1].next_multiple_of(BLOCK));
-            Format::from(self.float).widen(self.stored_row(row), values);
+            let values = aligned_scratch(scratch, self.shape[1].next_multiple_of(BLOCK));
+            Format::from(self.float).upcast(self.stored_row(row), values);
         }
         self.begin_row(row, scratch)
     }
@@ -248,15 +254,15 @@ impl<'a> MatrixMut<'a> {
     #[inline(always)]
     pub(crate) fn finish_row(&mut self, row: usize, scratch: &mut Vec<f32>) {
         if self.float != Float::F32 {
-            self.set_row(row, room(scratch, self.shape[1]));
+            self.set_row(row, aligned_scratch(scratch, self.shape[1]));
         }
     }
 
     pub(crate) fn set_row(&mut self, row: usize, values: &[f32]) {
-        self.float.narrow(values, self.stored_row(row));
+        self.float.downcast(values, self.stored_row(row));
     }
 
-    /// Fills it from rows that lie end to end.
+    /// Fills the matrix from rows that lie end to end.
     pub(crate) fn set(&mut self, values: &[f32]) {
         for (row, values) in values.chunks_exact(self.shape[1].max(1)).enumerate() {
             self.set_row(row, values);

@@ -1,26 +1,29 @@
-//! Rotary positions.
+//! Rotary position embeddings (RoPE).
 
 use crate::rows::{Row, for_rows};
-use crate::simd::{Lanes, steps, with_simd};
+use crate::simd::{Lanes, vector_starts, with_simd};
 use crate::{Matrix, MatrixMut, Threads};
 
-/// Turns feature `i` of each head in a row with feature `i + pairs`. Both tables have `pairs` entries for each row.
+/// Rotates feature `i` of each head in a row with feature `i + pairs`. Both tables have `pairs` entries for each row.
 ///
 /// `direction` is 1, or -1 for the gradient.
 pub fn rotate(threads: Threads, input: Matrix, [cos, sin]: [&[f32]; 2], direction: f32, output: MatrixMut) {
     let [rows, columns] = input.shape();
     let pairs = cos.len() / rows.max(1);
     assert!(cos.len() == rows * pairs && sin.len() == cos.len() && (rows == 0 || columns.is_multiple_of(2 * pairs)));
-    for_rows(threads, ([input], [output]), 0, |Row { index, inputs: [input], outputs: [output], .. }| {
+    for_rows(threads, [input], [output], 0, |Row { index, inputs: [input], outputs: [output], .. }| {
         let [cos, sin] = [cos, sin].map(|table| &table[index * pairs..][..pairs]);
         with_simd!(
-            |simd| for (head, turned) in input.chunks_exact(2 * pairs).zip(output.chunks_exact_mut(2 * pairs)) {
-                let ((firsts, seconds), turned) = (head.split_at(pairs), turned.split_at_mut(pairs));
-                for at in steps(simd, pairs) {
-                    let (cos, sin) = (Lanes::load(simd, cos, at), Lanes::load(simd, sin, at) * direction);
-                    let (first, second) = (Lanes::load(simd, firsts, at), Lanes::load(simd, seconds, at));
-                    (first * cos - second * sin).store(turned.0, at);
-                    (second * cos + first * sin).store(turned.1, at);
+            |simd| for (head, rotated) in input.chunks_exact(2 * pairs).zip(output.chunks_exact_mut(2 * pairs)) {
+                let (firsts, seconds) = head.split_at(pairs);
+                let (rotated_firsts, rotated_seconds) = rotated.split_at_mut(pairs);
+                for at in vector_starts(simd, pairs) {
+                    let cos = Lanes::load(simd, cos, at);
+                    let sin = Lanes::load(simd, sin, at) * direction;
+                    let first = Lanes::load(simd, firsts, at);
+                    let second = Lanes::load(simd, seconds, at);
+                    (first * cos - second * sin).store(rotated_firsts, at);
+                    (second * cos + first * sin).store(rotated_seconds, at);
                 }
             }
         );

@@ -2,15 +2,15 @@
 
 use crate::{Matrix, MatrixMut, Threads};
 
-/// About this many elements make a task. It does not depend on the threads, and so neither do sums.
-const TASK: usize = 32 << 10;
+/// About this many elements make a task. The size does not depend on the threads, and so neither do sums.
+const ELEMENTS_PER_TASK: usize = 32 << 10;
 
 /// What a kernel gets for one row, in 32 bits.
 pub(crate) struct Row<'a, const N: usize, const M: usize> {
     pub(crate) index: usize,
     pub(crate) inputs: [&'a [f32]; N],
     pub(crate) outputs: [&'a mut [f32]; M],
-    /// To add to, for sums over the rows.
+    /// Running sums over the rows, which the kernel adds to.
     pub(crate) sums: &'a mut [f32],
 }
 
@@ -25,14 +25,15 @@ impl<const N: usize, const M: usize> Default for Scratch<N, M> {
 /// Calls `kernel` for each row of operands of one shape, and gives its `sum_count` sums.
 pub(crate) fn for_rows<const N: usize, const M: usize>(
     threads: Threads,
-    (inputs, mut outputs): ([Matrix; N], [MatrixMut; M]),
+    inputs: [Matrix; N],
+    mut outputs: [MatrixMut; M],
     sum_count: usize,
     kernel: impl Fn(Row<N, M>) + Sync,
 ) -> Vec<f32> {
     let [rows, columns] = outputs[0].shape();
     assert!(inputs.iter().all(|input| input.shape() == [rows, columns] && !input.is_transposed));
     assert!(outputs.iter().all(|output| output.shape() == [rows, columns]));
-    let task_rows = TASK.div_ceil(columns.max(1));
+    let task_rows = ELEMENTS_PER_TASK.div_ceil(columns.max(1));
     let mut partial_sums = vec![vec![0.0; sum_count]; rows.div_ceil(task_rows)];
     let threads = Threads { count: threads.count.min(partial_sums.len()), ..threads }.for_cycles(rows * columns);
     let tasks = (partial_sums.iter_mut().enumerate())
@@ -45,12 +46,16 @@ pub(crate) fn for_rows<const N: usize, const M: usize>(
                 outputs: zip(outputs.each_mut(), written).map(|(output, scratch)| output.begin_row(row, scratch)),
                 sums,
             });
-            outputs.iter_mut().zip(&mut *written).for_each(|(output, scratch)| output.finish_row(row, scratch));
+            for (output, scratch) in outputs.iter_mut().zip(&mut *written) {
+                output.finish_row(row, scratch);
+            }
         }
     });
     let mut sums = vec![0.0; sum_count];
     for partial in partial_sums {
-        sums.iter_mut().zip(partial).for_each(|(sum, term)| *sum += term);
+        for (sum, term) in sums.iter_mut().zip(partial) {
+            *sum += term;
+        }
     }
     sums
 }
@@ -62,7 +67,7 @@ fn zip<T, const N: usize>(operands: [T; N], scratch: &mut [Vec<f32>; N]) -> [(T,
 
 /// Copies a matrix in any format to one of floats.
 pub fn convert(threads: Threads, input: Matrix, output: MatrixMut) {
-    for_rows(threads, ([input], [output]), 0, |Row { inputs: [input], outputs: [output], .. }| {
+    for_rows(threads, [input], [output], 0, |Row { inputs: [input], outputs: [output], .. }| {
         output.copy_from_slice(input);
     });
 }

@@ -3,12 +3,12 @@
 use std::sync::{Mutex, PoisonError};
 
 /// Less work than this many cycles, roughly, is not worth waking a thread for.
-const LEAST_CYCLES: usize = 12_000;
+const MIN_CYCLES_PER_THREAD: usize = 12_000;
 
 /// A pool of threads that something else owns.
 #[derive(Clone, Copy, Debug)]
 pub struct Threads {
-    /// How many it has.
+    /// The number of threads.
     pub count: usize,
     /// Calls a closure on at most so many threads, and on at least one, and waits for them.
     pub run: fn(usize, &(dyn Fn() + Sync)),
@@ -18,12 +18,12 @@ impl Threads {
     /// The calling thread.
     pub const ONE: Self = Self { count: 1, run: |_, work| work() };
 
-    /// As many of them as work of about this many cycles can use.
+    /// As many threads as work of about this many cycles can use.
     pub(crate) fn for_cycles(self, cycles: usize) -> Self {
-        Self { count: self.count.min(cycles / LEAST_CYCLES).max(1), ..self }
+        Self { count: self.count.min(cycles / MIN_CYCLES_PER_THREAD).max(1), ..self }
     }
 
-    /// Each thread takes the next task when it is free, and keeps one scratch value for all of its own.
+    /// Each thread takes the next task when it is free, and keeps one scratch value for all its tasks.
     pub(crate) fn for_each<T, Scratch: Default>(
         self,
         tasks: impl Iterator<Item = T> + Send,

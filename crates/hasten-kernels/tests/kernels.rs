@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use hasten_kernels::{
-    Attention, Dropout, Float, Format, Matrix, MatrixMut, Onto, Product, Span, Threads, cross_entropy,
+    Addend, Attention, Dropout, Float, Format, Matmul, Matrix, MatrixMut, Span, Threads, cross_entropy,
 };
 
 const TABLE: [f32; 16] = [-1.0, -0.7, -0.5, -0.4, -0.3, -0.2, -0.1, 0.0, 0.08, 0.16, 0.25, 0.3, 0.45, 0.6, 0.75, 1.0];
@@ -15,7 +15,13 @@ const FORMATS: [Format; 5] = [
 ];
 const THREE: Threads = Threads {
     count: 3,
-    run: |count, work| std::thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(work)))),
+    run: |count, work| {
+        std::thread::scope(|scope| {
+            for _ in 0..count {
+                scope.spawn(work);
+            }
+        });
+    },
 };
 
 fn noise(place: usize) -> u8 {
@@ -24,7 +30,8 @@ fn noise(place: usize) -> u8 {
 
 /// A matrix's bytes, and the values that they stand for.
 fn stored(format: Format, [rows, columns]: [usize; 2]) -> (Vec<u8>, Vec<f32>) {
-    let (mut bytes, mut values) = (Vec::new(), Vec::new());
+    let mut bytes = Vec::new();
+    let mut values = Vec::new();
     for row in 0..rows {
         let code = |column: usize| noise(row * 1000 + column);
         let scale = |column: usize| (1 + (row + column / 64) % 3) as f32 / 128.0;
@@ -53,30 +60,32 @@ fn stored(format: Format, [rows, columns]: [usize; 2]) -> (Vec<u8>, Vec<f32>) {
     (bytes, values)
 }
 
-fn check_product([rows, depth, columns]: [usize; 3], format: Format, transposes: [bool; 2]) {
-    let turn =
+fn check_matmul([rows, depth, columns]: [usize; 3], format: Format, transposes: [bool; 2]) {
+    let as_stored =
         |[rows, columns]: [usize; 2], side: usize| if transposes[side] { [columns, rows] } else { [rows, columns] };
-    let shapes = [turn([rows, depth], 0), turn([depth, columns], 1)];
-    let (formats, bias) = ([Float::F32.into(), format], stored(FORMATS[0], [1, columns]).1);
+    let shapes = [as_stored([rows, depth], 0), as_stored([depth, columns], 1)];
+    let formats = [Float::F32.into(), format];
+    let bias = stored(FORMATS[0], [1, columns]).1;
     let operands = [0, 1].map(|side| stored(formats[side], shapes[side]));
     let [left, right] = [0, 1].map(|side| {
         let matrix = Matrix::new(&operands[side].0, formats[side], shapes[side]);
         if transposes[side] { matrix.transposed() } else { matrix }
     });
     let at = |side: usize, place: [usize; 2]| {
-        let [row, column] = turn(place, side);
+        let [row, column] = as_stored(place, side);
         f64::from(operands[side].1[row * shapes[side][1] + column])
     };
     let [alone, shared] = [Threads::ONE, THREE].map(|threads| {
         let mut output = vec![f32::NAN; rows * columns];
-        for onto in [Onto::Bias(&bias), Onto::Output] {
-            Product { left, right, scale: 0.5, onto }.write(threads, MatrixMut::of(&mut output, [rows, columns]));
+        for addend in [Addend::Bias(&bias), Addend::Output] {
+            Matmul { left, right, scale: 0.5, addend }.write(threads, MatrixMut::of(&mut output, [rows, columns]));
         }
         output
     });
     assert_eq!(alone, shared);
     for (place, found) in alone.into_iter().enumerate() {
-        let (row, column) = (place / columns, place % columns);
+        let row = place / columns;
+        let column = place % columns;
         let sum: f64 = (0..depth).map(|inner| at(0, [row, inner]) * at(1, [inner, column])).sum();
         let error = f64::from(found) - f64::from(bias[column]) - sum;
         assert!(error.abs() < 1e-3, "{rows}x{depth}x{columns} in {format:?}, {transposes:?}: {error} at {place}");
@@ -84,13 +93,13 @@ fn check_product([rows, depth, columns]: [usize; 3], format: Format, transposes:
 }
 
 #[test]
-fn products_of_each_format_are_right_and_the_same_on_any_threads() {
+fn matmuls_of_each_format_are_right_and_the_same_on_any_threads() {
     let widths = [1, 7, 8, 9, 15, 16, 17, 48, 63, 64, 65, 130];
     let small = (1..=18).flat_map(|rows| (0..12).map(move |at| [rows, widths[at], widths[(at + rows) % 12]]));
     for sizes in small.chain([[3, 0, 5], [2, 500, 300], [100, 400, 20], [20, 200, 1100], [1200, 9, 9]]) {
         for format in FORMATS {
             for transposes in [[false, false], [false, true], [true, false], [true, true]] {
-                check_product(sizes, format, transposes);
+                check_matmul(sizes, format, transposes);
             }
         }
     }
@@ -98,7 +107,8 @@ fn products_of_each_format_are_right_and_the_same_on_any_threads() {
 
 #[test]
 fn rounding_an_operand_is_as_storing_it_and_a_narrow_output_is_rounded_once() {
-    let (shape, weights) = ([1200, 400], stored(FORMATS[0], [20, 400]).1);
+    let shape = [1200, 400];
+    let weights = stored(FORMATS[0], [20, 400]).1;
     let wide: Vec<_> = stored(FORMATS[0], shape).1.iter().map(|value| value / 3.0).collect();
     for float in [Float::Bf16, Float::F16] {
         let narrow = |values: &[f32]| -> Vec<u16> {
@@ -107,11 +117,13 @@ fn rounding_an_operand_is_as_storing_it_and_a_narrow_output_is_rounded_once() {
             };
             values.iter().map(bits).collect()
         };
-        let (right, stored) = (Matrix::of(&weights, [20, 400]).transposed(), narrow(&wide));
-        let (mut expected, mut found) = (vec![0.0; 1200 * 20], vec![0_u16; 1200 * 20]);
-        Product::new(Matrix::new(bytemuck::cast_slice(&stored), float, shape), right)
+        let right = Matrix::of(&weights, [20, 400]).transposed();
+        let stored = narrow(&wide);
+        let mut expected = vec![0.0; 1200 * 20];
+        let mut found = vec![0_u16; 1200 * 20];
+        Matmul::new(Matrix::new(bytemuck::cast_slice(&stored), float, shape), right)
             .write(THREE, MatrixMut::of(&mut expected, [1200, 20]));
-        Product::new(Matrix::of(&wide, shape).rounded(float), right)
+        Matmul::new(Matrix::of(&wide, shape).rounded(float), right)
             .write(Threads::ONE, MatrixMut::new(bytemuck::cast_slice_mut(&mut found), float, [1200, 20]));
         assert_eq!(found, narrow(&expected));
     }
@@ -143,19 +155,21 @@ fn a_softmax_weighs_by_the_exponential() {
     let logits: Vec<_> = (0..37).map(|at| -1.3 * at as f32).collect();
     let total: f64 = logits.iter().map(|logit| f64::from(*logit).exp()).sum();
     let mut gradient = logits.clone();
-    let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 37]), (None, &[Some(0)]), Some(1.0));
+    let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 37]), None, &[Some(0)], Some(1.0));
     assert!((loss - total.ln()).abs() < 1e-6);
     for (found, logit) in gradient.iter().zip(&logits).skip(1) {
         assert!((f64::from(*found) * total / f64::from(*logit).exp() - 1.0).abs() < 1e-6);
     }
 
-    let (keys, spans, mut output) = (Matrix::of(&logits, [37, 1]), [Span { queries: 0..1, keys: 0..37 }], [0.0]);
+    let keys = Matrix::of(&logits, [37, 1]);
+    let spans = [Span { queries: 0..1, keys: 0..37 }];
+    let mut output = [0.0];
     let queries = Matrix::of(&[1.0], [1, 1]);
     Attention {
         queries,
         keys,
         values: keys,
-        heads: 1,
+        num_heads: 1,
         spans: &spans,
         window: Some(37),
         scale: 1.0,

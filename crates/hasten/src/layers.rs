@@ -6,19 +6,19 @@ use hasten_torch::{autocast_dtype, operator, without_autocast};
 
 use crate::model::builder::LinearWeight;
 use crate::model::storage::StorageFormat;
-use crate::ops::frozen::Frozen;
+use crate::ops::frozen::FrozenWeight;
 use crate::ops::{LowRank, Projection};
 use crate::precision::fp8::Fp8;
 use crate::precision::quantization::Codebook;
 use crate::{Builder, DType, Init, Parameter, Result, Tensor, kernels, ops};
 
-/// `y = x Wᵀ + b`, with `W` of shape `[outputs, inputs]`.
+/// `y = x Wᵀ + b`, with `W` of shape `[out_features, in_features]`.
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Parameter,
     bias: Option<Parameter>,
     fp8: Option<Fp8>,
-    /// How many processes add the bias to their term of the output.
+    /// How many tensor-parallel ranks add the bias to their partial output. Each adds that fraction of it.
     rowwise_ranks: usize,
     is_transposed: bool,
     codebook: Option<Codebook>,
@@ -26,41 +26,52 @@ pub struct Linear {
 
 impl Linear {
     /// Makes `weight`, and `bias` if asked.
-    pub fn new(builder: &Builder, inputs: usize, outputs: usize, bias: bool) -> Result<Self> {
-        let init = Init::Uniform((inputs as f64).sqrt().recip());
-        Self::make(builder, [outputs, inputs], (init, bias.then_some(init)), false)
+    pub fn new(builder: &Builder, in_features: usize, out_features: usize, bias: bool) -> Result<Self> {
+        let init = Init::Uniform((in_features as f64).sqrt().recip());
+        Self::make(builder, in_features, out_features, init, bias.then_some(init), false)
     }
 
-    /// With a bias, and with these starts for it and the weight.
-    pub fn starting_from(builder: &Builder, inputs: usize, outputs: usize, weight: Init, bias: Init) -> Result<Self> {
-        Self::make(builder, [outputs, inputs], (weight, Some(bias)), false)
+    /// Makes `weight` and `bias`, with these starting values.
+    pub fn starting_from(
+        builder: &Builder,
+        in_features: usize,
+        out_features: usize,
+        weight: Init,
+        bias: Init,
+    ) -> Result<Self> {
+        Self::make(builder, in_features, out_features, weight, Some(bias), false)
     }
 
-    /// As [`Self::new`], but it stores `Wᵀ`, as GPT-2's files do.
-    pub fn transposed(builder: &Builder, inputs: usize, outputs: usize, bias: bool) -> Result<Self> {
-        let init = Init::Uniform((inputs as f64).sqrt().recip());
-        Self::make(&builder.split(None), [outputs, inputs], (init, bias.then_some(init)), true)
+    /// As [`Self::new`], but stores `Wᵀ`, as GPT-2's `Conv1D` does.
+    pub fn transposed(builder: &Builder, in_features: usize, out_features: usize, bias: bool) -> Result<Self> {
+        let init = Init::Uniform((in_features as f64).sqrt().recip());
+        Self::make(&builder.split(None), in_features, out_features, init, bias.then_some(init), true)
     }
 
     fn make(
         builder: &Builder,
-        [outputs, inputs]: [usize; 2],
-        starts: (Init, Option<Init>),
+        in_features: usize,
+        out_features: usize,
+        weight_init: Init,
+        bias_init: Option<Init>,
         is_transposed: bool,
     ) -> Result<Self> {
         let policy = builder.policy;
         // The graph would otherwise keep autocast's copy of each weight, which is the whole model.
         let read_as = policy.fp8.is_none().then(|| policy.precision.compute_dtype());
-        let shape = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
-        let weight = builder.make("weight", &shape, starts.0, Some(LinearWeight { read_as, is_transposed }))?;
+        let shape = if is_transposed { [in_features, out_features] } else { [out_features, in_features] };
+        let weight = builder.make("weight", &shape, weight_init, Some(LinearWeight { read_as, is_transposed }))?;
         let codebook = match weight.format() {
             StorageFormat::Quantized { kind, .. } => {
-                Some(Codebook::new(kind, inputs / builder.rowwise_ranks(), weight.tensor().device())?)
+                Some(Codebook::new(kind, in_features / builder.rowwise_ranks(), weight.tensor().device())?)
             }
             StorageFormat::Floats(_) => None,
         };
         let is_transposed = is_transposed && codebook.is_none();
-        let bias = starts.1.map(|init| builder.parameter("bias", &[outputs], init)).transpose()?;
+        let bias = match bias_init {
+            Some(init) => Some(builder.parameter("bias", &[out_features], init)?),
+            None => None,
+        };
         Ok(Self { weight, bias, fp8: policy.fp8, rowwise_ranks: builder.rowwise_ranks(), is_transposed, codebook })
     }
 
@@ -69,15 +80,15 @@ impl Linear {
         &self.weight
     }
 
-    /// From `[.., inputs]` to `[.., outputs]`.
+    /// From `[.., in_features]` to `[.., out_features]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         Ok(Self::forward_together(input, &[(self, None)])?.remove(0))
     }
 
-    /// The outputs of several layers for one input, each with any LoRA added. It is faster than one call for each.
+    /// The outputs of several layers for one input, each with any LoRA added. This is faster than one call for each.
     pub fn forward_together(input: &Tensor, layers: &[(&Self, Option<LowRank>)]) -> Result<Vec<Tensor>> {
         let autocast = autocast_dtype(input.device())?;
-        // Each product would otherwise make, and keep, a copy of its own. fp8 rounds the wide input itself.
+        // Each matmul would otherwise make, and keep, a cast of its own. fp8 quantises the uncast input itself.
         let input = match autocast {
             Some(dtype) if layers.iter().all(|(layer, _)| layer.fp8.is_none()) => &input.to_dtype(dtype)?,
             _ => input,
@@ -86,9 +97,10 @@ impl Linear {
         for (layer, low_rank) in layers {
             projections.push(layer.projection(low_rank.clone())?);
         }
+        // A frozen weight that is quantised, or in fewer bits than the input, is upcast a part at a time.
         let is_compact = |layer: &Self, weight: &Tensor| {
-            let needs_widening = input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast.is_none();
-            layer.codebook.is_some() || (needs_widening && !weight.requires_grad())
+            let needs_upcast = input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast.is_none();
+            layer.codebook.is_some() || (needs_upcast && !weight.requires_grad())
         };
         let pairs = || layers.iter().map(|(layer, _)| *layer).zip(&projections);
         if pairs().all(|(layer, projection)| layer.fp8.is_none() && !is_compact(layer, &projection.weight)) {
@@ -100,8 +112,11 @@ impl Linear {
             let output = if let Some(fp8) = layer.fp8 {
                 without_autocast(input.device(), || fp8.linear(input, weight, bias.as_ref()))?
             } else if is_compact(layer, weight) {
-                let output = Frozen { stored: weight.clone(), codebook: layer.codebook.clone() }.linear(input)?;
-                bias.as_ref().map_or_else(|| Ok(output.clone()), |bias| output.add(&bias.to_dtype(output.dtype())?))?
+                let output = FrozenWeight { stored: weight.clone(), codebook: layer.codebook.clone() }.linear(input)?;
+                match bias {
+                    Some(bias) => output.add(&bias.to_dtype(output.dtype())?)?,
+                    None => output,
+                }
             } else {
                 ops::linear(input, weight, bias.as_ref())?
             };
@@ -116,10 +131,11 @@ impl Linear {
     fn projection(&self, low_rank: Option<LowRank>) -> Result<Projection> {
         let weight = self.weight.fetch()?;
         let weight = if self.is_transposed { weight.transpose(0, 1)? } else { weight };
-        let mut bias = self.bias.as_ref().map(Parameter::fetch).transpose()?;
-        if self.rowwise_ranks > 1 {
-            bias = bias.map(|bias| bias.scale((self.rowwise_ranks as f64).recip())).transpose()?;
-        }
+        let bias = match &self.bias {
+            Some(bias) if self.rowwise_ranks > 1 => Some(bias.fetch()?.scale((self.rowwise_ranks as f64).recip())?),
+            Some(bias) => Some(bias.fetch()?),
+            None => None,
+        };
         Ok(Projection { weight, bias, low_rank })
     }
 }
@@ -128,22 +144,22 @@ impl Linear {
 #[derive(Clone, Debug)]
 pub struct Embedding {
     weight: Parameter,
-    padding: Option<usize>,
-    /// That of the state between blocks, though a frozen table may be kept in a narrower one.
+    padding_idx: Option<usize>,
+    /// The type of the hidden states, though a frozen table may be stored in fewer bits.
     dtype: DType,
 }
 
 impl Embedding {
-    /// Makes `weight`, of shape `[rows, width]`.
-    pub fn new(builder: &Builder, rows: usize, width: usize) -> Result<Self> {
-        let weight = builder.parameter("weight", &[rows, width], Init::Normal(1.0))?;
-        Ok(Self { weight, padding: None, dtype: builder.policy.precision.param_dtype() })
+    /// Makes `weight`, of shape `[num_embeddings, embedding_dim]`.
+    pub fn new(builder: &Builder, num_embeddings: usize, embedding_dim: usize) -> Result<Self> {
+        let weight = builder.parameter("weight", &[num_embeddings, embedding_dim], Init::Normal(1.0))?;
+        Ok(Self { weight, padding_idx: None, dtype: builder.policy.precision.param_dtype() })
     }
 
-    /// Names a row that looking up gives no gradient.
+    /// Sets `padding_idx`: a row that looking up gives no gradient.
     #[must_use]
-    pub fn with_padding(self, padding: Option<usize>) -> Self {
-        Self { padding, ..self }
+    pub fn with_padding(self, padding_idx: Option<usize>) -> Self {
+        Self { padding_idx, ..self }
     }
 
     /// The table.
@@ -151,7 +167,7 @@ impl Embedding {
         &self.weight
     }
 
-    /// From ids `[..]` to `[.., width]`.
+    /// From ids `[..]` to `[.., embedding_dim]`.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
         self.look_up(ids, false)
     }
@@ -167,10 +183,11 @@ impl Embedding {
     fn look_up(&self, ids: &Tensor, is_sparse: bool) -> Result<Tensor> {
         // The rows travel, and an offloaded table does not.
         let table = self.weight.where_kept(false)?;
-        let (padding, scales_by_count) = (self.padding.map_or(-1, |row| row as i64), false);
+        let padding_idx = self.padding_idx.map_or(-1, |row| row as i64);
+        let scale_grad_by_freq = false;
         without_autocast(ids.device(), || {
-            let near = ids.to(table.device(), ids.dtype())?;
-            operator!("aten::embedding", table, near, padding, scales_by_count, is_sparse)?[0]
+            let ids_near_table = ids.to(table.device(), ids.dtype())?;
+            operator!("aten::embedding", table, ids_near_table, padding_idx, scale_grad_by_freq, is_sparse)?[0]
                 .to(ids.device(), self.dtype)
         })
     }
@@ -185,11 +202,11 @@ pub struct RmsNorm {
 
 impl RmsNorm {
     /// Makes `weight`.
-    pub fn new(builder: &Builder, width: usize, epsilon: f64) -> Result<Self> {
-        Ok(Self { weight: builder.parameter("weight", &[width], Init::Constant(1.0))?, epsilon })
+    pub fn new(builder: &Builder, hidden_size: usize, epsilon: f64) -> Result<Self> {
+        Ok(Self { weight: builder.parameter("weight", &[hidden_size], Init::Constant(1.0))?, epsilon })
     }
 
-    /// Keeps the shape `[.., width]`.
+    /// Keeps the shape `[.., hidden_size]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let weight = self.weight.fetch()?;
         without_autocast(input.device(), || ops::rms_norm(&input.to_dtype(weight.dtype())?, &weight, self.epsilon))
@@ -206,12 +223,12 @@ pub struct LayerNorm {
 
 impl LayerNorm {
     /// Makes `weight` and `bias`.
-    pub fn new(builder: &Builder, width: usize, epsilon: f64) -> Result<Self> {
-        let weight = builder.parameter("weight", &[width], Init::Constant(1.0))?;
-        Ok(Self { weight, bias: builder.parameter("bias", &[width], Init::Constant(0.0))?, epsilon })
+    pub fn new(builder: &Builder, hidden_size: usize, epsilon: f64) -> Result<Self> {
+        let weight = builder.parameter("weight", &[hidden_size], Init::Constant(1.0))?;
+        Ok(Self { weight, bias: builder.parameter("bias", &[hidden_size], Init::Constant(0.0))?, epsilon })
     }
 
-    /// Keeps the shape `[.., width]`.
+    /// Keeps the shape `[.., hidden_size]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let weight = self.weight.fetch()?;
         without_autocast(input.device(), || {

@@ -167,8 +167,9 @@ fn the_head_loss_agrees() {
 fn attention_agrees() {
     in_training(|pass| {
         let check = |lengths: &[usize], mask_type, width, dtype| {
-            let (packing, tokens, longest) =
-                (Packing::new(lengths, mask_type, Device::CPU).unwrap(), lengths.iter().sum(), lengths[0]);
+            let packing = Packing::new(lengths, mask_type, Device::CPU).unwrap();
+            let tokens = lengths.iter().sum();
+            let longest = lengths[0];
             for bias in [&[4, longest, longest][..], &[4, 2 * longest - 1]] {
                 let shapes = [&[tokens, 4, width][..], &[tokens, 2, width], &[tokens, 2, width], bias];
                 compare(Form::VarlenAttention, shapes, dtype, |[queries, keys, values, bias]| {
@@ -190,7 +191,8 @@ fn attention_agrees() {
 #[test]
 fn attention_over_a_cache_agrees() {
     each_width_and_type(|width, dtype| {
-        let (lengths, terms) = ([19, 1], AttentionOptions::new((width as f64).sqrt().recip(), 0.0));
+        let lengths = [19, 1];
+        let terms = AttentionOptions::new((width as f64).sqrt().recip(), 0.0);
         let [queries, keys, values] = leaves([&[2, 4, width], &[2, 20, 2, width], &[2, 20, 2, width]], dtype);
         let found = with_grad(false, || {
             attend_cached([&queries, &keys, &values], (&lengths, MaskType::SlidingWindow(17)), &terms)
@@ -246,8 +248,8 @@ fn changing_what_backward_needs_is_an_error() {
     assert!(output.sum().unwrap().backward().is_err());
 
     in_training(|pass| {
-        let ([heads], packing) =
-            (leaves([&[3, 1, 4]], DType::F32), Packing::new(&[3], MaskType::Bidirectional, Device::CPU).unwrap());
+        let [heads] = leaves([&[3, 1, 4]], DType::F32);
+        let packing = Packing::new(&[3], MaskType::Bidirectional, Device::CPU).unwrap();
         let output = packing.attend(pass, [&heads; 3], &AttentionOptions::new(1.0, 0.0)).unwrap();
         output.scale_(2.0).unwrap();
         assert!(output.sum().unwrap().backward().unwrap_err().to_string().contains("changed in place"));

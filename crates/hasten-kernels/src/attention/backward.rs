@@ -1,13 +1,13 @@
 //! The backward pass.
 
-use super::{Attention, Block, Head, only, rows, zeros};
-use crate::matrix::room;
-use crate::simd::{Isa, Lanes, steps, with_simd};
-use crate::{Matrix, MatrixMut, Product, Threads};
+use super::{Attention, Block, ExampleHead, rows, zero_outside, zeros};
+use crate::matrix::aligned_scratch;
+use crate::simd::{Isa, Lanes, vector_starts, with_simd};
+use crate::{Matmul, Matrix, MatrixMut, Threads};
 
 /// Where attention's gradients go.
 #[derive(Debug)]
-pub struct Gradients<'a> {
+pub struct AttentionGradients<'a> {
     /// Shaped as the queries.
     pub queries: MatrixMut<'a>,
     /// With as many heads as the queries. The caller adds up those that share a key head.
@@ -21,41 +21,58 @@ pub struct Gradients<'a> {
 #[derive(Default)]
 struct Scratch {
     weights: Vec<f32>,
-    slopes: Vec<f32>,
+    grad_scores: Vec<f32>,
     sums: [Vec<f32>; 3],
     rows: [Vec<f32>; 2],
-    /// For each query, its highest score, the reciprocal of its total, and its output's product with that one's gradient.
-    queries: Vec<[f32; 3]>,
+    /// For each query: its maximum score, the reciprocal of its softmax's denominator, and `output · grad_output`.
+    query_stats: Vec<[f32; 3]>,
 }
 
 impl Attention<'_> {
-    /// From the output, the output's gradient, and what [`Self::forward`] returned.
-    pub fn backward(&self, threads: Threads, [output, upstream]: [Matrix; 2], softmaxes: &[f32], gradients: Gradients) {
-        let queries = self.cut(gradients.queries, |span| &span.queries);
-        let [keys, values] = [gradients.keys, gradients.values].map(|whole| self.cut(whole, |span| &span.keys));
+    /// Writes `gradients`, from the output, the output's gradient, and what [`Self::forward`] returned.
+    pub fn backward(
+        &self,
+        threads: Threads,
+        output: Matrix,
+        grad_output: Matrix,
+        softmax_stats: &[f32],
+        gradients: AttentionGradients,
+    ) {
+        let queries = self.split_by_example_and_head(gradients.queries, |span| &span.queries);
+        let [keys, values] =
+            [gradients.keys, gradients.values].map(|whole| self.split_by_example_and_head(whole, |span| &span.keys));
         let parts = queries.into_iter().zip(keys).zip(values).map(|((queries, keys), values)| [queries, keys, values]);
-        let parts = parts.enumerate().map(|(part, sums)| (&self.spans[part / self.heads], part % self.heads, sums));
+        // A part is one head of one example. A task is some parts, and their head's gradient of the bias.
+        let parts =
+            parts.enumerate().map(|(part, sums)| (&self.spans[part / self.num_heads], part % self.num_heads, sums));
         let mut tasks: Vec<(Vec<_>, _)> = Vec::new();
         if let Some(bias) = gradients.bias {
             // One thread takes all the examples of a head, so that they add to its bias in order.
-            tasks.extend(bias.chunks_mut(bias.len() / self.heads).map(|bias| (Vec::new(), Some(bias))));
-            parts.for_each(|part| tasks[part.1].0.push(part));
+            tasks.extend(bias.chunks_mut(bias.len() / self.num_heads).map(|bias| (Vec::new(), Some(bias))));
+            for (span, head, sums) in parts {
+                tasks[head].0.push((span, head, sums));
+            }
         } else {
             tasks.extend(parts.map(|part| (vec![part], None)));
             tasks.sort_by_key(|(parts, _)| std::cmp::Reverse(parts[0].0.keys.len()));
         }
-        self.threads(threads).for_each(tasks.into_iter(), |(parts, mut bias), scratch: &mut Scratch| {
+        self.threads(threads).for_each(tasks.into_iter(), |(parts, mut grad_bias), scratch: &mut Scratch| {
             for (span, index, sums) in parts {
-                let [output, upstream] =
-                    [output, upstream].map(|all| all.part(span.queries.clone(), self.columns(index)));
-                scratch.queries.clear();
+                let [output, grad_output] =
+                    [output, grad_output].map(|all| all.part(span.queries.clone(), self.columns(index)));
+                scratch.query_stats.clear();
                 for (query, token) in span.queries.clone().enumerate() {
                     let [first, second] = &mut scratch.rows;
-                    let (output, upstream) = (output.row(query, first), upstream.row(query, second));
-                    let softmax = &softmaxes[2 * (token * self.heads + index)..];
-                    scratch.queries.push([softmax[0], softmax[1], with_simd!(|simd| dot(simd, output, upstream))]);
+                    let output = output.row(query, first);
+                    let grad_output = grad_output.row(query, second);
+                    let softmax = &softmax_stats[2 * (token * self.num_heads + index)..];
+                    scratch.query_stats.push([
+                        softmax[0],
+                        softmax[1],
+                        with_simd!(|simd| dot(simd, output, grad_output)),
+                    ]);
                 }
-                self.head(span, index).backward(upstream, sums, bias.as_deref_mut(), scratch);
+                self.head(span, index).backward(grad_output, sums, grad_bias.as_deref_mut(), scratch);
             }
         });
     }
@@ -64,71 +81,87 @@ impl Attention<'_> {
 #[inline(always)]
 fn dot<S: Isa>(simd: S, first: &[f32], second: &[f32]) -> f32 {
     let mut sum = Lanes::splat(simd, 0.0);
-    for at in steps(simd, first.len()) {
+    for at in vector_starts(simd, first.len()) {
         sum = Lanes::load(simd, first, at).mul_add(Lanes::load(simd, second, at), sum);
     }
     sum.sum()
 }
 
-impl Head<'_> {
+impl ExampleHead<'_> {
     fn backward(
         &self,
-        upstream: Matrix,
+        grad_output: Matrix,
         gradients: [MatrixMut; 3],
-        mut bias: Option<&mut [f32]>,
+        mut grad_bias: Option<&mut [f32]>,
         scratch: &mut Scratch,
     ) {
-        let (width, scale, [of_queries, of_keys, of_values]) =
-            (self.terms.width(), self.terms.scale, &mut scratch.sums);
-        let of_queries = zeros(of_queries, self.span.queries.len() * width);
-        let [of_keys, of_values] = [of_keys, of_values].map(|sums| zeros(sums, self.span.keys.len() * width));
+        let head_dim = self.attention.head_dim();
+        let scale = self.attention.scale;
+        let [grad_queries, grad_keys, grad_values] = &mut scratch.sums;
+        let grad_queries = zeros(grad_queries, self.span.queries.len() * head_dim);
+        let [grad_keys, grad_values] =
+            [grad_keys, grad_values].map(|sums| zeros(sums, self.span.keys.len() * head_dim));
         for block in self.blocks() {
-            let [weights, slopes] = [&mut scratch.weights, &mut scratch.slopes].map(|each| room(each, block.size()));
-            let upstream = rows(upstream, &block.queries);
+            let weights = aligned_scratch(&mut scratch.weights, block.size());
+            let grad_scores = aligned_scratch(&mut scratch.grad_scores, block.size());
+            let grad_output = rows(grad_output, &block.queries);
             self.score(&block, weights);
-            Product::new(upstream, rows(self.values, &block.keys).transposed())
-                .write(Threads::ONE, MatrixMut::of(slopes, block.shape()));
-            with_simd!(|simd| self.through_softmax(
+            Matmul::new(grad_output, rows(self.values, &block.keys).transposed())
+                .write(Threads::ONE, MatrixMut::of(grad_scores, block.shape()));
+            with_simd!(|simd| self.softmax_backward(
                 simd,
                 &block,
-                [weights, slopes],
-                &scratch.queries,
-                bias.as_deref_mut()
+                [weights, grad_scores],
+                &scratch.query_stats,
+                grad_bias.as_deref_mut()
             ));
 
-            let [weights, slopes] = [weights, slopes].map(|each| Matrix::of(each, block.shape()));
-            self.add([weights.transposed(), upstream], 1.0, of_values, &block.keys);
-            self.add([slopes.transposed(), rows(self.queries, &block.queries)], scale, of_keys, &block.keys);
-            self.add([slopes, rows(self.keys, &block.keys)], scale, of_queries, &block.queries);
+            let weights = Matrix::of(weights, block.shape());
+            let grad_scores = Matrix::of(grad_scores, block.shape());
+            self.add_matmul(weights.transposed(), grad_output, 1.0, grad_values, &block.keys);
+            self.add_matmul(
+                grad_scores.transposed(),
+                rows(self.queries, &block.queries),
+                scale,
+                grad_keys,
+                &block.keys,
+            );
+            self.add_matmul(grad_scores, rows(self.keys, &block.keys), scale, grad_queries, &block.queries);
         }
-        gradients.into_iter().zip([of_queries, of_keys, of_values]).for_each(|(mut output, sums)| output.set(sums));
+        for (mut gradient, sums) in gradients.into_iter().zip([grad_queries, grad_keys, grad_values]) {
+            gradient.set(sums);
+        }
     }
 
     /// Turns scores into weights, and the weights' gradients into the scores'.
     #[inline(always)]
-    fn through_softmax<S: Isa>(
+    fn softmax_backward<S: Isa>(
         &self,
         simd: S,
         block: &Block,
-        [scores, slopes]: [&mut [f32]; 2],
-        queries: &[[f32; 3]],
-        mut bias: Option<&mut [f32]>,
+        [scores, grad_scores]: [&mut [f32]; 2],
+        query_stats: &[[f32; 3]],
+        mut grad_bias: Option<&mut [f32]>,
     ) {
-        let rows = scores.chunks_exact_mut(block.keys.len()).zip(slopes.chunks_exact_mut(block.keys.len()));
-        for (query, (scores, slopes)) in block.queries.clone().zip(rows) {
-            let ((scores, first), mask) = (self.narrow(simd, query, block, scores), self.mask(query));
-            let slopes = only(slopes, first - block.keys.start..first - block.keys.start + scores.len());
-            let [highest, share, mean_slope] = queries[query];
-            for at in steps(simd, scores.len()) {
-                let weights = (Lanes::load_or(simd, scores, at, f32::NEG_INFINITY) - highest).exp() * share;
+        let rows = scores.chunks_exact_mut(block.keys.len()).zip(grad_scores.chunks_exact_mut(block.keys.len()));
+        for (query, (scores, grad_scores)) in block.queries.clone().zip(rows) {
+            let (scores, first) = self.mask_and_bias(simd, query, block, scores);
+            let mask = self.dropout_mask(query);
+            let grad_scores =
+                zero_outside(grad_scores, first - block.keys.start..first - block.keys.start + scores.len());
+            let [row_max, inverse_sum, delta] = query_stats[query];
+            for at in vector_starts(simd, scores.len()) {
+                let weights = (Lanes::load_or(simd, scores, at, f32::NEG_INFINITY) - row_max).exp() * inverse_sum;
                 let kept = if let Some(mask) = mask { weights * mask.lanes(simd, first + at) } else { weights };
-                (kept * Lanes::load(simd, slopes, at) - weights * mean_slope).store(slopes, at);
+                (kept * Lanes::load(simd, grad_scores, at) - weights * delta).store(grad_scores, at);
                 kept.store(scores, at);
             }
-            if let Some((bias, (_, layout))) = bias.as_deref_mut().zip(self.bias) {
-                let bias = &mut bias[layout.row(query)][first..][..slopes.len()];
-                for at in steps(simd, slopes.len()) {
-                    (Lanes::load(simd, bias, at) + Lanes::load(simd, slopes, at)).store(bias, at);
+            if let Some(grad_bias) = grad_bias.as_deref_mut()
+                && let Some((_, layout)) = self.bias
+            {
+                let grad_bias = &mut grad_bias[layout.row(query)][first..][..grad_scores.len()];
+                for at in vector_starts(simd, grad_scores.len()) {
+                    (Lanes::load(simd, grad_bias, at) + Lanes::load(simd, grad_scores, at)).store(grad_bias, at);
                 }
             }
         }

@@ -1,83 +1,105 @@
-//! The forward pass, with a softmax that is rescaled as each block of keys comes.
+//! The forward pass, with a softmax that is rescaled as each block of keys comes (Milakov and Gimelshein, 2018, "Online
+//! normalizer calculation for softmax").
 
-use super::{Attention, Block, Head, rows, zeros};
-use crate::matrix::room;
-use crate::simd::{Isa, Lanes, steps, with_simd};
+use super::{Attention, Block, ExampleHead, rows, zeros};
+use crate::matrix::aligned_scratch;
+use crate::simd::{Isa, Lanes, vector_starts, with_simd};
 use crate::{Matrix, MatrixMut, Threads};
 
 #[derive(Default)]
 struct Scratch {
     scores: Vec<f32>,
     sums: Vec<f32>,
-    /// For each query, its highest score and the sum of the exponentials of its scores less that.
-    softmaxes: Vec<[f32; 2]>,
+    /// For each query, its maximum score so far, and the sum of `exp(score - maximum)`.
+    softmax_stats: Vec<[f32; 2]>,
 }
 
 impl Attention<'_> {
     /// Writes the output, which is shaped as the queries. Gives what [`Self::backward`] needs of each softmax.
     pub fn forward(&self, threads: Threads, output: MatrixMut) -> Vec<f32> {
         assert!(output.shape() == self.queries.shape() && self.keys.shape() == self.values.shape());
-        let shape = [self.queries.shape()[0], 2 * self.heads];
-        let mut softmaxes = vec![0.0; shape[0] * shape[1]];
-        let kept = self.cut(MatrixMut::of(&mut softmaxes, shape), |span| &span.queries);
-        let mut tasks: Vec<_> = self.cut(output, |span| &span.queries).into_iter().zip(kept).enumerate().collect();
+        let shape = [self.queries.shape()[0], 2 * self.num_heads];
+        let mut softmax_stats = vec![0.0; shape[0] * shape[1]];
+        let saved_stats =
+            self.split_by_example_and_head(MatrixMut::of(&mut softmax_stats, shape), |span| &span.queries);
+        let mut tasks: Vec<_> = self
+            .split_by_example_and_head(output, |span| &span.queries)
+            .into_iter()
+            .zip(saved_stats)
+            .enumerate()
+            .collect();
         // The longest go first, so that no thread ends with one alone.
-        tasks.sort_by_key(|(task, _)| std::cmp::Reverse(self.spans[task / self.heads].keys.len()));
-        self.threads(threads).for_each(tasks.into_iter(), |(task, (output, kept)), scratch| {
-            self.head(&self.spans[task / self.heads], task % self.heads).forward(output, kept, scratch);
+        tasks.sort_by_key(|(task, _)| std::cmp::Reverse(self.spans[task / self.num_heads].keys.len()));
+        self.threads(threads).for_each(tasks.into_iter(), |(task, (output, saved_stats)), scratch| {
+            self.head(&self.spans[task / self.num_heads], task % self.num_heads).forward(output, saved_stats, scratch);
         });
-        softmaxes
+        softmax_stats
     }
 }
 
-impl Head<'_> {
-    fn forward(&self, mut output: MatrixMut, mut kept: MatrixMut, scratch: &mut Scratch) {
-        let [count, width] = output.shape();
-        let (sums, softmaxes) = (zeros(&mut scratch.sums, count * width), &mut scratch.softmaxes);
-        softmaxes.clear();
-        softmaxes.resize(count, [f32::MIN, 0.0]);
+impl ExampleHead<'_> {
+    fn forward(&self, mut output: MatrixMut, mut saved_stats: MatrixMut, scratch: &mut Scratch) {
+        let [num_queries, head_dim] = output.shape();
+        let sums = zeros(&mut scratch.sums, num_queries * head_dim);
+        let softmax_stats = &mut scratch.softmax_stats;
+        softmax_stats.clear();
+        softmax_stats.resize(num_queries, [f32::MIN, 0.0]);
         for block in self.blocks() {
-            let scores = room(&mut scratch.scores, block.size());
+            let scores = aligned_scratch(&mut scratch.scores, block.size());
             self.score(&block, scores);
-            with_simd!(|simd| self.weigh(simd, &block, scores, softmaxes, sums));
-            self.add([Matrix::of(scores, block.shape()), rows(self.values, &block.keys)], 1.0, sums, &block.queries);
+            with_simd!(|simd| self.online_softmax(simd, &block, scores, softmax_stats, sums));
+            self.add_matmul(
+                Matrix::of(scores, block.shape()),
+                rows(self.values, &block.keys),
+                1.0,
+                sums,
+                &block.queries,
+            );
         }
-        for (sums, [_, total]) in sums.chunks_exact_mut(width).zip(&mut *softmaxes) {
+        for (sums, [_, sum_exp]) in sums.chunks_exact_mut(head_dim).zip(&mut *softmax_stats) {
             // A query that sees no key gets zeros, as in PyTorch.
-            *total = if *total == 0.0 { 0.0 } else { total.recip() };
+            *sum_exp = if *sum_exp == 0.0 { 0.0 } else { sum_exp.recip() };
             for sum in sums {
-                *sum *= *total;
+                *sum *= *sum_exp;
             }
         }
         output.set(sums);
-        kept.set(softmaxes.as_flattened());
+        saved_stats.set(softmax_stats.as_flattened());
     }
 
-    /// Turns scores into weights that are not yet divided by their total.
+    /// Turns scores into weights that are not yet divided by their sum.
     #[inline(always)]
-    fn weigh<S: Isa>(&self, simd: S, block: &Block, scores: &mut [f32], softmaxes: &mut [[f32; 2]], sums: &mut [f32]) {
-        let width = self.terms.width();
+    fn online_softmax<S: Isa>(
+        &self,
+        simd: S,
+        block: &Block,
+        scores: &mut [f32],
+        softmax_stats: &mut [[f32; 2]],
+        sums: &mut [f32],
+    ) {
+        let head_dim = self.attention.head_dim();
         for (query, scores) in block.queries.clone().zip(scores.chunks_exact_mut(block.keys.len())) {
-            let ((scores, first), mask) = (self.narrow(simd, query, block, scores), self.mask(query));
-            let [earlier, mut total] = softmaxes[query];
-            let highest = Lanes::highest(simd, scores, earlier);
-            if highest > earlier && total != 0.0 {
-                let factor = (earlier - highest).exp();
-                total *= factor;
-                for sum in &mut sums[query * width..][..width] {
-                    *sum *= factor;
+            let (scores, first) = self.mask_and_bias(simd, query, block, scores);
+            let mask = self.dropout_mask(query);
+            let [previous_max, mut sum_exp] = softmax_stats[query];
+            let row_max = Lanes::max_of(simd, scores, previous_max);
+            if row_max > previous_max && sum_exp != 0.0 {
+                let correction = (previous_max - row_max).exp();
+                sum_exp *= correction;
+                for sum in &mut sums[query * head_dim..][..head_dim] {
+                    *sum *= correction;
                 }
             }
-            let mut added = Lanes::splat(simd, 0.0);
-            for at in steps(simd, scores.len()) {
-                let mut weights = (Lanes::load_or(simd, scores, at, f32::NEG_INFINITY) - highest).exp();
-                added = added + weights;
+            let mut block_sum = Lanes::splat(simd, 0.0);
+            for at in vector_starts(simd, scores.len()) {
+                let mut weights = (Lanes::load_or(simd, scores, at, f32::NEG_INFINITY) - row_max).exp();
+                block_sum = block_sum + weights;
                 if let Some(mask) = mask {
                     weights = weights * mask.lanes(simd, first + at);
                 }
                 weights.store(scores, at);
             }
-            softmaxes[query] = [highest, total + added.sum()];
+            softmax_stats[query] = [row_max, sum_exp + block_sum.sum()];
         }
     }
 }

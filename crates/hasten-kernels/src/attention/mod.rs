@@ -1,23 +1,24 @@
-//! Attention within each example of a packed batch, a block of scores at a time. Backward computes the scores again.
+//! Variable-length flash attention (Dao et al., 2022, "FlashAttention: Fast and Memory-Efficient Exact Attention with
+//! IO-Awareness"): a block of scores at a time, within each example of a packed batch. Backward recomputes the scores.
 
 mod backward;
 mod forward;
 
 use std::ops::Range;
 
-pub use self::backward::Gradients;
+pub use self::backward::AttentionGradients;
 use crate::dropout::RowMask;
-use crate::simd::{Isa, Lanes, steps};
-use crate::{Dropout, Matrix, MatrixMut, Onto, Product, Threads};
+use crate::simd::{Isa, Lanes, vector_starts};
+use crate::{Addend, Dropout, Matmul, Matrix, MatrixMut, Threads};
 
-const MOST_KEYS: usize = 512;
+const MAX_BLOCK_KEYS: usize = 512;
 
-/// The rows of one example. Its last query is at the position of its last key.
+/// The rows of one example, as two steps of `cu_seqlens`. Its last query is at the position of its last key.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// Each example's follow the last one's.
+    /// The query rows, which follow those of the example before.
     pub queries: Range<usize>,
-    /// For a backward pass, each example's follow the last one's.
+    /// The key rows. For a backward pass they too follow those of the example before.
     pub keys: Range<usize>,
 }
 
@@ -52,29 +53,29 @@ impl BiasLayout {
 /// `dropout(softmax(scale q kᵀ + bias)) v` for each example and head.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
-    /// `[tokens, heads * width]`.
+    /// `[tokens, num_heads * head_dim]`.
     pub queries: Matrix<'a>,
-    /// They may have fewer heads, each of which serves a run of query heads.
+    /// `[tokens, num_kv_heads * head_dim]`. Each KV head serves a run of query heads.
     pub keys: Matrix<'a>,
     /// Shaped as the keys.
     pub values: Matrix<'a>,
-    /// Those of the queries.
-    pub heads: usize,
+    /// The number of query heads.
+    pub num_heads: usize,
     /// The examples.
     pub spans: &'a [Span],
     /// How many keys a query sees, ending at its own position. `None` is all of its example's, later ones too.
     pub window: Option<usize>,
     /// Multiplies the scores.
     pub scale: f32,
-    /// The heads' parts, end to end.
+    /// What is added to the scores, with the heads' parts end to end.
     pub bias: Option<(&'a [f32], BiasLayout)>,
-    /// Of the weights.
+    /// The dropout of the attention weights.
     pub dropout: Option<Dropout<'a>>,
 }
 
 /// One head of one example.
-struct Head<'a> {
-    terms: &'a Attention<'a>,
+struct ExampleHead<'a> {
+    attention: &'a Attention<'a>,
     span: &'a Span,
     index: usize,
     queries: Matrix<'a>,
@@ -91,25 +92,25 @@ struct Block {
 }
 
 impl Attention<'_> {
-    fn width(&self) -> usize {
-        self.queries.shape()[1] / self.heads
+    fn head_dim(&self) -> usize {
+        self.queries.shape()[1] / self.num_heads
     }
 
     /// The columns of a head in a matrix that has them all.
     fn columns(&self, head: usize) -> Range<usize> {
-        head * self.width()..(head + 1) * self.width()
+        head * self.head_dim()..(head + 1) * self.head_dim()
     }
 
-    fn head<'a>(&'a self, span: &'a Span, index: usize) -> Head<'a> {
-        let shared = self.columns(index / (self.queries.shape()[1] / self.keys.shape()[1]));
-        Head {
-            terms: self,
+    fn head<'a>(&'a self, span: &'a Span, index: usize) -> ExampleHead<'a> {
+        let kv_columns = self.columns(index / (self.queries.shape()[1] / self.keys.shape()[1]));
+        ExampleHead {
+            attention: self,
             span,
             index,
             queries: self.queries.part(span.queries.clone(), self.columns(index)),
-            keys: self.keys.part(span.keys.clone(), shared.clone()),
-            values: self.values.part(span.keys.clone(), shared),
-            bias: self.bias.map(|(all, layout)| (&all[all.len() / self.heads * index..], layout)),
+            keys: self.keys.part(span.keys.clone(), kv_columns.clone()),
+            values: self.values.part(span.keys.clone(), kv_columns),
+            bias: self.bias.map(|(all, layout)| (&all[all.len() / self.num_heads * index..], layout)),
         }
     }
 
@@ -119,12 +120,18 @@ impl Attention<'_> {
     }
 
     /// Cuts a matrix with a row for each query, or each key, into a part for each example and then each head.
-    fn cut<'a>(&self, mut matrix: MatrixMut<'a>, rows_of: fn(&Span) -> &Range<usize>) -> Vec<MatrixMut<'a>> {
-        let (width, mut end, mut parts) = (matrix.shape()[1] / self.heads, 0, Vec::new());
+    fn split_by_example_and_head<'a>(
+        &self,
+        mut matrix: MatrixMut<'a>,
+        rows_of: fn(&Span) -> &Range<usize>,
+    ) -> Vec<MatrixMut<'a>> {
+        let head_dim = matrix.shape()[1] / self.num_heads;
+        let mut end = 0;
+        let mut parts = Vec::new();
         for rows in self.spans.iter().map(rows_of) {
             assert!(rows.start == end && rows.len() <= matrix.shape()[0], "the examples follow each other");
             let mut example = matrix.take_rows(rows.len());
-            parts.extend((0..self.heads).map(|_| example.take_columns(width)));
+            parts.extend((0..self.num_heads).map(|_| example.take_columns(head_dim)));
             end = rows.end;
         }
         assert_eq!(matrix.shape()[0], 0, "the examples have every row");
@@ -132,49 +139,53 @@ impl Attention<'_> {
     }
 }
 
-impl Head<'_> {
+impl ExampleHead<'_> {
     /// The keys that a query sees.
     #[inline(always)]
-    fn seen(&self, query: usize) -> Range<usize> {
-        let Some(window) = self.terms.window else { return 0..self.span.keys.len() };
+    fn visible_keys(&self, query: usize) -> Range<usize> {
+        let Some(window) = self.attention.window else { return 0..self.span.keys.len() };
         let end = (query + 1 + self.span.keys.len()).saturating_sub(self.span.queries.len());
         end.saturating_sub(window)..end
     }
 
     /// Blocks that cover what the queries see.
     fn blocks(&self) -> impl Iterator<Item = Block> {
-        let count = self.span.queries.len();
-        // More queries at once share the cost of laying out the keys, but compute more scores that they do not see.
-        let most = if self.terms.window.is_some() { (count / 4).next_multiple_of(48).clamp(48, 192) } else { 192 };
-        (0..count).step_by(most).flat_map(move |first| {
-            let queries = first..count.min(first + most);
-            let (start, end) = (self.seen(first).start, self.seen(queries.end - 1).end);
+        let num_queries = self.span.queries.len();
+        // More queries at once share the cost of packing the keys, but compute more scores that they do not see.
+        let max_queries =
+            if self.attention.window.is_some() { (num_queries / 4).next_multiple_of(48).clamp(48, 192) } else { 192 };
+        (0..num_queries).step_by(max_queries).flat_map(move |first| {
+            let queries = first..num_queries.min(first + max_queries);
+            let start = self.visible_keys(first).start;
+            let end = self.visible_keys(queries.end - 1).end;
             (start..end)
-                .step_by(MOST_KEYS)
-                .map(move |key| Block { queries: queries.clone(), keys: key..end.min(key + MOST_KEYS) })
+                .step_by(MAX_BLOCK_KEYS)
+                .map(move |key| Block { queries: queries.clone(), keys: key..end.min(key + MAX_BLOCK_KEYS) })
         })
     }
 
     fn score(&self, block: &Block, scores: &mut [f32]) {
-        let product = Product::new(rows(self.queries, &block.queries), rows(self.keys, &block.keys).transposed());
-        Product { scale: self.terms.scale, ..product }.write(Threads::ONE, MatrixMut::of(scores, block.shape()));
+        let matmul = Matmul::new(rows(self.queries, &block.queries), rows(self.keys, &block.keys).transposed());
+        Matmul { scale: self.attention.scale, ..matmul }.write(Threads::ONE, MatrixMut::of(scores, block.shape()));
     }
 
-    /// Of a query's scores in a block, zeroes those that it does not see. Gives the others, biased, and their first key.
+    /// Zeroes a query's scores for the keys that it does not see. Gives the other scores, biased, and their first key.
     #[inline(always)]
-    fn narrow<'a, S: Isa>(
+    fn mask_and_bias<'a, S: Isa>(
         &self,
         simd: S,
         query: usize,
         block: &Block,
         scores: &'a mut [f32],
     ) -> (&'a mut [f32], usize) {
-        let (seen, keys) = (self.seen(query), &block.keys);
-        let (first, end) = (seen.start.clamp(keys.start, keys.end), seen.end.clamp(keys.start, keys.end));
-        let scores = only(scores, first - keys.start..end - keys.start);
+        let visible_keys = self.visible_keys(query);
+        let keys = &block.keys;
+        let first = visible_keys.start.clamp(keys.start, keys.end);
+        let end = visible_keys.end.clamp(keys.start, keys.end);
+        let scores = zero_outside(scores, first - keys.start..end - keys.start);
         if let Some((bias, layout)) = self.bias {
             let bias = &bias[layout.row(query)][first..end];
-            for at in steps(simd, scores.len()) {
+            for at in vector_starts(simd, scores.len()) {
                 (Lanes::load(simd, scores, at) + Lanes::load(simd, bias, at)).store(scores, at);
             }
         }
@@ -182,15 +193,15 @@ impl Head<'_> {
     }
 
     #[inline(always)]
-    fn mask(&self, query: usize) -> Option<RowMask<'_>> {
-        Some(self.terms.dropout?.row((self.span.queries.start + query) * self.terms.heads + self.index))
+    fn dropout_mask(&self, query: usize) -> Option<RowMask<'_>> {
+        Some(self.attention.dropout?.row((self.span.queries.start + query) * self.attention.num_heads + self.index))
     }
 
     /// Adds `scale left right` to these rows of `sums`, which is as wide as a head.
-    fn add(&self, [left, right]: [Matrix; 2], scale: f32, sums: &mut [f32], rows: &Range<usize>) {
-        let width = self.terms.width();
-        let sums = MatrixMut::of(&mut sums[rows.start * width..rows.end * width], [rows.len(), width]);
-        Product { left, right, scale, onto: Onto::Output }.write(Threads::ONE, sums);
+    fn add_matmul(&self, left: Matrix, right: Matrix, scale: f32, sums: &mut [f32], rows: &Range<usize>) {
+        let head_dim = self.attention.head_dim();
+        let sums = MatrixMut::of(&mut sums[rows.start * head_dim..rows.end * head_dim], [rows.len(), head_dim]);
+        Matmul { left, right, scale, addend: Addend::Output }.write(Threads::ONE, sums);
     }
 }
 
@@ -209,14 +220,14 @@ fn rows<'a>(matrix: Matrix<'a>, rows: &Range<usize>) -> Matrix<'a> {
 }
 
 fn zeros(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
-    let values = crate::matrix::room(scratch, length);
+    let values = crate::matrix::aligned_scratch(scratch, length);
     values.fill(0.0);
     values
 }
 
-/// Zeroes the others.
+/// Zeroes the values outside `range`, and gives those inside.
 #[inline(always)]
-fn only(values: &mut [f32], range: Range<usize>) -> &mut [f32] {
+fn zero_outside(values: &mut [f32], range: Range<usize>) -> &mut [f32] {
     let (before, values) = values.split_at_mut(range.start);
     let (values, after) = values.split_at_mut(range.len());
     for others in [before, after] {

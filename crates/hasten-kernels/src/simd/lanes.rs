@@ -9,7 +9,7 @@ pub(crate) struct Lanes<S: Simd>(pub(crate) S, pub(crate) S::f32s);
 
 /// Where each vector of a slice of this length starts. The last may be partial.
 #[inline(always)]
-pub(crate) fn steps<S: Simd>(_: S, length: usize) -> impl Iterator<Item = usize> {
+pub(crate) fn vector_starts<S: Simd>(_: S, length: usize) -> impl Iterator<Item = usize> {
     (0..length).step_by(S::F32_LANES)
 }
 
@@ -92,14 +92,14 @@ impl<S: Simd> Lanes<S> {
         self.0.reduce_sum_f32s(self.1)
     }
 
-    /// The highest of the values and `least`.
+    /// The maximum of the values and `floor`.
     #[inline(always)]
-    pub(crate) fn highest(simd: S, values: &[f32], least: f32) -> f32 {
-        let mut highest = Self::splat(simd, least);
-        for at in steps(simd, values.len()) {
-            highest = highest.max(Self::load_or(simd, values, at, least));
+    pub(crate) fn max_of(simd: S, values: &[f32], floor: f32) -> f32 {
+        let mut maxima = Self::splat(simd, floor);
+        for at in vector_starts(simd, values.len()) {
+            maxima = maxima.max(Self::load_or(simd, values, at, floor));
         }
-        simd.reduce_max_f32s(highest.1)
+        simd.reduce_max_f32s(maxima.1)
     }
 
     /// `below` where this is below `limit`, and elsewhere `other`.
@@ -119,7 +119,7 @@ impl<S: Simd> Lanes<S> {
         sum
     }
 
-    /// For arguments up to 88. Results below e⁻⁶⁰ are zero: they change no sum, and subnormal ones slow products down.
+    /// For arguments up to 88. Results below e⁻⁶⁰ are zero: they change no sum, and subnormal ones slow matmuls down.
     #[inline(always)]
     pub(crate) fn exp(self) -> Self {
         // Adding it rounds to a whole number, and leaves that number's biased exponent in the lowest bits.

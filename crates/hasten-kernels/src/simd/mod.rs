@@ -8,25 +8,25 @@ use std::sync::LazyLock;
 
 use pulp::{Arch, Simd};
 
-pub(crate) use self::lanes::{Lanes, steps};
+pub(crate) use self::lanes::{Lanes, vector_starts};
 
-/// The side of the squares that [`Isa::transpose`] turns.
+/// The side of the squares that [`Isa::transpose`] takes.
 pub(crate) const SQUARE: usize = 8;
 
 /// Each conversion reads one vector's worth from the start of `bytes`. The defaults are left to the compiler.
 pub(crate) trait Isa: Simd {
     #[inline(always)]
-    fn widen_bf16(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_bf16(self, bytes: &[u8]) -> Self::f32s {
         by_lane::<Self, 2>(bytes, |pair| f32::from_bits(u32::from(u16::from_ne_bytes(pair)) << 16))
     }
 
     #[inline(always)]
-    fn widen_f16(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_f16(self, bytes: &[u8]) -> Self::f32s {
         by_lane::<Self, 2>(bytes, |pair| half::f16::from_ne_bytes(pair).to_f32())
     }
 
     #[inline(always)]
-    fn widen_i8(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_i8(self, bytes: &[u8]) -> Self::f32s {
         by_lane::<Self, 1>(bytes, |[code]| f32::from(code as i8))
     }
 
@@ -64,10 +64,10 @@ pub(crate) fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// Whether one long stream from memory is read faster with [`prefetch`] than by the processor's own foresight.
-pub(crate) fn streams_need_hints() -> bool {
+/// Whether one long stream from memory is read faster with [`prefetch`] than by the hardware prefetcher.
+pub(crate) fn streams_need_prefetch() -> bool {
     #[cfg(target_arch = "x86_64")]
-    return *x86::STREAMS_NEED_HINTS;
+    return *x86::STREAMS_NEED_PREFETCH;
     #[cfg(not(target_arch = "x86_64"))]
     false
 }

@@ -10,8 +10,8 @@ use pulp::x86::{V3, V4};
 
 use super::{Isa, SQUARE};
 
-/// With hints a Xeon reads half as fast again, and an EPYC more slowly. SSE4a tells the two families apart.
-pub(super) static STREAMS_NEED_HINTS: LazyLock<bool> = LazyLock::new(|| !is_x86_feature_detected!("sse4a"));
+/// With software prefetch a Xeon reads half as fast again, and an EPYC more slowly. SSE4a tells the two families apart.
+pub(super) static STREAMS_NEED_PREFETCH: LazyLock<bool> = LazyLock::new(|| !is_x86_feature_detected!("sse4a"));
 
 pub(super) fn choose(ceiling: Option<&str>) -> Arch {
     match ceiling {
@@ -30,19 +30,19 @@ pub(super) fn prefetch(address: *const i8) {
 
 impl Isa for V3 {
     #[inline(always)]
-    fn widen_bf16(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_bf16(self, bytes: &[u8]) -> Self::f32s {
         // SAFETY: `self` proves AVX2.
         cast(unsafe { _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(pod_read_unaligned(&bytes[..16]))) })
     }
 
     #[inline(always)]
-    fn widen_f16(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_f16(self, bytes: &[u8]) -> Self::f32s {
         // SAFETY: `choose` gives a `V3` only with F16C.
         cast(unsafe { _mm256_cvtph_ps(pod_read_unaligned(&bytes[..16])) })
     }
 
     #[inline(always)]
-    fn widen_i8(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_i8(self, bytes: &[u8]) -> Self::f32s {
         // SAFETY: `self` proves AVX2.
         cast(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(pod_read_unaligned(&bytes[..8])))) })
     }
@@ -67,7 +67,8 @@ impl Isa for V3 {
     #[inline(always)]
     fn transpose(self, rows: [[f32; SQUARE]; SQUARE]) -> [[f32; SQUARE]; SQUARE] {
         let rows: [__m256; SQUARE] = cast(rows);
-        let (mut fours, mut columns) = (rows, rows);
+        let mut fours = rows;
+        let mut columns = rows;
         // SAFETY: `self` proves AVX2.
         unsafe {
             for at in [0, 4] {
@@ -90,19 +91,19 @@ impl Isa for V3 {
 
 impl Isa for V4 {
     #[inline(always)]
-    fn widen_bf16(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_bf16(self, bytes: &[u8]) -> Self::f32s {
         // SAFETY: `self` proves AVX-512.
         cast(unsafe { _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(pod_read_unaligned(&bytes[..32]))) })
     }
 
     #[inline(always)]
-    fn widen_f16(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_f16(self, bytes: &[u8]) -> Self::f32s {
         // SAFETY: `self` proves AVX-512.
         cast(unsafe { _mm512_cvtph_ps(pod_read_unaligned(&bytes[..32])) })
     }
 
     #[inline(always)]
-    fn widen_i8(self, bytes: &[u8]) -> Self::f32s {
+    fn upcast_i8(self, bytes: &[u8]) -> Self::f32s {
         // SAFETY: `self` proves AVX-512.
         cast(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(pod_read_unaligned(&bytes[..16]))) })
     }

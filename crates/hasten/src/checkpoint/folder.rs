@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use hasten_torch::note;
 
-use super::contents::{Contents, is_all_own, is_checkpoint, move_checkpoint};
+use super::contents::{Contents, has_only_checkpoint_files, is_checkpoint, move_checkpoint};
 use super::manifest::Manifest;
 use super::read::Checkpoint;
 use super::write::StateDict;
@@ -181,7 +181,7 @@ impl Checkpoints {
         }
         manifest.write(&staging)?;
         sync(&staging)?;
-        if !is_all_own(&place) {
+        if !has_only_checkpoint_files(&place) {
             move_checkpoint(&staging, &place)?;
         } else if !exchange(&staging, &place) {
             self.remove(&place)?;
@@ -212,7 +212,7 @@ impl Checkpoints {
             return Ok(());
         }
         let contents = Contents::of(&path)?;
-        if contents.has_others { Ok(contents.remove_own(&path)?) } else { self.remove(&path) }
+        if contents.has_user_files { Ok(contents.remove_checkpoint_files(&path)?) } else { self.remove(&path) }
     }
 
     /// It is renamed first, so that half of a checkpoint never has a checkpoint's name.

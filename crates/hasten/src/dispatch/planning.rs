@@ -3,8 +3,8 @@
 use hasten_plan::placement::{Module, Weight};
 
 use super::{Budgets, Place, Plan, Strategy};
-use crate::ops::frozen::WIDENED_AT_ONCE;
-use crate::ops::head_score::LOGITS_AT_ONCE;
+use crate::ops::frozen::max_upcast_elements;
+use crate::ops::head_loss_value::max_logits_per_chunk;
 use crate::{Accelerator, Device, DeviceHandle, DeviceKind, Error, Parameter, Parameters, Remedy, Result, refuse};
 
 /// The share of a place's memory that a plan takes if it has no budget.
@@ -16,18 +16,20 @@ const LIBRARY_BYTES: u64 = 24_000_000;
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Room {
-    /// On each device that runs a part of it.
+    /// The activations, on each device that runs a part of the model.
     pub activations: u64,
-    /// For each unit, where that runs.
+    /// The KV cache of each unit, where that unit runs.
     pub cache: u64,
 }
 
 impl Room {
-    /// What hasten's own operations take to widen a frozen matrix of these elements, and to score these logits.
-    pub fn for_operations(device: Device, widened: u64, is_quantized: bool, logits: u64) -> u64 {
-        let [most_widened, most_logits] =
-            [WIDENED_AT_ONCE, LOGITS_AT_ONCE].map(|most| most[usize::from(device != Device::CPU)] as u64);
-        widened.min(most_widened) * if is_quantized { 12 } else { 4 } + logits.min(most_logits) * 12
+    /// The bytes that hasten's operations take to upcast a frozen matrix of so many elements, and to score the logits.
+    pub fn for_operations(device: Device, matrix_elements: u64, is_quantized: bool, logits: u64) -> u64 {
+        const BYTES_PER_LOGIT: u64 = 12;
+        let bytes_per_element = if is_quantized { 12 } else { 4 };
+        let upcast_bytes = matrix_elements.min(max_upcast_elements(device) as u64) * bytes_per_element;
+        let logit_bytes = logits.min(max_logits_per_chunk(device) as u64) * BYTES_PER_LOGIT;
+        upcast_bytes + logit_bytes
     }
 }
 
@@ -44,10 +46,8 @@ impl Accelerator {
         let mut budgets = Budgets::from([(Place::Cpu, share(host)), (Place::Disk, u64::MAX)]);
         if !stated.keys().any(|place| matches!(place, Place::Device(_))) {
             for (number, device) in devices.into_iter().enumerate() {
-                budgets.insert(
-                    Place::Device(number),
-                    share(handle.free_memory_of(device)?.or(handle.capabilities().memory)),
-                );
+                let free = handle.free_memory_of(device)?.or(handle.capabilities().memory);
+                budgets.insert(Place::Device(number), share(free));
             }
         } else if !stated.contains_key(&Place::Device(0)) {
             refuse!(
@@ -60,18 +60,20 @@ impl Accelerator {
 
     fn check_place(&self, place: Place, devices: usize) -> Result<()> {
         let Place::Device(number) = place else { return Ok(()) };
-        let kind = self.device().kind();
-        match devices {
-            _ if number < devices => Ok(()),
-            0 => refuse!(
+        if number < devices {
+            return Ok(());
+        }
+        if devices == 0 {
+            refuse!(
                 remedy: Remedy::ChooseAccelerator,
                 "device {number} is named, and this run is on the CPU, where the only places are cpu and disk."
-            ),
-            _ if kind.vendor().quirks.one_device_per_process => {
-                refuse!("device {number} is named, and on {kind} a process has only device 0")
-            }
-            _ => refuse!("device {number} is named, and this process sees only devices 0 to {}", devices - 1),
+            );
         }
+        let kind = self.device().kind();
+        if kind.vendor().quirks.one_device_per_process {
+            refuse!("device {number} is named, and on {kind} a process has only device 0");
+        }
+        refuse!("device {number} is named, and this process sees only devices 0 to {}", devices - 1)
     }
 
     /// Places the frozen parameters of a model that was built [without weights](crate::Builder::without_weights).
@@ -95,35 +97,36 @@ impl Accelerator {
                 self.check_place(*place, devices)?;
             }
         }
-        let names: Vec<_> = model.all().map(|each| each.name().to_owned()).collect();
-        let weight = |each: &Parameter| Weight {
-            name: each.name().to_owned(),
-            storage: names.iter().position(|name| name == each.name()).unwrap_or_default(),
-            bytes: each.bytes(),
+        let names: Vec<_> = model.all().map(|parameter| parameter.name().to_owned()).collect();
+        let weight = |parameter: &Parameter| Weight {
+            name: parameter.name().to_owned(),
+            storage: names.iter().position(|name| name == parameter.name()).unwrap_or_default(),
+            bytes: parameter.bytes(),
         };
         let mut tree = Module::new("");
         let mut activations = room.activations;
         for unit in model.units() {
             let (trained, frozen): (Vec<_>, Vec<_>) = unit.parameters().into_iter().partition(Parameter::is_trainable);
-            let kept = trained.iter().map(Parameter::bytes).sum::<u64>();
+            let trained_bytes = trained.iter().map(Parameter::bytes).sum::<u64>();
             let mut module = Module::new(unit.name());
             module.weights = frozen.iter().map(weight).collect();
             if unit.is_root() {
-                activations = activations.saturating_add(kept);
+                activations = activations.saturating_add(trained_bytes);
                 tree.weights = module.weights;
                 tree.weights.sort_by_key(|weight| std::cmp::Reverse(weight.bytes));
             } else {
-                module.kept = kept.saturating_add(room.cache);
+                module.kept = trained_bytes.saturating_add(room.cache);
                 tree.children.push(module);
             }
         }
         if self.device().kind() == DeviceKind::Cpu {
-            activations =
-                activations.saturating_add(LIBRARY_BYTES.min(model.all().map(|each| each.bytes() / 10).sum()));
+            activations = activations
+                .saturating_add(LIBRARY_BYTES.min(model.all().map(|parameter| parameter.bytes() / 10).sum()));
         }
         for (alias, name) in ties {
-            let shared = tree.weights.iter().find(|weight| weight.name == *name).cloned();
-            tree.weights.extend(shared.map(|shared| Weight { name: (*alias).to_owned(), ..shared }));
+            if let Some(shared) = tree.weights.iter().find(|weight| weight.name == *name).cloned() {
+                tree.weights.push(Weight { name: (*alias).to_owned(), ..shared });
+            }
         }
         Plan::new(&tree, budgets, activations, strategy).map_err(Error::refused)
     }

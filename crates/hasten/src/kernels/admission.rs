@@ -16,11 +16,11 @@ const TURNED_OFF: &str = "HASTEN_FAST_KERNELS is 0";
 /// What is known of a form on a device.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
-    /// With its relative distance from the plain definition.
+    /// The form passed its trial, at this relative distance from the plain definition.
     Passed(f64),
-    /// The device lacks it, or the switch is off.
+    /// The device lacks the form, or the switch is off.
     Unavailable(&'static str),
-    /// With what went wrong.
+    /// The form failed its trial, for this reason.
     Failed(String),
 }
 
@@ -44,7 +44,10 @@ static SWITCH: LazyLock<Result<bool, String>> =
 
 /// Refuses a switch that is neither on nor off.
 pub(crate) fn check_switch() -> Result<()> {
-    SWITCH.clone().map(drop).map_err(Error::refused)
+    match &*SWITCH {
+        Ok(_) => Ok(()),
+        Err(message) => Err(Error::refused(message.as_str())),
+    }
 }
 
 /// Whether fast forms are in use at all.
@@ -106,7 +109,7 @@ fn admit_case(case: Case, device: Device) -> Result<bool> {
     Ok(is_admitted)
 }
 
-/// The first call for a case holds its trial, which waits for the device.
+/// The verdict on a case. The first call runs its trial, which waits for the device.
 pub(crate) fn verdict(case: Case, device: Device) -> Result<Verdict> {
     if !are_on() {
         return Ok(Verdict::Unavailable(TURNED_OFF));
@@ -141,7 +144,7 @@ pub(super) fn judge(case: Case, device: Device, size: trials::Size) -> Result<Ve
     }
     match trials::run(case, device, size) {
         Ok(distance) => Ok(Verdict::Passed(distance)),
-        // That says nothing of the form, and the step may be retried.
+        // Running out of memory says nothing of the form, and the step may be retried.
         Err(error @ Error::OutOfMemory { .. }) => Err(error),
         Err(error) => Ok(Verdict::Failed(error.to_string().lines().next().unwrap_or_default().to_owned())),
     }

@@ -5,7 +5,7 @@ use super::{Case, Form, obstacle};
 use crate::ops::head_loss::LOGITS_PER_CHUNK;
 use crate::{DType, Device, Result};
 
-/// Attention's part is [`AttentionChoice`](crate::ops::AttentionChoice).
+/// What the fast forms hold in memory. Attention's part is [`AttentionChoice`](crate::ops::AttentionChoice).
 #[derive(Clone, Copy, Debug)]
 pub struct KernelMemory {
     /// Whether the CPU's kernels run, which keep no masks and read a 16-bit table as it is.
@@ -14,15 +14,15 @@ pub struct KernelMemory {
     pub keeps_weight_copies: bool,
     /// The logits in a chunk of the head's loss when memory is short.
     pub least_logits: u64,
-    /// Those when it is not.
+    /// The logits in a chunk when memory is ample.
     pub most_logits: u64,
-    /// The bytes for each.
+    /// The bytes that a chunk needs for each logit.
     pub bytes_per_logit: u64,
 }
 
 impl KernelMemory {
-    /// It takes the forms' trials as passed, and for the CPU does not load PyTorch.
-    pub fn of(device: Device, vocabulary: u64, compute_dtype: DType) -> Result<Self> {
+    /// Takes the forms' trials as passed, and for the CPU does not load PyTorch.
+    pub fn of(device: Device, vocab_size: u64, compute_dtype: DType) -> Result<Self> {
         let least_logits = LOGITS_PER_CHUNK as u64;
         let mut memory = Self {
             has_cpu_kernels: false,
@@ -41,7 +41,7 @@ impl KernelMemory {
             }
         } else {
             memory.keeps_weight_copies = false;
-            memory.most_logits = vocabulary.saturating_mul(ROWS_PER_CHUNK as u64).max(least_logits);
+            memory.most_logits = vocab_size.saturating_mul(ROWS_PER_CHUNK as u64).max(least_logits);
             memory.bytes_per_logit = BYTES_PER_LOGIT as u64;
         }
         Ok(memory)

@@ -20,7 +20,7 @@ pub(crate) use self::admission::{
 pub use self::memory::KernelMemory;
 pub use self::trials::{KernelCheck, check_kernels};
 use crate::model::dropout_mask::{Mask, Site};
-use crate::ops::frozen::Frozen;
+use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::{Activation, AttentionOptions, AttentionShape, LowRank, MaskType, Packing, Projection};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
@@ -37,7 +37,7 @@ pub enum Form {
     Matmul,
     FrozenMatmul,
     /// A matmul of bf16 matrices whose result stays in fp32.
-    WideMatmul,
+    MatmulToFp32,
     LowRank,
     /// The linear layers of one input, with their LoRA, as one node of the graph.
     Projections,
@@ -61,7 +61,7 @@ impl fmt::Display for Form {
             Self::Dropout => "dropout",
             Self::Matmul => "matmul",
             Self::FrozenMatmul => "frozen matmul",
-            Self::WideMatmul => "matmul into fp32",
+            Self::MatmulToFp32 => "matmul into fp32",
             Self::LowRank => "LoRA",
             Self::Projections => "joined projections",
             Self::HeadLoss => "head loss",
@@ -80,7 +80,7 @@ impl fmt::Display for Form {
 pub(crate) struct Case {
     pub(crate) form: Form,
     pub(crate) dtype: DType,
-    /// For the forms of packed attention.
+    /// The shape of attention, for the forms of packed attention.
     pub(crate) attention: Option<AttentionShape>,
 }
 
@@ -128,16 +128,16 @@ pub(crate) trait Kernels {
     }
 
     /// `input Wᵀ`, outside the graph.
-    fn frozen_matmul(&self, input: &Tensor, weight: &Frozen) -> Result<Option<Tensor>> {
+    fn frozen_matmul(&self, input: &Tensor, weight: &FrozenWeight) -> Result<Option<Tensor>> {
         Ok(None)
     }
 
-    /// `gradient W`, outside the graph.
-    fn frozen_matmul_backward(&self, gradient: &Tensor, weight: &Frozen) -> Result<Option<Tensor>> {
+    /// `grad_output W`, outside the graph.
+    fn frozen_matmul_backward(&self, grad_output: &Tensor, weight: &FrozenWeight) -> Result<Option<Tensor>> {
         Ok(None)
     }
 
-    fn dequantize(&self, weight: &Frozen, dtype: DType) -> Result<Option<Tensor>> {
+    fn dequantize(&self, weight: &FrozenWeight, dtype: DType) -> Result<Option<Tensor>> {
         Ok(None)
     }
 
@@ -162,7 +162,7 @@ pub(crate) trait Kernels {
         pass: &Pass,
         packing: &Packing,
         inputs: [&Tensor; 3],
-        terms: &AttentionOptions,
+        options: &AttentionOptions,
         site: Option<Site>,
     ) -> Result<Option<Tensor>> {
         Ok(None)
@@ -173,12 +173,12 @@ pub(crate) trait Kernels {
         inputs: [&Tensor; 3],
         lengths: &[usize],
         mask_type: MaskType,
-        terms: &AttentionOptions,
+        options: &AttentionOptions,
     ) -> Result<Option<Tensor>> {
         Ok(None)
     }
 
-    fn store_cached(&self, cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
+    fn store_cached(&self, cache: &Tensor, slots: &[usize], new_states: &Tensor) -> Result<bool> {
         Ok(false)
     }
 
@@ -195,7 +195,7 @@ pub(crate) trait Kernels {
     }
 }
 
-/// hasten's own on the host, and on an accelerator those that are made of operators which PyTorch ships.
+/// A device's fast forms: hasten's own kernels on the CPU, and on an accelerator compositions of PyTorch's operators.
 pub(crate) fn of(device: Device) -> &'static dyn Kernels {
     if device == Device::CPU { &cpu::Cpu } else { &aten::Aten }
 }

@@ -1,8 +1,9 @@
 //! Counter-based dropout masks: an element's fate depends on what it is, and not on where a micro-batch puts it.
 //!
 //! The site, and each index along each dimension, has a random odd key that is derived from the step's seed. An element's
-//! hash is the product of its keys modulo 2³², which is multiply-shift hashing (Dietzfelbinger et al., 1997). All the
-//! mixing is in the keys, which are few, so an element costs one multiplication and one comparison on any device.
+//! hash is the product of its keys modulo 2³², which is multiply-shift hashing (Dietzfelbinger et al., 1997, "A
+//! Reliable Randomized Algorithm for the Closest-Pair Problem"). All the mixing is in the keys, which are few, so an
+//! element costs one multiplication and one comparison on any device.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
@@ -12,11 +13,11 @@ use std::rc::Rc;
 use hasten_plan::{Bucket, derive_seed};
 
 use crate::device::padded_size;
-use crate::{DType, Device, Result, Tensor, refuse};
+use crate::{DType, Device, Result, Tensor, bug};
 
-/// The streams under a step's seed.
+/// The independent random streams under a step's seed.
 #[derive(Clone, Copy)]
-enum Stream {
+enum SeedStream {
     Sites,
     Examples,
     /// Rows that the model has not tied to examples.
@@ -31,9 +32,9 @@ pub(crate) struct MicroBatch {
     pub(crate) batch_positions: Rc<[usize]>,
     pub(crate) replica: usize,
     pub(crate) replicas: usize,
-    /// Where it starts in the share.
+    /// Where the micro-batch starts in the share.
     pub(crate) first: usize,
-    /// `None` in a loop of the user's own, where only the model's tensors tell.
+    /// The number of examples. `None` in a loop of the user's own, where only the model's tensors tell.
     pub(crate) examples: Option<usize>,
 }
 
@@ -43,7 +44,7 @@ impl MicroBatch {
         let in_share = self.first + example;
         match self.batch_positions.get(in_share) {
             Some(position) => *position as u64,
-            // The loader did not deal it.
+            // The example is not from the loader.
             None => 1 << 63 | (in_share * self.replicas.max(1) + self.replica) as u64,
         }
     }
@@ -67,7 +68,7 @@ pub(crate) struct MaskSource {
     step_seed: u64,
     micro_batch: MicroBatch,
     pub(crate) cursor: Cell<Cursor>,
-    most_examples: Cell<usize>,
+    max_examples: Cell<usize>,
     /// Sites share their keys, so that each set goes to the device once.
     cache: RefCell<HashMap<Vec<Segment>, Rc<Keys>>>,
 }
@@ -79,7 +80,7 @@ impl MaskSource {
 
     /// The examples that the micro-batch held, as far as is known after its forward pass.
     pub(crate) fn examples(&self) -> usize {
-        self.micro_batch.examples.unwrap_or(self.most_examples.get())
+        self.micro_batch.examples.unwrap_or(self.max_examples.get())
     }
 
     pub(crate) fn set_head_shard(&self, head_shard: usize) {
@@ -90,23 +91,23 @@ impl MaskSource {
     pub(crate) fn next_site(&self, rate: f64) -> Site<'_> {
         let cursor = self.cursor.get();
         self.cursor.set(Cursor { sites: cursor.sites + 1, ..cursor });
-        Site { source: self, rate, key: key(self.seed(Stream::Sites), cursor.sites), head_shard: cursor.head_shard }
+        Site { source: self, rate, key: key(self.seed(SeedStream::Sites), cursor.sites), head_shard: cursor.head_shard }
     }
 
-    fn seed(&self, stream: Stream) -> u64 {
+    fn seed(&self, stream: SeedStream) -> u64 {
         derive_seed(self.step_seed, stream as u64)
     }
 
     /// A seed for each example of a tensor that has so many.
     fn example_seeds(&self, count: usize) -> Vec<u64> {
-        self.most_examples.set(self.most_examples.get().max(count));
+        self.max_examples.set(self.max_examples.get().max(count));
         let micro_batch = &self.micro_batch;
         if micro_batch.examples.is_some_and(|examples| examples != count) {
-            // They are not the micro-batch's examples, and can only be kept apart from those of other micro-batches.
-            let seed = derive_seed(self.seed(Stream::OtherRows), micro_batch.example_id(0));
+            // The rows are not the micro-batch's examples, and can only be kept apart from other micro-batches' rows.
+            let seed = derive_seed(self.seed(SeedStream::OtherRows), micro_batch.example_id(0));
             return (0..count).map(|row| derive_seed(seed, row as u64)).collect();
         }
-        let seed = self.seed(Stream::Examples);
+        let seed = self.seed(SeedStream::Examples);
         (0..count).map(|example| derive_seed(seed, micro_batch.example_id(example))).collect()
     }
 
@@ -124,12 +125,12 @@ impl MaskSource {
 
     /// The keys of a dimension that is the same for every example, and is cut into parts of `size`.
     fn dimension_keys(&self, dimension: usize, size: usize, shard: usize) -> Rc<Keys> {
-        let seed = derive_seed(self.seed(Stream::Dimensions), dimension as u64);
+        let seed = derive_seed(self.seed(SeedStream::Dimensions), dimension as u64);
         self.keys(vec![(seed, shard * size..(shard + 1) * size)])
     }
 }
 
-/// It is odd, so that a product of keys loses no bits and is uniform.
+/// A key is odd, so that a product of keys loses no bits and is uniform.
 fn key(seed: u64, index: u64) -> i32 {
     derive_seed(seed, index) as i32 | 1
 }
@@ -160,16 +161,19 @@ pub(crate) struct Site<'a> {
 }
 
 impl Site<'_> {
-    /// For a tensor whose first dimension is the packed tokens of examples of these lengths, or else the examples.
+    /// The mask of a tensor whose first dimension is the packed tokens of examples of these lengths, or else examples.
     ///
     /// Its last dimension is part `shard` of a wider one.
     pub(crate) fn mask(&self, input: &Tensor, lengths: Option<&[usize]>, shard: usize) -> Result<Mask> {
         let shape = input.shape();
         let rows = shape.first().copied().unwrap_or(1);
-        let lengths = lengths.map_or_else(|| vec![1; rows], <[usize]>::to_vec);
+        let lengths = match lengths {
+            Some(lengths) => lengths.to_vec(),
+            None => vec![1; rows],
+        };
         let tokens: usize = lengths.iter().sum();
         if rows != tokens && rows != padded_size(tokens, input.device()) {
-            refuse!("dropout got {rows} tokens, but the examples' lengths add up to {tokens}");
+            bug!("dropout got {rows} tokens, but the examples' lengths add up to {tokens}");
         }
         let seeds = self.source.example_seeds(lengths.len());
         let mut segments: Vec<_> = seeds.into_iter().zip(lengths).map(|(seed, length)| (seed, 0..length)).collect();
@@ -183,31 +187,32 @@ impl Site<'_> {
         Ok(self.with_keys(dimensions))
     }
 
-    /// For attention's weights in one bucket of a batch of so many examples: `[rows, heads, queries, keys]`.
-    pub(crate) fn attention_mask(&self, examples: usize, bucket: &Bucket, heads: usize) -> Mask {
+    /// The mask of attention's weights in one bucket of a batch of `examples`: `[rows, num_heads, queries, keys]`.
+    pub(crate) fn attention_mask(&self, examples: usize, bucket: &Bucket, num_heads: usize) -> Mask {
         let seeds = self.source.example_seeds(examples);
         let mut segments: Vec<_> = bucket.examples.iter().map(|&example| (seeds[example], 0..1)).collect();
         segments.push(padding(bucket.rows - bucket.examples.len()));
         self.with_keys(vec![
             self.source.keys(segments),
-            self.source.dimension_keys(1, heads, self.head_shard),
+            self.source.dimension_keys(1, num_heads, self.head_shard),
             self.source.dimension_keys(2, bucket.queries, 0),
             self.source.dimension_keys(3, bucket.keys, 0),
         ])
     }
 
-    /// The same weights as `[tokens * heads, keys]`, for packed examples of so many queries and keys each.
-    pub(crate) fn packed_attention_mask(&self, lengths: &[(usize, usize)], heads: usize) -> MatrixMask {
-        let most_queries = lengths.iter().map(|(queries, _)| *queries).max().unwrap_or(0);
-        let most_keys = lengths.iter().map(|(_, keys)| *keys).max().unwrap_or(0);
-        let head_keys = self.source.dimension_keys(1, heads, self.head_shard);
-        let query_keys = self.source.dimension_keys(2, most_queries, 0);
+    /// The same weights as `[tokens * num_heads, keys]`, for packed examples of so many queries and keys each.
+    pub(crate) fn packed_attention_mask(&self, lengths: &[(usize, usize)], num_heads: usize) -> MatrixMask {
+        let max_queries = lengths.iter().map(|(queries, _)| *queries).max().unwrap_or(0);
+        let max_keys = lengths.iter().map(|(_, keys)| *keys).max().unwrap_or(0);
+        let head_keys = self.source.dimension_keys(1, num_heads, self.head_shard);
+        let query_keys = self.source.dimension_keys(2, max_queries, 0);
         let mut row_keys = Vec::new();
         for (seed, &(queries, _)) in self.source.example_seeds(lengths.len()).into_iter().zip(lengths) {
-            let of_queries = outer_product(&[self.key.wrapping_mul(key(seed, 0))], &query_keys.values[..queries]);
-            row_keys.extend(outer_product(&of_queries, &head_keys.values));
+            let example_query_keys =
+                outer_product(&[self.key.wrapping_mul(key(seed, 0))], &query_keys.values[..queries]);
+            row_keys.extend(outer_product(&example_query_keys, &head_keys.values));
         }
-        let column_keys = self.source.dimension_keys(3, most_keys, 0).values.clone();
+        let column_keys = self.source.dimension_keys(3, max_keys, 0).values.clone();
         MatrixMask { row_keys, column_keys, threshold: self.threshold(), factor: self.factor() }
     }
 
@@ -240,11 +245,11 @@ fn outer_product(left: &[i32], right: &[i32]) -> Vec<i32> {
 /// The mask of one tensor.
 pub(crate) struct Mask {
     pub(crate) site_key: i32,
-    /// There is at least one.
+    /// The keys of each dimension, of which there is at least one.
     pub(crate) dimensions: Vec<Rc<Keys>>,
     /// An element whose hash is below this is dropped.
     pub(crate) threshold: i32,
-    /// Multiplies the others.
+    /// Multiplies the elements that are kept.
     pub(crate) factor: f64,
 }
 

@@ -10,7 +10,7 @@ use crate::kernels::{self, Case, Form, Verdict};
 use crate::{DType, Device, DeviceHandle, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+enum Implementation {
     HostKernel,
     VarlenFlash,
     FusedBuckets,
@@ -18,44 +18,44 @@ enum Kind {
     Math,
 }
 
-/// It displays as the attention and the reason for it.
+/// The attention that a model gets on a device. It displays as that attention and the reason for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AttentionChoice {
-    kind: Kind,
+    implementation: Implementation,
     shape: AttentionShape,
     reason: String,
 }
 
 impl AttentionChoice {
-    /// On an accelerator it holds the trials that decide. On the CPU it does not load PyTorch, and takes them as passed.
+    /// On an accelerator this runs the trials that decide. On the CPU it takes them as passed, and loads no PyTorch.
     pub fn of(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result<Self> {
-        let (kind, reason) = if handle.device() == Device::CPU {
+        let (implementation, reason) = if handle.device() == Device::CPU {
             on_host(shape, dtype, handle)?
         } else {
             on_accelerator(shape, dtype, handle.device())?
         };
-        Ok(Self { kind, shape, reason })
+        Ok(Self { implementation, shape, reason })
     }
 
     /// The floats that a head keeps for backward, for each pair of tokens in an example.
     pub fn floats_per_score(&self) -> u64 {
-        match self.kind {
-            Kind::HostKernel | Kind::VarlenFlash => 0,
+        match self.implementation {
+            Implementation::HostKernel | Implementation::VarlenFlash => 0,
             // The bias, with each example's mask added.
-            Kind::FusedBuckets => u64::from(self.shape.has_bias),
+            Implementation::FusedBuckets => u64::from(self.shape.has_bias),
             // The weights, their dropout mask, and the product of the two.
-            Kind::Math if self.shape.has_dropout => 3,
+            Implementation::Math if self.shape.has_dropout => 3,
             // The weights, which are in 32 bits in any precision.
-            Kind::Math => 2,
+            Implementation::Math => 2,
         }
     }
 }
 
-fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result<(Kind, String)> {
+fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result<(Implementation, String)> {
     let is_simple = !shape.has_dropout && !shape.has_bias;
     let case = Case { form: Form::VarlenAttention, dtype, attention: Some(shape) };
     if let Some(obstacle) = kernels::obstacle(case, Device::CPU)? {
-        return Ok((if is_simple { Kind::FusedBuckets } else { Kind::Math }, obstacle.to_owned()));
+        return Ok((if is_simple { Implementation::FusedBuckets } else { Implementation::Math }, obstacle.to_owned()));
     }
     let is_native = match dtype {
         DType::BF16 => handle.card().bf16 == Support::Native,
@@ -63,44 +63,53 @@ fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result
         _ => false,
     };
     if is_native && is_simple && !matches!(shape.mask_type, MaskType::SlidingWindow(_)) {
-        return Ok((Kind::FusedBuckets, format!("PyTorch's uses this processor's instructions for {dtype:?}")));
+        return Ok((
+            Implementation::FusedBuckets,
+            format!("PyTorch's uses this processor's instructions for {dtype:?}"),
+        ));
     }
-    Ok((Kind::HostKernel, "it needs no padding and keeps no scores".to_owned()))
+    Ok((Implementation::HostKernel, "it needs no padding and keeps no scores".to_owned()))
 }
 
-fn on_accelerator(shape: AttentionShape, dtype: DType, device: Device) -> Result<(Kind, String)> {
+fn on_accelerator(shape: AttentionShape, dtype: DType, device: Device) -> Result<(Implementation, String)> {
     let verdict = |form| kernels::verdict(Case { form, dtype, attention: Some(shape) }, device);
     let not_varlen = match verdict(Form::VarlenAttention)? {
-        Verdict::Passed(_) => return Ok((Kind::VarlenFlash, "it passed its trial on this device".to_owned())),
+        Verdict::Passed(_) => {
+            return Ok((Implementation::VarlenFlash, "it passed its trial on this device".to_owned()));
+        }
         Verdict::Unavailable(obstacle) => obstacle,
         Verdict::Failed(_) => "variable-length flash attention failed its trial",
     };
     if backend_for(shape, dtype, device)? == Backend::Math {
         return Ok((
-            Kind::Math,
+            Implementation::Math,
             format!("{not_varlen}; PyTorch has no fused kernel here that can train this attention"),
         ));
     }
     if shape.has_dropout {
         match verdict(Form::AttentionDropout)? {
             Verdict::Passed(_) => {}
-            Verdict::Unavailable(obstacle) => return Ok((Kind::Math, obstacle.to_owned())),
-            Verdict::Failed(_) => return Ok((Kind::Math, format!("{not_varlen}; the fused kernel failed its trial"))),
+            Verdict::Unavailable(obstacle) => return Ok((Implementation::Math, obstacle.to_owned())),
+            Verdict::Failed(_) => {
+                return Ok((Implementation::Math, format!("{not_varlen}; the fused kernel failed its trial")));
+            }
         }
     }
-    Ok((Kind::FusedBuckets, not_varlen.to_owned()))
+    Ok((Implementation::FusedBuckets, not_varlen.to_owned()))
 }
 
 impl fmt::Display for AttentionChoice {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = match self.kind {
-            Kind::HostKernel => "hasten's CPU kernel on the packed examples",
-            Kind::VarlenFlash => "variable-length flash attention, one call for each layer",
-            Kind::FusedBuckets => "PyTorch's fused attention on buckets of similar lengths",
-            Kind::Math => "ordinary operators on buckets of similar lengths, which keep the scores",
+        let name = match self.implementation {
+            Implementation::HostKernel => "hasten's CPU kernel on the packed examples",
+            Implementation::VarlenFlash => "variable-length flash attention, one call for each layer",
+            Implementation::FusedBuckets => "PyTorch's fused attention on buckets of similar lengths",
+            Implementation::Math => "ordinary operators on buckets of similar lengths, which keep the scores",
         };
         write!(formatter, "{name} ({})", self.reason)?;
-        if self.shape.has_dropout && matches!(self.kind, Kind::VarlenFlash | Kind::FusedBuckets) {
+        if self.shape.has_dropout
+            && matches!(self.implementation, Implementation::VarlenFlash | Implementation::FusedBuckets)
+        {
             formatter.write_str(". It draws its own dropout masks, which change with the split")?;
         }
         Ok(())

@@ -14,7 +14,7 @@ use super::sdpa::{Backend, Sdpa};
 use super::{AttentionOptions, AttentionShape, MaskType, compiles_shapes};
 use crate::kernels::{self, Form};
 use crate::model::dropout_mask::Site;
-use crate::{DType, Device, Pass, Result, Tensor, refuse};
+use crate::{DType, Device, Pass, Result, Tensor, bug};
 
 /// The padded scores per head that cost a CPU as much as the operator calls for one more bucket.
 const CALL_COST: usize = 2048;
@@ -22,14 +22,14 @@ const CALL_COST: usize = 2048;
 pub(super) struct Buckets {
     mask_type: MaskType,
     lengths: Vec<(usize, usize)>,
-    /// Each with its mask.
+    /// Each bucket, with its mask once a layer has asked for that.
     rectangles: Vec<(Bucket, OnceCell<Option<Tensor>>)>,
-    /// For the queries and for the keys. A pass whose attention all takes a fast form never makes them.
+    /// The queries' gather and the keys'. A pass whose attention all takes a fast form never makes them.
     gathers: OnceCell<[Gather; 2]>,
     device: Device,
 }
 
-fn plan(lengths: &[(usize, usize)], device: Device) -> Vec<Bucket> {
+fn plan_buckets(lengths: &[(usize, usize)], device: Device) -> Vec<Bucket> {
     if compiles_shapes(device) {
         return rounded_buckets(lengths, Rounding::FewShapes);
     }
@@ -40,13 +40,13 @@ fn plan(lengths: &[(usize, usize)], device: Device) -> Vec<Bucket> {
 pub fn scores_per_token(length: usize, device: Device) -> u64 {
     // No device holds so long an example, and its square still fits.
     let length = length.clamp(1, 1 << 30);
-    let scores: usize = plan(&[(length, length)], device).iter().map(Bucket::scores).sum();
+    let scores: usize = plan_buckets(&[(length, length)], device).iter().map(Bucket::scores).sum();
     scores.div_ceil(length) as u64
 }
 
 impl Buckets {
     pub(super) fn new(lengths: &[(usize, usize)], mask_type: MaskType, device: Device) -> Self {
-        let rectangles = plan(lengths, device).into_iter().map(|bucket| (bucket, OnceCell::new())).collect();
+        let rectangles = plan_buckets(lengths, device).into_iter().map(|bucket| (bucket, OnceCell::new())).collect();
         Self { mask_type, lengths: lengths.to_vec(), rectangles, gathers: OnceCell::new(), device }
     }
 
@@ -58,20 +58,22 @@ impl Buckets {
         &self,
         pass: &Pass,
         [queries, keys, values]: [&Tensor; 3],
-        terms: &AttentionOptions,
+        options: &AttentionOptions,
         shape: AttentionShape,
         site: Option<Site>,
     ) -> Result<Tensor> {
         let [rows, _, _] = queries.dims()?;
-        let [of_queries, of_keys] = self.gathers()?;
-        let (queries, keys, values) = (of_queries.split(queries)?, of_keys.split(keys)?, of_keys.split(values)?);
+        let [query_gather, key_gather] = self.gathers()?;
+        let queries = query_gather.split(queries)?;
+        let keys = key_gather.split(keys)?;
+        let values = key_gather.split(values)?;
         let mut outputs = Vec::new();
         for index in 0..self.rectangles.len() {
             let inputs = [&queries[index], &keys[index], &values[index]];
-            let output = self.attend_bucket(pass, index, inputs, terms, shape, site)?;
+            let output = self.attend_bucket(pass, index, inputs, options, shape, site)?;
             outputs.push(output.transpose(1, 2)?.flatten(2, 3)?.flatten(0, 1)?);
         }
-        of_queries.join(outputs, rows)
+        query_gather.join(outputs, rows)
     }
 
     fn gathers(&self) -> Result<&[Gather; 2]> {
@@ -92,29 +94,34 @@ impl Buckets {
         pass: &Pass,
         index: usize,
         inputs @ [queries, keys, values]: [&Tensor; 3],
-        terms: &AttentionOptions,
+        options: &AttentionOptions,
         shape: AttentionShape,
         site: Option<Site>,
     ) -> Result<Tensor> {
-        let (device, dtype) = (values.device(), values.dtype());
-        let [_, heads, _, _] = queries.dims()?;
-        let for_each_head = |shared: &Tensor| {
-            if shape.is_grouped { shared.repeat_interleave(heads / shared.shape()[1], 1) } else { Ok(shared.clone()) }
-        };
+        let device = values.device();
+        let dtype = values.dtype();
+        let [_, num_heads, _, _] = queries.dims()?;
         let bucket = &self.rectangles[index].0;
-        let bias = terms.bias.as_ref().map(|bias| self.fit_bias(bias, bucket)?.unsqueeze(0)).transpose()?;
+        let bias = match &options.bias {
+            Some(bias) => Some(self.fit_bias(bias, bucket)?.unsqueeze(0)?),
+            None => None,
+        };
 
+        // Without a fused kernel for dropout, this is eager attention with hasten's own masks.
         if let Some(site) = site
             && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)?
         {
-            let mask = self.mask(index, dtype)?.map(|mask| mask.to_dtype(DType::F32)).transpose()?;
-            let mut scores = queries.matmul(&for_each_head(keys)?.transpose(2, 3)?)?.scale(terms.scale)?;
-            if let Some(addend) = sum(bias, mask)? {
+            let mask = match self.mask(index, dtype)? {
+                Some(mask) => Some(mask.to_dtype(DType::F32)?),
+                None => None,
+            };
+            let mut scores = queries.matmul(&repeat_kv(keys, num_heads)?.transpose(2, 3)?)?.scale(options.scale)?;
+            if let Some(addend) = add_bias_and_mask(bias, mask)? {
                 scores = scores.add(&addend)?;
             }
             let weights = scores.softmax(-1)?.to_dtype(dtype)?;
-            let weights = apply_mask(&weights, &site.attention_mask(self.lengths.len(), bucket, heads))?;
-            return weights.matmul(&for_each_head(values)?);
+            let weights = apply_mask(&weights, &site.attention_mask(self.lengths.len(), bucket, num_heads))?;
+            return weights.matmul(&repeat_kv(values, num_heads)?);
         }
 
         let is_causal = bias.is_none()
@@ -124,87 +131,103 @@ impl Buckets {
                 MaskType::SlidingWindow(window) => window >= bucket.keys,
             };
         // A fused kernel takes only a mask whose keys lie side by side.
-        let bias = bias.map(|bias| bias.to_dtype(dtype)?.contiguous()).transpose()?;
-        let mask = if is_causal { None } else { sum(bias, self.mask(index, dtype)?)? };
+        let bias = match bias {
+            Some(bias) => Some(bias.to_dtype(dtype)?.contiguous()?),
+            None => None,
+        };
+        let mask = if is_causal { None } else { add_bias_and_mask(bias, self.mask(index, dtype)?)? };
         // A fused kernel keeps nothing for backward unless the queries, keys or values have a gradient.
         let trains_only_bias =
             mask.as_ref().is_some_and(Tensor::requires_grad) && !inputs.iter().any(|input| input.requires_grad());
         let queries = &if trains_only_bias { as_leaf(queries)? } else { queries.clone() };
-        let dropout = if shape.has_dropout { terms.dropout } else { 0.0 };
-        let call = Sdpa { queries, keys, values, mask: mask.as_ref(), dropout, is_causal, scale: terms.scale };
+        let dropout = if shape.has_dropout { options.dropout } else { 0.0 };
+        let call = Sdpa { queries, keys, values, mask: mask.as_ref(), dropout, is_causal, scale: options.scale };
 
         // Of an accelerator's fused kernels only flash takes grouped heads, and it takes no mask and no fp32. Dropout's
         // masks must not depend on that choice, which may differ when a layer is recomputed.
-        let expands =
+        let repeats_kv =
             shape.is_grouped && device != Device::CPU && (shape.has_dropout || call.backend()? == Backend::Math);
-        if expands {
-            return Sdpa { keys: &for_each_head(keys)?, values: &for_each_head(values)?, ..call }.run(pass.generator());
+        if repeats_kv {
+            return Sdpa { keys: &repeat_kv(keys, num_heads)?, values: &repeat_kv(values, num_heads)?, ..call }
+                .run(pass.generator());
         }
         call.run(pass.generator())
     }
 
+    /// The bias as `[num_heads, queries, keys]`, padded or cut to the bucket's size.
     fn fit_bias(&self, bias: &Tensor, bucket: &Bucket) -> Result<Tensor> {
-        let bias = &if bias.shape().len() == 2 { by_pairs(bias)? } else { bias.clone() };
+        let bias = &if bias.shape().len() == 2 { expand_distance_bias(bias)? } else { bias.clone() };
         let [_, queries, keys] = bias.dims()?;
-        let (more_queries, more_keys) = (bucket.queries.saturating_sub(queries), bucket.keys.saturating_sub(keys));
+        let query_padding = bucket.queries.saturating_sub(queries);
+        let key_padding = bucket.keys.saturating_sub(keys);
         let covers_examples = self.lengths.iter().all(|lengths| lengths.0 <= queries && lengths.1 <= keys);
-        let bias = if covers_examples && more_queries + more_keys > 0 {
-            &operator!("aten::constant_pad_nd", bias, [0, more_keys, 0, more_queries])?.remove(0)
+        let bias = if covers_examples && query_padding + key_padding > 0 {
+            &operator!("aten::constant_pad_nd", bias, [0, key_padding, 0, query_padding])?.remove(0)
         } else {
             bias
         };
         bias.narrow(1, 0, bucket.queries)?.narrow(2, 0, bucket.keys)
     }
 
-    /// It is kept in the first type that is asked for, so that the layers save one tensor for backward between them.
+    /// A bucket's mask. It is cached in the first type that is asked for, so that the layers all save the same tensor.
     fn mask(&self, index: usize, dtype: DType) -> Result<Option<Tensor>> {
         let (bucket, cached) = &self.rectangles[index];
         let mask = if let Some(mask) = cached.get() {
             mask
         } else {
             // The layer that asks first may be visiting another card.
-            let mask = self.make_mask(bucket)?.map(|mask| mask.to(self.device, dtype)).transpose()?;
+            let mask = match self.make_mask(bucket)? {
+                Some(mask) => Some(mask.to(self.device, dtype)?),
+                None => None,
+            };
             cached.get_or_init(|| mask)
         };
-        mask.as_ref().map(|mask| mask.to_dtype(dtype)).transpose()
+        let Some(mask) = mask else { return Ok(None) };
+        Ok(Some(mask.to_dtype(dtype)?))
     }
 
     /// What to add to the scores to hide keys. Padding lies at the end, where a causal query never looks.
     fn make_mask(&self, bucket: &Bucket) -> Result<Option<Tensor>> {
-        let (seen, shape): (Vec<_>, _) = match self.mask_type {
+        // The keys that each row of the mask lets through.
+        let (visible, shape) = match self.mask_type {
             MaskType::Bidirectional => {
-                let seen = bucket.examples.iter().map(|&example| 0..self.lengths[example].1);
-                (
-                    seen.chain(std::iter::repeat(0..bucket.keys)).take(bucket.rows).collect(),
-                    [bucket.rows, 1, 1, bucket.keys],
-                )
+                let mut visible: Vec<_> = bucket.examples.iter().map(|&example| 0..self.lengths[example].1).collect();
+                visible.resize(bucket.rows, 0..bucket.keys);
+                (visible, [bucket.rows, 1, 1, bucket.keys])
             }
             MaskType::Causal | MaskType::SlidingWindow(_) => {
                 let window = if let MaskType::SlidingWindow(window) = self.mask_type { window } else { usize::MAX };
-                let seen = (1..=bucket.queries).map(|end| end.saturating_sub(window)..end);
-                (seen.collect(), [1, 1, bucket.queries, bucket.keys])
+                let visible = (1..=bucket.queries).map(|end| end.saturating_sub(window)..end).collect();
+                (visible, [1, 1, bucket.queries, bucket.keys])
             }
         };
-        if seen.iter().all(|keys| keys.len() == bucket.keys) && !compiles_shapes(self.device) {
+        if visible.iter().all(|keys| keys.len() == bucket.keys) && !compiles_shapes(self.device) {
             return Ok(None);
         }
-        let rows = seen
-            .iter()
-            .map(|seen| (0..bucket.keys).map(|key| if seen.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
-        Tensor::from_slice(&rows.flatten().collect::<Vec<_>>(), &shape, self.device).map(Some)
+        let mut mask = Vec::new();
+        for keys in &visible {
+            mask.extend((0..bucket.keys).map(|key| if keys.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
+        }
+        Ok(Some(Tensor::from_slice(&mask, &shape, self.device)?))
     }
 }
 
-/// From a bias by distance to `[heads, queries, keys]`.
-fn by_pairs(bias: &Tensor) -> Result<Tensor> {
-    let [heads, distances] = bias.dims()?;
+/// Repeats each KV head of `[rows, num_kv_heads, length, head_dim]` for the query heads that share it.
+fn repeat_kv(states: &Tensor, num_heads: usize) -> Result<Tensor> {
+    let num_kv_heads = states.shape()[1];
+    if num_kv_heads == num_heads { Ok(states.clone()) } else { states.repeat_interleave(num_heads / num_kv_heads, 1) }
+}
+
+/// From a bias by distance to `[num_heads, queries, keys]`.
+fn expand_distance_bias(bias: &Tensor) -> Result<Tensor> {
+    let [num_heads, distances] = bias.dims()?;
     if distances % 2 == 0 {
-        refuse!("a bias by distance has an odd number of scores for each head, not {distances}");
+        bug!("a bias by distance has an odd number of scores for each head, not {distances}");
     }
     let length = distances.div_ceil(2);
-    let places: Vec<_> = (0..length).rev().flat_map(|first| first..first + length).map(|place| place as i64).collect();
-    bias.index_select(1, &Tensor::from_slice(&places, &[places.len()], bias.device())?)?
-        .reshape(&[heads, length, length])
+    let indices: Vec<_> = (0..length).rev().flat_map(|first| first..first + length).map(|index| index as i64).collect();
+    bias.index_select(1, &Tensor::from_slice(&indices, &[indices.len()], bias.device())?)?
+        .reshape(&[num_heads, length, length])
 }
 
 fn as_leaf(tensor: &Tensor) -> Result<Tensor> {
@@ -213,7 +236,7 @@ fn as_leaf(tensor: &Tensor) -> Result<Tensor> {
     Ok(leaf)
 }
 
-fn sum(bias: Option<Tensor>, mask: Option<Tensor>) -> Result<Option<Tensor>> {
+fn add_bias_and_mask(bias: Option<Tensor>, mask: Option<Tensor>) -> Result<Option<Tensor>> {
     match (bias, mask) {
         (Some(bias), Some(mask)) => bias.add(&mask).map(Some),
         (bias, mask) => Ok(bias.or(mask)),

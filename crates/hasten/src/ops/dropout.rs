@@ -21,7 +21,7 @@ impl Pass {
     }
 }
 
-/// Whether this rate drops anything in this pass.
+/// Whether dropout at this rate drops anything in this pass.
 pub(crate) fn drops(pass: &Pass, rate: f64) -> Result<bool> {
     if !(0.0..1.0).contains(&rate) {
         refuse!("a dropout rate must be at least 0 and below 1, not {rate}");

@@ -1,4 +1,4 @@
-//! Products with a frozen matrix that is kept smaller than they are computed in. It is never widened whole.
+//! Matmuls with a frozen weight that is stored in fewer bits than they compute in. The weight is never upcast whole.
 
 use std::ops::Range;
 
@@ -8,80 +8,89 @@ use super::linear;
 use crate::precision::quantization::Codebook;
 use crate::{DType, Device, Result, Tensor, kernels};
 
-/// The weights that are widened at once, on the host and on an accelerator.
-pub(crate) const WIDENED_AT_ONCE: [usize; 2] = [1 << 20, 16 << 20];
+/// The most elements of a weight that are upcast at once.
+pub(crate) fn max_upcast_elements(device: Device) -> usize {
+    if device == Device::CPU { 1 << 20 } else { 16 << 20 }
+}
 
-/// `W`, of `[outputs, inputs]`: floats of any type, or with a codebook quantised.
+/// `W`, of `[out_features, in_features]`: floats of any type, or quantised if there is a codebook.
 #[derive(Clone)]
-pub(crate) struct Frozen {
+pub(crate) struct FrozenWeight {
     pub(crate) stored: Tensor,
     pub(crate) codebook: Option<Codebook>,
 }
 
-/// `input Wᵀ`, for a weight that gets no gradient and may be of another type than the product.
+/// `input Wᵀ`, for a weight that gets no gradient and may be of another type than the matmul.
 pub fn frozen_linear(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    Frozen { stored: weight.clone(), codebook: None }.linear(input)
+    FrozenWeight { stored: weight.clone(), codebook: None }.linear(input)
 }
 
-impl Frozen {
-    /// From `[.., inputs]` to `[.., outputs]`. For backward it keeps only the stored matrix.
+impl FrozenWeight {
+    /// From `[.., in_features]` to `[.., out_features]`. Backward keeps only the stored matrix.
     pub(crate) fn linear(self, input: &Tensor) -> Result<Tensor> {
         let input = input.to_dtype(autocast_dtype(input.device())?.unwrap_or(input.dtype()))?;
         if self.codebook.is_none() && self.stored.dtype() == input.dtype() {
             return linear(&input, &self.stored, None);
         }
-        let output = with_grad(false, || without_autocast(input.device(), || self.product(&input)))?;
+        let output = with_grad(false, || without_autocast(input.device(), || self.matmul(&input)))?;
         if !(input.requires_grad() && grad_enabled()?) {
             return Ok(output);
         }
-        let backward = move |mut gradients: Vec<Option<Tensor>>| {
-            let reverse = |gradient: Tensor| without_autocast(gradient.device(), || self.reverse_product(&gradient));
-            Ok(vec![gradients.remove(0).map(reverse).transpose()?.flatten()])
+        let backward = move |mut grad_outputs: Vec<Option<Tensor>>| {
+            let Some(grad_output) = grad_outputs.remove(0) else { return Ok(vec![None]) };
+            let grad_input = without_autocast(grad_output.device(), || self.matmul_backward(&grad_output))?;
+            Ok(vec![grad_input])
         };
         Ok(attach_backward(&[input], &[output], backward)?.remove(0))
     }
 
-    fn product(&self, input: &Tensor) -> Result<Tensor> {
+    fn matmul(&self, input: &Tensor) -> Result<Tensor> {
         if let Some(output) = kernels::of(input.device()).frozen_matmul(input, self)? {
             return Ok(output);
         }
-        let part = |rows: Range<usize>| input.linear(&self.rows(&rows, input.dtype())?, None);
-        let mut parts = self.runs().map(part).collect::<Result<Vec<_>>>()?;
+        let mut parts = Vec::new();
+        for rows in self.row_chunks() {
+            parts.push(input.linear(&self.upcast_rows(&rows, input.dtype())?, None)?);
+        }
         if parts.len() == 1 { Ok(parts.remove(0)) } else { Tensor::cat(&parts, -1) }
     }
 
-    /// `gradient W`.
-    fn reverse_product(&self, gradient: &Tensor) -> Result<Option<Tensor>> {
-        if let Some(output) = kernels::of(gradient.device()).frozen_matmul_backward(gradient, self)? {
+    /// `grad_output W`.
+    fn matmul_backward(&self, grad_output: &Tensor) -> Result<Option<Tensor>> {
+        if let Some(output) = kernels::of(grad_output.device()).frozen_matmul_backward(grad_output, self)? {
             return Ok(Some(output));
         }
-        let (dtype, mut sum) = (gradient.dtype(), None::<Tensor>);
-        for rows in self.runs() {
-            let term = gradient.narrow(-1, rows.start, rows.len())?.matmul(&self.rows(&rows, dtype)?)?;
+        let dtype = grad_output.dtype();
+        let mut sum: Option<Tensor> = None;
+        for rows in self.row_chunks() {
+            let term = grad_output.narrow(-1, rows.start, rows.len())?.matmul(&self.upcast_rows(&rows, dtype)?)?;
             match &sum {
                 Some(sum) => sum.add_(&term)?,
                 None => sum = Some(term.to_dtype(DType::F32)?),
             }
         }
-        sum.map(|sum| sum.to_dtype(dtype)).transpose()
+        let Some(sum) = sum else { return Ok(None) };
+        Ok(Some(sum.to_dtype(dtype)?))
     }
 
-    fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+    /// The ranges of rows that are upcast together.
+    fn row_chunks(&self) -> impl Iterator<Item = Range<usize>> {
         let shape = self.stored.shape();
-        let (outputs, inputs) = (shape[0], self.codebook.as_ref().map_or(shape[1], |codebook| codebook.inputs));
-        let most = (WIDENED_AT_ONCE[usize::from(self.stored.device() != Device::CPU)] / inputs.max(1)).max(1);
-        (0..outputs).step_by(most).map(move |start| start..outputs.min(start + most))
+        let out_features = shape[0];
+        let in_features = self.codebook.as_ref().map_or(shape[1], |codebook| codebook.in_features);
+        let max_rows = (max_upcast_elements(self.stored.device()) / in_features.max(1)).max(1);
+        (0..out_features).step_by(max_rows).map(move |start| start..out_features.min(start + max_rows))
     }
 
-    fn rows(&self, rows: &Range<usize>, dtype: DType) -> Result<Tensor> {
-        Self { stored: self.stored.narrow(0, rows.start, rows.len())?, codebook: self.codebook.clone() }.widened(dtype)
+    fn upcast_rows(&self, rows: &Range<usize>, dtype: DType) -> Result<Tensor> {
+        Self { stored: self.stored.narrow(0, rows.start, rows.len())?, codebook: self.codebook.clone() }.upcast(dtype)
     }
 
     /// All of `W`, as floats.
-    pub(crate) fn widened(&self, dtype: DType) -> Result<Tensor> {
+    pub(crate) fn upcast(&self, dtype: DType) -> Result<Tensor> {
         let Some(codebook) = &self.codebook else { return self.stored.to_dtype(dtype) };
-        if let Some(wide) = kernels::of(self.stored.device()).dequantize(self, dtype)? {
-            return Ok(wide);
+        if let Some(dequantized) = kernels::of(self.stored.device()).dequantize(self, dtype)? {
+            return Ok(dequantized);
         }
         codebook.decode(&self.stored)?.to_dtype(dtype)
     }

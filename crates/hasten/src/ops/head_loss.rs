@@ -6,33 +6,34 @@ use hasten_torch::{attach_backward, autocast_dtype, grad_enabled, operator, with
 
 use super::matmul::add_matmul;
 use crate::precision::loss_scale;
-use crate::{DType, Device, Result, Tensor, kernels, refuse};
+use crate::{DType, Device, Result, Tensor, bug, kernels, refuse};
 
 /// A target that adds nothing to the loss, as in PyTorch.
 pub const IGNORED: i64 = -100;
 
-/// 64 MiB of logits: enough rows for a CPU's products to run at full speed.
+/// 64 MiB of logits: enough rows for a CPU's matmuls to run at full speed.
 pub(crate) const LOGITS_PER_CHUNK: usize = 16 << 20;
-/// Smaller probabilities change no sum, and subnormal ones make a CPU's products many times slower.
-const LEAST_LOG_PROBABILITY: f64 = -60.0;
+/// Smaller probabilities change no sum, and subnormal ones make a CPU's matmuls many times slower.
+const MIN_LOG_PROBABILITY: f64 = -60.0;
 
-/// The summed cross-entropy of the logits `hidden @ weightᵀ` with `targets`.
+/// The summed cross-entropy of the logits `hidden_states @ weightᵀ` with `targets`.
 ///
-/// It equals `hidden.linear(weight, None)?.cross_entropy_sum(targets)` for `hidden` of `[tokens, width]`, `weight` of
-/// `[vocabulary, width]` and a class for each token. It works in chunks of tokens, and computes each chunk's
-/// gradients while its logits exist. To the graph it is one node, so `weight` gets its gradient once.
-pub fn linear_cross_entropy(hidden: &Tensor, weight: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    biased_linear_cross_entropy(hidden, weight, None, targets)
+/// It equals `hidden_states.linear(weight, None)?.cross_entropy_sum(targets)` for `hidden_states` of
+/// `[tokens, hidden_size]`, `weight` of `[vocab_size, hidden_size]` and a class for each token. It works in chunks of
+/// tokens, and computes each chunk's gradients while its logits exist. To the graph it is one node, so `weight` gets
+/// its gradient once.
+pub fn linear_cross_entropy(hidden_states: &Tensor, weight: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    biased_linear_cross_entropy(hidden_states, weight, None, targets)
 }
 
 /// As [`linear_cross_entropy`], with a `bias` that is added to each token's logits and gets no gradient.
 pub fn biased_linear_cross_entropy(
-    hidden: &Tensor,
+    hidden_states: &Tensor,
     weight: &Tensor,
     bias: Option<&Tensor>,
     targets: &Tensor,
 ) -> Result<Tensor> {
-    in_chunks(hidden, weight, bias, targets, None, None)
+    chunked_cross_entropy(hidden_states, weight, bias, targets, None, None)
 }
 
 /// What is added to each token's logits of a few classes, as when some rows of a frozen head are trained.
@@ -50,29 +51,30 @@ impl LogitOffsets {
     /// Changes the logits of the tokens from `start` on, in place.
     pub fn add_to(&self, logits: &Tensor, start: usize) -> Result<()> {
         let values = self.values.narrow(0, start, logits.shape()[0])?.to_dtype(logits.dtype())?;
-        operator!("aten::index_add_", logits, 1_i64, self.classes, values).map(drop)
+        operator!("aten::index_add_", logits, 1_i64, self.classes, values)?;
+        Ok(())
     }
 
     /// As [`biased_linear_cross_entropy`], with these offsets.
     pub fn cross_entropy(
         &self,
-        hidden: &Tensor,
+        hidden_states: &Tensor,
         weight: &Tensor,
         bias: Option<&Tensor>,
         targets: &Tensor,
     ) -> Result<Tensor> {
-        in_chunks(hidden, weight, bias, targets, Some(self), None)
+        chunked_cross_entropy(hidden_states, weight, bias, targets, Some(self), None)
     }
 }
 
-/// What a form of the head's loss is asked for. It runs without autocast, and joins no graph.
+/// The arguments of the head's loss, for a fast form or the plain definition. Both run outside autocast and autograd.
 pub(crate) struct HeadLoss<'a> {
-    pub(crate) hidden: &'a Tensor,
+    pub(crate) hidden_states: &'a Tensor,
     pub(crate) weight: &'a Tensor,
     pub(crate) bias: Option<&'a Tensor>,
     pub(crate) targets: &'a Tensor,
     offsets: Option<&'a LogitOffsets>,
-    /// Of each chunk so far.
+    /// The gradient of the offsets in each chunk so far.
     grad_offsets: RefCell<Vec<Tensor>>,
     pub(crate) compute_dtype: DType,
     /// The gradients are computed before backward brings this factor, and in fp16 they need it as any others do.
@@ -80,8 +82,8 @@ pub(crate) struct HeadLoss<'a> {
     pub(crate) wants_hidden_gradient: bool,
     pub(crate) wants_weight_gradient: bool,
     wants_offsets_gradient: bool,
-    /// In place of the form's own choice.
-    most_rows: Option<usize>,
+    /// For tests and trials: the most rows in a chunk, in place of the form's own choice.
+    max_rows: Option<usize>,
 }
 
 pub(crate) struct LossAndGradients {
@@ -91,50 +93,60 @@ pub(crate) struct LossAndGradients {
     pub(crate) grad_weight: Option<Tensor>,
 }
 
-pub(crate) fn in_chunks(
-    hidden: &Tensor,
+pub(crate) fn chunked_cross_entropy(
+    hidden_states: &Tensor,
     weight: &Tensor,
     bias: Option<&Tensor>,
     targets: &Tensor,
     offsets: Option<&LogitOffsets>,
-    most_rows: Option<usize>,
+    max_rows: Option<usize>,
 ) -> Result<Tensor> {
-    let ([tokens, _], [_, _], [target_count]) = (hidden.dims()?, weight.dims()?, targets.dims()?);
+    let [tokens, _] = hidden_states.dims()?;
+    let [_vocab_size, _hidden_size] = weight.dims()?;
+    let [target_count] = targets.dims()?;
     if tokens != target_count {
-        refuse!("linear_cross_entropy got {tokens} tokens and {target_count} targets");
+        bug!("linear_cross_entropy got {tokens} tokens and {target_count} targets");
     }
-    let device = hidden.device();
+    let device = hidden_states.device();
     let scale = loss_scale::current();
     let head = HeadLoss {
-        hidden,
+        hidden_states,
         weight,
         bias,
         targets,
         offsets,
         grad_offsets: RefCell::default(),
-        compute_dtype: autocast_dtype(device)?.unwrap_or(hidden.dtype()),
+        compute_dtype: autocast_dtype(device)?.unwrap_or(hidden_states.dtype()),
         loss_scale: scale,
-        wants_hidden_gradient: grad_enabled()? && hidden.requires_grad(),
+        wants_hidden_gradient: grad_enabled()? && hidden_states.requires_grad(),
         wants_weight_gradient: grad_enabled()? && weight.requires_grad(),
         wants_offsets_gradient: grad_enabled()? && offsets.is_some_and(|offsets| offsets.values.requires_grad()),
-        most_rows,
+        max_rows,
     };
-    let compute = || kernels::of(device).head_loss(&head)?.map_or_else(|| head.plain(), Ok);
+    let compute = || match kernels::of(device).head_loss(&head)? {
+        Some(computed) => Ok(computed),
+        None => head.plain(),
+    };
     let LossAndGradients { loss, grad_hidden, grad_weight } = with_grad(false, || without_autocast(device, compute))?;
-    let grad_weight = grad_weight.map(|sum| sum.to_dtype(weight.dtype())).transpose()?;
-    let mut inputs = vec![hidden.clone(), weight.clone()];
+    let grad_weight = match grad_weight {
+        Some(sum) => Some(sum.to_dtype(weight.dtype())?),
+        None => None,
+    };
+    let mut inputs = vec![hidden_states.clone(), weight.clone()];
     let mut gradients = vec![grad_hidden, grad_weight];
     if let Some(offsets) = offsets {
         inputs.push(offsets.values.clone());
-        gradients.push(head.gradient_of(offsets)?);
+        gradients.push(head.offsets_gradient(offsets)?);
     }
 
-    let mut outputs = attach_backward(&inputs, &[loss], move |upstream| {
-        let Some(Some(factor)) = upstream.first() else { return Ok(vec![None; gradients.len()]) };
+    let mut outputs = attach_backward(&inputs, &[loss], move |grad_outputs| {
+        let Some(Some(factor)) = grad_outputs.first() else { return Ok(vec![None; gradients.len()]) };
         let factor = &factor.scale(scale.map_or(1.0, f64::recip))?;
-        // The host can look without a wait, and save a pass over the table.
+        // The host can look without a wait, and save a pass over the weight's gradient.
         if factor.device() != Device::CPU || factor.item()?.to_bits() != 1_f64.to_bits() {
-            gradients.iter().flatten().try_for_each(|gradient| gradient.mul_(factor))?;
+            for gradient in gradients.iter().flatten() {
+                gradient.mul_(factor)?;
+            }
         }
         Ok(gradients)
     })?;
@@ -146,12 +158,15 @@ impl HeadLoss<'_> {
         self.wants_hidden_gradient || self.wants_weight_gradient || self.wants_offsets_gradient
     }
 
-    /// Each form calls it on the logits of each chunk, which has the tokens from `start` on.
+    /// Each form calls this on the logits of each chunk, which has the tokens from `start` on.
     pub(crate) fn add_offsets(&self, logits: &Tensor, start: usize) -> Result<()> {
-        self.offsets.map_or(Ok(()), |offsets| offsets.add_to(logits, start))
+        if let Some(offsets) = self.offsets {
+            offsets.add_to(logits, start)?;
+        }
+        Ok(())
     }
 
-    /// Each form calls it on the gradient of each chunk's logits, in order.
+    /// Each form calls this on the gradient of each chunk's logits, in order.
     pub(crate) fn keep_offsets_gradient(&self, grad_logits: &Tensor) -> Result<()> {
         if let Some(offsets) = self.offsets
             && self.wants_offsets_gradient
@@ -161,35 +176,35 @@ impl HeadLoss<'_> {
         Ok(())
     }
 
-    fn gradient_of(&self, offsets: &LogitOffsets) -> Result<Option<Tensor>> {
+    fn offsets_gradient(&self, offsets: &LogitOffsets) -> Result<Option<Tensor>> {
         let chunks = self.grad_offsets.take();
         if chunks.is_empty() {
             return Ok(None);
         }
-        let (counts, _) = self.counts_and_targets()?;
-        Tensor::cat(&chunks, 0)?.mul(&counts)?.to_dtype(offsets.values.dtype()).map(Some)
+        let (is_counted, _) = self.mask_and_targets()?;
+        Tensor::cat(&chunks, 0)?.mul(&is_counted)?.to_dtype(offsets.values.dtype()).map(Some)
     }
 
     /// The most rows in a chunk of the plain definition.
-    pub(crate) fn usual_rows(&self) -> usize {
+    pub(crate) fn default_rows(&self) -> usize {
         (LOGITS_PER_CHUNK / self.weight.shape()[0].max(1)).max(1)
     }
 
-    /// The rows of the fewest even chunks that have at most `most_rows` each.
-    pub(crate) fn rows_per_chunk(&self, most_rows: usize) -> usize {
+    /// The rows of the fewest even chunks that have at most `max_rows` each.
+    pub(crate) fn rows_per_chunk(&self, max_rows: usize) -> usize {
         let tokens = self.targets.numel();
-        let chunks = tokens.div_ceil(self.most_rows.unwrap_or(most_rows));
+        let chunks = tokens.div_ceil(self.max_rows.unwrap_or(max_rows));
         tokens.div_ceil(chunks.max(1)).max(1)
     }
 
     /// Whether each token counts, and its target or else class 0. Both are `[tokens, 1]`.
-    pub(crate) fn counts_and_targets(&self) -> Result<(Tensor, Tensor)> {
-        let counts = operator!("aten::ne.Scalar", self.targets, IGNORED)?.remove(0).unsqueeze(1)?;
-        let targets = self.targets.unsqueeze(1)?.mul(&counts)?;
-        Ok((counts, targets))
+    pub(crate) fn mask_and_targets(&self) -> Result<(Tensor, Tensor)> {
+        let is_counted = operator!("aten::ne.Scalar", self.targets, IGNORED)?.remove(0).unsqueeze(1)?;
+        let targets = self.targets.unsqueeze(1)?.mul(&is_counted)?;
+        Ok((is_counted, targets))
     }
 
-    /// In 32 bits.
+    /// The log-softmax of the logits plus the bias, in 32 bits.
     pub(crate) fn log_probabilities(&self, logits: &Tensor) -> Result<Tensor> {
         let logits = logits.to_dtype(DType::F32)?;
         if let Some(bias) = self.bias {
@@ -200,39 +215,40 @@ impl HeadLoss<'_> {
 
     fn plain(&self) -> Result<LossAndGradients> {
         let tokens = self.targets.numel();
-        let rows_per_chunk = self.rows_per_chunk(self.usual_rows());
+        let rows_per_chunk = self.rows_per_chunk(self.default_rows());
         let weight = self.weight.to_dtype(self.compute_dtype)?;
-        let (counts, targets) = self.counts_and_targets()?;
-        let loss = Tensor::full(&[], 0.0, DType::F32, self.hidden.device())?;
-        let grad_hidden = self.wants_hidden_gradient.then(|| self.hidden.zeros_like()).transpose()?;
+        let (is_counted, targets) = self.mask_and_targets()?;
+        let loss = Tensor::full(&[], 0.0, DType::F32, self.hidden_states.device())?;
+        let grad_hidden = if self.wants_hidden_gradient { Some(self.hidden_states.zeros_like()?) } else { None };
         let mut grad_weight = None;
         for start in (0..tokens).step_by(rows_per_chunk) {
             let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
-            let (targets, counts) = (chunk(&targets)?, chunk(&counts)?);
-            let hidden = chunk(self.hidden)?.to_dtype(self.compute_dtype)?.mul(&counts)?;
-            let logits = hidden.linear(&weight, None)?;
+            let targets = chunk(&targets)?;
+            let is_counted = chunk(&is_counted)?;
+            let hidden_states = chunk(self.hidden_states)?.to_dtype(self.compute_dtype)?.mul(&is_counted)?;
+            let logits = hidden_states.linear(&weight, None)?;
             self.add_offsets(&logits, start)?;
-            let scores = self.log_probabilities(&logits)?;
+            let log_probs = self.log_probabilities(&logits)?;
             drop(logits);
-            let hits = scores.gather(1, &targets)?;
-            loss.add_(&hits.mul(&counts)?.sum()?.scale(-1.0)?)?;
+            let target_log_probs = log_probs.gather(1, &targets)?;
+            loss.add_(&target_log_probs.mul(&is_counted)?.sum()?.scale(-1.0)?)?;
             if !self.wants_gradients() {
                 continue;
             }
-            // The logits' gradient is the probabilities, less one at each target.
-            operator!("aten::clamp_min_", scores, LEAST_LOG_PROBABILITY)?;
-            scores.exp_()?;
-            scores.scatter_add_(1, &targets, &hits.ones_like()?.scale(-1.0)?)?;
+            // The logits' gradient is the probabilities, less one at each target. It is computed in place.
+            operator!("aten::clamp_min_", log_probs, MIN_LOG_PROBABILITY)?;
+            log_probs.exp_()?;
+            log_probs.scatter_add_(1, &targets, &target_log_probs.ones_like()?.scale(-1.0)?)?;
             if let Some(scale) = self.loss_scale {
-                scores.scale_(scale)?;
+                log_probs.scale_(scale)?;
             }
-            let scores = scores.to_dtype(self.compute_dtype)?;
-            self.keep_offsets_gradient(&scores)?;
+            let grad_logits = log_probs.to_dtype(self.compute_dtype)?;
+            self.keep_offsets_gradient(&grad_logits)?;
             if let Some(gradient) = &grad_hidden {
-                chunk(gradient)?.copy_(&scores.matmul(&weight)?.mul(&counts)?)?;
+                chunk(gradient)?.copy_(&grad_logits.matmul(&weight)?.mul(&is_counted)?)?;
             }
             if self.wants_weight_gradient {
-                grad_weight = Some(add_matmul(grad_weight, &scores.transpose(0, 1)?, &hidden)?);
+                grad_weight = Some(add_matmul(grad_weight, &grad_logits.transpose(0, 1)?, &hidden_states)?);
             }
         }
         Ok(LossAndGradients { loss, grad_hidden, grad_weight })
@@ -240,11 +256,11 @@ impl HeadLoss<'_> {
 }
 
 /// Each target's class, or `None` if it is ignored.
-pub(crate) fn classes_of(targets: &Tensor, vocabulary: usize) -> Result<Vec<Option<usize>>> {
+pub(crate) fn classes_of(targets: &Tensor, vocab_size: usize) -> Result<Vec<Option<usize>>> {
     let class = |target: i64| match usize::try_from(target) {
-        Ok(class) if class < vocabulary => Ok(Some(class)),
+        Ok(class) if class < vocab_size => Ok(Some(class)),
         _ if target == IGNORED => Ok(None),
-        _ => refuse!("the target {target} is out of bounds for a vocabulary of {vocabulary}"),
+        _ => refuse!("the target {target} is out of bounds for a vocabulary of {vocab_size}"),
     };
     targets.to_vec::<i64>()?.into_iter().map(class).collect()
 }
@@ -261,7 +277,7 @@ mod tests {
     fn any_chunk_size_agrees_with_the_plain_definition_and_fires_a_hook_once() {
         let builder =
             Accelerator::new(Settings { device: Some(DeviceKind::Cpu), ..Settings::default() }).unwrap().builder();
-        let hidden = builder.parameter("hidden", &[7, 5], Init::Normal(3.0)).unwrap().tensor();
+        let hidden_states = builder.parameter("hidden", &[7, 5], Init::Normal(3.0)).unwrap().tensor();
         let weight = builder.parameter("weight", &[11, 5], Init::Normal(3.0)).unwrap().tensor();
         let targets = Tensor::from_slice(&[0_i64, 10, 3, 3, IGNORED, 1, 2], &[7], Device::CPU).unwrap();
         let fired = Rc::new(Cell::new(0));
@@ -275,15 +291,16 @@ mod tests {
             loss.scale(0.25).unwrap().backward().unwrap();
             assert_eq!(fired.take(), 1);
             let mut values = loss.to_vec::<f32>().unwrap();
-            for leaf in [&hidden, &weight] {
+            for leaf in [&hidden_states, &weight] {
                 values.extend(leaf.grad().unwrap().unwrap().to_vec::<f32>().unwrap());
                 leaf.clear_grad().unwrap();
             }
             values
         };
-        let plain = outcome(hidden.linear(&weight, None).unwrap().cross_entropy_sum(&targets).unwrap());
+        let plain = outcome(hidden_states.linear(&weight, None).unwrap().cross_entropy_sum(&targets).unwrap());
         for rows in [1, 3, 7, 100] {
-            let chunked = || outcome(in_chunks(&hidden, &weight, None, &targets, None, Some(rows)).unwrap());
+            let chunked =
+                || outcome(chunked_cross_entropy(&hidden_states, &weight, None, &targets, None, Some(rows)).unwrap());
             for found in [chunked(), kernels::without_kernels(chunked)] {
                 assert!(found.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)), "{rows} rows");
             }
@@ -295,7 +312,8 @@ mod tests {
         let builder =
             Accelerator::new(Settings { device: Some(DeviceKind::Cpu), ..Settings::default() }).unwrap().builder();
         let draw = |name, shape: &[usize]| builder.parameter(name, shape, Init::Normal(1.0)).unwrap().tensor();
-        let (hidden, change) = (draw("hidden", &[7, 5]), draw("change", &[2, 5]));
+        let hidden_states = draw("hidden", &[7, 5]);
+        let change = draw("change", &[2, 5]);
         let weight = draw("weight", &[11, 5]).detach().unwrap();
         let classes = Tensor::from_slice(&[10_i64, 3], &[2], Device::CPU).unwrap();
         let targets = Tensor::from_slice(&[0_i64, 10, 3, 3, IGNORED, 1, 2], &[7], Device::CPU).unwrap();
@@ -303,17 +321,17 @@ mod tests {
             let loss = loss.unwrap();
             loss.backward().unwrap();
             let mut values = loss.to_vec::<f32>().unwrap();
-            for leaf in [&hidden, &change] {
+            for leaf in [&hidden_states, &change] {
                 values.extend(leaf.grad().unwrap().unwrap().to_vec::<f32>().unwrap());
                 leaf.clear_grad().unwrap();
             }
             values
         };
         let changed = operator!("aten::index_add", weight, 0_i64, classes, change).unwrap().remove(0);
-        let plain = outcome(hidden.linear(&changed, None).unwrap().cross_entropy_sum(&targets));
+        let plain = outcome(hidden_states.linear(&changed, None).unwrap().cross_entropy_sum(&targets));
         let chunked = || {
-            let offsets = LogitOffsets::new(classes.clone(), hidden.linear(&change, None).unwrap());
-            outcome(in_chunks(&hidden, &weight, None, &targets, Some(&offsets), Some(3)))
+            let offsets = LogitOffsets::new(classes.clone(), hidden_states.linear(&change, None).unwrap());
+            outcome(chunked_cross_entropy(&hidden_states, &weight, None, &targets, Some(&offsets), Some(3)))
         };
         for found in [kernels::with_only(kernels::Form::HeadLoss, chunked).0, kernels::without_kernels(chunked)] {
             assert!(found.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)));
@@ -324,12 +342,12 @@ mod tests {
     #[test]
     fn a_bf16_weights_gradient_is_summed_in_32_bits() {
         const TOKENS: usize = 600;
-        let hidden = Tensor::full(&[TOKENS, 1], 1.0, DType::BF16, Device::CPU).unwrap();
+        let hidden_states = Tensor::full(&[TOKENS, 1], 1.0, DType::BF16, Device::CPU).unwrap();
         let targets = Tensor::from_slice(&[0_i64; TOKENS], &[TOKENS], Device::CPU).unwrap();
         let gradient = || {
             let weight = Tensor::full(&[2, 1], 0.0, DType::BF16, Device::CPU).unwrap();
             weight.set_requires_grad(true).unwrap();
-            in_chunks(&hidden, &weight, None, &targets, None, Some(1)).unwrap().backward().unwrap();
+            chunked_cross_entropy(&hidden_states, &weight, None, &targets, None, Some(1)).unwrap().backward().unwrap();
             weight.grad().unwrap().unwrap().to_vec::<f32>().unwrap()
         };
         assert_eq!(kernels::with_only(kernels::Form::HeadLoss, gradient), (vec![-300.0, 300.0], true));

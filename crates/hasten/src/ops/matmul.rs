@@ -1,21 +1,22 @@
-//! Matrix products: linear layers, LoRA, and sums of products.
+//! Matmuls: linear layers, LoRA, and the accumulation of a weight's gradient.
 
 use hasten_torch::autocast_dtype;
 
 use crate::{DType, Result, Tensor, kernels};
 
-/// LoRA's term for one layer: `scale input Aᵀ Bᵀ`.
+/// LoRA's term for one layer: `scale input Aᵀ Bᵀ` (Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language
+/// Models").
 #[derive(Clone, Debug)]
 pub struct LowRank {
-    pub(crate) a: Tensor,
-    pub(crate) b: Tensor,
+    pub(crate) lora_a: Tensor,
+    pub(crate) lora_b: Tensor,
     pub(crate) scale: f64,
 }
 
 impl LowRank {
-    /// From `A` of `[rank, inputs]` and `B` of `[outputs, rank]`.
-    pub fn new(a: Tensor, b: Tensor, scale: f64) -> Self {
-        Self { a, b, scale }
+    /// From `A` of `[rank, in_features]` and `B` of `[out_features, rank]`.
+    pub fn new(lora_a: Tensor, lora_b: Tensor, scale: f64) -> Self {
+        Self { lora_a, lora_b, scale }
     }
 
     /// As [`add_low_rank`].
@@ -23,8 +24,8 @@ impl LowRank {
         if let Some(sum) = kernels::of(input.device()).add_low_rank(&output, input, self)? {
             return Ok(sum);
         }
-        let thin = input.linear(&self.a, None)?;
-        output.addmm_(&thin, &self.b.to_dtype(output.dtype())?.transpose(0, 1)?, self.scale)?;
+        let a_output = input.linear(&self.lora_a, None)?;
+        output.addmm_(&a_output, &self.lora_b.to_dtype(output.dtype())?.transpose(0, 1)?, self.scale)?;
         Ok(output)
     }
 }
@@ -43,17 +44,22 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
         return Ok(output);
     }
     if input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast_dtype(input.device())?.is_none() {
-        let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
+        let bias = cast_bias(bias, DType::F32)?;
         return input.linear(&weight.to_dtype(DType::F32)?, bias.as_ref());
     }
     input.linear(weight, bias)
 }
 
+/// A layer's bias in this type, if the layer has one.
+pub(crate) fn cast_bias(bias: Option<&Tensor>, dtype: DType) -> Result<Option<Tensor>> {
+    bias.map(|bias| bias.to_dtype(dtype)).transpose()
+}
+
 /// `output + scale input Aᵀ Bᵀ`, for LoRA's thin `[A, B]`. It adds in place, which saves a pass and a tensor.
 ///
 /// So nothing else may use `output`, in the forward pass or in backward.
-pub fn add_low_rank(output: Tensor, input: &Tensor, [a, b]: [&Tensor; 2], scale: f64) -> Result<Tensor> {
-    LowRank::new(a.clone(), b.clone(), scale).add_to(output, input)
+pub fn add_low_rank(output: Tensor, input: &Tensor, [lora_a, lora_b]: [&Tensor; 2], scale: f64) -> Result<Tensor> {
+    LowRank::new(lora_a.clone(), lora_b.clone(), scale).add_to(output, input)
 }
 
 /// The outputs of several layers for one input.
@@ -72,7 +78,7 @@ pub(crate) fn projections(input: &Tensor, projections: &[Projection]) -> Result<
     Ok(outputs)
 }
 
-/// `sum + left right` in 32 bits, in `sum`'s memory. It is for gradients, and joins no graph.
+/// `sum + left right` in 32 bits, in `sum`'s memory. For gradients only: the result joins no graph.
 pub(crate) fn add_matmul(sum: Option<Tensor>, left: &Tensor, right: &Tensor) -> Result<Tensor> {
     if let Some(sum) = kernels::of(left.device()).add_matmul(sum.as_ref(), left, right)? {
         return Ok(sum);

@@ -1,4 +1,4 @@
-//! The root-mean-square norm.
+//! RMSNorm.
 
 use crate::{Result, Tensor, kernels};
 

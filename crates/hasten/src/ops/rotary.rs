@@ -1,12 +1,12 @@
-//! Rotary positions.
+//! Rotary position embeddings (Su et al., 2021, "RoFormer: Enhanced Transformer with Rotary Position Embedding").
 
 use std::cell::OnceCell;
 
-use crate::{Device, Result, Tensor, kernels, refuse};
+use crate::{Device, Result, Tensor, bug, kernels};
 
-/// How far each token turns each pair of a head's features. Feature `i` is paired with feature `i + pairs`.
+/// Each token's angle for each pair of a head's features. Feature `i` is paired with feature `i + pairs`.
 pub struct Rotation {
-    tables: [Tensor; 2],
+    cos_and_sin: [Tensor; 2],
     /// For the plain definition: the cosines and the signed sines, as wide as a head.
     doubled: OnceCell<[Tensor; 2]>,
 }
@@ -15,10 +15,10 @@ impl Rotation {
     /// From tables of `[tokens, 1, pairs]`. Make one for a forward pass, and use it in every layer.
     pub fn new(cos: &Tensor, sin: &Tensor) -> Result<Self> {
         if cos.dims::<3>()?[1] != 1 || cos.shape() != sin.shape() {
-            refuse!("a rotation needs two tables of [tokens, 1, pairs], not {:?} and {:?}", cos.shape(), sin.shape());
+            bug!("a rotation needs two tables of [tokens, 1, pairs], not {:?} and {:?}", cos.shape(), sin.shape());
         }
-        let rotation = Self { tables: [cos.detach()?, sin.detach()?], doubled: OnceCell::new() };
-        // Made inside a unit that runs on another card, they would stay on that one.
+        let rotation = Self { cos_and_sin: [cos.detach()?, sin.detach()?], doubled: OnceCell::new() };
+        // Made inside a unit that runs on another card, the doubled tables would stay on that card.
         if cos.device() != Device::CPU {
             rotation.doubled()?;
         }
@@ -27,7 +27,7 @@ impl Rotation {
 
     /// Keeps the shape `[tokens, heads, 2 * pairs]`. The result may have the tables' type, if that is wider.
     pub fn apply(&self, heads: &Tensor) -> Result<Tensor> {
-        let [cos, sin] = &self.tables;
+        let [cos, sin] = &self.cos_and_sin;
         if let Some(output) = kernels::of(heads.device()).rotate(heads, cos, sin)? {
             return Ok(output);
         }
@@ -40,7 +40,7 @@ impl Rotation {
         if let Some(doubled) = self.doubled.get() {
             return Ok(doubled);
         }
-        let [cos, sin] = &self.tables;
+        let [cos, sin] = &self.cos_and_sin;
         let doubled = [Tensor::cat(&[cos.clone(), cos.clone()], 2)?, Tensor::cat(&[sin.scale(-1.0)?, sin.clone()], 2)?];
         Ok(self.doubled.get_or_init(|| doubled))
     }

@@ -7,7 +7,7 @@ use hasten_torch::{Generator, Operator, operator, with_grad, without_autocast};
 use super::{AttentionShape, MaskType};
 use crate::{DType, Device, Result, Tensor};
 
-/// As `at::SDPBackend` has them.
+/// The kinds of kernel in `at::SDPBackend`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Backend {
     /// Ordinary operators, which keep the scores for backward.
@@ -48,13 +48,15 @@ impl Sdpa<'_> {
         Ok(results.remove(0))
     }
 
-    /// It looks at shapes and types, and launches nothing.
+    /// The kernel that [`Self::run`] would use. Asking looks at shapes and types, and launches nothing.
     pub(crate) fn backend(self) -> Result<Backend> {
         static CHOOSE: OnceLock<Operator> = OnceLock::new();
         let Self { queries, keys, values, mask, dropout, is_causal, scale } = self;
-        let choose = match CHOOSE.get() {
-            Some(choose) => choose,
-            None => Operator::find("aten::_fused_sdp_choice").map(|found| CHOOSE.get_or_init(|| found))?,
+        let choose = if let Some(choose) = CHOOSE.get() {
+            choose
+        } else {
+            let found = Operator::find("aten::_fused_sdp_choice")?;
+            CHOOSE.get_or_init(|| found)
         };
         // A fallback would give the host's answer.
         if !choose.has_kernel(queries.device())? {
@@ -73,16 +75,19 @@ impl Sdpa<'_> {
     }
 }
 
-/// The kernel that would train a bucket of this shape, once its keys have a head for each of the queries'.
+/// The kernel that would train a bucket of this shape, once its KV heads are repeated for each query head.
 pub(crate) fn backend_for(shape: AttentionShape, dtype: DType, device: Device) -> Result<Backend> {
     const LENGTH: usize = 16;
-    let trained = |sizes: &[usize], is_trained: bool| {
-        let tensor = Tensor::empty(sizes, dtype, device)?;
-        tensor.set_requires_grad(is_trained).map(|()| tensor)
-    };
-    let heads = trained(&[1, 2, LENGTH, shape.head_dim], true)?;
+    let heads = Tensor::empty(&[1, 2, LENGTH, shape.head_dim], dtype, device)?;
+    heads.set_requires_grad(true)?;
     let is_causal = shape.mask_type == MaskType::Causal && !shape.has_bias;
-    let mask = if is_causal { None } else { Some(trained(&[1, 2, LENGTH, LENGTH], shape.has_bias)?) };
+    let mask = if is_causal {
+        None
+    } else {
+        let mask = Tensor::empty(&[1, 2, LENGTH, LENGTH], dtype, device)?;
+        mask.set_requires_grad(shape.has_bias)?;
+        Some(mask)
+    };
     let dropout = if shape.has_dropout { 0.1 } else { 0.0 };
     let call =
         Sdpa { queries: &heads, keys: &heads, values: &heads, mask: mask.as_ref(), dropout, is_causal, scale: 1.0 };

@@ -3,7 +3,7 @@
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::{Optimizer, Result, Tensor, kernels};
 
-/// Updates each parameter and its state. It may overwrite the gradients.
+/// Updates each parameter and its state. The gradients may be overwritten.
 pub(crate) fn update(optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<()> {
     if kernels::of(args.grad_scale.device()).update(optimizer, tensors, args)? {
         return Ok(());

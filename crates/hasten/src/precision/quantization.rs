@@ -1,8 +1,8 @@
 //! Frozen matrices in 8 or 4 bits.
 //!
-//! A matrix becomes bytes of shape `[outputs, blocks, bytes]`. A block is 64 columns, the last padded with zeros. It
-//! starts with its scale as an `f32`. Then int8 has a signed code for each column. NF4 has column `j` in the low half
-//! of byte `j`, and column `j + 32` in the high half.
+//! A matrix becomes bytes of shape `[out_features, blocks, bytes]`. A block is 64 columns, the last padded with zeros.
+//! It starts with its scale as an `f32`. Then int8 has a signed code for each column. NF4 has column `j` in the low
+//! half of byte `j`, and column `j + 32` in the high half.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,8 +13,8 @@ use crate::{DType, Device, Result, Tensor};
 
 pub(crate) const BLOCK: usize = 64;
 const SCALE_BYTES: usize = size_of::<f32>();
-const ELEMENTS_AT_ONCE: usize = 1 << 18;
-/// QLoRA's quantiles of the normal distribution.
+const ELEMENTS_PER_CHUNK: usize = 1 << 18;
+/// NF4's quantiles of the normal distribution (Dettmers et al., 2023, "QLoRA: Efficient Finetuning of Quantized LLMs").
 #[expect(clippy::unreadable_literal, reason = "they are a published table")]
 pub(crate) const NF4_LEVELS: [f32; 16] = [
     -1.0,
@@ -52,41 +52,44 @@ impl Quantization {
         SCALE_BYTES + if self == Self::Int8 { BLOCK } else { BLOCK / 2 }
     }
 
-    /// What a layer with this host matrix of `[outputs, inputs]` computes with once it is quantised, in 32 bits.
+    /// A host matrix of `[out_features, in_features]` in 32 bits, after being quantised and dequantised.
     pub fn round(self, matrix: &Tensor) -> Result<Tensor> {
-        let [_, inputs] = matrix.dims()?;
-        Codebook::new(self, inputs, Device::CPU)?.decode(&self.encode(matrix)?)
+        let [_, in_features] = matrix.dims()?;
+        Codebook::new(self, in_features, Device::CPU)?.decode(&self.encode(matrix)?)
     }
 
-    pub(crate) fn stored_shape(self, [outputs, inputs]: [usize; 2]) -> Vec<usize> {
-        vec![outputs, inputs.div_ceil(BLOCK), self.block_bytes()]
+    pub(crate) fn stored_shape(self, [out_features, in_features]: [usize; 2]) -> Vec<usize> {
+        vec![out_features, in_features.div_ceil(BLOCK), self.block_bytes()]
     }
 
-    /// From a host matrix of `[outputs, inputs]`.
+    /// Quantises a host matrix of `[out_features, in_features]`.
     pub(crate) fn encode(self, matrix: &Tensor) -> Result<Tensor> {
-        let [outputs, inputs] = matrix.dims()?;
-        let stored = Tensor::empty(&self.stored_shape([outputs, inputs]), DType::U8, Device::CPU)?;
+        let [out_features, in_features] = matrix.dims()?;
+        let stored = Tensor::empty(&self.stored_shape([out_features, in_features]), DType::U8, Device::CPU)?;
         let midpoints: Vec<f32> = NF4_LEVELS.windows(2).map(|pair| pair[0].midpoint(pair[1])).collect();
-        let (midpoints, most_rows) =
-            (Tensor::from_slice(&midpoints, &[15], Device::CPU)?, (ELEMENTS_AT_ONCE / inputs.max(1)).max(1));
-        for start in (0..outputs).step_by(most_rows) {
-            let part = |tensor: &Tensor| tensor.narrow(0, start, most_rows.min(outputs - start));
-            let padding = [0, inputs.next_multiple_of(BLOCK) - inputs];
-            let rows = operator!("aten::constant_pad_nd", part(matrix)?.to_dtype(DType::F32)?.contiguous()?, padding)?
+        let midpoints = Tensor::from_slice(&midpoints, &[15], Device::CPU)?;
+        let max_rows = (ELEMENTS_PER_CHUNK / in_features.max(1)).max(1);
+        for start in (0..out_features).step_by(max_rows) {
+            let chunk = |tensor: &Tensor| tensor.narrow(0, start, max_rows.min(out_features - start));
+            let padding = [0, in_features.next_multiple_of(BLOCK) - in_features];
+            let rows = operator!("aten::constant_pad_nd", chunk(matrix)?.to_dtype(DType::F32)?.contiguous()?, padding)?
                 .remove(0);
-            let blocks = rows.unflatten(1, &[inputs.div_ceil(BLOCK), BLOCK])?;
-            let largest = operator!("aten::amax", blocks.abs()?, [2_i64], true)?.remove(0);
-            let scales = if self == Self::Int8 { largest.scale(1.0 / 127.0)? } else { largest };
-            let units = blocks.div(&operator!("aten::clamp_min", scales, f64::from(f32::MIN_POSITIVE))?.remove(0))?;
+            let blocks = rows.unflatten(1, &[in_features.div_ceil(BLOCK), BLOCK])?;
+            let absmax = operator!("aten::amax", blocks.abs()?, [2_i64], true)?.remove(0);
+            let scales = if self == Self::Int8 { absmax.scale(1.0 / 127.0)? } else { absmax };
+            let normalized =
+                blocks.div(&operator!("aten::clamp_min", scales, f64::from(f32::MIN_POSITIVE))?.remove(0))?;
             let codes = match self {
-                Self::Int8 => operator!("aten::round", units)?.remove(0).to_dtype(DType::I8)?.reinterpret(DType::U8)?,
+                Self::Int8 => {
+                    operator!("aten::round", normalized)?.remove(0).to_dtype(DType::I8)?.reinterpret(DType::U8)?
+                }
                 Self::Nf4 => {
-                    let levels = operator!("aten::bucketize.Tensor", units, midpoints, true)?.remove(0);
+                    let levels = operator!("aten::bucketize.Tensor", normalized, midpoints, true)?.remove(0);
                     let halves = levels.to_dtype(DType::U8)?.split(&[BLOCK / 2; 2], 2)?;
                     operator!("aten::add.Tensor", halves[0], halves[1], 16_i64)?.remove(0)
                 }
             };
-            part(&stored)?.copy_(&Tensor::cat(&[scales.reinterpret(DType::U8)?, codes], 2)?)?;
+            chunk(&stored)?.copy_(&Tensor::cat(&[scales.reinterpret(DType::U8)?, codes], 2)?)?;
         }
         Ok(stored)
     }
@@ -96,21 +99,25 @@ impl Quantization {
 #[derive(Clone, Debug)]
 pub(crate) struct Codebook {
     pub(crate) kind: Quantization,
-    pub(crate) inputs: usize,
+    pub(crate) in_features: usize,
     /// For NF4, the two levels in each byte.
     pairs: Option<Tensor>,
 }
 
 impl Codebook {
-    pub(crate) fn new(kind: Quantization, inputs: usize, device: Device) -> Result<Self> {
-        let pairs = || {
-            let levels: Vec<f32> = (0..256).flat_map(|byte| [NF4_LEVELS[byte % 16], NF4_LEVELS[byte / 16]]).collect();
-            Tensor::from_slice(&levels, &[256, 2], device)
+    pub(crate) fn new(kind: Quantization, in_features: usize, device: Device) -> Result<Self> {
+        let pairs = match kind {
+            Quantization::Int8 => None,
+            Quantization::Nf4 => {
+                let levels: Vec<f32> =
+                    (0..256).flat_map(|byte| [NF4_LEVELS[byte % 16], NF4_LEVELS[byte / 16]]).collect();
+                Some(Tensor::from_slice(&levels, &[256, 2], device)?)
+            }
         };
-        Ok(Self { kind, inputs, pairs: (kind == Quantization::Nf4).then(pairs).transpose()? })
+        Ok(Self { kind, in_features, pairs })
     }
 
-    /// From stored rows to `[rows, inputs]` in 32 bits.
+    /// Dequantises stored rows to `[rows, in_features]` in 32 bits.
     pub(crate) fn decode(&self, rows: &Tensor) -> Result<Tensor> {
         let parts = rows.split(&[SCALE_BYTES, self.kind.block_bytes() - SCALE_BYTES], 2)?;
         let values = match &self.pairs {
@@ -118,7 +125,7 @@ impl Codebook {
             Some(pairs) => pairs.embedding(&parts[1].to_dtype(DType::I32)?, None)?.transpose(2, 3)?.flatten(2, 3)?,
         };
         values.mul_(&parts[0].reinterpret(DType::F32)?)?;
-        values.flatten(1, 2)?.narrow(1, 0, self.inputs)
+        values.flatten(1, 2)?.narrow(1, 0, self.in_features)
     }
 }
 

@@ -8,7 +8,7 @@ use memmap2::{Advice, Mmap, UncheckedAdvice};
 
 use crate::{DType, Result, Tensor};
 
-/// A stretch of a file. Its pages are given back when it is dropped.
+/// A range of a file. Its pages are given back when it is dropped.
 pub(super) struct Pages {
     pub(super) file: Arc<Mmap>,
     pub(super) span: Range<usize>,
@@ -30,25 +30,30 @@ impl Drop for Pages {
 }
 
 impl Pages {
-    /// With `reads_ahead`, another thread brings them in meanwhile. They must be aligned for the type.
+    /// A tensor over the pages, which must be aligned for the type. With `reads_ahead`, another thread prefetches them.
     #[expect(unsafe_code, reason = "PyTorch is lent the file's own memory")]
     pub(super) fn into_tensor(self, shape: &[usize], dtype: DType, reads_ahead: bool) -> Result<Tensor> {
-        static READER: LazyLock<Sender<Weak<Pages>>> = LazyLock::new(|| {
+        static PREFETCHER: LazyLock<Sender<Weak<Pages>>> = LazyLock::new(|| {
             let (sender, wanted) = channel::<Weak<Pages>>();
             // Without the thread, pages are read when they are first touched.
-            let _ = std::thread::Builder::new()
-                .spawn(|| wanted.into_iter().filter_map(|pages| pages.upgrade()).for_each(|pages| pages.read()));
+            let _ = std::thread::Builder::new().spawn(|| {
+                for pages in wanted {
+                    if let Some(pages) = pages.upgrade() {
+                        pages.prefetch();
+                    }
+                }
+            });
             sender
         });
         let pages = Arc::new(self);
         if reads_ahead {
-            let _ = READER.send(Arc::downgrade(&pages));
+            let _ = PREFETCHER.send(Arc::downgrade(&pages));
         }
         // SAFETY: the mapping never moves, and it is read-only.
         unsafe { Tensor::over(pages) }?.reinterpret(dtype)?.reshape(shape)
     }
 
-    fn read(&self) {
+    fn prefetch(&self) {
         let advise = |advice| self.file.advise_range(advice, self.span.start, self.span.len());
         #[cfg(target_os = "linux")]
         if advise(Advice::PopulateRead).is_ok() {

@@ -15,7 +15,7 @@ use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 
 use self::mapped::Pages;
-use self::stored::Stored;
+use self::stored::StoredTensor;
 use crate::{DType, Device, Result, Tensor, refuse};
 
 const DTYPES: [(Dtype, DType); 8] = [
@@ -36,8 +36,8 @@ pub trait WeightSource {
     /// The tensor of that name. One that is missing or has another shape is an error.
     fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor>;
 
-    /// As [`Self::load`], for a tensor that is only read, and may be the source's own memory. It is soon to be read
-    /// whole if `reads_ahead`.
+    /// As [`Self::load`], for a tensor that is only read, and may be the source's own memory. `reads_ahead` says that
+    /// the whole tensor will soon be read.
     fn lend(&self, name: &str, shape: &[usize], _reads_ahead: bool) -> Result<Tensor> {
         self.load(name, shape)
     }
@@ -48,12 +48,12 @@ pub trait WeightSource {
     }
 }
 
-struct File {
+struct MappedFile {
     path: PathBuf,
     bytes: Arc<Mmap>,
 }
 
-impl File {
+impl MappedFile {
     fn pages(&self, span: Range<usize>) -> Pages {
         Pages { file: Arc::clone(&self.bytes), span }
     }
@@ -61,8 +61,8 @@ impl File {
 
 /// The tensors of one safetensors or `pytorch_model.bin` file, or of a model's shards.
 pub struct WeightFiles {
-    files: Vec<File>,
-    tensors: BTreeMap<String, (usize, Stored)>,
+    files: Vec<MappedFile>,
+    tensors: BTreeMap<String, (usize, StoredTensor)>,
 }
 
 impl WeightFiles {
@@ -72,13 +72,17 @@ impl WeightFiles {
         for path in paths {
             let path = path.as_ref();
             let bytes = map(path)?;
-            let index = if torch_file::is_one(&bytes) { torch_file::index } else { safetensors_index };
-            for (name, stored) in index(path, &bytes)? {
+            let index = if torch_file::is_torch_file(&bytes) {
+                torch_file::index(path, &bytes)?
+            } else {
+                safetensors_index(path, &bytes)?
+            };
+            for (name, stored) in index {
                 if opened.tensors.insert(name.clone(), (opened.files.len(), stored)).is_some() {
                     refuse!("{} holds the tensor {name}, which another shard also holds", path.display());
                 }
             }
-            opened.files.push(File { path: path.to_owned(), bytes: Arc::new(bytes) });
+            opened.files.push(MappedFile { path: path.to_owned(), bytes: Arc::new(bytes) });
         }
         Ok(opened)
     }
@@ -95,20 +99,21 @@ impl WeightFiles {
 
     /// Whether both tensors exist and are the same to the bit.
     pub fn are_equal(&self, first: &str, second: &str) -> bool {
-        let (Ok((one_file, one)), Ok((other_file, other))) = (self.find(first), self.find(second)) else {
-            return false;
-        };
+        let Ok((one_file, one)) = self.find(first) else { return false };
+        let Ok((other_file, other)) = self.find(second) else { return false };
         let are_tied = std::ptr::eq(one_file, other_file) && one == other;
-        let are_alike = (one.dtype, &one.shape) == (other.dtype, &other.shape);
-        if are_tied || !are_alike {
-            return are_tied;
+        if are_tied {
+            return true;
+        }
+        if one.dtype != other.dtype || one.shape != other.shape {
+            return false;
         }
         if one.strides.is_some() || other.strides.is_some() {
             let _pages = [one_file.pages(one.span.clone()), other_file.pages(other.span.clone())];
             return one.bytes(&one_file.bytes) == other.bytes(&other_file.bytes);
         }
-        stretches(&one.span)
-            .zip(stretches(&other.span))
+        read_chunks(&one.span)
+            .zip(read_chunks(&other.span))
             .all(|(one, other)| one_file.pages(one).as_ref() == other_file.pages(other).as_ref())
     }
 
@@ -121,38 +126,45 @@ impl WeightFiles {
             return Ok(crc32fast::hash(&info.bytes(&file.bytes)));
         }
         let mut hasher = crc32fast::Hasher::new();
-        stretches(&info.span).for_each(|span| hasher.update(file.pages(span).as_ref()));
+        for span in read_chunks(&info.span) {
+            hasher.update(file.pages(span).as_ref());
+        }
         Ok(hasher.finalize())
     }
 
     /// A tensor as it is stored, on the host.
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        let ((file, info), dtype) = (self.find(name)?, self.readable_type(name)?);
+        let (file, info) = self.find(name)?;
+        let dtype = self.readable_dtype(name)?;
         if info.strides.is_some() {
             let _pages = file.pages(info.span.clone());
             return Tensor::from_bytes(&info.bytes(&file.bytes), &info.shape, dtype, Device::CPU);
         }
         // Pages that were read would stay in this process's memory, until it held the whole file.
         let tensor = Tensor::empty(&info.shape, dtype, Device::CPU)?;
-        for span in stretches(&info.span) {
-            let (start, length) = (span.start - info.span.start, span.len());
+        for span in read_chunks(&info.span) {
+            let start = span.start - info.span.start;
+            let length = span.len();
             let bytes = tensor.reshape(&[tensor.numel()])?.reinterpret(DType::U8)?;
             bytes.narrow(0, start, length)?.copy_(&file.pages(span).into_tensor(&[length], DType::U8, false)?)?;
         }
         Ok(tensor)
     }
 
-    fn readable_type(&self, name: &str) -> Result<DType> {
-        let (File { path, .. }, info) = self.find(name)?;
+    fn readable_dtype(&self, name: &str) -> Result<DType> {
+        let (MappedFile { path, .. }, info) = self.find(name)?;
         match DTYPES.iter().find(|(stored, _)| *stored == info.dtype) {
             Some((_, dtype)) => Ok(*dtype),
             None => refuse!("{name} in {} is stored as {}, which hasten cannot read", path.display(), info.dtype),
         }
     }
 
-    fn find(&self, name: &str) -> Result<(&File, &Stored)> {
+    fn find(&self, name: &str) -> Result<(&MappedFile, &StoredTensor)> {
         let Some((index, info)) = self.tensors.get(name) else {
-            let place = self.files.first().map_or_else(|| "no file".into(), |file| file.path.display().to_string());
+            let place = match self.files.first() {
+                Some(file) => file.path.display().to_string(),
+                None => "no file".to_owned(),
+            };
             let others = if self.files.len() > 1 { " and the other shards" } else { "" };
             refuse!(
                 "the tensor {name} is missing from {place}{others}. Check that the config belongs to these weights."
@@ -169,13 +181,16 @@ impl WeightSource for WeightFiles {
     }
 
     fn lend(&self, name: &str, shape: &[usize], reads_ahead: bool) -> Result<Tensor> {
-        let ((file, info), dtype) = (self.find(name)?, self.stored_type(name, shape)?);
-        match dtype.filter(|dtype| {
-            info.strides.is_none() && info.span.start.is_multiple_of(dtype.size()) && !info.span.is_empty()
-        }) {
-            Some(dtype) => file.pages(info.span.clone()).into_tensor(shape, dtype, reads_ahead),
-            None => self.get(name),
+        let (file, info) = self.find(name)?;
+        let dtype = self.stored_type(name, shape)?;
+        if let Some(dtype) = dtype
+            && info.strides.is_none()
+            && info.span.start.is_multiple_of(dtype.size())
+            && !info.span.is_empty()
+        {
+            return file.pages(info.span.clone()).into_tensor(shape, dtype, reads_ahead);
         }
+        self.get(name)
     }
 
     fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
@@ -191,31 +206,34 @@ impl WeightSource for WeightFiles {
         if ![Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F64].contains(&info.dtype) {
             refuse!("the tensor {name} in {path} is stored as {}. Use weights that are not quantised.", info.dtype);
         }
-        self.readable_type(name).map(Some)
+        self.readable_dtype(name).map(Some)
     }
 }
 
-fn stretches(span: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+fn read_chunks(span: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
     span.clone().step_by(BYTES_PER_READ).map(|start| start..span.end.min(start + BYTES_PER_READ))
 }
 
-fn safetensors_index(path: &Path, file: &[u8]) -> Result<BTreeMap<String, Stored>> {
-    let (header_length, metadata) = SafeTensors::read_metadata(file).or_else(|error| {
-        let remedy = if file.starts_with(b"version https://git-lfs") {
-            "It is a Git LFS pointer: run `git lfs pull`."
-        } else {
-            "Download or save it again."
-        };
-        if path.extension().is_some_and(|extension| extension == "bin") {
-            refuse!("{} is not a PyTorch file. {remedy}", path.display());
+fn safetensors_index(path: &Path, file: &[u8]) -> Result<BTreeMap<String, StoredTensor>> {
+    let (header_length, metadata) = match SafeTensors::read_metadata(file) {
+        Ok(header) => header,
+        Err(error) => {
+            let remedy = if file.starts_with(b"version https://git-lfs") {
+                "It is a Git LFS pointer: run `git lfs pull`."
+            } else {
+                "Download or save it again."
+            };
+            if path.extension().is_some_and(|extension| extension == "bin") {
+                refuse!("{} is not a PyTorch file. {remedy}", path.display());
+            }
+            refuse!("{} is not a whole safetensors file ({error}). {remedy}", path.display())
         }
-        refuse!("{} is not a whole safetensors file ({error}). {remedy}", path.display())
-    })?;
-    let data = HEADER_LENGTH_BYTES + header_length;
-    let stored = |TensorInfo { dtype, shape, data_offsets: (start, end) }| Stored {
+    };
+    let data_start = HEADER_LENGTH_BYTES + header_length;
+    let stored = |TensorInfo { dtype, shape, data_offsets: (start, end) }| StoredTensor {
         dtype,
         shape,
-        span: data + start..data + end,
+        span: data_start + start..data_start + end,
         strides: None,
     };
     Ok(metadata.tensors().into_iter().map(|(name, info)| (name, stored(info.clone()))).collect())

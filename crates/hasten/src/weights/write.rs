@@ -26,11 +26,11 @@ pub fn save_tensors(file: impl AsRef<Path>, tensors: impl IntoIterator<Item = (S
 /// What a file's header says of a tensor.
 #[derive(Clone, Debug)]
 pub struct Entry {
-    /// Its name.
+    /// The tensor's name.
     pub name: String,
-    /// Its type.
+    /// The tensor's type.
     pub dtype: DType,
-    /// Its shape.
+    /// The tensor's shape.
     pub shape: Vec<usize>,
 }
 
@@ -58,8 +58,8 @@ fn write_file(file: &Path, entries: &[Entry], tensors: &mut dyn Iterator<Item = 
         for start in (0..flat.numel()).step_by(ELEMENTS_PER_WRITE) {
             let part = flat.narrow(0, start, ELEMENTS_PER_WRITE.min(flat.numel() - start))?;
             let part = part.to(Device::CPU, part.dtype())?.contiguous()?;
-            let length = with_memory([Some(&part)], [], |[bytes], []| writer.write_all(bytes).map(|()| bytes.len()))??;
-            unflushed.end += length as u64;
+            with_memory([Some(&part)], [], |[bytes], []| writer.write_all(bytes))??;
+            unflushed.end += (part.numel() * part.dtype().size()) as u64;
             if unflushed.end - unflushed.start >= BYTES_PER_FLUSH {
                 start_flushing(partial.as_file(), &unflushed);
                 unflushed.start = unflushed.end;
@@ -71,7 +71,8 @@ fn write_file(file: &Path, entries: &[Entry], tensors: &mut dyn Iterator<Item = 
     Ok(())
 }
 
-/// The disk then works while the rest is written, and the final sync is short. Pages that it has yet to write stay cached.
+/// Starts writeback, so that the disk works while the rest is written and the final sync is short. Pages that the disk
+/// has yet to write stay cached.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 fn start_flushing(file: &std::fs::File, span: &Range<u64>) {
     #[cfg(target_os = "linux")]

@@ -96,11 +96,11 @@ proptest! {
 }
 
 #[test]
-fn lengths_that_do_not_describe_the_tokens_are_refused() {
+fn lengths_that_do_not_describe_the_tokens_are_a_bug_of_the_caller() {
     assert!(Packing::new(&[3, 0], MaskType::Causal, Device::CPU).is_err());
     assert!(Packing::across(&[3, 2], &[3], Device::CPU).is_err());
     let tokens = Tensor::full(&[4, HEADS, WIDTH], 1.0, hasten::DType::F32, Device::CPU).unwrap();
     let packing = Packing::new(&[3, 2], MaskType::Causal, Device::CPU).unwrap();
     let error = accelerator().evaluate(|pass| packing.attend(pass, [&tokens; 3], &AttentionOptions::new(1.0, 0.0)));
-    assert!(error.unwrap_err().to_string().contains("4 tokens"));
+    assert!(matches!(error, Err(hasten::Error::Bug(message)) if message.contains("4 tokens")));
 }

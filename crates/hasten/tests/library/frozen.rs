@@ -1,4 +1,4 @@
-//! Frozen weights that are kept small give the products of their rounded values.
+//! Frozen weights that are kept small give the matmuls of their rounded values.
 
 use std::rc::Rc;
 
@@ -55,7 +55,7 @@ fn assert_near(ours: &Tensor, plain: &Tensor) {
 
 #[test]
 fn products_and_gradients_are_those_of_the_rounded_weights() {
-    // The last is widened in two runs of rows.
+    // The last is upcast in two chunks of rows.
     for [outputs, inputs] in [[3, 2], [5, 63], [17, 64], [4, 65], [1100, 1000]] {
         for kind in [None, Some(Quantization::Int8), Some(Quantization::Nf4)].into_iter().take(if outputs > 100 {
             2

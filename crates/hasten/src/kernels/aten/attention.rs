@@ -1,4 +1,6 @@
-//! Flash attention on packed examples (Dao, 2023), in one call for each layer.
+//! Flash attention on packed examples (`flash_attn_varlen_func`), in one call for each layer.
+//!
+//! Dao, 2023, "FlashAttention-2: Faster Attention with Better Parallelism and Work Partitioning".
 
 use hasten_torch::operator;
 
@@ -44,31 +46,33 @@ pub(super) fn varlen_attention(
     pass: &Pass,
     packing: &Packing,
     inputs @ [queries, keys, values]: [&Tensor; 3],
-    terms: &AttentionOptions,
+    options: &AttentionOptions,
 ) -> Result<Option<Tensor>> {
     let lengths = packing.lengths();
-    let [query_tokens, heads, head_dim] = queries.dims()?;
-    let [key_tokens, kv_heads, key_dim] = keys.dims()?;
+    let [query_tokens, num_heads, head_dim] = queries.dims()?;
+    let [key_tokens, num_kv_heads, key_head_dim] = keys.dims()?;
     // The operator checks little, and would leave any padded rows as it found them.
     let fits = query_tokens == lengths.iter().map(|(queries, _)| queries).sum::<usize>()
         && key_tokens == lengths.iter().map(|(_, keys)| keys).sum::<usize>()
-        && key_dim == head_dim
-        && heads.is_multiple_of(kv_heads)
+        && key_head_dim == head_dim
+        && num_heads.is_multiple_of(num_kv_heads)
         && values.shape() == keys.shape();
-    let shape = packing.shape(pass, inputs, terms)?;
+    let shape = packing.shape(pass, inputs, options)?;
     if !fits || !admit_attention(Form::VarlenAttention, queries.device(), values.dtype(), shape)? {
         return Ok(None);
     }
 
     // Zeros add nothing to a score, and their part of the output is cut off.
     let padding = head_dim.next_multiple_of(HEAD_ALIGNMENT) - head_dim;
-    let prepare = |heads: &Tensor| {
+    let pad_heads = |heads: &Tensor| {
         if padding == 0 {
             return heads.contiguous();
         }
         operator!("aten::constant_pad_nd", heads, [0, padding])?[0].contiguous()
     };
-    let (queries, keys, values) = (prepare(queries)?, prepare(keys)?, prepare(values)?);
+    let queries = pad_heads(queries)?;
+    let keys = pad_heads(keys)?;
+    let values = pad_heads(values)?;
     let [cu_seqlens_q, cu_seqlens_k] = packing.cu_seqlens()?;
     let max_seqlen_q = lengths.iter().map(|(queries, _)| *queries).max().unwrap_or(0);
     let max_seqlen_k = lengths.iter().map(|(_, keys)| *keys).max().unwrap_or(0);
@@ -78,7 +82,7 @@ pub(super) fn varlen_attention(
         MaskType::SlidingWindow(window) => (Some(window - 1), Some(0_usize)),
         MaskType::Bidirectional | MaskType::Causal => (None, None),
     };
-    let dropout = if shape.has_dropout { terms.dropout } else { 0.0 };
+    let dropout = if shape.has_dropout { options.dropout } else { 0.0 };
     let return_debug_mask = false;
     let call = || {
         operator!(
@@ -93,7 +97,7 @@ pub(super) fn varlen_attention(
             dropout,
             is_causal,
             return_debug_mask,
-            terms.scale,
+            options.scale,
             window_left,
             window_right
         )

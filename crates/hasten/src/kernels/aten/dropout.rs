@@ -5,17 +5,17 @@ use hasten_torch::{operator, without_autocast};
 use super::{has_kernels, is_float};
 use crate::kernels::{Form, admit};
 use crate::model::dropout_mask::Mask;
-use crate::ops::graph::node;
+use crate::ops::graph::with_backward;
 use crate::{Result, Tensor};
 
-/// It keeps a byte for each element.
+/// Backward keeps the mask, at a byte for each element.
 pub(super) fn dropout(input: &Tensor, mask: &Mask) -> Result<Option<Tensor>> {
     let device = input.device();
     let fits = is_float(input.dtype()) && !input.shape().is_empty();
     if !fits || !admit(Form::Dropout, device, input.dtype())? {
         return Ok(None);
     }
-    // Each product adds a dimension, so only the last is as large as the input. The trial shows that they wrap.
+    // Each multiplication adds a dimension, so only the last is as large as the input. The trial shows that they wrap.
     let first_keys = mask.dimensions[0].tensor(device)?;
     let mut hashes = operator!("aten::mul.Scalar", first_keys, i64::from(mask.site_key))?.remove(0);
     for keys in &mask.dimensions[1..] {
@@ -34,6 +34,8 @@ pub(super) fn dropout(input: &Tensor, mask: &Mask) -> Result<Option<Tensor>> {
         without_autocast(device, || values.mul(is_kept)?.scale(factor))
     };
     let output = masked_scale(&input.detach()?, &is_kept)?;
-    node(&[input], output, [&is_kept], move |[is_kept], upstream| Ok(vec![Some(masked_scale(&upstream, &is_kept)?)]))
-        .map(Some)
+    with_backward(&[input], output, [&is_kept], move |[is_kept], grad_output| {
+        Ok(vec![Some(masked_scale(&grad_output, &is_kept)?)])
+    })
+    .map(Some)
 }

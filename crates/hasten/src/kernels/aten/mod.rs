@@ -55,7 +55,7 @@ impl Kernels for Aten {
             Form::AttentionDropout,
             Form::Dropout,
             Form::Projections,
-            Form::WideMatmul,
+            Form::MatmulToFp32,
             Form::HeadLoss,
             Form::ForeachNorm,
             Form::ForeachUpdate,
@@ -68,19 +68,23 @@ impl Kernels for Aten {
             Ok((!has_kernels(names, device)?).then_some("this PyTorch has no kernel for it on this device"))
         };
         let Some(quirks) = quirks(device) else { return Ok(Some("the device computes nothing")) };
-        match (case.form, case.attention) {
-            (Form::VarlenAttention, Some(shape)) => attention::varlen_obstacle(shape, case.dtype, device),
-            (Form::AttentionDropout, Some(shape)) => attention::dropout_obstacle(shape, case.dtype, device),
+        if let Some(shape) = case.attention {
+            return match case.form {
+                Form::AttentionDropout => attention::dropout_obstacle(shape, case.dtype, device),
+                _ => attention::varlen_obstacle(shape, case.dtype, device),
+            };
+        }
+        match case.form {
             // In fp16 a gradient is to overflow where any other device's would, so that the loss scale is the same.
-            (Form::WideMatmul, _) if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
+            Form::MatmulToFp32 if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
             // 2.8 has the operators, but they add to no fp32 matrix and do not run on every vendor's card.
-            (Form::WideMatmul, _) if installation()?.release() < (2, 10) => Ok(Some("it needs PyTorch 2.10")),
-            (Form::WideMatmul, _) => needs(&["aten::mm.dtype", "aten::addmm.dtype_out"]),
+            Form::MatmulToFp32 if installation()?.release() < (2, 10) => Ok(Some("it needs PyTorch 2.10")),
+            Form::MatmulToFp32 => needs(&["aten::mm.dtype", "aten::addmm.dtype_out"]),
             // Known to fail there, so it is no fault that a user could report.
-            (Form::FusedUpdate, _) if quirks.fused_optimizer_error.is_some() && !has_float64(device) => {
+            Form::FusedUpdate if quirks.fused_optimizer_error.is_some() && !has_float64(device) => {
                 Ok(Some("PyTorch's kernel needs 64-bit floats, which this card lacks"))
             }
-            (Form::FusedUpdate, _) => needs(&["aten::_fused_adamw_", "aten::_fused_sgd_"]),
+            Form::FusedUpdate => needs(&["aten::_fused_adamw_", "aten::_fused_sgd_"]),
             _ => Ok(None),
         }
     }
@@ -94,7 +98,7 @@ impl Kernels for Aten {
     }
 
     fn add_matmul(&self, sum: Option<&Tensor>, left: &Tensor, right: &Tensor) -> Result<Option<Tensor>> {
-        if left.dtype() != DType::BF16 || !admit(Form::WideMatmul, left.device(), left.dtype())? {
+        if left.dtype() != DType::BF16 || !admit(Form::MatmulToFp32, left.device(), left.dtype())? {
             return Ok(None);
         }
         let mut results = match sum {
@@ -118,10 +122,10 @@ impl Kernels for Aten {
         pass: &Pass,
         packing: &Packing,
         inputs: [&Tensor; 3],
-        terms: &AttentionOptions,
+        options: &AttentionOptions,
         _: Option<Site>,
     ) -> Result<Option<Tensor>> {
-        attention::varlen_attention(pass, packing, inputs, terms)
+        attention::varlen_attention(pass, packing, inputs, options)
     }
 
     fn partial_norms(&self, tensors: &[Tensor]) -> Result<Option<Tensor>> {

@@ -6,7 +6,7 @@ use super::operand::{Operand, empty_like, run, takes};
 use crate::kernels::{Form, admit};
 use crate::model::dropout_mask::{Mask, MatrixMask};
 use crate::ops::Activation;
-use crate::ops::graph::node;
+use crate::ops::graph::with_backward;
 use crate::{Device, Result, Tensor};
 
 pub(super) fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Option<Tensor>> {
@@ -14,24 +14,27 @@ pub(super) fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<
     if !fits || !admit(Form::RmsNorm, Device::CPU, input.dtype())? {
         return Ok(None);
     }
-    let (output, epsilon) = (empty_like(input)?, epsilon as f32);
+    let output = empty_like(input)?;
+    let epsilon = epsilon as f32;
     let operands = [&Operand::rows(input)?, &Operand::rows(weight)?];
     run(operands, [&Operand::rows(&output)?], |threads, [input, weight], [output]| {
         RmsNorm { weight, epsilon }.forward(threads, input, output);
     })?;
-    node(&[input, weight], output, [input, weight], move |[input, weight], upstream| {
-        let gradient = empty_like(&input)?;
-        let operands = [&Operand::rows(&input)?, &Operand::rows(&weight)?, &Operand::rows(&upstream)?];
-        let sums = run(operands, [&Operand::rows(&gradient)?], |threads, [input, weight, upstream], [gradient]| {
-            RmsNorm { weight, epsilon }.backward(threads, [input, upstream], gradient)
-        })?;
-        let of_weight = weight.requires_grad().then(|| Tensor::from_slice(&sums, &[sums.len()], Device::CPU));
-        Ok(vec![Some(gradient), of_weight.transpose()?])
+    with_backward(&[input, weight], output, [input, weight], move |[input, weight], grad_output| {
+        let grad_input = empty_like(&input)?;
+        let operands = [&Operand::rows(&input)?, &Operand::rows(&weight)?, &Operand::rows(&grad_output)?];
+        let sums =
+            run(operands, [&Operand::rows(&grad_input)?], |threads, [input, weight, grad_output], [grad_input]| {
+                RmsNorm { weight, epsilon }.backward(threads, input, grad_output, grad_input)
+            })?;
+        let grad_weight =
+            if weight.requires_grad() { Some(Tensor::from_slice(&sums, &[sums.len()], Device::CPU)?) } else { None };
+        Ok(vec![Some(grad_input), grad_weight])
     })
     .map(Some)
 }
 
-/// It keeps no `f(gate)` for backward.
+/// Backward recomputes `f(gate)`, so that it is not saved.
 pub(super) fn gate(activation: Activation, gate: &Tensor, value: &Tensor) -> Result<Option<Tensor>> {
     let fits = takes([gate, value]) && gate.shape() == value.shape() && gate.dtype() == value.dtype();
     if !fits || !admit(Form::Gate, Device::CPU, gate.dtype())? {
@@ -47,14 +50,15 @@ pub(super) fn gate(activation: Activation, gate: &Tensor, value: &Tensor) -> Res
     run([&Operand::rows(gate)?, &Operand::rows(value)?], [&Operand::rows(&output)?], |threads, inputs, [output]| {
         kernel.forward(threads, inputs, output);
     })?;
-    node(&[gate, value], output, [gate, value], move |[gate, value], upstream| {
-        let (of_gate, of_value) = (empty_like(&gate)?, empty_like(&value)?);
+    with_backward(&[gate, value], output, [gate, value], move |[gate, value], grad_output| {
+        let grad_gate = empty_like(&gate)?;
+        let grad_value = empty_like(&value)?;
         run(
-            [&Operand::rows(&gate)?, &Operand::rows(&value)?, &Operand::rows(&upstream)?],
-            [&Operand::rows(&of_gate)?, &Operand::rows(&of_value)?],
+            [&Operand::rows(&gate)?, &Operand::rows(&value)?, &Operand::rows(&grad_output)?],
+            [&Operand::rows(&grad_gate)?, &Operand::rows(&grad_value)?],
             |threads, inputs, gradients| kernel.backward(threads, inputs, gradients),
         )?;
-        Ok(vec![Some(of_gate), Some(of_value)])
+        Ok(vec![Some(grad_gate), Some(grad_value)])
     })
     .map(Some)
 }
@@ -66,11 +70,12 @@ pub(super) fn rotate(heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Optio
     if !fits || !admit(Form::Rotary, Device::CPU, heads.dtype())? {
         return Ok(None);
     }
-    let backward = |tables: [Tensor; 2], upstream| Ok(vec![Some(turn(&upstream, tables.each_ref(), -1.0)?)]);
-    node(&[heads], turn(heads, [cos, sin], 1.0)?, [cos, sin], backward).map(Some)
+    let backward =
+        |tables: [Tensor; 2], grad_output| Ok(vec![Some(apply_rotation(&grad_output, tables.each_ref(), -1.0)?)]);
+    with_backward(&[heads], apply_rotation(heads, [cos, sin], 1.0)?, [cos, sin], backward).map(Some)
 }
 
-fn turn(heads: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tensor> {
+fn apply_rotation(heads: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tensor> {
     let output = empty_like(heads)?;
     let inputs = [&Operand::rows_of(heads, 2)?, &Operand::rows(cos)?, &Operand::rows(sin)?];
     run(inputs, [&Operand::rows_of(&output, 2)?], |threads, [heads, cos, sin], [output]| {
@@ -79,14 +84,15 @@ fn turn(heads: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tens
     Ok(output)
 }
 
-/// It keeps a key for each row and column for backward, and no mask.
+/// Backward recomputes the mask, from a key for each row and column.
 pub(super) fn dropout(input: &Tensor, mask: &Mask) -> Result<Option<Tensor>> {
     if !takes([input]) || !admit(Form::Dropout, Device::CPU, input.dtype())? {
         return Ok(None);
     }
     let mask = mask.to_matrix();
-    let output = masked(input, &mask)?;
-    node(&[input], output, [], move |[], upstream| Ok(vec![Some(masked(&upstream, &mask)?)])).map(Some)
+    let output = apply_mask(input, &mask)?;
+    with_backward(&[input], output, [], move |[], grad_output| Ok(vec![Some(apply_mask(&grad_output, &mask)?)]))
+        .map(Some)
 }
 
 pub(super) fn dropout_kernel(mask: &MatrixMask) -> Dropout<'_> {
@@ -94,7 +100,7 @@ pub(super) fn dropout_kernel(mask: &MatrixMask) -> Dropout<'_> {
     Dropout { row_keys, column_keys, threshold: *threshold, factor: *factor as f32 }
 }
 
-fn masked(input: &Tensor, mask: &MatrixMask) -> Result<Tensor> {
+fn apply_mask(input: &Tensor, mask: &MatrixMask) -> Result<Tensor> {
     let output = empty_like(input)?;
     run([&Operand::rows(input)?], [&Operand::rows(&output)?], |threads, [input], [output]| {
         dropout_kernel(mask).apply(threads, input, output);

@@ -1,78 +1,92 @@
-//! Matrix products, by the CPU's kernel where that is faster than PyTorch's.
+//! Matmuls, by the CPU's kernel where that is faster than PyTorch's.
 
 use hasten_hardware::internal::has_tuned_blas;
-use hasten_kernels::{Onto, Product};
+use hasten_kernels::{Addend, Matmul};
 use hasten_torch::{autocast_dtype, without_autocast};
 
 use super::operand::{Operand, has_native_matmul, run, takes};
 use crate::kernels::{Form, admit, is_forced};
 use crate::ops::LowRank;
-use crate::ops::graph::node;
+use crate::ops::graph::with_backward;
+use crate::ops::matmul::cast_bias;
 use crate::{DType, Device, Result, Tensor};
 
-/// What a product is added to.
+/// What a matmul's result is added to.
 #[derive(Clone, Copy)]
 pub(super) enum Base<'a> {
-    Bias(Option<&'a Tensor>),
+    Zero,
+    Bias(&'a Tensor),
+    /// What the output already holds.
     Output,
 }
 
 /// Writes `base + scale left right`.
-pub(super) fn multiply(output: &Tensor, [left, right]: [&Operand; 2], scale: f64, base: Base) -> Result<()> {
-    let (bias, adds) = if let Base::Bias(bias) = base { (bias, false) } else { (None, true) };
+pub(super) fn gemm(output: &Tensor, left: &Operand, right: &Operand, scale: f64, base: Base) -> Result<()> {
+    let bias = if let Base::Bias(bias) = base { Some(bias) } else { None };
+    let accumulates = matches!(base, Base::Output);
     let inputs = [left, right, &Operand::optional(bias)?];
     run(inputs, [&Operand::rows(output)?], |threads, [left, right, bias], [output]| {
         let bias = bias.to_floats();
-        let onto = match &*bias {
-            _ if adds => Onto::Output,
-            [] => Onto::Nothing,
-            bias => Onto::Bias(bias),
+        let addend = if accumulates {
+            Addend::Output
+        } else if bias.is_empty() {
+            Addend::Zero
+        } else {
+            Addend::Bias(&bias)
         };
-        Product { left, right, scale: scale as f32, onto }.write(threads, output);
+        Matmul { left, right, scale: scale as f32, addend }.write(threads, output);
     })
 }
 
-/// `scale left right` as the gradient of `like`, which it follows in being transposed in memory.
-fn gradient_for(like: &Tensor, [left, right]: [&Operand; 2], scale: f64, compute_dtype: DType) -> Result<Tensor> {
-    // In fp16 it overflows where any other device's would, so that the loss scale takes the same course.
-    let dtype = if compute_dtype == DType::F16 { compute_dtype } else { like.dtype() };
-    if let (&[rows, columns], false) = (&like.shape()[..], like.is_contiguous()) {
-        let turned = Tensor::empty(&[columns, rows], dtype, Device::CPU)?;
-        multiply(&turned, [&right.clone().transposed(), &left.clone().transposed()], scale, Base::Bias(None))?;
-        return turned.transpose(0, 1);
+/// `scale left right` as the gradient of `tensor`. The gradient is transposed in memory if `tensor` is.
+fn gradient_for(tensor: &Tensor, left: &Operand, right: &Operand, scale: f64, compute_dtype: DType) -> Result<Tensor> {
+    // In fp16 a gradient overflows where any other device's would, so that the loss scale takes the same course.
+    let dtype = if compute_dtype == DType::F16 { compute_dtype } else { tensor.dtype() };
+    if let [rows, columns] = tensor.shape()[..]
+        && !tensor.is_contiguous()
+    {
+        let transposed = Tensor::empty(&[columns, rows], dtype, Device::CPU)?;
+        gemm(&transposed, &right.clone().transposed(), &left.clone().transposed(), scale, Base::Zero)?;
+        return transposed.transpose(0, 1);
     }
-    let output = Tensor::empty(&like.shape(), dtype, Device::CPU)?;
-    multiply(&output, [left, right], scale, Base::Bias(None))?;
-    Ok(output)
+    let gradient = Tensor::empty(&tensor.shape(), dtype, Device::CPU)?;
+    gemm(&gradient, left, right, scale, Base::Zero)?;
+    Ok(gradient)
 }
 
-/// The type of a product of `input` with `weight`, if the kernel is to compute it.
-pub(super) fn kernel_type(input: &Tensor, weight: &Tensor) -> Result<Option<DType>> {
-    let &[_, inputs] = &weight.shape()[..] else { return Ok(None) };
-    if !takes([input, weight]) || input.shape().last() != Some(&inputs) {
+/// The type of the matmul of `input` with `weight`, if the kernel is to compute it.
+fn kernel_dtype(input: &Tensor, weight: &Tensor) -> Result<Option<DType>> {
+    let [_, in_features] = weight.shape()[..] else { return Ok(None) };
+    if !takes([input, weight]) || input.shape().last() != Some(&in_features) {
         return Ok(None);
     }
-    let is_consistent = [DType::F32, weight.dtype()].contains(&input.dtype());
-    let Some(dtype) = autocast_dtype(Device::CPU)?.or(is_consistent.then(|| input.dtype())) else { return Ok(None) };
-    Ok(is_faster(input.numel() / inputs, dtype, weight.dtype())?.then_some(dtype))
+    let dtype = match autocast_dtype(Device::CPU)? {
+        Some(dtype) => dtype,
+        None if [DType::F32, weight.dtype()].contains(&input.dtype()) => input.dtype(),
+        None => return Ok(None),
+    };
+    Ok(is_faster(input.numel() / in_features, dtype, weight.dtype())?.then_some(dtype))
 }
 
-/// It goes by the processor and the shapes, and never by a timing, so that a run can be repeated to the bit.
-pub(super) fn is_faster(rows: usize, compute_dtype: DType, stored_type: DType) -> Result<bool> {
-    Ok(match compute_dtype {
-        _ if rows <= Product::FEW_ROWS || is_forced() => true,
-        DType::F32 => stored_type != DType::F32 || !has_tuned_blas(),
-        narrow => !has_native_matmul(narrow)?,
-    })
+/// Whether the kernel beats PyTorch's. The processor and the shapes decide, and never a timing, so that a run can be
+/// repeated to the bit.
+pub(super) fn is_faster(rows: usize, compute_dtype: DType, stored_dtype: DType) -> Result<bool> {
+    if rows <= Matmul::FEW_ROWS || is_forced() {
+        return Ok(true);
+    }
+    if compute_dtype == DType::F32 {
+        return Ok(stored_dtype != DType::F32 || !has_tuned_blas());
+    }
+    Ok(!has_native_matmul(compute_dtype)?)
 }
 
 pub(super) fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Option<Tensor>> {
     let has_usual_bias = bias.is_none_or(|bias| takes([bias]) && Some(&bias.shape()[..]) == weight.shape().get(..1));
-    let Some(dtype) = kernel_type(input, weight)? else { return Ok(None) };
+    let Some(dtype) = kernel_dtype(input, weight)? else { return Ok(None) };
     if !has_usual_bias || !admit(Form::Matmul, Device::CPU, dtype)? {
         return Ok(None);
     }
-    on_host(&input.to_dtype(dtype)?, weight, bias).map(Some)
+    linear_with_backward(&input.to_dtype(dtype)?, weight, bias).map(Some)
 }
 
 /// `input Wᵀ + bias` in the input's type, outside the graph.
@@ -81,66 +95,79 @@ pub(super) fn forward(input: &Tensor, weight: Operand, bias: Option<&Tensor>) ->
     shape.pop();
     shape.push(weight.shape()[0]);
     let output = Tensor::empty(&shape, input.dtype(), Device::CPU)?;
-    multiply(&output, [&Operand::factor(input)?, &weight.transposed()], 1.0, Base::Bias(bias))?;
+    gemm(&output, &Operand::for_matmul(input)?, &weight.transposed(), 1.0, bias.map_or(Base::Zero, Base::Bias))?;
     Ok(output)
 }
 
-fn on_host(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+fn linear_with_backward(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let dtype = input.dtype();
-    let output = forward(
-        input,
-        Operand::factor(weight)?.rounded(dtype),
-        bias.map(|it| it.to_dtype(dtype)).transpose()?.as_ref(),
-    )?;
-    let (input_shape, wants_input, wants_bias) =
-        (input.shape(), input.requires_grad(), bias.map(Tensor::requires_grad));
+    let output = forward(input, Operand::for_matmul(weight)?.rounded(dtype), cast_bias(bias, dtype)?.as_ref())?;
+
+    let input_shape = input.shape();
+    let needs_grad_input = input.requires_grad();
+    let has_bias = bias.is_some();
+    let needs_grad_bias = bias.is_some_and(Tensor::requires_grad);
     let inputs: Vec<_> = [input, weight].into_iter().chain(bias).collect();
-    // Only the weight's gradient needs the input.
-    let kept = [weight, if weight.requires_grad() { input } else { weight }];
-    node(&inputs, output, kept, move |[weight, input], upstream| {
-        let slopes = Operand::factor(&upstream)?;
-        let of_input = || {
-            let gradient = Tensor::empty(&input_shape, dtype, Device::CPU)?;
-            multiply(&gradient, [&slopes, &Operand::factor(&weight)?.rounded(dtype)], 1.0, Base::Bias(None))?;
-            Ok::<_, crate::Error>(gradient)
+    // Only the weight's gradient needs the input, so a frozen weight is saved in its place.
+    let saved = [weight, if weight.requires_grad() { input } else { weight }];
+    with_backward(&inputs, output, saved, move |[weight, input], grad_output| {
+        let grad_rows = Operand::for_matmul(&grad_output)?;
+        let grad_input = if needs_grad_input {
+            let grad_input = Tensor::empty(&input_shape, dtype, Device::CPU)?;
+            gemm(&grad_input, &grad_rows, &Operand::for_matmul(&weight)?.rounded(dtype), 1.0, Base::Zero)?;
+            Some(grad_input)
+        } else {
+            None
         };
-        let of_weight = || gradient_for(&weight, [&slopes.clone().transposed(), &Operand::factor(&input)?], 1.0, dtype);
-        let of_bias = || upstream.reshape(&slopes.shape())?.sum_over(&[0], false);
-        let mut gradients =
-            vec![wants_input.then(of_input).transpose()?, weight.requires_grad().then(of_weight).transpose()?];
-        gradients.extend(wants_bias.map(|wants| wants.then(of_bias).transpose()).transpose()?);
+        let grad_weight = if weight.requires_grad() {
+            Some(gradient_for(&weight, &grad_rows.clone().transposed(), &Operand::for_matmul(&input)?, 1.0, dtype)?)
+        } else {
+            None
+        };
+        let mut gradients = vec![grad_input, grad_weight];
+        if needs_grad_bias {
+            gradients.push(Some(grad_output.reshape(&grad_rows.shape())?.sum_over(&[0], false)?));
+        } else if has_bias {
+            gradients.push(None);
+        }
         Ok(gradients)
     })
 }
 
 pub(super) fn add_low_rank(output: &Tensor, input: &Tensor, low_rank: &LowRank) -> Result<Option<Tensor>> {
-    let LowRank { a: first, b: second, scale } = low_rank;
-    let (dtype, scale) = (output.dtype(), *scale);
-    let ([rows, outputs], [input_rows, inputs], [rank, width]) = (output.dims()?, input.dims()?, first.dims()?);
-    let fits = rows == input_rows && inputs == width && second.shape() == [outputs, rank] && output.is_contiguous();
-    if !fits || !takes([output, input, first, second]) {
+    let &LowRank { ref lora_a, ref lora_b, scale } = low_rank;
+    let dtype = output.dtype();
+    let [rows, out_features] = output.dims()?;
+    let [input_rows, in_features] = input.dims()?;
+    let [rank, lora_in_features] = lora_a.dims()?;
+    let fits = rows == input_rows
+        && in_features == lora_in_features
+        && lora_b.shape() == [out_features, rank]
+        && output.is_contiguous();
+    if !fits || !takes([output, input, lora_a, lora_b]) {
         return Ok(None);
     }
-    let is_slower = rows > Product::FEW_ROWS && has_native_matmul(dtype)? && !is_forced();
+    let is_slower = rows > Matmul::FEW_ROWS && has_native_matmul(dtype)? && !is_forced();
     if is_slower || !admit(Form::LowRank, Device::CPU, dtype)? {
         return Ok(None);
     }
+
     let input = &without_autocast(Device::CPU, || input.to_dtype(dtype))?;
-    let read = move |tensor: &Tensor| Operand::factor(tensor).map(|operand| operand.rounded(dtype));
-    let thin = forward(input, read(first)?, None)?;
-    multiply(output, [&read(&thin)?, &read(second)?.transposed()], scale, Base::Output)?;
-    node(&[output, input, first, second], output.clone(), [input, first, second, &thin], move |kept, upstream| {
-        let ([input, first, second, thin], slopes) = (kept, read(&upstream)?);
-        let of_thin = read(&gradient_for(&thin, [&slopes, &read(&second)?], scale, dtype)?)?;
-        let gradient = |of: &Tensor, factors: [&Operand; 2], scale| {
-            of.requires_grad().then(|| gradient_for(of, factors, scale, dtype)).transpose()
+    let operand = move |tensor: &Tensor| Operand::for_matmul(tensor).map(|operand| operand.rounded(dtype));
+    let a_output = forward(input, operand(lora_a)?, None)?;
+    gemm(output, &operand(&a_output)?, &operand(lora_b)?.transposed(), scale, Base::Output)?;
+
+    let backward = move |[input, lora_a, lora_b, a_output]: [Tensor; 4], grad_output: Tensor| {
+        let grad_rows = operand(&grad_output)?;
+        let grad_a_output = operand(&gradient_for(&a_output, &grad_rows, &operand(&lora_b)?, scale, dtype)?)?;
+        let gradient_if_needed = |tensor: &Tensor, left: &Operand, right: &Operand, scale| {
+            if tensor.requires_grad() { gradient_for(tensor, left, right, scale, dtype).map(Some) } else { Ok(None) }
         };
-        Ok(vec![
-            Some(upstream),
-            gradient(&input, [&of_thin, &read(&first)?], 1.0)?,
-            gradient(&first, [&of_thin.transposed(), &read(&input)?], 1.0)?,
-            gradient(&second, [&slopes.transposed(), &read(&thin)?], scale)?,
-        ])
-    })
-    .map(Some)
+        let grad_input = gradient_if_needed(&input, &grad_a_output, &operand(&lora_a)?, 1.0)?;
+        let grad_a = gradient_if_needed(&lora_a, &grad_a_output.transposed(), &operand(&input)?, 1.0)?;
+        let grad_b = gradient_if_needed(&lora_b, &grad_rows.transposed(), &operand(&a_output)?, scale)?;
+        Ok(vec![Some(grad_output), grad_input, grad_a, grad_b])
+    };
+    let saved = [input, lora_a, lora_b, &a_output];
+    with_backward(&[output, input, lora_a, lora_b], output.clone(), saved, backward).map(Some)
 }

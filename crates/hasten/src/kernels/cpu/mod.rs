@@ -12,7 +12,7 @@ use hasten_kernels::is_vectorised;
 use super::aten::fused_update;
 use super::{Case, Form, Kernels, are_on};
 use crate::model::dropout_mask::{Mask, Site};
-use crate::ops::frozen::Frozen;
+use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::{Activation, AttentionOptions, LowRank, MaskType, Packing};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
@@ -74,15 +74,15 @@ impl Kernels for Cpu {
         matmul::linear(input, weight, bias)
     }
 
-    fn frozen_matmul(&self, input: &Tensor, weight: &Frozen) -> Result<Option<Tensor>> {
-        frozen::matmul(input, weight, frozen::Side::Inputs)
+    fn frozen_matmul(&self, input: &Tensor, weight: &FrozenWeight) -> Result<Option<Tensor>> {
+        frozen::matmul(input, weight, frozen::Direction::Forward)
     }
 
-    fn frozen_matmul_backward(&self, gradient: &Tensor, weight: &Frozen) -> Result<Option<Tensor>> {
-        frozen::matmul(gradient, weight, frozen::Side::Outputs)
+    fn frozen_matmul_backward(&self, grad_output: &Tensor, weight: &FrozenWeight) -> Result<Option<Tensor>> {
+        frozen::matmul(grad_output, weight, frozen::Direction::Backward)
     }
 
-    fn dequantize(&self, weight: &Frozen, dtype: DType) -> Result<Option<Tensor>> {
+    fn dequantize(&self, weight: &FrozenWeight, dtype: DType) -> Result<Option<Tensor>> {
         frozen::dequantize(weight, dtype)
     }
 
@@ -99,10 +99,10 @@ impl Kernels for Cpu {
         pass: &Pass,
         packing: &Packing,
         inputs: [&Tensor; 3],
-        terms: &AttentionOptions,
+        options: &AttentionOptions,
         site: Option<Site>,
     ) -> Result<Option<Tensor>> {
-        attention::attend_packed(pass, packing, inputs, terms, site)
+        attention::attend_packed(pass, packing, inputs, options, site)
     }
 
     fn cached_attention(
@@ -110,13 +110,13 @@ impl Kernels for Cpu {
         inputs: [&Tensor; 3],
         lengths: &[usize],
         mask_type: MaskType,
-        terms: &AttentionOptions,
+        options: &AttentionOptions,
     ) -> Result<Option<Tensor>> {
-        attention::attend_cached(inputs, lengths, mask_type, terms)
+        attention::attend_cached(inputs, lengths, mask_type, options)
     }
 
-    fn store_cached(&self, cache: &Tensor, places: &[usize], fresh: &Tensor) -> Result<bool> {
-        attention::store_cached(cache, places, fresh)
+    fn store_cached(&self, cache: &Tensor, slots: &[usize], new_states: &Tensor) -> Result<bool> {
+        attention::store_cached(cache, slots, new_states)
     }
 
     fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {

@@ -4,9 +4,9 @@ use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads};
 use hasten_torch::internal::{on_threads, with_memory};
 use hasten_torch::thread_count;
 
-use crate::{DType, Device, Result, Tensor, refuse};
+use crate::{DType, Device, Result, Tensor, bug};
 
-/// Whether it is a 16-bit type whose products the processor has instructions for, which only PyTorch uses.
+/// Whether this is a 16-bit type that the processor has matmul instructions for. Only PyTorch's kernels use those.
 pub(super) fn has_native_matmul(dtype: DType) -> Result<bool> {
     Ok(dtype != DType::F32 && !Device::CPU.upcasts_matmuls(dtype)?)
 }
@@ -31,7 +31,11 @@ pub(super) fn takes<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
 
 /// A tensor, and how a kernel sees it.
 #[derive(Clone)]
-pub(super) struct Operand(Option<Tensor>, View);
+pub(super) struct Operand {
+    /// `None` for an optional argument that is absent.
+    tensor: Option<Tensor>,
+    view: View,
+}
 
 #[derive(Clone, Copy)]
 struct View {
@@ -44,30 +48,33 @@ struct View {
 impl Operand {
     /// A contiguous tensor that holds a matrix of this shape.
     pub(super) fn stored(tensor: Option<Tensor>, format: Format, stored_shape: [usize; 2]) -> Self {
-        Self(tensor, View { format, stored_shape, is_transposed: false, rounding: Float::F32 })
+        Self { tensor, view: View { format, stored_shape, is_transposed: false, rounding: Float::F32 } }
     }
 
-    /// Its last `dimensions` make a row.
+    /// A matrix whose rows are the tensor's last `dimensions`.
     pub(super) fn rows_of(tensor: &Tensor, dimensions: usize) -> Result<Self> {
-        let Some(float) = float_of(tensor.dtype()) else { refuse!("a CPU kernel cannot take {tensor:?}") };
+        let Some(float) = float_of(tensor.dtype()) else { bug!("a CPU kernel cannot take {tensor:?}") };
         let shape = tensor.shape();
         let (rows, columns) = shape.split_at(shape.len().saturating_sub(dimensions));
         let tensor = if tensor.is_contiguous() { tensor.clone() } else { tensor.contiguous()? };
         Ok(Self::stored(Some(tensor), float.into(), [rows.iter().product(), columns.iter().product()]))
     }
 
-    /// Its last dimension makes a row.
+    /// A matrix whose rows are the tensor's last dimension.
     pub(super) fn rows(tensor: &Tensor) -> Result<Self> {
         Self::rows_of(tensor, 1)
     }
 
-    /// An absent one has no rows.
+    /// As [`Self::rows`]. An absent tensor has no rows.
     pub(super) fn optional(tensor: Option<&Tensor>) -> Result<Self> {
-        tensor.map_or_else(|| Ok(Self::stored(None, Float::F32.into(), [0, 0])), Self::rows)
+        match tensor {
+            Some(tensor) => Self::rows(tensor),
+            None => Ok(Self::stored(None, Float::F32.into(), [0, 0])),
+        }
     }
 
-    /// As [`Self::rows`], for a product, which can read a transposed matrix where it lies.
-    pub(super) fn factor(tensor: &Tensor) -> Result<Self> {
+    /// As [`Self::rows`], for a matmul, which can read a transposed matrix where it lies.
+    pub(super) fn for_matmul(tensor: &Tensor) -> Result<Self> {
         if !tensor.is_contiguous() && tensor.shape().len() == 2 {
             return Ok(Self::rows(&tensor.transpose(0, 1)?)?.transposed());
         }
@@ -75,17 +82,17 @@ impl Operand {
     }
 
     pub(super) fn transposed(self) -> Self {
-        Self(self.0, View { is_transposed: !self.1.is_transposed, ..self.1 })
+        Self { view: View { is_transposed: !self.view.is_transposed, ..self.view }, ..self }
     }
 
-    /// Read as if it had first been converted.
+    /// An operand that reads as if the tensor had first been converted to `dtype`.
     pub(super) fn rounded(self, dtype: DType) -> Self {
-        Self(self.0, View { rounding: float_of(dtype).unwrap_or(Float::F32), ..self.1 })
+        Self { view: View { rounding: float_of(dtype).unwrap_or(Float::F32), ..self.view }, ..self }
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {
-        let [rows, columns] = self.1.stored_shape;
-        if self.1.is_transposed { [columns, rows] } else { [rows, columns] }
+        let [rows, columns] = self.view.stored_shape;
+        if self.view.is_transposed { [columns, rows] } else { [rows, columns] }
     }
 }
 
@@ -96,20 +103,25 @@ pub(super) fn run<const N: usize, const M: usize, T>(
     kernel: impl FnOnce(Threads, [Matrix; N], [MatrixMut; M]) -> T + Send,
 ) -> Result<T> {
     let threads = Threads { count: thread_count()?, run: on_threads };
-    let (input_views, output_views) = (inputs.map(|input| input.1), outputs.map(|output| output.1));
-    with_memory(inputs.map(|input| input.0.as_ref()), outputs.map(|output| output.0.as_ref()), |read, mut written| {
-        let inputs = std::array::from_fn(|index| {
-            let View { format, stored_shape, is_transposed, rounding } = input_views[index];
-            let matrix = Matrix::new(read[index], format, stored_shape).rounded(rounding);
-            if is_transposed { matrix.transposed() } else { matrix }
-        });
-        let outputs = std::array::from_fn(|index| {
-            let View { format, stored_shape, .. } = output_views[index];
-            let Format::Float(float) = format else { unreachable!("no kernel writes a quantised matrix") };
-            MatrixMut::new(std::mem::take(&mut written[index]), float, stored_shape)
-        });
-        kernel(threads, inputs, outputs)
-    })
+    let input_views = inputs.map(|input| input.view);
+    let output_views = outputs.map(|output| output.view);
+    with_memory(
+        inputs.map(|input| input.tensor.as_ref()),
+        outputs.map(|output| output.tensor.as_ref()),
+        |read, mut written| {
+            let inputs = std::array::from_fn(|index| {
+                let View { format, stored_shape, is_transposed, rounding } = input_views[index];
+                let matrix = Matrix::new(read[index], format, stored_shape).rounded(rounding);
+                if is_transposed { matrix.transposed() } else { matrix }
+            });
+            let outputs = std::array::from_fn(|index| {
+                let View { format, stored_shape, .. } = output_views[index];
+                let Format::Float(float) = format else { unreachable!("no kernel writes a quantised matrix") };
+                MatrixMut::new(std::mem::take(&mut written[index]), float, stored_shape)
+            });
+            kernel(threads, inputs, outputs)
+        },
+    )
 }
 
 pub(super) fn empty_like(tensor: &Tensor) -> Result<Tensor> {

@@ -5,11 +5,11 @@ use hasten_torch::with_grad;
 use super::{Trial, norm};
 use crate::kernels::Form;
 use crate::ops::{AttentionOptions, AttentionShape, MaskType, Packing, attend_cached, store_cached};
-use crate::{DType, Pass, Result, Tensor, refuse};
+use crate::{DType, Pass, Result, Tensor, bug};
 
-const RATE: f64 = 0.25;
+const DROPOUT_RATE: f64 = 0.25;
 
-/// Those of Llama, Mistral, BERT, GPT-2 and T5.
+/// The shapes of Llama, Mistral, BERT, GPT-2 and T5.
 pub(super) fn usual_shapes() -> [AttentionShape; 5] {
     [
         AttentionShape::new(64, MaskType::Causal).grouped(true),
@@ -21,11 +21,11 @@ pub(super) fn usual_shapes() -> [AttentionShape; 5] {
 }
 
 /// Attention on one example at a time, in 32 bits. The buckets would be no judge: they may run the same fused kernel.
-fn by_example(packing: &Packing, inputs: [&Tensor; 3], terms: &AttentionOptions) -> Result<Tensor> {
-    let [_, heads, _] = inputs[0].dims()?;
+fn reference_attention(packing: &Packing, inputs: [&Tensor; 3], options: &AttentionOptions) -> Result<Tensor> {
+    let [_, num_heads, _] = inputs[0].dims()?;
     let split = |packed: &Tensor, lengths: &[usize]| {
         let by_head = packed.to_dtype(DType::F32)?.transpose(0, 1)?;
-        by_head.repeat_interleave(heads / by_head.shape()[0], 0)?.split(lengths, 1)
+        by_head.repeat_interleave(num_heads / by_head.shape()[0], 0)?.split(lengths, 1)
     };
     let (query_lengths, key_lengths): (Vec<_>, Vec<_>) = packing.lengths().iter().copied().unzip();
     let queries = split(inputs[0], &query_lengths)?;
@@ -43,9 +43,9 @@ fn by_example(packing: &Packing, inputs: [&Tensor; 3], terms: &AttentionOptions)
             };
             mask.extend((0..columns).map(|key| if is_seen(key) { 0.0 } else { f32::NEG_INFINITY }));
         }
-        let mut scores = queries[example].matmul(&keys[example].transpose(1, 2)?)?.scale(terms.scale)?;
+        let mut scores = queries[example].matmul(&keys[example].transpose(1, 2)?)?.scale(options.scale)?;
         scores = scores.add(&Tensor::from_slice(&mask, &[rows, columns], scores.device())?)?;
-        if let Some(bias) = &terms.bias {
+        if let Some(bias) = &options.bias {
             scores = scores.add(&bias.narrow(1, 0, rows)?.narrow(2, 0, columns)?)?;
         }
         outputs.push(scores.softmax(-1)?.matmul(&values[example])?);
@@ -55,7 +55,7 @@ fn by_example(packing: &Packing, inputs: [&Tensor; 3], terms: &AttentionOptions)
 
 impl Trial {
     pub(super) fn attention(&self, shape: AttentionShape) -> Result<f64> {
-        let query_lengths: &[usize] = self.pick(&[9, 1, 4], &[200, 1, 67, 130]);
+        let query_lengths: &[usize] = self.by_size(&[9, 1, 4], &[200, 1, 67, 130]);
         // Only attention across to an encoder has other keys than queries, and it is the harder case.
         let key_lengths = if shape.mask_type == MaskType::Bidirectional && !shape.has_bias {
             query_lengths.iter().rev().map(|length| length + 1).collect()
@@ -66,28 +66,35 @@ impl Trial {
             MaskType::Bidirectional => Packing::across(query_lengths, &key_lengths, self.device)?,
             MaskType::Causal => Packing::new(query_lengths, MaskType::Causal, self.device)?,
             MaskType::SlidingWindow(_) => {
-                Packing::new(query_lengths, MaskType::SlidingWindow(self.pick(3, 70)), self.device)?
+                Packing::new(query_lengths, MaskType::SlidingWindow(self.by_size(3, 70)), self.device)?
             }
         };
-        let (heads, kv_heads) = if shape.is_grouped { (4, 2) } else { (2, 2) };
-        let queries = self.leaf(&[query_lengths.iter().sum(), heads, shape.head_dim])?;
-        let keys = self.leaf(&[key_lengths.iter().sum(), kv_heads, shape.head_dim])?;
+        let (num_heads, num_kv_heads) = if shape.is_grouped { (4, 2) } else { (2, 2) };
+        let queries = self.leaf(&[query_lengths.iter().sum(), num_heads, shape.head_dim])?;
+        let keys = self.leaf(&[key_lengths.iter().sum(), num_kv_heads, shape.head_dim])?;
         let values = self.leaf(&keys.shape())?;
-        let bias = shape.has_bias.then(|| self.leaf(&[heads, query_lengths[0], query_lengths[0]])).transpose()?;
+        let bias =
+            if shape.has_bias { Some(self.leaf(&[num_heads, query_lengths[0], query_lengths[0]])?) } else { None };
         let leaves: Vec<_> = [&queries, &keys, &values].into_iter().chain(&bias).collect();
 
-        let terms =
+        let options =
             |rate: f64| AttentionOptions::new((shape.head_dim as f64).sqrt().recip(), rate).with_bias(bias.clone());
         let attend =
-            |values: &Tensor, rate: f64, pass: &Pass| packing.attend(pass, [&queries, &keys, values], &terms(rate));
+            |values: &Tensor, rate: f64, pass: &Pass| packing.attend(pass, [&queries, &keys, values], &options(rate));
         let pass = self.pass(1)?;
         // This form runs only with dropout, and a rate so low drops nothing here.
-        let least_rate = if self.form == Form::AttentionDropout { 1e-9 } else { 0.0 };
-        let found = self.fast(|| self.outcome(&leaves, &[attend(&values, least_rate, &pass)?]))?;
-        let expected = self.outcome(&leaves, &[by_example(&packing, [&queries, &keys, &values], &terms(0.0))?])?;
+        let negligible_rate = if self.form == Form::AttentionDropout { 1e-9 } else { 0.0 };
+        let found =
+            self.with_form(|| self.outputs_and_gradients(&leaves, &[attend(&values, negligible_rate, &pass)?]))?;
+        let expected = self.outputs_and_gradients(
+            &leaves,
+            &[reference_attention(&packing, [&queries, &keys, &values], &options(0.0))?],
+        )?;
         let distance = self.check_close(&found, &expected)?;
         if shape.has_dropout {
-            self.fast(|| self.check_attention_dropout(&values, |values, pass| attend(values, RATE, pass)))?;
+            self.with_form(|| {
+                self.check_attention_dropout(&values, |values, pass| attend(values, DROPOUT_RATE, pass))
+            })?;
         }
         Ok(distance)
     }
@@ -102,7 +109,7 @@ impl Trial {
         let output = attend(values, &pass)?;
         let on_host = output.to_vec::<f32>()?;
         if attend(values, &pass)?.to_vec::<f32>()? == on_host {
-            refuse!("it draws the same mask twice");
+            bug!("it draws the same mask twice");
         }
         // Activation checkpointing runs a layer without gradients first, and then with them.
         let again = with_grad(false, || attend(values, &self.pass(1)?))?;
@@ -112,44 +119,54 @@ impl Trial {
         let sums = attend(&values.ones_like()?, &pass)?.to_vec::<f32>()?;
         let mean = sums.iter().copied().map(f64::from).sum::<f64>() / sums.len() as f64;
         if !(0.6..1.4).contains(&mean) {
-            refuse!("its dropout scales the weights by {mean:.2}");
+            bug!("its dropout scales the weights by {mean:.2}");
         }
 
-        // The output is linear in the values. So if backward has forward's mask, <upstream, output> = <gradient, values>.
-        let upstream = self.random(&output.shape())?;
-        hasten_torch::backward(&[output], std::slice::from_ref(&upstream))?;
-        let Some(gradient) = values.grad()? else { refuse!("the values got no gradient") };
-        let products =
+        // The output is linear in the values. So if backward has forward's mask,
+        // <grad_output, output> = <gradient, values>.
+        let grad_output = self.random(&output.shape())?;
+        hasten_torch::backward(&[output], std::slice::from_ref(&grad_output))?;
+        let Some(gradient) = values.grad()? else { bug!("the values got no gradient") };
+        let multiply =
             |left: Vec<f32>, right: Vec<f32>| -> Vec<f32> { left.iter().zip(right).map(|(a, b)| a * b).collect() };
-        let forward_terms = products(upstream.to_vec()?, on_host);
-        let backward_terms = products(gradient.to_vec()?, values.to_vec()?);
-        let total = |terms: &[f32]| terms.iter().copied().map(f64::from).sum::<f64>();
+        let forward_terms = multiply(grad_output.to_vec()?, on_host);
+        let backward_terms = multiply(gradient.to_vec()?, values.to_vec()?);
+        let total = |products: &[f32]| products.iter().copied().map(f64::from).sum::<f64>();
         let gap = (total(&forward_terms) - total(&backward_terms)).abs() / norm(forward_terms.into_iter());
         if gap.is_nan() || gap > self.tolerance() {
-            refuse!("its backward pass has another mask than its forward pass");
+            bug!("its backward pass has another mask than its forward pass");
         }
         Ok(())
     }
 
     pub(super) fn cached_attention(&self) -> Result<f64> {
         const HEAD_DIM: usize = 24;
-        let length = self.pick(9, 200);
+        let length = self.by_size(9, 200);
         let queries = self.random(&[1, 4, HEAD_DIM])?;
-        let fresh = [self.random(&[length, 2, HEAD_DIM])?, self.random(&[length, 2, HEAD_DIM])?];
-        let terms = AttentionOptions::new(0.2, 0.0);
+        let new_states = [self.random(&[length, 2, HEAD_DIM])?, self.random(&[length, 2, HEAD_DIM])?];
+        let options = AttentionOptions::new(0.2, 0.0);
         let cached = || {
-            let room = || Tensor::full(&[1, length + 3, 2, HEAD_DIM], 0.0, self.dtype, self.device);
-            let kv_cache = [room()?, room()?];
-            let places: Vec<_> = (0..length).collect();
-            store_cached(&kv_cache[0], &places, &fresh[0])?;
-            store_cached(&kv_cache[1], &places, &fresh[1])?;
-            let output = attend_cached([&queries, &kv_cache[0], &kv_cache[1]], (&[length], MaskType::Causal), &terms)?;
-            output.map_or_else(|| Ok(Vec::new()), |output| output.to_vec())
+            let empty_cache = || Tensor::full(&[1, length + 3, 2, HEAD_DIM], 0.0, self.dtype, self.device);
+            let kv_cache = [empty_cache()?, empty_cache()?];
+            let slots: Vec<_> = (0..length).collect();
+            store_cached(&kv_cache[0], &slots, &new_states[0])?;
+            store_cached(&kv_cache[1], &slots, &new_states[1])?;
+            let output =
+                attend_cached([&queries, &kv_cache[0], &kv_cache[1]], (&[length], MaskType::Causal), &options)?;
+            match output {
+                Some(output) => output.to_vec(),
+                None => Ok(Vec::new()),
+            }
         };
-        let found = self.fast(|| with_grad(false, cached))?;
+        let found = self.with_form(|| with_grad(false, cached))?;
         let by_head = |tokens: &Tensor| tokens.transpose(0, 1)?.unsqueeze(0);
-        let expected =
-            by_head(&queries)?.attention(&by_head(&fresh[0])?, &by_head(&fresh[1])?, None, false, terms.scale)?;
+        let expected = by_head(&queries)?.attention(
+            &by_head(&new_states[0])?,
+            &by_head(&new_states[1])?,
+            None,
+            false,
+            options.scale,
+        )?;
         self.check_close(&[found], &[expected.to_vec()?])
     }
 }

@@ -1,57 +1,60 @@
 //! The trials of the forms that layers use, apart from attention.
 
 use super::Trial;
-use crate::ops::frozen::Frozen;
-use crate::ops::head_loss::in_chunks;
+use crate::ops::frozen::FrozenWeight;
+use crate::ops::head_loss::chunked_cross_entropy;
 use crate::ops::matmul::add_matmul;
 use crate::ops::{self, Activation, IGNORED, LowRank, Projection, Rotation};
 use crate::precision::loss_scale::{LossScale, with_current};
 use crate::precision::quantization::Codebook;
 use crate::{DType, Device, Quantization, Result, Tensor};
 
-const WIDTH: usize = 24;
+const HIDDEN_SIZE: usize = 24;
 
 impl Trial {
     fn rows(&self) -> usize {
-        self.pick(19, 300)
+        self.by_size(19, 300)
     }
 
     pub(super) fn rms_norm(&self) -> Result<f64> {
-        let input = self.leaf(&[self.rows(), WIDTH])?;
-        let weight = self.leaf(&[WIDTH])?;
+        let input = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
+        let weight = self.leaf(&[HIDDEN_SIZE])?;
         self.compare(&[&input, &weight], || Ok(vec![ops::rms_norm(&input, &weight, 1e-6)?]))
     }
 
     pub(super) fn gate(&self) -> Result<f64> {
-        let gate = self.leaf(&[self.rows(), WIDTH])?;
-        let value = self.leaf(&[self.rows(), WIDTH])?;
+        let gate = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
+        let value = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
         let activations = [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::GeluTanh];
-        self.compare(&[&gate, &value], || activations.iter().map(|each| each.gate(&gate, &value)).collect())
+        self.compare(&[&gate, &value], || activations.iter().map(|activation| activation.gate(&gate, &value)).collect())
     }
 
     pub(super) fn rotary(&self) -> Result<f64> {
-        let heads = self.leaf(&[self.rows(), 2, WIDTH])?;
-        let angles = self.random_in(&[self.rows(), 1, WIDTH / 2], DType::F32)?;
+        let heads = self.leaf(&[self.rows(), 2, HIDDEN_SIZE])?;
+        let angles = self.random_in(&[self.rows(), 1, HIDDEN_SIZE / 2], DType::F32)?;
         let rotation = Rotation::new(&angles.cos()?, &angles.sin()?)?;
         self.compare(&[&heads], || Ok(vec![rotation.apply(&heads)?.to_dtype(self.dtype)?]))
     }
 
     pub(super) fn dropout(&self) -> Result<f64> {
-        let input = self.leaf(&[self.rows(), WIDTH])?;
+        let input = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
         self.compare(&[&input], || Ok(vec![self.pass(1)?.dropout(&input, 0.25)?]))
     }
 
     /// One layer has a bias and LoRA, one is stored transposed, and one is frozen beside its LoRA.
     pub(super) fn projections(&self) -> Result<f64> {
-        let input = self.leaf(&[self.rows(), WIDTH])?;
-        let weight = self.leaf(&[16, WIDTH])?;
+        let input = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
+        let weight = self.leaf(&[16, HIDDEN_SIZE])?;
         let bias = self.leaf(&[16])?;
-        let transposed = self.leaf(&[WIDTH, 8])?;
-        let frozen = self.random(&[8, WIDTH])?;
-        let low_rank =
-            |outputs| Ok::<_, crate::Error>(LowRank::new(self.leaf(&[8, WIDTH])?, self.leaf(&[outputs, 8])?, 0.5));
-        let (first, second) = (low_rank(16)?, low_rank(8)?);
-        let leaves = [&input, &weight, &bias, &transposed, &first.a, &first.b, &second.a, &second.b];
+        let transposed = self.leaf(&[HIDDEN_SIZE, 8])?;
+        let frozen = self.random(&[8, HIDDEN_SIZE])?;
+        let low_rank = |out_features| {
+            Ok::<_, crate::Error>(LowRank::new(self.leaf(&[8, HIDDEN_SIZE])?, self.leaf(&[out_features, 8])?, 0.5))
+        };
+        let first = low_rank(16)?;
+        let second = low_rank(8)?;
+        let leaves =
+            [&input, &weight, &bias, &transposed, &first.lora_a, &first.lora_b, &second.lora_a, &second.lora_b];
         self.compare(&leaves, || {
             let projections = [
                 Projection { weight: weight.clone(), bias: Some(bias.clone()), low_rank: Some(first.clone()) },
@@ -63,22 +66,23 @@ impl Trial {
     }
 
     pub(super) fn frozen_matmul(&self) -> Result<f64> {
-        const INPUTS: usize = 72;
-        let input = self.leaf(&[self.rows(), INPUTS])?;
-        let matrix = self.random_in(&[WIDTH, INPUTS], DType::F32)?;
-        let other_type = if self.dtype == DType::BF16 { DType::F16 } else { DType::BF16 };
-        let mut weights = vec![Frozen { stored: matrix.to_dtype(other_type)?, codebook: None }];
+        const IN_FEATURES: usize = 72;
+        let input = self.leaf(&[self.rows(), IN_FEATURES])?;
+        let matrix = self.random_in(&[HIDDEN_SIZE, IN_FEATURES], DType::F32)?;
+        let other_dtype = if self.dtype == DType::BF16 { DType::F16 } else { DType::BF16 };
+        let mut weights = vec![FrozenWeight { stored: matrix.to_dtype(other_dtype)?, codebook: None }];
         for kind in [Quantization::Int8, Quantization::Nf4] {
             let stored = kind.encode(&matrix.to(Device::CPU, DType::F32)?)?.to(self.device, DType::U8)?;
-            weights.push(Frozen { stored, codebook: Some(Codebook::new(kind, INPUTS, self.device)?) });
+            weights.push(FrozenWeight { stored, codebook: Some(Codebook::new(kind, IN_FEATURES, self.device)?) });
         }
-        let products = self.compare(&[&input], || weights.iter().map(|each| each.clone().linear(&input)).collect())?;
-        let decoded = self.compare(&[], || weights.iter().map(|each| each.widened(self.dtype)).collect())?;
-        Ok(products.max(decoded))
+        let matmul_distance =
+            self.compare(&[&input], || weights.iter().map(|weight| weight.clone().linear(&input)).collect())?;
+        let upcast_distance = self.compare(&[], || weights.iter().map(|weight| weight.upcast(self.dtype)).collect())?;
+        Ok(matmul_distance.max(upcast_distance))
     }
 
-    pub(super) fn wide_matmul(&self) -> Result<f64> {
-        let left = self.random(&[self.rows(), WIDTH])?.transpose(0, 1)?;
+    pub(super) fn matmul_to_fp32(&self) -> Result<f64> {
+        let left = self.random(&[self.rows(), HIDDEN_SIZE])?.transpose(0, 1)?;
         let right = self.random(&[self.rows(), 16])?;
         self.compare(&[], || {
             let first = add_matmul(None, &left, &right)?;
@@ -87,21 +91,30 @@ impl Trial {
     }
 
     pub(super) fn head_loss(&self) -> Result<f64> {
-        let vocabulary = self.pick(40, 1000);
-        let hidden = self.leaf(&[self.rows(), WIDTH])?;
-        let weight = self.leaf(&[vocabulary, WIDTH])?;
-        let mut leaves = vec![&hidden, &weight];
+        let vocab_size = self.by_size(40, 1000);
+        let hidden_states = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
+        let weight = self.leaf(&[vocab_size, HIDDEN_SIZE])?;
+        let mut leaves = vec![&hidden_states, &weight];
         // The CPU's kernel takes an fp16 table only if it is frozen.
         if self.device == Device::CPU && self.dtype == DType::F16 {
             weight.set_requires_grad(false)?;
             leaves.pop();
         }
-        let bias = self.random_in(&[vocabulary], DType::F32)?;
-        let class = |row: usize| if row % 5 == 2 { IGNORED } else { (row * 7 % vocabulary) as i64 };
+        let bias = self.random_in(&[vocab_size], DType::F32)?;
+        let class = |row: usize| if row % 5 == 2 { IGNORED } else { (row * 7 % vocab_size) as i64 };
         let targets =
             Tensor::from_slice(&(0..self.rows()).map(class).collect::<Vec<_>>(), &[self.rows()], self.device)?;
         // Logits of a usual size, and several chunks.
-        let loss = || in_chunks(&hidden.scale(0.25)?, &weight, Some(&bias), &targets, None, Some(self.rows() / 2));
+        let loss = || {
+            chunked_cross_entropy(
+                &hidden_states.scale(0.25)?,
+                &weight,
+                Some(&bias),
+                &targets,
+                None,
+                Some(self.rows() / 2),
+            )
+        };
         let loss_scale = (self.dtype == DType::F16).then(|| LossScale::starting_at(64.0));
         self.compare(&leaves, || Ok(vec![with_current(loss_scale, loss)?]))
     }

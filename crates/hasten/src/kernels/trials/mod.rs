@@ -10,7 +10,7 @@ use super::admission::judge;
 use super::{Case, Form, Verdict, with_only, without_kernels};
 use crate::model::dropout_mask::{MaskSource, MicroBatch};
 use crate::precision::loss_scale::with_current;
-use crate::{DType, Device, DeviceHandle, Group, Pass, Result, Tensor, refuse};
+use crate::{DType, Device, DeviceHandle, Group, Pass, Result, Tensor, bug};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Size {
@@ -25,34 +25,38 @@ struct Trial {
     device: Device,
     dtype: DType,
     size: Size,
-    /// The host's, so that the inputs are the same on every device.
+    /// The host's generator, so that the inputs are the same on every device.
     generator: Generator,
 }
 
-/// Gives the form's relative distance from the plain definition, and fails if that is more than rounding.
+/// Gives the form's relative distance from the plain definition.
+///
+/// More than rounding is an [`Error::Bug`](crate::Error::Bug): the fault is the kernel's, and not the user's.
 pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
     let trial = Trial { form: case.form, device, dtype: case.dtype, size, generator: Generator::new(Device::CPU, 0)? };
-    let body = || match (case.form, case.attention) {
-        (_, Some(shape)) => trial.attention(shape),
-        (Form::VarlenAttention | Form::AttentionDropout, None) => refuse!("attention needs a shape to be tried on"),
-        (Form::CachedAttention, _) => trial.cached_attention(),
-        (Form::RmsNorm, _) => trial.rms_norm(),
-        (Form::Gate, _) => trial.gate(),
-        (Form::Rotary, _) => trial.rotary(),
-        (Form::Dropout, _) => trial.dropout(),
-        (Form::Matmul | Form::LowRank | Form::Projections, _) => trial.projections(),
-        (Form::FrozenMatmul, _) => trial.frozen_matmul(),
-        (Form::WideMatmul, _) => trial.wide_matmul(),
-        (Form::HeadLoss, _) => trial.head_loss(),
-        (Form::ForeachNorm, _) => trial.norms(),
-        (Form::ForeachUpdate | Form::FusedUpdate, _) => trial.update(),
+    let body = || match case.form {
+        Form::VarlenAttention | Form::AttentionDropout => {
+            let Some(shape) = case.attention else { bug!("attention needs a shape to be tried on") };
+            trial.attention(shape)
+        }
+        Form::CachedAttention => trial.cached_attention(),
+        Form::RmsNorm => trial.rms_norm(),
+        Form::Gate => trial.gate(),
+        Form::Rotary => trial.rotary(),
+        Form::Dropout => trial.dropout(),
+        Form::Matmul | Form::LowRank | Form::Projections => trial.projections(),
+        Form::FrozenMatmul => trial.frozen_matmul(),
+        Form::MatmulToFp32 => trial.matmul_to_fp32(),
+        Form::HeadLoss => trial.head_loss(),
+        Form::ForeachNorm => trial.norms(),
+        Form::ForeachUpdate | Form::FusedUpdate => trial.update(),
     };
-    // It may be held in the middle of a pass, whose modes must not reach it.
+    // A trial may run in the middle of a pass, whose modes must not reach it.
     with_current(None, || with_grad(true, || without_autocast(device, body)))
 }
 
 impl Trial {
-    fn pick<T>(&self, small: T, large: T) -> T {
+    fn by_size<T>(&self, small: T, large: T) -> T {
         if self.size == Size::Small { small } else { large }
     }
 
@@ -79,32 +83,32 @@ impl Trial {
     }
 
     /// Runs `body` with the form, which must take its arguments.
-    fn fast<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (outcome, has_run) = with_only(self.form, body);
-        let outcome = outcome?;
+    fn with_form<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (result, has_run) = with_only(self.form, body);
+        let result = result?;
         if !has_run {
-            refuse!("it declined the trial's arguments");
+            bug!("it declined the trial's arguments");
         }
-        Ok(outcome)
+        Ok(result)
     }
 
     /// Compares an operation's outputs, and the gradients of `leaves`, with and without the form.
     fn compare(&self, leaves: &[&Tensor], operation: impl Fn() -> Result<Vec<Tensor>>) -> Result<f64> {
-        let found = self.fast(|| self.outcome(leaves, &operation()?))?;
-        let expected = without_kernels(|| self.outcome(leaves, &operation()?))?;
+        let found = self.with_form(|| self.outputs_and_gradients(leaves, &operation()?))?;
+        let expected = without_kernels(|| self.outputs_and_gradients(leaves, &operation()?))?;
         self.check_close(&found, &expected)
     }
 
-    /// The outputs, and then the leaves' gradients for gradients of the outputs that are the same in every call.
-    fn outcome(&self, leaves: &[&Tensor], outputs: &[Tensor]) -> Result<Vec<Vec<f32>>> {
+    /// The outputs, and then the leaves' gradients. The outputs' gradients are random, but the same in every call.
+    fn outputs_and_gradients(&self, leaves: &[&Tensor], outputs: &[Tensor]) -> Result<Vec<Vec<f32>>> {
         let mut tensors = outputs.to_vec();
         if !leaves.is_empty() {
             self.generator.seed(1)?;
-            let upstream = |output: &Tensor| self.random_in(&output.shape(), output.dtype());
-            backward(outputs, &outputs.iter().map(upstream).collect::<Result<Vec<_>>>()?)?;
+            let grad_output_for = |output: &Tensor| self.random_in(&output.shape(), output.dtype());
+            backward(outputs, &outputs.iter().map(grad_output_for).collect::<Result<Vec<_>>>()?)?;
         }
         for leaf in leaves {
-            let Some(gradient) = leaf.grad()? else { refuse!("an input got no gradient") };
+            let Some(gradient) = leaf.grad()? else { bug!("an input got no gradient") };
             tensors.push(gradient);
             leaf.clear_grad()?;
         }
@@ -121,16 +125,16 @@ impl Trial {
     }
 
     fn check_close(&self, found: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<f64> {
-        let mut farthest = 0.0_f64;
+        let mut max_distance = 0.0_f64;
         for (found, expected) in found.iter().zip(expected) {
             let differences = found.iter().zip(expected).map(|(found, expected)| found - expected);
             let distance = norm(differences) / norm(expected.iter().copied()).max(f64::MIN_POSITIVE);
             if found.len() != expected.len() || distance.is_nan() || distance > self.tolerance() {
-                refuse!("its result is {distance:.1e} from the plain definition's");
+                bug!("its result is {distance:.1e} from the plain definition's");
             }
-            farthest = farthest.max(distance);
+            max_distance = max_distance.max(distance);
         }
-        Ok(farthest)
+        Ok(max_distance)
     }
 }
 
@@ -150,7 +154,7 @@ pub struct KernelCheck {
 pub fn check_kernels(handle: &DeviceHandle) -> Result<Vec<KernelCheck>> {
     let device = handle.device();
     let is_possible =
-        |dtype: &DType| handle.capabilities().precisions.iter().any(|each| each.compute_dtype() == *dtype);
+        |dtype: &DType| handle.capabilities().precisions.iter().any(|precision| precision.compute_dtype() == *dtype);
     let dtypes: Vec<_> = [DType::F32, DType::BF16, DType::F16].into_iter().filter(is_possible).collect();
     let mut checks = Vec::new();
     for &form in super::of(device).forms() {

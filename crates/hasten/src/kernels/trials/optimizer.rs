@@ -9,7 +9,7 @@ use crate::{DType, Optimizer, Result, Tensor};
 
 impl Trial {
     fn tensors(&self) -> Result<Vec<Tensor>> {
-        [&[8][..], &[3, 5], &[self.pick(40, 70_000)]].into_iter().map(|shape| self.random(shape)).collect()
+        [&[8][..], &[3, 5], &[self.by_size(40, 70_000)]].into_iter().map(|shape| self.random(shape)).collect()
     }
 
     pub(super) fn norms(&self) -> Result<f64> {
@@ -20,7 +20,7 @@ impl Trial {
     pub(super) fn update(&self) -> Result<f64> {
         let grad_scale = Tensor::full(&[], 4.0, DType::F32, self.device)?;
         let args = UpdateArgs { lr: 0.1, step: 3, decays: true, grad_scale: &grad_scale };
-        let mut farthest = 0.0_f64;
+        let mut max_distance = 0.0_f64;
         for optimizer in Optimizer::trial_cases() {
             if self.form == Form::FusedUpdate && optimizer.rule().as_fused().is_none() {
                 continue;
@@ -32,24 +32,25 @@ impl Trial {
                 start.push(ParamTensors { grad, state: state.collect::<Result<_>>()?, param });
             }
             let distance = self.compare(&[], || {
-                let tensors = start.iter().map(|each| each.map(Tensor::copy)).collect::<Result<Vec<_>>>()?;
+                let tensors = start.iter().map(|initial| initial.map(Tensor::copy)).collect::<Result<Vec<_>>>()?;
                 update(&optimizer, &tensors, &args)?;
-                Ok(tensors.into_iter().flat_map(|each| [vec![each.param], each.state].concat()).collect())
+                Ok(tensors.into_iter().flat_map(|updated| [vec![updated.param], updated.state].concat()).collect())
             })?;
-            farthest = farthest.max(distance);
+            max_distance = max_distance.max(distance);
         }
         if self.form == Form::ForeachUpdate {
             let sources = self.tensors()?;
-            farthest = farthest.max(self.compare(&[], || {
-                // To bf16 and back, as an update of bf16 weights copies.
-                let copy = |sources: &[Tensor], dtype: DType| {
-                    let zeros = |source: &Tensor| Tensor::full(&source.shape(), 0.0, dtype, self.device);
-                    let destinations = sources.iter().map(zeros).collect::<Result<Vec<_>>>()?;
-                    copy_each(&destinations, sources).map(|()| destinations)
-                };
-                copy(&copy(&sources, DType::BF16)?, DType::F32)
-            })?);
+            // To bf16 and back, as an update of bf16 weights copies.
+            let distance = self.compare(&[], || self.copy_as(&self.copy_as(&sources, DType::BF16)?, DType::F32))?;
+            max_distance = max_distance.max(distance);
         }
-        Ok(farthest)
+        Ok(max_distance)
+    }
+
+    fn copy_as(&self, sources: &[Tensor], dtype: DType) -> Result<Vec<Tensor>> {
+        let zeros = |source: &Tensor| Tensor::full(&source.shape(), 0.0, dtype, self.device);
+        let destinations = sources.iter().map(zeros).collect::<Result<Vec<_>>>()?;
+        copy_each(&destinations, sources)?;
+        Ok(destinations)
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use zip::{CompressionMethod, ZipArchive};
 
-use super::{MOST_TENSORS, Parsed};
+use super::{MAX_TENSORS, Parsed};
 
 pub(super) const ENTRY: &[u8] = b"PK\x03\x04";
 /// What PyTorch writes after `torch.serialization.set_crc32_options(False)`.
@@ -16,7 +16,7 @@ const NO_CHECKSUM: u32 = 0;
 pub(super) fn entries(file: &[u8]) -> Parsed<HashMap<String, Range<usize>>> {
     let mut archive = ZipArchive::new(Cursor::new(file))
         .map_err(|error| format!("it ends too early, or its archive is damaged ({error})"))?;
-    if archive.len() > 2 * MOST_TENSORS {
+    if archive.len() > 2 * MAX_TENSORS {
         return Err(format!("its archive has {} entries, which is too many", archive.len()).into());
     }
     let mut entries = HashMap::new();

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use super::{Parsed, Problem};
+use super::{ParseError, Parsed};
 
 const STORAGE_TYPES: [(&str, Dtype); 10] = [
     ("FloatStorage", Dtype::F32),
@@ -49,7 +49,10 @@ pub(super) type Heap<'a> = Vec<Vec<Object<'a>>>;
 
 impl<'a> Object<'a> {
     pub(super) fn text(bytes: &'a [u8]) -> Self {
-        str::from_utf8(bytes).ok().filter(|text| text.len() <= LONGEST_TEXT).map_or(Self::Other, Self::Text)
+        match str::from_utf8(bytes) {
+            Ok(text) if text.len() <= LONGEST_TEXT => Self::Text(text),
+            _ => Self::Other,
+        }
     }
 
     /// From two's complement, lowest byte first.
@@ -65,14 +68,18 @@ impl<'a> Object<'a> {
         let (Self::Text(module), Self::Text(name)) = (module, name) else {
             return Err("its pickle names a function illegibly".into());
         };
-        let storage_type = STORAGE_TYPES.iter().find(|(known, _)| *known == name);
-        Ok(match (module, name, storage_type) {
-            ("collections", "OrderedDict", _) => Self::Function(Function::OrderedDict),
-            ("torch._utils", "_rebuild_tensor_v2", _) => Self::Function(Function::RebuildTensor),
-            ("torch._utils", "_rebuild_parameter", _) => Self::Function(Function::RebuildParameter),
-            ("torch", _, Some(&(_, dtype))) => Self::StorageType(dtype),
-            _ => return Err(Problem::Global(format!("{module}.{name}"))),
-        })
+        if module == "torch"
+            && let Some(&(_, dtype)) = STORAGE_TYPES.iter().find(|(known, _)| *known == name)
+        {
+            return Ok(Self::StorageType(dtype));
+        }
+        let function = match (module, name) {
+            ("collections", "OrderedDict") => Function::OrderedDict,
+            ("torch._utils", "_rebuild_tensor_v2") => Function::RebuildTensor,
+            ("torch._utils", "_rebuild_parameter") => Function::RebuildParameter,
+            _ => return Err(ParseError::Global(format!("{module}.{name}"))),
+        };
+        Ok(Self::Function(function))
     }
 
     pub(super) fn items<'h>(self, heap: &'h Heap<'a>) -> Parsed<&'h [Self]> {

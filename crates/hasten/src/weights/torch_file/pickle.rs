@@ -9,7 +9,7 @@ use super::cursor::Cursor;
 use super::objects::{Function, Heap, Object};
 
 /// Bounds time and memory. A tensor takes about thirty.
-const MOST_STEPS: usize = 2_000_000;
+const MAX_STEPS: usize = 2_000_000;
 const DAMAGED: &str = "its pickle is damaged";
 
 /// Opcodes, as Python's `pickletools` names them.
@@ -55,12 +55,12 @@ mod op {
 pub(super) struct Pickle<'a> {
     pub(super) root: Object<'a>,
     pub(super) heap: Heap<'a>,
-    /// The type of each storage that it mentions, by key.
+    /// The type of each storage that the pickle mentions, by key.
     pub(super) storages: HashMap<&'a str, Dtype>,
 }
 
 #[derive(Default)]
-struct Machine<'a> {
+struct Unpickler<'a> {
     stack: Vec<Object<'a>>,
     marks: Vec<usize>,
     memo: HashMap<usize, Object<'a>>,
@@ -71,36 +71,50 @@ struct Machine<'a> {
 
 /// Reads one pickle, and leaves `input` after it.
 pub(super) fn read<'a>(input: &mut Cursor<'a>) -> Parsed<Pickle<'a>> {
-    let mut machine = Machine::default();
-    while machine.steps < MOST_STEPS {
-        machine.steps += 1;
+    let mut unpickler = Unpickler::default();
+    while unpickler.steps < MAX_STEPS {
+        unpickler.steps += 1;
         match input.take(1)?[0] {
-            op::STOP => return Ok(Pickle { root: machine.pop()?, heap: machine.heap, storages: machine.storages }),
+            op::STOP => {
+                return Ok(Pickle { root: unpickler.pop()?, heap: unpickler.heap, storages: unpickler.storages });
+            }
             opcode => {
-                let made = machine.step(opcode, input)?;
-                machine.stack.extend(made);
+                let made = unpickler.step(opcode, input)?;
+                unpickler.stack.extend(made);
             }
         }
     }
-    Err(format!("its pickle takes more than {MOST_STEPS} steps").into())
+    Err(format!("its pickle takes more than {MAX_STEPS} steps").into())
 }
 
-impl<'a> Machine<'a> {
+impl<'a> Unpickler<'a> {
     /// Gives the object to push, if there is one.
     fn step(&mut self, opcode: u8, input: &mut Cursor<'a>) -> Parsed<Option<Object<'a>>> {
         Ok(Some(match opcode {
-            op::PROTO => return input.skip(1).map(|_| None),
-            op::FRAME => return input.skip(8).map(|_| None),
+            op::PROTO => {
+                input.skip(1)?;
+                return Ok(None);
+            }
+            op::FRAME => {
+                input.skip(8)?;
+                return Ok(None);
+            }
             op::MARK => {
                 self.marks.push(self.stack.len());
                 return Ok(None);
             }
             // The only state is a dictionary's `_metadata`, which holds the versions of modules.
-            op::BUILD => return self.pop().map(|_| None),
+            op::BUILD => {
+                self.pop()?;
+                return Ok(None);
+            }
 
             op::NONE => Object::None,
             op::NEWTRUE | op::NEWFALSE => Object::Other,
-            op::BINFLOAT => input.skip(8).map(|_| Object::Other)?,
+            op::BINFLOAT => {
+                input.skip(8)?;
+                Object::Other
+            }
             op::BININT1 => Object::Size(input.number(1)?),
             op::BININT2 => Object::Size(input.number(2)?),
             op::BININT => Object::integer(input.take(4)?),
@@ -111,20 +125,30 @@ impl<'a> Machine<'a> {
             op::EMPTY_DICT => Object::Dictionary(self.allocate(Vec::new())),
             op::EMPTY_TUPLE | op::EMPTY_LIST => self.sequence(0)?,
             op::TUPLE1..=op::TUPLE3 => self.sequence(usize::from(opcode - op::TUPLE1) + 1)?,
-            op::TUPLE => self.marked().and_then(|count| self.sequence(count))?,
+            op::TUPLE => {
+                let count = self.pop_mark()?;
+                self.sequence(count)?
+            }
             op::APPEND => self.extend(1)?,
             op::SETITEM => self.extend(2)?,
-            op::APPENDS | op::SETITEMS => self.marked().and_then(|count| self.extend(count))?,
+            op::APPENDS | op::SETITEMS => {
+                let count = self.pop_mark()?;
+                self.extend(count)?
+            }
 
-            op::BINPUT => self.remember(input.number(1)?)?,
-            op::LONG_BINPUT => self.remember(input.number(4)?)?,
-            op::MEMOIZE => self.remember(self.memo.len())?,
+            op::BINPUT => self.memoize(input.number(1)?)?,
+            op::LONG_BINPUT => self.memoize(input.number(4)?)?,
+            op::MEMOIZE => self.memoize(self.memo.len())?,
             op::BINGET => *self.memo.get(&input.number(1)?).ok_or(DAMAGED)?,
             op::LONG_BINGET => *self.memo.get(&input.number(4)?).ok_or(DAMAGED)?,
 
             op::GLOBAL => Object::global(Object::text(input.line()?), Object::text(input.line()?))?,
-            op::STACK_GLOBAL => self.pop().and_then(|name| Object::global(self.pop()?, name))?,
-            op::REDUCE => self.call()?,
+            op::STACK_GLOBAL => {
+                let name = self.pop()?;
+                let module = self.pop()?;
+                Object::global(module, name)?
+            }
+            op::REDUCE => self.reduce()?,
             op::BINPERSID => self.storage()?,
             _ => return Err(format!("its pickle has the instruction {opcode:#04x}, which weights do not need").into()),
         }))
@@ -139,7 +163,7 @@ impl<'a> Machine<'a> {
     }
 
     /// The number of objects above the last mark, which is removed.
-    fn marked(&mut self) -> Parsed<usize> {
+    fn pop_mark(&mut self) -> Parsed<usize> {
         Ok(self.marks.pop().and_then(|mark| self.stack.len().checked_sub(mark)).ok_or(DAMAGED)?)
     }
 
@@ -149,23 +173,25 @@ impl<'a> Machine<'a> {
     }
 
     fn sequence(&mut self, count: usize) -> Parsed<Object<'a>> {
-        self.pop_many(count).map(|items| Object::Sequence(self.allocate(items)))
+        let items = self.pop_many(count)?;
+        Ok(Object::Sequence(self.allocate(items)))
     }
 
     fn extend(&mut self, count: usize) -> Parsed<Object<'a>> {
-        let (items, container) = (self.pop_many(count)?, self.pop()?);
+        let items = self.pop_many(count)?;
+        let container = self.pop()?;
         let (Object::Sequence(index) | Object::Dictionary(index)) = container else { return Err(DAMAGED.into()) };
         self.heap[index].extend(items);
         Ok(container)
     }
 
-    fn remember(&mut self, key: usize) -> Parsed<Object<'a>> {
+    fn memoize(&mut self, key: usize) -> Parsed<Object<'a>> {
         let object = self.pop()?;
         self.memo.insert(key, object);
         Ok(object)
     }
 
-    fn call(&mut self) -> Parsed<Object<'a>> {
+    fn reduce(&mut self) -> Parsed<Object<'a>> {
         let (Object::Sequence(arguments), Object::Function(function)) = (self.pop()?, self.pop()?) else {
             return Err(DAMAGED.into());
         };
@@ -186,7 +212,7 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// PyTorch's persistent id: "storage", type, key, device, length, and in the older form a view that is unused.
+    /// PyTorch's persistent id: "storage", type, key, device, length, and in the legacy format a view that is unused.
     fn storage(&mut self) -> Parsed<Object<'a>> {
         use Object::{StorageType, Text};
         let (&[Text("storage"), StorageType(dtype), Text(key), _, _]

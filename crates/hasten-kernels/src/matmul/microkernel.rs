@@ -1,26 +1,26 @@
-//! The innermost loop of a product: a tile of sums that stays in registers.
+//! The GEMM microkernel: a tile of sums that stays in registers.
 
 use crate::simd::{Isa, prefetch};
 
 pub(super) const ROWS: usize = 6;
-/// How many rows of the right operand ahead to ask the cache for.
-const AHEAD: usize = 8;
+/// How many rows of the right operand ahead to prefetch.
+const PREFETCH_ROWS: usize = 8;
 
-/// The columns of a whole tile. Its sums take three quarters of the registers.
+/// The columns of a whole tile, whose sums take three quarters of the registers.
 pub(super) const fn columns<S: Isa>() -> usize {
     S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
-/// `output = onto + scale left right`, for at most [`ROWS`] by [`columns`]. Strides count floats.
+/// `output = addend + scale left right`, for at most [`ROWS`] by [`columns`]. Strides count floats.
 #[derive(Clone, Copy)]
 pub(super) struct Tile {
     pub(super) shape: [usize; 2],
     pub(super) depth: usize,
-    /// With the strides of its rows and of its columns.
+    /// Each operand is its first float and its row stride. `left` also has a column stride.
     pub(super) left: (*const f32, [usize; 2]),
     pub(super) right: (*const f32, usize),
     pub(super) scale: f32,
-    pub(super) onto: Option<(*const f32, usize)>,
+    pub(super) addend: Option<(*const f32, usize)>,
     pub(super) output: (*mut f32, usize),
 }
 
@@ -47,7 +47,7 @@ impl Tile {
             ($($rows:literal)*) => {
                 match self.shape[0] {
                     // SAFETY: as the caller promises.
-                    $($rows => apart(simd, #[inline(always)] || unsafe { self.of_size::<S, $rows, VECTORS>(simd) }),)*
+                    $($rows => out_of_line(simd, #[inline(always)] || unsafe { self.of_size::<S, $rows, VECTORS>(simd) }),)*
                     _ => unreachable!("a tile has from one to six rows"),
                 }
             };
@@ -67,7 +67,7 @@ impl Tile {
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
         for _ in 0..self.depth {
             for line in 0..VECTORS * S::F32_LANES / 16 {
-                prefetch(right.wrapping_add(AHEAD * right_step + 16 * line));
+                prefetch(right.wrapping_add(PREFETCH_ROWS * right_step + 16 * line));
             }
             // SAFETY: both pointers are at one of the `depth` places that the caller promises.
             unsafe {
@@ -79,26 +79,31 @@ impl Tile {
                     }
                 }
             }
-            (left, right) = (left.wrapping_add(depth_step), right.wrapping_add(right_step));
+            left = left.wrapping_add(depth_step);
+            right = right.wrapping_add(right_step);
         }
 
-        let (scale, zero) = (simd.splat_f32s(self.scale), simd.splat_f32s(0.0));
-        let last = simd.mask_between_m32s(0, (self.shape[1] - (VECTORS - 1) * S::F32_LANES) as u32);
+        let scale = simd.splat_f32s(self.scale);
+        let zero = simd.splat_f32s(0.0);
+        let last_vector_mask = simd.mask_between_m32s(0, (self.shape[1] - (VECTORS - 1) * S::F32_LANES) as u32);
         let is_whole = self.shape[1] == VECTORS * S::F32_LANES;
         for row in 0..HEIGHT {
             for vector in 0..VECTORS {
-                let (at, is_masked) = (vector * S::F32_LANES, vector + 1 == VECTORS && !is_whole);
+                let at = vector * S::F32_LANES;
+                let is_masked = vector + 1 == VECTORS && !is_whole;
                 // SAFETY: the mask keeps the last vector within the tile's columns.
                 unsafe {
-                    let onto = match self.onto {
+                    let addend = match self.addend {
                         None => zero,
-                        Some((onto, step)) if is_masked => simd.mask_load_ptr_f32s(last, onto.add(row * step + at)),
-                        Some((onto, step)) => onto.add(row * step + at).cast::<S::f32s>().read_unaligned(),
+                        Some((addend, step)) if is_masked => {
+                            simd.mask_load_ptr_f32s(last_vector_mask, addend.add(row * step + at))
+                        }
+                        Some((addend, step)) => addend.add(row * step + at).cast::<S::f32s>().read_unaligned(),
                     };
-                    let (place, value) =
-                        (output.0.add(row * output.1 + at), simd.mul_add_e_f32s(sums[row][vector], scale, onto));
+                    let place = output.0.add(row * output.1 + at);
+                    let value = simd.mul_add_e_f32s(sums[row][vector], scale, addend);
                     if is_masked {
-                        simd.mask_store_ptr_f32s(last, place, value);
+                        simd.mask_store_ptr_f32s(last_vector_mask, place, value);
                     } else {
                         place.cast::<S::f32s>().write_unaligned(value);
                     }
@@ -108,7 +113,8 @@ impl Tile {
     }
 }
 
+/// Runs `body` as a function of its own, with the processor's vector features.
 #[inline(never)]
-fn apart<S: Isa>(simd: S, body: impl FnOnce()) {
+fn out_of_line<S: Isa>(simd: S, body: impl FnOnce()) {
     simd.vectorize(body);
 }

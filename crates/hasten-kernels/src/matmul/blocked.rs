@@ -1,0 +1,232 @@
+//! One thread's GEMM, in blocks that fit its cache (Goto and van de Geijn, 2008, "Anatomy of High-Performance Matrix
+//! Multiplication"). Each block of the right operand is upcast and packed once.
+
+use std::cell::Cell;
+
+use super::microkernel::{self, Tile};
+use super::{Addend, COLUMN_STEP, Matmul};
+use crate::format::BLOCK;
+use crate::matrix::aligned_scratch;
+use crate::simd::{Isa, Lanes, SQUARE, vector_starts, with_simd};
+use crate::{Float, Matrix, MatrixMut};
+
+const MAX_BLOCK_DEPTH: usize = 384;
+/// The rows of the left operand that are converted at once.
+const BAND: usize = 16 * microkernel::ROWS;
+/// The rows of a 16-bit output whose sums are kept in 32 bits at once.
+const HALF_PRECISION_BAND: usize = 12 * BAND;
+/// How many stored rows ahead to prefetch.
+const PREFETCH_ROWS: usize = 8;
+
+#[derive(Default)]
+struct Scratch {
+    left: Vec<f32>,
+    right: Vec<f32>,
+    sums: Vec<f32>,
+    rows: [Vec<f32>; 2 * SQUARE],
+}
+
+thread_local! {
+    static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
+}
+
+/// The nearest multiple of `step` that cuts `length` into the fewest equal pieces of at most `limit`.
+fn block_length(length: usize, limit: usize, step: usize) -> usize {
+    length.div_ceil(length.div_ceil(limit).max(1)).next_multiple_of(step).max(step)
+}
+
+pub(super) fn multiply(matmul: &Matmul, mut output: MatrixMut) {
+    let mut scratch = SCRATCH.take().unwrap_or_default();
+    let [rows, columns] = output.shape();
+    let depth = matmul.left.shape()[1];
+    let block_depth = block_length(depth, MAX_BLOCK_DEPTH, 64);
+    // Half of the second-level cache of the processors that have such vectors.
+    let cached_floats = with_simd!(|simd| if lanes(simd) >= 16 { 128 << 10 } else { 64 << 10 });
+    let max_columns = (cached_floats / block_depth).min(1024) / COLUMN_STEP * COLUMN_STEP;
+    let block_columns = block_length(columns, max_columns, COLUMN_STEP);
+    let block_rows = match output.float {
+        Float::F32 => rows,
+        // So thin an operand is packed again for less than it costs the sums to leave the cache.
+        _ if depth <= 32 => BAND / 2,
+        _ => block_length(rows, HALF_PRECISION_BAND, microkernel::ROWS),
+    };
+    for row in (0..rows).step_by(block_rows) {
+        let mut band = output.take_rows(block_rows);
+        for column in (0..columns).step_by(block_columns) {
+            let output = band.take_columns(block_columns);
+            multiply_block(matmul.part([row, column], output.shape()), block_depth, output, &mut scratch);
+        }
+    }
+    SCRATCH.set(Some(scratch));
+}
+
+fn lanes<S: Isa>(_: S) -> usize {
+    S::F32_LANES
+}
+
+/// Computes one block of the output. A 16-bit output is summed in fp32 scratch, and rounded once.
+fn multiply_block(matmul: Matmul, block_depth: usize, mut output: MatrixMut, scratch: &mut Scratch) {
+    if output.float == Float::F32 {
+        return with_simd!(|simd| accumulate_block(simd, &matmul, block_depth, output, scratch));
+    }
+    let shape @ [rows, columns] = output.shape();
+    let mut sums_scratch = std::mem::take(&mut scratch.sums);
+    let sums = aligned_scratch(&mut sums_scratch, rows * columns);
+    if matches!(matmul.addend, Addend::Output) {
+        for (row, sums) in sums.chunks_exact_mut(columns).enumerate() {
+            sums.copy_from_slice(output.resume_row(row, &mut scratch.rows[0]));
+        }
+    }
+    multiply_block(matmul, block_depth, MatrixMut::of(sums, shape), scratch);
+    output.set(sums);
+    scratch.sums = sums_scratch;
+}
+
+/// Adds up one block of an fp32 output, `block_depth` of the inner dimension at a time.
+#[inline(always)]
+fn accumulate_block<S: Isa>(
+    simd: S,
+    matmul: &Matmul,
+    block_depth: usize,
+    mut output: MatrixMut,
+    scratch: &mut Scratch,
+) {
+    let [rows, columns] = output.shape();
+    let whole_depth = matmul.left.shape()[1];
+    let tile_columns = microkernel::columns::<S>();
+    let (sums, stride) = output.floats();
+    for start in (0..whole_depth.max(1)).step_by(block_depth) {
+        let depth = block_depth.min(whole_depth - start);
+        let right = matmul.right.part(start..start + depth, 0..columns);
+        // The right operand's floats, and the strides from tile to tile and from row to row.
+        let (right, tile_step, right_step) = match right.in_place() {
+            // Packing would cost more than the one or two tiles that read each part.
+            Some((values, stride))
+                if !right.is_transposed && rows <= 2 * microkernel::ROWS && columns.is_multiple_of(S::F32_LANES) =>
+            {
+                (values, tile_columns, stride)
+            }
+            _ => {
+                let step = tile_columns.min(columns.next_multiple_of(2 * SQUARE));
+                let panels = aligned_scratch(&mut scratch.right, depth * columns.next_multiple_of(step));
+                pack_right(simd, &right, step, panels, &mut scratch.rows);
+                (&*panels, depth * step, step)
+            }
+        };
+        let addend = match matmul.addend {
+            Addend::Zero if start == 0 => None,
+            Addend::Bias(bias) if start == 0 => Some((bias.as_ptr(), 0)),
+            _ => Some((sums.cast_const(), stride)),
+        };
+        for first in (0..rows).step_by(BAND) {
+            let band = matmul.left.part(first..rows.min(first + BAND), start..start + depth);
+            let (left, left_steps) = pack_left(simd, &band, &mut scratch.left, &mut scratch.rows[0]);
+            for row in (first..rows.min(first + BAND)).step_by(microkernel::ROWS) {
+                for column in (0..columns).step_by(tile_columns) {
+                    let tile = Tile {
+                        shape: [microkernel::ROWS.min(rows - row), tile_columns.min(columns - column)],
+                        depth,
+                        left: (left.as_ptr().wrapping_add((row - first) * left_steps[0]), left_steps),
+                        right: (right.as_ptr().wrapping_add(column / tile_columns * tile_step), right_step),
+                        scale: matmul.scale,
+                        addend: addend.map(|(addend, step)| (addend.wrapping_add(row * step + column), step)),
+                        output: (sums.wrapping_add(row * stride + column), stride),
+                    };
+                    // SAFETY: `Matmul::write` checked the shapes, and the right operand's rows are whole vectors.
+                    unsafe { tile.compute(simd) };
+                }
+            }
+        }
+    }
+}
+
+/// A band of the left operand in 32 bits, with the strides of its rows and columns.
+#[inline(always)]
+fn pack_left<'a, S: Isa>(
+    simd: S,
+    band: &Matrix<'a>,
+    copy: &'a mut Vec<f32>,
+    row: &mut Vec<f32>,
+) -> (&'a [f32], [usize; 2]) {
+    let [rows, columns] = band.extent();
+    let (values, stride) = match band.in_place() {
+        // Stored rows that lie far apart would each take a page, and evict each other.
+        Some((values, stride)) if !band.is_transposed || stride <= 2 * BAND => (values, stride),
+        None if band.leading_columns() == 0 => {
+            let stride = columns.next_multiple_of(BLOCK).max(BLOCK);
+            let values = aligned_scratch(copy, rows * stride);
+            for (index, values) in values.chunks_exact_mut(stride).enumerate() {
+                band.prefetch_row(index + PREFETCH_ROWS);
+                band.convert_row(index, values);
+            }
+            (&*values, stride)
+        }
+        _ => {
+            let values = aligned_scratch(copy, rows * columns);
+            for (index, values) in values.chunks_exact_mut(columns.max(1)).enumerate() {
+                band.prefetch_row(index + PREFETCH_ROWS);
+                let row = band.row(index, row);
+                for at in vector_starts(simd, columns) {
+                    Lanes::load(simd, row, at).store(values, at);
+                }
+            }
+            (&*values, columns)
+        }
+    };
+    (values, if band.is_transposed { [1, stride] } else { [stride, 1] })
+}
+
+/// Packs the right operand into panels of `[depth, tile_columns]`. The last is padded with zeros to whole vectors.
+#[inline(always)]
+fn pack_right<S: Isa>(
+    simd: S,
+    right: &Matrix,
+    tile_columns: usize,
+    panels: &mut [f32],
+    scratch: &mut [Vec<f32>; 2 * SQUARE],
+) {
+    let [depth, columns] = right.shape();
+    if !right.is_transposed {
+        for index in 0..depth {
+            right.prefetch_row(index + PREFETCH_ROWS);
+            let row = right.row(index, &mut scratch[0]);
+            for (panel, part) in row.chunks(tile_columns).enumerate() {
+                let place = &mut panels[(panel * depth + index) * tile_columns..][..tile_columns];
+                for at in vector_starts(simd, part.len()) {
+                    Lanes::load(simd, part, at).store(place, at);
+                }
+            }
+        }
+        return;
+    }
+    // Two squares side by side fill whole cache lines.
+    let group = tile_columns.min(2 * SQUARE);
+    for first in (0..columns).step_by(group) {
+        let mut rows = [&ZEROS[..depth]; 2 * SQUARE];
+        for ((row, scratch), index) in rows.iter_mut().zip(&mut *scratch).zip(first..columns.min(first + group)) {
+            right.prefetch_row(index + group);
+            *row = right.row(index, scratch);
+        }
+        let panel = &mut panels[first / tile_columns * depth * tile_columns..][..depth * tile_columns];
+        let squared = if group < SQUARE { 0 } else { depth / SQUARE * SQUARE };
+        for at in (0..squared).step_by(SQUARE) {
+            for (half, rows) in rows[..group].as_chunks::<SQUARE>().0.iter().enumerate() {
+                let mut square = [[0.0; SQUARE]; SQUARE];
+                for (values, row) in square.iter_mut().zip(rows) {
+                    values.copy_from_slice(&row[at..at + SQUARE]);
+                }
+                for (offset, values) in simd.transpose(square).iter().enumerate() {
+                    panel[(at + offset) * tile_columns + first % tile_columns + half * SQUARE..][..SQUARE]
+                        .copy_from_slice(values);
+                }
+            }
+        }
+        for at in squared..depth {
+            for (offset, row) in rows[..group].iter().enumerate() {
+                panel[at * tile_columns + first % tile_columns + offset] = row[at];
+            }
+        }
+    }
+}
+
+static ZEROS: [f32; MAX_BLOCK_DEPTH] = [0.0; MAX_BLOCK_DEPTH];
