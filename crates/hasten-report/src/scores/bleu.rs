@@ -27,7 +27,8 @@ pub fn bleu_with(tokenizer: BleuTokenizer, outputs: &[String], references: &[Str
         return 0.0;
     }
     // Lengths with no match count as half a match, then a quarter, and so on.
-    let (mut smoothed, mut log_precisions) = (1.0, 0.0);
+    let mut smoothed = 1.0;
+    let mut log_precisions = 0.0;
     for overlap in overlaps {
         let mut matches = overlap.shared as f64;
         if overlap.shared == 0 {

@@ -24,6 +24,7 @@ pub fn chrf(outputs: &[String], references: &[String]) -> f64 {
     let mean_share = |of: fn(&Overlap) -> usize| {
         present.iter().map(|overlap| overlap.shared as f64 / of(overlap) as f64).sum::<f64>() / present.len() as f64
     };
-    let (precision, recall) = (mean_share(|overlap| overlap.output), mean_share(|overlap| overlap.reference));
+    let precision = mean_share(|overlap| overlap.output);
+    let recall = mean_share(|overlap| overlap.reference);
     100.0 * (1.0 + RECALL_WEIGHT) * precision * recall / (RECALL_WEIGHT * precision + recall)
 }

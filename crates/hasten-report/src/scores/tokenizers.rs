@@ -78,7 +78,8 @@ fn space_punctuation(text: &str) -> String {
 
 /// Replaced pairs do not overlap, as with the original's regular expressions. That shows in text such as `a..1`.
 fn replace_pairs(text: &str, replacement: impl Fn(char, char) -> Option<[char; 4]>) -> String {
-    let (mut replaced, mut characters) = (String::new(), text.chars().peekable());
+    let mut replaced = String::new();
+    let mut characters = text.chars().peekable();
     while let Some(first) = characters.next() {
         if let Some(pair) = characters.peek().and_then(|&second| replacement(first, second)) {
             replaced.extend(pair);

@@ -82,7 +82,8 @@ pub(super) struct Point {
 
 impl Point {
     fn merge(self, other: Self) -> Self {
-        let (weight, count) = (self.weight + other.weight, self.count + other.count);
+        let weight = self.weight + other.weight;
+        let count = self.count + other.count;
         Self {
             step: self.step + (other.step - self.step) * other.count as f64 / count as f64,
             mean: self.mean + (other.mean - self.mean) * other.weight / weight,

@@ -54,7 +54,10 @@ impl Summary {
     }
 
     fn title(&self) -> String {
-        self.base_model.as_ref().map_or_else(|| "A fine-tuned model".to_owned(), |base| format!("{base}, fine-tuned"))
+        match &self.base_model {
+            Some(base) => format!("{base}, fine-tuned"),
+            None => "A fine-tuned model".to_owned(),
+        }
     }
 
     fn purpose(&self) -> &'static str {

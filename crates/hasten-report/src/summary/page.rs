@@ -52,6 +52,8 @@ fn section(title: &str, class: &str, items: impl IntoIterator<Item = String>) ->
 fn score(score: &Score) -> String {
     let verdict = score.verdict().map(|verdict| format!(r#" <span class="verdict {verdict}">{verdict}</span>"#));
     let change = score.before.map(|before| format!("<p>from {}{}</p>", figure(before), verdict.unwrap_or_default()));
-    let (label, after, change) = (html(score.label()), figure(score.after), change.unwrap_or_default());
+    let change = change.unwrap_or_default();
+    let label = html(score.label());
+    let after = figure(score.after);
     format!("<div class=\"panel\"><h3>{label}</h3><strong>{after}</strong>{change}</div>\n")
 }

@@ -24,7 +24,8 @@ fn plot(title: &str, unit: &str, series: &[(&str, &str, &Curve)], floor: f64) ->
     let Some((.., first)) = series.first() else { return String::new() };
     let points = || series.iter().flat_map(|(.., curve)| &curve.points);
     let x = Axis::for_steps(points().map(|point| point.step).fold(0.0, f64::max));
-    let (low, high) = points().fold((floor, f64::MIN), |(low, high), point| (low.min(point.low), high.max(point.high)));
+    let low = points().map(|point| point.low).fold(floor, f64::min);
+    let high = points().map(|point| point.high).fold(f64::MIN, f64::max);
     let y = Axis::for_values(low, high);
 
     let legend = series.iter().map(|(class, name, _)| format!(r#"<span class="key {class}">{name}</span>"#));
@@ -34,7 +35,8 @@ fn plot(title: &str, unit: &str, series: &[(&str, &str, &Curve)], floor: f64) ->
     });
     let columns = x.ticks().map(|(at, label)| format!(r#"<text x="{at:.2}%" y="100%" dy="20">{label}</text>"#));
     let curves = series.iter().map(|(class, _, curve)| format!(r#"<g class="{class}">{}</g>"#, draw(curve, &x, &y)));
-    let (legend, marks): (String, String) = (legend.collect(), rows.chain(columns).chain(curves).collect());
+    let legend: String = legend.collect();
+    let marks: String = rows.chain(columns).chain(curves).collect();
     let note = match first.values_per_point() {
         1 => String::new(),
         count => format!(" (mean and range of every {count})"),

@@ -30,8 +30,12 @@ impl Score {
 
     /// `better` or `worse`, if we can tell.
     pub(super) fn verdict(&self) -> Option<&'static str> {
-        let (before, (.., more_is_better)) = (self.before?, self.known()?);
-        let order = self.after.partial_cmp(&before).filter(|_| figure(before) != figure(self.after))?;
+        let before = self.before?;
+        let (.., more_is_better) = self.known()?;
+        if figure(before) == figure(self.after) {
+            return None;
+        }
+        let order = self.after.partial_cmp(&before)?;
         Some(if order.is_gt() == more_is_better { "better" } else { "worse" })
     }
 

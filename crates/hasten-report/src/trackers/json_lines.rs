@@ -21,7 +21,9 @@ impl JsonLines {
         let file = fs_err::OpenOptions::new().read(true).append(true).create(true).open(path)?;
         // A device or a pipe has no length, and reading it might never end.
         let length = file.metadata()?.len();
-        let (mut kept, mut latest, mut line) = (0, HashMap::new(), Vec::new());
+        let mut kept = 0;
+        let mut latest = HashMap::new();
+        let mut line = Vec::new();
         let mut reader = BufReader::new(&file);
         while after_step > 0 && kept < length && reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             let is_earlier = |entry: &Values| {

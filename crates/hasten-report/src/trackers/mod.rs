@@ -56,7 +56,8 @@ impl Trackers {
             // A broken tracker may panic again when it is named or dropped.
             let _ = contain(move || {
                 let cause = error.to_string().replace(['\r', '\n'], " ");
-                let (cause, name) = (cause.trim_end_matches(['.', ' ']), tracker.name());
+                let cause = cause.trim_end_matches(['.', ' ']);
+                let name = tracker.name();
                 hasten_terminal::note(format_args!("Warning: {cause}. Training goes on without {name}."));
                 Ok(())
             });

@@ -71,8 +71,12 @@ impl Tracker for TensorBoard {
     fn log(&mut self, step: usize, values: &Values) -> io::Result<()> {
         let scalars = values.iter().filter_map(|(key, value)| {
             let value = Some(value.as_f64()? as f32);
-            let tag = key.strip_prefix("eval_").map_or_else(|| format!("train/{key}"), |name| format!("eval/{name}"));
-            Some(Scalar { tag: if self.keeps_names { key.clone() } else { tag }, value })
+            let tag = match key.strip_prefix("eval_") {
+                _ if self.keeps_names => key.clone(),
+                Some(name) => format!("eval/{name}"),
+                None => format!("train/{key}"),
+            };
+            Some(Scalar { tag, value })
         });
         self.write(step, Content::Scalars(Scalars { values: scalars.collect() }))
     }
