@@ -216,8 +216,14 @@ pub(crate) fn listed(names: &[String]) -> String {
     }
 }
 
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    if count == 1 { format!("1 {noun}") } else { format!("{count} {noun}s") }
+/// A count and its noun: "1 step", "2 steps", "3 classes".
+#[doc(hidden)]
+pub fn counted(count: usize, noun: &str) -> String {
+    match count {
+        1 => format!("1 {noun}"),
+        _ if noun.ends_with('s') => format!("{count} {noun}es"),
+        _ => format!("{count} {noun}s"),
+    }
 }
 
 fn only(names: &[String]) -> String {

@@ -20,6 +20,8 @@ mod splits;
 mod table;
 mod text;
 
+#[doc(hidden)]
+pub use error::counted;
 pub use error::{Error, ErrorKind, JsonMistake, RowError, UnsupportedFormat};
 pub use notice::{Notice, NoticeKind};
 pub use output_filter::OutputFilter;
