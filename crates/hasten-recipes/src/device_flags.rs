@@ -32,7 +32,9 @@ impl DeviceFlags {
     /// The environment's settings, with these flags over them.
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::from_own_variables()?;
-        settings.device = self.device.map_or(settings.device, |asked| asked.0);
+        if let Some(OrAuto(device)) = self.device {
+            settings.device = device;
+        }
         if self.simulate == Some(false) {
             settings.simulation = None;
         } else if self.simulate.is_some() || self.simulate_memory.is_some() || self.simulate_card.is_some() {
@@ -58,5 +60,8 @@ impl DeviceFlags {
 pub(crate) struct OrAuto<T>(pub(crate) Option<T>);
 
 pub(crate) fn or_auto<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<OrAuto<T>, String> {
-    (text != "auto").then(|| parse(text)).transpose().map(OrAuto)
+    if text == "auto" {
+        return Ok(OrAuto(None));
+    }
+    Ok(OrAuto(Some(parse(text)?)))
 }

@@ -5,27 +5,36 @@ use std::fmt;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args};
 use hasten::internal::{Install, format_bytes};
-use hasten::{
-    Accelerator, AdamW, Device, DeviceKind, Parameter, Precision, Quantization, Result, Settings, Sharding, Unit,
-};
-use hasten_models::{Blueprint, Hub, LoadOptions, Lora, hub_error};
+use hasten::{Accelerator, AdamW, Device, DeviceKind, Precision, Quantization, Result, Settings, Sharding};
+use hasten_data::counted;
+use hasten_models::{Blueprint, Footprint, Hub, LoadOptions, Lora, hub_error};
 use serde::Serialize;
 
 use crate::DeviceFlags;
 use crate::finetune::flags::whole;
-use crate::finetune::memory::{Estimate, MOST_TOKENS, frozen_bytes};
+use crate::finetune::memory::{
+    MAX_TOKENS_ON_ACCELERATOR, MAX_TOKENS_ON_HOST, MemoryEstimate, frozen_bytes, saturating_sum,
+};
 use crate::placing::Workload;
 
 /// Roughly a process with PyTorch, its libraries' buffers and a tokenizer.
 const PROCESS_BYTES: u64 = 200_000_000;
-const KINDS: [(&str, Precision, Option<Quantization>); 5] = [
-    ("fp32", Precision::Fp32, None),
-    ("bf16", Precision::Bf16, None),
-    ("pure-bf16", Precision::PureBf16, None),
-    ("int8", Precision::Bf16, Some(Quantization::Int8)),
-    ("nf4", Precision::Bf16, Some(Quantization::Nf4)),
+const FORMATS: [Format; 5] = [
+    Format { name: "fp32", precision: Precision::Fp32, quantization: None },
+    Format { name: "bf16", precision: Precision::Bf16, quantization: None },
+    Format { name: "pure-bf16", precision: Precision::PureBf16, quantization: None },
+    Format { name: "int8", precision: Precision::Bf16, quantization: Some(Quantization::Int8) },
+    Format { name: "nf4", precision: Precision::Bf16, quantization: Some(Quantization::Nf4) },
 ];
-const LEVELS: [Sharding; 4] = [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Full];
+const SHARDING_LEVELS: [Sharding; 4] = [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Full];
+
+/// How the weights are kept and computed with: one row of the table.
+#[derive(Clone, Copy)]
+struct Format {
+    name: &'static str,
+    precision: Precision,
+    quantization: Option<Quantization>,
+}
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -56,7 +65,7 @@ pub struct EstimateMemory {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct MemoryTable {
     parameters: u64,
     device: String,
     batch_size: usize,
@@ -64,12 +73,12 @@ struct Report {
     processes: usize,
     #[serde(skip)]
     is_stored_in_halves: bool,
-    dtypes: Vec<Needs>,
+    dtypes: Vec<FormatMemory>,
 }
 
 /// In bytes. Quantised weights cannot be trained in full.
 #[derive(Serialize)]
-struct Needs {
+struct FormatMemory {
     dtype: &'static str,
     weights: u64,
     largest_layer: u64,
@@ -93,123 +102,157 @@ impl EstimateMemory {
         settings.activation_checkpointing = self.activation_checkpointing;
         let accelerator = Accelerator::plan(settings.open_device(Install::IfThereIsNone)?, settings)?;
         let model = Blueprint::open(&Hub::from_env().map_err(hub_error)?, &self.model)?;
-        let elements =
-            |each: Parameter| each.shape().iter().fold(1, |count: u64, size| count.saturating_mul(*size as u64));
-        let report = Report {
-            parameters: model
-                .parameters(&accelerator, &LoadOptions::default())?
-                .all()
-                .map(elements)
-                .fold(0, u64::saturating_add),
+        let parameters = model.parameters(&accelerator, &LoadOptions::default())?;
+        let mut table = MemoryTable {
+            parameters: saturating_sum(parameters.all().map(|parameter| numel(&parameter.shape()))),
             device: accelerator.device().kind().to_string(),
             batch_size: self.batch_size,
             max_length: self.max_length,
             processes: self.num_processes,
             is_stored_in_halves: model.footprint(&LoadOptions::default())?.is_stored_in_halves,
-            dtypes: KINDS.into_iter().map(|kind| self.needs(&model, &accelerator, kind)).collect::<Result<_>>()?,
+            dtypes: Vec::new(),
         };
-        Ok(if self.json { serde_json::to_string(&report).map_err(std::io::Error::from)? } else { report.to_string() })
+        for format in FORMATS {
+            table.dtypes.push(self.estimate(&model, &accelerator, format)?);
+        }
+        Ok(if self.json { serde_json::to_string(&table).map_err(std::io::Error::from)? } else { table.to_string() })
     }
 
-    fn needs(
-        &self,
-        model: &Blueprint,
-        accelerator: &Accelerator,
-        (dtype, precision, quantization): (&'static str, Precision, Option<Quantization>),
-    ) -> Result<Needs> {
-        let (mut frozen, mut host) = (LoadOptions::default(), Settings::default());
-        (frozen.frozen, frozen.quantization) = (true, quantization);
-        (host.device, host.precision) = (Some(DeviceKind::Cpu), Some(precision));
-        let parameters = model.parameters(&Accelerator::new(host)?, &frozen)?;
-        // The root unit's tables are used one by one.
-        let layers = |unit: &Unit| {
-            let sizes = unit.parameters().into_iter().map(|each| each.bytes());
-            if unit.name().is_empty() { sizes.collect() } else { vec![sizes.fold(0, u64::saturating_add)] }
-        };
-        let layers: Vec<u64> = parameters.units().iter().flat_map(layers).collect();
+    fn estimate(&self, model: &Blueprint, accelerator: &Accelerator, format: Format) -> Result<FormatMemory> {
+        let mut options = LoadOptions::default();
+        options.frozen = true;
+        options.quantization = format.quantization;
+        let layers = layer_bytes(model, &options, format.precision)?;
+        let inference = self.inference_bytes(&model.footprint(&options)?, accelerator, format.precision);
 
-        let (device, length) = (accelerator.device().device(), self.max_length as usize);
-        let process = if device == Device::CPU { PROCESS_BYTES } else { 0 };
-        let footprint = model.footprint(&frozen)?;
-        let work = Workload {
-            tokens: self.batch_size.saturating_mul(length).min(1 << 40),
-            longest: length,
-            texts: self.batch_size,
-            ..Workload::default()
-        };
-        let room = work.room(&footprint, precision, accelerator.device());
-        let inference =
-            [frozen_bytes(&footprint, precision), room.activations, room.cache.saturating_mul(footprint.blocks)];
-
-        let mut adapted = frozen;
-        adapted.lora = Some(Lora::new(self.lora_rank));
-        let (lora, full) = (model.footprint(&adapted)?, model.footprint(&LoadOptions::default())?);
-        let training = |footprint, processes: usize, sharding| {
-            let tokens = (self.batch_size.div_ceil(processes).saturating_mul(length) as u64)
-                .min(MOST_TOKENS[usize::from(device != Device::CPU)]);
-            let estimate = Estimate::new(footprint, &AdamW::new(0.0).into(), accelerator, precision, length)?
-                .supposing(processes as u64, sharding);
-            Ok::<_, hasten::Error>(estimate.total(tokens.max(length as u64), length as u64).saturating_add(process))
-        };
-        let per_rank = |processes: usize, level: Sharding| {
-            let sharding = if processes > 1 { level } else { Sharding::None };
-            let full = quantization.is_none().then(|| training(full, processes, sharding)).transpose()?;
-            Ok::<_, hasten::Error>(PerRank {
-                shard: level.to_string(),
-                lora: training(lora, processes, sharding)?,
-                full,
-            })
+        options.lora = Some(Lora::new(self.lora_rank));
+        let with_lora = model.footprint(&options)?;
+        let in_full = model.footprint(&LoadOptions::default())?;
+        let per_rank = |processes: usize, level: Sharding| -> Result<PerRank> {
+            let training = |footprint| self.training_bytes(footprint, accelerator, format.precision, processes, level);
+            let full = if format.quantization.is_none() { Some(training(in_full)?) } else { None };
+            Ok(PerRank { shard: level.to_string(), lora: training(with_lora)?, full })
         };
         let alone = per_rank(1, Sharding::None)?;
-        Ok(Needs {
-            dtype,
-            weights: layers.iter().copied().fold(0, u64::saturating_add),
+        Ok(FormatMemory {
+            dtype: format.name,
+            weights: saturating_sum(layers.iter().copied()),
             largest_layer: layers.into_iter().max().unwrap_or(0),
-            inference: inference.into_iter().fold(process, u64::saturating_add),
+            inference,
             lora: alone.lora,
             full: alone.full,
-            per_rank: LEVELS.into_iter().map(|level| per_rank(self.num_processes, level)).collect::<Result<_>>()?,
+            per_rank: SHARDING_LEVELS
+                .into_iter()
+                .map(|level| per_rank(self.num_processes, level))
+                .collect::<Result<_>>()?,
         })
+    }
+
+    fn inference_bytes(&self, model: &Footprint, accelerator: &Accelerator, precision: Precision) -> u64 {
+        let length = self.max_length as usize;
+        let workload = Workload {
+            tokens: self.batch_size.saturating_mul(length).min(1 << 40),
+            longest: length,
+            sequences: self.batch_size,
+            ..Workload::default()
+        };
+        let room = workload.room(model, precision, accelerator.device());
+        let kv_cache = room.cache.saturating_mul(model.blocks);
+        saturating_sum([process_bytes(accelerator), frozen_bytes(model, precision), room.activations, kv_cache])
+    }
+
+    /// What each of `processes` needs.
+    fn training_bytes(
+        &self,
+        model: Footprint,
+        accelerator: &Accelerator,
+        precision: Precision,
+        processes: usize,
+        sharding: Sharding,
+    ) -> Result<u64> {
+        let length = self.max_length as usize;
+        let is_host = accelerator.device().device() == Device::CPU;
+        let max_tokens = if is_host { MAX_TOKENS_ON_HOST } else { MAX_TOKENS_ON_ACCELERATOR };
+        let tokens_per_rank = self.batch_size.div_ceil(processes).saturating_mul(length) as u64;
+        let micro_batch_tokens = tokens_per_rank.min(max_tokens).max(length as u64);
+
+        let sharding = if processes > 1 { sharding } else { Sharding::None };
+        let estimate = MemoryEstimate::new(model, &AdamW::new(0.0).into(), accelerator, precision, length)?
+            .with_data_parallel(processes as u64, sharding);
+        Ok(estimate.total(micro_batch_tokens, length as u64).saturating_add(process_bytes(accelerator)))
     }
 }
 
-impl fmt::Display for Report {
+fn numel(shape: &[usize]) -> u64 {
+    shape.iter().fold(1, |count, size| count.saturating_mul(*size as u64))
+}
+
+/// What the process itself takes of the device's memory.
+fn process_bytes(accelerator: &Accelerator) -> u64 {
+    if accelerator.device().device() == Device::CPU { PROCESS_BYTES } else { 0 }
+}
+
+/// The size of each part of the model that has to be on a device whole.
+fn layer_bytes(model: &Blueprint, options: &LoadOptions, precision: Precision) -> Result<Vec<u64>> {
+    let mut settings = Settings::default();
+    settings.device = Some(DeviceKind::Cpu);
+    settings.precision = Some(precision);
+    let parameters = model.parameters(&Accelerator::new(settings)?, options)?;
+    let mut layers = Vec::new();
+    for unit in parameters.units() {
+        let sizes = unit.parameters().into_iter().map(|parameter| parameter.bytes());
+        if unit.name().is_empty() {
+            // The root unit's tables are used one by one.
+            layers.extend(sizes);
+        } else {
+            layers.push(saturating_sum(sizes));
+        }
+    }
+    Ok(layers)
+}
+
+impl fmt::Display for MemoryTable {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { parameters, device, batch_size, max_length, processes, .. } = self;
-        let row = |out: &mut fmt::Formatter<'_>, name: &str, cells: &mut dyn Iterator<Item = String>| {
-            write!(out, "\n{name:<16}")
-                .and_then(|()| write!(out, "{}", cells.map(|cell| format!("{cell:>15}")).collect::<Vec<_>>().concat()))
-        };
-        let size = |bytes: Option<u64>| bytes.map_or_else(|| "-".to_owned(), format_bytes);
         writeln!(
             out,
-            "{parameters} parameters, on {device}, with a batch of {batch_size} x {max_length} tokens and AdamW"
+            "{parameters} parameters, on {device}, with a batch of {batch_size} x {} and AdamW",
+            counted(*max_length as usize, "token")
         )?;
-        row(
-            out,
-            "",
-            &mut ["Weights", "Largest layer", "Inference", "LoRA", "Full training"].map(String::from).into_iter(),
-        )?;
-        for Needs { dtype, weights, largest_layer, inference, lora, full, .. } in &self.dtypes {
-            row(
-                out,
-                dtype,
-                &mut [weights, largest_layer, inference, lora]
-                    .map(|bytes| Some(*bytes))
-                    .into_iter()
-                    .chain([*full])
-                    .map(size),
+        write_row(out, "", ["Weights", "Largest layer", "Inference", "LoRA", "Full training"].map(String::from))?;
+        for &FormatMemory { dtype, weights, largest_layer, inference, lora, full, .. } in &self.dtypes {
+            write_row(out, dtype, [Some(weights), Some(largest_layer), Some(inference), Some(lora), full].map(cell))?;
+        }
+
+        writeln!(out, "\n\nFor each of {}, by --shard", counted(*processes, "process"))?;
+        write_row(out, "", SHARDING_LEVELS.map(|level| level.to_string()))?;
+        for row in self.dtypes.iter().filter(|row| row.full.is_some()) {
+            write_row(out, &format!("Full, {}", row.dtype), row.per_rank.iter().map(|rank| cell(rank.full)))?;
+        }
+        for row in &self.dtypes {
+            write_row(out, &format!("LoRA, {}", row.dtype), row.per_rank.iter().map(|rank| format_bytes(rank.lora)))?;
+        }
+        if self.is_stored_in_halves {
+            out.write_str(
+                "\n\nThe files are in 16 bits, and frozen weights stay so. That makes inference and LoRA smaller in \
+                 fp32 too.",
             )?;
         }
-        writeln!(out, "\n\nFor each of {processes} processes, by --shard")?;
-        row(out, "", &mut LEVELS.iter().map(ToString::to_string))?;
-        for needs in self.dtypes.iter().filter(|needs| needs.full.is_some()) {
-            row(out, &format!("Full, {}", needs.dtype), &mut needs.per_rank.iter().map(|rank| size(rank.full)))?;
-        }
-        for needs in &self.dtypes {
-            row(out, &format!("LoRA, {}", needs.dtype), &mut needs.per_rank.iter().map(|rank| size(Some(rank.lora))))?;
-        }
-        let note = "\n\nThe files are in 16 bits, and frozen weights stay so. That makes inference and LoRA smaller in fp32 too.";
-        out.write_str(if self.is_stored_in_halves { note } else { "" })
+        Ok(())
+    }
+}
+
+fn write_row(out: &mut fmt::Formatter<'_>, name: &str, cells: impl IntoIterator<Item = String>) -> fmt::Result {
+    write!(out, "\n{name:<16}")?;
+    for cell in cells {
+        write!(out, "{cell:>15}")?;
+    }
+    Ok(())
+}
+
+fn cell(bytes: Option<u64>) -> String {
+    match bytes {
+        Some(bytes) => format_bytes(bytes),
+        None => "-".to_owned(),
     }
 }

@@ -4,16 +4,17 @@ use std::path::PathBuf;
 
 use clap::Args;
 use hasten::{Result, refuse};
-use serde_json::Value;
+use hasten_data::counted;
+use serde_json::{Value, json};
 
-use crate::data::{DataFile, Expected, FileFlag};
+use crate::data::{Counts, DataFile, Expected, FileFlag};
 use crate::finetune::announce;
 use crate::finetune::flags::{Task, whole};
 use crate::finetune::held_out::check_finite;
 use crate::finetune::output::output_filter;
 use crate::finetune::processes::{job_size, launch_flags};
-use crate::model_flags::{ModelFlags, describe, with_remedy};
-use crate::scoring::{Scorer, size};
+use crate::model_flags::{LoadedModel, ModelFlags, add_placement, suggest_offload};
+use crate::scoring::{Scorer, Scores, choose_batches};
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -32,7 +33,7 @@ pub struct Evaluate {
 }
 
 impl Evaluate {
-    /// If it asks for processes that nothing has started, the flags with which `hasten launch` would.
+    /// If the command asks for processes that nothing has started, the flags with which `hasten launch` would.
     pub fn launch_flags(&self) -> Result<Option<Vec<String>>> {
         launch_flags(&self.flags.settings()?, job_size(self.num_processes)?, [&self.data])
     }
@@ -62,40 +63,45 @@ impl Evaluate {
         // Most of the memory is left for the weights.
         let budget = flags.places.budgets(accelerator)?.and_then(|budgets| budgets.into_values().next());
         let spare = budget.or(accelerator.device().capabilities().memory).map(|bytes| bytes / 4);
-        let (search, footprint) = (
-            generation.as_ref().filter(|_| is_encoder_decoder),
-            pretrained.footprint(&flags.load_options(&pretrained))?,
-        );
-        let (batch_size, workload) = size(&data, search, &footprint, accelerator, spare);
-        let (model, plan) = flags.load(&pretrained, accelerator, workload)?;
-        let scores = Scorer {
+        let footprint = pretrained.footprint(&flags.load_options(&pretrained))?;
+        // A causal model is scored by its loss alone.
+        let scored_generation = if is_encoder_decoder { generation.as_ref() } else { None };
+        let batches = choose_batches(&data, scored_generation, &footprint, accelerator, spare);
+        let LoadedModel { model, placement } = flags.load(&pretrained, accelerator, batches.workload)?;
+
+        let evaluator = Scorer {
             accelerator,
             model: &model,
             tokenizer: pretrained.tokenizer(),
             data: &data,
             is_encoder_decoder,
             generation,
-            batch_size,
-        }
-        .score()
-        .map_err(with_remedy)?;
-        check_finite(&scores)?;
-        let counts = [
-            ("examples", scores.examples),
-            ("skipped", data.survey.counts.skipped),
-            ("truncated", data.survey.counts.truncated),
-        ];
-        let json = counts
-            .map(|(name, count)| (name, Value::from(count)))
-            .into_iter()
-            .chain(scores.values.iter().map(|(name, value)| (*name, Value::from(*value))))
-            .chain(scores.bleu_tokenizer.map(|tokenizer| ("bleu_tokenizer", Value::from(tokenizer.to_string()))))
-            .chain(plan.map(|plan| describe(&plan, accelerator)).transpose()?.into_iter().flatten());
-        let text = if flags.json {
-            json.collect::<Value>().to_string()
-        } else {
-            format!("{} examples: {scores}", scores.examples)
+            batch_size: batches.batch_size,
         };
-        Ok(accelerator.group().is_main().then_some(text))
+        let scores = evaluator.score().map_err(suggest_offload)?;
+        check_finite(&scores)?;
+
+        let mut result = as_json(&scores, &data.survey.counts);
+        if let Some(placement) = &placement {
+            add_placement(&mut result, placement, accelerator)?;
+        }
+        if !accelerator.group().is_main() {
+            return Ok(None);
+        }
+        if flags.json {
+            return Ok(Some(result.to_string()));
+        }
+        Ok(Some(format!("{}: {scores}", counted(scores.examples, "example"))))
     }
+}
+
+fn as_json(scores: &Scores, counts: &Counts) -> Value {
+    let mut result = json!({ "examples": scores.examples, "skipped": counts.skipped, "truncated": counts.truncated });
+    for &(name, value) in &scores.values {
+        result[name] = value.into();
+    }
+    if let Some(tokenizer) = scores.bleu_tokenizer {
+        result["bleu_tokenizer"] = tokenizer.to_string().into();
+    }
+    result
 }

@@ -7,13 +7,13 @@ use std::time::Instant;
 use clap::{ArgAction, Args};
 use hasten::torch::{note, printable};
 use hasten::{Accelerator, Result, refuse};
-use hasten_models::{Example, Generation, Model, Pretrained, hub_error};
+use hasten_models::{Example, Generation, Model, Pretrained, Tokenizer, hub_error};
 use serde_json::{Value, json};
 
 use crate::data::prompts::Prompts;
 use crate::data::{DataFile, FileFlag};
 use crate::finetune::flags::{not_negative, whole};
-use crate::model_flags::{ModelFlags, describe, with_remedy};
+use crate::model_flags::{LoadedModel, ModelFlags, add_placement, suggest_offload};
 use crate::placing::Workload;
 use crate::scoring::{label_name, predictions};
 
@@ -63,9 +63,29 @@ struct Answerer<'a> {
     pretrained: &'a Pretrained,
     model: Model,
     /// `None` for a classifier.
-    options: Option<Generation>,
+    generation: Option<Generation>,
+    throughput: Throughput,
+}
+
+#[derive(Default)]
+struct Answer {
+    text: String,
+    /// The new tokens. A classifier has none.
+    token_ids: Vec<u32>,
+}
+
+#[derive(Default)]
+struct Throughput {
     tokens: usize,
     seconds: f64,
+}
+
+/// Writes one answer as its tokens come, like transformers' `TextStreamer`.
+struct TextStreamer<'a> {
+    out: &'a mut dyn Write,
+    tokenizer: &'a Tokenizer,
+    token_ids: Vec<u32>,
+    bytes_written: usize,
 }
 
 impl Generate {
@@ -76,145 +96,214 @@ impl Generate {
             refuse!("generate runs in one process. Start it without a launcher.");
         }
         let (accelerator, pretrained) = flags.open()?;
-        let open = |path: &PathBuf| DataFile::open(path, FileFlag::Input, &flags.data.file_options_for(&pretrained));
-        let prompts = self
-            .input
-            .as_ref()
-            .map(open)
-            .transpose()?
-            .map_or(Prompts::Typed(&self.prompt), |file| Prompts::File(file.into()));
-        if self.prompt.len() > 1 + usize::from(pretrained.is_classifier()) {
-            refuse!(
-                "--prompt was given {} times. For several prompts, put them in a file and pass --input.",
-                self.prompt.len()
-            );
-        }
+        let prompts = self.open_prompts(&pretrained)?;
         let reading = flags.data.reading(&pretrained)?;
-        let options =
-            flags.search.generation(&pretrained, &reading)?.map(|options| self.with_sampling(options)).transpose()?;
+        let mut generation = flags.search.generation(&pretrained, &reading)?;
+        if let Some(generation) = &mut generation {
+            self.set_sampling(generation)?;
+            announce_decoding(generation);
+            generation.check()?;
+        }
         let prompts = prompts.encode(&pretrained, &reading, self.raw)?;
         if self.input.is_none() && prompts[0].source.is_empty() {
             refuse!("the prompt has no tokens. Give it some text.");
         }
 
-        let streams =
-            self.input.is_none() && !flags.json && options.as_ref().is_some_and(|options| options.num_beams == 1);
-        let (model, plan) = flags.load(&pretrained, &accelerator, self.workload(&prompts, options.as_ref()))?;
-        let mut answerer =
-            Answerer { accelerator: &accelerator, pretrained: &pretrained, model, options, tokens: 0, seconds: 0.0 };
-        let (mut texts, mut token_ids) = (Vec::new(), Vec::new());
+        // A beam search knows no token for certain until it ends.
+        let has_one_beam = generation.as_ref().is_some_and(|generation| generation.num_beams == 1);
+        let streams = has_one_beam && self.input.is_none() && !flags.json;
+        let workload = self.workload(&prompts, generation.as_ref());
+        let LoadedModel { model, placement } = flags.load(&pretrained, &accelerator, workload)?;
+        let mut answerer = Answerer {
+            accelerator: &accelerator,
+            pretrained: &pretrained,
+            model,
+            generation,
+            throughput: Throughput::default(),
+        };
+
+        let mut for_json = Vec::new();
         for batch in prompts.chunks(self.batch_size) {
-            for (text, tokens) in answerer.answer(batch, streams.then_some(&mut *out)).map_err(with_remedy)? {
-                match self.input {
-                    _ if flags.json => {
-                        texts.push(text);
-                        token_ids.push(tokens);
-                    }
+            let streamer = if streams { Some(TextStreamer::new(out, pretrained.tokenizer())) } else { None };
+            for answer in answerer.answer(batch, streamer).map_err(suggest_offload)? {
+                if flags.json {
+                    for_json.push(answer);
+                } else if streams {
+                    writeln!(out)?;
+                } else if self.input.is_some() {
                     // A line for each record, so that they can be laid side by side.
-                    Some(_) => writeln!(out, "{}", printable(&text).replace('\n', "\\n"))?,
-                    None => writeln!(out, "{}", printable(if streams { "" } else { &text }))?,
+                    writeln!(out, "{}", printable(&answer.text).replace('\n', "\\n"))?;
+                } else {
+                    writeln!(out, "{}", printable(&answer.text))?;
                 }
             }
         }
-        let speed = (answerer.tokens > 0).then(|| answerer.tokens as f64 / answerer.seconds);
-        if !flags.json {
-            if let Some(speed) = speed {
-                note(format_args!("{speed:.1} tokens/s"));
+
+        let speed = answerer.throughput.tokens_per_second();
+        if flags.json {
+            let mut result = self.as_json(&for_json, speed);
+            if let Some(placement) = &placement {
+                add_placement(&mut result, placement, &accelerator)?;
             }
-            return Ok(());
+            writeln!(out, "{}", printable(&result.to_string()))?;
+        } else if let Some(speed) = speed {
+            note(format_args!("{speed:.1} tokens/s"));
         }
-        let one_or_all = |all: Value| if self.input.is_some() { all } else { all[0].clone() };
-        let results = [
-            ("text", one_or_all(json!(texts))),
-            ("token_ids", one_or_all(json!(token_ids))),
-            ("tokens_per_second", json!(speed)),
-        ];
-        let placement = plan.map(|plan| describe(&plan, &accelerator)).transpose()?;
-        let json: Value = results.into_iter().chain(placement.into_iter().flatten()).collect();
-        Ok(writeln!(out, "{}", printable(&json.to_string()))?)
+        Ok(())
     }
 
-    fn workload(&self, prompts: &[Example], options: Option<&Generation>) -> Workload {
-        let batches = prompts.chunks(self.batch_size).map(|batch| batch.iter().map(Example::tokens).sum());
-        Workload {
-            tokens: batches.max().unwrap_or(0),
-            longest: prompts.iter().map(Example::tokens).max().unwrap_or(0),
-            texts: options.map_or(0, |options| options.num_beams.saturating_mul(self.batch_size.min(prompts.len()))),
-            new_tokens: options.map_or(0, |options| options.max_new_tokens),
-            is_scored: false,
+    fn open_prompts(&self, model: &Pretrained) -> Result<Prompts<'_>> {
+        if let Some(path) = &self.input {
+            let file = DataFile::open(path, FileFlag::Input, &self.flags.data.file_options_for(model))?;
+            return Ok(Prompts::File(file.into()));
         }
+        let most_prompts = if model.is_classifier() { 2 } else { 1 };
+        if self.prompt.len() > most_prompts {
+            refuse!(
+                "--prompt was given {} times. For several prompts, put them in a file and pass --input.",
+                self.prompt.len()
+            );
+        }
+        Ok(Prompts::Typed(&self.prompt))
+    }
+
+    /// A file's answers are lists, and a typed prompt's answer stands alone.
+    fn as_json(&self, answers: &[Answer], tokens_per_second: Option<f64>) -> Value {
+        let mut text: Value = answers.iter().map(|answer| json!(answer.text)).collect();
+        let mut token_ids: Value = answers.iter().map(|answer| json!(answer.token_ids)).collect();
+        if self.input.is_none() {
+            text = text[0].clone();
+            token_ids = token_ids[0].clone();
+        }
+        json!({ "text": text, "token_ids": token_ids, "tokens_per_second": tokens_per_second })
+    }
+
+    fn workload(&self, prompts: &[Example], generation: Option<&Generation>) -> Workload {
+        let batch_tokens = prompts.chunks(self.batch_size).map(|batch| batch.iter().map(Example::tokens).sum());
+        let mut workload = Workload {
+            tokens: batch_tokens.max().unwrap_or(0),
+            longest: prompts.iter().map(Example::tokens).max().unwrap_or(0),
+            ..Workload::default()
+        };
+        if let Some(generation) = generation {
+            workload.sequences = generation.num_beams.saturating_mul(self.batch_size.min(prompts.len()));
+            workload.max_new_tokens = generation.max_new_tokens;
+        }
+        workload
     }
 
     /// A flag for sampling wins over the model's beams, and one for beams over its sampling.
-    fn with_sampling(&self, mut options: Generation) -> Result<Generation> {
-        let narrows = self.top_p.is_some() || self.top_k.is_some();
-        let asked = self.temperature.or((narrows && options.temperature == 0.0).then_some(1.0));
-        if asked.map_or(narrows, |temperature| temperature > 0.0) {
+    fn set_sampling(&self, generation: &mut Generation) -> Result<()> {
+        let has_top_p_or_k = self.top_p.is_some() || self.top_k.is_some();
+        let asks_to_sample = match self.temperature {
+            Some(temperature) => temperature > 0.0,
+            None => has_top_p_or_k,
+        };
+        if asks_to_sample {
             if self.flags.search.num_beams.is_some_and(|beams| beams > 1) {
                 refuse!("a beam search does not sample. Leave out --num-beams, or --temperature, --top-p and --top-k.");
             }
-            options.num_beams = 1;
+            generation.num_beams = 1;
         }
-        options.temperature = asked.unwrap_or(options.temperature);
-        (options.top_p, options.top_k) = (self.top_p.unwrap_or(options.top_p), self.top_k.unwrap_or(options.top_k));
-        (options.repetition_penalty, options.seed) =
-            (self.repetition_penalty.unwrap_or(options.repetition_penalty), self.seed);
-        let Generation { num_beams, temperature, top_k, top_p, .. } = options;
-        match num_beams {
-            2.. => note(format_args!("Decoding: a search with {num_beams} beams")),
-            _ if temperature > 0.0 => {
-                note(format_args!("Decoding: sampling at temperature {temperature}, top-k {top_k}, top-p {top_p}"));
-            }
-            _ => note("Decoding: greedy"),
+        if let Some(temperature) = self.temperature {
+            generation.temperature = temperature;
+        } else if has_top_p_or_k && generation.temperature == 0.0 {
+            generation.temperature = 1.0;
         }
-        options.check().map(|()| options)
+        generation.top_p = self.top_p.unwrap_or(generation.top_p);
+        generation.top_k = self.top_k.unwrap_or(generation.top_k);
+        generation.repetition_penalty = self.repetition_penalty.unwrap_or(generation.repetition_penalty);
+        generation.seed = self.seed;
+        Ok(())
+    }
+}
+
+fn announce_decoding(generation: &Generation) {
+    let &Generation { num_beams, temperature, top_k, top_p, .. } = generation;
+    if num_beams > 1 {
+        note(format_args!("Decoding: a search with {num_beams} beams"));
+    } else if temperature > 0.0 {
+        note(format_args!("Decoding: sampling at temperature {temperature}, top-k {top_k}, top-p {top_p}"));
+    } else {
+        note("Decoding: greedy");
     }
 }
 
 impl Answerer<'_> {
-    /// Each prompt's text and new tokens. A blank prompt gets neither.
-    fn answer(&mut self, batch: &[Example], mut stream: Option<&mut impl Write>) -> Result<Vec<(String, Vec<u32>)>> {
-        let asked: Vec<_> = batch.iter().filter(|prompt| !prompt.source.is_empty()).cloned().collect();
-        let decode = |tokens: &[u32]| self.pretrained.tokenizer().decode(tokens, true).map_err(hub_error);
-        let answers = match &mut self.options {
-            _ if asked.is_empty() => Vec::new(),
-            None => {
-                let found = self.accelerator.evaluate(|pass| predictions(&self.model.logits(pass, &asked)?))?;
-                found
-                    .into_iter()
-                    .map(|prediction| (label_name(self.pretrained.labels(), prediction), Vec::new()))
-                    .collect()
+    /// An answer for each prompt. A blank prompt gets an empty one.
+    fn answer(&mut self, batch: &[Example], streamer: Option<TextStreamer>) -> Result<Vec<Answer>> {
+        let not_blank: Vec<_> = batch.iter().filter(|prompt| !prompt.source.is_empty()).cloned().collect();
+        let mut answers = if not_blank.is_empty() { Vec::new() } else { self.run_model(not_blank, streamer)? };
+        for (position, prompt) in batch.iter().enumerate() {
+            if prompt.source.is_empty() {
+                answers.insert(position, Answer::default());
             }
-            Some(options) => {
-                let prompts: Vec<_> = asked.into_iter().map(|prompt| prompt.source).collect();
-                let (started, mut first_token, mut so_far, mut shown) = (Instant::now(), None, Vec::new(), 0);
-                let on_token = |_, token| {
-                    first_token.get_or_insert_with(Instant::now);
-                    let Some(out) = &mut stream else { return Ok(()) };
-                    so_far.push(token);
-                    // A character may take several tokens.
-                    let text = decode(&so_far)?;
-                    if let Some(new) = text.trim_end_matches('\u{fffd}').get(shown..) {
-                        shown += new.len();
-                        out.write_all(printable(new).as_bytes()).and_then(|()| out.flush())?;
-                    }
-                    Ok(())
-                };
-                let outputs =
-                    self.accelerator.evaluate(|pass| self.model.generate(pass, &prompts, options, on_token))?;
-                options.first_prompt += prompts.len();
-                // The first token comes with reading the prompt, which is left out where there are more.
-                let tokens = outputs.iter().map(Vec::len).sum::<usize>();
-                let first_token = first_token.filter(|_| tokens > prompts.len());
-                self.tokens += tokens - first_token.map_or(0, |_| prompts.len());
-                self.seconds += first_token.unwrap_or(started).elapsed().as_secs_f64();
-                outputs.into_iter().map(|tokens| Ok((decode(&tokens)?, tokens))).collect::<Result<_>>()?
+        }
+        Ok(answers)
+    }
+
+    fn run_model(&mut self, prompts: Vec<Example>, mut streamer: Option<TextStreamer>) -> Result<Vec<Answer>> {
+        let Some(generation) = &mut self.generation else { return self.classify(&prompts) };
+        let prompts: Vec<_> = prompts.into_iter().map(|prompt| prompt.source).collect();
+        let started = Instant::now();
+        let mut prefill_ended = None;
+        let on_token = |_, token| {
+            prefill_ended.get_or_insert_with(Instant::now);
+            match &mut streamer {
+                Some(streamer) => streamer.put(token),
+                None => Ok(()),
             }
         };
-        let mut answers = answers.into_iter();
-        Ok(batch
-            .iter()
-            .map(|prompt| (!prompt.source.is_empty()).then(|| answers.next()).flatten().unwrap_or_default())
-            .collect())
+        let outputs = self.accelerator.evaluate(|pass| self.model.generate(pass, &prompts, generation, on_token))?;
+        generation.first_prompt += prompts.len();
+
+        // The speed is that of decoding, so the prefill and its tokens count only where there are no others.
+        let tokens: usize = outputs.iter().map(Vec::len).sum();
+        match prefill_ended {
+            Some(prefill_ended) if tokens > prompts.len() => self.throughput.add(tokens - prompts.len(), prefill_ended),
+            _ => self.throughput.add(tokens, started),
+        }
+
+        let mut answers = Vec::new();
+        for token_ids in outputs {
+            let text = self.pretrained.tokenizer().decode(&token_ids, true).map_err(hub_error)?;
+            answers.push(Answer { text, token_ids });
+        }
+        Ok(answers)
+    }
+
+    fn classify(&self, prompts: &[Example]) -> Result<Vec<Answer>> {
+        let predicted = self.accelerator.evaluate(|pass| predictions(&self.model.logits(pass, prompts)?))?;
+        let names = predicted.into_iter().map(|prediction| label_name(self.pretrained.labels(), prediction));
+        Ok(names.map(|text| Answer { text, token_ids: Vec::new() }).collect())
+    }
+}
+
+impl Throughput {
+    fn add(&mut self, tokens: usize, since: Instant) {
+        self.tokens += tokens;
+        self.seconds += since.elapsed().as_secs_f64();
+    }
+
+    fn tokens_per_second(&self) -> Option<f64> {
+        if self.tokens > 0 { Some(self.tokens as f64 / self.seconds) } else { None }
+    }
+}
+
+impl<'a> TextStreamer<'a> {
+    fn new(out: &'a mut dyn Write, tokenizer: &'a Tokenizer) -> Self {
+        Self { out, tokenizer, token_ids: Vec::new(), bytes_written: 0 }
+    }
+
+    fn put(&mut self, token: u32) -> Result<()> {
+        self.token_ids.push(token);
+        let text = self.tokenizer.decode(&self.token_ids, true).map_err(hub_error)?;
+        // A character may take several tokens, and decodes as U+FFFD until the last has come.
+        if let Some(new_text) = text.trim_end_matches('\u{fffd}').get(self.bytes_written..) {
+            self.bytes_written += new_text.len();
+            self.out.write_all(printable(new_text).as_bytes())?;
+            self.out.flush()?;
+        }
+        Ok(())
     }
 }

@@ -8,7 +8,9 @@ use hasten::torch::Setup;
 use hasten::{DeviceHandle, DeviceKind, Result, Settings};
 use serde::Serialize;
 
-/// Besides each vendor's.
+use crate::describe_with_flags;
+
+/// The variables that are shown with their values, besides each vendor's.
 const SHOWN: &[&str] = &[
     "HASTEN_DEVICE",
     "HASTEN_PRECISION",
@@ -22,7 +24,7 @@ const SHOWN: &[&str] = &[
     "LOCAL_RANK",
     "WORLD_SIZE",
 ];
-/// Their values may hold a password, or the name of a person or a host.
+/// The variables whose values may hold a password, or the name of a person or a host.
 const ONLY_NAMED: &[&str] = &[
     "HASTEN_TORCH",
     "HASTEN_TORCH_INDEX",
@@ -44,7 +46,7 @@ pub struct MachineReport {
     hasten_version: &'static str,
     system: String,
     torch_version: Option<String>,
-    /// Where it came from, or why there is none.
+    /// Where PyTorch came from, or why there is none.
     torch: String,
     python: Option<String>,
     embedded_python: String,
@@ -80,30 +82,49 @@ impl MachineReport {
         // This goes first, because a process can load only one accelerator.
         let automatic_choice = match Settings::default().open_device(Install::Never) {
             Ok(device) => format!("{} ({})", device.kind(), device.reason()),
-            Err(error) => error.to_string(),
+            Err(error) => describe_with_flags(&error),
         };
         let devices = DeviceKind::ALL.iter().copied().map(DeviceReport::of).collect();
         let Inventory { torch, python, embedding, compiler, packages } = Inventory::take(&Setup::from_env()?);
-        let of_vendors = DeviceKind::ALL.iter().flat_map(|kind| kind.vendor().variables);
-        let shown = SHOWN.iter().chain(of_vendors).filter_map(|&name| Some((name, host.variable(name)?.to_owned())));
-        let named = ONLY_NAMED.iter().filter_map(|&name| host.variable(name).map(|_| (name, "(set)".to_owned())));
+        let (torch_version, torch_origin) = match torch {
+            Ok((version, origin)) => (Some(version), origin.to_owned()),
+            Err(cause) => (None, cause),
+        };
+        let embedded_python = match embedding {
+            Ok(()) => "yes".to_owned(),
+            Err(cause) => format!("no, because {cause}"),
+        };
         let system = rustix::system::uname();
         Ok(Self {
             hasten_version: env!("CARGO_PKG_VERSION"),
             system: [system.sysname(), system.release(), system.machine()].map(|part| part.to_string_lossy()).join(" "),
-            torch_version: torch.as_ref().ok().map(|(version, _)| version.clone()),
-            torch: without_home(&torch.map_or_else(|cause| cause, |(_, origin)| origin.to_owned())),
+            torch_version,
+            torch: without_home(&torch_origin),
             python,
-            embedded_python: without_home(
-                &embedding.map_or_else(|cause| format!("no, because {cause}"), |()| "yes".to_owned()),
-            ),
+            embedded_python: without_home(&embedded_python),
             compiler: without_home(&compiler.unwrap_or_else(|cause| cause)),
             packages,
             devices,
             automatic_choice: without_home(&automatic_choice),
-            variables: shown.chain(named).collect(),
+            variables: variables(&host),
         })
     }
+}
+
+fn variables(host: &Host) -> BTreeMap<&'static str, String> {
+    let mut variables = BTreeMap::new();
+    let of_vendors = DeviceKind::ALL.iter().flat_map(|kind| kind.vendor().variables);
+    for &name in SHOWN.iter().chain(of_vendors) {
+        if let Some(value) = host.variable(name) {
+            variables.insert(name, value.to_owned());
+        }
+    }
+    for &name in ONLY_NAMED {
+        if host.variable(name).is_some() {
+            variables.insert(name, "(set)".to_owned());
+        }
+    }
+    variables
 }
 
 impl DeviceReport {
@@ -131,7 +152,11 @@ impl DeviceReport {
 /// On one line, and with `~` for the folder that bears the user's name.
 fn without_home(text: &str) -> String {
     let home = std::env::home_dir().map(|home| format!("{}/", home.display())).filter(|home| home.len() > 2);
-    home.map_or_else(|| text.to_owned(), |home| text.replace(&home, "~/")).replace('\n', " ")
+    let text = match home {
+        Some(home) => &text.replace(&home, "~/"),
+        None => text,
+    };
+    text.replace('\n', " ")
 }
 
 impl fmt::Display for MachineReport {
@@ -148,7 +173,7 @@ impl fmt::Display for MachineReport {
         for DeviceReport { kind, reason, details, .. } in &self.devices {
             match details {
                 Some(Details { name, memory, precisions }) => {
-                    let memory = memory.map_or_else(|| "unknown memory".to_owned(), format_bytes);
+                    let memory = memory.map_or("unknown memory".to_owned(), format_bytes);
                     writeln!(formatter, "  {kind}: yes. {name}, {memory}, {}; {reason}.", precisions.join(" "))?;
                 }
                 None => writeln!(formatter, "  {kind}: no, {reason}")?,
@@ -158,6 +183,9 @@ impl fmt::Display for MachineReport {
         if self.variables.is_empty() {
             return formatter.write_str(" none");
         }
-        self.variables.iter().try_for_each(|(name, value)| write!(formatter, "\n  {name}={value}"))
+        for (name, value) in &self.variables {
+            write!(formatter, "\n  {name}={value}")?;
+        }
+        Ok(())
     }
 }

@@ -6,13 +6,14 @@ use std::str::FromStr;
 use clap::{Args, ValueEnum};
 use hasten::torch::note;
 use hasten::{Checkpoint, Checkpoints, DType, Error, Group, Result, refuse};
-use hasten_models::{Hub, Pretrained, Trained, hub_error, is_model_file, write_checkpoint_weights};
+use hasten_models::{Hub, Pretrained, Trained, Usage, hub_error, is_model_file, write_checkpoint_weights};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use crate::describe_with_flags;
 use crate::finetune::identity::{CHAT_TEMPLATE, LORA_SCALE, MODEL, MODEL_NAME, QUANTIZATION, TRAINED_TOKENS, USAGE};
-use crate::finetune::output::{CHECKPOINTS, Leave, Output};
-use crate::placing::{Rounding, choose_quantization};
+use crate::finetune::output::{CHECKPOINTS, Output, OverwritePolicy};
+use crate::placing::{QuantizationChoice, choose_quantization};
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -30,10 +31,10 @@ pub struct Merge {
     model: Option<String>,
     /// The type to store. 16 bits round away the smallest changes
     #[arg(long, default_value = "fp32")]
-    dtype: Stored,
+    dtype: StoredDType,
     /// How the frozen weights were rounded in training: int8, nf4 or none [default: as the adapter says]
-    #[arg(long, value_name = "TYPE", value_parser = Rounding::from_str)]
-    quantize: Option<Rounding>,
+    #[arg(long, value_name = "TYPE", value_parser = QuantizationChoice::from_str)]
+    quantize: Option<QuantizationChoice>,
     /// Replace a model that is in the output folder
     #[arg(long)]
     overwrite: bool,
@@ -43,10 +44,21 @@ pub struct Merge {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Stored {
+enum StoredDType {
     Fp32,
     Bf16,
     Fp16,
+}
+
+/// What the merge reads.
+#[expect(clippy::large_enum_variant, reason = "a command makes only one")]
+enum MergeSource {
+    /// An adapter that a run has saved.
+    Adapter(Pretrained),
+    /// A checkpoint, and the model that its run began from.
+    Checkpoint { checkpoint: Checkpoint, base: Pretrained },
+    /// A checkpoint that names no Hugging Face model.
+    BareCheckpoint(Checkpoint),
 }
 
 impl Merge {
@@ -57,46 +69,64 @@ impl Merge {
             refuse!("{} already holds a model. Choose another folder, or pass --overwrite.", folder.display());
         }
         let dtype = match self.dtype {
-            Stored::Fp32 => DType::F32,
-            Stored::Bf16 => DType::BF16,
-            Stored::Fp16 => DType::F16,
+            StoredDType::Fp32 => DType::F32,
+            StoredDType::Bf16 => DType::BF16,
+            StoredDType::Fp16 => DType::F16,
         };
-        let (hub, checkpoint) = (Hub::from_env().map_err(hub_error)?, self.checkpoint()?);
-        let mut pretrained = match &checkpoint {
-            Some(checkpoint) => self.base_of(checkpoint, &hub)?,
-            None if self.model.is_some() => {
-                refuse!("--model is for a checkpoint. An adapter names its model in its own config.")
-            }
-            None => Some(Pretrained::open(&hub, &self.source)?),
+        let source = self.open_source()?;
+        let base_folder = match &source {
+            MergeSource::Adapter(model) | MergeSource::Checkpoint { base: model, .. } => model.base_folder(),
+            MergeSource::BareCheckpoint(_) => None,
         };
-        self.protect_inputs(folder, pretrained.as_ref().and_then(Pretrained::base_folder))?;
-        let mut usage = pretrained.as_ref().map(|model| model.usage().clone()).unwrap_or_default();
-        let mut trained = Trained::SavedAdapter;
-        if let Some(checkpoint) = &checkpoint {
-            usage = noted(checkpoint, USAGE).unwrap_or(usage);
-            usage.quantization = checkpoint.note(QUANTIZATION).and_then(|kind| kind.parse().ok());
-            let trained_tokens = noted(checkpoint, TRAINED_TOKENS).unwrap_or_default();
-            trained = Trained::Checkpoint(checkpoint, noted(checkpoint, LORA_SCALE), trained_tokens);
-            if let Some((model, templates)) = pretrained.as_mut().zip(noted(checkpoint, CHAT_TEMPLATE)) {
-                model.set_chat_template(checkpoint.path(), templates)?;
-            }
-        }
-        usage.quantization = choose_quantization(self.quantize, usage.quantization);
-        // It was checked above, and a run's checkpoints there are in no danger.
-        let leave = Leave { to_overwrite: true, to_resume: false };
-        Output::claim(folder, leave, 0, &Group::default())?.replace_model(|staging| {
-            match (&pretrained, &checkpoint) {
-                (Some(pretrained), _) => pretrained.merge(&trained, usage, staging, dtype),
-                (None, checkpoint) => checkpoint.iter().try_for_each(|it| write_checkpoint_weights(it, staging, dtype)),
-            }
-        })?;
+        self.protect_inputs(folder, base_folder)?;
 
-        let (output, step) = (folder.display().to_string(), checkpoint.as_ref().map(Checkpoint::step));
+        let step = match source {
+            MergeSource::Adapter(model) => {
+                let mut usage = model.usage().clone();
+                usage.quantization = choose_quantization(self.quantize, usage.quantization);
+                claim(folder)?.replace_model(|staging| model.merge(&Trained::SavedAdapter, usage, staging, dtype))?;
+                None
+            }
+            MergeSource::Checkpoint { checkpoint, mut base } => {
+                let mut usage: Usage = json_note(&checkpoint, USAGE).unwrap_or_else(|| base.usage().clone());
+                if let Some(templates) = json_note(&checkpoint, CHAT_TEMPLATE) {
+                    base.set_chat_template(checkpoint.path(), templates)?;
+                }
+                let trained_with = checkpoint.note(QUANTIZATION).and_then(|kind| kind.parse().ok());
+                usage.quantization = choose_quantization(self.quantize, trained_with);
+                let trained_tokens = json_note(&checkpoint, TRAINED_TOKENS).unwrap_or_default();
+                let trained = Trained::Checkpoint(&checkpoint, json_note(&checkpoint, LORA_SCALE), trained_tokens);
+                claim(folder)?.replace_model(|staging| base.merge(&trained, usage, staging, dtype))?;
+                Some(checkpoint.step())
+            }
+            MergeSource::BareCheckpoint(checkpoint) => {
+                claim(folder)?.replace_model(|staging| write_checkpoint_weights(&checkpoint, staging, dtype))?;
+                Some(checkpoint.step())
+            }
+        };
+
+        let output = folder.display().to_string();
+        if self.json {
+            return Ok(json!({ "output": output, "step": step }).to_string());
+        }
         Ok(match step {
-            _ if self.json => json!({ "output": output, "step": step }).to_string(),
             Some(step) => format!("Wrote the weights of step {step} to {output}"),
             None => format!("Wrote the model with its adapter merged to {output}"),
         })
+    }
+
+    fn open_source(&self) -> Result<MergeSource> {
+        let hub = Hub::from_env().map_err(hub_error)?;
+        let Some(checkpoint) = self.checkpoint()? else {
+            if self.model.is_some() {
+                refuse!("--model is for a checkpoint. An adapter names its model in its own config.");
+            }
+            return Ok(MergeSource::Adapter(Pretrained::open(&hub, &self.source)?));
+        };
+        match self.base_of(&checkpoint, &hub)? {
+            Some(base) => Ok(MergeSource::Checkpoint { checkpoint, base }),
+            None => Ok(MergeSource::BareCheckpoint(checkpoint)),
+        }
     }
 
     fn protect_inputs(&self, folder: &Path, base: Option<&Path>) -> Result<()> {
@@ -138,8 +168,9 @@ impl Merge {
             return Ok(None);
         };
         let pretrained = Pretrained::open(hub, name).map_err(|error| match error {
-            Error::Refused(cause) => Error::refused(format!(
-                "{cause}\nThe checkpoint needs the model that its run began from. Pass --model."
+            Error::Refused(_) => Error::refused(format!(
+                "{}\nThe checkpoint needs the model that its run began from. Pass --model.",
+                describe_with_flags(&error)
             )),
             other => other,
         })?;
@@ -155,7 +186,13 @@ impl Merge {
     }
 }
 
-fn noted<T: DeserializeOwned>(checkpoint: &Checkpoint, name: &str) -> Option<T> {
+/// The caller has checked for a model in the folder, and a run's checkpoints there are in no danger.
+fn claim(folder: &Path) -> Result<Output> {
+    let policy = OverwritePolicy { may_overwrite: true, may_resume: false };
+    Output::claim(folder, policy, 0, &Group::default())
+}
+
+fn json_note<T: DeserializeOwned>(checkpoint: &Checkpoint, name: &str) -> Option<T> {
     serde_json::from_str(checkpoint.note(name)?).ok()
 }
 

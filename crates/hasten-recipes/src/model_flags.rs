@@ -8,7 +8,7 @@ use hasten::dispatch::{Place, Plan};
 use hasten::internal::{Install, format_bytes};
 use hasten::{Accelerator, DeviceHandle, DeviceKind, Error, Precision, Remedy, Result, Settings, refuse};
 use hasten_models::{Generation, LoadOptions, Model, Pretrained, hub_error};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::data::flags::DataFlags;
 use crate::data::{Data, Reading};
@@ -18,7 +18,7 @@ use crate::finetune::flags::whole;
 use crate::finetune::memory::frozen_bytes;
 use crate::placing::{PlaceFlags, Workload};
 
-const NEW_TOKENS: usize = 128;
+const DEFAULT_MAX_NEW_TOKENS: usize = 128;
 /// One stray answer of a megabyte must not let every output run that long.
 const LONGEST_ANSWER: usize = 2048;
 
@@ -60,9 +60,9 @@ pub(crate) struct SearchFlags {
 }
 
 impl SearchFlags {
-    /// These over the model's generation config, unless it is a classifier.
+    /// These flags over the model's generation config. `None` for a classifier.
     pub(crate) fn generation(&self, model: &Pretrained, reading: &Reading) -> Result<Option<Generation>> {
-        self.with_limit(model, reading, self.max_new_tokens.unwrap_or(NEW_TOKENS))
+        self.with_limit(model, reading, self.max_new_tokens.unwrap_or(DEFAULT_MAX_NEW_TOKENS))
     }
 
     fn with_limit(&self, model: &Pretrained, reading: &Reading, max_new_tokens: usize) -> Result<Option<Generation>> {
@@ -82,16 +82,17 @@ impl SearchFlags {
                 options.ignored.join(" or ")
             ));
         }
-        options.check().map(|()| Some(options))
+        options.check()?;
+        Ok(Some(options))
     }
 
-    /// For the scores on `data`, which must depend neither on chance nor on outputs that were cut short.
+    /// How to generate for the scores on `data`, which must depend neither on chance nor on outputs that were cut short.
     pub(crate) fn for_scores(&self, model: &Pretrained, reading: &Reading, data: &Data) -> Result<Option<Generation>> {
         let mut longest = 0;
-        for (_, answer) in data.survey.texts.iter().filter(|(_, answer)| 2 * answer.len() > NEW_TOKENS) {
+        for (_, answer) in data.survey.texts.iter().filter(|(_, answer)| 2 * answer.len() > DEFAULT_MAX_NEW_TOKENS) {
             longest = longest.max(model.tokenizer().tokens(answer, LONGEST_ANSWER).map_err(hub_error)?.len());
         }
-        let enough = (2 * longest).min(model.length_limit().unwrap_or(usize::MAX)).max(NEW_TOKENS);
+        let enough = (2 * longest).min(model.length_limit().unwrap_or(usize::MAX)).max(DEFAULT_MAX_NEW_TOKENS);
         let mut options = self.with_limit(model, reading, self.max_new_tokens.unwrap_or(enough))?;
         if let Some(options) = &mut options {
             options.temperature = 0.0;
@@ -100,10 +101,19 @@ impl SearchFlags {
     }
 }
 
+/// A frozen model on its devices.
+pub(crate) struct LoadedModel {
+    pub(crate) model: Model,
+    /// Where each part lies, if a device map was asked for.
+    pub(crate) placement: Option<Plan>,
+}
+
 impl ModelFlags {
     pub(crate) fn settings(&self) -> Result<Settings> {
         let mut settings = self.device.settings()?;
-        settings.precision = self.precision.map_or(settings.precision, |asked| asked.0);
+        if let Some(OrAuto(precision)) = self.precision {
+            settings.precision = precision;
+        }
         Ok(settings)
     }
 
@@ -124,26 +134,23 @@ impl ModelFlags {
         pretrained: &Pretrained,
         accelerator: &Accelerator,
         work: Workload,
-    ) -> Result<(Model, Option<Plan>)> {
-        let (mut options, device) = (self.load_options(pretrained), accelerator.device());
+    ) -> Result<LoadedModel> {
+        let device = accelerator.device();
+        let mut options = self.load_options(pretrained);
         let footprint = pretrained.footprint(&options)?;
-        let room = work.room(&footprint, accelerator.precision(), device);
-        let place = |budgets| {
-            self.places.announce(&options, |strategy| pretrained.place(accelerator, &options, &budgets, room, strategy))
+        let placement = if let Some(budgets) = self.places.budgets(accelerator)? {
+            let room = work.room(&footprint, accelerator.precision(), device);
+            let placement = pretrained.place(accelerator, &options, &budgets, room, &self.places.strategy())?;
+            announce::device_map(&placement, &options);
+            options.places = Some(placement.map.clone());
+            Some(placement)
+        } else {
+            check_weights_fit(frozen_bytes(&footprint, accelerator.precision()), device)?;
+            None
         };
-        let plan = self.places.budgets(accelerator)?.map(place).transpose()?;
-        options.places = plan.as_ref().map(|plan| plan.map.clone());
-        let weights = frozen_bytes(&footprint, accelerator.precision());
-        if let Some(memory) = device.capabilities().memory.filter(|memory| plan.is_none() && weights > *memory) {
-            refuse!(
-                remedy: Remedy::OffloadWeights,
-                "the weights need {}, and the device has {}.",
-                format_bytes(weights),
-                format_bytes(memory)
-            );
-        }
         device.select()?;
-        Ok((pretrained.load(accelerator, &options).map_err(with_remedy)?, plan))
+        let model = pretrained.load(accelerator, &options).map_err(suggest_offload)?;
+        Ok(LoadedModel { model, placement })
     }
 
     pub(crate) fn load_options(&self, model: &Pretrained) -> LoadOptions {
@@ -154,27 +161,45 @@ impl ModelFlags {
     }
 }
 
-pub(crate) fn with_remedy(error: Error) -> Error {
+fn check_weights_fit(weights: u64, device: &DeviceHandle) -> Result<()> {
+    if let Some(memory) = device.capabilities().memory
+        && weights > memory
+    {
+        refuse!(
+            remedy: Remedy::OffloadWeights,
+            "the weights need {}, and the device has {}.",
+            format_bytes(weights),
+            format_bytes(memory)
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn suggest_offload(error: Error) -> Error {
     error.if_out_of_memory_suggest(Remedy::OffloadWeights)
 }
 
-/// The plan's map, and the most that each of its devices has held.
-pub(crate) fn describe(plan: &Plan, accelerator: &Accelerator) -> Result<[(&'static str, Value); 2]> {
-    let place =
-        |place: &Place| if let Place::Device(number) = place { json!(number) } else { json!(place.to_string()) };
-    let mut peaks = serde_json::Map::new();
-    for (number, device) in accelerator
-        .device()
-        .all()?
-        .into_iter()
-        .enumerate()
-        .filter(|(number, _)| plan.loads.contains_key(&Place::Device(*number)))
-    {
-        peaks.insert(number.to_string(), json!(device.memory_stats()?.map(|stats| stats.peak_allocated)));
+/// Adds the device map to a command's JSON, and the most that each of its devices has held.
+pub(crate) fn add_placement(result: &mut Value, placement: &Plan, accelerator: &Accelerator) -> Result<()> {
+    let mut device_map = Map::new();
+    for (name, place) in &placement.map.0 {
+        let place = match place {
+            Place::Device(number) => json!(number),
+            other => json!(other.to_string()),
+        };
+        device_map.insert(name.clone(), place);
     }
-    peaks.insert(Place::Cpu.to_string(), json!(DeviceHandle::choose(Some(DeviceKind::Cpu))?.peak_memory()?));
-    Ok([
-        ("device_map", plan.map.0.iter().map(|(name, own)| (name, place(own))).collect()),
-        ("peak_memory", peaks.into()),
-    ])
+
+    let mut peak_memory = Map::new();
+    for (number, device) in accelerator.device().all()?.into_iter().enumerate() {
+        if placement.loads.contains_key(&Place::Device(number)) {
+            peak_memory.insert(number.to_string(), json!(device.memory_stats()?.map(|stats| stats.peak_allocated)));
+        }
+    }
+    let host = DeviceHandle::choose(Some(DeviceKind::Cpu))?;
+    peak_memory.insert(Place::Cpu.to_string(), json!(host.peak_memory()?));
+
+    result["device_map"] = device_map.into();
+    result["peak_memory"] = peak_memory.into();
+    Ok(())
 }

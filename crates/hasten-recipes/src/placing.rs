@@ -3,23 +3,24 @@
 use std::str::FromStr;
 
 use clap::Args;
-use hasten::dispatch::{Budgets, Place, Plan, Room, Strategy, parse_budgets};
-use hasten::ops::{AttentionChoice, AttentionShape, padded_size, scores_per_token};
+use hasten::dispatch::{Budgets, Place, Room, Strategy, parse_budgets};
+use hasten::ops::{AttentionChoice, padded_size, scores_per_token};
 use hasten::{Accelerator, DeviceHandle, Precision, Quantization, Result};
-use hasten_models::{Footprint, LoadOptions, Pretrained};
+use hasten_models::{Footprint, Pretrained};
 
 use crate::finetune::announce::say;
+use crate::finetune::memory::saturating_sum;
 
 const LARGEST_MAP: u64 = 1 << 20;
-/// The cache grows in steps of this many tokens.
+/// The KV cache grows in steps of this many tokens.
 const SPARE_TOKENS: usize = 64;
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct PlaceFlags {
     /// Round the frozen weights of the blocks as they load: int8, nf4 or none [default: as an adapter was trained]
-    #[arg(long, value_name = "TYPE", value_parser = Rounding::from_str, help_heading = "Large models")]
-    quantize: Option<Rounding>,
+    #[arg(long, value_name = "TYPE", value_parser = QuantizationChoice::from_str, help_heading = "Large models")]
+    quantize: Option<QuantizationChoice>,
     /// Spread the frozen weights over devices, cpu and disk: auto, balanced, balanced_low_0, sequential, or a map
     /// as NAME=PLACE,... or in JSON or a JSON file
     #[arg(long, value_name = "MAP", value_parser = parse_map, help_heading = "Large models")]
@@ -31,9 +32,9 @@ pub(crate) struct PlaceFlags {
 
 /// A quantisation, or none.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rounding(pub(crate) Option<Quantization>);
+pub(crate) struct QuantizationChoice(pub(crate) Option<Quantization>);
 
-impl FromStr for Rounding {
+impl FromStr for QuantizationChoice {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
@@ -45,20 +46,29 @@ impl FromStr for Rounding {
 }
 
 /// What the user asked for, or else what the adapter was trained with.
-pub(crate) fn choose_quantization(asked: Option<Rounding>, trained: Option<Quantization>) -> Option<Quantization> {
-    match (asked, trained) {
-        (None, Some(trained)) => say(format_args!("Quantisation: {trained} (as the adapter was trained)")),
-        (Some(Rounding(asked)), Some(trained)) if asked != Some(trained) => {
-            say(format_args!("Warning: the adapter was trained on {trained} weights, and may answer worse on others"));
+pub(crate) fn choose_quantization(
+    asked: Option<QuantizationChoice>,
+    trained: Option<Quantization>,
+) -> Option<Quantization> {
+    let Some(QuantizationChoice(asked)) = asked else {
+        if let Some(trained) = trained {
+            say(format_args!("Quantisation: {trained} (as the adapter was trained)"));
         }
-        _ => {}
+        return trained;
+    };
+    if let Some(trained) = trained
+        && asked != Some(trained)
+    {
+        say(format_args!("Warning: the adapter was trained on {trained} weights, and may answer worse on others"));
     }
-    asked.map_or(trained, |asked| asked.0)
+    asked
 }
 
 fn parse_map(text: &str) -> Result<Strategy, String> {
-    let Some(size) = std::fs::metadata(text).ok().filter(|_| text.contains(['.', '/'])).map(|file| file.len()) else {
-        return text.parse();
+    let size = match std::fs::metadata(text) {
+        // A bare word is a strategy, even if a file has that name.
+        Ok(file) if text.contains(['.', '/']) => file.len(),
+        _ => return text.parse(),
     };
     if size > LARGEST_MAP {
         return Err("a device map may hold at most 1 MiB. Is this the right file?".to_owned());
@@ -80,13 +90,18 @@ impl PlaceFlags {
     }
 
     pub(crate) fn quantization(&self, model: &Pretrained) -> Option<Quantization> {
-        self.quantize.map_or(model.usage().quantization, |asked| asked.0)
+        match self.quantize {
+            Some(QuantizationChoice(asked)) => asked,
+            None => model.usage().quantization,
+        }
     }
 
-    /// `None` if no plan is asked for.
+    /// `None` if no device map is asked for.
     pub(crate) fn budgets(&self, accelerator: &Accelerator) -> Result<Option<Budgets>> {
-        let is_asked = self.device_map.is_some() || self.max_memory.is_some();
-        is_asked.then(|| accelerator.budgets(&self.max_memory.clone().unwrap_or_default())).transpose()
+        if self.device_map.is_none() && self.max_memory.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(accelerator.budgets(&self.max_memory.clone().unwrap_or_default())?))
     }
 
     pub(crate) fn named_places(&self) -> impl Iterator<Item = Place> {
@@ -94,18 +109,8 @@ impl PlaceFlags {
         mapped.iter().map(|(_, place)| *place).chain(self.max_memory.iter().flat_map(|budgets| budgets.keys().copied()))
     }
 
-    /// Makes the plan, and prints it.
-    pub(crate) fn announce(
-        &self,
-        options: &LoadOptions,
-        place: impl FnOnce(&Strategy) -> Result<Plan>,
-    ) -> Result<Plan> {
-        let plan = place(&self.device_map.clone().unwrap_or_default())?;
-        say(format_args!("Device map:\n  {}", plan.to_string().replace('\n', "\n  ")));
-        if options.quantization.is_some() && plan.loads.contains_key(&Place::Disk) {
-            say("Warning: the weights that stay on disk are quantised again each time that they run, which is slow");
-        }
-        Ok(plan)
+    pub(crate) fn strategy(&self) -> Strategy {
+        self.device_map.clone().unwrap_or_default()
     }
 }
 
@@ -114,15 +119,15 @@ impl PlaceFlags {
 pub(crate) struct Workload {
     pub(crate) tokens: usize,
     pub(crate) longest: usize,
-    /// The texts that are generated together, with each beam as one.
-    pub(crate) texts: usize,
-    pub(crate) new_tokens: usize,
+    /// The sequences that are generated together, with each beam as one.
+    pub(crate) sequences: usize,
+    pub(crate) max_new_tokens: usize,
     /// Whether the loss is computed.
     pub(crate) is_scored: bool,
 }
 
 impl Workload {
-    /// All of its room, on one device.
+    /// All of the workload's room, on one device.
     pub(crate) fn bytes(self, model: &Footprint, accelerator: &Accelerator) -> u64 {
         let room = self.room(model, accelerator.precision(), accelerator.device());
         // A decoder's blocks also cache its encoder's keys.
@@ -131,27 +136,34 @@ impl Workload {
 
     pub(crate) fn room(self, model: &Footprint, precision: Precision, handle: &DeviceHandle) -> Room {
         let device = handle.device();
-        let padded = |size| padded_size(size, device) as u64;
-        let (tokens, texts) = (padded(self.tokens), self.texts as u64);
+        let tokens = padded_size(self.tokens, device) as u64;
+        let sequences = self.sequences as u64;
+
         // Where attention holds scores at all, they pass through three tensors.
-        let holds_scores = |(_, shape): (_, AttentionShape)| {
+        let holds_scores = model.attention(self.longest).into_iter().any(|(_, shape)| {
             let choice = AttentionChoice::of(shape.with_dropout(false), precision.compute_dtype(), handle);
             !choice.is_ok_and(|choice| choice.floats_per_score() == 0)
-        };
-        let floats_per_score = if model.attention(self.longest).into_iter().any(holds_scores) { 3 } else { 0 };
+        });
+        let floats_per_score = if holds_scores { 3 } else { 0 };
         let scores = scores_per_token(self.longest, device).saturating_mul(floats_per_score * model.heads);
-        let floats = tokens.saturating_mul(model.block_activations.saturating_add(scores));
-        let context = padded(self.longest.saturating_add(self.new_tokens).min(1 << 40)) + SPARE_TOKENS as u64;
-        let cache = [context, model.cached, precision.compute_dtype().size() as u64]
-            .into_iter()
-            .fold(texts, u64::saturating_mul);
-        let (is_quantized, logits) =
-            (model.quantization.is_some(), if self.is_scored { tokens.saturating_mul(model.vocabulary) } else { 0 });
-        let operations = Room::for_operations(device, model.largest_matrix, is_quantized, logits);
-        // Logits pass through three tensors, and the cache is copied as it grows.
-        let parts = [floats.saturating_mul(4), texts.saturating_mul(model.vocabulary * 12), cache, operations];
+        let block_activations = tokens.saturating_mul(model.block_activations.saturating_add(scores)).saturating_mul(4);
+
+        let context = self.longest.saturating_add(self.max_new_tokens).min(1 << 40);
+        let kv_cache_per_block = sequences
+            .saturating_mul((padded_size(context, device) + SPARE_TOKENS) as u64)
+            .saturating_mul(model.cached)
+            .saturating_mul(precision.compute_dtype().size() as u64);
+
+        // The next token's logits pass through three tensors.
+        let next_token_logits = sequences.saturating_mul(model.vocabulary * 12);
+        let scored_logits = if self.is_scored { tokens.saturating_mul(model.vocabulary) } else { 0 };
+        let operations =
+            Room::for_operations(device, model.largest_matrix, model.quantization.is_some(), scored_logits);
+
         let mut room = Room::default();
-        (room.activations, room.cache) = (parts.into_iter().fold(0, u64::saturating_add), cache);
+        // A block's KV cache is copied as it grows.
+        room.activations = saturating_sum([block_activations, next_token_logits, kv_cache_per_block, operations]);
+        room.cache = kv_cache_per_block;
         room
     }
 }

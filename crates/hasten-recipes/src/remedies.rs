@@ -1,10 +1,20 @@
 //! The engine's remedies, worded with the command's flags. The engine itself names none.
 
+use std::fmt::Display;
+
 use hasten::{Error, Remedy};
 
 /// An error's message as the `hasten` command shows it.
 pub fn describe_with_flags(error: &Error) -> String {
     error.describe(with_flags)
+}
+
+/// Says where a refusal arose, and keeps its remedy. Any other error stays as it is.
+pub(crate) fn refusal_at(place: impl Display, error: Error) -> Error {
+    match error {
+        Error::Refused(problem) => Error::Refused(problem.context(place)),
+        other => other,
+    }
 }
 
 fn with_flags(remedy: &Remedy) -> String {

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use hasten::{Accelerator, Dataset, Pass, Result};
+use hasten::{Accelerator, Dataset, Pass, Result, bug};
+use hasten_data::counted;
 use hasten_models::{Example, Footprint, Generation, Label, Labels, Model, Tokenizer, hub_error, label_loss};
 use hasten_report::scores::{BleuTokenizer, accuracy, bleu, chrf, macro_f1, pearson};
 use serde::{Deserialize, Serialize};
@@ -24,14 +25,14 @@ pub(crate) struct Scorer<'a> {
     pub(crate) is_encoder_decoder: bool,
     /// `None` for a classifier.
     pub(crate) generation: Option<Generation>,
-    /// As [`size`] gives it.
+    /// As [`choose_batches`] gives it.
     pub(crate) batch_size: usize,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Scores {
     pub(crate) examples: usize,
-    /// The loss, and then the task's own.
+    /// The loss, and then the task's own scores.
     pub(crate) values: Vec<(&'static str, f64)>,
     pub(crate) bleu_tokenizer: Option<BleuTokenizer>,
     /// The outputs for the first examples, or none for a causal model.
@@ -46,14 +47,17 @@ pub(crate) struct Sample {
 
 /// What a model made of a batch.
 #[derive(Default, Deserialize, Serialize)]
-struct Outcome {
-    loss: f64,
+struct BatchResult {
+    loss_sum: f64,
+    /// The terms of that sum.
     count: usize,
     texts: Vec<String>,
-    /// Those of the texts that reached the limit.
-    cut: usize,
-    /// A classifier's, each with the label. A class is its position.
-    predictions: Vec<(f64, f64)>,
+    /// How many of the texts ran to `max_new_tokens`.
+    cut_short: usize,
+    /// A classifier's predictions. A class is its position.
+    predictions: Vec<f64>,
+    /// What the predictions should have been.
+    labels: Vec<f64>,
 }
 
 /// The class with the highest logit, or the one output.
@@ -69,119 +73,145 @@ pub(crate) fn label_name(labels: Option<&Labels>, prediction: f64) -> String {
     }
 }
 
-/// The most examples to score together for which the job needs only `spare` bytes, or else one; and that work.
-pub(crate) fn size(
+pub(crate) struct Batches {
+    pub(crate) batch_size: usize,
+    /// The work of the largest batch.
+    pub(crate) workload: Workload,
+}
+
+/// The largest batches that need only `spare` bytes, or else single examples.
+pub(crate) fn choose_batches(
     data: &Data,
-    search: Option<&Generation>,
+    generation: Option<&Generation>,
     model: &Footprint,
     accelerator: &Accelerator,
     spare: Option<u64>,
-) -> (usize, Workload) {
+) -> Batches {
     let longest = data.survey.most_tokens(1);
-    let (beams, new_tokens) = search.map_or((0, 0), |search| (search.num_beams, search.max_new_tokens));
-    let workload = |examples: usize| Workload {
-        tokens: data.survey.most_tokens(examples),
+    let num_beams = generation.map_or(0, |generation| generation.num_beams);
+    let workload = |batch_size: usize| Workload {
+        tokens: data.survey.most_tokens(batch_size),
         longest,
-        texts: examples * beams,
-        new_tokens,
+        sequences: batch_size * num_beams,
+        max_new_tokens: generation.map_or(0, |generation| generation.max_new_tokens),
         is_scored: true,
     };
-    let fits = |examples: &usize| spare.is_none_or(|spare| workload(*examples).bytes(model, accelerator) <= spare);
-    let most = (MOST_TOKENS_AT_ONCE / (longest * beams.max(1))).min(MOST_EXAMPLES_AT_ONCE);
-    let examples = (1..=most).rev().find(fits).unwrap_or(1);
-    (examples, workload(examples))
+    let fits = |batch_size: &usize| spare.is_none_or(|spare| workload(*batch_size).bytes(model, accelerator) <= spare);
+    let largest = (MOST_TOKENS_AT_ONCE / (longest * num_beams.max(1))).min(MOST_EXAMPLES_AT_ONCE);
+    let batch_size = (1..=largest).rev().find(fits).unwrap_or(1);
+    Batches { batch_size, workload: workload(batch_size) }
 }
 
 impl Scorer<'_> {
     pub(crate) fn score(&self) -> Result<Scores> {
-        self.score_unless(|| Ok(false))?.map_or_else(|| hasten::refuse!("scoring was stopped"), Ok)
+        let Some(scores) = self.score_unless(|| Ok(false))? else { bug!("a scoring that nothing stops was stopped") };
+        Ok(scores)
     }
 
     /// Gives `None` if `must_stop` says so between two batches, which it must on every process alike.
     pub(crate) fn score_unless(&self, mut must_stop: impl FnMut() -> Result<bool>) -> Result<Option<Scores>> {
-        let (examples, world) = (self.data.examples.count(), self.accelerator.group());
-        let batch_size = world.gather_values(&self.batch_size)?.into_iter().fold(self.batch_size, usize::min);
-        let (replicas, mut outcomes) = (world.size() / self.accelerator.settings().tensor_parallel, Vec::new());
-        for round in (0..examples).collect::<Vec<_>>().chunks(batch_size * replicas) {
+        let group = self.accelerator.group();
+        let batch_size = group.gather_values(&self.batch_size)?.into_iter().fold(self.batch_size, usize::min);
+        let replicas = group.size() / self.accelerator.settings().tensor_parallel;
+        let positions: Vec<usize> = (0..self.data.examples.count()).collect();
+
+        let mut results = Vec::new();
+        for global_batch in positions.chunks(batch_size * replicas) {
             if must_stop()? {
                 return Ok(None);
             }
-            outcomes.extend(self.accelerator.evaluate_all(round, batch_size, |pass, positions| {
-                let batch = positions.iter().map(|position| self.data.examples.example(*position));
-                Ok(vec![self.outcome(pass, &batch.collect::<Result<Vec<_>>>()?)?])
-            })?);
+            let of_all_ranks = self.accelerator.evaluate_all(global_batch, batch_size, |pass, positions| {
+                Ok(vec![self.score_batch(pass, positions)?])
+            })?;
+            results.extend(of_all_ranks);
         }
-        let cut: usize = outcomes.iter().map(|outcome| outcome.cut).sum();
-        if cut > 0 {
+
+        let cut_short: usize = results.iter().map(|result| result.cut_short).sum();
+        if cut_short > 0 {
             say(format_args!(
-                "Warning: {cut} of {examples} outputs ran to --max-new-tokens, which may lower their scores"
+                "Warning: {cut_short} of {} ran to --max-new-tokens, which may lower their scores",
+                counted(positions.len(), "output")
             ));
         }
-        Ok(Some(self.add_up(outcomes)))
+        Ok(Some(self.add_up(results)))
     }
 
-    fn add_up(&self, outcomes: Vec<Outcome>) -> Scores {
-        let loss =
-            outcomes.iter().map(|it| it.loss).sum::<f64>() / outcomes.iter().map(|it| it.count).sum::<usize>() as f64;
-        let (predicted, expected): (Vec<f64>, Vec<f64>) =
-            outcomes.iter().flat_map(|outcome| outcome.predictions.clone()).unzip();
-        let mut outputs: Vec<String> = outcomes.into_iter().flat_map(|outcome| outcome.texts).collect();
-        let classes = |values: &[f64]| values.iter().map(|value| *value as usize).collect::<Vec<_>>();
+    fn add_up(&self, results: Vec<BatchResult>) -> Scores {
+        let loss_sum: f64 = results.iter().map(|result| result.loss_sum).sum();
+        let count: usize = results.iter().map(|result| result.count).sum();
+        let loss = loss_sum / count as f64;
+        let mut predicted = Vec::new();
+        let mut expected = Vec::new();
+        let mut outputs = Vec::new();
+        for result in results {
+            predicted.extend(result.predictions);
+            expected.extend(result.labels);
+            outputs.extend(result.texts);
+        }
+
+        let mut values = vec![("loss", loss)];
         let mut bleu_tokenizer = None;
-        let own = match self.data.labels() {
+        match self.data.labels() {
             Some(Labels::Classes(_)) => {
-                let (predicted, expected) = (classes(&predicted), classes(&expected));
-                vec![("accuracy", accuracy(&predicted, &expected)), ("f1", macro_f1(&predicted, &expected))]
+                let predicted: Vec<_> = predicted.iter().map(|class| *class as usize).collect();
+                let expected: Vec<_> = expected.iter().map(|class| *class as usize).collect();
+                values.push(("accuracy", accuracy(&predicted, &expected)));
+                values.push(("f1", macro_f1(&predicted, &expected)));
             }
-            Some(_) => vec![("pearson", pearson(&predicted, &expected))],
+            Some(_) => values.push(("pearson", pearson(&predicted, &expected))),
             None if self.is_encoder_decoder => {
                 let references: Vec<_> = self.data.survey.texts.iter().map(|(_, answer)| answer.clone()).collect();
                 bleu_tokenizer = Some(BleuTokenizer::for_references(&references));
-                vec![("bleu", bleu(&outputs, &references)), ("chrf", chrf(&outputs, &references))]
+                values.push(("bleu", bleu(&outputs, &references)));
+                values.push(("chrf", chrf(&outputs, &references)));
             }
-            None => vec![("perplexity", loss.exp())],
-        };
+            None => values.push(("perplexity", loss.exp())),
+        }
+
         outputs.extend(predicted.iter().take(SAMPLES).map(|prediction| label_name(self.data.labels(), *prediction)));
         outputs.truncate(SAMPLES);
-        Scores {
-            examples: self.data.examples.count(),
-            values: [vec![("loss", loss)], own].concat(),
-            bleu_tokenizer,
-            outputs,
-        }
+        Scores { examples: self.data.examples.count(), values, bleu_tokenizer, outputs }
     }
 
-    fn outcome(&self, pass: &Pass, batch: &[Example]) -> Result<Outcome> {
-        let Some(options) = &self.generation else {
-            let logits = self.model.logits(pass, batch)?;
-            let labels = batch.iter().map(|example| match example.label {
-                Some(Label::Class(class)) => class.into(),
-                Some(Label::Value(value)) => value.into(),
-                _ => f64::NAN,
-            });
-            let predictions = predictions(&logits)?.into_iter().zip(labels).collect();
-            return Ok(Outcome {
-                loss: label_loss(&logits, batch)?.item()?,
-                count: batch.len(),
-                predictions,
-                ..Outcome::default()
-            });
+    fn score_batch(&self, pass: &Pass, positions: &[usize]) -> Result<BatchResult> {
+        let batch =
+            positions.iter().map(|position| self.data.examples.example(*position)).collect::<Result<Vec<_>>>()?;
+        let Some(generation) = &self.generation else { return self.classify_batch(pass, &batch) };
+        let loss = self.model.loss(pass, &batch)?;
+        // A causal model is scored by its loss alone.
+        let outputs = if self.is_encoder_decoder {
+            let prompts: Vec<_> = batch.iter().map(|example| example.source.clone()).collect();
+            self.generate(pass, &prompts, generation)?
+        } else {
+            Vec::new()
         };
-        let loss = self.model.loss(pass, batch)?;
-        let prompts: Vec<_> =
-            batch.iter().filter(|_| self.is_encoder_decoder).map(|example| example.source.clone()).collect();
-        let outputs = self.outputs(pass, &prompts, options)?;
-        Ok(Outcome {
-            loss: loss.sum.item()?,
+        Ok(BatchResult {
+            loss_sum: loss.sum.item()?,
             count: loss.count,
             texts: outputs.iter().map(|tokens| self.text(tokens)).collect::<Result<_>>()?,
-            cut: outputs.iter().filter(|tokens| tokens.len() == options.max_new_tokens).count(),
-            ..Outcome::default()
+            cut_short: outputs.iter().filter(|tokens| tokens.len() == generation.max_new_tokens).count(),
+            ..BatchResult::default()
         })
     }
 
-    fn outputs(&self, pass: &Pass, prompts: &[Vec<u32>], options: &Generation) -> Result<Vec<Vec<u32>>> {
-        if prompts.is_empty() { Ok(Vec::new()) } else { self.model.generate(pass, prompts, options, |_, _| Ok(())) }
+    fn classify_batch(&self, pass: &Pass, batch: &[Example]) -> Result<BatchResult> {
+        let logits = self.model.logits(pass, batch)?;
+        let labels = batch.iter().map(|example| match example.label {
+            Some(Label::Class(class)) => class.into(),
+            Some(Label::Value(value)) => value.into(),
+            _ => f64::NAN,
+        });
+        Ok(BatchResult {
+            predictions: predictions(&logits)?,
+            labels: labels.collect(),
+            loss_sum: label_loss(&logits, batch)?.item()?,
+            count: batch.len(),
+            ..BatchResult::default()
+        })
+    }
+
+    fn generate(&self, pass: &Pass, prompts: &[Vec<u32>], generation: &Generation) -> Result<Vec<Vec<u32>>> {
+        if prompts.is_empty() { Ok(Vec::new()) } else { self.model.generate(pass, prompts, generation, |_, _| Ok(())) }
     }
 
     fn text(&self, tokens: &[u32]) -> Result<String> {
@@ -190,28 +220,37 @@ impl Scorer<'_> {
 
     /// The first examples, with the outputs behind `scores`. A causal model's are generated now, by every process alike.
     pub(crate) fn samples(&self, scores: &Scores) -> Result<Vec<Sample>> {
-        let Some(mut options) = self.generation.clone().filter(|_| !self.is_encoder_decoder) else {
-            let sample = |((input, expected), output): (&(String, String), &String)| Sample {
-                input: input.clone(),
-                expected: expected.clone(),
-                output: output.clone(),
-            };
-            return Ok(self.data.survey.texts.iter().zip(&scores.outputs).map(sample).collect());
-        };
-        (options.max_new_tokens, options.min_new_tokens, options.num_beams) = (SAMPLE_TOKENS, None, 1);
-        let (mut prompts, mut samples) = (Vec::new(), Vec::new());
+        if !self.is_encoder_decoder
+            && let Some(generation) = &self.generation
+        {
+            return self.generate_samples(generation.clone());
+        }
+        let mut samples = Vec::new();
+        for ((input, expected), output) in self.data.survey.texts.iter().zip(&scores.outputs) {
+            samples.push(Sample { input: input.clone(), expected: expected.clone(), output: output.clone() });
+        }
+        Ok(samples)
+    }
+
+    fn generate_samples(&self, mut generation: Generation) -> Result<Vec<Sample>> {
+        generation.max_new_tokens = SAMPLE_TOKENS;
+        generation.min_new_tokens = None;
+        generation.num_beams = 1;
+        let mut samples = Vec::new();
         for (position, (input, _)) in self.data.survey.texts.iter().enumerate().take(SAMPLES) {
             let Example { mut source, mut target, untrained, .. } = self.data.examples.example(position)?;
-            // A plain text has no prompt, so its beginning serves.
-            source.extend(target.drain(..if self.data.is_text { (target.len() / 2).min(SAMPLE_TOKENS) } else { 0 }));
-            target.truncate(untrained.first().map_or(usize::MAX, |stretch| stretch.start));
+            if self.data.is_text {
+                // A plain text has no prompt, so its beginning serves.
+                let prompt_length = (target.len() / 2).min(SAMPLE_TOKENS);
+                source.extend(target.drain(..prompt_length));
+            }
+            if let Some(first_masked) = untrained.first() {
+                target.truncate(first_masked.start);
+            }
             let input = if input.is_empty() { self.text(&source)? } else { input.clone() };
-            samples.push(Sample { input, expected: self.text(&target)?, output: String::new() });
-            prompts.push(source);
-        }
-        for (sample, prompt) in samples.iter_mut().zip(prompts) {
-            sample.output =
-                self.text(&self.accelerator.evaluate(|pass| self.outputs(pass, &[prompt], &options))?.concat())?;
+            let expected = self.text(&target)?;
+            let outputs = self.accelerator.evaluate(|pass| self.generate(pass, &[source], &generation))?;
+            samples.push(Sample { input, expected, output: self.text(&outputs.concat())? });
         }
         Ok(samples)
     }
@@ -219,12 +258,17 @@ impl Scorer<'_> {
 
 impl fmt::Display for Scores {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let values: Vec<_> = self.values.iter().map(|(name, value)| format!("{name} {}", show(name, *value))).collect();
+        let values: Vec<_> =
+            self.values.iter().map(|(name, value)| format!("{name} {}", format_score(name, *value))).collect();
         formatter.write_str(&values.join(", "))?;
-        self.bleu_tokenizer.map_or(Ok(()), |tokenizer| write!(formatter, " (BLEU tokenizer: {tokenizer})"))
+        if let Some(tokenizer) = self.bleu_tokenizer {
+            write!(formatter, " (BLEU tokenizer: {tokenizer})")?;
+        }
+        Ok(())
     }
 }
 
-pub(crate) fn show(name: &str, value: f64) -> String {
-    format!("{value:.*}", if ["bleu", "chrf", "perplexity"].contains(&name) { 2 } else { 4 })
+pub(crate) fn format_score(name: &str, value: f64) -> String {
+    let decimals = if ["bleu", "chrf", "perplexity"].contains(&name) { 2 } else { 4 };
+    format!("{value:.decimals$}")
 }

@@ -12,6 +12,7 @@ use super::conversation::Conversation;
 use super::losses::Losses;
 use super::remarks::{Remark, Remarks};
 use super::shape::Content;
+use crate::describe_with_flags;
 
 /// What became of one record.
 #[derive(Default)]
@@ -76,7 +77,7 @@ impl<'a> Encoder<'a> {
             tokenizer,
             reading,
             chat: Chat::new(template.unwrap_or(&reading.plain_template), tokenizer, reading)
-                .map_err(|it| it.to_string()),
+                .map_err(|error| describe_with_flags(&error)),
             has_template: template.is_some(),
             pairs_are_chat: template.is_some() || reading.usage.plain_chat,
             quoter: Quoter::new(special.iter().map(|token| token.text.as_str())).map_err(hub_error)?,
@@ -129,7 +130,10 @@ impl<'a> Encoder<'a> {
         let mut encoded = Encoded::default();
         let remarks = &mut encoded.remarks;
         let ids = match content {
-            Content::Labelled(texts, _) => return self.labelled(&texts, &mut encoded).map(|()| encoded),
+            Content::Labelled(texts, _) => {
+                self.labelled(&texts, &mut encoded)?;
+                return Ok(encoded);
+            }
             Content::Chat(conversation) => self.rendered_prompt(&self.chat()?.prompt(conversation, remarks)?)?,
             Content::Text(text) | Content::Pair(text, _) if is_raw => {
                 self.source(&(self.prefix.clone() + &unquoted(&text)), usize::MAX)?
@@ -202,9 +206,13 @@ impl<'a> Encoder<'a> {
             let joined = self.source(&format!("{quoted_source}{quoted_target}"), most)?;
             self.ended(match joined.strip_prefix(&source_ids[..]) {
                 Some(rest) => rest.to_vec(),
-                None => {
-                    self.tokenizer.tokens(&quoted_target, most).map_err(untokenizable)?.iter().map(|it| it.id).collect()
-                }
+                None => self
+                    .tokenizer
+                    .tokens(&quoted_target, most)
+                    .map_err(untokenizable)?
+                    .iter()
+                    .map(|token| token.id)
+                    .collect(),
             })
         };
         let mut example = Example::new(source_ids, target_ids);

@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::chat::plain_template;
 use crate::finetune::announce::say;
 use crate::finetune::flags::whole;
+use crate::remedies::refusal_at;
 
 const LONGEST_DEFAULT: usize = 2048;
 const LARGEST_TEMPLATE: u64 = 1 << 20;
@@ -91,9 +92,9 @@ fn parse_argument(text: &str) -> Result<(String, Value), String> {
 /// `name` is a file, or a model's folder or Hub id.
 fn read_templates(hub: &Hub, name: &str) -> Result<TemplateSources> {
     let path = Path::new(name);
-    if path.is_dir() || (!path.exists() && path.extension().is_none_or(|it| it != "jinja")) {
+    if path.is_dir() || (!path.exists() && path.extension().is_none_or(|extension| extension != "jinja")) {
         let tokenizer = hub.open(name).and_then(|files| Tokenizer::load(&files));
-        let tokenizer = tokenizer.or_else(|error| refuse!("--chat-template: {error}"))?;
+        let tokenizer = tokenizer.map_err(|error| refusal_at("--chat-template", hub_error(error)))?;
         let Some(template) = tokenizer.chat_template() else { refuse!("--chat-template: {name} has none") };
         return Ok(template.sources().clone());
     }
@@ -187,10 +188,10 @@ impl DataFlags {
         if self.system.is_some() && model.is_classifier() {
             refuse!("a classifier has no system prompt. Leave out --system, or use --prefix.");
         }
-        match (&self.system, &usage.system) {
-            (Some(system), _) => usage.system = Some(system.clone()).filter(|system| !system.is_empty()),
-            (None, Some(saved)) => say(format_args!("System prompt: {saved:?} (as the model was trained)")),
-            (None, None) => {}
+        if let Some(system) = &self.system {
+            usage.system = if system.is_empty() { None } else { Some(system.clone()) };
+        } else if let Some(saved) = &usage.system {
+            say(format_args!("System prompt: {saved:?} (as the model was trained)"));
         }
         for (key, value) in &self.chat_template_arg {
             let Some(template) = model.chat_template() else {

@@ -82,7 +82,7 @@ fn by_name(classes: &[String], name: &str) -> Option<usize> {
 /// A class is known by its name, or by its position if no class has a number for a name.
 fn position(classes: &[String], name: &str) -> Option<usize> {
     let by_number =
-        || name.parse().ok().filter(|at| *at < classes.len() && classes.iter().all(|it| number(it).is_none()));
+        || name.parse().ok().filter(|at| *at < classes.len() && classes.iter().all(|class| number(class).is_none()));
     by_name(classes, name).or_else(by_number)
 }
 
@@ -172,15 +172,16 @@ impl<'a> Seen<'a> {
 
     fn take_missing(&mut self, are_values: bool) -> BTreeMap<String, usize> {
         let numbers: Vec<f64> =
-            self.rows.keys().filter(|name| !is_no_class(name)).filter_map(|it| number(it)).collect();
+            self.rows.keys().filter(|name| !is_no_class(name)).filter_map(|name| number(name)).collect();
         let is_among_numbers = self.word.is_none() && !numbers.is_empty();
         // Beside 0 and 1 alone, -1 is usually the class of what is negative.
-        let has_room_for_minus_one = numbers.iter().any(|it| *it < 0.0) || numbers.iter().all(|it| *it < 2.0);
+        let has_room_for_minus_one =
+            numbers.iter().any(|value| *value < 0.0) || numbers.iter().all(|value| *value < 2.0);
         let is_missing = |name: &str| match self.expected {
             _ if are_values => number(name).is_none(),
             Expected::Exactly(Labels::Classes(classes)) => position(classes, name).is_none(),
             _ if name == "-1" => self.word.is_some() || !has_room_for_minus_one,
-            _ if name == "-100" => numbers.iter().all(|it| *it >= 0.0),
+            _ if name == "-100" => numbers.iter().all(|value| *value >= 0.0),
             _ => is_one_of(name, &MISSING) || (is_among_numbers && is_one_of(name, &MISSING_NUMBER)),
         };
         self.rows.extract_if(.., |name, _| is_missing(name)).collect()

@@ -53,7 +53,7 @@ impl<'a> Losses<'a> {
             return;
         }
         let characters = texts.iter().flat_map(|text| text.as_ref().chars().take(CHARACTERS_SEARCHED));
-        for character in characters.filter(|it| !it.is_ascii_alphanumeric()).collect::<BTreeSet<_>>() {
+        for character in characters.filter(|character| !character.is_ascii_alphanumeric()).collect::<BTreeSet<_>>() {
             if self.tokenizer.ids(&character.to_string()).is_ok_and(|ids| ids.contains(unknown)) {
                 encoded.remarks.insert(Remark::UnknownCharacter(character));
             }

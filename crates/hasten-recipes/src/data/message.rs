@@ -177,7 +177,10 @@ impl Message {
 
 /// A boolean is 0 or 1, and nothing weighs less than 0.
 fn weight(value: &Value) -> Option<f64> {
-    let value = value.as_str().map_or_else(|| value.clone(), |text| parsed(&text.to_lowercase().into()));
+    let value = match value.as_str() {
+        Some(text) => &parsed(&text.to_lowercase().into()),
+        None => value,
+    };
     value.as_bool().map(f64::from).or(value.as_f64()).map(|weight| weight.max(0.0))
 }
 

@@ -117,10 +117,12 @@ impl DataFile {
         }
 
         let is_plain_chat = is_chat && !encoder.has_template();
-        let form = match (is_chat, is_plain_chat) {
-            (_, true) => " as `User:` and `Assistant:` lines, because the model has no chat template",
-            (true, _) => " in the chat template",
-            _ => "",
+        let form = if is_plain_chat {
+            " as `User:` and `Assistant:` lines, because the model has no chat template"
+        } else if is_chat {
+            " in the chat template"
+        } else {
+            ""
         };
         let is_text = matches!(shape, Shape::Text(_));
         Ok(Data {

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use hasten_data::counted;
+
 use crate::finetune::announce::say;
 
 /// Names come from the file, so there could be as many as records.
@@ -82,7 +84,7 @@ impl Tally {
         let mut columns = Vec::new();
         let mut fields = Vec::new();
         for (remark, &count) in &self.0 {
-            let records = records(count);
+            let records = counted(count, "record");
             match remark {
                 Remark::Unshown(what) => say(format_args!("Warning: {}", what.describe(&records))),
                 Remark::Part(kind) => say(format_args!(
@@ -139,10 +141,6 @@ impl Unshown {
     }
 }
 
-pub(crate) fn records(count: usize) -> String {
-    if count == 1 { "1 record".to_owned() } else { format!("{count} records") }
-}
-
 /// The subject and verb of a passive sentence.
 pub(crate) fn records_were(count: usize) -> String {
     if count == 1 { "1 record was".to_owned() } else { format!("{count} records were") }
@@ -152,9 +150,9 @@ pub(crate) fn records_were(count: usize) -> String {
 pub(crate) fn list(mut items: Vec<String>, most: usize) -> Option<String> {
     let more = items.len().saturating_sub(most);
     items.truncate(most);
-    match (items.join(", "), more) {
-        _ if items.is_empty() => None,
-        (named, 0) => Some(named),
-        (named, more) => Some(format!("{named} and {more} more")),
+    if items.is_empty() {
+        return None;
     }
+    let named = items.join(", ");
+    Some(if more == 0 { named } else { format!("{named} and {more} more") })
 }

@@ -70,7 +70,8 @@ impl Shape {
         if !is_named {
             shape.check_is_supervised(first)?;
         }
-        shape.check_direction(usage, model).map(|()| shape)
+        shape.check_direction(usage, model)?;
+        Ok(shape)
     }
 
     /// Whether a record has a prompt and an answer to it.
@@ -137,8 +138,8 @@ impl Shape {
         let resolve = |name: &String| {
             Some(format!("translation.{name}")).filter(|path| !has(name) && has(path)).unwrap_or(name.clone())
         };
-        let (sources, target): (Vec<_>, _) =
-            (usage.source.iter().map(resolve).collect(), usage.target.as_ref().map(resolve));
+        let sources: Vec<_> = usage.source.iter().map(resolve).collect();
+        let target = usage.target.as_ref().map(resolve);
         // A misspelt name should be one message, not one for each row.
         if let Some(name) = sources.iter().chain(&target).find(|name| !has(name)) {
             return Err(format!("{} Name the columns with --source and --target.", missing(first, name)));

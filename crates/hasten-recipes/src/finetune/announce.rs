@@ -1,26 +1,28 @@
 //! Telling stderr what a run has chosen and found.
 
 use std::fmt::Display;
-use std::ops::Range;
 use std::sync::LazyLock;
 
+use hasten::dispatch::{Place, Plan};
 use hasten::internal::format_bytes;
 use hasten::ops::AttentionChoice;
-use hasten::torch::note;
+use hasten::torch::{installation, note, thread_count};
 use hasten::{Accelerator, Compression, DeviceHandle, Offload, Parameter, Result, Settings, Sharding};
-use hasten_models::{Example, Label, Labels, Model, Pretrained, hub_error};
+use hasten_data::counted;
+use hasten_models::{Labels, LoadOptions, Model};
 
-use super::memory::Estimate;
-use crate::data::remarks::{MOST_NAMED, list, records, records_were};
+use super::defaults::Hyperparameters;
+use super::memory::MemoryEstimate;
+use super::plan::TrainingPlan;
+use crate::data::remarks::{MOST_NAMED, list, records_were};
 use crate::data::{Data, Outputs, shortened};
-use crate::scoring::label_name;
 
 const MOST_CLASSES_LISTED: usize = 100;
 
-/// For what every process would say alike.
+/// Prints on rank 0 what every process would say alike.
 pub(crate) fn say(message: impl Display) {
     static IS_MAIN: LazyLock<bool> =
-        LazyLock::new(|| Settings::from_own_variables().ok().is_none_or(|it| it.ranks.rank == 0));
+        LazyLock::new(|| Settings::from_own_variables().ok().is_none_or(|settings| settings.ranks.rank == 0));
     if *IS_MAIN {
         note(message);
     }
@@ -66,26 +68,34 @@ pub(super) fn processes(accelerator: &Accelerator) {
     let Settings { ranks, tensor_parallel, sharding, offload, compression, local_sgd, .. } = accelerator.settings();
     let replicas = ranks.size / tensor_parallel;
     if ranks.size > 1 {
-        let details = [
-            (replicas > 1).then(|| format!("{replicas} replicas share each batch, with sharding `{sharding}`")),
-            (*tensor_parallel > 1).then(|| format!("each layer is split among {tensor_parallel}")),
-            (replicas > 1 && *compression != Compression::None).then(|| format!("gradients travel in {compression}")),
-            local_sgd.filter(|_| replicas > 1).map(|steps| format!("weights are averaged every {steps} steps")),
-        ];
-        say(format_args!(
-            "Processes: {} ({})",
-            ranks.size,
-            details.into_iter().flatten().collect::<Vec<_>>().join("; ")
-        ));
+        let mut details = Vec::new();
+        if replicas > 1 {
+            details.push(format!("{replicas} replicas share each batch, with sharding `{sharding}`"));
+        }
+        if *tensor_parallel > 1 {
+            details.push(format!("each layer is split among {tensor_parallel}"));
+        }
+        if replicas > 1 && *compression != Compression::None {
+            details.push(format!("gradients travel in {compression}"));
+        }
+        if replicas > 1
+            && let Some(steps) = local_sgd
+        {
+            details.push(format!("weights are averaged every {}", counted(*steps, "step")));
+        }
+        say(format_args!("Processes: {} ({})", ranks.size, details.join("; ")));
     }
-    let idle = [
-        (*sharding != Sharding::None && accelerator.sharding() == Sharding::None, "sharding"),
-        (*compression != Compression::None && replicas == 1, "gradient compression"),
-        (local_sgd.is_some() && replicas == 1, "Local SGD"),
-    ];
-    for (_, name) in idle.into_iter().filter(|(is_idle, _)| *is_idle) {
-        say(format_args!("Notice: {name} has no effect with one replica. --num-processes starts more."));
+
+    if *sharding != Sharding::None && accelerator.sharding() == Sharding::None {
+        no_effect_with_one_replica("sharding");
     }
+    if replicas == 1 && *compression != Compression::None {
+        no_effect_with_one_replica("gradient compression");
+    }
+    if replicas == 1 && local_sgd.is_some() {
+        no_effect_with_one_replica("Local SGD");
+    }
+
     match accelerator.offload() {
         Offload::None if *offload == Offload::None => {}
         Offload::None => say("Notice: offload has no effect on the CPU, where everything is in host memory"),
@@ -94,18 +104,41 @@ pub(super) fn processes(accelerator: &Accelerator) {
     }
 }
 
-pub(super) fn memory(estimate: &Estimate, tokens: u64, longest: u64) {
-    let available = estimate.available.map_or_else(String::new, |bytes| format!(" of {}", format_bytes(bytes)));
+fn no_effect_with_one_replica(feature: &str) {
+    say(format_args!("Notice: {feature} has no effect with one replica. --num-processes starts more."));
+}
+
+/// `total` is the estimate for a micro-batch of `tokens`.
+pub(super) fn memory(estimate: &MemoryEstimate, total: u64, tokens: usize) {
+    let available = estimate.available.map(|bytes| format!(" of {}", format_bytes(bytes))).unwrap_or_default();
     say(format_args!(
-        "Memory: about {}{available} for {tokens} tokens at once; weights, gradients and optimizer state are {}",
-        format_bytes(estimate.total(tokens, longest)),
-        format_bytes(estimate.fixed())
+        "Memory: about {}{available} for {} at once; weights, gradients and optimizer state are {}",
+        format_bytes(total),
+        counted(tokens, "token"),
+        format_bytes(estimate.model_state_bytes())
     ));
 }
 
-/// Another process may hold memory that the estimate counted on.
-pub(super) fn shortage(device: &DeviceHandle, estimate: &Estimate) -> Result<()> {
-    if let Some(free) = device.free_memory()?.filter(|free| *free < estimate.fixed()) {
+pub(crate) fn device_map(placement: &Plan, options: &LoadOptions) {
+    say(format_args!("Device map:\n  {}", placement.to_string().replace('\n', "\n  ")));
+    if options.quantization.is_some() && placement.loads.contains_key(&Place::Disk) {
+        say("Warning: the weights that stay on disk are quantised again each time that they run, which is slow");
+    }
+}
+
+/// PyTorch, its threads and its collectives, and whether the device has the memory that the estimate counted on.
+pub(super) fn engine(accelerator: &Accelerator, estimate: &MemoryEstimate) -> Result<()> {
+    let torch = installation()?;
+    let threads = counted(thread_count()?, "thread");
+    let backend = match accelerator.group().backend() {
+        Some(name) => format!(" in each process, collectives over {name}"),
+        None => String::new(),
+    };
+    say(format_args!("PyTorch: {} ({}), {threads}{backend}", torch.version, torch.origin));
+
+    if let Some(free) = accelerator.device().free_memory()?
+        && free < estimate.model_state_bytes()
+    {
         note(format_args!("Warning: only {} are free on the device. Is another process using it?", format_bytes(free)));
     }
     Ok(())
@@ -114,14 +147,15 @@ pub(super) fn shortage(device: &DeviceHandle, estimate: &Estimate) -> Result<()>
 pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
     let counts = &data.survey.counts;
     let trained = match data.labels() {
+        None if counts.trained_tokens == 1 => "of which 1 is trained".to_owned(),
         None => format!("of which {} are trained", counts.trained_tokens),
-        Some(Labels::Classes(names)) => format!("{} classes", names.len()),
+        Some(Labels::Classes(names)) => counted(names.len(), "class"),
         Some(_) => "a number for each".to_owned(),
     };
     say(format_args!(
-        "{title}: {}, {} tokens, {trained}: {}",
-        records(counts.records),
-        counts.tokens,
+        "{title}: {}, {}, {trained}: {}",
+        counted(counts.records, "record"),
+        counted(counts.tokens, "token"),
         data.description
     ));
     if data.survey.divided > 0 {
@@ -132,11 +166,15 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
         };
         say(format_args!(
             "Notice: {} gave several examples, {} in all: {reason}",
-            records(data.survey.divided),
+            counted(data.survey.divided, "record"),
             counts.examples
         ));
     }
-    data.examples.outputs.iter().for_each(labels);
+    let mut unlabelled = 0;
+    if let Some(outputs) = &data.examples.outputs {
+        labels(outputs);
+        unlabelled = outputs.missing.values().sum();
+    }
     data.survey.remarks.announce();
     if counts.truncated > 0 {
         let records_were = records_were(counts.truncated);
@@ -145,86 +183,49 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
     if let Some(place) = &data.survey.first_skipped {
         say(format_args!(
             "Warning: {} skipped, the first on {place}: a text is blank, or no target token is left",
-            records_were(
-                counts.skipped - data.examples.outputs.iter().flat_map(|it| it.missing.values()).sum::<usize>()
-            )
+            records_were(counts.skipped - unlabelled)
         ));
     }
     if counts.unknown_tokens > 0 {
         let (tokens_are, their) =
             if counts.unknown_tokens == 1 { ("token is", "its") } else { ("tokens are", "their") };
+        let characters = data.survey.remarks.unknown_characters().map(|list| format!(": {list}")).unwrap_or_default();
         say(format_args!(
-            "Warning: {} {tokens_are} unknown to the tokenizer, so {their} text is lost{}",
-            counts.unknown_tokens,
-            data.survey.remarks.unknown_characters().map_or_else(String::new, |characters| format!(": {characters}"))
+            "Warning: {} {tokens_are} unknown to the tokenizer, so {their} text is lost{characters}",
+            counts.unknown_tokens
         ));
     }
 }
 
 fn labels(outputs: &Outputs) {
-    let counted = |(name, rows): (&String, &usize)| format!("{:?} ({rows})", shortened(name));
+    let with_rows = |(name, rows): (&String, &usize)| format!("{:?} ({rows})", shortened(name));
     if let Labels::Classes(names) = &outputs.labels {
-        let classes = list(names.iter().zip(&outputs.rows).map(counted).collect(), MOST_CLASSES_LISTED);
+        let classes = list(names.iter().zip(&outputs.rows).map(with_rows).collect(), MOST_CLASSES_LISTED);
         say(format_args!("Classes: {}", classes.unwrap_or_default()));
     }
     if outputs.could_be_values {
         say("Notice: these whole numbers are taken for classes. If they are amounts or ratings, pass --regression.");
     }
-    if let Some(missing) = list(outputs.missing.iter().map(counted).collect(), MOST_NAMED) {
-        say(format_args!(
-            "Warning: {} skipped for a missing label: {missing}",
-            records(outputs.missing.values().sum())
-        ));
+    if let Some(missing) = list(outputs.missing.iter().map(with_rows).collect(), MOST_NAMED) {
+        let records = counted(outputs.missing.values().sum(), "record");
+        say(format_args!("Warning: {records} skipped for a missing label: {missing}"));
     }
 }
 
 pub(super) fn model(name: &str, model: &Model, is_lora: bool) {
-    let count = |parameters: &mut dyn Iterator<Item = Parameter>| {
-        parameters.map(|each| each.shape().iter().product::<usize>()).sum::<usize>()
-    };
-    let (all, trained) = (count(&mut model.parameters().all()), count(&mut model.parameters().trainable()));
-    say(format_args!(
-        "Model: {name}, training {trained} of {all} parameters{}",
-        if is_lora { " with LoRA" } else { "" }
-    ));
+    let numel = |parameter: Parameter| parameter.shape().iter().product::<usize>();
+    let total: usize = model.parameters().all().map(numel).sum();
+    let trainable: usize = model.parameters().trainable().map(numel).sum();
+    let method = if is_lora { " with LoRA" } else { "" };
+    say(format_args!("Model: {name}, training {trainable} of {total} parameters{method}"));
 }
 
-/// An example as the model sees it, with what is trained between ⟦ and ⟧.
-pub(super) fn example(model: &Pretrained, example: &Example, labels: Option<&Labels>) -> Result<String> {
-    let text = |tokens: &[u32]| model.tokenizer().decode(tokens, false).map_err(hub_error);
-    let Example { source, target, untrained, label, .. } = example;
-    let label = label.map(|label| match label {
-        Label::Class(class) => label_name(labels, class.into()),
-        Label::Value(value) => value.to_string(),
-        _ => String::new(),
-    });
-    if let Some(label) = label {
-        return Ok(format!("{} → ⟦{label}⟧", text(&[&source[..], target].concat())?));
-    }
-    let mut shown = text(source)?;
-    let mut ids = Vec::new();
-    if model.is_encoder_decoder() {
-        shown.push_str(" → ");
-    } else {
-        ids.extend(source.last());
-    }
-    let first = ids.len();
-    ids.extend(target);
-    // Decoded by itself, a stretch would lose the space that it starts with.
-    let stretch = |positions: Range<usize>| -> Result<String> {
-        let (start, end) = (first + positions.start, first + positions.end);
-        let before = start.saturating_sub(1);
-        match text(&ids[before..end])?.strip_prefix(&text(&ids[before..start])?) {
-            Some(own) => Ok(own.to_owned()),
-            None => text(&ids[start..end]),
-        }
-    };
-    let mut start = 0;
-    for gap in untrained.iter().chain([&(target.len()..target.len())]) {
-        if start < gap.start {
-            shown.extend(["⟦", &stretch(start..gap.start)?, "⟧", &stretch(gap.clone())?]);
-        }
-        start = gap.end;
-    }
-    Ok(shown)
+pub(super) fn training(plan: &TrainingPlan) {
+    let Hyperparameters { batch_size, steps, lr, .. } = plan.hyperparameters;
+    say(format_args!(
+        "Training: {} of {}, peak learning rate {lr:e} after {} of warm-up",
+        counted(steps, "step"),
+        counted(batch_size, "example"),
+        counted(plan.flags.warmup_steps(steps), "step")
+    ));
 }

@@ -9,11 +9,12 @@ use serde_saphyr::{Error, UserMessageFormatter};
 
 const LARGEST_CONFIG: u64 = 1 << 20;
 
-/// Its keys and values.
+/// The config's keys and values.
 pub(super) fn read(path: &Path) -> Result<Map<String, Value>, String> {
     let mut text = String::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_CONFIG + 1).read_to_string(&mut text));
-    if read.map_err(|error| format!("cannot read the config: {error}"))? as u64 > LARGEST_CONFIG {
+    let length = read.map_err(|error| format!("cannot read the config: {error}"))?;
+    if length as u64 > LARGEST_CONFIG {
         return Err("a config may hold at most 1 MiB. Is this the data file?".to_owned());
     }
     if text.lines().any(|line| line.trim_start().starts_with("_component_:")) {

@@ -3,6 +3,8 @@
 //! They follow from the data and the kind of training, never from the hardware, so that a command gives the same
 //! model anywhere.
 
+use hasten_data::counted;
+
 use super::announce::say;
 use super::earlier::EarlierRun;
 use super::flags::{Flags, Task};
@@ -21,7 +23,9 @@ const STORED: &str = "as in the checkpoint";
 pub(super) struct Hyperparameters {
     pub(super) batch_size: usize,
     pub(super) steps: usize,
+    pub(super) steps_per_epoch: usize,
     pub(super) lr: f64,
+    /// Whether norms and biases get weight decay too.
     pub(super) decays_all: bool,
 }
 
@@ -34,38 +38,53 @@ impl Hyperparameters {
         task: Task,
         is_lora: bool,
     ) -> Self {
-        let batch_size = flags.batch_size.unwrap_or_else(|| {
-            let (size, reason) = match earlier.and_then(EarlierRun::batch_size) {
-                Some(size) => (size, STORED.to_owned()),
-                None => (batch_size_for(examples), format!("for {examples} examples")),
-            };
-            say(format_args!("Batch size: {size} ({reason}; --batch-size)"));
-            size
-        });
-
-        let per_epoch = examples.div_ceil(batch_size);
-        let asked = flags.max_steps.or(flags.epochs.map(|epochs| epochs.saturating_mul(per_epoch)));
-        let steps = asked.unwrap_or_else(|| {
-            if let Some(steps) = earlier.and_then(EarlierRun::steps) {
-                say(format_args!("Steps: {steps} ({STORED}; --epochs or --max-steps)"));
-                return steps;
-            }
-            let (epochs, reason) = epochs_for(per_epoch);
-            say(format_args!("Epochs: {epochs} ({reason}; --epochs)"));
-            epochs * per_epoch
-        });
-
-        let lr = flags.lr.unwrap_or_else(|| {
-            let (lr, reason) = match earlier.and_then(EarlierRun::lr) {
-                Some(lr) => (lr, STORED.to_owned()),
-                None => lr_for(examples, task, is_lora),
-            };
-            say(format_args!("Learning rate: {lr:e} ({reason}; --lr)"));
-            lr
-        });
-        let decays_all = flags.decay_all.unwrap_or_else(|| earlier.is_some_and(EarlierRun::decays_all));
-        Self { batch_size, steps, lr, decays_all }
+        let batch_size = match flags.batch_size {
+            Some(batch_size) => batch_size,
+            None => default_batch_size(earlier, examples),
+        };
+        let steps_per_epoch = examples.div_ceil(batch_size);
+        let steps = if let Some(steps) = flags.max_steps {
+            steps
+        } else if let Some(epochs) = flags.epochs {
+            epochs.saturating_mul(steps_per_epoch)
+        } else {
+            default_steps(earlier, steps_per_epoch)
+        };
+        let lr = match flags.lr {
+            Some(lr) => lr,
+            None => default_lr(earlier, examples, task, is_lora),
+        };
+        let decays_all = flags.decay_all.unwrap_or(earlier.is_some_and(EarlierRun::decays_all));
+        Self { batch_size, steps, steps_per_epoch, lr, decays_all }
     }
+}
+
+fn default_batch_size(earlier: Option<&EarlierRun>, examples: usize) -> usize {
+    let (size, reason) = match earlier.and_then(EarlierRun::batch_size) {
+        Some(size) => (size, STORED.to_owned()),
+        None => (batch_size_for(examples), format!("for {}", counted(examples, "example"))),
+    };
+    say(format_args!("Batch size: {size} ({reason}; --batch-size)"));
+    size
+}
+
+fn default_steps(earlier: Option<&EarlierRun>, steps_per_epoch: usize) -> usize {
+    if let Some(steps) = earlier.and_then(EarlierRun::steps) {
+        say(format_args!("Steps: {steps} ({STORED}; --epochs or --max-steps)"));
+        return steps;
+    }
+    let (epochs, reason) = epochs_for(steps_per_epoch);
+    say(format_args!("Epochs: {epochs} ({reason}; --epochs)"));
+    epochs * steps_per_epoch
+}
+
+fn default_lr(earlier: Option<&EarlierRun>, examples: usize, task: Task, is_lora: bool) -> f64 {
+    let (lr, reason) = match earlier.and_then(EarlierRun::lr) {
+        Some(lr) => (lr, STORED.to_owned()),
+        None => lr_for(examples, task, is_lora),
+    };
+    say(format_args!("Learning rate: {lr:e} ({reason}; --lr)"));
+    lr
 }
 
 fn batch_size_for(examples: usize) -> usize {

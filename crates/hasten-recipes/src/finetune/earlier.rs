@@ -1,4 +1,4 @@
-//! What the checkpoint that a run is about to resume says of that run. It is needed before the run can be planned.
+//! What the checkpoint that a run is about to resume says of that run, which the plan needs.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -9,8 +9,8 @@ use hasten::{Checkpoints, Error};
 use super::flags::Flags;
 use super::identity::{DATA, DECAYED, DECAYED_MATRICES, ENCODING, STARTED, TRAINED_TOKENS};
 use super::output::CHECKPOINTS;
-use crate::Options;
 use crate::data::Data;
+use crate::{Options, describe_with_flags};
 
 pub(super) struct EarlierRun {
     checkpoint: PathBuf,
@@ -60,34 +60,43 @@ impl EarlierRun {
             Ok(data) if self.stated.get(DATA).is_none_or(|digest| *digest == data.survey.digest()) => return Ok(data),
             Ok(data) => format!(
                 "the data has changed: it gives other tokens than the run was trained on. If the file and the options \
-                 are still the same, that is because the hasten that began the run {}",
+                 are still the same, that is because the hasten that began the run {}.",
                 old_fault(&data)
             ),
-            Err(Error::Refused(problem)) => {
-                format!("this hasten refuses its data:\n{}", problem.to_string().trim_end_matches('.'))
+            Err(refusal @ Error::Refused(_)) => {
+                format!("this hasten refuses its data:\n{}", describe_with_flags(&refusal))
             }
             Err(other) => return Err(other),
         };
+        Err(Error::refused(format!(
+            "cannot resume from {}, because {cause}\nThe checkpoint is whole. To go on from its weights, with a new \
+             optimizer and schedule:\n{}",
+            self.checkpoint.display(),
+            self.commands_to_continue(options)?
+        )))
+    }
 
+    /// The commands that turn the checkpoint into a model, and train that model with the same options.
+    fn commands_to_continue(&self, options: &Options) -> Result<String, Error> {
         // The checkpoint is `OUTPUT/checkpoints/step-N`.
         let output = self.checkpoint.ancestors().nth(2).unwrap_or(&self.checkpoint).display();
         let step = self.checkpoint.file_name().unwrap_or_default().display();
         let weights = format!("{output}-{step}");
         // The checkpoint names its model as it was then, perhaps by a path from another working folder.
-        let model = options.values.get("model").and_then(|names| names.first());
-        let base = model.map_or_else(String::new, |name| format!(" --model={}", for_shell(&name.to_string_lossy())));
+        let model_flag = match options.values.get("model").and_then(|names| names.first()) {
+            Some(name) => format!(" --model={}", for_shell(&name.to_string_lossy())),
+            None => String::new(),
+        };
         let mut next = options.clone();
         next.set("model", [&weights])?;
         next.set("output", [format!("{output}-continued")])?;
         next.values.remove("resume");
-        Err(Error::refused(format!(
-            "cannot resume from {}, because {cause}.\nThe checkpoint is whole. To go on from its weights, with a new \
-             optimizer and schedule:\n  hasten merge-weights {} {}{base}\n  hasten finetune {}",
-            self.checkpoint.display(),
+        Ok(format!(
+            "  hasten merge-weights {} {}{model_flag}\n  hasten finetune {}",
             for_shell(&self.checkpoint.to_string_lossy()),
             for_shell(&weights),
             as_flags(&next)
-        )))
+        ))
     }
 }
 
@@ -111,5 +120,5 @@ fn as_flags(options: &Options) -> String {
 }
 
 fn for_shell(text: &str) -> String {
-    shlex::try_quote(text).map_or_else(|_| text.to_owned(), Into::into)
+    shlex::try_quote(text).unwrap_or(text.into()).into_owned()
 }

@@ -1,10 +1,10 @@
 //! Seeing to it that a causal model stops where its answers ended.
 
 use hasten::Result;
-use hasten_models::{Lora, Pretrained, Usage};
+use hasten_models::{Pretrained, Usage};
 
 use super::announce::say;
-use super::earlier::EarlierRun;
+use super::plan::TrainingPlan;
 use crate::data::Survey;
 use crate::data::remarks::{MOST_NAMED, list};
 
@@ -24,15 +24,11 @@ pub(super) fn add_end_tokens(model: &Pretrained, survey: &Survey, usage: &mut Us
     Ok(new)
 }
 
-/// Has the adapter train the rows of tokens that the frozen model cannot have learnt to write. It reads the weights.
-pub(super) fn set_trained_tokens(
-    model: &Pretrained,
-    survey: &Survey,
-    new_end_tokens: &[u32],
-    earlier: Option<&EarlierRun>,
-    lora: &mut Lora,
-) -> Result<()> {
-    if let Some(earlier) = earlier {
+/// Has the adapter train the rows of tokens that the frozen model cannot have learnt to write. This reads weights.
+pub(super) fn set_trained_tokens(plan: &mut TrainingPlan, survey: &Survey) -> Result<()> {
+    let Some(lora) = &mut plan.load_options.lora else { return Ok(()) };
+    let model = &plan.pretrained;
+    if let Some(earlier) = &plan.earlier {
         lora.trained_tokens = earlier.trained_tokens();
         return Ok(());
     }
@@ -42,7 +38,7 @@ pub(super) fn set_trained_tokens(
     let added = model.tokenizer().added_tokens().into_iter().map(|token| token.id);
     let written: Vec<u32> = added.filter(|token| survey.trains_token(*token)).collect();
     let mut tokens = model.untrained_tokens(&written)?;
-    tokens.extend(new_end_tokens.iter().filter(|token| Some(**token) != model.end_token()));
+    tokens.extend(plan.new_end_tokens.iter().filter(|token| Some(**token) != model.end_token()));
     tokens.sort_unstable();
     tokens.dedup();
     tokens.retain(|token| !lora.trained_tokens.contains(token));

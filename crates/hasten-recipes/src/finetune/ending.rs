@@ -1,59 +1,57 @@
 //! What follows the last step: the model, the last scoring, the card and the report. `--resume` finishes what is left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use hasten::{Accelerator, Checkpoints, Error, Result, refuse};
-use hasten_models::{Hub, LoadOptions, Model, Pretrained, hub_error};
+use hasten::{Checkpoints, Error, Result, refuse};
+use hasten_models::{Hub, Model, Pretrained, hub_error};
 use hasten_report::{Score, Summary};
 
 use super::announce::say;
-use super::flags::Flags;
-use super::held_out::{Evaluation, HeldOut};
-use super::log::Log;
+use super::held_out::{Evaluation, HeldOut, Scored};
+use super::logger::MetricLogger;
 use super::output::{Output, SavedRun, Stage};
-use super::report::{Report, Trained};
+use super::plan::TrainingPlan;
+use super::report::{Report, ScoreChange, Trained};
 use super::signals::{self, Signals};
-use super::summary::show_samples;
+use super::summary::{show_samples, summarize};
+use crate::describe_with_flags;
 
 const PRECISION: &str = "precision";
 
 pub(super) struct Ending<'a> {
-    pub(super) accelerator: &'a Accelerator,
-    pub(super) flags: &'a Flags,
+    pub(super) plan: &'a TrainingPlan<'a>,
     pub(super) held_out: Option<&'a HeldOut<'a>>,
-    /// Without the scores.
-    pub(super) summary: Summary,
-    pub(super) report: Report,
-    /// None are caught until training begins.
+    /// No signal is caught until training begins.
     pub(super) signals: Signals,
 }
 
 impl Ending<'_> {
     /// At a resume, the earlier run with these `settings` if it has saved its model.
-    pub(super) fn already_trained(
+    pub(super) fn find_saved_run(
         &self,
         output: &Output,
         mut settings: BTreeMap<String, String>,
-        checkpoints: Option<&Checkpoints>,
+        checkpoints: &Checkpoints,
     ) -> Result<Option<SavedRun>> {
-        let Some(checkpoints) = checkpoints.filter(|_| self.flags.resume) else { return Ok(None) };
         let Some(saved) = output.saved_run()? else { return Ok(None) };
-        let group = self.accelerator.group();
+        let group = self.plan.accelerator.group();
         let newest = group.agree("listing the checkpoints", checkpoints.steps())?.pop();
         let newest = group.broadcast_value(&newest, 0)?;
+        let may_train_again = newest.is_some() || self.plan.flags.overwrite;
+
         // A job may be requeued on other hardware, which chooses another precision.
-        if self.accelerator.settings().precision.is_none()
+        if self.plan.accelerator.settings().precision.is_none()
             && let Some(precision) = saved.settings.get(PRECISION)
         {
             settings.insert(PRECISION.to_owned(), precision.clone());
         }
         if saved.settings != settings {
-            if newest.is_none() && !self.flags.overwrite {
+            if !may_train_again {
                 refuse!(
                     "{} holds a finished run and no checkpoint to go on from, and {}. Give each its earlier value, choose \
                      another --output, or pass --overwrite to train again.",
                     output.folder().display(),
-                    changes(&saved.settings, &settings)
+                    describe_changes(&saved.settings, &settings)
                 );
             }
             return Ok(None);
@@ -67,108 +65,119 @@ impl Ending<'_> {
         if saved.stage == Stage::Saving {
             return Ok(None);
         }
-        match output.damaged_file()? {
-            Some(name) if newest.is_none() && !self.flags.overwrite => refuse!(
-                "{} is no longer as the finished run saved it, and there is no checkpoint to go on from. Put it back, \
-                 choose another --output, or pass --overwrite to train again.",
-                output.folder().join(name).display()
-            ),
-            Some(_) => Ok(None),
-            None => Ok(Some(saved)),
+        if let Some(name) = output.damaged_file()? {
+            if !may_train_again {
+                refuse!(
+                    "{} is no longer as the finished run saved it, and there is no checkpoint to go on from. Put it back, \
+                     choose another --output, or pass --overwrite to train again.",
+                    output.folder().join(name).display()
+                );
+            }
+            return Ok(None);
         }
+        Ok(Some(saved))
     }
 
-    /// Does what such a run has left undone. `base` has the weights that it began with.
-    pub(super) fn take_up(
-        self,
-        output: &mut Output,
-        mut saved: SavedRun,
-        base: Model,
-        mut load_options: LoadOptions,
-    ) -> Result<Report> {
-        let steps = self.report.steps;
+    /// Does what a run that has saved its model left undone. `base` has the weights that the run began with.
+    pub(super) fn finish_saved_run(self, output: &mut Output, mut saved: SavedRun, base: Model) -> Result<Report> {
+        let steps = self.plan.hyperparameters.steps;
         say(format_args!(
             "Resuming after step {steps}: the run in {} has trained to its end",
             output.folder().display()
         ));
-        let Some(held_out) = self.held_out.filter(|held_out| saved.held_out != Some(held_out.data.survey.digest()))
-        else {
-            if saved.stage != Stage::Finished {
-                saved.stage = Stage::Finished;
-                self.describe(output, &saved);
-            }
-            return Ok(self.into_report(output, saved, Some(steps)));
-        };
-        let before = held_out.evaluate(&base)?;
-        drop(base);
+        if let Some(held_out) = self.held_out
+            && saved.held_out != Some(held_out.digest())
+        {
+            let baseline = held_out.evaluate(&base)?;
+            drop(base);
+            let model = self.load_saved_model(output)?;
+            let logger = MetricLogger::start_on_main(self.plan, output, steps, steps)?;
+            return self.score_and_describe(output, &model, saved, Some(baseline), logger, Some(steps));
+        }
+        if saved.stage != Stage::Finished {
+            saved.stage = Stage::Finished;
+            self.write_pages(output, &saved);
+        }
+        Ok(self.report(output, saved, Some(steps)))
+    }
+
+    fn load_saved_model(&self, output: &Output) -> Result<Model> {
         let Some(folder) = output.folder().to_str() else {
             refuse!(
                 "{} cannot be opened as a model, because its name is not UTF-8. Rename it.",
                 output.folder().display()
             );
         };
+        let mut load_options = self.plan.load_options.clone();
         // A saved adapter has its own shape.
         load_options.lora = None;
         let trained = Pretrained::open(&Hub::from_env().map_err(hub_error)?, folder)?;
-        let model = trained.load(self.accelerator, &load_options)?;
-        let group = self.accelerator.group();
-        let start = || Log::start(output, &self.flags.tracker, steps, steps);
-        let log = group.agree("starting the log", group.is_main().then(start).transpose())?;
-        self.finish(output, &model, saved, Some(before), log, Some(steps))
+        trained.load(&self.plan.accelerator, &load_options)
     }
 
-    pub(super) fn save(
+    pub(super) fn save_model(
         &self,
         output: &mut Output,
         model: &Model,
         saved: &SavedRun,
-        log: Option<&mut Log>,
+        logger: Option<&mut MetricLogger>,
     ) -> Result<()> {
         output.save(model, saved)?;
-        if let Some(log) = log {
-            log.flush(output, self.report.steps);
+        if let Some(logger) = logger {
+            logger.flush(output, self.plan.hyperparameters.steps);
         }
         Ok(())
     }
 
-    /// Scores and describes a model that is saved.
-    pub(super) fn finish(
+    /// Scores a model that is saved, and writes its card and its report.
+    pub(super) fn score_and_describe(
         self,
         output: &mut Output,
         model: &Model,
         mut saved: SavedRun,
-        before: Option<Evaluation>,
-        mut log: Option<Log>,
+        baseline: Option<Evaluation>,
+        mut logger: Option<MetricLogger>,
         resumed_from: Option<usize>,
     ) -> Result<Report> {
-        let steps = self.report.steps;
-        let mut scored = Ok(());
-        if let Some((held_out, before)) = self.held_out.zip(before) {
-            let after = match held_out.evaluate_until(model, &self.signals) {
-                Err(error @ Error::Collective(_)) => return Err(unscored(output, &error)),
-                Err(Error::Interrupted { signal, .. }) => return Err(stopped(output, signal)),
-                after => after,
+        let steps = self.plan.hyperparameters.steps;
+        // A model that cannot be scored still gets its card and its report.
+        let mut scoring_error = None;
+        if let Some(held_out) = self.held_out
+            && let Some(before) = baseline
+        {
+            let after = match held_out.evaluate_until_signal(model, &self.signals) {
+                Ok(Scored::Whole(after)) => Some(after),
+                Ok(Scored::CutShortBy(signal)) => return Err(stop_in_last_scoring(output, signal)),
+                Err(error @ Error::Collective(_)) => return Err(saved_but_not_scored(output, &error)),
+                Err(error) => {
+                    scoring_error = Some(error);
+                    None
+                }
             };
-            // Scoring can take long.
+            // Scoring can take long enough for the folder to be lost meanwhile.
             if output.replace_if_lost()? {
-                self.save(output, model, &saved, log.as_mut())?;
+                self.save_model(output, model, &saved, logger.as_mut())?;
             }
-            scored = after.map(|after| {
-                if let Some(log) = log.as_mut().filter(|log| log.scored_step != Some(steps)) {
-                    log.scores(steps, &after.scores);
-                    log.flush(output, steps);
+            if let Some(after) = after {
+                if let Some(logger) = &mut logger
+                    && logger.scored_step != Some(steps)
+                {
+                    logger.log_scores(steps, &after.scores);
+                    logger.flush(output, steps);
                 }
                 show_samples(&before.samples, &after.samples);
-                let pairs = before.scores.values.into_iter().zip(after.scores.values);
-                saved.scores = pairs.map(|((name, before), (_, after))| (name.to_owned(), [before, after])).collect();
-                saved.held_out = Some(held_out.data.survey.digest());
-            });
+                saved.scores = ScoreChange::between(&before.scores, &after.scores);
+                saved.held_out = Some(held_out.digest());
+            }
         }
-        drop(log);
+        drop(logger);
+
         saved.stage = Stage::Finished;
-        self.describe(output, &saved);
-        scored.map_err(|error| unscored(output, &error))?;
-        if output.is_aside() {
+        self.write_pages(output, &saved);
+        if let Some(error) = scoring_error {
+            return Err(saved_but_not_scored(output, &error));
+        }
+        if output.has_moved() {
             let message = format!(
                 "the output folder was removed or moved during the run, and its name is in use again. The trained model is \
                  in {} instead.",
@@ -176,24 +185,24 @@ impl Ending<'_> {
             );
             return Err(Error::Other(message.into()));
         }
-        Ok(self.into_report(output, saved, resumed_from))
+        Ok(self.report(output, saved, resumed_from))
     }
 
-    fn describe(&self, output: &Output, saved: &SavedRun) {
-        let score = |(name, [before, after]): &(String, [f64; 2])| Score {
-            name: name.clone(),
-            before: Some(*before),
-            after: *after,
-        };
+    fn write_pages(&self, output: &Output, saved: &SavedRun) {
+        let scores = saved.scores.iter().map(|change| Score {
+            name: change.name.clone(),
+            before: Some(change.before),
+            after: change.after,
+        });
         let summary = Summary {
-            scores: saved.scores.iter().map(score).collect(),
+            scores: scores.collect(),
             has_generation_config: output.folder().join("generation_config.json").is_file(),
-            ..self.summary.clone()
+            ..summarize(self.plan)
         };
-        output.describe(&summary, saved);
+        output.write_pages(&summary, saved);
     }
 
-    fn into_report(self, output: &Output, saved: SavedRun, resumed_from: Option<usize>) -> Report {
+    fn report(&self, output: &Output, saved: SavedRun, resumed_from: Option<usize>) -> Report {
         let trained = Trained {
             output: output.folder().display().to_string(),
             loss: saved.loss.unwrap_or(f64::NAN),
@@ -202,16 +211,17 @@ impl Ending<'_> {
             resumed_from,
             scores: saved.scores,
         };
-        Report { trained: Some(trained), ..self.report }
+        Report { trained: Some(trained), ..self.plan.report.clone() }
     }
 }
 
-fn unscored(output: &Output, error: &Error) -> Error {
-    Error::Other(format!("the model is saved in {}, and scoring it failed: {error}", output.folder().display()).into())
+fn saved_but_not_scored(output: &Output, error: &Error) -> Error {
+    let cause = describe_with_flags(error);
+    Error::Other(format!("the model is saved in {}, and scoring it failed: {cause}", output.folder().display()).into())
 }
 
-fn stopped(output: &Output, signal: i32) -> Error {
-    output.pause();
+fn stop_in_last_scoring(output: &Output, signal: i32) -> Error {
+    output.seal_metrics();
     let message = format!(
         "stopped by {} in its last scoring; the model is saved in {}. To finish, add --resume.",
         signals::name(signal),
@@ -220,11 +230,12 @@ fn stopped(output: &Output, signal: i32) -> Error {
     Error::Interrupted { signal, message }
 }
 
-fn changes(saved: &BTreeMap<String, String>, now: &BTreeMap<String, String>) -> String {
-    let names: std::collections::BTreeSet<_> = saved.keys().chain(now.keys()).collect();
+fn describe_changes(saved: &BTreeMap<String, String>, current: &BTreeMap<String, String>) -> String {
+    let names: BTreeSet<_> = saved.keys().chain(current.keys()).collect();
     let mut changes = Vec::new();
     for name in names {
-        let [before, after] = [saved, now].map(|settings| settings.get(name).map_or("not stated", String::as_str));
+        let before = saved.get(name).map_or("not stated", String::as_str);
+        let after = current.get(name).map_or("not stated", String::as_str);
         if before != after {
             changes.push(format!("the {name} has changed (it was {before}, and is {after})"));
         }

@@ -130,7 +130,7 @@ pub(crate) struct Flags {
     #[command(flatten)]
     pub(crate) search: SearchFlags,
 
-    /// DeepSpeed's, unless a schedule was named.
+    /// DeepSpeed's scheduler, unless a schedule was named.
     #[arg(skip)]
     pub(crate) scheduler: Option<Scheduler>,
     /// What other tools' configs ask for to no effect.
@@ -153,12 +153,14 @@ pub(crate) enum Task {
 }
 
 impl Task {
-    /// The model's, which must be any that was asked for.
+    /// The model's task, which must be any that was asked for.
     pub(crate) fn of(model: &Pretrained, asked: Option<Self>) -> hasten::Result<Self> {
-        let task = match (model.is_classifier(), model.is_encoder_decoder()) {
-            (true, _) => Self::Classify,
-            (_, true) => Self::Seq2seq,
-            _ => Self::Causal,
+        let task = if model.is_classifier() {
+            Self::Classify
+        } else if model.is_encoder_decoder() {
+            Self::Seq2seq
+        } else {
+            Self::Causal
         };
         if asked.is_some_and(|asked| asked != task) {
             hasten::refuse!("this model's task is {}. Leave out --task, or choose another model.", task.name());
@@ -186,7 +188,12 @@ pub(crate) enum LrSchedule {
 
 /// No shell has expanded a path in a config.
 fn expand_home(path: PathBuf) -> PathBuf {
-    path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest)).unwrap_or(path)
+    if let Ok(rest) = path.strip_prefix("~")
+        && let Some(home) = std::env::home_dir()
+    {
+        return home.join(rest);
+    }
+    path
 }
 
 pub(crate) fn whole<const LEAST: usize>(text: &str) -> Result<usize, String> {

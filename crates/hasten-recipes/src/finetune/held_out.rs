@@ -1,19 +1,16 @@
 //! Scoring a model on a run's held-out data, before training and after it.
 
-use hasten::{Accelerator, Error, Result};
-use hasten_models::{Generation, Model, Pretrained};
+use hasten::{Error, Result, bug};
+use hasten_models::Model;
 
+use super::plan::{HeldOutData, TrainingPlan};
 use super::signals::Signals;
-use crate::data::Data;
 use crate::scoring::{Sample, Scorer, Scores};
 
 pub(super) struct HeldOut<'a> {
-    pub(super) accelerator: &'a Accelerator,
-    pub(super) pretrained: &'a Pretrained,
-    pub(super) data: &'a Data,
-    /// `None` for a classifier.
-    pub(super) generation: Option<&'a Generation>,
-    pub(super) batch_size: usize,
+    plan: &'a TrainingPlan<'a>,
+    dataset: &'a HeldOutData,
+    batch_size: usize,
 }
 
 /// The scores and samples at one moment.
@@ -22,51 +19,69 @@ pub(super) struct Evaluation {
     pub(super) samples: Vec<Sample>,
 }
 
+/// The outcome of a scoring that a signal can stop.
+pub(super) enum Scored<T> {
+    Whole(T),
+    CutShortBy(i32),
+}
+
 impl<'a> HeldOut<'a> {
+    /// `None` for a run without held-out data.
+    pub(super) fn new(plan: &'a TrainingPlan<'a>, batch_size: usize) -> Option<Self> {
+        Some(Self { plan, dataset: plan.held_out.as_ref()?, batch_size })
+    }
+
+    /// The digest of the held-out tokens.
+    pub(super) fn digest(&self) -> String {
+        self.dataset.data.survey.digest()
+    }
+
     pub(super) fn scorer(&self, model: &'a Model) -> Scorer<'a> {
         Scorer {
-            accelerator: self.accelerator,
+            accelerator: &self.plan.accelerator,
             model,
-            tokenizer: self.pretrained.tokenizer(),
-            data: self.data,
-            is_encoder_decoder: self.pretrained.is_encoder_decoder(),
-            generation: self.generation.cloned(),
+            tokenizer: self.plan.pretrained.tokenizer(),
+            data: &self.dataset.data,
+            is_encoder_decoder: self.plan.pretrained.is_encoder_decoder(),
+            generation: self.dataset.generation.clone(),
             batch_size: self.batch_size,
         }
     }
 
     pub(super) fn evaluate(&self, model: &'a Model) -> Result<Evaluation> {
-        self.evaluate_until(model, &Signals::default())
+        match self.evaluate_until_signal(model, &Signals::default())? {
+            Scored::Whole(evaluation) => Ok(evaluation),
+            Scored::CutShortBy(signal) => bug!("signal {signal} stopped a scoring that catches none"),
+        }
     }
 
-    /// A signal that has reached any process interrupts it.
-    pub(super) fn evaluate_until(&self, model: &'a Model, signals: &Signals) -> Result<Evaluation> {
-        let scores = match score_until(&self.scorer(model), signals)? {
+    pub(super) fn evaluate_until_signal(&self, model: &'a Model, signals: &Signals) -> Result<Scored<Evaluation>> {
+        let scores = match score_until_signal(&self.scorer(model), signals)? {
             Scored::Whole(scores) => scores,
-            Scored::CutShortBy(signal) => return Err(Error::Interrupted { signal, message: String::new() }),
+            Scored::CutShortBy(signal) => return Ok(Scored::CutShortBy(signal)),
         };
         check_finite(&scores)?;
-        Ok(Evaluation { samples: self.scorer(model).samples(&scores)?, scores })
+        let samples = self.scorer(model).samples(&scores)?;
+        Ok(Scored::Whole(Evaluation { scores, samples }))
     }
 }
 
-pub(super) enum Scored {
-    Whole(Scores),
-    CutShortBy(i32),
-}
-
-pub(super) fn score_until(scorer: &Scorer, signals: &Signals) -> Result<Scored> {
+/// A signal that has reached any rank stops all of them, between two batches.
+pub(super) fn score_until_signal(scorer: &Scorer, signals: &Signals) -> Result<Scored<Scores>> {
+    let group = scorer.accelerator.group();
     let mut signal = None;
     let whole = scorer.score_unless(|| {
-        let caught =
-            scorer.accelerator.group().all_gather_object("the check for a stop in scoring", &signals.caught())?;
-        signal = caught.into_iter().flatten().next();
+        let by_rank = group.all_gather_object("the check for a stop in scoring", &signals.caught())?;
+        signal = by_rank.into_iter().flatten().next();
         Ok(signal.is_some())
     })?;
-    Ok(whole.map_or(Scored::CutShortBy(signal.unwrap_or_default()), Scored::Whole))
+    match whole {
+        Some(whole) => Ok(Scored::Whole(whole)),
+        None => Ok(Scored::CutShortBy(signal.unwrap_or_default())),
+    }
 }
 
-/// JSON would show such a score as `null`, and a script would take the job for a success.
+/// JSON would show a score that is not finite as `null`, and a script would take the job for a success.
 pub(crate) fn check_finite(scores: &Scores) -> Result<()> {
     let Some((name, _)) = scores.values.iter().find(|(_, value)| !value.is_finite()) else { return Ok(()) };
     let remedy = if *name == "pearson" {

@@ -5,10 +5,11 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use hasten::{Group, Result, Run, refuse};
-use hasten_models::{LoadOptions, TemplateSources, Usage};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::data::Examples;
+use super::plan::TrainingPlan;
+use crate::data::{Examples, Survey};
 
 pub(crate) const MODEL: &str = "model";
 pub(crate) const MODEL_NAME: &str = "model name";
@@ -27,49 +28,58 @@ pub(super) const DECAYED: &str = "set of decayed parameters";
 pub(super) const DECAYED_MATRICES: &str = "all but norms and biases";
 
 pub(super) struct Identity<'a> {
-    pub(super) model_name: &'a str,
-    pub(super) model: String,
-    pub(super) data: String,
-    pub(super) options: &'a LoadOptions,
-    /// The chat template, if it is not the model's own.
-    pub(super) templates: Option<&'a TemplateSources>,
-    pub(super) started: SystemTime,
-    pub(super) usage: &'a Usage,
+    plan: &'a TrainingPlan<'a>,
+    digests: Digests,
 }
 
-impl Identity<'_> {
+#[derive(Deserialize, Serialize)]
+struct Digests {
+    model: String,
+    data: String,
+}
+
+impl<'a> Identity<'a> {
+    pub(super) fn new(plan: &'a TrainingPlan<'a>, survey: &Survey) -> Result<Self> {
+        let digests = Digests { model: plan.pretrained.fingerprint()?, data: survey.digest() };
+        Ok(Self { plan, digests })
+    }
+
     /// Each machine has read its own copy of the files.
-    pub(super) fn check_is_shared(&self, group: &Group) -> Result<()> {
-        let all =
-            group.all_gather_object("comparing the model and the data", &[self.model.clone(), self.data.clone()])?;
-        for (at, name) in [MODEL, DATA].into_iter().enumerate() {
-            if let Some(rank) = all.iter().position(|other| other[at] != all[0][at]) {
-                refuse!(
-                    "rank {rank} has not the same {name} as rank 0. Give every machine the same files and options."
-                );
-            }
+    pub(super) fn check_is_same_on_all_ranks(&self, group: &Group) -> Result<()> {
+        const ADVICE: &str = "Give every machine the same files and options.";
+        let by_rank = group.all_gather_object("comparing the model and the data", &self.digests)?;
+        if let Some(rank) = by_rank.iter().position(|digests| digests.model != by_rank[0].model) {
+            refuse!("rank {rank} has not the same model as rank 0. {ADVICE}");
+        }
+        if let Some(rank) = by_rank.iter().position(|digests| digests.data != by_rank[0].data) {
+            refuse!("rank {rank} has not the same data as rank 0. {ADVICE}");
         }
         Ok(())
     }
 
-    pub(super) fn mark(&self, run: &mut Run<Examples>) {
-        run.identify(MODEL, &self.model);
-        run.identify(DATA, &self.data);
-        if let Some(lora) = &self.options.lora {
+    /// Has the run write all this into its checkpoints.
+    pub(super) fn attach_to(&self, run: &mut Run<Examples>) {
+        let plan = self.plan;
+        run.identify(MODEL, &self.digests.model);
+        run.identify(DATA, &self.digests.data);
+        if let Some(lora) = &plan.load_options.lora {
             run.identify(LORA_SCALE, lora.scale());
             run.annotate(TRAINED_TOKENS, json!(lora.trained_tokens));
         }
-        if let Some(kind) = self.options.quantization {
+        if let Some(kind) = plan.load_options.quantization {
             run.identify(QUANTIZATION, kind);
         }
-        if let Some(templates) = self.templates {
-            run.annotate(CHAT_TEMPLATE, json!(templates));
+        // The model's own template can be found again.
+        if plan.flags.rows.chat_template.is_some()
+            && let Some(template) = plan.pretrained.chat_template()
+        {
+            run.annotate(CHAT_TEMPLATE, json!(template.sources()));
         }
         run.annotate(ENCODING, 2);
-        run.annotate(STARTED, self.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs());
-        run.annotate(USAGE, json!(self.usage));
+        run.annotate(STARTED, plan.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs());
+        run.annotate(USAGE, json!(plan.usage));
         // `merge-weights` may be run from another working folder.
-        let folder = Path::new(self.model_name).canonicalize().ok().filter(|path| path.is_dir());
-        run.annotate(MODEL_NAME, folder.as_deref().and_then(Path::to_str).unwrap_or(self.model_name));
+        let folder = Path::new(plan.model_name).canonicalize().ok().filter(|path| path.is_dir());
+        run.annotate(MODEL_NAME, folder.as_deref().and_then(Path::to_str).unwrap_or(plan.model_name));
     }
 }

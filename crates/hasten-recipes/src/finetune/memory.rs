@@ -1,66 +1,109 @@
 //! Estimating a run's memory, and sizing its micro-batches ahead of time.
 //!
-//! It goes by the memory that the process may use, not by what is free, so that a machine always splits alike.
+//! The estimate goes by the memory that the process may use, not by what is free, so that a machine always splits alike.
 
 use hasten::dispatch::Budgets;
 use hasten::internal::{KernelMemory, format_bytes};
 use hasten::ops::{AttentionChoice, scores_per_token};
-use hasten::{Accelerator, DType, Device, Offload, Optimizer, Precision, Result, Sharding, refuse};
+use hasten::{Accelerator, DType, Device, Error, Offload, Optimizer, Precision, Result, Sharding, refuse};
+use hasten_data::counted;
 use hasten_models::Footprint;
 
-/// Products run no faster on more tokens than this, on the host and on an accelerator.
-pub(crate) const MOST_TOKENS: [u64; 2] = [2048, 16_384];
+use crate::describe_with_flags;
+
+/// Matmuls on the host run no faster on more tokens than this.
+pub(crate) const MAX_TOKENS_ON_HOST: u64 = 2048;
+/// The same for an accelerator.
+pub(crate) const MAX_TOKENS_ON_ACCELERATOR: u64 = 16_384;
 
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
-pub(crate) struct Estimate {
+pub(crate) struct MemoryEstimate {
     model: Footprint,
     precision: Precision,
-    state_copies: u64,
-    recomputes: bool,
-    updates_in_backward: bool,
-    spread: Spread,
+    optimizer_state_copies: u64,
+    activation_checkpointing: bool,
+    optimizer_in_backward: bool,
+    parallelism: Parallelism,
     pub(super) available: Option<u64>,
     /// Whether running out is an error that a step can recover from. A host kills the process without a word.
     is_recoverable: bool,
     /// Whether a device map may leave all but two of the frozen blocks elsewhere.
-    is_mapped: bool,
+    has_device_map: bool,
     device: Device,
     kernels: KernelMemory,
-    /// With the part of the model that runs each.
+    /// Each part of the model that has attention, and the kernel that it gets.
     pub(super) attention: Vec<(&'static str, AttentionChoice)>,
 }
 
 /// How the model lies over the processes.
 #[derive(Clone, Copy)]
-struct Spread {
-    replicas: u64,
-    tensor_parts: u64,
+struct Parallelism {
+    dp_size: u64,
+    tp_size: u64,
     sharding: Sharding,
     offload: Offload,
+}
+
+/// What does not fit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shortage {
+    /// The weights, gradients and optimizer state.
+    ModelStates,
+    Activations,
+}
+
+/// The bytes of the weights that are not trained.
+struct FrozenBytes {
+    /// The blocks' linear layers, which may be quantised.
+    blocks: u64,
+    /// The embedding table and the head.
+    tables: u64,
+}
+
+impl FrozenBytes {
+    fn of(model: &Footprint, precision: Precision, block_parameters: u64, table_parameters: u64) -> Self {
+        let float_size = if model.is_stored_in_halves { 2 } else { bytes(precision.compute_dtype()) };
+        let blocks = match model.quantization {
+            Some(kind) => (block_parameters / 64).saturating_mul(kind.block_bytes() as u64),
+            None => block_parameters.saturating_mul(float_size),
+        };
+        Self { blocks, tables: table_parameters.saturating_mul(float_size) }
+    }
+
+    fn total(&self) -> u64 {
+        self.blocks.saturating_add(self.tables)
+    }
 }
 
 fn bytes(dtype: DType) -> u64 {
     dtype.size() as u64
 }
 
-/// The bytes of this many frozen weights, of the blocks' linear layers and of the tables.
-fn frozen_sizes(model: &Footprint, precision: Precision, [layers, tables]: [u64; 2]) -> [u64; 2] {
-    let floats =
-        |count: u64| count.saturating_mul(if model.is_stored_in_halves { 2 } else { bytes(precision.compute_dtype()) });
-    [
-        model.quantization.map_or(floats(layers), |kind| (layers / 64).saturating_mul(kind.block_bytes() as u64)),
-        floats(tables),
-    ]
+/// Sizes come from a config, which may state any.
+pub(crate) fn saturating_sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
+    sizes.into_iter().fold(0, u64::saturating_add)
 }
 
 /// The weights of a model that is only run.
 pub(crate) fn frozen_bytes(model: &Footprint, precision: Precision) -> u64 {
-    let [layers, tables] =
-        frozen_sizes(model, precision, [model.parameters - model.table_parameters, model.table_parameters]);
-    layers.saturating_add(tables)
+    FrozenBytes::of(model, precision, model.parameters - model.table_parameters, model.table_parameters).total()
 }
 
-impl Estimate {
+impl Parallelism {
+    /// What stays on one device of `whole` bytes, which are sharded and offloaded from the given levels on.
+    /// `transient` is the part that comes and goes as the blocks run.
+    fn resident_bytes(self, whole: u64, sharded_from: Sharding, offloaded_from: Offload, transient: u64) -> u64 {
+        if self.sharding < sharded_from {
+            whole
+        } else if self.offload >= offloaded_from {
+            transient
+        } else {
+            (whole / self.dp_size).saturating_add(transient)
+        }
+    }
+}
+
+impl MemoryEstimate {
     /// For examples of up to `longest` tokens.
     pub(crate) fn new(
         model: Footprint,
@@ -79,12 +122,12 @@ impl Estimate {
         Ok(Self {
             model,
             precision,
-            state_copies: optimizer.state_copies() as u64,
-            recomputes: settings.activation_checkpointing,
-            updates_in_backward: settings.optimizer_in_backward,
-            spread: Spread {
-                replicas: (settings.ranks.size / settings.tensor_parallel) as u64,
-                tensor_parts: settings.tensor_parallel as u64,
+            optimizer_state_copies: optimizer.state_copies() as u64,
+            activation_checkpointing: settings.activation_checkpointing,
+            optimizer_in_backward: settings.optimizer_in_backward,
+            parallelism: Parallelism {
+                dp_size: (settings.ranks.size / settings.tensor_parallel) as u64,
+                tp_size: settings.tensor_parallel as u64,
                 sharding: accelerator.sharding(),
                 offload: accelerator.offload(),
             },
@@ -93,7 +136,7 @@ impl Estimate {
                 if capabilities.reports_out_of_memory { bytes } else { bytes / settings.ranks.local_size as u64 }
             }),
             is_recoverable: capabilities.reports_out_of_memory,
-            is_mapped: false,
+            has_device_map: false,
             device: handle.device(),
             kernels: KernelMemory::of(handle.device(), model.vocabulary, precision.compute_dtype())?,
             attention,
@@ -101,79 +144,86 @@ impl Estimate {
     }
 
     /// Under a device map, whose first budget is that of the device that trains.
-    pub(super) fn within(self, budgets: Option<&Budgets>) -> Self {
+    pub(super) fn with_budgets(self, budgets: Option<&Budgets>) -> Self {
         let budget = budgets.and_then(|budgets| budgets.values().next().copied());
-        Self { available: budget.or(self.available), is_mapped: budget.is_some(), ..self }
+        Self { available: budget.or(self.available), has_device_map: budget.is_some(), ..self }
     }
 
     /// For a job that is only imagined.
-    pub(crate) fn supposing(self, replicas: u64, sharding: Sharding) -> Self {
-        Self { spread: Spread { replicas, sharding, ..self.spread }, ..self }
+    pub(crate) fn with_data_parallel(self, dp_size: u64, sharding: Sharding) -> Self {
+        Self { parallelism: Parallelism { dp_size, sharding, ..self.parallelism }, ..self }
     }
 
-    /// The frozen weights of the blocks on one process, if none is sharded, and those of the tables.
-    fn frozen_parts(&self) -> [u64; 2] {
-        let Footprint { parameters, trained_parameters, table_parameters, blocks, .. } = self.model;
-        let tables = if trained_parameters == parameters { 0 } else { table_parameters };
-        let layers = (parameters - trained_parameters - tables) / self.spread.tensor_parts;
-        frozen_sizes(
-            &self.model,
-            self.precision,
-            [if self.is_mapped { layers.min(layers / blocks.max(1) * 2) } else { layers }, tables],
-        )
+    fn is_full_finetune(&self) -> bool {
+        self.model.trained_parameters == self.model.parameters
     }
 
-    /// The part of [`Self::fixed`] that a device map places.
-    pub(super) fn frozen(&self) -> u64 {
-        self.frozen_parts().into_iter().sum()
+    /// The frozen weights on one process, if none is sharded.
+    fn frozen_weights(&self) -> FrozenBytes {
+        let model = &self.model;
+        let in_tables = if self.is_full_finetune() { 0 } else { model.table_parameters };
+        let mut in_blocks = (model.parameters - model.trained_parameters - in_tables) / self.parallelism.tp_size;
+        if self.has_device_map {
+            in_blocks = in_blocks.min(in_blocks / model.blocks.max(1) * 2);
+        }
+        FrozenBytes::of(model, self.precision, in_blocks, in_tables)
     }
 
-    /// The weights, gradients and optimizer state on one process's device.
-    pub(super) fn fixed(&self) -> u64 {
-        let Footprint { parameters, trained_parameters, table_parameters: tables, largest_matrix, blocks, .. } =
-            self.model;
-        let Spread { replicas, tensor_parts, sharding, offload } = self.spread;
-        let trained_tables = if trained_parameters == parameters { tables } else { 0 };
-        let trained_blocks = trained_parameters.saturating_sub(trained_tables) / tensor_parts;
-        let [frozen_blocks, frozen_tables] = self.frozen_parts();
-        let weights = |trained: u64, frozen: u64| {
-            trained.saturating_mul(bytes(self.precision.param_dtype())).saturating_add(frozen)
+    /// The part of [`Self::model_state_bytes`] that a device map places.
+    pub(super) fn frozen_weight_bytes(&self) -> u64 {
+        self.frozen_weights().total()
+    }
+
+    /// The bytes of this many trained parameters, or of their gradients.
+    fn parameter_bytes(&self, parameters: u64) -> u64 {
+        parameters.saturating_mul(bytes(self.precision.param_dtype()))
+    }
+
+    /// The weights, gradients and optimizer state on one process's device: the "model states" of Rajbhandari et al.,
+    /// 2020, "ZeRO: Memory Optimizations Toward Training Trillion Parameter Models".
+    pub(super) fn model_state_bytes(&self) -> u64 {
+        let parallelism = self.parallelism;
+        let num_blocks = self.model.blocks.max(1);
+        let trained_in_tables = if self.is_full_finetune() { self.model.table_parameters } else { 0 };
+        let trained_in_blocks = self.model.trained_parameters.saturating_sub(trained_in_tables) / parallelism.tp_size;
+        let trained = self.parameter_bytes(trained_in_blocks.saturating_add(trained_in_tables));
+        let frozen = self.frozen_weights();
+        // Two blocks' worth come and go. A vendor's backend also holds a whole block in a collective.
+        let transient_blocks = if self.device != Device::CPU && parallelism.dp_size > 1 { 3 } else { 2 };
+
+        let table_weights = self.parameter_bytes(trained_in_tables).saturating_add(frozen.tables);
+        let all_blocks = self.parameter_bytes(trained_in_blocks).saturating_add(frozen.blocks);
+        let unsharded_blocks = all_blocks / num_blocks * transient_blocks;
+        let block_weights = parallelism.resident_bytes(all_blocks, Sharding::Full, Offload::All, unsharded_blocks);
+
+        let gradients = if self.optimizer_in_backward {
+            trained.min(self.parameter_bytes(self.model.largest_matrix))
+        } else {
+            let unreduced = (trained_in_blocks / num_blocks * transient_blocks).saturating_add(trained_in_tables);
+            parallelism.resident_bytes(
+                trained,
+                Sharding::Gradients,
+                Offload::Optimizer,
+                self.parameter_bytes(unreduced),
+            )
         };
-        // Two blocks' worth come and go. A vendor's backend also has a whole block in a message.
-        let passing_blocks = if self.device != Device::CPU && replicas > 1 { 3 } else { 2 };
-        // What stays on the device of something that these levels divide and offload.
-        let kept = |whole: u64, divided_at: Sharding, offloaded_at: Offload, passing: u64| match whole {
-            _ if sharding < divided_at => whole,
-            _ if offload >= offloaded_at => passing,
-            _ => (whole / replicas).saturating_add(passing),
+
+        let optimizer_state = if parallelism.offload == Offload::None {
+            let whole = trained.saturating_mul(self.optimizer_state_copies);
+            parallelism.resident_bytes(whole, Sharding::Optimizer, Offload::Optimizer, 0)
+        } else {
+            0
         };
-        let trained = weights(trained_blocks.saturating_add(trained_tables), 0);
-        let block_weights = weights(trained_blocks, frozen_blocks);
-        let passing_gradients =
-            weights((trained_blocks / blocks.max(1) * passing_blocks).saturating_add(trained_tables), 0);
-        let state = if offload == Offload::None { trained.saturating_mul(self.state_copies) } else { 0 };
-        [
-            weights(trained_tables, frozen_tables),
-            kept(block_weights, Sharding::Full, Offload::All, block_weights / blocks.max(1) * passing_blocks),
-            if self.updates_in_backward {
-                trained.min(weights(largest_matrix, 0))
-            } else {
-                kept(trained, Sharding::Gradients, Offload::Optimizer, passing_gradients)
-            },
-            kept(state, Sharding::Optimizer, Offload::Optimizer, 0),
-        ]
-        .into_iter()
-        .fold(0, u64::saturating_add)
+        saturating_sum([table_weights, block_weights, gradients, optimizer_state])
     }
 
-    /// The bytes of what a run saves at its end.
-    pub(super) fn saved(&self) -> u64 {
-        self.model.trained_parameters.saturating_mul(bytes(self.precision.param_dtype()))
+    /// The size of what a run saves at its end.
+    pub(super) fn saved_model_bytes(&self) -> u64 {
+        self.parameter_bytes(self.model.trained_parameters)
     }
 
-    /// The bytes of one checkpoint.
-    pub(super) fn checkpoint(&self) -> u64 {
-        self.saved().saturating_mul(1 + self.state_copies)
+    pub(super) fn checkpoint_bytes(&self) -> u64 {
+        self.saved_model_bytes().saturating_mul(1 + self.optimizer_state_copies)
     }
 
     /// What backward keeps for each token of an example of this length.
@@ -184,7 +234,7 @@ impl Estimate {
         let floats_per_score = self.attention.iter().map(|(_, choice)| choice.floats_per_score()).max().unwrap_or(0);
         let scores = scores_per_token(length as usize, self.device).saturating_mul(model.heads);
         let block = activations.saturating_add(scores.saturating_mul(floats_per_score));
-        let kept = if self.recomputes {
+        let kept = if self.activation_checkpointing {
             block.saturating_add(model.blocks * model.width)
         } else {
             block.saturating_mul(model.blocks)
@@ -193,28 +243,30 @@ impl Estimate {
         kept.saturating_mul(bytes(self.precision.compute_dtype()).midpoint(bytes(self.precision.param_dtype())))
     }
 
-    /// Everything, for a micro-batch of these tokens whose examples have this length.
-    pub(crate) fn total(&self, tokens: u64, length: u64) -> u64 {
+    /// Copies of weights in another dtype, which matmuls read or accumulate into.
+    fn weight_copy_bytes(&self) -> u64 {
         let table = self.model.vocabulary.saturating_mul(self.model.width);
-        let is_full = self.model.trained_parameters == self.model.parameters;
+        let is_full = self.is_full_finetune();
         let is_mixed = self.precision.compute_dtype() != self.precision.param_dtype();
         let keeps_copies = (self.kernels.keeps_weight_copies || self.precision == Precision::Fp8)
-            && !self.recomputes
-            && self.spread.sharding < Sharding::Full;
-        // What the products read in another type than it is kept in, or sum in one.
-        let copies = match self.precision {
+            && !self.activation_checkpointing
+            && self.parallelism.sharding < Sharding::Full;
+        match self.precision {
             _ if is_mixed && keeps_copies => self.model.trained_parameters.saturating_mul(2),
             _ if is_mixed && is_full => table.saturating_mul(2),
             Precision::PureBf16 if is_full => table.saturating_mul(4),
-            // The head widens a frozen table whole, and the blocks widen a few rows at a time.
+            // The head upcasts a frozen table whole, and the blocks upcast a few rows at a time.
             Precision::Fp32 if self.model.is_stored_in_halves && !is_full && !self.kernels.has_cpu_kernels => {
                 table.saturating_mul(4)
             }
             _ => 0,
-        };
-        let rest = [self.fixed(), self.bytes_per_token(length).saturating_mul(tokens), copies]
-            .into_iter()
-            .fold(0, u64::saturating_add);
+        }
+    }
+
+    /// Everything, for a micro-batch of these tokens whose examples have this length.
+    pub(crate) fn total(&self, tokens: u64, length: u64) -> u64 {
+        let activations = self.bytes_per_token(length).saturating_mul(tokens);
+        let rest = saturating_sum([self.model_state_bytes(), activations, self.weight_copy_bytes()]);
 
         // The head's chunks grow into half of what is left.
         let KernelMemory { least_logits, most_logits, bytes_per_logit, .. } = self.kernels;
@@ -225,7 +277,7 @@ impl Estimate {
 
     /// The tokens that one forward pass may take. Refuses a model that cannot fit, and on the host a longest example.
     pub(super) fn token_budget(&self, longest: u64) -> Result<usize> {
-        let most = MOST_TOKENS[usize::from(self.is_recoverable)];
+        let most = if self.is_recoverable { MAX_TOKENS_ON_ACCELERATOR } else { MAX_TOKENS_ON_HOST };
         let Some(spare) = self.spare()? else { return Ok(most as usize) };
         if !self.is_recoverable {
             self.check_fits(longest)?;
@@ -237,15 +289,15 @@ impl Estimate {
     /// What the model leaves of the memory, if that is known.
     fn spare(&self) -> Result<Option<u64>> {
         let Some(memory) = self.available else { return Ok(None) };
-        if memory < self.fixed() {
+        if memory < self.model_state_bytes() {
             refuse!(
                 "out of memory: the weights, gradients and optimizer state need {}, and this process may use {}. {}",
-                format_bytes(self.fixed()),
+                format_bytes(self.model_state_bytes()),
                 format_bytes(memory),
-                self.remedies(false)
+                self.advice(Shortage::ModelStates)
             );
         }
-        Ok(Some(memory - self.fixed()))
+        Ok(Some(memory - self.model_state_bytes()))
     }
 
     /// Refuses an example of that many tokens if it cannot fit beside the model.
@@ -257,34 +309,64 @@ impl Estimate {
         }
         let mut halves = std::iter::successors(Some(longest.next_power_of_two() / 2), |length| Some(length / 2));
         refuse!(
-            "the longest example has {longest} tokens and needs about {}, and the model leaves {}. About {} tokens \
-             would fit. {}",
+            "the longest example has {} and needs about {}, and the model leaves {}. About {} would fit. {}",
+            counted(longest as usize, "token"),
             format_bytes(self.bytes_per_token(longest).saturating_mul(longest)),
             format_bytes(spare),
-            halves.find(fits).unwrap_or(0),
-            self.remedies(true)
+            counted(halves.find(fits).unwrap_or(0) as usize, "token"),
+            self.advice(Shortage::Activations)
         )
     }
 
+    /// A job that runs out of memory before training is refused, as it is if the estimate foresees that.
+    pub(super) fn out_of_memory_in_setup(&self, error: Error) -> Error {
+        match error {
+            Error::OutOfMemory { .. } => Error::refused(self.describe_with_advice(&error)),
+            other => other,
+        }
+    }
+
+    /// Adds the options that would help, if memory ran out.
+    pub(super) fn out_of_memory_in_training(&self, error: Error) -> Error {
+        match error {
+            Error::OutOfMemory { .. } => Error::Other(self.describe_with_advice(&error).into()),
+            other => other,
+        }
+    }
+
+    fn describe_with_advice(&self, out_of_memory: &Error) -> String {
+        format!("{}\n{}", describe_with_flags(out_of_memory), self.advice(Shortage::Activations))
+    }
+
     /// The options that would save memory and are not in use.
-    pub(super) fn remedies(&self, for_activations: bool) -> String {
-        let is_full = self.model.trained_parameters == self.model.parameters;
-        let is_alone = self.spread.replicas * self.spread.tensor_parts == 1 && self.spread.offload == Offload::None;
+    fn advice(&self, shortage: Shortage) -> String {
+        let for_activations = shortage == Shortage::Activations;
+        let is_full = self.is_full_finetune();
+        let is_alone =
+            self.parallelism.dp_size * self.parallelism.tp_size == 1 && self.parallelism.offload == Offload::None;
         let options = [
-            (for_activations && self.updates_in_backward, "a lower --batch-size"),
+            (for_activations && self.optimizer_in_backward, "a lower --batch-size"),
             (for_activations, "a lower --max-length"),
-            (for_activations && !self.recomputes, "--activation-checkpointing"),
+            (for_activations && !self.activation_checkpointing, "--activation-checkpointing"),
             (is_full, "LoRA (--lora-rank 8)"),
             (!is_full && self.precision == Precision::Fp32, "--precision bf16"),
             (!is_full && self.model.quantization.is_none(), "--quantize nf4"),
-            (!is_full && is_alone && !self.is_mapped, "--device-map auto"),
+            (!is_full && is_alone && !self.has_device_map, "--device-map auto"),
             (is_full && self.precision != Precision::PureBf16, "--precision pure-bf16"),
-            (is_full && !self.updates_in_backward && is_alone, "--optimizer-in-backward"),
-            (self.spread.replicas > 1 && self.spread.sharding < Sharding::Full, "--shard full"),
-            (self.is_recoverable && !self.updates_in_backward && self.spread.offload < Offload::All, "--offload all"),
+            (is_full && !self.optimizer_in_backward && is_alone, "--optimizer-in-backward"),
+            (self.parallelism.dp_size > 1 && self.parallelism.sharding < Sharding::Full, "--shard full"),
+            (
+                self.is_recoverable && !self.optimizer_in_backward && self.parallelism.offload < Offload::All,
+                "--offload all",
+            ),
         ];
-        let helpful = options.into_iter().filter(|(helps, _)| *helps).flat_map(|(_, option)| [option, ", "]);
-        format!("Try {}a smaller model or more memory.", helpful.collect::<String>())
+        let mut advice = "Try ".to_owned();
+        for (helps, option) in options {
+            if helps {
+                advice.extend([option, ", "]);
+            }
+        }
+        advice + "a smaller model or more memory."
     }
 }
 
@@ -302,8 +384,9 @@ mod tests {
         let mut settings = Settings::default();
         settings.device = Some(DeviceKind::Cpu);
         let accelerator = Accelerator::new(settings)?;
-        let plain = || Estimate::new(model, &AdamW::new(0.0).into(), &accelerator, Precision::Fp32, longest as usize);
-        let estimate = Estimate { available: Some(memory), ..without_kernels(plain)? };
+        let plain =
+            || MemoryEstimate::new(model, &AdamW::new(0.0).into(), &accelerator, Precision::Fp32, longest as usize);
+        let estimate = MemoryEstimate { available: Some(memory), ..without_kernels(plain)? };
         estimate.token_budget(longest)
     }
 

@@ -2,10 +2,11 @@
 
 use std::any::TypeId;
 use std::collections::BTreeMap;
+use std::error::Error as _;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 use hasten::{Error, Result, refuse};
@@ -13,7 +14,7 @@ use serde_json::Value;
 
 use super::flags::Flags;
 use super::{config_file, other_tools};
-use crate::describe_with_flags;
+use crate::remedies::{describe_with_flags, refusal_at};
 
 /// The options of [`finetune`](crate::finetune). A key is a flag's name with underscores, and a later value wins.
 #[derive(Clone, Debug, Default)]
@@ -31,12 +32,17 @@ impl Options {
         Flags::command().get_arguments().cloned().map(adjust).collect()
     }
 
-    /// Takes those of [`Self::flags`] that were typed.
+    /// Sets each of [`Self::flags`] that was typed.
     #[doc(hidden)]
     pub fn apply_flags(&mut self, matches: &ArgMatches) -> Result<()> {
-        let keys = Self::flags().into_iter().map(|flag| flag.get_id().to_string());
-        let typed = keys.filter(|key| matches.value_source(key) == Some(ValueSource::CommandLine));
-        all_of(typed.map(|key| self.set(&key, matches.get_raw(&key).into_iter().flatten())))
+        let mut outcomes = Vec::new();
+        for flag in Self::flags() {
+            let key = flag.get_id().as_str();
+            if matches.value_source(key) == Some(ValueSource::CommandLine) {
+                outcomes.push(self.set(key, matches.get_raw(key).into_iter().flatten()));
+            }
+        }
+        all_of(outcomes)
     }
 
     /// Refuses with every one of `earlier` that failed, and with all else that is wrong with the options that were set.
@@ -82,37 +88,57 @@ impl Options {
                 "`{assignment}` is neither a flag nor key=value. Quote a value that has spaces, and put commas between the names in a list."
             );
         };
-        let list = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).filter(|_| key.ends_with("targets"));
-        self.set(key, (value != "null").then_some(list.unwrap_or(value)))
+        if value == "null" {
+            return self.set(key, None::<&str>);
+        }
+        if key.ends_with("targets")
+            && let Some(list) = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'))
+        {
+            return self.set(key, [list]);
+        }
+        self.set(key, [value])
     }
 
     /// Sets each option in a YAML file.
     pub fn apply_file(&mut self, path: &Path) -> Result<()> {
-        let in_file = |problem: &dyn std::fmt::Display| Error::refused(format!("{}: {problem}", path.display()));
-        let entries = config_file::read(path).map_err(|problem| {
-            self.has_unread_config = true;
-            in_file(&problem)
-        })?;
-        all_of(entries.into_iter().map(|(key, value)| {
-            let nested = || in_file(&format_args!("`{key}` is nested, but options are plain values at the top level"));
-            let is_known = Self::check_key(&key).map_err(|error| in_file(&error));
-            all_of([is_known, if value.is_object() { Err(nested()) } else { Ok(()) }])?;
-            let items = match value {
-                Value::Null => Vec::new(),
-                Value::Array(items) => items,
-                value => vec![value],
-            };
-            let texts = items.into_iter().map(|item| match item {
-                Value::String(text) => Ok(text),
+        let entries = match config_file::read(path) {
+            Ok(entries) => entries,
+            Err(problem) => {
+                self.has_unread_config = true;
+                refuse!("{}: {problem}", path.display());
+            }
+        };
+        let mut outcomes = Vec::new();
+        for (key, value) in entries {
+            // A nested value under an unknown key is two mistakes, and each gets a line.
+            if value.is_object() {
+                outcomes.push(Self::check_key(&key));
+                outcomes.push(Err(nested(&key)));
+            } else {
+                outcomes.push(self.set_from_config(&key, value));
+            }
+        }
+        all_of(outcomes.into_iter().map(|outcome| outcome.map_err(|error| refusal_at(path.display(), error))))
+    }
+
+    fn set_from_config(&mut self, key: &str, value: Value) -> Result<()> {
+        Self::check_key(key)?;
+        let items = match value {
+            Value::Null => Vec::new(),
+            Value::Array(items) => items,
+            value => vec![value],
+        };
+        let mut texts = Vec::new();
+        for item in items {
+            match item {
+                Value::String(text) => texts.push(text),
                 // YAML has already turned `1.10` into 1.1.
-                Value::Number(_) if takes_text(&key) => {
-                    Err(in_file(&format_args!("`{key}` takes text. Put its value in quotes.")))
-                }
-                Value::Number(_) | Value::Bool(_) => Ok(item.to_string()),
-                _ => Err(nested()),
-            });
-            self.set(&key, texts.collect::<Result<Vec<_>>>()?).map_err(|error| in_file(&error))
-        }))
+                Value::Number(_) if takes_text(key) => refuse!("`{key}` takes text. Put its value in quotes."),
+                Value::Number(_) | Value::Bool(_) => texts.push(item.to_string()),
+                _ => return Err(nested(key)),
+            }
+        }
+        self.set(key, texts)
     }
 
     /// Makes SIGTERM and Ctrl-C save a checkpoint and stop the run. They stay caught for the rest of the process.
@@ -125,6 +151,10 @@ impl Options {
         parse(self.values.iter().flat_map(|(key, values)| as_flags(key, values)))
             .map_err(|error| describe("options", &error))
     }
+}
+
+fn nested(key: &str) -> Error {
+    Error::refused(format!("`{key}` is nested, but options are plain values at the top level"))
 }
 
 /// One refusal with a line for each, so that a user need not find them one by one. Any other failure is given as it is.
@@ -156,7 +186,7 @@ pub fn adjust(flag: Arg) -> Arg {
     if flag.get_value_parser().type_id() != TypeId::of::<bool>() {
         return flag.allow_negative_numbers(true);
     }
-    // One that may be absent leaves the environment's choice alone.
+    // A switch that may be absent leaves the environment's choice alone.
     let default = flag.is_required_set().then_some("false");
     let switch = flag.action(ArgAction::Set).required(false).num_args(0..=1).require_equals(true).value_name("BOOL");
     let switch = switch.value_parser(clap::builder::BoolishValueParser::new()).hide_possible_values(true);
@@ -186,12 +216,22 @@ fn misspelt<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a s
     (name != key && distance <= (key.len() / 4).min(2)).then_some(name)
 }
 
-/// clap's own message, without its advice on the command line.
+/// Words what clap found as clap would, but with no advice on the command line, since it may come from a config.
 fn describe(key: &str, error: &clap::Error) -> Error {
     if error.kind() == ErrorKind::ArgumentConflict {
         return Error::refused(format!("{key} takes one value, not a list"));
     }
-    let message = error.to_string();
-    let first_paragraph = message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-    Error::refused(format!("{key}: {}", first_paragraph.replace("\n ", "")))
+    let Some(value) = error.get(ContextKind::InvalidValue).map(ToString::to_string) else {
+        return Error::refused(format!("{key}: {}", error.kind()));
+    };
+    let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let problem = match error.source() {
+        Some(reason) => format!("invalid value '{value}' for '{flag}': {reason}"),
+        None if value.is_empty() => format!("a value is required for '{flag}' but none was supplied"),
+        None => format!("invalid value '{value}' for '{flag}'"),
+    };
+    match error.get(ContextKind::ValidValue).map(ToString::to_string) {
+        Some(values) if !values.is_empty() => Error::refused(format!("{key}: {problem} [possible values: {values}]")),
+        _ => Error::refused(format!("{key}: {problem}")),
+    }
 }

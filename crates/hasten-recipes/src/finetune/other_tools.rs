@@ -183,8 +183,8 @@ const NOT_NEEDED: &[(&str, &[&str])] = &[
 
 /// A sentence on what to do about another tool's key.
 pub(super) fn advice(key: &str) -> Option<String> {
-    if let Some((own, remark, _)) = RENAMED.iter().find(|(.., names)| names.contains(&key)) {
-        return Some(format!("In hasten it is `{own}` (--{}){remark}.", own.replace('_', "-")));
+    if let Some((own_key, remark, _)) = RENAMED.iter().find(|(.., names)| names.contains(&key)) {
+        return Some(format!("In hasten it is `{own_key}` (--{}){remark}.", own_key.replace('_', "-")));
     }
     let (reason, _) = NOT_NEEDED.iter().find(|(_, names)| names.contains(&key))?;
     Some(format!("Leave it out: {reason}."))
@@ -197,10 +197,10 @@ mod tests {
 
     #[test]
     fn each_foreign_name_is_no_option_and_leads_to_one() {
-        for (own, _, names) in RENAMED {
-            Options::check_key(own).unwrap();
+        for (own_key, _, names) in RENAMED {
+            Options::check_key(own_key).unwrap();
             for name in *names {
-                assert!(Options::check_key(name).unwrap_err().to_string().contains(&format!("`{own}`")), "{name}");
+                assert!(Options::check_key(name).unwrap_err().to_string().contains(&format!("`{own_key}`")), "{name}");
             }
         }
         for (reason, names) in NOT_NEEDED {

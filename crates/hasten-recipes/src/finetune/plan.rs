@@ -3,33 +3,34 @@
 use std::collections::HashMap;
 use std::time::SystemTime;
 
-use hasten::dispatch::{Budgets, Room};
-use hasten::{Accelerator, Dataset, Loader, Optimizer, Result, refuse};
-use hasten_models::{Example, Generation, Labels, LoadOptions, Pretrained, Usage};
+use hasten::dispatch::Budgets;
+use hasten::torch::internal::Preloading;
+use hasten::{Accelerator, Dataset, Optimizer, Result, refuse};
+use hasten_models::{Footprint, Generation, Labels, LoadOptions, Pretrained, Usage};
 
 use super::announce::{self, say};
 use super::defaults::Hyperparameters;
 use super::earlier::EarlierRun;
+use super::end_tokens;
 use super::flags::{Flags, Task};
-use super::memory::Estimate;
+use super::memory::MemoryEstimate;
 use super::options::{all_of, refusal_in};
-use super::output::Output;
-use super::report::{self, Report};
-use super::stopping;
-use crate::data::{Data, DataFile, Examples, Expected, FileFlag};
-use crate::{Options, scoring};
+use super::output::start_of_saved_run;
+use super::report::Report;
+use crate::Options;
+use crate::data::{Data, DataFile, Expected, FileFlag, Reading};
 
-pub(super) struct Plan {
-    /// It has not met the other processes.
+pub(super) struct TrainingPlan<'a> {
+    pub(super) flags: &'a Flags,
+    pub(super) model_name: &'a str,
+    /// When the plan is made, the accelerator has not yet met the other processes.
     pub(super) accelerator: Accelerator,
     pub(super) pretrained: Pretrained,
     pub(super) load_options: LoadOptions,
-    /// For the frozen weights, if a device map is asked for.
+    /// The memory for the frozen weights in each place, if a device map is asked for.
     pub(super) budgets: Option<Budgets>,
     pub(super) usage: Usage,
-    pub(super) data: Data,
-    /// With how to generate for it.
-    pub(super) held_out: Option<(Data, Option<Generation>)>,
+    pub(super) held_out: Option<HeldOutData>,
     pub(super) hyperparameters: Hyperparameters,
     pub(super) earlier: Option<EarlierRun>,
     /// When the run began, which for a resumed one was earlier.
@@ -37,46 +38,51 @@ pub(super) struct Plan {
     /// The tokens that end answers, and at which the model did not stop.
     pub(super) new_end_tokens: Vec<u32>,
     pub(super) optimizer: Optimizer,
-    pub(super) estimate: Estimate,
+    pub(super) estimate: MemoryEstimate,
+    /// The part of the report that is known before training.
     pub(super) report: Report,
 }
 
-impl Plan {
-    pub(super) fn make(flags: &Flags, options: &Options) -> Result<Self> {
-        let (model_name, data_path) = flags.required()?;
-        let file = DataFile::open(data_path, FileFlag::Data, &flags.file_options(flags.rows.split.as_ref()))?;
-        let open = |path| DataFile::open(path, FileFlag::EvalData, &flags.file_options(flags.eval_split.as_ref()));
-        let held_out_file = flags.held_out().map(open).transpose()?;
+pub(super) struct HeldOutData {
+    pub(super) data: Data,
+    /// How to generate the outputs that are scored. `None` for a classifier.
+    pub(super) generation: Option<Generation>,
+}
+
+/// What the flags come to for one model.
+struct ModelOptions {
+    task: Task,
+    reading: Reading,
+    load_options: LoadOptions,
+    footprint: Footprint,
+}
+
+impl<'a> TrainingPlan<'a> {
+    /// The training data comes beside the plan, because the data loader will own it.
+    pub(super) fn make(flags: &'a Flags, options: &Options) -> Result<(Self, Data)> {
+        // The files come first, since a wrong path is the quickest mistake to find.
+        let required = flags.required()?;
+        let file = DataFile::open(required.data, FileFlag::Data, &flags.file_options(flags.rows.split.as_ref()))?;
+        let held_out_file = open_held_out(flags)?;
+
         let accelerator = flags.accelerator()?;
+        let ranks = &accelerator.settings().ranks;
         // One of several processes may have no core to spare.
-        let preloads = !flags.dry_run && accelerator.settings().ranks.size == 1;
-        let _preloading = preloads.then(hasten::torch::internal::Preloading::start);
+        let _preloading = if !flags.dry_run && ranks.size == 1 { Some(Preloading::start()) } else { None };
         announce::device(accelerator.device());
         announce::arithmetic(&accelerator);
         announce::processes(&accelerator);
 
-        let pretrained = open_model(flags, model_name)?;
-        let task = Task::of(&pretrained, flags.task);
-        let reading = flags.rows.reading(&pretrained);
-        let loading =
-            flags.load_options(&pretrained).and_then(|options| Ok((pretrained.footprint(&options)?, options)));
-        all_of([
-            refusal_in(&task),
-            refusal_in(&reading),
-            refusal_in(&loading),
-            pretrained.check_tensor_parallel(flags.engine.tensor_parallel),
-            check_against(flags, &pretrained),
-        ])?;
-        let task = task?;
-        let mut reading = reading?;
-        let (footprint, mut load_options) = loading?;
-
+        // The model's config and tokenizer.
+        let pretrained = open_model(flags, required.model)?;
+        let ModelOptions { task, mut reading, mut load_options, footprint } = resolve_for_model(flags, &pretrained)?;
+        let is_lora = load_options.lora.is_some();
         let earlier = EarlierRun::find(flags);
-        if flags.resume {
-            let of_saved_run = || Output::start_of_saved_run(flags.output.as_ref()?);
-            let started = earlier.as_ref().and_then(EarlierRun::started).or_else(of_saved_run);
-            reading.started = started.unwrap_or(reading.started);
+        if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {
+            reading.started = started;
         }
+
+        // Tokenize the data.
         let labels = Expected::Any { own: pretrained.labels(), as_values: flags.regression };
         let data = file.read(&pretrained, &reading, labels, false);
         let data = match &earlier {
@@ -84,32 +90,26 @@ impl Plan {
             None => data?,
         };
         announce::data("Data", &data, reading.max_length);
-        check_classes(data.labels(), flags.dry_run)?;
+        check_labels(&pretrained, data.labels(), flags.dry_run)?;
         load_options.labels = data.labels().cloned();
-        if pretrained.labels().is_some_and(|own| Some(own) != data.labels()) {
-            say("Notice: the data has other labels than the model, so the model gets a new last layer");
-        }
         reading.usage.plain_chat |= data.is_plain_chat;
-        let read_held_out = |file: DataFile| -> Result<_> {
-            let labels = data.labels().map_or(Expected::Any { own: None, as_values: None }, Expected::Exactly);
-            let held_out = file.read(&pretrained, &reading, labels, true)?;
-            announce::data("Held out", &held_out, reading.max_length);
-            let generation = flags.search.for_scores(&pretrained, &reading, &held_out)?;
-            Ok((held_out, generation))
+        let held_out = match held_out_file {
+            Some(file) => Some(read_held_out(flags, file, &pretrained, &reading, data.labels())?),
+            None => None,
         };
-        let held_out = held_out_file.map(read_held_out).transpose()?;
+        let mut usage = usage_to_save(reading.usage, &pretrained, &data);
+        let new_end_tokens = end_tokens::add_end_tokens(&pretrained, &data.survey, &mut usage)?;
 
-        let mut usage = reading.usage;
-        usage.labels = data.labels().cloned();
-        // Columns that were not named, and that no shape would find again.
-        if usage.source.is_empty() && (usage.source_lang.is_some() || !pretrained.usage().source.is_empty()) {
-            (usage.source, usage.target) = data.columns.clone();
-        }
-        let new_end_tokens = stopping::add_end_tokens(&pretrained, &data.survey, &mut usage)?;
-        let is_lora = load_options.lora.is_some();
+        // The optimizer, and the memory that it all needs.
         let hyperparameters = Hyperparameters::choose(flags, earlier.as_ref(), data.examples.count(), task, is_lora);
         flags.check_in_backward(Some(hyperparameters.batch_size))?;
         let optimizer = flags.optim.build(hyperparameters.lr);
+        let budgets = flags.budgets(&accelerator, is_lora)?;
+        let longest = data.survey.most_tokens(1);
+        let estimate = MemoryEstimate::new(footprint, &optimizer, &accelerator, accelerator.precision(), longest)?
+            .with_budgets(budgets.as_ref());
+        announce::attention(&estimate.attention);
+
         let report = Report {
             counts: data.survey.counts.clone(),
             task,
@@ -119,24 +119,20 @@ impl Plan {
             steps: hyperparameters.steps,
             batch_size: hyperparameters.batch_size,
             lr: hyperparameters.lr,
-            processes: accelerator.settings().ranks.size,
-            plan: None,
+            processes: ranks.size,
+            dry_run: None,
             trained: None,
             as_json: flags.json,
-            is_main: accelerator.settings().ranks.rank == 0,
+            is_main: ranks.rank == 0,
         };
-        let budgets = flags.budgets(&accelerator, is_lora)?;
-        let longest = data.survey.most_tokens(1);
-        let estimate = Estimate::new(footprint, &optimizer, &accelerator, accelerator.precision(), longest)?
-            .within(budgets.as_ref());
-        announce::attention(&estimate.attention);
-        Ok(Self {
+        let plan = Self {
+            flags,
+            model_name: required.model,
             accelerator,
             pretrained,
             load_options,
             budgets,
             usage,
-            data,
             held_out,
             hyperparameters,
             earlier,
@@ -145,39 +141,21 @@ impl Plan {
             optimizer,
             estimate,
             report,
-        })
+        };
+        Ok((plan, data))
     }
 
-    /// How many held-out examples to score together, and what training or scoring needs beside the frozen weights.
-    pub(super) fn room(&self, sizes: &MicroBatches) -> Result<(usize, Room)> {
-        let (model, fixed) = (self.pretrained.footprint(&self.load_options)?, self.estimate.fixed());
-        let spare = self.estimate.available.map(|bytes| bytes.saturating_sub(fixed) / 2);
-        let (examples, scoring) = self.held_out.as_ref().map_or((1, 0), |(data, search)| {
-            let search = search.as_ref().filter(|_| self.pretrained.is_encoder_decoder());
-            let (examples, workload) = scoring::size(data, search, &model, &self.accelerator, spare);
-            (examples, fixed.saturating_add(workload.bytes(&model, &self.accelerator)))
-        });
-        let mut room = Room::default();
-        room.activations = sizes.memory.max(scoring).saturating_sub(self.estimate.frozen());
-        Ok((examples, room))
+    /// The most examples of a batch that one data-parallel replica gets.
+    pub(super) fn examples_per_replica(&self) -> usize {
+        let replicas = self.accelerator.settings().ranks.size / self.flags.engine.tensor_parallel;
+        self.hyperparameters.batch_size.div_ceil(replicas)
     }
+}
 
-    pub(super) fn into_dry_run(self, flags: &Flags) -> Result<Report> {
-        let sizes = MicroBatches::choose(flags, &self)?;
-        // A real run on a card tries the example, where a dry one has only the estimate.
-        self.estimate.check_fits(self.data.survey.most_tokens(1) as u64)?;
-        if let Some(budgets) = &self.budgets {
-            let (blueprint, room) = (self.pretrained.blueprint(), self.room(&sizes)?.1);
-            flags.places.announce(&self.load_options, |strategy| {
-                blueprint.place(&self.accelerator, &self.load_options, budgets, room, strategy)
-            })?;
-        }
-        let example = announce::example(&self.pretrained, &self.data.examples.example(0)?, self.data.labels())?;
-        say(format_args!("The first example, with what is trained between ⟦ and ⟧:\n{example}"));
-        let first_record = self.data.first_record()?.iter().map(report::Tokens::of).collect();
-        let plan = report::Plan { memory: sizes.memory, example, first_record };
-        Ok(Report { plan: Some(plan), ..self.report })
-    }
+fn open_held_out(flags: &Flags) -> Result<Option<DataFile>> {
+    let Some(path) = flags.held_out() else { return Ok(None) };
+    let file = DataFile::open(path, FileFlag::EvalData, &flags.file_options(flags.eval_split.as_ref()))?;
+    Ok(Some(file))
 }
 
 fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
@@ -189,72 +167,105 @@ fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
     Ok(pretrained)
 }
 
-fn check_against(flags: &Flags, model: &Pretrained) -> Result<()> {
+/// Refuses with every flag that does not suit the model, and not only the first.
+fn resolve_for_model(flags: &Flags, model: &Pretrained) -> Result<ModelOptions> {
+    let task = Task::of(model, flags.task);
+    let reading = flags.rows.reading(model);
+    let loading = flags.load_options(model).and_then(|options| Ok((model.footprint(&options)?, options)));
+    all_of([
+        refusal_in(&task),
+        refusal_in(&reading),
+        refusal_in(&loading),
+        model.check_tensor_parallel(flags.engine.tensor_parallel),
+        check_against_model(flags, model),
+    ])?;
+    let task = task?;
+    let reading = reading?;
+    let (footprint, load_options) = loading?;
+    Ok(ModelOptions { task, reading, load_options, footprint })
+}
+
+fn check_against_model(flags: &Flags, model: &Pretrained) -> Result<()> {
     if flags.regression.is_some() && !model.is_classifier() {
         refuse!("--regression is for a classifier, such as BERT. Leave it out.");
     }
-    // It is saved with the model, which would then be of no use.
+    // A broken generation config would be saved with the model, which would then be of no use.
     model.generation()?;
     // An adapter is no use without its base, and saving one removes any full model from the folder.
+    let is_lora = flags.lora_rank.is_some() || model.adapter().is_some();
     let output = flags.output.as_ref().and_then(|folder| folder.canonicalize().ok());
-    if (flags.lora_rank.is_some() || model.adapter().is_some())
-        && output.is_some()
-        && output.as_deref() == model.base_folder()
-    {
+    if is_lora && output.is_some() && output.as_deref() == model.base_folder() {
         refuse!("the output folder holds the model that the adapter needs. Choose another --output.");
     }
     Ok(())
 }
 
-/// A dry run may be given a slice of the data.
-fn check_classes(labels: Option<&Labels>, is_dry: bool) -> Result<()> {
-    let Some(Labels::Classes(names)) = labels else { return Ok(()) };
-    let mut spellings = HashMap::new();
-    let mut earlier = |name| spellings.insert(str::to_lowercase(name).trim_end_matches('.').to_owned(), name);
-    if let Some((first, second)) = names.iter().find_map(|name| Some((earlier(name)?, name))) {
-        say(format_args!("Warning: {first:?} and {second:?} are two classes. If they are one, spell them alike."));
+/// When the run that is being resumed began, by its checkpoint or else by the record of its saved model.
+fn start_of_resumed_run(flags: &Flags, earlier: Option<&EarlierRun>) -> Option<SystemTime> {
+    if !flags.resume {
+        return None;
     }
-    let [only] = &names[..] else { return Ok(()) };
-    let problem = format!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
-    if !is_dry {
-        refuse!("{problem}");
+    if let Some(started) = earlier.and_then(EarlierRun::started) {
+        return Some(started);
     }
-    say(format_args!("Warning: {problem}"));
+    start_of_saved_run(flags.output.as_ref()?)
+}
+
+fn check_labels(model: &Pretrained, labels: Option<&Labels>, is_dry_run: bool) -> Result<()> {
+    if let Some(Labels::Classes(names)) = labels {
+        warn_of_alike_classes(names);
+        if let [only] = &names[..] {
+            let problem =
+                format!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
+            // A dry run may be given a slice of the data.
+            if !is_dry_run {
+                refuse!("{problem}");
+            }
+            say(format_args!("Warning: {problem}"));
+        }
+    }
+    if model.labels().is_some() && model.labels() != labels {
+        say("Notice: the data has other labels than the model, so the model gets a new last layer");
+    }
     Ok(())
 }
 
-pub(super) struct MicroBatches {
-    batch_size: usize,
-    token_budget: usize,
-    memory: u64,
-}
-
-impl MicroBatches {
-    /// Sizes them, and says what they will need.
-    pub(super) fn choose(flags: &Flags, plan: &Plan) -> Result<Self> {
-        let Plan { data: Data { survey, .. }, estimate, report, .. } = plan;
-        let batch_size = plan.hyperparameters.batch_size;
-        let longest = survey.most_tokens(1);
-        let share = batch_size.div_ceil(report.processes / flags.engine.tensor_parallel);
-        let token_budget = estimate.token_budget(longest as u64)?;
-        let tokens = match flags.micro_batch_size.and_then(|asked| asked.0) {
-            Some(examples) => survey.most_tokens(examples.min(share)),
-            None if flags.engine.optimizer_in_backward => survey.most_tokens(share),
-            None => {
-                say(format_args!("Micro-batches: up to {token_budget} tokens (chosen to bound memory)"));
-                survey.most_tokens(share).min(token_budget).max(longest)
-            }
-        };
-        announce::memory(estimate, tokens as u64, longest as u64);
-        Ok(Self { batch_size, token_budget, memory: estimate.total(tokens as u64, longest as u64) })
-    }
-
-    pub(super) fn loader(&self, flags: &Flags, examples: Examples) -> Loader<Examples> {
-        let loader = Loader::new(examples, self.batch_size).shuffle(!flags.no_shuffle).balance(Example::tokens);
-        match flags.micro_batch_size.and_then(|asked| asked.0) {
-            Some(examples) => loader.micro_batch_size(examples),
-            None if flags.engine.optimizer_in_backward => loader,
-            None => loader.token_budget(self.token_budget, Example::tokens),
+/// Names the first two classes that differ only in case or in a full stop.
+fn warn_of_alike_classes(names: &[String]) {
+    let mut spellings = HashMap::new();
+    for name in names {
+        let normalized = name.to_lowercase().trim_end_matches('.').to_owned();
+        if let Some(first) = spellings.insert(normalized, name) {
+            say(format_args!("Warning: {first:?} and {name:?} are two classes. If they are one, spell them alike."));
+            return;
         }
     }
+}
+
+/// `labels` are those of the training data.
+fn read_held_out(
+    flags: &Flags,
+    file: DataFile,
+    model: &Pretrained,
+    reading: &Reading,
+    labels: Option<&Labels>,
+) -> Result<HeldOutData> {
+    let expected = match labels {
+        Some(labels) => Expected::Exactly(labels),
+        None => Expected::Any { own: None, as_values: None },
+    };
+    let data = file.read(model, reading, expected, true)?;
+    announce::data("Held out", &data, reading.max_length);
+    let generation = flags.search.for_scores(model, reading, &data)?;
+    Ok(HeldOutData { data, generation })
+}
+
+/// Adds what the data has shown to the usage that is saved with the model.
+fn usage_to_save(mut usage: Usage, model: &Pretrained, data: &Data) -> Usage {
+    usage.labels = data.labels().cloned();
+    // Columns that were not named, and that no shape would find again.
+    if usage.source.is_empty() && (usage.source_lang.is_some() || !model.usage().source.is_empty()) {
+        (usage.source, usage.target) = data.columns.clone();
+    }
+    usage
 }

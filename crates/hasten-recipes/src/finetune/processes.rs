@@ -1,8 +1,8 @@
-//! `--num-processes`: the command starts itself that often, under the launcher.
+//! `--num-processes`: the command starts itself that often, under the launcher. Some work is rank 0's alone.
 
 use std::path::PathBuf;
 
-use hasten::{Result, Settings, refuse};
+use hasten::{Group, Result, Settings, refuse};
 
 use crate::Options;
 
@@ -20,6 +20,12 @@ pub(crate) fn job_size(asked: Option<usize>) -> Result<usize> {
     }
 }
 
+/// Does `work` on rank 0 alone, which gets its value. A failure is every rank's. `operation` names the collective.
+pub(super) fn run_on_main<T>(group: &Group, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+    let outcome = if group.is_main() { work().map(Some) } else { Ok(None) };
+    group.agree(operation, outcome)
+}
+
 /// The flags with which `hasten launch` starts a job of this size, unless this process is already in one.
 pub(crate) fn launch_flags<'a>(
     settings: &Settings,
@@ -32,9 +38,13 @@ pub(crate) fn launch_flags<'a>(
     if let Some(pipe) = data.into_iter().find(|path| path.exists() && !path.is_file() && !path.is_dir()) {
         refuse!("each process reads the data, so {} must be a file and not a pipe. Save it first.", pipe.display());
     }
-    let mut flags = ["--standalone", "--no_python", &format!("--nproc_per_node={size}")].map(str::to_owned).to_vec();
-    flags.extend(settings.device.map(|kind| format!("--device={kind}")));
-    flags.extend(settings.simulation.as_ref().map(|_| "--simulate".to_owned()));
+    let mut flags = vec!["--standalone".to_owned(), "--no_python".to_owned(), format!("--nproc_per_node={size}")];
+    if let Some(kind) = settings.device {
+        flags.push(format!("--device={kind}"));
+    }
+    if settings.simulation.is_some() {
+        flags.push("--simulate".to_owned());
+    }
     Ok(Some(flags))
 }
 

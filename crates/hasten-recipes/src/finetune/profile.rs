@@ -6,10 +6,12 @@ use hasten::torch::internal::Profiler;
 use hasten::torch::note;
 use hasten::{Device, DeviceHandle, Result, refuse};
 
+use crate::describe_with_flags;
+
 pub(super) struct StepProfile {
     profiler: Profiler,
     path: PathBuf,
-    /// The second that this process runs. The first also makes the optimizer's state and loads the kernels.
+    /// The second step that this process runs. The first also makes the optimizer's state and loads the kernels.
     pub(super) step: usize,
 }
 
@@ -42,7 +44,9 @@ impl StepProfile {
         let outcome = run_step();
         match started.and_then(|()| self.profiler.stop(&self.path)) {
             Ok(()) => note(format_args!("Profile: the trace of step {} is in {}", self.step, self.path.display())),
-            Err(error) => note(format_args!("Warning: step {} could not be traced: {error}", self.step)),
+            Err(error) => {
+                note(format_args!("Warning: step {} could not be traced: {}", self.step, describe_with_flags(&error)));
+            }
         }
         outcome
     }

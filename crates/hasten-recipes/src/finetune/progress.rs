@@ -10,17 +10,17 @@ use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const SHORT_RUN: usize = 100;
 
-pub(super) struct Progress {
+pub(super) struct ProgressDisplay {
     bar: ProgressBar,
     total_steps: usize,
-    /// Those from before a resume.
+    /// The steps from before a resume.
     earlier_steps: usize,
     tokens: usize,
     started: Instant,
     last_line: Instant,
 }
 
-impl Progress {
+impl ProgressDisplay {
     pub(super) fn start(earlier_steps: usize, total_steps: usize) -> Self {
         let style =
             ProgressStyle::with_template("{bar:20} {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
@@ -37,10 +37,11 @@ impl Progress {
 
     pub(super) fn advance(&mut self, step: &Step) {
         self.tokens += step.tokens;
-        let own_steps = step.number - self.earlier_steps;
+        let steps_since_start = step.number - self.earlier_steps;
         let seconds = self.started.elapsed().as_secs_f64();
         let steps_left = self.total_steps - step.number;
-        let left = Duration::try_from_secs_f64(seconds / own_steps as f64 * steps_left as f64).unwrap_or(Duration::MAX);
+        let left = Duration::try_from_secs_f64(seconds / steps_since_start as f64 * steps_left as f64)
+            .unwrap_or(Duration::MAX);
         let line = format!(
             "step {}/{}  loss {:.4}  {:.0} tokens/s  {} left",
             step.number,
@@ -49,14 +50,16 @@ impl Progress {
             self.tokens as f64 / seconds,
             FormattedDuration(left)
         );
-        if let Some(scale) = step.loss_scale.filter(|_| step.skipped) {
+        if step.skipped
+            && let Some(scale) = step.loss_scale
+        {
             self.note(format_args!("Step {} overflowed at a loss scale of {scale}, and was skipped", step.number));
         }
         if !self.bar.is_hidden() {
             self.bar.set_position(step.number as u64);
             self.bar.set_message(line);
         } else if self.total_steps <= SHORT_RUN
-            || own_steps == 1
+            || steps_since_start == 1
             || steps_left == 0
             || self.last_line.elapsed() >= LINE_INTERVAL
         {
@@ -66,7 +69,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressDisplay {
     /// Leaves the last state on screen, above the result or the error.
     fn drop(&mut self) {
         let was_shown = !self.bar.is_hidden();

@@ -2,12 +2,15 @@
 
 use std::fmt;
 
+use hasten_data::counted;
 use hasten_models::Example;
-use serde::Serialize;
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::flags::Task;
 use crate::data::Counts;
-use crate::scoring::show;
+use crate::scoring::{Scores, format_score};
 
 /// The outcome of [`finetune`](crate::finetune). It displays as a sentence, or with the `json` option as JSON.
 #[derive(Clone, Debug, Serialize)]
@@ -25,7 +28,7 @@ pub struct Report {
     #[serde(skip_serializing_if = "is_one")]
     pub(super) processes: usize,
     #[serde(flatten)]
-    pub(super) plan: Option<Plan>,
+    pub(super) dry_run: Option<DryRun>,
     #[serde(flatten)]
     pub(super) trained: Option<Trained>,
     #[serde(skip)]
@@ -36,10 +39,10 @@ pub struct Report {
 
 /// What only a dry run says.
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Plan {
+pub(super) struct DryRun {
     /// The estimate for one process, in bytes.
     pub(super) memory: u64,
-    /// The first, as the model sees it.
+    /// The first example, as the model sees it.
     pub(super) example: String,
     /// The examples that the first record gave.
     pub(super) first_record: Vec<Tokens>,
@@ -53,7 +56,7 @@ pub(super) struct Tokens {
 }
 
 impl Tokens {
-    /// None of a classifier's is trained.
+    /// None of a classifier's tokens is trained.
     pub(super) fn of(example: &Example) -> Self {
         let mut trained = vec![false; example.tokens()];
         if example.label.is_none() {
@@ -68,15 +71,45 @@ impl Tokens {
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Trained {
     pub(super) output: String,
-    /// The last that was finite.
+    /// The last finite loss.
     pub(super) loss: f64,
     pub(super) skipped_steps: usize,
     pub(super) seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) resumed_from: Option<usize>,
-    /// Each held-out score, before training and after it.
     #[serde(flatten, serialize_with = "as_two_objects")]
-    pub(super) scores: Vec<(String, [f64; 2])>,
+    pub(super) scores: Vec<ScoreChange>,
+}
+
+/// A held-out score, before training and after it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(from = "StoredScore", into = "StoredScore")]
+pub(super) struct ScoreChange {
+    pub(super) name: String,
+    pub(super) before: f64,
+    pub(super) after: f64,
+}
+
+/// The form in which an output folder's record has it: `["loss", [before, after]]`.
+type StoredScore = (String, [f64; 2]);
+
+impl From<StoredScore> for ScoreChange {
+    fn from((name, [before, after]): StoredScore) -> Self {
+        Self { name, before, after }
+    }
+}
+
+impl From<ScoreChange> for StoredScore {
+    fn from(change: ScoreChange) -> Self {
+        (change.name, [change.before, change.after])
+    }
+}
+
+impl ScoreChange {
+    pub(super) fn between(before: &Scores, after: &Scores) -> Vec<Self> {
+        let pairs = before.values.iter().zip(&after.values);
+        pairs.map(|(&(name, before), &(_, after))| Self { name: name.to_owned(), before, after }).collect()
+    }
 }
 
 #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde takes this signature")]
@@ -84,10 +117,16 @@ fn is_one(count: &usize) -> bool {
     *count == 1
 }
 
-fn as_two_objects<S: serde::Serializer>(scores: &[(String, [f64; 2])], serializer: S) -> Result<S::Ok, S::Error> {
-    let object =
-        |at: usize| scores.iter().map(|(name, values)| (name.clone(), values[at])).collect::<serde_json::Value>();
-    serializer.collect_map([("before", object(0)), ("after", object(1))].into_iter().filter(|_| !scores.is_empty()))
+/// `"before": {name: value}` and `"after": {name: value}`, or nothing if there are no scores.
+fn as_two_objects<S: serde::Serializer>(scores: &[ScoreChange], serializer: S) -> Result<S::Ok, S::Error> {
+    let mut objects = serializer.serialize_map(None)?;
+    if !scores.is_empty() {
+        let before: Value = scores.iter().map(|score| (score.name.clone(), score.before)).collect();
+        let after: Value = scores.iter().map(|score| (score.name.clone(), score.after)).collect();
+        objects.serialize_entry("before", &before)?;
+        objects.serialize_entry("after", &after)?;
+    }
+    objects.end()
 }
 
 impl Report {
@@ -102,24 +141,23 @@ impl fmt::Display for Report {
         if self.as_json {
             return formatter.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?);
         }
-        let Counts { records, tokens, trained_tokens, .. } = self.counts;
-        let steps = self.steps;
-        match &self.trained {
-            Some(Trained { output, loss, skipped_steps, seconds, scores, .. }) => {
-                let skipped = if *skipped_steps > 0 { format!(" ({skipped_steps} skipped)") } else { String::new() };
-                write!(
-                    formatter,
-                    "Saved to {output} after {steps} steps{skipped} in {seconds:.1} s; the last loss was {loss:.4}"
-                )?;
-                let line = |(name, [before, after]): &(String, [f64; 2])| {
-                    write!(formatter, "\n{name}: {} before, {} after", show(name, *before), show(name, *after))
-                };
-                scores.iter().try_for_each(line)
-            }
-            None => write!(
+        let steps = counted(self.steps, "step");
+        let Some(Trained { output, loss, skipped_steps, seconds, scores, .. }) = &self.trained else {
+            let records = counted(self.counts.records, "record");
+            let tokens = counted(self.counts.tokens, "token");
+            let trained_tokens = self.counts.trained_tokens;
+            return write!(formatter, "Would train {steps} on {records}: {tokens}, {trained_tokens} trained");
+        };
+        let skipped = if *skipped_steps > 0 { format!(" ({skipped_steps} skipped)") } else { String::new() };
+        write!(formatter, "Saved to {output} after {steps}{skipped} in {seconds:.1} s; the last loss was {loss:.4}")?;
+        for ScoreChange { name, before, after } in scores {
+            write!(
                 formatter,
-                "Would train {steps} steps on {records} records: {tokens} tokens, {trained_tokens} trained"
-            ),
+                "\n{name}: {} before, {} after",
+                format_score(name, *before),
+                format_score(name, *after)
+            )?;
         }
+        Ok(())
     }
 }

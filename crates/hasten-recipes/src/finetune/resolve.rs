@@ -5,15 +5,23 @@ use std::path::Path;
 use hasten::dispatch::{Budgets, Place};
 use hasten::internal::Install;
 use hasten::{Accelerator, Decay, Precision, Result, Schedule, refuse};
+use hasten_data::counted;
 use hasten_models::{LoadOptions, Lora, Pretrained};
 
 use super::announce::say;
 use super::flags::{Flags, LrSchedule};
 use super::options::all_of;
 use super::processes::job_size;
+use crate::device_flags::OrAuto;
 
 /// What transformers gives each device by default.
 const TRAINERS_BATCH_SIZE: usize = 8;
+
+/// The options that have no default.
+pub(super) struct Required<'a> {
+    pub(super) model: &'a str,
+    pub(super) data: &'a Path,
+}
 
 impl Flags {
     /// Refuses all that is wrong whatever the model and the data are.
@@ -45,36 +53,44 @@ impl Flags {
         if self.gradient_accumulation_steps.is_none() && self.per_device_train_batch_size.is_none() {
             return Ok(());
         }
-        let (each, passes) = (
-            self.per_device_train_batch_size
-                .or(self.micro_batch_size.and_then(|asked| asked.0))
-                .or(self.batch_size)
-                .unwrap_or(TRAINERS_BATCH_SIZE),
-            self.gradient_accumulation_steps.unwrap_or(1),
-        );
+        let per_device = self
+            .per_device_train_batch_size
+            .or(self.fixed_micro_batch_size())
+            .or(self.batch_size)
+            .unwrap_or(TRAINERS_BATCH_SIZE);
+        let accumulation_steps = self.gradient_accumulation_steps.unwrap_or(1);
         let replicas = (job_size(self.engine.num_processes)? / self.engine.tensor_parallel).max(1);
         refuse!(
             "hasten has no --per-device-train-batch-size or --gradient-accumulation-steps: it takes the examples per \
-             update and splits them itself. For {each} per device times {passes} steps on {}, pass --batch-size {}.",
+             update and splits them itself. For {per_device} per device times {} on {}, pass --batch-size {}.",
+            counted(accumulation_steps, "step"),
             if replicas == 1 { "one device".to_owned() } else { format!("{replicas} devices") },
-            each.saturating_mul(passes).saturating_mul(replicas)
+            per_device.saturating_mul(accumulation_steps).saturating_mul(replicas)
         )
     }
 
+    /// `None` if micro-batches are sized by tokens.
+    pub(super) fn fixed_micro_batch_size(&self) -> Option<usize> {
+        self.micro_batch_size.and_then(|OrAuto(size)| size)
+    }
+
     pub(super) fn check_in_backward(&self, batch_size: Option<usize>) -> Result<()> {
-        let splits =
-            self.micro_batch_size.and_then(|asked| asked.0).zip(batch_size).is_some_and(|(part, all)| part < all);
-        let conflicts = [
-            (self.max_grad_norm > 0.0, "clipping (pass --max-grad-norm 0)"),
-            (splits, "accumulation (leave out --micro-batch-size, and lower --batch-size)"),
-            (
-                self.engine.precision.is_some_and(|asked| asked.0 == Some(Precision::Fp16)),
-                "fp16's loss scaling (pass --precision bf16)",
-            ),
-        ];
-        let conflicts: Vec<_> =
-            conflicts.into_iter().filter_map(|(conflicts, name)| conflicts.then_some(name)).collect();
-        if self.engine.optimizer_in_backward && !conflicts.is_empty() {
+        if !self.engine.optimizer_in_backward {
+            return Ok(());
+        }
+        let mut conflicts = Vec::new();
+        if self.max_grad_norm > 0.0 {
+            conflicts.push("clipping (pass --max-grad-norm 0)");
+        }
+        if let Some(micro_batch_size) = self.fixed_micro_batch_size()
+            && batch_size.is_some_and(|batch_size| micro_batch_size < batch_size)
+        {
+            conflicts.push("accumulation (leave out --micro-batch-size, and lower --batch-size)");
+        }
+        if let Some(OrAuto(Some(Precision::Fp16))) = self.engine.precision {
+            conflicts.push("fp16's loss scaling (pass --precision bf16)");
+        }
+        if !conflicts.is_empty() {
             refuse!(
                 "--optimizer-in-backward uses each gradient before it has the others, so it cannot be combined with {}",
                 conflicts.join(", or with ")
@@ -85,26 +101,36 @@ impl Flags {
 
     /// The path of the data to score on.
     pub(super) fn held_out(&self) -> Option<&Path> {
-        self.eval_data.as_deref().or(self.data.as_deref().filter(|_| self.eval_split.is_some()))
-    }
-
-    /// The model's name and the data's path.
-    pub(super) fn required(&self) -> Result<(&str, &Path)> {
-        let needs = [
-            ("--model", self.model.is_none()),
-            ("--data", self.data.is_none()),
-            ("--output", self.output.is_none() && !self.dry_run),
-        ];
-        let missing: Vec<_> = needs.into_iter().filter_map(|(flag, is_missing)| is_missing.then_some(flag)).collect();
-        match self.model.as_deref().zip(self.data.as_deref()) {
-            Some(both) if missing.is_empty() => Ok(both),
-            _ => refuse!("finetune needs {}, as a flag or in the config", missing.join(" and ")),
+        if self.eval_data.is_none() && self.eval_split.is_some() {
+            return self.data.as_deref();
         }
+        self.eval_data.as_deref()
     }
 
-    /// One that has not met the other processes. In a dry run they need not exist.
+    pub(super) fn required(&self) -> Result<Required<'_>> {
+        let mut missing = Vec::new();
+        if self.model.is_none() {
+            missing.push("--model");
+        }
+        if self.data.is_none() {
+            missing.push("--data");
+        }
+        if self.output.is_none() && !self.dry_run {
+            missing.push("--output");
+        }
+        if missing.is_empty()
+            && let Some(model) = &self.model
+            && let Some(data) = &self.data
+        {
+            return Ok(Required { model, data });
+        }
+        refuse!("finetune needs {}, as a flag or in the config", missing.join(" and "))
+    }
+
+    /// An accelerator that has not met the other processes. In a dry run they need not exist.
     pub(super) fn accelerator(&self) -> Result<Accelerator> {
-        let (mut settings, processes) = (self.engine.settings()?, job_size(self.engine.num_processes)?);
+        let mut settings = self.engine.settings()?;
+        let processes = job_size(self.engine.num_processes)?;
         if processes != settings.ranks.size && !self.dry_run {
             refuse!(
                 "num_processes is {processes}, but only the `hasten` command starts processes. Start this program with `hasten launch`."
@@ -112,7 +138,8 @@ impl Flags {
         }
         let device = settings.open_device(if self.dry_run { Install::Never } else { Install::IfThereIsNone })?;
         if processes != settings.ranks.size {
-            (settings.ranks.size, settings.ranks.local_size) = (processes, processes);
+            settings.ranks.size = processes;
+            settings.ranks.local_size = processes;
         }
         Accelerator::plan(device, settings)
     }
@@ -122,29 +149,26 @@ impl Flags {
         options.dropout = self.dropout;
         options.quantization = self.places.quantization(model);
         options.lora = model.adapter().cloned().or(self.lora_rank.map(Lora::new));
-        match &mut options.lora {
-            Some(lora) => {
-                lora.rank = self.lora_rank.unwrap_or(lora.rank);
-                lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
-                lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
-                let names = self.lora_targets.iter().map(|name| name.trim().to_owned());
-                match self.lora_targets.as_slice() {
-                    [] => {}
-                    [only] if only == "all-linear" => lora.targets.clear(),
-                    _ => lora.targets = names.collect(),
-                }
-            }
-            None if self.lora_alpha.is_some() || self.lora_dropout.is_some() || !self.lora_targets.is_empty() => {
+        let Some(lora) = &mut options.lora else {
+            if self.lora_alpha.is_some() || self.lora_dropout.is_some() || !self.lora_targets.is_empty() {
                 refuse!(
                     "LoRA options were given without --lora-rank. Add it, or leave them out to train the whole model."
                 );
             }
-            None => {}
+            return Ok(options);
+        };
+        lora.rank = self.lora_rank.unwrap_or(lora.rank);
+        lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
+        lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
+        match self.lora_targets.as_slice() {
+            [] => {}
+            [only] if only == "all-linear" => lora.targets.clear(),
+            names => lora.targets = names.iter().map(|name| name.trim().to_owned()).collect(),
         }
         Ok(options)
     }
 
-    /// Those of the frozen weights, if a plan is asked for. Training uses one device.
+    /// The memory for the frozen weights in each place, if a device map is asked for. Training uses one device.
     pub(super) fn budgets(&self, accelerator: &Accelerator, is_lora: bool) -> Result<Option<Budgets>> {
         let Some(mut budgets) = self.places.budgets(accelerator)? else { return Ok(None) };
         let is_other_device = |place: &Place| matches!(place, Place::Device(1..));
@@ -170,7 +194,8 @@ impl Flags {
     pub(super) fn schedule(&self, steps: usize, peak_lr: f64) -> Schedule {
         let warmup_steps = self.warmup_steps(steps);
         if warmup_steps >= steps {
-            say(format_args!("Warning: the run ends after {steps} steps, within its warm-up of {warmup_steps}"));
+            let steps = counted(steps, "step");
+            say(format_args!("Warning: the run ends after {steps}, within its warm-up of {warmup_steps}"));
         }
         let decay = match self.lr_schedule {
             LrSchedule::Linear => Decay::Linear,

@@ -11,8 +11,14 @@ use super::announce::say;
 /// Sooner than this, a signal is the same one again, by another route.
 const SAME_SIGNAL: Duration = Duration::from_millis(500);
 
+/// The first signal that has reached this process. By default none is caught.
 #[derive(Clone, Default)]
-pub(super) struct Signals(Arc<OnceLock<(i32, Instant)>>);
+pub(super) struct Signals(Arc<OnceLock<Caught>>);
+
+struct Caught {
+    signal: i32,
+    time: Instant,
+}
 
 pub(super) fn name(signal: i32) -> &'static str {
     signal_hook::low_level::signal_name(signal).unwrap_or("a signal")
@@ -34,9 +40,9 @@ impl Signals {
             // This thread lasts as long as the process, so the save of the final model is waited for too.
             let _held = save_lock;
             for signal in &mut signals {
-                if first.set((signal, Instant::now())).is_ok() {
+                if first.set(Caught { signal, time: Instant::now() }).is_ok() {
                     say(format_args!("Got {}: saving after this step. A further Ctrl-C stops at once.", name(signal)));
-                } else if signal == SIGINT && first.get().is_some_and(|(_, at)| at.elapsed() > SAME_SIGNAL) {
+                } else if signal == SIGINT && first.get().is_some_and(|first| first.time.elapsed() > SAME_SIGNAL) {
                     let _ = signal_hook::low_level::emulate_default_handler(signal);
                 }
             }
@@ -45,6 +51,6 @@ impl Signals {
     }
 
     pub(super) fn caught(&self) -> Option<i32> {
-        self.0.get().map(|(signal, _)| *signal)
+        self.0.get().map(|caught| caught.signal)
     }
 }

@@ -1,35 +1,32 @@
 //! What a finished run says of itself: on stderr, in its report and in its model card.
 
-use hasten::Accelerator;
-use hasten_models::{Labels, Pretrained, Usage};
+use hasten_data::counted;
+use hasten_models::Labels;
 use hasten_report::Summary;
 use serde_json::json;
 
 use super::announce::say;
-use super::flags::Flags;
-use crate::Report;
+use super::plan::TrainingPlan;
 use crate::scoring::Sample;
 
 const SAMPLES_SHOWN: usize = 3;
 const CHARACTERS_SHOWN: usize = 160;
 
-pub(super) fn of(
-    flags: &Flags,
-    accelerator: &Accelerator,
-    model: &Pretrained,
-    usage: &Usage,
-    report: &Report,
-) -> Summary {
-    let (counts, lora_rank) = (&report.counts, flags.lora_rank.or(model.adapter().map(|lora| lora.rank)));
+/// All of the summary but the scores.
+pub(super) fn summarize(plan: &TrainingPlan) -> Summary {
+    let TrainingPlan { flags, accelerator, pretrained: model, usage, report, .. } = plan;
+    let counts = &report.counts;
+    let lora_rank = flags.lora_rank.or(model.adapter().map(|lora| lora.rank));
     let base = flags.places.quantization(model).map(|kind| format!(", over weights in {kind}")).unwrap_or_default();
+    let method = match lora_rank {
+        Some(rank) => format!("LoRA of rank {rank}{base}"),
+        None => "Full fine-tuning".to_owned(),
+    };
     let facts = [
-        (
-            "Method",
-            lora_rank.map_or_else(|| "Full fine-tuning".to_owned(), |rank| format!("LoRA of rank {rank}{base}")),
-        ),
+        ("Method", method),
         ("Records", format!("{} ({} skipped, {} truncated)", counts.records, counts.skipped, counts.truncated)),
         ("Tokens", format!("{} ({} unknown)", counts.tokens, counts.unknown_tokens)),
-        ("Steps", format!("{} of {} examples", report.steps, report.batch_size)),
+        ("Steps", format!("{} of {}", report.steps, counted(report.batch_size, "example"))),
         ("Peak learning rate", format!("{:e}", report.lr)),
         ("Seed", flags.engine.seed.to_string()),
         ("Device", format!("{}, in {}", accelerator.device().name(), report.precision)),
@@ -52,19 +49,19 @@ pub(super) fn of(
     }
 }
 
-/// They are the user's rows, so they go to stderr and into no file.
+/// The samples are the user's rows, so they go to stderr and into no file.
 pub(super) fn show_samples(before: &[Sample], after: &[Sample]) {
     for (before, after) in before.iter().zip(after).take(SAMPLES_SHOWN) {
-        for (name, text) in [
-            ("Sample:", &after.input),
-            ("  expected", &after.expected),
-            ("  before", &before.output),
-            ("  after", &after.output),
-        ] {
-            let mut shown: String =
-                text.chars().take(CHARACTERS_SHOWN).map(|it| if it.is_control() { ' ' } else { it }).collect();
-            shown.extend(text.chars().nth(CHARACTERS_SHOWN).map(|_| '…'));
-            say(format_args!("{name:<11}{shown}"));
-        }
+        show_line("Sample:", &after.input);
+        show_line("  expected", &after.expected);
+        show_line("  before", &before.output);
+        show_line("  after", &after.output);
     }
+}
+
+fn show_line(label: &str, text: &str) {
+    let mut characters = text.chars().map(|character| if character.is_control() { ' ' } else { character });
+    let shown: String = characters.by_ref().take(CHARACTERS_SHOWN).collect();
+    let ellipsis = if characters.next().is_some() { "…" } else { "" };
+    say(format_args!("{label:<11}{shown}{ellipsis}"));
 }

@@ -3,156 +3,309 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use hasten::{Accelerator, Checkpoints, Error, Result, Run};
+use hasten::{Checkpoints, Error, Result, Run};
 use hasten_models::Model;
+use serde::{Deserialize, Serialize};
 
-use super::flags::Flags;
-use super::held_out::{Scored, check_finite, score_until};
-use super::log::Log;
-use super::output::{CHECKPOINTS, Output};
+use super::held_out::{Evaluation, HeldOut, Scored, check_finite, score_until_signal};
+use super::logger::MetricLogger;
+use super::output::{CHECKPOINTS, Output, SavedRun, Stage};
+use super::plan::TrainingPlan;
+use super::processes::run_on_main;
 use super::profile::StepProfile;
 use super::signals::{self, Signals};
 use crate::data::Examples;
+use crate::describe_with_flags;
 use crate::scoring::{Scorer, Scores};
 
+/// The time between checkpoints, without `--save-every`.
 const SAVE_INTERVAL: Duration = Duration::from_mins(15);
 
-pub(super) struct Training<'a> {
-    pub(super) accelerator: &'a Accelerator,
-    pub(super) model: &'a Model,
-    pub(super) output: &'a mut Output,
-    /// `None` if the machines share no folder for them.
-    pub(super) checkpoints: Option<Checkpoints>,
-    pub(super) flags: &'a Flags,
-    /// With the steps between scorings, and the scores before training.
-    pub(super) held_out: Option<(&'a Scorer<'a>, usize, &'a Scores)>,
-    pub(super) signals: Signals,
+pub(super) struct Trainer<'a> {
+    plan: &'a TrainingPlan<'a>,
+    model: &'a Model,
+    output: &'a mut Output,
+    /// `None` if the machines share no folder for checkpoints.
+    checkpoints: Option<Checkpoints>,
+    scoring: Option<PeriodicScoring<'a>>,
+    signals: Signals,
+    /// Only rank 0 has a logger, once training has begun.
+    logger: Option<MetricLogger>,
 }
 
-impl Training<'_> {
-    /// Returns the last loss that was finite, and rank 0's log. The last scoring is left until the model is safe.
-    pub(super) fn train(mut self, run: &mut Run<Examples>) -> Result<(f64, Option<Log>)> {
-        let (world, device) = (self.accelerator.group(), self.accelerator.device());
-        let profile =
-            if world.is_main() { StepProfile::from_env(device, run.steps_done(), run.total_steps()) } else { Ok(None) };
-        let profile = world.agree("starting the profiler", profile)?;
+/// Scoring the held-out data between steps.
+pub(super) struct PeriodicScoring<'a> {
+    scorer: Scorer<'a>,
+    every_steps: usize,
+    /// The scores before training.
+    baseline: &'a Scores,
+}
+
+pub(super) struct TrainedRun {
+    /// What the output folder is to record of the run. It has no scores yet.
+    pub(super) record: SavedRun,
+    /// Rank 0's logger, which has the last scores still to log.
+    pub(super) logger: Option<MetricLogger>,
+}
+
+/// What a rank tells the others after each step. Signals and clocks differ between ranks, which must act together.
+#[derive(Deserialize, Serialize)]
+struct Status {
+    signal: Option<i32>,
+    is_time_to_save: bool,
+    peak_memory: Option<u64>,
+}
+
+enum CheckpointOutcome {
+    Saved(PathBuf),
+    Failed(Error),
+    /// The machines share no folder for checkpoints.
+    NoFolder,
+}
+
+impl<'a> Trainer<'a> {
+    pub(super) fn new(
+        plan: &'a TrainingPlan<'a>,
+        model: &'a Model,
+        output: &'a mut Output,
+        checkpoints: Option<Checkpoints>,
+        scoring: Option<PeriodicScoring<'a>>,
+        signals: Signals,
+    ) -> Self {
+        Self { plan, model, output, checkpoints, scoring, signals, logger: None }
+    }
+
+    /// Trains to the last step. The last scoring is left until the model has been saved.
+    pub(super) fn train(mut self, run: &mut Run<Examples>) -> Result<TrainedRun> {
+        let clock = Instant::now();
+        let profile = self.start_profiler(run)?;
         self.output.begin_training(run.steps_done())?;
-        let start = || Log::start(self.output, &self.flags.tracker, run.steps_done(), run.total_steps());
-        let mut log = world.agree("starting the log", world.is_main().then(start).transpose())?;
-        if let Some((log, (_, _, before))) = log.as_mut().zip(self.held_out).filter(|_| run.steps_done() == 0) {
-            log.scores(0, before);
+        self.start_logger(run)?;
+        if let Some(signal) = self.score_resumed_step(run)? {
+            return Err(self.save_and_stop(run, signal));
         }
-        self.score_if_owed(run, log.as_mut())?;
-        let mut loss = log.as_ref().and_then(|log| log.earlier_loss).unwrap_or(f64::NAN);
+
+        let mut last_finite_loss = self.logger.as_ref().and_then(|logger| logger.earlier_loss);
         let mut last_save = Instant::now();
         while let Some(batch) = run.next_batch()? {
-            let number = run.steps_done() + 1;
+            // Forward, backward and the optimizer's update.
+            let step_number = run.steps_done() + 1;
             let mut run_step = || run.step(&batch, |pass, examples| self.model.loss(pass, examples));
             let step = match &profile {
-                Some(profile) if profile.step == number => profile.trace(run_step)?,
+                Some(profile) if profile.step == step_number => profile.trace(run_step)?,
                 _ => run_step()?,
             };
-            loss = if step.loss.is_finite() { step.loss } else { loss };
+            if step.loss.is_finite() {
+                last_finite_loss = Some(step.loss);
+            }
 
-            // A signal and the clock reach the processes at different moments, and they must act together.
-            let own = (self.signals.caught(), last_save.elapsed() >= SAVE_INTERVAL, device.peak_memory()?);
-            let all = world.all_gather_object(&format!("the check for a stop after step {}", step.number), &own)?;
-            if let Some(log) = &mut log {
-                log.step(&step, all.iter().filter_map(|(_, _, peak)| *peak).max(), device);
+            let status = self.all_gather_status(step.number, last_save)?;
+            if let Some(logger) = &mut self.logger {
+                logger.log_step(&step, status.peak_memory, self.plan.accelerator.device());
             }
-            // After the last step, the model itself is about to be saved.
-            let is_last = step.number == run.total_steps();
-            let mut signal = all.iter().find_map(|(signal, ..)| *signal).filter(|_| !is_last);
-            // Scoring comes before the checkpoint, whose metrics must be whole.
-            if !is_last && signal.is_none() {
-                signal = self.score(step.number, log.as_mut())?;
+
+            // After the last step there is nothing to stop: the model itself is about to be saved, and then scored.
+            if step.number != run.total_steps() {
+                if let Some(signal) = status.signal {
+                    return Err(self.save_and_stop(run, signal));
+                }
+                // Scoring comes before the checkpoint, whose metrics must be whole.
+                if let Some(signal) = self.score_if_due(step.number)? {
+                    return Err(self.save_and_stop(run, signal));
+                }
             }
-            let is_due = self.flags.save_every.map_or(all[0].1, |steps| steps > 0 && step.number.is_multiple_of(steps));
-            if is_due || signal.is_some() {
-                self.save(run, signal, log.as_mut())?;
+
+            let is_save_due = match self.plan.flags.save_every {
+                Some(steps) => steps > 0 && step.number.is_multiple_of(steps),
+                None => status.is_time_to_save,
+            };
+            if is_save_due {
+                self.save_and_go_on(run)?;
                 last_save = Instant::now();
             }
         }
         run.check_weights()?;
-        Ok((loss, log))
-    }
 
-    /// A signal does not wait for a scoring, so the checkpoint's step may lack its scores.
-    fn score_if_owed(&mut self, run: &Run<Examples>, mut log: Option<&mut Log>) -> Result<()> {
-        let step = run.steps_done();
-        let is_scored = log.as_ref().is_some_and(|log| log.scored_step == Some(step));
-        if step == 0 || step == run.total_steps() || self.accelerator.group().broadcast_value(&is_scored, 0)? {
-            return Ok(());
-        }
-        match self.score(step, log.as_deref_mut())? {
-            Some(signal) => self.save(run, Some(signal), log),
-            None => Ok(()),
-        }
-    }
-
-    /// Scores if it is time to, and gives any signal that cut that short. Alone, a failure only costs the scores.
-    fn score(&self, step: usize, log: Option<&mut Log>) -> Result<Option<i32>> {
-        let Some((scorer, ..)) = self.held_out.filter(|(_, steps, _)| step.is_multiple_of(*steps)) else {
-            return Ok(None);
+        let record = SavedRun {
+            stage: Stage::Saved,
+            settings: run.description(),
+            started: self.plan.started,
+            checkpoint: self.output.newest_checkpoint(),
+            loss: last_finite_loss,
+            skipped_steps: run.steps_skipped(),
+            seconds: clock.elapsed().as_secs_f64(),
+            held_out: None,
+            scores: Vec::new(),
         };
-        match (score_until(scorer, &self.signals), log) {
-            (Ok(Scored::CutShortBy(signal)), _) => return Ok(Some(signal)),
-            (Ok(Scored::Whole(latest)), Some(log)) => match check_finite(&latest) {
-                Ok(()) => log.scores(step, &latest),
-                Err(error) => log.progress.note(format_args!("Warning: after step {step}, {error} Training goes on.")),
-            },
-            (Err(error), Some(log)) if self.accelerator.group().size() == 1 => {
-                log.progress.note(format_args!("Warning: scoring failed: {error}. Training goes on."));
+        Ok(TrainedRun { record, logger: self.logger })
+    }
+
+    fn start_profiler(&self, run: &Run<Examples>) -> Result<Option<StepProfile>> {
+        let accelerator = &self.plan.accelerator;
+        let profile = run_on_main(accelerator.group(), "starting the profiler", || {
+            StepProfile::from_env(accelerator.device(), run.steps_done(), run.total_steps())
+        })?;
+        Ok(profile.flatten())
+    }
+
+    fn start_logger(&mut self, run: &Run<Examples>) -> Result<()> {
+        self.logger = MetricLogger::start_on_main(self.plan, self.output, run.steps_done(), run.total_steps())?;
+        if run.steps_done() == 0
+            && let Some(logger) = &mut self.logger
+            && let Some(scoring) = &self.scoring
+        {
+            logger.log_scores(0, scoring.baseline);
+        }
+        Ok(())
+    }
+
+    /// The status of the whole job: any rank's signal, rank 0's clock, and the highest peak of memory.
+    fn all_gather_status(&self, step: usize, last_save: Instant) -> Result<Status> {
+        let accelerator = &self.plan.accelerator;
+        let local = Status {
+            signal: self.signals.caught(),
+            is_time_to_save: last_save.elapsed() >= SAVE_INTERVAL,
+            peak_memory: accelerator.device().peak_memory()?,
+        };
+        let operation = format!("the check for a stop after step {step}");
+        let by_rank = accelerator.group().all_gather_object(&operation, &local)?;
+        Ok(Status {
+            signal: by_rank.iter().find_map(|status| status.signal),
+            is_time_to_save: by_rank[0].is_time_to_save,
+            peak_memory: by_rank.iter().filter_map(|status| status.peak_memory).max(),
+        })
+    }
+
+    /// A signal does not wait for a scoring, so the step that a run resumes after may lack its scores.
+    fn score_resumed_step(&mut self, run: &Run<Examples>) -> Result<Option<i32>> {
+        let step = run.steps_done();
+        if step == 0 || step == run.total_steps() {
+            return Ok(None);
+        }
+        let is_logged = self.logger.as_ref().is_some_and(|logger| logger.scored_step == Some(step));
+        if self.plan.accelerator.group().broadcast_value(&is_logged, 0)? {
+            return Ok(None);
+        }
+        self.score_if_due(step)
+    }
+
+    /// Gives the signal that cut the scoring short, if one did.
+    fn score_if_due(&mut self, step: usize) -> Result<Option<i32>> {
+        let Some(scoring) = &self.scoring else { return Ok(None) };
+        if !step.is_multiple_of(scoring.every_steps) {
+            return Ok(None);
+        }
+        let scores = match score_until_signal(&scoring.scorer, &self.signals) {
+            Ok(Scored::Whole(scores)) => scores,
+            Ok(Scored::CutShortBy(signal)) => return Ok(Some(signal)),
+            // With no other rank to keep in step with, a failure costs only the scores.
+            Err(error) if self.plan.accelerator.group().size() == 1 => {
+                self.note(format_args!("Warning: scoring failed: {}. Training goes on.", describe_with_flags(&error)));
+                return Ok(None);
             }
-            (outcome, _) => drop(outcome?),
+            Err(error) => return Err(error),
+        };
+        if let Err(error) = check_finite(&scores) {
+            self.note(format_args!("Warning: after step {step}, {error} Training goes on."));
+        } else if let Some(logger) = &mut self.logger {
+            logger.log_scores(step, &scores);
         }
         Ok(None)
     }
 
     /// A checkpoint that cannot be written is no reason to lose a run.
-    fn save(&mut self, run: &Run<Examples>, signal: Option<i32>, mut log: Option<&mut Log>) -> Result<()> {
+    fn save_and_go_on(&mut self, run: &Run<Examples>) -> Result<()> {
         let step = run.steps_done();
-        let saved = self.save_checkpoint(run, log.as_deref_mut()).transpose();
-        let (is_saved, words) = match saved {
-            Some(Err(error @ (Error::Collective(_) | Error::NotFinite { .. }))) => return Err(error),
-            Some(Err(error)) => {
-                (false, format!("the checkpoint of step {step} could not be saved: {error}. Any earlier one is kept."))
-            }
-            Some(Ok(folder)) => (true, format!("the checkpoint is in {}", folder.display())),
-            None if signal.is_none() => return Ok(()),
-            None => (false, "no checkpoint can be saved".to_owned()),
-        };
-        if is_saved {
-            self.output.forget_previous_checkpoints();
-        }
-        match (signal, log) {
-            (Some(signal), _) => {
-                let message = format!("stopped by {} after step {step}; {words}", signals::name(signal));
-                let remedy = if self.output.is_aside() {
-                    format!("pass --output {} --resume", self.output.folder().display())
-                } else {
-                    "add --resume".to_owned()
-                };
-                self.output.pause();
-                let resumable = || Error::Interrupted { signal, message: format!("{message}. To go on, {remedy}.") };
-                return Err(if is_saved { resumable() } else { Error::Other(message.into()) });
-            }
-            (None, Some(Log { progress, .. })) if is_saved => progress.note(format_args!("Saved step {step}: {words}")),
-            (None, Some(Log { progress, .. })) => progress.note(format_args!("Warning: {words} Training goes on.")),
-            (None, None) => {}
+        let outcome = self.save_checkpoint(run)?;
+        let description = outcome.describe(step);
+        match outcome {
+            CheckpointOutcome::Saved(_) => self.note(format_args!("Saved step {step}: {description}")),
+            CheckpointOutcome::Failed(_) => self.note(format_args!("Warning: {description} Training goes on.")),
+            CheckpointOutcome::NoFolder => {}
         }
         Ok(())
     }
 
-    /// Gives its folder, or `None` if the run has no checkpoints.
-    fn save_checkpoint(&mut self, run: &Run<Examples>, log: Option<&mut Log>) -> Result<Option<PathBuf>> {
+    /// Gives the error that ends the run, which is [`Error::Interrupted`] only if the run can be resumed from here.
+    fn save_and_stop(&mut self, run: &Run<Examples>, signal: i32) -> Error {
+        let step = run.steps_done();
+        let outcome = match self.save_checkpoint(run) {
+            Ok(outcome) => outcome,
+            Err(fatal) => return fatal,
+        };
+        self.output.seal_metrics();
+
+        let message = format!("stopped by {} after step {step}; {}", signals::name(signal), outcome.describe(step));
+        if !matches!(outcome, CheckpointOutcome::Saved(_)) {
+            return Error::Other(message.into());
+        }
+        let remedy = if self.output.has_moved() {
+            format!("pass --output {} --resume", self.output.folder().display())
+        } else {
+            "add --resume".to_owned()
+        };
+        Error::Interrupted { signal, message: format!("{message}. To go on, {remedy}.") }
+    }
+
+    /// Fails only if training could not go on either.
+    fn save_checkpoint(&mut self, run: &Run<Examples>) -> Result<CheckpointOutcome> {
+        match self.write_checkpoint(run) {
+            Ok(Some(folder)) => {
+                self.output.remove_previous_checkpoints();
+                Ok(CheckpointOutcome::Saved(folder))
+            }
+            Ok(None) => Ok(CheckpointOutcome::NoFolder),
+            Err(fatal @ (Error::Collective(_) | Error::NotFinite { .. })) => Err(fatal),
+            Err(error) => Ok(CheckpointOutcome::Failed(error)),
+        }
+    }
+
+    /// Gives the checkpoint's folder, or `None` if the run has no checkpoints.
+    fn write_checkpoint(&mut self, run: &Run<Examples>) -> Result<Option<PathBuf>> {
         if self.output.replace_if_lost()? && self.checkpoints.is_some() {
             let folder = self.output.folder().join(CHECKPOINTS);
-            self.checkpoints = Some(Checkpoints::new(folder).keep(self.flags.keep_checkpoints));
+            self.checkpoints = Some(Checkpoints::new(folder).keep(self.plan.flags.keep_checkpoints));
         }
-        if let Some(log) = log {
-            log.flush(self.output, run.steps_done());
+        if let Some(logger) = &mut self.logger {
+            logger.flush(self.output, run.steps_done());
         }
-        self.checkpoints.as_mut().map(|checkpoints| checkpoints.save(run)).transpose()
+        let Some(checkpoints) = &mut self.checkpoints else { return Ok(None) };
+        Ok(Some(checkpoints.save(run)?))
+    }
+
+    /// Prints a line above rank 0's progress bar.
+    fn note(&self, message: impl std::fmt::Display) {
+        if let Some(logger) = &self.logger {
+            logger.progress.note(message);
+        }
+    }
+}
+
+impl<'a> PeriodicScoring<'a> {
+    /// `None` for a run without held-out data.
+    pub(super) fn new(
+        plan: &TrainingPlan,
+        model: &'a Model,
+        held_out: Option<&HeldOut<'a>>,
+        baseline: Option<&'a Evaluation>,
+    ) -> Option<Self> {
+        Some(Self {
+            scorer: held_out?.scorer(model),
+            every_steps: plan.flags.eval_every.unwrap_or(plan.hyperparameters.steps_per_epoch),
+            baseline: &baseline?.scores,
+        })
+    }
+}
+
+impl CheckpointOutcome {
+    fn describe(&self, step: usize) -> String {
+        match self {
+            Self::Saved(folder) => format!("the checkpoint is in {}", folder.display()),
+            Self::Failed(error) => format!(
+                "the checkpoint of step {step} could not be saved: {}. Any earlier one is kept.",
+                describe_with_flags(error)
+            ),
+            Self::NoFolder => "no checkpoint can be saved".to_owned(),
+        }
     }
 }

@@ -1,28 +1,33 @@
 //! Each collective, against values that every process can work out by itself.
 
-use hasten::{Accelerator, DeviceHandle, Precision, Reduction, Result, Settings, Tensor, refuse};
+use hasten::{Accelerator, DeviceHandle, Precision, Reduction, Result, Settings, Tensor};
+
+use super::{distance, mismatch};
 
 pub(super) fn check(device: &DeviceHandle, asked: &Settings) -> Result<String> {
     let mut settings = Settings::default();
-    (settings.ranks, settings.timeout, settings.precision) =
-        (asked.ranks.clone(), asked.timeout, Some(Precision::Fp32));
+    settings.ranks = asked.ranks.clone();
+    settings.timeout = asked.timeout;
+    settings.precision = Some(Precision::Fp32);
     let accelerator = Accelerator::on(device.clone(), settings)?;
-    let (group, ranks) = (accelerator.group(), &asked.ranks);
+    let group = accelerator.group();
+    let ranks = &asked.ranks;
     let size = ranks.size;
-    let of_rank = |rank: usize| (0..size).map(|at| (rank * size + at) as f32).collect::<Vec<_>>();
-    let sums: Vec<f32> = (0..size).map(|at| (0..size).map(|rank| of_rank(rank)[at]).sum()).collect();
-    let own = Tensor::from_slice(&of_rank(ranks.rank), &[size], device.device())?;
+    let of_rank = |rank: usize| (0..size).map(|index| (rank * size + index) as f32).collect::<Vec<_>>();
+    let sums: Vec<f32> = (0..size).map(|index| (0..size).map(|rank| of_rank(rank)[index]).sum()).collect();
+    let local = Tensor::from_slice(&of_rank(ranks.rank), &[size], device.device())?;
     let cases = [
-        ("sum", group.reduce(&own, Reduction::Sum)?, sums.clone()),
-        ("mean", group.reduce(&own, Reduction::Mean)?, sums.iter().map(|sum| sum / size as f32).collect()),
-        ("broadcast", group.broadcast(&own, size - 1)?, of_rank(size - 1)),
-        ("reduce-scatter", group.sum_and_scatter(&own)?, vec![sums[ranks.rank]]),
-        ("gather", group.gather(&own)?, (0..size).flat_map(of_rank).collect()),
+        ("sum", group.reduce(&local, Reduction::Sum)?, sums.clone()),
+        ("mean", group.reduce(&local, Reduction::Mean)?, sums.iter().map(|sum| sum / size as f32).collect()),
+        ("broadcast", group.broadcast(&local, size - 1)?, of_rank(size - 1)),
+        ("reduce-scatter", group.sum_and_scatter(&local)?, vec![sums[ranks.rank]]),
+        ("gather", group.gather(&local)?, (0..size).flat_map(of_rank).collect()),
     ];
     for (name, found, expected) in &cases {
         let expected: Vec<f64> = expected.iter().copied().map(f64::from).collect();
-        if found.device() != own.device() || super::distance(&found.to_vec()?, &expected) > 1e-6 {
-            refuse!("{name} gave {:?} on {:?}, and not {expected:?}", found.to_vec::<f32>()?, found.device());
+        if found.device() != local.device() || distance(&found.to_vec()?, &expected) > 1e-6 {
+            let values = found.to_vec::<f32>()?;
+            return Err(mismatch(format!("{name} gave {values:?} on {:?}, and not {expected:?}", found.device())));
         }
     }
     Ok(format!(

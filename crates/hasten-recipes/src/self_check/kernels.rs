@@ -8,7 +8,8 @@ use super::Status;
 /// From a form's verdict in each case to its status, and what was measured or went wrong.
 pub(super) fn summarise(verdicts: &[(DType, Verdict)]) -> (Status, String) {
     let mut distances: Vec<(DType, f64)> = Vec::new();
-    let (mut failures, mut obstacles) = (Vec::new(), Vec::new());
+    let mut failures = Vec::new();
+    let mut obstacles = Vec::new();
     for (dtype, verdict) in verdicts {
         match verdict {
             Verdict::Passed(distance) => match distances.last_mut() {

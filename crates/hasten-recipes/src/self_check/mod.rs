@@ -9,9 +9,10 @@ use std::fmt;
 
 use hasten::internal::{Install, KernelCheck, check_kernels};
 use hasten::torch::{installation, note};
-use hasten::{Accelerator, DeviceHandle, Precision, Ranks, Result, Settings};
+use hasten::{Error, Precision, Result, Settings};
 use serde::Serialize;
 
+use crate::describe_with_flags;
 use crate::finetune::announce;
 
 /// The outcome of [`self_check`]. It displays as text, and serialises as JSON.
@@ -39,8 +40,30 @@ struct Check {
 enum Status {
     Passed,
     Failed,
-    /// The device lacks it, and hasten would refuse it or do without.
+    /// The device lacks the feature, and hasten would refuse it or do without.
     Unavailable,
+}
+
+/// The checks so far, each announced as it ends.
+struct Checklist {
+    checks: Vec<Check>,
+    is_main: bool,
+}
+
+impl Checklist {
+    fn add(&mut self, name: &str, status: Status, detail: String) {
+        if self.is_main || status == Status::Failed {
+            note(format_args!("Checked {name}"));
+        }
+        self.checks.push(Check { name: name.to_owned(), status, detail });
+    }
+
+    fn add_outcome(&mut self, name: &str, outcome: Result<String>) {
+        match outcome {
+            Ok(detail) => self.add(name, Status::Passed, detail),
+            Err(error) => self.add(name, Status::Failed, describe_with_flags(&error)),
+        }
+    }
 }
 
 /// Checks the device that the settings ask for. Only a device that cannot be opened is an error.
@@ -48,35 +71,25 @@ pub fn self_check(settings: &Settings) -> Result<SelfCheck> {
     let device = settings.open_device(Install::IfThereIsNone)?;
     announce::device(&device);
     let torch_version = installation()?.version.clone();
-    let mut checks = Vec::new();
-    let mut record = |name: &str, status: Status, detail: String| {
-        if settings.ranks.rank == 0 || status == Status::Failed {
-            note(format_args!("Checked {name}"));
-        }
-        checks.push(Check { name: name.to_owned(), status, detail });
-    };
-    let mut run = |name: &str, outcome: Result<String>| match outcome {
-        Ok(detail) => record(name, Status::Passed, detail),
-        Err(error) => record(name, Status::Failed, error.to_string()),
-    };
+    let mut list = Checklist { checks: Vec::new(), is_main: settings.ranks.rank == 0 };
 
     // First, while the processes are still in step.
     if settings.ranks.size > 1 {
-        run("collectives", collectives::check(&device, settings));
+        list.add_outcome("collectives", collectives::check(&device, settings));
     }
-    run("operators", operators::check(device.device()));
-    run("random state", training::check_random_state(&device));
-    for job in training::JOBS {
-        run(&format!("training {}", job.name), job.check_against_host(&device));
+    list.add_outcome("operators", operators::check(device.device()));
+    list.add_outcome("random state", training::check_random_state(&device));
+    for model in training::TINY_MODELS {
+        list.add_outcome(&format!("training {}", model.name), model.check_against_host(&device));
     }
     let others = Precision::ALL.iter().copied().filter(|precision| *precision != Precision::Fp32);
     let (possible, absent): (Vec<_>, Vec<_>) =
         others.partition(|precision| device.capabilities().precisions.contains(precision));
     for precision in possible {
-        run(&format!("precision {precision}"), training::check_precision(&device, precision));
+        list.add_outcome(&format!("precision {precision}"), training::check_precision(&device, precision));
     }
     for precision in absent {
-        record(
+        list.add(
             &format!("precision {precision}"),
             Status::Unavailable,
             format!("the {} does not have it", device.name()),
@@ -86,28 +99,25 @@ pub fn self_check(settings: &Settings) -> Result<SelfCheck> {
         Ok(forms) => {
             for KernelCheck { form, verdicts } in forms {
                 let (status, detail) = kernels::summarise(&verdicts);
-                record(&format!("kernel {form}"), status, detail);
+                list.add(&format!("kernel {form}"), status, detail);
             }
         }
-        Err(error) => record("kernels", Status::Failed, error.to_string()),
+        Err(error) => list.add("kernels", Status::Failed, describe_with_flags(&error)),
     }
     Ok(SelfCheck {
-        passed: checks.iter().all(|check| check.status != Status::Failed),
+        passed: list.checks.iter().all(|check| check.status != Status::Failed),
         device: device.kind().to_string(),
         simulated: device.is_simulated(),
         torch_version,
         rank: settings.ranks.rank,
         processes: settings.ranks.size,
-        checks,
+        checks: list.checks,
     })
 }
 
-/// Each process trains by itself.
-fn accelerator(device: &DeviceHandle, precision: Precision, change: fn(&mut Settings)) -> Result<Accelerator> {
-    let mut settings = Settings::default();
-    (settings.precision, settings.ranks) = (Some(precision), Ranks::default());
-    change(&mut settings);
-    Accelerator::on(device.clone(), settings)
+/// A check has found the machine at fault, which is neither a refusal nor a bug.
+fn mismatch(detail: impl Into<String>) -> Error {
+    Error::Other(detail.into().into())
 }
 
 /// The largest difference over the largest expected value. Anything that is not finite is infinitely far.
@@ -139,6 +149,9 @@ impl fmt::Display for SelfCheck {
         let outcome = if self.passed { "All checks passed" } else { "Some checks failed" };
         let simulated = if self.simulated { "simulated " } else { "" };
         write!(formatter, "{outcome} on {simulated}{} with PyTorch {}", self.device, self.torch_version)?;
-        if self.processes > 1 { write!(formatter, ", as rank {} of {}", self.rank, self.processes) } else { Ok(()) }
+        if self.processes > 1 {
+            write!(formatter, ", as rank {} of {}", self.rank, self.processes)?;
+        }
+        Ok(())
     }
 }

@@ -1,14 +1,15 @@
 //! The operators that the models use, with their gradients, against the host's in 64 bits.
 
 use hasten::torch::{Generator, backward, operator};
-use hasten::{DType, Device, Result, Tensor, refuse};
+use hasten::{DType, Device, Result, Tensor};
 
-use super::distance;
+use super::{distance, mismatch};
+use crate::describe_with_flags;
 
 const TOLERANCE: f64 = 1e-4;
 const SHAPE: [usize; 2] = [8, 8];
 
-/// From three square matrices and a vector of indices.
+/// A computation on three square matrices and a vector of indices.
 type Case = fn(&[Tensor; 3], &Tensor) -> Result<Tensor>;
 
 fn heads(matrix: &Tensor, count: usize) -> Result<Tensor> {
@@ -39,7 +40,11 @@ const CASES: &[(&str, Case)] = &[
     ("norm", |[a, ..], _| Ok(operator!("aten::linalg_vector_norm", a, 2_i64, [-1_i64])?.remove(0))),
     ("linear", |[a, b, c], _| a.linear(b, Some(&row(c)?))),
     ("matmul", |[a, b, _], _| heads(a, 2)?.matmul(&heads(b, 2)?.transpose(2, 3)?)),
-    ("addmm_", |[a, b, c], _| a.copy().and_then(|sum| sum.addmm_(b, c, 2.0).map(|()| sum))),
+    ("addmm_", |[a, b, c], _| {
+        let sum = a.copy()?;
+        sum.addmm_(b, c, 2.0)?;
+        Ok(sum)
+    }),
     ("softmax", |[a, ..], _| a.softmax(-1)),
     ("log_softmax", |[a, ..], _| a.log_softmax(-1)),
     ("cross_entropy", |[a, ..], indices| a.cross_entropy_sum(indices)),
@@ -50,7 +55,9 @@ const CASES: &[(&str, Case)] = &[
     ("index_add", |[a, b, _], indices| Ok(operator!("aten::index_add", a, 0_i64, indices, b)?.remove(0))),
     ("gather", |[a, ..], indices| a.gather(1, &indices.unsqueeze(1)?)),
     ("scatter_add_", |[a, b, _], indices| {
-        a.copy().and_then(|sum| sum.scatter_add_(1, &indices.unsqueeze(1)?, &b.narrow(1, 0, 1)?).map(|()| sum))
+        let sum = a.copy()?;
+        sum.scatter_add_(1, &indices.unsqueeze(1)?, &b.narrow(1, 0, 1)?)?;
+        Ok(sum)
     }),
     ("comparison", |[a, ..], indices| a.mul(&operator!("aten::ne.Scalar", indices, 3_i64)?[0])),
     ("cat, split and stack", |[a, b, _], _| {
@@ -68,26 +75,29 @@ const CASES: &[(&str, Case)] = &[
 ];
 
 pub(super) fn check(device: Device) -> Result<String> {
-    let (mut failures, mut farthest) = (Vec::new(), 0.0_f64);
+    let mut failures = Vec::new();
+    let mut farthest = 0.0_f64;
     for (name, case) in CASES {
-        let distances = outcome(*case, Device::CPU, DType::F64).and_then(|expected| {
-            let found = outcome(*case, device, DType::F32)?;
-            Ok(found.iter().zip(&expected).map(|(found, expected)| distance(found, expected)).fold(0.0, f64::max))
-        });
-        match distances {
+        match distance_from_host(*case, device) {
             Ok(distance) if distance <= TOLERANCE => farthest = farthest.max(distance),
             Ok(distance) => failures.push(format!("{name} is off by {distance:.1e}")),
-            Err(error) => failures.push(format!("{name}: {}", error.to_string().lines().next().unwrap_or_default())),
+            Err(error) => failures.push(format!("{name}: {}", describe_with_flags(&error))),
         }
     }
     if !failures.is_empty() {
-        refuse!("{}", failures.join("; "));
+        return Err(mismatch(failures.join("; ")));
     }
     Ok(format!("{} cases and their gradients are within {farthest:.0e} of the CPU's in 64 bits", CASES.len()))
 }
 
+fn distance_from_host(case: Case, device: Device) -> Result<f64> {
+    let expected = forward_backward(case, Device::CPU, DType::F64)?;
+    let found = forward_backward(case, device, DType::F32)?;
+    Ok(found.iter().zip(&expected).map(|(found, expected)| distance(found, expected)).fold(0.0, f64::max))
+}
+
 /// The result, and each input's gradient.
-fn outcome(case: Case, device: Device, dtype: DType) -> Result<Vec<Vec<f64>>> {
+fn forward_backward(case: Case, device: Device, dtype: DType) -> Result<Vec<Vec<f64>>> {
     let generator = Generator::new(Device::CPU, 0)?;
     let random = |shape: &[usize]| {
         let tensor = Tensor::empty(shape, DType::F32, Device::CPU)?;
@@ -95,9 +105,18 @@ fn outcome(case: Case, device: Device, dtype: DType) -> Result<Vec<Vec<f64>>> {
         tensor.to(device, dtype)
     };
     let inputs = [random(&SHAPE)?, random(&SHAPE)?, random(&SHAPE)?];
-    inputs.iter().try_for_each(|input| input.set_requires_grad(true))?;
+    for input in &inputs {
+        input.set_requires_grad(true)?;
+    }
     let result = case(&inputs, &Tensor::from_slice(&[3_i64, 1, 7, 0, 3, 3, 5, 2], &[8], device)?)?;
     backward(std::slice::from_ref(&result), &[random(&result.shape())?])?;
-    let gradients = inputs.iter().map(|input| input.grad()?.map_or(Ok(Vec::new()), |gradient| gradient.to_vec()));
-    std::iter::once(result.to_vec()).chain(gradients).collect()
+
+    let mut values = vec![result.to_vec()?];
+    for input in &inputs {
+        match input.grad()? {
+            Some(gradient) => values.push(gradient.to_vec()?),
+            None => values.push(Vec::new()),
+        }
+    }
+    Ok(values)
 }

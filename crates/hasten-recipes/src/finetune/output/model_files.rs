@@ -8,19 +8,23 @@ use hasten::internal::set_aside;
 use hasten::torch::note;
 use hasten_models::is_model_file;
 
-use super::record::{Record, checksum, is_plain_file};
+use super::record::{OutputRecord, checksum, is_plain_file};
 
 /// Without weights beside it, a file of this name may be any program's, and an adapter does not read it.
 const ANY_CONFIG: &str = "config.json";
 
-/// The names of those in a folder, in order.
+/// The names of a model's files in a folder, in order.
 pub(super) fn model_files(folder: &Path) -> io::Result<Vec<String>> {
     if !folder.exists() {
         return Ok(Vec::new());
     }
-    let names = fs_err::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-    let mut names = names.collect::<io::Result<Vec<_>>>()?;
-    names.retain(|name| is_model_file(name));
+    let mut names = Vec::new();
+    for entry in fs_err::read_dir(folder)? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        if is_model_file(&name) {
+            names.push(name);
+        }
+    }
     names.sort();
     Ok(names)
 }
@@ -30,7 +34,7 @@ pub(super) fn holds_weights(folder: &Path) -> io::Result<bool> {
 }
 
 /// A file of the recorded model that is gone, or weights that have changed. Edits of its other files are the user's right.
-pub(super) fn first_damaged(folder: &Path, record: &Record) -> Option<String> {
+pub(super) fn first_damaged(folder: &Path, record: &OutputRecord) -> Option<String> {
     let is_damaged = |name: &str| {
         let path = folder.join(name);
         !path.exists() || (is_weights(name) && !checksum(&path).is_ok_and(|found| record.lists(name, &found)))
@@ -44,7 +48,7 @@ fn is_weights(name: &str) -> bool {
 }
 
 /// Replaces the model in `folder` with that in `staging`. The caller writes the record once more when this is done.
-pub(super) fn move_in(staging: &Path, folder: &Path, record: &mut Record) -> io::Result<()> {
+pub(super) fn move_in(staging: &Path, folder: &Path, record: &mut OutputRecord) -> io::Result<()> {
     let mut new = BTreeMap::new();
     for name in model_files(staging)? {
         if folder.join(&name).is_dir() {
@@ -56,9 +60,9 @@ pub(super) fn move_in(staging: &Path, folder: &Path, record: &mut Record) -> io:
     }
     let old = model_files(folder)?;
     let had_weights = old.iter().any(|name| is_weights(name));
-    let users: Vec<_> = old.iter().filter(|name| is_users(folder, name, record, new.get(*name))).collect();
+    let users_files: Vec<_> = old.iter().filter(|name| is_users_file(folder, name, record, new.get(*name))).collect();
     // The user's edits and additions still suit the model if nothing changes but hasten's own weights.
-    let only_weights_change = !users.iter().any(|name| is_weights(name))
+    let only_weights_change = !users_files.iter().any(|name| is_weights(name))
         && new.iter().all(|(name, checksum)| is_weights(name) || record.lists(name, checksum))
         && record.files.keys().all(|name| !is_model_file(name) || new.contains_key(name));
 
@@ -66,7 +70,7 @@ pub(super) fn move_in(staging: &Path, folder: &Path, record: &mut Record) -> io:
         record.files.entry(name.clone()).or_default().push(checksum.clone());
     }
     record.write(folder)?;
-    for name in &users {
+    for name in &users_files {
         let path = folder.join(name);
         if only_weights_change {
             note(format_args!("Notice: {} is not as hasten wrote it, so it stays as it is", path.display()));
@@ -75,13 +79,13 @@ pub(super) fn move_in(staging: &Path, folder: &Path, record: &mut Record) -> io:
         }
     }
     for name in new.keys() {
-        if !(only_weights_change && users.contains(&name)) {
+        if !(only_weights_change && users_files.contains(&name)) {
             fs_err::rename(staging.join(name), folder.join(name))?;
         }
     }
     // An old adapter's config, or an old index of shards, would be loaded in place of the new model.
     for name in &old {
-        if !new.contains_key(name) && !users.contains(&name) {
+        if !new.contains_key(name) && !users_files.contains(&name) {
             fs_err::remove_file(folder.join(name))?;
         }
     }
@@ -92,7 +96,7 @@ pub(super) fn move_in(staging: &Path, folder: &Path, record: &mut Record) -> io:
 }
 
 /// Whether removing or replacing an old model's file could lose the user's work. `new` is its replacement's checksum.
-fn is_users(folder: &Path, name: &str, record: &Record, new: Option<&String>) -> bool {
+fn is_users_file(folder: &Path, name: &str, record: &OutputRecord, new: Option<&String>) -> bool {
     let path = folder.join(name);
     if !is_plain_file(&path) {
         return true;

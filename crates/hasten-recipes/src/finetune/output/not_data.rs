@@ -9,7 +9,7 @@ use hasten_data::{OutputFilter, ReadOptions};
 use hasten_models::is_model_file;
 
 use super::metrics::{self, METRICS, PREVIOUS_METRICS};
-use super::pages::{CARD, REPORT};
+use super::pages::PAGE_NAMES;
 use super::record::RECORD;
 use super::{CHECKPOINTS, TENSORBOARD};
 use crate::finetune::flags::Flags;
@@ -37,7 +37,7 @@ pub(crate) fn output_filter(output: Option<&Path>) -> OutputFilter {
     OutputFilter::new(move |root, file| {
         let is_run_folder = |folder: &Path| {
             MARKS.iter().any(|name| folder.join(name).exists())
-                || metrics::are_in(folder)
+                || metrics::has_metrics(folder)
                 || (output.is_some() && folder.canonicalize().ok() == output)
         };
         let depth = file.strip_prefix(root).map_or(0, |below| below.components().count());
@@ -48,8 +48,9 @@ pub(crate) fn output_filter(output: Option<&Path>) -> OutputFilter {
 }
 
 /// Refuses a data file that the run itself would write.
-pub(in crate::finetune) fn check_is_not_output(flag: &str, data: Option<&PathBuf>, output: &Path) -> Result<()> {
-    if let (Some(file), Ok(output)) = (data, output.canonicalize())
+pub(super) fn check_is_not_output(flag: &str, data: Option<&PathBuf>, output: &Path) -> Result<()> {
+    if let Some(file) = data
+        && let Ok(output) = output.canonicalize()
         && file.is_file()
         && is_written_by_a_run(file, |folder| folder == output)
     {
@@ -74,6 +75,5 @@ fn is_output_name(name: &str) -> bool {
     let name = name.rsplit_once(".bak").map_or(name, |(original, _)| original);
     is_model_file(name)
         || [METRICS, PREVIOUS_METRICS, CHECKPOINTS, TENSORBOARD].contains(&name)
-        || CARD.contains(&name)
-        || REPORT.contains(&name)
+        || PAGE_NAMES.contains(&name)
 }

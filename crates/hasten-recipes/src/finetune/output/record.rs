@@ -8,12 +8,14 @@ use std::time::SystemTime;
 use hasten::torch::note;
 use serde::{Deserialize, Serialize};
 
+use crate::finetune::report::ScoreChange;
+
 pub(super) const RECORD: &str = ".hasten-record.json";
 
-/// It may be published with the model, so it holds no path and no row.
+/// The record may be published with the model, so it holds no path and no row.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(super) struct Record {
+pub(super) struct OutputRecord {
     /// Each file's checksum. While a file is being replaced it has two, so that a kill leaves either version known.
     pub(super) files: BTreeMap<String, Vec<String>>,
     /// The run that made the folder's model, until another begins.
@@ -26,18 +28,17 @@ pub(in crate::finetune) struct SavedRun {
     pub(in crate::finetune) stage: Stage,
     /// As [`hasten::Run::description`] gives them.
     pub(in crate::finetune) settings: BTreeMap<String, String>,
-    /// When it began, because a chat template may write the date.
+    /// When the run began, because a chat template may write the date.
     pub(in crate::finetune) started: SystemTime,
     /// The step of its newest checkpoint.
     pub(in crate::finetune) checkpoint: Option<usize>,
-    /// The last that was finite.
+    /// The last finite loss.
     pub(in crate::finetune) loss: Option<f64>,
     pub(in crate::finetune) skipped_steps: usize,
     pub(in crate::finetune) seconds: f64,
     /// The digest of the held-out data that `scores` are of.
     pub(in crate::finetune) held_out: Option<String>,
-    /// Each score, before training and after it.
-    pub(in crate::finetune) scores: Vec<(String, [f64; 2])>,
+    pub(in crate::finetune) scores: Vec<ScoreChange>,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Eq, Serialize)]
@@ -50,8 +51,8 @@ pub(in crate::finetune) enum Stage {
     Finished,
 }
 
-impl Record {
-    /// An empty one if there is none, as in a folder of an earlier hasten.
+impl OutputRecord {
+    /// An empty record if there is none, as in a folder of an earlier hasten.
     pub(super) fn read(folder: &Path) -> io::Result<Self> {
         let path = folder.join(RECORD);
         if !path.is_file() {
@@ -69,6 +70,13 @@ impl Record {
             return Ok(());
         }
         write_atomically(&path, &serde_json::to_vec_pretty(self)?)
+    }
+
+    /// Reads the folder's record, changes it, and writes it back.
+    pub(super) fn update(folder: &Path, change: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<()> {
+        let mut record = Self::read(folder)?;
+        change(&mut record)?;
+        record.write(folder)
     }
 
     /// Whether hasten wrote a file of this name with this checksum.
@@ -99,7 +107,7 @@ pub(super) fn is_plain_file(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|metadata| metadata.is_file())
 }
 
-/// The length and the CRC-32. It is to notice edits, and must be quick on a large model.
+/// The length and the CRC-32, which is enough to notice edits and quick on a large model.
 pub(super) fn checksum(path: &Path) -> io::Result<String> {
     checksum_of(BufReader::with_capacity(1 << 20, fs_err::File::open(path)?))
 }
@@ -119,7 +127,7 @@ fn checksum_of(mut content: impl BufRead) -> io::Result<String> {
     }
 }
 
-/// It renames, so it never writes through a link. What a kill leaves of the temporary file goes at the next write.
+/// Renaming never writes through a link. What a kill leaves of the temporary file goes at the next write.
 fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
     let temporary = path.with_file_name(".hasten-writing");
     if temporary.symlink_metadata().is_ok() {

@@ -1,0 +1,115 @@
+//! The steps between a plan and the first update, in the order in which `train_and_save` takes them.
+
+use std::path::Path;
+
+use hasten::dispatch::Room;
+use hasten::{Checkpoints, Parameter, Pass, Result, Run, refuse};
+use hasten_models::{Example, Model};
+
+use super::announce::{self, say};
+use super::batching::MicroBatches;
+use super::identity::{DECAYED, DECAYED_MATRICES};
+use super::output::{CHECKPOINTS, Output};
+use super::plan::TrainingPlan;
+use crate::data::{Data, Examples};
+
+const MAX_PROBED_EXAMPLES: usize = 16_384;
+
+/// Makes the device map, if one is asked for. `room` is what the frozen weights must leave free.
+pub(super) fn place_frozen_weights(plan: &mut TrainingPlan, room: Room) -> Result<()> {
+    let Some(budgets) = &plan.budgets else { return Ok(()) };
+    let strategy = plan.flags.places.strategy();
+    let placement = plan.pretrained.place(&plan.accelerator, &plan.load_options, budgets, room, &strategy)?;
+    announce::device_map(&placement, &plan.load_options);
+    plan.load_options.places = Some(placement.map);
+    Ok(())
+}
+
+/// `None` if the machines share no folder for checkpoints.
+pub(super) fn open_checkpoints(plan: &TrainingPlan, output: &Output) -> Result<Option<Checkpoints>> {
+    const PROBLEM: &str = "checkpoints need an --output on a file system that all the machines share";
+    let flags = plan.flags;
+    let checkpoints = output.checkpoints(flags.keep_checkpoints, plan.estimate.checkpoint_bytes())?;
+    if checkpoints.is_none() {
+        if flags.resume || flags.save_every.is_some_and(|steps| steps > 0) {
+            refuse!("{PROBLEM}. Choose such a folder, or leave out --save-every and --resume.");
+        }
+        say(format_args!("Warning: this run cannot be resumed, because {PROBLEM}"));
+    }
+    Ok(checkpoints)
+}
+
+pub(super) fn load_model(plan: &TrainingPlan) -> Result<Model> {
+    let mut model = plan.pretrained.load(&plan.accelerator, &plan.load_options)?;
+    model.set_usage(plan.usage.clone());
+    announce::model(plan.model_name, &model, plan.load_options.lora.is_some());
+    Ok(model)
+}
+
+/// Gives the model its optimizer and its data loader, and checks that a step fits in memory.
+pub(super) fn prepare_run(
+    plan: &TrainingPlan,
+    model: &Model,
+    data: Data,
+    micro_batches: &MicroBatches,
+) -> Result<Run<Examples>> {
+    let longest = data.longest()?;
+    let loader = micro_batches.loader(plan, data.examples);
+    let mut run = plan.accelerator.prepare(model.parameters().clone(), plan.optimizer, loader)?;
+    if plan.accelerator.device().capabilities().reports_out_of_memory {
+        probe_memory(plan, model, &mut run, longest)?;
+    }
+    Ok(run)
+}
+
+/// Runs the worst case now, because days into the run is too late to find out that it does not fit.
+fn probe_memory(plan: &TrainingPlan, model: &Model, run: &mut Run<Examples>, longest: Example) -> Result<()> {
+    let loss = |pass: &Pass, examples: &[Example]| model.loss(pass, examples);
+    if plan.accelerator.group().size() > 1 {
+        let examples = plan.examples_per_replica().min(MAX_PROBED_EXAMPLES);
+        return run.fit_micro_batches(&vec![longest; examples], loss);
+    }
+    // One process can halve a micro-batch and try again, so only what cannot be split has to fit.
+    let indivisible =
+        if plan.flags.engine.optimizer_in_backward { run.largest_batch(Example::tokens)? } else { vec![longest] };
+    run.rehearse(&indivisible, loss)
+}
+
+/// The learning-rate schedule, gradient clipping, and which parameters get weight decay.
+pub(super) fn set_update_rule(plan: &TrainingPlan, run: &mut Run<Examples>) -> Result<()> {
+    let flags = plan.flags;
+    run.set_schedule(flags.schedule(plan.hyperparameters.steps, plan.hyperparameters.lr));
+    let max_grad_norm = if flags.max_grad_norm > 0.0 { Some(flags.max_grad_norm) } else { None };
+    run.set_max_grad_norm(max_grad_norm)?;
+    if plan.hyperparameters.decays_all {
+        run.state_setting(DECAYED, "all");
+    } else {
+        run.limit_weight_decay(is_decayed);
+        run.state_setting(DECAYED, DECAYED_MATRICES);
+    }
+    match flags.dropout {
+        Some(rate) => run.state_setting("dropout", rate),
+        None => run.state_setting("dropout", "the model's"),
+    }
+    Ok(())
+}
+
+/// transformers' Trainer spares norms, and all that has "bias" in its name, as T5's table of positions does.
+fn is_decayed(parameter: &Parameter) -> bool {
+    parameter.shape().len() > 1 && !parameter.name().contains("bias")
+}
+
+/// Loads the newest checkpoint, and gives its step.
+///
+/// With no checkpoint the run starts afresh, so that one command serves a job's first start and every restart.
+pub(super) fn resume(checkpoints: &mut Checkpoints, run: &mut Run<Examples>, output: &Path) -> Result<Option<usize>> {
+    let Some(folder) = checkpoints.resume(run)? else {
+        say(format_args!(
+            "Notice: there is no checkpoint in {}, so the run starts at step 1",
+            output.join(CHECKPOINTS).display()
+        ));
+        return Ok(None);
+    };
+    say(format_args!("Resuming after step {}, from {}", run.steps_done(), folder.display()));
+    Ok(Some(run.steps_done()))
+}
