@@ -77,14 +77,19 @@ fn command() -> Command {
 fn finetune(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
     let notices = check_repeats("finetune", typed)?;
     let mut options = Options::default();
-    let mut outcomes = Vec::from_iter(matches.get_one::<PathBuf>("config").map(|file| options.apply_file(file)));
+    let mut outcomes = Vec::new();
+    if let Some(file) = matches.get_one::<PathBuf>("config") {
+        outcomes.push(options.apply_file(file));
+    }
     outcomes.push(options.apply_flags(matches));
-    outcomes.extend(matches.get_many::<String>("overrides").into_iter().flatten().map(|it| options.apply_override(it)));
+    for assignment in matches.get_many::<String>("overrides").into_iter().flatten() {
+        outcomes.push(options.apply_override(assignment));
+    }
     options.check_after(outcomes).inspect_err(let_rank_0_speak_first)?;
     if let Some(flags) = options.launch_flags()? {
         return launch_self(flags, typed);
     }
-    show(&notices);
+    show_notices(&notices);
     options.catch_signals();
     let report = hasten_recipes::finetune(&options).inspect_err(let_rank_0_speak_first)?;
     if report.is_main() {
@@ -99,8 +104,10 @@ fn evaluate(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
     if let Some(flags) = job.launch_flags()? {
         return launch_self(flags, typed);
     }
-    show(&notices);
-    job.run().inspect_err(let_rank_0_speak_first)?.iter().try_for_each(|scores| print(scores))?;
+    show_notices(&notices);
+    if let Some(scores) = job.run().inspect_err(let_rank_0_speak_first)? {
+        print(&scores)?;
+    }
     Ok(SUCCESS)
 }
 
@@ -110,7 +117,7 @@ fn check_repeats(name: &str, typed: &[OsString]) -> Result<Vec<String>> {
     repeats::check(subcommand, typed).inspect_err(let_rank_0_speak_first)
 }
 
-fn show(notices: &[String]) {
+fn show_notices(notices: &[String]) {
     if is_main() {
         for notice in notices {
             note(format_args!("Notice: {notice}"));
@@ -138,7 +145,10 @@ fn is_main() -> bool {
 
 fn launch(matches: &ArgMatches) -> Result<u8> {
     match hasten_launch::launch(matches).map_err(launcher_error)? {
-        Outcome::Plan(plan) => print(&plan).map(|()| SUCCESS),
+        Outcome::Plan(plan) => {
+            print(&plan)?;
+            Ok(SUCCESS)
+        }
         Outcome::Status(status) => Ok(status),
     }
 }
@@ -183,11 +193,11 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
         "finetune" => return finetune(matches, typed),
         "evaluate" => return evaluate(matches, typed),
         "generate" => {
-            show(&check_repeats(name, typed)?);
-            unless_unheard(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?;
+            show_notices(&check_repeats(name, typed)?);
+            ignore_broken_pipe(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?;
         }
         "estimate-memory" => {
-            show(&check_repeats(name, typed)?);
+            show_notices(&check_repeats(name, typed)?);
             print(&EstimateMemory::from_arg_matches(matches).map_err(refusal)?.run()?)?;
         }
         "launch" => return launch(matches),
@@ -202,11 +212,11 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
 }
 
 fn print(result: &str) -> Result<()> {
-    unless_unheard(writeln!(std::io::stdout(), "{}", hasten::torch::printable(result)).map_err(Error::from))
+    ignore_broken_pipe(writeln!(std::io::stdout(), "{}", hasten::torch::printable(result)).map_err(Error::from))
 }
 
 /// Whoever closed the pipe did not want to hear more.
-fn unless_unheard(outcome: Result<()>) -> Result<()> {
+fn ignore_broken_pipe(outcome: Result<()>) -> Result<()> {
     match outcome {
         Err(Error::Io(error)) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome,
@@ -215,39 +225,54 @@ fn unless_unheard(outcome: Result<()>) -> Result<()> {
 
 /// clap stops at the first wrong value. `finetune` takes any values instead, and names all the wrong ones itself.
 fn parse(typed: &[OsString]) -> Result<ArgMatches> {
-    let line = || [OsString::from("hasten")].into_iter().chain(typed.iter().cloned());
-    let takes_anything = |flag: Arg| {
-        let is_option = Options::flags().iter().any(|option| option.get_id() == flag.get_id());
-        if is_option { flag.value_parser(value_parser!(OsString)) } else { flag }
+    let command_line = || [OsString::from("hasten")].into_iter().chain(typed.iter().cloned());
+    let error = match command().try_get_matches_from(command_line()) {
+        Ok(matches) => return Ok(matches),
+        Err(error) => error,
     };
-    command().try_get_matches_from(line()).or_else(|error| {
-        let lenient = command().mut_subcommand("finetune", |finetune| finetune.mut_args(takes_anything));
-        lenient.try_get_matches_from(line()).or_else(|unknown| {
-            // clap would suggest any flag that looks alike, also for another tool's flag.
-            if typed.first().is_some_and(|name| name == "finetune")
-                && unknown.kind() == ErrorKind::UnknownArgument
-                && let Some(flag) = unknown.get(ContextKind::InvalidArg)
-                && let Some(key) = flag.to_string().strip_prefix("--")
-            {
-                Options::check_key(key)?;
-            }
-            // The message quotes what was typed, which a glob may have taken from a file's name.
-            if error.use_stderr() {
-                let message = error.render().to_string();
-                note(message.trim_end());
-                failure::leave_for_caller(message.trim_end());
-                std::process::exit(error.exit_code());
-            }
-            error.exit()
-        })
-    })
+    let lenient = command().mut_subcommand("finetune", |finetune| finetune.mut_args(accept_any_value));
+    let lenient_error = match lenient.try_get_matches_from(command_line()) {
+        Ok(matches) => return Ok(matches),
+        Err(error) => error,
+    };
+    // clap would suggest any flag that looks alike, also for another tool's flag.
+    if typed.first().is_some_and(|name| name == "finetune")
+        && lenient_error.kind() == ErrorKind::UnknownArgument
+        && let Some(flag) = lenient_error.get(ContextKind::InvalidArg)
+        && let Some(key) = flag.to_string().strip_prefix("--")
+    {
+        Options::check_key(key)?;
+    }
+    exit_with(&error)
+}
+
+fn accept_any_value(flag: Arg) -> Arg {
+    let is_option = Options::flags().iter().any(|option| option.get_id() == flag.get_id());
+    if is_option { flag.value_parser(value_parser!(OsString)) } else { flag }
+}
+
+/// Prints clap's error, or the help or the version that stands in for one.
+fn exit_with(error: &clap::Error) -> ! {
+    if !error.use_stderr() {
+        error.exit();
+    }
+    // The message quotes what was typed, which a glob may have taken from a file's name, so `note` must escape it.
+    let message = error.render().to_string();
+    note(message.trim_end());
+    failure::leave_for_caller(message.trim_end());
+    std::process::exit(error.exit_code())
+}
+
+fn parse_and_run(typed: &[OsString]) -> Result<u8> {
+    match parse(typed)?.subcommand() {
+        Some((name, matches)) => run(name, matches, typed),
+        None => Ok(SUCCESS),
+    }
 }
 
 /// Runs the command on the arguments after its name, and gives the exit status. It may also end the process itself.
 pub fn main(typed: &[OsString]) -> u8 {
-    let outcome = parse(typed)
-        .and_then(|matches| matches.subcommand().map_or(Ok(SUCCESS), |(name, matches)| run(name, matches, typed)));
-    match outcome {
+    match parse_and_run(typed) {
         Ok(status) => {
             // Not after a failure, when the other ranks may never come.
             hasten::torch::internal::destroy_dropped_groups();

@@ -3,6 +3,7 @@
 use hasten::internal::{Install, Inventory};
 use hasten::torch::{Setup, installation, note};
 use hasten::{DType, DeviceKind, Result, Settings, Tensor};
+use hasten_recipes::describe_with_flags;
 use serde_json::json;
 
 pub(crate) fn setup(settings: &Settings, as_json: bool) -> Result<String> {
@@ -15,22 +16,28 @@ pub(crate) fn setup(settings: &Settings, as_json: bool) -> Result<String> {
     let one = Tensor::full(&[1, 1], 1.0, DType::F32, device.device())?;
     one.matmul(&one)?.item()?;
 
-    let groups = setup.prepare_groups(torch).map_err(|error| error.to_string());
     let needs_python = device.kind() != DeviceKind::Cpu && !device.is_simulated();
-    if let Err(cause) = groups.and_then(|()| if needs_python { Inventory::take(&setup).embedding } else { Ok(()) }) {
+    let obstacle = match setup.prepare_groups(torch) {
+        Err(error) => Some(describe_with_flags(&error)),
+        Ok(()) if needs_python => Inventory::take(&setup).embedding.err(),
+        Ok(()) => None,
+    };
+    if let Some(cause) = obstacle {
         note(format_args!("Warning: one process will work, but several will not: {cause}"));
     }
 
-    let (folder, bridge) = (torch.torch.display().to_string(), torch.bridge.display().to_string());
-    Ok(if as_json {
-        json!({ "torch_version": torch.version, "torch": folder, "bridge": bridge, "device": device.kind().to_string() }).to_string()
-    } else {
-        format!(
-            "PyTorch: {} in {folder} ({})\nBridge: {bridge}\nDevice: {} ({})",
-            torch.version,
-            torch.origin,
-            device.kind(),
-            device.reason()
-        )
-    })
+    let folder = torch.torch.display().to_string();
+    let bridge = torch.bridge.display().to_string();
+    if as_json {
+        let kind = device.kind().to_string();
+        let result = json!({ "torch_version": torch.version, "torch": folder, "bridge": bridge, "device": kind });
+        return Ok(result.to_string());
+    }
+    Ok(format!(
+        "PyTorch: {} in {folder} ({})\nBridge: {bridge}\nDevice: {} ({})",
+        torch.version,
+        torch.origin,
+        device.kind(),
+        device.reason()
+    ))
 }
