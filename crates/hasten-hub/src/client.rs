@@ -84,7 +84,9 @@ impl Client {
     }
 
     pub(crate) fn look_up(&self, url: &str) -> Result<Lookup, Failure> {
-        let (mut commit, mut etag, mut size) = (None, None, None);
+        let mut commit = None;
+        let mut etag = None;
+        let mut size = None;
         let (response, from_hub) = self.send(&Method::HEAD, url, 0, |response| {
             let owned = |name| text(response, name).map(str::to_owned);
             commit = commit.take().or_else(|| owned("x-repo-commit"));
@@ -273,7 +275,8 @@ fn origin(uri: &Uri) -> String {
 
 /// Resolves a `Location` header against the address that sent it.
 fn follow(base: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, authority) = (base.scheme_str()?, base.authority()?);
+    let scheme = base.scheme_str()?;
+    let authority = base.authority()?;
     let address = if location.starts_with("https://") || location.starts_with("http://") {
         location.to_owned()
     } else if location.starts_with("//") {

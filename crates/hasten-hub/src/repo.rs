@@ -107,7 +107,8 @@ impl Repo {
 
     fn download(&self, client: &Client, file: &str) -> Result<Option<PathBuf>> {
         let Some(blob) = self.blob(client, file)? else { return Ok(None) };
-        let (url, label) = (client.url(&self.id, &self.commit, file), self.label(file));
+        let url = client.url(&self.id, &self.commit, file);
+        let label = self.label(file);
         Download { client, url: &url, blob: &blob, label: &label }
             .store_in(&self.cache)
             .map_err(|failure| client.explain(failure, &self.id, &label))?;

@@ -66,8 +66,12 @@ impl Style {
 
     fn join(&self, items: impl Iterator<Item = String>, depth: usize) -> String {
         let items: Vec<_> = items.collect();
-        let Some(indent) = self.indent.as_ref().filter(|_| !items.is_empty()) else { return items.join(&self.comma) };
-        let (inner, outer) = (indent.repeat(depth + 1), indent.repeat(depth));
+        if items.is_empty() {
+            return String::new();
+        }
+        let Some(indent) = &self.indent else { return items.join(&self.comma) };
+        let inner = indent.repeat(depth + 1);
+        let outer = indent.repeat(depth);
         format!("\n{inner}{}\n{outer}", items.join(&format!("{}\n{inner}", self.comma)))
     }
 

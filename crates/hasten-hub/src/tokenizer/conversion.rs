@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 use tokenizers::processors::template::TemplateProcessing;
 
-use super::cutters::{Cutter, Cutters};
 use super::definitions::{Definition, define, flag};
 use super::family::Family;
 use super::sources::{ADDED_TOKENS, LEGACY_MAP, Source, Sources};
 use super::special_tokens::{self, EXTRA_KEYS, NUMBERED_KEY, SpecialTokens};
+use super::spm_tokenizer::{SpmProcessor, SpmTokenizer};
 use super::{Parts, guard, parse};
 use crate::files::JsonObject;
 use crate::{Error, Result};
@@ -30,12 +30,15 @@ pub(super) fn convert(family: Family, files: &[&Source], sources: &Sources, conf
         Ok((inner, special))
     })
     .map_err(|problem| Error::malformed(&files[0].path, problem))?;
-    let cutters = match family {
-        Family::Marian => Some(Cutters::Marian(Box::new([Cutter::read(files[1])?, Cutter::read(files[2])?]))),
-        Family::M2m100 => Some(Cutters::M2m100(Box::new(Cutter::read(files[1])?))),
+    let spm = match family {
+        Family::Marian => Some(SpmTokenizer::Marian {
+            source: Box::new(SpmProcessor::read(files[1])?),
+            target: Box::new(SpmProcessor::read(files[2])?),
+        }),
+        Family::M2m100 => Some(SpmTokenizer::M2m100(Box::new(SpmProcessor::read(files[1])?))),
         _ => None,
     };
-    Ok(Parts { inner, special, cutters })
+    Ok(Parts { inner, special, spm })
 }
 
 /// The config as a recent transformers would write it: with what the older files and the class's defaults say.
@@ -79,7 +82,10 @@ fn post_processor(
         Family::Llama | Family::Gpt2 => (&*own, &*own_pair),
     };
     let token = |(role, text): (&String, &String)| {
-        let id = tokenizer.token_to_id(text).filter(|_| pair.contains(role))?;
+        if !pair.contains(role) {
+            return None;
+        }
+        let id = tokenizer.token_to_id(text)?;
         tokenizers::processors::template::SpecialToken::new(role.clone(), vec![id], vec![text.clone()]).ok()
     };
     Ok(TemplateProcessing::builder()

@@ -9,8 +9,8 @@ const CLEAN_UPS: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " '
 impl Tokenizer {
     /// The text of `ids`, as transformers' `decode` gives it. Ids beyond the vocabulary are passed over.
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
-        let text = guard(|| match &self.cutters {
-            Some(cutters) => Ok(cutters.decode(&self.inner, ids, skip_special_tokens)),
+        let text = guard(|| match &self.spm {
+            Some(spm) => Ok(spm.decode(&self.inner, ids, skip_special_tokens)),
             None => self.inner.decode(ids, skip_special_tokens),
         })
         .map_err(|problem| Error::Malformed(format!("the model's tokenizer cannot decode these ids: {problem}")))?;

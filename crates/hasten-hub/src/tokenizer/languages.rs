@@ -86,7 +86,8 @@ impl Tokenizer {
                 "this model must be told the language of each text. Give its code, such as {example}"
             )));
         };
-        let (code, end) = ([self.language_token(language)?], self.end_token.as_slice());
+        let code = [self.language_token(language)?];
+        let end = self.end_token.as_slice();
         Ok(if self.languages.comes_last { [ids, end, &code].concat() } else { [&code, ids, end].concat() })
     }
 }
@@ -118,7 +119,8 @@ fn likeness(word: &str, code: &str) -> Option<Likeness> {
 /// Whether one letter was changed, added or dropped, or two were swapped.
 fn is_one_slip(first: &str, second: &str) -> bool {
     let start = first.bytes().zip(second.bytes()).take_while(|(a, b)| a == b).count();
-    let (first, second) = (&first.as_bytes()[start..], &second.as_bytes()[start..]);
+    let first = &first.as_bytes()[start..];
+    let second = &second.as_bytes()[start..];
     let end = first.iter().rev().zip(second.iter().rev()).take_while(|(a, b)| a == b).count();
     match (&first[..first.len() - end], &second[..second.len() - end]) {
         ([a, b], [c, d]) => a == d && b == c,

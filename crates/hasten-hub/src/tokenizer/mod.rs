@@ -1,7 +1,6 @@
 //! A model's tokenizer, from the files that transformers reads and writes.
 
 mod conversion;
-mod cutters;
 mod decoding;
 mod definitions;
 mod encoding;
@@ -13,6 +12,7 @@ mod rebuilding;
 mod sentencepiece;
 mod sources;
 mod special_tokens;
+mod spm_tokenizer;
 mod templates;
 mod tokens;
 
@@ -24,7 +24,6 @@ use serde_json::Value;
 use tokenizers::ModelWrapper;
 use tokenizers::normalizers::Precompiled;
 
-use self::cutters::Cutters;
 pub use self::encoding::{Paired, Side};
 use self::family::Family;
 use self::languages::Languages;
@@ -32,6 +31,7 @@ pub(crate) use self::quoting::QUOTE;
 pub use self::quoting::{Quoter, unquoted, without_quotes};
 use self::sources::{ADDED_TOKENS, CONFIG, DEFINITION, LEGACY_MAP, Source, Sources, TEMPLATE};
 pub(crate) use self::special_tokens::SpecialTokens;
+use self::spm_tokenizer::SpmTokenizer;
 pub use self::tokens::Token;
 use crate::files::JsonObject;
 use crate::{ChatTemplate, Error, ModelFiles, Result, atomic};
@@ -42,7 +42,7 @@ const LONGEST_REAL_LIMIT: f64 = 1e20;
 /// Turns text into token ids and back. It never pads, and truncates only when asked to.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    cutters: Option<Cutters>,
+    spm: Option<SpmTokenizer>,
     end_token: Option<u32>,
     unknown_token: Option<u32>,
     max_length: Option<usize>,
@@ -69,7 +69,7 @@ pub struct AddedToken {
 struct Parts {
     inner: tokenizers::Tokenizer,
     special: SpecialTokens,
-    cutters: Option<Cutters>,
+    spm: Option<SpmTokenizer>,
 }
 
 impl Tokenizer {
@@ -109,7 +109,7 @@ impl Tokenizer {
             .filter(|family| definition.is_none() || family.has_no_definition())
             .and_then(|family| Some((family, sources.vocabularies(family)?)));
 
-        let Parts { inner, special, cutters } = if let Some((family, vocabularies)) = vocabularies {
+        let Parts { inner, special, spm } = if let Some((family, vocabularies)) = vocabularies {
             conversion::convert(family, &vocabularies, &sources, &config)?
         } else {
             // `add_bos_token` and `add_eos_token` are not read: beside a tokenizer.json, transformers 5 ignores them.
@@ -119,7 +119,7 @@ impl Tokenizer {
             let legacy_map = sources.object(LEGACY_MAP)?;
             let special =
                 guard(|| Ok(special_tokens::register(&mut inner, &config, &legacy_map)?)).map_err(bad_config)?;
-            Parts { inner, special, cutters: None }
+            Parts { inner, special, spm: None }
         };
         let id = |role: &str| inner.token_to_id(special.get(role)?);
         Ok(Self {
@@ -133,7 +133,7 @@ impl Tokenizer {
             chat_template: templates::read(files, &mut sources, &config, &special)?,
             special,
             inner,
-            cutters,
+            spm,
             sources,
             class,
         })
@@ -176,7 +176,7 @@ impl Tokenizer {
             !(names_a_file && value.as_str().is_some_and(|path| Path::new(path).is_absolute()))
         });
         if self.sources.get(DEFINITION).is_none() {
-            if self.cutters.is_none() {
+            if self.spm.is_none() {
                 let path = folder.join(DEFINITION);
                 let definition =
                     guard(|| self.inner.to_string(false)).map_err(|problem| Error::malformed(&path, problem))?;
@@ -196,12 +196,12 @@ impl Tokenizer {
 
 fn parse(bytes: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
     #[derive(Deserialize)]
-    struct Outline {
+    struct NormalizerSection {
         #[serde(default)]
         normalizer: Value,
     }
     // The library panics on a syntax error in some sections and on a damaged character map, so look for those first.
-    check_character_maps(&serde_json::from_slice::<Outline>(bytes)?.normalizer)?;
+    check_character_maps(&serde_json::from_slice::<NormalizerSection>(bytes)?.normalizer)?;
     let mut tokenizer = tokenizers::Tokenizer::from_bytes(bytes)?;
     tokenizer.with_padding(None).with_truncation(None)?;
     Ok(tokenizer)

@@ -30,7 +30,10 @@ pub(crate) fn register(
 ) -> Result<SpecialTokens, String> {
     let numbered = config.get(NUMBERED_KEY);
     // The legacy file wins over a config of its own age, and is ignored beside a newer one.
-    let entry = |key: &str| legacy_map.get(key).filter(|_| numbered.is_none()).or_else(|| config.get(key));
+    let entry = |key: &str| match legacy_map.get(key) {
+        Some(value) if numbered.is_none() => Some(value),
+        _ => config.get(key),
+    };
 
     let mut tokens = Vec::new();
     if let Some(numbered) = numbered.and_then(Value::as_object) {

@@ -98,8 +98,8 @@ impl Tokenizer {
                 Ok(())
             })?;
         }
-        if let Some(cutters) = &self.cutters {
-            let ids = cutters.encode(&self.inner, self.unknown_token, &parts, side)?;
+        if let Some(spm) = &self.spm {
+            let ids = spm.encode(&self.inner, self.unknown_token, &parts, side)?;
             return Ok(ids.into_iter().map(|id| Token { id, bytes: 0..quoted.len() }).collect());
         }
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {

@@ -15,7 +15,8 @@ fn the_layout_is_that_of_huggingface_hub() {
     mock.put(COMMIT, "sub folder/notes.txt", "notes");
     let files = mock.open();
     assert_eq!((files.name(), files.folder()), (ID, None));
-    let (path, etag) = (files.require(WEIGHTS).unwrap(), sha256(&weights()));
+    let path = files.require(WEIGHTS).unwrap();
+    let etag = sha256(&weights());
     assert_eq!(path, mock.cached(&format!("snapshots/{COMMIT}/{WEIGHTS}")));
     assert_eq!(fs_err::read_link(path).unwrap(), Path::new("../../blobs").join(&etag));
     assert_eq!(fs_err::read_to_string(mock.cached("refs/main")).unwrap(), COMMIT);
@@ -56,7 +57,8 @@ fn a_warm_start_asks_only_for_the_commit() {
 
 #[test]
 fn an_open_model_keeps_its_commit_and_a_new_one_reuses_blobs() {
-    let (mock, newer) = (Mock::start(), "2".repeat(40));
+    let mock = Mock::start();
+    let newer = "2".repeat(40);
     let old = mock.open();
     mock.put(&newer, "config.json", r#"{"new": true}"#);
     mock.put(&newer, WEIGHTS, weights());

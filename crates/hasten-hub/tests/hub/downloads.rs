@@ -74,7 +74,8 @@ fn a_renamed_model_is_followed() {
 
 #[test]
 fn a_proxy_is_used_unless_the_host_is_exempt() {
-    let (hub, proxy) = (Mock::start(), Mock::start());
+    let hub = Mock::start();
+    let proxy = Mock::start();
     hub.hub(&[("HTTP_PROXY", &proxy.endpoint)]).open(ID).unwrap();
     assert!(hub.state().requests.is_empty() && !proxy.state().requests.is_empty());
     proxy.state().requests.clear();

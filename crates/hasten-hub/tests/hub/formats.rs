@@ -48,7 +48,8 @@ fn assert_as_recorded(tokenizer: &Tokenizer, name: &str) {
         assert_eq!(json!({"text": text, "source": source, "target": target, "decoded": decoded}), *case, "{name}");
     }
     for case in recorded["pairs"].as_array().unwrap() {
-        let (first, second) = (case["texts"][0].as_str().unwrap(), case["texts"][1].as_str());
+        let first = case["texts"][0].as_str().unwrap();
+        let second = case["texts"][1].as_str();
         let expected = Paired {
             ids: from_value(case["ids"].clone()).unwrap(),
             second_start: from_value(case["second_start"].clone()).unwrap(),
@@ -62,7 +63,8 @@ fn assert_as_recorded(tokenizer: &Tokenizer, name: &str) {
 #[test]
 fn every_format_agrees_with_transformers_before_and_after_saving() {
     for name in NAMES {
-        let (tokenizer, saved) = (open(&format(name)).unwrap(), TempDir::new().unwrap());
+        let tokenizer = open(&format(name)).unwrap();
+        let saved = TempDir::new().unwrap();
         assert_as_recorded(&tokenizer, name);
         tokenizer.save(saved.path()).unwrap();
         assert_as_recorded(&open(saved.path()).unwrap(), name);
@@ -159,7 +161,7 @@ fn no_tokenizer_finds_a_special_token_in_a_quoted_text() {
         let quoted = hasten_hub::Quoter::new(spellings).unwrap().quote(&text);
         assert_eq!(hasten_hub::without_quotes(&quoted), text);
         // GPT-2's one special token also stands for unknown text, though it never has any.
-        let unknown = tokenizer.unknown_token().filter(|_| name != "gpt2");
+        let unknown = if name == "gpt2" { None } else { tokenizer.unknown_token() };
         let is_text = |id: &u32| Some(*id) == unknown || special.iter().all(|token| token.id != *id);
         assert!(tokenizer.ids(&quoted).unwrap().iter().all(is_text), "{name}");
     }

@@ -33,7 +33,8 @@ pub(crate) fn definition() -> Value {
 
 /// Loads [`definition`] with `config` and `others`, which may replace either.
 pub(crate) fn load(config: &Value, others: &[(&str, &str)]) -> Result<Tokenizer> {
-    let (definition, config) = (definition().to_string(), config.to_string());
+    let definition = definition().to_string();
+    let config = config.to_string();
     let usual = [("tokenizer.json", &*definition), ("tokenizer_config.json", &*config)];
     Tokenizer::load(&folder_with(&[&usual, others].concat()).1)
 }

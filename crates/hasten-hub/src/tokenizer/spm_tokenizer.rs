@@ -1,4 +1,4 @@
-//! Marian and M2M100, which cut text with SentencePiece and then look each piece up in `vocab.json`.
+//! Marian and M2M100, which split text with SentencePiece and then look each piece up in `vocab.json`.
 //!
 //! A tokenizer.json cannot say that, so the library's tokenizer only holds their ids and special tokens.
 
@@ -13,12 +13,13 @@ use crate::{Error, Result};
 /// No piece holds a plain space, so no text can match this one.
 const UNKNOWN: &str = " ";
 
-pub(super) enum Cutters {
-    Marian(Box<[Cutter; 2]>),
-    M2m100(Box<Cutter>),
+/// transformers' slow tokenizers for these two families.
+pub(super) enum SpmTokenizer {
+    Marian { source: Box<SpmProcessor>, target: Box<SpmProcessor> },
+    M2m100(Box<SpmProcessor>),
 }
 
-impl Cutters {
+impl SpmTokenizer {
     pub(super) fn encode(
         &self,
         vocabulary: &tokenizers::Tokenizer,
@@ -32,29 +33,34 @@ impl Cutters {
                 ids.extend(added.iter().map(|token| token.id));
                 continue;
             }
-            for piece in self.cut(part, side)? {
+            for piece in self.tokenize(part, side)? {
                 ids.push(vocabulary.token_to_id(&piece).or(unknown).ok_or("it has no token for unknown text")?);
             }
         }
         Ok(ids)
     }
 
-    fn cut(&self, text: &str, side: Side) -> tokenizers::Result<Vec<String>> {
+    fn tokenize(&self, text: &str, side: Side) -> tokenizers::Result<Vec<String>> {
         match self {
-            Self::M2m100(cutter) => cutter.cut(text),
-            Self::Marian(cutters) => {
+            Self::M2m100(processor) => processor.tokenize(text),
+            Self::Marian { source, target } => {
                 // A leading `>>fra<<` picks the language that a multilingual model writes.
                 let code_end = text.starts_with(">>").then(|| text.find("<<")).flatten().map_or(0, |at| at + 2);
                 let (code, text) = text.split_at(code_end);
-                let pieces = cutters[usize::from(side == Side::Target)].cut(text)?;
+                let processor = match side {
+                    Side::Source => source,
+                    Side::Target => target,
+                };
+                let pieces = processor.tokenize(text)?;
                 Ok((!code.is_empty()).then(|| code.to_owned()).into_iter().chain(pieces).collect())
             }
         }
     }
 
     pub(super) fn decode(&self, vocabulary: &tokenizers::Tokenizer, ids: &[u32], skip_special_tokens: bool) -> String {
-        let after_special = if matches!(self, Self::Marian(_)) { " " } else { "" };
-        let (mut text, mut starts_run) = (String::new(), true);
+        let after_special = if matches!(self, Self::Marian { .. }) { " " } else { "" };
+        let mut text = String::new();
+        let mut starts_run = true;
         for token in ids.iter().filter_map(|&id| vocabulary.id_to_token(id)) {
             if !vocabulary.get_added_vocabulary().is_special_token(&token) {
                 let piece = if starts_run { token.trim_start_matches(SPACE) } else { &token };
@@ -69,15 +75,15 @@ impl Cutters {
     }
 }
 
-/// One SentencePiece model.
-pub(super) struct Cutter {
+/// One SentencePiece model, like that library's `SentencePieceProcessor`.
+pub(super) struct SpmProcessor {
     model: ModelWrapper,
     character_map: Option<Precompiled>,
     adds_space: bool,
     removes_extra_spaces: bool,
 }
 
-impl Cutter {
+impl SpmProcessor {
     pub(super) fn read(source: &Source) -> Result<Self> {
         let file = PieceModel::read(source)?;
         let matchable = file.pieces.iter().filter(|piece| [Piece::NORMAL, Piece::USER_DEFINED].contains(&piece.kind()));
@@ -97,7 +103,7 @@ impl Cutter {
     }
 
     /// An unknown piece keeps its text, because `vocab.json` may know it from the other language.
-    fn cut(&self, text: &str) -> tokenizers::Result<Vec<String>> {
+    fn tokenize(&self, text: &str) -> tokenizers::Result<Vec<String>> {
         let text = self.character_map.as_ref().map_or_else(|| text.to_owned(), |map| map.normalize_string(text));
         let words: Vec<_> = text.split(' ').filter(|word| !(self.removes_extra_spaces && word.is_empty())).collect();
         let mut text = words.join(SPACE);
