@@ -4,29 +4,29 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use hasten::dispatch::{Budgets, Plan, Room, Strategy};
-use hasten::{Accelerator, Builder, DType, Parameters, Result, Tensor, WeightSource, refuse};
+use hasten::{Accelerator, Builder, DType, Parameters, Result, Tensor, WeightSource, bug};
 
-use crate::architectures::{self, Architecture, Outline};
-use crate::fields::Fields;
-use crate::load::make_head;
-use crate::lora::Adapter;
-use crate::pretrained::locate;
-use crate::scope::{LabelLayers, Scope};
+use crate::architectures::{self, Architecture, ModelSpec};
+use crate::json_config::JsonConfig;
+use crate::layer_builder::{ClassifierInit, LayerBuilder};
+use crate::lm_head::LmHead;
+use crate::lora::AdapterInit;
+use crate::pretrained::ModelLocation;
 use crate::{Footprint, Hub, Labels, LoadOptions, Pretrained};
 
 /// An architecture with its sizes. It needs no weights and no tokenizer.
 pub struct Blueprint {
-    config: Fields,
+    config: JsonConfig,
     architecture: Rc<dyn Architecture>,
-    outline: Rc<Outline>,
+    spec: Rc<ModelSpec>,
 }
 
 /// Weights of which only the type is known.
-struct Stated(DType);
+struct StatedDType(DType);
 
-impl WeightSource for Stated {
+impl WeightSource for StatedDType {
     fn load(&self, name: &str, _: &[usize]) -> Result<Tensor> {
-        refuse!("a blueprint has no {name} to load")
+        bug!("a blueprint has no {name} to load")
     }
 
     fn stored_type(&self, _: &str, _: &[usize]) -> Result<Option<DType>> {
@@ -35,12 +35,12 @@ impl WeightSource for Stated {
 }
 
 impl Pretrained {
-    /// What its config alone says.
+    /// What the model's config alone says.
     pub fn blueprint(&self) -> Blueprint {
         Blueprint {
             config: self.config.clone(),
             architecture: Rc::clone(&self.architecture),
-            outline: Rc::clone(&self.outline),
+            spec: Rc::clone(&self.spec),
         }
     }
 }
@@ -48,15 +48,17 @@ impl Pretrained {
 impl Blueprint {
     /// Opens a Hub id or a folder. An adapter stands for the model that it was trained on.
     pub fn open(hub: &Hub, name: &str) -> Result<Self> {
-        let (_, _, config) = locate(hub, name)?;
+        let config = ModelLocation::find(hub, name)?.config;
         let architecture = architectures::from_config(&config)?;
-        Ok(Self { outline: Rc::new(architecture.outline()), architecture, config })
+        Ok(Self { spec: Rc::new(architecture.spec()), architecture, config })
     }
 
     /// Checks the options against the model, and sizes it.
     pub fn footprint(&self, options: &LoadOptions) -> Result<Footprint> {
-        options.lora.iter().try_for_each(|lora| lora.check(&self.outline))?;
-        Ok(Footprint::of(&self.outline, &self.config, options.lora.as_ref(), options))
+        if let Some(lora) = &options.lora {
+            lora.check(&self.spec)?;
+        }
+        Ok(Footprint::of(&self.spec, &self.config, options.lora.as_ref(), options))
     }
 
     /// The model's parameters on the meta device, in the accelerator's precision.
@@ -73,22 +75,25 @@ impl Blueprint {
         room: Room,
         strategy: &Strategy,
     ) -> Result<Plan> {
-        let stated = Stated(if self.footprint(options)?.is_stored_in_halves { DType::BF16 } else { DType::F32 });
-        let parameters = self.build(&accelerator.builder().with_source(Some(Rc::new(stated))), options)?;
-        accelerator.place(&parameters, &self.outline.ties(self.outline.may_tie_head), budgets, room, strategy)
+        let dtype = if self.footprint(options)?.is_stored_in_halves { DType::BF16 } else { DType::F32 };
+        let parameters = self.build(&accelerator.builder().with_source(Some(Rc::new(StatedDType(dtype)))), options)?;
+        let tied_weights = self.spec.tied_weights(self.spec.tie_word_embeddings);
+        accelerator.place(&parameters, &tied_weights, budgets, room, strategy)
     }
 
     fn build(&self, builder: &Builder, options: &LoadOptions) -> Result<Parameters> {
-        let Self { config, architecture, outline } = self;
+        let Self { config, architecture, spec } = self;
+        // Sizing the model checks the options against it.
         self.footprint(options)?;
         let builder = builder.without_weights().compact(options.quantization);
         let builder = builder.trainable(options.lora.is_none() && !options.frozen);
-        let outputs = options.labels.clone().or(Labels::of_config(config)?).map_or(2, |labels| labels.outputs());
-        let label_layers = LabelLayers { outputs, are_trained: !options.frozen, sources: HashMap::new() };
-        let adapter = options.lora.clone().map(|shape| Adapter { shape, weights: None });
-        let network = architecture
-            .build(&Scope::root(builder.clone(), outline, adapter).with_label_layers(Some(label_layers)), None)?;
-        make_head(&builder, outline, &*network, outline.may_tie_head, false)?;
+        let labels = options.labels.clone().or(Labels::of_config(config)?);
+        let num_labels = labels.map_or(2, |labels| labels.num_labels());
+        let classifier = ClassifierInit { num_labels, is_trained: !options.frozen, weights: HashMap::new() };
+        let adapter = options.lora.clone().map(|config| AdapterInit { config, weights: None });
+        let network =
+            architecture.build(&LayerBuilder::root(builder.clone(), spec, adapter, Some(classifier)), None)?;
+        LmHead::new(&builder, spec, &*network, spec.tie_word_embeddings, false)?;
         Ok(builder.parameters())
     }
 }

@@ -2,9 +2,6 @@
 
 use std::ops::Range;
 
-use hasten::ops::{IGNORED, padded_size};
-use hasten::{Device, Result, Tensor};
-
 /// Token ids: what the model is given, and what it learns to produce. Neither may be empty.
 ///
 /// An encoder-decoder model encodes `source`. A causal model reads `source` and then `target` as one text, so to
@@ -26,7 +23,7 @@ pub struct Example {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Label {
-    /// The position of its class among the model's.
+    /// The position of the example's class among the model's.
     Class(u32),
     /// A number.
     Value(f32),
@@ -35,8 +32,8 @@ pub enum Label {
 impl PartialEq for Label {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Class(own), Self::Class(other)) => own == other,
-            (Self::Value(own), Self::Value(other)) => own.to_bits() == other.to_bits(),
+            (Self::Class(left), Self::Class(right)) => left == right,
+            (Self::Value(left), Self::Value(right)) => left.to_bits() == right.to_bits(),
             _ => false,
         }
     }
@@ -70,7 +67,7 @@ impl Example {
         Self { label: Some(label), ..Self::new(first, second) }
     }
 
-    /// The terms of its loss: its trained tokens, or for a classifier one.
+    /// The number of terms in the example's loss: its trained tokens, or for a classifier one.
     pub fn trained(&self) -> usize {
         if self.label.is_some() { 1 } else { self.trained_positions().count() }
     }
@@ -88,35 +85,13 @@ impl Example {
         self.source.len() + self.target.len()
     }
 
+    /// The tokens of `target` that are trained, which transformers calls the labels.
+    pub(crate) fn trained_tokens(&self) -> impl Iterator<Item = u32> {
+        self.trained_positions().map(|position| self.target[position])
+    }
+
     /// The target tokens that are also inputs: nothing is predicted from the last.
     pub(crate) fn target_inputs(&self) -> &[u32] {
         self.target.split_last().map_or(&[], |(_, inputs)| inputs)
     }
-}
-
-/// Numbers that vary in count from batch to batch, with `filler` after them up to the size that suits the device.
-pub(crate) fn padded(values: impl IntoIterator<Item = i64>, filler: i64, device: Device) -> Vec<i64> {
-    let mut values: Vec<i64> = values.into_iter().collect();
-    values.resize(padded_size(values.len(), device), filler);
-    values
-}
-
-pub(crate) fn vector(values: &[i64], device: Device) -> Result<Tensor> {
-    Tensor::from_slice(values, &[values.len()], device)
-}
-
-/// An index for each token of a packed batch, on a device.
-pub(crate) fn indices(values: impl IntoIterator<Item = usize>, device: Device) -> Result<Tensor> {
-    vector(&padded(values.into_iter().map(|value| value as i64), 0, device), device)
-}
-
-/// Token ids end to end.
-pub(crate) fn pack<'a>(ids: impl IntoIterator<Item = &'a u32>, filler: i64, device: Device) -> Vec<i64> {
-    padded(ids.into_iter().map(|&id| id.into()), filler, device)
-}
-
-/// The trained tokens, for the loss.
-pub(crate) fn targets(examples: &[Example], device: Device) -> Result<Tensor> {
-    let tokens = examples.iter().flat_map(|example| example.trained_positions().map(|at| &example.target[at]));
-    vector(&pack(tokens, IGNORED, device), device)
 }

@@ -3,23 +3,25 @@
 //! [`Pretrained::open`] reads a model's config and tokenizer. [`Pretrained::load`] reads its weights into a [`Model`],
 //! whose [`loss`](Model::loss) is what [`hasten::Run::step`] takes.
 
-mod activation;
 mod architectures;
+mod batch;
 mod blueprint;
-mod cache;
 mod example;
-mod fields;
-mod flow;
 mod footprint;
 mod generation;
+mod indices;
+mod json_config;
+mod kv_cache;
+mod layer_builder;
+mod lm_head;
 mod load;
 mod lora;
 mod merge;
 mod model;
 mod pretrained;
+mod projection;
 mod random;
 mod saved;
-mod scope;
 mod usage;
 mod weights;
 

@@ -6,8 +6,10 @@ use std::path::Path;
 use hasten::internal::{Entry, write_tensors};
 use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, refuse};
 
-use crate::architectures::{HEAD, LOGITS_BIAS, Outline};
-use crate::lora::rows::{self, ROWS};
+use crate::architectures::ModelSpec;
+use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
+use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
+use crate::lora::{LORA_A, LORA_B};
 use crate::weights::{WEIGHTS_FILE, Weights};
 use crate::{Pretrained, Usage};
 
@@ -16,136 +18,157 @@ use crate::{Pretrained, Usage};
 pub enum Trained<'a> {
     /// The adapter that the model itself is.
     SavedAdapter,
-    /// With the scale of its adapter, if it is of one, and the tokens whose rows that trains.
+    /// A checkpoint, the scale of its adapter if it has one, and the tokens whose rows that adapter trains.
     Checkpoint(&'a Checkpoint, Option<f64>, Vec<u32>),
 }
 
-/// Trained tensors, each of which replaces one of the model's or is half of an adapter on it.
-struct Changes<'a> {
+/// Trained tensors, each of which replaces one of the model's or is part of an adapter on it.
+struct TrainedTensors<'a> {
+    files: TrainedFiles<'a>,
     shapes: BTreeMap<String, Vec<usize>>,
-    load: &'a dyn Fn(&str, &[usize]) -> Result<Tensor>,
-    scale: f64,
+    lora_scale: f64,
     trained_tokens: &'a [u32],
 }
 
+enum TrainedFiles<'a> {
+    Checkpoint(&'a Checkpoint),
+    Adapter(Weights),
+}
+
 /// The model that was trained from.
-struct Base<'a> {
+struct BaseModel<'a> {
     weights: Weights,
-    outline: &'a Outline,
-    /// The adapter was trained over weights that were rounded so, and belongs with those.
+    spec: &'a ModelSpec,
+    /// The rounding of the weights that the adapter was trained over. It belongs with those rounded weights.
     quantization: Option<Quantization>,
 }
 
 /// Writes a checkpoint's parameters as `model.safetensors`.
 #[doc(hidden)]
 pub fn write_checkpoint_weights(checkpoint: &Checkpoint, folder: &Path, dtype: DType) -> Result<()> {
-    let load = &|name: &str, _: &[usize]| checkpoint.weight(name);
-    Changes { shapes: shapes_in(checkpoint), load, scale: 0.0, trained_tokens: &[] }.write(None, folder, dtype)
-}
-
-fn shapes_in(checkpoint: &Checkpoint) -> BTreeMap<String, Vec<usize>> {
-    checkpoint.parameters().map(|(name, shape)| (name.to_owned(), shape.to_vec())).collect()
+    TrainedTensors::of_checkpoint(checkpoint, 0.0, &[]).write(None, folder, dtype)
 }
 
 impl Pretrained {
     /// Writes a folder that transformers loads by itself.
     #[doc(hidden)]
     pub fn merge(&self, trained: &Trained, mut usage: Usage, folder: &Path, dtype: DType) -> Result<()> {
-        let adapter;
-        let changes = match (trained, &self.adapter) {
-            (Trained::Checkpoint(checkpoint, scale, trained_tokens), _) => Changes {
-                shapes: shapes_in(checkpoint),
-                load: &|name, _| checkpoint.weight(name),
-                scale: scale.unwrap_or(0.0),
-                trained_tokens,
-            },
-            (Trained::SavedAdapter, Some((files, lora))) => {
-                adapter = Weights::of_adapter(files)?;
-                let mut shapes = BTreeMap::new();
-                for layer in lora.adapted(&self.outline) {
-                    shapes.extend(
-                        matrices(&layer.path)
-                            .into_iter()
-                            .zip([vec![lora.rank, layer.inputs], vec![layer.outputs, lora.rank]]),
-                    );
-                }
-                let of_labels = adapter
-                    .names()
-                    .filter(|name| self.outline.label_layers.iter().any(|layer| name.starts_with(layer)));
-                shapes.extend(of_labels.map(|name| (name.clone(), adapter.shape(name).unwrap_or_default().to_vec())));
-                let of_rows = adapter.names().filter(|name| name.ends_with(ROWS));
-                shapes.extend(of_rows.map(|name| (name.clone(), vec![lora.trained_tokens.len(), self.outline.width])));
-                shapes.iter().try_for_each(|(name, shape)| adapter.load(name, shape).map(drop))?;
-                adapter.check_all_read()?;
-                Changes {
-                    shapes,
-                    load: &|name, shape| adapter.load(name, shape),
-                    scale: lora.scale(),
-                    trained_tokens: &lora.trained_tokens,
-                }
+        let tensors = match trained {
+            Trained::Checkpoint(checkpoint, lora_scale, trained_tokens) => {
+                TrainedTensors::of_checkpoint(checkpoint, lora_scale.unwrap_or(0.0), trained_tokens)
             }
-            (Trained::SavedAdapter, None) => {
-                refuse!("{} is already a plain model. Name an adapter or a checkpoint.", self.base.name())
-            }
+            Trained::SavedAdapter => self.saved_adapter_tensors()?,
         };
-        // A full checkpoint lacks only what is never trained.
-        let is_whole = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.outline.has_logits_bias;
-        let base = (!is_whole).then(|| Weights::of_model(&self.base, &self.outline)).transpose()?;
-        let is_tied = base.as_ref().map_or(!changes.shapes.contains_key(HEAD), |(_, is_tied)| *is_tied);
         let quantization = usage.quantization.take();
-        let base = base.map(|(weights, _)| Base { weights, outline: &self.outline, quantization });
-        changes.write(base.as_ref(), folder, dtype)?;
-        self.full_form(is_tied, dtype, usage)?.write(folder)
+
+        // A full checkpoint lacks only what is never trained.
+        let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.spec.has_final_logits_bias;
+        let is_tied = if has_every_tensor {
+            tensors.write(None, folder, dtype)?;
+            !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
+        } else {
+            let (weights, is_tied) = Weights::of_model(&self.base, &self.spec)?;
+            tensors.write(Some(&BaseModel { weights, spec: &self.spec, quantization }), folder, dtype)?;
+            is_tied
+        };
+        self.full_model_metadata(is_tied, dtype, usage)?.write(folder)
+    }
+
+    fn saved_adapter_tensors(&self) -> Result<TrainedTensors<'_>> {
+        let Some(adapter) = &self.adapter else {
+            refuse!("{} is already a plain model. Name an adapter or a checkpoint.", self.base.name());
+        };
+        let lora = &adapter.config;
+        let weights = Weights::of_adapter(&adapter.files)?;
+        let mut shapes = BTreeMap::new();
+        for layer in lora.adapted(&self.spec) {
+            shapes.insert(format!("{}.{LORA_A}", layer.path), vec![lora.rank, layer.in_features]);
+            shapes.insert(format!("{}.{LORA_B}", layer.path), vec![layer.out_features, lora.rank]);
+        }
+        for name in weights.names() {
+            if name.ends_with(TRAINABLE_TOKENS_SUFFIX) {
+                shapes.insert(name.clone(), vec![lora.trained_tokens.len(), self.spec.hidden_size]);
+            } else if self.spec.classifier_layers.iter().any(|layer| name.starts_with(layer)) {
+                shapes.insert(name.clone(), weights.shape(name).unwrap_or_default().to_vec());
+            }
+        }
+        // A tensor that is missing, misshapen or left over is found before anything is written.
+        for (name, shape) in &shapes {
+            weights.load(name, shape)?;
+        }
+        weights.check_all_read()?;
+        Ok(TrainedTensors {
+            files: TrainedFiles::Adapter(weights),
+            shapes,
+            lora_scale: lora.scale(),
+            trained_tokens: &lora.trained_tokens,
+        })
     }
 }
 
-impl Changes<'_> {
-    fn write(&self, base: Option<&Base>, folder: &Path, dtype: DType) -> Result<()> {
+impl<'a> TrainedTensors<'a> {
+    fn of_checkpoint(checkpoint: &'a Checkpoint, lora_scale: f64, trained_tokens: &'a [u32]) -> Self {
+        let shapes = checkpoint.parameters().map(|(name, shape)| (name.to_owned(), shape.to_vec())).collect();
+        Self { files: TrainedFiles::Checkpoint(checkpoint), shapes, lora_scale, trained_tokens }
+    }
+
+    /// Writes these tensors merged into the base model's, or with no base as they are.
+    fn write(&self, base: Option<&BaseModel>, folder: &Path, dtype: DType) -> Result<()> {
         let mut shapes: BTreeMap<&String, &[usize]> = BTreeMap::new();
-        if let Some(Base { weights, .. }) = base {
+        if let Some(BaseModel { weights, .. }) = base {
             shapes.extend(weights.names().map(|name| (name, weights.shape(name).unwrap_or_default())));
         }
-        let is_of_adapter = |name: &str| name.contains(".lora_") || name.ends_with(ROWS);
-        let replacements = self.shapes.iter().filter(|(name, _)| base.is_none() || !is_of_adapter(name));
-        shapes.extend(replacements.map(|(name, shape)| (name, &shape[..])));
-        let entry = |(name, shape): (&String, &[usize])| Entry {
-            name: name.clone(),
-            dtype: if name == LOGITS_BIAS { DType::F32 } else { dtype },
-            shape: shape.to_vec(),
-        };
-        let entries: Vec<_> = shapes.into_iter().map(entry).collect();
+        for (name, shape) in &self.shapes {
+            let is_merged_away = base.is_some() && (name.contains(".lora_") || name.ends_with(TRAINABLE_TOKENS_SUFFIX));
+            if !is_merged_away {
+                shapes.insert(name, shape);
+            }
+        }
+        let mut entries = Vec::new();
+        for (name, shape) in shapes {
+            let dtype = if name == FINAL_LOGITS_BIAS { DType::F32 } else { dtype };
+            entries.push(Entry { name: name.clone(), dtype, shape: shape.to_vec() });
+        }
         let mut tensors = entries.iter().map(|Entry { name, shape, dtype }| match base {
             Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
-            _ => (self.load)(name, shape)?.to_dtype(*dtype),
+            _ => self.load(name, shape)?.to_dtype(*dtype),
         });
         write_tensors(&folder.join(WEIGHTS_FILE), &entries, &mut tensors)
     }
 
-    /// One of the base's tensors, with the adapter's part in it.
-    fn merged(&self, base: &Base, name: &str, shape: &[usize]) -> Result<Tensor> {
+    /// One of the base model's tensors, with the adapter's part in it.
+    fn merged(&self, base: &BaseModel, name: &str, shape: &[usize]) -> Result<Tensor> {
         let weight = base.weights.load(name, shape)?.to_dtype(DType::F32)?;
-        if let Some(trained) = self.trained(&rows::name_for(name))? {
-            rows::replace_rows(&weight, self.trained_tokens, &trained)?;
+        if let Some(rows) = self.get_fp32(&trainable_tokens::parameter_name(name))? {
+            trainable_tokens::replace_rows(&weight, self.trained_tokens, &rows)?;
         }
-        let is_projection = |layer: &&str| base.outline.projections.iter().any(|shape| shape.path == *layer);
-        let Some(layer) = name.strip_suffix(".weight").filter(is_projection) else { return Ok(weight) };
+        let Some(layer) = name.strip_suffix(".weight") else { return Ok(weight) };
+        if !base.spec.projections.iter().any(|projection| projection.path == layer) {
+            return Ok(weight);
+        }
 
-        let matrix = if base.outline.is_transposed { weight.transpose(0, 1)? } else { weight.clone() };
+        // `matrix` is a view of `weight` as `[out_features, in_features]`.
+        let matrix = if base.spec.fan_in_fan_out { weight.transpose(0, 1)? } else { weight.clone() };
         if let Some(quantization) = base.quantization {
             matrix.copy_(&quantization.round(&matrix)?)?;
         }
-        let [a, b] = matrices(layer);
-        if let (Some(a), Some(b)) = (self.trained(&a)?, self.trained(&b)?) {
-            matrix.addmm_(&b, &a, self.scale)?;
+        if let Some(lora_a) = self.get_fp32(&format!("{layer}.{LORA_A}"))?
+            && let Some(lora_b) = self.get_fp32(&format!("{layer}.{LORA_B}"))?
+        {
+            matrix.addmm_(&lora_b, &lora_a, self.lora_scale)?;
         }
         Ok(weight)
     }
 
-    fn trained(&self, name: &str) -> Result<Option<Tensor>> {
-        self.shapes.get(name).map(|shape| (self.load)(name, shape)?.to_dtype(DType::F32)).transpose()
+    fn get_fp32(&self, name: &str) -> Result<Option<Tensor>> {
+        let Some(shape) = self.shapes.get(name) else { return Ok(None) };
+        Ok(Some(self.load(name, shape)?.to_dtype(DType::F32)?))
     }
-}
 
-fn matrices(layer: &str) -> [String; 2] {
-    ["A", "B"].map(|letter| format!("{layer}.lora_{letter}.weight"))
+    fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        match &self.files {
+            TrainedFiles::Checkpoint(checkpoint) => checkpoint.weight(name),
+            TrainedFiles::Adapter(weights) => weights.load(name, shape),
+        }
+    }
 }

@@ -3,203 +3,205 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use hasten::ops::{biased_linear_cross_entropy, frozen_linear, linear, linear_cross_entropy_value};
-use hasten::torch::{grad_enabled, without_autocast};
-use hasten::{DType, Device, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
+use hasten::torch::without_autocast;
+use hasten::{DType, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
-use crate::architectures::{Network, Outline};
-use crate::example::{indices, pack, targets, vector};
-use crate::flow::Flow;
+use crate::architectures::{ModelSpec, Network};
+use crate::batch::PackedBatch;
+use crate::indices::{index_tensor, padded_ids, padded_index_tensor};
+use crate::lm_head::LmHead;
 use crate::lora::peft;
-use crate::lora::rows::TokenRows;
-use crate::saved::SavedForm;
+use crate::lora::trainable_tokens::TrainableTokens;
+use crate::saved::MetadataFiles;
 use crate::weights::WEIGHTS_FILE;
 use crate::{Example, Label, Usage};
 
 /// A language model or a classifier, on a device.
 pub struct Model {
     pub(crate) network: Box<dyn Network>,
-    pub(crate) outline: Rc<Outline>,
-    /// A classifier's is part of its network.
-    pub(crate) head: Option<Head>,
+    pub(crate) spec: Rc<ModelSpec>,
+    /// `None` for a classifier, whose head is part of its network.
+    pub(crate) lm_head: Option<LmHead>,
     /// The rows of the embedding table that are trained beside an adapter.
-    pub(crate) token_rows: Option<TokenRows>,
+    pub(crate) trainable_tokens: Option<TrainableTokens>,
     pub(crate) parameters: Parameters,
-    pub(crate) saved_form: SavedForm,
+    pub(crate) metadata: MetadataFiles,
     pub(crate) group: Group,
 }
 
-pub(crate) struct Head {
-    pub(crate) weight: Parameter,
-    pub(crate) bias: Option<Parameter>,
-    pub(crate) token_rows: Option<TokenRows>,
-}
-
-impl Head {
-    /// Runs `body` on the states, the weight and the bias. On another accelerator, the states go to the weight.
-    fn with_weights(
-        &self,
-        states: &Tensor,
-        body: impl FnOnce(&Tensor, &Tensor, Option<&Tensor>) -> Result<Tensor>,
-    ) -> Result<Tensor> {
-        let weight = self.weight.where_kept(true)?;
-        let device = if weight.device() == Device::CPU { states.device() } else { weight.device() };
-        let there = |tensor: &Tensor| tensor.to(device, tensor.dtype());
-        let bias = self.bias.as_ref().map(|bias| there(&bias.where_kept(true)?)).transpose()?;
-        let output = body(&there(states)?, &there(&weight)?, bias.as_ref())?;
-        output.to(states.device(), output.dtype())
-    }
-
-    pub(crate) fn logits(&self, states: &Tensor) -> Result<Tensor> {
-        self.with_weights(states, |states, weight, bias| {
-            let logits =
-                if weight.requires_grad() { linear(states, weight, None)? } else { frozen_linear(states, weight)? };
-            if let Some(rows) = &self.token_rows {
-                rows.offsets(states)?.add_to(&logits, 0)?;
-            }
-            let Some(bias) = bias else { return Ok(logits) };
-            without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(bias))
-        })
-    }
-}
-
 impl Model {
-    /// Its parameters, under transformers' names.
+    /// The model's parameters, under transformers' names.
     pub fn parameters(&self) -> &Parameters {
         &self.parameters
     }
 
     /// The cross-entropy of the examples' trained tokens or classes, or the squared error of their values.
     pub fn loss(&self, pass: &Pass, examples: &[Example]) -> Result<Loss> {
-        let count = examples.iter().map(Example::trained).sum();
-        let Some(head) = &self.head else {
-            return Ok(Loss::new(label_loss(&self.logits(pass, examples)?, examples)?, count));
+        let Some(lm_head) = &self.lm_head else {
+            let logits = self.classify(pass, examples)?;
+            return Ok(Loss::new(label_loss(&logits, examples)?, examples.len()));
         };
-        let loss = if grad_enabled()? { biased_linear_cross_entropy } else { linear_cross_entropy_value };
-        let sum = head.with_weights(&self.target_states(pass, examples)?, |states, weight, bias| {
-            let targets = targets(examples, states.device())?;
-            match &head.token_rows {
-                Some(rows) => rows.offsets(states)?.cross_entropy(states, weight, bias, &targets),
-                None => loss(states, weight, bias, &targets),
-            }
-        })?;
-        Ok(Loss::new(sum, count))
+        let labels: Vec<u32> = examples.iter().flat_map(Example::trained_tokens).collect();
+        let hidden_states = self.hidden_states_before_labels(pass, examples)?;
+        let loss = lm_head.cross_entropy(&hidden_states, &labels)?;
+        Ok(Loss::new(loss, labels.len()))
     }
 
     /// The logits that predict each trained token, in the examples' order, or a classifier's for each example.
     pub fn logits(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
-        if let Some(head) = &self.head {
-            return head.logits(&self.target_states(pass, examples)?.narrow(
-                0,
-                0,
-                examples.iter().map(Example::trained).sum(),
-            )?);
+        let Some(lm_head) = &self.lm_head else { return self.classify(pass, examples) };
+        let num_trained = examples.iter().map(Example::trained).sum();
+        let hidden_states = self.hidden_states_before_labels(pass, examples)?;
+        lm_head.logits(&hidden_states.narrow(0, 0, num_trained)?)
+    }
+
+    /// The last hidden state that predicts each trained token, padded to the size that suits the device.
+    ///
+    /// transformers computes logits everywhere, shifts the labels and ignores those of -100. Picking the rows first
+    /// gives the same loss, and spares the head the rest.
+    fn hidden_states_before_labels(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
+        let is_unusable =
+            |example: &Example| example.source.is_empty() || example.label.is_some() || example.trained() == 0;
+        if examples.is_empty() || examples.iter().any(is_unusable) {
+            refuse!("a batch needs at least one example, and each example a source token and a target token");
         }
+        let device = pass.device();
+        let encoder_batch = self.encoder_batch(examples.iter().map(|example| &example.source), pass);
+        let input_ids = examples.iter().map(|example| self.decoder_input_ids(&example.source, example.target_inputs()));
+        let batch = PackedBatch::new(input_ids, device).with_encoder(encoder_batch.as_ref());
+
+        // A sequence's last row predicts its last target token.
+        let mut rows = Vec::new();
+        for (example, end) in examples.iter().zip(&batch.cu_seqlens()[1..]) {
+            let first_row = end - example.target.len();
+            rows.extend(example.trained_positions().map(|position| first_row + position));
+        }
+        let rows_to_keep =
+            if rows.len() < batch.input_ids.len() { Some(padded_index_tensor(rows, device)?) } else { None };
+        self.forward(pass, encoder_batch.as_ref(), &batch, rows_to_keep.as_ref())
+    }
+
+    /// The decoder's input. With an encoder to read the source, it is the target after transformers' `shift_right`.
+    fn decoder_input_ids<'a>(&'a self, source: &'a [u32], target: &'a [u32]) -> impl Iterator<Item = &'a u32> {
+        let start =
+            if self.spec.is_encoder_decoder { std::slice::from_ref(&self.spec.decoder_start_token_id) } else { source };
+        start.iter().chain(target)
+    }
+
+    /// The sources as a batch for the encoder, if the model has one.
+    pub(crate) fn encoder_batch<'a>(
+        &self,
+        sources: impl IntoIterator<Item = &'a Vec<u32>>,
+        pass: &Pass,
+    ) -> Option<PackedBatch> {
+        self.spec.is_encoder_decoder.then(|| PackedBatch::new(sources, pass.device()))
+    }
+
+    /// The decoder's last hidden states, at `rows_to_keep` or else at every token. The encoder runs if it has a batch.
+    pub(crate) fn forward(
+        &self,
+        pass: &Pass,
+        encoder_batch: Option<&PackedBatch>,
+        batch: &PackedBatch,
+        rows_to_keep: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let decoder_pass = pass.packed(&batch.seq_lens);
+        let Some(encoder_batch) = encoder_batch else {
+            let inputs_embeds = self.embed(batch)?;
+            return self.network.forward_decoder(&decoder_pass, batch, &inputs_embeds, None, rows_to_keep);
+        };
+        let [encoder_embeds, inputs_embeds] = &self.embed_together(encoder_batch, batch)?;
+        let encoder_pass = pass.packed(&encoder_batch.seq_lens);
+        let encoder_hidden_states = self.network.forward_encoder(&encoder_pass, encoder_batch, encoder_embeds)?;
+        self.network.forward_decoder(&decoder_pass, batch, inputs_embeds, Some(&encoder_hidden_states), rows_to_keep)
+    }
+
+    /// A classifier's logits, `[examples, num_labels]`.
+    fn classify(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
         if examples.is_empty() || examples.iter().any(|example| example.source.is_empty()) {
             refuse!("a batch needs at least one example, and each example a token");
         }
-        let flow =
-            Flow::new(examples.iter().map(|example| example.source.iter().chain(&example.target)), pass.device());
-        let second_starts: Vec<_> = examples.iter().map(|example| example.source.len()).collect();
-        self.network.classify(&pass.packed(&flow.lengths), &flow, &self.embed(&[&flow])?[0], &second_starts)
+        let input_ids = examples.iter().map(|example| example.source.iter().chain(&example.target));
+        let batch = PackedBatch::new(input_ids, pass.device());
+        let second_segment_starts: Vec<_> = examples.iter().map(|example| example.source.len()).collect();
+        let inputs_embeds = self.embed(&batch)?;
+        self.network.classify(&pass.packed(&batch.seq_lens), &batch, &inputs_embeds, &second_segment_starts)
     }
 
-    /// The state that predicts each trained token, padded to the size that suits the device.
-    fn target_states(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
-        if examples.is_empty()
-            || examples.iter().any(|it| it.source.is_empty() || it.label.is_some() || it.trained() == 0)
-        {
-            refuse!("a batch needs at least one example, and each example a source token and a target token");
-        }
-        let (device, start) = (pass.device(), [self.outline.start_token]);
-        let sources =
-            self.outline.is_encoder_decoder.then(|| Flow::new(examples.iter().map(|example| &example.source), device));
-        let texts = examples
-            .iter()
-            .map(|it| if sources.is_some() { &start[..] } else { &it.source }.iter().chain(it.target_inputs()));
-        let flow = Flow::new(texts, device).after(sources.as_ref());
-
-        let mut end = 0;
-        let predicting = examples.iter().zip(&flow.lengths).flat_map(|(example, length)| {
-            end += length;
-            let first = end - example.target.len();
-            example.trained_positions().map(move |position| first + position)
-        });
-        let predicting: Vec<usize> = predicting.collect();
-        let rows = (predicting.len() < flow.ids.len()).then(|| indices(predicting, device)).transpose()?;
-        self.run(pass, sources.as_ref(), &flow, rows.as_ref())
+    fn embed(&self, batch: &PackedBatch) -> Result<Tensor> {
+        let input_ids = padded_ids(&batch.input_ids, 0, batch.device);
+        self.embed_tokens(&index_tensor(&input_ids, batch.device)?)
     }
 
-    /// Encodes any sources, and decodes `flow`.
-    pub(crate) fn run(
-        &self,
-        pass: &Pass,
-        sources: Option<&Flow>,
-        flow: &Flow,
-        rows: Option<&Tensor>,
-    ) -> Result<Tensor> {
-        let embedded = self.embed(&sources.into_iter().chain([flow]).collect::<Vec<_>>())?;
-        let encode = |sources: &Flow| self.network.encode(&pass.packed(&sources.lengths), sources, &embedded[0]);
-        let memory = sources.map(encode).transpose()?;
-        self.network.decode(&pass.packed(&flow.lengths), flow, &embedded[embedded.len() - 1], memory.as_ref(), rows)
+    /// One lookup for both batches, because each lookup's gradient is as large as the table.
+    fn embed_together(&self, encoder_batch: &PackedBatch, decoder_batch: &PackedBatch) -> Result<[Tensor; 2]> {
+        let input_ids = [encoder_batch, decoder_batch].map(|batch| padded_ids(&batch.input_ids, 0, batch.device));
+        let embeds = self.embed_tokens(&index_tensor(&input_ids.concat(), encoder_batch.device)?)?;
+        let parts = embeds.split(&input_ids.each_ref().map(Vec::len), 0)?;
+        Ok([parts[0].clone(), parts[1].clone()])
     }
 
-    /// One lookup for all, because each lookup's gradient is as large as the table.
-    fn embed(&self, flows: &[&Flow]) -> Result<Vec<Tensor>> {
-        let (device, ids) =
-            (flows[0].device, flows.iter().map(|flow| pack(&flow.ids, 0, flow.device)).collect::<Vec<_>>());
-        let (table, all) = (self.network.embedding(), vector(&ids.concat(), device)?);
-        let is_tied = self.head.as_ref().is_some_and(|head| head.weight.name() == table.weight().name());
-        let mut embedded = if is_tied { table.forward_tied(&all) } else { table.forward(&all) }?;
-        if let Some(rows) = &self.token_rows {
-            embedded = rows.embed(&all, &embedded)?;
-        }
-        if flows.len() == 1 {
-            Ok(vec![embedded])
-        } else {
-            embedded.split(&ids.iter().map(Vec::len).collect::<Vec<_>>(), 0)
+    fn embed_tokens(&self, input_ids: &Tensor) -> Result<Tensor> {
+        let table = self.network.input_embeddings();
+        let embeds = if self.has_tied_head() { table.forward_tied(input_ids)? } else { table.forward(input_ids)? };
+        match &self.trainable_tokens {
+            Some(trainable_tokens) => trainable_tokens.update_embeds(input_ids, &embeds),
+            None => Ok(embeds),
         }
     }
 
-    /// Says how it is given its texts, which [`Self::save`] writes as `hasten.json`.
+    /// Whether the head's weight is the embedding table.
+    pub(crate) fn has_tied_head(&self) -> bool {
+        let table = self.network.input_embeddings().weight();
+        self.lm_head.as_ref().is_some_and(|lm_head| lm_head.weight.name() == table.name())
+    }
+
+    /// Says how the model is given its texts, which [`Self::save`] writes as `hasten.json`.
     pub fn set_usage(&mut self, usage: Usage) {
-        let own = &mut self.saved_form.usage;
-        *own = Usage { labels: own.labels.take(), quantization: own.quantization, ..usage };
+        let current = &mut self.metadata.usage;
+        *current = Usage { labels: current.labels.take(), quantization: current.quantization, ..usage };
     }
 
     /// Writes a folder that transformers loads, or for LoRA one that PEFT loads. Other files in it stay.
     ///
     /// In a job of several processes, each must call it, and rank 0 writes.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        const NAME: &str = "saving the model";
-        let (folder, group) = (folder.as_ref(), &self.group);
-        group.agree(NAME, if group.is_main() { self.saved_form.write(folder) } else { Ok(()) })?;
-        let named = |parameter: Parameter| (format!("{}{}", peft::PREFIX, parameter.name()), parameter);
-        let saved = if self.saved_form.is_adapter {
-            save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(named))
+        const STAGE: &str = "saving the model";
+        let folder = folder.as_ref();
+        let outcome = if self.group.is_main() { self.metadata.write(folder) } else { Ok(()) };
+        self.group.agree(STAGE, outcome)?;
+
+        let outcome = if self.metadata.is_adapter {
+            let with_peft_name = |parameter: Parameter| (format!("{}{}", peft::PREFIX, parameter.name()), parameter);
+            save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(with_peft_name))
         } else {
             self.parameters.save(folder.join(WEIGHTS_FILE))
         };
-        group.agree(NAME, saved)
+        self.group.agree(STAGE, outcome)
     }
 }
 
-/// A classifier's summed loss, from its logits.
+/// A classifier's summed loss, from its logits: cross-entropy, or with one output the squared error.
 pub fn label_loss(logits: &Tensor, examples: &[Example]) -> Result<Tensor> {
-    let ([count, outputs], device) = (logits.dims()?, logits.device());
-    let (mut classes, mut values) = (Vec::new(), Vec::new());
+    let [batch_size, num_labels] = logits.dims()?;
+    let device = logits.device();
+    let mut classes = Vec::new();
+    let mut values = Vec::new();
     for example in examples {
         match example.label {
-            Some(Label::Class(class)) if outputs > 1 && (class as usize) < outputs => classes.push(i64::from(class)),
-            Some(Label::Value(value)) if outputs == 1 => values.push(value),
-            label => refuse!("a classifier with {outputs} outputs cannot learn the label {label:?}"),
+            Some(Label::Class(class)) if num_labels > 1 && (class as usize) < num_labels => {
+                classes.push(i64::from(class));
+            }
+            Some(Label::Value(value)) if num_labels == 1 => values.push(value),
+            label => refuse!("a classifier with {num_labels} outputs cannot learn the label {label:?}"),
         }
     }
     without_autocast(device, || {
         let logits = logits.to_dtype(DType::F32)?;
-        if outputs > 1 {
-            return logits.cross_entropy_sum(&vector(&classes, device)?);
+        if num_labels > 1 {
+            logits.cross_entropy_sum(&index_tensor(&classes, device)?)
+        } else {
+            logits.sub(&Tensor::from_slice(&values, &[batch_size, 1], device)?)?.square()?.sum()
         }
-        logits.sub(&Tensor::from_slice(&values, &[count, 1], device)?)?.square()?.sum()
     })
 }

@@ -4,13 +4,13 @@ use std::path::Path;
 use std::rc::Rc;
 
 use hasten::dispatch::DeviceMap;
-use hasten::{Quantization, Result, refuse};
+use hasten::{Error, Quantization, Remedy, Result, bug, refuse};
 use hasten_hub::{ChatTemplate, Hub, ModelFiles, TemplateSources, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::architectures::{self, Architecture, Outline};
-use crate::fields::Fields;
+use crate::architectures::{self, Architecture, ModelSpec};
+use crate::json_config::JsonConfig;
 use crate::lora::peft;
 use crate::saved::CONFIG_FILE;
 use crate::weights::Weights;
@@ -26,7 +26,7 @@ pub struct LoadOptions {
     pub lora: Option<Lora>,
     /// A classifier's outputs. Other ones than [`Pretrained::labels`] get a new head.
     pub labels: Option<Labels>,
-    /// Trains nothing of the full model, whose matrices are then kept in their files' type or that of the products.
+    /// Trains nothing of the full model, whose matrices are then kept in their files' type or that of the matmuls.
     pub frozen: bool,
     /// Rounds the weights of the blocks' linear layers, which must be frozen. An adapter starts with its own.
     pub quantization: Option<Quantization>,
@@ -37,10 +37,10 @@ pub struct LoadOptions {
 /// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights and does not load PyTorch.
 pub struct Pretrained {
     pub(crate) base: ModelFiles,
-    pub(crate) adapter: Adapter,
-    pub(crate) config: Fields,
+    pub(crate) adapter: Option<SavedAdapter>,
+    pub(crate) config: JsonConfig,
     pub(crate) architecture: Rc<dyn Architecture>,
-    pub(crate) outline: Rc<Outline>,
+    pub(crate) spec: Rc<ModelSpec>,
     pub(crate) tokenizer: Rc<Tokenizer>,
     pub(crate) usage: Usage,
 }
@@ -48,43 +48,42 @@ pub struct Pretrained {
 impl Pretrained {
     /// Opens a Hub id or a folder. An adapter also opens the model that it was trained on.
     pub fn open(hub: &Hub, name: &str) -> Result<Self> {
-        let (base, adapter, config) = locate(hub, name)?;
+        let ModelLocation { base, mut adapter, config } = ModelLocation::find(hub, name)?;
         let architecture = architectures::from_config(&config)?;
         let tokenizer_files = match &adapter {
-            Some((files, _)) if has_tokenizer(files)? => files,
+            Some(adapter) if has_tokenizer(&adapter.files)? => &adapter.files,
             _ => &base,
         };
         let model_type = config.get("model_type").and_then(Value::as_str);
         let tokenizer = Rc::new(Tokenizer::load_for(tokenizer_files, model_type).map_err(hub_error)?);
-        let outline = Rc::new(architecture.outline());
-        let mut usage = Usage::read(adapter.as_ref().map_or(&base, |(files, _)| files))?;
-        // A full model's config speaks for its head, whoever last trained it.
-        usage.labels = usage
-            .labels
-            .filter(|_| adapter.is_some())
-            .or(Labels::of_config(&config)?)
-            .filter(|_| !outline.label_layers.is_empty());
-        if adapter.is_none() {
-            usage.quantization = None;
-        }
-        let adapter = adapter.map(|(files, lora)| (files, lora.without_absent_targets(&outline)));
-        Ok(Self { base, adapter, config, architecture, outline, tokenizer, usage })
+        let spec = Rc::new(architecture.spec());
+
+        let mut usage = if let Some(adapter) = &mut adapter {
+            adapter.config.remove_absent_targets(&spec);
+            Usage::read(&adapter.files)?
+        } else {
+            // A full model's config speaks for its head, whoever last trained it.
+            Usage { labels: None, quantization: None, ..Usage::read(&base)? }
+        };
+        let config_labels = Labels::of_config(&config)?;
+        usage.labels = if spec.is_classifier() { usage.labels.or(config_labels) } else { None };
+        Ok(Self { base, adapter, config, architecture, spec, tokenizer, usage })
     }
 
-    /// Its tokenizer.
+    /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }
 
-    /// Its chat template, if it has one and is a causal model.
+    /// The chat template of a causal model that has one.
     pub fn chat_template(&self) -> Option<&ChatTemplate> {
         if self.is_encoder_decoder() || self.is_classifier() { None } else { self.tokenizer.chat_template() }
     }
 
-    /// Replaces its chat template, also in what is saved. Messages say that the template came from `origin`.
+    /// Replaces the chat template, also in what is saved. Messages say that the template came from `origin`.
     pub fn set_chat_template(&mut self, origin: &Path, sources: TemplateSources) -> Result<()> {
         let Some(tokenizer) = Rc::get_mut(&mut self.tokenizer) else {
-            refuse!("the chat template must be set before the weights are loaded");
+            bug!("the chat template must be set before the weights are loaded");
         };
         tokenizer.set_chat_template(origin, sources).map_err(hub_error)
     }
@@ -95,29 +94,29 @@ impl Pretrained {
         self.tokenizer.end_token().or_else(in_config)
     }
 
-    /// Whether it encodes the source apart from the target.
+    /// Whether the model encodes the source apart from the target.
     pub fn is_encoder_decoder(&self) -> bool {
-        self.outline.is_encoder_decoder
+        self.spec.is_encoder_decoder
     }
 
-    /// Whether it gives a label to a text, and predicts no tokens.
+    /// Whether the model gives a label to a text, and predicts no tokens.
     pub fn is_classifier(&self) -> bool {
-        !self.outline.label_layers.is_empty()
+        self.spec.is_classifier()
     }
 
-    /// What the outputs of its head stand for, if it was saved as a classifier.
+    /// What the head's outputs stand for, if the model was saved as a classifier.
     pub fn labels(&self) -> Option<&Labels> {
         self.usage.labels.as_ref()
     }
 
-    /// How it was given its texts, if hasten trained it.
+    /// How the model was given its texts, if hasten trained it.
     pub fn usage(&self) -> &Usage {
         &self.usage
     }
 
-    /// What its config asks for in training and hasten leaves out, if anything.
+    /// What the config asks for in training and hasten leaves out, if anything.
     pub fn notice(&self) -> Option<&str> {
-        self.outline.notice
+        self.spec.notice
     }
 
     /// The Hub id or the folder of the full model.
@@ -125,19 +124,19 @@ impl Pretrained {
         self.base.name()
     }
 
-    /// The number of token ids that it has a row for.
+    /// The number of token ids that the model has a row for.
     pub fn vocabulary(&self) -> usize {
-        self.outline.vocabulary
+        self.spec.vocab_size
     }
 
-    /// The longest text that it was made for, in tokens, if its config or tokenizer says.
+    /// The longest text that the model was made for, in tokens, if its config or tokenizer says.
     pub fn max_length(&self) -> Option<usize> {
-        self.outline.positions.or_else(|| self.tokenizer.max_length())
+        self.spec.max_position_embeddings.or_else(|| self.tokenizer.max_length())
     }
 
-    /// The longest text that hasten can run it on, in tokens. Most models have no such limit.
+    /// The longest text that hasten can run the model on, in tokens. Most models have no such limit.
     pub fn length_limit(&self) -> Option<usize> {
-        self.outline.length_limit
+        self.spec.length_limit
     }
 
     /// The folder of the full model's weights, unless they are on the Hub.
@@ -147,32 +146,29 @@ impl Pretrained {
 
     /// The saved adapter's shape, if this is one.
     pub fn adapter(&self) -> Option<&Lora> {
-        self.adapter.as_ref().map(|(_, lora)| lora)
+        self.adapter.as_ref().map(|adapter| &adapter.config)
     }
 
     /// The adapter that these options train, once it is known to fit the model.
     pub(crate) fn lora<'a>(&'a self, options: &'a LoadOptions) -> Result<Option<&'a Lora>> {
-        if let Some((saved, asked)) = self.adapter().zip(options.lora.as_ref()) {
-            let same_layers = saved
-                .adapted(&self.outline)
-                .map(|shape| &shape.path)
-                .eq(asked.adapted(&self.outline).map(|shape| &shape.path));
-            let is_same_shape = saved.rank == asked.rank
-                && saved.alpha.to_bits() == asked.alpha.to_bits()
-                && saved.rank_stabilised == asked.rank_stabilised;
-            if !same_layers || !is_same_shape || !asked.trained_tokens.starts_with(&saved.trained_tokens) {
-                refuse!(
-                    "the model is an adapter of rank {} and alpha {} on {}, and continuing it cannot change those. \
-                     Leave out the LoRA options, or start a new adapter from {}.",
-                    saved.rank,
-                    saved.alpha,
-                    if saved.targets.is_empty() { "every linear layer".to_owned() } else { saved.targets.join(", ") },
-                    self.base.name()
-                );
-            }
+        if let Some(saved) = self.adapter()
+            && let Some(asked) = &options.lora
+            && !asked.can_continue(saved, &self.spec)
+        {
+            refuse!(
+                "the model is an adapter of rank {} and alpha {} on {}, and continuing it cannot change those. \
+                 Leave out the LoRA options, or start a new adapter from {}.",
+                saved.rank,
+                saved.alpha,
+                if saved.targets.is_empty() { "every linear layer".to_owned() } else { saved.targets.join(", ") },
+                self.base.name()
+            );
         }
         let lora = options.lora.as_ref().or(self.adapter());
-        lora.map(|lora| lora.check(&self.outline).map(|()| lora)).transpose()
+        if let Some(lora) = lora {
+            lora.check(&self.spec)?;
+        }
+        Ok(lora)
     }
 
     /// Has an adapter run on the plain weights, though it was trained on quantised ones.
@@ -180,7 +176,7 @@ impl Pretrained {
         self.usage.quantization = None;
     }
 
-    /// What was asked for, or else what the adapter was trained with.
+    /// The quantisation that was asked for, or else the one that the adapter was trained with.
     pub fn quantization(&self, options: &LoadOptions) -> Option<Quantization> {
         options.quantization.or(self.usage.quantization)
     }
@@ -189,15 +185,15 @@ impl Pretrained {
     pub fn footprint(&self, options: &LoadOptions) -> Result<Footprint> {
         let lora = self.lora(options)?;
         if options.quantization.is_some() && lora.is_none() && !options.frozen {
-            refuse!(remedy: hasten::Remedy::TrainAdapter, "quantised weights cannot be trained.");
+            refuse!(remedy: Remedy::TrainAdapter, "quantised weights cannot be trained.");
         }
         let options = LoadOptions { quantization: self.quantization(options), ..options.clone() };
-        Ok(Footprint::of(&self.outline, &self.config, lora, &options))
+        Ok(Footprint::of(&self.spec, &self.config, lora, &options))
     }
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.
-    pub fn check_tensor_parallel(&self, parts: usize) -> Result<()> {
-        self.outline.splitting.check(parts)
+    pub fn check_tensor_parallel(&self, tp_size: usize) -> Result<()> {
+        self.spec.tp_plan.check(tp_size)
     }
 
     /// A digest of the full model's config and weights, which it downloads if need be. Checkpoints store it, so the
@@ -206,7 +202,7 @@ impl Pretrained {
         let mut config = Value::Object(self.config.map.clone());
         config.sort_all_objects();
         let mut digest = Sha256::new_with_prefix(config.to_string());
-        let (weights, _) = Weights::of_model(&self.base, &self.outline)?;
+        let (weights, _) = Weights::of_model(&self.base, &self.spec)?;
         for name in weights.names() {
             digest.update(format!("\n{name} {:08x}", weights.checksum(name)?));
         }
@@ -214,34 +210,51 @@ impl Pretrained {
     }
 }
 
-type Adapter = Option<(ModelFiles, Lora)>;
+/// A LoRA adapter's folder or repository.
+pub(crate) struct SavedAdapter {
+    pub(crate) files: ModelFiles,
+    pub(crate) config: Lora,
+}
 
-/// The full model's files, any adapter on it, and its config.
-pub(crate) fn locate(hub: &Hub, name: &str) -> Result<(ModelFiles, Adapter, Fields)> {
-    let named = hub.open(name).map_err(hub_error)?;
-    let (base, adapter) = match read_json(&named, peft::CONFIG_FILE)? {
-        Some(config) => {
-            let (base_name, lora) = peft::read_config(&config)?;
-            let base = hub.open(&base_name).map_err(|error| match hub_error(error) {
-                hasten::Error::Refused(cause) => config.error(format_args!("base_model_name_or_path: {cause}")),
-                other => other,
-            })?;
-            (base, Some((named, lora)))
-        }
-        None => (named, None),
-    };
-    base.require(CONFIG_FILE).map_err(hub_error)?;
-    let Some(config) = read_json(&base, CONFIG_FILE)? else { refuse!("{} has no {CONFIG_FILE}", base.name()) };
-    Ok((base, adapter, config))
+/// What a Hub id or a folder leads to.
+pub(crate) struct ModelLocation {
+    /// The full model's files.
+    base: ModelFiles,
+    adapter: Option<SavedAdapter>,
+    /// The full model's config.
+    pub(crate) config: JsonConfig,
+}
+
+impl ModelLocation {
+    pub(crate) fn find(hub: &Hub, name: &str) -> Result<Self> {
+        let files = hub.open(name).map_err(hub_error)?;
+        let Some(adapter_config) = read_json(&files, peft::CONFIG_FILE)? else { return Self::new(files, None) };
+        let (base_name, config) = peft::read_config(&adapter_config)?;
+        let base = hub.open(&base_name).map_err(|error| match hub_error(error) {
+            Error::Refused(cause) => adapter_config.error(format_args!("base_model_name_or_path: {cause}")),
+            other => other,
+        })?;
+        Self::new(base, Some(SavedAdapter { files, config }))
+    }
+
+    fn new(base: ModelFiles, adapter: Option<SavedAdapter>) -> Result<Self> {
+        base.require(CONFIG_FILE).map_err(hub_error)?;
+        let Some(config) = read_json(&base, CONFIG_FILE)? else { refuse!("{} has no {CONFIG_FILE}", base.name()) };
+        Ok(Self { base, adapter, config })
+    }
 }
 
 fn has_tokenizer(files: &ModelFiles) -> Result<bool> {
-    let definitions = Tokenizer::FILES
-        .iter()
-        .filter(|name| **name == "tokenizer.json" || name.starts_with("vocab.") || name.contains(".model"));
-    definitions.into_iter().try_fold(false, |found, name| Ok(found || files.contains(name).map_err(hub_error)?))
+    for &name in Tokenizer::FILES {
+        let holds_vocabulary = name == "tokenizer.json" || name.starts_with("vocab.") || name.contains(".model");
+        if holds_vocabulary && files.contains(name).map_err(hub_error)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
-pub(crate) fn read_json(files: &ModelFiles, file: &str) -> Result<Option<Fields>> {
-    Ok(files.json(file).map_err(hub_error)?.map(|map| Fields::new(format!("{file} of {}", files.name()), map)))
+pub(crate) fn read_json(files: &ModelFiles, file: &str) -> Result<Option<JsonConfig>> {
+    let Some(map) = files.json(file).map_err(hub_error)? else { return Ok(None) };
+    Ok(Some(JsonConfig::new(format!("{file} of {}", files.name()), map)))
 }

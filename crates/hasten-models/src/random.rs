@@ -6,27 +6,34 @@ use hasten::{Accelerator, Result};
 use serde_json::Value;
 
 use crate::architectures;
-use crate::fields::Fields;
-use crate::load::make_head;
-use crate::lora::Adapter;
-use crate::saved::SavedForm;
-use crate::scope::Scope;
+use crate::json_config::JsonConfig;
+use crate::layer_builder::LayerBuilder;
+use crate::lm_head::LmHead;
+use crate::lora::AdapterInit;
+use crate::saved::MetadataFiles;
 use crate::{LoadOptions, Model};
 
 impl Model {
-    /// For checks that must need no files. Its head is never tied, and it has no tokenizer to save.
+    /// For checks that must need no files. The head is never tied, and there is no tokenizer to save.
     #[doc(hidden)]
     pub fn random(accelerator: &Accelerator, config: &Value, options: &LoadOptions) -> Result<Self> {
-        let fields = Fields::new("the config".to_owned(), config.as_object().cloned().unwrap_or_default());
-        let architecture = architectures::from_config(&fields)?;
-        let outline = architecture.outline();
-        outline.splitting.check(accelerator.settings().tensor_parallel)?;
-        let adapter = options.lora.clone().map(|shape| Adapter { shape, weights: None });
+        let keys = config.as_object().cloned().unwrap_or_default();
+        let architecture = architectures::from_config(&JsonConfig::new("the config".to_owned(), keys))?;
+        let spec = architecture.spec();
+        spec.tp_plan.check(accelerator.settings().tensor_parallel)?;
+        let adapter = options.lora.clone().map(|config| AdapterInit { config, weights: None });
         let builder = accelerator.builder().trainable(adapter.is_none());
-        let network = architecture.build(&Scope::root(builder.clone(), &outline, adapter), options.dropout)?;
-        let head = make_head(&builder, &outline, &*network, false, false)?;
-        let saved_form = SavedForm { config: config.clone(), ..SavedForm::default() };
-        let (outline, group) = (Rc::new(outline), accelerator.group().clone());
-        Ok(Self { network, outline, head, token_rows: None, parameters: builder.parameters(), saved_form, group })
+        let network =
+            architecture.build(&LayerBuilder::root(builder.clone(), &spec, adapter, None), options.dropout)?;
+        let lm_head = LmHead::new(&builder, &spec, &*network, false, false)?;
+        Ok(Self {
+            network,
+            spec: Rc::new(spec),
+            lm_head,
+            trainable_tokens: None,
+            parameters: builder.parameters(),
+            metadata: MetadataFiles { config: config.clone(), ..MetadataFiles::default() },
+            group: accelerator.group().clone(),
+        })
     }
 }

@@ -22,69 +22,82 @@ const WEIGHT_NAMES: [(&str, &str); 4] = [
     ("adapter_model", ".bin"),
 ];
 
+/// All that is saved beside the weights: the configs, the tokenizer and `hasten.json`.
 #[derive(Default)]
-pub(crate) struct SavedForm {
+pub(crate) struct MetadataFiles {
     pub(crate) is_adapter: bool,
-    /// The model's, or the adapter's.
+    /// The content of `config.json`, or of `adapter_config.json`.
     pub(crate) config: Value,
     pub(crate) generation: GenerationConfig,
     pub(crate) tokenizer: Option<Rc<Tokenizer>>,
     pub(crate) usage: Usage,
 }
 
-impl SavedForm {
+impl MetadataFiles {
     /// Makes the folder, and writes all but the weights.
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         fs_err::create_dir_all(folder)?;
-        self.tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder)).map_err(hub_error)?;
-        let write_json = |file, value: &Value| fs_err::write(folder.join(file), format!("{value:#}\n"));
+        if let Some(tokenizer) = &self.tokenizer {
+            tokenizer.save(folder).map_err(hub_error)?;
+        }
         if self.usage != Usage::default() {
-            write_json(USAGE_FILE, &json!(self.usage))?;
+            write_json(folder, USAGE_FILE, &json!(self.usage))?;
         }
         let mut generation = self.generation.keys.clone();
         // So that transformers translates in the trained direction without being told.
-        if let (Some(tokenizer), Some(source), Some(target)) =
-            (&self.tokenizer, &self.usage.source_lang, &self.usage.target_lang)
+        if let Some(tokenizer) = &self.tokenizer
+            && let Some(source_lang) = &self.usage.source_lang
+            && let Some(target_lang) = &self.usage.target_lang
         {
-            let bytes = fs_err::read(folder.join(TOKENIZER_CONFIG)).unwrap_or_default();
-            let mut config: Map<String, Value> = serde_json::from_slice(&bytes).unwrap_or_default();
-            config.insert("src_lang".to_owned(), json!(source));
-            config.insert("tgt_lang".to_owned(), json!(target));
-            write_json(TOKENIZER_CONFIG, &config.into())?;
+            set_tokenizer_languages(folder, source_lang, target_lang)?;
             if !self.is_adapter {
-                let first_token = tokenizer.language_token(target).map_err(hub_error)?;
-                generation.insert("forced_bos_token_id".to_owned(), first_token.into());
+                let language_token = tokenizer.language_token(target_lang).map_err(hub_error)?;
+                generation.insert("forced_bos_token_id".to_owned(), language_token.into());
             }
         }
         if !self.usage.end_tokens.is_empty() {
-            let mut all = self.generation.end_tokens.clone();
-            all.extend(self.usage.end_tokens.iter().filter(|token| !self.generation.end_tokens.contains(token)));
-            generation.insert("eos_token_id".to_owned(), all.into());
+            let known = &self.generation.eos_token_ids;
+            let learnt = self.usage.end_tokens.iter().filter(|token| !known.contains(token));
+            generation.insert("eos_token_id".to_owned(), known.iter().chain(learnt).copied().collect());
         }
 
-        // An adapter needs one only where it differs from its base.
+        // An adapter needs a generation config only where that differs from its base's.
         let is_changed = generation != self.generation.keys;
-        let is_needed = if self.is_adapter { !self.usage.end_tokens.is_empty() } else { self.generation.is_a_file };
+        let is_needed = if self.is_adapter { !self.usage.end_tokens.is_empty() } else { self.generation.is_from_file };
         if is_changed {
             generation.insert("_from_model_config".to_owned(), false.into());
         }
         if is_changed || is_needed {
-            write_json(GENERATION_FILE, &generation.into())?;
+            write_json(folder, GENERATION_FILE, &generation.into())?;
         }
-        Ok(write_json(if self.is_adapter { peft::CONFIG_FILE } else { CONFIG_FILE }, &self.config)?)
+        write_json(folder, if self.is_adapter { peft::CONFIG_FILE } else { CONFIG_FILE }, &self.config)
     }
+}
+
+fn write_json(folder: &Path, file: &str, value: &Value) -> Result<()> {
+    Ok(fs_err::write(folder.join(file), format!("{value:#}\n"))?)
+}
+
+fn set_tokenizer_languages(folder: &Path, source_lang: &str, target_lang: &str) -> Result<()> {
+    let bytes = fs_err::read(folder.join(TOKENIZER_CONFIG)).unwrap_or_default();
+    let mut config: Map<String, Value> = serde_json::from_slice(&bytes).unwrap_or_default();
+    config.insert("src_lang".to_owned(), json!(source_lang));
+    config.insert("tgt_lang".to_owned(), json!(target_lang));
+    write_json(folder, TOKENIZER_CONFIG, &config.into())
 }
 
 /// Whether a file of this name is part of a saved model or adapter, whichever tool wrote it.
 pub fn is_model_file(name: &str) -> bool {
-    let is_weights = |(stem, extension): (&str, &str)| {
-        let Some(rest) = name.strip_prefix(stem) else { return false };
-        rest.strip_suffix(".index.json") == Some(extension)
-            || rest.strip_suffix(extension).is_some_and(|middle| middle.is_empty() || is_shard_number(middle))
-    };
-    WEIGHT_NAMES.into_iter().any(is_weights)
+    WEIGHT_NAMES.into_iter().any(|(stem, extension)| is_weights_file(name, stem, extension))
         || [CONFIG_FILE, GENERATION_FILE, USAGE_FILE, peft::CONFIG_FILE].contains(&name)
         || Tokenizer::FILES.contains(&name)
+}
+
+/// Whether `name` is the single file of this stem and extension, one of its shards, or their index.
+fn is_weights_file(name: &str, stem: &str, extension: &str) -> bool {
+    let Some(rest) = name.strip_prefix(stem) else { return false };
+    rest.strip_suffix(".index.json") == Some(extension)
+        || rest.strip_suffix(extension).is_some_and(|middle| middle.is_empty() || is_shard_number(middle))
 }
 
 /// As in `-00001-of-00004`. A user's `model-1000.safetensors` is no shard.

@@ -5,8 +5,8 @@ use hasten_hub::ModelFiles;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::fields::Fields;
 use crate::hub_error;
+use crate::json_config::JsonConfig;
 
 pub(crate) const USAGE_FILE: &str = "hasten.json";
 
@@ -19,11 +19,11 @@ pub struct Usage {
     pub prefix: Option<String>,
     /// The tokenizer's code for the sources' language.
     pub source_lang: Option<String>,
-    /// That for the targets'.
+    /// The tokenizer's code for the targets' language.
     pub target_lang: Option<String>,
     /// The columns that the model was given, if they were named.
     pub source: Vec<String>,
-    /// The column that it learnt, if that was named.
+    /// The column that the model learnt, if that was named.
     pub target: Option<String>,
     /// Whether conversations were written as `User: …` and `Assistant: …`, for want of a chat template.
     pub plain_chat: bool,
@@ -35,7 +35,7 @@ pub struct Usage {
     /// The variables that the chat template was given.
     #[serde(skip_serializing_if = "Map::is_empty")]
     pub chat_template_args: Map<String, Value>,
-    /// The tokens that it learnt to end an answer with, where the model that it came from did not stop at them.
+    /// The tokens that the model learnt to end an answer with, where its base model did not stop at them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub end_tokens: Vec<u32>,
     /// How the frozen weights under an adapter were rounded. The adapter has learnt to make up for just that rounding.
@@ -55,7 +55,7 @@ pub enum Labels {
 }
 
 impl Usage {
-    /// Whether it has a source or a target.
+    /// Whether a source or a target column is named.
     pub fn names_columns(&self) -> bool {
         !self.source.is_empty() || self.target.is_some()
     }
@@ -68,22 +68,25 @@ impl Usage {
 }
 
 impl Labels {
-    pub(crate) fn outputs(&self) -> usize {
-        if let Self::Classes(names) = self { names.len() } else { 1 }
+    pub(crate) fn num_labels(&self) -> usize {
+        match self {
+            Self::Classes(names) => names.len(),
+            Self::Value => 1,
+        }
     }
 
-    /// Those of a config that was saved with a head for whole texts.
-    pub(crate) fn of_config(config: &Fields) -> Result<Option<Self>> {
-        let classes = config.texts("architectures")?.unwrap_or_default();
+    /// The labels of a config that was saved with a head for sequence classification.
+    pub(crate) fn of_config(config: &JsonConfig) -> Result<Option<Self>> {
+        let classes = config.strings("architectures")?.unwrap_or_default();
         if !classes.iter().any(|class| class.ends_with("ForSequenceClassification"))
-            || config.text("problem_type")?.is_some_and(|kind| kind.starts_with("multi"))
+            || config.string("problem_type")?.is_some_and(|kind| kind.starts_with("multi"))
         {
             return Ok(None);
         }
         let names = match config.object("id2label")? {
-            Some(names) => {
-                (0..names.map.len()).map(|id| names.required(&id.to_string(), Fields::text)).collect::<Result<_>>()?
-            }
+            Some(names) => (0..names.map.len())
+                .map(|id| names.required(&id.to_string(), JsonConfig::string))
+                .collect::<Result<_>>()?,
             None => vec!["LABEL_0".to_owned(), "LABEL_1".to_owned()],
         };
         Ok(match names.len() {
@@ -95,7 +98,7 @@ impl Labels {
 
     /// Makes a config that of a classifier with these labels.
     pub(crate) fn write_to(&self, config: &mut Map<String, Value>) {
-        let (names, problem) = match self {
+        let (names, problem_type) = match self {
             Self::Classes(names) => (names.clone(), "single_label_classification"),
             Self::Value => (vec!["LABEL_0".to_owned()], "regression"),
         };
@@ -110,6 +113,6 @@ impl Labels {
         config.insert("architectures".to_owned(), [format!("{family}ForSequenceClassification")].into());
         config.insert("id2label".to_owned(), numbered().map(|(id, name)| (id.to_string(), name)).collect());
         config.insert("label2id".to_owned(), numbered().map(|(id, name)| (name, id)).collect());
-        config.insert("problem_type".to_owned(), problem.into());
+        config.insert("problem_type".to_owned(), problem_type.into());
     }
 }

@@ -6,17 +6,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use hasten::{DType, Result, Tensor, WeightFiles, WeightSource, refuse};
 use hasten_hub::ModelFiles;
 
-use crate::architectures::{HEAD, LOGITS_BIAS, Outline};
-use crate::fields::Fields;
+use crate::architectures::ModelSpec;
 use crate::hub_error;
+use crate::json_config::JsonConfig;
+use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::peft;
 
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 const PICKLED_FILE: &str = "pytorch_model.bin";
 
+/// The tensors in the files of a model or an adapter, by the names of the model's parameters.
 pub(crate) struct Weights {
     files: WeightFiles,
-    model: String,
+    model_name: String,
     /// What an adapter's file puts before each name.
     prefix: &'static str,
     /// Each parameter's name, and the one that the files have it under.
@@ -36,20 +38,27 @@ impl Weights {
     }
 
     /// The weights, and whether the head is the embedding table.
-    pub(crate) fn of_model(model: &ModelFiles, outline: &Outline) -> Result<(Self, bool)> {
-        let paths = file_names(model)?.into_iter().map(|name| model.require(&name).map_err(hub_error));
-        let mut weights = Self::new(WeightFiles::open(paths.collect::<Result<Vec<_>>>()?)?, model, "", |name| {
-            own_name(name, outline)
-        });
+    pub(crate) fn of_model(model: &ModelFiles, spec: &ModelSpec) -> Result<(Self, bool)> {
+        let mut paths = Vec::new();
+        for name in file_names(model)? {
+            paths.push(model.require(&name).map_err(hub_error)?);
+        }
+        let mut weights = Self::new(WeightFiles::open(paths)?, model, "", |name| parameter_name(name, spec));
         let Self { files, stored, .. } = &mut weights;
 
         // A tied table is stored under any one of its names, or under several. A name with other values is no copy.
-        let names = || outline.embedding_names.iter().copied().chain(outline.may_tie_head.then_some(HEAD));
-        if let Some(table) = names().find_map(|name| stored.get(name)).cloned() {
-            stored.retain(|name, theirs| !(names().any(|copy| copy == name) && files.are_equal(theirs, &table)));
-            stored.insert(outline.embedding_names[0].to_owned(), table);
+        let mut table_names = spec.embedding_names.to_vec();
+        if spec.tie_word_embeddings {
+            table_names.push(LM_HEAD_WEIGHT);
         }
-        let is_tied = outline.may_tie_head && !stored.contains_key(HEAD);
+        if let Some(table) = table_names.iter().find_map(|name| stored.get(*name)).cloned() {
+            stored.retain(|name, stored_name| {
+                let is_copy = table_names.contains(&name.as_str()) && files.are_equal(stored_name, &table);
+                !is_copy
+            });
+            stored.insert(spec.embedding_name().to_owned(), table);
+        }
+        let is_tied = spec.tie_word_embeddings && !stored.contains_key(LM_HEAD_WEIGHT);
         Ok((weights, is_tied))
     }
 
@@ -60,10 +69,10 @@ impl Weights {
         rename: impl Fn(&str) -> Option<String>,
     ) -> Self {
         let stored = files.names().filter_map(|name| Some((rename(name)?, name.to_owned()))).collect();
-        Self { files, model: model.name().to_owned(), prefix, stored, read: RefCell::default() }
+        Self { files, model_name: model.name().to_owned(), prefix, stored, read: RefCell::default() }
     }
 
-    /// The parameters that it holds, by the model's names for them.
+    /// The parameters that the files hold, by the model's names for them.
     pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
         self.stored.keys()
     }
@@ -80,23 +89,27 @@ impl Weights {
         self.stored.get(name).cloned().unwrap_or_else(|| format!("{}{name}", self.prefix))
     }
 
-    /// For a linear layer that is replaced.
-    pub(crate) fn pass_over(&self, layer: &str) {
+    /// Excuses a linear layer that may be replaced from [`Self::check_all_read`].
+    pub(crate) fn mark_layer_read(&self, layer: &str) {
         self.read.borrow_mut().extend(["weight", "bias"].map(|name| format!("{layer}.{name}")));
     }
 
     /// A tensor that nothing read means that the config describes another model.
     pub(crate) fn check_all_read(&self) -> Result<()> {
         let read = self.read.borrow();
-        let unread: Vec<&str> =
-            self.stored.iter().filter(|(name, _)| !read.contains(*name)).map(|(_, theirs)| theirs.as_str()).collect();
+        let unread: Vec<&str> = self
+            .stored
+            .iter()
+            .filter(|(name, _)| !read.contains(*name))
+            .map(|(_, stored_name)| stored_name.as_str())
+            .collect();
         if unread.is_empty() {
             return Ok(());
         }
         refuse!(
             "the weights of {} hold tensors that its config has no place for ({} in all): {}. Check that the config \
              belongs to these weights.",
-            self.model,
+            self.model_name,
             unread.len(),
             unread[..unread.len().min(3)].join(", ")
         )
@@ -121,19 +134,18 @@ impl WeightSource for Weights {
 }
 
 /// The name that transformers now gives a stored tensor, unless the model does not use it.
-fn own_name(stored: &str, outline: &Outline) -> Option<String> {
-    if outline.unused_tensors.iter().any(|ending| stored.ends_with(ending))
-        || outline.other_heads.iter().any(|start| stored.starts_with(start))
+fn parameter_name(stored: &str, spec: &ModelSpec) -> Option<String> {
+    if spec.unused_suffixes.iter().any(|ending| stored.ends_with(ending))
+        || spec.other_head_prefixes.iter().any(|start| stored.starts_with(start))
     {
         return None;
     }
-    let mut whole_names = [outline.prefix, HEAD, LOGITS_BIAS].into_iter().chain(outline.label_layers.iter().copied());
-    let prefix = if whole_names.any(|start| stored.starts_with(start)) { "" } else { outline.prefix };
-    Some(
-        format!("{prefix}{stored}")
-            .replace("LayerNorm.gamma", "LayerNorm.weight")
-            .replace("LayerNorm.beta", "LayerNorm.bias"),
-    )
+    // The files of a base model with no head lack the prefix, and a head's names never have it.
+    let full_starts = [spec.base_model_prefix, LM_HEAD_WEIGHT, FINAL_LOGITS_BIAS];
+    let is_full_name = full_starts.iter().chain(spec.classifier_layers).any(|start| stored.starts_with(start));
+    let prefix = if is_full_name { "" } else { spec.base_model_prefix };
+    let name = format!("{prefix}{stored}");
+    Some(name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias"))
 }
 
 fn file_names(model: &ModelFiles) -> Result<BTreeSet<String>> {
@@ -143,9 +155,9 @@ fn file_names(model: &ModelFiles) -> Result<BTreeSet<String>> {
         }
         let name = format!("{single}.index.json");
         if let Some(index) = model.json(&name).map_err(hub_error)? {
-            let shards =
-                Fields::new(format!("{name} of {}", model.name()), index).required("weight_map", Fields::object)?;
-            return shards.map.keys().map(|tensor| shards.required(tensor, Fields::text)).collect();
+            let index = JsonConfig::new(format!("{name} of {}", model.name()), index);
+            let weight_map = index.required("weight_map", JsonConfig::object)?;
+            return weight_map.map.keys().map(|tensor| weight_map.required(tensor, JsonConfig::string)).collect();
         }
     }
     Ok(BTreeSet::from([WEIGHTS_FILE.to_owned()]))

@@ -3,172 +3,207 @@
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, LayerNorm};
-use hasten::ops::{AttentionOptions, AttentionShape, MaskType};
+use hasten::ops::{Activation, AttentionOptions, AttentionShape, MaskType};
 use hasten::{Pass, Result, Tensor, Unit};
 
-use super::parts::{FeedForward, Residual, learned_positions, read_activation, read_heads};
-use super::{Architecture, Network, Outline, repeated, require_class, select};
-use crate::activation::Activation;
-use crate::fields::Fields;
-use crate::flow::{Flow, Reach};
-use crate::scope::{Projection, Scope};
+use super::config_keys::{read_activation, read_num_heads, require_class};
+use super::layers::{FeedForward, NormPosition, Residual, embed_positions};
+use super::{Architecture, ModelSpec, Network, ProjectionShape};
+use crate::batch::{AttentionMetadata, PackedBatch, keep_rows};
+use crate::json_config::JsonConfig;
+use crate::layer_builder::LayerBuilder;
+use crate::projection::Projection;
 
 pub(super) struct Config {
-    vocabulary: usize,
-    width: usize,
-    mlp_width: usize,
-    heads: usize,
-    layers: usize,
-    positions: usize,
-    activation: Activation,
-    epsilon: f64,
-    /// For the embeddings, attention's weights and each layer's output.
-    dropouts: [f64; 3],
-    scales_by_width: bool,
-    scales_by_depth: bool,
-    may_tie_head: bool,
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_attention_heads: usize,
+    num_hidden_layers: usize,
+    max_position_embeddings: usize,
+    activation_function: Activation,
+    layer_norm_epsilon: f64,
+    embd_pdrop: f64,
+    attn_pdrop: f64,
+    resid_pdrop: f64,
+    scale_attn_weights: bool,
+    scale_attn_by_inverse_layer_idx: bool,
+    tie_word_embeddings: bool,
 }
 
 impl Config {
-    pub(super) fn read(config: &Fields) -> Result<Self> {
+    pub(super) fn read(config: &JsonConfig) -> Result<Self> {
         require_class(config, &["LMHeadModel", "GPT2Model"])?;
         config.forbid(&["add_cross_attention"])?;
-        let width = config.required("n_embd", Fields::size)?;
-        let rate = |key| config.rate(key).map(|rate| rate.unwrap_or(0.1));
+        let hidden_size = config.required("n_embd", JsonConfig::size)?;
         Ok(Self {
-            vocabulary: config.required("vocab_size", Fields::size)?,
-            width,
-            mlp_width: config.size("n_inner")?.unwrap_or(4 * width),
-            heads: read_heads(config, "n_head", width)?,
-            layers: config.required("n_layer", Fields::layers)?,
-            positions: config.size("n_positions")?.unwrap_or(1024),
-            activation: read_activation(config, "activation_function", "gelu_new")?,
-            epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5),
-            dropouts: [rate("embd_pdrop")?, rate("attn_pdrop")?, rate("resid_pdrop")?],
-            scales_by_width: config.flag("scale_attn_weights")?.unwrap_or(true),
-            scales_by_depth: config.flag("scale_attn_by_inverse_layer_idx")?.unwrap_or(false),
-            may_tie_head: config.flag("tie_word_embeddings")?.unwrap_or(true),
+            vocab_size: config.required("vocab_size", JsonConfig::size)?,
+            hidden_size,
+            intermediate_size: config.size("n_inner")?.unwrap_or(4 * hidden_size),
+            num_attention_heads: read_num_heads(config, "n_head", hidden_size)?,
+            num_hidden_layers: config.required("n_layer", JsonConfig::layer_count)?,
+            max_position_embeddings: config.size("n_positions")?.unwrap_or(1024),
+            activation_function: read_activation(config, "activation_function", "gelu_new")?,
+            layer_norm_epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5),
+            embd_pdrop: config.rate("embd_pdrop")?.unwrap_or(0.1),
+            attn_pdrop: config.rate("attn_pdrop")?.unwrap_or(0.1),
+            resid_pdrop: config.rate("resid_pdrop")?.unwrap_or(0.1),
+            scale_attn_weights: config.flag("scale_attn_weights")?.unwrap_or(true),
+            scale_attn_by_inverse_layer_idx: config.flag("scale_attn_by_inverse_layer_idx")?.unwrap_or(false),
+            tie_word_embeddings: config.flag("tie_word_embeddings")?.unwrap_or(true),
         })
+    }
+
+    fn head_dim(&self) -> usize {
+        self.hidden_size / self.num_attention_heads
+    }
+}
+
+struct Attention {
+    /// Makes queries, keys and values in one matmul.
+    c_attn: Projection,
+    c_proj: Projection,
+    num_heads: usize,
+    head_dim: usize,
+    options: AttentionOptions,
+}
+
+impl Attention {
+    fn new(builder: &LayerBuilder, config: &Config, layer_idx: usize, dropout: f64) -> Result<Self> {
+        let mut divisor = 1.0;
+        if config.scale_attn_weights {
+            divisor *= (config.head_dim() as f64).sqrt();
+        }
+        if config.scale_attn_by_inverse_layer_idx {
+            divisor *= layer_idx as f64 + 1.0;
+        }
+        Ok(Self {
+            c_attn: builder.projection("c_attn", true)?,
+            c_proj: builder.projection("c_proj", true)?,
+            num_heads: config.num_attention_heads,
+            head_dim: config.head_dim(),
+            options: AttentionOptions::new(divisor.recip(), dropout),
+        })
+    }
+
+    fn forward(&self, pass: &Pass, hidden_states: &Tensor, metadata: &AttentionMetadata) -> Result<Tensor> {
+        let [qkv] = Projection::forward_to_heads(pass, hidden_states, [&self.c_attn], self.head_dim)?;
+        let parts = qkv.split(&[self.num_heads; 3], 1)?;
+        let attn_output = metadata.attend(pass, std::array::from_fn(|part| parts[part].clone()), &self.options)?;
+        self.c_proj.forward(pass, &attn_output)
     }
 }
 
 struct Block {
     unit: Unit,
     ln_1: Residual,
-    c_attn: Projection,
-    c_proj: Projection,
+    attn: Attention,
     ln_2: Residual,
     mlp: FeedForward,
-    heads: usize,
-    terms: AttentionOptions,
 }
 
 impl Block {
-    fn new(scope: &Scope, config: &Config, depth: usize, [_, of_attention, dropout]: [f64; 3]) -> Result<Self> {
-        let (unit, scope) = scope.start_unit();
-        let residual = |name| {
-            scope.layer_norm(name, config.width, config.epsilon).map(|norm| Residual {
-                norm,
-                norms_first: true,
-                dropout,
-            })
+    fn new(builder: &LayerBuilder, config: &Config, layer_idx: usize, dropout: Option<f64>) -> Result<Self> {
+        let (unit, builder) = builder.start_unit();
+        let residual = |name| -> Result<Residual> {
+            let norm = builder.layer_norm(name, config.hidden_size, config.layer_norm_epsilon)?;
+            Ok(Residual { norm, norm_position: NormPosition::Pre, dropout: dropout.unwrap_or(config.resid_pdrop) })
         };
-        let by_width = if config.scales_by_width { ((config.width / config.heads) as f64).sqrt() } else { 1.0 };
-        let by_depth = if config.scales_by_depth { depth as f64 + 1.0 } else { 1.0 };
         Ok(Self {
             unit,
             ln_1: residual("ln_1")?,
-            c_attn: scope.projection("attn.c_attn", true)?,
-            c_proj: scope.projection("attn.c_proj", true)?,
+            attn: Attention::new(&builder.child("attn"), config, layer_idx, dropout.unwrap_or(config.attn_pdrop))?,
             ln_2: residual("ln_2")?,
-            mlp: FeedForward::new(&scope, ["mlp.c_fc", "mlp.c_proj"], config.activation, 0.0)?,
-            heads: config.heads,
-            terms: AttentionOptions::new((by_width * by_depth).recip(), of_attention),
+            mlp: FeedForward::new(&builder.child("mlp"), ["c_fc", "c_proj"], config.activation_function, 0.0)?,
         })
     }
 
-    fn forward(&self, pass: &Pass, state: &Tensor, reach: &Reach) -> Result<Tensor> {
-        let state = self.ln_1.around(pass, state, |normed| {
-            let [_, width] = normed.dims()?;
-            let [joined] = Projection::forward_to_heads(pass, normed, [&self.c_attn], width / self.heads)?;
-            let parts = joined.split(&[self.heads; 3], 1)?;
-            self.c_proj.forward(pass, &reach.attend(pass, [0, 1, 2].map(|part| parts[part].clone()), &self.terms)?)
+    fn forward(&self, pass: &Pass, hidden_states: &Tensor, metadata: &AttentionMetadata) -> Result<Tensor> {
+        let hidden_states = self.ln_1.around(pass, hidden_states, |x| self.attn.forward(pass, x, metadata))?;
+        self.ln_2.around(pass, &hidden_states, |x| self.mlp.forward(pass, x))
+    }
+
+    /// `forward` with the engine's hooks around it.
+    fn call(self: &Rc<Self>, pass: &Pass, hidden_states: Tensor, metadata: &Rc<AttentionMetadata>) -> Result<Tensor> {
+        let block = Rc::clone(self);
+        let metadata = Rc::clone(metadata);
+        let mut outputs = pass.around(&self.unit, &[hidden_states], move |pass, inputs| {
+            Ok(vec![block.forward(pass, &inputs[0], &metadata)?])
         })?;
-        self.ln_2.around(pass, &state, |normed| self.mlp.forward(pass, normed))
+        Ok(outputs.remove(0))
     }
 }
 
-struct Gpt2 {
+struct Gpt2Model {
     wte: Embedding,
     wpe: Embedding,
     h: Vec<Rc<Block>>,
     ln_f: LayerNorm,
-    dropout: f64,
+    embd_pdrop: f64,
 }
 
 impl Architecture for Config {
-    fn outline(&self) -> Outline {
-        let Self { width, mlp_width, .. } = *self;
-        let layers = [
-            ("attn.c_attn", width, 3 * width),
-            ("attn.c_proj", width, width),
-            ("mlp.c_fc", width, mlp_width),
-            ("mlp.c_proj", mlp_width, width),
+    fn spec(&self) -> ModelSpec {
+        let Self { hidden_size, intermediate_size, .. } = *self;
+        let block = [
+            ProjectionShape::new("attn.c_attn", hidden_size, 3 * hidden_size),
+            ProjectionShape::new("attn.c_proj", hidden_size, hidden_size),
+            ProjectionShape::new("mlp.c_fc", hidden_size, intermediate_size),
+            ProjectionShape::new("mlp.c_proj", intermediate_size, hidden_size),
         ];
-        Outline {
-            vocabulary: self.vocabulary,
-            width,
-            positions: Some(self.positions),
-            length_limit: Some(self.positions),
-            may_tie_head: self.may_tie_head,
+        ModelSpec {
+            vocab_size: self.vocab_size,
+            hidden_size,
+            num_layers: self.num_hidden_layers,
+            num_heads: self.num_attention_heads,
+            max_position_embeddings: Some(self.max_position_embeddings),
+            length_limit: Some(self.max_position_embeddings),
+            tie_word_embeddings: self.tie_word_embeddings,
             embedding_names: &["transformer.wte.weight"],
-            unused_tensors: &[".attn.bias", ".attn.masked_bias"],
-            prefix: "transformer.",
-            is_transposed: true,
-            projections: repeated("transformer.h", self.layers, &layers),
-            blocks: self.layers,
-            block_activations: 14 * width + 2 * mlp_width,
-            fused_block_activations: 8 * width + 2 * mlp_width,
-            heads: self.heads,
-            attention: AttentionShape::new(width / self.heads, MaskType::Causal).with_dropout(self.dropouts[1] > 0.0),
-            ..Outline::default()
+            base_model_prefix: "transformer.",
+            unused_suffixes: &[".attn.bias", ".attn.masked_bias"],
+            fan_in_fan_out: true,
+            projections: ProjectionShape::in_each_layer("transformer.h", self.num_hidden_layers, &block),
+            layer_activations: 14 * hidden_size + 2 * intermediate_size,
+            fused_layer_activations: 8 * hidden_size + 2 * intermediate_size,
+            attention: AttentionShape::new(self.head_dim(), MaskType::Causal).with_dropout(self.attn_pdrop > 0.0),
+            ..ModelSpec::default()
         }
     }
 
-    fn build(&self, root: &Scope, dropout: Option<f64>) -> Result<Box<dyn Network>> {
-        let (scope, dropouts) = (root.child("transformer"), self.dropouts.map(|own| dropout.unwrap_or(own)));
-        let block = |depth| Block::new(&scope.child("h").child(depth), self, depth, dropouts).map(Rc::new);
-        Ok(Box::new(Gpt2 {
-            wte: scope.embedding("wte", self.vocabulary, self.width)?,
-            wpe: scope.embedding("wpe", self.positions, self.width)?,
-            h: (0..self.layers).map(block).collect::<Result<_>>()?,
-            ln_f: scope.layer_norm("ln_f", self.width, self.epsilon)?,
-            dropout: dropouts[0],
-        }))
+    fn build(&self, root: &LayerBuilder, dropout: Option<f64>) -> Result<Box<dyn Network>> {
+        let builder = root.child("transformer");
+        let wte = builder.embedding("wte", self.vocab_size, self.hidden_size)?;
+        let wpe = builder.embedding("wpe", self.max_position_embeddings, self.hidden_size)?;
+        let mut h = Vec::new();
+        for index in 0..self.num_hidden_layers {
+            h.push(Rc::new(Block::new(&builder.child("h").child(index), self, index, dropout)?));
+        }
+        let ln_f = builder.layer_norm("ln_f", self.hidden_size, self.layer_norm_epsilon)?;
+        Ok(Box::new(Gpt2Model { wte, wpe, h, ln_f, embd_pdrop: dropout.unwrap_or(self.embd_pdrop) }))
     }
 }
 
-impl Network for Gpt2 {
-    fn embedding(&self) -> &Embedding {
+impl Network for Gpt2Model {
+    fn input_embeddings(&self) -> &Embedding {
         &self.wte
     }
 
-    fn decode(
+    fn forward_decoder(
         &self,
         pass: &Pass,
-        flow: &Flow,
-        embedded: &Tensor,
-        _: Option<&Tensor>,
-        rows: Option<&Tensor>,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        _encoder_hidden_states: Option<&Tensor>,
+        rows_to_keep: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let placed = embedded.add(&learned_positions(&self.wpe, flow.positions().collect(), flow)?)?;
-        let (mut state, reach) = (pass.dropout(&placed, self.dropout)?, flow.within(MaskType::Causal)?);
-        for layer in &self.h {
-            let (block, reach) = (Rc::clone(layer), Rc::clone(&reach));
-            state = pass
-                .around(&layer.unit, &[state], move |pass, inputs| Ok(vec![block.forward(pass, &inputs[0], &reach)?]))?
-                .remove(0);
+        let mut hidden_states =
+            inputs_embeds.add(&embed_positions(&self.wpe, batch.position_ids().collect(), batch)?)?;
+        hidden_states = pass.dropout(&hidden_states, self.embd_pdrop)?;
+        let metadata = batch.self_attention(MaskType::Causal)?;
+        for block in &self.h {
+            hidden_states = block.call(pass, hidden_states, &metadata)?;
         }
-        self.ln_f.forward(&select(&state, rows)?)
+        self.ln_f.forward(&keep_rows(&hidden_states, rows_to_keep)?)
     }
 }

@@ -1,15 +1,14 @@
 //! How to generate, from a model's generation config.
 
 use hasten::{Result, refuse};
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::fields::Fields;
+use crate::json_config::JsonConfig;
 use crate::pretrained::read_json;
 use crate::saved::GENERATION_FILE;
 use crate::{Pretrained, hub_error};
 
-const MOST_BEAMS: usize = 256;
+const MAX_BEAMS: usize = 256;
 /// Keys that change transformers' output, each with the value at which it does not.
 const UNSUPPORTED: [(&str, f64); 11] = [
     ("typical_p", 1.0),
@@ -47,62 +46,79 @@ pub struct Generation {
     pub seed: u64,
     /// The position of the call's first prompt, so that batches do not change what is sampled.
     pub first_prompt: usize,
-    /// The first token of each output, such as a language's code.
+    /// The first token of each output, such as a language's code: transformers' `forced_bos_token_id`.
     pub first_token: Option<u32>,
     /// The keys of the config that hasten does not apply.
     pub ignored: Vec<&'static str>,
-    pub(super) end_tokens: Vec<u32>,
-    pub(super) start_token: Option<u32>,
-    pub(super) last_tokens: Vec<u32>,
+    pub(super) eos_token_ids: Vec<u32>,
+    pub(super) decoder_start_token_id: Option<u32>,
+    pub(super) forced_eos_token_ids: Vec<u32>,
     pub(super) min_length: usize,
     pub(super) min_p: f64,
     pub(super) length_penalty: f64,
     pub(super) early_stopping: EarlyStopping,
     pub(super) no_repeat_ngram_size: usize,
-    pub(super) bad_words: Vec<Vec<u32>>,
-    pub(super) suppressed_first: Vec<u32>,
-    pub(super) renormalizes: bool,
+    pub(super) bad_words_ids: Vec<Vec<u32>>,
+    pub(super) begin_suppress_tokens: Vec<u32>,
+    pub(super) renormalize_logits: bool,
 }
 
+/// When a beam search ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum EarlyStopping {
-    /// When there are enough finished beams.
+    /// `true`: when there are enough finished beams.
     AtOnce,
-    /// When no running beam is better at its present length.
-    Likely,
-    /// When none could be better at any length.
+    /// `false`: when no running beam is better at its present length.
+    Heuristic,
+    /// `"never"`: when no running beam could be better at any length.
     Never,
 }
 
-fn value<T: DeserializeOwned>(config: &Fields, key: &str) -> Result<Option<T>> {
-    let parse = |value: &Value| {
-        serde_json::from_value(value.clone()).map_err(|error| config.error(format_args!("{key}: {error}")))
-    };
-    config.get(key).map(parse).transpose()
+/// A key that holds one token id, or a list of them.
+fn read_token_ids(config: &JsonConfig, key: &str) -> Result<Vec<u32>> {
+    match config.get(key) {
+        Some(Value::Array(_)) => Ok(config.parse(key)?.unwrap_or_default()),
+        _ => Ok(Vec::from_iter(config.parse(key)?)),
+    }
 }
 
-fn tokens(config: &Fields, key: &str) -> Result<Vec<u32>> {
-    if config.get(key).is_some_and(Value::is_array) {
-        value(config, key).map(Option::unwrap_or_default)
-    } else {
-        Ok(Vec::from_iter(value(config, key)?))
+/// `bad_words_ids`, and `suppress_tokens` as words of one token. As in transformers, an end token is no bad word.
+fn read_bad_words(config: &JsonConfig, eos_token_ids: &[u32]) -> Result<Vec<Vec<u32>>> {
+    let mut bad_words_ids: Vec<Vec<u32>> = config.parse("bad_words_ids")?.unwrap_or_default();
+    bad_words_ids.retain(|word| !matches!(word[..], [only] if eos_token_ids.contains(&only)));
+    bad_words_ids.extend(read_token_ids(config, "suppress_tokens")?.into_iter().map(|token| vec![token]));
+    Ok(bad_words_ids)
+}
+
+/// The unsupported keys that the config switches on.
+fn ignored_keys(config: &JsonConfig) -> Vec<&'static str> {
+    let mut ignored = Vec::new();
+    for (key, neutral) in UNSUPPORTED {
+        if config.get(key).is_some_and(|value| value.as_f64() != Some(neutral)) {
+            ignored.push(key);
+        }
     }
+    ignored
 }
 
 /// A model's generation config, as it is saved again.
 #[derive(Default)]
 pub(crate) struct GenerationConfig {
     pub(crate) keys: Map<String, Value>,
-    /// If not, the keys are from the model's config.
-    pub(crate) is_a_file: bool,
-    pub(crate) end_tokens: Vec<u32>,
+    /// Whether the keys are from `generation_config.json`, and not from the model's config.
+    pub(crate) is_from_file: bool,
+    pub(crate) eos_token_ids: Vec<u32>,
 }
 
 impl Pretrained {
-    /// An adapter's wins over its base's.
-    fn generation_file(&self) -> Result<Option<Fields>> {
-        let own = self.adapter.as_ref().map(|(files, _)| read_json(files, GENERATION_FILE)).transpose()?.flatten();
-        if own.is_some() { Ok(own) } else { read_json(&self.base, GENERATION_FILE) }
+    /// An adapter's `generation_config.json` wins over its base's.
+    fn generation_file(&self) -> Result<Option<JsonConfig>> {
+        if let Some(adapter) = &self.adapter
+            && let Some(config) = read_json(&adapter.files, GENERATION_FILE)?
+        {
+            return Ok(Some(config));
+        }
+        read_json(&self.base, GENERATION_FILE)
     }
 
     pub(crate) fn generation_config(&self) -> Result<GenerationConfig> {
@@ -112,68 +128,79 @@ impl Pretrained {
         if file.is_none() {
             keys.retain(|key, _| key.ends_with("_token_id"));
         }
-        Ok(GenerationConfig { keys, is_a_file: file.is_some(), end_tokens: tokens(config, "eos_token_id")? })
+        Ok(GenerationConfig {
+            keys,
+            is_from_file: file.is_some(),
+            eos_token_ids: read_token_ids(config, "eos_token_id")?,
+        })
     }
 
-    /// The tokens at which transformers stops generating with it.
+    /// The tokens at which transformers stops generating with this model.
     pub fn stop_tokens(&self) -> Result<Vec<u32>> {
-        Ok(self.generation_config()?.end_tokens)
+        Ok(self.generation_config()?.eos_token_ids)
     }
 
     /// From `generation_config.json`, or without one from the model's config. Its first token is the trained language's.
     pub fn generation(&self) -> Result<Generation> {
         let config = &self.generation_file()?.unwrap_or_else(|| self.config.clone());
-        let mut end_tokens = tokens(config, "eos_token_id")?;
-        end_tokens.extend(self.end_token().filter(|_| end_tokens.is_empty()));
-        let mut bad_words: Vec<Vec<u32>> = value(config, "bad_words_ids")?.unwrap_or_default();
-        bad_words.retain(|word| !matches!(word[..], [only] if end_tokens.contains(&only)));
-        bad_words.extend(tokens(config, "suppress_tokens")?.into_iter().map(|token| vec![token]));
-        let language =
-            self.usage.target_lang.as_ref().map(|code| self.tokenizer.language_token(code).map_err(hub_error));
-        let is_on = |(key, off): &(&str, f64)| config.get(key).is_some_and(|value| value.as_f64() != Some(*off));
+        let mut eos_token_ids = read_token_ids(config, "eos_token_id")?;
+        if eos_token_ids.is_empty() {
+            eos_token_ids.extend(self.end_token());
+        }
+        let bad_words_ids = read_bad_words(config, &eos_token_ids)?;
+        let language_token = match &self.usage.target_lang {
+            Some(code) => Some(self.tokenizer.language_token(code).map_err(hub_error)?),
+            None => None,
+        };
         Ok(Generation {
             max_new_tokens: 128,
-            min_new_tokens: value(config, "min_new_tokens")?,
+            min_new_tokens: config.parse("min_new_tokens")?,
             temperature: if config.flag("do_sample")? == Some(true) {
-                value(config, "temperature")?.unwrap_or(1.0)
+                config.parse("temperature")?.unwrap_or(1.0)
             } else {
                 0.0
             },
-            top_k: value(config, "top_k")?.unwrap_or(50),
-            top_p: value(config, "top_p")?.unwrap_or(1.0),
-            num_beams: value(config, "num_beams")?.unwrap_or(1),
-            repetition_penalty: value(config, "repetition_penalty")?.unwrap_or(1.0),
+            top_k: config.parse("top_k")?.unwrap_or(50),
+            top_p: config.parse("top_p")?.unwrap_or(1.0),
+            num_beams: config.parse("num_beams")?.unwrap_or(1),
+            repetition_penalty: config.parse("repetition_penalty")?.unwrap_or(1.0),
             seed: 42,
             first_prompt: 0,
-            first_token: language.transpose()?.or(value(config, "forced_bos_token_id")?),
-            ignored: UNSUPPORTED.iter().filter(|entry| is_on(entry)).map(|(key, _)| *key).collect(),
-            start_token: value(config, "decoder_start_token_id")?,
-            last_tokens: tokens(config, "forced_eos_token_id")?,
-            min_length: value(config, "min_length")?.unwrap_or(0),
-            min_p: value(config, "min_p")?.unwrap_or(0.0),
-            length_penalty: value(config, "length_penalty")?.unwrap_or(1.0),
+            first_token: language_token.or(config.parse("forced_bos_token_id")?),
+            ignored: ignored_keys(config),
+            decoder_start_token_id: config.parse("decoder_start_token_id")?,
+            forced_eos_token_ids: read_token_ids(config, "forced_eos_token_id")?,
+            min_length: config.parse("min_length")?.unwrap_or(0),
+            min_p: config.parse("min_p")?.unwrap_or(0.0),
+            length_penalty: config.parse("length_penalty")?.unwrap_or(1.0),
             early_stopping: match config.get("early_stopping") {
                 Some(Value::Bool(true)) => EarlyStopping::AtOnce,
                 Some(Value::String(_)) => EarlyStopping::Never,
-                _ => EarlyStopping::Likely,
+                _ => EarlyStopping::Heuristic,
             },
-            no_repeat_ngram_size: value(config, "no_repeat_ngram_size")?.unwrap_or(0),
-            suppressed_first: tokens(config, "begin_suppress_tokens")?,
-            renormalizes: config.flag("renormalize_logits")? == Some(true),
-            end_tokens,
-            bad_words,
+            no_repeat_ngram_size: config.parse("no_repeat_ngram_size")?.unwrap_or(0),
+            begin_suppress_tokens: read_token_ids(config, "begin_suppress_tokens")?,
+            renormalize_logits: config.flag("renormalize_logits")? == Some(true),
+            eos_token_ids,
+            bad_words_ids,
         })
     }
 }
 
 impl Generation {
+    pub(super) fn is_beam_search(&self) -> bool {
+        self.num_beams > 1
+    }
+
     /// Refuses values that mean nothing.
     pub fn check(&self) -> Result<()> {
-        if self.max_new_tokens == 0 || !(1..=MOST_BEAMS).contains(&self.num_beams) {
-            refuse!("generation needs at least one new token, and from 1 to {MOST_BEAMS} beams");
+        if self.max_new_tokens == 0 || !(1..=MAX_BEAMS).contains(&self.num_beams) {
+            refuse!("generation needs at least one new token, and from 1 to {MAX_BEAMS} beams");
         }
-        if let Some(least) = self.min_new_tokens.filter(|least| *least > self.max_new_tokens) {
-            refuse!("min_new_tokens is {least}, and max_new_tokens only {}. Raise that.", self.max_new_tokens);
+        if let Some(min_new_tokens) = self.min_new_tokens
+            && min_new_tokens > self.max_new_tokens
+        {
+            refuse!("min_new_tokens is {min_new_tokens}, and max_new_tokens only {}. Raise that.", self.max_new_tokens);
         }
         let is_positive = |value: f64| value > 0.0 && value.is_finite();
         if !(self.temperature == 0.0 || is_positive(self.temperature))

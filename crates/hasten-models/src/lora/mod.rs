@@ -1,14 +1,20 @@
 //! LoRA: a frozen linear layer `W` becomes `W + scale B A`, where only the thin matrices `A` and `B` are trained.
+//!
+//! Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language Models".
 
 pub(crate) mod peft;
-pub(crate) mod rows;
+pub(crate) mod trainable_tokens;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use hasten::{Builder, Init, Parameter, Pass, Result, Split, Tensor, WeightSource, ops, refuse};
 
-use crate::architectures::{Outline, ProjectionShape};
+use crate::architectures::{ModelSpec, ProjectionShape};
+
+/// PEFT's names for the two matrices, after the adapted layer's path.
+pub(crate) const LORA_A: &str = "lora_A.weight";
+pub(crate) const LORA_B: &str = "lora_B.weight";
 
 /// The shape of an adapter.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,7 +24,7 @@ pub struct Lora {
     pub rank: usize,
     /// The scale is this over the rank.
     pub alpha: f64,
-    /// Whether the scale is over the rank's square root instead.
+    /// Whether the scale is over the rank's square root instead: PEFT's `use_rslora`.
     pub rank_stabilised: bool,
     /// The dropout rate of each adapted layer's input, on its way to `A`.
     pub dropout: f64,
@@ -44,46 +50,51 @@ impl Lora {
         self.targets.is_empty() || self.targets.iter().any(|target| ends_with_segments(path, target))
     }
 
-    pub(crate) fn adapted<'a>(&'a self, outline: &'a Outline) -> impl Iterator<Item = &'a ProjectionShape> {
-        outline.projections.iter().filter(|shape| self.adapts(&shape.path))
+    pub(crate) fn adapted<'a>(&'a self, spec: &'a ModelSpec) -> impl Iterator<Item = &'a ProjectionShape> {
+        spec.projections.iter().filter(|shape| self.adapts(&shape.path))
     }
 
     /// PEFT saves the names that it was given, and needs only one of them to be in the model.
-    pub(crate) fn without_absent_targets(mut self, outline: &Outline) -> Self {
-        if self.targets.iter().any(|target| has_layer(outline, target)) {
-            self.targets.retain(|target| has_layer(outline, target));
+    pub(crate) fn remove_absent_targets(&mut self, spec: &ModelSpec) {
+        if self.targets.iter().any(|target| has_layer(spec, target)) {
+            self.targets.retain(|target| has_layer(spec, target));
         }
-        self
     }
 
-    pub(crate) fn check(&self, outline: &Outline) -> Result<()> {
-        let widest = outline.projections.iter().map(|shape| shape.inputs.max(shape.outputs)).max().unwrap_or(0);
-        if self.rank == 0 || self.rank > widest.max(4096) {
-            refuse!("the LoRA rank must be from 1 to {}, not {}", widest.max(4096), self.rank);
+    /// Whether training with these options can go on from a saved adapter. They may change dropout, and add tokens.
+    pub(crate) fn can_continue(&self, saved: &Self, spec: &ModelSpec) -> bool {
+        self.rank == saved.rank
+            && self.alpha.to_bits() == saved.alpha.to_bits()
+            && self.rank_stabilised == saved.rank_stabilised
+            && self.trained_tokens.starts_with(&saved.trained_tokens)
+            && spec.projections.iter().all(|shape| self.adapts(&shape.path) == saved.adapts(&shape.path))
+    }
+
+    pub(crate) fn check(&self, spec: &ModelSpec) -> Result<()> {
+        let widest = spec.projections.iter().map(|shape| shape.in_features.max(shape.out_features)).max().unwrap_or(0);
+        let max_rank = widest.max(4096);
+        if self.rank == 0 || self.rank > max_rank {
+            refuse!("the LoRA rank must be from 1 to {max_rank}, not {}", self.rank);
         }
         if !(self.alpha.is_finite() && self.alpha > 0.0) {
             refuse!("the LoRA alpha must be above 0, not {}", self.alpha);
         }
-        let is_causal = !outline.is_encoder_decoder && outline.label_layers.is_empty();
-        if let Some(token) =
-            self.trained_tokens.iter().find(|token| !is_causal || **token as usize >= outline.vocabulary)
+        let is_causal = !spec.is_encoder_decoder && !spec.is_classifier();
+        if let Some(token) = self.trained_tokens.iter().find(|token| !is_causal || **token as usize >= spec.vocab_size)
         {
             refuse!(
                 "LoRA cannot train the rows of token {token}. They must be a causal model's, and in its vocabulary."
             );
         }
-        if let Some(target) = self.targets.iter().find(|target| !has_layer(outline, target)) {
-            refuse!(
-                "LoRA cannot adapt `{target}`. The layers that it can adapt are {}.",
-                layer_names(outline).join(", ")
-            );
+        if let Some(target) = self.targets.iter().find(|target| !has_layer(spec, target)) {
+            refuse!("LoRA cannot adapt `{target}`. The layers that it can adapt are {}.", layer_names(spec).join(", "));
         }
         Ok(())
     }
 }
 
-fn has_layer(outline: &Outline, target: &str) -> bool {
-    outline.projections.iter().any(|shape| ends_with_segments(&shape.path, target))
+fn has_layer(spec: &ModelSpec, target: &str) -> bool {
+    spec.projections.iter().any(|shape| ends_with_segments(&shape.path, target))
 }
 
 fn ends_with_segments(path: &str, target: &str) -> bool {
@@ -91,75 +102,74 @@ fn ends_with_segments(path: &str, target: &str) -> bool {
 }
 
 /// The last segments of the linear layers' paths.
-fn layer_names(outline: &Outline) -> Vec<String> {
-    let names: BTreeSet<_> = outline.projections.iter().filter_map(|shape| shape.path.rsplit('.').next()).collect();
+fn layer_names(spec: &ModelSpec) -> Vec<String> {
+    let names: BTreeSet<_> = spec.projections.iter().filter_map(|shape| shape.path.rsplit('.').next()).collect();
     names.into_iter().map(str::to_owned).collect()
 }
 
-/// An adapter on its way into a model.
-pub(crate) struct Adapter {
-    pub(crate) shape: Lora,
-    /// `None` starts a new one.
+/// How to make a model's adapter.
+pub(crate) struct AdapterInit {
+    pub(crate) config: Lora,
+    /// A saved adapter's weights. `None` starts a new one.
     pub(crate) weights: Option<Rc<dyn WeightSource>>,
 }
 
-impl Adapter {
-    /// The adapter's part for the linear layer at `builder`, if that is a target.
-    pub(crate) fn attach(
+impl AdapterInit {
+    /// The adapter's part for the linear layer at `builder`, if that is a target. `split` is the layer's own.
+    pub(crate) fn layer_for(
         &self,
         builder: &Builder,
-        [inputs, outputs]: [usize; 2],
+        in_features: usize,
+        out_features: usize,
         split: Option<Split>,
-    ) -> Option<Result<LowRank>> {
-        let Lora { rank, dropout, .. } = self.shape;
-        // The matrix that has the split dimension is split as the layer is.
-        let split_at = |side: Split| split.map(|split| if split == side { side } else { Split::Shared });
-        self.shape.adapts(builder.path()).then(|| {
-            let builder = builder.with_source(self.weights.clone()).trainable(true);
-            Ok(LowRank {
-                // PEFT's start: the adapter changes nothing until `B` moves.
-                a: builder.split(split_at(Split::Inputs)).parameter(
-                    "lora_A.weight",
-                    &[rank, inputs],
-                    Init::Uniform((inputs as f64).sqrt().recip()),
-                )?,
-                b: builder.split(split_at(Split::Outputs)).parameter(
-                    "lora_B.weight",
-                    &[outputs, rank],
-                    Init::Constant(0.0),
-                )?,
-                scale: self.shape.scale(),
-                dropout,
-                splits_inputs: split == Some(Split::Inputs),
-            })
-        })
+    ) -> Result<Option<LoraLayer>> {
+        if !self.config.adapts(builder.path()) {
+            return Ok(None);
+        }
+        let Lora { rank, dropout, .. } = self.config;
+        let builder = builder.with_source(self.weights.clone()).trainable(true);
+        // The matrix that has the split dimension is split as the layer is, and the other is replicated.
+        let split_if = |side: Split| split.map(|split| if split == side { side } else { Split::Shared });
+        // PEFT's start: the adapter changes nothing until `B` moves.
+        let init_a = Init::Uniform((in_features as f64).sqrt().recip());
+        let init_b = Init::Constant(0.0);
+        Ok(Some(LoraLayer {
+            lora_a: builder.split(split_if(Split::Inputs)).parameter(LORA_A, &[rank, in_features], init_a)?,
+            lora_b: builder.split(split_if(Split::Outputs)).parameter(LORA_B, &[out_features, rank], init_b)?,
+            scaling: self.config.scale(),
+            dropout,
+            is_input_split: split == Some(Split::Inputs),
+        }))
     }
 }
 
-pub(crate) struct LowRank {
-    a: Parameter,
-    b: Parameter,
-    scale: f64,
+/// The adapter on one linear layer.
+pub(crate) struct LoraLayer {
+    lora_a: Parameter,
+    lora_b: Parameter,
+    scaling: f64,
     dropout: f64,
-    splits_inputs: bool,
+    /// Whether tensor parallelism gives this rank only a slice of the input's features.
+    is_input_split: bool,
 }
 
-impl LowRank {
-    pub(crate) fn term(&self) -> ops::LowRank {
-        ops::LowRank::new(self.a.tensor(), self.b.tensor(), self.scale)
+impl LoraLayer {
+    /// The adapter in the form that a linear layer adds to its own matmul.
+    pub(crate) fn weights(&self) -> ops::LowRank {
+        ops::LowRank::new(self.lora_a.tensor(), self.lora_b.tensor(), self.scaling)
     }
 
-    pub(crate) fn drops(&self, pass: &Pass) -> bool {
+    pub(crate) fn has_dropout(&self, pass: &Pass) -> bool {
         pass.is_training() && self.dropout != 0.0
     }
 
+    /// `output + lora_b(lora_a(dropout(input))) * scaling`
     pub(crate) fn add_with_dropout(&self, pass: &Pass, input: &Tensor, output: Tensor) -> Result<Tensor> {
-        let dropout = if self.splits_inputs { Pass::split_dropout } else { Pass::dropout };
-        ops::add_low_rank(
-            output,
-            &dropout(pass, input, self.dropout)?,
-            [&self.a.tensor(), &self.b.tensor()],
-            self.scale,
-        )
+        let input = if self.is_input_split {
+            pass.split_dropout(input, self.dropout)?
+        } else {
+            pass.dropout(input, self.dropout)?
+        };
+        ops::add_low_rank(output, &input, [&self.lora_a.tensor(), &self.lora_b.tensor()], self.scaling)
     }
 }

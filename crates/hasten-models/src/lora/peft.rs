@@ -1,11 +1,14 @@
 //! PEFT's files for a LoRA adapter.
 
+use std::collections::BTreeSet;
+
 use hasten::Result;
 use serde_json::{Value, json};
 
 use super::{Lora, layer_names};
-use crate::architectures::{HEAD, Outline};
-use crate::fields::Fields;
+use crate::architectures::ModelSpec;
+use crate::json_config::JsonConfig;
+use crate::lm_head::LM_HEAD_WEIGHT;
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -32,80 +35,85 @@ const UNSUPPORTED: &[&str] = &[
 ];
 
 /// The base model's name, and the adapter's shape.
-pub(crate) fn read_config(config: &Fields) -> Result<(String, Lora)> {
-    if config.required("peft_type", Fields::text)? != "LORA" {
+pub(crate) fn read_config(config: &JsonConfig) -> Result<(String, Lora)> {
+    if config.required("peft_type", JsonConfig::string)? != "LORA" {
         return Err(config.unsupported("peft_type", "LORA"));
     }
     config.forbid(UNSUPPORTED)?;
-    if config.text("task_type")?.as_deref() != Some("SEQ_CLS") {
+    if config.string("task_type")?.as_deref() != Some("SEQ_CLS") {
         config.forbid(&["modules_to_save"])?;
     }
-    if config.text("bias")?.is_some_and(|bias| bias != "none") {
+    if config.string("bias")?.is_some_and(|bias| bias != "none") {
         return Err(config.unsupported("bias", "none"));
     }
-    // Starts such as PiSSA also change the base weights.
-    if config
-        .get("init_lora_weights")
-        .and_then(Value::as_str)
-        .is_some_and(|start| !["gaussian", "eva", "orthogonal"].contains(&start))
+    // Initialisations such as PiSSA also change the base weights.
+    if let Some(Value::String(init)) = config.get("init_lora_weights")
+        && !["gaussian", "eva", "orthogonal"].contains(&init.as_str())
     {
         return Err(config.unsupported("init_lora_weights", "starts that leave the base model as it is"));
     }
     let targets = match config.get("target_modules").and_then(Value::as_str) {
         Some("all-linear") => Vec::new(),
         Some(_) => return Err(config.unsupported("target_modules", "a list of names, or all-linear")),
-        None => config.required("target_modules", Fields::texts)?,
+        None => config.required("target_modules", JsonConfig::strings)?,
     };
     let lora = Lora {
-        rank: config.required("r", Fields::size)?,
-        alpha: config.required("lora_alpha", Fields::positive)?,
+        rank: config.required("r", JsonConfig::size)?,
+        alpha: config.required("lora_alpha", JsonConfig::positive)?,
         rank_stabilised: config.flag("use_rslora")?.unwrap_or(false),
         dropout: config.rate("lora_dropout")?.unwrap_or(0.0),
         targets,
         trained_tokens: trained_tokens(config)?,
     };
-    Ok((config.required("base_model_name_or_path", Fields::text)?, lora))
+    Ok((config.required("base_model_name_or_path", JsonConfig::string)?, lora))
 }
 
 /// A list is for the embedding table, and any head that is tied to it. An object has one for each table.
-fn trained_tokens(config: &Fields) -> Result<Vec<u32>> {
+fn trained_tokens(config: &JsonConfig) -> Result<Vec<u32>> {
     let lists: Vec<&Value> = match config.get(TRAINED_TOKENS) {
         None => return Ok(Vec::new()),
         Some(Value::Object(tables)) => tables.values().collect(),
         Some(list) => vec![list],
     };
-    let first = lists.first().filter(|first| lists.iter().all(|list| list == *first));
-    let tokens = first.and_then(|list| serde_json::from_value((*list).clone()).ok());
-    tokens.ok_or_else(|| config.unsupported(TRAINED_TOKENS, "one list of token ids, the same for each table"))
+    if let Some(&first) = lists.first()
+        && lists.iter().all(|&list| list == first)
+        && let Ok(tokens) = serde_json::from_value(first.clone())
+    {
+        return Ok(tokens);
+    }
+    Err(config.unsupported(TRAINED_TOKENS, "one list of token ids, the same for each table"))
 }
 
-pub(crate) fn config(base_model: &str, lora: &Lora, outline: &Outline, is_tied: bool) -> Value {
+/// The content of `adapter_config.json`.
+pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: bool) -> Value {
     let mut config = json!({
         "peft_type": "LORA",
-        "task_type": if outline.is_encoder_decoder { "SEQ_2_SEQ_LM" } else { "CAUSAL_LM" },
+        "task_type": if spec.is_encoder_decoder { "SEQ_2_SEQ_LM" } else { "CAUSAL_LM" },
         "base_model_name_or_path": base_model,
         "r": lora.rank,
         // Some servers read it as a whole number.
         "lora_alpha": if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) },
         "lora_dropout": lora.dropout,
         "use_rslora": lora.rank_stabilised,
-        "target_modules": if lora.targets.is_empty() { layer_names(outline) } else { lora.targets.clone() },
+        "target_modules": if lora.targets.is_empty() { layer_names(spec) } else { lora.targets.clone() },
         "bias": "none",
         "inference_mode": true,
     });
     if !lora.trained_tokens.is_empty() {
-        let tables = [outline.embedding_names[0], HEAD].map(|name| name.trim_end_matches(".weight"));
-        let each: Value = tables.into_iter().map(|table| (table, lora.trained_tokens.clone())).collect();
-        config[TRAINED_TOKENS] = if is_tied { json!(lora.trained_tokens) } else { each };
+        let tables = [spec.embedding_name(), LM_HEAD_WEIGHT].map(|name| name.trim_end_matches(".weight"));
+        let per_table: Value = tables.into_iter().map(|table| (table, lora.trained_tokens.clone())).collect();
+        config[TRAINED_TOKENS] = if is_tied { json!(lora.trained_tokens) } else { per_table };
     }
-    if outline.is_transposed {
+    if spec.fan_in_fan_out {
         config["fan_in_fan_out"] = true.into();
     }
-    if !outline.label_layers.is_empty() {
+    if spec.is_classifier() {
         // PEFT wraps whole modules, and must not take the head's `dense` for one of the blocks'.
-        let module = |layer: &&str| layer.trim_start_matches(outline.prefix).split('.').next().map(str::to_owned);
-        let modules: std::collections::BTreeSet<_> = outline.label_layers.iter().filter_map(module).collect();
-        (config["task_type"], config["modules_to_save"]) = ("SEQ_CLS".into(), json!(modules));
+        let module =
+            |layer: &&str| layer.trim_start_matches(spec.base_model_prefix).split('.').next().map(str::to_owned);
+        let modules: BTreeSet<_> = spec.classifier_layers.iter().filter_map(module).collect();
+        config["task_type"] = "SEQ_CLS".into();
+        config["modules_to_save"] = json!(modules);
     }
     config
 }

@@ -1,146 +1,168 @@
 //! The configs of BART's family. Absent keys take transformers' defaults for the variant.
 
 use hasten::Result;
-use hasten::ops::{AttentionShape, MaskType};
+use hasten::ops::{Activation, AttentionShape, MaskType};
 
-use crate::activation::Activation;
-use crate::architectures::parts::{read_activation, read_heads, read_token};
-use crate::architectures::{Outline, repeated, require_class};
-use crate::fields::Fields;
+use crate::architectures::config_keys::{read_activation, read_num_heads, read_token_id, require_class};
+use crate::architectures::{ModelSpec, ProjectionShape};
+use crate::json_config::JsonConfig;
+
+pub(super) const ATTENTION_PROJECTIONS: [&str; 4] = ["q_proj", "k_proj", "v_proj", "out_proj"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Variant {
-    /// Learned positions, a norm on the embeddings, and norms after each layer.
+    /// Learned positions, a norm on the embeddings, and norms after each sublayer.
     Bart,
-    /// Sines for positions, and no norm on the embeddings.
+    /// Sinusoidal positions, and no norm on the embeddings.
     Marian,
-    /// fairseq's sines, and norms before each layer. NLLB is one.
+    /// fairseq's sinusoidal positions, and norms before each sublayer. NLLB is one.
     M2m100,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct StackShape {
+/// The keys that start with `encoder_` or `decoder_`.
+pub(super) struct StackConfig {
+    /// "encoder" or "decoder".
     pub(super) name: &'static str,
     pub(super) layers: usize,
-    pub(super) heads: usize,
-    mlp_width: usize,
+    pub(super) attention_heads: usize,
+    ffn_dim: usize,
+}
+
+impl StackConfig {
+    fn read(config: &JsonConfig, name: &'static str, d_model: usize) -> Result<Self> {
+        Ok(Self {
+            name,
+            layers: config.required(&format!("{name}_layers"), JsonConfig::layer_count)?,
+            attention_heads: read_num_heads(config, &format!("{name}_attention_heads"), d_model)?,
+            ffn_dim: config.required(&format!("{name}_ffn_dim"), JsonConfig::size)?,
+        })
+    }
+
+    pub(super) fn is_decoder(&self) -> bool {
+        self.name == "decoder"
+    }
+
+    fn projections(&self, d_model: usize) -> Vec<ProjectionShape> {
+        let attentions: &[&str] = if self.is_decoder() { &["self_attn", "encoder_attn"] } else { &["self_attn"] };
+        let mut layer = Vec::new();
+        for attention in attentions {
+            for projection in ATTENTION_PROJECTIONS {
+                layer.push(ProjectionShape::new(format!("{attention}.{projection}"), d_model, d_model));
+            }
+        }
+        layer.push(ProjectionShape::new("fc1", d_model, self.ffn_dim));
+        layer.push(ProjectionShape::new("fc2", self.ffn_dim, d_model));
+        ProjectionShape::in_each_layer(&format!("model.{}.layers", self.name), self.layers, &layer)
+    }
 }
 
 pub(crate) struct Config {
     pub(super) variant: Variant,
-    pub(super) vocabulary: usize,
-    pub(super) width: usize,
-    /// The encoder's and the decoder's.
-    pub(super) stacks: [StackShape; 2],
-    pub(super) positions: usize,
-    pub(super) activation: Activation,
-    /// For each layer's output, attention's weights and the activation.
-    pub(super) dropouts: [f64; 3],
-    pub(super) scales_embeddings: bool,
-    pub(super) padding_token: usize,
-    start_token: u32,
-    drops_layers: bool,
+    pub(super) vocab_size: usize,
+    pub(super) d_model: usize,
+    pub(super) encoder: StackConfig,
+    pub(super) decoder: StackConfig,
+    pub(super) max_position_embeddings: usize,
+    pub(super) activation_function: Activation,
+    pub(super) dropout: f64,
+    pub(super) attention_dropout: f64,
+    pub(super) activation_dropout: f64,
+    pub(super) scale_embedding: bool,
+    pub(super) pad_token_id: usize,
+    decoder_start_token_id: u32,
+    encoder_layerdrop: f64,
+    decoder_layerdrop: f64,
 }
 
 impl Config {
-    pub(crate) fn read(config: &Fields, variant: Variant) -> Result<Self> {
+    pub(crate) fn read(config: &JsonConfig, variant: Variant) -> Result<Self> {
         require_class(config, &["ForConditionalGeneration", "MTModel", "BartModel", "M2M100Model", "MarianModel"])?;
         for key in ["share_encoder_decoder_embeddings", "tie_word_embeddings"] {
             if config.flag(key)? == Some(false) {
                 return Err(config.unsupported(key, "one table for the encoder, the decoder and the head"));
             }
         }
-        let (vocabulary, width) =
-            (config.required("vocab_size", Fields::size)?, config.required("d_model", Fields::size)?);
-        if variant != Variant::Bart && (width < 4 || !width.is_multiple_of(2)) {
+        let vocab_size = config.required("vocab_size", JsonConfig::size)?;
+        let d_model = config.required("d_model", JsonConfig::size)?;
+        if variant != Variant::Bart && (d_model < 4 || !d_model.is_multiple_of(2)) {
             return Err(config.unsupported("d_model", "even widths from 4"));
         }
-        let stack = |name: &'static str| -> Result<StackShape> {
-            Ok(StackShape {
-                name,
-                layers: config.required(&format!("{name}_layers"), Fields::layers)?,
-                heads: read_heads(config, &format!("{name}_attention_heads"), width)?,
-                mlp_width: config.required(&format!("{name}_ffn_dim"), Fields::size)?,
-            })
-        };
         let is_m2m = variant == Variant::M2m100;
-        let rate = |key, default| config.rate(key).map(|rate| rate.unwrap_or(default));
-        let token = |key, default: usize| match read_token(config, key, vocabulary)? {
-            None if variant == Variant::Marian || default >= vocabulary => {
-                Err(config.error(format_args!("{key} is missing")))
-            }
-            id => Ok(id.unwrap_or(default)),
-        };
-        let layer_rate = if is_m2m { 0.05 } else { 0.0 };
+        let default_layerdrop = if is_m2m { 0.05 } else { 0.0 };
         Ok(Self {
             variant,
-            vocabulary,
-            width,
-            stacks: [stack("encoder")?, stack("decoder")?],
-            positions: config.size("max_position_embeddings")?.unwrap_or(1024),
-            activation: read_activation(config, "activation_function", if is_m2m { "relu" } else { "gelu" })?,
-            dropouts: [
-                rate("dropout", 0.1)?,
-                rate("attention_dropout", if is_m2m { 0.1 } else { 0.0 })?,
-                rate("activation_dropout", 0.0)?,
-            ],
-            scales_embeddings: config.flag("scale_embedding")?.unwrap_or(is_m2m),
-            padding_token: token("pad_token_id", 1)?,
-            start_token: token("decoder_start_token_id", 2)? as u32,
-            drops_layers: rate("encoder_layerdrop", layer_rate)? + rate("decoder_layerdrop", layer_rate)? > 0.0,
+            vocab_size,
+            d_model,
+            encoder: StackConfig::read(config, "encoder", d_model)?,
+            decoder: StackConfig::read(config, "decoder", d_model)?,
+            max_position_embeddings: config.size("max_position_embeddings")?.unwrap_or(1024),
+            activation_function: read_activation(config, "activation_function", if is_m2m { "relu" } else { "gelu" })?,
+            dropout: config.rate("dropout")?.unwrap_or(0.1),
+            attention_dropout: config.rate("attention_dropout")?.unwrap_or(if is_m2m { 0.1 } else { 0.0 }),
+            activation_dropout: config.rate("activation_dropout")?.unwrap_or(0.0),
+            scale_embedding: config.flag("scale_embedding")?.unwrap_or(is_m2m),
+            pad_token_id: read_special_token(config, variant, "pad_token_id", 1, vocab_size)?,
+            decoder_start_token_id: read_special_token(config, variant, "decoder_start_token_id", 2, vocab_size)?
+                as u32,
+            encoder_layerdrop: config.rate("encoder_layerdrop")?.unwrap_or(default_layerdrop),
+            decoder_layerdrop: config.rate("decoder_layerdrop")?.unwrap_or(default_layerdrop),
         })
     }
 
-    pub(super) fn describe(&self) -> Outline {
-        let width = self.width;
-        let mut projections = Vec::new();
-        for (StackShape { name, layers, mlp_width, .. }, attentions) in self.stacks.into_iter().zip([1, 2]) {
-            let attention = |layer: &str| super::PROJECTIONS.map(|projection| format!("{layer}.{projection}"));
-            let names: Vec<String> =
-                ["self_attn", "encoder_attn"].into_iter().take(attentions).flat_map(attention).collect();
-            let block = names
-                .iter()
-                .map(|name| (name.as_str(), width, width))
-                .chain([("fc1", width, mlp_width), ("fc2", mlp_width, width)]);
-            projections.extend(repeated(&format!("model.{name}.layers"), layers, &block.collect::<Vec<_>>()));
-        }
-        let [encoder, decoder] = self.stacks;
-        Outline {
+    pub(super) fn model_spec(&self) -> ModelSpec {
+        let Self { variant, d_model, ref encoder, ref decoder, .. } = *self;
+        let mut projections = encoder.projections(d_model);
+        projections.extend(decoder.projections(d_model));
+        let ffn_dim = encoder.ffn_dim.max(decoder.ffn_dim);
+        let has_layerdrop = self.encoder_layerdrop > 0.0 || self.decoder_layerdrop > 0.0;
+        ModelSpec {
             is_encoder_decoder: true,
-            vocabulary: self.vocabulary,
-            width,
-            positions: Some(self.positions),
-            length_limit: (self.variant != Variant::M2m100).then_some(self.positions),
-            may_tie_head: true,
+            vocab_size: self.vocab_size,
+            hidden_size: d_model,
+            num_layers: encoder.layers.max(decoder.layers),
+            num_heads: encoder.attention_heads.max(decoder.attention_heads),
+            max_position_embeddings: Some(self.max_position_embeddings),
+            length_limit: (variant != Variant::M2m100).then_some(self.max_position_embeddings),
+            decoder_start_token_id: self.decoder_start_token_id,
+            notice: has_layerdrop.then_some("the config's layerdrop is not applied: every layer runs in every step"),
+            tie_word_embeddings: true,
             embedding_names: &[
                 "model.shared.weight",
                 "model.encoder.embed_tokens.weight",
                 "model.decoder.embed_tokens.weight",
             ],
-            unused_tensors: match self.variant {
+            base_model_prefix: "model.",
+            unused_suffixes: match variant {
                 Variant::Bart => &["coder.version"],
-                _ => &[
+                Variant::Marian | Variant::M2m100 => &[
                     "coder.version",
                     "embed_positions.weight",
                     "embed_positions.weights",
                     "embed_positions._float_tensor",
                 ],
             },
-            prefix: "model.",
-            has_logits_bias: self.variant != Variant::M2m100,
-            start_token: self.start_token,
-            notice: self
-                .drops_layers
-                .then_some("the config's layerdrop is not applied: every layer runs in every step"),
+            has_final_logits_bias: variant != Variant::M2m100,
             projections,
-            // A token goes through one stack only.
-            blocks: encoder.layers.max(decoder.layers),
-            block_activations: 26 * width + 3 * encoder.mlp_width.max(decoder.mlp_width),
-            fused_block_activations: 12 * width + 2 * encoder.mlp_width.max(decoder.mlp_width),
-            heads: encoder.heads.max(decoder.heads),
-            attention: AttentionShape::new(width / encoder.heads, MaskType::Bidirectional)
-                .with_dropout(self.dropouts[1] > 0.0),
-            ..Outline::default()
+            layer_activations: 26 * d_model + 3 * ffn_dim,
+            fused_layer_activations: 12 * d_model + 2 * ffn_dim,
+            attention: AttentionShape::new(d_model / encoder.attention_heads, MaskType::Bidirectional)
+                .with_dropout(self.attention_dropout > 0.0),
+            ..ModelSpec::default()
         }
+    }
+}
+
+/// Marian's ids differ from model to model, so `default` is only for the other variants.
+fn read_special_token(
+    config: &JsonConfig,
+    variant: Variant,
+    key: &str,
+    default: usize,
+    vocab_size: usize,
+) -> Result<usize> {
+    match read_token_id(config, key, vocab_size)? {
+        Some(id) => Ok(id),
+        None if variant != Variant::Marian && default < vocab_size => Ok(default),
+        None => Err(config.error(format_args!("{key} is missing"))),
     }
 }

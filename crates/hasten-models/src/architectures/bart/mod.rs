@@ -1,203 +1,223 @@
 //! BART, Marian, and M2M100 with NLLB. Fields carry the checkpoint's names.
 
 mod config;
+mod positions;
 
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, LayerNorm};
-use hasten::ops::{MaskType, padded_size};
+use hasten::ops::MaskType;
 use hasten::{Pass, Result, Tensor, Unit};
 
+use self::config::{ATTENTION_PROJECTIONS, StackConfig};
 pub(super) use self::config::{Config, Variant};
-use super::parts::{FeedForward, MultiHead, Residual, learned_positions};
-use super::{Architecture, Network, Outline, select};
-use crate::flow::{Flow, Reach};
-use crate::scope::Scope;
+use self::positions::PositionEmbedding;
+use super::layers::{FeedForward, MultiHeadAttention, NormPosition, Residual};
+use super::{Architecture, ModelSpec, Network};
+use crate::batch::{AttentionMetadata, PackedBatch, keep_rows};
+use crate::layer_builder::LayerBuilder;
 
-const PROJECTIONS: [&str; 4] = ["q_proj", "k_proj", "v_proj", "out_proj"];
-const EPSILON: f64 = 1e-5;
-/// BART's table of positions starts with this many rows that nothing uses.
-const SPARE_POSITIONS: usize = 2;
+const LAYER_NORM_EPS: f64 = 1e-5;
 
-struct Block {
-    unit: Unit,
-    self_attn: (Residual, MultiHead),
-    encoder_attn: Option<(Residual, MultiHead)>,
-    feed_forward: (Residual, FeedForward),
+fn residual(builder: &LayerBuilder, norm_name: &str, config: &Config, dropout: Option<f64>) -> Result<Residual> {
+    Ok(Residual {
+        norm: builder.layer_norm(norm_name, config.d_model, LAYER_NORM_EPS)?,
+        norm_position: if config.variant == Variant::M2m100 { NormPosition::Pre } else { NormPosition::Post },
+        dropout: dropout.unwrap_or(config.dropout),
+    })
 }
 
-impl Block {
-    fn new(
-        scope: &Scope,
-        config: &Config,
-        side: usize,
-        [dropout, of_attention, of_activation]: [f64; 3],
-    ) -> Result<Self> {
-        let (unit, scope) = scope.start_unit();
-        let norms_first = config.variant == Variant::M2m100;
-        let residual = |name: &str| {
-            scope.layer_norm(name, config.width, EPSILON).map(|norm| Residual { norm, norms_first, dropout })
-        };
-        let attention = |name: &str| -> Result<_> {
-            let layer = MultiHead::new(
-                &scope.child(name),
-                PROJECTIONS,
-                config.width / config.stacks[side].heads,
-                of_attention,
-            )?;
-            Ok((residual(&format!("{name}_layer_norm"))?, layer))
-        };
+struct AttentionSublayer {
+    attention: MultiHeadAttention,
+    residual: Residual,
+}
+
+impl AttentionSublayer {
+    fn new(builder: &LayerBuilder, name: &str, config: &Config, head_dim: usize, dropout: Option<f64>) -> Result<Self> {
+        let attention_dropout = dropout.unwrap_or(config.attention_dropout);
+        Ok(Self {
+            attention: MultiHeadAttention::new(
+                &builder.child(name),
+                ATTENTION_PROJECTIONS,
+                head_dim,
+                attention_dropout,
+            )?,
+            residual: residual(builder, &format!("{name}_layer_norm"), config, dropout)?,
+        })
+    }
+}
+
+/// A layer of the encoder, or with `encoder_attn` of the decoder.
+struct Layer {
+    unit: Unit,
+    self_attn: AttentionSublayer,
+    encoder_attn: Option<AttentionSublayer>,
+    final_layer_norm: Residual,
+    feed_forward: FeedForward,
+}
+
+impl Layer {
+    fn new(builder: &LayerBuilder, config: &Config, stack: &StackConfig, dropout: Option<f64>) -> Result<Self> {
+        let (unit, builder) = builder.start_unit();
+        let head_dim = config.d_model / stack.attention_heads;
+        let activation_dropout = dropout.unwrap_or(config.activation_dropout);
         Ok(Self {
             unit,
-            self_attn: attention("self_attn")?,
-            encoder_attn: (side == 1).then(|| attention("encoder_attn")).transpose()?,
-            feed_forward: (
-                residual("final_layer_norm")?,
-                FeedForward::new(&scope, ["fc1", "fc2"], config.activation, of_activation)?,
-            ),
+            self_attn: AttentionSublayer::new(&builder, "self_attn", config, head_dim, dropout)?,
+            encoder_attn: if stack.is_decoder() {
+                Some(AttentionSublayer::new(&builder, "encoder_attn", config, head_dim, dropout)?)
+            } else {
+                None
+            },
+            final_layer_norm: residual(&builder, "final_layer_norm", config, dropout)?,
+            feed_forward: FeedForward::new(&builder, ["fc1", "fc2"], config.activation_function, activation_dropout)?,
         })
     }
 
-    /// `inputs` are the state and, unless the cache has its keys, the encoder's output.
-    fn forward(&self, pass: &Pass, inputs: &[Tensor], within: &Reach, across: Option<&Reach>) -> Result<Tensor> {
-        let (residual, layer) = &self.self_attn;
-        let mut state = residual.around(pass, &inputs[0], |input| layer.forward(pass, input, within))?;
-        if let Some(((residual, layer), across)) = self.encoder_attn.as_ref().zip(across) {
-            state = residual.around(pass, &state, |input| {
-                layer.forward_across(pass, input, inputs.get(1).unwrap_or(input), across)
-            })?;
+    fn forward(
+        &self,
+        pass: &Pass,
+        hidden_states: &Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+        self_metadata: &AttentionMetadata,
+        cross_metadata: Option<&AttentionMetadata>,
+    ) -> Result<Tensor> {
+        let AttentionSublayer { attention, residual } = &self.self_attn;
+        let mut hidden_states = residual.around(pass, hidden_states, |x| attention.forward(pass, x, self_metadata))?;
+        if let Some(AttentionSublayer { attention, residual }) = &self.encoder_attn
+            && let Some(metadata) = cross_metadata
+        {
+            hidden_states = residual
+                .around(pass, &hidden_states, |x| attention.forward_cross(pass, x, encoder_hidden_states, metadata))?;
         }
-        let (residual, layer) = &self.feed_forward;
-        residual.around(pass, &state, |input| layer.forward(pass, input))
+        self.final_layer_norm.around(pass, &hidden_states, |x| self.feed_forward.forward(pass, x))
+    }
+
+    /// `forward` with the engine's hooks around it. Each tensor that needs a gradient goes through `inputs`.
+    fn call(
+        self: &Rc<Self>,
+        pass: &Pass,
+        hidden_states: Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+        self_metadata: &Rc<AttentionMetadata>,
+        cross_metadata: Option<&Rc<AttentionMetadata>>,
+    ) -> Result<Tensor> {
+        let layer = Rc::clone(self);
+        let self_metadata = Rc::clone(self_metadata);
+        let cross_metadata = cross_metadata.cloned();
+        let mut inputs = vec![hidden_states];
+        inputs.extend(encoder_hidden_states.cloned());
+        let mut outputs = pass.around(&self.unit, &inputs, move |pass, inputs| {
+            Ok(vec![layer.forward(pass, &inputs[0], inputs.get(1), &self_metadata, cross_metadata.as_deref())?])
+        })?;
+        Ok(outputs.remove(0))
     }
 }
 
+/// The encoder or the decoder.
 struct Stack {
-    embed_positions: Option<Embedding>,
+    embed_scale: f64,
+    embed_positions: PositionEmbedding,
     layernorm_embedding: Option<LayerNorm>,
-    layers: Vec<Rc<Block>>,
+    layers: Vec<Rc<Layer>>,
     layer_norm: Option<LayerNorm>,
-}
-
-impl Stack {
-    fn new(model: &Scope, config: &Config, side: usize, dropouts: [f64; 3]) -> Result<Self> {
-        let (scope, is_bart) = (model.child(config.stacks[side].name), config.variant == Variant::Bart);
-        let norm = |name, exists: bool| exists.then(|| scope.layer_norm(name, config.width, EPSILON)).transpose();
-        let positions = || scope.embedding("embed_positions", config.positions + SPARE_POSITIONS, config.width);
-        let block = |index| Block::new(&scope.child("layers").child(index), config, side, dropouts).map(Rc::new);
-        Ok(Self {
-            embed_positions: is_bart.then(positions).transpose()?,
-            layernorm_embedding: norm("layernorm_embedding", is_bart)?,
-            layers: (0..config.stacks[side].layers).map(block).collect::<Result<_>>()?,
-            layer_norm: norm("layer_norm", config.variant == Variant::M2m100)?,
-        })
-    }
-}
-
-struct Bart {
-    shared: Embedding,
-    encoder: Stack,
-    decoder: Stack,
-    variant: Variant,
-    padding_token: usize,
-    embedding_scale: f64,
+    mask_type: MaskType,
     dropout: f64,
 }
 
-impl Bart {
-    fn run(
-        &self,
-        pass: &Pass,
-        stack: &Stack,
-        flow: &Flow,
-        mut inputs: Vec<Tensor>,
-        mask_type: MaskType,
-    ) -> Result<Tensor> {
-        let positions = match &stack.embed_positions {
-            Some(table) => {
-                learned_positions(table, flow.positions().map(|position| position + SPARE_POSITIONS).collect(), flow)?
-            }
-            None => self.sines(flow, inputs[0].dims::<2>()?[1])?.to_dtype(inputs[0].dtype())?,
+impl Stack {
+    fn new(model: &LayerBuilder, config: &Config, stack: &StackConfig, dropout: Option<f64>) -> Result<Self> {
+        let builder = model.child(stack.name);
+        let embed_positions = PositionEmbedding::new(&builder, config)?;
+        let layernorm_embedding = match config.variant {
+            Variant::Bart => Some(builder.layer_norm("layernorm_embedding", config.d_model, LAYER_NORM_EPS)?),
+            Variant::Marian | Variant::M2m100 => None,
         };
-        let placed = inputs[0].scale(self.embedding_scale)?.add(&positions)?;
-        inputs[0] = pass.dropout(&normed(stack.layernorm_embedding.as_ref(), placed)?, self.dropout)?;
-        let reaches = (flow.within(mask_type)?, flow.across()?);
-        for layer in &stack.layers {
-            let (block, (within, across)) = (Rc::clone(layer), reaches.clone());
-            let body = move |pass: &Pass, inputs: &[Tensor]| {
-                Ok(vec![block.forward(pass, inputs, &within, across.as_deref())?])
-            };
-            inputs[0] = pass.around(&layer.unit, &inputs, body)?.remove(0);
+        let mut layers = Vec::new();
+        for index in 0..stack.layers {
+            layers.push(Rc::new(Layer::new(&builder.child("layers").child(index), config, stack, dropout)?));
         }
-        normed(stack.layer_norm.as_ref(), inputs.remove(0))
+        let layer_norm = match config.variant {
+            Variant::M2m100 => Some(builder.layer_norm("layer_norm", config.d_model, LAYER_NORM_EPS)?),
+            Variant::Bart | Variant::Marian => None,
+        };
+        Ok(Self {
+            embed_scale: if config.scale_embedding { (config.d_model as f64).sqrt() } else { 1.0 },
+            embed_positions,
+            layernorm_embedding,
+            layers,
+            layer_norm,
+            mask_type: if stack.is_decoder() { MaskType::Causal } else { MaskType::Bidirectional },
+            dropout: dropout.unwrap_or(config.dropout),
+        })
     }
 
-    /// The sines of each token's angles, and then their cosines. A table of them is looked up on the device.
-    fn sines(&self, flow: &Flow, width: usize) -> Result<Tensor> {
-        let (pairs, is_fairseq) = (width / 2, self.variant == Variant::M2m100);
-        let positions = if is_fairseq { flow.positions_after(self.padding_token) } else { flow.positions().collect() };
-        let first = positions.iter().copied().min().unwrap_or(0);
-        let rows = padded_size(positions.iter().max().map_or(1, |last| last - first + 1), flow.device);
-        let rate = 10_000_f64.ln() / if is_fairseq { pairs - 1 } else { pairs } as f64;
-        let frequencies: Vec<f64> = (0..pairs).map(|pair| (-rate * pair as f64).exp()).collect();
-        let mut table = vec![0.0_f32; rows * width];
-        for (position, row) in
-            (first..).zip(table.chunks_mut(width)).filter(|(at, _)| !is_fairseq || *at != self.padding_token)
-        {
-            for (pair, frequency) in frequencies.iter().enumerate() {
-                let (sine, cosine) = (position as f64 * frequency).sin_cos();
-                (row[pair], row[pairs + pair]) = (sine as f32, cosine as f32);
-            }
+    fn forward(
+        &self,
+        pass: &Pass,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let positions = self.embed_positions.forward(batch, inputs_embeds)?;
+        let mut hidden_states = inputs_embeds.scale(self.embed_scale)?.add(&positions)?;
+        if let Some(norm) = &self.layernorm_embedding {
+            hidden_states = norm.forward(&hidden_states)?;
         }
-        let wanted = crate::example::indices(positions.into_iter().map(|position| position - first), flow.device)?;
-        Tensor::from_slice(&table, &[rows, width], flow.device)?.index_select(0, &wanted)
+        hidden_states = pass.dropout(&hidden_states, self.dropout)?;
+
+        let self_metadata = batch.self_attention(self.mask_type)?;
+        let cross_metadata = batch.cross_attention()?;
+        for layer in &self.layers {
+            hidden_states =
+                layer.call(pass, hidden_states, encoder_hidden_states, &self_metadata, cross_metadata.as_ref())?;
+        }
+        match &self.layer_norm {
+            Some(norm) => norm.forward(&hidden_states),
+            None => Ok(hidden_states),
+        }
     }
 }
 
-fn normed(norm: Option<&LayerNorm>, state: Tensor) -> Result<Tensor> {
-    match norm {
-        Some(norm) => norm.forward(&state),
-        None => Ok(state),
-    }
+struct BartModel {
+    shared: Embedding,
+    encoder: Stack,
+    decoder: Stack,
 }
 
 impl Architecture for Config {
-    fn outline(&self) -> Outline {
-        self.describe()
+    fn spec(&self) -> ModelSpec {
+        self.model_spec()
     }
 
-    fn build(&self, root: &Scope, dropout: Option<f64>) -> Result<Box<dyn Network>> {
-        let (scope, dropouts) = (root.child("model"), self.dropouts.map(|own| dropout.unwrap_or(own)));
-        Ok(Box::new(Bart {
-            shared: scope.embedding("shared", self.vocabulary, self.width)?.with_padding(Some(self.padding_token)),
-            encoder: Stack::new(&scope, self, 0, dropouts)?,
-            decoder: Stack::new(&scope, self, 1, dropouts)?,
-            variant: self.variant,
-            padding_token: self.padding_token,
-            embedding_scale: if self.scales_embeddings { (self.width as f64).sqrt() } else { 1.0 },
-            dropout: dropouts[0],
+    fn build(&self, root: &LayerBuilder, dropout: Option<f64>) -> Result<Box<dyn Network>> {
+        let builder = root.child("model");
+        Ok(Box::new(BartModel {
+            shared: builder.embedding("shared", self.vocab_size, self.d_model)?.with_padding(Some(self.pad_token_id)),
+            encoder: Stack::new(&builder, self, &self.encoder, dropout)?,
+            decoder: Stack::new(&builder, self, &self.decoder, dropout)?,
         }))
     }
 }
 
-impl Network for Bart {
-    fn embedding(&self) -> &Embedding {
+impl Network for BartModel {
+    fn input_embeddings(&self) -> &Embedding {
         &self.shared
     }
 
-    fn encode(&self, pass: &Pass, flow: &Flow, embedded: &Tensor) -> Result<Tensor> {
-        self.run(pass, &self.encoder, flow, vec![embedded.clone()], MaskType::Bidirectional)
+    fn forward_encoder(&self, pass: &Pass, batch: &PackedBatch, inputs_embeds: &Tensor) -> Result<Tensor> {
+        self.encoder.forward(pass, batch, inputs_embeds, None)
     }
 
-    fn decode(
+    fn forward_decoder(
         &self,
         pass: &Pass,
-        flow: &Flow,
-        embedded: &Tensor,
-        memory: Option<&Tensor>,
-        rows: Option<&Tensor>,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+        rows_to_keep: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let inputs = [embedded].into_iter().chain(memory).cloned().collect();
-        select(&self.run(pass, &self.decoder, flow, inputs, MaskType::Causal)?, rows)
+        let hidden_states = self.decoder.forward(pass, batch, inputs_embeds, encoder_hidden_states)?;
+        keep_rows(&hidden_states, rows_to_keep)
     }
 }

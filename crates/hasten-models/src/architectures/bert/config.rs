@@ -1,171 +1,215 @@
 //! The names and configs of BERT's family. Absent keys take transformers' defaults.
 
-use hasten::ops::{AttentionShape, MaskType};
-use hasten::{Result, Tensor};
+use hasten::Result;
+use hasten::ops::{Activation, AttentionShape, MaskType};
 
-use crate::activation::Activation;
-use crate::architectures::parts::{read_activation, read_heads, read_token};
-use crate::architectures::{Outline, repeated};
-use crate::fields::Fields;
+use crate::architectures::config_keys::{read_activation, read_num_heads, read_token_id};
+use crate::architectures::{ModelSpec, ProjectionShape};
+use crate::json_config::JsonConfig;
 
 /// One network under three sets of names, with three heads.
-pub(crate) struct Variant {
-    pub(super) prefix: &'static str,
-    embedding_names: &'static [&'static str],
-    pub(super) stack: &'static str,
-    /// The projections of queries, keys, values and the output; then the feed-forward's two.
-    pub(super) projections: [&'static str; 6],
-    pub(super) norms: [&'static str; 2],
-    /// A layer of the model's width, and one with an output for each label.
-    pub(super) label_layers: &'static [&'static str],
-    pub(super) head_activation: fn(&Tensor) -> Result<Tensor>,
-    other_heads: &'static [&'static str],
-    /// The width, the feed-forward's width, the heads, the blocks, the activation, and then the rates of `dropouts`.
-    keys: [&'static str; 8],
-    pub(super) kind: Kind,
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Variant {
     Bert,
-    /// It numbers positions as fairseq does, and its head has dropout before both layers.
+    /// Numbers positions as fairseq does, and has dropout before both layers of its head.
     Roberta,
-    /// It has no token types, and no dropout after attention's output.
-    Distilled,
+    /// Has no token types, and no dropout after attention's output.
+    DistilBert,
 }
 
-pub(crate) const BERT: Variant = Variant {
-    prefix: "bert.",
+impl Variant {
+    pub(super) fn names(self) -> &'static CheckpointNames {
+        match self {
+            Self::Bert => &BERT_NAMES,
+            Self::Roberta => &ROBERTA_NAMES,
+            Self::DistilBert => &DISTILBERT_NAMES,
+        }
+    }
+
+    fn keys(self) -> &'static ConfigKeys {
+        match self {
+            Self::Bert | Self::Roberta => &BERT_KEYS,
+            Self::DistilBert => &DISTILBERT_KEYS,
+        }
+    }
+}
+
+/// What a variant's checkpoints call each part.
+pub(super) struct CheckpointNames {
+    pub(super) base_model_prefix: &'static str,
+    embedding_names: &'static [&'static str],
+    pub(super) layers: &'static str,
+    /// The projections of queries, keys, values and the output.
+    pub(super) attention: [&'static str; 4],
+    pub(super) attention_norm: &'static str,
+    pub(super) feed_forward: [&'static str; 2],
+    pub(super) feed_forward_norm: &'static str,
+    /// The pooler, and the layer with an output for each label.
+    pub(super) classifier_layers: [&'static str; 2],
+    other_head_prefixes: &'static [&'static str],
+}
+
+const BERT_NAMES: CheckpointNames = CheckpointNames {
+    base_model_prefix: "bert.",
     embedding_names: &["bert.embeddings.word_embeddings.weight"],
-    stack: "encoder.layer",
-    projections: [
-        "attention.self.query",
-        "attention.self.key",
-        "attention.self.value",
-        "attention.output.dense",
-        "intermediate.dense",
-        "output.dense",
-    ],
-    norms: ["attention.output.LayerNorm", "output.LayerNorm"],
-    label_layers: &["bert.pooler.dense", "classifier"],
-    head_activation: Tensor::tanh,
-    other_heads: &["cls.", "qa_outputs."],
-    keys: [
-        "hidden_size",
-        "intermediate_size",
-        "num_attention_heads",
-        "num_hidden_layers",
-        "hidden_act",
-        "hidden_dropout_prob",
-        "attention_probs_dropout_prob",
-        "classifier_dropout",
-    ],
-    kind: Kind::Bert,
+    layers: "encoder.layer",
+    attention: ["attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"],
+    attention_norm: "attention.output.LayerNorm",
+    feed_forward: ["intermediate.dense", "output.dense"],
+    feed_forward_norm: "output.LayerNorm",
+    classifier_layers: ["bert.pooler.dense", "classifier"],
+    other_head_prefixes: &["cls.", "qa_outputs."],
 };
 
-pub(crate) const ROBERTA: Variant = Variant {
-    prefix: "roberta.",
+const ROBERTA_NAMES: CheckpointNames = CheckpointNames {
+    base_model_prefix: "roberta.",
     embedding_names: &["roberta.embeddings.word_embeddings.weight"],
-    label_layers: &["classifier.dense", "classifier.out_proj"],
-    other_heads: &["lm_head.", "qa_outputs.", "pooler.", "roberta.pooler.", "classifier.weight", "classifier.bias"],
-    kind: Kind::Roberta,
-    ..BERT
+    classifier_layers: ["classifier.dense", "classifier.out_proj"],
+    other_head_prefixes: &[
+        "lm_head.",
+        "qa_outputs.",
+        "pooler.",
+        "roberta.pooler.",
+        "classifier.weight",
+        "classifier.bias",
+    ],
+    ..BERT_NAMES
 };
 
-pub(crate) const DISTILBERT: Variant = Variant {
-    prefix: "distilbert.",
+const DISTILBERT_NAMES: CheckpointNames = CheckpointNames {
+    base_model_prefix: "distilbert.",
     embedding_names: &["distilbert.embeddings.word_embeddings.weight"],
-    stack: "transformer.layer",
-    projections: ["attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin", "ffn.lin1", "ffn.lin2"],
-    norms: ["sa_layer_norm", "output_layer_norm"],
-    label_layers: &["pre_classifier", "classifier"],
-    head_activation: Tensor::relu,
-    other_heads: &["vocab_", "qa_outputs."],
-    keys: [
-        "dim",
-        "hidden_dim",
-        "n_heads",
-        "n_layers",
-        "activation",
-        "dropout",
-        "attention_dropout",
-        "seq_classif_dropout",
-    ],
-    kind: Kind::Distilled,
+    layers: "transformer.layer",
+    attention: ["attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"],
+    attention_norm: "sa_layer_norm",
+    feed_forward: ["ffn.lin1", "ffn.lin2"],
+    feed_forward_norm: "output_layer_norm",
+    classifier_layers: ["pre_classifier", "classifier"],
+    other_head_prefixes: &["vocab_", "qa_outputs."],
 };
+
+/// What a variant's config calls these fields of [`Config`].
+struct ConfigKeys {
+    hidden_size: &'static str,
+    intermediate_size: &'static str,
+    num_attention_heads: &'static str,
+    num_hidden_layers: &'static str,
+    hidden_act: &'static str,
+    hidden_dropout_prob: &'static str,
+    attention_probs_dropout_prob: &'static str,
+    classifier_dropout: &'static str,
+}
+
+const BERT_KEYS: ConfigKeys = ConfigKeys {
+    hidden_size: "hidden_size",
+    intermediate_size: "intermediate_size",
+    num_attention_heads: "num_attention_heads",
+    num_hidden_layers: "num_hidden_layers",
+    hidden_act: "hidden_act",
+    hidden_dropout_prob: "hidden_dropout_prob",
+    attention_probs_dropout_prob: "attention_probs_dropout_prob",
+    classifier_dropout: "classifier_dropout",
+};
+
+const DISTILBERT_KEYS: ConfigKeys = ConfigKeys {
+    hidden_size: "dim",
+    intermediate_size: "hidden_dim",
+    num_attention_heads: "n_heads",
+    num_hidden_layers: "n_layers",
+    hidden_act: "activation",
+    hidden_dropout_prob: "dropout",
+    attention_probs_dropout_prob: "attention_dropout",
+    classifier_dropout: "seq_classif_dropout",
+};
+
+const DEFAULT_LAYER_NORM_EPS: f64 = 1e-12;
 
 pub(crate) struct Config {
-    pub(super) variant: &'static Variant,
-    pub(super) vocabulary: usize,
-    pub(super) width: usize,
-    mlp_width: usize,
-    pub(super) heads: usize,
-    pub(super) layers: usize,
-    pub(super) positions: usize,
-    pub(super) token_types: usize,
-    pub(super) activation: Activation,
-    pub(super) epsilon: f64,
-    /// For each layer's output, attention's weights and the head.
-    pub(super) dropouts: [f64; 3],
-    pub(super) padding_token: usize,
+    pub(super) variant: Variant,
+    pub(super) vocab_size: usize,
+    pub(super) hidden_size: usize,
+    intermediate_size: usize,
+    num_attention_heads: usize,
+    pub(super) num_hidden_layers: usize,
+    pub(super) max_position_embeddings: usize,
+    pub(super) type_vocab_size: usize,
+    pub(super) hidden_act: Activation,
+    pub(super) layer_norm_eps: f64,
+    pub(super) hidden_dropout_prob: f64,
+    pub(super) attention_probs_dropout_prob: f64,
+    pub(super) classifier_dropout: f64,
+    pub(super) pad_token_id: usize,
 }
 
 impl Config {
-    pub(crate) fn read(config: &Fields, variant: &'static Variant) -> Result<Self> {
+    pub(crate) fn read(config: &JsonConfig, variant: Variant) -> Result<Self> {
         config.forbid(&["is_decoder", "add_cross_attention", "sinusoidal_pos_embds"])?;
-        if config.text("position_embedding_type")?.is_some_and(|kind| kind != "absolute") {
+        if config.string("position_embedding_type")?.is_some_and(|kind| kind != "absolute") {
             return Err(config.unsupported("position_embedding_type", "absolute"));
         }
-        let [width, mlp_width, heads, layers, activation, dropout, of_attention, of_head] = variant.keys;
-        let (vocabulary, width) = (config.required("vocab_size", Fields::size)?, config.required(width, Fields::size)?);
-        let dropout = config.rate(dropout)?.unwrap_or(0.1);
-        let of_head = config.rate(of_head)?.unwrap_or(if variant.kind == Kind::Distilled { 0.2 } else { dropout });
+        let keys = variant.keys();
+        let is_distilbert = variant == Variant::DistilBert;
+        let vocab_size = config.required("vocab_size", JsonConfig::size)?;
+        let hidden_size = config.required(keys.hidden_size, JsonConfig::size)?;
+        let hidden_dropout_prob = config.rate(keys.hidden_dropout_prob)?.unwrap_or(0.1);
+        let default_classifier_dropout = if is_distilbert { 0.2 } else { hidden_dropout_prob };
+        let classifier_dropout = config.rate(keys.classifier_dropout)?.unwrap_or(default_classifier_dropout);
+        let default_pad_token_id = usize::from(variant == Variant::Roberta);
         Ok(Self {
             variant,
-            vocabulary,
-            width,
-            mlp_width: config.required(mlp_width, Fields::size)?,
-            heads: read_heads(config, heads, width)?,
-            layers: config.required(layers, Fields::layers)?,
-            positions: config.size("max_position_embeddings")?.unwrap_or(512),
-            token_types: if variant.kind == Kind::Distilled { 0 } else { config.size("type_vocab_size")?.unwrap_or(2) },
-            activation: read_activation(config, activation, "gelu")?,
-            epsilon: config.positive("layer_norm_eps")?.filter(|_| variant.kind != Kind::Distilled).unwrap_or(1e-12),
-            dropouts: [dropout, config.rate(of_attention)?.unwrap_or(0.1), of_head],
-            padding_token: read_token(config, "pad_token_id", vocabulary)?
-                .unwrap_or(usize::from(variant.kind == Kind::Roberta)),
+            vocab_size,
+            hidden_size,
+            intermediate_size: config.required(keys.intermediate_size, JsonConfig::size)?,
+            num_attention_heads: read_num_heads(config, keys.num_attention_heads, hidden_size)?,
+            num_hidden_layers: config.required(keys.num_hidden_layers, JsonConfig::layer_count)?,
+            max_position_embeddings: config.size("max_position_embeddings")?.unwrap_or(512),
+            type_vocab_size: if is_distilbert { 0 } else { config.size("type_vocab_size")?.unwrap_or(2) },
+            hidden_act: read_activation(config, keys.hidden_act, "gelu")?,
+            layer_norm_eps: match config.positive("layer_norm_eps")? {
+                // DistilBERT's class does not read the key.
+                Some(eps) if !is_distilbert => eps,
+                _ => DEFAULT_LAYER_NORM_EPS,
+            },
+            hidden_dropout_prob,
+            attention_probs_dropout_prob: config.rate(keys.attention_probs_dropout_prob)?.unwrap_or(0.1),
+            classifier_dropout,
+            pad_token_id: read_token_id(config, "pad_token_id", vocab_size)?.unwrap_or(default_pad_token_id),
         })
     }
 
-    pub(super) fn describe(&self) -> Outline {
-        let Self { variant, width, mlp_width, .. } = *self;
-        let sizes = [(width, width); 4].into_iter().chain([(width, mlp_width), (mlp_width, width)]);
-        let block: Vec<_> = variant
-            .projections
-            .into_iter()
-            .zip(sizes)
-            .map(|(name, (inputs, outputs))| (name, inputs, outputs))
-            .collect();
-        let positions =
-            self.positions.saturating_sub(if variant.kind == Kind::Roberta { self.padding_token + 1 } else { 0 });
-        Outline {
-            vocabulary: self.vocabulary,
-            width,
-            positions: Some(positions),
-            length_limit: Some(positions),
-            embedding_names: variant.embedding_names,
-            unused_tensors: &["position_ids", "token_type_ids"],
-            prefix: variant.prefix,
-            other_heads: variant.other_heads,
-            label_layers: variant.label_layers,
-            projections: repeated(&format!("{}{}", variant.prefix, variant.stack), self.layers, &block),
-            blocks: self.layers,
-            block_activations: 14 * width + 2 * mlp_width,
-            fused_block_activations: 8 * width + 2 * mlp_width,
-            heads: self.heads,
-            attention: AttentionShape::new(width / self.heads, MaskType::Bidirectional)
-                .with_dropout(self.dropouts[1] > 0.0),
-            ..Outline::default()
+    pub(super) fn head_dim(&self) -> usize {
+        self.hidden_size / self.num_attention_heads
+    }
+
+    pub(super) fn model_spec(&self) -> ModelSpec {
+        let Self { hidden_size, intermediate_size, .. } = *self;
+        let names = self.variant.names();
+        let mut layer = Vec::from(names.attention.map(|name| ProjectionShape::new(name, hidden_size, hidden_size)));
+        let [fc1, fc2] = names.feed_forward;
+        layer.push(ProjectionShape::new(fc1, hidden_size, intermediate_size));
+        layer.push(ProjectionShape::new(fc2, intermediate_size, hidden_size));
+        let stack = format!("{}{}", names.base_model_prefix, names.layers);
+
+        let first_position = if self.variant == Variant::Roberta { self.pad_token_id + 1 } else { 0 };
+        let max_length = self.max_position_embeddings.saturating_sub(first_position);
+        ModelSpec {
+            vocab_size: self.vocab_size,
+            hidden_size,
+            num_layers: self.num_hidden_layers,
+            num_heads: self.num_attention_heads,
+            max_position_embeddings: Some(max_length),
+            length_limit: Some(max_length),
+            embedding_names: names.embedding_names,
+            base_model_prefix: names.base_model_prefix,
+            unused_suffixes: &["position_ids", "token_type_ids"],
+            other_head_prefixes: names.other_head_prefixes,
+            classifier_layers: &names.classifier_layers,
+            projections: ProjectionShape::in_each_layer(&stack, self.num_hidden_layers, &layer),
+            layer_activations: 14 * hidden_size + 2 * intermediate_size,
+            fused_layer_activations: 8 * hidden_size + 2 * intermediate_size,
+            attention: AttentionShape::new(self.head_dim(), MaskType::Bidirectional)
+                .with_dropout(self.attention_probs_dropout_prob > 0.0),
+            ..ModelSpec::default()
         }
     }
 }

@@ -1,4 +1,4 @@
-//! BERT, RoBERTa and DistilBERT, with a head on each text's first token.
+//! BERT, RoBERTa and DistilBERT, with a classification head on each sequence's first token.
 
 mod config;
 
@@ -8,125 +8,188 @@ use hasten::layers::{Embedding, LayerNorm, Linear};
 use hasten::ops::MaskType;
 use hasten::{Pass, Result, Tensor, Unit};
 
-use self::config::Kind;
-pub(super) use self::config::{BERT, Config, DISTILBERT, ROBERTA};
-use super::parts::{FeedForward, MultiHead, Residual, learned_positions};
-use super::{Architecture, Network, Outline};
-use crate::example::indices;
-use crate::flow::{Flow, Reach};
-use crate::scope::Scope;
+pub(super) use self::config::{Config, Variant};
+use super::layers::{FeedForward, MultiHeadAttention, NormPosition, Residual, embed_positions};
+use super::{Architecture, ModelSpec, Network};
+use crate::batch::{AttentionMetadata, PackedBatch};
+use crate::indices::padded_index_tensor;
+use crate::layer_builder::LayerBuilder;
 
-struct Block {
-    unit: Unit,
-    attention: (Residual, MultiHead),
-    feed_forward: (Residual, FeedForward),
-}
-
-impl Block {
-    fn new(scope: &Scope, config: &Config, [dropout, of_attention, _]: [f64; 3]) -> Result<Self> {
-        let (unit, scope) = scope.start_unit();
-        let [queries, keys, values, output, up, down] = config.variant.projections;
-        let residual = |at: usize, dropout| {
-            scope.layer_norm(config.variant.norms[at], config.width, config.epsilon).map(|norm| Residual {
-                norm,
-                norms_first: false,
-                dropout,
-            })
-        };
-        let attention =
-            MultiHead::new(&scope, [queries, keys, values, output], config.width / config.heads, of_attention)?;
-        Ok(Self {
-            unit,
-            attention: (residual(0, if config.variant.kind == Kind::Distilled { 0.0 } else { dropout })?, attention),
-            feed_forward: (residual(1, dropout)?, FeedForward::new(&scope, [up, down], config.activation, 0.0)?),
-        })
-    }
-
-    fn forward(&self, pass: &Pass, state: &Tensor, reach: &Reach) -> Result<Tensor> {
-        let state = self.attention.0.around(pass, state, |input| self.attention.1.forward(pass, input, reach))?;
-        self.feed_forward.0.around(pass, &state, |input| self.feed_forward.1.forward(pass, input))
-    }
-}
-
-struct Bert {
-    variant: &'static config::Variant,
+struct EmbeddingLayer {
     word_embeddings: Embedding,
     position_embeddings: Embedding,
     token_type_embeddings: Option<Embedding>,
-    norm: LayerNorm,
-    layers: Vec<Rc<Block>>,
-    head: [Linear; 2],
-    dropouts: [f64; 3],
-    /// If positions are counted from after it.
-    padding_token: Option<usize>,
+    layer_norm: LayerNorm,
+    dropout: f64,
+    /// For RoBERTa, whose positions start after it.
+    position_padding_idx: Option<usize>,
+}
+
+impl EmbeddingLayer {
+    fn new(builder: &LayerBuilder, config: &Config, dropout: Option<f64>) -> Result<Self> {
+        let Config { hidden_size, pad_token_id, type_vocab_size, .. } = *config;
+        let position_padding_idx = (config.variant == Variant::Roberta).then_some(pad_token_id);
+        Ok(Self {
+            word_embeddings: builder
+                .embedding("word_embeddings", config.vocab_size, hidden_size)?
+                .with_padding(Some(pad_token_id)),
+            position_embeddings: builder
+                .embedding("position_embeddings", config.max_position_embeddings, hidden_size)?
+                .with_padding(position_padding_idx),
+            token_type_embeddings: match type_vocab_size {
+                0 => None,
+                _ => Some(builder.embedding("token_type_embeddings", type_vocab_size, hidden_size)?),
+            },
+            layer_norm: builder.layer_norm("LayerNorm", hidden_size, config.layer_norm_eps)?,
+            dropout: dropout.unwrap_or(config.hidden_dropout_prob),
+            position_padding_idx,
+        })
+    }
+
+    fn forward(
+        &self,
+        pass: &Pass,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        second_segment_starts: &[usize],
+    ) -> Result<Tensor> {
+        let position_ids = match self.position_padding_idx {
+            Some(padding_idx) => batch.fairseq_position_ids(padding_idx),
+            None => batch.position_ids().collect(),
+        };
+        let mut embeddings = inputs_embeds.add(&embed_positions(&self.position_embeddings, position_ids, batch)?)?;
+        if let Some(table) = &self.token_type_embeddings {
+            // RoBERTa has a single token type.
+            let second_type = usize::from(table.weight().shape()[0] > 1);
+            let mut token_type_ids = Vec::new();
+            for (&seq_len, &second_start) in batch.seq_lens.iter().zip(second_segment_starts) {
+                token_type_ids
+                    .extend((0..seq_len).map(|position| if position < second_start { 0 } else { second_type }));
+            }
+            embeddings = embeddings.add(&table.forward(&padded_index_tensor(token_type_ids, batch.device)?)?)?;
+        }
+        pass.dropout(&self.layer_norm.forward(&embeddings)?, self.dropout)
+    }
+}
+
+struct EncoderLayer {
+    unit: Unit,
+    attention: MultiHeadAttention,
+    attention_residual: Residual,
+    feed_forward_residual: Residual,
+    feed_forward: FeedForward,
+}
+
+impl EncoderLayer {
+    fn new(builder: &LayerBuilder, config: &Config, dropout: Option<f64>) -> Result<Self> {
+        let (unit, builder) = builder.start_unit();
+        let names = config.variant.names();
+        let hidden_dropout = dropout.unwrap_or(config.hidden_dropout_prob);
+        let attention_probs_dropout = dropout.unwrap_or(config.attention_probs_dropout_prob);
+        let attention_output_dropout = if config.variant == Variant::DistilBert { 0.0 } else { hidden_dropout };
+        let residual = |name, dropout| -> Result<Residual> {
+            let norm = builder.layer_norm(name, config.hidden_size, config.layer_norm_eps)?;
+            Ok(Residual { norm, norm_position: NormPosition::Post, dropout })
+        };
+        Ok(Self {
+            unit,
+            attention: MultiHeadAttention::new(&builder, names.attention, config.head_dim(), attention_probs_dropout)?,
+            attention_residual: residual(names.attention_norm, attention_output_dropout)?,
+            feed_forward_residual: residual(names.feed_forward_norm, hidden_dropout)?,
+            feed_forward: FeedForward::new(&builder, names.feed_forward, config.hidden_act, 0.0)?,
+        })
+    }
+
+    fn forward(&self, pass: &Pass, hidden_states: &Tensor, metadata: &AttentionMetadata) -> Result<Tensor> {
+        let hidden_states =
+            self.attention_residual.around(pass, hidden_states, |x| self.attention.forward(pass, x, metadata))?;
+        self.feed_forward_residual.around(pass, &hidden_states, |x| self.feed_forward.forward(pass, x))
+    }
+
+    /// `forward` with the engine's hooks around it.
+    fn call(self: &Rc<Self>, pass: &Pass, hidden_states: Tensor, metadata: &Rc<AttentionMetadata>) -> Result<Tensor> {
+        let layer = Rc::clone(self);
+        let metadata = Rc::clone(metadata);
+        let mut outputs = pass.around(&self.unit, &[hidden_states], move |pass, inputs| {
+            Ok(vec![layer.forward(pass, &inputs[0], &metadata)?])
+        })?;
+        Ok(outputs.remove(0))
+    }
+}
+
+struct ClassificationHead {
+    variant: Variant,
+    pooler: Linear,
+    classifier: Linear,
+    dropout: f64,
+}
+
+impl ClassificationHead {
+    fn new(root: &LayerBuilder, config: &Config, dropout: Option<f64>) -> Result<Self> {
+        let [pooler, classifier] = config.variant.names().classifier_layers;
+        Ok(Self {
+            variant: config.variant,
+            pooler: root.classifier_layer(pooler, config.hidden_size, config.hidden_size)?,
+            classifier: root.classifier_layer(classifier, config.hidden_size, root.num_labels()?)?,
+            dropout: dropout.unwrap_or(config.classifier_dropout),
+        })
+    }
+
+    fn forward(&self, pass: &Pass, batch: &PackedBatch, hidden_states: &Tensor) -> Result<Tensor> {
+        // From here on each sequence is one row.
+        let pass = pass.packed(&vec![1; batch.num_sequences()]);
+        let input_dropout = if self.variant == Variant::Roberta { self.dropout } else { 0.0 };
+        let first_tokens = pass.dropout(&hidden_states.index_select(0, &batch.first_token_rows()?)?, input_dropout)?;
+        let pooled = match self.variant {
+            Variant::Bert | Variant::Roberta => self.pooler.forward(&first_tokens)?.tanh()?,
+            Variant::DistilBert => self.pooler.forward(&first_tokens)?.relu()?,
+        };
+        let logits = self.classifier.forward(&pass.dropout(&pooled, self.dropout)?)?;
+        logits.narrow(0, 0, batch.num_sequences())
+    }
+}
+
+struct BertForSequenceClassification {
+    embeddings: EmbeddingLayer,
+    layers: Vec<Rc<EncoderLayer>>,
+    head: ClassificationHead,
 }
 
 impl Architecture for Config {
-    fn outline(&self) -> Outline {
-        self.describe()
+    fn spec(&self) -> ModelSpec {
+        self.model_spec()
     }
 
-    fn build(&self, root: &Scope, dropout: Option<f64>) -> Result<Box<dyn Network>> {
-        let Self { variant, width, .. } = *self;
-        let (scope, dropouts) =
-            (root.child(variant.prefix.trim_end_matches('.')), self.dropouts.map(|own| dropout.unwrap_or(own)));
-        let (tables, padding_token) =
-            (scope.child("embeddings"), (variant.kind == Kind::Roberta).then_some(self.padding_token));
-        let types = || tables.embedding("token_type_embeddings", self.token_types, width);
-        let block = |index| Block::new(&scope.child(variant.stack).child(index), self, dropouts).map(Rc::new);
-        Ok(Box::new(Bert {
-            variant,
-            word_embeddings: tables
-                .embedding("word_embeddings", self.vocabulary, width)?
-                .with_padding(Some(self.padding_token)),
-            position_embeddings: tables
-                .embedding("position_embeddings", self.positions, width)?
-                .with_padding(padding_token),
-            token_type_embeddings: (self.token_types > 0).then(types).transpose()?,
-            norm: tables.layer_norm("LayerNorm", width, self.epsilon)?,
-            layers: (0..self.layers).map(block).collect::<Result<_>>()?,
-            head: [
-                root.label_layer(variant.label_layers[0], width, Some(width))?,
-                root.label_layer(variant.label_layers[1], width, None)?,
-            ],
-            dropouts,
-            padding_token,
-        }))
+    fn build(&self, root: &LayerBuilder, dropout: Option<f64>) -> Result<Box<dyn Network>> {
+        let names = self.variant.names();
+        let builder = root.child(names.base_model_prefix.trim_end_matches('.'));
+        let embeddings = EmbeddingLayer::new(&builder.child("embeddings"), self, dropout)?;
+        let mut layers = Vec::new();
+        for index in 0..self.num_hidden_layers {
+            layers.push(Rc::new(EncoderLayer::new(&builder.child(names.layers).child(index), self, dropout)?));
+        }
+        let head = ClassificationHead::new(root, self, dropout)?;
+        Ok(Box::new(BertForSequenceClassification { embeddings, layers, head }))
     }
 }
 
-impl Network for Bert {
-    fn embedding(&self) -> &Embedding {
-        &self.word_embeddings
+impl Network for BertForSequenceClassification {
+    fn input_embeddings(&self) -> &Embedding {
+        &self.embeddings.word_embeddings
     }
 
-    fn classify(&self, pass: &Pass, flow: &Flow, embedded: &Tensor, second_starts: &[usize]) -> Result<Tensor> {
-        let positions =
-            self.padding_token.map_or_else(|| flow.positions().collect(), |padding| flow.positions_after(padding));
-        let mut state = embedded.add(&learned_positions(&self.position_embeddings, positions, flow)?)?;
-        if let Some(table) = &self.token_type_embeddings {
-            let last_type = table.weight().shape()[0] - 1;
-            let types = flow
-                .lengths
-                .iter()
-                .zip(second_starts)
-                .flat_map(|(length, second)| (0..*length).map(|at| usize::from(at >= *second)));
-            state = state.add(&table.forward(&indices(types.map(|kind| kind.min(last_type)), flow.device)?)?)?;
-        }
-        let (mut state, reach) =
-            (pass.dropout(&self.norm.forward(&state)?, self.dropouts[0])?, flow.within(MaskType::Bidirectional)?);
+    fn classify(
+        &self,
+        pass: &Pass,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        second_segment_starts: &[usize],
+    ) -> Result<Tensor> {
+        let mut hidden_states = self.embeddings.forward(pass, batch, inputs_embeds, second_segment_starts)?;
+        let metadata = batch.self_attention(MaskType::Bidirectional)?;
         for layer in &self.layers {
-            let (block, reach) = (Rc::clone(layer), Rc::clone(&reach));
-            state = pass
-                .around(&layer.unit, &[state], move |pass, inputs| Ok(vec![block.forward(pass, &inputs[0], &reach)?]))?
-                .remove(0);
+            hidden_states = layer.call(pass, hidden_states, &metadata)?;
         }
-
-        // From here on each text is one row.
-        let pass = pass.packed(&vec![1; flow.lengths.len()]);
-        let first_rate = if self.variant.kind == Kind::Roberta { self.dropouts[2] } else { 0.0 };
-        let firsts = pass.dropout(&state.index_select(0, &flow.rows(|_| 0)?)?, first_rate)?;
-        let pooled = (self.variant.head_activation)(&self.head[0].forward(&firsts)?)?;
-        self.head[1].forward(&pass.dropout(&pooled, self.dropouts[2])?)?.narrow(0, 0, flow.lengths.len())
+        self.head.forward(pass, batch, &hidden_states)
     }
 }

@@ -1,12 +1,13 @@
 //! The configs of the Llama family. Absent keys take transformers' defaults for the variant.
 
 use hasten::Result;
-use hasten::ops::{AttentionShape, MaskType};
+use hasten::ops::{Activation, AttentionShape, MaskType};
 
-use super::rotary::Frequencies;
-use crate::activation::{self, Activation};
-use crate::architectures::{Outline, ProjectionShape, require_class};
-use crate::fields::Fields;
+use super::rotary::RotaryEmbedding;
+use super::tensor_parallel::tp_plan;
+use crate::architectures::config_keys::{read_activation, require_class};
+use crate::architectures::{ModelSpec, ProjectionShape};
+use crate::json_config::JsonConfig;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Variant {
@@ -19,34 +20,35 @@ pub(crate) enum Variant {
     Qwen3,
 }
 
-pub(super) struct Biases {
-    pub(super) query_key_value: bool,
-    pub(super) output: bool,
+/// Which linear layers have a bias.
+pub(super) struct Bias {
+    pub(super) qkv: bool,
+    pub(super) o_proj: bool,
     pub(super) mlp: bool,
 }
 
 pub(crate) struct Config {
-    pub(super) vocabulary: usize,
-    pub(super) width: usize,
-    pub(super) mlp_width: usize,
-    pub(super) heads: usize,
-    pub(super) key_heads: usize,
-    pub(super) head_width: usize,
-    /// One for each layer.
-    pub(super) sights: Vec<MaskType>,
-    pub(super) activation: Activation,
-    pub(super) epsilon: f64,
+    pub(super) vocab_size: usize,
+    pub(super) hidden_size: usize,
+    pub(super) intermediate_size: usize,
+    pub(super) num_attention_heads: usize,
+    pub(super) num_key_value_heads: usize,
+    pub(super) head_dim: usize,
+    /// The mask of each layer.
+    pub(super) layer_types: Vec<MaskType>,
+    pub(super) hidden_act: Activation,
+    pub(super) rms_norm_eps: f64,
     pub(super) attention_dropout: f64,
-    pub(super) biases: Biases,
-    pub(super) norms_queries_and_keys: bool,
-    pub(super) padding_token: Option<usize>,
-    pub(super) frequencies: Frequencies,
-    positions: usize,
-    may_tie_head: bool,
+    pub(super) bias: Bias,
+    pub(super) qk_norm: bool,
+    pub(super) pad_token_id: Option<usize>,
+    pub(super) rotary_emb: RotaryEmbedding,
+    max_position_embeddings: usize,
+    tie_word_embeddings: bool,
 }
 
 impl Config {
-    pub(crate) fn read(config: &Fields, variant: Variant) -> Result<Self> {
+    pub(crate) fn read(config: &JsonConfig, variant: Variant) -> Result<Self> {
         require_class(config, &["ForCausalLM"])?;
         config.forbid(&[
             "rope_interleaved",
@@ -57,151 +59,149 @@ impl Config {
         if config.flag("is_causal")? == Some(false) {
             return Err(config.unsupported("is_causal", "causal attention"));
         }
-        let vocabulary = config.required("vocab_size", Fields::size)?;
-        let width = config.required("hidden_size", Fields::size)?;
-        let heads = config.required("num_attention_heads", Fields::size)?;
-        let key_heads = config.size("num_key_value_heads")?.unwrap_or(heads);
-        if !heads.is_multiple_of(key_heads) {
+        let vocab_size = config.required("vocab_size", JsonConfig::size)?;
+        let hidden_size = config.required("hidden_size", JsonConfig::size)?;
+        let num_heads = config.required("num_attention_heads", JsonConfig::size)?;
+        let num_kv_heads = config.size("num_key_value_heads")?.unwrap_or(num_heads);
+        if !num_heads.is_multiple_of(num_kv_heads) {
             return Err(config.error(format_args!(
-                "num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({key_heads})"
+                "num_attention_heads ({num_heads}) is not a multiple of num_key_value_heads ({num_kv_heads})"
             )));
         }
-        let head_width =
-            config.size("head_dim")?.unwrap_or(if variant == Variant::Qwen3 { 128 } else { width / heads });
-        if head_width == 0 || !head_width.is_multiple_of(2) {
-            return Err(config.error(format_args!("rotary positions need an even head_dim, and it is {head_width}")));
+        let default_head_dim = if variant == Variant::Qwen3 { 128 } else { hidden_size / num_heads };
+        let head_dim = config.size("head_dim")?.unwrap_or(default_head_dim);
+        if head_dim == 0 || !head_dim.is_multiple_of(2) {
+            return Err(config.error(format_args!("rotary positions need an even head_dim, and it is {head_dim}")));
         }
-        let positions = config.size("max_position_embeddings")?.unwrap_or(match variant {
+        let max_position_embeddings = config.size("max_position_embeddings")?.unwrap_or(match variant {
             Variant::Llama => 2048,
             Variant::Mistral => 131_072,
             Variant::Qwen2 | Variant::Qwen3 => 32_768,
         });
-        let activation = activation::by_name(&config.text("hidden_act")?.unwrap_or_else(|| "silu".to_owned()));
         Ok(Self {
-            vocabulary,
-            width,
-            mlp_width: config.required("intermediate_size", Fields::size)?,
-            heads,
-            key_heads,
-            head_width,
-            sights: read_sights(config, variant)?,
-            activation: activation.ok_or_else(|| config.unsupported("hidden_act", activation::NAMES))?,
-            epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
+            vocab_size,
+            hidden_size,
+            intermediate_size: config.required("intermediate_size", JsonConfig::size)?,
+            num_attention_heads: num_heads,
+            num_key_value_heads: num_kv_heads,
+            head_dim,
+            layer_types: read_layer_types(config, variant)?,
+            hidden_act: read_activation(config, "hidden_act", "silu")?,
+            rms_norm_eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
             attention_dropout: config.rate("attention_dropout")?.unwrap_or(0.0),
-            biases: read_biases(config, variant)?,
-            norms_queries_and_keys: variant == Variant::Qwen3,
-            padding_token: read_padding_token(config, vocabulary)?,
-            frequencies: Frequencies::read(config, head_width, positions)?,
-            positions,
-            may_tie_head: config.flag("tie_word_embeddings")?.unwrap_or(false),
+            bias: read_bias(config, variant)?,
+            qk_norm: variant == Variant::Qwen3,
+            pad_token_id: read_pad_token_id(config, vocab_size)?,
+            rotary_emb: RotaryEmbedding::read(config, head_dim, max_position_embeddings)?,
+            max_position_embeddings,
+            tie_word_embeddings: config.flag("tie_word_embeddings")?.unwrap_or(false),
         })
     }
 
-    pub(super) fn describe(&self) -> Outline {
-        let (queries, keys) = (self.heads * self.head_width, self.key_heads * self.head_width);
-        let block = [
-            ("self_attn.q_proj", self.width, queries),
-            ("self_attn.k_proj", self.width, keys),
-            ("self_attn.v_proj", self.width, keys),
-            ("self_attn.o_proj", queries, self.width),
-            ("mlp.gate_proj", self.width, self.mlp_width),
-            ("mlp.up_proj", self.width, self.mlp_width),
-            ("mlp.down_proj", self.mlp_width, self.width),
+    pub(super) fn model_spec(&self) -> ModelSpec {
+        let Self { hidden_size, intermediate_size, .. } = *self;
+        let num_layers = self.layer_types.len();
+        let q_dim = self.num_attention_heads * self.head_dim;
+        let kv_dim = self.num_key_value_heads * self.head_dim;
+        let layer = [
+            ProjectionShape::new("self_attn.q_proj", hidden_size, q_dim),
+            ProjectionShape::new("self_attn.k_proj", hidden_size, kv_dim),
+            ProjectionShape::new("self_attn.v_proj", hidden_size, kv_dim),
+            ProjectionShape::new("self_attn.o_proj", q_dim, hidden_size),
+            ProjectionShape::new("mlp.gate_proj", hidden_size, intermediate_size),
+            ProjectionShape::new("mlp.up_proj", hidden_size, intermediate_size),
+            ProjectionShape::new("mlp.down_proj", intermediate_size, hidden_size),
         ];
-        let projections = (0..self.sights.len()).flat_map(|layer| {
-            block.map(|(name, inputs, outputs)| ProjectionShape {
-                path: format!("model.layers.{layer}.{name}"),
-                inputs,
-                outputs,
-            })
+        let sliding_windows = self.layer_types.iter().filter_map(|mask_type| match mask_type {
+            MaskType::SlidingWindow(window) => Some(*window),
+            _ => None,
         });
-        Outline {
-            is_encoder_decoder: false,
-            vocabulary: self.vocabulary,
-            width: self.width,
-            positions: Some(self.positions),
-            length_limit: self.frequencies.valid_length,
-            may_tie_head: self.may_tie_head,
+        ModelSpec {
+            vocab_size: self.vocab_size,
+            hidden_size,
+            num_layers,
+            num_heads: self.num_attention_heads,
+            kv_dim: Some(kv_dim),
+            max_position_embeddings: Some(self.max_position_embeddings),
+            length_limit: self.rotary_emb.length_limit,
+            tie_word_embeddings: self.tie_word_embeddings,
             embedding_names: &["model.embed_tokens.weight"],
-            unused_tensors: &["rotary_emb.inv_freq"],
-            projections: projections.collect(),
-            blocks: self.sights.len(),
-            block_activations: 6 * self.width + 3 * queries + 2 * keys + 4 * self.mlp_width,
-            fused_block_activations: 4 * self.width + 2 * queries + 2 * keys + 3 * self.mlp_width,
-            heads: self.heads,
-            key_width: Some(keys),
-            attention: AttentionShape::new(self.head_width, MaskType::Causal)
-                .grouped(keys != queries)
+            unused_suffixes: &["rotary_emb.inv_freq"],
+            projections: ProjectionShape::in_each_layer("model.layers", num_layers, &layer),
+            tp_plan: tp_plan(self),
+            layer_activations: 6 * hidden_size + 3 * q_dim + 2 * kv_dim + 4 * intermediate_size,
+            fused_layer_activations: 4 * hidden_size + 2 * q_dim + 2 * kv_dim + 3 * intermediate_size,
+            attention: AttentionShape::new(self.head_dim, MaskType::Causal)
+                .grouped(kv_dim != q_dim)
                 .with_dropout(self.attention_dropout > 0.0),
-            window: self
-                .sights
-                .iter()
-                .filter_map(|mask_type| if let MaskType::SlidingWindow(keys) = mask_type { Some(*keys) } else { None })
-                .min(),
-            splitting: super::parallel::splitting(self),
-            ..Outline::default()
+            min_sliding_window: sliding_windows.min(),
+            ..ModelSpec::default()
         }
     }
 }
 
-fn read_biases(config: &Fields, variant: Variant) -> Result<Biases> {
+fn read_bias(config: &JsonConfig, variant: Variant) -> Result<Bias> {
     match variant {
         Variant::Llama => {}
         Variant::Qwen2 | Variant::Qwen3 => config.forbid(&["mlp_bias"])?,
         Variant::Mistral => config.forbid(&["mlp_bias", "attention_bias"])?,
     }
-    let attention = config.flag("attention_bias")?.unwrap_or(false);
-    let is_qwen2 = variant == Variant::Qwen2;
-    Ok(Biases {
-        query_key_value: attention || is_qwen2,
-        output: attention && !is_qwen2,
-        mlp: config.flag("mlp_bias")?.unwrap_or(false),
-    })
+    let attention_bias = config.flag("attention_bias")?.unwrap_or(false);
+    let mlp = config.flag("mlp_bias")?.unwrap_or(false);
+    if variant == Variant::Qwen2 {
+        return Ok(Bias { qkv: true, o_proj: false, mlp });
+    }
+    Ok(Bias { qkv: attention_bias, o_proj: attention_bias, mlp })
 }
 
 /// As in PyTorch, a negative id counts from the end.
-fn read_padding_token(config: &Fields, vocabulary: usize) -> Result<Option<usize>> {
-    let rows = vocabulary as i64;
-    match config.integer("pad_token_id")? {
-        Some(id) if !(-rows..rows).contains(&id) => {
-            Err(config.error(format_args!("pad_token_id ({id}) is outside vocab_size ({vocabulary})")))
-        }
-        id => Ok(id.map(|id| id.rem_euclid(rows) as usize)),
+fn read_pad_token_id(config: &JsonConfig, vocab_size: usize) -> Result<Option<usize>> {
+    let Some(id) = config.integer("pad_token_id")? else { return Ok(None) };
+    let rows = vocab_size as i64;
+    if !(-rows..rows).contains(&id) {
+        return Err(config.error(format_args!("pad_token_id ({id}) is outside vocab_size ({vocab_size})")));
     }
+    Ok(Some(id.rem_euclid(rows) as usize))
 }
 
-fn read_sights(config: &Fields, variant: Variant) -> Result<Vec<MaskType>> {
-    let layers = config.required("num_hidden_layers", Fields::layers)?;
-    // Here null means no window, and only an absent key means the default.
-    let window = || {
-        let size = if config.map.contains_key("sliding_window") { config.size("sliding_window")? } else { Some(4096) };
-        Ok(size.map_or(MaskType::Causal, MaskType::SlidingWindow))
-    };
+fn read_layer_types(config: &JsonConfig, variant: Variant) -> Result<Vec<MaskType>> {
+    let num_layers = config.required("num_hidden_layers", JsonConfig::layer_count)?;
     match variant {
-        Variant::Llama => config.forbid(&["sliding_window", "layer_types"]).map(|()| vec![MaskType::Causal; layers]),
-        Variant::Mistral => config.forbid(&["layer_types"]).and_then(|()| Ok(vec![window()?; layers])),
-        Variant::Qwen2 | Variant::Qwen3 => {
-            let window: Result<MaskType> =
-                if config.flag("use_sliding_window")? == Some(true) { window() } else { Ok(MaskType::Causal) };
-            read_layer_types(config, layers, window?)
+        Variant::Llama => {
+            config.forbid(&["sliding_window", "layer_types"])?;
+            Ok(vec![MaskType::Causal; num_layers])
         }
+        Variant::Mistral => {
+            config.forbid(&["layer_types"])?;
+            Ok(vec![read_sliding_window(config)?; num_layers])
+        }
+        Variant::Qwen2 | Variant::Qwen3 => read_qwen_layer_types(config, num_layers),
     }
 }
 
-fn read_layer_types(config: &Fields, layers: usize, window: MaskType) -> Result<Vec<MaskType>> {
-    let Some(types) = config.texts("layer_types")? else {
-        let first_window = config.integer("max_window_layers")?.unwrap_or(28);
-        return Ok((0..layers as i64)
-            .map(|layer| if layer < first_window { MaskType::Causal } else { window })
-            .collect());
+/// Here null means no window, and only an absent key means the default.
+fn read_sliding_window(config: &JsonConfig) -> Result<MaskType> {
+    if !config.map.contains_key("sliding_window") {
+        return Ok(MaskType::SlidingWindow(4096));
+    }
+    Ok(config.size("sliding_window")?.map_or(MaskType::Causal, MaskType::SlidingWindow))
+}
+
+fn read_qwen_layer_types(config: &JsonConfig, num_layers: usize) -> Result<Vec<MaskType>> {
+    let uses_window = config.flag("use_sliding_window")? == Some(true);
+    let sliding = if uses_window { read_sliding_window(config)? } else { MaskType::Causal };
+    let Some(names) = config.strings("layer_types")? else {
+        let max_window_layers = config.integer("max_window_layers")?.unwrap_or(28);
+        let mask_type = |layer| if layer < max_window_layers { MaskType::Causal } else { sliding };
+        return Ok((0..num_layers as i64).map(mask_type).collect());
     };
-    if types.len() != layers {
-        return Err(config.error(format_args!("layer_types has {} entries for {layers} layers", types.len())));
+    if names.len() != num_layers {
+        return Err(config.error(format_args!("layer_types has {} entries for {num_layers} layers", names.len())));
     }
     let mask_type = |name: &String| match name.as_str() {
         "full_attention" => Ok(MaskType::Causal),
-        "sliding_attention" if window != MaskType::Causal => Ok(window),
+        "sliding_attention" if sliding != MaskType::Causal => Ok(sliding),
         _ => Err(config.unsupported("layer_types", "full_attention, and sliding_attention with use_sliding_window")),
     };
-    types.iter().map(mask_type).collect()
+    names.iter().map(mask_type).collect()
 }

@@ -1,61 +1,75 @@
 //! The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3. Fields carry the checkpoint's names.
 
 mod config;
-mod parallel;
 mod rotary;
+mod tensor_parallel;
 
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{AttentionOptions, MaskType, Rotation};
-use hasten::torch::without_autocast;
+use hasten::ops::{Activation, AttentionOptions, MaskType, Rotation};
 use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::{Config, Variant};
-use self::rotary::Frequencies;
-use super::{Architecture, Network, Outline, select};
-use crate::activation::Activation;
-use crate::flow::{Flow, Reach};
-use crate::scope::{Projection, Scope};
+use self::rotary::RotaryEmbedding;
+use super::{Architecture, ModelSpec, Network};
+use crate::batch::{AttentionMetadata, PackedBatch, keep_rows};
+use crate::layer_builder::LayerBuilder;
+use crate::projection::Projection;
 
-struct SelfAttention {
+struct Attention {
     q_proj: Projection,
     k_proj: Projection,
     v_proj: Projection,
     o_proj: Projection,
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
-    head_width: usize,
-    terms: AttentionOptions,
+    head_dim: usize,
+    options: AttentionOptions,
 }
 
-impl SelfAttention {
-    fn new(scope: &Scope, config: &Config, dropout: f64) -> Result<Self> {
-        let Config { head_width, biases, .. } = config;
-        let norm =
-            |name| config.norms_queries_and_keys.then(|| scope.rms_norm(name, *head_width, config.epsilon)).transpose();
-        Ok(Self {
-            q_proj: scope.projection("q_proj", biases.query_key_value)?,
-            k_proj: scope.projection("k_proj", biases.query_key_value)?,
-            v_proj: scope.projection("v_proj", biases.query_key_value)?,
-            o_proj: scope.projection("o_proj", biases.output)?,
-            q_norm: norm("q_norm")?,
-            k_norm: norm("k_norm")?,
-            head_width: *head_width,
-            terms: AttentionOptions::new((*head_width as f64).sqrt().recip(), dropout),
-        })
+impl Attention {
+    fn new(builder: &LayerBuilder, config: &Config, dropout: f64) -> Result<Self> {
+        let head_dim = config.head_dim;
+        let mut attention = Self {
+            q_proj: builder.projection("q_proj", config.bias.qkv)?,
+            k_proj: builder.projection("k_proj", config.bias.qkv)?,
+            v_proj: builder.projection("v_proj", config.bias.qkv)?,
+            o_proj: builder.projection("o_proj", config.bias.o_proj)?,
+            q_norm: None,
+            k_norm: None,
+            head_dim,
+            options: AttentionOptions::new((head_dim as f64).sqrt().recip(), dropout),
+        };
+        if config.qk_norm {
+            attention.q_norm = Some(builder.rms_norm("q_norm", head_dim, config.rms_norm_eps)?);
+            attention.k_norm = Some(builder.rms_norm("k_norm", head_dim, config.rms_norm_eps)?);
+        }
+        Ok(attention)
     }
 
-    fn forward(&self, pass: &Pass, input: &Tensor, reach: &Reach, rotation: &Rotation) -> Result<Tensor> {
-        let [queries, keys, values] =
-            Projection::forward_to_heads(pass, input, [&self.q_proj, &self.k_proj, &self.v_proj], self.head_width)?;
-        let rotated = |heads: Tensor, norm: &Option<RmsNorm>| match norm {
-            Some(norm) => rotation.apply(&norm.forward(&heads)?),
-            None => rotation.apply(&heads),
-        };
-        let queries = rotated(queries, &self.q_norm)?;
-        let keys = rotated(keys, &self.k_norm)?;
-        self.o_proj.forward(pass, &reach.attend(pass, [queries, keys, values], &self.terms)?)
+    fn forward(
+        &self,
+        pass: &Pass,
+        hidden_states: &Tensor,
+        metadata: &AttentionMetadata,
+        rotation: &Rotation,
+    ) -> Result<Tensor> {
+        let projections = [&self.q_proj, &self.k_proj, &self.v_proj];
+        let [mut query, mut key, value] =
+            Projection::forward_to_heads(pass, hidden_states, projections, self.head_dim)?;
+
+        if let Some(q_norm) = &self.q_norm {
+            query = q_norm.forward(&query)?;
+        }
+        query = rotation.apply(&query)?;
+        if let Some(k_norm) = &self.k_norm {
+            key = k_norm.forward(&key)?;
+        }
+        key = rotation.apply(&key)?;
+
+        let attn_output = metadata.attend(pass, [query, key, value], &self.options)?;
+        self.o_proj.forward(pass, &attn_output)
     }
 }
 
@@ -63,109 +77,135 @@ struct Mlp {
     gate_proj: Projection,
     up_proj: Projection,
     down_proj: Projection,
-    activation: Activation,
+    act_fn: Activation,
 }
 
 impl Mlp {
-    fn new(scope: &Scope, config: &Config) -> Result<Self> {
+    fn new(builder: &LayerBuilder, config: &Config) -> Result<Self> {
         Ok(Self {
-            gate_proj: scope.projection("gate_proj", config.biases.mlp)?,
-            up_proj: scope.projection("up_proj", config.biases.mlp)?,
-            down_proj: scope.projection("down_proj", config.biases.mlp)?,
-            activation: config.activation,
+            gate_proj: builder.projection("gate_proj", config.bias.mlp)?,
+            up_proj: builder.projection("up_proj", config.bias.mlp)?,
+            down_proj: builder.projection("down_proj", config.bias.mlp)?,
+            act_fn: config.hidden_act,
         })
     }
 
-    fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
-        let [gate, value] = Projection::forward_together(pass, input, [&self.gate_proj, &self.up_proj])?;
-        self.down_proj.forward(pass, &self.activation.gate(&gate, &value)?)
+    /// `down_proj(act_fn(gate_proj(x)) * up_proj(x))`
+    fn forward(&self, pass: &Pass, hidden_states: &Tensor) -> Result<Tensor> {
+        let [gate, up] = Projection::forward_together(pass, hidden_states, [&self.gate_proj, &self.up_proj])?;
+        self.down_proj.forward(pass, &self.act_fn.gate(&gate, &up)?)
     }
 }
 
-struct Block {
+struct DecoderLayer {
     unit: Unit,
     mask_type: MaskType,
     input_layernorm: RmsNorm,
-    self_attn: SelfAttention,
+    self_attn: Attention,
     post_attention_layernorm: RmsNorm,
     mlp: Mlp,
 }
 
-impl Block {
-    fn new(scope: &Scope, config: &Config, mask_type: MaskType, dropout: f64) -> Result<Self> {
-        let (unit, scope) = scope.start_unit();
+impl DecoderLayer {
+    fn new(builder: &LayerBuilder, config: &Config, mask_type: MaskType, dropout: f64) -> Result<Self> {
+        let Config { hidden_size, rms_norm_eps, .. } = *config;
+        let (unit, builder) = builder.start_unit();
         Ok(Self {
             unit,
             mask_type,
-            input_layernorm: scope.rms_norm("input_layernorm", config.width, config.epsilon)?,
-            self_attn: SelfAttention::new(&scope.child("self_attn"), config, dropout)?,
-            post_attention_layernorm: scope.rms_norm("post_attention_layernorm", config.width, config.epsilon)?,
-            mlp: Mlp::new(&scope.child("mlp"), config)?,
+            input_layernorm: builder.rms_norm("input_layernorm", hidden_size, rms_norm_eps)?,
+            self_attn: Attention::new(&builder.child("self_attn"), config, dropout)?,
+            post_attention_layernorm: builder.rms_norm("post_attention_layernorm", hidden_size, rms_norm_eps)?,
+            mlp: Mlp::new(&builder.child("mlp"), config)?,
         })
     }
 
-    fn forward(&self, pass: &Pass, state: &Tensor, reach: &Reach, rotation: &Rotation) -> Result<Tensor> {
-        let attend = |normed: &Tensor| self.self_attn.forward(pass, normed, reach, rotation);
-        let state = state.add(&pass.in_parallel(&self.input_layernorm.forward(state)?, attend)?)?;
-        let transform = |normed: &Tensor| self.mlp.forward(pass, normed);
-        state.add(&pass.in_parallel(&self.post_attention_layernorm.forward(&state)?, transform)?)
+    /// Under tensor parallelism, `in_parallel` all-reduces each sublayer's output. Otherwise it only calls the sublayer.
+    fn forward(
+        &self,
+        pass: &Pass,
+        hidden_states: &Tensor,
+        metadata: &AttentionMetadata,
+        rotation: &Rotation,
+    ) -> Result<Tensor> {
+        let residual = hidden_states;
+        let mut hidden_states = self.input_layernorm.forward(residual)?;
+        hidden_states = pass.in_parallel(&hidden_states, |x| self.self_attn.forward(pass, x, metadata, rotation))?;
+        hidden_states = residual.add(&hidden_states)?;
+
+        let residual = hidden_states;
+        let mut hidden_states = self.post_attention_layernorm.forward(&residual)?;
+        hidden_states = pass.in_parallel(&hidden_states, |x| self.mlp.forward(pass, x))?;
+        residual.add(&hidden_states)
+    }
+
+    /// `forward` with the engine's hooks around it, like a module's `__call__`: sharding, offloading and activation
+    /// checkpointing. Backward may run it again, so the closure owns what it uses.
+    fn call(
+        self: &Rc<Self>,
+        pass: &Pass,
+        hidden_states: Tensor,
+        metadata: &Rc<AttentionMetadata>,
+        rotation: &Rc<Rotation>,
+    ) -> Result<Tensor> {
+        let layer = Rc::clone(self);
+        let metadata = Rc::clone(metadata);
+        let rotation = Rc::clone(rotation);
+        let mut outputs = pass.around(&self.unit, &[hidden_states], move |pass, inputs| {
+            Ok(vec![layer.forward(pass, &inputs[0], &metadata, &rotation)?])
+        })?;
+        Ok(outputs.remove(0))
     }
 }
 
-struct Llama {
+struct LlamaModel {
     embed_tokens: Embedding,
-    layers: Vec<Rc<Block>>,
+    layers: Vec<Rc<DecoderLayer>>,
     norm: RmsNorm,
-    frequencies: Frequencies,
+    rotary_emb: RotaryEmbedding,
 }
 
 impl Architecture for Config {
-    fn outline(&self) -> Outline {
-        self.describe()
+    fn spec(&self) -> ModelSpec {
+        self.model_spec()
     }
 
-    fn build(&self, root: &Scope, dropout: Option<f64>) -> Result<Box<dyn Network>> {
-        let scope = root.child("model");
+    fn build(&self, root: &LayerBuilder, dropout: Option<f64>) -> Result<Box<dyn Network>> {
+        let builder = root.child("model");
         let dropout = dropout.unwrap_or(self.attention_dropout);
-        let block = |(layer, &mask_type)| {
-            Block::new(&scope.child("layers").child(layer), self, mask_type, dropout).map(Rc::new)
-        };
-        Ok(Box::new(Llama {
-            embed_tokens: scope
-                .embedding("embed_tokens", self.vocabulary, self.width)?
-                .with_padding(self.padding_token),
-            layers: self.sights.iter().enumerate().map(block).collect::<Result<_>>()?,
-            norm: scope.rms_norm("norm", self.width, self.epsilon)?,
-            frequencies: self.frequencies.clone(),
-        }))
+        let embed_tokens =
+            builder.embedding("embed_tokens", self.vocab_size, self.hidden_size)?.with_padding(self.pad_token_id);
+        let mut layers = Vec::new();
+        for (index, &mask_type) in self.layer_types.iter().enumerate() {
+            layers.push(Rc::new(DecoderLayer::new(&builder.child("layers").child(index), self, mask_type, dropout)?));
+        }
+        let norm = builder.rms_norm("norm", self.hidden_size, self.rms_norm_eps)?;
+        Ok(Box::new(LlamaModel { embed_tokens, layers, norm, rotary_emb: self.rotary_emb.clone() }))
     }
 }
 
-impl Network for Llama {
-    fn embedding(&self) -> &Embedding {
+impl Network for LlamaModel {
+    fn input_embeddings(&self) -> &Embedding {
         &self.embed_tokens
     }
 
-    fn decode(
+    fn forward_decoder(
         &self,
         pass: &Pass,
-        flow: &Flow,
-        embedded: &Tensor,
-        _: Option<&Tensor>,
-        rows: Option<&Tensor>,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        _encoder_hidden_states: Option<&Tensor>,
+        rows_to_keep: Option<&Tensor>,
     ) -> Result<Tensor> {
-        // In 16 bits, positions beyond 256 would be rounded.
-        let rotation = Rc::new(without_autocast(flow.device, || self.frequencies.rotation(flow))?);
-        let mut state = embedded.clone();
-        for alike in self.layers.chunk_by(|first, second| first.mask_type == second.mask_type) {
-            let reach = flow.within(alike[0].mask_type)?;
-            for layer in alike {
-                let (block, reach, rotation) = (Rc::clone(layer), Rc::clone(&reach), Rc::clone(&rotation));
-                let body =
-                    move |pass: &Pass, inputs: &[Tensor]| Ok(vec![block.forward(pass, &inputs[0], &reach, &rotation)?]);
-                state = pass.around(&layer.unit, &[state], body)?.remove(0);
+        let rotation = Rc::new(self.rotary_emb.forward(batch)?);
+        let mut hidden_states = inputs_embeds.clone();
+        // Neighbouring layers with the same mask share its metadata.
+        for layers in self.layers.chunk_by(|first, second| first.mask_type == second.mask_type) {
+            let metadata = batch.self_attention(layers[0].mask_type)?;
+            for layer in layers {
+                hidden_states = layer.call(pass, hidden_states, &metadata, &rotation)?;
             }
         }
-        self.norm.forward(&select(&state, rows)?)
+        self.norm.forward(&keep_rows(&hidden_states, rows_to_keep)?)
     }
 }

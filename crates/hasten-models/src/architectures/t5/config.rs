@@ -1,134 +1,142 @@
 //! T5's config. Absent keys take transformers' defaults.
 
 use hasten::Result;
-use hasten::ops::{AttentionShape, MaskType};
+use hasten::ops::{Activation, AttentionShape, MaskType};
 
-use super::position_bias::Distances;
-use crate::activation::{self, Activation};
-use crate::architectures::{Outline, ProjectionShape, require_class};
-use crate::fields::Fields;
+use super::position_bias::RelativeBuckets;
+use crate::architectures::config_keys::{activation_named, require_class};
+use crate::architectures::{ModelSpec, ProjectionShape};
+use crate::json_config::JsonConfig;
 
 pub(crate) struct Config {
-    pub(super) vocabulary: usize,
-    pub(super) width: usize,
-    pub(super) heads: usize,
-    pub(super) head_width: usize,
-    pub(super) encoder_layers: usize,
-    pub(super) decoder_layers: usize,
-    pub(super) distances: Distances,
-    pub(super) activation: Activation,
-    pub(super) is_gated: bool,
-    pub(super) epsilon: f64,
-    pub(super) dropout: f64,
-    pub(super) start_token: u32,
-    pub(super) scales_output: bool,
-    mlp_width: usize,
-    positions: Option<usize>,
-    may_tie_head: bool,
+    pub(super) vocab_size: usize,
+    pub(super) d_model: usize,
+    pub(super) num_heads: usize,
+    pub(super) d_kv: usize,
+    pub(super) num_layers: usize,
+    pub(super) num_decoder_layers: usize,
+    pub(super) relative_buckets: RelativeBuckets,
+    pub(super) dense_act_fn: Activation,
+    pub(super) is_gated_act: bool,
+    pub(super) layer_norm_epsilon: f64,
+    pub(super) dropout_rate: f64,
+    pub(super) scale_decoder_outputs: bool,
+    decoder_start_token_id: u32,
+    d_ff: usize,
+    n_positions: Option<usize>,
+    tie_word_embeddings: bool,
 }
 
 impl Config {
-    pub(crate) fn read(config: &Fields) -> Result<Self> {
+    pub(crate) fn read(config: &JsonConfig) -> Result<Self> {
         require_class(config, &["ForConditionalGeneration", "WithLMHeadModel"])?;
         if config.flag("is_encoder_decoder")? == Some(false) {
             return Err(config.unsupported("is_encoder_decoder", "T5 with its decoder"));
         }
-        let vocabulary = config.required("vocab_size", Fields::size)?;
-        let encoder_layers = config.required("num_layers", Fields::layers)?;
-        let (activation, is_gated) = read_activation(config)?;
+        let vocab_size = config.required("vocab_size", JsonConfig::size)?;
+        let num_layers = config.required("num_layers", JsonConfig::layer_count)?;
+        let (dense_act_fn, is_gated_act) = read_feed_forward_proj(config)?;
         let start_token = config.integer("decoder_start_token_id")?.or(config.integer("pad_token_id")?).unwrap_or(0);
-        if !(0..vocabulary as i64).contains(&start_token) {
+        if !(0..vocab_size as i64).contains(&start_token) {
             return Err(config
-                .error(format_args!("decoder_start_token_id ({start_token}) is outside vocab_size ({vocabulary})")));
+                .error(format_args!("decoder_start_token_id ({start_token}) is outside vocab_size ({vocab_size})")));
         }
-        let may_tie_head = config.flag("tie_word_embeddings")?.unwrap_or(true);
+        let tie_word_embeddings = config.flag("tie_word_embeddings")?.unwrap_or(true);
         Ok(Self {
-            vocabulary,
-            width: config.required("d_model", Fields::size)?,
-            heads: config.required("num_heads", Fields::size)?,
-            head_width: config.required("d_kv", Fields::size)?,
-            encoder_layers,
-            decoder_layers: config.layers("num_decoder_layers")?.unwrap_or(encoder_layers),
-            distances: Distances::read(config)?,
-            activation,
-            is_gated,
-            epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-6),
-            dropout: config.rate("dropout_rate")?.unwrap_or(0.1),
-            start_token: start_token as u32,
+            vocab_size,
+            d_model: config.required("d_model", JsonConfig::size)?,
+            num_heads: config.required("num_heads", JsonConfig::size)?,
+            d_kv: config.required("d_kv", JsonConfig::size)?,
+            num_layers,
+            num_decoder_layers: config.layer_count("num_decoder_layers")?.unwrap_or(num_layers),
+            relative_buckets: RelativeBuckets::read(config)?,
+            dense_act_fn,
+            is_gated_act,
+            layer_norm_epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-6),
+            dropout_rate: config.rate("dropout_rate")?.unwrap_or(0.1),
             // transformers 5 always writes that the head is tied, and states the scaling apart.
-            scales_output: config.flag("scale_decoder_outputs")?.unwrap_or(may_tie_head),
-            mlp_width: config.required("d_ff", Fields::size)?,
-            positions: config.size("n_positions")?,
-            may_tie_head,
+            scale_decoder_outputs: config.flag("scale_decoder_outputs")?.unwrap_or(tie_word_embeddings),
+            decoder_start_token_id: start_token as u32,
+            d_ff: config.required("d_ff", JsonConfig::size)?,
+            n_positions: config.size("n_positions")?,
+            tie_word_embeddings,
         })
     }
 
-    pub(super) fn describe(&self) -> Outline {
-        let inner = self.heads * self.head_width;
-        let attention = vec![
-            ("q", self.width, inner),
-            ("k", self.width, inner),
-            ("v", self.width, inner),
-            ("o", inner, self.width),
-        ];
-        let inputs: &[&str] = if self.is_gated { &["wi_0", "wi_1"] } else { &["wi"] };
-        let mut mlp: Vec<_> = inputs.iter().map(|&name| (name, self.width, self.mlp_width)).collect();
-        mlp.push(("wo", self.mlp_width, self.width));
+    pub(super) fn model_spec(&self) -> ModelSpec {
+        let Self { d_model, d_ff, .. } = *self;
+        let inner_dim = self.inner_dim();
+        let num_wi = self.wi_names().len();
 
-        let mut projections = Vec::new();
-        for (stack, blocks, layers) in [
-            ("encoder", self.encoder_layers, vec![("0.SelfAttention", &attention), ("1.DenseReluDense", &mlp)]),
-            (
-                "decoder",
-                self.decoder_layers,
-                vec![("0.SelfAttention", &attention), ("1.EncDecAttention", &attention), ("2.DenseReluDense", &mlp)],
-            ),
-        ] {
-            for block in 0..blocks {
-                for (layer, shapes) in &layers {
-                    projections.extend(shapes.iter().map(|&(name, inputs, outputs)| ProjectionShape {
-                        path: format!("{stack}.block.{block}.layer.{layer}.{name}"),
-                        inputs,
-                        outputs,
-                    }));
-                }
-            }
-        }
-        Outline {
+        let mut encoder_block = self.attention_projections("layer.0.SelfAttention");
+        encoder_block.extend(self.feed_forward_projections("layer.1.DenseReluDense"));
+        let mut decoder_block = self.attention_projections("layer.0.SelfAttention");
+        decoder_block.extend(self.attention_projections("layer.1.EncDecAttention"));
+        decoder_block.extend(self.feed_forward_projections("layer.2.DenseReluDense"));
+        let mut projections = ProjectionShape::in_each_layer("encoder.block", self.num_layers, &encoder_block);
+        projections.extend(ProjectionShape::in_each_layer("decoder.block", self.num_decoder_layers, &decoder_block));
+
+        ModelSpec {
             is_encoder_decoder: true,
-            vocabulary: self.vocabulary,
-            width: self.width,
-            positions: self.positions,
-            length_limit: None,
-            may_tie_head: self.may_tie_head,
+            vocab_size: self.vocab_size,
+            hidden_size: d_model,
+            num_layers: self.num_layers.max(self.num_decoder_layers),
+            num_heads: self.num_heads,
+            kv_dim: Some(inner_dim),
+            max_position_embeddings: self.n_positions,
+            decoder_start_token_id: self.decoder_start_token_id,
+            tie_word_embeddings: self.tie_word_embeddings,
             embedding_names: &["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"],
-            unused_tensors: &["EncDecAttention.relative_attention_bias.weight"],
+            unused_suffixes: &["EncDecAttention.relative_attention_bias.weight"],
             projections,
-            // A token goes through one stack only.
-            blocks: self.encoder_layers.max(self.decoder_layers),
-            block_activations: 12 * self.width + 12 * inner + (2 + 2 * inputs.len()) * self.mlp_width,
-            fused_block_activations: 5 * self.width + 6 * inner + (1 + inputs.len()) * self.mlp_width,
-            heads: self.heads,
-            key_width: Some(inner),
-            attention: AttentionShape::new(self.head_width, MaskType::Bidirectional)
+            layer_activations: 12 * d_model + 12 * inner_dim + (2 + 2 * num_wi) * d_ff,
+            fused_layer_activations: 5 * d_model + 6 * inner_dim + (1 + num_wi) * d_ff,
+            attention: AttentionShape::new(self.d_kv, MaskType::Bidirectional)
                 .with_bias(true)
-                .with_dropout(self.dropout > 0.0),
-            start_token: self.start_token,
-            ..Outline::default()
+                .with_dropout(self.dropout_rate > 0.0),
+            ..ModelSpec::default()
         }
+    }
+
+    fn inner_dim(&self) -> usize {
+        self.num_heads * self.d_kv
+    }
+
+    /// The feed-forward layer's input projections.
+    fn wi_names(&self) -> &'static [&'static str] {
+        if self.is_gated_act { &["wi_0", "wi_1"] } else { &["wi"] }
+    }
+
+    fn attention_projections(&self, layer: &str) -> Vec<ProjectionShape> {
+        vec![
+            ProjectionShape::new(format!("{layer}.q"), self.d_model, self.inner_dim()),
+            ProjectionShape::new(format!("{layer}.k"), self.d_model, self.inner_dim()),
+            ProjectionShape::new(format!("{layer}.v"), self.d_model, self.inner_dim()),
+            ProjectionShape::new(format!("{layer}.o"), self.inner_dim(), self.d_model),
+        ]
+    }
+
+    fn feed_forward_projections(&self, layer: &str) -> Vec<ProjectionShape> {
+        let mut shapes = Vec::new();
+        for wi in self.wi_names() {
+            shapes.push(ProjectionShape::new(format!("{layer}.{wi}"), self.d_model, self.d_ff));
+        }
+        shapes.push(ProjectionShape::new(format!("{layer}.wo"), self.d_ff, self.d_model));
+        shapes
     }
 }
 
-/// `feed_forward_proj` implies two other keys, which win where a config states them.
-fn read_activation(config: &Fields) -> Result<(Activation, bool)> {
-    let kind = config.text("feed_forward_proj")?.unwrap_or_else(|| "relu".to_owned());
-    let (implied, is_gated) = match kind.strip_prefix("gated-") {
+/// `feed_forward_proj` implies `dense_act_fn` and `is_gated_act`, which win where a config states them.
+fn read_feed_forward_proj(config: &JsonConfig) -> Result<(Activation, bool)> {
+    let feed_forward_proj = config.string("feed_forward_proj")?.unwrap_or_else(|| "relu".to_owned());
+    let (implied_name, is_gated) = match feed_forward_proj.strip_prefix("gated-") {
         Some("gelu") => ("gelu_new", true),
         Some(name) => (name, true),
-        None => (kind.as_str(), false),
+        None => (feed_forward_proj.as_str(), false),
     };
-    let find = |name: &str, key| activation::by_name(name).ok_or_else(|| config.unsupported(key, activation::NAMES));
-    let implied = find(implied, "feed_forward_proj")?;
-    let activation = config.text("dense_act_fn")?.map_or(Ok(implied), |name| find(&name, "dense_act_fn"))?;
-    Ok((activation, config.flag("is_gated_act")?.unwrap_or(is_gated)))
+    let mut dense_act_fn = activation_named(implied_name, config, "feed_forward_proj")?;
+    if let Some(name) = config.string("dense_act_fn")? {
+        dense_act_fn = activation_named(&name, config, "dense_act_fn")?;
+    }
+    Ok((dense_act_fn, config.flag("is_gated_act")?.unwrap_or(is_gated)))
 }

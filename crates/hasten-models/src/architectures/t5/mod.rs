@@ -6,15 +6,15 @@ mod position_bias;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{AttentionOptions, MaskType, Packing};
+use hasten::ops::{Activation, AttentionOptions, MaskType};
 use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::Config;
 use self::position_bias::PositionBias;
-use super::{Architecture, Network, Outline, select};
-use crate::activation::Activation;
-use crate::flow::{Flow, Reach};
-use crate::scope::{Projection, Scope};
+use super::{Architecture, ModelSpec, Network};
+use crate::batch::{AttentionMetadata, PackedBatch, keep_rows};
+use crate::layer_builder::LayerBuilder;
+use crate::projection::Projection;
 
 struct AttentionLayer {
     layer_norm: RmsNorm,
@@ -22,92 +22,111 @@ struct AttentionLayer {
     k: Projection,
     v: Projection,
     o: Projection,
-    head_width: usize,
+    head_dim: usize,
     dropout: f64,
 }
 
 impl AttentionLayer {
-    fn new(scope: &Scope, name: &str, config: &Config, dropout: f64) -> Result<Self> {
-        let projection = |letter| scope.child(name).projection(letter, false);
+    fn new(builder: &LayerBuilder, name: &str, config: &Config, dropout: f64) -> Result<Self> {
+        let attention = builder.child(name);
         Ok(Self {
-            layer_norm: scope.rms_norm("layer_norm", config.width, config.epsilon)?,
-            q: projection("q")?,
-            k: projection("k")?,
-            v: projection("v")?,
-            o: projection("o")?,
-            head_width: config.head_width,
+            layer_norm: builder.rms_norm("layer_norm", config.d_model, config.layer_norm_epsilon)?,
+            q: attention.projection("q", false)?,
+            k: attention.projection("k", false)?,
+            v: attention.projection("v", false)?,
+            o: attention.projection("o", false)?,
+            head_dim: config.d_kv,
             dropout,
         })
     }
 
-    fn forward(&self, pass: &Pass, state: &Tensor, reach: &Reach, bias: &Tensor) -> Result<Tensor> {
-        let normed = self.layer_norm.forward(state)?;
-        let heads = Projection::forward_to_heads(pass, &normed, [&self.q, &self.k, &self.v], self.head_width)?;
-        self.add_output(pass, state, &reach.attend(pass, heads, &self.terms().with_bias(Some(bias.clone())))?)
+    fn forward(
+        &self,
+        pass: &Pass,
+        hidden_states: &Tensor,
+        position_bias: &Tensor,
+        metadata: &AttentionMetadata,
+    ) -> Result<Tensor> {
+        let normed = self.layer_norm.forward(hidden_states)?;
+        let qkv = Projection::forward_to_heads(pass, &normed, [&self.q, &self.k, &self.v], self.head_dim)?;
+        let attn_output = metadata.attend(pass, qkv, &self.options().with_bias(Some(position_bias.clone())))?;
+        self.add_output(pass, hidden_states, &attn_output)
     }
 
-    /// Attends to the encoder's output, for which the cache may stand in.
-    fn forward_across(&self, pass: &Pass, state: &Tensor, memory: Option<&Tensor>, reach: &Reach) -> Result<Tensor> {
-        let normed = self.layer_norm.forward(state)?;
-        let [queries] = Projection::forward_to_heads(pass, &normed, [&self.q], self.head_width)?;
-        let keys_and_values = |pass: &Pass| {
-            Projection::forward_to_heads(pass, memory.unwrap_or(&normed), [&self.k, &self.v], self.head_width)
-        };
-        self.add_output(pass, state, &reach.attend_across(pass, &queries, keys_and_values, &self.terms())?)
+    fn forward_cross(
+        &self,
+        pass: &Pass,
+        hidden_states: &Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+        metadata: &AttentionMetadata,
+    ) -> Result<Tensor> {
+        let normed = self.layer_norm.forward(hidden_states)?;
+        let [query] = Projection::forward_to_heads(pass, &normed, [&self.q], self.head_dim)?;
+        let project_kv =
+            |pass: &Pass, input: &Tensor| Projection::forward_to_heads(pass, input, [&self.k, &self.v], self.head_dim);
+        let attn_output =
+            metadata.attend_to_encoder(pass, query, encoder_hidden_states, project_kv, &self.options())?;
+        self.add_output(pass, hidden_states, &attn_output)
     }
 
-    fn terms(&self) -> AttentionOptions {
+    fn options(&self) -> AttentionOptions {
         // T5 folds the usual scale into its initial weights.
         AttentionOptions::new(1.0, self.dropout)
     }
 
-    fn add_output(&self, pass: &Pass, state: &Tensor, attended: &Tensor) -> Result<Tensor> {
-        state.add(&pass.dropout(&self.o.forward(pass, attended)?, self.dropout)?)
+    fn add_output(&self, pass: &Pass, residual: &Tensor, attn_output: &Tensor) -> Result<Tensor> {
+        residual.add(&pass.dropout(&self.o.forward(pass, attn_output)?, self.dropout)?)
     }
+}
+
+enum FeedForwardInput {
+    /// `act(wi(x))`
+    Plain { wi: Projection },
+    /// `act(wi_0(x)) * wi_1(x)`
+    Gated { wi_0: Projection, wi_1: Projection },
 }
 
 struct FeedForwardLayer {
     layer_norm: RmsNorm,
-    /// `wi`, or in a gated layer `wi_0`.
-    activated: Projection,
-    wi_1: Option<Projection>,
+    input: FeedForwardInput,
     wo: Projection,
-    activation: Activation,
+    act: Activation,
     dropout: f64,
 }
 
 impl FeedForwardLayer {
-    fn new(scope: &Scope, config: &Config, dropout: f64) -> Result<Self> {
-        let projection = |name| scope.child("DenseReluDense").projection(name, false);
-        Ok(Self {
-            layer_norm: scope.rms_norm("layer_norm", config.width, config.epsilon)?,
-            activated: projection(if config.is_gated { "wi_0" } else { "wi" })?,
-            wi_1: config.is_gated.then(|| projection("wi_1")).transpose()?,
-            wo: projection("wo")?,
-            activation: config.activation,
-            dropout,
-        })
+    fn new(builder: &LayerBuilder, config: &Config, dropout: f64) -> Result<Self> {
+        let layer_norm = builder.rms_norm("layer_norm", config.d_model, config.layer_norm_epsilon)?;
+        let dense = builder.child("DenseReluDense");
+        let input = if config.is_gated_act {
+            FeedForwardInput::Gated { wi_0: dense.projection("wi_0", false)?, wi_1: dense.projection("wi_1", false)? }
+        } else {
+            FeedForwardInput::Plain { wi: dense.projection("wi", false)? }
+        };
+        Ok(Self { layer_norm, input, wo: dense.projection("wo", false)?, act: config.dense_act_fn, dropout })
     }
 
-    fn forward(&self, pass: &Pass, state: &Tensor) -> Result<Tensor> {
-        let normed = self.layer_norm.forward(state)?;
-        let inner = match &self.wi_1 {
-            Some(wi_1) => {
-                let [gate, value] = Projection::forward_together(pass, &normed, [&self.activated, wi_1])?;
-                self.activation.gate(&gate, &value)?
+    fn forward(&self, pass: &Pass, hidden_states: &Tensor) -> Result<Tensor> {
+        let normed = self.layer_norm.forward(hidden_states)?;
+        let intermediate = match &self.input {
+            FeedForwardInput::Plain { wi } => self.act.forward(&wi.forward(pass, &normed)?)?,
+            FeedForwardInput::Gated { wi_0, wi_1 } => {
+                let [gate, up] = Projection::forward_together(pass, &normed, [wi_0, wi_1])?;
+                self.act.gate(&gate, &up)?
             }
-            None => self.activation.forward(&self.activated.forward(pass, &normed)?)?,
         };
         // T5 was trained in bf16, and this layer's outputs are beyond fp16.
-        let output = pass.in_full_range(&pass.dropout(&inner, self.dropout)?, |inner| self.wo.forward(pass, inner))?;
-        state.add(&pass.dropout(&output, self.dropout)?)
+        let output = pass.in_full_range(&pass.dropout(&intermediate, self.dropout)?, |x| self.wo.forward(pass, x))?;
+        hidden_states.add(&pass.dropout(&output, self.dropout)?)
     }
 }
 
-/// Where a stack's examples lie, among themselves and, for the decoder, in the encoder's output.
-struct Layout {
-    within: Rc<Reach>,
-    across: Option<Rc<Reach>>,
+/// What all blocks of a stack share in one forward pass.
+struct StackInputs<'a> {
+    position_bias: Tensor,
+    encoder_hidden_states: Option<&'a Tensor>,
+    self_metadata: Rc<AttentionMetadata>,
+    cross_metadata: Option<Rc<AttentionMetadata>>,
 }
 
 struct Block {
@@ -118,29 +137,55 @@ struct Block {
 }
 
 impl Block {
-    fn new(scope: &Scope, config: &Config, is_decoder: bool, dropout: f64) -> Result<Self> {
-        let (unit, scope) = scope.start_unit();
-        let layer = |index: usize| scope.child("layer").child(index);
+    fn new(builder: &LayerBuilder, config: &Config, is_decoder: bool, dropout: f64) -> Result<Self> {
+        let (unit, builder) = builder.start_unit();
+        let layer = builder.child("layer");
         Ok(Self {
             unit,
-            self_attention: AttentionLayer::new(&layer(0), "SelfAttention", config, dropout)?,
-            cross_attention: is_decoder
-                .then(|| AttentionLayer::new(&layer(1), "EncDecAttention", config, dropout))
-                .transpose()?,
-            feed_forward: FeedForwardLayer::new(&layer(1 + usize::from(is_decoder)), config, dropout)?,
+            self_attention: AttentionLayer::new(&layer.child(0), "SelfAttention", config, dropout)?,
+            cross_attention: if is_decoder {
+                Some(AttentionLayer::new(&layer.child(1), "EncDecAttention", config, dropout)?)
+            } else {
+                None
+            },
+            feed_forward: FeedForwardLayer::new(&layer.child(if is_decoder { 2 } else { 1 }), config, dropout)?,
         })
     }
 
-    /// `inputs` are the state, the position bias and, for the decoder, the encoder's output.
-    fn forward(&self, pass: &Pass, inputs: &[Tensor], layout: &Layout) -> Result<Tensor> {
-        let mut state = self.self_attention.forward(pass, &inputs[0], &layout.within, &inputs[1])?;
-        if let Some((layer, reach)) = self.cross_attention.as_ref().zip(layout.across.as_ref()) {
-            state = layer.forward_across(pass, &state, inputs.get(2), reach)?;
+    fn forward(
+        &self,
+        pass: &Pass,
+        hidden_states: &Tensor,
+        position_bias: &Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+        self_metadata: &AttentionMetadata,
+        cross_metadata: Option<&AttentionMetadata>,
+    ) -> Result<Tensor> {
+        let mut hidden_states = self.self_attention.forward(pass, hidden_states, position_bias, self_metadata)?;
+        if let Some(cross_attention) = &self.cross_attention
+            && let Some(metadata) = cross_metadata
+        {
+            hidden_states = cross_attention.forward_cross(pass, &hidden_states, encoder_hidden_states, metadata)?;
         }
-        self.feed_forward.forward(pass, &state)
+        self.feed_forward.forward(pass, &hidden_states)
+    }
+
+    /// `forward` with the engine's hooks around it. Each tensor that needs a gradient goes through `inputs`.
+    fn call(self: &Rc<Self>, pass: &Pass, hidden_states: Tensor, shared: &StackInputs) -> Result<Tensor> {
+        let block = Rc::clone(self);
+        let self_metadata = Rc::clone(&shared.self_metadata);
+        let cross_metadata = shared.cross_metadata.clone();
+        let mut inputs = vec![hidden_states, shared.position_bias.clone()];
+        inputs.extend(shared.encoder_hidden_states.cloned());
+        let mut outputs = pass.around(&self.unit, &inputs, move |pass, inputs| {
+            let cross_metadata = cross_metadata.as_deref();
+            Ok(vec![block.forward(pass, &inputs[0], &inputs[1], inputs.get(2), &self_metadata, cross_metadata)?])
+        })?;
+        Ok(outputs.remove(0))
     }
 }
 
+/// The encoder or the decoder.
 struct Stack {
     position_bias: PositionBias,
     block: Vec<Rc<Block>>,
@@ -150,51 +195,41 @@ struct Stack {
 }
 
 impl Stack {
-    fn new(scope: &Scope, config: &Config, is_decoder: bool, dropout: f64) -> Result<Self> {
-        let (blocks, mask_type) = if is_decoder {
-            (config.decoder_layers, MaskType::Causal)
-        } else {
-            (config.encoder_layers, MaskType::Bidirectional)
-        };
-        let block = |index| Block::new(&scope.child("block").child(index), config, is_decoder, dropout).map(Rc::new);
-        Ok(Self {
-            // It is stored in the first block, but all blocks use it, so it belongs to the root unit.
-            position_bias: PositionBias::new(
-                &scope.child("block.0.layer.0.SelfAttention"),
-                config.distances,
-                config.heads,
-            )?,
-            block: (0..blocks).map(block).collect::<Result<_>>()?,
-            final_layer_norm: scope.rms_norm("final_layer_norm", config.width, config.epsilon)?,
-            mask_type,
-            dropout,
-        })
+    fn new(builder: &LayerBuilder, config: &Config, is_decoder: bool, dropout: f64) -> Result<Self> {
+        let num_layers = if is_decoder { config.num_decoder_layers } else { config.num_layers };
+        let mask_type = if is_decoder { MaskType::Causal } else { MaskType::Bidirectional };
+        // The bias is stored in the first block, but all blocks use it, so it belongs to the root unit.
+        let first_attention = builder.child("block.0.layer.0.SelfAttention");
+        let position_bias = PositionBias::new(&first_attention, config.relative_buckets, config.num_heads, mask_type)?;
+        let mut block = Vec::new();
+        for index in 0..num_layers {
+            block.push(Rc::new(Block::new(&builder.child("block").child(index), config, is_decoder, dropout)?));
+        }
+        let final_layer_norm = builder.rms_norm("final_layer_norm", config.d_model, config.layer_norm_epsilon)?;
+        Ok(Self { position_bias, block, final_layer_norm, mask_type, dropout })
     }
 
-    fn forward(&self, pass: &Pass, flow: &Flow, embedded: &Tensor, memory: Option<&Tensor>) -> Result<Tensor> {
-        let layout = Rc::new(Layout { within: flow.within(self.mask_type)?, across: flow.across()? });
-        // In generation, every text's new token is at the same position.
-        let keys = layout.within.keys();
-        let bias = if flow.continues() {
-            self.position_bias.scores(flow.longest() - 1..flow.longest(), keys, self.mask_type, flow.device)?
-        } else if Packing::prefers_bias_by_distance(flow.device) {
-            self.position_bias.by_distance(keys, self.mask_type, flow.device)?
-        } else {
-            self.position_bias.scores(0..keys, keys, self.mask_type, flow.device)?
-        };
+    fn forward(
+        &self,
+        pass: &Pass,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let self_metadata = batch.self_attention(self.mask_type)?;
+        let cross_metadata = batch.cross_attention()?;
+        let position_bias = self.position_bias.compute_bias(batch, self_metadata.key_len())?;
+        let shared = StackInputs { position_bias, encoder_hidden_states, self_metadata, cross_metadata };
 
-        let mut inputs = vec![pass.dropout(embedded, self.dropout)?, bias];
-        inputs.extend(memory.cloned());
-        for current in &self.block {
-            let (block, layout) = (Rc::clone(current), Rc::clone(&layout));
-            let body = move |pass: &Pass, inputs: &[Tensor]| Ok(vec![block.forward(pass, inputs, &layout)?]);
-            inputs[0] = pass.around(&current.unit, &inputs, body)?.remove(0);
+        let mut hidden_states = pass.dropout(inputs_embeds, self.dropout)?;
+        for block in &self.block {
+            hidden_states = block.call(pass, hidden_states, &shared)?;
         }
-        pass.dropout(&self.final_layer_norm.forward(&inputs[0])?, self.dropout)
+        pass.dropout(&self.final_layer_norm.forward(&hidden_states)?, self.dropout)
     }
 }
 
-struct T5 {
+struct T5Model {
     shared: Embedding,
     encoder: Stack,
     decoder: Stack,
@@ -202,38 +237,39 @@ struct T5 {
 }
 
 impl Architecture for Config {
-    fn outline(&self) -> Outline {
-        self.describe()
+    fn spec(&self) -> ModelSpec {
+        self.model_spec()
     }
 
-    fn build(&self, root: &Scope, dropout: Option<f64>) -> Result<Box<dyn Network>> {
-        let dropout = dropout.unwrap_or(self.dropout);
-        Ok(Box::new(T5 {
-            shared: root.embedding("shared", self.vocabulary, self.width)?,
+    fn build(&self, root: &LayerBuilder, dropout: Option<f64>) -> Result<Box<dyn Network>> {
+        let dropout = dropout.unwrap_or(self.dropout_rate);
+        Ok(Box::new(T5Model {
+            shared: root.embedding("shared", self.vocab_size, self.d_model)?,
             encoder: Stack::new(&root.child("encoder"), self, false, dropout)?,
             decoder: Stack::new(&root.child("decoder"), self, true, dropout)?,
-            output_scale: if self.scales_output { (self.width as f64).sqrt().recip() } else { 1.0 },
+            output_scale: if self.scale_decoder_outputs { (self.d_model as f64).sqrt().recip() } else { 1.0 },
         }))
     }
 }
 
-impl Network for T5 {
-    fn embedding(&self) -> &Embedding {
+impl Network for T5Model {
+    fn input_embeddings(&self) -> &Embedding {
         &self.shared
     }
 
-    fn encode(&self, pass: &Pass, flow: &Flow, embedded: &Tensor) -> Result<Tensor> {
-        self.encoder.forward(pass, flow, embedded, None)
+    fn forward_encoder(&self, pass: &Pass, batch: &PackedBatch, inputs_embeds: &Tensor) -> Result<Tensor> {
+        self.encoder.forward(pass, batch, inputs_embeds, None)
     }
 
-    fn decode(
+    fn forward_decoder(
         &self,
         pass: &Pass,
-        flow: &Flow,
-        embedded: &Tensor,
-        memory: Option<&Tensor>,
-        rows: Option<&Tensor>,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+        rows_to_keep: Option<&Tensor>,
     ) -> Result<Tensor> {
-        select(&self.decoder.forward(pass, flow, embedded, memory)?, rows)?.scale(self.output_scale)
+        let hidden_states = self.decoder.forward(pass, batch, inputs_embeds, encoder_hidden_states)?;
+        keep_rows(&hidden_states, rows_to_keep)?.scale(self.output_scale)
     }
 }

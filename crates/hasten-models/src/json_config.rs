@@ -1,22 +1,24 @@
 //! Typed reading of a JSON config, with errors that name the file and the key.
 
 use hasten::{Error, Result};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 /// Far above any real dimension, and small enough that products of a few cannot overflow.
-const LARGEST_SIZE: u64 = 1 << 24;
-const MOST_LAYERS: usize = 4096;
+const MAX_SIZE: u64 = 1 << 24;
+const MAX_LAYERS: usize = 4096;
 
 /// A JSON object. A key that is null counts as absent.
-#[derive(Clone)]
-pub(crate) struct Fields {
-    place: String,
+#[derive(Clone, Default)]
+pub(crate) struct JsonConfig {
+    /// Where the object is from, for messages.
+    origin: String,
     pub(crate) map: Map<String, Value>,
 }
 
-impl Fields {
-    pub(crate) fn new(place: String, map: Map<String, Value>) -> Self {
-        Self { place, map }
+impl JsonConfig {
+    pub(crate) fn new(origin: String, map: Map<String, Value>) -> Self {
+        Self { origin, map }
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<&Value> {
@@ -24,7 +26,7 @@ impl Fields {
     }
 
     pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
-        Error::refused(format!("{}: {problem}", self.place))
+        Error::refused(format!("{}: {problem}", self.origin))
     }
 
     /// For a key whose value is valid elsewhere, and would be wrong to ignore.
@@ -48,9 +50,20 @@ impl Fields {
     }
 
     fn read<'a, T>(&'a self, key: &str, kind: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        let converted =
-            |value| convert(value).ok_or_else(|| self.error(format_args!("{key} must be {kind}, not {value}")));
-        self.get(key).map(converted).transpose()
+        let Some(value) = self.get(key) else { return Ok(None) };
+        match convert(value) {
+            Some(converted) => Ok(Some(converted)),
+            None => Err(self.error(format_args!("{key} must be {kind}, not {value}"))),
+        }
+    }
+
+    /// Any type that serde reads, with serde's words for a value of another.
+    pub(crate) fn parse<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        match serde_json::from_value(value.clone()) {
+            Ok(parsed) => Ok(Some(parsed)),
+            Err(error) => Err(self.error(format_args!("{key}: {error}"))),
+        }
     }
 
     pub(crate) fn required<T>(&self, key: &str, read: impl Fn(&Self, &str) -> Result<Option<T>>) -> Result<T> {
@@ -58,13 +71,13 @@ impl Fields {
     }
 
     pub(crate) fn size(&self, key: &str) -> Result<Option<usize>> {
-        let in_range = |value: &Value| Some(value.as_u64().filter(|size| (1..=LARGEST_SIZE).contains(size))? as usize);
-        self.read(key, &format!("a whole number from 1 to {LARGEST_SIZE}"), in_range)
+        let in_range = |value: &Value| Some(value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size))? as usize);
+        self.read(key, &format!("a whole number from 1 to {MAX_SIZE}"), in_range)
     }
 
-    pub(crate) fn layers(&self, key: &str) -> Result<Option<usize>> {
-        let in_range = |value: &Value| Some(value.as_u64()? as usize).filter(|count| (1..=MOST_LAYERS).contains(count));
-        self.read(key, &format!("a whole number from 1 to {MOST_LAYERS}"), in_range)
+    pub(crate) fn layer_count(&self, key: &str) -> Result<Option<usize>> {
+        let in_range = |value: &Value| Some(value.as_u64()? as usize).filter(|count| (1..=MAX_LAYERS).contains(count));
+        self.read(key, &format!("a whole number from 1 to {MAX_LAYERS}"), in_range)
     }
 
     pub(crate) fn integer(&self, key: &str) -> Result<Option<i64>> {
@@ -83,18 +96,18 @@ impl Fields {
         self.read(key, "true or false", Value::as_bool)
     }
 
-    pub(crate) fn text(&self, key: &str) -> Result<Option<String>> {
+    pub(crate) fn string(&self, key: &str) -> Result<Option<String>> {
         self.read(key, "a string", |value| value.as_str().map(str::to_owned))
     }
 
-    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<String>>> {
+    pub(crate) fn strings(&self, key: &str) -> Result<Option<Vec<String>>> {
         let strings = |value: &Value| value.as_array()?.iter().map(|item| item.as_str().map(str::to_owned)).collect();
         self.read(key, "a list of strings", strings)
     }
 
     pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
         self.read(key, "an object", |value| {
-            Some(Self::new(format!("{}, in {key}", self.place), value.as_object()?.clone()))
+            Some(Self::new(format!("{}, in {key}", self.origin), value.as_object()?.clone()))
         })
     }
 }

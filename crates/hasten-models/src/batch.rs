@@ -1,0 +1,242 @@
+//! A batch of sequences packed end to end with no padding between them, and the keys that its queries attend to.
+//!
+//! Training and generation share each architecture's forward pass. The pass asks its [`PackedBatch`] for
+//! [`AttentionMetadata`], and only that knows whether keys and values go to or come from a [`KvCache`].
+
+use std::rc::Rc;
+
+use hasten::ops::{AttentionOptions, MaskType, Packing};
+use hasten::{Device, Pass, Result, Tensor, bug};
+
+use crate::indices::padded_index_tensor;
+use crate::kv_cache::{AttentionKind, KvCache};
+
+/// The tokens of one forward pass through an encoder or a decoder.
+pub(crate) struct PackedBatch {
+    pub(crate) input_ids: Vec<u32>,
+    /// The tokens of each sequence in `input_ids`.
+    pub(crate) seq_lens: Vec<usize>,
+    /// The tokens of each sequence that were in the KV cache before this pass.
+    past_lens: Vec<usize>,
+    /// The lengths of the sequences that the encoder reads in the same pass. Empty if no encoder runs.
+    encoder_seq_lens: Vec<usize>,
+    phase: Phase,
+    pub(crate) device: Device,
+}
+
+enum Phase {
+    /// Whole sequences, with no KV cache. Evaluation and every encoder run like this too.
+    Training,
+    /// Whole prompts, whose keys and values fill the cache.
+    Prefill(Rc<KvCache>),
+    /// One new token for each sequence in the cache.
+    Decode(Rc<KvCache>),
+}
+
+impl PackedBatch {
+    /// Whole sequences, with no KV cache.
+    pub(crate) fn new<'a, S: IntoIterator<Item = &'a u32>>(
+        sequences: impl IntoIterator<Item = S>,
+        device: Device,
+    ) -> Self {
+        let mut input_ids = Vec::new();
+        let mut seq_lens = Vec::new();
+        for sequence in sequences {
+            let start = input_ids.len();
+            input_ids.extend(sequence);
+            seq_lens.push(input_ids.len() - start);
+        }
+        let past_lens = vec![0; seq_lens.len()];
+        Self { input_ids, seq_lens, past_lens, encoder_seq_lens: Vec::new(), phase: Phase::Training, device }
+    }
+
+    /// Has each sequence cross-attend to its counterpart in the encoder's batch, if there is one.
+    pub(crate) fn with_encoder(mut self, encoder_batch: Option<&Self>) -> Self {
+        if let Some(encoder_batch) = encoder_batch {
+            self.encoder_seq_lens.clone_from(&encoder_batch.seq_lens);
+        }
+        self
+    }
+
+    /// Makes this batch of prompts fill an empty cache.
+    pub(crate) fn prefill(self, kv_cache: &Rc<KvCache>) -> Result<Self> {
+        let past_lens = kv_cache.begin_forward(&self.seq_lens, &self.encoder_seq_lens, self.device)?;
+        Ok(Self { past_lens, phase: Phase::Prefill(Rc::clone(kv_cache)), ..self })
+    }
+
+    /// One new token for each sequence in the cache.
+    pub(crate) fn decode(tokens: &[u32], kv_cache: &Rc<KvCache>, device: Device) -> Result<Self> {
+        let batch = Self::new(tokens.chunks(1), device);
+        let past_lens = kv_cache.begin_forward(&batch.seq_lens, &[], device)?;
+        Ok(Self { past_lens, phase: Phase::Decode(Rc::clone(kv_cache)), ..batch })
+    }
+
+    pub(crate) fn is_decoding(&self) -> bool {
+        matches!(self.phase, Phase::Decode(_))
+    }
+
+    pub(crate) fn num_sequences(&self) -> usize {
+        self.seq_lens.len()
+    }
+
+    /// The length of the longest sequence, with its cached tokens.
+    pub(crate) fn max_seq_len(&self) -> usize {
+        self.past_lens.iter().zip(&self.seq_lens).map(|(past_len, seq_len)| past_len + seq_len).max().unwrap_or(0)
+    }
+
+    /// Each token's position in its sequence.
+    pub(crate) fn position_ids(&self) -> impl Iterator<Item = usize> {
+        self.past_lens.iter().zip(&self.seq_lens).flat_map(|(past_len, seq_len)| *past_len..past_len + seq_len)
+    }
+
+    /// Positions as fairseq numbers them: they start at `padding_idx + 1`, and a padding token is at `padding_idx`.
+    pub(crate) fn fairseq_position_ids(&self, padding_idx: usize) -> Vec<usize> {
+        let mut input_ids = self.input_ids.iter();
+        let mut position_ids = Vec::new();
+        for (past_len, seq_len) in self.past_lens.iter().zip(&self.seq_lens) {
+            let mut position = padding_idx + past_len;
+            for &id in input_ids.by_ref().take(*seq_len) {
+                if id as usize == padding_idx {
+                    position_ids.push(padding_idx);
+                } else {
+                    position += 1;
+                    position_ids.push(position);
+                }
+            }
+        }
+        position_ids
+    }
+
+    /// The rows of the packed batch at which each sequence starts, and after the last the total.
+    pub(crate) fn cu_seqlens(&self) -> Vec<usize> {
+        let mut end = 0;
+        let mut cu_seqlens = vec![0];
+        for seq_len in &self.seq_lens {
+            end += seq_len;
+            cu_seqlens.push(end);
+        }
+        cu_seqlens
+    }
+
+    /// The row of each sequence's first token.
+    pub(crate) fn first_token_rows(&self) -> Result<Tensor> {
+        padded_index_tensor(self.cu_seqlens().into_iter().take(self.num_sequences()), self.device)
+    }
+
+    /// The row of each sequence's last token.
+    pub(crate) fn last_token_rows(&self) -> Result<Tensor> {
+        padded_index_tensor(self.cu_seqlens().into_iter().skip(1).map(|end| end - 1), self.device)
+    }
+
+    pub(crate) fn self_attention(&self, mask_type: MaskType) -> Result<Rc<AttentionMetadata>> {
+        self.attention(AttentionKind::SelfAttention(mask_type))
+    }
+
+    /// `None` unless the batch is for a decoder that has an encoder.
+    pub(crate) fn cross_attention(&self) -> Result<Option<Rc<AttentionMetadata>>> {
+        let has_encoder = match &self.phase {
+            Phase::Training | Phase::Prefill(_) => !self.encoder_seq_lens.is_empty(),
+            Phase::Decode(kv_cache) => kv_cache.has_cross_attention(),
+        };
+        if !has_encoder {
+            return Ok(None);
+        }
+        Ok(Some(self.attention(AttentionKind::CrossAttention)?))
+    }
+
+    fn attention(&self, kind: AttentionKind) -> Result<Rc<AttentionMetadata>> {
+        let mode = match &self.phase {
+            Phase::Training => AttentionMode::Training { packing: self.packing(kind)? },
+            Phase::Prefill(kv_cache) => {
+                AttentionMode::Prefill { packing: self.packing(kind)?, kv_cache: Rc::clone(kv_cache) }
+            }
+            Phase::Decode(kv_cache) => {
+                AttentionMode::Decode { mask: kv_cache.decode_mask(kind, self.device)?, kv_cache: Rc::clone(kv_cache) }
+            }
+        };
+        Ok(Rc::new(AttentionMetadata { kind, mode, encoder_seq_lens: self.encoder_seq_lens.clone() }))
+    }
+
+    fn packing(&self, kind: AttentionKind) -> Result<Packing> {
+        match kind {
+            AttentionKind::SelfAttention(mask_type) => Packing::new(&self.seq_lens, mask_type, self.device),
+            AttentionKind::CrossAttention => Packing::across(&self.seq_lens, &self.encoder_seq_lens, self.device),
+        }
+    }
+}
+
+/// These rows of a packed batch's hidden states, or with `None` all of them.
+pub(crate) fn keep_rows(hidden_states: &Tensor, rows: Option<&Tensor>) -> Result<Tensor> {
+    match rows {
+        Some(rows) => hidden_states.index_select(0, rows),
+        None => Ok(hidden_states.clone()),
+    }
+}
+
+/// Which keys each query sees. A forward pass makes it once, and uses it in every layer.
+pub(crate) struct AttentionMetadata {
+    kind: AttentionKind,
+    mode: AttentionMode,
+    encoder_seq_lens: Vec<usize>,
+}
+
+/// Where the keys and values are. Self-attention and cross-attention each go through all three modes.
+enum AttentionMode {
+    /// Queries attend to this pass's keys, and nothing is stored.
+    Training { packing: Packing },
+    /// Queries attend to this pass's keys, which are also stored.
+    Prefill { packing: Packing, kv_cache: Rc<KvCache> },
+    /// Each sequence's one query attends to its stored keys. There is no mask if every query sees them all.
+    Decode { kv_cache: Rc<KvCache>, mask: Option<Tensor> },
+}
+
+impl AttentionMetadata {
+    /// The number of keys that a position bias must cover.
+    pub(crate) fn key_len(&self) -> usize {
+        match &self.mode {
+            AttentionMode::Training { packing } | AttentionMode::Prefill { packing, .. } => packing.longest(),
+            AttentionMode::Decode { kv_cache, .. } => kv_cache.key_len(self.kind),
+        }
+    }
+
+    /// From `[tokens, heads, head_dim]` each, to `[tokens, num_heads * head_dim]`.
+    pub(crate) fn attend(
+        &self,
+        pass: &Pass,
+        [query, key, value]: [Tensor; 3],
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        match &self.mode {
+            AttentionMode::Training { packing } => packing.attend(pass, [&query, &key, &value], options),
+            AttentionMode::Prefill { packing, kv_cache } => {
+                kv_cache.update_next_layer(self.kind, &key, &value)?;
+                packing.attend(pass, [&query, &key, &value], options)
+            }
+            AttentionMode::Decode { kv_cache, mask } => {
+                let cached = kv_cache.update_next_layer(self.kind, &key, &value)?;
+                kv_cache.attend(self.kind, &query, &cached, mask.as_ref(), options)
+            }
+        }
+    }
+
+    /// Cross-attention. `project` makes keys and values of the encoder's output, unless the KV cache has them.
+    pub(crate) fn attend_to_encoder(
+        &self,
+        pass: &Pass,
+        query: Tensor,
+        encoder_hidden_states: Option<&Tensor>,
+        project: impl FnOnce(&Pass, &Tensor) -> Result<[Tensor; 2]>,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        if let AttentionMode::Decode { kv_cache, mask } = &self.mode {
+            let cached = kv_cache.next_layer(self.kind);
+            return kv_cache.attend(self.kind, &query, &cached, mask.as_ref(), options);
+        }
+        let Some(encoder_hidden_states) = encoder_hidden_states else {
+            bug!("cross-attention needs the encoder's output, except in decoding");
+        };
+        // An adapter's dropout must know that these rows are the encoder's tokens.
+        let [key, value] = project(&pass.packed(&self.encoder_seq_lens), encoder_hidden_states)?;
+        self.attend(pass, [query, key, value], options)
+    }
+}

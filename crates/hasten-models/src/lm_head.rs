@@ -1,0 +1,105 @@
+//! A language model's output layer, from hidden states to logits or straight to the loss.
+
+use hasten::ops::{IGNORED, biased_linear_cross_entropy, frozen_linear, linear, linear_cross_entropy_value};
+use hasten::torch::{grad_enabled, without_autocast};
+use hasten::{Builder, DType, Device, Init, Parameter, Result, Tensor};
+
+use crate::architectures::{ModelSpec, Network};
+use crate::indices::{index_tensor, padded_ids};
+use crate::lora::trainable_tokens::TrainableTokens;
+
+/// The name of the head's weight, where that is not the embedding table.
+pub(crate) const LM_HEAD_WEIGHT: &str = "lm_head.weight";
+pub(crate) const FINAL_LOGITS_BIAS: &str = "final_logits_bias";
+
+pub(crate) struct LmHead {
+    pub(crate) weight: Parameter,
+    final_logits_bias: Option<Parameter>,
+    /// The rows of `weight` that are trained beside an adapter.
+    pub(crate) trainable_tokens: Option<TrainableTokens>,
+}
+
+/// The operands of the head's matmul, all on one device.
+struct Operands {
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Option<Tensor>,
+}
+
+impl LmHead {
+    /// `None` for a classifier, whose head is part of its network. A bias that the files lack is zero, and left out.
+    pub(crate) fn new(
+        builder: &Builder,
+        spec: &ModelSpec,
+        network: &dyn Network,
+        is_tied: bool,
+        is_bias_stored: bool,
+    ) -> Result<Option<Self>> {
+        if spec.is_classifier() {
+            return Ok(None);
+        }
+        let weight = if is_tied {
+            network.input_embeddings().weight().clone()
+        } else {
+            let init = Init::Uniform((spec.hidden_size as f64).sqrt().recip());
+            builder.parameter(LM_HEAD_WEIGHT, &[spec.vocab_size, spec.hidden_size], init)?
+        };
+        let final_logits_bias = if spec.has_final_logits_bias && is_bias_stored {
+            Some(builder.buffer(FINAL_LOGITS_BIAS, &[1, spec.vocab_size], Init::Constant(0.0))?)
+        } else {
+            None
+        };
+        Ok(Some(Self { weight, final_logits_bias, trainable_tokens: None }))
+    }
+
+    /// From `[tokens, hidden_size]` to `[tokens, vocab_size]`.
+    pub(crate) fn logits(&self, hidden_states: &Tensor) -> Result<Tensor> {
+        let output_device = hidden_states.device();
+        let Operands { hidden_states, weight, bias } = self.operands(hidden_states)?;
+        let mut logits = if weight.requires_grad() {
+            linear(&hidden_states, &weight, None)?
+        } else {
+            frozen_linear(&hidden_states, &weight)?
+        };
+        if let Some(trainable_tokens) = &self.trainable_tokens {
+            trainable_tokens.logit_offsets(&hidden_states)?.add_to(&logits, 0)?;
+        }
+        if let Some(bias) = &bias {
+            logits = without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(bias))?;
+        }
+        logits.to(output_device, logits.dtype())
+    }
+
+    /// The summed cross-entropy of the logits against `labels`. It works in chunks, so all logits never exist at once.
+    pub(crate) fn cross_entropy(&self, hidden_states: &Tensor, labels: &[u32]) -> Result<Tensor> {
+        let output_device = hidden_states.device();
+        let Operands { hidden_states, weight, bias } = self.operands(hidden_states)?;
+        let device = hidden_states.device();
+        let labels = index_tensor(&padded_ids(labels, IGNORED, device), device)?;
+        let loss = if let Some(trainable_tokens) = &self.trainable_tokens {
+            let offsets = trainable_tokens.logit_offsets(&hidden_states)?;
+            offsets.cross_entropy(&hidden_states, &weight, bias.as_ref(), &labels)?
+        } else if grad_enabled()? {
+            biased_linear_cross_entropy(&hidden_states, &weight, bias.as_ref(), &labels)?
+        } else {
+            linear_cross_entropy_value(&hidden_states, &weight, bias.as_ref(), &labels)?
+        };
+        loss.to(output_device, loss.dtype())
+    }
+
+    /// A weight that is offloaded comes to the hidden states. If it is on another accelerator, they go to it.
+    fn operands(&self, hidden_states: &Tensor) -> Result<Operands> {
+        let weight = self.weight.where_kept(true)?;
+        let device = if weight.device() == Device::CPU { hidden_states.device() } else { weight.device() };
+        let mut bias = None;
+        if let Some(parameter) = &self.final_logits_bias {
+            let kept = parameter.where_kept(true)?;
+            bias = Some(kept.to(device, kept.dtype())?);
+        }
+        Ok(Operands {
+            hidden_states: hidden_states.to(device, hidden_states.dtype())?,
+            weight: weight.to(device, weight.dtype())?,
+            bias,
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! The linear layers of a model's blocks, with any LoRA adapter on them.
+
+use hasten::layers::Linear;
+use hasten::{Pass, Result, Tensor, bug};
+
+use crate::lora::LoraLayer;
+
+/// A linear layer that LoRA may have adapted.
+pub(crate) struct Projection {
+    pub(crate) base_layer: Linear,
+    pub(crate) lora: Option<LoraLayer>,
+}
+
+impl Projection {
+    /// From `[tokens, in_features]` to `[tokens, out_features]`.
+    pub(crate) fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
+        let [output] = Self::forward_together(pass, input, [self])?;
+        Ok(output)
+    }
+
+    /// The outputs of several projections of one input.
+    pub(crate) fn forward_together<const N: usize>(
+        pass: &Pass,
+        input: &Tensor,
+        projections: [&Self; N],
+    ) -> Result<[Tensor; N]> {
+        // With dropout each adapter has an input of its own, so it is added afterwards.
+        let layers = projections.map(|projection| match &projection.lora {
+            Some(lora) if !lora.has_dropout(pass) => (&projection.base_layer, Some(lora.weights())),
+            _ => (&projection.base_layer, None),
+        });
+        let base_outputs = Linear::forward_together(input, &layers)?;
+        let mut outputs = Vec::new();
+        for (projection, mut output) in projections.into_iter().zip(base_outputs) {
+            if let Some(lora) = &projection.lora
+                && lora.has_dropout(pass)
+            {
+                output = lora.add_with_dropout(pass, input, output)?;
+            }
+            outputs.push(output);
+        }
+        let Ok(outputs) = outputs.try_into() else { bug!("a projection gave no output") };
+        Ok(outputs)
+    }
+
+    /// As [`Self::forward_together`], with each output as `[tokens, heads, head_dim]`.
+    pub(crate) fn forward_to_heads<const N: usize>(
+        pass: &Pass,
+        input: &Tensor,
+        projections: [&Self; N],
+        head_dim: usize,
+    ) -> Result<[Tensor; N]> {
+        let mut outputs = Self::forward_together(pass, input, projections)?;
+        for output in &mut outputs {
+            let [_, out_features] = output.dims()?;
+            *output = output.unflatten(1, &[out_features / head_dim, head_dim])?;
+        }
+        Ok(outputs)
+    }
+}
