@@ -7,12 +7,13 @@
 mod jobs;
 #[path = "../../../tests/ports/mod.rs"]
 mod ports;
+mod synthetic;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use hasten::{Accelerator, AdamW, Compression, Decay, Loader, Offload, Precision, Schedule, Settings, Sharding};
-use hasten_models::{Example, Hub, Label, LoadOptions, Pretrained};
+use hasten_models::{Hub, LoadOptions, Pretrained};
 
 use self::jobs::in_jobs;
 
@@ -21,28 +22,13 @@ const STEPS: usize = 8;
 const BATCH_SIZE: usize = 6;
 
 const LLAMA_FAMILY: [&str; 7] = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "smollm2", "smollm2-lora"];
-/// Those whose one key head cannot be split are left out.
+/// Models whose one key-value head cannot be split are left out.
 const SPLITTABLE: [&str; 6] = ["llama2", "llama3", "qwen2", "qwen3", "smollm2", "smollm2-lora"];
 const OTHERS: [&str; 11] =
     ["t5", "flan-t5", "t5-lora", "bart", "marian", "nllb", "gpt2", "gpt2-lora", "bert", "roberta", "distilbert"];
 
 fn all() -> Vec<&'static str> {
     [&LLAMA_FAMILY[..], &OTHERS].concat()
-}
-
-/// Two batches of many lengths, which a run sees four times.
-fn examples(pretrained: &Pretrained, is_regression: bool) -> Vec<Example> {
-    let ids = |first: u32, length: u32| (0..length).map(|at| 4 + (first + at * at * 7) % 120).collect::<Vec<_>>();
-    let example = |row: u32| {
-        let source = ids(row * 11, 1 + row * 17 % 41);
-        let target = ids(row * 5 + 3, 1 + row * 7 % 19);
-        if !pretrained.is_classifier() {
-            return Example::new(source, target);
-        }
-        let label = if is_regression { Label::Value((row % 2) as f32) } else { Label::Class(row % 2) };
-        Example::labelled(source, target, label)
-    };
-    (0..2 * BATCH_SIZE as u32).map(example).collect()
 }
 
 fn curve(accelerator: &Accelerator, fixture: &str, micro_batch_size: usize) -> Vec<f64> {
@@ -54,9 +40,8 @@ fn curve(accelerator: &Accelerator, fixture: &str, micro_batch_size: usize) -> V
     options.frozen = false;
     let model = pretrained.load(accelerator, &options).unwrap();
 
-    let classifier_bias = model.parameters().all().filter(|each| each.name().starts_with("classifier")).last();
-    let is_regression = classifier_bias.is_some_and(|bias| bias.shape() == [1]);
-    let loader = Loader::new(examples(&pretrained, is_regression), BATCH_SIZE)
+    // Two batches, which a run sees four times.
+    let loader = Loader::new(synthetic::examples(&model, 2 * BATCH_SIZE), BATCH_SIZE)
         .shuffle(false)
         .max_steps(STEPS)
         .micro_batch_size(micro_batch_size);

@@ -4,11 +4,12 @@
 mod jobs;
 #[path = "../../../tests/ports/mod.rs"]
 mod ports;
+mod synthetic;
 
 use std::path::Path;
 
 use hasten::{Accelerator, Loader, Settings, Sgd, Sharding};
-use hasten_models::{Example, Hub, Label, LoadOptions, Lora, Pretrained};
+use hasten_models::{Example, Hub, LoadOptions, Lora, Pretrained};
 
 use self::jobs::in_jobs;
 
@@ -37,29 +38,13 @@ const MODELS: [(&str, Dropout); 10] = [
     ("mistral", Dropout::Everywhere),
 ];
 
-/// Two batches and one more example, which leaves a process with none.
-fn examples(pretrained: &Pretrained, is_regression: bool) -> Vec<Example> {
-    let ids = |first: u32, length: u32| (0..length).map(|at| 4 + (first + at * at * 7) % 120).collect::<Vec<_>>();
-    let example = |row: u32| {
-        let source = ids(row * 11, 1 + row * 17 % 41);
-        let target = ids(row * 5 + 3, 1 + row * 7 % 19);
-        if !pretrained.is_classifier() {
-            return Example::new(source, target);
-        }
-        let label = if is_regression { Label::Value((row % 2) as f32) } else { Label::Class(row % 2) };
-        Example::labelled(source, target, label)
-    };
-    (0..=2 * BATCH_SIZE as u32).map(example).collect()
-}
-
 /// Each step's loss and gradient norm. The norm shows the masks of backward, and of an adapter that is still zero.
 fn curve(accelerator: &Accelerator, fixture: &str, options: &LoadOptions, micro_batch_size: usize) -> Vec<[f64; 2]> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(fixture);
     let pretrained = Pretrained::open(&Hub::from_env().unwrap(), folder.to_str().unwrap()).unwrap();
     let model = pretrained.load(accelerator, options).unwrap();
-    let classifier_bias = model.parameters().all().filter(|each| each.name().starts_with("classifier")).last();
-    let is_regression = classifier_bias.is_some_and(|bias| bias.shape() == [1]);
-    let loader = Loader::new(examples(&pretrained, is_regression), BATCH_SIZE)
+    // Two batches and one more example, which leaves a process with none.
+    let loader = Loader::new(synthetic::examples(&model, 2 * BATCH_SIZE + 1), BATCH_SIZE)
         .max_steps(4)
         .balance(Example::tokens)
         .micro_batch_size(micro_batch_size);

@@ -95,7 +95,8 @@ fn on_an_h100_the_calls_of_a_step_do_not_grow_with_its_lengths() {
         ];
         for (name, config, lora_rank) in models {
             let mut training = Training::new(&accelerator, &config, lora_rank);
-            let (one_length, many_lengths) = (training.calls(&alike), training.calls(&ragged));
+            let one_length = training.calls(&alike);
+            let many_lengths = training.calls(&ragged);
             let plain = without_kernels(|| training.calls(&ragged));
             println!("{name}: {one_length} calls for one length, {many_lengths} for 16, {plain} with no fast forms");
             assert_eq!(one_length, many_lengths, "{name}");
@@ -150,7 +151,8 @@ fn the_fast_forms_train_as_the_plain_definitions_do() {
                 let mut training = Training::new(&accelerator, &config, lora_rank);
                 [(); 8].map(|()| training.step(&ragged))
             };
-            let (found, expected) = (losses(), without_kernels(losses));
+            let found = losses();
+            let expected = without_kernels(losses);
             assert!(expected[7] < expected[0] - 0.01, "{expected:?}");
             let tolerance = if accelerator.precision() == hasten::Precision::Fp32 { 1e-5 } else { 3e-3 };
             assert!(

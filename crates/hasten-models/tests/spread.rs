@@ -26,7 +26,8 @@ fn outputs(accelerator: &Accelerator, pretrained: &Pretrained, model: &Model) ->
             return Ok((numbers, Vec::new()));
         }
         let mut search = pretrained.generation()?;
-        (search.num_beams, search.max_new_tokens) = (2, 4);
+        search.num_beams = 2;
+        search.max_new_tokens = 4;
         Ok((numbers, model.generate(pass, &prompts, &search, |_, _| Ok(()))?))
     });
     outcome.unwrap()
@@ -35,16 +36,18 @@ fn outputs(accelerator: &Accelerator, pretrained: &Pretrained, model: &Model) ->
 #[test]
 fn every_part_gives_the_same_logits_in_every_place() {
     let mut settings = Settings::default();
-    (settings.device, settings.simulation, settings.precision) =
-        (Some(DeviceKind::Xpu), Some(Simulation::default()), Some(Precision::Fp32));
+    settings.device = Some(DeviceKind::Xpu);
+    settings.simulation = Some(Simulation::default());
+    settings.precision = Some(Precision::Fp32);
     let accelerator = Accelerator::new(settings).unwrap();
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")).unwrap();
     for name in ["t5", "llama3", "mistral", "smollm2-lora", "bart", "nllb", "gpt2", "bert"] {
-        let (pretrained, mut options) =
-            (Pretrained::open(&Hub::from_env().unwrap(), name).unwrap(), LoadOptions::default());
+        let pretrained = Pretrained::open(&Hub::from_env().unwrap(), name).unwrap();
+        let mut options = LoadOptions::default();
         options.frozen = true;
         let whole = pretrained.load(&accelerator, &options).unwrap();
-        let (units, expected) = (whole.parameters().units(), outputs(&accelerator, &pretrained, &whole));
+        let units = whole.parameters().units();
+        let expected = outputs(&accelerator, &pretrained, &whole);
         for turn in 0..PLACES.len() {
             let places = PLACES.into_iter().cycle().skip(turn);
             let map =

@@ -35,8 +35,10 @@ fn greedy_and_beam_searches_give_transformers_tokens() {
 #[test]
 fn the_cache_grows_and_a_text_stops_at_the_last_position() {
     let (model, mut options) = open("gpt2", &json!({ "repetition_penalty": 3.0 }));
-    (options.max_new_tokens, options.min_new_tokens) = (300, Some(300));
-    let (prompt, output) = (vec![3, 40, 41], generate(&model, &[vec![3, 40, 41]], &options).remove(0));
+    options.max_new_tokens = 300;
+    options.min_new_tokens = Some(300);
+    let prompt = vec![3, 40, 41];
+    let output = generate(&model, &[vec![3, 40, 41]], &options).remove(0);
     assert_eq!(prompt.len() + output.len(), 256 + 1);
     // Read at once, the first 200 tokens must lead to the same rest.
     assert_eq!(generate(&model, &[[&prompt, &output[..200]].concat()], &options)[0], output[200..]);

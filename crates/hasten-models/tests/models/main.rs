@@ -47,7 +47,7 @@ fn examples() -> Vec<Example> {
 
 /// For a classifier they are pairs of texts, labelled as `tests/python/reference.py` does it.
 fn examples_for(model: &Model) -> Vec<Example> {
-    let last = model.parameters().all().filter(|each| each.name().starts_with("classifier")).last();
+    let last = model.parameters().all().filter(|parameter| parameter.name().starts_with("classifier")).last();
     let Some(outputs) = last.map(|bias| bias.shape()[0]) else { return examples() };
     let labelled = |example: Example| {
         let class = (example.source.len() % outputs.max(2)) as u32;

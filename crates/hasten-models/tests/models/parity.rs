@@ -3,7 +3,8 @@
 use super::*;
 
 fn agrees_with_transformers(name: &str) {
-    let (model, expected) = (Folder::of(name).load().unwrap(), expected(name));
+    let model = Folder::of(name).load().unwrap();
+    let expected = expected(name);
     let theirs = |name: &str| values(&expected.get(name).unwrap());
     assert_close(&logits(&model), &theirs("logits"), 1e-4, "logits");
 
@@ -89,7 +90,8 @@ fn the_names_of_older_files_and_of_models_without_a_head_are_understood() {
 #[test]
 fn untrained_stretches_are_read_and_left_out_of_the_loss() {
     for name in ["qwen3", "bart"] {
-        let (model, mut example) = (Folder::of(name).load().unwrap(), examples().remove(3));
+        let model = Folder::of(name).load().unwrap();
+        let mut example = examples().remove(3);
         let logits = |example: &Example| {
             accelerator().evaluate(|pass| model.logits(pass, std::slice::from_ref(example))).unwrap()
         };

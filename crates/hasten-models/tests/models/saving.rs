@@ -33,7 +33,8 @@ fn copies_of_a_tied_table_are_one_parameter_under_any_of_its_names() {
             tensors.insert(name.to_owned(), table.clone());
         }
     });
-    let (model, plain) = (folder.load().unwrap(), Folder::of("t5").load().unwrap());
+    let model = folder.load().unwrap();
+    let plain = Folder::of("t5").load().unwrap();
     assert_eq!(gradients(&accelerator(), &model, 8), gradients(&accelerator(), &plain, 8));
 }
 

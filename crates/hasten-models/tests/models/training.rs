@@ -66,7 +66,8 @@ fn adamw_follows_pytorch() {
 #[test]
 fn sgd_ends_on_pytorchs_weights() {
     let trained = follow("sgd", Sgd::new(0.05).momentum(0.9).weight_decay(0.01), Decay::Linear);
-    let (start, theirs) = (Folder::of("smollm2").load().unwrap(), expected("sgd"));
+    let start = Folder::of("smollm2").load().unwrap();
+    let theirs = expected("sgd");
     for (end, start) in trained.parameters().all().zip(start.parameters().all()) {
         let update = |end: &Tensor| values(&end.sub(&start.tensor()).unwrap());
         assert_close(&update(&end.tensor()), &update(&theirs.get(end.name()).unwrap()), 1e-3, end.name());
