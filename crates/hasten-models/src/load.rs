@@ -39,7 +39,9 @@ impl Pretrained {
         Ok(model)
     }
 
-    /// Plans where its frozen weights go, for [`LoadOptions::places`]. It downloads them if need be, and reads their types.
+    /// Plans where the frozen weights go, for [`LoadOptions::places`].
+    ///
+    /// It downloads them if need be, and reads their types.
     pub fn place(
         &self,
         accelerator: &Accelerator,

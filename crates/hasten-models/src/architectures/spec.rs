@@ -116,7 +116,8 @@ impl TensorParallelPlan {
             let possible: Vec<_> =
                 (1..=256).filter(|&ranks| self.divides_among(ranks)).map(|ranks| ranks.to_string()).collect();
             refuse!(
-                "tensor parallelism of {tp_size} needs sizes that {tp_size} divides, and the model has {}. It can be {}.",
+                "tensor parallelism of {tp_size} needs sizes that {tp_size} divides, and the model has {}. \
+                 It can be {}.",
                 sizes.join(", "),
                 possible.join(" or ")
             );

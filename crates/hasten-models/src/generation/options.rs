@@ -140,7 +140,7 @@ impl Pretrained {
         Ok(self.generation_config()?.eos_token_ids)
     }
 
-    /// From `generation_config.json`, or without one from the model's config. Its first token is the trained language's.
+    /// From `generation_config.json`, or else from the model's config. The first token is the trained language's.
     pub fn generation(&self) -> Result<Generation> {
         let config = &self.generation_file()?.unwrap_or_else(|| self.config.clone());
         let mut eos_token_ids = read_token_ids(config, "eos_token_id")?;

@@ -120,7 +120,7 @@ impl DecoderLayer {
         })
     }
 
-    /// Under tensor parallelism, `in_parallel` all-reduces each sublayer's output. Otherwise it only calls the sublayer.
+    /// Under tensor parallelism, `in_parallel` all-reduces a sublayer's output. Otherwise it only calls it.
     fn forward(
         &self,
         pass: &Pass,

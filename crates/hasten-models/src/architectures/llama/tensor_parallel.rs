@@ -1,5 +1,5 @@
-//! Tensor parallelism for the Llama family. Each rank has some of the heads and a slice of the MLP, so a layer needs two
-//! all-reduces in each direction. The embedding table, the head and the layers' norms stay whole.
+//! Tensor parallelism for the Llama family. Each rank has some of the heads and a slice of the MLP, so a layer needs
+//! two all-reduces in each direction. The embedding table, the head and the layers' norms stay whole.
 //!
 //! Shoeybi et al., 2019, "Megatron-LM: Training Multi-Billion Parameter Language Models Using Model Parallelism".
 

@@ -26,8 +26,8 @@ impl RelativeBuckets {
         let max_distance = config.size("relative_attention_max_distance")?.unwrap_or(128);
         if num_buckets < 4 || max_distance <= num_buckets / 2 {
             return Err(config.error(format_args!(
-                "relative_attention_num_buckets ({num_buckets}) must be at least 4, and relative_attention_max_distance \
-                 ({max_distance}) more than half of it"
+                "relative_attention_num_buckets ({num_buckets}) must be at least 4, and \
+                 relative_attention_max_distance ({max_distance}) more than half of it"
             )));
         }
         Ok(Self { num_buckets, max_distance })
