@@ -12,7 +12,7 @@ use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::LmHead;
 use crate::lora::AdapterInit;
 use crate::pretrained::ModelLocation;
-use crate::{Footprint, Hub, Labels, LoadOptions, Pretrained};
+use crate::{Hub, Labels, LoadOptions, ModelSize, Pretrained};
 
 /// An architecture with its sizes. It needs no weights and no tokenizer.
 pub struct Blueprint {
@@ -54,11 +54,11 @@ impl Blueprint {
     }
 
     /// Checks the options against the model, and sizes it.
-    pub fn footprint(&self, options: &LoadOptions) -> Result<Footprint> {
+    pub fn model_size(&self, options: &LoadOptions) -> Result<ModelSize> {
         if let Some(lora) = &options.lora {
             lora.check(&self.spec)?;
         }
-        Ok(Footprint::of(&self.spec, &self.config, options.lora.as_ref(), options))
+        Ok(ModelSize::of(&self.spec, &self.config, options.lora.as_ref(), options))
     }
 
     /// The model's parameters on the meta device, in the accelerator's precision.
@@ -75,7 +75,7 @@ impl Blueprint {
         room: Room,
         strategy: &Strategy,
     ) -> Result<Plan> {
-        let dtype = if self.footprint(options)?.is_stored_in_halves { DType::BF16 } else { DType::F32 };
+        let dtype = if self.model_size(options)?.is_stored_in_16_bits { DType::BF16 } else { DType::F32 };
         let parameters = self.build(&accelerator.builder().with_source(Some(Rc::new(StatedDType(dtype)))), options)?;
         let tied_weights = self.spec.tied_weights(self.spec.tie_word_embeddings);
         accelerator.place(&parameters, &tied_weights, budgets, room, strategy)
@@ -84,7 +84,7 @@ impl Blueprint {
     fn build(&self, builder: &Builder, options: &LoadOptions) -> Result<Parameters> {
         let Self { config, architecture, spec } = self;
         // Sizing the model checks the options against it.
-        self.footprint(options)?;
+        self.model_size(options)?;
         let builder = builder.without_weights().compact(options.quantization);
         let builder = builder.trainable(options.lora.is_none() && !options.frozen);
         let labels = options.labels.clone().or(Labels::of_config(config)?);

@@ -7,7 +7,6 @@ mod architectures;
 mod batch;
 mod blueprint;
 mod example;
-mod footprint;
 mod generation;
 mod indices;
 mod json_config;
@@ -18,6 +17,7 @@ mod load;
 mod lora;
 mod merge;
 mod model;
+mod model_size;
 mod pretrained;
 mod projection;
 mod random;
@@ -27,7 +27,6 @@ mod weights;
 
 pub use blueprint::Blueprint;
 pub use example::{Example, Label};
-pub use footprint::Footprint;
 pub use generation::Generation;
 pub use hasten_hub::{
     Chat, ChatTemplate, Hub, Quoter, Rendering, Side, TemplateSources, Token, Tokenizer, python_json, unquoted,
@@ -39,6 +38,7 @@ pub use merge::{Trained, write_checkpoint_weights};
 pub use model::Model;
 #[doc(hidden)]
 pub use model::label_loss;
+pub use model_size::ModelSize;
 pub use pretrained::{LoadOptions, Pretrained};
 pub use saved::is_model_file;
 pub use usage::{Labels, Usage};

@@ -57,7 +57,7 @@ impl Pretrained {
 
     fn build(&self, accelerator: &Accelerator, builder: &Builder, options: &LoadOptions) -> Result<Model> {
         // Sizing the model checks the options against it.
-        self.footprint(options)?;
+        self.model_size(options)?;
         let lora = self.lora(options)?;
         self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
         let labels = self.labels_to_learn(options)?;

@@ -14,7 +14,7 @@ use crate::json_config::JsonConfig;
 use crate::lora::peft;
 use crate::saved::CONFIG_FILE;
 use crate::weights::Weights;
-use crate::{Footprint, Labels, Lora, Usage, hub_error};
+use crate::{Labels, Lora, ModelSize, Usage, hub_error};
 
 /// How to load a model for training.
 #[derive(Clone, Debug, Default)]
@@ -125,7 +125,7 @@ impl Pretrained {
     }
 
     /// The number of token ids that the model has a row for.
-    pub fn vocabulary(&self) -> usize {
+    pub fn vocab_size(&self) -> usize {
         self.spec.vocab_size
     }
 
@@ -182,13 +182,13 @@ impl Pretrained {
     }
 
     /// Checks the options against the model, and sizes it from its config.
-    pub fn footprint(&self, options: &LoadOptions) -> Result<Footprint> {
+    pub fn model_size(&self, options: &LoadOptions) -> Result<ModelSize> {
         let lora = self.lora(options)?;
         if options.quantization.is_some() && lora.is_none() && !options.frozen {
             refuse!(remedy: Remedy::TrainAdapter, "quantised weights cannot be trained.");
         }
         let options = LoadOptions { quantization: self.quantization(options), ..options.clone() };
-        Ok(Footprint::of(&self.spec, &self.config, lora, &options))
+        Ok(ModelSize::of(&self.spec, &self.config, lora, &options))
     }
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.

@@ -7,7 +7,7 @@ use clap::{ArgAction, Args};
 use hasten::internal::{Install, format_bytes};
 use hasten::{Accelerator, AdamW, Device, DeviceKind, Precision, Quantization, Result, Settings, Sharding};
 use hasten_data::counted;
-use hasten_models::{Blueprint, Footprint, Hub, LoadOptions, Lora, hub_error};
+use hasten_models::{Blueprint, Hub, LoadOptions, Lora, ModelSize, hub_error};
 use serde::Serialize;
 
 use crate::DeviceFlags;
@@ -72,7 +72,7 @@ struct MemoryTable {
     max_length: u32,
     processes: usize,
     #[serde(skip)]
-    is_stored_in_halves: bool,
+    is_stored_in_16_bits: bool,
     dtypes: Vec<FormatMemory>,
 }
 
@@ -109,7 +109,7 @@ impl EstimateMemory {
             batch_size: self.batch_size,
             max_length: self.max_length,
             processes: self.num_processes,
-            is_stored_in_halves: model.footprint(&LoadOptions::default())?.is_stored_in_halves,
+            is_stored_in_16_bits: model.model_size(&LoadOptions::default())?.is_stored_in_16_bits,
             dtypes: Vec::new(),
         };
         for format in FORMATS {
@@ -123,13 +123,14 @@ impl EstimateMemory {
         options.frozen = true;
         options.quantization = format.quantization;
         let layers = layer_bytes(model, &options, format.precision)?;
-        let inference = self.inference_bytes(&model.footprint(&options)?, accelerator, format.precision);
+        let inference = self.inference_bytes(&model.model_size(&options)?, accelerator, format.precision);
 
         options.lora = Some(Lora::new(self.lora_rank));
-        let with_lora = model.footprint(&options)?;
-        let in_full = model.footprint(&LoadOptions::default())?;
+        let with_lora = model.model_size(&options)?;
+        let in_full = model.model_size(&LoadOptions::default())?;
         let per_rank = |processes: usize, level: Sharding| -> Result<PerRank> {
-            let training = |footprint| self.training_bytes(footprint, accelerator, format.precision, processes, level);
+            let training =
+                |model_size| self.training_bytes(model_size, accelerator, format.precision, processes, level);
             let full = if format.quantization.is_none() { Some(training(in_full)?) } else { None };
             Ok(PerRank { shard: level.to_string(), lora: training(with_lora)?, full })
         };
@@ -148,7 +149,7 @@ impl EstimateMemory {
         })
     }
 
-    fn inference_bytes(&self, model: &Footprint, accelerator: &Accelerator, precision: Precision) -> u64 {
+    fn inference_bytes(&self, model: &ModelSize, accelerator: &Accelerator, precision: Precision) -> u64 {
         let length = self.max_length as usize;
         let workload = Workload {
             tokens: self.batch_size.saturating_mul(length).min(1 << 40),
@@ -164,7 +165,7 @@ impl EstimateMemory {
     /// What each of `processes` needs.
     fn training_bytes(
         &self,
-        model: Footprint,
+        model: ModelSize,
         accelerator: &Accelerator,
         precision: Precision,
         processes: usize,
@@ -232,7 +233,7 @@ impl fmt::Display for MemoryTable {
         for row in &self.dtypes {
             write_row(out, &format!("LoRA, {}", row.dtype), row.per_rank.iter().map(|rank| format_bytes(rank.lora)))?;
         }
-        if self.is_stored_in_halves {
+        if self.is_stored_in_16_bits {
             out.write_str(
                 "\n\nThe files are in 16 bits, and frozen weights stay so. That makes inference and LoRA smaller in \
                  fp32 too.",

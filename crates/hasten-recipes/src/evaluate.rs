@@ -63,10 +63,10 @@ impl Evaluate {
         // Most of the memory is left for the weights.
         let budget = flags.places.budgets(accelerator)?.and_then(|budgets| budgets.into_values().next());
         let spare = budget.or(accelerator.device().capabilities().memory).map(|bytes| bytes / 4);
-        let footprint = pretrained.footprint(&flags.load_options(&pretrained))?;
+        let model_size = pretrained.model_size(&flags.load_options(&pretrained))?;
         // A causal model is scored by its loss alone.
         let scored_generation = if is_encoder_decoder { generation.as_ref() } else { None };
-        let batches = choose_batches(&data, scored_generation, &footprint, accelerator, spare);
+        let batches = choose_batches(&data, scored_generation, &model_size, accelerator, spare);
         let LoadedModel { model, placement } = flags.load(&pretrained, accelerator, batches.workload)?;
 
         let evaluator = Scorer {

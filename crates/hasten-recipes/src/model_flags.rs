@@ -137,15 +137,15 @@ impl ModelFlags {
     ) -> Result<LoadedModel> {
         let device = accelerator.device();
         let mut options = self.load_options(pretrained);
-        let footprint = pretrained.footprint(&options)?;
+        let model_size = pretrained.model_size(&options)?;
         let placement = if let Some(budgets) = self.places.budgets(accelerator)? {
-            let room = work.room(&footprint, accelerator.precision(), device);
+            let room = work.room(&model_size, accelerator.precision(), device);
             let placement = pretrained.place(accelerator, &options, &budgets, room, &self.places.strategy())?;
             announce::device_map(&placement, &options);
             options.places = Some(placement.map.clone());
             Some(placement)
         } else {
-            check_weights_fit(frozen_bytes(&footprint, accelerator.precision()), device)?;
+            check_weights_fit(frozen_bytes(&model_size, accelerator.precision()), device)?;
             None
         };
         device.select()?;

@@ -6,7 +6,7 @@ use clap::Args;
 use hasten::dispatch::{Budgets, Place, Room, Strategy, parse_budgets};
 use hasten::ops::{AttentionChoice, padded_size, scores_per_token};
 use hasten::{Accelerator, DeviceHandle, Precision, Quantization, Result};
-use hasten_models::{Footprint, Pretrained};
+use hasten_models::{ModelSize, Pretrained};
 
 use crate::finetune::announce::say;
 use crate::finetune::memory::saturating_sum;
@@ -128,13 +128,13 @@ pub(crate) struct Workload {
 
 impl Workload {
     /// All of the workload's room, on one device.
-    pub(crate) fn bytes(self, model: &Footprint, accelerator: &Accelerator) -> u64 {
+    pub(crate) fn bytes(self, model: &ModelSize, accelerator: &Accelerator) -> u64 {
         let room = self.room(model, accelerator.precision(), accelerator.device());
         // A decoder's blocks also cache its encoder's keys.
         room.activations.saturating_add(room.cache.saturating_mul(2 * model.blocks))
     }
 
-    pub(crate) fn room(self, model: &Footprint, precision: Precision, handle: &DeviceHandle) -> Room {
+    pub(crate) fn room(self, model: &ModelSize, precision: Precision, handle: &DeviceHandle) -> Room {
         let device = handle.device();
         let tokens = padded_size(self.tokens, device) as u64;
         let sequences = self.sequences as u64;
@@ -145,18 +145,18 @@ impl Workload {
             !choice.is_ok_and(|choice| choice.floats_per_score() == 0)
         });
         let floats_per_score = if holds_scores { 3 } else { 0 };
-        let scores = scores_per_token(self.longest, device).saturating_mul(floats_per_score * model.heads);
+        let scores = scores_per_token(self.longest, device).saturating_mul(floats_per_score * model.num_heads);
         let block_activations = tokens.saturating_mul(model.block_activations.saturating_add(scores)).saturating_mul(4);
 
         let context = self.longest.saturating_add(self.max_new_tokens).min(1 << 40);
         let kv_cache_per_block = sequences
             .saturating_mul((padded_size(context, device) + SPARE_TOKENS) as u64)
-            .saturating_mul(model.cached)
+            .saturating_mul(model.kv_cache_per_token)
             .saturating_mul(precision.compute_dtype().size() as u64);
 
         // The next token's logits pass through three tensors.
-        let next_token_logits = sequences.saturating_mul(model.vocabulary * 12);
-        let scored_logits = if self.is_scored { tokens.saturating_mul(model.vocabulary) } else { 0 };
+        let next_token_logits = sequences.saturating_mul(model.vocab_size * 12);
+        let scored_logits = if self.is_scored { tokens.saturating_mul(model.vocab_size) } else { 0 };
         let operations =
             Room::for_operations(device, model.largest_matrix, model.quantization.is_some(), scored_logits);
 

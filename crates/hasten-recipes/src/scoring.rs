@@ -4,7 +4,7 @@ use std::fmt;
 
 use hasten::{Accelerator, Dataset, Pass, Result, bug};
 use hasten_data::counted;
-use hasten_models::{Example, Footprint, Generation, Label, Labels, Model, Tokenizer, hub_error, label_loss};
+use hasten_models::{Example, Generation, Label, Labels, Model, ModelSize, Tokenizer, hub_error, label_loss};
 use hasten_report::scores::{BleuTokenizer, accuracy, bleu, chrf, macro_f1, pearson};
 use serde::{Deserialize, Serialize};
 
@@ -83,7 +83,7 @@ pub(crate) struct Batches {
 pub(crate) fn choose_batches(
     data: &Data,
     generation: Option<&Generation>,
-    model: &Footprint,
+    model: &ModelSize,
     accelerator: &Accelerator,
     spare: Option<u64>,
 ) -> Batches {

@@ -84,7 +84,7 @@ impl<'a> Encoder<'a> {
             losses: Losses::of(model, end_token)?,
             prefix: unquoted(reading.usage.prefix.as_deref().unwrap_or_default()).into_owned(),
             is_encoder_decoder: model.is_encoder_decoder(),
-            vocabulary: model.vocabulary(),
+            vocabulary: model.vocab_size(),
             start_tokens: tokenizer.start_tokens().map_err(hub_error)?,
             end_token,
         })

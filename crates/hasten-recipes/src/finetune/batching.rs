@@ -75,14 +75,14 @@ pub(super) struct ScoringBatches {
 
 impl ScoringBatches {
     pub(super) fn choose(plan: &TrainingPlan) -> Result<Self> {
-        let footprint = plan.pretrained.footprint(&plan.load_options)?;
+        let model_size = plan.pretrained.model_size(&plan.load_options)?;
         let Some(held_out) = &plan.held_out else { return Ok(Self { batch_size: 1, memory: 0 }) };
         let model_state = plan.estimate.model_state_bytes();
         let spare = plan.estimate.available.map(|bytes| bytes.saturating_sub(model_state) / 2);
         // A causal model is scored by its loss alone.
         let generation = if plan.pretrained.is_encoder_decoder() { held_out.generation.as_ref() } else { None };
-        let batches = choose_batches(&held_out.data, generation, &footprint, &plan.accelerator, spare);
-        let memory = model_state.saturating_add(batches.workload.bytes(&footprint, &plan.accelerator));
+        let batches = choose_batches(&held_out.data, generation, &model_size, &plan.accelerator, spare);
+        let memory = model_state.saturating_add(batches.workload.bytes(&model_size, &plan.accelerator));
         Ok(Self { batch_size: batches.batch_size, memory })
     }
 }

@@ -7,7 +7,7 @@ use hasten::internal::{KernelMemory, format_bytes};
 use hasten::ops::{AttentionChoice, scores_per_token};
 use hasten::{Accelerator, DType, Device, Error, Offload, Optimizer, Precision, Result, Sharding, refuse};
 use hasten_data::counted;
-use hasten_models::Footprint;
+use hasten_models::ModelSize;
 
 use crate::describe_with_flags;
 
@@ -18,7 +18,7 @@ pub(crate) const MAX_TOKENS_ON_ACCELERATOR: u64 = 16_384;
 
 #[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub(crate) struct MemoryEstimate {
-    model: Footprint,
+    model: ModelSize,
     precision: Precision,
     optimizer_state_copies: u64,
     activation_checkpointing: bool,
@@ -61,8 +61,8 @@ struct FrozenBytes {
 }
 
 impl FrozenBytes {
-    fn of(model: &Footprint, precision: Precision, block_parameters: u64, table_parameters: u64) -> Self {
-        let float_size = if model.is_stored_in_halves { 2 } else { bytes(precision.compute_dtype()) };
+    fn of(model: &ModelSize, precision: Precision, block_parameters: u64, table_parameters: u64) -> Self {
+        let float_size = if model.is_stored_in_16_bits { 2 } else { bytes(precision.compute_dtype()) };
         let blocks = match model.quantization {
             Some(kind) => (block_parameters / 64).saturating_mul(kind.block_bytes() as u64),
             None => block_parameters.saturating_mul(float_size),
@@ -85,7 +85,7 @@ pub(crate) fn saturating_sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
 }
 
 /// The weights of a model that is only run.
-pub(crate) fn frozen_bytes(model: &Footprint, precision: Precision) -> u64 {
+pub(crate) fn frozen_bytes(model: &ModelSize, precision: Precision) -> u64 {
     FrozenBytes::of(model, precision, model.parameters - model.table_parameters, model.table_parameters).total()
 }
 
@@ -106,7 +106,7 @@ impl Parallelism {
 impl MemoryEstimate {
     /// For examples of up to `longest` tokens.
     pub(crate) fn new(
-        model: Footprint,
+        model: ModelSize,
         optimizer: &Optimizer,
         accelerator: &Accelerator,
         precision: Precision,
@@ -138,7 +138,7 @@ impl MemoryEstimate {
             is_recoverable: capabilities.reports_out_of_memory,
             has_device_map: false,
             device: handle.device(),
-            kernels: KernelMemory::of(handle.device(), model.vocabulary, precision.compute_dtype())?,
+            kernels: KernelMemory::of(handle.device(), model.vocab_size, precision.compute_dtype())?,
             attention,
         })
     }
@@ -232,10 +232,10 @@ impl MemoryEstimate {
         let activations =
             if self.kernels.has_cpu_kernels { model.fused_block_activations } else { model.block_activations };
         let floats_per_score = self.attention.iter().map(|(_, choice)| choice.floats_per_score()).max().unwrap_or(0);
-        let scores = scores_per_token(length as usize, self.device).saturating_mul(model.heads);
+        let scores = scores_per_token(length as usize, self.device).saturating_mul(model.num_heads);
         let block = activations.saturating_add(scores.saturating_mul(floats_per_score));
         let kept = if self.activation_checkpointing {
-            block.saturating_add(model.blocks * model.width)
+            block.saturating_add(model.blocks * model.hidden_size)
         } else {
             block.saturating_mul(model.blocks)
         };
@@ -245,7 +245,7 @@ impl MemoryEstimate {
 
     /// Copies of weights in another dtype, which matmuls read or accumulate into.
     fn weight_copy_bytes(&self) -> u64 {
-        let table = self.model.vocabulary.saturating_mul(self.model.width);
+        let table = self.model.vocab_size.saturating_mul(self.model.hidden_size);
         let is_full = self.is_full_finetune();
         let is_mixed = self.precision.compute_dtype() != self.precision.param_dtype();
         let keeps_copies = (self.kernels.keeps_weight_copies || self.precision == Precision::Fp8)
@@ -256,7 +256,7 @@ impl MemoryEstimate {
             _ if is_mixed && is_full => table.saturating_mul(2),
             Precision::PureBf16 if is_full => table.saturating_mul(4),
             // The head upcasts a frozen table whole, and the blocks upcast a few rows at a time.
-            Precision::Fp32 if self.model.is_stored_in_halves && !is_full && !self.kernels.has_cpu_kernels => {
+            Precision::Fp32 if self.model.is_stored_in_16_bits && !is_full && !self.kernels.has_cpu_kernels => {
                 table.saturating_mul(4)
             }
             _ => 0,
@@ -271,7 +271,7 @@ impl MemoryEstimate {
         // The head's chunks grow into half of what is left.
         let KernelMemory { least_logits, most_logits, bytes_per_logit, .. } = self.kernels;
         let room = self.available.map_or(u64::MAX, |bytes| bytes.saturating_sub(rest) / 2 / bytes_per_logit);
-        let logits = tokens.saturating_mul(self.model.vocabulary).min(room.clamp(least_logits, most_logits));
+        let logits = tokens.saturating_mul(self.model.vocab_size).min(room.clamp(least_logits, most_logits));
         rest.saturating_add(logits.saturating_mul(bytes_per_logit))
     }
 
@@ -380,7 +380,7 @@ mod tests {
 
     fn budget(name: &str, longest: u64, memory: u64) -> Result<usize> {
         let folder = format!("{}/../../tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
-        let model = Pretrained::open(&Hub::from_env().unwrap(), &folder)?.footprint(&LoadOptions::default())?;
+        let model = Pretrained::open(&Hub::from_env().unwrap(), &folder)?.model_size(&LoadOptions::default())?;
         let mut settings = Settings::default();
         settings.device = Some(DeviceKind::Cpu);
         let accelerator = Accelerator::new(settings)?;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use hasten::dispatch::Budgets;
 use hasten::torch::internal::Preloading;
 use hasten::{Accelerator, Dataset, Optimizer, Result, refuse};
-use hasten_models::{Footprint, Generation, Labels, LoadOptions, Pretrained, Usage};
+use hasten_models::{Generation, Labels, LoadOptions, ModelSize, Pretrained, Usage};
 
 use super::announce::{self, say};
 use super::defaults::Hyperparameters;
@@ -54,7 +54,7 @@ struct ModelOptions {
     task: Task,
     reading: Reading,
     load_options: LoadOptions,
-    footprint: Footprint,
+    model_size: ModelSize,
 }
 
 impl<'a> TrainingPlan<'a> {
@@ -75,7 +75,7 @@ impl<'a> TrainingPlan<'a> {
 
         // The model's config and tokenizer.
         let pretrained = open_model(flags, required.model)?;
-        let ModelOptions { task, mut reading, mut load_options, footprint } = resolve_for_model(flags, &pretrained)?;
+        let ModelOptions { task, mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained)?;
         let is_lora = load_options.lora.is_some();
         let earlier = EarlierRun::find(flags);
         if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {
@@ -106,7 +106,7 @@ impl<'a> TrainingPlan<'a> {
         let optimizer = flags.optim.build(hyperparameters.lr);
         let budgets = flags.budgets(&accelerator, is_lora)?;
         let longest = data.survey.most_tokens(1);
-        let estimate = MemoryEstimate::new(footprint, &optimizer, &accelerator, accelerator.precision(), longest)?
+        let estimate = MemoryEstimate::new(model_size, &optimizer, &accelerator, accelerator.precision(), longest)?
             .with_budgets(budgets.as_ref());
         announce::attention(&estimate.attention);
 
@@ -171,7 +171,7 @@ fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
 fn resolve_for_model(flags: &Flags, model: &Pretrained) -> Result<ModelOptions> {
     let task = Task::of(model, flags.task);
     let reading = flags.rows.reading(model);
-    let loading = flags.load_options(model).and_then(|options| Ok((model.footprint(&options)?, options)));
+    let loading = flags.load_options(model).and_then(|options| Ok((model.model_size(&options)?, options)));
     all_of([
         refusal_in(&task),
         refusal_in(&reading),
@@ -181,8 +181,8 @@ fn resolve_for_model(flags: &Flags, model: &Pretrained) -> Result<ModelOptions> 
     ])?;
     let task = task?;
     let reading = reading?;
-    let (footprint, load_options) = loading?;
-    Ok(ModelOptions { task, reading, load_options, footprint })
+    let (model_size, load_options) = loading?;
+    Ok(ModelOptions { task, reading, load_options, model_size })
 }
 
 fn check_against_model(flags: &Flags, model: &Pretrained) -> Result<()> {

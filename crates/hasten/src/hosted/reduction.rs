@@ -53,19 +53,19 @@ impl HostedReduction {
                 parameter_units.push(unit);
             }
         }
-        let mut reduced =
+        let mut model =
             Parameters { units: if parameter_units.is_empty() { units.to_vec() } else { parameter_units.clone() } };
         let position_of: HashMap<_, _> = parameters.iter().map(Parameter::name).zip(0..).collect();
-        let positions = reduced.trainable().map(|parameter| position_of[parameter.name()]).collect();
+        let positions = model.trainable().map(|parameter| position_of[parameter.name()]).collect();
 
-        let report_flag = report_flag_for(parallel, &reduced)?;
+        let report_flag = report_flag_for(parallel, &model)?;
         if let Some(flag) = &report_flag {
             // In a root unit, it holds the one bucket back until the pass has ended.
             let unit = Unit::root();
             unit.add(wrap(parallel, "the model", flag.clone(), Location::Resident));
-            reduced.units.push(unit);
+            model.units.push(unit);
         }
-        let reducer = Reducer::new(parallel, &reduced);
+        let reducer = Reducer::new(parallel, &model);
         Ok(Some(Self { reducer, positions, parameter_units, unused: Vec::new(), report_flag, is_under_way: false }))
     }
 

@@ -102,7 +102,8 @@ impl Pass {
     ) -> Result<Vec<Tensor>> {
         let pass = self.clone();
         let mut wrapped: Body = Rc::new(move |inputs| body(&pass, inputs));
-        for wrapper in self.wrappers.iter().cloned() {
+        for wrapper in self.wrappers.iter() {
+            let wrapper = Rc::clone(wrapper);
             let pass = self.clone();
             let unit = unit.clone();
             let inner = wrapped;

@@ -119,9 +119,9 @@ impl<D: Dataset> Run<D> {
                 Some(reducer) => GradSource::Reducer { reducer, count: state.counts.terms },
                 None => GradSource::Local(&run.trainable),
             };
-            let stage = format!("the end of step {}", run.progress.steps_done + 1);
+            let name = format!("the end of step {}", run.progress.steps_done + 1);
             let mut grads = Vec::new();
-            let reports = finish_grad_sync(run.accelerator.group(), &stage, source, || {
+            let reports = finish_grad_sync(run.accelerator.group(), &name, source, || {
                 grads = run.collect_grads()?;
                 run.measure(&state, &grads)
             })?;
@@ -132,7 +132,8 @@ impl<D: Dataset> Run<D> {
 
     fn finish_step(&mut self, reduced: ReducedGradients) -> Result<Step> {
         let started = reduced.started;
-        let outcome = self.clip_and_update(reduced);
+        let outcome = self.clip_and_update(&reduced);
+        drop(reduced);
         self.discard_gradients()?;
         let step = outcome?;
         self.progress.steps_done += 1;
@@ -142,7 +143,7 @@ impl<D: Dataset> Run<D> {
         Ok(Step { seconds: started.elapsed().as_secs_f64(), ..step })
     }
 
-    fn clip_and_update(&mut self, reduced: ReducedGradients) -> Result<Step> {
+    fn clip_and_update(&mut self, reduced: &ReducedGradients) -> Result<Step> {
         let mut step = self.summarize(&reduced.reports);
         if step.count == 0 {
             return Ok(step);

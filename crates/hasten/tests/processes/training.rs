@@ -274,7 +274,10 @@ fn ranks_with_unlike_models_are_told_the_parameter() {
         builder.parameter("same", &[2], Init::Constant(1.0)).unwrap();
         builder.parameter("unlike", &[3 + rank], Init::Constant(1.0)).unwrap();
         let run = accelerator.prepare(builder.parameters(), Sgd::new(0.1), Loader::new(vec![0, 1], 2));
-        assert_fails(run, &["rank 1 has unlike (float32 [4], trained), where rank 0 has unlike (float32 [3], trained)"]);
+        assert_fails(
+            run,
+            &["rank 1 has unlike (float32 [4], trained), where rank 0 has unlike (float32 [3], trained)"],
+        );
     });
 }
 

@@ -10,7 +10,7 @@ use crate::{LoadOptions, Lora};
 /// Roughly how large a model is in training.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Footprint {
+pub struct ModelSize {
     /// The elements of the model's matrices, the adapter's too.
     pub parameters: u64,
     /// The parameters that training changes.
@@ -24,17 +24,17 @@ pub struct Footprint {
     /// `block_activations` with the CPU's kernels, which keep no masks and no scores.
     pub fused_block_activations: u64,
     /// The floats that pass from block to block, for each token.
-    pub width: u64,
+    pub hidden_size: u64,
     /// The elements of the largest matrix.
     pub largest_matrix: u64,
     /// The logits for each trained token.
-    pub vocabulary: u64,
+    pub vocab_size: u64,
     /// The attention heads of a block.
-    pub heads: u64,
+    pub num_heads: u64,
     /// The floats that one block keeps in the KV cache, for each token.
-    pub cached: u64,
+    pub kv_cache_per_token: u64,
     /// Whether the config says that the files are in 16 bits.
-    pub is_stored_in_halves: bool,
+    pub is_stored_in_16_bits: bool,
     /// The quantisation of the frozen linear layers.
     pub quantization: Option<Quantization>,
     attention: AttentionShape,
@@ -42,7 +42,7 @@ pub struct Footprint {
     is_encoder_decoder: bool,
 }
 
-impl Footprint {
+impl ModelSize {
     pub(crate) fn of(spec: &ModelSpec, config: &JsonConfig, lora: Option<&Lora>, options: &LoadOptions) -> Self {
         let is_classifier = spec.is_classifier();
         let table = elements(spec.vocab_size, spec.hidden_size);
@@ -63,12 +63,12 @@ impl Footprint {
             blocks: spec.num_layers as u64,
             block_activations: spec.layer_activations as u64,
             fused_block_activations: spec.fused_layer_activations as u64,
-            width: spec.hidden_size as u64,
+            hidden_size: spec.hidden_size as u64,
             largest_matrix,
-            vocabulary: if is_classifier { 0 } else { spec.vocab_size as u64 },
-            heads: spec.num_heads as u64,
-            cached: if is_classifier { 0 } else { 2 * kv_dim as u64 },
-            is_stored_in_halves: ["dtype", "torch_dtype"]
+            vocab_size: if is_classifier { 0 } else { spec.vocab_size as u64 },
+            num_heads: spec.num_heads as u64,
+            kv_cache_per_token: if is_classifier { 0 } else { 2 * kv_dim as u64 },
+            is_stored_in_16_bits: ["dtype", "torch_dtype"]
                 .into_iter()
                 .any(|key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16")),
             quantization: options.quantization,
