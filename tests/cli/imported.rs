@@ -97,7 +97,7 @@ fn a_key_that_could_change_the_result_is_refused_by_name() {
         (json!({"scheduler": {"type": "OneCycle"}}), "scheduler.type is onecycle"),
         (adam(json!({"amsgrad": true})), "optimizer.params.amsgrad"),
         (adam(json!({"adam_w_mode": false, "weight_decay": 0.1})), "adam_w_mode"),
-        (adam(json!({"betas": [0.9, 1.5]})), "adam_beta2"),
+        (adam(json!({"betas": [0.9, 1.5]})), "optimizer.params.betas is [0.9,1.5]"),
         (json!({"zero_optimization": {"stage": 3, "zero_quantized_weights": true}}), "zero_quantized_weights"),
         (json!({"zero_optimization": {"stage": 4}}), "must be 0, 1, 2 or 3"),
         (json!({"progressive_layer_drop": {"enabled": true}}), "progressive_layer_drop"),

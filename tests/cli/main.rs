@@ -156,6 +156,10 @@ impl Scratch {
 
     fn hasten(&self, arguments: &str) -> Command {
         let mut command = hasten();
+        // Asking Python for its PyTorch is an eighth of a short run, and `setup.rs` tests that.
+        if std::env::var_os("HASTEN_TORCH").is_none() {
+            command.env("HASTEN_TORCH", working("torch"));
+        }
         command.current_dir(&self.0).args(arguments.split_whitespace());
         command
     }
