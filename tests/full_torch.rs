@@ -91,7 +91,7 @@ fn a_program_destroys_a_vendors_groups_before_it_joins_again_and_at_exit_unless_
     let packages = with_package("oneccl_bindings_for_pytorch", CCL);
     for (failing_rank, status, destructions) in [("", 0, 4), ("1", 1, 2)] {
         let mut torchrun = torchrun(2, std::env::current_exe().unwrap());
-        torchrun.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        torchrun.args(["--include-ignored", "--exact", std::thread::current().name().unwrap(), "--nocapture"]);
         torchrun.envs([("FAILING_RANK", failing_rank), ("HASTEN_BACKEND", "ccl"), ("HASTEN_DEVICE", "cpu")]);
         torchrun.env("PYTHONPATH", packages.path()).stdout(std::process::Stdio::null());
         let (_, stderr) = run(&mut torchrun, status);

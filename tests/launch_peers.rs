@@ -58,6 +58,7 @@ fn unmodified_accelerate_and_trainer_scripts_get_a_real_job_on_the_cpu() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn eight_jobs_at_once_each_form_their_own_group() {
     let jobs: Vec<_> = (0..8).map(|job| launch(&format!("--cpu --num_processes 2 {DISTRIBUTED} {job}"))).collect();
     for (job, launcher) in jobs.into_iter().enumerate() {
@@ -134,6 +135,7 @@ impl Drop for TwoMachines {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn two_machines_form_one_job_and_end_it_when_their_link_is_cut() {
     let machines = TwoMachines::new("python");
     for launcher in machines.launch(&format!("--num_processes 4 {DISTRIBUTED} job")) {
@@ -181,6 +183,7 @@ fn mpirun_starts_hastens_own_workers_with_no_launcher() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn two_machines_train_as_one_process_and_stop_when_their_link_is_cut() {
     let (machines, scratch) = (TwoMachines::new("hasten"), tempfile::tempdir().unwrap());
     let job = format!("hasten {FINETUNE} --shard full --overwrite --output {}", scratch.path().display());

@@ -43,6 +43,7 @@ fn a_model_stops_at_the_end_of_the_turn() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn an_adapter_trains_the_rows_of_a_new_end_token() {
     let tables = json!({ "model.embed_tokens": [4], "lm_head": [4] });
     for (model, indices) in [("smollm2", json!([4])), ("llama3", tables)] {
@@ -99,6 +100,7 @@ fn a_row_that_was_never_trained_is_found_though_the_model_stops_at_it() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn an_adapter_s_quantisation_is_used_wherever_it_runs() {
     for (model, kind, data) in [
         ("smollm2", "nf4", "--data rows.jsonl"),

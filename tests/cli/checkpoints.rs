@@ -31,6 +31,7 @@ impl Scratch {
 
 /// `KILLS` raises their number for the long checks.
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one_to_the_bit() {
     let kills: usize = std::env::var("KILLS").map_or(4, |kills| kills.parse().unwrap());
     let mut random = std::iter::successors(Some(1_u64), |state| Some(state * 48_271 % 0x7fff_ffff)).skip(2);
@@ -70,6 +71,7 @@ fn a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one_to_the_bit() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_signal_saves_after_the_step_and_the_same_command_goes_on_from_there() {
     // An adapter's checkpoint must be found in the output folder, and not beside its base.
     for (processes, stop) in [(1, Signal::INT), (2, Signal::TERM)] {
@@ -88,6 +90,7 @@ fn a_signal_saves_after_the_step_and_the_same_command_goes_on_from_there() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_checkpoint_continues_the_same_curve_on_any_topology() {
     let scratch = Scratch::new();
     let job = "--model qwen3 --data chat.jsonl --batch-size 6 --lr 0.01 --max-steps 13 --save-every 7";
@@ -158,6 +161,7 @@ fn any_damage_is_caught_and_the_checkpoint_before_is_taken() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_resume_refuses_another_model_data_or_order_and_notes_another_length() {
     let scratch = Scratch::new();
     let job = format!("{CHAT} --lora-rank 2 --batch-size 4 --max-steps 4 --save-every 2 --output out");

@@ -19,6 +19,7 @@ fn a_trained_model_and_an_adapter_say_what_they_learned() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_file_s_prompts_get_what_each_gets_alone_on_any_device() {
     let scratch = Scratch::new();
     scratch.write("prompts.txt", "a longer one\n\nb\n");

@@ -36,6 +36,7 @@ fn a_run_says_which_attention_it_uses_and_why() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_kernel_that_fails_its_trial_gives_way_with_a_notice_and_one_switch_turns_all_off() {
     let scratch = Scratch::new();
     let run = |variable: (&str, &str)| {

@@ -12,6 +12,7 @@ fn places(report: &Value) -> BTreeSet<String> {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn two_cards_the_host_and_disk_give_the_same_results_within_their_caps() {
     let scratch = Scratch::new();
     scratch.deep(60).write("rows.jsonl", "{\"text\": \"a few words\"}\n{\"text\": \"more\"}\n");
@@ -41,6 +42,7 @@ fn two_cards_the_host_and_disk_give_the_same_results_within_their_caps() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_map_may_be_given_and_one_that_cannot_work_is_refused() {
     let scratch = Scratch::new();
     scratch.deep(4).write("map.json", r#"{"": "disk", "model.layers.1": "cpu"}"#);
@@ -62,6 +64,7 @@ fn a_map_may_be_given_and_one_that_cannot_work_is_refused() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn an_adapter_trains_alike_over_a_base_that_is_offloaded() {
     let scratch = Scratch::new();
     let job = format!("{CHAT} --lora-rank 2 --lr 0.01 --batch-size 4 --max-steps 4 --precision fp32 --overwrite");
@@ -81,6 +84,7 @@ fn an_adapter_trains_alike_over_a_base_that_is_offloaded() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn quantised_weights_are_near_the_model_s_own_and_the_same_everywhere() {
     let scratch = Scratch::new();
     for job in [CHAT, "--model gpt2 --data chat.jsonl"] {
@@ -102,6 +106,7 @@ fn quantised_weights_are_near_the_model_s_own_and_the_same_everywhere() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn an_adapter_trains_over_quantised_weights_on_any_topology() {
     let scratch = Scratch::new();
     let job = format!("{CHAT} --lora-rank 2 --lr 0.02 --batch-size 16 --max-steps 6 --save-every 6");
@@ -121,6 +126,7 @@ fn an_adapter_trains_over_quantised_weights_on_any_topology() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn an_estimate_needs_only_a_config_and_counts_every_parameter() {
     let scratch = Scratch::new();
     for model in ["t5", "flan-t5", "llama2", "qwen3", "bart", "gpt2", "bert"] {
@@ -155,6 +161,7 @@ fn an_estimate_needs_only_a_config_and_counts_every_parameter() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_plan_for_training_has_room_for_scoring_and_a_dry_run_shows_it() {
     let scratch = Scratch::new();
     scratch.write("rows.jsonl", "{\"fr\": \"a\", \"en\": \"b\"}\n".repeat(16));

@@ -25,6 +25,7 @@ fn a_split_and_sharded_checkpoint_becomes_the_model_that_its_run_saved() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn an_adapter_and_its_checkpoint_become_a_model_with_the_adapter_s_loss() {
     for job in [CHAT, TRANSLATE] {
         let scratch = Scratch::new();

@@ -31,6 +31,7 @@ fn assert_same_result(model: &str, topologies: &[&str]) {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn each_level_of_sharding_gives_one_process_s_result() {
     let levels = ["none", "optimizer", "gradients", "full"];
     let topologies = levels.map(|level| {
@@ -43,12 +44,14 @@ fn each_level_of_sharding_gives_one_process_s_result() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn an_encoder_decoder_is_sharded_too() {
     let topologies = ["--num-processes 2", "--num-processes 3 --shard full --activation-checkpointing --debug"];
     assert_same_result("--model flan-t5", &topologies);
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn bart_gpt2_and_bert_are_sharded_too() {
     for model in ["--model bart", "--model gpt2", "--model bert data=intents.csv"] {
         assert_same_result(model, &["--num-processes 3 --shard full"]);
@@ -56,6 +59,7 @@ fn bart_gpt2_and_bert_are_sharded_too() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn with_dropout_on_the_split_does_not_change_the_losses() {
     let scratch = Scratch::new();
     for model in [
@@ -79,6 +83,7 @@ fn with_dropout_on_the_split_does_not_change_the_losses() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn split_layers_give_one_process_s_result_alone_and_in_a_grid() {
     let (split, grid) = ("--tensor-parallel 2 --num-processes 2", "--tensor-parallel 2 --num-processes 4");
     // Qwen3 has norms inside the split layers, and this Llama 2 has every bias.
@@ -88,6 +93,7 @@ fn split_layers_give_one_process_s_result_alone_and_in_a_grid() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn two_simulated_cards_train_to_the_cpu_s_result() {
     let cards = |rest: &str| format!("--simulate --precision fp32 --num-processes 2 {rest}");
     let topologies =
@@ -96,6 +102,7 @@ fn two_simulated_cards_train_to_the_cpu_s_result() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn sharding_keeps_each_precision_s_curve() {
     let scratch = Scratch::new();
     for (options, tolerance) in
@@ -109,6 +116,7 @@ fn sharding_keeps_each_precision_s_curve() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn offload_and_sharding_lower_the_peak_on_a_card() {
     let scratch = Scratch::new();
     // Deep enough to outweigh the kernels' trials.
@@ -127,6 +135,7 @@ fn offload_and_sharding_lower_the_peak_on_a_card() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn micro_batches_that_would_not_fit_are_halved_before_the_first_step() {
     let scratch = Scratch::new();
     let job = "--model qwen3 --data fr-en.jsonl --source fr --target en --batch-size 48 --max-steps 2";
@@ -165,6 +174,7 @@ fn what_cannot_be_spread_is_refused_with_the_numbers() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn tasks_that_slurm_starts_find_each_other_unless_their_data_differs() {
     let scratch = Scratch::new();
     let rows = std::fs::read_to_string(scratch.path("chat.jsonl")).unwrap();
@@ -185,6 +195,7 @@ fn tasks_that_slurm_starts_find_each_other_unless_their_data_differs() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_frozen_rank_is_named() {
     for frozen in [0, 1] {
         let scratch = Scratch::new();

@@ -14,6 +14,7 @@ fn updates(scratch: &Scratch, trace: &str) -> usize {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn one_step_is_traced_and_the_run_is_unchanged() {
     for device in ["--device cpu", "--device cuda --simulate"] {
         let scratch = Scratch::new();

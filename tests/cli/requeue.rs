@@ -26,6 +26,7 @@ fn a_finished_run_is_not_trained_again() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn another_job_does_not_pass_for_a_finished_one() {
     let scratch = Scratch::new();
     let job = format!("{JOB} --output out");
@@ -43,6 +44,7 @@ fn another_job_does_not_pass_for_a_finished_one() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_run_that_is_killed_in_its_last_scoring_scores_the_saved_model() {
     for more in ["", "--lora-rank 2 --save-every 3"] {
         let scratch = Scratch::new();
@@ -68,6 +70,7 @@ fn a_run_that_is_killed_in_its_last_scoring_scores_the_saved_model() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn sharded_processes_score_a_saved_model_as_its_own_run_would_have() {
     let scratch = Scratch::new();
     let job = format!("{JOB} --num-processes 2 --shard full --resume --json");
@@ -79,6 +82,7 @@ fn sharded_processes_score_a_saved_model_as_its_own_run_would_have() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn the_scores_that_a_signal_cut_short_are_there_after_a_resume() {
     let scratch = Scratch::new();
     let job = format!("{JOB} {SCORING} --eval-every 1");
@@ -105,6 +109,7 @@ fn a_signal_cuts_the_last_scoring_short() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_finished_run_is_one_on_any_hardware_but_not_with_a_damaged_model() {
     let scratch = Scratch::new();
     let job = format!("{JOB} --output out --resume");

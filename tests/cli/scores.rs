@@ -7,6 +7,7 @@ fn numbers(scores: &Value) -> Vec<f64> {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn each_example_counts_once_on_any_number_of_processes() {
     let scratch = Scratch::new();
     let jobs = [(TRANSLATE, 48, "chrf"), (CHAT, 16, "perplexity")];
@@ -29,6 +30,7 @@ fn the_loss_is_that_of_a_step_on_all_the_examples() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn held_out_data_is_scored_alike_when_sharded_and_changes_nothing_in_training() {
     let scratch = Scratch::new();
     let rows = std::fs::read_to_string(scratch.path("fr-en.jsonl")).unwrap();

@@ -14,6 +14,7 @@ fn command(options: &str) -> Command {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn every_check_passes_on_each_device_and_a_missing_precision_is_no_failure() {
     let fused = ["kernel variable-length attention", "kernel attention with dropout", "kernel matmul into fp32"];
     let is_before_2_10 = ["2.7.", "2.8.", "2.9."].iter().any(|old| working("torch_version").starts_with(old));
@@ -36,6 +37,7 @@ fn every_check_passes_on_each_device_and_a_missing_precision_is_no_failure() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_kernel_that_gives_wrong_results_fails_its_check() {
     let outcome = Outcome::of(
         command("--device cuda --simulate").env("HASTEN_SIMULATE_BROKEN", "aten::_flash_attention_backward"),
@@ -54,6 +56,7 @@ fn a_device_that_cannot_train_fails_with_a_report() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn two_processes_check_their_collectives() {
     for (options, backend, carrier) in [
         ("--device cpu", "", "over gloo"),

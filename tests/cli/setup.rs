@@ -68,6 +68,7 @@ impl Machine {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn four_at_once_on_a_cold_cache_install_once_compile_once_and_all_succeed() {
     let machine = Machine::with(&["python3", "c++"]);
     let reports = std::thread::scope(|scope| {

@@ -50,6 +50,7 @@ fn a_hangup_saves_unless_the_job_is_under_nohup() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn the_launcher_waits_for_a_save_beyond_its_usual_grace() {
     let scratch = Scratch::new();
     // In a session of its own, rank 1 stays suspended when the launcher wakes its workers, and so delays the save.
@@ -64,6 +65,7 @@ fn the_launcher_waits_for_a_save_beyond_its_usual_grace() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn no_error_blames_the_rank_that_waited_for_a_suspended_one() {
     for (frozen, other) in [(0, 1), (1, 0)] {
         let scratch = Scratch::new();

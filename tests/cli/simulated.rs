@@ -37,8 +37,9 @@ fn trains_saves_and_reloads_as_on_the_cpu(model: &str) {
 }
 
 macro_rules! architectures {
-    ($($test:ident: $fixture:literal,)*) => {
+    ($($(#[$attribute:meta])* $test:ident: $fixture:literal,)*) => {
         $(#[test]
+        $(#[$attribute])*
         fn $test() {
             trains_saves_and_reloads_as_on_the_cpu($fixture);
         })*
@@ -46,22 +47,35 @@ macro_rules! architectures {
 }
 
 architectures! {
+    #[ignore = "slow: .ci/long-checks runs it"]
     t5: "t5",
+    #[ignore = "slow: .ci/long-checks runs it"]
     flan_t5: "flan-t5",
+    #[ignore = "slow: .ci/long-checks runs it"]
     llama2: "llama2",
+    #[ignore = "slow: .ci/long-checks runs it"]
     llama3: "llama3",
+    #[ignore = "slow: .ci/long-checks runs it"]
     mistral: "mistral",
+    #[ignore = "slow: .ci/long-checks runs it"]
     qwen2: "qwen2",
+    #[ignore = "slow: .ci/long-checks runs it"]
     qwen3: "qwen3",
     smollm2: "smollm2",
+    #[ignore = "slow: .ci/long-checks runs it"]
     bart: "bart",
+    #[ignore = "slow: .ci/long-checks runs it"]
     nllb: "nllb",
+    #[ignore = "slow: .ci/long-checks runs it"]
     gpt2: "gpt2",
+    #[ignore = "slow: .ci/long-checks runs it"]
     bert: "bert",
+    #[ignore = "slow: .ci/long-checks runs it"]
     roberta: "roberta",
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn each_precision_tracks_fp32_over_50_steps_on_each_device() {
     for job in [job("flan-t5"), format!("{} --lora-rank 4", job("qwen3"))] {
         let scratch = Scratch::new();
@@ -94,6 +108,7 @@ fn auto_takes_the_precision_that_the_card_has_and_a_run_says_that_it_is_simulate
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn pure_bf16_saves_bf16_and_the_optimizer_in_backward_changes_no_weight_of_it() {
     let scratch = Scratch::new();
     let common = format!(
@@ -123,6 +138,7 @@ fn a_run_that_diverges_in_fp16_logs_the_skips_and_saves_no_model() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_run_that_must_retry_has_the_losses_of_one_that_need_not() {
     for device in ["xpu", "hpu"] {
         let scratch = Scratch::new();
@@ -151,6 +167,7 @@ fn a_run_that_must_retry_has_the_losses_of_one_that_need_not() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn where_uploads_are_queued_a_step_waits_for_nothing_but_its_metrics() {
     let rows = (0..12).map(|row| serde_json::json!({ "prompt": "mot ".repeat(1 + 3 * row), "completion": "a b" }));
     let scratch = Scratch::new();
@@ -167,6 +184,7 @@ fn where_uploads_are_queued_a_step_waits_for_nothing_but_its_metrics() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_device_that_compiles_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_device_once() {
     let text = |row: usize, factor: usize| "mot ".repeat(1 + row * factor % 31);
     let rows: Vec<_> = (0..480)

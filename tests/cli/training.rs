@@ -78,6 +78,7 @@ fn a_run_that_diverges_names_its_step_and_saves_no_model() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn every_recipe_runs_on_a_tiny_checkpoint_of_its_family() {
     let families =
         ["flan-t5", "t5", "llama2", "llama3", "mistral", "qwen2", "qwen3", "smollm2", "nllb", "gpt2", "bert"];

@@ -208,6 +208,7 @@ fn nothing_in_the_folder_holds_a_row_or_a_path_but_an_adapters_base() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_run_never_reads_its_own_output_as_data() {
     for (data, output) in [(".", "out"), (".", "."), ("**/*.json*", "runs/a"), ("*.jsonl", ".")] {
         let scratch = Scratch::new();

@@ -70,6 +70,7 @@ fn texts_agree(name: &str, is_scored: bool) {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn distilgpt2() {
     numbers_agree("distilbert/distilgpt2");
     texts_agree("distilbert/distilgpt2", false);

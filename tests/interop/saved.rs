@@ -81,8 +81,9 @@ fn transformers_translates_with_what_an_m2m100_learned_from_a_json_file() {
 }
 
 macro_rules! round_trips {
-    ($($test:ident: $model:literal, $options:literal, tied $is_tied:literal;)*) => {
+    ($($(#[$attribute:meta])* $test:ident: $model:literal, $options:literal, tied $is_tied:literal;)*) => {
         $(#[test]
+        $(#[$attribute])*
         fn $test() {
             round_trip($model, $options, $is_tied);
         })*
@@ -107,7 +108,10 @@ round_trips! {
     tiny_bert: "tests/fixtures/bert", "data=samples/intents.csv", tied false;
     tiny_roberta_adapter: "tests/fixtures/roberta", "data=samples/intents.csv --lora-rank 2", tied false;
     real_t5: "google-t5/t5-small", "", tied true;
+    #[ignore = "slow: .ci/long-checks runs it"]
     real_flan_t5: "google/flan-t5-small", "", tied false;
+    #[ignore = "slow: .ci/long-checks runs it"]
     real_smollm2: "HuggingFaceTB/SmolLM2-135M-Instruct", "", tied true;
+    #[ignore = "slow: .ci/long-checks runs it"]
     real_smollm2_adapter: "HuggingFaceTB/SmolLM2-135M-Instruct", "--lora-rank 8", tied true;
 }

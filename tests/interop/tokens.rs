@@ -66,6 +66,7 @@ fn a_conversation_for_a_sentencepiece_model_in_either_form() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn each_chat_template_that_trl_ships() {
     let counts = run(python("chat_templates.py").arg(env!("CARGO_BIN_EXE_hasten")).env("HASTEN_DEVICE", "cpu"));
     let counts: Value = serde_json::from_str(&counts).unwrap();

@@ -17,7 +17,9 @@ pub(crate) fn in_jobs(jobs: &[&str], body: impl FnOnce(Settings)) {
         let port = ports::free_port();
         let start = |rank: usize| {
             let mut child = Command::new(std::env::current_exe().unwrap());
-            child.args(["--exact", std::thread::current().name().unwrap()]).env("SCRATCH", scratch.path());
+            child
+                .args(["--include-ignored", "--exact", std::thread::current().name().unwrap()])
+                .env("SCRATCH", scratch.path());
             child.envs([("WORLD_SIZE", size), ("RANK", &rank.to_string()), ("LOCAL_RANK", &rank.to_string())]);
             child.envs([("MASTER_PORT", port.as_str()), ("OMP_NUM_THREADS", "1"), ("HASTEN_TIMEOUT", "240")]);
             child.envs([("HASTEN_DEVICE", "cpu"), ("HASTEN_PRECISION", "fp32")]);

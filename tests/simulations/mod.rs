@@ -11,7 +11,7 @@ pub(crate) fn on(devices: &[&str], body: impl FnOnce(Accelerator)) {
     for device in devices {
         let mut words = device.split(' ');
         let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-        child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        child.args(["--include-ignored", "--exact", std::thread::current().name().unwrap(), "--nocapture"]);
         // On one thread, because the tests run side by side.
         child.env("OMP_NUM_THREADS", "1");
         child.envs([("IS_CHILD", "1"), ("HASTEN_SIMULATE", "1"), ("HASTEN_PRECISION", "fp32")]);

@@ -120,6 +120,7 @@ fn no_fast_forms() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn two_sharded_processes() {
     check("2", &MODELS, &[2, BATCH_SIZE], |settings| settings.sharding = Sharding::Full);
 }
@@ -145,6 +146,7 @@ fn split_layers_on_simulated_cards() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn simulated_devices_that_pad() {
     for device in ["hpu", "xpu"] {
         check(&format!("1 HASTEN_DEVICE={device} HASTEN_SIMULATE=1"), &MODELS, &[4], |_| {});

@@ -195,6 +195,7 @@ fn grouped_heads_with_a_window_keep_no_scores_where_flash_cannot_run() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn the_heads_chunks_shrink_with_the_free_memory() {
     const VOCABULARY: usize = 1 << 16;
     on(&[H100, "cuda HASTEN_PRECISION=bf16 HASTEN_SIMULATE_MEMORY=400MB"], |accelerator| {
@@ -208,6 +209,7 @@ fn the_heads_chunks_shrink_with_the_free_memory() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_thousand_ragged_steps_make_few_shapes_where_each_is_compiled() {
     on(&["hpu HASTEN_PRECISION=bf16"], |accelerator| {
         let mut config = llama();

@@ -125,6 +125,7 @@ fn a_markdown_file_is_one_document() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn endless_blanks_are_refused_before_their_end() {
     for blank in [" ", "\n"] {
         // A reader that got to the end would find the file cut short.

@@ -28,6 +28,7 @@ fn finish(accelerator: &Accelerator, net: &Net, run: &mut Run<Vec<usize>>) -> (V
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn saved_sharded_on_two_a_run_goes_on_with_the_same_examples_on_any_number() {
     in_jobs(&["2 SAVES=1", "1", "2", "3"], |settings| {
         let accelerator = join(&settings, |it| it.sharding = Sharding::Full);
