@@ -1,21 +1,16 @@
 //! The one place where an error becomes a message and an exit status.
 
-use std::io::Write;
-
 use hasten::Error;
-use hasten::torch::note;
+use hasten::torch::note_error;
 use hasten_recipes::describe_with_flags;
 
 const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
-/// Names a new file for the message, so that the Python package need not pick it out of the log.
-const MESSAGE_FILE_VARIABLE: &str = "_HASTEN_ERROR_FILE";
 
 /// Prints the error, and gives the exit status.
 pub(crate) fn report(error: &Error) -> u8 {
     let (message, status) = message_and_status(error);
-    note(format_args!("error: {message}"));
-    leave_for_caller(&message);
+    note_error(message);
     status
 }
 
@@ -27,16 +22,6 @@ fn message_and_status(error: &Error) -> (String, u8) {
             (format!("{message}\nThis is a bug in hasten. Report it with the output of `hasten env`."), FAILED)
         }
         _ => (message, FAILED),
-    }
-}
-
-/// Of several processes that fail, the first leaves its message, which is the cause of the others'.
-pub(crate) fn leave_for_caller(message: &str) {
-    if let Some(path) = std::env::var_os(MESSAGE_FILE_VARIABLE)
-        && let Ok(mut file) = std::fs::File::create_new(path)
-    {
-        // The message has been printed, so nothing is lost with this copy.
-        let _ = file.write_all(hasten::torch::printable(message).as_bytes());
     }
 }
 

@@ -258,8 +258,10 @@ fn exit_with(error: &clap::Error) -> ! {
     }
     // The message quotes what was typed, which a glob may have taken from a file's name, so `note` must escape it.
     let message = error.render().to_string();
-    note(message.trim_end());
-    failure::leave_for_caller(message.trim_end());
+    match message.trim_end().strip_prefix("error: ") {
+        Some(cause) => hasten::torch::note_error(cause),
+        None => note(message.trim_end()),
+    }
     std::process::exit(error.exit_code())
 }
 

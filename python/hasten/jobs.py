@@ -13,7 +13,7 @@ from typing import IO, Any
 
 COMMAND = [sys.executable, "-m", "hasten"]
 ENDS_WITH_PARENT = "_HASTEN_ENDS_WITH_PARENT"
-# The command writes the message of a failure to the file that this variable names.
+# The command appends the message of each failure to the file that this variable names.
 _ERROR_FILE = "_HASTEN_ERROR_FILE"
 _REFUSED = 2
 
@@ -63,7 +63,7 @@ def _run(job: str, options: Mapping[str, Any]) -> dict[str, Any]:
             result.seek(0)
             return dict(json.load(result))
         if error_file.exists():
-            message = error_file.read_text(encoding="utf-8")
+            message = error_file.read_text(encoding="utf-8").strip()
         else:
             message = f"hasten {job} ended with status {process.returncode}"
     raise (ValueError if process.returncode == _REFUSED else RuntimeError)(message)

@@ -25,7 +25,7 @@ def test_a_model_is_trained_on_two_processes_and_run(tmp_path: Path, capsys: pyt
 
 
 def test_a_refusal_is_a_value_error_with_its_words(tmp_path: Path) -> None:
-    with pytest.raises(ValueError, match="learning_speed"):
+    with pytest.raises(ValueError, match=r"^there is no option `learning_speed`"):
         hasten.finetune(**JOB, output=tmp_path, learning_speed=1)
 
 

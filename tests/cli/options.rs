@@ -14,6 +14,7 @@ fn overrides_win_over_flags_and_flags_over_the_config() {
     assert_eq!(steps("--config job.yaml --max-steps 1 --max-steps 6"), 6);
     assert_eq!(steps("--config job.yaml max_steps=7 --max-steps 6"), 7);
     assert_eq!(steps("--config job.yaml max_steps=null epochs=4 batch_size=16"), 12);
+    assert_eq!(steps("--config job.yaml max_steps=3 tracker=[jsonl,tensorboard]"), 3);
     let as_text = scratch.finetune("--config job.yaml --json=false").ends(0, &[]).stdout;
     assert!(as_text.starts_with("Would train 5 steps"), "{as_text}");
 }

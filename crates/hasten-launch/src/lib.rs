@@ -11,7 +11,7 @@ mod port;
 mod saving;
 mod supervise;
 
-use hasten_terminal::note;
+use hasten_terminal::{note, note_error};
 
 use clap::{ArgMatches, Command};
 use hasten_hardware::Host;

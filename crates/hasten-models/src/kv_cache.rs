@@ -1,4 +1,4 @@
-//! The KV cache: the keys and values of the tokens that generation has already read.
+//! The KV cache (`kv_cache`, or transformers' `past_key_values`): the keys and values of the tokens that generation has already read.
 
 use std::cell::RefCell;
 use std::ops::Range;

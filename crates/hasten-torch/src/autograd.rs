@@ -102,7 +102,9 @@ impl Tensor {
     /// Calls `hook` with this leaf's gradient each time that a backward pass has added to it. A leaf takes one hook.
     pub fn on_grad_ready(&self, hook: impl Fn(&Self) -> Result<()> + 'static) -> Result<()> {
         let closure = into_closure(Box::new(move |gradients| {
-            gradients.iter().flatten().try_for_each(&hook)?;
+            for gradient in gradients.iter().flatten() {
+                hook(gradient)?;
+            }
             Ok(Vec::new())
         }));
         // SAFETY: the handle is live, and the bridge takes the closure over.

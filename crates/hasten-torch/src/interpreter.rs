@@ -84,9 +84,9 @@ impl Interpreter {
         if let Some(interpreter) = *running {
             return Ok(interpreter);
         }
-        let (python, library) = match python.filter(|_| HostPython::get().is_some()) {
-            Some(python) => (python, Library::this()),
-            None => obstacle(python).and_then(|(python, path)| Ok((python, load(path)?)))?,
+        let (python, library) = match python {
+            Some(python) if HostPython::get().is_some() => (python, Library::this()),
+            _ => obstacle(python).and_then(|(python, path)| Ok((python, load(path)?)))?,
         };
         let interpreter = Box::leak(Box::new(Self::start(python, library)?));
         if HostPython::has_imported_torch() {
@@ -152,7 +152,9 @@ impl Interpreter {
             }
 
             let running = *RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Some(interpreter) = running.filter(|_| HostPython::get().is_none()) {
+            if let Some(interpreter) = running
+                && HostPython::get().is_none()
+            {
                 // SAFETY: the handler is part of the program, and its argument lives until the end.
                 unsafe { on_exit(clean_up, std::ptr::from_ref(interpreter).cast_mut().cast()) };
             }

@@ -43,7 +43,7 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Problem, Result};
 pub use generator::Generator;
 #[doc(hidden)]
-pub use hasten_terminal::{note, printable};
+pub use hasten_terminal::{note, note_error, printable};
 pub use modes::{autocast_dtype, grad_enabled, with_autocast, with_grad, without_autocast};
 pub use remedy::Remedy;
 pub use setup::{Installation, Setup, installation};

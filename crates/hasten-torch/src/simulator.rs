@@ -111,9 +111,13 @@ fn profile(request: &Request) -> Profile {
         missing_types: missing.fold(0, |bits, dtype| bits | 1 << dtype.0),
         fp8_limit: card.fp8_limit.unwrap_or(0.0),
         float64_error: text(Some(quirks.float64_error)),
-        out_of_memory_text: text(quirks.out_of_memory_texts.first().copied().filter(|_| !quirks.standard_allocator)),
+        out_of_memory_text: text(if quirks.standard_allocator {
+            None
+        } else {
+            quirks.out_of_memory_texts.first().copied()
+        }),
         free_memory_error: text(quirks.free_memory_error),
-        fused_optimizer_error: text(quirks.fused_optimizer_error.filter(|_| !card.float64)),
+        fused_optimizer_error: text(if card.float64 { None } else { quirks.fused_optimizer_error }),
         autocast_rules: quirks.autocast_rules.map(|names| text(Some(names))),
         optional_operators: text(Some(quirks.optional_operators)),
         broken_operator: text(request.host.variable("HASTEN_SIMULATE_BROKEN")),

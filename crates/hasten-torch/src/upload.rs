@@ -38,7 +38,10 @@ impl Queue {
 
     /// The one that takes so many bytes to that device, if any does.
     pub(crate) fn to(device: Device, bytes: usize) -> Option<Self> {
-        QUEUE.get().copied().filter(|_| ![Device::CPU, Device::META].contains(&device) && bytes <= MOST_BYTES)
+        if device == Device::CPU || device == Device::META || bytes > MOST_BYTES {
+            return None;
+        }
+        QUEUE.get().copied()
     }
 
     /// A host tensor to fill, send and drop.

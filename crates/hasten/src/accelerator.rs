@@ -150,7 +150,7 @@ impl Accelerator {
 
     /// Runs a model without dropout or gradients. If it is fully sharded or split, every process must run it as often.
     pub fn evaluate<T>(&self, body: impl FnOnce(&Pass) -> Result<T>) -> Result<T> {
-        let hooks = UnitHooks::new(self.parallel.mesh.dp.clone(), None);
+        let hooks = UnitHooks::new(&self.parallel, None);
         let pass = self.pass(false, self.seed(RngStream::Evaluation), &hooks)?;
         let outcome = with_grad(false, || self.policy.autocast(|| body(&pass)));
         hooks.end_pass()?;

@@ -17,6 +17,7 @@ use crate::{Compression, DeviceHandle, DeviceKind, Error, Offload, Precision, Re
 /// What an [`Accelerator`](crate::Accelerator) is asked to do.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[allow(clippy::struct_excessive_bools, reason = "switches are independent of each other")]
 pub struct Settings {
     /// `None` takes the best device.
     pub device: Option<DeviceKind>,

@@ -67,7 +67,7 @@ impl Failure {
     }
 
     pub(super) fn report(&self) -> String {
-        let mut lines = vec![format!("error: {}.", self.summary)];
+        let mut lines = vec![format!("{}.", self.summary)];
         if !self.last_lines.is_empty() {
             lines[0].push_str(" The end of its stderr:");
         }

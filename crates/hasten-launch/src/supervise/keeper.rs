@@ -8,7 +8,7 @@ use signal_hook::consts::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SI
 use signal_hook::iterator::Signals;
 
 use super::{Event, descendants, failure};
-use crate::{Result, note};
+use crate::{Result, note_error};
 
 /// Each goes to the workers, and ends the job.
 pub(super) const STOPS: [i32; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
@@ -70,7 +70,7 @@ fn pass_signals(keeper: Pid, mut lifeline: PipeWriter, strangers: &[Pid]) -> Res
     };
     descendants::kill_all(strangers);
     if let Some(signal) = status.terminating_signal() {
-        note("error: the launcher's keeper process was killed, and the workers with it");
+        note_error("the launcher's keeper process was killed, and the workers with it");
         return Ok(failure::status_of_signal(signal));
     }
     Ok(status.exit_status().map_or(1, |status| status as u8))

@@ -25,7 +25,7 @@ use self::worker::Process;
 use crate::job::{Job, Seating};
 use crate::port::{self, Reservation};
 use crate::saving::SaveLock;
-use crate::{Error, Result, note};
+use crate::{Error, Result, note, note_error};
 
 /// Everything that the keeper waits for.
 enum Event {
@@ -42,7 +42,7 @@ enum Event {
 pub(crate) fn run(job: &Job) -> Result<u8> {
     keeper::fork(|sender, events| {
         keep(job, &sender, &events).unwrap_or_else(|error| {
-            note(format_args!("error: {error}"));
+            note_error(&error);
             if matches!(error, Error::Refused(_)) { 2 } else { 1 }
         })
     })
@@ -79,25 +79,31 @@ fn keep(job: &Job, sender: &Sender<Event>, events: &Receiver<Event>) -> Result<u
         let folder = logs.as_ref().map(|logs| logs.join(format!("attempt_{number}")));
         let attempt =
             Attempt::start(job, &job.workers(&seating, number)?, folder.as_deref(), save_lock.as_ref(), &mut team);
-        let Ending { failure, processes, warnings } = attempt.run(events);
+        let Ending { failure, processes, mut warnings } = attempt.run(events);
         let is_last = failure.as_ref().is_none_or(|failure| !failure.may_restart || number == restarts);
         // Under mpirun, the launcher of the rank that failed has spoken.
         let is_news = |failure: &&Failure| layout.neighbour == 0 && !(job.is_handed_off() && failure.may_restart);
-        let news = failure.as_ref().filter(is_news).map(|failure| {
-            let again = || {
-                format!(
-                    "Warning: {}. Starting all workers again (restart {} of {restarts}).",
-                    failure.summary,
-                    number + 1
-                )
-            };
-            if is_last { failure.report() } else { again() }
-        });
+        let mut report = None;
+        if let Some(failure) = failure.as_ref().filter(is_news) {
+            if is_last {
+                report = Some(failure.report());
+            } else {
+                let restart = number + 1;
+                warnings.push(format!(
+                    "{}. Starting all workers again (restart {restart} of {restarts}).",
+                    failure.summary
+                ));
+            }
+        }
         let tell = move || {
             processes.into_iter().for_each(Process::finish_output);
-            for line in warnings.iter().map(|warning| format!("Warning: {warning}")).chain(news) {
+            for warning in warnings {
                 output::end_open_line();
-                note(line);
+                note(format_args!("Warning: {warning}"));
+            }
+            if let Some(report) = report {
+                output::end_open_line();
+                note_error(report);
             }
         };
         if is_last {

@@ -15,6 +15,7 @@ use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
+#[allow(clippy::struct_excessive_bools, reason = "switches are independent of each other")]
 pub(crate) struct EngineFlags {
     /// Decides the order of rows, dropout masks and a new adapter's start
     #[arg(long, value_name = "N", default_value = "42", help_heading = "Data")]

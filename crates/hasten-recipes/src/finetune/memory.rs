@@ -251,15 +251,21 @@ impl MemoryEstimate {
         let keeps_copies = (self.kernels.keeps_weight_copies || self.precision == Precision::Fp8)
             && !self.activation_checkpointing
             && self.parallelism.sharding < Sharding::Full;
-        match self.precision {
-            _ if is_mixed && keeps_copies => self.model.trained_parameters.saturating_mul(2),
-            _ if is_mixed && is_full => table.saturating_mul(2),
-            Precision::PureBf16 if is_full => table.saturating_mul(4),
-            // The head upcasts a frozen table whole, and the blocks upcast a few rows at a time.
-            Precision::Fp32 if self.model.is_stored_in_16_bits && !is_full && !self.kernels.has_cpu_kernels => {
-                table.saturating_mul(4)
-            }
-            _ => 0,
+        // The head upcasts a frozen table whole, and the blocks upcast a few rows at a time.
+        let upcasts_frozen_table = self.precision == Precision::Fp32
+            && self.model.is_stored_in_16_bits
+            && !is_full
+            && !self.kernels.has_cpu_kernels;
+        let sums_table_grad_in_fp32 = self.precision == Precision::PureBf16 && is_full;
+        let compute_bytes = bytes(self.precision.compute_dtype());
+        if is_mixed && keeps_copies {
+            self.model.trained_parameters.saturating_mul(compute_bytes)
+        } else if is_mixed && is_full {
+            table.saturating_mul(compute_bytes)
+        } else if upcasts_frozen_table || sums_table_grad_in_fp32 {
+            table.saturating_mul(bytes(DType::F32))
+        } else {
+            0
         }
     }
 

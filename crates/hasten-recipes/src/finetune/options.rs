@@ -91,7 +91,7 @@ impl Options {
         if value == "null" {
             return self.set(key, None::<&str>);
         }
-        if key.ends_with("targets")
+        if takes_list(key)
             && let Some(list) = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'))
         {
             return self.set(key, [list]);
@@ -183,14 +183,20 @@ pub(super) fn refusal_in<T>(outcome: &Result<T>) -> Result<()> {
 pub fn adjust(flag: Arg) -> Arg {
     let key = flag.get_id().to_string();
     let flag = if key.contains('_') { flag.alias(key) } else { flag };
-    if flag.get_value_parser().type_id() != TypeId::of::<bool>() {
-        return flag.allow_negative_numbers(true);
-    }
-    // A switch that may be absent leaves the environment's choice alone.
-    let default = flag.is_required_set().then_some("false");
+    let is_switch = flag.get_value_parser().type_id() == TypeId::of::<bool>();
+    if is_switch { as_switch(flag) } else { flag.allow_negative_numbers(true) }
+}
+
+fn as_switch(flag: Arg) -> Arg {
+    // clap requires the flag of a `bool` field. That of an `Option<bool>` has no default, and leaves the choice to others.
+    let default = if flag.is_required_set() { Some("false") } else { None };
     let switch = flag.action(ArgAction::Set).required(false).num_args(0..=1).require_equals(true).value_name("BOOL");
     let switch = switch.value_parser(clap::builder::BoolishValueParser::new()).hide_possible_values(true);
     switch.default_values(default).hide_default_value(true).default_missing_value("true")
+}
+
+fn takes_list(key: &str) -> bool {
+    Options::flags().iter().any(|flag| flag.get_id() == &key.replace('-', "_") && flag.get_value_delimiter().is_some())
 }
 
 fn takes_text(key: &str) -> bool {

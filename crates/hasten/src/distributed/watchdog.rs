@@ -191,7 +191,9 @@ impl WatchdogThread {
         if let Some(operation) = stalled
             && let Some(verdict) = self.call_roll(&operation)?
         {
-            note(format_args!("Warning: {verdict}"));
+            // No front end will word this remedy, so it names neither a flag nor a variable.
+            let advice = if verdict.remedy.is_some() { " To wait longer, raise the timeout." } else { "" };
+            note(format_args!("Warning: {}{advice}", verdict.cause));
         }
         Ok(())
     }

@@ -77,7 +77,7 @@ impl HostedModel {
             parameters.push(parameter);
         }
         Ok(Self {
-            fsdp: Fsdp::new(parallel.mesh.dp.clone()),
+            fsdp: Fsdp::new(&parallel),
             was_trainable: parameters.iter().map(Parameter::is_trainable).collect(),
             reduction: HostedReduction::new(&parallel, &parameters, &units)?,
             loss_weights: LossWeights::Unweighted,
@@ -173,7 +173,7 @@ impl HostedModel {
 
 impl HostedParameter {
     fn fact(&self) -> String {
-        parameter_fact(&self.name, self.tensor.dtype(), &self.tensor.shape(), self.tensor.requires_grad())
+        parameter_fact(&self.name, Some(self.tensor.dtype()), &self.tensor.shape(), self.tensor.requires_grad())
     }
 
     /// The engine's parameter, with rank 0's values. A block's is sharded, and any other is the program's own tensor.

@@ -7,10 +7,11 @@ use std::cell::RefCell;
 
 use crate::distributed::shards::{GatherTarget, ShardAllGather};
 use crate::model::storage::empty_storage;
+use crate::parallel_config::ParallelConfig;
 use crate::{Device, Group, Parameter, Result, Tensor, Unit};
 
 pub(crate) struct Fsdp {
-    group: Group,
+    parallel: ParallelConfig,
     /// The unsharded units. A unit is here once for each of its runs that is under way.
     running: RefCell<Vec<Unit>>,
     prefetched: RefCell<Option<Unshard>>,
@@ -19,8 +20,13 @@ pub(crate) struct Fsdp {
 }
 
 impl Fsdp {
-    pub(crate) fn new(group: Group) -> Self {
-        Self { group, running: RefCell::default(), prefetched: RefCell::default(), last_forward: RefCell::default() }
+    pub(crate) fn new(parallel: &ParallelConfig) -> Self {
+        Self {
+            parallel: parallel.clone(),
+            running: RefCell::default(),
+            prefetched: RefCell::default(),
+            last_forward: RefCell::default(),
+        }
     }
 
     /// Makes `unit`'s weights whole on its device, and prefetches those of the unit that will probably run next.
@@ -33,7 +39,7 @@ impl Fsdp {
         let prefetched = self.prefetched.take().filter(|prefetched| prefetched.unit.id() == unit.id());
         let unshard = match prefetched {
             Some(unshard) => unshard,
-            None => Unshard::start(unit, &self.group)?,
+            None => Unshard::start(unit, &self.parallel.mesh.dp)?,
         };
         self.running.borrow_mut().push(unit.clone());
         unshard.wait()?;
@@ -41,7 +47,7 @@ impl Fsdp {
         if let Some(next) = next
             && !self.is_unsharded(next)
         {
-            self.prefetched.replace(Some(Unshard::start(next, &self.group)?));
+            self.prefetched.replace(Some(Unshard::start(next, &self.parallel.mesh.dp)?));
         }
         Ok(())
     }

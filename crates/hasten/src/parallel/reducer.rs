@@ -22,7 +22,7 @@ pub(crate) struct Reducer {
     parallel: ParallelConfig,
     /// How many ranks each sum is scattered over. It is 1 for an all-reduce.
     shards: usize,
-    /// The trained parameters in reverse order, which is roughly backward's and has the root unit last.
+    /// The trained parameters, in the model's order.
     params: Vec<ReducedParam>,
     buckets: Vec<Vec<Segment>>,
     state: RefCell<State>,
@@ -75,15 +75,9 @@ impl Reducer {
                 params.push(ReducedParam { numel: parameter.tensor().numel(), parameter, unit: unit_id });
             }
         }
-        params.reverse();
 
         let shards = if parallel.sharding.shards_optimizer() { parallel.mesh.dp.size() } else { 1 };
-        let buckets = if parallel.mesh.dp.has_vendor_backend() {
-            one_bucket_per_unit(&params, shards)
-        } else {
-            let tensors: Vec<_> = params.iter().map(|param| (param.numel, param.parameter.dtype())).collect();
-            plan_comm_buckets(&tensors, shards, BUCKET_ELEMENTS)
-        };
+        let buckets = plan_buckets(&params, shards, parallel.mesh.dp.has_vendor_backend());
         let reducer = Self { parallel: parallel.clone(), shards, params, buckets, state: RefCell::default() };
         reducer.reset();
         reducer
@@ -139,7 +133,7 @@ impl Reducer {
         // Gradients that are there before a dummy pass came from a real one.
         if is_dummy {
             for index in self.unsent_grads()? {
-                self.state.borrow_mut().is_used[self.params.len() - 1 - index] = true;
+                self.state.borrow_mut().is_used[index] = true;
             }
         }
         self.state.borrow_mut().reduction =
@@ -169,7 +163,7 @@ impl Reducer {
     /// After a reduction, those got more gradient once their bucket had left, as one that two units share may.
     pub(crate) fn unsent_grads(&self) -> Result<Vec<usize>> {
         let mut indices = Vec::new();
-        for (index, param) in self.params.iter().rev().enumerate() {
+        for (index, param) in self.params.iter().enumerate() {
             // An empty parameter is in no bucket, so its gradient never leaves.
             if param.numel > 0 && param.parameter.tensor().grad()?.is_some() {
                 indices.push(index);
@@ -181,7 +175,7 @@ impl Reducer {
     /// The trained parameters, by index, that this rank has sent no gradient for.
     pub(super) fn unused_parameters(&self) -> Vec<usize> {
         let state = self.state.borrow();
-        state.is_used.iter().rev().enumerate().filter(|(_, is_used)| !**is_used).map(|(index, _)| index).collect()
+        (0..self.params.len()).filter(|index| !state.is_used[*index]).collect()
     }
 
     /// Waits for every bucket. For each trained parameter, gives the flat sum of the part that this rank updates.
@@ -189,7 +183,7 @@ impl Reducer {
         let state = &mut *self.state.borrow_mut();
         self.receive_until(state, 0)?;
         let mut sums = Vec::new();
-        for (param, sum) in self.params.iter().zip(&state.sums).rev() {
+        for (param, sum) in self.params.iter().zip(&state.sums) {
             sums.push(match sum {
                 Some(sum) => sum.clone(),
                 None => Tensor::empty(&[0], param.parameter.dtype(), self.parallel.optimizer_device())?,
@@ -341,16 +335,27 @@ impl Reducer {
     }
 }
 
-/// A unit's gradients are ready together, and only a bucket that leaves at once can travel beside the next unit's work.
+/// Buckets in the reverse of the parameters' order, which is roughly backward's and has the root unit last.
 ///
-/// The root's tables may outweigh many blocks, so they are cut to the size of the largest block.
-fn one_bucket_per_unit(params: &[ReducedParam], shards: usize) -> Vec<Vec<Segment>> {
-    let mut capacity = BUCKET_ELEMENTS;
-    for unit in params.chunk_by(|first, second| first.unit == second.unit) {
-        if unit[0].unit.is_some() {
-            capacity = capacity.max(unit.iter().map(|param| param.numel.next_multiple_of(shards)).sum());
-        }
+/// On a vendor's backend each unit has a bucket of its own. A unit's gradients are ready together, and only a bucket that
+/// leaves at once can travel beside the next unit's work.
+fn plan_buckets(params: &[ReducedParam], shards: usize, is_per_unit: bool) -> Vec<Vec<Segment>> {
+    let mut tensors = Vec::new();
+    for param in params.iter().rev() {
+        let unit = if is_per_unit { param.unit } else { None };
+        tensors.push((param.numel, (param.parameter.dtype(), unit)));
     }
-    let tensors: Vec<_> = params.iter().map(|param| (param.numel, (param.parameter.dtype(), param.unit))).collect();
-    plan_comm_buckets(&tensors, shards, capacity)
+    // The root's tables may outweigh many blocks, so they are cut to the size of the largest block.
+    let capacity = if is_per_unit { BUCKET_ELEMENTS.max(largest_block(params, shards)) } else { BUCKET_ELEMENTS };
+    let mut buckets = plan_comm_buckets(&tensors, shards, capacity);
+    for segment in buckets.iter_mut().flatten() {
+        segment.tensor = params.len() - 1 - segment.tensor;
+    }
+    buckets
+}
+
+/// The most elements that a unit other than the root has, with the padding of its shards.
+fn largest_block(params: &[ReducedParam], shards: usize) -> usize {
+    let blocks = params.chunk_by(|first, second| first.unit == second.unit).filter(|unit| unit[0].unit.is_some());
+    blocks.map(|unit| unit.iter().map(|param| param.numel.next_multiple_of(shards)).sum()).max().unwrap_or(0)
 }

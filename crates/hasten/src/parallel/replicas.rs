@@ -2,10 +2,11 @@
 
 use crate::{DType, Group, Result, Tensor};
 
-/// How a parameter is named in the check that all ranks have the same model.
-pub(crate) fn parameter_fact(name: &str, dtype: DType, shape: &[usize], is_trainable: bool) -> String {
+/// How a parameter is named in the check that all ranks have the same model. `dtype` is given if it must agree too.
+pub(crate) fn parameter_fact(name: &str, dtype: Option<DType>, shape: &[usize], is_trainable: bool) -> String {
+    let dtype = dtype.map(|dtype| format!("{dtype:?} ")).unwrap_or_default();
     let state = if is_trainable { "trained" } else { "frozen" };
-    format!("{name} ({dtype:?} {shape:?}, {state})")
+    format!("{name} ({dtype}{shape:?}, {state})")
 }
 
 /// Gives the tensors rank 0's values. They travel as bytes, so that all those of one device share a broadcast.

@@ -2,6 +2,11 @@
 //!
 //! Two nodes join the graph. One is on the unit's outputs, so backward reaches it first. The other is made before the
 //! unit runs. On one thread autograd takes the newest ready node first, so it reaches that one after all of the unit's.
+//!
+//! ```text
+//! pre-backward (unshard) ──> the unit's own nodes ──> the unit before
+//!            └─────────────> post-backward (reshard, send buckets): the oldest node, so it runs last of these
+//! ```
 
 use std::rc::Rc;
 
@@ -10,7 +15,8 @@ use hasten_torch::{attach_backward, grad_enabled};
 use super::fsdp::Fsdp;
 use super::reducer::Reducer;
 use crate::model::pass::{Body, Wrapper};
-use crate::{DType, Device, Group, Pass, Result, Tensor, Unit};
+use crate::parallel_config::ParallelConfig;
+use crate::{DType, Device, Pass, Result, Tensor, Unit};
 
 #[derive(Clone)]
 pub(crate) struct UnitHooks {
@@ -41,8 +47,8 @@ impl Wrapper for UnitHooks {
 }
 
 impl UnitHooks {
-    pub(crate) fn new(fsdp_group: Group, reducer: Option<Rc<Reducer>>) -> Self {
-        Self { fsdp: Rc::new(Fsdp::new(fsdp_group)), reducer }
+    pub(crate) fn new(parallel: &ParallelConfig, reducer: Option<Rc<Reducer>>) -> Self {
+        Self { fsdp: Rc::new(Fsdp::new(parallel)), reducer }
     }
 
     /// Ends a pass, also one that failed.
@@ -90,7 +96,8 @@ impl UnitHooks {
         let node_inputs = [&differentiable[..], &[post_backward]].concat();
         let attached = attach_backward(&node_inputs, &differentiable, move |mut grads| {
             fsdp.unshard(&unit, next_in_backward.as_ref())?;
-            grads.push(None);
+            let grad_post_backward = None;
+            grads.push(grad_post_backward);
             Ok(grads)
         })?;
         for (output, replacement) in outputs.iter_mut().filter(|output| output.requires_grad()).zip(attached) {

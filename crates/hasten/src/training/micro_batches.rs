@@ -55,7 +55,8 @@ impl<D: Dataset> Run<D> {
         // With whole weights the only collectives are the reduction's, and no model need run.
         if !self.parallel().sharding.shards_parameters() {
             let Some(reducer) = &self.reducer else { return Ok(()) };
-            reducer.begin_reduction(0, true)?;
+            let is_dummy = true;
+            reducer.begin_reduction(0, is_dummy)?;
             return reducer.end_reduction();
         }
         let shortest = batch.chunks(1).min_by_key(|one| self.loader.tokens(one));

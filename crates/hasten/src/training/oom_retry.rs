@@ -13,18 +13,32 @@ pub(super) struct Attempt<'a, T> {
     batch: &'a [T],
     /// How often the step has already run out of memory.
     pub(super) retries: usize,
-    /// The micro-batch that is running, if one is.
-    micro_batch: Option<&'a [T]>,
+    phase: Phase<'a, T>,
+}
+
+/// What an attempt is doing, which says what to blame if memory runs out.
+enum Phase<'a, T> {
+    /// Planning, or a dummy pass. No micro-batch is too large.
+    BetweenMicroBatches,
+    MicroBatch(&'a [T]),
+    /// Waiting for the device, which may only now report what any micro-batch caused.
+    Reduction,
 }
 
 impl<'a, T> Attempt<'a, T> {
-    /// Gives a micro-batch's examples, which are the ones to blame if memory runs out now.
+    /// Gives the micro-batch's examples.
     pub(super) fn begin_micro_batch(&mut self, range: Range<usize>) -> &'a [T] {
-        self.micro_batch.insert(&self.batch[range])
+        let examples = &self.batch[range];
+        self.phase = Phase::MicroBatch(examples);
+        examples
     }
 
-    pub(super) fn end_micro_batches(&mut self) {
-        self.micro_batch = None;
+    pub(super) fn begin_dummy(&mut self) {
+        self.phase = Phase::BetweenMicroBatches;
+    }
+
+    pub(super) fn begin_reduction(&mut self) {
+        self.phase = Phase::Reduction;
     }
 }
 
@@ -41,13 +55,16 @@ impl<D: Dataset> Run<D> {
         let collectives_before = self.accelerator.group().collectives_started();
         let mut retries = 0;
         loop {
-            let mut attempt = Attempt { batch, retries, micro_batch: None };
+            let mut attempt = Attempt { batch, retries, phase: Phase::BetweenMicroBatches };
             let error = match work(self, &mut attempt) {
                 Err(error @ Error::OutOfMemory { .. }) => error,
                 outcome => return outcome,
             };
-            // A device that reports late gives no hint of which micro-batch it was.
-            let examples = attempt.micro_batch.unwrap_or_else(|| self.largest_micro_batch(batch));
+            let examples = match attempt.phase {
+                Phase::BetweenMicroBatches => &[],
+                Phase::MicroBatch(examples) => examples,
+                Phase::Reduction => self.largest_micro_batch(batch),
+            };
             let have_others_begun = self.accelerator.group().collectives_started() != collectives_before;
             if !may_retry || have_others_begun || examples.len() < 2 {
                 return Err(self.suggest_remedy(error, examples.len()));

@@ -107,7 +107,7 @@ impl<D: Dataset> Run<D> {
         };
         let reducer =
             if parallel.reduces_gradients() { Some(Rc::new(Reducer::new(parallel, &parameters))) } else { None };
-        let hooks = UnitHooks::new(parallel.mesh.dp.clone(), reducer.clone());
+        let hooks = UnitHooks::new(parallel, reducer.clone());
         let loss_scale = if accelerator.precision() == Precision::Fp16 { Some(LossScale::new()) } else { None };
 
         let mut run = Self {
@@ -260,7 +260,10 @@ fn synchronize_ranks<D: Dataset>(
         loader.dataset.count()
     )];
     for parameter in parameters.all() {
-        facts.push(parameter_fact(parameter.name(), parameter.dtype(), &parameter.shape(), parameter.is_trainable()));
+        // A frozen weight that never travels is kept in whichever type suits its own card.
+        let travels = parameter.is_trainable() || parameter.shard().is_some();
+        let dtype = if travels { Some(parameter.dtype()) } else { None };
+        facts.push(parameter_fact(parameter.name(), dtype, &parameter.shape(), parameter.is_trainable()));
     }
     mesh.world.check_same_facts(STAGE, &facts)?;
     loader.budget = mesh.world.all_gather_object(STAGE, &loader.budget)?.into_iter().fold(loader.budget, Budget::min);

@@ -20,9 +20,9 @@ const CLIP_EPSILON: f64 = 1e-6;
 impl<D: Dataset> Run<D> {
     /// Trains on one batch: calls `loss` on each micro-batch, adds up the gradients, and updates the weights.
     ///
-    /// If memory runs out, micro-batches are halved for the rest of the run and the step begins again, so `loss` may
-    /// see an example twice. With full sharding it may also see one that does not count. If `loss` fails or is not
-    /// finite, the weights stay as they were and no gradient is kept.
+    /// If memory runs out before other processes wait for this one, micro-batches are halved for the rest of the run and
+    /// the step begins again, so `loss` may see an example twice. With full sharding it may also see one that does not
+    /// count. If `loss` fails or is not finite, the weights stay as they were and no gradient is kept.
     pub fn step(
         &mut self,
         batch: &[D::Example],
@@ -36,11 +36,12 @@ impl<D: Dataset> Run<D> {
                 let examples = attempt.begin_micro_batch(range);
                 run.forward_backward(kind, Some(examples.len()), |pass| loss(pass, examples))?;
             }
-            attempt.end_micro_batches();
             for _ in 0..plan.dummies {
+                attempt.begin_dummy();
                 run.dummy_micro_batch(batch, &mut loss)?;
             }
             run.count_batch(batch, attempt.retries);
+            attempt.begin_reduction();
             run.reduce()
         })?;
         self.finish_step(ReducedGradients { started, ..reduced })
