@@ -101,15 +101,15 @@ impl Pass {
         body: impl Fn(&Self, &[Tensor]) -> Result<Vec<Tensor>> + 'static,
     ) -> Result<Vec<Tensor>> {
         let pass = self.clone();
-        let mut wrapped: Body = Rc::new(move |inputs| body(&pass, inputs));
+        let mut run: Body = Rc::new(move |inputs| body(&pass, inputs));
         for wrapper in self.wrappers.iter() {
             let wrapper = Rc::clone(wrapper);
             let pass = self.clone();
             let unit = unit.clone();
-            let inner = wrapped;
-            wrapped = Rc::new(move |inputs| wrapper.around(&pass, &unit, inputs, Rc::clone(&inner)));
+            let inner = run;
+            run = Rc::new(move |inputs| wrapper.around(&pass, &unit, inputs, Rc::clone(&inner)));
         }
-        wrapped(inputs)
+        run(inputs)
     }
 
     /// Runs `body` on `input`, in 32 bits if the pass is in fp16. It is for a layer whose outputs can exceed 65504.
