@@ -113,7 +113,9 @@ class PreparedModel:
     def broadcast_buffers(self) -> None:
         if self._buffers and not self.is_local:
             # A graph may have saved them, and `data` leaves their versions alone.
-            self.engine.broadcast_buffers([table[name].data for table, name in self._buffers if table.get(name) is not None])
+            self.engine.broadcast_buffers(
+                [table[name].data for table, name in self._buffers if table.get(name) is not None]
+            )
 
     @contextlib.contextmanager
     def backward(self, weight: float | None) -> Iterator[None]:
