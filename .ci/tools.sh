@@ -36,10 +36,3 @@ environment_with() {
   local others=("${@:3}") packages='import site; print(site.getsitepackages()[0])'
   for other in "${others[@]}"; do "$other/bin/python" -c "$packages"; done >"$("$1/bin/python" -c "$packages")/others.pth"
 }
-
-# Builds the Python package from this tree, and installs it in $target/package beside the peers.
-install_package() {
-  rm -rf "$target/wheel"
-  "$peer/bin/maturin" build --quiet --profile dev --out "$target/wheel"
-  environment_with "$target/package" "$target"/wheel/*.whl "$peer"
-}

@@ -77,6 +77,7 @@ fn a_scripts_own_error_ends_the_output_and_not_its_peers() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_job_runs_under_mpirun_and_is_handed_to_it() {
     for (tasks, flags) in [(2, ""), (1, "--num_processes 2")] {
         let arguments =
@@ -306,7 +307,7 @@ fn every_config_gives_accelerates_variables_but_for_the_documented_differences()
     let is_config = |path: &PathBuf| std::fs::read_to_string(path).unwrap().contains("distributed_type");
     let configs: Vec<_> = files.filter(is_config).collect();
     let mut python = command(std::env::var_os("PEER_PYTHON").unwrap(), "tests/python/accelerate_variables.py");
-    let (theirs, _) = ended(python.args(&configs).spawn().unwrap(), 0);
+    let (theirs, _) = ended(python.args(&configs).env_remove("PYTHONPATH").spawn().unwrap(), 0);
     assert_eq!(theirs.len(), configs.len());
 
     let mut unexplained = BTreeMap::new();
@@ -319,6 +320,7 @@ fn every_config_gives_accelerates_variables_but_for_the_documented_differences()
             command(HASTEN, &format!("launch --dry-run --json {flags} --config_file"))
                 .arg(config)
                 .arg("true")
+                .env_remove("PYTHONPATH")
                 .output()
                 .unwrap()
         };

@@ -40,7 +40,6 @@ def test_a_script_reaches_accelerates_result(results: Results, run: str, process
     assert_same_run(results("hasten", processes) / run, results("accelerate", processes) / run)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_a_fully_sharded_script_reaches_its_replicated_result(results: Results, run: str) -> None:
     assert_same_run(results("hasten", 2, "full") / run, results("hasten", 2) / run)

@@ -34,6 +34,7 @@ impl Scratch {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_model_stops_at_the_end_of_the_turn() {
     let scratch = with_two_answers();
     scratch.finetune(&format!("--model smollm2 {JOB} --output out")).ends(0, &["answers end with \"<turn>\""]);
@@ -65,6 +66,7 @@ fn an_adapter_trains_the_rows_of_a_new_end_token() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn trained_rows_give_the_same_losses_however_the_work_is_split() {
     let scratch = with_two_answers();
     let job = "--model llama3 --data rows.jsonl --chat-template t.jinja --lora-rank 2 --batch-size 2 --lr 0.01";

@@ -112,6 +112,7 @@ fn a_checkpoint_continues_the_same_curve_on_any_topology() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn any_damage_is_caught_and_the_checkpoint_before_is_taken() {
     let scratch = Scratch::new();
     let job = format!("{JOB} --max-steps 7 --save-every 2 --num-processes 2 --shard optimizer");

@@ -22,6 +22,7 @@ fn the_batch_the_epochs_and_the_rate_follow_the_amount_of_data_and_not_the_hardw
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn weight_decay_spares_norms_and_biases() {
     let scratch = Scratch::new();
     let read = |folder: &str| hasten::WeightFiles::open([scratch.path(folder).join("model.safetensors")]).unwrap();

@@ -115,6 +115,7 @@ fn other_vendors_packages_and_settings_change_nothing_on_a_cpu_or_a_cuda_machine
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn ipex_comes_first_when_it_matches_and_stock_pytorch_goes_on_when_it_does_not_load() {
     let matching = matching_ipex();
     for (version, body, is_imported, words) in [

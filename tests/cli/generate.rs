@@ -37,6 +37,7 @@ fn a_file_s_prompts_get_what_each_gets_alone_on_any_device() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn sampling_follows_its_seed_and_temperature_0_is_greedy() {
     let scratch = Scratch::new();
     let tokens =

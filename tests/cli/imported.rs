@@ -68,6 +68,7 @@ fn each_schedule_gives_the_rates_of_deepspeed_s_engine() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_json_s_values_are_the_flags_and_auto_leaves_them_to_the_user() {
     let scratch = Scratch::new();
     let config = json!({

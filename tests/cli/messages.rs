@@ -66,6 +66,7 @@ fn a_repeated_input_is_refused_and_any_other_repeat_is_announced() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_dry_run_that_does_not_fit_is_refused_as_the_run_is() {
     let scratch = Scratch::new();
     for mode in ["--dry-run", "--output out"] {

@@ -20,6 +20,7 @@ fn overrides_win_over_flags_and_flags_over_the_config() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn the_rate_follows_its_defaults_and_its_schedule() {
     let rates = |arguments: &str| {
         let scratch = Scratch::new();

@@ -25,6 +25,7 @@ fn a_model_is_not_overwritten_unasked() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn overwriting_removes_the_old_model_and_nothing_else() {
     let scratch = trained();
     let mine = ["model-1000.safetensors", "model-2026-12-01.safetensors", "model.bin", "model2.safetensors"];
@@ -76,6 +77,7 @@ fn metrics_that_cannot_be_written_do_not_end_the_run() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_model_may_replace_itself_but_an_adapter_not_its_base() {
     let scratch = trained();
     let before = scratch.files("out");
@@ -87,6 +89,7 @@ fn a_model_may_replace_itself_but_an_adapter_not_its_base() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_running_job_has_the_folder_to_itself_and_killing_it_keeps_the_old_model() {
     let scratch = trained();
     let mut before = scratch.files("out");

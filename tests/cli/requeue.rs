@@ -7,6 +7,7 @@ const JOB: &str = "--model t5 --data fr-en.jsonl --source fr --target en --batch
 const SCORING: &str = "--eval-data fr-en.jsonl --min-new-tokens 30 --max-new-tokens 30";
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_finished_run_is_not_trained_again() {
     for more in ["", "--save-every 2 --eval-data fr-en.jsonl --max-new-tokens 2", "--lora-rank 2 --num-processes 2"] {
         let scratch = Scratch::new();

@@ -59,6 +59,7 @@ fn held_out_data_is_scored_alike_when_sharded_and_changes_nothing_in_training() 
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_resumed_run_has_each_scoring_once() {
     let scratch = Scratch::new();
     let job =
@@ -70,6 +71,7 @@ fn a_resumed_run_has_each_scoring_once() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn the_report_has_plots_and_a_failing_tracker_stops_nothing() {
     let scratch = Scratch::new();
     scratch.write("held.jsonl", r#"{"fr": "<script>a</script>", "en": "b & c"}"#);

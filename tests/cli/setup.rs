@@ -217,6 +217,7 @@ fn serve_index(scratch: &Scratch) -> String {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_gpus_build_is_installed_from_its_index_only_when_asked_and_then_remembered() {
     let (machine, recording) = (Machine::with(&["python3", "c++"]), machines::unpack("two-arc", &[]));
     let index = serve_index(&machine.0);

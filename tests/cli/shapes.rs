@@ -83,6 +83,7 @@ fn untidy_files_give_the_clean_one_s_result() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_model_with_language_codes_is_refused_without_them_and_remembers_them() {
     let (scratch, job) = (Scratch::new(), "--model nllb --data fr-en.jsonl --source fr --target en");
     scratch.finetune(&format!("{job} --output out")).refused(&[

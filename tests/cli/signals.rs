@@ -28,6 +28,7 @@ fn assert_last_step_is_saved(scratch: &Scratch) {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_hangup_saves_unless_the_job_is_under_nohup() {
     for processes in [1, 2] {
         let arguments = format!("{ENDLESS} --num-processes {processes}");

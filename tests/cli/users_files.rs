@@ -152,6 +152,7 @@ fn paused(scratch: &Scratch, job: &str) -> Child {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_job_whose_folder_was_removed_and_reused_saves_aside() {
     for saves in ["--save-every 0", "--save-every 30"] {
         let scratch = Scratch::new();

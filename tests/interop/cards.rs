@@ -41,6 +41,7 @@ fn a_chat_models() {
 
 /// The adapter has rows for the end-of-turn token, which a tied head shares with the table and a separate one does not.
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_base_models_that_has_learnt_to_end_its_turn() {
     let scratch = tempfile::tempdir().unwrap();
     let [data, template] = ["rows.jsonl", "turns.jinja"].map(|name| scratch.path().join(name));
@@ -59,6 +60,7 @@ fn a_base_models_that_has_learnt_to_end_its_turn() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_causal_models_without_a_template() {
     assert_same_text("gpt2", &format!("{CHAT} --prefix Q:"));
     let scratch = tempfile::tempdir().unwrap();
@@ -68,11 +70,13 @@ fn a_causal_models_without_a_template() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn an_encoder_decoders() {
     assert_same_text("t5", &format!("{PAIRS} --prefix translate:"));
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_translators_with_language_codes() {
     assert_same_text("nllb", &format!("{PAIRS} --source-lang fra_Latn --target-lang eng_Latn"));
 }
@@ -85,6 +89,7 @@ fn a_classifiers() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_regression_models() {
     let scratch = tempfile::tempdir().unwrap();
     let data = scratch.path().join("ratings.csv");

@@ -77,6 +77,7 @@ fn distilgpt2() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn minilm() {
     numbers_agree("sentence-transformers/all-MiniLM-L6-v2");
 }

@@ -91,21 +91,30 @@ macro_rules! round_trips {
 }
 
 round_trips! {
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_t5: "tests/fixtures/t5", "", tied true;
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_flan_t5: "tests/fixtures/flan-t5", "", tied false;
     tiny_flan_t5_adapter: "tests/fixtures/flan-t5", "--lora-rank 4", tied false;
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_llama2: "tests/fixtures/llama2", "", tied false;
     tiny_llama3: "tests/fixtures/llama3", "", tied false;
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_mistral: "tests/fixtures/mistral", "", tied false;
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_qwen2: "tests/fixtures/qwen2", "", tied false;
     tiny_qwen2_adapter: "tests/fixtures/qwen2", "--lora-rank 4 --lora-alpha 7.5 --lora-targets v_proj,up_proj", tied false;
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_qwen3: "tests/fixtures/qwen3", "", tied true;
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_qwen3_from_a_simulated_device: "tests/fixtures/qwen3", "device=hpu simulate=true precision=bf16", tied true;
     tiny_qwen3_from_a_grid: "tests/fixtures/qwen3", "--num-processes 4 --tensor-parallel 2 --shard full", tied true;
     tiny_mistral_in_pure_bf16: "tests/fixtures/mistral", "--precision pure-bf16", tied false;
     tiny_bart: "tests/fixtures/bart", "", tied true;
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_marian: "tests/fixtures/marian", "", tied true;
     tiny_bert: "tests/fixtures/bert", "data=samples/intents.csv", tied false;
+    #[ignore = "slow: .ci/long-checks runs it"]
     tiny_roberta_adapter: "tests/fixtures/roberta", "data=samples/intents.csv --lora-rank 2", tied false;
     real_t5: "google-t5/t5-small", "", tied true;
     #[ignore = "slow: .ci/long-checks runs it"]

@@ -113,6 +113,7 @@ fn a_reader_that_has_stalled_keeps_no_worker_alive_and_hides_no_last_words() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn what_a_wrapper_started_has_the_whole_grace_even_if_the_signal_killed_the_wrapper_first() {
     let site = Site::new();
     let saver =
@@ -128,6 +129,7 @@ fn what_a_wrapper_started_has_the_whole_grace_even_if_the_signal_killed_the_wrap
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
 fn a_save_that_hangs_is_ended_by_a_second_signal_a_kill_or_a_limit() {
     let script = "trap '' INT TERM; exec 9< $HASTEN_SAVE_LOCK; flock --shared 9; echo $HASTEN_SAVE_LOCK > lock
         echo $$ > pid; exec sleep 600";
