@@ -50,7 +50,7 @@ impl Blueprint {
     pub fn open(hub: &Hub, name: &str) -> Result<Self> {
         let config = ModelLocation::find(hub, name)?.config;
         let architecture = architectures::from_config(&config)?;
-        Ok(Self { spec: Rc::new(architecture.spec()), architecture, config })
+        Ok(Self { spec: Rc::new(ModelSpec::of(&*architecture)?), architecture, config })
     }
 
     /// Checks the options against the model, and sizes it.

@@ -1,5 +1,6 @@
 //! Makes the layers that an architecture asks for, with LoRA and tensor parallelism added from outside.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::rc::Rc;
@@ -7,7 +8,7 @@ use std::rc::Rc;
 use hasten::layers::{Embedding, LayerNorm, Linear, RmsNorm};
 use hasten::{Builder, Init, Result, Split, Unit, WeightSource, bug};
 
-use crate::architectures::ModelSpec;
+use crate::architectures::{ModelSpec, ProjectionShape};
 use crate::lora::AdapterInit;
 use crate::projection::Projection;
 
@@ -18,8 +19,8 @@ const CLASSIFIER_INIT_STD: f64 = 0.02;
 #[derive(Clone)]
 pub(crate) struct LayerBuilder {
     builder: Builder,
-    /// The `in_features` and `out_features` of each linear layer, by path.
-    shapes: Rc<HashMap<String, (usize, usize)>>,
+    /// Every linear layer that has been made anywhere in this tree.
+    projections: Rc<RefCell<Vec<ProjectionShape>>>,
     adapter: Option<Rc<AdapterInit>>,
     tp_plan: &'static [(&'static str, Split)],
     fan_in_fan_out: bool,
@@ -41,10 +42,9 @@ impl LayerBuilder {
         adapter: Option<AdapterInit>,
         classifier: Option<ClassifierInit>,
     ) -> Self {
-        let shapes = spec.projections.iter().map(|shape| (shape.path.clone(), (shape.in_features, shape.out_features)));
         Self {
             builder,
-            shapes: Rc::new(shapes.collect()),
+            projections: Rc::default(),
             adapter: adapter.map(Rc::new),
             tp_plan: spec.tp_plan.layers,
             fan_in_fan_out: spec.fan_in_fan_out,
@@ -74,13 +74,26 @@ impl LayerBuilder {
         RmsNorm::new(&self.builder.child(name).split(self.tp_split(name)), size, eps)
     }
 
-    /// A linear layer, with the shape that the model's spec gives it.
-    pub(crate) fn projection(&self, name: &str, bias: bool) -> Result<Projection> {
+    /// The linear layers that have been made so far, in order.
+    pub(crate) fn projections(&self) -> Vec<ProjectionShape> {
+        self.projections.borrow().clone()
+    }
+
+    /// A linear layer of a block.
+    pub(crate) fn projection(
+        &self,
+        name: &str,
+        in_features: usize,
+        out_features: usize,
+        bias: bool,
+    ) -> Result<Projection> {
         let split = self.tp_split(name);
         let builder = self.builder.child(name).split(split);
-        let Some(&(in_features, out_features)) = self.shapes.get(builder.path()) else {
-            bug!("{} is not among the projections of the architecture's spec", builder.path());
-        };
+        self.projections.borrow_mut().push(ProjectionShape {
+            path: builder.path().to_owned(),
+            in_features,
+            out_features,
+        });
         let lora = match &self.adapter {
             Some(adapter) => adapter.layer_for(&builder, in_features, out_features, split)?,
             None => None,

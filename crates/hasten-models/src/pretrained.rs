@@ -56,7 +56,7 @@ impl Pretrained {
         };
         let model_type = config.get("model_type").and_then(Value::as_str);
         let tokenizer = Rc::new(Tokenizer::load_for(tokenizer_files, model_type).map_err(hub_error)?);
-        let spec = Rc::new(architecture.spec());
+        let spec = Rc::new(ModelSpec::of(&*architecture)?);
 
         let mut usage = if let Some(adapter) = &mut adapter {
             adapter.config.remove_absent_targets(&spec);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use hasten::{Accelerator, Result};
 use serde_json::Value;
 
-use crate::architectures;
+use crate::architectures::{self, ModelSpec};
 use crate::json_config::JsonConfig;
 use crate::layer_builder::LayerBuilder;
 use crate::lm_head::LmHead;
@@ -19,7 +19,7 @@ impl Model {
     pub fn random(accelerator: &Accelerator, config: &Value, options: &LoadOptions) -> Result<Self> {
         let keys = config.as_object().cloned().unwrap_or_default();
         let architecture = architectures::from_config(&JsonConfig::new("the config".to_owned(), keys))?;
-        let spec = architecture.spec();
+        let spec = ModelSpec::of(&*architecture)?;
         spec.tp_plan.check(accelerator.settings().tensor_parallel)?;
         let adapter = options.lora.clone().map(|config| AdapterInit { config, weights: None });
         let builder = accelerator.builder().trainable(adapter.is_none());

@@ -69,6 +69,17 @@ impl ParallelConfig {
         })
     }
 
+    pub(crate) fn one_process() -> Self {
+        Self {
+            mesh: Mesh::default(),
+            device: Device::CPU,
+            sharding: Sharding::None,
+            offload: Offload::None,
+            compression: Compression::None,
+            local_sgd_steps: None,
+        }
+    }
+
     pub(crate) fn uses_local_sgd(&self) -> bool {
         self.local_sgd_steps.is_some()
     }

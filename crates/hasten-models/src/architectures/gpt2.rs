@@ -8,7 +8,7 @@ use hasten::{Pass, Result, Tensor, Unit};
 
 use super::config_keys::{read_activation, read_num_heads, require_class};
 use super::layers::{FeedForward, NormPosition, Residual, embed_positions};
-use super::{Architecture, ModelSpec, Network, ProjectionShape};
+use super::{Architecture, ModelSpec, Network};
 use crate::batch::{AttentionMetadata, PackedBatch, keep_rows};
 use crate::json_config::JsonConfig;
 use crate::layer_builder::LayerBuilder;
@@ -78,8 +78,8 @@ impl Attention {
             divisor *= layer_idx as f64 + 1.0;
         }
         Ok(Self {
-            c_attn: builder.projection("c_attn", true)?,
-            c_proj: builder.projection("c_proj", true)?,
+            c_attn: builder.projection("c_attn", config.hidden_size, 3 * config.hidden_size, true)?,
+            c_proj: builder.projection("c_proj", config.hidden_size, config.hidden_size, true)?,
             num_heads: config.num_attention_heads,
             head_dim: config.head_dim(),
             options: AttentionOptions::new(divisor.recip(), dropout),
@@ -114,7 +114,14 @@ impl Block {
             ln_1: residual("ln_1")?,
             attn: Attention::new(&builder.child("attn"), config, layer_idx, dropout.unwrap_or(config.attn_pdrop))?,
             ln_2: residual("ln_2")?,
-            mlp: FeedForward::new(&builder.child("mlp"), ["c_fc", "c_proj"], config.activation_function, 0.0)?,
+            mlp: FeedForward::new(
+                &builder.child("mlp"),
+                ["c_fc", "c_proj"],
+                config.hidden_size,
+                config.intermediate_size,
+                config.activation_function,
+                0.0,
+            )?,
         })
     }
 
@@ -145,12 +152,6 @@ struct Gpt2Model {
 impl Architecture for Config {
     fn spec(&self) -> ModelSpec {
         let Self { hidden_size, intermediate_size, .. } = *self;
-        let block = [
-            ProjectionShape::new("attn.c_attn", hidden_size, 3 * hidden_size),
-            ProjectionShape::new("attn.c_proj", hidden_size, hidden_size),
-            ProjectionShape::new("mlp.c_fc", hidden_size, intermediate_size),
-            ProjectionShape::new("mlp.c_proj", intermediate_size, hidden_size),
-        ];
         ModelSpec {
             vocab_size: self.vocab_size,
             hidden_size,
@@ -163,7 +164,6 @@ impl Architecture for Config {
             base_model_prefix: "transformer.",
             unused_suffixes: &[".attn.bias", ".attn.masked_bias"],
             fan_in_fan_out: true,
-            projections: ProjectionShape::in_each_layer("transformer.h", self.num_hidden_layers, &block),
             layer_activations: 14 * hidden_size + 2 * intermediate_size,
             fused_layer_activations: 8 * hidden_size + 2 * intermediate_size,
             attention: AttentionShape::new(self.head_dim(), MaskType::Causal).with_dropout(self.attn_pdrop > 0.0),

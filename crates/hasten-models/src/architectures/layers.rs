@@ -23,14 +23,15 @@ impl MultiHeadAttention {
     pub(super) fn new(
         builder: &LayerBuilder,
         [q_proj, k_proj, v_proj, out_proj]: [&str; 4],
+        hidden_size: usize,
         head_dim: usize,
         dropout: f64,
     ) -> Result<Self> {
         Ok(Self {
-            q_proj: builder.projection(q_proj, true)?,
-            k_proj: builder.projection(k_proj, true)?,
-            v_proj: builder.projection(v_proj, true)?,
-            out_proj: builder.projection(out_proj, true)?,
+            q_proj: builder.projection(q_proj, hidden_size, hidden_size, true)?,
+            k_proj: builder.projection(k_proj, hidden_size, hidden_size, true)?,
+            v_proj: builder.projection(v_proj, hidden_size, hidden_size, true)?,
+            out_proj: builder.projection(out_proj, hidden_size, hidden_size, true)?,
             head_dim,
             options: AttentionOptions::new((head_dim as f64).sqrt().recip(), dropout),
         })
@@ -71,12 +72,14 @@ impl FeedForward {
     pub(super) fn new(
         builder: &LayerBuilder,
         [fc1, fc2]: [&str; 2],
+        hidden_size: usize,
+        intermediate_size: usize,
         act_fn: Activation,
         activation_dropout: f64,
     ) -> Result<Self> {
         Ok(Self {
-            fc1: builder.projection(fc1, true)?,
-            fc2: builder.projection(fc2, true)?,
+            fc1: builder.projection(fc1, hidden_size, intermediate_size, true)?,
+            fc2: builder.projection(fc2, intermediate_size, hidden_size, true)?,
             act_fn,
             activation_dropout,
         })

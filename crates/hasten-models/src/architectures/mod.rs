@@ -21,6 +21,7 @@ use crate::layer_builder::LayerBuilder;
 
 /// A parsed config.
 pub(crate) trait Architecture {
+    /// All of the spec but its shapes, which [`ModelSpec::of`] adds.
     fn spec(&self) -> ModelSpec;
 
     /// Makes everything but the language model's head. `dropout` replaces each of the config's rates.

@@ -1,8 +1,12 @@
 //! What a config says about a model, in terms that all architectures share. It is known without PyTorch.
 
-use hasten::ops::AttentionShape;
-use hasten::{Remedy, Result, Split, refuse};
+use std::collections::HashMap;
 
+use hasten::ops::AttentionShape;
+use hasten::{Builder, Remedy, Result, Split, refuse};
+
+use super::Architecture;
+use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::LM_HEAD_WEIGHT;
 
 /// A model's sizes, the names in its checkpoints, and the facts that memory estimates need.
@@ -40,7 +44,7 @@ pub(crate) struct ModelSpec {
     pub(crate) has_final_logits_bias: bool,
     /// Whether linear layers store `[in_features, out_features]`, as GPT-2's `Conv1D` does.
     pub(crate) fan_in_fan_out: bool,
-    /// Every linear layer but the head.
+    /// Every linear layer but the head. [`Self::of`] records them.
     pub(crate) projections: Vec<ProjectionShape>,
     pub(crate) tp_plan: TensorParallelPlan,
 
@@ -55,6 +59,16 @@ pub(crate) struct ModelSpec {
 }
 
 impl ModelSpec {
+    /// What the architecture states, and the shapes that building it gives.
+    pub(crate) fn of(architecture: &dyn Architecture) -> Result<Self> {
+        let mut spec = architecture.spec();
+        let classifier = ClassifierInit { num_labels: 1, is_trained: true, weights: HashMap::new() };
+        let root = LayerBuilder::root(Builder::for_shapes(), &spec, None, Some(classifier));
+        architecture.build(&root, None)?;
+        spec.projections = root.projections();
+        Ok(spec)
+    }
+
     pub(crate) fn is_classifier(&self) -> bool {
         !self.classifier_layers.is_empty()
     }
@@ -74,27 +88,11 @@ impl ModelSpec {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct ProjectionShape {
     pub(crate) path: String,
     pub(crate) in_features: usize,
     pub(crate) out_features: usize,
-}
-
-impl ProjectionShape {
-    pub(super) fn new(path: impl Into<String>, in_features: usize, out_features: usize) -> Self {
-        Self { path: path.into(), in_features, out_features }
-    }
-
-    /// Repeats one layer's projections as `{stack}.{index}.{path}`.
-    pub(super) fn in_each_layer(stack: &str, num_layers: usize, layer: &[Self]) -> Vec<Self> {
-        let mut shapes = Vec::new();
-        for index in 0..num_layers {
-            for shape in layer {
-                shapes.push(Self { path: format!("{stack}.{index}.{}", shape.path), ..*shape });
-            }
-        }
-        shapes
-    }
 }
 
 /// How tensor parallelism splits a model, like transformers' `tp_plan`. The default is that it cannot.

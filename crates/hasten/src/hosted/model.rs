@@ -202,7 +202,7 @@ pub(super) fn wrap(parallel: &ParallelConfig, name: &str, tensor: Tensor, locati
         is_in_root_unit: matches!(location, Location::Resident),
         location,
     };
-    Parameter::new(name.to_owned(), tensor, spec)
+    Parameter::new(name.to_owned(), Some(tensor), spec)
 }
 
 /// Refuses a parameter outside the blocks whose gradient would have to travel from another device than this rank's.

@@ -54,6 +54,7 @@ pub struct Builder {
     keeps_file_dtypes: bool,
     quantization: Option<Quantization>,
     device_map: Option<Rc<DeviceMap>>,
+    makes_tensors: bool,
 }
 
 /// What a linear layer says of its weight.
@@ -99,6 +100,18 @@ impl Builder {
             keeps_file_dtypes: false,
             quantization: None,
             device_map: None,
+            makes_tensors: true,
+        }
+    }
+
+    /// A builder whose parameters have names and shapes, and no tensors. It does not load PyTorch.
+    ///
+    /// Building a model with it lists the model's parameters. Such a model cannot run.
+    #[doc(hidden)]
+    pub fn for_shapes() -> Self {
+        Self {
+            makes_tensors: false,
+            ..Self::new(PrecisionPolicy::fp32_on_host(), ParallelConfig::one_process(), None, 0)
         }
     }
 
@@ -200,8 +213,13 @@ impl Builder {
 
         let stored_shape = format.stored_shape(&local_shape);
         let request = Request { name: &name, shape, init, linear, format, tp_placement, stored_shape };
-        let (tensor, location) = self.materialize(&request)?;
-        tensor.set_requires_grad(self.trainable)?;
+        let (tensor, location) = if self.makes_tensors {
+            let (tensor, location) = self.materialize(&request)?;
+            tensor.set_requires_grad(self.trainable)?;
+            (Some(tensor), location)
+        } else {
+            (None, Location::Resident)
+        };
         let spec = ParameterSpec {
             shape: shape.to_vec(),
             format,

@@ -20,8 +20,8 @@ pub struct Parameter(Rc<ParameterData>);
 
 struct ParameterData {
     name: String,
-    /// What the model reads, and autograd gives a gradient.
-    tensor: Tensor,
+    /// What the model reads, and autograd gives a gradient. `None` from a builder that only records shapes.
+    tensor: Option<Tensor>,
     spec: ParameterSpec,
     grad_hook: Rc<RefCell<Option<GradHook>>>,
 }
@@ -49,13 +49,17 @@ pub(crate) enum Location {
 
 impl std::fmt::Debug for Parameter {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_tuple("Parameter").field(&(self.name(), self.tensor())).finish()
+        formatter.debug_tuple("Parameter").field(&(self.name(), &self.0.tensor)).finish()
     }
 }
 
 impl Parameter {
-    pub(crate) fn new(name: String, tensor: Tensor, spec: ParameterSpec) -> Self {
+    pub(crate) fn new(name: String, tensor: Option<Tensor>, spec: ParameterSpec) -> Self {
         Self(Rc::new(ParameterData { name, tensor, spec, grad_hook: Rc::default() }))
+    }
+
+    fn value(&self) -> &Tensor {
+        self.0.tensor.as_ref().expect("a model that was built for its shapes is never run")
     }
 
     /// Its full dotted name.
@@ -65,12 +69,12 @@ impl Parameter {
 
     /// Its value. Ask for it inside the unit that uses it, and do not keep it: the engine may move it between runs.
     pub fn tensor(&self) -> Tensor {
-        self.0.tensor.clone()
+        self.value().clone()
     }
 
     /// As [`Self::tensor`], and it also fetches an offloaded parameter of the root unit.
     pub fn fetch(&self) -> Result<Tensor> {
-        self.where_kept(true)?.to(self.0.tensor.device(), self.0.tensor.dtype())
+        self.where_kept(true)?.to(self.value().device(), self.value().dtype())
     }
 
     /// As [`Self::fetch`], on whichever device holds it.
@@ -88,7 +92,7 @@ impl Parameter {
 
     /// Whether training changes it.
     pub fn is_trainable(&self) -> bool {
-        self.0.tensor.requires_grad()
+        self.value().requires_grad()
     }
 
     /// Its whole shape. With tensor parallelism, [`Self::tensor`] may be a part of that.
@@ -98,7 +102,8 @@ impl Parameter {
 
     /// Its whole value, however it is sharded or split. Every process must ask for it.
     pub fn gather(&self) -> Result<Tensor> {
-        let ParameterData { name, tensor, spec, .. } = &*self.0;
+        let ParameterData { name, spec, .. } = &*self.0;
+        let tensor = self.value();
         if let StorageFormat::Quantized { kind, .. } = spec.format {
             refuse!("{name} is quantised to {kind}, and cannot be saved. Load the model without that.");
         }
@@ -123,7 +128,7 @@ impl Parameter {
         // A tensor takes one hook for life, and a parameter may be in one run after another.
         if self.0.grad_hook.borrow().is_none() {
             let current = Rc::clone(&self.0.grad_hook);
-            self.0.tensor.on_grad_ready(move |grad| match &*current.borrow() {
+            self.value().on_grad_ready(move |grad| match &*current.borrow() {
                 Some(hook) => hook(grad),
                 None => Ok(()),
             })?;
@@ -134,7 +139,7 @@ impl Parameter {
 
     /// The type that it is kept in. A sharded one may be all-gathered in a narrower one.
     pub(crate) fn dtype(&self) -> DType {
-        self.shard().unwrap_or(&self.0.tensor).dtype()
+        self.shard().unwrap_or(self.value()).dtype()
     }
 
     pub(crate) fn format(&self) -> StorageFormat {

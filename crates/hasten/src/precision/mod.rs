@@ -56,6 +56,19 @@ impl PrecisionPolicy {
         })
     }
 
+    pub(crate) fn fp32_on_host() -> Self {
+        Self {
+            precision: Precision::Fp32,
+            device: Device::CPU,
+            fp8: None,
+            reason: "as asked",
+            bf16: Support::Absent,
+            fp16: Support::Absent,
+            upcasts_on_device: false,
+            upcasts_on_host: false,
+        }
+    }
+
     /// The type that a parameter is kept in. A frozen matrix is only ever read in the type of the matmuls.
     pub(crate) fn storage_dtype(self, shape: &[usize], is_trainable: bool) -> DType {
         if is_trainable || shape.len() < 2 { self.precision.param_dtype() } else { self.precision.compute_dtype() }

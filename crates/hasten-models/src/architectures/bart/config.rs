@@ -3,11 +3,9 @@
 use hasten::Result;
 use hasten::ops::{Activation, AttentionShape, MaskType};
 
+use crate::architectures::ModelSpec;
 use crate::architectures::config_keys::{read_activation, read_num_heads, read_token_id, require_class};
-use crate::architectures::{ModelSpec, ProjectionShape};
 use crate::json_config::JsonConfig;
-
-pub(super) const ATTENTION_PROJECTIONS: [&str; 4] = ["q_proj", "k_proj", "v_proj", "out_proj"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Variant {
@@ -25,7 +23,7 @@ pub(super) struct StackConfig {
     pub(super) name: &'static str,
     pub(super) layers: usize,
     pub(super) attention_heads: usize,
-    ffn_dim: usize,
+    pub(super) ffn_dim: usize,
 }
 
 impl StackConfig {
@@ -40,19 +38,6 @@ impl StackConfig {
 
     pub(super) fn is_decoder(&self) -> bool {
         self.name == "decoder"
-    }
-
-    fn projections(&self, d_model: usize) -> Vec<ProjectionShape> {
-        let attentions: &[&str] = if self.is_decoder() { &["self_attn", "encoder_attn"] } else { &["self_attn"] };
-        let mut layer = Vec::new();
-        for attention in attentions {
-            for projection in ATTENTION_PROJECTIONS {
-                layer.push(ProjectionShape::new(format!("{attention}.{projection}"), d_model, d_model));
-            }
-        }
-        layer.push(ProjectionShape::new("fc1", d_model, self.ffn_dim));
-        layer.push(ProjectionShape::new("fc2", self.ffn_dim, d_model));
-        ProjectionShape::in_each_layer(&format!("model.{}.layers", self.name), self.layers, &layer)
     }
 }
 
@@ -111,8 +96,6 @@ impl Config {
 
     pub(super) fn model_spec(&self) -> ModelSpec {
         let Self { variant, d_model, ref encoder, ref decoder, .. } = *self;
-        let mut projections = encoder.projections(d_model);
-        projections.extend(decoder.projections(d_model));
         let ffn_dim = encoder.ffn_dim.max(decoder.ffn_dim);
         let has_layerdrop = self.encoder_layerdrop > 0.0 || self.decoder_layerdrop > 0.0;
         ModelSpec {
@@ -142,7 +125,6 @@ impl Config {
                 ],
             },
             has_final_logits_bias: variant != Variant::M2m100,
-            projections,
             layer_activations: 26 * d_model + 3 * ffn_dim,
             fused_layer_activations: 12 * d_model + 2 * ffn_dim,
             attention: AttentionShape::new(d_model / encoder.attention_heads, MaskType::Bidirectional)

@@ -9,7 +9,7 @@ use hasten::layers::{Embedding, LayerNorm};
 use hasten::ops::MaskType;
 use hasten::{Pass, Result, Tensor, Unit};
 
-use self::config::{ATTENTION_PROJECTIONS, StackConfig};
+use self::config::StackConfig;
 pub(super) use self::config::{Config, Variant};
 use self::positions::PositionEmbedding;
 use super::layers::{FeedForward, MultiHeadAttention, NormPosition, Residual};
@@ -38,7 +38,8 @@ impl AttentionSublayer {
         Ok(Self {
             attention: MultiHeadAttention::new(
                 &builder.child(name),
-                ATTENTION_PROJECTIONS,
+                ["q_proj", "k_proj", "v_proj", "out_proj"],
+                config.d_model,
                 head_dim,
                 attention_dropout,
             )?,
@@ -70,7 +71,14 @@ impl Layer {
                 None
             },
             final_layer_norm: residual(&builder, "final_layer_norm", config, dropout)?,
-            feed_forward: FeedForward::new(&builder, ["fc1", "fc2"], config.activation_function, activation_dropout)?,
+            feed_forward: FeedForward::new(
+                &builder,
+                ["fc1", "fc2"],
+                config.d_model,
+                stack.ffn_dim,
+                config.activation_function,
+                activation_dropout,
+            )?,
         })
     }
 

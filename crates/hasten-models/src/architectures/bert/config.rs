@@ -3,8 +3,8 @@
 use hasten::Result;
 use hasten::ops::{Activation, AttentionShape, MaskType};
 
+use crate::architectures::ModelSpec;
 use crate::architectures::config_keys::{read_activation, read_num_heads, read_token_id};
-use crate::architectures::{ModelSpec, ProjectionShape};
 use crate::json_config::JsonConfig;
 
 /// One network under three sets of names, with three heads.
@@ -128,7 +128,7 @@ pub(crate) struct Config {
     pub(super) variant: Variant,
     pub(super) vocab_size: usize,
     pub(super) hidden_size: usize,
-    intermediate_size: usize,
+    pub(super) intermediate_size: usize,
     num_attention_heads: usize,
     pub(super) num_hidden_layers: usize,
     pub(super) max_position_embeddings: usize,
@@ -184,12 +184,6 @@ impl Config {
     pub(super) fn model_spec(&self) -> ModelSpec {
         let Self { hidden_size, intermediate_size, .. } = *self;
         let names = self.variant.names();
-        let mut layer = Vec::from(names.attention.map(|name| ProjectionShape::new(name, hidden_size, hidden_size)));
-        let [fc1, fc2] = names.feed_forward;
-        layer.push(ProjectionShape::new(fc1, hidden_size, intermediate_size));
-        layer.push(ProjectionShape::new(fc2, intermediate_size, hidden_size));
-        let stack = format!("{}{}", names.base_model_prefix, names.layers);
-
         let first_position = if self.variant == Variant::Roberta { self.pad_token_id + 1 } else { 0 };
         let max_length = self.max_position_embeddings.saturating_sub(first_position);
         ModelSpec {
@@ -204,7 +198,6 @@ impl Config {
             unused_suffixes: &["position_ids", "token_type_ids"],
             other_head_prefixes: names.other_head_prefixes,
             classifier_layers: &names.classifier_layers,
-            projections: ProjectionShape::in_each_layer(&stack, self.num_hidden_layers, &layer),
             layer_activations: 14 * hidden_size + 2 * intermediate_size,
             fused_layer_activations: 8 * hidden_size + 2 * intermediate_size,
             attention: AttentionShape::new(self.head_dim(), MaskType::Bidirectional)

@@ -93,10 +93,23 @@ impl EncoderLayer {
         };
         Ok(Self {
             unit,
-            attention: MultiHeadAttention::new(&builder, names.attention, config.head_dim(), attention_probs_dropout)?,
+            attention: MultiHeadAttention::new(
+                &builder,
+                names.attention,
+                config.hidden_size,
+                config.head_dim(),
+                attention_probs_dropout,
+            )?,
             attention_residual: residual(names.attention_norm, attention_output_dropout)?,
             feed_forward_residual: residual(names.feed_forward_norm, hidden_dropout)?,
-            feed_forward: FeedForward::new(&builder, names.feed_forward, config.hidden_act, 0.0)?,
+            feed_forward: FeedForward::new(
+                &builder,
+                names.feed_forward,
+                config.hidden_size,
+                config.intermediate_size,
+                config.hidden_act,
+                0.0,
+            )?,
         })
     }
 

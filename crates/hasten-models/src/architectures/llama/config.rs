@@ -5,8 +5,8 @@ use hasten::ops::{Activation, AttentionShape, MaskType};
 
 use super::rotary::RotaryEmbedding;
 use super::tensor_parallel::tp_plan;
+use crate::architectures::ModelSpec;
 use crate::architectures::config_keys::{read_activation, require_class};
-use crate::architectures::{ModelSpec, ProjectionShape};
 use crate::json_config::JsonConfig;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -103,15 +103,6 @@ impl Config {
         let num_layers = self.layer_types.len();
         let q_dim = self.num_attention_heads * self.head_dim;
         let kv_dim = self.num_key_value_heads * self.head_dim;
-        let layer = [
-            ProjectionShape::new("self_attn.q_proj", hidden_size, q_dim),
-            ProjectionShape::new("self_attn.k_proj", hidden_size, kv_dim),
-            ProjectionShape::new("self_attn.v_proj", hidden_size, kv_dim),
-            ProjectionShape::new("self_attn.o_proj", q_dim, hidden_size),
-            ProjectionShape::new("mlp.gate_proj", hidden_size, intermediate_size),
-            ProjectionShape::new("mlp.up_proj", hidden_size, intermediate_size),
-            ProjectionShape::new("mlp.down_proj", intermediate_size, hidden_size),
-        ];
         let sliding_windows = self.layer_types.iter().filter_map(|mask_type| match mask_type {
             MaskType::SlidingWindow(window) => Some(*window),
             _ => None,
@@ -127,7 +118,6 @@ impl Config {
             tie_word_embeddings: self.tie_word_embeddings,
             embedding_names: &["model.embed_tokens.weight"],
             unused_suffixes: &["rotary_emb.inv_freq"],
-            projections: ProjectionShape::in_each_layer("model.layers", num_layers, &layer),
             tp_plan: tp_plan(self),
             layer_activations: 6 * hidden_size + 3 * q_dim + 2 * kv_dim + 4 * intermediate_size,
             fused_layer_activations: 4 * hidden_size + 2 * q_dim + 2 * kv_dim + 3 * intermediate_size,

@@ -31,11 +31,14 @@ struct Attention {
 impl Attention {
     fn new(builder: &LayerBuilder, config: &Config, dropout: f64) -> Result<Self> {
         let head_dim = config.head_dim;
+        let hidden_size = config.hidden_size;
+        let q_dim = config.num_attention_heads * head_dim;
+        let kv_dim = config.num_key_value_heads * head_dim;
         let mut attention = Self {
-            q_proj: builder.projection("q_proj", config.bias.qkv)?,
-            k_proj: builder.projection("k_proj", config.bias.qkv)?,
-            v_proj: builder.projection("v_proj", config.bias.qkv)?,
-            o_proj: builder.projection("o_proj", config.bias.o_proj)?,
+            q_proj: builder.projection("q_proj", hidden_size, q_dim, config.bias.qkv)?,
+            k_proj: builder.projection("k_proj", hidden_size, kv_dim, config.bias.qkv)?,
+            v_proj: builder.projection("v_proj", hidden_size, kv_dim, config.bias.qkv)?,
+            o_proj: builder.projection("o_proj", q_dim, hidden_size, config.bias.o_proj)?,
             q_norm: None,
             k_norm: None,
             head_dim,
@@ -83,9 +86,19 @@ struct Mlp {
 impl Mlp {
     fn new(builder: &LayerBuilder, config: &Config) -> Result<Self> {
         Ok(Self {
-            gate_proj: builder.projection("gate_proj", config.bias.mlp)?,
-            up_proj: builder.projection("up_proj", config.bias.mlp)?,
-            down_proj: builder.projection("down_proj", config.bias.mlp)?,
+            gate_proj: builder.projection(
+                "gate_proj",
+                config.hidden_size,
+                config.intermediate_size,
+                config.bias.mlp,
+            )?,
+            up_proj: builder.projection("up_proj", config.hidden_size, config.intermediate_size, config.bias.mlp)?,
+            down_proj: builder.projection(
+                "down_proj",
+                config.intermediate_size,
+                config.hidden_size,
+                config.bias.mlp,
+            )?,
             act_fn: config.hidden_act,
         })
     }

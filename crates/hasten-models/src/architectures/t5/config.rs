@@ -4,8 +4,8 @@ use hasten::Result;
 use hasten::ops::{Activation, AttentionShape, MaskType};
 
 use super::position_bias::RelativeBuckets;
+use crate::architectures::ModelSpec;
 use crate::architectures::config_keys::{activation_named, require_class};
-use crate::architectures::{ModelSpec, ProjectionShape};
 use crate::json_config::JsonConfig;
 
 pub(crate) struct Config {
@@ -22,7 +22,7 @@ pub(crate) struct Config {
     pub(super) dropout_rate: f64,
     pub(super) scale_decoder_outputs: bool,
     decoder_start_token_id: u32,
-    d_ff: usize,
+    pub(super) d_ff: usize,
     n_positions: Option<usize>,
     tie_word_embeddings: bool,
 }
@@ -66,16 +66,7 @@ impl Config {
     pub(super) fn model_spec(&self) -> ModelSpec {
         let Self { d_model, d_ff, .. } = *self;
         let inner_dim = self.inner_dim();
-        let num_wi = self.wi_names().len();
-
-        let mut encoder_block = self.attention_projections("layer.0.SelfAttention");
-        encoder_block.extend(self.feed_forward_projections("layer.1.DenseReluDense"));
-        let mut decoder_block = self.attention_projections("layer.0.SelfAttention");
-        decoder_block.extend(self.attention_projections("layer.1.EncDecAttention"));
-        decoder_block.extend(self.feed_forward_projections("layer.2.DenseReluDense"));
-        let mut projections = ProjectionShape::in_each_layer("encoder.block", self.num_layers, &encoder_block);
-        projections.extend(ProjectionShape::in_each_layer("decoder.block", self.num_decoder_layers, &decoder_block));
-
+        let num_wi = if self.is_gated_act { 2 } else { 1 };
         ModelSpec {
             is_encoder_decoder: true,
             vocab_size: self.vocab_size,
@@ -88,7 +79,6 @@ impl Config {
             tie_word_embeddings: self.tie_word_embeddings,
             embedding_names: &["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"],
             unused_suffixes: &["EncDecAttention.relative_attention_bias.weight"],
-            projections,
             layer_activations: 12 * d_model + 12 * inner_dim + (2 + 2 * num_wi) * d_ff,
             fused_layer_activations: 5 * d_model + 6 * inner_dim + (1 + num_wi) * d_ff,
             attention: AttentionShape::new(self.d_kv, MaskType::Bidirectional)
@@ -98,31 +88,8 @@ impl Config {
         }
     }
 
-    fn inner_dim(&self) -> usize {
+    pub(super) fn inner_dim(&self) -> usize {
         self.num_heads * self.d_kv
-    }
-
-    /// The feed-forward layer's input projections.
-    fn wi_names(&self) -> &'static [&'static str] {
-        if self.is_gated_act { &["wi_0", "wi_1"] } else { &["wi"] }
-    }
-
-    fn attention_projections(&self, layer: &str) -> Vec<ProjectionShape> {
-        vec![
-            ProjectionShape::new(format!("{layer}.q"), self.d_model, self.inner_dim()),
-            ProjectionShape::new(format!("{layer}.k"), self.d_model, self.inner_dim()),
-            ProjectionShape::new(format!("{layer}.v"), self.d_model, self.inner_dim()),
-            ProjectionShape::new(format!("{layer}.o"), self.inner_dim(), self.d_model),
-        ]
-    }
-
-    fn feed_forward_projections(&self, layer: &str) -> Vec<ProjectionShape> {
-        let mut shapes = Vec::new();
-        for wi in self.wi_names() {
-            shapes.push(ProjectionShape::new(format!("{layer}.{wi}"), self.d_model, self.d_ff));
-        }
-        shapes.push(ProjectionShape::new(format!("{layer}.wo"), self.d_ff, self.d_model));
-        shapes
     }
 }
 

@@ -31,10 +31,10 @@ impl AttentionLayer {
         let attention = builder.child(name);
         Ok(Self {
             layer_norm: builder.rms_norm("layer_norm", config.d_model, config.layer_norm_epsilon)?,
-            q: attention.projection("q", false)?,
-            k: attention.projection("k", false)?,
-            v: attention.projection("v", false)?,
-            o: attention.projection("o", false)?,
+            q: attention.projection("q", config.d_model, config.inner_dim(), false)?,
+            k: attention.projection("k", config.d_model, config.inner_dim(), false)?,
+            v: attention.projection("v", config.d_model, config.inner_dim(), false)?,
+            o: attention.projection("o", config.inner_dim(), config.d_model, false)?,
             head_dim: config.d_kv,
             dropout,
         })
@@ -97,13 +97,23 @@ struct FeedForwardLayer {
 impl FeedForwardLayer {
     fn new(builder: &LayerBuilder, config: &Config, dropout: f64) -> Result<Self> {
         let layer_norm = builder.rms_norm("layer_norm", config.d_model, config.layer_norm_epsilon)?;
+        let Config { d_model, d_ff, .. } = *config;
         let dense = builder.child("DenseReluDense");
         let input = if config.is_gated_act {
-            FeedForwardInput::Gated { wi_0: dense.projection("wi_0", false)?, wi_1: dense.projection("wi_1", false)? }
+            FeedForwardInput::Gated {
+                wi_0: dense.projection("wi_0", d_model, d_ff, false)?,
+                wi_1: dense.projection("wi_1", d_model, d_ff, false)?,
+            }
         } else {
-            FeedForwardInput::Plain { wi: dense.projection("wi", false)? }
+            FeedForwardInput::Plain { wi: dense.projection("wi", d_model, d_ff, false)? }
         };
-        Ok(Self { layer_norm, input, wo: dense.projection("wo", false)?, act: config.dense_act_fn, dropout })
+        Ok(Self {
+            layer_norm,
+            input,
+            wo: dense.projection("wo", d_ff, d_model, false)?,
+            act: config.dense_act_fn,
+            dropout,
+        })
     }
 
     fn forward(&self, pass: &Pass, hidden_states: &Tensor) -> Result<Tensor> {
