@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,6 +36,19 @@ def start(paths: "list[str]", torch_refusal: "str | None") -> None:
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     if torch_refusal:
         sys.meta_path.insert(0, TorchBlocker(torch_refusal))
+
+
+def allow_torch(paths: "list[str]") -> None:
+    """Call it once `paths` hold what torch needs."""
+    sys.path[:0] = paths
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, TorchBlocker)]
+    importlib.invalidate_caches()
+
+
+def add_module(name: str, source: str) -> None:
+    module = types.ModuleType(name)
+    exec(compile(source, f"{name}.py", "exec"), vars(module))
+    sys.modules[name] = module
 
 
 def set_variables(variables: "dict[str, str]") -> None:
@@ -111,7 +125,7 @@ def stdout_to_stderr() -> "Iterator[None]":
 
 REQUESTS: "dict[str, Callable[..., Any]]" = {
     request.__name__: request
-    for request in (start, set_variables, import_module, has_backend, join_groups, leave_groups, run_exit_functions)
+    for request in (start, allow_torch, add_module, set_variables, import_module, has_backend, join_groups, leave_groups, run_exit_functions)
 }
 
 

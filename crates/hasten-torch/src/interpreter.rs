@@ -1,6 +1,6 @@
 //! A Python interpreter inside this process, for what only Python can register with libtorch.
 //!
-//! It starts on first use and is never on a step's path. `python/embedded.py` is its side.
+//! It starts on first use, and `python/embedded.py` is its side. Only a model of transformers puts it on a step's path.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;

@@ -28,6 +28,8 @@ mod placement;
 mod preload;
 #[doc(hidden)]
 mod profiler;
+#[doc(hidden)]
+pub mod python;
 mod remedy;
 mod setup;
 mod simulator;

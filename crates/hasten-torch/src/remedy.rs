@@ -24,6 +24,10 @@ pub enum Remedy {
     UseBf16,
     /// Train a LoRA adapter, and not the weights themselves.
     TrainAdapter,
+    /// Let transformers run a model that hasten does not implement.
+    UseTransformers,
+    /// Allow the Python code in a model's repository to run.
+    TrustRemoteCode,
     /// Run on an accelerator.
     ChooseAccelerator,
     /// Run on the CPU, or simulate the missing device.
@@ -54,6 +58,8 @@ impl fmt::Display for Remedy {
             Self::ShardFully => "Use full sharding.",
             Self::UseBf16 => "Use bf16.",
             Self::TrainAdapter => "Train a LoRA adapter over them.",
+            Self::UseTransformers => "transformers may be able to run it.",
+            Self::TrustRemoteCode => "Read that code, and allow it if you trust it.",
             Self::ChooseAccelerator => "Name an accelerator as the device.",
             Self::UseCpuOrSimulate { device } => &format!(
                 "Set HASTEN_DEVICE=cpu, or check a program without the hardware with HASTEN_DEVICE={device} \

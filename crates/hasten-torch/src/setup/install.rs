@@ -123,14 +123,8 @@ impl<'a> Pip<'a> {
     }
 
     fn install(&self, layout: &str, folder: &Path, arguments: &[String]) -> Result<()> {
-        // pip unpacks into the temporary folder first, which is often too small and would outlive a kill.
-        let scratch = tempfile::tempdir_in(folder)?;
-        let mut pip = Command::new(self.python);
-        pip.args(["-m", "pip", "install", "--quiet", "--no-input", "--no-compile", "--disable-pip-version-check"]);
-        pip.args(["--no-user", "--only-binary=:all:", layout]).arg(folder).args(arguments);
-        pip.env("TMPDIR", scratch.path()).env("PIP_REQUIRE_VIRTUALENV", "false");
         let version = self.version;
-        run(&mut pip).map(drop).map_err(|cause| {
+        pip_install(self.python, layout, folder, arguments).map_err(|cause| {
             Error::Setup(format!(
                 "cannot install PyTorch {version}: {cause}\nCheck the network, pip's index (PIP_INDEX_URL, and for a GPU \
                  HASTEN_TORCH_INDEX) and the free disk space, and that torch {version} exists for this Python. Or \
@@ -140,15 +134,33 @@ impl<'a> Pip<'a> {
     }
 }
 
+/// `layout` is pip's flag for `folder`: `--target` or `--prefix`.
+pub(super) fn pip_install(python: &Path, layout: &str, folder: &Path, arguments: &[String]) -> Result<(), String> {
+    // pip unpacks into the temporary folder first, which is often too small and would outlive a kill.
+    let scratch = tempfile::tempdir_in(folder).map_err(|error| error.to_string())?;
+    let mut pip = Command::new(python);
+    pip.args(["-m", "pip", "install", "--quiet", "--no-input", "--no-compile", "--disable-pip-version-check"]);
+    pip.args(["--no-user", "--only-binary=:all:", layout]).arg(folder).args(arguments);
+    pip.env("TMPDIR", scratch.path()).env("PIP_REQUIRE_VIRTUALENV", "false");
+    run(&mut pip).map(drop)
+}
+
 /// What the wheel's CPU library needs beside it, at the versions that the wheel asks for.
 fn runtime_requirements(folder: &Path) -> Result<Vec<String>> {
+    let declared = declared_requirements(folder)?;
+    Ok(declared.iter().filter_map(|requirement| hasten_hardware::cpu_library_requirement(requirement)).collect())
+}
+
+/// All that the torch in `folder` asks for, as its wheel states it.
+pub(super) fn declared_requirements(folder: &Path) -> Result<Vec<String>> {
     let mut requirements = Vec::new();
     for entry in fs_err::read_dir(folder)? {
-        let path = entry?.path();
-        if path.extension().is_some_and(|extension| extension == "dist-info") {
-            let metadata = fs_err::read_to_string(path.join("METADATA"))?;
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.starts_with("torch-") && name.ends_with(".dist-info") {
+            let metadata = fs_err::read_to_string(entry.path().join("METADATA"))?;
             let declared = metadata.lines().filter_map(|line| line.strip_prefix("Requires-Dist: "));
-            requirements.extend(declared.filter_map(hasten_hardware::cpu_library_requirement));
+            requirements.extend(declared.map(str::to_owned));
         }
     }
     Ok(requirements)

@@ -212,13 +212,18 @@ impl Torch {
         folders
     }
 
+    /// Whether hasten installed it, in its cache.
+    pub(crate) fn is_private(&self) -> bool {
+        self.origin == PRIVATE
+    }
+
     /// Why Python cannot import this PyTorch, if so.
     pub(crate) fn import_obstacle(&self) -> Option<&'static str> {
         if !self.folder.join("__init__.py").is_file() {
             return Some("PyTorch is a libtorch folder, which Python cannot import");
         }
         let has_dependencies = self.site_folders().iter().any(|folder| folder.join("sympy").is_dir());
-        (self.origin == PRIVATE && !has_dependencies)
+        (self.is_private() && !has_dependencies)
             .then_some("hasten's own PyTorch for processors has no Python dependencies")
     }
 }

@@ -8,6 +8,7 @@ mod inventory;
 mod locate;
 mod process;
 mod python;
+mod transformers;
 
 use std::path::PathBuf;
 
