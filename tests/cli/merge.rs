@@ -47,3 +47,18 @@ fn an_adapter_and_its_checkpoint_become_a_model_with_the_adapter_s_loss() {
         assert!(loss("")[0] > adapted[0] + 0.05);
     }
 }
+
+#[test]
+fn finetune_and_merge_write_shards_in_place_of_an_earlier_models_files() {
+    let scratch = Scratch::new();
+    let job = format!("{CHAT} --max-steps 1 --save-every 1 --output out");
+    scratch.finetune(&format!("{job} --max-shard-size 10kB")).ends(0, &[]);
+    assert!(scratch.has("out/model.safetensors.index.json") && !scratch.has("out/model.safetensors"));
+
+    merge(&scratch, "out/checkpoints plain").ends(0, &[]);
+    assert!(scratch.has("plain/model.safetensors") && scratch.weights("plain") == scratch.weights("out"));
+    merge(&scratch, "out/checkpoints plain --overwrite --max-shard-size 10kB").ends(0, &[]);
+    assert_eq!(scratch.read("plain/model.safetensors.index.json"), scratch.read("out/model.safetensors.index.json"));
+    assert!(scratch.files("plain").keys().all(|name| !name.starts_with("model.safetensors") || name.contains("index")));
+    merge(&scratch, "out/checkpoints other --max-shard-size 0").refused(&["a size such as"]);
+}

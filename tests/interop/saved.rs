@@ -98,7 +98,7 @@ round_trips! {
     tiny_flan_t5_adapter: "tests/fixtures/flan-t5", "--lora-rank 4", tied false;
     #[ignore = "slow: .ci/long-checks runs it"]
     tiny_llama2: "tests/fixtures/llama2", "", tied false;
-    tiny_llama3: "tests/fixtures/llama3", "", tied false;
+    tiny_llama3_in_shards: "tests/fixtures/llama3", "--max-shard-size 10kB", tied false;
     #[ignore = "slow: .ci/long-checks runs it"]
     tiny_mistral: "tests/fixtures/mistral", "", tied false;
     #[ignore = "slow: .ci/long-checks runs it"]

@@ -34,7 +34,7 @@ pub use hasten_hub::{
 };
 pub use lora::Lora;
 #[doc(hidden)]
-pub use merge::{Trained, write_checkpoint_weights};
+pub use merge::{SaveFormat, Trained, write_checkpoint_weights};
 pub use model::Model;
 #[doc(hidden)]
 pub use model::label_loss;

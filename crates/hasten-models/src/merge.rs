@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use hasten::internal::{Entry, write_tensors};
+use hasten::internal::{Entry, write_shards};
 use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, refuse};
 
 use crate::architectures::ModelSpec;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
 use crate::lora::{LORA_A, LORA_B};
-use crate::weights::{WEIGHTS_FILE, Weights};
+use crate::weights::Weights;
 use crate::{Pretrained, Usage};
 
 /// What training has changed.
@@ -20,6 +20,15 @@ pub enum Trained<'a> {
     SavedAdapter,
     /// A checkpoint, the scale of its adapter if it has one, and the tokens whose rows that adapter trains.
     Checkpoint(&'a Checkpoint, Option<f64>, Vec<u32>),
+}
+
+/// How merged weights are stored.
+#[doc(hidden)]
+#[derive(Clone, Copy)]
+pub struct SaveFormat {
+    pub dtype: DType,
+    /// In bytes.
+    pub max_shard_size: u64,
 }
 
 /// Trained tensors, each of which replaces one of the model's or is part of an adapter on it.
@@ -43,16 +52,16 @@ struct BaseModel<'a> {
     quantization: Option<Quantization>,
 }
 
-/// Writes a checkpoint's parameters as `model.safetensors`.
+/// Writes a checkpoint's parameters as `model.safetensors`, or its shards.
 #[doc(hidden)]
-pub fn write_checkpoint_weights(checkpoint: &Checkpoint, folder: &Path, dtype: DType) -> Result<()> {
-    TrainedTensors::of_checkpoint(checkpoint, 0.0, &[]).write(None, folder, dtype)
+pub fn write_checkpoint_weights(checkpoint: &Checkpoint, folder: &Path, format: SaveFormat) -> Result<()> {
+    TrainedTensors::of_checkpoint(checkpoint, 0.0, &[]).write(None, folder, format)
 }
 
 impl Pretrained {
     /// Writes a folder that transformers loads by itself.
     #[doc(hidden)]
-    pub fn merge(&self, trained: &Trained, mut usage: Usage, folder: &Path, dtype: DType) -> Result<()> {
+    pub fn merge(&self, trained: &Trained, mut usage: Usage, folder: &Path, format: SaveFormat) -> Result<()> {
         let tensors = match trained {
             Trained::Checkpoint(checkpoint, lora_scale, trained_tokens) => {
                 TrainedTensors::of_checkpoint(checkpoint, lora_scale.unwrap_or(0.0), trained_tokens)
@@ -64,14 +73,14 @@ impl Pretrained {
         // A full checkpoint lacks only what is never trained.
         let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.spec.has_final_logits_bias;
         let is_tied = if has_every_tensor {
-            tensors.write(None, folder, dtype)?;
+            tensors.write(None, folder, format)?;
             !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
         } else {
             let (weights, is_tied) = Weights::of_model(&self.base, &self.spec)?;
-            tensors.write(Some(&BaseModel { weights, spec: &self.spec, quantization }), folder, dtype)?;
+            tensors.write(Some(&BaseModel { weights, spec: &self.spec, quantization }), folder, format)?;
             is_tied
         };
-        self.full_model_metadata(is_tied, dtype, usage)?.write(folder)
+        self.full_model_metadata(is_tied, format.dtype, usage)?.write(folder)
     }
 
     fn saved_adapter_tensors(&self) -> Result<TrainedTensors<'_>> {
@@ -113,7 +122,7 @@ impl<'a> TrainedTensors<'a> {
     }
 
     /// Writes these tensors merged into the base model's, or with no base as they are.
-    fn write(&self, base: Option<&BaseModel>, folder: &Path, dtype: DType) -> Result<()> {
+    fn write(&self, base: Option<&BaseModel>, folder: &Path, format: SaveFormat) -> Result<()> {
         let mut shapes: BTreeMap<&String, &[usize]> = BTreeMap::new();
         if let Some(BaseModel { weights, .. }) = base {
             shapes.extend(weights.names().map(|name| (name, weights.shape(name).unwrap_or_default())));
@@ -126,14 +135,14 @@ impl<'a> TrainedTensors<'a> {
         }
         let mut entries = Vec::new();
         for (name, shape) in shapes {
-            let dtype = if name == FINAL_LOGITS_BIAS { DType::F32 } else { dtype };
+            let dtype = if name == FINAL_LOGITS_BIAS { DType::F32 } else { format.dtype };
             entries.push(Entry { name: name.clone(), dtype, shape: shape.to_vec() });
         }
         let mut tensors = entries.iter().map(|Entry { name, shape, dtype }| match base {
             Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
             _ => self.load(name, shape)?.to_dtype(*dtype),
         });
-        write_tensors(&folder.join(WEIGHTS_FILE), &entries, &mut tensors)
+        write_shards(folder, &entries, &mut tensors, format.max_shard_size)
     }
 
     /// One of the base model's tensors, with the adapter's part in it.

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
+use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, write_parameters, write_shards};
 use hasten::torch::without_autocast;
 use hasten::{DType, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
@@ -13,7 +14,6 @@ use crate::lm_head::LmHead;
 use crate::lora::peft;
 use crate::lora::trainable_tokens::TrainableTokens;
 use crate::saved::MetadataFiles;
-use crate::weights::WEIGHTS_FILE;
 use crate::{Example, Label, Usage};
 
 /// A language model or a classifier, on a device.
@@ -164,8 +164,14 @@ impl Model {
 
     /// Writes a folder that transformers loads, or for LoRA one that PEFT loads. Other files in it stay.
     ///
-    /// In a job of several processes, each must call it, and rank 0 writes.
+    /// A model above 5 GB is written in shards with an index. In a job of several processes, each must call it, and
+    /// rank 0 writes.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.save_in_shards(folder, DEFAULT_MAX_SHARD_SIZE)
+    }
+
+    /// As [`Self::save`], with shards of at most `max_shard_size` bytes. An adapter is one file, as PEFT needs.
+    pub fn save_in_shards(&self, folder: impl AsRef<Path>, max_shard_size: u64) -> Result<()> {
         const STAGE: &str = "saving the model";
         let folder = folder.as_ref();
         let outcome = if self.group.is_main() { self.metadata.write(folder) } else { Ok(()) };
@@ -175,7 +181,8 @@ impl Model {
             let with_peft_name = |parameter: Parameter| (format!("{}{}", peft::PREFIX, parameter.name()), parameter);
             save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(with_peft_name))
         } else {
-            self.parameters.save(folder.join(WEIGHTS_FILE))
+            let named = self.parameters.all().map(|parameter| (parameter.name().to_owned(), parameter));
+            write_parameters(named, |entries, tensors| write_shards(folder, entries, tensors, max_shard_size))
         };
         self.group.agree(STAGE, outcome)
     }

@@ -12,7 +12,7 @@ use crate::json_config::JsonConfig;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::peft;
 
-pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
+const WEIGHTS_FILE: &str = "model.safetensors";
 const PICKLED_FILE: &str = "pytorch_model.bin";
 
 /// The tensors in the files of a model or an adapter, by the names of the model's parameters.

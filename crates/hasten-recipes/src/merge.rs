@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
+use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, parse_bytes};
 use hasten::torch::note;
 use hasten::{Checkpoint, Checkpoints, DType, Error, Group, Result, refuse};
-use hasten_models::{Hub, Pretrained, Trained, Usage, hub_error, is_model_file, write_checkpoint_weights};
+use hasten_models::{Hub, Pretrained, SaveFormat, Trained, Usage, hub_error, is_model_file, write_checkpoint_weights};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
@@ -32,6 +33,9 @@ pub struct Merge {
     /// The type to store. 16 bits round away the smallest changes
     #[arg(long, default_value = "fp32")]
     dtype: StoredDType,
+    /// Write larger weights in shards of this size, with an index [default: 5GB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    max_shard_size: Option<u64>,
     /// How the frozen weights were rounded in training: int8, nf4 or none [default: as the adapter says]
     #[arg(long, value_name = "TYPE", value_parser = QuantizationChoice::from_str)]
     quantize: Option<QuantizationChoice>,
@@ -73,6 +77,7 @@ impl Merge {
             StoredDType::Bf16 => DType::BF16,
             StoredDType::Fp16 => DType::F16,
         };
+        let format = SaveFormat { dtype, max_shard_size: self.max_shard_size.unwrap_or(DEFAULT_MAX_SHARD_SIZE) };
         let source = self.open_source()?;
         let base_folder = match &source {
             MergeSource::Adapter(model) | MergeSource::Checkpoint { base: model, .. } => model.base_folder(),
@@ -84,7 +89,7 @@ impl Merge {
             MergeSource::Adapter(model) => {
                 let mut usage = model.usage().clone();
                 usage.quantization = choose_quantization(self.quantize, usage.quantization);
-                claim(folder)?.replace_model(|staging| model.merge(&Trained::SavedAdapter, usage, staging, dtype))?;
+                claim(folder)?.replace_model(|staging| model.merge(&Trained::SavedAdapter, usage, staging, format))?;
                 None
             }
             MergeSource::Checkpoint { checkpoint, mut base } => {
@@ -96,11 +101,11 @@ impl Merge {
                 usage.quantization = choose_quantization(self.quantize, trained_with);
                 let trained_tokens = json_note(&checkpoint, TRAINED_TOKENS).unwrap_or_default();
                 let trained = Trained::Checkpoint(&checkpoint, json_note(&checkpoint, LORA_SCALE), trained_tokens);
-                claim(folder)?.replace_model(|staging| base.merge(&trained, usage, staging, dtype))?;
+                claim(folder)?.replace_model(|staging| base.merge(&trained, usage, staging, format))?;
                 Some(checkpoint.step())
             }
             MergeSource::BareCheckpoint(checkpoint) => {
-                claim(folder)?.replace_model(|staging| write_checkpoint_weights(&checkpoint, staging, dtype))?;
+                claim(folder)?.replace_model(|staging| write_checkpoint_weights(&checkpoint, staging, format))?;
                 Some(checkpoint.step())
             }
         };

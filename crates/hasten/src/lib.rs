@@ -98,5 +98,7 @@ pub mod internal {
         Form, KernelCheck, KernelMemory, Verdict, check_kernels, kernel_runs, with_only, without_kernels,
     };
     pub use crate::launch_config::import_configs;
+    pub use crate::model::parameter::write_parameters;
+    pub use crate::weights::shards::{DEFAULT_MAX_SHARD_SIZE, write_shards};
     pub use crate::weights::write::{Entry, write_tensors};
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use hasten::internal::DEFAULT_MAX_SHARD_SIZE;
 use hasten::{Checkpoints, Error, Result, refuse};
 use hasten_models::{Hub, Model, Pretrained, hub_error};
 use hasten_report::{Score, Summary};
@@ -122,7 +123,8 @@ impl Ending<'_> {
         saved: &SavedRun,
         logger: Option<&mut MetricLogger>,
     ) -> Result<()> {
-        output.save(model, saved)?;
+        let max_shard_size = self.plan.flags.max_shard_size.unwrap_or(DEFAULT_MAX_SHARD_SIZE);
+        output.save(model, max_shard_size, saved)?;
         if let Some(logger) = logger {
             logger.flush(output, self.plan.hyperparameters.steps);
         }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{ArgAction, Parser, ValueEnum};
 use hasten::internal::configs::Scheduler;
+use hasten::internal::parse_bytes;
 use hasten_models::Pretrained;
 use serde::Serialize;
 
@@ -35,6 +36,9 @@ pub(crate) struct Flags {
     /// Replace a model that is in the output folder, once training has succeeded
     #[arg(long, action = ArgAction::Set)]
     pub(crate) overwrite: bool,
+    /// Write a larger model in shards of this size, with an index [default: 5GB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    pub(crate) max_shard_size: Option<u64>,
     /// Check the options and the data, and count tokens; read no weights
     #[arg(long, action = ArgAction::Set)]
     pub(crate) dry_run: bool,

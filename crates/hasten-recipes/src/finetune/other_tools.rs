@@ -35,6 +35,7 @@ const RENAMED: &[(&str, &str, &[&str])] = &[
     ("target", "", &["summary_column", "label_column_name"]),
     ("prefix", "", &["source_prefix"]),
     ("output", "", &["output_dir", "out_dir", "save_dir"]),
+    ("max_shard_size", ", as in `max_shard_size: 2GB`", &["export_size"]),
     ("overwrite", "", &["overwrite_output_dir"]),
     (
         "resume",

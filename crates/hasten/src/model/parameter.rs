@@ -172,6 +172,14 @@ pub fn save_parameters(
     file: impl AsRef<Path>,
     parameters: impl IntoIterator<Item = (String, Parameter)>,
 ) -> Result<()> {
+    write_parameters(parameters, |entries, tensors| write_tensors(file.as_ref(), entries, tensors))
+}
+
+/// As [`save_parameters`], with `write` to take the entries and their tensors on rank 0.
+pub fn write_parameters(
+    parameters: impl IntoIterator<Item = (String, Parameter)>,
+    write: impl FnOnce(&[Entry], &mut dyn Iterator<Item = Result<Tensor>>) -> Result<()>,
+) -> Result<()> {
     let mut named: Vec<_> = parameters.into_iter().collect();
     named.sort_by(|first, second| first.0.cmp(&second.0));
     let entries: Vec<_> = named
@@ -180,7 +188,7 @@ pub fn save_parameters(
         .collect();
     let mut full_values = named.iter().map(|(_, parameter)| parameter.gather());
     let is_main = named.first().is_none_or(|(_, parameter)| parameter.0.spec.mesh.world.is_main());
-    let written = if is_main { write_tensors(file.as_ref(), &entries, &mut full_values) } else { Ok(()) };
+    let written = if is_main { write(&entries, &mut full_values) } else { Ok(()) };
     // Every rank makes all the all-gathers, also rank 0 after a write has failed.
     for full_value in full_values {
         full_value?;

@@ -1,6 +1,8 @@
-//! Weight files: reading safetensors and PyTorch's own format. `write.rs` writes safetensors.
+//! Weight files: reading safetensors and PyTorch's own format. `write.rs` writes safetensors, and `shards.rs`
+//! a model's files.
 
 mod mapped;
+pub(crate) mod shards;
 mod stored;
 mod torch_file;
 pub(crate) mod write;

@@ -17,8 +17,8 @@ const SAVING: &str = "saving the model";
 
 impl Output {
     /// If the folder fails, the model goes wherever it can and the error says where, so that the training is not lost.
-    pub(in crate::finetune) fn save(&mut self, model: &Model, run: &SavedRun) -> Result<()> {
-        let cause = match self.save_in_folder(model, run) {
+    pub(in crate::finetune) fn save(&mut self, model: &Model, max_shard_size: u64, run: &SavedRun) -> Result<()> {
+        let cause = match self.save_in_folder(model, max_shard_size, run) {
             Ok(()) => return Ok(()),
             Err(error @ Error::Collective(_)) => return Err(error),
             Err(error) => describe_with_flags(&error),
@@ -32,9 +32,9 @@ impl Output {
         Err(Error::Other(format!("cannot save to {}: {cause}\n{outcome}", self.folder.display()).into()))
     }
 
-    fn save_in_folder(&mut self, model: &Model, run: &SavedRun) -> Result<()> {
+    fn save_in_folder(&mut self, model: &Model, max_shard_size: u64, run: &SavedRun) -> Result<()> {
         self.replace_if_lost()?;
-        self.replace(|staging| model.save(staging), Some(run))?;
+        self.replace(|staging| model.save_in_shards(staging, max_shard_size), Some(run))?;
         self.remove_previous_checkpoints();
         Ok(())
     }
