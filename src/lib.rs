@@ -36,17 +36,20 @@ fn command() -> Command {
         .args(Options::flags())
         .arg(overrides.help("Options that win over the flags and the config"));
     let json = Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print the result as one JSON object");
+    let with_transformers = Arg::new("transformers").long("transformers").action(ArgAction::SetTrue);
     let setup = Command::new("setup")
         .about("Find or install PyTorch and compile the bridge to it, ahead of the first run")
         .args(DeviceFlags::flags())
+        .arg(with_transformers.help("Also find or install transformers, for models that hasten does not implement"))
         .arg(&json);
     let env = Command::new("env").about("Describe this machine and its devices, to paste into a bug report").arg(&json);
     let test = Command::new("test")
         .about("Check that a device computes and trains as the CPU does, and under a launcher that collectives work")
         .args(DeviceFlags::flags())
         .arg(&json);
-    let merge =
-        Merge::augment_args(Command::new("merge-weights")).about("Turn a checkpoint or an adapter into a plain model");
+    let merge = Merge::augment_args(Command::new("merge-weights"))
+        .mut_arg("trust_remote_code", adjust)
+        .about("Turn a checkpoint or an adapter into a plain model");
     let evaluate =
         Evaluate::augment_args(Command::new("evaluate")).mut_args(adjust).about("Score a model on a data file");
     let generate = Generate::augment_args(Command::new("generate"))
@@ -203,7 +206,11 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
         "launch" => return launch(matches),
         "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "config" => print(&format!("Wrote {}", hasten_launch::config(matches).map_err(launcher_error)?.display()))?,
-        "setup" => print(&setup::setup(&device_settings(matches)?, matches.get_flag("json"))?)?,
+        "setup" => print(&setup::setup(
+            &device_settings(matches)?,
+            matches.get_flag("transformers"),
+            matches.get_flag("json"),
+        )?)?,
         "env" => print(&render(&MachineReport::gather()?, matches)?)?,
         "test" => test(matches)?,
         _ => unreachable!("clap knows no other subcommand"),

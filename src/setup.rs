@@ -1,12 +1,13 @@
 //! `hasten setup`: everything slow that a first run would do.
 
 use hasten::internal::{Install, Inventory};
+use hasten::torch::python::start_with_transformers;
 use hasten::torch::{Setup, installation, note};
 use hasten::{DType, DeviceKind, Result, Settings, Tensor};
 use hasten_recipes::describe_with_flags;
 use serde_json::json;
 
-pub(crate) fn setup(settings: &Settings, as_json: bool) -> Result<String> {
+pub(crate) fn setup(settings: &Settings, with_transformers: bool, as_json: bool) -> Result<String> {
     // Naming a device is the user's consent to a second PyTorch beside their own.
     let install = if settings.device.is_some() { Install::IfNeeded } else { Install::IfThereIsNone };
     let device = settings.open_device(install)?;
@@ -24,6 +25,10 @@ pub(crate) fn setup(settings: &Settings, as_json: bool) -> Result<String> {
     };
     if let Some(cause) = obstacle {
         note(format_args!("Warning: one process will work, but several will not: {cause}"));
+    }
+
+    if with_transformers {
+        start_with_transformers()?;
     }
 
     let folder = torch.torch.display().to_string();

@@ -6,13 +6,14 @@ use std::rc::Rc;
 use hasten::dispatch::{Budgets, Plan, Room, Strategy};
 use hasten::{Accelerator, Builder, DType, Parameters, Result, Tensor, WeightSource, bug};
 
-use crate::architectures::{self, Architecture, ModelSpec};
+use crate::architectures::{Architecture, ModelSpec};
+use crate::implementation;
 use crate::json_config::JsonConfig;
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::LmHead;
 use crate::lora::AdapterInit;
 use crate::pretrained::ModelLocation;
-use crate::{Hub, Labels, LoadOptions, ModelSize, Pretrained};
+use crate::{Hub, Labels, LoadOptions, ModelSize, OpenOptions, Pretrained};
 
 /// An architecture with its sizes. It needs no weights and no tokenizer.
 pub struct Blueprint {
@@ -48,8 +49,13 @@ impl Pretrained {
 impl Blueprint {
     /// Opens a Hub id or a folder. An adapter stands for the model that it was trained on.
     pub fn open(hub: &Hub, name: &str) -> Result<Self> {
-        let config = ModelLocation::find(hub, name)?.config;
-        let architecture = architectures::from_config(&config)?;
+        Self::open_with(hub, name, OpenOptions::NATIVE)
+    }
+
+    /// As [`Pretrained::open_with`].
+    pub fn open_with(hub: &Hub, name: &str, options: OpenOptions) -> Result<Self> {
+        let ModelLocation { base, config, .. } = ModelLocation::find(hub, name)?;
+        let (architecture, _) = implementation::choose(&base, &config, options)?;
         Ok(Self { spec: Rc::new(ModelSpec::of(&*architecture)?), architecture, config })
     }
 

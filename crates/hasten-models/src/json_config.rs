@@ -1,8 +1,10 @@
 //! Typed reading of a JSON config, with errors that name the file and the key.
 
-use hasten::{Error, Result};
+use hasten::{Error, Problem, Remedy, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+
+use crate::saved::CONFIG_FILE;
 
 /// Far above any real dimension, and small enough that products of a few cannot overflow.
 const MAX_SIZE: u64 = 1 << 24;
@@ -32,7 +34,13 @@ impl JsonConfig {
     /// For a key whose value is valid elsewhere, and would be wrong to ignore.
     pub(crate) fn unsupported(&self, key: &str, supported: &str) -> Error {
         let value = self.get(key).unwrap_or(&Value::Null);
-        self.error(format_args!("{key} is {value}, which hasten does not implement. It supports {supported}."))
+        let cause =
+            format!("{}: {key} is {value}, which hasten does not implement. It supports {supported}.", self.origin);
+        // transformers can take the place of an architecture, and of nothing else that has a config.
+        if self.origin.starts_with(CONFIG_FILE) {
+            return Error::Refused(Problem::new(cause, Remedy::UseTransformers));
+        }
+        Error::refused(cause)
     }
 
     /// Refuses any of these options that is switched on.

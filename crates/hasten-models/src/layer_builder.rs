@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, LayerNorm, Linear, RmsNorm};
-use hasten::{Builder, Init, Result, Split, Unit, WeightSource, bug};
+use hasten::{Builder, Init, Parameter, Result, Split, Unit, WeightSource, bug};
 
 use crate::architectures::{ModelSpec, ProjectionShape};
 use crate::lora::AdapterInit;
@@ -122,6 +122,23 @@ impl LayerBuilder {
             Init::Normal(CLASSIFIER_INIT_STD),
             Init::Constant(0.0),
         )
+    }
+
+    /// A parameter of one of the spec's `classifier_layers`, by its full name. A new norm starts as the identity.
+    pub(crate) fn classifier_parameter(&self, layer: &str, name: &str, shape: &[usize]) -> Result<Parameter> {
+        let classifier = self.classifier()?;
+        let weights = classifier.weights.get(layer).cloned();
+        let init = match shape {
+            [_] if name.ends_with("weight") => Init::Constant(1.0),
+            [_] => Init::Constant(0.0),
+            _ => Init::Normal(CLASSIFIER_INIT_STD),
+        };
+        self.builder.upcasting().trainable(classifier.is_trained).with_source(weights).parameter(name, shape, init)
+    }
+
+    /// A parameter that transformers' code reads. That code cannot upcast a weight as it goes.
+    pub(crate) fn foreign_parameter(&self, name: &str, shape: &[usize]) -> Result<Parameter> {
+        self.builder.upcasting().parameter(name, shape, Init::Constant(0.0))
     }
 
     fn classifier(&self) -> Result<&ClassifierInit> {

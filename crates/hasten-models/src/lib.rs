@@ -8,6 +8,7 @@ mod batch;
 mod blueprint;
 mod example;
 mod generation;
+mod implementation;
 mod indices;
 mod json_config;
 mod kv_cache;
@@ -22,6 +23,8 @@ mod pretrained;
 mod projection;
 mod random;
 mod saved;
+mod trainable_model;
+mod transformers;
 mod usage;
 mod weights;
 
@@ -32,6 +35,7 @@ pub use hasten_hub::{
     Chat, ChatTemplate, Hub, Quoter, Rendering, Side, TemplateSources, Token, Tokenizer, python_json, unquoted,
     without_quotes,
 };
+pub use implementation::{Implementation, ModelImpl, OpenOptions};
 pub use lora::Lora;
 #[doc(hidden)]
 pub use merge::{SaveFormat, Trained, write_checkpoint_weights};

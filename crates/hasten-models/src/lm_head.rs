@@ -42,7 +42,7 @@ impl LmHead {
             network.input_embeddings().weight().clone()
         } else {
             let init = Init::Uniform((spec.hidden_size as f64).sqrt().recip());
-            builder.parameter(LM_HEAD_WEIGHT, &[spec.vocab_size, spec.hidden_size], init)?
+            builder.parameter(spec.head_name(), &spec.head_shape(), init)?
         };
         let final_logits_bias = if spec.has_final_logits_bias && is_bias_stored {
             Some(builder.buffer(FINAL_LOGITS_BIAS, &[1, spec.vocab_size], Init::Constant(0.0))?)

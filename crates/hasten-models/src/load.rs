@@ -8,9 +8,11 @@ use hasten::{Accelerator, Builder, DType, Device, Result, WeightSource, refuse};
 use serde_json::Value;
 
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
-use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT, LmHead};
+use crate::lm_head::{FINAL_LOGITS_BIAS, LmHead};
 use crate::lora::{AdapterInit, peft};
 use crate::saved::MetadataFiles;
+use crate::trainable_model::Native;
+use crate::transformers::Runner;
 use crate::weights::Weights;
 use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
 
@@ -30,12 +32,18 @@ impl StoredWeights {
 impl Pretrained {
     /// Downloads the weights if need be, and puts them on the accelerator's device.
     pub fn load(&self, accelerator: &Accelerator, options: &LoadOptions) -> Result<Model> {
-        let Some(device_map) = &options.places else {
-            return self.build(accelerator, &accelerator.builder(), options);
-        };
-        let model = self.build(accelerator, &accelerator.builder().with_places(device_map.clone()), options)?;
-        // The host memory that the weights passed through would count against a budget.
-        Device::CPU.empty_cache()?;
+        let mut builder = accelerator.builder();
+        if let Some(device_map) = &options.places {
+            builder = builder.with_places(device_map.clone());
+        }
+        let (mut model, weights) = self.build(accelerator, &builder, options)?;
+        if let Some(conversion) = weights.conversion() {
+            model.runner = Box::new(Runner::new(&model, accelerator, Rc::clone(conversion), options.dropout)?);
+        }
+        if options.places.is_some() {
+            // The host memory that the weights passed through would count against a budget.
+            Device::CPU.empty_cache()?;
+        }
         Ok(model)
     }
 
@@ -50,12 +58,18 @@ impl Pretrained {
         room: Room,
         strategy: &Strategy,
     ) -> Result<Plan> {
-        let model = self.build(accelerator, &accelerator.builder().without_weights(), options)?;
+        let (model, _) = self.build(accelerator, &accelerator.builder().without_weights(), options)?;
         let tied_weights = self.spec.tied_weights(model.has_tied_head());
         accelerator.place(&model.parameters, &tied_weights, budgets, room, strategy)
     }
 
-    fn build(&self, accelerator: &Accelerator, builder: &Builder, options: &LoadOptions) -> Result<Model> {
+    /// The model, and the base model's weight files.
+    fn build(
+        &self,
+        accelerator: &Accelerator,
+        builder: &Builder,
+        options: &LoadOptions,
+    ) -> Result<(Model, Rc<Weights>)> {
         // Sizing the model checks the options against it.
         self.model_size(options)?;
         let lora = self.lora(options)?;
@@ -91,7 +105,8 @@ impl Pretrained {
             let device = accelerator.device().device();
             let load = |table| self.load_trainable_tokens(&builder, device, &stored, table, &lora.trained_tokens);
             trainable_tokens = Some(load(self.spec.embedding_name())?);
-            lm_head.trainable_tokens = if is_tied { trainable_tokens.clone() } else { Some(load(LM_HEAD_WEIGHT)?) };
+            lm_head.trainable_tokens =
+                if is_tied { trainable_tokens.clone() } else { Some(load(self.spec.head_name())?) };
         }
         for weights in stored.all() {
             weights.check_all_read()?;
@@ -102,15 +117,17 @@ impl Pretrained {
             Some(lora) => self.adapter_metadata(lora, is_tied, Usage { quantization, ..usage })?,
             None => self.full_model_metadata(is_tied, accelerator.precision().param_dtype(), usage)?,
         };
-        Ok(Model {
+        let model = Model {
             network,
+            runner: Box::new(Native),
             spec: Rc::clone(&self.spec),
             lm_head,
             trainable_tokens,
             parameters: builder.parameters(),
             metadata,
             group: accelerator.group().clone(),
-        })
+        };
+        Ok((model, stored.base))
     }
 
     /// `None` unless the model is a classifier.
@@ -153,6 +170,7 @@ impl Pretrained {
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
             usage,
+            copied: Vec::new(),
         })
     }
 
@@ -174,8 +192,14 @@ impl Pretrained {
             }
             None => {}
         }
+        let mut copied = Vec::new();
+        if let Some(architecture) = &self.spec.transformers {
+            config.insert("architectures".to_owned(), [architecture.class_name()].into());
+            copied = architecture.files_to_keep(&self.base)?;
+        }
         Ok(MetadataFiles {
             is_adapter: false,
+            copied,
             config: Value::Object(config),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),

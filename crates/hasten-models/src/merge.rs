@@ -7,7 +7,7 @@ use hasten::internal::{Entry, write_shards};
 use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, refuse};
 
 use crate::architectures::ModelSpec;
-use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
+use crate::lm_head::FINAL_LOGITS_BIAS;
 use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
 use crate::lora::{LORA_A, LORA_B};
 use crate::weights::Weights;
@@ -71,10 +71,12 @@ impl Pretrained {
         let quantization = usage.quantization.take();
 
         // A full checkpoint lacks only what is never trained.
-        let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.spec.has_final_logits_bias;
+        let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _))
+            && !self.spec.has_final_logits_bias
+            && self.spec.transformers.is_none();
         let is_tied = if has_every_tensor {
             tensors.write(None, folder, format)?;
-            !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
+            !tensors.shapes.contains_key(self.spec.head_name())
         } else {
             let (weights, is_tied) = Weights::of_model(&self.base, &self.spec)?;
             tensors.write(Some(&BaseModel { weights, spec: &self.spec, quantization }), folder, format)?;
@@ -142,7 +144,10 @@ impl<'a> TrainedTensors<'a> {
             Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
             _ => self.load(name, shape)?.to_dtype(*dtype),
         });
-        write_shards(folder, &entries, &mut tensors, format.max_shard_size)
+        match base.and_then(|base| base.weights.conversion()) {
+            Some(conversion) => conversion.write(folder, &entries, &mut tensors, format.max_shard_size),
+            None => write_shards(folder, &entries, &mut tensors, format.max_shard_size),
+        }
     }
 
     /// One of the base model's tensors, with the adapter's part in it.

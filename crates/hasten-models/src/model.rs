@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, write_parameters, write_shards};
+use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, write_parameters};
+use hasten::ops::IGNORED;
 use hasten::torch::without_autocast;
 use hasten::{DType, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
@@ -14,11 +15,14 @@ use crate::lm_head::LmHead;
 use crate::lora::peft;
 use crate::lora::trainable_tokens::TrainableTokens;
 use crate::saved::MetadataFiles;
+use crate::trainable_model::{Prediction, TrainableModel};
 use crate::{Example, Label, Usage};
 
 /// A language model or a classifier, on a device.
 pub struct Model {
     pub(crate) network: Box<dyn Network>,
+    /// Runs the forward pass.
+    pub(crate) runner: Box<dyn TrainableModel>,
     pub(crate) spec: Rc<ModelSpec>,
     /// `None` for a classifier, whose head is part of its network.
     pub(crate) lm_head: Option<LmHead>,
@@ -42,8 +46,10 @@ impl Model {
             return Ok(Loss::new(label_loss(&logits, examples)?, examples.len()));
         };
         let labels: Vec<u32> = examples.iter().flat_map(Example::trained_tokens).collect();
-        let hidden_states = self.hidden_states_before_labels(pass, examples)?;
-        let loss = lm_head.cross_entropy(&hidden_states, &labels)?;
+        let loss = match self.predict_labels(pass, examples)? {
+            Prediction::HiddenStates(hidden_states) => lm_head.cross_entropy(&hidden_states, &labels)?,
+            Prediction::Logits(logits) => cross_entropy_of_logits(&logits, &labels)?,
+        };
         Ok(Loss::new(loss, labels.len()))
     }
 
@@ -51,15 +57,17 @@ impl Model {
     pub fn logits(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
         let Some(lm_head) = &self.lm_head else { return self.classify(pass, examples) };
         let num_trained = examples.iter().map(Example::trained).sum();
-        let hidden_states = self.hidden_states_before_labels(pass, examples)?;
-        lm_head.logits(&hidden_states.narrow(0, 0, num_trained)?)
+        match self.predict_labels(pass, examples)? {
+            Prediction::HiddenStates(hidden_states) => lm_head.logits(&hidden_states.narrow(0, 0, num_trained)?),
+            Prediction::Logits(logits) => logits.narrow(0, 0, num_trained),
+        }
     }
 
-    /// The last hidden state that predicts each trained token, padded to the size that suits the device.
+    /// What predicts each trained token, padded to the size that suits the device.
     ///
     /// transformers computes logits everywhere, shifts the labels and ignores those of -100. Picking the rows first
     /// gives the same loss, and spares the head the rest.
-    fn hidden_states_before_labels(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
+    fn predict_labels(&self, pass: &Pass, examples: &[Example]) -> Result<Prediction> {
         let is_unusable =
             |example: &Example| example.source.is_empty() || example.label.is_some() || example.trained() == 0;
         if examples.is_empty() || examples.iter().any(is_unusable) {
@@ -78,7 +86,7 @@ impl Model {
         }
         let rows_to_keep =
             if rows.len() < batch.input_ids.len() { Some(padded_index_tensor(rows, device)?) } else { None };
-        self.forward(pass, encoder_batch.as_ref(), &batch, rows_to_keep.as_ref())
+        self.runner.predict(self, pass, encoder_batch.as_ref(), &batch, rows_to_keep.as_ref())
     }
 
     /// The decoder's input. With an encoder to read the source, it is the target after transformers' `shift_right`.
@@ -124,11 +132,10 @@ impl Model {
         let input_ids = examples.iter().map(|example| example.source.iter().chain(&example.target));
         let batch = PackedBatch::new(input_ids, pass.device());
         let second_segment_starts: Vec<_> = examples.iter().map(|example| example.source.len()).collect();
-        let inputs_embeds = self.embed(&batch)?;
-        self.network.classify(&pass.packed(&batch.seq_lens), &batch, &inputs_embeds, &second_segment_starts)
+        self.runner.classify(self, pass, &batch, &second_segment_starts)
     }
 
-    fn embed(&self, batch: &PackedBatch) -> Result<Tensor> {
+    pub(crate) fn embed(&self, batch: &PackedBatch) -> Result<Tensor> {
         let input_ids = padded_ids(&batch.input_ids, 0, batch.device);
         self.embed_tokens(&index_tensor(&input_ids, batch.device)?)
     }
@@ -141,7 +148,7 @@ impl Model {
         Ok([parts[0].clone(), parts[1].clone()])
     }
 
-    fn embed_tokens(&self, input_ids: &Tensor) -> Result<Tensor> {
+    pub(crate) fn embed_tokens(&self, input_ids: &Tensor) -> Result<Tensor> {
         let table = self.network.input_embeddings();
         let embeds = if self.has_tied_head() { table.forward_tied(input_ids)? } else { table.forward(input_ids)? };
         match &self.trainable_tokens {
@@ -182,10 +189,19 @@ impl Model {
             save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(with_peft_name))
         } else {
             let named = self.parameters.all().map(|parameter| (parameter.name().to_owned(), parameter));
-            write_parameters(named, |entries, tensors| write_shards(folder, entries, tensors, max_shard_size))
+            write_parameters(named, |entries, tensors| {
+                self.runner.write_weights(folder, entries, tensors, max_shard_size)
+            })
         };
         self.group.agree(STAGE, outcome)
     }
+}
+
+/// The summed cross-entropy, in 32 bits. Rows beyond the labels are padding.
+fn cross_entropy_of_logits(logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
+    let device = logits.device();
+    let labels = index_tensor(&padded_ids(labels, IGNORED, device), device)?;
+    without_autocast(device, || logits.to_dtype(DType::F32)?.cross_entropy_sum(&labels))
 }
 
 /// A classifier's summed loss, from its logits: cross-entropy, or with one output the squared error.

@@ -9,12 +9,13 @@ use hasten_hub::{ChatTemplate, Hub, ModelFiles, TemplateSources, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::architectures::{self, Architecture, ModelSpec};
+use crate::architectures::{Architecture, ModelSpec};
+use crate::implementation;
 use crate::json_config::JsonConfig;
 use crate::lora::peft;
 use crate::saved::CONFIG_FILE;
 use crate::weights::Weights;
-use crate::{Labels, Lora, ModelSize, Usage, hub_error};
+use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Usage, hub_error};
 
 /// How to load a model for training.
 #[derive(Clone, Debug, Default)]
@@ -34,12 +35,13 @@ pub struct LoadOptions {
     pub places: Option<DeviceMap>,
 }
 
-/// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights and does not load PyTorch.
+/// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights.
 pub struct Pretrained {
     pub(crate) base: ModelFiles,
     pub(crate) adapter: Option<SavedAdapter>,
     pub(crate) config: JsonConfig,
     pub(crate) architecture: Rc<dyn Architecture>,
+    implementation: Implementation,
     pub(crate) spec: Rc<ModelSpec>,
     pub(crate) tokenizer: Rc<Tokenizer>,
     pub(crate) usage: Usage,
@@ -47,9 +49,16 @@ pub struct Pretrained {
 
 impl Pretrained {
     /// Opens a Hub id or a folder. An adapter also opens the model that it was trained on.
+    ///
+    /// It must be one of hasten's own architectures, and PyTorch is not loaded.
     pub fn open(hub: &Hub, name: &str) -> Result<Self> {
+        Self::open_with(hub, name, OpenOptions::NATIVE)
+    }
+
+    /// As [`Self::open`], for any model that the options allow. One that transformers runs starts Python and PyTorch.
+    pub fn open_with(hub: &Hub, name: &str, options: OpenOptions) -> Result<Self> {
         let ModelLocation { base, mut adapter, config } = ModelLocation::find(hub, name)?;
-        let architecture = architectures::from_config(&config)?;
+        let (architecture, implementation) = implementation::choose(&base, &config, options)?;
         let tokenizer_files = match &adapter {
             Some(adapter) if has_tokenizer(&adapter.files)? => &adapter.files,
             _ => &base,
@@ -67,7 +76,12 @@ impl Pretrained {
         };
         let config_labels = Labels::of_config(&config)?;
         usage.labels = if spec.is_classifier() { usage.labels.or(config_labels) } else { None };
-        Ok(Self { base, adapter, config, architecture, spec, tokenizer, usage })
+        Ok(Self { base, adapter, config, architecture, implementation, spec, tokenizer, usage })
+    }
+
+    /// Who runs the model, and why.
+    pub fn implementation(&self) -> &Implementation {
+        &self.implementation
     }
 
     /// The model's tokenizer.
@@ -219,7 +233,7 @@ pub(crate) struct SavedAdapter {
 /// What a Hub id or a folder leads to.
 pub(crate) struct ModelLocation {
     /// The full model's files.
-    base: ModelFiles,
+    pub(crate) base: ModelFiles,
     adapter: Option<SavedAdapter>,
     /// The full model's config.
     pub(crate) config: JsonConfig,

@@ -11,6 +11,7 @@ use crate::layer_builder::LayerBuilder;
 use crate::lm_head::LmHead;
 use crate::lora::AdapterInit;
 use crate::saved::MetadataFiles;
+use crate::trainable_model::Native;
 use crate::{LoadOptions, Model};
 
 impl Model {
@@ -28,6 +29,7 @@ impl Model {
         let lm_head = LmHead::new(&builder, &spec, &*network, false, false)?;
         Ok(Self {
             network,
+            runner: Box::new(Native),
             spec: Rc::new(spec),
             lm_head,
             trainable_tokens: None,

@@ -1,6 +1,6 @@
 //! The files of a saved model, but for its weights.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use hasten::Result;
@@ -31,6 +31,8 @@ pub(crate) struct MetadataFiles {
     pub(crate) generation: GenerationConfig,
     pub(crate) tokenizer: Option<Rc<Tokenizer>>,
     pub(crate) usage: Usage,
+    /// Files of the original model that are saved as they are.
+    pub(crate) copied: Vec<PathBuf>,
 }
 
 impl MetadataFiles {
@@ -39,6 +41,11 @@ impl MetadataFiles {
         fs_err::create_dir_all(folder)?;
         if let Some(tokenizer) = &self.tokenizer {
             tokenizer.save(folder).map_err(hub_error)?;
+        }
+        for path in &self.copied {
+            // Read first, because the folder may be the original's.
+            let bytes = fs_err::read(path)?;
+            fs_err::write(folder.join(path.file_name().unwrap_or_default()), bytes)?;
         }
         if self.usage != Usage::default() {
             write_json(folder, USAGE_FILE, &json!(self.usage))?;

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use hasten::{DType, Result, Tensor, WeightFiles, WeightSource, refuse};
 use hasten_hub::ModelFiles;
@@ -11,19 +12,22 @@ use crate::hub_error;
 use crate::json_config::JsonConfig;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::peft;
+use crate::transformers::{Conversion, ConvertedTensor};
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 const PICKLED_FILE: &str = "pytorch_model.bin";
 
 /// The tensors in the files of a model or an adapter, by the names of the model's parameters.
 pub(crate) struct Weights {
-    files: WeightFiles,
+    files: Rc<WeightFiles>,
     model_name: String,
     /// What an adapter's file puts before each name.
     prefix: &'static str,
     /// Each parameter's name, and the one that the files have it under.
     stored: BTreeMap<String, String>,
     read: RefCell<BTreeSet<String>>,
+    /// For a model that transformers runs.
+    conversion: Option<Rc<Conversion>>,
 }
 
 impl Weights {
@@ -44,12 +48,17 @@ impl Weights {
             paths.push(model.require(&name).map_err(hub_error)?);
         }
         let mut weights = Self::new(WeightFiles::open(paths)?, model, "", |name| parameter_name(name, spec));
+        if let Some(architecture) = &spec.transformers {
+            let conversion = Conversion::new(architecture, Rc::clone(&weights.files), model.name())?;
+            weights.stored = conversion.stored_names();
+            weights.conversion = Some(Rc::new(conversion));
+        }
         let Self { files, stored, .. } = &mut weights;
 
         // A tied table is stored under any one of its names, or under several. A name with other values is no copy.
         let mut table_names = spec.embedding_names.to_vec();
         if spec.tie_word_embeddings {
-            table_names.push(LM_HEAD_WEIGHT);
+            table_names.push(spec.head_name());
         }
         if let Some(table) = table_names.iter().find_map(|name| stored.get(*name)).cloned() {
             stored.retain(|name, stored_name| {
@@ -58,7 +67,7 @@ impl Weights {
             });
             stored.insert(spec.embedding_name().to_owned(), table);
         }
-        let is_tied = spec.tie_word_embeddings && !stored.contains_key(LM_HEAD_WEIGHT);
+        let is_tied = spec.tie_word_embeddings && !stored.contains_key(spec.head_name());
         Ok((weights, is_tied))
     }
 
@@ -69,7 +78,24 @@ impl Weights {
         rename: impl Fn(&str) -> Option<String>,
     ) -> Self {
         let stored = files.names().filter_map(|name| Some((rename(name)?, name.to_owned()))).collect();
-        Self { files, model_name: model.name().to_owned(), prefix, stored, read: RefCell::default() }
+        Self {
+            files: Rc::new(files),
+            model_name: model.name().to_owned(),
+            prefix,
+            stored,
+            read: RefCell::default(),
+            conversion: None,
+        }
+    }
+
+    pub(crate) fn conversion(&self) -> Option<&Rc<Conversion>> {
+        self.conversion.as_ref()
+    }
+
+    /// `None` for a parameter that is stored as it is.
+    fn converted(&self, name: &str) -> Option<(&Conversion, &ConvertedTensor)> {
+        let conversion = self.conversion.as_ref()?;
+        Some((conversion, conversion.converted(name)?))
     }
 
     /// The parameters that the files hold, by the model's names for them.
@@ -78,10 +104,16 @@ impl Weights {
     }
 
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        if let Some((_, tensor)) = self.converted(name) {
+            return Some(&tensor.shape);
+        }
         self.files.shape(self.stored.get(name)?)
     }
 
     pub(crate) fn checksum(&self, name: &str) -> Result<u32> {
+        if let Some((conversion, tensor)) = self.converted(name) {
+            return conversion.checksum(tensor);
+        }
         self.files.checksum(&self.stored_name(name))
     }
 
@@ -119,16 +151,25 @@ impl Weights {
 impl WeightSource for Weights {
     fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.read.borrow_mut().insert(name.to_owned());
+        if let Some((conversion, tensor)) = self.converted(name) {
+            return conversion.load(tensor, shape);
+        }
         self.files.load(&self.stored_name(name), shape)
     }
 
     fn lend(&self, name: &str, shape: &[usize], reads_ahead: bool) -> Result<Tensor> {
+        if let Some((conversion, tensor)) = self.converted(name) {
+            return conversion.load(tensor, shape);
+        }
         self.files.lend(&self.stored_name(name), shape, reads_ahead)
     }
 
     /// Every parameter is asked about, also one that stays in its file.
     fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
         self.read.borrow_mut().insert(name.to_owned());
+        if let Some((conversion, tensor)) = self.converted(name) {
+            return conversion.stored_type(tensor, shape);
+        }
         self.files.stored_type(&self.stored_name(name), shape)
     }
 }

@@ -20,7 +20,7 @@ pub use balance::balance_batch;
 pub use batch_sharding::{BatchSharding, LastRound, even_range};
 pub use batches::BatchPlan;
 pub use buckets::{Bucket, MAX_BUCKETS, Rounding, length_buckets, rounded_buckets};
-pub use micro_batches::split_by_budget;
+pub use micro_batches::{split_by_budget, split_into_rectangles};
 pub use random::derive_seed;
 pub use ranks::Ranks;
 #[doc(hidden)]

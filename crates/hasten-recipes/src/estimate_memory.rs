@@ -15,6 +15,7 @@ use crate::finetune::flags::whole;
 use crate::finetune::memory::{
     MAX_TOKENS_ON_ACCELERATOR, MAX_TOKENS_ON_HOST, MemoryEstimate, frozen_bytes, saturating_sum,
 };
+use crate::implementation_flags::ImplementationFlags;
 use crate::placing::Workload;
 
 /// Roughly a process with PyTorch, its libraries' buffers and a tokenizer.
@@ -42,6 +43,8 @@ pub struct EstimateMemory {
     /// A Hub id or a folder. Only its config is read
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     model: String,
+    #[command(flatten)]
+    implementation: ImplementationFlags,
     /// Examples per update, over all processes; or texts that are generated together
     #[arg(long, value_name = "N", default_value = "1", value_parser = whole::<1>)]
     batch_size: usize,
@@ -101,7 +104,11 @@ impl EstimateMemory {
         let mut settings = self.device.settings()?;
         settings.activation_checkpointing = self.activation_checkpointing;
         let accelerator = Accelerator::plan(settings.open_device(Install::IfThereIsNone)?, settings)?;
-        let model = Blueprint::open(&Hub::from_env().map_err(hub_error)?, &self.model)?;
+        let model = Blueprint::open_with(
+            &Hub::from_env().map_err(hub_error)?,
+            &self.model,
+            self.implementation.open_options(),
+        )?;
         let parameters = model.parameters(&accelerator, &LoadOptions::default())?;
         let mut table = MemoryTable {
             parameters: saturating_sum(parameters.all().map(|parameter| numel(&parameter.shape()))),

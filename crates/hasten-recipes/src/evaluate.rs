@@ -82,6 +82,7 @@ impl Evaluate {
         check_finite(&scores)?;
 
         let mut result = as_json(&scores, &data.survey.counts);
+        result["model_impl"] = json!(pretrained.implementation().model_impl());
         if let Some(placement) = &placement {
             add_placement(&mut result, placement, accelerator)?;
         }

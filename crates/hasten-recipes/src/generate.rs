@@ -142,6 +142,7 @@ impl Generate {
         let speed = answerer.throughput.tokens_per_second();
         if flags.json {
             let mut result = self.as_json(&for_json, speed);
+            result["model_impl"] = json!(pretrained.implementation().model_impl());
             if let Some(placement) = &placement {
                 add_placement(&mut result, placement, &accelerator)?;
             }

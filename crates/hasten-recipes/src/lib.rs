@@ -19,6 +19,7 @@ mod evaluate;
 mod finetune;
 #[doc(hidden)]
 mod generate;
+mod implementation_flags;
 mod machine;
 #[doc(hidden)]
 mod merge;

@@ -6,14 +6,19 @@ use std::str::FromStr;
 use clap::{Args, ValueEnum};
 use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, parse_bytes};
 use hasten::torch::note;
-use hasten::{Checkpoint, Checkpoints, DType, Error, Group, Result, refuse};
-use hasten_models::{Hub, Pretrained, SaveFormat, Trained, Usage, hub_error, is_model_file, write_checkpoint_weights};
+use hasten::{Checkpoint, Checkpoints, DType, Error, Group, Problem, Result, refuse};
+use hasten_models::{
+    Hub, ModelImpl, Pretrained, SaveFormat, Trained, Usage, hub_error, is_model_file, write_checkpoint_weights,
+};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::describe_with_flags;
-use crate::finetune::identity::{CHAT_TEMPLATE, LORA_SCALE, MODEL, MODEL_NAME, QUANTIZATION, TRAINED_TOKENS, USAGE};
+use crate::finetune::identity::{
+    CHAT_TEMPLATE, LORA_SCALE, MODEL, MODEL_IMPL, MODEL_NAME, QUANTIZATION, TRAINED_TOKENS, USAGE,
+};
 use crate::finetune::output::{CHECKPOINTS, Output, OverwritePolicy};
+use crate::implementation_flags::ImplementationFlags;
 use crate::placing::{QuantizationChoice, choose_quantization};
 
 #[derive(Debug, Args)]
@@ -30,6 +35,8 @@ pub struct Merge {
     /// For a checkpoint, the model that its run began from [default: where it was then]
     #[arg(long)]
     model: Option<String>,
+    #[command(flatten)]
+    implementation: ImplementationFlags,
     /// The type to store. 16 bits round away the smallest changes
     #[arg(long, default_value = "fp32")]
     dtype: StoredDType,
@@ -126,7 +133,11 @@ impl Merge {
             if self.model.is_some() {
                 refuse!("--model is for a checkpoint. An adapter names its model in its own config.");
             }
-            return Ok(MergeSource::Adapter(Pretrained::open(&hub, &self.source)?));
+            return Ok(MergeSource::Adapter(Pretrained::open_with(
+                &hub,
+                &self.source,
+                self.implementation.open_options(),
+            )?));
         };
         match self.base_of(&checkpoint, &hub)? {
             Some(base) => Ok(MergeSource::Checkpoint { checkpoint, base }),
@@ -172,8 +183,12 @@ impl Merge {
             note("Notice: the checkpoint names no Hugging Face model, so only its weights are written");
             return Ok(None);
         };
-        let pretrained = Pretrained::open(hub, name).map_err(|error| match error {
-            Error::Refused(_) => Error::refused(format!(
+        let mut options = self.implementation.open_options();
+        if checkpoint.note(MODEL_IMPL).is_some() {
+            options.model_impl = Some(ModelImpl::Transformers);
+        }
+        let pretrained = Pretrained::open_with(hub, name, options).map_err(|error| match error {
+            Error::Refused(Problem { remedy: None, .. }) => Error::refused(format!(
                 "{}\nThe checkpoint needs the model that its run began from. Pass --model.",
                 describe_with_flags(&error)
             )),

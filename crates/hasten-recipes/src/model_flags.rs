@@ -16,6 +16,7 @@ use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
 use crate::finetune::announce::{self, say};
 use crate::finetune::flags::whole;
 use crate::finetune::memory::frozen_bytes;
+use crate::implementation_flags::ImplementationFlags;
 use crate::placing::{PlaceFlags, Workload};
 
 const DEFAULT_MAX_NEW_TOKENS: usize = 128;
@@ -28,6 +29,8 @@ pub(crate) struct ModelFlags {
     /// A Hub id or a folder, of a model or an adapter
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     model: String,
+    #[command(flatten)]
+    implementation: ImplementationFlags,
     /// Print the result as one JSON object
     #[arg(long, action = ArgAction::Set)]
     pub(crate) json: bool,
@@ -123,7 +126,7 @@ impl ModelFlags {
         let accelerator = Accelerator::plan(settings.open_device(Install::IfThereIsNone)?, settings)?;
         announce::device(accelerator.device());
         announce::precision(&accelerator);
-        let mut pretrained = self.data.open_model(&self.model)?;
+        let mut pretrained = self.data.open_model(&self.model, self.implementation)?;
         self.places.settle_quantization(&mut pretrained);
         Ok((accelerator, pretrained))
     }

@@ -80,6 +80,20 @@ impl Linear {
         &self.weight
     }
 
+    /// `b`.
+    pub fn bias(&self) -> Option<&Parameter> {
+        self.bias.as_ref()
+    }
+
+    /// The weight in the shape that it was loaded with, and no longer quantised.
+    #[doc(hidden)]
+    pub fn weight_as_floats(&self) -> Result<Tensor> {
+        let stored = self.weight.fetch()?;
+        let StorageFormat::Quantized { is_transposed, .. } = self.weight.format() else { return Ok(stored) };
+        let weight = FrozenWeight { stored, codebook: self.codebook.clone() }.upcast(DType::F32)?;
+        if is_transposed { weight.transpose(0, 1) } else { Ok(weight) }
+    }
+
     /// From `[.., in_features]` to `[.., out_features]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         Ok(Self::forward_together(input, &[(self, None)])?.remove(0))

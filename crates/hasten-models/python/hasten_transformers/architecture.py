@@ -82,6 +82,10 @@ class Architecture:
         return self.model_class._from_config(config, dtype=dtype)
 
 
+def is_built_in(model_type: str) -> bool:
+    return model_type in transformers.CONFIG_MAPPING
+
+
 def with_sub_configs(config: Any) -> Iterator[Any]:
     yield config
     for value in list(vars(config).values()):

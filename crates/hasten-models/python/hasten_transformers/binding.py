@@ -43,10 +43,11 @@ def project(index: int, input: Any) -> Any:
     return engine("project", index, input)
 
 
-def bind_tensors(layout: Layout, weights: dict[str, Any], constants: dict[str, Any], dtype: Any, device: Any) -> None:
-    """`weights` are hasten's parameters, and `constants` what else the files hold."""
+def bind_tensors(layout: Layout, weights: dict[str, Any], constants: dict[str, Any], dtypes: list[Any], device: Any) -> None:
+    """`weights` are hasten's parameters, and `constants` what else the files hold. `dtypes` are those of the
+    hidden states and of the matmuls.
+    """
     model = layout.model
-    autocast_dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else dtype
     for first_name, names in layout.names.items():
         empty = layout.parameters[first_name]
         for name in names:
@@ -54,9 +55,9 @@ def bind_tensors(layout: Layout, weights: dict[str, Any], constants: dict[str, A
             own_name = name if name in weights else first_name
             if own_name in weights:
                 tensor = weights[own_name]
-                is_usable = tensor.shape == empty.shape and tensor.dtype in (dtype, autocast_dtype)
+                is_usable = tensor.shape == empty.shape and tensor.dtype in dtypes
                 if not is_usable:
-                    tensor = CompactWeight(own_name, empty.shape, dtype, device)
+                    tensor = CompactWeight(own_name, empty.shape, dtypes[0], device)
             elif is_within(name, layout.towers):
                 tensor = torch.zeros((), dtype=empty.dtype, device=device).expand(empty.shape)
             else:

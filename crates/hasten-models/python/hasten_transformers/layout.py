@@ -19,14 +19,16 @@ class Layout:
     def __init__(self, model: Any, is_classifier: bool) -> None:
         self.model = model
         self.modules: dict[str, Any] = dict(model.named_modules())
-        self.parameters: dict[str, Any] = dict(model.named_parameters())
-        first_names = {id(parameter): name for name, parameter in self.parameters.items()}
+        first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+        embeddings = input_embeddings(model)
+        self.table = next(f"{path}.weight" for path, module in self.modules.items() if module is embeddings)
+        first_names[id(embeddings.weight)] = self.table
+        self.parameters: dict[str, Any] = {first_names[id(parameter)]: parameter for parameter in model.parameters()}
         # Each parameter's names. It has several if it is tied.
         self.names: dict[str, list[str]] = {name: [] for name in self.parameters}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self.names[first_names[id(parameter)]].append(name)
 
-        self.table = first_names[id(input_embeddings(model).weight)]
         self.head = None if is_classifier else self.find_head()
         self.towers = self.find_towers()
         self.blocks = self.find_blocks()

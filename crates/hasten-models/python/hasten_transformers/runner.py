@@ -23,17 +23,18 @@ class ReachedHead(BaseException):
 
 class Runner:
     def __init__(
-        self, architecture: Architecture, checkpoint: Checkpoint, options: dict[str, Any], tensors: list[Any], like: Any
+        self, architecture: Architecture, checkpoint: Checkpoint, options: dict[str, Any], tensors: list[Any], likes: list[Any]
     ) -> None:
-        """`tensors` are hasten's parameters. `like` has the device and the type of the hidden states."""
+        """`tensors` are hasten's parameters. `likes` have the device, and the types of parameters and of matmuls."""
         dropout.install()
-        self.device = like.device
-        self.model = architecture.with_buffers(options["num_labels"], options["dropout"], like.dtype).eval()
+        self.device = likes[0].device
+        dtypes = [like.dtype for like in likes]
+        self.model = architecture.with_buffers(options["num_labels"], options["dropout"], dtypes[0]).eval()
         layout = Layout(self.model, architecture.is_classifier)
         self.vocab_size = layout.parameters[layout.table].shape[0]
         bind_layers(layout)
         weights = dict(zip(options["names"], tensors, strict=True))
-        bind_tensors(layout, weights, checkpoint.constants, like.dtype, like.device)
+        bind_tensors(layout, weights, checkpoint.constants, dtypes, self.device)
 
         self.is_encoder_decoder = options["is_encoder_decoder"]
         self.argument_names = inspect.signature(self.model.forward).parameters.keys()

@@ -18,6 +18,7 @@ pub(crate) use self::spec::{ModelSpec, ProjectionShape, TensorParallelPlan};
 use crate::batch::PackedBatch;
 use crate::json_config::JsonConfig;
 use crate::layer_builder::LayerBuilder;
+use crate::transformers;
 
 /// A parsed config.
 pub(crate) trait Architecture {
@@ -33,6 +34,11 @@ pub(crate) trait Architecture {
 /// Hidden states are `[tokens, hidden_size]`, with the tokens padded to the size that suits the device.
 pub(crate) trait Network {
     fn input_embeddings(&self) -> &Embedding;
+
+    /// The layers, if it is transformers that runs them, in place of the methods below.
+    fn for_transformers(&self) -> Option<Rc<transformers::Layers>> {
+        None
+    }
 
     /// The encoder's last hidden states.
     fn forward_encoder(&self, _pass: &Pass, _batch: &PackedBatch, _inputs_embeds: &Tensor) -> Result<Tensor> {

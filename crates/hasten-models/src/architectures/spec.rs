@@ -8,6 +8,7 @@ use hasten::{Builder, Remedy, Result, Split, refuse};
 use super::Architecture;
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::LM_HEAD_WEIGHT;
+use crate::transformers::TransformersArchitecture;
 
 /// A model's sizes, the names in its checkpoints, and the facts that memory estimates need.
 #[derive(Default)]
@@ -56,6 +57,9 @@ pub(crate) struct ModelSpec {
     pub(crate) attention: AttentionShape,
     /// The shortest sliding window of any layer.
     pub(crate) min_sliding_window: Option<usize>,
+
+    /// The class that runs the model, unless hasten does.
+    pub(crate) transformers: Option<TransformersArchitecture>,
 }
 
 impl ModelSpec {
@@ -78,11 +82,21 @@ impl ModelSpec {
         self.embedding_names[0]
     }
 
+    /// The name of the head's weight, where that is not the embedding table.
+    pub(crate) fn head_name(&self) -> &str {
+        self.transformers.as_ref().and_then(TransformersArchitecture::head).map_or(LM_HEAD_WEIGHT, |(name, _)| name)
+    }
+
+    pub(crate) fn head_shape(&self) -> [usize; 2] {
+        let head = self.transformers.as_ref().and_then(TransformersArchitecture::head);
+        head.map_or([self.vocab_size, self.hidden_size], |(_, shape)| shape)
+    }
+
     /// Each other name of the embedding table, paired with its own.
     pub(crate) fn tied_weights(&self, has_tied_head: bool) -> Vec<(&str, &str)> {
         let mut aliases = self.embedding_names[1..].to_vec();
         if has_tied_head {
-            aliases.push(LM_HEAD_WEIGHT);
+            aliases.push(self.head_name());
         }
         aliases.into_iter().map(|alias| (alias, self.embedding_name())).collect()
     }

@@ -9,6 +9,7 @@ use crate::Model;
 use crate::batch::PackedBatch;
 use crate::kv_cache::KvCache;
 use crate::lm_head::LmHead;
+use crate::transformers::Decoding;
 
 /// A sequence that goes on into the next decode step.
 pub(super) struct NextToken {
@@ -34,17 +35,31 @@ pub(super) struct Decoder<'a> {
     lm_head: &'a LmHead,
     pass: &'a Pass,
     kv_cache: Rc<KvCache>,
+    /// Takes the place of the KV cache, for a model that keeps its own.
+    own_decoding: Option<Decoding<'a>>,
     gives_log_probs: bool,
 }
 
 impl<'a> Decoder<'a> {
     pub(super) fn new(model: &'a Model, pass: &'a Pass, options: &Generation) -> Result<Self> {
         let Some(lm_head) = &model.lm_head else { refuse!("a classifier gives labels, and generates no text") };
-        Ok(Self { model, lm_head, pass, kv_cache: Rc::default(), gives_log_probs: options.is_beam_search() })
+        Ok(Self {
+            model,
+            lm_head,
+            pass,
+            kv_cache: Rc::default(),
+            own_decoding: model.runner.own_decoding(),
+            gives_log_probs: options.is_beam_search(),
+        })
     }
 
     /// Reads the sequences as one packed batch, after any encoder has read the prompts.
     pub(super) fn prefill(&self, prompts: &[Vec<u32>], sequences: &[Sequence]) -> Result<NextTokenScores> {
+        if let Some(decoding) = &self.own_decoding {
+            let tokens: Vec<&[u32]> = sequences.iter().map(|sequence| &sequence.tokens[..]).collect();
+            let sources = if self.model.spec.is_encoder_decoder { prompts } else { &[] };
+            return self.scores_of_logits(&decoding.prefill(self.model, self.pass, &tokens, sources)?);
+        }
         let encoder_batch = self.model.encoder_batch(prompts, self.pass);
         let batch = PackedBatch::new(sequences.iter().map(|sequence| &sequence.tokens), self.pass.device())
             .with_encoder(encoder_batch.as_ref())
@@ -65,7 +80,10 @@ impl<'a> Decoder<'a> {
     /// finished decodes a dummy token until all have.
     pub(super) fn keep_pace_with_other_ranks(&self) -> Result<()> {
         while self.pass.must_go_on(false)? {
-            self.kv_cache.crop_to_first_token();
+            match &self.own_decoding {
+                Some(decoding) => decoding.crop_to_first_token()?,
+                None => self.kv_cache.crop_to_first_token(),
+            }
             self.decode_step(&[NextToken { row: 0, token: 0 }])?;
         }
         Ok(())
@@ -74,6 +92,9 @@ impl<'a> Decoder<'a> {
     fn decode_step(&self, next_tokens: &[NextToken]) -> Result<NextTokenScores> {
         let rows: Vec<usize> = next_tokens.iter().map(|next| next.row).collect();
         let tokens: Vec<u32> = next_tokens.iter().map(|next| next.token).collect();
+        if let Some(decoding) = &self.own_decoding {
+            return self.scores_of_logits(&decoding.decode(self.model, self.pass, &rows, &tokens)?);
+        }
         self.kv_cache.reorder(&rows, self.pass.device())?;
         let batch = PackedBatch::decode(&tokens, &self.kv_cache, self.pass.device())?;
         let hidden_states = self.model.forward(self.pass, None, &batch, None)?;
@@ -83,7 +104,12 @@ impl<'a> Decoder<'a> {
     /// Rows of `hidden_states` beyond the sequences are padding.
     fn scores(&self, hidden_states: &Tensor, num_sequences: usize) -> Result<NextTokenScores> {
         let hidden_states = hidden_states.narrow(0, 0, num_sequences)?;
-        let mut scores = self.lm_head.logits(&hidden_states)?.to_dtype(DType::F32)?;
+        self.scores_of_logits(&self.lm_head.logits(&hidden_states)?)
+    }
+
+    fn scores_of_logits(&self, logits: &Tensor) -> Result<NextTokenScores> {
+        let [_, vocab_size] = logits.dims()?;
+        let mut scores = logits.to_dtype(DType::F32)?;
         if self.gives_log_probs {
             scores = scores.log_softmax(1)?;
         }
@@ -93,6 +119,6 @@ impl<'a> Decoder<'a> {
                 "the model's logits are not numbers. Check its weights, or use a wider precision.".into(),
             ));
         }
-        Ok(NextTokenScores { values, vocab_size: self.model.spec.vocab_size })
+        Ok(NextTokenScores { values, vocab_size })
     }
 }

@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use super::{Lora, layer_names};
 use crate::architectures::ModelSpec;
 use crate::json_config::JsonConfig;
-use crate::lm_head::LM_HEAD_WEIGHT;
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -84,6 +83,19 @@ fn trained_tokens(config: &JsonConfig) -> Result<Vec<u32>> {
     Err(config.unsupported(TRAINED_TOKENS, "one list of token ids, the same for each table"))
 }
 
+/// PEFT adapts every module whose path ends in a target. Where that would be more than hasten did, it gets whole paths.
+fn target_modules(lora: &Lora, spec: &ModelSpec) -> Vec<String> {
+    let targets = if lora.targets.is_empty() { layer_names(spec) } else { lora.targets.clone() };
+    let names_another_module = |target: &String| {
+        let name = target.rsplit('.').next().unwrap_or(target);
+        spec.transformers.as_ref().is_some_and(|architecture| architecture.has_other_module(name))
+    };
+    if targets.iter().any(names_another_module) {
+        return lora.adapted(spec).map(|shape| shape.path.clone()).collect();
+    }
+    targets
+}
+
 /// The content of `adapter_config.json`.
 pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: bool) -> Value {
     let mut config = json!({
@@ -95,12 +107,12 @@ pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: b
         "lora_alpha": if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) },
         "lora_dropout": lora.dropout,
         "use_rslora": lora.rank_stabilised,
-        "target_modules": if lora.targets.is_empty() { layer_names(spec) } else { lora.targets.clone() },
+        "target_modules": target_modules(lora, spec),
         "bias": "none",
         "inference_mode": true,
     });
     if !lora.trained_tokens.is_empty() {
-        let tables = [spec.embedding_name(), LM_HEAD_WEIGHT].map(|name| name.trim_end_matches(".weight"));
+        let tables = [spec.embedding_name(), spec.head_name()].map(|name| name.trim_end_matches(".weight"));
         let per_table: Value = tables.into_iter().map(|table| (table, lora.trained_tokens.clone())).collect();
         config[TRAINED_TOKENS] = if is_tied { json!(lora.trained_tokens) } else { per_table };
     }

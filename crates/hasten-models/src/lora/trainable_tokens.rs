@@ -12,7 +12,6 @@ use hasten::{Builder, DType, Device, Init, Parameter, Result, Tensor, WeightSour
 use crate::Pretrained;
 use crate::architectures::ModelSpec;
 use crate::indices::index_tensor;
-use crate::lm_head::LM_HEAD_WEIGHT;
 use crate::load::StoredWeights;
 use crate::weights::Weights;
 
@@ -123,7 +122,7 @@ impl Pretrained {
         }
         let spec = &self.spec;
         let (weights, is_tied) = Weights::of_model(&self.base, spec)?;
-        let table = if is_tied { spec.embedding_name() } else { LM_HEAD_WEIGHT };
+        let table = if is_tied { spec.embedding_name() } else { spec.head_name() };
         let read = |ids: &[u32]| read_rows(&weights, table, spec, ids);
         let vocab_size = spec.vocab_size as u32;
 

@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::chat::plain_template;
 use crate::finetune::announce::say;
 use crate::finetune::flags::whole;
+use crate::implementation_flags::ImplementationFlags;
 use crate::remedies::refusal_at;
 
 const LONGEST_DEFAULT: usize = 2048;
@@ -108,9 +109,10 @@ fn read_templates(hub: &Hub, name: &str) -> Result<TemplateSources> {
 
 impl DataFlags {
     /// Opens a model, with any other chat template in place of its own.
-    pub(crate) fn open_model(&self, name: &str) -> Result<Pretrained> {
+    pub(crate) fn open_model(&self, name: &str, implementation: ImplementationFlags) -> Result<Pretrained> {
         let hub = Hub::from_env().map_err(hub_error)?;
-        let mut model = Pretrained::open(&hub, name)?;
+        let mut model = Pretrained::open_with(&hub, name, implementation.open_options())?;
+        say(format_args!("Implementation: {}", model.implementation()));
         if let Some(origin) = &self.chat_template {
             if model.is_classifier() || model.is_encoder_decoder() {
                 refuse!("--chat-template is for a causal model, such as Llama. Leave it out.");

@@ -1,14 +1,18 @@
 //! How many examples go through the model at once, in training and in scoring.
 
 use hasten::dispatch::Room;
-use hasten::{Loader, Result};
+use hasten::{Device, Loader, Result};
 use hasten_data::counted;
-use hasten_models::Example;
+use hasten_models::{Example, ModelImpl};
 
 use super::announce::{self, say};
 use super::plan::TrainingPlan;
 use crate::data::{Examples, Survey};
 use crate::scoring::choose_batches;
+
+/// For a model that pads: about the tokens that cost as much as reading the weights for one more micro-batch.
+const MAX_PADDING_ON_HOST: usize = 128;
+const MAX_PADDING_ON_ACCELERATOR: usize = 2048;
 
 /// How a rank cuts its part of a batch for gradient accumulation.
 pub(super) struct MicroBatches {
@@ -54,9 +58,14 @@ impl MicroBatches {
     }
 
     pub(super) fn loader(&self, plan: &TrainingPlan, examples: Examples) -> Loader<Examples> {
-        let loader = Loader::new(examples, plan.hyperparameters.batch_size)
+        let mut loader = Loader::new(examples, plan.hyperparameters.batch_size)
             .shuffle(!plan.flags.no_shuffle)
             .balance(Example::tokens);
+        if plan.pretrained.implementation().model_impl() == ModelImpl::Transformers {
+            let is_on_host = plan.accelerator.device().device() == Device::CPU;
+            loader = loader
+                .padded(if is_on_host { MAX_PADDING_ON_HOST } else { MAX_PADDING_ON_ACCELERATOR }, Example::tokens);
+        }
         let loader = match self.limit {
             MicroBatchLimit::Examples(examples) => loader.micro_batch_size(examples),
             MicroBatchLimit::Tokens(budget) => loader.token_budget(budget, Example::tokens),

@@ -112,7 +112,11 @@ impl Ending<'_> {
         let mut load_options = self.plan.load_options.clone();
         // A saved adapter has its own shape.
         load_options.lora = None;
-        let trained = Pretrained::open(&Hub::from_env().map_err(hub_error)?, folder)?;
+        let trained = Pretrained::open_with(
+            &Hub::from_env().map_err(hub_error)?,
+            folder,
+            self.plan.flags.implementation.open_options(),
+        )?;
         trained.load(&self.plan.accelerator, &load_options)
     }
 

@@ -14,6 +14,7 @@ use super::engine_flags::EngineFlags;
 use super::optimizer_flags::OptimizerFlags;
 use crate::data::flags::DataFlags;
 use crate::device_flags::{OrAuto, or_auto};
+use crate::implementation_flags::ImplementationFlags;
 use crate::model_flags::SearchFlags;
 use crate::placing::PlaceFlags;
 
@@ -24,6 +25,8 @@ pub(crate) struct Flags {
     /// A Hub id or a folder. An adapter is continued
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pub(crate) model: Option<String>,
+    #[command(flatten)]
+    pub(crate) implementation: ImplementationFlags,
     /// A file, a folder or a glob to train on: JSON, CSV, Parquet, a spreadsheet or text
     #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().map(expand_home))]
     pub(crate) data: Option<PathBuf>,

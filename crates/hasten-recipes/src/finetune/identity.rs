@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use hasten::{Group, Result, Run, refuse};
+use hasten_models::ModelImpl;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -13,6 +14,8 @@ use crate::data::{Examples, Survey};
 
 pub(crate) const MODEL: &str = "model";
 pub(crate) const MODEL_NAME: &str = "model name";
+/// Stated only if it is transformers, whose names for parameters may differ from hasten's.
+pub(crate) const MODEL_IMPL: &str = "model implementation";
 pub(crate) const USAGE: &str = "usage";
 pub(crate) const LORA_SCALE: &str = "LoRA scale";
 pub(crate) const TRAINED_TOKENS: &str = "trained tokens";
@@ -62,6 +65,9 @@ impl<'a> Identity<'a> {
         let plan = self.plan;
         run.identify(MODEL, &self.digests.model);
         run.identify(DATA, &self.digests.data);
+        if plan.pretrained.implementation().model_impl() == ModelImpl::Transformers {
+            run.annotate(MODEL_IMPL, "transformers");
+        }
         if let Some(lora) = &plan.load_options.lora {
             run.identify(LORA_SCALE, lora.scale());
             run.annotate(TRAINED_TOKENS, json!(lora.trained_tokens));

@@ -179,7 +179,6 @@ const NOT_NEEDED: &[(&str, &[&str])] = &[
         "hasten takes the task from the model",
         &["stage", "do_train", "task_type", "model_type", "tokenizer_type", "predict_with_generate"],
     ),
-    ("hasten runs no code of a model's", &["trust_remote_code"]),
 ];
 
 /// A sentence on what to do about another tool's key.

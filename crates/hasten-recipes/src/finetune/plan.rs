@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use hasten::dispatch::Budgets;
 use hasten::torch::internal::Preloading;
 use hasten::{Accelerator, Dataset, Optimizer, Result, refuse};
-use hasten_models::{Generation, Labels, LoadOptions, ModelSize, Pretrained, Usage};
+use hasten_models::{Generation, Labels, LoadOptions, ModelImpl, ModelSize, Pretrained, Usage};
 
 use super::announce::{self, say};
 use super::defaults::Hyperparameters;
@@ -108,11 +108,15 @@ impl<'a> TrainingPlan<'a> {
         let longest = data.survey.most_tokens(1);
         let estimate = MemoryEstimate::new(model_size, &optimizer, &accelerator, accelerator.precision(), longest)?
             .with_budgets(budgets.as_ref());
-        announce::attention(&estimate.attention);
+        let model_impl = pretrained.implementation().model_impl();
+        if model_impl == ModelImpl::Native {
+            announce::attention(&estimate.attention);
+        }
 
         let report = Report {
             counts: data.survey.counts.clone(),
             task,
+            model_impl,
             device: accelerator.device().kind().to_string(),
             simulated: accelerator.device().is_simulated(),
             precision: accelerator.precision().to_string(),
@@ -159,7 +163,7 @@ fn open_held_out(flags: &Flags) -> Result<Option<DataFile>> {
 }
 
 fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
-    let mut pretrained = flags.rows.open_model(name)?;
+    let mut pretrained = flags.rows.open_model(name, flags.implementation)?;
     flags.places.settle_quantization(&mut pretrained);
     for notice in flags.notices.iter().map(String::as_str).chain(pretrained.notice()) {
         say(format_args!("Notice: {notice}"));

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use hasten_data::counted;
-use hasten_models::Example;
+use hasten_models::{Example, ModelImpl};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,6 +18,7 @@ pub struct Report {
     #[serde(flatten)]
     pub(super) counts: Counts,
     pub(super) task: Task,
+    pub(super) model_impl: ModelImpl,
     pub(super) device: String,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) simulated: bool,

@@ -9,9 +9,10 @@ use std::ptr::{null, null_mut};
 use super::object::Lock;
 use super::{Object, runtime};
 use crate::ffi::Handle;
-use crate::{Error, Result};
+use crate::{Error, Result, bug};
 
-type Handler<'a> = dyn Fn(&[Object]) -> Result<Object> + 'a;
+/// Takes the name of a request, and its arguments.
+type Handler<'a> = dyn Fn(&str, &[Object]) -> Result<Object> + 'a;
 
 enum Failure {
     Error(Error),
@@ -74,6 +75,11 @@ pub(super) fn function() -> Result<Object> {
     unsafe { Object::adopt((lock.api.PyCFunction_NewEx)((&raw const ENGINE).cast(), null_mut(), null_mut())) }
 }
 
+fn dispatch(handler: &Handler, arguments: &[Object]) -> Result<Object> {
+    let [request, arguments @ ..] = arguments else { bug!("Python called hasten with no request") };
+    handler(&request.text()?, arguments)
+}
+
 unsafe extern "C" fn call_handler(_: Handle, arguments: Handle) -> Handle {
     let api = &runtime().api;
     // SAFETY: Python calls this with its lock held, and lends a live tuple. A scope is unset before it is dropped.
@@ -85,7 +91,7 @@ unsafe extern "C" fn call_handler(_: Handle, arguments: Handle) -> Handle {
         // The handler may wait for a collective, whose thread needs the lock to free a tensor.
         // SAFETY: this thread holds the lock, and takes it back below.
         let thread = unsafe { (api.PyEval_SaveThread)() };
-        let outcome = catch_unwind(AssertUnwindSafe(|| (scope.handler)(&arguments?)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| dispatch(scope.handler, &arguments?)));
         // SAFETY: `thread` is this thread's own state.
         unsafe { (api.PyEval_RestoreThread)(thread) };
         scope.failure.replace(Some(match outcome {

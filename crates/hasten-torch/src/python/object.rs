@@ -133,7 +133,9 @@ impl Object {
         let runtime = runtime();
         let lock = lock();
         match argument {
-            Argument::Json(value) => runtime.boundary.attribute("from_json")?.call(&[Self::of_text(&value.to_string())?]),
+            Argument::Json(value) => {
+                runtime.boundary.attribute("from_json")?.call(&[Self::of_text(&value.to_string())?])
+            }
             Argument::Tensor(tensor) => {
                 // SAFETY: the lock is held. The capsule lasts for one call, in which torch becomes another owner of
                 // what `tensor` keeps alive.

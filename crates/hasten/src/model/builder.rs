@@ -171,6 +171,13 @@ impl Builder {
         Self { keeps_file_dtypes: true, quantization, ..self.clone() }
     }
 
+    /// This place, giving frozen matrices the type of the matmuls whatever their source's is.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn upcasting(&self) -> Self {
+        Self { keeps_file_dtypes: false, ..self.clone() }
+    }
+
     /// This place, loading each frozen parameter to where a [plan](crate::Accelerator::place) says.
     #[must_use]
     pub fn with_places(&self, map: DeviceMap) -> Self {

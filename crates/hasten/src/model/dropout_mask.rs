@@ -23,6 +23,8 @@ enum SeedStream {
     /// Rows that the model has not tied to examples.
     OtherRows,
     Dimensions,
+    /// Draws of code that is not hasten's.
+    Foreign,
 }
 
 /// Which of a step's examples a micro-batch holds.
@@ -92,6 +94,13 @@ impl MaskSource {
         let cursor = self.cursor.get();
         self.cursor.set(Cursor { sites: cursor.sites + 1, ..cursor });
         Site { source: self, rate, key: key(self.seed(SeedStream::Sites), cursor.sites), head_shard: cursor.head_shard }
+    }
+
+    /// A seed that counts as a site, so that a recomputed unit gets it again. It differs between micro-batches.
+    pub(crate) fn next_seed(&self) -> u64 {
+        let cursor = self.cursor.get();
+        self.cursor.set(Cursor { sites: cursor.sites + 1, ..cursor });
+        derive_seed(derive_seed(self.seed(SeedStream::Foreign), self.micro_batch.example_id(0)), cursor.sites)
     }
 
     fn seed(&self, stream: SeedStream) -> u64 {

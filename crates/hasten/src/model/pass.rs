@@ -82,6 +82,12 @@ impl Pass {
         &self.generator
     }
 
+    /// A new seed, for code that can draw only from a generator of its own. A recomputed unit gets the same ones again.
+    #[doc(hidden)]
+    pub fn next_seed(&self) -> u64 {
+        self.masks.next_seed()
+    }
+
     /// Whether this process must run the model again: if it `wants` to, or another that needs its shards does.
     ///
     /// It is for a loop, such as generation, whose length differs between processes. Each must ask before each turn.

@@ -1,9 +1,10 @@
 //! A run's examples, and how they are cut into batches and micro-batches.
 
+use std::cmp::Reverse;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use hasten_plan::{BatchPlan, balance_batch, split_by_budget};
+use hasten_plan::{BatchPlan, balance_batch, split_by_budget, split_into_rectangles};
 use serde::{Deserialize, Serialize};
 
 use crate::{Group, Result, bug, refuse};
@@ -44,6 +45,8 @@ pub struct Loader<D: Dataset> {
     max_steps: Option<usize>,
     pub(super) budget: Budget,
     tokens: Option<fn(&D::Example) -> usize>,
+    /// If the model pads, the padding that costs as much as one more micro-batch.
+    max_padding: Option<usize>,
 }
 
 /// One replica's part of a batch.
@@ -80,6 +83,7 @@ impl<D: Dataset> Loader<D> {
             max_steps: None,
             budget: Budget::Examples(usize::MAX),
             tokens: None,
+            max_padding: None,
         }
     }
 
@@ -119,6 +123,13 @@ impl<D: Dataset> Loader<D> {
         Self { tokens: Some(tokens), ..self }
     }
 
+    /// For a model that pads a micro-batch to its longest example. Examples of similar length then go together, and a
+    /// token budget counts the padding too. It also ends a micro-batch before that holds `max_padding` tokens of padding.
+    #[must_use]
+    pub fn padded(self, max_padding: usize, tokens: fn(&D::Example) -> usize) -> Self {
+        Self { max_padding: Some(max_padding), ..self.balance(tokens) }
+    }
+
     /// The plan, and the steps of the whole run.
     pub(super) fn plan(&self, seed: u64) -> Result<(BatchPlan, usize)> {
         let (Budget::Examples(budget) | Budget::Tokens(budget)) = self.budget;
@@ -135,7 +146,7 @@ impl<D: Dataset> Loader<D> {
     /// Of the examples at `indices`, those that this replica trains on.
     pub(super) fn local_batch(&self, indices: &[usize], dp: &Group) -> Result<LocalBatch<D::Example>> {
         let mut sizes = vec![1; indices.len()];
-        if dp.size() > 1
+        if (dp.size() > 1 || self.max_padding.is_some())
             && let Some(count_tokens) = self.tokens
         {
             for (size, index) in sizes.iter_mut().zip(indices) {
@@ -143,7 +154,10 @@ impl<D: Dataset> Loader<D> {
             }
         }
         let replicas = NonZeroUsize::new(dp.size()).unwrap_or(NonZeroUsize::MIN);
-        let positions = balance_batch(&sizes, replicas).swap_remove(dp.rank());
+        let mut positions = balance_batch(&sizes, replicas).swap_remove(dp.rank());
+        if self.max_padding.is_some() {
+            positions.sort_by_key(|position| Reverse(sizes[*position]));
+        }
         let examples = positions.iter().map(|position| self.dataset.example(indices[*position]));
         Ok(LocalBatch { examples: examples.collect::<Result<_>>()?, positions })
     }
@@ -165,7 +179,11 @@ impl<D: Dataset> Loader<D> {
         match self.budget {
             Budget::Examples(budget) => split_by_budget(&vec![1; batch.len()], budget),
             Budget::Tokens(budget) => {
-                split_by_budget(&batch.chunks(1).map(|one| self.tokens(one)).collect::<Vec<_>>(), budget)
+                let sizes: Vec<usize> = batch.chunks(1).map(|one| self.tokens(one)).collect();
+                match self.max_padding {
+                    Some(max_padding) => split_into_rectangles(&sizes, budget, max_padding),
+                    None => split_by_budget(&sizes, budget),
+                }
             }
         }
     }

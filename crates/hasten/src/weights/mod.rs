@@ -153,7 +153,9 @@ impl WeightFiles {
         Ok(tensor)
     }
 
-    fn readable_dtype(&self, name: &str) -> Result<DType> {
+    /// A tensor's type. One that hasten has no type for is an error.
+    #[doc(hidden)]
+    pub fn readable_dtype(&self, name: &str) -> Result<DType> {
         let (MappedFile { path, .. }, info) = self.find(name)?;
         match DTYPES.iter().find(|(stored, _)| *stored == info.dtype) {
             Some((_, dtype)) => Ok(*dtype),

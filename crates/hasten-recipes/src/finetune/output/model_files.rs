@@ -15,15 +15,18 @@ const ANY_CONFIG: &str = "config.json";
 
 /// The names of a model's files in a folder, in order.
 pub(super) fn model_files(folder: &Path) -> io::Result<Vec<String>> {
+    let mut names = file_names(folder)?;
+    names.retain(|name| is_model_file(name));
+    Ok(names)
+}
+
+fn file_names(folder: &Path) -> io::Result<Vec<String>> {
     if !folder.exists() {
         return Ok(Vec::new());
     }
     let mut names = Vec::new();
     for entry in fs_err::read_dir(folder)? {
-        let name = entry?.file_name().to_string_lossy().into_owned();
-        if is_model_file(&name) {
-            names.push(name);
-        }
+        names.push(entry?.file_name().to_string_lossy().into_owned());
     }
     names.sort();
     Ok(names)
@@ -50,7 +53,8 @@ fn is_weights(name: &str) -> bool {
 /// Replaces the model in `folder` with that in `staging`. The caller writes the record once more when this is done.
 pub(super) fn move_in(staging: &Path, folder: &Path, record: &mut OutputRecord) -> io::Result<()> {
     let mut new = BTreeMap::new();
-    for name in model_files(staging)? {
+    // A model may bring files of any name, such as its own Python code.
+    for name in file_names(staging)? {
         if folder.join(&name).is_dir() {
             return Err(io::Error::other(format!("{} is a folder", folder.join(name).display())));
         }
@@ -58,7 +62,8 @@ pub(super) fn move_in(staging: &Path, folder: &Path, record: &mut OutputRecord) 
         let checksum = checksum(&staging.join(&name))?;
         new.insert(name, checksum);
     }
-    let old = model_files(folder)?;
+    let mut old = file_names(folder)?;
+    old.retain(|name| is_model_file(name) || new.contains_key(name));
     let had_weights = old.iter().any(|name| is_weights(name));
     let users_files: Vec<_> = old.iter().filter(|name| is_users_file(folder, name, record, new.get(*name))).collect();
     // The user's edits and additions still suit the model if nothing changes but hasten's own weights.

@@ -1,0 +1,35 @@
+//! The Python files of a model that has code of its own. They are fetched only once the user trusts them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use hasten::Result;
+use hasten_hub::ModelFiles;
+use serde_json::Value;
+
+use crate::hub_error;
+use crate::json_config::JsonConfig;
+
+/// The modules that the config's `auto_map` names, and those that they import. They lie beside the config afterwards.
+pub(super) fn fetch(files: &ModelFiles, config: &JsonConfig) -> Result<Vec<PathBuf>> {
+    let classes = config.object("auto_map")?.unwrap_or_default();
+    // transformers itself fetches a class of another repository, which is named as `owner/repo--module.Class`.
+    let own_classes = classes.map.values().filter_map(Value::as_str).filter(|class| !class.contains("--"));
+    let mut wanted: Vec<String> = own_classes.filter_map(|class| Some(class.rsplit_once('.')?.0.to_owned())).collect();
+    let mut paths = BTreeMap::new();
+    while let Some(module) = wanted.pop() {
+        if paths.contains_key(&module) {
+            continue;
+        }
+        let path = files.require(&format!("{module}.py")).map_err(hub_error)?;
+        wanted.extend(relative_imports(&fs_err::read_to_string(&path)?));
+        paths.insert(module, path);
+    }
+    Ok(paths.into_values().collect())
+}
+
+/// The `name` of each `from .name import`.
+fn relative_imports(source: &str) -> Vec<String> {
+    let imports = source.lines().filter_map(|line| line.trim_start().strip_prefix("from .")?.split_once(" import"));
+    imports.map(|(module, _)| module.to_owned()).filter(|module| !module.is_empty() && !module.contains('.')).collect()
+}

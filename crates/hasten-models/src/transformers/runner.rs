@@ -1,0 +1,175 @@
+//! Running transformers' forward pass on hasten's parameters.
+
+use std::cell::OnceCell;
+use std::path::Path;
+use std::rc::Rc;
+
+use hasten::internal::Entry;
+use hasten::torch::python::{Argument, Object, answering};
+use hasten::{Accelerator, Error, Parameter, Pass, Result, Tensor, bug, refuse};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::layers::seed_global_generator;
+use super::rectangle::Rectangle;
+use super::{Conversion, Decoding, Layers, python_module};
+use crate::batch::PackedBatch;
+use crate::trainable_model::{Prediction, TrainableModel};
+use crate::{Labels, Model};
+
+pub(crate) struct Runner {
+    /// `Runner`, of `runner.py`.
+    pub(super) python: Object,
+    layers: Rc<Layers>,
+    conversion: Rc<Conversion>,
+    head: HeadTrial,
+    /// `CacheUse`, of `generation.py`, once the first generation has found it.
+    pub(super) cache_use: OnceCell<Object>,
+}
+
+/// What `Runner.probe` finds.
+#[derive(Default, Deserialize)]
+struct HeadTrial {
+    /// Whether the model does more to its head's output than scale it, so that the loss cannot be fused with the head.
+    gives_logits: bool,
+    /// Whether the model's head is a linear layer that it calls, and so is hasten's.
+    has_plain_head: bool,
+}
+
+impl Runner {
+    /// Makes an instance of transformers' class around the model's parameters, and tries it on a few tokens.
+    pub(crate) fn new(
+        model: &Model,
+        accelerator: &Accelerator,
+        conversion: Rc<Conversion>,
+        dropout: Option<f64>,
+    ) -> Result<Self> {
+        let (Some(architecture), Some(layers)) = (&model.spec.transformers, model.network.for_transformers()) else {
+            bug!("a native architecture needs no Python");
+        };
+        conversion.read_constants(accelerator.group().is_main())?;
+        let mut parameters: Vec<&Parameter> = layers.projection_parameters().chain(&layers.other_parameters).collect();
+        parameters.push(model.network.input_embeddings().weight());
+        parameters.extend(model.lm_head.as_ref().map(|lm_head| &lm_head.weight));
+        let tensors: Vec<Tensor> = parameters.iter().map(|parameter| parameter.tensor()).collect();
+        let options = json!({
+            "names": parameters.iter().map(|parameter| parameter.name()).collect::<Vec<_>>(),
+            "num_labels": model.metadata.usage.labels.as_ref().map(Labels::num_labels),
+            "dropout": dropout,
+            "is_encoder_decoder": model.spec.is_encoder_decoder,
+        });
+        let precision = accelerator.precision();
+        let like = |dtype| Tensor::empty(&[0], dtype, accelerator.device().device());
+        let likes = [like(precision.param_dtype())?, like(precision.compute_dtype())?];
+        let arguments = [
+            Argument::Object(&architecture.python),
+            Argument::Object(&conversion.python),
+            Argument::Json(options),
+            Argument::Tensors(&tensors),
+            Argument::Tensors(&likes),
+        ];
+        let python = python_module("runner")?.call_method("Runner", &arguments)?;
+
+        let mut runner = Self { python, layers, conversion, head: HeadTrial::default(), cache_use: OnceCell::new() };
+        if model.lm_head.is_some() {
+            let trial = accelerator
+                .evaluate(|pass| runner.answering(model, pass, 1, || runner.python.call_method("probe", &[])));
+            runner.head = match trial {
+                Err(Error::Torch { message, .. }) => {
+                    refuse!("{} does not run on a text by itself: {message}", architecture.class_name())
+                }
+                trial => trial?.parse()?,
+            };
+        }
+        if model.trainable_tokens.is_some() && !runner.head.has_plain_head {
+            refuse!(
+                "the head of {} is no linear layer, so rows of it cannot be trained beside an adapter. Train the whole \
+                 model.",
+                architecture.class_name()
+            );
+        }
+        Ok(runner)
+    }
+
+    /// Runs `body`, in which Python may run the model on a rectangle of `examples` rows.
+    pub(super) fn answering<T>(
+        &self,
+        model: &Model,
+        pass: &Pass,
+        examples: usize,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let answer = |request: &str, arguments: &[Object]| {
+            let output = match (request, arguments, &model.lm_head) {
+                ("embed", [input_ids], _) => {
+                    by_rows(&input_ids.tensor()?.unsqueeze(-1)?, |ids| model.embed_tokens(&ids.flatten(0, 1)?))?
+                }
+                ("head", [hidden_states], Some(lm_head)) => {
+                    by_rows(&hidden_states.tensor()?, |rows| lm_head.logits(rows))?
+                }
+                ("weight", [name], Some(lm_head)) if name.text()? == lm_head.weight.name() => lm_head.weight.fetch()?,
+                _ => return self.layers.answer(pass, examples, request, arguments),
+            };
+            Object::new(&Argument::Tensor(&output))
+        };
+        seed_global_generator(pass)?;
+        answering(&answer, body)
+    }
+}
+
+/// Applies a function of `[rows, columns]` to a tensor with any number of dimensions before its columns.
+fn by_rows(input: &Tensor, function: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    let mut shape = input.shape();
+    let columns = shape.pop().unwrap_or(1);
+    let output = function(&input.reshape(&[shape.iter().product(), columns])?)?;
+    let [_, output_columns] = output.dims()?;
+    shape.push(output_columns);
+    output.reshape(&shape)
+}
+
+impl TrainableModel for Runner {
+    fn predict(
+        &self,
+        model: &Model,
+        pass: &Pass,
+        encoder_batch: Option<&PackedBatch>,
+        batch: &PackedBatch,
+        rows_to_keep: Option<&Tensor>,
+    ) -> Result<Prediction> {
+        let rectangle = Rectangle::of(batch);
+        let rows = rectangle.rows(rows_to_keep)?;
+        let mut inputs = rectangle.ids_and_mask()?.to_vec();
+        if let Some(encoder_batch) = encoder_batch {
+            inputs.extend(Rectangle::of(encoder_batch).ids_and_mask()?);
+        }
+        let arguments =
+            [Argument::Json(json!(pass.is_training())), Argument::Tensor(&rows), Argument::Tensors(&inputs)];
+        let forward = || self.python.call_method("forward", &arguments)?.tensor();
+        let output = self.answering(model, pass, batch.num_sequences(), forward)?;
+        Ok(if self.head.gives_logits { Prediction::Logits(output) } else { Prediction::HiddenStates(output) })
+    }
+
+    fn classify(&self, model: &Model, pass: &Pass, batch: &PackedBatch, second_starts: &[usize]) -> Result<Tensor> {
+        let rectangle = Rectangle::of(batch);
+        let mut inputs = rectangle.ids_and_mask()?.to_vec();
+        inputs.push(rectangle.token_types(second_starts)?);
+        let last_tokens: Vec<u32> = batch.cu_seqlens()[1..].iter().map(|end| batch.input_ids[end - 1]).collect();
+        let arguments =
+            [Argument::Json(json!(pass.is_training())), Argument::Json(json!(last_tokens)), Argument::Tensors(&inputs)];
+        self.answering(model, pass, batch.num_sequences(), || self.python.call_method("classify", &arguments)?.tensor())
+    }
+
+    fn own_decoding(&self) -> Option<Decoding<'_>> {
+        Some(Decoding::new(self))
+    }
+
+    fn write_weights(
+        &self,
+        folder: &Path,
+        entries: &[Entry],
+        tensors: &mut dyn Iterator<Item = Result<Tensor>>,
+        max_shard_size: u64,
+    ) -> Result<()> {
+        self.conversion.write(folder, entries, tensors, max_shard_size)
+    }
+}
