@@ -16,6 +16,8 @@ import torch
 # Calls the Rust function that this thread's innermost `answering` was given. Rust sets it.
 engine: Callable[..., Any]
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 from_json = json.loads
 to_json = json.dumps
 tensor_at = torch._C._wrap_tensor_impl
@@ -61,10 +63,13 @@ def load_package(name: str, sources: list[tuple[str, str]], variables: dict[str,
     return package
 
 
-def address_of(tensor: Any) -> int:
-    if not isinstance(tensor, torch.Tensor):
+def with_address(tensor: Any) -> tuple[Any, int]:
+    """A plain tensor, and the address of its implementation. A subclass may have no elements of its own."""
+    if type(tensor) not in PLAIN_TYPES and isinstance(tensor, torch.Tensor):
+        tensor = tensor.contiguous()
+    if type(tensor) not in PLAIN_TYPES:
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-    return int(tensor._cdata)
+    return tensor, tensor._cdata
 
 
 def as_list(*items: Any) -> list[Any]:

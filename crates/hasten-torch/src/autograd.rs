@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
 
 use crate::ffi::{Closure, Handle, bridge, loaded};
+use crate::python::pending_exception;
 use crate::{Error, Result, Tensor, bug};
 
 type Gradients = Vec<Option<Tensor>>;
@@ -33,7 +34,7 @@ pub fn backward(outputs: &[Tensor], gradients: &[Tensor]) -> Result<()> {
     match FAILURE.take() {
         Some(Failure::Error(error)) => Err(error),
         Some(Failure::Panic(payload)) => resume_unwind(payload),
-        None => status.check("backward"),
+        None => status.check("backward").map_err(|error| pending_exception().unwrap_or(error)),
     }
 }
 

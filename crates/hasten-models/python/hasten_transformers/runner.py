@@ -9,7 +9,7 @@ from _hasten_boundary import engine
 
 from . import dropout
 from .architecture import Architecture
-from .binding import bind_layers, bind_tensors
+from .binding import Binding
 from .checkpoint import Checkpoint
 from .layout import Layout, is_linear
 
@@ -23,18 +23,18 @@ class ReachedHead(BaseException):
 
 class Runner:
     def __init__(
-        self, architecture: Architecture, checkpoint: Checkpoint, options: dict[str, Any], tensors: list[Any], likes: list[Any]
+        self, architecture: Architecture, checkpoint: Checkpoint, options: dict[str, Any], likes: list[Any]
     ) -> None:
-        """`tensors` are hasten's parameters. `likes` have the device, and the types of parameters and of matmuls."""
+        """`likes` have the device, and the types of parameters and of matmuls."""
         dropout.install()
         self.device = likes[0].device
         dtypes = [like.dtype for like in likes]
         self.model = architecture.with_buffers(options["num_labels"], options["dropout"], dtypes[0]).eval()
         layout = Layout(self.model, architecture.is_classifier)
         self.vocab_size = layout.parameters[layout.table].shape[0]
-        bind_layers(layout)
-        weights = dict(zip(options["names"], tensors, strict=True))
-        bind_tensors(layout, weights, checkpoint.constants, dtypes, self.device)
+        binding = Binding(layout, options["is_resident"], dtypes, self.device)
+        binding.bind_layers()
+        binding.bind_tensors(checkpoint.constants)
 
         self.is_encoder_decoder = options["is_encoder_decoder"]
         self.argument_names = inspect.signature(self.model.forward).parameters.keys()

@@ -1,5 +1,6 @@
 //! hasten's layers within a model of transformers, and the answers to Python's calls of them.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use hasten::layers::Embedding;
@@ -17,8 +18,8 @@ pub(crate) struct Layers {
     /// In the description's order, by which Python names them.
     projections: Vec<Projection>,
     units: Vec<Unit>,
-    /// Those that are no projection's and no table.
-    pub(super) other_parameters: Vec<Parameter>,
+    /// Those that the model has in transformers too, but for the head, by name.
+    pub(super) parameters: HashMap<String, Parameter>,
 }
 
 impl Network for Rc<Layers> {
@@ -53,10 +54,14 @@ impl Layers {
             let (builder, name) = place(layer.block, &layer.path);
             projections.push(builder.projection(&name, layer.in_features, layer.out_features, layer.has_bias)?);
         }
-        let mut other_parameters = Vec::new();
+        let mut parameters = vec![embedding.weight().clone()];
+        for Projection { base_layer, .. } in &projections {
+            parameters.push(base_layer.weight().clone());
+            parameters.extend(base_layer.bias().cloned());
+        }
         for OtherParameter { name, shape, block } in &description.parameters {
             let layer = name.rsplit_once('.').map_or("", |(layer, _)| layer);
-            other_parameters.push(if description.classifier_layers.iter().any(|known| known == layer) {
+            parameters.push(if description.classifier_layers.iter().any(|known| known == layer) {
                 let num_labels = root.num_labels()?;
                 let shape: Vec<usize> = shape.iter().map(|size| size.unwrap_or(num_labels)).collect();
                 root.classifier_parameter(layer, name, &shape)?
@@ -65,13 +70,13 @@ impl Layers {
                 builder.foreign_parameter(&name, &shape.iter().flatten().copied().collect::<Vec<_>>())?
             });
         }
-        Ok(Self { embedding: embedding.with_padding(description.padding_idx), projections, units, other_parameters })
+        let parameters = parameters.into_iter().map(|parameter| (parameter.name().to_owned(), parameter)).collect();
+        Ok(Self { embedding: embedding.with_padding(description.padding_idx), projections, units, parameters })
     }
 
-    /// The weights and biases of the projections, without any adapter's.
-    pub(super) fn projection_parameters(&self) -> impl Iterator<Item = &Parameter> {
-        let base_layers = self.projections.iter().map(|projection| &projection.base_layer);
-        base_layers.flat_map(|layer| [Some(layer.weight()), layer.bias()]).flatten()
+    pub(super) fn parameter(&self, name: &str) -> Result<&Parameter> {
+        let Some(parameter) = self.parameters.get(name) else { bug!("Python asked for {name}, which is no parameter") };
+        Ok(parameter)
     }
 
     /// Answers a call of `engine` in a forward pass whose rectangle has `examples` rows.
@@ -85,6 +90,7 @@ impl Layers {
         let output = match (request, arguments) {
             ("project", [index, input]) => self.project(pass, examples, index.index()?, &input.tensor()?)?,
             ("dropout", [input, rate]) => dropout(pass, examples, &input.tensor()?, rate.parse()?)?,
+            ("parameter", [name]) => self.parameter(&name.text()?)?.tensor(),
             ("weight", [name]) => self.weight_as_floats(&name.text()?)?,
             ("block", [index, call, inputs]) => {
                 let outputs = self.run_block(pass, examples, index.index()?, call, &inputs.tensors()?)?;
@@ -112,14 +118,10 @@ impl Layers {
     /// For code that reads a frozen weight itself, when that is quantised, offloaded or in fewer bits.
     fn weight_as_floats(&self, name: &str) -> Result<Tensor> {
         let mut base_layers = self.projections.iter().map(|projection| &projection.base_layer);
-        if let Some(layer) = base_layers.find(|layer| layer.weight().name() == name) {
-            return layer.weight_as_floats();
+        match base_layers.find(|layer| layer.weight().name() == name) {
+            Some(layer) => layer.weight_as_floats(),
+            None => self.parameter(name)?.fetch(),
         }
-        let mut others = self.projection_parameters().chain(&self.other_parameters).chain([self.embedding.weight()]);
-        let Some(parameter) = others.find(|parameter| parameter.name() == name) else {
-            bug!("Python asked for {name}, which is no parameter of the blocks");
-        };
-        parameter.fetch()
     }
 
     /// `call` is a `BlockCall`, of `blocks.py`.

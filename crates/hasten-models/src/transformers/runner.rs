@@ -1,6 +1,7 @@
 //! Running transformers' forward pass on hasten's parameters.
 
 use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -48,12 +49,11 @@ impl Runner {
             bug!("a native architecture needs no Python");
         };
         conversion.read_constants(accelerator.group().is_main())?;
-        let mut parameters: Vec<&Parameter> = layers.projection_parameters().chain(&layers.other_parameters).collect();
-        parameters.push(model.network.input_embeddings().weight());
-        parameters.extend(model.lm_head.as_ref().map(|lm_head| &lm_head.weight));
-        let tensors: Vec<Tensor> = parameters.iter().map(|parameter| parameter.tensor()).collect();
+        let head = model.lm_head.as_ref().map(|lm_head| &lm_head.weight);
+        let parameters: HashMap<&str, &Parameter> = layers.parameters.values().chain(head).map(|parameter| (parameter.name(), parameter)).collect();
+        let is_resident: HashMap<_, _> = parameters.iter().map(|(name, parameter)| (name, parameter.is_resident())).collect();
         let options = json!({
-            "names": parameters.iter().map(|parameter| parameter.name()).collect::<Vec<_>>(),
+            "is_resident": is_resident,
             "num_labels": model.metadata.usage.labels.as_ref().map(Labels::num_labels),
             "dropout": dropout,
             "is_encoder_decoder": model.spec.is_encoder_decoder,
@@ -65,10 +65,13 @@ impl Runner {
             Argument::Object(&architecture.python),
             Argument::Object(&conversion.python),
             Argument::Json(options),
-            Argument::Tensors(&tensors),
             Argument::Tensors(&likes),
         ];
-        let python = python_module("runner")?.call_method("Runner", &arguments)?;
+        let give_parameter = |request: &str, arguments: &[Object]| {
+            let ("parameter", [name]) = (request, arguments) else { bug!("Python asked for `{request}` while binding") };
+            Object::new(&Argument::Tensor(&parameters[name.text()?.as_str()].tensor()))
+        };
+        let python = answering(&give_parameter, || python_module("runner")?.call_method("Runner", &arguments))?;
 
         let mut runner = Self { python, layers, conversion, head: HeadTrial::default(), cache_use: OnceCell::new() };
         if model.lm_head.is_some() {

@@ -3,12 +3,13 @@
 mod callback;
 mod object;
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use serde_json::{Map, Value, json};
 
 pub use self::callback::answering;
 use self::object::Api;
+pub(crate) use self::object::pending_exception;
 pub use self::object::{Argument, Object};
 use crate::ffi::get_or_make;
 use crate::interpreter::{Failure, Interpreter, obstacle};
@@ -20,7 +21,7 @@ struct Runtime {
     api: Api,
     boundary: Object,
     /// These two are on the path of every tensor.
-    address_of: Object,
+    with_address: Object,
     tensor_at: Object,
 }
 
@@ -67,6 +68,8 @@ fn start() -> Result<Runtime> {
 ///
 /// `variables` are put into the environment first. A package that has been made is not made again.
 pub fn load_package(name: &str, sources: &[(&str, &str)], variables: &[(&str, &str)]) -> Result<Object> {
+    static LOADING: Mutex<()> = Mutex::new(());
+    let _one_loader = LOADING.lock().unwrap_or_else(PoisonError::into_inner);
     start_with_transformers()?;
     let runtime = runtime();
     runtime.boundary.call_method("start", &[Argument::Object(&callback::function()?)])?;

@@ -3,6 +3,7 @@
 //! Each operation takes Python's lock and gives it back. It is never held between them, because PyTorch's backward pass
 //! refuses to start under it, and other threads need it to free a tensor that Python has seen.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{NonNull, null, null_mut};
 
@@ -11,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Runtime, runtime};
+use super::{RUNTIME, Runtime, runtime};
 use crate::ffi::{Handle, describe, symbols};
 use crate::{Error, Result, Tensor, bug};
 
@@ -37,11 +38,15 @@ symbols! {
         fn PyLong_AsSize_t(Handle) -> usize;
         fn PyCapsule_New(Handle, *const c_char, *const c_void) -> Handle;
         fn PyCFunction_NewEx(*const c_void, Handle, Handle) -> Handle;
+        fn PyErr_Occurred() -> Handle;
         fn PyErr_Fetch(*mut Handle, *mut Handle, *mut Handle);
         fn PyErr_NormalizeException(*mut Handle, *mut Handle, *mut Handle);
         fn PyErr_SetString(Handle, *const c_char);
     }
 }
+
+/// `PyGILState_UNLOCKED`.
+const WAS_UNLOCKED: c_int = 1;
 
 /// A reference to a Python object. A clone is the same object.
 pub struct Object(NonNull<c_void>);
@@ -66,6 +71,17 @@ pub(super) struct Lock<'a> {
 
 impl<'a> Lock<'a> {
     pub(super) fn take(api: &'a Api) -> Self {
+        thread_local!(static HAS_STATE: Cell<bool> = const { Cell::new(false) });
+        // Python would forget a thread that it did not start each time that it lets go of the lock, and with it any
+        // exception that a backward pass has left there.
+        if !HAS_STATE.replace(true) {
+            // SAFETY: the interpreter is running. The lock is given back unless this thread held it before.
+            unsafe {
+                if (api.PyGILState_Ensure)() == WAS_UNLOCKED {
+                    (api.PyEval_SaveThread)();
+                }
+            }
+        }
         // SAFETY: the interpreter is running, and is never finalised under hasten.
         Self { api, state: unsafe { (api.PyGILState_Ensure)() } }
     }
@@ -97,13 +113,13 @@ impl Runtime {
         let handles = unsafe {
             NonNull::new((api.PyImport_ImportModule)(c"_hasten_boundary".as_ptr())).and_then(|module| {
                 let function = |name: &CStr| NonNull::new((api.PyObject_GetAttrString)(module.as_ptr(), name.as_ptr()));
-                Some([module, function(c"address_of")?, function(c"tensor_at")?])
+                Some([module, function(c"with_address")?, function(c"tensor_at")?])
             })
         };
         drop(lock);
         let Some(handles) = handles else { bug!("the embedded Python lacks hasten's own module") };
-        let [boundary, address_of, tensor_at] = handles.map(Object);
-        Ok(Self { api, boundary, address_of, tensor_at })
+        let [boundary, with_address, tensor_at] = handles.map(Object);
+        Ok(Self { api, boundary, with_address, tensor_at })
     }
 }
 
@@ -225,11 +241,12 @@ impl Object {
 
     /// Another handle to a `torch.Tensor`.
     pub fn tensor(&self) -> Result<Tensor> {
-        let address = runtime().address_of.call(std::slice::from_ref(self))?.index()?;
-        let Some(address) = NonNull::new(std::ptr::with_exposed_provenance_mut(address)) else {
+        let pair = runtime().with_address.call(std::slice::from_ref(self))?.items()?;
+        let [_tensor, address] = &pair[..] else { bug!("Python gave no tensor and address") };
+        let Some(address) = NonNull::new(std::ptr::with_exposed_provenance_mut(address.index()?)) else {
             bug!("Python gave a tensor with no implementation");
         };
-        // SAFETY: `address_of` gives that of a tensor's implementation, which `self` keeps alive. The interpreter has
+        // SAFETY: `with_address` gives that of a tensor's implementation, which `pair` keeps alive. The interpreter has
         // imported the PyTorch that the bridge was compiled against.
         unsafe { Tensor::share(address) }
     }
@@ -238,6 +255,14 @@ impl Object {
     pub fn tensors(&self) -> Result<Vec<Tensor>> {
         self.items()?.iter().map(Self::tensor).collect()
     }
+}
+
+/// The exception of a backward function that is written in Python. PyTorch leaves it raised, and tells C++ nothing of it.
+pub(crate) fn pending_exception() -> Option<Error> {
+    let lock = Lock::take(&RUNTIME.get()?.api);
+    // SAFETY: the lock is held.
+    let is_raised = !unsafe { (lock.api.PyErr_Occurred)() }.is_null();
+    is_raised.then(take_exception)
 }
 
 /// The exception that has just been raised on this thread.

@@ -151,7 +151,8 @@ impl Parameter {
     }
 
     /// Whether its tensor always has memory.
-    pub(crate) fn is_resident(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_resident(&self) -> bool {
         matches!(self.0.spec.location, Location::Resident)
     }
 
