@@ -9,7 +9,8 @@ use hasten::ops::{AttentionOptions, MaskType, Packing};
 use hasten::{Device, Pass, Result, Tensor, bug};
 
 use crate::indices::padded_index_tensor;
-use crate::kv_cache::{AttentionKind, KvCache};
+use crate::kv_cache::{AttentionKind, CacheSlots, KvCache};
+use crate::recurrence::Recurrence;
 
 /// The tokens of one forward pass through an encoder or a decoder.
 pub(crate) struct PackedBatch {
@@ -18,13 +19,14 @@ pub(crate) struct PackedBatch {
     pub(crate) seq_lens: Vec<usize>,
     /// The tokens of each sequence that were in the KV cache before this pass.
     past_lens: Vec<usize>,
-    /// The lengths of the sequences that the encoder reads in the same pass. Empty if no encoder runs.
+    /// The lengths of the sequences that the encoder reads, or has read. Empty if there is no encoder.
     encoder_seq_lens: Vec<usize>,
     phase: Phase,
     pub(crate) device: Device,
 }
 
-enum Phase {
+#[derive(Clone)]
+pub(crate) enum Phase {
     /// Whole sequences, with no KV cache. Evaluation and every encoder run like this too.
     Training,
     /// Whole prompts, whose keys and values fill the cache.
@@ -58,17 +60,20 @@ impl PackedBatch {
         self
     }
 
-    /// Makes this batch of prompts fill an empty cache.
-    pub(crate) fn prefill(self, kv_cache: &Rc<KvCache>) -> Result<Self> {
-        let past_lens = kv_cache.begin_forward(&self.seq_lens, &self.encoder_seq_lens, self.device)?;
-        Ok(Self { past_lens, phase: Phase::Prefill(Rc::clone(kv_cache)), ..self })
+    /// Makes this batch of prompts fill the cache, in place of what it holds.
+    pub(crate) fn prefill(self, kv_cache: &Rc<KvCache>) -> Self {
+        kv_cache.begin_prefill(&self.seq_lens, &self.encoder_seq_lens);
+        Self { phase: Phase::Prefill(Rc::clone(kv_cache)), ..self }
     }
 
     /// One new token for each sequence in the cache.
-    pub(crate) fn decode(tokens: &[u32], kv_cache: &Rc<KvCache>, device: Device) -> Result<Self> {
-        let batch = Self::new(tokens.chunks(1), device);
-        let past_lens = kv_cache.begin_forward(&batch.seq_lens, &[], device)?;
-        Ok(Self { past_lens, phase: Phase::Decode(Rc::clone(kv_cache)), ..batch })
+    pub(crate) fn decode(tokens: &[u32], kv_cache: &Rc<KvCache>, device: Device) -> Self {
+        Self {
+            past_lens: kv_cache.begin_decode(),
+            encoder_seq_lens: kv_cache.encoder_seq_lens(),
+            phase: Phase::Decode(Rc::clone(kv_cache)),
+            ..Self::new(tokens.chunks(1), device)
+        }
     }
 
     pub(crate) fn is_decoding(&self) -> bool {
@@ -87,6 +92,12 @@ impl PackedBatch {
     /// Each token's position in its sequence.
     pub(crate) fn position_ids(&self) -> impl Iterator<Item = usize> {
         self.past_lens.iter().zip(&self.seq_lens).flat_map(|(past_len, seq_len)| *past_len..past_len + seq_len)
+    }
+
+    /// For each token, the length of its sequence, with its cached tokens.
+    pub(crate) fn lengths_by_token(&self) -> impl Iterator<Item = usize> {
+        let lengths = self.past_lens.iter().zip(&self.seq_lens);
+        lengths.flat_map(|(past_len, seq_len)| std::iter::repeat_n(past_len + seq_len, *seq_len))
     }
 
     /// Positions as fairseq numbers them: they start at `padding_idx + 1`, and a padding token is at `padding_idx`.
@@ -134,27 +145,41 @@ impl PackedBatch {
 
     /// `None` unless the batch is for a decoder that has an encoder.
     pub(crate) fn cross_attention(&self) -> Result<Option<Rc<AttentionMetadata>>> {
-        let has_encoder = match &self.phase {
-            Phase::Training | Phase::Prefill(_) => !self.encoder_seq_lens.is_empty(),
-            Phase::Decode(kv_cache) => kv_cache.has_cross_attention(),
-        };
-        if !has_encoder {
+        if self.encoder_seq_lens.is_empty() {
             return Ok(None);
         }
         Ok(Some(self.attention(AttentionKind::CrossAttention)?))
     }
 
+    /// For the layers that convolve or recur.
+    pub(crate) fn recurrence(&self) -> Rc<Recurrence> {
+        Rc::new(Recurrence { seq_lens: self.seq_lens.clone(), phase: self.phase.clone() })
+    }
+
     fn attention(&self, kind: AttentionKind) -> Result<Rc<AttentionMetadata>> {
         let mode = match &self.phase {
             Phase::Training => AttentionMode::Training { packing: self.packing(kind)? },
-            Phase::Prefill(kv_cache) => {
-                AttentionMode::Prefill { packing: self.packing(kind)?, kv_cache: Rc::clone(kv_cache) }
-            }
+            Phase::Prefill(kv_cache) => AttentionMode::Prefill {
+                packing: self.packing(kind)?,
+                slots: self.cache_slots(kv_cache, kind)?,
+                kv_cache: Rc::clone(kv_cache),
+            },
             Phase::Decode(kv_cache) => {
-                AttentionMode::Decode { mask: kv_cache.decode_mask(kind, self.device)?, kv_cache: Rc::clone(kv_cache) }
+                let slots = self.cache_slots(kv_cache, kind)?;
+                AttentionMode::Decode { mask: slots.decode_mask(self.device)?, slots, kv_cache: Rc::clone(kv_cache) }
             }
         };
-        Ok(Rc::new(AttentionMetadata { kind, mode, encoder_seq_lens: self.encoder_seq_lens.clone() }))
+        Ok(Rc::new(AttentionMetadata { mode, encoder_seq_lens: self.encoder_seq_lens.clone() }))
+    }
+
+    fn cache_slots(&self, kv_cache: &KvCache, kind: AttentionKind) -> Result<CacheSlots> {
+        let none = vec![0; self.num_sequences()];
+        let (past_lens, new_lens) = match kind {
+            AttentionKind::SelfAttention(_) => (&self.past_lens, &self.seq_lens),
+            AttentionKind::CrossAttention if self.is_decoding() => (&self.encoder_seq_lens, &none),
+            AttentionKind::CrossAttention => (&none, &self.encoder_seq_lens),
+        };
+        kv_cache.slots(kind, past_lens, new_lens, self.device)
     }
 
     fn packing(&self, kind: AttentionKind) -> Result<Packing> {
@@ -175,7 +200,6 @@ pub(crate) fn keep_rows(hidden_states: &Tensor, rows: Option<&Tensor>) -> Result
 
 /// Which keys each query sees. A forward pass makes it once, and uses it in every layer.
 pub(crate) struct AttentionMetadata {
-    kind: AttentionKind,
     mode: AttentionMode,
     encoder_seq_lens: Vec<usize>,
 }
@@ -185,9 +209,9 @@ enum AttentionMode {
     /// Queries attend to this pass's keys, and nothing is stored.
     Training { packing: Packing },
     /// Queries attend to this pass's keys, which are also stored.
-    Prefill { packing: Packing, kv_cache: Rc<KvCache> },
+    Prefill { packing: Packing, kv_cache: Rc<KvCache>, slots: CacheSlots },
     /// Each sequence's one query attends to its stored keys. There is no mask if every query sees them all.
-    Decode { kv_cache: Rc<KvCache>, mask: Option<Tensor> },
+    Decode { kv_cache: Rc<KvCache>, slots: CacheSlots, mask: Option<Tensor> },
 }
 
 impl AttentionMetadata {
@@ -195,26 +219,32 @@ impl AttentionMetadata {
     pub(crate) fn key_len(&self) -> usize {
         match &self.mode {
             AttentionMode::Training { packing } | AttentionMode::Prefill { packing, .. } => packing.longest(),
-            AttentionMode::Decode { kv_cache, .. } => kv_cache.key_len(self.kind),
+            AttentionMode::Decode { slots, .. } => slots.key_len,
         }
     }
 
     /// From `[tokens, heads, head_dim]` each, to `[tokens, num_heads * head_dim]`.
-    pub(crate) fn attend(
+    pub(crate) fn attend(&self, pass: &Pass, layer_idx: usize, qkv: [Tensor; 3], options: &AttentionOptions) -> Result<Tensor> {
+        if let AttentionMode::Prefill { kv_cache, slots, .. } | AttentionMode::Decode { kv_cache, slots, .. } = &self.mode {
+            kv_cache.store(slots, layer_idx, &qkv[1], &qkv[2])?;
+        }
+        self.attend_to_shared(pass, layer_idx, qkv, options)
+    }
+
+    /// As [`Self::attend`], for keys and values that the layer `source_idx` has already stored.
+    pub(crate) fn attend_to_shared(
         &self,
         pass: &Pass,
+        source_idx: usize,
         [query, key, value]: [Tensor; 3],
         options: &AttentionOptions,
     ) -> Result<Tensor> {
         match &self.mode {
-            AttentionMode::Training { packing } => packing.attend(pass, [&query, &key, &value], options),
-            AttentionMode::Prefill { packing, kv_cache } => {
-                kv_cache.update_next_layer(self.kind, &key, &value)?;
+            AttentionMode::Training { packing } | AttentionMode::Prefill { packing, .. } => {
                 packing.attend(pass, [&query, &key, &value], options)
             }
-            AttentionMode::Decode { kv_cache, mask } => {
-                let cached = kv_cache.update_next_layer(self.kind, &key, &value)?;
-                kv_cache.attend(self.kind, &query, &cached, mask.as_ref(), options)
+            AttentionMode::Decode { kv_cache, slots, mask } => {
+                slots.attend(&query, &kv_cache.layer(slots.kind, source_idx)?, mask.as_ref(), options)
             }
         }
     }
@@ -223,20 +253,20 @@ impl AttentionMetadata {
     pub(crate) fn attend_to_encoder(
         &self,
         pass: &Pass,
+        layer_idx: usize,
         query: Tensor,
         encoder_hidden_states: Option<&Tensor>,
         project: impl FnOnce(&Pass, &Tensor) -> Result<[Tensor; 2]>,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        if let AttentionMode::Decode { kv_cache, mask } = &self.mode {
-            let cached = kv_cache.next_layer(self.kind);
-            return kv_cache.attend(self.kind, &query, &cached, mask.as_ref(), options);
+        if let AttentionMode::Decode { kv_cache, slots, mask } = &self.mode {
+            return slots.attend(&query, &kv_cache.layer(slots.kind, layer_idx)?, mask.as_ref(), options);
         }
         let Some(encoder_hidden_states) = encoder_hidden_states else {
             bug!("cross-attention needs the encoder's output, except in decoding");
         };
         // An adapter's dropout must know that these rows are the encoder's tokens.
         let [key, value] = project(&pass.packed(&self.encoder_seq_lens), encoder_hidden_states)?;
-        self.attend(pass, [query, key, value], options)
+        self.attend(pass, layer_idx, [query, key, value], options)
     }
 }

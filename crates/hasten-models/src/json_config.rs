@@ -21,6 +21,15 @@ impl JsonConfig {
         Self { origin, map }
     }
 
+    /// With the keys of `defaults` that it lacks. A key that is null stays so, as in transformers.
+    pub(crate) fn with_defaults(&self, defaults: &Value) -> Self {
+        let mut config = self.clone();
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            config.map.entry(key).or_insert_with(|| value.clone());
+        }
+        config
+    }
+
     pub(crate) fn get(&self, key: &str) -> Option<&Value> {
         self.map.get(key).filter(|value| !value.is_null())
     }
@@ -73,6 +82,11 @@ impl JsonConfig {
     pub(crate) fn size(&self, key: &str) -> Result<Option<usize>> {
         let in_range = |value: &Value| Some(value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size))? as usize);
         self.read(key, &format!("a whole number from 1 to {MAX_SIZE}"), in_range)
+    }
+
+    /// As [`Self::size`], where 0 also means none.
+    pub(crate) fn size_unless_zero(&self, key: &str) -> Result<Option<usize>> {
+        if self.get(key).is_some_and(|value| value == 0) { Ok(None) } else { self.size(key) }
     }
 
     pub(crate) fn layer_count(&self, key: &str) -> Result<Option<usize>> {

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::rc::Rc;
 
-use hasten::layers::{Embedding, LayerNorm, Linear, RmsNorm};
-use hasten::{Builder, Init, Result, Split, Unit, WeightSource, bug};
+use hasten::layers::{Embedding, GroupedLinear, LayerNorm, Linear, RmsNorm};
+use hasten::{Builder, Init, Parameter, Result, Split, Unit, WeightSource, bug};
 
-use crate::architectures::{ModelSpec, ProjectionShape};
+use crate::architectures::{ExpertsShape, ModelSpec, ProjectionShape};
 use crate::lora::AdapterInit;
-use crate::projection::Projection;
+use crate::projection::{ExpertProjection, Projection};
 
 /// transformers' `initializer_range`, which a new classifier's weights are drawn with.
 const CLASSIFIER_INIT_STD: f64 = 0.02;
@@ -21,8 +21,11 @@ pub(crate) struct LayerBuilder {
     builder: Builder,
     /// Every linear layer that has been made anywhere in this tree.
     projections: Rc<RefCell<Vec<ProjectionShape>>>,
+    experts: Rc<RefCell<Vec<ExpertsShape>>>,
     adapter: Option<Rc<AdapterInit>>,
-    tp_plan: &'static [(&'static str, Split)],
+    /// How tensor parallelism splits the layers that are made here.
+    split: Option<Split>,
+    is_quantizable: bool,
     fan_in_fan_out: bool,
     classifier: Option<Rc<ClassifierInit>>,
 }
@@ -46,7 +49,9 @@ impl LayerBuilder {
             builder,
             projections: Rc::default(),
             adapter: adapter.map(Rc::new),
-            tp_plan: spec.tp_plan.layers,
+            split: None,
+is_quantizable: false,
+experts: Rc::default(),
             fan_in_fan_out: spec.fan_in_fan_out,
             classifier: classifier.map(Rc::new),
         }
@@ -59,7 +64,27 @@ impl LayerBuilder {
     /// Starts a unit of sharding and activation checkpointing, which the layers of the new builder belong to.
     pub(crate) fn start_unit(&self) -> (Unit, Self) {
         let (unit, builder) = self.builder.start_unit();
-        (unit, Self { builder, ..self.clone() })
+        (unit, Self { builder, is_quantizable: true, ..self.clone() })
+    }
+
+    /// Makes layers that tensor parallelism splits in this way.
+    pub(crate) fn split(&self, split: Split) -> Self {
+        Self { builder: self.builder.split(Some(split)), split: Some(split), ..self.clone() }
+    }
+
+    /// Makes layers that stay in floats when the model is quantised.
+    pub(crate) fn unquantized(&self) -> Self {
+        Self { builder: self.builder.compact(None), is_quantizable: false, ..self.clone() }
+    }
+
+    /// A parameter that belongs to no layer.
+    pub(crate) fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Parameter> {
+        self.builder.parameter(name, shape, init)
+    }
+
+    /// A stored tensor that is never trained.
+    pub(crate) fn buffer(&self, name: &str, shape: &[usize], init: Init) -> Result<Parameter> {
+        self.builder.buffer(name, shape, init)
     }
 
     pub(crate) fn embedding(&self, name: &str, num_embeddings: usize, embedding_dim: usize) -> Result<Embedding> {
@@ -70,8 +95,16 @@ impl LayerBuilder {
         LayerNorm::new(&self.builder.child(name), size, eps)
     }
 
+    pub(crate) fn layer_norm_without_bias(&self, name: &str, size: usize, eps: f64) -> Result<LayerNorm> {
+        LayerNorm::without_bias(&self.builder.child(name), size, eps)
+    }
+
     pub(crate) fn rms_norm(&self, name: &str, size: usize, eps: f64) -> Result<RmsNorm> {
-        RmsNorm::new(&self.builder.child(name).split(self.tp_split(name)), size, eps)
+        RmsNorm::new(&self.builder.child(name), size, eps)
+    }
+
+    pub(crate) fn zero_centered_rms_norm(&self, name: &str, size: usize, eps: f64) -> Result<RmsNorm> {
+        RmsNorm::zero_centered(&self.builder.child(name), size, eps)
     }
 
     /// The linear layers that have been made so far, in order.
@@ -87,13 +120,19 @@ impl LayerBuilder {
         out_features: usize,
         bias: bool,
     ) -> Result<Projection> {
-        let split = self.tp_split(name);
-        let builder = self.builder.child(name).split(split);
-        self.projections.borrow_mut().push(ProjectionShape {
-            path: builder.path().to_owned(),
-            in_features,
-            out_features,
-        });
+        self.linear(name, in_features, out_features, bias, false)
+    }
+
+    /// The matrix of a mixture's router.
+    pub(crate) fn router(&self, name: &str, hidden_size: usize, num_experts: usize, bias: bool) -> Result<Projection> {
+        self.linear(name, hidden_size, num_experts, bias, true)
+    }
+
+    fn linear(&self, name: &str, in_features: usize, out_features: usize, bias: bool, is_router: bool) -> Result<Projection> {
+        let &Self { split, is_quantizable, .. } = self;
+        let builder = self.builder.child(name);
+        let path = builder.path().to_owned();
+        self.projections.borrow_mut().push(ProjectionShape { path, in_features, out_features, is_quantizable, is_router });
         let lora = match &self.adapter {
             Some(adapter) => adapter.layer_for(&builder, in_features, out_features, split)?,
             None => None,
@@ -106,15 +145,42 @@ impl LayerBuilder {
         Ok(Projection { base_layer, lora })
     }
 
+    /// The stacked matrices of experts that have been made so far, in order.
+    pub(crate) fn experts(&self) -> Vec<ExpertsShape> {
+        self.experts.borrow().clone()
+    }
+
+    /// The `gate_up_proj` and `down_proj` of a mixture's experts.
+    pub(crate) fn expert_projections(
+        &self,
+        num_experts: usize,
+        hidden_size: usize,
+        intermediate_size: usize,
+        is_transposed: bool,
+    ) -> Result<[ExpertProjection; 2]> {
+        let make = |name: &str, in_features, out_features| -> Result<ExpertProjection> {
+            let full_name = self.builder.child(name).path().to_owned();
+            self.experts.borrow_mut().push(ExpertsShape { name: full_name, num_experts, in_features, out_features, is_transposed });
+            let base_layer = GroupedLinear::new(&self.builder, name, [num_experts, out_features, in_features], is_transposed)?;
+            Ok(ExpertProjection { base_layer })
+        };
+        Ok([make("gate_up_proj", hidden_size, 2 * intermediate_size)?, make("down_proj", intermediate_size, hidden_size)?])
+    }
+
     pub(crate) fn num_labels(&self) -> Result<usize> {
         Ok(self.classifier()?.num_labels)
     }
 
-    /// One of the spec's `classifier_layers`.
-    pub(crate) fn classifier_layer(&self, name: &str, in_features: usize, out_features: usize) -> Result<Linear> {
+    /// The place of one of the spec's `classifier_layers`.
+    pub(crate) fn classifier_part(&self, name: &str) -> Result<Builder> {
         let classifier = self.classifier()?;
         let weights = classifier.weights.get(name).cloned();
-        let builder = self.builder.child(name).trainable(classifier.is_trained).with_source(weights);
+        Ok(self.builder.child(name).trainable(classifier.is_trained).with_source(weights))
+    }
+
+    /// One of the spec's `classifier_layers` that is a linear layer with a bias.
+    pub(crate) fn classifier_layer(&self, name: &str, in_features: usize, out_features: usize) -> Result<Linear> {
+        let builder = self.classifier_part(name)?;
         Linear::starting_from(
             &builder,
             in_features,
@@ -127,9 +193,5 @@ impl LayerBuilder {
     fn classifier(&self) -> Result<&ClassifierInit> {
         let Some(classifier) = &self.classifier else { bug!("a classifier needs labels") };
         Ok(classifier)
-    }
-
-    fn tp_split(&self, name: &str) -> Option<Split> {
-        self.tp_plan.iter().find(|(layer, _)| *layer == name).map(|(_, split)| *split)
     }
 }

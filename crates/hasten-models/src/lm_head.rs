@@ -1,7 +1,7 @@
 //! A language model's output layer, from hidden states to logits or straight to the loss.
 
-use hasten::ops::{IGNORED, biased_linear_cross_entropy, frozen_linear, linear, linear_cross_entropy_value};
-use hasten::torch::{grad_enabled, without_autocast};
+use hasten::ops::{HeadOptions, IGNORED, frozen_linear, head_cross_entropy, linear};
+use hasten::torch::without_autocast;
 use hasten::{Builder, DType, Device, Init, Parameter, Result, Tensor};
 
 use crate::architectures::{ModelSpec, Network};
@@ -15,6 +15,7 @@ pub(crate) const FINAL_LOGITS_BIAS: &str = "final_logits_bias";
 pub(crate) struct LmHead {
     pub(crate) weight: Parameter,
     final_logits_bias: Option<Parameter>,
+    softcap: Option<f64>,
     /// The rows of `weight` that are trained beside an adapter.
     pub(crate) trainable_tokens: Option<TrainableTokens>,
 }
@@ -49,7 +50,7 @@ impl LmHead {
         } else {
             None
         };
-        Ok(Some(Self { weight, final_logits_bias, trainable_tokens: None }))
+        Ok(Some(Self { weight, final_logits_bias, softcap: spec.final_logit_softcapping, trainable_tokens: None }))
     }
 
     /// From `[tokens, hidden_size]` to `[tokens, vocab_size]`.
@@ -67,6 +68,9 @@ impl LmHead {
         if let Some(bias) = &bias {
             logits = without_autocast(logits.device(), || logits.to_dtype(DType::F32)?.add(bias))?;
         }
+        if let Some(softcap) = self.softcap {
+            logits = logits.to_dtype(DType::F32)?.scale(softcap.recip())?.tanh()?.scale(softcap)?;
+        }
         logits.to(output_device, logits.dtype())
     }
 
@@ -76,14 +80,9 @@ impl LmHead {
         let Operands { hidden_states, weight, bias } = self.operands(hidden_states)?;
         let device = hidden_states.device();
         let labels = index_tensor(&padded_ids(labels, IGNORED, device), device)?;
-        let loss = if let Some(trainable_tokens) = &self.trainable_tokens {
-            let offsets = trainable_tokens.logit_offsets(&hidden_states)?;
-            offsets.cross_entropy(&hidden_states, &weight, bias.as_ref(), &labels)?
-        } else if grad_enabled()? {
-            biased_linear_cross_entropy(&hidden_states, &weight, bias.as_ref(), &labels)?
-        } else {
-            linear_cross_entropy_value(&hidden_states, &weight, bias.as_ref(), &labels)?
-        };
+        let offsets = self.trainable_tokens.as_ref().map(|tokens| tokens.logit_offsets(&hidden_states)).transpose()?;
+        let options = HeadOptions { bias: bias.as_ref(), offsets: offsets.as_ref(), softcap: self.softcap };
+        let loss = head_cross_entropy(&hidden_states, &weight, &labels, &options)?;
         loss.to(output_device, loss.dtype())
     }
 

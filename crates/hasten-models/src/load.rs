@@ -109,6 +109,7 @@ impl Pretrained {
             trainable_tokens,
             parameters: builder.parameters(),
             metadata,
+            published: (!stored.base.files.are_plain()).then_some(stored.base),
             group: accelerator.group().clone(),
         })
     }

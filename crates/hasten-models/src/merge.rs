@@ -7,6 +7,7 @@ use hasten::internal::{Entry, write_shards};
 use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, refuse};
 
 use crate::architectures::ModelSpec;
+use crate::checkpoint_layout::CheckpointLayout;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
 use crate::lora::{LORA_A, LORA_B};
@@ -71,7 +72,7 @@ impl Pretrained {
         let quantization = usage.quantization.take();
 
         // A full checkpoint lacks only what is never trained.
-        let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.spec.has_final_logits_bias;
+        let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.spec.has_final_logits_bias && self.spec.layout == CheckpointLayout::default() && !self.spec.has_buffers;
         let is_tied = if has_every_tensor {
             tensors.write(None, folder, format)?;
             !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
@@ -142,7 +143,11 @@ impl<'a> TrainedTensors<'a> {
             Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
             _ => self.load(name, shape)?.to_dtype(*dtype),
         });
-        write_shards(folder, &entries, &mut tensors, format.max_shard_size)
+        let write = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| write_shards(folder, entries, tensors, format.max_shard_size);
+        match base {
+            Some(base) => base.weights.files.write_like(&entries, &mut tensors, write),
+            None => write(&entries, &mut tensors),
+        }
     }
 
     /// One of the base model's tensors, with the adapter's part in it.

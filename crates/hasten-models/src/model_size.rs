@@ -3,7 +3,7 @@
 use hasten::Quantization;
 use hasten::ops::{AttentionShape, MaskType};
 
-use crate::architectures::ModelSpec;
+use crate::architectures::{ModelSpec, SlidingAttention};
 use crate::json_config::JsonConfig;
 use crate::{LoadOptions, Lora};
 
@@ -33,12 +33,14 @@ pub struct ModelSize {
     pub num_heads: u64,
     /// The floats that one block keeps in the KV cache, for each token.
     pub kv_cache_per_token: u64,
+    /// The floats that generation keeps for a sequence in all recurrent layers, whatever its length.
+    pub recurrent_state: u64,
     /// Whether the config says that the files are in 16 bits.
     pub is_stored_in_16_bits: bool,
     /// The quantisation of the frozen linear layers.
     pub quantization: Option<Quantization>,
     attention: AttentionShape,
-    min_sliding_window: Option<usize>,
+    sliding_attention: Option<SlidingAttention>,
     is_encoder_decoder: bool,
 }
 
@@ -47,15 +49,22 @@ impl ModelSize {
         let is_classifier = spec.is_classifier();
         let table = elements(spec.vocab_size, spec.hidden_size);
         let table_parameters = if spec.tie_word_embeddings || is_classifier { table } else { table.saturating_mul(2) };
+        let table_parameters = table_parameters.saturating_add(spec.other_table_parameters);
         let mut base_parameters = table_parameters;
-        let mut largest_matrix = table;
+        let mut largest_matrix = table.max(spec.other_table_parameters);
         for shape in &spec.projections {
             let matrix = elements(shape.in_features, shape.out_features);
             base_parameters = base_parameters.saturating_add(matrix);
             largest_matrix = largest_matrix.max(matrix);
         }
+        for shape in &spec.experts {
+            let stack = elements(shape.in_features, shape.out_features).saturating_mul(shape.num_experts as u64);
+            base_parameters = base_parameters.saturating_add(stack);
+            largest_matrix = largest_matrix.max(stack);
+        }
         let lora_parameters = lora.map(|lora| count_lora_parameters(lora, spec));
         let kv_dim = spec.kv_dim.unwrap_or(spec.hidden_size);
+        let with_dropout = |shape: AttentionShape| options.dropout.map_or(shape, |rate| shape.with_dropout(rate > 0.0));
         Self {
             parameters: base_parameters.saturating_add(lora_parameters.unwrap_or(0)),
             trained_parameters: lora_parameters.unwrap_or(base_parameters),
@@ -68,15 +77,13 @@ impl ModelSize {
             vocab_size: if is_classifier { 0 } else { spec.vocab_size as u64 },
             num_heads: spec.num_heads as u64,
             kv_cache_per_token: if is_classifier { 0 } else { 2 * kv_dim as u64 },
+            recurrent_state: spec.recurrent_state_size as u64,
             is_stored_in_16_bits: ["dtype", "torch_dtype"]
                 .into_iter()
                 .any(|key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16")),
             quantization: options.quantization,
-            attention: match options.dropout {
-                Some(rate) => spec.attention.with_dropout(rate > 0.0),
-                None => spec.attention,
-            },
-            min_sliding_window: spec.min_sliding_window,
+            attention: with_dropout(spec.attention),
+            sliding_attention: spec.sliding_attention.map(|sliding| SlidingAttention { shape: with_dropout(sliding.shape), ..sliding }),
             is_encoder_decoder: spec.is_encoder_decoder,
         }
     }
@@ -91,12 +98,17 @@ impl ModelSize {
                 ("cross-attention", self.attention.with_bias(false)),
             ];
         }
-        match self.min_sliding_window {
-            Some(window) if window < longest => {
-                vec![("each block", self.attention.with_mask_type(MaskType::SlidingWindow(window)))]
-            }
-            _ => vec![("each block", self.attention)],
+        if self.num_heads == 0 {
+            return Vec::new();
         }
+        let Some(sliding) = self.sliding_attention.filter(|sliding| sliding.window < longest) else {
+            return vec![("each block", self.attention)];
+        };
+        let has_one_size = sliding.shape.with_mask_type(MaskType::Causal) == self.attention.with_mask_type(MaskType::Causal);
+        if has_one_size {
+            return vec![("each block", sliding.shape)];
+        }
+        vec![("the blocks with a window", sliding.shape), ("the other blocks", self.attention)]
     }
 }
 

@@ -1,6 +1,7 @@
 //! The linear layers of a model's blocks, with any LoRA adapter on them.
 
-use hasten::layers::Linear;
+use hasten::layers::{GroupedLinear, Linear};
+use hasten::ops::{ExpertInput, Routing};
 use hasten::{Pass, Result, Tensor, bug};
 
 use crate::lora::LoraLayer;
@@ -43,6 +44,15 @@ impl Projection {
         Ok(outputs)
     }
 
+    /// The outputs of a layer that stands for several, as parts of these sizes. Under tensor parallelism the ranks'
+    /// slices of its weight do not follow the parts, so the outputs are joined and each part is divided anew.
+    pub(crate) fn forward_fused<const N: usize>(&self, pass: &Pass, input: &Tensor, sizes: [usize; N]) -> Result<[Tensor; N]> {
+        let parts = pass.all_gather_outputs(&self.forward(pass, input)?)?.split(&sizes, 1)?;
+        let own_parts = parts.iter().map(|part| pass.own_outputs(part)).collect::<Result<Vec<_>>>()?;
+        let Ok(own_parts) = own_parts.try_into() else { bug!("a fused projection gave too few parts") };
+        Ok(own_parts)
+    }
+
     /// As [`Self::forward_together`], with each output as `[tokens, heads, head_dim]`.
     pub(crate) fn forward_to_heads<const N: usize>(
         pass: &Pass,
@@ -56,5 +66,17 @@ impl Projection {
             *output = output.unflatten(1, &[out_features / head_dim, head_dim])?;
         }
         Ok(outputs)
+    }
+}
+
+/// A linear layer for each expert of a mixture, which LoRA may have adapted.
+pub(crate) struct ExpertProjection {
+    pub(crate) base_layer: GroupedLinear,
+}
+
+impl ExpertProjection {
+    /// To `[slots, out_features]`.
+    pub(crate) fn forward(&self, input: ExpertInput, routing: &Routing) -> Result<Tensor> {
+        self.base_layer.forward(input, routing)
     }
 }

@@ -33,6 +33,7 @@ impl Model {
             trainable_tokens: None,
             parameters: builder.parameters(),
             metadata: MetadataFiles { config: config.clone(), ..MetadataFiles::default() },
+            published: None,
             group: accelerator.group().clone(),
         })
     }

@@ -105,6 +105,7 @@ impl Labels {
         let family = match config.get("model_type").and_then(Value::as_str) {
             Some("roberta") => "Roberta",
             Some("xlm-roberta") => "XLMRoberta",
+            Some("modernbert") => "ModernBert",
             Some("distilbert") => "DistilBert",
             _ => "Bert",
         };

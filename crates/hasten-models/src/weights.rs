@@ -7,6 +7,8 @@ use hasten::{DType, Result, Tensor, WeightFiles, WeightSource, refuse};
 use hasten_hub::ModelFiles;
 
 use crate::architectures::ModelSpec;
+use crate::checkpoint_layout::CheckpointLayout;
+use crate::published::PublishedFiles;
 use crate::hub_error;
 use crate::json_config::JsonConfig;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
@@ -17,7 +19,7 @@ const PICKLED_FILE: &str = "pytorch_model.bin";
 
 /// The tensors in the files of a model or an adapter, by the names of the model's parameters.
 pub(crate) struct Weights {
-    files: WeightFiles,
+    pub(crate) files: PublishedFiles,
     model_name: String,
     /// What an adapter's file puts before each name.
     prefix: &'static str,
@@ -32,6 +34,7 @@ impl Weights {
         let name =
             if !has(peft::WEIGHTS_FILE)? && has(peft::PICKLED_FILE)? { peft::PICKLED_FILE } else { peft::WEIGHTS_FILE };
         let files = WeightFiles::open([adapter.require(name).map_err(hub_error)?])?;
+        let files = PublishedFiles::new(files, &CheckpointLayout::default())?;
         Ok(Self::new(files, adapter, peft::PREFIX, |name| {
             Some(name.strip_prefix(peft::PREFIX).unwrap_or(name).to_owned())
         }))
@@ -43,7 +46,8 @@ impl Weights {
         for name in file_names(model)? {
             paths.push(model.require(&name).map_err(hub_error)?);
         }
-        let mut weights = Self::new(WeightFiles::open(paths)?, model, "", |name| parameter_name(name, spec));
+        let files = PublishedFiles::new(WeightFiles::open(paths)?, &spec.layout)?;
+        let mut weights = Self::new(files, model, "", |name| parameter_name(name, spec));
         let Self { files, stored, .. } = &mut weights;
 
         // A tied table is stored under any one of its names, or under several. A name with other values is no copy.
@@ -63,7 +67,7 @@ impl Weights {
     }
 
     fn new(
-        files: WeightFiles,
+        files: PublishedFiles,
         model: &ModelFiles,
         prefix: &'static str,
         rename: impl Fn(&str) -> Option<String>,
@@ -101,7 +105,7 @@ impl Weights {
             .stored
             .iter()
             .filter(|(name, _)| !read.contains(*name))
-            .map(|(_, stored_name)| stored_name.as_str())
+            .map(|(_, stored_name)| self.files.stored_name(stored_name))
             .collect();
         if unread.is_empty() {
             return Ok(());

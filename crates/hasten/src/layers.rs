@@ -7,7 +7,8 @@ use hasten_torch::{autocast_dtype, operator, without_autocast};
 use crate::model::builder::LinearWeight;
 use crate::model::storage::StorageFormat;
 use crate::ops::frozen::FrozenWeight;
-use crate::ops::{LowRank, Projection};
+use crate::ops::grouped_matmul::ExpertWeights;
+use crate::ops::{ExpertInput, LowRank, Projection, Routing};
 use crate::precision::fp8::Fp8;
 use crate::precision::quantization::Codebook;
 use crate::{Builder, DType, Init, Parameter, Result, Tensor, kernels, ops};
@@ -140,6 +141,37 @@ impl Linear {
     }
 }
 
+/// A linear layer for each expert of a mixture, with their weights in one parameter. It has no bias, and no fp8.
+#[derive(Clone, Debug)]
+pub struct GroupedLinear {
+    weight: Parameter,
+    is_transposed: bool,
+    codebook: Option<Codebook>,
+}
+
+impl GroupedLinear {
+    /// Makes the parameter `name`, of `[num_experts, out_features, in_features]`. If it `is_transposed`, the last two
+    /// change places.
+    pub fn new(builder: &Builder, name: &str, [num_experts, out_features, in_features]: [usize; 3], is_transposed: bool) -> Result<Self> {
+        let init = Init::Uniform((in_features as f64).sqrt().recip());
+        let read_as = Some(builder.policy.precision.compute_dtype());
+        let shape = if is_transposed { [num_experts, in_features, out_features] } else { [num_experts, out_features, in_features] };
+        let weight = builder.make(name, &shape, init, Some(LinearWeight { read_as, is_transposed }))?;
+        let codebook = match weight.format() {
+            StorageFormat::Quantized { kind, .. } => Some(Codebook::new(kind, in_features, weight.tensor().device())?),
+            StorageFormat::Floats(_) => None,
+        };
+        Ok(Self { weight, is_transposed: is_transposed && codebook.is_none(), codebook })
+    }
+
+    /// As [`ops::grouped_linear`].
+    pub fn forward(&self, input: ExpertInput, routing: &Routing) -> Result<Tensor> {
+        let weight = self.weight.fetch()?;
+        let stored = if self.is_transposed { weight.transpose(1, 2)? } else { weight };
+        ExpertWeights { stored, codebook: self.codebook.clone() }.linear(input, routing)
+    }
+}
+
 /// A table with a row for each id.
 #[derive(Clone, Debug)]
 pub struct Embedding {
@@ -198,18 +230,32 @@ impl Embedding {
 pub struct RmsNorm {
     weight: Parameter,
     epsilon: f64,
+    is_zero_centered: bool,
 }
 
 impl RmsNorm {
     /// Makes `weight`.
     pub fn new(builder: &Builder, hidden_size: usize, epsilon: f64) -> Result<Self> {
-        Ok(Self { weight: builder.parameter("weight", &[hidden_size], Init::Constant(1.0))?, epsilon })
+        Ok(Self { weight: builder.parameter("weight", &[hidden_size], Init::Constant(1.0))?, epsilon, is_zero_centered: false })
+    }
+
+    /// As [`Self::new`], but multiplies by `1 + w`, as Gemma's norms do.
+    pub fn zero_centered(builder: &Builder, hidden_size: usize, epsilon: f64) -> Result<Self> {
+        let weight = builder.parameter("weight", &[hidden_size], Init::Constant(0.0))?;
+        Ok(Self { weight, epsilon, is_zero_centered: true })
     }
 
     /// Keeps the shape `[.., hidden_size]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let weight = self.weight.fetch()?;
-        without_autocast(input.device(), || ops::rms_norm(&input.to_dtype(weight.dtype())?, &weight, self.epsilon))
+        without_autocast(input.device(), || {
+            if !self.is_zero_centered {
+                return ops::rms_norm(&input.to_dtype(weight.dtype())?, &weight, self.epsilon);
+            }
+            // In 16 bits, `1 + w` would lose most of a small `w`.
+            let scale = weight.to_dtype(DType::F32)?.add_scalar(1.0)?;
+            ops::rms_norm(&input.to_dtype(DType::F32)?, &scale, self.epsilon)?.to_dtype(weight.dtype())
+        })
     }
 }
 
@@ -217,22 +263,29 @@ impl RmsNorm {
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     weight: Parameter,
-    bias: Parameter,
+    bias: Option<Parameter>,
     epsilon: f64,
 }
 
 impl LayerNorm {
     /// Makes `weight` and `bias`.
     pub fn new(builder: &Builder, hidden_size: usize, epsilon: f64) -> Result<Self> {
-        let weight = builder.parameter("weight", &[hidden_size], Init::Constant(1.0))?;
-        Ok(Self { weight, bias: builder.parameter("bias", &[hidden_size], Init::Constant(0.0))?, epsilon })
+        let norm = Self::without_bias(builder, hidden_size, epsilon)?;
+        Ok(Self { bias: Some(builder.parameter("bias", &[hidden_size], Init::Constant(0.0))?), ..norm })
+    }
+
+    /// Makes `weight` alone.
+    pub fn without_bias(builder: &Builder, hidden_size: usize, epsilon: f64) -> Result<Self> {
+        Ok(Self { weight: builder.parameter("weight", &[hidden_size], Init::Constant(1.0))?, bias: None, epsilon })
     }
 
     /// Keeps the shape `[.., hidden_size]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let weight = self.weight.fetch()?;
+        let bias = self.bias.as_ref().map(Parameter::fetch).transpose()?;
         without_autocast(input.device(), || {
-            input.to_dtype(weight.dtype())?.layer_norm(&weight, &self.bias.fetch()?, self.epsilon)
+            let input = input.to_dtype(weight.dtype())?;
+            Ok(operator!("aten::layer_norm", input, weight.shape(), weight, bias.as_ref(), self.epsilon)?.remove(0))
         })
     }
 }

@@ -6,7 +6,7 @@ use hasten::layers::{Embedding, LayerNorm};
 use hasten::ops::{Activation, AttentionOptions, AttentionShape, MaskType};
 use hasten::{Pass, Result, Tensor, Unit};
 
-use super::config_keys::{read_activation, read_num_heads, require_class};
+use crate::config_keys::{read_activation, read_num_heads, require_class};
 use super::layers::{FeedForward, NormPosition, Residual, embed_positions};
 use super::{Architecture, ModelSpec, Network};
 use crate::batch::{AttentionMetadata, PackedBatch, keep_rows};
@@ -63,6 +63,7 @@ struct Attention {
     /// Makes queries, keys and values in one matmul.
     c_attn: Projection,
     c_proj: Projection,
+    layer_idx: usize,
     num_heads: usize,
     head_dim: usize,
     options: AttentionOptions,
@@ -80,6 +81,7 @@ impl Attention {
         Ok(Self {
             c_attn: builder.projection("c_attn", config.hidden_size, 3 * config.hidden_size, true)?,
             c_proj: builder.projection("c_proj", config.hidden_size, config.hidden_size, true)?,
+            layer_idx,
             num_heads: config.num_attention_heads,
             head_dim: config.head_dim(),
             options: AttentionOptions::new(divisor.recip(), dropout),
@@ -89,7 +91,7 @@ impl Attention {
     fn forward(&self, pass: &Pass, hidden_states: &Tensor, metadata: &AttentionMetadata) -> Result<Tensor> {
         let [qkv] = Projection::forward_to_heads(pass, hidden_states, [&self.c_attn], self.head_dim)?;
         let parts = qkv.split(&[self.num_heads; 3], 1)?;
-        let attn_output = metadata.attend(pass, std::array::from_fn(|part| parts[part].clone()), &self.options)?;
+        let attn_output = metadata.attend(pass, self.layer_idx, std::array::from_fn(|part| parts[part].clone()), &self.options)?;
         self.c_proj.forward(pass, &attn_output)
     }
 }

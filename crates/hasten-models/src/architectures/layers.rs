@@ -14,6 +14,7 @@ pub(super) struct MultiHeadAttention {
     k_proj: Projection,
     v_proj: Projection,
     out_proj: Projection,
+    layer_idx: usize,
     head_dim: usize,
     options: AttentionOptions,
 }
@@ -23,6 +24,7 @@ impl MultiHeadAttention {
     pub(super) fn new(
         builder: &LayerBuilder,
         [q_proj, k_proj, v_proj, out_proj]: [&str; 4],
+        layer_idx: usize,
         hidden_size: usize,
         head_dim: usize,
         dropout: f64,
@@ -32,6 +34,7 @@ impl MultiHeadAttention {
             k_proj: builder.projection(k_proj, hidden_size, hidden_size, true)?,
             v_proj: builder.projection(v_proj, hidden_size, hidden_size, true)?,
             out_proj: builder.projection(out_proj, hidden_size, hidden_size, true)?,
+            layer_idx,
             head_dim,
             options: AttentionOptions::new((head_dim as f64).sqrt().recip(), dropout),
         })
@@ -40,7 +43,7 @@ impl MultiHeadAttention {
     pub(super) fn forward(&self, pass: &Pass, hidden_states: &Tensor, metadata: &AttentionMetadata) -> Result<Tensor> {
         let projections = [&self.q_proj, &self.k_proj, &self.v_proj];
         let qkv = Projection::forward_to_heads(pass, hidden_states, projections, self.head_dim)?;
-        let attn_output = metadata.attend(pass, qkv, &self.options)?;
+        let attn_output = metadata.attend(pass, self.layer_idx, qkv, &self.options)?;
         self.out_proj.forward(pass, &attn_output)
     }
 
@@ -55,7 +58,7 @@ impl MultiHeadAttention {
         let project_kv = |pass: &Pass, input: &Tensor| {
             Projection::forward_to_heads(pass, input, [&self.k_proj, &self.v_proj], self.head_dim)
         };
-        let attn_output = metadata.attend_to_encoder(pass, query, encoder_hidden_states, project_kv, &self.options)?;
+        let attn_output = metadata.attend_to_encoder(pass, self.layer_idx, query, encoder_hidden_states, project_kv, &self.options)?;
         self.out_proj.forward(pass, &attn_output)
     }
 }

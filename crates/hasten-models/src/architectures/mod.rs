@@ -2,10 +2,23 @@
 
 mod bart;
 mod bert;
-mod config_keys;
+mod gemma;
+mod gemma4;
 mod gpt2;
+mod gpt_oss;
+mod granite;
+mod layer_types;
 mod layers;
+mod lfm2;
 mod llama;
+mod mistral;
+mod modernbert;
+mod multimodal;
+mod olmo3;
+mod phi3;
+mod qwen;
+mod qwen3_5;
+mod smollm3;
 mod spec;
 mod t5;
 
@@ -14,10 +27,12 @@ use std::rc::Rc;
 use hasten::layers::Embedding;
 use hasten::{Pass, Result, Tensor, bug};
 
-pub(crate) use self::spec::{ModelSpec, ProjectionShape, TensorParallelPlan};
+pub(crate) use self::spec::{ExpertsShape, ModelSpec, ProjectionShape, SlidingAttention, TensorParallelPlan};
 use crate::batch::PackedBatch;
 use crate::json_config::JsonConfig;
 use crate::layer_builder::LayerBuilder;
+use crate::config_keys::require_class;
+use crate::nn::DecoderConfig;
 
 /// A parsed config.
 pub(crate) trait Architecture {
@@ -65,22 +80,57 @@ pub(crate) trait Network {
     }
 }
 
-/// Every `model_type` that [`from_config`] knows, for its message.
-const MODEL_TYPES: &str =
-    "bart, bert, distilbert, gpt2, llama, m2m_100, marian, mistral, qwen2, qwen3, roberta, t5 and xlm-roberta";
+type ReadDecoder = fn(&JsonConfig) -> Result<DecoderConfig>;
 
+/// The families of the shared decoder, by `model_type`.
+const DECODERS: &[(&str, ReadDecoder)] = &[
+    ("gemma", gemma::read_gemma),
+    ("gemma2", gemma::read_gemma2),
+    ("gemma3", multimodal::read_gemma3),
+    ("gemma3_text", gemma::read_gemma3),
+    ("gemma4", multimodal::read_gemma4),
+    ("gemma4_text", gemma4::read),
+    ("gpt_oss", gpt_oss::read),
+    ("granite", granite::read),
+    ("granitemoehybrid", granite::read_granite4),
+    ("lfm2", lfm2::read),
+    ("llama", llama::read),
+    ("ministral", mistral::read),
+    ("ministral3", mistral::read_ministral3),
+    ("mistral", mistral::read),
+    ("mistral3", multimodal::read_mistral3),
+    ("mixtral", mistral::read_mixtral),
+    ("olmo3", olmo3::read),
+    ("phi3", phi3::read),
+    ("qwen2", qwen::read_qwen2),
+    ("qwen3", qwen::read_qwen3),
+    ("qwen3_5", multimodal::read_qwen3_5),
+    ("qwen3_5_moe", multimodal::read_qwen3_5_moe),
+    ("qwen3_5_moe_text", qwen3_5::read_moe),
+    ("qwen3_5_text", qwen3_5::read),
+    ("qwen3_moe", qwen::read_qwen3_moe),
+    ("smollm3", smollm3::read),
+];
+
+/// The other types that [`from_config`] knows, for its message.
+const OTHER_TYPES: &str = "bart, bert, distilbert, gpt2, m2m_100, marian, modernbert, roberta, t5 and xlm-roberta";
+
+fn decoder_reader(model_type: &str) -> Option<ReadDecoder> {
+    DECODERS.iter().find(|(name, _)| *name == model_type).map(|(_, read)| *read)
+}
+
+/// As in transformers, a type that is built in never runs the code that a config's `auto_map` names.
 pub(crate) fn from_config(config: &JsonConfig) -> Result<Rc<dyn Architecture>> {
-    config.forbid(&["quantization_config", "per_layer_config", "pruned_heads"])?;
-    if let Some(auto_map) = config.object("auto_map")?
-        && auto_map.map.keys().any(|class| class.starts_with("AutoModel"))
-    {
-        return Err(config.unsupported("auto_map", "models that need no Python code of their own"));
+    let model_type = config.required("model_type", JsonConfig::string)?;
+    config.forbid(&["quantization_config", "pruned_heads"])?;
+    if model_type != "gemma4_text" {
+        config.forbid(&["per_layer_config"])?;
     }
-    Ok(match config.required("model_type", JsonConfig::string)?.as_str() {
-        "llama" => Rc::new(llama::Config::read(config, llama::Variant::Llama)?),
-        "mistral" => Rc::new(llama::Config::read(config, llama::Variant::Mistral)?),
-        "qwen2" => Rc::new(llama::Config::read(config, llama::Variant::Qwen2)?),
-        "qwen3" => Rc::new(llama::Config::read(config, llama::Variant::Qwen3)?),
+    if let Some(read) = decoder_reader(&model_type) {
+        require_class(config, &["ForCausalLM", "ForConditionalGeneration"])?;
+        return Ok(Rc::new(read(config)?));
+    }
+    Ok(match model_type.as_str() {
         "t5" => Rc::new(t5::Config::read(config)?),
         "bart" => Rc::new(bart::Config::read(config, bart::Variant::Bart)?),
         "marian" => Rc::new(bart::Config::read(config, bart::Variant::Marian)?),
@@ -89,6 +139,10 @@ pub(crate) fn from_config(config: &JsonConfig) -> Result<Rc<dyn Architecture>> {
         "bert" => Rc::new(bert::Config::read(config, bert::Variant::Bert)?),
         "roberta" | "xlm-roberta" => Rc::new(bert::Config::read(config, bert::Variant::Roberta)?),
         "distilbert" => Rc::new(bert::Config::read(config, bert::Variant::DistilBert)?),
-        _ => return Err(config.unsupported("model_type", MODEL_TYPES)),
+        "modernbert" => Rc::new(modernbert::Config::read(config)?),
+        _ => {
+            let decoders: Vec<_> = DECODERS.iter().map(|(name, _)| *name).collect();
+            return Err(config.unsupported("model_type", &format!("{}, {OTHER_TYPES}", decoders.join(", "))));
+        }
     })
 }

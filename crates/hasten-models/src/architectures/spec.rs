@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use hasten::ops::AttentionShape;
-use hasten::{Builder, Remedy, Result, Split, refuse};
+use hasten::{Builder, Remedy, Result, refuse};
 
 use super::Architecture;
+use crate::checkpoint_layout::CheckpointLayout;
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::LM_HEAD_WEIGHT;
 
@@ -19,18 +20,23 @@ pub(crate) struct ModelSpec {
     /// The layers that a token goes through: with an encoder, those of the deeper stack.
     pub(crate) num_layers: usize,
     pub(crate) num_heads: usize,
-    /// `num_kv_heads * head_dim`, where that is not `hidden_size`.
+    /// The layers' mean `num_kv_heads * head_dim`, where that is not `hidden_size`.
     pub(crate) kv_dim: Option<usize>,
+    /// The floats that generation keeps for a sequence in all recurrent layers, whatever its length.
+    pub(crate) recurrent_state_size: usize,
     /// The longest sequence that the model was made for, if its config says.
     pub(crate) max_position_embeddings: Option<usize>,
     /// The longest sequence that hasten can run the model on, if there is one.
     pub(crate) length_limit: Option<usize>,
+    /// The length past which all of a sequence gets other rotary angles, so that its cached keys no longer hold.
+    pub(crate) rope_switch_length: Option<usize>,
     pub(crate) decoder_start_token_id: u32,
     /// What the config asks for in training, and hasten leaves out.
     pub(crate) notice: Option<&'static str>,
 
     /// Whether the config lets the head be the embedding table. Files with a head of its own overrule it.
     pub(crate) tie_word_embeddings: bool,
+    pub(crate) final_logit_softcapping: Option<f64>,
     /// The embedding table's name, and then others that files store it under.
     pub(crate) embedding_names: &'static [&'static str],
     /// What the names of the base model's tensors start with. The files of a model with no head lack it.
@@ -41,11 +47,18 @@ pub(crate) struct ModelSpec {
     pub(crate) other_head_prefixes: &'static [&'static str],
     /// For a classifier, the layers that are made for the user's labels. The last has an output for each.
     pub(crate) classifier_layers: &'static [&'static str],
+    pub(crate) layout: CheckpointLayout,
     pub(crate) has_final_logits_bias: bool,
+    /// Whether the blocks have stored tensors that are never trained.
+    pub(crate) has_buffers: bool,
     /// Whether linear layers store `[in_features, out_features]`, as GPT-2's `Conv1D` does.
     pub(crate) fan_in_fan_out: bool,
     /// Every linear layer but the head. [`Self::of`] records them.
     pub(crate) projections: Vec<ProjectionShape>,
+    /// The stacked matrices of every mixture of experts.
+    pub(crate) experts: Vec<ExpertsShape>,
+    /// The elements of embedding tables other than the tokens' own that no block holds.
+    pub(crate) other_table_parameters: u64,
     pub(crate) tp_plan: TensorParallelPlan,
 
     /// Roughly the floats that one layer keeps for backward, for each token.
@@ -54,8 +67,15 @@ pub(crate) struct ModelSpec {
     pub(crate) fused_layer_activations: usize,
     /// The shape of a layer's self-attention, or with an encoder the encoder's, leaving out any window.
     pub(crate) attention: AttentionShape,
-    /// The shortest sliding window of any layer.
-    pub(crate) min_sliding_window: Option<usize>,
+    pub(crate) sliding_attention: Option<SlidingAttention>,
+}
+
+/// The attention of the layers with the shortest window.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SlidingAttention {
+    /// The length up to which the window hides nothing.
+    pub(crate) window: usize,
+    pub(crate) shape: AttentionShape,
 }
 
 impl ModelSpec {
@@ -63,9 +83,16 @@ impl ModelSpec {
     pub(crate) fn of(architecture: &dyn Architecture) -> Result<Self> {
         let mut spec = architecture.spec();
         let classifier = ClassifierInit { num_labels: 1, is_trained: true, weights: HashMap::new() };
-        let root = LayerBuilder::root(Builder::for_shapes(), &spec, None, Some(classifier));
+        let builder = Builder::for_shapes();
+        let root = LayerBuilder::root(builder.clone(), &spec, None, Some(classifier));
         architecture.build(&root, None)?;
         spec.projections = root.projections();
+        spec.experts = root.experts();
+        for parameter in builder.parameters().units()[0].parameters() {
+            if parameter.name().contains("embed_tokens_") {
+                spec.other_table_parameters += parameter.shape().iter().product::<usize>() as u64;
+            }
+        }
         Ok(spec)
     }
 
@@ -93,21 +120,34 @@ pub(crate) struct ProjectionShape {
     pub(crate) path: String,
     pub(crate) in_features: usize,
     pub(crate) out_features: usize,
+    /// Whether quantising the model rounds it.
+    pub(crate) is_quantizable: bool,
+    /// Whether it is a mixture's router, which transformers keeps as a bare parameter and not as a linear layer.
+    pub(crate) is_router: bool,
 }
 
-/// How tensor parallelism splits a model, like transformers' `tp_plan`. The default is that it cannot.
+/// One parameter that stacks a matrix for each expert.
+#[derive(Clone)]
+pub(crate) struct ExpertsShape {
+    pub(crate) name: String,
+    pub(crate) num_experts: usize,
+    pub(crate) in_features: usize,
+    pub(crate) out_features: usize,
+    /// Whether each matrix is stored as `[in_features, out_features]`.
+    pub(crate) is_transposed: bool,
+}
+
+/// How tensor parallelism splits a model. The default is that it cannot.
 #[derive(Default)]
 pub(crate) struct TensorParallelPlan {
-    /// Each split layer, by the last part of its name.
-    pub(crate) layers: &'static [(&'static str, Split)],
     /// The counts that are divided among the ranks, each with what it counts.
     pub(crate) divided_sizes: Vec<(usize, &'static str)>,
 }
 
 impl TensorParallelPlan {
     pub(crate) fn check(&self, tp_size: usize) -> Result<()> {
-        if tp_size > 1 && self.layers.is_empty() {
-            refuse!(remedy: Remedy::ShardFully, "tensor parallelism is for the Llama family only.");
+        if tp_size > 1 && self.divided_sizes.is_empty() {
+            refuse!(remedy: Remedy::ShardFully, "tensor parallelism is for dense decoders such as Llama and Gemma, with no experts and no recurrent layers.");
         }
         if !self.divides_among(tp_size) {
             let sizes: Vec<_> = self.divided_sizes.iter().map(|(size, what)| format!("{size} {what}")).collect();

@@ -1,5 +1,6 @@
 //! The model's part in generation: the prefill and the decode step, over one KV cache.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use hasten::{DType, Error, Pass, Result, Tensor, refuse};
@@ -34,23 +35,30 @@ pub(super) struct Decoder<'a> {
     lm_head: &'a LmHead,
     pass: &'a Pass,
     kv_cache: Rc<KvCache>,
+    /// Each row's tokens, for a model whose cache has to be made again at some length.
+    history: RefCell<Vec<Vec<u32>>>,
     gives_log_probs: bool,
 }
 
 impl<'a> Decoder<'a> {
     pub(super) fn new(model: &'a Model, pass: &'a Pass, options: &Generation) -> Result<Self> {
         let Some(lm_head) = &model.lm_head else { refuse!("a classifier gives labels, and generates no text") };
-        Ok(Self { model, lm_head, pass, kv_cache: Rc::default(), gives_log_probs: options.is_beam_search() })
+        Ok(Self { model, lm_head, pass, kv_cache: Rc::default(), history: RefCell::default(), gives_log_probs: options.is_beam_search() })
     }
 
     /// Reads the sequences as one packed batch, after any encoder has read the prompts.
     pub(super) fn prefill(&self, prompts: &[Vec<u32>], sequences: &[Sequence]) -> Result<NextTokenScores> {
         let encoder_batch = self.model.encoder_batch(prompts, self.pass);
-        let batch = PackedBatch::new(sequences.iter().map(|sequence| &sequence.tokens), self.pass.device())
-            .with_encoder(encoder_batch.as_ref())
-            .prefill(&self.kv_cache)?;
+        let tokens: Vec<Vec<u32>> = sequences.iter().map(|sequence| sequence.tokens.clone()).collect();
+        let scores = self.read_whole(&tokens, encoder_batch.as_ref());
+        self.history.replace(tokens);
+        scores
+    }
+
+    fn read_whole(&self, sequences: &[Vec<u32>], encoder_batch: Option<&PackedBatch>) -> Result<NextTokenScores> {
+        let batch = PackedBatch::new(sequences, self.pass.device()).with_encoder(encoder_batch).prefill(&self.kv_cache);
         let last_rows = batch.last_token_rows()?;
-        let hidden_states = self.model.forward(self.pass, encoder_batch.as_ref(), &batch, Some(&last_rows))?;
+        let hidden_states = self.model.forward(self.pass, encoder_batch, &batch, Some(&last_rows))?;
         self.scores(&hidden_states, batch.num_sequences())
     }
 
@@ -58,6 +66,14 @@ impl<'a> Decoder<'a> {
     pub(super) fn decode(&self, next_tokens: &[NextToken]) -> Result<NextTokenScores> {
         // Ranks that have finished must learn that this one still needs their shards.
         self.pass.must_go_on(true)?;
+        if let Some(switch_length) = self.model.spec.rope_switch_length {
+            let mut history = self.history.borrow_mut();
+            *history = next_tokens.iter().map(|next| [&history[next.row][..], &[next.token]].concat()).collect();
+            // All of that sequence now gets other angles, so its cached keys no longer hold.
+            if history.iter().any(|tokens| tokens.len() == switch_length + 1) {
+                return self.read_whole(&history, None);
+            }
+        }
         self.decode_step(next_tokens)
     }
 
@@ -75,7 +91,7 @@ impl<'a> Decoder<'a> {
         let rows: Vec<usize> = next_tokens.iter().map(|next| next.row).collect();
         let tokens: Vec<u32> = next_tokens.iter().map(|next| next.token).collect();
         self.kv_cache.reorder(&rows, self.pass.device())?;
-        let batch = PackedBatch::decode(&tokens, &self.kv_cache, self.pass.device())?;
+        let batch = PackedBatch::decode(&tokens, &self.kv_cache, self.pass.device());
         let hidden_states = self.model.forward(self.pass, None, &batch, None)?;
         self.scores(&hidden_states, batch.num_sequences())
     }

@@ -1,13 +1,13 @@
 //! The format that a parameter is stored in, and freeing the memory under a tensor.
 
-use hasten_torch::without_autocast;
+use hasten_torch::{operator, without_autocast};
 
 use crate::{DType, Device, Quantization, Result, Tensor};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum StorageFormat {
     Floats(DType),
-    /// A matrix that the file has as `[inputs, outputs]` is transposed first.
+    /// A matrix that the file has as `[inputs, outputs]` is transposed first. Experts are a stack of matrices.
     Quantized {
         kind: Quantization,
         is_transposed: bool,
@@ -25,9 +25,9 @@ impl StorageFormat {
     /// The shape of the tensor that stores a value of this shape.
     pub(crate) fn stored_shape(self, shape: &[usize]) -> Vec<usize> {
         match (self, shape) {
-            (Self::Quantized { kind, is_transposed: true }, &[inputs, outputs])
-            | (Self::Quantized { kind, is_transposed: false }, &[outputs, inputs]) => {
-                kind.stored_shape([outputs, inputs])
+            (Self::Quantized { kind, is_transposed: true }, &[ref experts @ .., inputs, outputs])
+            | (Self::Quantized { kind, is_transposed: false }, &[ref experts @ .., outputs, inputs]) => {
+                [experts, &kind.stored_shape([outputs, inputs])].concat()
             }
             _ => shape.to_vec(),
         }
@@ -44,6 +44,10 @@ impl StorageFormat {
         without_autocast(value.device(), || match self {
             // The fused optimizers would update the wrong elements of a strided view.
             Self::Floats(dtype) => value.to_dtype(dtype)?.contiguous(),
+            Self::Quantized { .. } if value.shape().len() == 3 => {
+                let experts = operator!("aten::unbind.int", value)?;
+                Tensor::stack(&experts.iter().map(|expert| self.convert(expert)).collect::<Result<Vec<_>>>()?, 0)
+            }
             Self::Quantized { kind, is_transposed: true } => kind.encode(&value.transpose(0, 1)?),
             Self::Quantized { kind, is_transposed: false } => kind.encode(value),
         })

@@ -44,7 +44,7 @@ impl FrozenWeight {
         Ok(attach_backward(&[input], &[output], backward)?.remove(0))
     }
 
-    fn matmul(&self, input: &Tensor) -> Result<Tensor> {
+    pub(super) fn matmul(&self, input: &Tensor) -> Result<Tensor> {
         if let Some(output) = kernels::of(input.device()).frozen_matmul(input, self)? {
             return Ok(output);
         }
@@ -56,7 +56,7 @@ impl FrozenWeight {
     }
 
     /// `grad_output W`.
-    fn matmul_backward(&self, grad_output: &Tensor) -> Result<Option<Tensor>> {
+    pub(super) fn matmul_backward(&self, grad_output: &Tensor) -> Result<Option<Tensor>> {
         if let Some(output) = kernels::of(grad_output.device()).frozen_matmul_backward(grad_output, self)? {
             return Ok(Some(output));
         }

@@ -11,12 +11,14 @@ pub(crate) mod dropout;
 pub(crate) mod frozen;
 mod gather;
 pub(crate) mod graph;
+pub(crate) mod grouped_matmul;
 pub(crate) mod head_loss;
 pub(crate) mod head_loss_value;
 pub(crate) mod matmul;
 mod norm;
 pub(crate) mod partial_norms;
 mod rotary;
+mod routing;
 pub(crate) mod sdpa;
 pub(crate) mod update;
 
@@ -29,12 +31,14 @@ pub use attention_choice::AttentionChoice;
 #[doc(hidden)]
 pub use bucket_attention::scores_per_token;
 pub use frozen::frozen_linear;
+pub use grouped_matmul::{ExpertInput, grouped_linear};
 pub use head_loss::{IGNORED, LogitOffsets, biased_linear_cross_entropy, linear_cross_entropy};
 pub use head_loss_value::linear_cross_entropy_value;
 pub(crate) use matmul::Projection;
 pub use matmul::{LowRank, add_low_rank, linear};
 pub use norm::rms_norm;
 pub use rotary::Rotation;
+pub use routing::Routing;
 
 pub(crate) use crate::device::compiles_shapes;
 pub use crate::device::padded_size;

@@ -21,6 +21,38 @@ impl Pass {
         self.masks.set_head_shard(0);
         all_reduce_in_forward(&self.tp_group, partial_output?)
     }
+
+    /// Inside [`Self::in_parallel`], joins the ranks' outputs of a layer that is split by its outputs: from
+    /// `[tokens, features / ranks]` to `[tokens, features]`. Follow it with [`Self::own_outputs`].
+    ///
+    /// It is for what an even split does not suit, such as a fused projection, or a norm over all heads.
+    pub fn all_gather_outputs(&self, part: &Tensor) -> Result<Tensor> {
+        let group = self.tp_group.clone();
+        if group.size() == 1 {
+            return Ok(part.clone());
+        }
+        let [tokens, features] = part.dims()?;
+        let whole = without_autocast(part.device(), || {
+            let stacked = group.all_gather_async(&part.detach()?.contiguous()?, "a split layer's outputs")?.wait()?;
+            Tensor::cat(&stacked.split(&vec![tokens; group.size()], 0)?, 1)
+        })?;
+        let mut outputs = attach_backward(std::slice::from_ref(part), &[whole], move |mut grads| {
+            let Some(grad) = grads.remove(0) else { return Ok(vec![None]) };
+            let total = all_reduce(&group, &grad, "a split layer's gradients")?;
+            Ok(vec![Some(total.narrow(1, group.rank() * features, features)?)])
+        })?;
+        Ok(outputs.remove(0))
+    }
+
+    /// This rank's share of the features of `[tokens, features]`.
+    pub fn own_outputs(&self, whole: &Tensor) -> Result<Tensor> {
+        if self.tp_group.size() == 1 {
+            return Ok(whole.clone());
+        }
+        let [_, features] = whole.dims()?;
+        let share = features / self.tp_group.size();
+        whole.narrow(1, self.tp_group.rank() * share, share)
+    }
 }
 
 fn all_reduce_in_backward(group: &Group, input: &Tensor) -> Result<Tensor> {

@@ -137,7 +137,7 @@ impl WeightFiles {
     /// A tensor as it is stored, on the host.
     pub fn get(&self, name: &str) -> Result<Tensor> {
         let (file, info) = self.find(name)?;
-        let dtype = self.readable_dtype(name)?;
+        let dtype = self.dtype(name)?;
         if info.strides.is_some() {
             let _pages = file.pages(info.span.clone());
             return Tensor::from_bytes(&info.bytes(&file.bytes), &info.shape, dtype, Device::CPU);
@@ -153,7 +153,8 @@ impl WeightFiles {
         Ok(tensor)
     }
 
-    fn readable_dtype(&self, name: &str) -> Result<DType> {
+    /// The type that [`Self::get`] gives.
+    pub fn dtype(&self, name: &str) -> Result<DType> {
         let (MappedFile { path, .. }, info) = self.find(name)?;
         match DTYPES.iter().find(|(stored, _)| *stored == info.dtype) {
             Some((_, dtype)) => Ok(*dtype),
@@ -208,7 +209,7 @@ impl WeightSource for WeightFiles {
         if ![Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F64].contains(&info.dtype) {
             refuse!("the tensor {name} in {path} is stored as {}. Use weights that are not quantised.", info.dtype);
         }
-        self.readable_dtype(name).map(Some)
+        self.dtype(name).map(Some)
     }
 }
 

@@ -33,14 +33,13 @@ struct AttentionSublayer {
 }
 
 impl AttentionSublayer {
-    fn new(builder: &LayerBuilder, name: &str, config: &Config, head_dim: usize, dropout: Option<f64>) -> Result<Self> {
+    fn new(builder: &LayerBuilder, name: &str, config: &Config, layer_idx: usize, head_dim: usize, dropout: Option<f64>) -> Result<Self> {
         let attention_dropout = dropout.unwrap_or(config.attention_dropout);
         Ok(Self {
             attention: MultiHeadAttention::new(
                 &builder.child(name),
                 ["q_proj", "k_proj", "v_proj", "out_proj"],
-                config.d_model,
-                head_dim,
+layer_idx, config.d_model, head_dim,
                 attention_dropout,
             )?,
             residual: residual(builder, &format!("{name}_layer_norm"), config, dropout)?,
@@ -58,15 +57,15 @@ struct Layer {
 }
 
 impl Layer {
-    fn new(builder: &LayerBuilder, config: &Config, stack: &StackConfig, dropout: Option<f64>) -> Result<Self> {
+    fn new(builder: &LayerBuilder, config: &Config, stack: &StackConfig, layer_idx: usize, dropout: Option<f64>) -> Result<Self> {
         let (unit, builder) = builder.start_unit();
         let head_dim = config.d_model / stack.attention_heads;
         let activation_dropout = dropout.unwrap_or(config.activation_dropout);
         Ok(Self {
             unit,
-            self_attn: AttentionSublayer::new(&builder, "self_attn", config, head_dim, dropout)?,
+            self_attn: AttentionSublayer::new(&builder, "self_attn", config, layer_idx, head_dim, dropout)?,
             encoder_attn: if stack.is_decoder() {
-                Some(AttentionSublayer::new(&builder, "encoder_attn", config, head_dim, dropout)?)
+                Some(AttentionSublayer::new(&builder, "encoder_attn", config, layer_idx, head_dim, dropout)?)
             } else {
                 None
             },
@@ -143,7 +142,7 @@ impl Stack {
         };
         let mut layers = Vec::new();
         for index in 0..stack.layers {
-            layers.push(Rc::new(Layer::new(&builder.child("layers").child(index), config, stack, dropout)?));
+            layers.push(Rc::new(Layer::new(&builder.child("layers").child(index), config, stack, index, dropout)?));
         }
         let layer_norm = match config.variant {
             Variant::M2m100 => Some(builder.layer_norm("layer_norm", config.d_model, LAYER_NORM_EPS)?),

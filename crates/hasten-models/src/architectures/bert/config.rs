@@ -4,7 +4,7 @@ use hasten::Result;
 use hasten::ops::{Activation, AttentionShape, MaskType};
 
 use crate::architectures::ModelSpec;
-use crate::architectures::config_keys::{read_activation, read_num_heads, read_token_id};
+use crate::config_keys::{read_activation, read_num_heads, read_token_id};
 use crate::json_config::JsonConfig;
 
 /// One network under three sets of names, with three heads.

@@ -81,7 +81,7 @@ struct EncoderLayer {
 }
 
 impl EncoderLayer {
-    fn new(builder: &LayerBuilder, config: &Config, dropout: Option<f64>) -> Result<Self> {
+    fn new(builder: &LayerBuilder, config: &Config, layer_idx: usize, dropout: Option<f64>) -> Result<Self> {
         let (unit, builder) = builder.start_unit();
         let names = config.variant.names();
         let hidden_dropout = dropout.unwrap_or(config.hidden_dropout_prob);
@@ -95,7 +95,7 @@ impl EncoderLayer {
             unit,
             attention: MultiHeadAttention::new(
                 &builder,
-                names.attention,
+                names.attention, layer_idx,
                 config.hidden_size,
                 config.head_dim(),
                 attention_probs_dropout,
@@ -179,7 +179,7 @@ impl Architecture for Config {
         let embeddings = EmbeddingLayer::new(&builder.child("embeddings"), self, dropout)?;
         let mut layers = Vec::new();
         for index in 0..self.num_hidden_layers {
-            layers.push(Rc::new(EncoderLayer::new(&builder.child(names.layers).child(index), self, dropout)?));
+            layers.push(Rc::new(EncoderLayer::new(&builder.child(names.layers).child(index), self, index, dropout)?));
         }
         let head = ClassificationHead::new(root, self, dropout)?;
         Ok(Box::new(BertForSequenceClassification { embeddings, layers, head }))

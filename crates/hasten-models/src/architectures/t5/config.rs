@@ -5,7 +5,7 @@ use hasten::ops::{Activation, AttentionShape, MaskType};
 
 use super::position_bias::RelativeBuckets;
 use crate::architectures::ModelSpec;
-use crate::architectures::config_keys::{activation_named, require_class};
+use crate::config_keys::{activation_named, require_class};
 use crate::json_config::JsonConfig;
 
 pub(crate) struct Config {

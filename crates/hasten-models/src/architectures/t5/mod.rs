@@ -22,12 +22,13 @@ struct AttentionLayer {
     k: Projection,
     v: Projection,
     o: Projection,
+    layer_idx: usize,
     head_dim: usize,
     dropout: f64,
 }
 
 impl AttentionLayer {
-    fn new(builder: &LayerBuilder, name: &str, config: &Config, dropout: f64) -> Result<Self> {
+    fn new(builder: &LayerBuilder, name: &str, config: &Config, layer_idx: usize, dropout: f64) -> Result<Self> {
         let attention = builder.child(name);
         Ok(Self {
             layer_norm: builder.rms_norm("layer_norm", config.d_model, config.layer_norm_epsilon)?,
@@ -35,6 +36,7 @@ impl AttentionLayer {
             k: attention.projection("k", config.d_model, config.inner_dim(), false)?,
             v: attention.projection("v", config.d_model, config.inner_dim(), false)?,
             o: attention.projection("o", config.inner_dim(), config.d_model, false)?,
+            layer_idx,
             head_dim: config.d_kv,
             dropout,
         })
@@ -49,7 +51,7 @@ impl AttentionLayer {
     ) -> Result<Tensor> {
         let normed = self.layer_norm.forward(hidden_states)?;
         let qkv = Projection::forward_to_heads(pass, &normed, [&self.q, &self.k, &self.v], self.head_dim)?;
-        let attn_output = metadata.attend(pass, qkv, &self.options().with_bias(Some(position_bias.clone())))?;
+        let attn_output = metadata.attend(pass, self.layer_idx, qkv, &self.options().with_bias(Some(position_bias.clone())))?;
         self.add_output(pass, hidden_states, &attn_output)
     }
 
@@ -65,7 +67,7 @@ impl AttentionLayer {
         let project_kv =
             |pass: &Pass, input: &Tensor| Projection::forward_to_heads(pass, input, [&self.k, &self.v], self.head_dim);
         let attn_output =
-            metadata.attend_to_encoder(pass, query, encoder_hidden_states, project_kv, &self.options())?;
+            metadata.attend_to_encoder(pass, self.layer_idx, query, encoder_hidden_states, project_kv, &self.options())?;
         self.add_output(pass, hidden_states, &attn_output)
     }
 
@@ -147,14 +149,14 @@ struct Block {
 }
 
 impl Block {
-    fn new(builder: &LayerBuilder, config: &Config, is_decoder: bool, dropout: f64) -> Result<Self> {
+    fn new(builder: &LayerBuilder, config: &Config, layer_idx: usize, is_decoder: bool, dropout: f64) -> Result<Self> {
         let (unit, builder) = builder.start_unit();
         let layer = builder.child("layer");
         Ok(Self {
             unit,
-            self_attention: AttentionLayer::new(&layer.child(0), "SelfAttention", config, dropout)?,
+            self_attention: AttentionLayer::new(&layer.child(0), "SelfAttention", config, layer_idx, dropout)?,
             cross_attention: if is_decoder {
-                Some(AttentionLayer::new(&layer.child(1), "EncDecAttention", config, dropout)?)
+                Some(AttentionLayer::new(&layer.child(1), "EncDecAttention", config, layer_idx, dropout)?)
             } else {
                 None
             },
@@ -213,7 +215,7 @@ impl Stack {
         let position_bias = PositionBias::new(&first_attention, config.relative_buckets, config.num_heads, mask_type)?;
         let mut block = Vec::new();
         for index in 0..num_layers {
-            block.push(Rc::new(Block::new(&builder.child("block").child(index), config, is_decoder, dropout)?));
+            block.push(Rc::new(Block::new(&builder.child("block").child(index), config, index, is_decoder, dropout)?));
         }
         let final_layer_norm = builder.rms_norm("final_layer_norm", config.d_model, config.layer_norm_epsilon)?;
         Ok(Self { position_bias, block, final_layer_norm, mask_type, dropout })

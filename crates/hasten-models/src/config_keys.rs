@@ -6,7 +6,7 @@ use hasten::ops::Activation;
 use crate::json_config::JsonConfig;
 
 /// Refuses a config that was saved with another head, such as a classifier's.
-pub(super) fn require_class(config: &JsonConfig, endings: &[&str]) -> Result<()> {
+pub(crate) fn require_class(config: &JsonConfig, endings: &[&str]) -> Result<()> {
     let classes = config.strings("architectures")?.unwrap_or_default();
     if classes.is_empty() || classes.iter().any(|class| endings.iter().any(|ending| class.ends_with(ending))) {
         return Ok(());
@@ -14,13 +14,13 @@ pub(super) fn require_class(config: &JsonConfig, endings: &[&str]) -> Result<()>
     Err(config.unsupported("architectures", &format!("the classes of this model type that end in {}", endings[0])))
 }
 
-pub(super) fn read_activation(config: &JsonConfig, key: &str, default: &str) -> Result<Activation> {
+pub(crate) fn read_activation(config: &JsonConfig, key: &str, default: &str) -> Result<Activation> {
     let name = config.string(key)?;
     activation_named(name.as_deref().unwrap_or(default), config, key)
 }
 
 /// transformers' `ACT2FN`. A name that it lacks is blamed on `key`.
-pub(super) fn activation_named(name: &str, config: &JsonConfig, key: &str) -> Result<Activation> {
+pub(crate) fn activation_named(name: &str, config: &JsonConfig, key: &str) -> Result<Activation> {
     match name {
         "relu" => Ok(Activation::Relu),
         "silu" | "swish" => Ok(Activation::Silu),
@@ -30,7 +30,7 @@ pub(super) fn activation_named(name: &str, config: &JsonConfig, key: &str) -> Re
     }
 }
 
-pub(super) fn read_num_heads(config: &JsonConfig, key: &str, hidden_size: usize) -> Result<usize> {
+pub(crate) fn read_num_heads(config: &JsonConfig, key: &str, hidden_size: usize) -> Result<usize> {
     let num_heads = config.required(key, JsonConfig::size)?;
     if !hidden_size.is_multiple_of(num_heads) {
         return Err(config.error(format_args!("{key} ({num_heads}) does not divide the model's width ({hidden_size})")));
@@ -38,7 +38,7 @@ pub(super) fn read_num_heads(config: &JsonConfig, key: &str, hidden_size: usize)
     Ok(num_heads)
 }
 
-pub(super) fn read_token_id(config: &JsonConfig, key: &str, vocab_size: usize) -> Result<Option<usize>> {
+pub(crate) fn read_token_id(config: &JsonConfig, key: &str, vocab_size: usize) -> Result<Option<usize>> {
     let Some(id) = config.integer(key)? else { return Ok(None) };
     if !(0..vocab_size as i64).contains(&id) {
         return Err(config.error(format_args!("{key} ({id}) is outside vocab_size ({vocab_size})")));

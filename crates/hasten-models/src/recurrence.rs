@@ -1,0 +1,86 @@
+//! Convolutions and recurrences over a packed batch. Each starts afresh at every sequence, so that examples never leak.
+//!
+//! As with attention, a layer does not know whether its state goes to or comes from a cache.
+
+use hasten::ops::{Activation, GatedDelta, causal_conv1d, gated_delta_rule};
+use hasten::torch::{operator, without_autocast};
+use hasten::{DType, Result, Tensor, bug};
+
+use crate::batch::Phase;
+use crate::indices::index_tensor;
+use crate::kv_cache::StateKind;
+
+/// Where a batch's sequences start and end.
+pub(crate) struct Recurrence {
+    pub(crate) seq_lens: Vec<usize>,
+    pub(crate) phase: Phase,
+}
+
+impl Recurrence {
+    /// As [`causal_conv1d`].
+    pub(crate) fn conv1d(
+        &self,
+        layer_idx: usize,
+        input: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        activation: Option<Activation>,
+    ) -> Result<Tensor> {
+        let [_, kernel_size] = weight.dims()?;
+        match &self.phase {
+            Phase::Training => causal_conv1d(input, weight, bias, &self.seq_lens, activation),
+            Phase::Prefill(cache) => {
+                cache.set_recurrent_state(layer_idx, StateKind::Conv, self.last_inputs(input, kernel_size)?);
+                causal_conv1d(input, weight, bias, &self.seq_lens, activation)
+            }
+            Phase::Decode(cache) => {
+                let earlier = cache.recurrent_state(layer_idx, StateKind::Conv)?.narrow(1, 1, kernel_size - 1)?;
+                let newest = input.narrow(0, 0, self.seq_lens.len())?.unsqueeze(1)?;
+                let window = Tensor::cat(&[earlier, newest], 1)?;
+                let output = without_autocast(input.device(), || convolve_window(&window, weight, bias, activation))?;
+                cache.set_recurrent_state(layer_idx, StateKind::Conv, window);
+                let padding = input.shape()[0] - self.seq_lens.len();
+                Ok(operator!("aten::constant_pad_nd", output, [0, 0, 0, padding])?.remove(0))
+            }
+        }
+    }
+
+    /// Each sequence's last `count` rows, after zeros where it has fewer: `[sequences, count, channels]`.
+    fn last_inputs(&self, input: &Tensor, count: usize) -> Result<Tensor> {
+        let zero_row = input.shape()[0];
+        let mut rows = Vec::new();
+        let mut end = 0;
+        for &seq_len in &self.seq_lens {
+            end += seq_len;
+            rows.extend((1..=count).rev().map(|back| if back <= seq_len { end - back } else { zero_row } as i64));
+        }
+        let with_zero_row = operator!("aten::constant_pad_nd", input, [0, 0, 0, 1])?.remove(0);
+        with_zero_row.index_select(0, &index_tensor(&rows, input.device())?)?.unflatten(0, &[self.seq_lens.len(), count])
+    }
+
+    /// As [`gated_delta_rule`].
+    pub(crate) fn gated_delta_rule(&self, layer_idx: usize, inputs: &GatedDelta) -> Result<Tensor> {
+        let (cache, initial_state) = match &self.phase {
+            Phase::Training => return Ok(gated_delta_rule(inputs, &self.seq_lens, None, false)?.0),
+            Phase::Prefill(cache) => (cache, None),
+            Phase::Decode(cache) => (cache, Some(cache.recurrent_state(layer_idx, StateKind::Delta)?)),
+        };
+        let (output, Some(final_state)) = gated_delta_rule(inputs, &self.seq_lens, initial_state.as_ref(), true)? else {
+            bug!("the delta rule gave no final state");
+        };
+        cache.set_recurrent_state(layer_idx, StateKind::Delta, final_state);
+        Ok(output)
+    }
+}
+
+/// One output for each sequence, from its last inputs: `[sequences, kernel_size, channels]`.
+fn convolve_window(window: &Tensor, weight: &Tensor, bias: Option<&Tensor>, activation: Option<Activation>) -> Result<Tensor> {
+    let mut output = window.to_dtype(DType::F32)?.mul(&weight.transpose(0, 1)?)?.sum_over(&[1], false)?;
+    if let Some(bias) = bias {
+        output = output.add(bias)?;
+    }
+    if let Some(activation) = activation {
+        output = activation.forward(&output)?;
+    }
+    output.to_dtype(window.dtype())
+}
