@@ -17,6 +17,8 @@ pub enum MaskType {
     Causal,
     /// This many keys, ending at the query's position.
     SlidingWindow(usize),
+    /// The keys at most this far from the query's position, on either side.
+    BidirectionalWindow(usize),
 }
 
 /// The terms of `softmax(scale q kᵀ + bias) v` that a model chooses.
@@ -31,12 +33,16 @@ pub struct AttentionOptions {
     pub bias: Option<Tensor>,
     /// The dropout rate of the attention weights.
     pub dropout: f64,
+    /// Turns each scaled score into `softcap * tanh(score / softcap)`, before the bias and the mask, as in Gemma 2.
+    pub softcap: Option<f64>,
+    /// `[num_heads]`: one more logit in each head's softmax, which has no value, as in gpt-oss. It may need a gradient.
+    pub sinks: Option<Tensor>,
 }
 
 impl AttentionOptions {
-    /// Options with no bias.
+    /// Options with no bias, soft cap or sinks.
     pub fn new(scale: f64, dropout: f64) -> Self {
-        Self { scale, bias: None, dropout }
+        Self { scale, bias: None, dropout, softcap: None, sinks: None }
     }
 
     /// Sets the bias, or removes it.
@@ -44,9 +50,42 @@ impl AttentionOptions {
     pub fn with_bias(self, bias: Option<Tensor>) -> Self {
         Self { bias, ..self }
     }
+
+    /// Sets the soft cap, or removes it.
+    #[must_use]
+    pub fn with_softcap(self, softcap: Option<f64>) -> Self {
+        Self { softcap, ..self }
+    }
+
+    /// Sets the sinks, or removes them.
+    #[must_use]
+    pub fn with_sinks(self, sinks: Option<Tensor>) -> Self {
+        Self { sinks, ..self }
+    }
+
+    fn check(&self, num_heads: usize) -> Result<()> {
+        check_softcap(self.softcap)?;
+        if let Some(sinks) = &self.sinks
+            && sinks.shape() != [num_heads]
+        {
+            bug!("attention with {num_heads} heads needs a sink for each, not {sinks:?}");
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a soft cap that would make every score NaN.
+pub(super) fn check_softcap(softcap: Option<f64>) -> Result<()> {
+    if let Some(cap) = softcap
+        && !(cap.is_finite() && cap > 0.0)
+    {
+        refuse!("a soft cap must be a finite number above 0, not {cap}");
+    }
+    Ok(())
 }
 
 /// What decides which kernels can take a layer's attention.
+#[expect(clippy::struct_excessive_bools, reason = "each is a term that a layer has or lacks, whatever the others")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AttentionShape {
     pub(crate) head_dim: usize,
@@ -54,14 +93,20 @@ pub struct AttentionShape {
     pub(crate) is_grouped: bool,
     pub(crate) has_bias: bool,
     pub(crate) has_dropout: bool,
+    pub(crate) has_softcap: bool,
+    pub(crate) has_sinks: bool,
 }
 
 impl AttentionShape {
-    /// A shape with a KV head for each query head, and no bias or dropout.
+    /// A shape with a KV head for each query head, and no bias, dropout, soft cap or sinks.
     pub fn new(head_dim: usize, mask_type: MaskType) -> Self {
         // Windows of all sizes take the same kernel.
-        let mask_type = if let MaskType::SlidingWindow(_) = mask_type { MaskType::SlidingWindow(1) } else { mask_type };
-        Self { head_dim, mask_type, is_grouped: false, has_bias: false, has_dropout: false }
+        let mask_type = match mask_type {
+            MaskType::SlidingWindow(_) => MaskType::SlidingWindow(1),
+            MaskType::BidirectionalWindow(_) => MaskType::BidirectionalWindow(1),
+            MaskType::Bidirectional | MaskType::Causal => mask_type,
+        };
+        Self { head_dim, mask_type, ..Self::default() }
     }
 
     /// The same shape with another mask.
@@ -86,6 +131,23 @@ impl AttentionShape {
     #[must_use]
     pub fn with_dropout(self, has_dropout: bool) -> Self {
         Self { has_dropout, ..self }
+    }
+
+    /// Whether the scores have a soft cap.
+    #[must_use]
+    pub fn with_softcap(self, has_softcap: bool) -> Self {
+        Self { has_softcap, ..self }
+    }
+
+    /// Whether each head has a sink.
+    #[must_use]
+    pub fn with_sinks(self, has_sinks: bool) -> Self {
+        Self { has_sinks, ..self }
+    }
+
+    /// Whether it has a term that PyTorch's `scaled_dot_product_attention` does not take.
+    pub(crate) fn is_beyond_sdpa(self) -> bool {
+        self.has_softcap || self.has_sinks
     }
 }
 
@@ -126,6 +188,9 @@ impl Packing {
         }
         let mask_type = match mask_type {
             MaskType::SlidingWindow(window) if key_lengths.iter().all(|length| *length <= window) => MaskType::Causal,
+            MaskType::BidirectionalWindow(reach) if key_lengths.iter().all(|length| length - 1 <= reach) => {
+                MaskType::Bidirectional
+            }
             mask_type => mask_type,
         };
         let lengths: Vec<_> = query_lengths.iter().copied().zip(key_lengths.iter().copied()).collect();
@@ -153,6 +218,8 @@ impl Packing {
         [queries, keys, values]: [&Tensor; 3],
         options: &AttentionOptions,
     ) -> Result<Tensor> {
+        let [_, num_heads, _] = queries.dims()?;
+        options.check(num_heads)?;
         // In mixed precision, rotary positions and norms leave queries and keys wider than the values.
         let dtype = values.dtype();
         let inputs = [&queries.to_dtype(dtype)?, &keys.to_dtype(dtype)?, values];
@@ -184,6 +251,8 @@ impl Packing {
         Ok(AttentionShape::new(head_dim, self.mask_type)
             .grouped(num_heads != num_kv_heads)
             .with_bias(options.bias.is_some())
+            .with_softcap(options.softcap.is_some())
+            .with_sinks(options.sinks.is_some())
             .with_dropout(drops(pass, options.dropout)?))
     }
 
@@ -212,6 +281,8 @@ pub fn attend_cached(
     (lengths, mask_type): (&[usize], MaskType),
     options: &AttentionOptions,
 ) -> Result<Option<Tensor>> {
+    let [_, num_heads, _] = inputs[0].dims()?;
+    options.check(num_heads)?;
     kernels::of(inputs[0].device()).cached_attention(inputs, lengths, mask_type, options)
 }
 

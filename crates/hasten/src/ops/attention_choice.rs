@@ -16,6 +16,15 @@ enum Implementation {
     FusedBuckets,
     /// Buckets in ordinary operators.
     Math,
+    /// Buckets in ordinary operators, which backward runs again.
+    Recomputed,
+}
+
+impl Implementation {
+    /// For terms that no fused kernel takes.
+    fn eager(shape: AttentionShape) -> Self {
+        if shape.has_dropout { Self::Math } else { Self::Recomputed }
+    }
 }
 
 /// The attention that a model gets on a device. It displays as that attention and the reason for it.
@@ -42,9 +51,9 @@ impl AttentionChoice {
         match self.implementation {
             Implementation::HostKernel | Implementation::VarlenFlash => 0,
             // The bias, with each example's mask added.
-            Implementation::FusedBuckets => u64::from(self.shape.has_bias),
-            // The weights, their dropout mask, and the product of the two.
-            Implementation::Math if self.shape.has_dropout => 3,
+            Implementation::FusedBuckets | Implementation::Recomputed => u64::from(self.shape.has_bias),
+            // The weights, their dropout mask, the product of the two, and a soft cap's tanh.
+            Implementation::Math if self.shape.has_dropout => 3 + u64::from(self.shape.has_softcap),
             // The weights, which are in 32 bits in any precision.
             Implementation::Math => 2,
         }
@@ -52,17 +61,24 @@ impl AttentionChoice {
 }
 
 fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result<(Implementation, String)> {
-    let is_simple = !shape.has_dropout && !shape.has_bias;
+    let is_simple = !shape.has_dropout && !shape.has_bias && !shape.is_beyond_sdpa();
     let case = Case { form: Form::VarlenAttention, dtype, attention: Some(shape) };
     if let Some(obstacle) = kernels::obstacle(case, Device::CPU)? {
-        return Ok((if is_simple { Implementation::FusedBuckets } else { Implementation::Math }, obstacle.to_owned()));
+        let implementation = if shape.is_beyond_sdpa() {
+            Implementation::eager(shape)
+        } else if is_simple {
+            Implementation::FusedBuckets
+        } else {
+            Implementation::Math
+        };
+        return Ok((implementation, obstacle.to_owned()));
     }
     let is_native = match dtype {
         DType::BF16 => handle.card().bf16 == Support::Native,
         DType::F16 => handle.card().fp16 == Support::Native,
         _ => false,
     };
-    if is_native && is_simple && !matches!(shape.mask_type, MaskType::SlidingWindow(_)) {
+    if is_native && is_simple && matches!(shape.mask_type, MaskType::Causal | MaskType::Bidirectional) {
         return Ok((
             Implementation::FusedBuckets,
             format!("PyTorch's uses this processor's instructions for {dtype:?}"),
@@ -80,6 +96,9 @@ fn on_accelerator(shape: AttentionShape, dtype: DType, device: Device) -> Result
         Verdict::Unavailable(obstacle) => obstacle,
         Verdict::Failed(_) => "variable-length flash attention failed its trial",
     };
+    if shape.is_beyond_sdpa() {
+        return Ok((Implementation::eager(shape), not_varlen.to_owned()));
+    }
     if backend_for(shape, dtype, device)? == Backend::Math {
         return Ok((
             Implementation::Math,
@@ -105,6 +124,9 @@ impl fmt::Display for AttentionChoice {
             Implementation::VarlenFlash => "variable-length flash attention, one call for each layer",
             Implementation::FusedBuckets => "PyTorch's fused attention on buckets of similar lengths",
             Implementation::Math => "ordinary operators on buckets of similar lengths, which keep the scores",
+            Implementation::Recomputed => {
+                "ordinary operators on buckets of similar lengths, whose scores backward computes again"
+            }
         };
         write!(formatter, "{name} ({})", self.reason)?;
         if self.shape.has_dropout

@@ -4,11 +4,13 @@
 //! padding, and no mask spans the whole batch.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 
 use hasten_plan::{Bucket, Rounding, length_buckets, rounded_buckets};
 use hasten_torch::operator;
 
 use super::dropout::apply_mask;
+use super::eager_attention::{EagerAttention, repeat_kv};
 use super::gather::Gather;
 use super::sdpa::{Backend, Sdpa};
 use super::{AttentionOptions, AttentionShape, MaskType, compiles_shapes};
@@ -108,25 +110,19 @@ impl Buckets {
         };
 
         // Without a fused kernel for dropout, this is eager attention with hasten's own masks.
-        if let Some(site) = site
-            && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)?
-        {
-            let mask = match self.mask(index, dtype)? {
-                Some(mask) => Some(mask.to_dtype(DType::F32)?),
-                None => None,
-            };
-            let mut scores = queries.matmul(&repeat_kv(keys, num_heads)?.transpose(2, 3)?)?.scale(options.scale)?;
-            if let Some(addend) = add_bias_and_mask(bias, mask)? {
-                scores = scores.add(&addend)?;
-            }
-            let weights = scores.softmax(-1)?.to_dtype(dtype)?;
-            let weights = apply_mask(&weights, &site.attention_mask(self.lengths.len(), bucket, num_heads))?;
-            return weights.matmul(&repeat_kv(values, num_heads)?);
+        let is_eager = shape.is_beyond_sdpa()
+            || (site.is_some() && !kernels::admit_attention(Form::AttentionDropout, device, dtype, shape)?);
+        if is_eager {
+            let addend = add_bias_and_mask(bias, self.mask(index, DType::F32)?)?;
+            let call = EagerAttention::new(inputs, addend.as_ref(), options);
+            let Some(site) = site else { return call.run_recomputed() };
+            let dropout_mask = site.attention_mask(self.lengths.len(), bucket, num_heads);
+            return call.mix_values(&apply_mask(&call.weights()?, &dropout_mask)?);
         }
 
         let is_causal = bias.is_none()
             && match self.mask_type {
-                MaskType::Bidirectional => false,
+                MaskType::Bidirectional | MaskType::BidirectionalWindow(_) => false,
                 MaskType::Causal => true,
                 MaskType::SlidingWindow(window) => window >= bucket.keys,
             };
@@ -200,22 +196,37 @@ impl Buckets {
                 let visible = (1..=bucket.queries).map(|end| end.saturating_sub(window)..end).collect();
                 (visible, [1, 1, bucket.queries, bucket.keys])
             }
+            MaskType::BidirectionalWindow(reach) => {
+                let visible = (0..bucket.queries).map(|query| query.saturating_sub(reach)..query + reach + 1).collect();
+                let window = self.mask_of(visible, [1, 1, bucket.queries, bucket.keys])?;
+                return self.hide_padding(&window, bucket).map(Some);
+            }
         };
         if visible.iter().all(|keys| keys.len() == bucket.keys) && !compiles_shapes(self.device) {
             return Ok(None);
         }
-        let mut mask = Vec::new();
-        for keys in &visible {
-            mask.extend((0..bucket.keys).map(|key| if keys.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
-        }
-        Ok(Some(Tensor::from_slice(&mask, &shape, self.device)?))
+        self.mask_of(visible, shape).map(Some)
     }
-}
 
-/// Repeats each KV head of `[rows, num_kv_heads, length, head_dim]` for the query heads that share it.
-fn repeat_kv(states: &Tensor, num_heads: usize) -> Result<Tensor> {
-    let num_kv_heads = states.shape()[1];
-    if num_kv_heads == num_heads { Ok(states.clone()) } else { states.repeat_interleave(num_heads / num_kv_heads, 1) }
+    /// A mask that lets these keys through in each of its rows.
+    fn mask_of(&self, visible: Vec<Range<usize>>, shape: [usize; 4]) -> Result<Tensor> {
+        let mut mask = Vec::new();
+        for keys in visible {
+            mask.extend((0..shape[3]).map(|key| if keys.contains(&key) { 0.0 } else { f32::NEG_INFINITY }));
+        }
+        Tensor::from_slice(&mask, &shape, self.device)
+    }
+
+    /// Hides each example's padding from its real queries. The others keep their window, or a softmax would be empty.
+    fn hide_padding(&self, window: &Tensor, bucket: &Bucket) -> Result<Tensor> {
+        let mut lengths: Vec<_> = bucket.examples.iter().map(|&example| self.lengths[example].1 as i64).collect();
+        lengths.resize(bucket.rows, 0);
+        let lengths = Tensor::from_slice(&lengths, &[bucket.rows, 1, 1, 1], self.device)?;
+        let is_padding_key = Tensor::arange(bucket.keys, self.device)?.greater_equal(&lengths)?;
+        let query_positions = Tensor::arange(bucket.queries, self.device)?.unsqueeze(1)?;
+        let is_real_query = operator!("aten::lt.Tensor", query_positions, lengths)?.remove(0);
+        window.masked_fill(&operator!("aten::logical_and", is_real_query, is_padding_key)?[0], f64::NEG_INFINITY)
+    }
 }
 
 /// From a bias by distance to `[num_heads, queries, keys]`.

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use hasten_torch::{attach_backward, grad_enabled};
+use hasten_torch::{attach_backward, backward, grad_enabled, with_grad, without_autocast};
 
 use crate::{Result, Tensor, bug};
 
@@ -72,4 +72,25 @@ pub(crate) fn with_backward_saving_output<const N: usize>(
     // Detached, or the graph would own itself.
     let _ = watched.set((result.detach()?, result.version()));
     Ok(result)
+}
+
+/// `body(inputs)` outside autocast, keeping only the inputs. Backward runs `body` again, as `torch.utils.checkpoint` does.
+///
+/// Each tensor that needs a gradient must be among `inputs`, and `body` must draw nothing at random.
+pub(crate) fn recomputed(inputs: &[&Tensor], body: impl Fn(&[Tensor]) -> Result<Tensor> + 'static) -> Result<Tensor> {
+    let device = inputs[0].device();
+    let saved = SavedTensors::new(inputs.iter().copied());
+    let owned_inputs: Vec<_> = inputs.iter().copied().cloned().collect();
+    let output = with_grad(false, || without_autocast(device, || body(&owned_inputs)))?;
+    with_backward(inputs, output, [], move |[], grad_output| {
+        saved.check_unchanged()?;
+        let mut leaves = Vec::new();
+        for input in &owned_inputs {
+            let leaf = input.detach()?;
+            leaf.set_requires_grad(input.requires_grad())?;
+            leaves.push(leaf);
+        }
+        without_autocast(device, || backward(&[with_grad(true, || body(&leaves))?], &[grad_output]))?;
+        leaves.iter().map(Tensor::grad).collect()
+    })
 }

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 
 use hasten_torch::{attach_backward, autocast_dtype, grad_enabled, operator, with_grad, without_autocast};
 
+use super::attention::check_softcap;
+use super::head_loss_value::capped_cross_entropy_value;
 use super::matmul::add_matmul;
 use crate::precision::loss_scale;
 use crate::{DType, Device, Result, Tensor, bug, kernels, refuse};
@@ -33,7 +35,42 @@ pub fn biased_linear_cross_entropy(
     bias: Option<&Tensor>,
     targets: &Tensor,
 ) -> Result<Tensor> {
-    chunked_cross_entropy(hidden_states, weight, bias, targets, None, None)
+    chunked_cross_entropy(hidden_states, weight, targets, &HeadOptions { bias, ..HeadOptions::default() }, None)
+}
+
+/// What a head does to its logits before the softmax, in this order.
+#[derive(Clone, Copy, Default)]
+pub struct HeadOptions<'a> {
+    /// `[vocab_size]`, added to each token's logits. It gets no gradient.
+    pub bias: Option<&'a Tensor>,
+    /// Added to the logits of a few classes.
+    pub offsets: Option<&'a LogitOffsets>,
+    /// Turns each logit into `softcap * tanh(logit / softcap)`, as in Gemma 2.
+    pub softcap: Option<f64>,
+}
+
+/// As [`linear_cross_entropy`], for a head with these options.
+///
+/// With the recording of graphs off and no offsets, it works as
+/// [`linear_cross_entropy_value`](super::linear_cross_entropy_value) does.
+pub fn head_cross_entropy(
+    hidden_states: &Tensor,
+    weight: &Tensor,
+    targets: &Tensor,
+    options: &HeadOptions,
+) -> Result<Tensor> {
+    check_softcap(options.softcap)?;
+    if !grad_enabled()? && options.offsets.is_none() {
+        return capped_cross_entropy_value(hidden_states, weight, options.bias, options.softcap, targets);
+    }
+    chunked_cross_entropy(hidden_states, weight, targets, options, None)
+}
+
+/// `cap * tanh(logits / cap)` in place.
+pub(super) fn softcap_(logits: &Tensor, cap: f64) -> Result<()> {
+    logits.scale_(cap.recip())?;
+    operator!("aten::tanh_", logits)?;
+    logits.scale_(cap)
 }
 
 /// What is added to each token's logits of a few classes, as when some rows of a frozen head are trained.
@@ -63,7 +100,8 @@ impl LogitOffsets {
         bias: Option<&Tensor>,
         targets: &Tensor,
     ) -> Result<Tensor> {
-        chunked_cross_entropy(hidden_states, weight, bias, targets, Some(self), None)
+        let options = HeadOptions { bias, offsets: Some(self), softcap: None };
+        chunked_cross_entropy(hidden_states, weight, targets, &options, None)
     }
 }
 
@@ -73,6 +111,7 @@ pub(crate) struct HeadLoss<'a> {
     pub(crate) weight: &'a Tensor,
     pub(crate) bias: Option<&'a Tensor>,
     pub(crate) targets: &'a Tensor,
+    pub(crate) softcap: Option<f64>,
     offsets: Option<&'a LogitOffsets>,
     /// The gradient of the offsets in each chunk so far.
     grad_offsets: RefCell<Vec<Tensor>>,
@@ -86,6 +125,21 @@ pub(crate) struct HeadLoss<'a> {
     max_rows: Option<usize>,
 }
 
+/// A chunk's logits after their soft cap.
+pub(crate) struct CappedLogits {
+    logits: Tensor,
+    cap: f64,
+}
+
+impl CappedLogits {
+    /// Turns their gradient into that of the logits before the cap, in place. It overwrites the capped logits.
+    pub(crate) fn backward_(self, gradient: &Tensor) -> Result<()> {
+        self.logits.scale_(self.cap.recip())?;
+        operator!("aten::tanh_backward.grad_input", gradient, self.logits, gradient)?;
+        Ok(())
+    }
+}
+
 pub(crate) struct LossAndGradients {
     pub(crate) loss: Tensor,
     pub(crate) grad_hidden: Option<Tensor>,
@@ -96,11 +150,11 @@ pub(crate) struct LossAndGradients {
 pub(crate) fn chunked_cross_entropy(
     hidden_states: &Tensor,
     weight: &Tensor,
-    bias: Option<&Tensor>,
     targets: &Tensor,
-    offsets: Option<&LogitOffsets>,
+    options: &HeadOptions,
     max_rows: Option<usize>,
 ) -> Result<Tensor> {
+    let HeadOptions { bias, offsets, softcap } = *options;
     let [tokens, _] = hidden_states.dims()?;
     let [_vocab_size, _hidden_size] = weight.dims()?;
     let [target_count] = targets.dims()?;
@@ -114,6 +168,7 @@ pub(crate) fn chunked_cross_entropy(
         weight,
         bias,
         targets,
+        softcap,
         offsets,
         grad_offsets: RefCell::default(),
         compute_dtype: autocast_dtype(device)?.unwrap_or(hidden_states.dtype()),
@@ -204,13 +259,23 @@ impl HeadLoss<'_> {
         Ok((is_counted, targets))
     }
 
-    /// The log-softmax of the logits plus the bias, in 32 bits.
-    pub(crate) fn log_probabilities(&self, logits: &Tensor) -> Result<Tensor> {
+    /// The logits with the bias and the soft cap, in 32 bits. Logits that are in 32 bits already change in place.
+    fn final_logits(&self, logits: &Tensor) -> Result<Tensor> {
         let logits = logits.to_dtype(DType::F32)?;
         if let Some(bias) = self.bias {
             logits.add_(bias)?;
         }
-        logits.log_softmax(1)
+        if let Some(cap) = self.softcap {
+            softcap_(&logits, cap)?;
+        }
+        Ok(logits)
+    }
+
+    /// The log-softmax of [`Self::final_logits`], and what backward needs of any soft cap.
+    pub(crate) fn log_probabilities(&self, logits: &Tensor) -> Result<(Tensor, Option<CappedLogits>)> {
+        let logits = self.final_logits(logits)?;
+        let log_probs = logits.log_softmax(1)?;
+        Ok((log_probs, self.softcap.map(|cap| CappedLogits { logits, cap })))
     }
 
     fn plain(&self) -> Result<LossAndGradients> {
@@ -228,7 +293,7 @@ impl HeadLoss<'_> {
             let hidden_states = chunk(self.hidden_states)?.to_dtype(self.compute_dtype)?.mul(&is_counted)?;
             let logits = hidden_states.linear(&weight, None)?;
             self.add_offsets(&logits, start)?;
-            let log_probs = self.log_probabilities(&logits)?;
+            let (log_probs, capped) = self.log_probabilities(&logits)?;
             drop(logits);
             let target_log_probs = log_probs.gather(1, &targets)?;
             loss.add_(&target_log_probs.mul(&is_counted)?.sum()?.scale(-1.0)?)?;
@@ -241,6 +306,9 @@ impl HeadLoss<'_> {
             log_probs.scatter_add_(1, &targets, &target_log_probs.ones_like()?.scale(-1.0)?)?;
             if let Some(scale) = self.loss_scale {
                 log_probs.scale_(scale)?;
+            }
+            if let Some(capped) = capped {
+                capped.backward_(&log_probs)?;
             }
             let grad_logits = log_probs.to_dtype(self.compute_dtype)?;
             self.keep_offsets_gradient(&grad_logits)?;
@@ -299,8 +367,12 @@ mod tests {
         };
         let plain = outcome(hidden_states.linear(&weight, None).unwrap().cross_entropy_sum(&targets).unwrap());
         for rows in [1, 3, 7, 100] {
-            let chunked =
-                || outcome(chunked_cross_entropy(&hidden_states, &weight, None, &targets, None, Some(rows)).unwrap());
+            let chunked = || {
+                outcome(
+                    chunked_cross_entropy(&hidden_states, &weight, &targets, &HeadOptions::default(), Some(rows))
+                        .unwrap(),
+                )
+            };
             for found in [chunked(), kernels::without_kernels(chunked)] {
                 assert!(found.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)), "{rows} rows");
             }
@@ -331,7 +403,8 @@ mod tests {
         let plain = outcome(hidden_states.linear(&changed, None).unwrap().cross_entropy_sum(&targets));
         let chunked = || {
             let offsets = LogitOffsets::new(classes.clone(), hidden_states.linear(&change, None).unwrap());
-            outcome(chunked_cross_entropy(&hidden_states, &weight, None, &targets, Some(&offsets), Some(3)))
+            let options = HeadOptions { offsets: Some(&offsets), ..HeadOptions::default() };
+            outcome(chunked_cross_entropy(&hidden_states, &weight, &targets, &options, Some(3)))
         };
         for found in [kernels::with_only(kernels::Form::HeadLoss, chunked).0, kernels::without_kernels(chunked)] {
             assert!(found.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0)));
@@ -347,7 +420,10 @@ mod tests {
         let gradient = || {
             let weight = Tensor::full(&[2, 1], 0.0, DType::BF16, Device::CPU).unwrap();
             weight.set_requires_grad(true).unwrap();
-            chunked_cross_entropy(&hidden_states, &weight, None, &targets, None, Some(1)).unwrap().backward().unwrap();
+            chunked_cross_entropy(&hidden_states, &weight, &targets, &HeadOptions::default(), Some(1))
+                .unwrap()
+                .backward()
+                .unwrap();
             weight.grad().unwrap().unwrap().to_vec::<f32>().unwrap()
         };
         assert_eq!(kernels::with_only(kernels::Form::HeadLoss, gradient), (vec![-300.0, 300.0], true));

@@ -4,7 +4,7 @@
 
 use hasten_torch::{operator, without_autocast};
 
-use super::head_loss::classes_of;
+use super::head_loss::{classes_of, softcap_};
 use super::{IGNORED, frozen_linear};
 use crate::{DType, Device, Result, Tensor};
 
@@ -18,6 +18,16 @@ pub fn linear_cross_entropy_value(
     hidden_states: &Tensor,
     weight: &Tensor,
     bias: Option<&Tensor>,
+    targets: &Tensor,
+) -> Result<Tensor> {
+    capped_cross_entropy_value(hidden_states, weight, bias, None, targets)
+}
+
+pub(super) fn capped_cross_entropy_value(
+    hidden_states: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    softcap: Option<f64>,
     targets: &Tensor,
 ) -> Result<Tensor> {
     let [tokens, _] = hidden_states.dims()?;
@@ -37,6 +47,9 @@ pub fn linear_cross_entropy_value(
             let logits = logits.to_dtype(DType::F32)?;
             if let Some(bias) = bias {
                 logits.add_(&bias.narrow(-1, start, length)?)?;
+            }
+            if let Some(cap) = softcap {
+                softcap_(&logits, cap)?;
             }
             chunk_logsumexps.push(operator!("aten::logsumexp", logits, [1_i64], true)?.remove(0));
             let offsets = operator!("aten::sub.Scalar", targets.unsqueeze(1)?, start)?.remove(0);

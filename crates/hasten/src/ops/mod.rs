@@ -7,8 +7,11 @@ mod activation;
 mod attention;
 mod attention_choice;
 mod bucket_attention;
+mod causal_conv;
 pub(crate) mod dropout;
+mod eager_attention;
 pub(crate) mod frozen;
+pub(crate) mod gated_delta;
 mod gather;
 pub(crate) mod graph;
 pub(crate) mod head_loss;
@@ -28,8 +31,12 @@ pub use attention::{AttentionShape, attend_cached, store_cached};
 pub use attention_choice::AttentionChoice;
 #[doc(hidden)]
 pub use bucket_attention::scores_per_token;
+pub use causal_conv::causal_conv1d;
 pub use frozen::frozen_linear;
-pub use head_loss::{IGNORED, LogitOffsets, biased_linear_cross_entropy, linear_cross_entropy};
+pub use gated_delta::{GatedDelta, gated_delta_rule};
+pub use head_loss::{
+    HeadOptions, IGNORED, LogitOffsets, biased_linear_cross_entropy, head_cross_entropy, linear_cross_entropy,
+};
 pub use head_loss_value::linear_cross_entropy_value;
 pub(crate) use matmul::Projection;
 pub use matmul::{LowRank, add_low_rank, linear};

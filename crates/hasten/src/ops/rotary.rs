@@ -7,7 +7,7 @@ use crate::{Device, Result, Tensor, bug, kernels};
 /// Each token's angle for each pair of a head's features. Feature `i` is paired with feature `i + pairs`.
 pub struct Rotation {
     cos_and_sin: [Tensor; 2],
-    /// For the plain definition: the cosines and the signed sines, as wide as a head.
+    /// For the plain definition: the cosines and the signed sines, as wide as the features that turn.
     doubled: OnceCell<[Tensor; 2]>,
 }
 
@@ -25,15 +25,28 @@ impl Rotation {
         Ok(rotation)
     }
 
-    /// Keeps the shape `[tokens, heads, 2 * pairs]`. The result may have the tables' type, if that is wider.
+    /// Keeps the shape `[tokens, heads, head_dim]`. The result may have the tables' type, if that is wider.
+    ///
+    /// A head's first `2 * pairs` features turn. Any others pass unchanged, as with a `partial_rotary_factor`.
     pub fn apply(&self, heads: &Tensor) -> Result<Tensor> {
         let [cos, sin] = &self.cos_and_sin;
         if let Some(output) = kernels::of(heads.device()).rotate(heads, cos, sin)? {
             return Ok(output);
         }
         let [_, _, pairs] = cos.dims()?;
+        let [_, _, head_dim] = heads.dims()?;
+        if head_dim < 2 * pairs {
+            bug!("a rotation of {pairs} pairs got heads of {head_dim} features");
+        }
         let [cos, signed_sin] = self.doubled()?;
-        heads.mul(cos)?.addcmul(&heads.roll(pairs as i64, 2)?, signed_sin, 1.0)
+        let turn = |features: &Tensor| features.mul(cos)?.addcmul(&features.roll(pairs as i64, 2)?, signed_sin, 1.0);
+        if head_dim == 2 * pairs {
+            return turn(heads);
+        }
+        let parts = heads.split(&[2 * pairs, head_dim - 2 * pairs], 2)?;
+        let turned = turn(&parts[0])?;
+        let unchanged = parts[1].to_dtype(turned.dtype())?;
+        Tensor::cat(&[turned, unchanged], 2)
     }
 
     fn doubled(&self) -> Result<&[Tensor; 2]> {

@@ -3,9 +3,11 @@
 mod attention;
 mod dropout;
 mod frozen;
+mod head;
 mod in_backward;
 mod layers;
 mod precision;
+mod recurrent;
 mod schemas;
 mod steps;
 mod torch_files;

@@ -26,6 +26,12 @@ pub(super) fn varlen_obstacle(shape: AttentionShape, dtype: DType, device: Devic
     if shape.has_bias {
         return Ok(Some("flash attention takes no position bias"));
     }
+    if shape.has_softcap {
+        return Ok(Some("PyTorch's flash attention takes no soft cap"));
+    }
+    if shape.has_sinks {
+        return Ok(Some("PyTorch's flash attention takes no sinks"));
+    }
     // PyTorch knows which cards, and which sizes of head, its flash kernels were built for.
     let unmasked = AttentionShape::new(shape.head_dim, MaskType::Causal).with_dropout(shape.has_dropout);
     if backend_for(unmasked, dtype, device)? != Backend::Flash {
@@ -37,6 +43,9 @@ pub(super) fn varlen_obstacle(shape: AttentionShape, dtype: DType, device: Devic
 pub(super) fn dropout_obstacle(shape: AttentionShape, dtype: DType, device: Device) -> Result<Option<&'static str>> {
     if !shape.has_dropout {
         return Ok(Some("it is for attention with dropout"));
+    }
+    if shape.is_beyond_sdpa() {
+        return Ok(Some("PyTorch's fused attention takes no soft cap and no sinks"));
     }
     let is_math = backend_for(shape, dtype, device)? == Backend::Math;
     Ok(is_math.then_some("PyTorch has no fused kernel here that can train this attention"))
@@ -58,6 +67,7 @@ pub(super) fn varlen_attention(
         && num_heads.is_multiple_of(num_kv_heads)
         && values.shape() == keys.shape();
     let shape = packing.shape(pass, inputs, options)?;
+    let fits = fits && !shape.is_beyond_sdpa();
     if !fits || !admit_attention(Form::VarlenAttention, queries.device(), values.dtype(), shape)? {
         return Ok(None);
     }
@@ -76,10 +86,11 @@ pub(super) fn varlen_attention(
     let [cu_seqlens_q, cu_seqlens_k] = packing.cu_seqlens()?;
     let max_seqlen_q = lengths.iter().map(|(queries, _)| *queries).max().unwrap_or(0);
     let max_seqlen_k = lengths.iter().map(|(_, keys)| *keys).max().unwrap_or(0);
-    let is_causal = packing.mask_type() != MaskType::Bidirectional;
+    let is_causal = matches!(packing.mask_type(), MaskType::Causal | MaskType::SlidingWindow(_));
     // No window is `None`, because not every build reads -1 so.
     let (window_left, window_right) = match packing.mask_type() {
         MaskType::SlidingWindow(window) => (Some(window - 1), Some(0_usize)),
+        MaskType::BidirectionalWindow(reach) => (Some(reach), Some(reach)),
         MaskType::Bidirectional | MaskType::Causal => (None, None),
     };
     let dropout = if shape.has_dropout { options.dropout } else { 0.0 };

@@ -35,7 +35,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         let targets = chunk(&targets)?;
         let logits = hidden_states.linear(&weight, None)?;
         head.add_offsets(&logits, start)?;
-        let log_probs = head.log_probabilities(&logits)?;
+        let (log_probs, capped) = head.log_probabilities(&logits)?;
         let target_log_probs = log_probs.gather(1, &targets)?;
         target_log_prob_chunks.push(target_log_probs.clone());
         if !head.wants_gradients() {
@@ -47,9 +47,16 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
             operator!("aten::add_.Scalar", log_probs, scale.ln())?;
             grad_at_targets = grad_at_targets.scale(scale)?;
         }
-        exp_into(&log_probs, &logits)?;
+        if let Some(capped) = capped {
+            log_probs.exp_()?;
+            operator!("aten::scatter_.src", log_probs, 1_i64, targets, grad_at_targets)?;
+            capped.backward_(&log_probs)?;
+            logits.copy_(&log_probs)?;
+        } else {
+            exp_into(&log_probs, &logits)?;
+            operator!("aten::scatter_.src", logits, 1_i64, targets, grad_at_targets.to_dtype(compute_dtype)?)?;
+        }
         drop(log_probs);
-        operator!("aten::scatter_.src", logits, 1_i64, targets, grad_at_targets.to_dtype(compute_dtype)?)?;
         head.keep_offsets_gradient(&logits)?;
         if head.wants_hidden_gradient {
             grad_hidden_chunks.push(logits.matmul(&weight)?);

@@ -48,6 +48,8 @@ impl AttentionCall {
         let fits = takes([queries, keys, values].into_iter().chain(&options.bias))
             && keys.shape() == values.shape()
             && key_head_dim == head_dim
+            && options.softcap.is_none()
+            && options.sinks.is_none()
             && num_heads.is_multiple_of(num_kv_heads)
             && spans.last().is_some_and(|last| last.queries.end == tokens)
             && spans.iter().all(|span| is_covered(span) && span.keys.end * num_kv_heads * head_dim <= keys.numel());
@@ -55,6 +57,7 @@ impl AttentionCall {
             MaskType::Bidirectional => None,
             MaskType::Causal => Some(usize::MAX),
             MaskType::SlidingWindow(window) => Some(window),
+            MaskType::BidirectionalWindow(_) => return None,
         };
         fits.then_some(Self { spans, num_heads, window, scale: options.scale as f32, bias_layout, dropout: None })
     }

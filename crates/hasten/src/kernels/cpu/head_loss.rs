@@ -14,6 +14,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
     let [vocab_size, weight_size] = weight.dims()?;
     let fits = takes([hidden_states, weight].into_iter().chain(bias))
         && hidden_size == weight_size
+        && head.softcap.is_none()
         && targets.dtype() == DType::I64
         && bias.is_none_or(|bias| bias.numel() == vocab_size)
         // The kernel would add up the weight's gradient in 32 bits, where fp16 is to overflow as on any other device.

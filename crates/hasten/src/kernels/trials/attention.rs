@@ -40,6 +40,7 @@ fn reference_attention(packing: &Packing, inputs: [&Tensor; 3], options: &Attent
                 MaskType::Bidirectional => true,
                 MaskType::Causal => key <= query,
                 MaskType::SlidingWindow(window) => key <= query && query - key < window,
+                MaskType::BidirectionalWindow(reach) => query.abs_diff(key) <= reach,
             };
             mask.extend((0..columns).map(|key| if is_seen(key) { 0.0 } else { f32::NEG_INFINITY }));
         }
@@ -67,6 +68,9 @@ impl Trial {
             MaskType::Causal => Packing::new(query_lengths, MaskType::Causal, self.device)?,
             MaskType::SlidingWindow(_) => {
                 Packing::new(query_lengths, MaskType::SlidingWindow(self.by_size(3, 70)), self.device)?
+            }
+            MaskType::BidirectionalWindow(_) => {
+                Packing::new(query_lengths, MaskType::BidirectionalWindow(self.by_size(2, 64)), self.device)?
             }
         };
         let (num_heads, num_kv_heads) = if shape.is_grouped { (4, 2) } else { (2, 2) };

@@ -4,7 +4,7 @@ use super::Trial;
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::chunked_cross_entropy;
 use crate::ops::matmul::add_matmul;
-use crate::ops::{self, Activation, IGNORED, LowRank, Projection, Rotation};
+use crate::ops::{self, Activation, HeadOptions, IGNORED, LowRank, Projection, Rotation};
 use crate::precision::loss_scale::{LossScale, with_current};
 use crate::precision::quantization::Codebook;
 use crate::{DType, Device, Quantization, Result, Tensor};
@@ -105,16 +105,9 @@ impl Trial {
         let targets =
             Tensor::from_slice(&(0..self.rows()).map(class).collect::<Vec<_>>(), &[self.rows()], self.device)?;
         // Logits of a usual size, and several chunks.
-        let loss = || {
-            chunked_cross_entropy(
-                &hidden_states.scale(0.25)?,
-                &weight,
-                Some(&bias),
-                &targets,
-                None,
-                Some(self.rows() / 2),
-            )
-        };
+        let options = HeadOptions { bias: Some(&bias), ..HeadOptions::default() };
+        let loss =
+            || chunked_cross_entropy(&hidden_states.scale(0.25)?, &weight, &targets, &options, Some(self.rows() / 2));
         let loss_scale = (self.dtype == DType::F16).then(|| LossScale::starting_at(64.0));
         self.compare(&leaves, || Ok(vec![with_current(loss_scale, loss)?]))
     }
