@@ -46,7 +46,7 @@ impl Gate {
 
     /// `f(x) / x`, and its derivative.
     #[inline(always)]
-    fn ratio_to_input<S: Isa>(self, x: Lanes<S>) -> (Lanes<S>, Lanes<S>) {
+    pub(crate) fn ratio_to_input<S: Isa>(self, x: Lanes<S>) -> (Lanes<S>, Lanes<S>) {
         const SQRT_2_OVER_PI: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
         let zero = Lanes::splat(x.0, 0.0);
         let one = Lanes::splat(x.0, 1.0);

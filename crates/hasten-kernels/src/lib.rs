@@ -8,10 +8,13 @@
 #![allow(clippy::missing_panics_doc, reason = "the crate's documentation says when")]
 
 mod attention;
+mod buffer;
+mod causal_conv;
 mod cross_entropy;
 mod dropout;
 mod format;
 mod gate;
+mod gated_delta;
 mod matmul;
 mod matrix;
 mod norm;
@@ -21,10 +24,12 @@ mod simd;
 mod threads;
 
 pub use attention::{Attention, AttentionGradients, BiasLayout, Span};
+pub use causal_conv::{CausalConv, CausalConvGradients};
 pub use cross_entropy::cross_entropy;
 pub use dropout::Dropout;
 pub use format::{Float, Format};
 pub use gate::Gate;
+pub use gated_delta::{GatedDelta, GatedDeltaGradients};
 pub use matmul::{Addend, Matmul};
 pub use matrix::{Matrix, MatrixMut};
 pub use norm::RmsNorm;

@@ -208,6 +208,27 @@ impl<'a> MatrixMut<'a> {
         self.take(1, count, self.float.bytes())
     }
 
+    /// Cuts all the rows into bands of these heights, and each band into so many parts of equal width.
+    pub(crate) fn into_grid(mut self, heights: impl Iterator<Item = usize>, parts_per_band: usize) -> Vec<Self> {
+        let width = self.shape[1] / parts_per_band;
+        let mut parts = Vec::new();
+        for height in heights {
+            assert!(height <= self.shape[0], "the bands lie within the matrix");
+            let mut band = self.take_rows(height);
+            parts.extend((0..parts_per_band).map(|_| band.take_columns(width)));
+        }
+        assert_eq!(self.shape[0], 0, "the bands have every row");
+        parts
+    }
+
+    /// The rows end to end. They must be 32-bit floats, with no other columns between them.
+    pub(crate) fn into_floats(mut self) -> &'a mut [f32] {
+        let (start, stride) = self.floats();
+        assert_eq!(stride, self.shape[1]);
+        // SAFETY: whole rows lie end to end within the borrowed bytes, and this part was the only way to them.
+        unsafe { std::slice::from_raw_parts_mut(start, self.shape[0] * stride) }
+    }
+
     fn take(&mut self, axis: usize, count: usize, step: usize) -> Self {
         let mut taken = Self { ..*self };
         taken.shape[axis] = count.min(self.shape[axis]);

@@ -5,7 +5,9 @@
 use std::process::Command;
 
 use hasten::internal::{Form, kernel_runs, with_only, without_kernels};
-use hasten::ops::{self, Activation, AttentionOptions, IGNORED, MaskType, Packing, Rotation, attend_cached};
+use hasten::ops::{
+    self, Activation, AttentionOptions, GatedDelta, IGNORED, MaskType, Packing, Rotation, attend_cached,
+};
 use hasten::torch::{Generator, with_autocast, with_grad};
 use hasten::{Accelerator, DType, Device, DeviceKind, Init, Loader, Loss, Pass, Result, Settings, Sgd, Tensor};
 
@@ -209,6 +211,44 @@ fn attention_over_a_cache_agrees() {
         let expected = [plain(0).unwrap(), plain(1).unwrap()].concat();
         assert_alike(&[found.unwrap().unwrap().to_vec().unwrap()], &[expected], dtype, "cached attention");
     });
+}
+
+#[test]
+fn the_causal_convolution_agrees() {
+    each_width_and_type(|channels, dtype| {
+        let seq_lens = [9, 1, 2, 5];
+        compare(Form::CausalConv, [&[17, channels], &[channels, 4]], dtype, |[input, weight]| {
+            ops::causal_conv1d(input, weight, None, &seq_lens, Some(Activation::Silu))
+        });
+        compare(Form::CausalConv, [&[17, channels], &[channels, 3], &[channels]], dtype, |[input, weight, bias]| {
+            ops::causal_conv1d(input, weight, Some(bias), &seq_lens, None)
+        });
+    });
+}
+
+#[test]
+fn the_gated_delta_rule_agrees() {
+    let check = |seq_lens: &[usize], [num_k_heads, k_dim, v_dim]: [usize; 3], decay_rate: f64, dtype| {
+        let tokens = seq_lens.iter().sum();
+        let keys = [tokens, num_k_heads, k_dim];
+        let shapes = [&keys[..], &keys, &[tokens, 2, v_dim], &[tokens, 2], &[tokens, 2]];
+        let [state] = leaves([&[seq_lens.len(), 2, k_dim, v_dim]], DType::F32);
+        compare(Form::GatedDelta, shapes, dtype, |[query, key, value, decay_logits, beta_logits]| {
+            let log_decay = &decay_logits.sigmoid()?.scale(-decay_rate)?;
+            let inputs = GatedDelta { query, key, value, log_decay, beta: &beta_logits.sigmoid()? };
+            let (output, final_state) = ops::gated_delta_rule(&inputs, seq_lens, Some(&state), true)?;
+            Tensor::cat(&[output.flatten(0, 2)?, final_state.unwrap().flatten(0, 3)?], 0)
+        });
+    };
+    each_width_and_type(|width, dtype| {
+        check(&[50, 1], [1, width + 2, 9], 0.05, dtype);
+        check(&[50, 1], [2, 9, width], 0.05, dtype);
+    });
+    // Lengths around a chunk's, with no decay, and with one that leaves nothing after a few tokens.
+    for decay_rate in [0.0, 0.05, 5.0] {
+        check(&[47, 48, 49, 200, 2, 96], [1, 16, 16], decay_rate, DType::F32);
+    }
+    check(&[1, 1, 1], [1, 128, 128], 1.0, DType::F32);
 }
 
 #[test]

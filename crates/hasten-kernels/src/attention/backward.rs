@@ -2,7 +2,7 @@
 
 use super::{Attention, Block, ExampleHead, rows, zero_outside, zeros};
 use crate::matrix::aligned_scratch;
-use crate::simd::{Isa, Lanes, vector_starts, with_simd};
+use crate::simd::{Isa, Lanes, dot, vector_starts, with_simd};
 use crate::{Matmul, Matrix, MatrixMut, Threads};
 
 /// Where attention's gradients go.
@@ -76,15 +76,6 @@ impl Attention<'_> {
             }
         });
     }
-}
-
-#[inline(always)]
-fn dot<S: Isa>(simd: S, first: &[f32], second: &[f32]) -> f32 {
-    let mut sum = Lanes::splat(simd, 0.0);
-    for at in vector_starts(simd, first.len()) {
-        sum = Lanes::load(simd, first, at).mul_add(Lanes::load(simd, second, at), sum);
-    }
-    sum.sum()
 }
 
 impl ExampleHead<'_> {

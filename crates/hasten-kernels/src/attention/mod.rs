@@ -122,20 +122,15 @@ impl Attention<'_> {
     /// Cuts a matrix with a row for each query, or each key, into a part for each example and then each head.
     fn split_by_example_and_head<'a>(
         &self,
-        mut matrix: MatrixMut<'a>,
+        matrix: MatrixMut<'a>,
         rows_of: fn(&Span) -> &Range<usize>,
     ) -> Vec<MatrixMut<'a>> {
-        let head_dim = matrix.shape()[1] / self.num_heads;
         let mut end = 0;
-        let mut parts = Vec::new();
         for rows in self.spans.iter().map(rows_of) {
-            assert!(rows.start == end && rows.len() <= matrix.shape()[0], "the examples follow each other");
-            let mut example = matrix.take_rows(rows.len());
-            parts.extend((0..self.num_heads).map(|_| example.take_columns(head_dim)));
+            assert_eq!(rows.start, end, "the examples follow each other");
             end = rows.end;
         }
-        assert_eq!(matrix.shape()[0], 0, "the examples have every row");
-        parts
+        matrix.into_grid(self.spans.iter().map(|span| rows_of(span).len()), self.num_heads)
     }
 }
 

@@ -13,6 +13,15 @@ pub(crate) fn vector_starts<S: Simd>(_: S, length: usize) -> impl Iterator<Item 
     (0..length).step_by(S::F32_LANES)
 }
 
+#[inline(always)]
+pub(crate) fn dot<S: Simd>(simd: S, first: &[f32], second: &[f32]) -> f32 {
+    let mut sum = Lanes::splat(simd, 0.0);
+    for at in vector_starts(simd, first.len()) {
+        sum = Lanes::load(simd, first, at).mul_add(Lanes::load(simd, second, at), sum);
+    }
+    sum.sum()
+}
+
 macro_rules! operators {
     ($($operator:ident $method:ident $instruction:ident),*) => {$(
         impl<S: Simd> $operator for Lanes<S> {

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use pulp::{Arch, Simd};
 
-pub(crate) use self::lanes::{Lanes, vector_starts};
+pub(crate) use self::lanes::{Lanes, dot, vector_starts};
 
 /// The side of the squares that [`Isa::transpose`] takes.
 pub(crate) const SQUARE: usize = 8;

@@ -22,7 +22,7 @@ pub use self::trials::{KernelCheck, check_kernels};
 use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::{Activation, AttentionOptions, AttentionShape, LowRank, MaskType, Packing, Projection};
+use crate::ops::{Activation, AttentionOptions, AttentionShape, GatedDelta, LowRank, MaskType, Packing, Projection};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
@@ -47,6 +47,8 @@ pub enum Form {
     /// PyTorch's fused attention on buckets, drawing its own dropout.
     AttentionDropout,
     CachedAttention,
+    CausalConv,
+    GatedDelta,
     ForeachNorm,
     ForeachUpdate,
     FusedUpdate,
@@ -68,6 +70,8 @@ impl fmt::Display for Form {
             Self::VarlenAttention => "variable-length attention",
             Self::AttentionDropout => "attention with dropout",
             Self::CachedAttention => "attention over a cache",
+            Self::CausalConv => "causal convolution",
+            Self::GatedDelta => "gated delta rule",
             Self::ForeachNorm => "foreach norm",
             Self::ForeachUpdate => "foreach update",
             Self::FusedUpdate => "fused update",
@@ -180,6 +184,27 @@ pub(crate) trait Kernels {
 
     fn store_cached(&self, cache: &Tensor, slots: &[usize], new_states: &Tensor) -> Result<bool> {
         Ok(false)
+    }
+
+    fn causal_conv1d(
+        &self,
+        input: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        seq_lens: &[usize],
+        activation: Option<Activation>,
+    ) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn gated_delta_rule(
+        &self,
+        inputs: &GatedDelta,
+        seq_lens: &[usize],
+        initial_state: Option<&Tensor>,
+        wants_final_state: bool,
+    ) -> Result<Option<(Tensor, Option<Tensor>)>> {
+        Ok(None)
     }
 
     fn partial_norms(&self, tensors: &[Tensor]) -> Result<Option<Tensor>> {

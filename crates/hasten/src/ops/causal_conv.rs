@@ -4,7 +4,7 @@ use hasten_torch::operator;
 
 use super::Activation;
 use super::graph::recomputed;
-use crate::{DType, Device, Result, Tensor, bug};
+use crate::{DType, Device, Result, Tensor, bug, kernels};
 
 /// `activation(conv1d(input) + bias)` for each channel by itself, as PyTorch's `Conv1d` with `kernel_size - 1` zeros
 /// before each sequence.
@@ -27,6 +27,9 @@ pub fn causal_conv1d(
     let tokens: usize = seq_lens.iter().sum();
     if tokens > rows {
         bug!("a convolution got {rows} tokens, but the sequences' lengths add up to {tokens}");
+    }
+    if let Some(output) = kernels::of(input.device()).causal_conv1d(input, weight, bias, seq_lens, activation)? {
+        return Ok(output);
     }
 
     let is_hidden = hidden_taps(seq_lens, rows, kernel_size, input.device())?;

@@ -34,18 +34,22 @@ pub(super) fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<
     .map(Some)
 }
 
+pub(super) fn gate_kernel(activation: Activation) -> Gate {
+    match activation {
+        Activation::Relu => Gate::Relu,
+        Activation::Silu => Gate::Silu,
+        Activation::Gelu => Gate::Gelu,
+        Activation::GeluTanh => Gate::GeluTanh,
+    }
+}
+
 /// Backward recomputes `f(gate)`, so that it is not saved.
 pub(super) fn gate(activation: Activation, gate: &Tensor, value: &Tensor) -> Result<Option<Tensor>> {
     let fits = takes([gate, value]) && gate.shape() == value.shape() && gate.dtype() == value.dtype();
     if !fits || !admit(Form::Gate, Device::CPU, gate.dtype())? {
         return Ok(None);
     }
-    let kernel = match activation {
-        Activation::Relu => Gate::Relu,
-        Activation::Silu => Gate::Silu,
-        Activation::Gelu => Gate::Gelu,
-        Activation::GeluTanh => Gate::GeluTanh,
-    };
+    let kernel = gate_kernel(activation);
     let output = empty_like(gate)?;
     run([&Operand::rows(gate)?, &Operand::rows(value)?], [&Operand::rows(&output)?], |threads, inputs, [output]| {
         kernel.forward(threads, inputs, output);

@@ -1,8 +1,10 @@
 //! hasten's own kernels for the host's processor, which are in the crate `hasten-kernels`.
 
 mod attention;
+mod causal_conv;
 mod elementwise;
 mod frozen;
+mod gated_delta;
 mod head_loss;
 mod matmul;
 mod operand;
@@ -14,7 +16,7 @@ use super::{Case, Form, Kernels, are_on};
 use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::{Activation, AttentionOptions, LowRank, MaskType, Packing};
+use crate::ops::{Activation, AttentionOptions, GatedDelta, LowRank, MaskType, Packing};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
@@ -33,6 +35,8 @@ impl Kernels for Cpu {
             Form::HeadLoss,
             Form::VarlenAttention,
             Form::CachedAttention,
+            Form::CausalConv,
+            Form::GatedDelta,
             Form::FusedUpdate,
         ]
     }
@@ -117,6 +121,27 @@ impl Kernels for Cpu {
 
     fn store_cached(&self, cache: &Tensor, slots: &[usize], new_states: &Tensor) -> Result<bool> {
         attention::store_cached(cache, slots, new_states)
+    }
+
+    fn causal_conv1d(
+        &self,
+        input: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        seq_lens: &[usize],
+        activation: Option<Activation>,
+    ) -> Result<Option<Tensor>> {
+        causal_conv::causal_conv1d(input, weight, bias, seq_lens, activation)
+    }
+
+    fn gated_delta_rule(
+        &self,
+        inputs: &GatedDelta,
+        seq_lens: &[usize],
+        initial_state: Option<&Tensor>,
+        wants_final_state: bool,
+    ) -> Result<Option<(Tensor, Option<Tensor>)>> {
+        gated_delta::gated_delta_rule(inputs, seq_lens, initial_state, wants_final_state)
     }
 
     fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {

@@ -3,6 +3,7 @@
 mod attention;
 mod layers;
 mod optimizer;
+mod recurrent;
 
 use hasten_torch::{Generator, backward, with_grad, without_autocast};
 
@@ -40,6 +41,8 @@ pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
             trial.attention(shape)
         }
         Form::CachedAttention => trial.cached_attention(),
+        Form::CausalConv => trial.causal_conv(),
+        Form::GatedDelta => trial.gated_delta(),
         Form::RmsNorm => trial.rms_norm(),
         Form::Gate => trial.gate(),
         Form::Rotary => trial.rotary(),

@@ -16,7 +16,7 @@ use hasten_torch::{operator, without_autocast};
 
 use self::layout::ChunkLayout;
 use super::graph::recomputed;
-use crate::{DType, Result, Tensor, bug};
+use crate::{DType, Result, Tensor, bug, kernels};
 
 /// Added to the squared length of a query or a key, as in transformers.
 pub(crate) const NORM_EPSILON: f64 = 1e-6;
@@ -84,6 +84,11 @@ pub fn gated_delta_rule(
     inputs.check(seq_lens, initial_state)?;
     let device = inputs.value.device();
     let initial_state = initial_state.map(Tensor::detach).transpose()?;
+    if let Some(results) =
+        kernels::of(device).gated_delta_rule(inputs, seq_lens, initial_state.as_ref(), wants_final_state)?
+    {
+        return Ok(results);
+    }
     if seq_lens.iter().all(|length| *length == 1) {
         let (output, state) = without_autocast(device, || single_step(inputs, seq_lens.len(), initial_state.as_ref()))?;
         return Ok((output, wants_final_state.then_some(state)));
