@@ -4,13 +4,19 @@ use crate::matrix::aligned_scratch;
 use crate::simd::{Isa, Lanes, vector_starts, with_simd};
 use crate::{MatrixMut, Threads};
 
-/// The summed loss of rows of logits, plus any `bias`, with their classes. A row with no class counts for nothing.
+/// One running sum over a whole vocabulary would lose digits.
+const LOGITS_PER_SUM: usize = 1024;
+
+/// The summed loss of rows of logits with their classes. A row with no class counts for nothing.
+///
+/// A logit first gets any `bias`, and then becomes `softcap tanh(logit / softcap)` if there is a soft cap.
 ///
 /// The logits are overwritten. With a `gradient_scale` they become their gradient times that scale.
 pub fn cross_entropy(
     threads: Threads,
     mut logits: MatrixMut,
     bias: Option<&[f32]>,
+    softcap: Option<f32>,
     classes: &[Option<usize>],
     gradient_scale: Option<f32>,
 ) -> f64 {
@@ -28,7 +34,10 @@ pub fn cross_entropy(
         for (value, term) in values.iter_mut().zip(bias.unwrap_or_default()) {
             *value += term;
         }
-        *loss = with_simd!(|simd| row_loss(simd, values, class, gradient_scale));
+        *loss = match softcap {
+            Some(cap) => with_simd!(|simd| capped_row_loss(simd, values, cap, class, gradient_scale)),
+            None => with_simd!(|simd| row_loss(simd, values, class, gradient_scale)),
+        };
         row.finish_row(0, scratch);
     });
     losses.iter().map(|loss| f64::from(*loss)).sum()
@@ -36,12 +45,10 @@ pub fn cross_entropy(
 
 #[inline(always)]
 fn row_loss<S: Isa>(simd: S, values: &mut [f32], class: usize, gradient_scale: Option<f32>) -> f32 {
-    /// One running sum over a whole vocabulary would lose digits.
-    const CHUNK: usize = 1024;
     let target_logit = values[class];
     let max_logit = Lanes::max_of(simd, values, f32::MIN);
     let mut sum_exp = 0.0;
-    for chunk in values.chunks_mut(CHUNK) {
+    for chunk in values.chunks_mut(LOGITS_PER_SUM) {
         let mut sum = Lanes::splat(simd, 0.0);
         for at in vector_starts(simd, chunk.len()) {
             let exps = (Lanes::load_or(simd, chunk, at, f32::NEG_INFINITY) - max_logit).exp();
@@ -56,6 +63,33 @@ fn row_loss<S: Isa>(simd: S, values: &mut [f32], class: usize, gradient_scale: O
             (Lanes::load(simd, values, at) * factor).store(values, at);
         }
         values[class] -= scale;
+    }
+    sum_exp.ln() as f32 + (max_logit - target_logit)
+}
+
+/// The gradient needs the capped logits as well as their exponentials, so this computes the exponentials twice.
+#[inline(always)]
+fn capped_row_loss<S: Isa>(simd: S, values: &mut [f32], cap: f32, class: usize, gradient_scale: Option<f32>) -> f32 {
+    for at in vector_starts(simd, values.len()) {
+        Lanes::load(simd, values, at).softcap(cap).store(values, at);
+    }
+    let target_logit = values[class];
+    let max_logit = Lanes::max_of(simd, values, f32::MIN);
+    let mut sum_exp = 0.0;
+    for chunk in values.chunks(LOGITS_PER_SUM) {
+        let mut sum = Lanes::splat(simd, 0.0);
+        for at in vector_starts(simd, chunk.len()) {
+            sum = sum + (Lanes::load_or(simd, chunk, at, f32::NEG_INFINITY) - max_logit).exp();
+        }
+        sum_exp += f64::from(sum.sum());
+    }
+    if let Some(scale) = gradient_scale {
+        let factor = (f64::from(scale) / sum_exp) as f32;
+        for at in vector_starts(simd, values.len()) {
+            let logits = Lanes::load(simd, values, at);
+            ((logits - max_logit).exp() * factor * logits.softcap_slope(cap)).store(values, at);
+        }
+        values[class] -= scale * (1.0 - (target_logit / cap).powi(2));
     }
     sum_exp.ln() as f32 + (max_logit - target_logit)
 }

@@ -23,7 +23,7 @@ mod rows;
 mod simd;
 mod threads;
 
-pub use attention::{Attention, AttentionGradients, BiasLayout, Span};
+pub use attention::{Attention, AttentionGradients, BiasLayout, Span, Window};
 pub use causal_conv::{CausalConv, CausalConvGradients};
 pub use cross_entropy::cross_entropy;
 pub use dropout::Dropout;

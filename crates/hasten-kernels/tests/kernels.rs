@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use hasten_kernels::{
-    Addend, Attention, Dropout, Float, Format, Matmul, Matrix, MatrixMut, Span, Threads, cross_entropy,
+    Addend, Attention, Dropout, Float, Format, Matmul, Matrix, MatrixMut, Span, Threads, Window, cross_entropy,
 };
 
 const TABLE: [f32; 16] = [-1.0, -0.7, -0.5, -0.4, -0.3, -0.2, -0.1, 0.0, 0.08, 0.16, 0.25, 0.3, 0.45, 0.6, 0.75, 1.0];
@@ -155,7 +155,7 @@ fn a_softmax_weighs_by_the_exponential() {
     let logits: Vec<_> = (0..37).map(|at| -1.3 * at as f32).collect();
     let total: f64 = logits.iter().map(|logit| f64::from(*logit).exp()).sum();
     let mut gradient = logits.clone();
-    let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 37]), None, &[Some(0)], Some(1.0));
+    let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 37]), None, None, &[Some(0)], Some(1.0));
     assert!((loss - total.ln()).abs() < 1e-6);
     for (found, logit) in gradient.iter().zip(&logits).skip(1) {
         assert!((f64::from(*found) * total / f64::from(*logit).exp() - 1.0).abs() < 1e-6);
@@ -171,7 +171,9 @@ fn a_softmax_weighs_by_the_exponential() {
         values: keys,
         num_heads: 1,
         spans: &spans,
-        window: Some(37),
+        window: Window::Causal(37),
+        softcap: None,
+        sinks: None,
         scale: 1.0,
         bias: None,
         dropout: None,
@@ -179,6 +181,19 @@ fn a_softmax_weighs_by_the_exponential() {
     .forward(THREE, MatrixMut::of(&mut output, [1, 1]));
     let mean: f64 = logits.iter().map(|logit| f64::from(*logit)).map(|logit| logit * logit.exp() / total).sum();
     assert!((f64::from(output[0]) - mean).abs() < 1e-6);
+}
+
+#[test]
+fn a_soft_cap_is_the_hyperbolic_tangent_near_zero_and_far_from_it() {
+    const CAP: f32 = 30.0;
+    for logit in [-4000.0, -60.0, -7.6, -7.4, -0.01, 0.0, 1e-4, 3.0, 7.5, 20.0, 300.0] {
+        let mut gradient = [0.0, logit];
+        let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 2]), None, Some(CAP), &[Some(0)], Some(1.0));
+        let tanh = (f64::from(logit) / f64::from(CAP)).tanh();
+        let weight = (f64::from(CAP) * tanh).exp();
+        assert!((loss - weight.ln_1p()).abs() < 4e-6, "{logit}");
+        assert!((f64::from(gradient[1]) - weight / (1.0 + weight) * (1.0 - tanh * tanh)).abs() < 1e-6, "{logit}");
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use hasten::internal::{Form, kernel_runs, with_only, without_kernels};
 use hasten::ops::{
-    self, Activation, AttentionOptions, GatedDelta, IGNORED, MaskType, Packing, Rotation, attend_cached,
+    self, Activation, AttentionOptions, GatedDelta, HeadOptions, IGNORED, MaskType, Packing, Rotation, attend_cached,
 };
 use hasten::torch::{Generator, with_autocast, with_grad};
 use hasten::{Accelerator, DType, Device, DeviceKind, Init, Loader, Loss, Pass, Result, Settings, Sgd, Tensor};
@@ -112,6 +112,7 @@ fn norms_gates_and_rotations_agree() {
         let [angles] = leaves([&[5, 1, width]], DType::F32);
         let rotation = Rotation::new(&angles.cos().unwrap(), &angles.sin().unwrap()).unwrap();
         compare(Form::Rotary, [&[5, 3, 2 * width]], dtype, |[heads]| rotation.apply(heads));
+        compare(Form::Rotary, [&[5, 3, 3 * width + 1]], dtype, |[heads]| rotation.apply(heads));
     });
 }
 
@@ -156,6 +157,10 @@ fn the_head_loss_agrees() {
         }
         let frozen = leaves([&[classes, 9]], dtype)[0].detach().unwrap();
         compare(Form::HeadLoss, [&[20, 9]], dtype, |[hidden]| ops::linear_cross_entropy(hidden, &frozen, &targets));
+        let capped = HeadOptions { bias: Some(&bias), offsets: None, softcap: Some(3.0) };
+        compare(Form::HeadLoss, [&[20, 9]], dtype, |[hidden]| {
+            ops::head_cross_entropy(hidden, &frozen, &targets, &capped)
+        });
     });
     let [hidden, weight] = leaves([&[1, 9], &[4, 9]], DType::F32);
     let loss = |hidden: &Tensor, class: i64| {
@@ -185,6 +190,30 @@ fn attention_agrees() {
         for mask_type in
             [MaskType::Bidirectional, MaskType::Causal, MaskType::SlidingWindow(530), MaskType::SlidingWindow(20)]
         {
+            check(&[600, 49], mask_type, 8, DType::F32);
+        }
+    });
+}
+
+#[test]
+fn attention_with_a_soft_cap_and_sinks_agrees() {
+    in_training(|pass| {
+        let check = |lengths: &[usize], mask_type, width, dtype| {
+            let packing = Packing::new(lengths, mask_type, Device::CPU).unwrap();
+            let tokens = lengths.iter().sum();
+            let shapes = [&[tokens, 4, width][..], &[tokens, 2, width], &[tokens, 2, width], &[4]];
+            compare(Form::VarlenAttention, shapes, dtype, |[queries, keys, values, sinks]| {
+                let options = AttentionOptions::new((width as f64).sqrt().recip(), 0.0);
+                let options = options.with_softcap(Some(2.0)).with_sinks(Some(sinks.clone()));
+                packing.attend(pass, [queries, keys, values], &options)
+            });
+        };
+        each_width_and_type(|width, dtype| check(&[33, 1, 16], MaskType::BidirectionalWindow(8), width, dtype));
+        for head_dim in [256, 512] {
+            check(&[70, 3], MaskType::SlidingWindow(20), head_dim, DType::F32);
+        }
+        // More than one block of queries, and of keys.
+        for mask_type in [MaskType::Causal, MaskType::BidirectionalWindow(0), MaskType::BidirectionalWindow(270)] {
             check(&[600, 49], mask_type, 8, DType::F32);
         }
     });

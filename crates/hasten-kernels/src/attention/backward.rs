@@ -16,6 +16,8 @@ pub struct AttentionGradients<'a> {
     pub values: MatrixMut<'a>,
     /// Shaped as the bias, and added to.
     pub bias: Option<&'a mut [f32]>,
+    /// `[examples, num_heads]`, which is written only if there are sinks. The caller adds up the examples.
+    pub sinks: &'a mut [f32],
 }
 
 #[derive(Default)]
@@ -24,6 +26,8 @@ struct Scratch {
     grad_scores: Vec<f32>,
     sums: [Vec<f32>; 3],
     rows: [Vec<f32>; 2],
+    /// The soft cap's derivative at each of one query's scores.
+    slopes: Vec<f32>,
     /// For each query: its maximum score, the reciprocal of its softmax's denominator, and `output · grad_output`.
     query_stats: Vec<[f32; 3]>,
 }
@@ -42,6 +46,8 @@ impl Attention<'_> {
         let [keys, values] =
             [gradients.keys, gradients.values].map(|whole| self.split_by_example_and_head(whole, |span| &span.keys));
         let parts = queries.into_iter().zip(keys).zip(values).map(|((queries, keys), values)| [queries, keys, values]);
+        assert_eq!(gradients.sinks.len(), self.spans.len() * self.num_heads);
+        let parts = parts.zip(gradients.sinks);
         // A part is one head of one example. A task is some parts, and their head's gradient of the bias.
         let parts =
             parts.enumerate().map(|(part, sums)| (&self.spans[part / self.num_heads], part % self.num_heads, sums));
@@ -57,7 +63,7 @@ impl Attention<'_> {
             tasks.sort_by_key(|(parts, _)| std::cmp::Reverse(parts[0].0.keys.len()));
         }
         self.threads(threads).for_each(tasks.into_iter(), |(parts, mut grad_bias), scratch: &mut Scratch| {
-            for (span, index, sums) in parts {
+            for (span, index, (sums, grad_sink)) in parts {
                 let [output, grad_output] =
                     [output, grad_output].map(|all| all.part(span.queries.clone(), self.columns(index)));
                 scratch.query_stats.clear();
@@ -72,10 +78,18 @@ impl Attention<'_> {
                         with_simd!(|simd| dot(simd, output, grad_output)),
                     ]);
                 }
+                if let Some(sinks) = self.sinks {
+                    *grad_sink = sink_gradient(sinks[index], &scratch.query_stats);
+                }
                 self.head(span, index).backward(grad_output, sums, grad_bias.as_deref_mut(), scratch);
             }
         });
     }
+}
+
+/// As a score's gradient, for a key whose value is zero.
+fn sink_gradient(sink: f32, query_stats: &[[f32; 3]]) -> f32 {
+    query_stats.iter().map(|[row_max, inverse_sum, delta]| -(sink - row_max).exp() * inverse_sum * delta).sum()
 }
 
 impl ExampleHead<'_> {
@@ -95,6 +109,7 @@ impl ExampleHead<'_> {
         for block in self.blocks() {
             let weights = aligned_scratch(&mut scratch.weights, block.size());
             let grad_scores = aligned_scratch(&mut scratch.grad_scores, block.size());
+            let slopes = aligned_scratch(&mut scratch.slopes, block.keys.len());
             let grad_output = rows(grad_output, &block.queries);
             self.score(&block, weights);
             Matmul::new(grad_output, rows(self.values, &block.keys).transposed())
@@ -102,7 +117,7 @@ impl ExampleHead<'_> {
             with_simd!(|simd| self.softmax_backward(
                 simd,
                 &block,
-                [weights, grad_scores],
+                [weights, grad_scores, slopes],
                 &scratch.query_stats,
                 grad_bias.as_deref_mut()
             ));
@@ -130,13 +145,19 @@ impl ExampleHead<'_> {
         &self,
         simd: S,
         block: &Block,
-        [scores, grad_scores]: [&mut [f32]; 2],
+        [scores, grad_scores, slopes]: [&mut [f32]; 3],
         query_stats: &[[f32; 3]],
         mut grad_bias: Option<&mut [f32]>,
     ) {
         let rows = scores.chunks_exact_mut(block.keys.len()).zip(grad_scores.chunks_exact_mut(block.keys.len()));
         for (query, (scores, grad_scores)) in block.queries.clone().zip(rows) {
-            let (scores, first) = self.mask_and_bias(simd, query, block, scores);
+            let (scores, first) = self.mask_and_cap(simd, query, block, scores);
+            if let Some(cap) = self.attention.softcap {
+                for at in vector_starts(simd, scores.len()) {
+                    Lanes::load(simd, scores, at).softcap_slope(cap).store(slopes, at);
+                }
+            }
+            self.add_bias(simd, query, first, scores);
             let mask = self.dropout_mask(query);
             let grad_scores =
                 zero_outside(grad_scores, first - block.keys.start..first - block.keys.start + scores.len());
@@ -153,6 +174,11 @@ impl ExampleHead<'_> {
                 let grad_bias = &mut grad_bias[layout.row(query)][first..][..grad_scores.len()];
                 for at in vector_starts(simd, grad_scores.len()) {
                     (Lanes::load(simd, grad_bias, at) + Lanes::load(simd, grad_scores, at)).store(grad_bias, at);
+                }
+            }
+            if self.attention.softcap.is_some() {
+                for at in vector_starts(simd, grad_scores.len()) {
+                    (Lanes::load(simd, grad_scores, at) * Lanes::load(simd, slopes, at)).store(grad_scores, at);
                 }
             }
         }

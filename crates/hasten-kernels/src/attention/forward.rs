@@ -43,7 +43,9 @@ impl ExampleHead<'_> {
         let sums = zeros(&mut scratch.sums, num_queries * head_dim);
         let softmax_stats = &mut scratch.softmax_stats;
         softmax_stats.clear();
-        softmax_stats.resize(num_queries, [f32::MIN, 0.0]);
+        // A sink is a score that each softmax has seen before any key.
+        let first_stats = self.attention.sinks.map_or([f32::MIN, 0.0], |sinks| [sinks[self.index], 1.0]);
+        softmax_stats.resize(num_queries, first_stats);
         for block in self.blocks() {
             let scores = aligned_scratch(&mut scratch.scores, block.size());
             self.score(&block, scores);
@@ -79,7 +81,8 @@ impl ExampleHead<'_> {
     ) {
         let head_dim = self.attention.head_dim();
         for (query, scores) in block.queries.clone().zip(scores.chunks_exact_mut(block.keys.len())) {
-            let (scores, first) = self.mask_and_bias(simd, query, block, scores);
+            let (scores, first) = self.mask_and_cap(simd, query, block, scores);
+            self.add_bias(simd, query, first, scores);
             let mask = self.dropout_mask(query);
             let [previous_max, mut sum_exp] = softmax_stats[query];
             let row_max = Lanes::max_of(simd, scores, previous_max);

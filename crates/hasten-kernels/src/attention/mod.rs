@@ -22,6 +22,17 @@ pub struct Span {
     pub keys: Range<usize>,
 }
 
+/// Which keys of its example a query sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Window {
+    /// All of them, later ones too.
+    All,
+    /// At most this many, ending at the query's position.
+    Causal(usize),
+    /// Those at most this far from the query's position, on either side.
+    Around(usize),
+}
+
 /// How each head's part of a bias lies, by place in the example.
 #[derive(Clone, Copy, Debug)]
 pub enum BiasLayout {
@@ -50,7 +61,7 @@ impl BiasLayout {
     }
 }
 
-/// `dropout(softmax(scale q kᵀ + bias)) v` for each example and head.
+/// `dropout(softmax(softcap(scale q kᵀ) + bias)) v` for each example and head.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
     /// `[tokens, num_heads * head_dim]`.
@@ -63,10 +74,14 @@ pub struct Attention<'a> {
     pub num_heads: usize,
     /// The examples.
     pub spans: &'a [Span],
-    /// How many keys a query sees, ending at its own position. `None` is all of its example's, later ones too.
-    pub window: Option<usize>,
+    /// The keys that a query sees.
+    pub window: Window,
     /// Multiplies the scores.
     pub scale: f32,
+    /// Turns each scaled score into `softcap tanh(score / softcap)`.
+    pub softcap: Option<f32>,
+    /// For each head, one more logit in its softmax, which has no value.
+    pub sinks: Option<&'a [f32]>,
     /// What is added to the scores, with the heads' parts end to end.
     pub bias: Option<(&'a [f32], BiasLayout)>,
     /// The dropout of the attention weights.
@@ -138,17 +153,27 @@ impl ExampleHead<'_> {
     /// The keys that a query sees.
     #[inline(always)]
     fn visible_keys(&self, query: usize) -> Range<usize> {
-        let Some(window) = self.attention.window else { return 0..self.span.keys.len() };
-        let end = (query + 1 + self.span.keys.len()).saturating_sub(self.span.queries.len());
-        end.saturating_sub(window)..end
+        let num_keys = self.span.keys.len();
+        // One past the query's own position.
+        let end = (query + 1 + num_keys).saturating_sub(self.span.queries.len());
+        match self.attention.window {
+            Window::All => 0..num_keys,
+            Window::Causal(size) => end.saturating_sub(size)..end,
+            Window::Around(reach) => {
+                end.saturating_sub(1).saturating_sub(reach)..end.saturating_add(reach).min(num_keys)
+            }
+        }
     }
 
     /// Blocks that cover what the queries see.
     fn blocks(&self) -> impl Iterator<Item = Block> {
         let num_queries = self.span.queries.len();
         // More queries at once share the cost of packing the keys, but compute more scores that they do not see.
-        let max_queries =
-            if self.attention.window.is_some() { (num_queries / 4).next_multiple_of(48).clamp(48, 192) } else { 192 };
+        let max_queries = match self.attention.window {
+            Window::All => 192,
+            Window::Causal(_) => (num_queries / 4).next_multiple_of(48).clamp(48, 192),
+            Window::Around(reach) => (reach / 2).next_multiple_of(48).clamp(48, 192),
+        };
         (0..num_queries).step_by(max_queries).flat_map(move |first| {
             let queries = first..num_queries.min(first + max_queries);
             let start = self.visible_keys(first).start;
@@ -164,9 +189,9 @@ impl ExampleHead<'_> {
         Matmul { scale: self.attention.scale, ..matmul }.write(Threads::ONE, MatrixMut::of(scores, block.shape()));
     }
 
-    /// Zeroes a query's scores for the keys that it does not see. Gives the other scores, biased, and their first key.
+    /// Zeroes a query's scores for the keys that it does not see. Gives the other scores, capped, and their first key.
     #[inline(always)]
-    fn mask_and_bias<'a, S: Isa>(
+    fn mask_and_cap<'a, S: Isa>(
         &self,
         simd: S,
         query: usize,
@@ -178,13 +203,23 @@ impl ExampleHead<'_> {
         let first = visible_keys.start.clamp(keys.start, keys.end);
         let end = visible_keys.end.clamp(keys.start, keys.end);
         let scores = zero_outside(scores, first - keys.start..end - keys.start);
+        if let Some(cap) = self.attention.softcap {
+            for at in vector_starts(simd, scores.len()) {
+                Lanes::load(simd, scores, at).softcap(cap).store(scores, at);
+            }
+        }
+        (scores, first)
+    }
+
+    /// Adds any bias to a query's scores for the keys from `first` on.
+    #[inline(always)]
+    fn add_bias<S: Isa>(&self, simd: S, query: usize, first: usize, scores: &mut [f32]) {
         if let Some((bias, layout)) = self.bias {
-            let bias = &bias[layout.row(query)][first..end];
+            let bias = &bias[layout.row(query)][first..first + scores.len()];
             for at in vector_starts(simd, scores.len()) {
                 (Lanes::load(simd, scores, at) + Lanes::load(simd, bias, at)).store(scores, at);
             }
         }
-        (scores, first)
     }
 
     #[inline(always)]

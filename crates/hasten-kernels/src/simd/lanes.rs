@@ -144,4 +144,23 @@ impl<S: Simd> Lanes<S> {
         let value = rest.polynomial(TAYLOR) * Self(simd, simd.transmute_f32s_u32s(power));
         self.select_below(-60.0, Self::splat(simd, 0.0), value)
     }
+
+    /// `cap tanh(self / cap)`.
+    #[inline(always)]
+    pub(crate) fn softcap(self, cap: f32) -> Self {
+        const TAYLOR: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+        let ratio = self * cap.recip();
+        // Near zero, the quotient below would lose digits.
+        let near_zero = self * (ratio * ratio).polynomial(TAYLOR);
+        let exp = (ratio.abs() * -2.0).exp();
+        let magnitude = exp.polynomial([-cap, cap]) / (exp + 1.0);
+        ratio.abs().select_below(0.25, near_zero, self.select_below(0.0, magnitude * -1.0, magnitude))
+    }
+
+    /// The derivative of [`Self::softcap`], from its result.
+    #[inline(always)]
+    pub(crate) fn softcap_slope(self, cap: f32) -> Self {
+        let tanh = self * cap.recip();
+        (tanh * tanh).polynomial([-1.0, 1.0])
+    }
 }

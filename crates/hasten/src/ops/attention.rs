@@ -149,6 +149,13 @@ impl AttentionShape {
     pub(crate) fn is_beyond_sdpa(self) -> bool {
         self.has_softcap || self.has_sinks
     }
+
+    /// Whether PyTorch's fused attention takes it on a CPU, with no square mask. Where the processor has 16-bit matmuls,
+    /// that is faster than hasten's kernel.
+    pub(crate) fn suits_host_sdpa(self) -> bool {
+        let has_window = !matches!(self.mask_type, MaskType::Causal | MaskType::Bidirectional);
+        !(has_window || self.has_bias || self.has_dropout || self.is_beyond_sdpa())
+    }
 }
 
 /// Where a batch's examples lie. Make one for a forward pass, and use it in every layer.

@@ -4,8 +4,8 @@ use std::fmt;
 
 use hasten_hardware::internal::Support;
 
+use super::AttentionShape;
 use super::sdpa::{Backend, backend_for};
-use super::{AttentionShape, MaskType};
 use crate::kernels::{self, Case, Form, Verdict};
 use crate::{DType, Device, DeviceHandle, Result};
 
@@ -61,7 +61,7 @@ impl AttentionChoice {
 }
 
 fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result<(Implementation, String)> {
-    let is_simple = !shape.has_dropout && !shape.has_bias && !shape.is_beyond_sdpa();
+    let is_simple = !shape.has_dropout && !shape.has_bias;
     let case = Case { form: Form::VarlenAttention, dtype, attention: Some(shape) };
     if let Some(obstacle) = kernels::obstacle(case, Device::CPU)? {
         let implementation = if shape.is_beyond_sdpa() {
@@ -78,7 +78,7 @@ fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result
         DType::F16 => handle.card().fp16 == Support::Native,
         _ => false,
     };
-    if is_native && is_simple && matches!(shape.mask_type, MaskType::Causal | MaskType::Bidirectional) {
+    if is_native && shape.suits_host_sdpa() {
         return Ok((
             Implementation::FusedBuckets,
             format!("PyTorch's uses this processor's instructions for {dtype:?}"),

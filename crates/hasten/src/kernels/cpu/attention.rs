@@ -1,6 +1,6 @@
 //! Attention by the CPU's kernel, which reads each example where it lies and keeps no scores for backward.
 
-use hasten_kernels::{self as kernels, AttentionGradients, BiasLayout, Matrix, Span};
+use hasten_kernels::{self as kernels, AttentionGradients, BiasLayout, Matrix, Span, Window};
 use hasten_torch::grad_enabled;
 use hasten_torch::internal::with_memory;
 
@@ -8,7 +8,7 @@ use super::elementwise::dropout_kernel;
 use super::operand::{Operand, empty_like, has_native_matmul, run, takes};
 use crate::kernels::{Form, admit, admit_attention, is_forced};
 use crate::model::dropout_mask::{MatrixMask, Site};
-use crate::ops::graph::with_backward_saving_output;
+use crate::ops::graph::{SavedTensors, with_backward_saving_output};
 use crate::ops::{AttentionOptions, MaskType, Packing};
 use crate::{DType, Device, Pass, Result, Tensor};
 
@@ -16,8 +16,9 @@ use crate::{DType, Device, Pass, Result, Tensor};
 struct AttentionCall {
     spans: Vec<Span>,
     num_heads: usize,
-    window: Option<usize>,
+    window: Window,
     scale: f32,
+    softcap: Option<f32>,
     bias_layout: Option<BiasLayout>,
     dropout: Option<MatrixMask>,
 }
@@ -45,52 +46,61 @@ impl AttentionCall {
                 .map(BiasLayout::reach)
                 .is_none_or(|[rows, keys]| span.queries.len() <= rows && span.keys.len() <= keys)
         };
-        let fits = takes([queries, keys, values].into_iter().chain(&options.bias))
+        let fits = takes([queries, keys, values].into_iter().chain(&options.bias).chain(&options.sinks))
             && keys.shape() == values.shape()
             && key_head_dim == head_dim
-            && options.softcap.is_none()
-            && options.sinks.is_none()
             && num_heads.is_multiple_of(num_kv_heads)
             && spans.last().is_some_and(|last| last.queries.end == tokens)
             && spans.iter().all(|span| is_covered(span) && span.keys.end * num_kv_heads * head_dim <= keys.numel());
         let window = match mask_type {
-            MaskType::Bidirectional => None,
-            MaskType::Causal => Some(usize::MAX),
-            MaskType::SlidingWindow(window) => Some(window),
-            MaskType::BidirectionalWindow(_) => return None,
+            MaskType::Bidirectional => Window::All,
+            MaskType::Causal => Window::Causal(usize::MAX),
+            MaskType::SlidingWindow(window) => Window::Causal(window),
+            MaskType::BidirectionalWindow(reach) => Window::Around(reach),
         };
-        fits.then_some(Self { spans, num_heads, window, scale: options.scale as f32, bias_layout, dropout: None })
+        let scale = options.scale as f32;
+        let softcap = options.softcap.map(|cap| cap as f32);
+        fits.then_some(Self { spans, num_heads, window, scale, softcap, bias_layout, dropout: None })
     }
 
-    fn kernel<'a>(&'a self, [queries, keys, values]: [Matrix<'a>; 3], bias: &'a [f32]) -> kernels::Attention<'a> {
-        let Self { ref spans, num_heads, window, scale, .. } = *self;
+    /// An absent bias or absent sinks are empty.
+    fn kernel<'a>(
+        &'a self,
+        [queries, keys, values]: [Matrix<'a>; 3],
+        bias: &'a [f32],
+        sinks: &'a [f32],
+    ) -> kernels::Attention<'a> {
+        let Self { ref spans, num_heads, window, scale, softcap, .. } = *self;
         let dropout = self.dropout.as_ref().map(dropout_kernel);
         let bias = self.bias_layout.map(|layout| (bias, layout));
-        kernels::Attention { queries, keys, values, num_heads, spans, window, scale, bias, dropout }
+        let sinks = if sinks.is_empty() { None } else { Some(sinks) };
+        kernels::Attention { queries, keys, values, num_heads, spans, window, scale, softcap, sinks, bias, dropout }
     }
 
-    fn forward(&self, inputs: [&Tensor; 3], bias: Option<&Tensor>) -> Result<(Tensor, Vec<f32>)> {
+    fn forward(&self, inputs: [&Tensor; 3], options: &AttentionOptions) -> Result<(Tensor, Vec<f32>)> {
         let queries = Operand::rows_of(inputs[0], 2)?;
         let keys = Operand::rows_of(inputs[1], 2)?;
         let values = Operand::rows_of(inputs[2], 2)?;
         let output = Tensor::empty(&queries.shape(), inputs[2].dtype(), Device::CPU)?;
-        let inputs = [&queries, &keys, &values, &Operand::optional(bias)?];
+        let bias = Operand::optional(options.bias.as_ref())?;
+        let sinks = Operand::optional(options.sinks.as_ref())?;
+        let inputs = [&queries, &keys, &values, &bias, &sinks];
         let softmax_stats =
-            run(inputs, [&Operand::rows(&output)?], |threads, [queries, keys, values, bias], [output]| {
-                self.kernel([queries, keys, values], &bias.to_floats()).forward(threads, output)
+            run(inputs, [&Operand::rows(&output)?], |threads, [inputs @ .., bias, sinks], [output]| {
+                self.kernel(inputs, &bias.to_floats(), &sinks.to_floats()).forward(threads, output)
             })?;
         Ok((output, softmax_stats))
     }
 
-    /// `saved` is the queries, the keys, the values, the output, and the bias if there is one.
+    /// The gradients of the queries, the keys, the values, and any bias and sinks.
     fn backward(
         &self,
-        saved: &[Tensor; 5],
+        [queries, keys, values, output]: &[Tensor; 4],
+        options: &AttentionOptions,
         grad_output: &Tensor,
         softmax_stats: &[f32],
     ) -> Result<Vec<Option<Tensor>>> {
-        let [queries, keys, values, output, bias] = saved;
-        let bias = if self.bias_layout.is_some() { Some(bias) } else { None };
+        let bias = options.bias.as_ref();
         let [tokens, num_kv_heads, head_dim] = keys.dims()?;
         let group_size = self.num_heads / num_kv_heads;
         let by_token = |tensor| Operand::rows_of(tensor, 2);
@@ -101,6 +111,7 @@ impl AttentionCall {
         let grad_keys = Tensor::empty(&[tokens, self.num_heads, head_dim], kv_grad_dtype, Device::CPU)?;
         let grad_values = Tensor::empty(&[tokens, self.num_heads, head_dim], kv_grad_dtype, Device::CPU)?;
         let mut grad_bias = bias.filter(|bias| bias.requires_grad()).map(|bias| vec![0.0; bias.numel()]);
+        let mut grad_sinks = vec![0.0; self.spans.len() * self.num_heads];
         let output = Operand::rows(output)?;
         let grad_output = Operand::rows(grad_output)?;
         run(
@@ -109,13 +120,22 @@ impl AttentionCall {
                 &by_token(keys)?,
                 &by_token(values)?,
                 &Operand::optional(bias)?,
+                &Operand::optional(options.sinks.as_ref())?,
                 &output,
                 &grad_output,
             ],
             [&by_token(&grad_queries)?, &by_token(&grad_keys)?, &by_token(&grad_values)?],
-            |threads, [inputs @ .., bias, output, grad_output], [queries, keys, values]| {
-                let gradients = AttentionGradients { queries, keys, values, bias: grad_bias.as_deref_mut() };
-                self.kernel(inputs, &bias.to_floats()).backward(threads, output, grad_output, softmax_stats, gradients);
+            |threads, [inputs @ .., bias, sinks, output, grad_output], [queries, keys, values]| {
+                let gradients = AttentionGradients {
+                    queries,
+                    keys,
+                    values,
+                    bias: grad_bias.as_deref_mut(),
+                    sinks: &mut grad_sinks,
+                };
+                let bias = bias.to_floats();
+                let sinks = sinks.to_floats();
+                self.kernel(inputs, &bias, &sinks).backward(threads, output, grad_output, softmax_stats, gradients);
             },
         )?;
         let sum_groups = |per_query_head: &Tensor| {
@@ -132,6 +152,10 @@ impl AttentionCall {
                 Some(sums) => Some(Tensor::from_slice(&sums, &bias.shape(), Device::CPU)?),
                 None => None,
             });
+        }
+        if options.sinks.is_some() {
+            let per_example = Tensor::from_slice(&grad_sinks, &[self.spans.len(), self.num_heads], Device::CPU)?;
+            gradients.push(Some(per_example.sum_over(&[0], false)?));
         }
         Ok(gradients)
     }
@@ -158,21 +182,21 @@ pub(super) fn attend_packed(
     if !matches!(keys.shape()[..], [tokens, _, _] if tokens == key_end) {
         return Ok(None);
     }
-    let bias = options.bias.as_ref();
-    // With native 16-bit matmuls PyTorch's fused attention is faster, unless a window makes it need a square mask.
-    let slides = call.window.is_some_and(|window| lengths.iter().any(|(_, keys)| *keys > window));
-    if site.is_none() && bias.is_none() && !slides && has_native_matmul(values.dtype())? && !is_forced() {
+    let shape = packing.shape(pass, inputs, options)?;
+    if shape.suits_host_sdpa() && has_native_matmul(values.dtype())? && !is_forced() {
         return Ok(None);
     }
-    if !admit_attention(Form::VarlenAttention, Device::CPU, values.dtype(), packing.shape(pass, inputs, options)?)? {
+    if !admit_attention(Form::VarlenAttention, Device::CPU, values.dtype(), shape)? {
         return Ok(None);
     }
     call.dropout = site.map(|site| site.packed_attention_mask(lengths, call.num_heads));
-    let (output, softmax_stats) = call.forward(inputs, bias)?;
-    let saved = [queries, keys, values, &output, bias.unwrap_or(queries)];
-    let inputs: Vec<_> = inputs.into_iter().chain(bias).collect();
-    with_backward_saving_output(&inputs, output.clone(), saved, move |saved, grad_output| {
-        call.backward(&saved, &grad_output, &softmax_stats)
+    let (output, softmax_stats) = call.forward(inputs, options)?;
+    let inputs: Vec<_> = inputs.into_iter().chain(&options.bias).chain(&options.sinks).collect();
+    let saved_terms = SavedTensors::new(options.bias.iter().chain(&options.sinks));
+    let options = options.clone();
+    with_backward_saving_output(&inputs, output.clone(), [queries, keys, values, &output], move |saved, grad_output| {
+        saved_terms.check_unchanged()?;
+        call.backward(&saved, &options, &grad_output, &softmax_stats)
     })
     .map(Some)
 }
@@ -190,7 +214,7 @@ pub(super) fn attend_cached(
     if grad_enabled()? || !admit(Form::CachedAttention, Device::CPU, keys.dtype())? {
         return Ok(None);
     }
-    let (output, _softmax_stats) = call.forward(inputs, options.bias.as_ref())?;
+    let (output, _softmax_stats) = call.forward(inputs, options)?;
     Ok(Some(output))
 }
 

@@ -70,7 +70,7 @@ pub(super) fn gate(activation: Activation, gate: &Tensor, value: &Tensor) -> Res
 pub(super) fn rotate(heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Option<Tensor>> {
     let [tokens, _, pairs] = cos.dims()?;
     let [rows, _, head_dim] = heads.dims()?;
-    let fits = takes([heads, cos, sin]) && [rows, head_dim] == [tokens, 2 * pairs];
+    let fits = takes([heads, cos, sin]) && rows == tokens && head_dim >= 2 * pairs;
     if !fits || !admit(Form::Rotary, Device::CPU, heads.dtype())? {
         return Ok(None);
     }
@@ -80,10 +80,11 @@ pub(super) fn rotate(heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Optio
 }
 
 fn apply_rotation(heads: &Tensor, [cos, sin]: [&Tensor; 2], direction: f32) -> Result<Tensor> {
+    let [_, _, head_dim] = heads.dims()?;
     let output = empty_like(heads)?;
     let inputs = [&Operand::rows_of(heads, 2)?, &Operand::rows(cos)?, &Operand::rows(sin)?];
     run(inputs, [&Operand::rows_of(&output, 2)?], |threads, [heads, cos, sin], [output]| {
-        kernels::rotate(threads, heads, [&cos.to_floats(), &sin.to_floats()], direction, output);
+        kernels::rotate(threads, heads, head_dim, [&cos.to_floats(), &sin.to_floats()], direction, output);
     })?;
     Ok(output)
 }

@@ -14,7 +14,6 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
     let [vocab_size, weight_size] = weight.dims()?;
     let fits = takes([hidden_states, weight].into_iter().chain(bias))
         && hidden_size == weight_size
-        && head.softcap.is_none()
         && targets.dtype() == DType::I64
         && bias.is_none_or(|bias| bias.numel() == vocab_size)
         // The kernel would add up the weight's gradient in 32 bits, where fp16 is to overflow as on any other device.
@@ -33,6 +32,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
     let grad_weight =
         if head.wants_weight_gradient { Some(Tensor::empty(&weight.shape(), sum_dtype, Device::CPU)?) } else { None };
     let scale = head.wants_gradients().then(|| head.loss_scale.unwrap_or(1.0) as f32);
+    let softcap = head.softcap.map(|cap| cap as f32);
 
     let weight = Operand::for_matmul(weight)?.rounded(compute_dtype);
     let bias = Operand::optional(bias)?;
@@ -47,7 +47,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         loss += run([&bias], [&logits], |threads, [bias], [logits]| {
             let bias = bias.to_floats();
             let bias = if bias.is_empty() { None } else { Some(&*bias) };
-            cross_entropy(threads, logits, bias, classes, scale)
+            cross_entropy(threads, logits, bias, softcap, classes, scale)
         })?;
         // From here the buffer holds the logits' gradient.
         head.keep_offsets_gradient(&buffer)?;

@@ -8,15 +8,20 @@ use crate::ops::{AttentionOptions, AttentionShape, MaskType, Packing, attend_cac
 use crate::{DType, Pass, Result, Tensor, bug};
 
 const DROPOUT_RATE: f64 = 0.25;
+/// Low enough to bend scores of a usual size.
+const SOFTCAP: f64 = 1.5;
 
-/// The shapes of Llama, Mistral, BERT, GPT-2 and T5.
-pub(super) fn usual_shapes() -> [AttentionShape; 5] {
+/// The shapes of Llama, Mistral, BERT, GPT-2, T5, Gemma 2, gpt-oss and ModernBERT.
+pub(super) fn usual_shapes() -> [AttentionShape; 8] {
     [
         AttentionShape::new(64, MaskType::Causal).grouped(true),
         AttentionShape::new(128, MaskType::SlidingWindow(4096)).grouped(true),
         AttentionShape::new(64, MaskType::Bidirectional).with_dropout(true),
         AttentionShape::new(64, MaskType::Causal).with_dropout(true),
         AttentionShape::new(64, MaskType::Bidirectional).with_dropout(true).with_bias(true),
+        AttentionShape::new(256, MaskType::Causal).grouped(true).with_softcap(true),
+        AttentionShape::new(64, MaskType::SlidingWindow(128)).grouped(true).with_sinks(true),
+        AttentionShape::new(64, MaskType::BidirectionalWindow(64)),
     ]
 }
 
@@ -45,11 +50,18 @@ fn reference_attention(packing: &Packing, inputs: [&Tensor; 3], options: &Attent
             mask.extend((0..columns).map(|key| if is_seen(key) { 0.0 } else { f32::NEG_INFINITY }));
         }
         let mut scores = queries[example].matmul(&keys[example].transpose(1, 2)?)?.scale(options.scale)?;
+        if let Some(cap) = options.softcap {
+            scores = scores.scale(cap.recip())?.tanh()?.scale(cap)?;
+        }
         scores = scores.add(&Tensor::from_slice(&mask, &[rows, columns], scores.device())?)?;
         if let Some(bias) = &options.bias {
             scores = scores.add(&bias.narrow(1, 0, rows)?.narrow(2, 0, columns)?)?;
         }
-        outputs.push(scores.softmax(-1)?.matmul(&values[example])?);
+        if let Some(sinks) = &options.sinks {
+            let sink_column = scores.narrow(2, 0, 1)?.zeros_like()?.add(&sinks.reshape(&[num_heads, 1, 1])?)?;
+            scores = Tensor::cat(&[scores, sink_column], 2)?;
+        }
+        outputs.push(scores.softmax(-1)?.narrow(2, 0, columns)?.matmul(&values[example])?);
     }
     Tensor::cat(&outputs, 1)?.transpose(0, 1)?.flatten(1, 2)?.to_dtype(inputs[2].dtype())
 }
@@ -79,10 +91,15 @@ impl Trial {
         let values = self.leaf(&keys.shape())?;
         let bias =
             if shape.has_bias { Some(self.leaf(&[num_heads, query_lengths[0], query_lengths[0]])?) } else { None };
-        let leaves: Vec<_> = [&queries, &keys, &values].into_iter().chain(&bias).collect();
+        let sinks = if shape.has_sinks { Some(self.leaf(&[num_heads])?) } else { None };
+        let leaves: Vec<_> = [&queries, &keys, &values].into_iter().chain(&bias).chain(&sinks).collect();
 
-        let options =
-            |rate: f64| AttentionOptions::new((shape.head_dim as f64).sqrt().recip(), rate).with_bias(bias.clone());
+        let options = |rate: f64| {
+            AttentionOptions::new((shape.head_dim as f64).sqrt().recip(), rate)
+                .with_bias(bias.clone())
+                .with_softcap(shape.has_softcap.then_some(SOFTCAP))
+                .with_sinks(sinks.clone())
+        };
         let attend =
             |values: &Tensor, rate: f64, pass: &Pass| packing.attend(pass, [&queries, &keys, values], &options(rate));
         let pass = self.pass(1)?;
@@ -96,9 +113,7 @@ impl Trial {
         )?;
         let distance = self.check_close(&found, &expected)?;
         if shape.has_dropout {
-            self.with_form(|| {
-                self.check_attention_dropout(&values, |values, pass| attend(values, DROPOUT_RATE, pass))
-            })?;
+            self.with_form(|| self.check_attention_dropout(&values, attend))?;
         }
         Ok(distance)
     }
@@ -107,21 +122,22 @@ impl Trial {
     fn check_attention_dropout(
         &self,
         values: &Tensor,
-        attend: impl Fn(&Tensor, &Pass) -> Result<Tensor>,
+        attend: impl Fn(&Tensor, f64, &Pass) -> Result<Tensor>,
     ) -> Result<()> {
         let pass = self.pass(1)?;
-        let output = attend(values, &pass)?;
+        let output = attend(values, DROPOUT_RATE, &pass)?;
         let on_host = output.to_vec::<f32>()?;
-        if attend(values, &pass)?.to_vec::<f32>()? == on_host {
+        if attend(values, DROPOUT_RATE, &pass)?.to_vec::<f32>()? == on_host {
             bug!("it draws the same mask twice");
         }
         // Activation checkpointing runs a layer without gradients first, and then with them.
-        let again = with_grad(false, || attend(values, &self.pass(1)?))?;
+        let again = with_grad(false, || attend(values, DROPOUT_RATE, &self.pass(1)?))?;
         self.check_close(&[again.to_vec()?], std::slice::from_ref(&on_host))?;
 
         // With ones for values, each output is the sum of the weights that were kept, scaled up.
-        let sums = attend(&values.ones_like()?, &pass)?.to_vec::<f32>()?;
-        let mean = sums.iter().copied().map(f64::from).sum::<f64>() / sums.len() as f64;
+        // Without dropout that sum is one, less any sink's share.
+        let total_weight = |rate| attend(&values.ones_like()?, rate, &pass)?.to_dtype(DType::F32)?.sum()?.item();
+        let mean = total_weight(DROPOUT_RATE)? / total_weight(0.0)?;
         if !(0.6..1.4).contains(&mean) {
             bug!("its dropout scales the weights by {mean:.2}");
         }
@@ -144,33 +160,31 @@ impl Trial {
     }
 
     pub(super) fn cached_attention(&self) -> Result<f64> {
+        let options = AttentionOptions::new(0.2, 0.0);
+        let with_terms = options.clone().with_softcap(Some(SOFTCAP)).with_sinks(Some(self.random(&[4])?));
+        Ok(self.cached_attention_with(&options)?.max(self.cached_attention_with(&with_terms)?))
+    }
+
+    fn cached_attention_with(&self, options: &AttentionOptions) -> Result<f64> {
         const HEAD_DIM: usize = 24;
         let length = self.by_size(9, 200);
         let queries = self.random(&[1, 4, HEAD_DIM])?;
         let new_states = [self.random(&[length, 2, HEAD_DIM])?, self.random(&[length, 2, HEAD_DIM])?];
-        let options = AttentionOptions::new(0.2, 0.0);
         let cached = || {
             let empty_cache = || Tensor::full(&[1, length + 3, 2, HEAD_DIM], 0.0, self.dtype, self.device);
             let kv_cache = [empty_cache()?, empty_cache()?];
             let slots: Vec<_> = (0..length).collect();
             store_cached(&kv_cache[0], &slots, &new_states[0])?;
             store_cached(&kv_cache[1], &slots, &new_states[1])?;
-            let output =
-                attend_cached([&queries, &kv_cache[0], &kv_cache[1]], (&[length], MaskType::Causal), &options)?;
+            let output = attend_cached([&queries, &kv_cache[0], &kv_cache[1]], (&[length], MaskType::Causal), options)?;
             match output {
                 Some(output) => output.to_vec(),
                 None => Ok(Vec::new()),
             }
         };
         let found = self.with_form(|| with_grad(false, cached))?;
-        let by_head = |tokens: &Tensor| tokens.transpose(0, 1)?.unsqueeze(0);
-        let expected = by_head(&queries)?.attention(
-            &by_head(&new_states[0])?,
-            &by_head(&new_states[1])?,
-            None,
-            false,
-            options.scale,
-        )?;
+        let packing = Packing::across(&[1], &[length], self.device)?;
+        let expected = reference_attention(&packing, [&queries, &new_states[0], &new_states[1]], options)?;
         self.check_close(&[found], &[expected.to_vec()?])
     }
 }

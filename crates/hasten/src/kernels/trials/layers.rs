@@ -33,7 +33,9 @@ impl Trial {
         let heads = self.leaf(&[self.rows(), 2, HIDDEN_SIZE])?;
         let angles = self.random_in(&[self.rows(), 1, HIDDEN_SIZE / 2], DType::F32)?;
         let rotation = Rotation::new(&angles.cos()?, &angles.sin()?)?;
-        self.compare(&[&heads], || Ok(vec![rotation.apply(&heads)?.to_dtype(self.dtype)?]))
+        let wider_heads = self.leaf(&[self.rows(), 2, 2 * HIDDEN_SIZE])?;
+        let leaves = [&heads, &wider_heads];
+        self.compare(&leaves, || leaves.iter().map(|heads| rotation.apply(heads)?.to_dtype(self.dtype)).collect())
     }
 
     pub(super) fn dropout(&self) -> Result<f64> {
@@ -105,10 +107,12 @@ impl Trial {
         let targets =
             Tensor::from_slice(&(0..self.rows()).map(class).collect::<Vec<_>>(), &[self.rows()], self.device)?;
         // Logits of a usual size, and several chunks.
-        let options = HeadOptions { bias: Some(&bias), ..HeadOptions::default() };
-        let loss =
-            || chunked_cross_entropy(&hidden_states.scale(0.25)?, &weight, &targets, &options, Some(self.rows() / 2));
+        let loss = |softcap: Option<f64>| {
+            let options = HeadOptions { bias: Some(&bias), offsets: None, softcap };
+            chunked_cross_entropy(&hidden_states.scale(0.25)?, &weight, &targets, &options, Some(self.rows() / 2))
+        };
         let loss_scale = (self.dtype == DType::F16).then(|| LossScale::starting_at(64.0));
-        self.compare(&leaves, || Ok(vec![with_current(loss_scale, loss)?]))
+        let distance = |softcap| self.compare(&leaves, || Ok(vec![with_current(loss_scale, || loss(softcap))?]));
+        Ok(distance(None)?.max(distance(Some(2.0))?))
     }
 }
