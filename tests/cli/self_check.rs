@@ -20,7 +20,7 @@ fn every_check_passes_on_each_device_and_a_missing_precision_is_no_failure() {
     let is_before_2_10 = ["2.7.", "2.8.", "2.9."].iter().any(|old| working("torch_version").starts_with(old));
     let on_h100 = if is_before_2_10 { &fused[2..] } else { &[] };
     for (options, count, unavailable) in [
-        ("--device cpu", 20, Vec::new()),
+        ("--device cpu", 22, Vec::new()),
         ("--device cuda --simulate", 18, on_h100.to_vec()),
         ("--device mps --simulate", 18, [&fused[..], &["precision fp8"]].concat()),
         (

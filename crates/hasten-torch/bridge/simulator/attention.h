@@ -22,13 +22,15 @@ struct Attention {
   // How far before and after its own position a query sees, where a negative number is no limit.
   int64_t left, right;
 
-  Tensor forward() const { return weights().mul(kept()).matmul(for_each_head(values)); }
+  Tensor forward() const { return scores().softmax(-1).mul(kept()).matmul(for_each_head(values)); }
 
-  // For the queries, the keys, the values and the bias.
-  std::array<Tensor, 4> backward(const Tensor& upstream) const {
-    const Tensor probabilities = weights(), mask = kept(), wide = upstream.to(at::kFloat);
+  Tensor logsumexp() const { return scores().logsumexp(-1); }
+
+  // For the queries, the keys, the values and the bias. As the real kernels do, it trusts the forward pass's results.
+  std::array<Tensor, 4> backward(const Tensor& upstream, const Tensor& output, const Tensor& logsumexp) const {
+    const Tensor probabilities = scores().sub_(logsumexp.unsqueeze(-1)).exp_(), mask = kept(), wide = upstream.to(at::kFloat);
     const Tensor of_weights = wide.matmul(for_each_head(values).mT()).mul(mask);
-    const Tensor of_scores = probabilities.mul(of_weights.sub(of_weights.mul(probabilities).sum(-1, true)));
+    const Tensor of_scores = probabilities.mul(of_weights.sub(wide.mul(output).sum(-1, true)));
     const auto shared = [&](const Tensor& all) { return all.unflatten(1, {keys.size(1), -1}).sum(2); };
     return {of_scores.matmul(for_each_head(keys)).mul(scale), shared(of_scores.mT().matmul(queries.to(at::kFloat)).mul(scale)),
             shared(probabilities.mul(mask).mT().matmul(wide)), of_scores};
@@ -37,13 +39,13 @@ struct Attention {
  private:
   Tensor for_each_head(const Tensor& shared) const { return shared.to(at::kFloat).repeat_interleave(queries.size(1) / keys.size(1), 1); }
 
-  Tensor weights() const {
+  Tensor scores() const {
     Tensor scores = queries.to(at::kFloat).matmul(for_each_head(keys).mT()).mul(scale);
     if (bias.defined()) scores.add_(bias);
     Tensor seen = scores.new_ones({queries.size(2), keys.size(2)}, at::kBool);
     if (left >= 0) seen.triu_(-left);
     if (right >= 0) seen.tril_(right);
-    return scores.masked_fill_(seen.logical_not(), -INFINITY).softmax(-1);
+    return scores.masked_fill_(seen.logical_not(), -INFINITY);
   }
 
   Tensor kept() const {
@@ -71,15 +73,14 @@ inline void efficient_forward(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor seed = draw_seed(call);
   Attention attention = read_attention(call, seed);
   attention.bias = call.tensor("attn_bias");
-  const Tensor logsumexp = attention.queries.new_zeros(attention.queries.sizes().slice(0, 3), at::kFloat);
-  torch::jit::push(*stack, attention.forward().to(attention.queries.scalar_type()), logsumexp, seed, seed.clone());
+  torch::jit::push(*stack, attention.forward().to(attention.queries.scalar_type()), attention.logsumexp(), seed, seed.clone());
 }
 
 inline void efficient_backward(const c10::OperatorHandle& op, Stack* stack) {
   const Call call(op, stack);
   Attention attention = read_attention(call, call.tensor("philox_seed"));
   attention.bias = call.tensor("attn_bias");
-  const auto gradients = attention.backward(call.tensor("grad_out_"));
+  const auto gradients = attention.backward(call.tensor("grad_out_"), call.tensor("out"), call.tensor("logsumexp"));
   const auto is_wanted = call["grad_input_mask"].toBoolList();
   for (size_t i = 0; i < 4; ++i) stack->emplace_back(is_wanted[i] ? gradients[i].to(attention.queries.scalar_type()) : Tensor());
 }
@@ -122,8 +123,11 @@ void for_each_example(const Call& call, const Tensor& seed, const Body& body) {
 inline void varlen_forward(const c10::OperatorHandle& op, Stack* stack) {
   const Call call(op, stack);
   const Tensor queries = call.tensor("query"), output = queries.new_empty(queries.sizes()), seed = draw_seed(call);
-  for_each_example(call, seed, [&](const Attention& one, const auto& of_queries, const auto&) { of_queries(output).copy_(one.forward()); });
-  const Tensor logsumexp = queries.new_zeros({queries.size(1), queries.size(0)}, at::kFloat);
+  const Tensor logsumexp = queries.new_empty({queries.size(1), queries.size(0)}, at::kFloat);
+  for_each_example(call, seed, [&](const Attention& one, const auto& of_queries, const auto&) {
+    of_queries(output).copy_(one.forward());
+    of_queries(logsumexp.t()).copy_(one.logsumexp());
+  });
   torch::jit::push(*stack, output, logsumexp, seed, seed.clone(), queries.new_empty({0}));
 }
 
@@ -131,8 +135,17 @@ inline void varlen_backward(const c10::OperatorHandle& op, Stack* stack) {
   const Call call(op, stack);
   const auto room = [&](const char* name) { return call.tensor(name).new_empty(call.tensor(name).sizes()); };
   const Tensor queries = room("query"), keys = room("key"), values = room("value");
+  const Tensor upstream = call.tensor("grad_out"), output = call.tensor("out"), logsumexp = call.tensor("logsumexp");
+  for (const Tensor& like_queries : {upstream, output}) {
+    TORCH_CHECK(like_queries.dtype() == queries.dtype() && like_queries.sizes() == queries.sizes(),
+                "out and dout must have the query's dtype and shape");
+  }
+  // The real kernel would read its memory as if it were so.
+  TORCH_CHECK(logsumexp.scalar_type() == at::kFloat && logsumexp.is_contiguous() &&
+                  logsumexp.sizes() == at::IntArrayRef({queries.size(1), queries.size(0)}),
+              "logsumexp must be contiguous fp32 of [num_heads, total_q]");
   for_each_example(call, call.tensor("rng_state"), [&](const Attention& one, const auto& of_queries, const auto& of_keys) {
-    const auto gradients = one.backward(of_queries(call.tensor("grad_out")));
+    const auto gradients = one.backward(of_queries(upstream), of_queries(output), of_queries(logsumexp.t()));
     of_queries(queries).copy_(gradients[0]);
     of_keys(keys).copy_(gradients[1]);
     of_keys(values).copy_(gradients[2]);

@@ -115,7 +115,7 @@ impl Buckets {
         if is_eager {
             let addend = add_bias_and_mask(bias, self.mask(index, DType::F32)?)?;
             let call = EagerAttention::new(inputs, addend.as_ref(), options);
-            let Some(site) = site else { return call.run_recomputed() };
+            let Some(site) = site else { return call.run_recomputed(self.mask_type) };
             let dropout_mask = site.attention_mask(self.lengths.len(), bucket, num_heads);
             return call.mix_values(&apply_mask(&call.weights()?, &dropout_mask)?);
         }

@@ -16,6 +16,12 @@ const CALLS: &[(&str, &str)] = &[
          SymInt? window_size_right",
     ),
     (
+        "aten::_flash_attention_backward",
+        "Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor logsumexp, Tensor cum_seq_q, \
+         Tensor cum_seq_k, SymInt max_q, SymInt max_k, float dropout_p, bool is_causal, Tensor rng_state, \
+         Tensor unused, float? scale, SymInt? window_size_left, SymInt? window_size_right",
+    ),
+    (
         "aten::_fused_sdp_choice",
         "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, float? scale, \
          bool enable_gqa",
@@ -97,7 +103,10 @@ fn each_private_operator_takes_what_it_is_given() {
         }
     }
     let results = |name| Operator::find(name).unwrap().schema().rsplit_once("-> ").unwrap().1.to_owned();
-    assert!(results("aten::_flash_attention_forward").starts_with("(Tensor output, "));
+    assert!(
+        results("aten::_flash_attention_forward")
+            .starts_with("(Tensor output, Tensor softmax_logsumexp, Tensor rng_state, Tensor unused, ")
+    );
     assert_eq!(results("aten::_fused_sdp_choice"), "int");
 }
 
@@ -119,7 +128,5 @@ fn the_list_has_every_private_operator_in_the_source() {
     for entry in std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..")).unwrap() {
         private_names(&entry.unwrap().path().join("src"), &mut names);
     }
-    // Only autograd calls it, and hasten asks whether it is there.
-    assert!(names.remove("aten::_flash_attention_backward"));
     assert_eq!(names, CALLS.iter().map(|(name, _)| name.to_string()).collect());
 }
