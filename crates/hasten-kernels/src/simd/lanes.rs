@@ -13,6 +13,15 @@ pub(crate) fn vector_starts<S: Simd>(_: S, length: usize) -> impl Iterator<Item 
     (0..length).step_by(S::F32_LANES)
 }
 
+#[inline(always)]
+pub(crate) fn dot<S: Simd>(simd: S, first: &[f32], second: &[f32]) -> f32 {
+    let mut sum = Lanes::splat(simd, 0.0);
+    for at in vector_starts(simd, first.len()) {
+        sum = Lanes::load(simd, first, at).mul_add(Lanes::load(simd, second, at), sum);
+    }
+    sum.sum()
+}
+
 macro_rules! operators {
     ($($operator:ident $method:ident $instruction:ident),*) => {$(
         impl<S: Simd> $operator for Lanes<S> {
@@ -134,5 +143,24 @@ impl<S: Simd> Lanes<S> {
         let power = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(shifted.1), simd.splat_u32s(23));
         let value = rest.polynomial(TAYLOR) * Self(simd, simd.transmute_f32s_u32s(power));
         self.select_below(-60.0, Self::splat(simd, 0.0), value)
+    }
+
+    /// `cap tanh(self / cap)`.
+    #[inline(always)]
+    pub(crate) fn softcap(self, cap: f32) -> Self {
+        const TAYLOR: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+        let ratio = self * cap.recip();
+        // Near zero, the quotient below would lose digits.
+        let near_zero = self * (ratio * ratio).polynomial(TAYLOR);
+        let exp = (ratio.abs() * -2.0).exp();
+        let magnitude = exp.polynomial([-cap, cap]) / (exp + 1.0);
+        ratio.abs().select_below(0.25, near_zero, self.select_below(0.0, magnitude * -1.0, magnitude))
+    }
+
+    /// The derivative of [`Self::softcap`], from its result.
+    #[inline(always)]
+    pub(crate) fn softcap_slope(self, cap: f32) -> Self {
+        let tanh = self * cap.recip();
+        (tanh * tanh).polynomial([-1.0, 1.0])
     }
 }
