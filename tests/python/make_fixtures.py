@@ -153,6 +153,7 @@ def write_checkpoint(name: str, checkpoint: Checkpoint) -> None:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     randomise(model)
     folder = FIXTURES / name
+    shutil.rmtree(folder, ignore_errors=True)
     model.to(checkpoint.dtype).save_pretrained(folder, max_shard_size=checkpoint.shard_size)
     saved = json.loads((folder / "config.json").read_text()) | checkpoint.rewrite
     dropped = {key for key, value in checkpoint.rewrite.items() if value is None}
@@ -218,8 +219,7 @@ def write_generation(examples: list[Example]) -> None:
 
 
 def main() -> None:
-    shutil.rmtree(FIXTURES, ignore_errors=True)
-    (FIXTURES / "expected").mkdir(parents=True)
+    (FIXTURES / "expected").mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     examples = [
         {"source": torch.randint(VOCABULARY, [source]).tolist(), "target": torch.randint(VOCABULARY, [target]).tolist()}

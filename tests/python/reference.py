@@ -18,6 +18,8 @@ def is_classifier(config: Any) -> bool:
 def loader_of(config: Any) -> Any:
     if is_classifier(config):
         return hf.AutoModelForSequenceClassification
+    if "vision_config" in config.sub_configs:
+        return hf.AutoModelForImageTextToText
     return hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
 
 

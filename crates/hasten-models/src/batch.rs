@@ -224,8 +224,16 @@ impl AttentionMetadata {
     }
 
     /// From `[tokens, heads, head_dim]` each, to `[tokens, num_heads * head_dim]`.
-    pub(crate) fn attend(&self, pass: &Pass, layer_idx: usize, qkv: [Tensor; 3], options: &AttentionOptions) -> Result<Tensor> {
-        if let AttentionMode::Prefill { kv_cache, slots, .. } | AttentionMode::Decode { kv_cache, slots, .. } = &self.mode {
+    pub(crate) fn attend(
+        &self,
+        pass: &Pass,
+        layer_idx: usize,
+        qkv: [Tensor; 3],
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        if let AttentionMode::Prefill { kv_cache, slots, .. } | AttentionMode::Decode { kv_cache, slots, .. } =
+            &self.mode
+        {
             kv_cache.store(slots, layer_idx, &qkv[1], &qkv[2])?;
         }
         self.attend_to_shared(pass, layer_idx, qkv, options)

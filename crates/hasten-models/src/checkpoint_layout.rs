@@ -19,7 +19,11 @@ pub(crate) struct CheckpointLayout {
 pub(crate) enum Role {
     Parameter(String),
     /// One expert's matrix, or with `gate_up_proj` one of its two halves, in a parameter that stacks them all.
-    ExpertPart { parameter: String, expert: usize, part: usize },
+    ExpertPart {
+        parameter: String,
+        expert: usize,
+        part: usize,
+    },
     /// It is not loaded, and is saved as it was.
     Carried,
 }
@@ -30,7 +34,8 @@ impl CheckpointLayout {
         for (stored, in_modules) in &self.renames {
             name = name.replacen(stored, in_modules, 1);
         }
-        let is_in_tower = self.has_towers && !name.starts_with("model.language_model.") && !name.starts_with("lm_head.");
+        let is_in_tower =
+            self.has_towers && !name.starts_with("model.language_model.") && !name.starts_with("lm_head.");
         if is_in_tower || self.unused.iter().any(|part| name.contains(part)) {
             return Role::Carried;
         }

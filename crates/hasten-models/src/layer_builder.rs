@@ -50,8 +50,8 @@ impl LayerBuilder {
             projections: Rc::default(),
             adapter: adapter.map(Rc::new),
             split: None,
-is_quantizable: false,
-experts: Rc::default(),
+            is_quantizable: false,
+            experts: Rc::default(),
             fan_in_fan_out: spec.fan_in_fan_out,
             classifier: classifier.map(Rc::new),
         }
@@ -128,11 +128,24 @@ experts: Rc::default(),
         self.linear(name, hidden_size, num_experts, bias, true)
     }
 
-    fn linear(&self, name: &str, in_features: usize, out_features: usize, bias: bool, is_router: bool) -> Result<Projection> {
+    fn linear(
+        &self,
+        name: &str,
+        in_features: usize,
+        out_features: usize,
+        bias: bool,
+        is_router: bool,
+    ) -> Result<Projection> {
         let &Self { split, is_quantizable, .. } = self;
         let builder = self.builder.child(name);
         let path = builder.path().to_owned();
-        self.projections.borrow_mut().push(ProjectionShape { path, in_features, out_features, is_quantizable, is_router });
+        self.projections.borrow_mut().push(ProjectionShape {
+            path,
+            in_features,
+            out_features,
+            is_quantizable,
+            is_router,
+        });
         let lora = match &self.adapter {
             Some(adapter) => adapter.layer_for(&builder, in_features, out_features, split)?,
             None => None,
@@ -160,11 +173,21 @@ experts: Rc::default(),
     ) -> Result<[ExpertProjection; 2]> {
         let make = |name: &str, in_features, out_features| -> Result<ExpertProjection> {
             let full_name = self.builder.child(name).path().to_owned();
-            self.experts.borrow_mut().push(ExpertsShape { name: full_name, num_experts, in_features, out_features, is_transposed });
-            let base_layer = GroupedLinear::new(&self.builder, name, [num_experts, out_features, in_features], is_transposed)?;
+            self.experts.borrow_mut().push(ExpertsShape {
+                name: full_name,
+                num_experts,
+                in_features,
+                out_features,
+                is_transposed,
+            });
+            let base_layer =
+                GroupedLinear::new(&self.builder, name, [num_experts, out_features, in_features], is_transposed)?;
             Ok(ExpertProjection { base_layer })
         };
-        Ok([make("gate_up_proj", hidden_size, 2 * intermediate_size)?, make("down_proj", intermediate_size, hidden_size)?])
+        Ok([
+            make("gate_up_proj", hidden_size, 2 * intermediate_size)?,
+            make("down_proj", intermediate_size, hidden_size)?,
+        ])
     }
 
     pub(crate) fn num_labels(&self) -> Result<usize> {

@@ -5,12 +5,13 @@ use std::rc::Rc;
 
 use hasten::dispatch::{Budgets, Plan, Room, Strategy};
 use hasten::{Accelerator, Builder, DType, Device, Result, WeightSource, refuse};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT, LmHead};
 use crate::lora::{AdapterInit, peft};
-use crate::saved::MetadataFiles;
+use crate::pretrained::read_json;
+use crate::saved::{MetadataFiles, PROCESSOR_FILES};
 use crate::weights::Weights;
 use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
 
@@ -153,6 +154,7 @@ impl Pretrained {
             config: peft::config(self.base.name(), lora, &self.spec, is_tied),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
+            processor: Vec::new(),
             usage,
         })
     }
@@ -161,17 +163,25 @@ impl Pretrained {
         let mut config = self.config.map.clone();
         // transformers 4 recorded the folder that the base model was loaded from.
         config.shift_remove("_name_or_path");
+        // The code that it names is not saved, and the type is built in.
+        config.shift_remove("auto_map");
         // transformers would otherwise round the trained weights to the type that the base model was stored in.
-        for key in ["dtype", "torch_dtype"] {
-            if let Some(stated) = config.get_mut(key) {
-                *stated = format!("{dtype:?}").into();
+        edit_with_text_config(&mut config, |config| {
+            for key in ["dtype", "torch_dtype"] {
+                if let Some(stated) = config.get_mut(key) {
+                    *stated = format!("{dtype:?}").into();
+                }
             }
-        }
+        });
         match &usage.labels {
             Some(labels) => labels.write_to(&mut config),
             // T5's own class reads this key as "do not scale the output", and finds a separate head by itself.
             None if !is_tied && !self.spec.is_encoder_decoder => {
-                config.insert("tie_word_embeddings".to_owned(), false.into());
+                edit_with_text_config(&mut config, |config| {
+                    config.insert("tie_word_embeddings".to_owned(), false.into());
+                    // LFM2's older key, which would win.
+                    config.shift_remove("tie_embedding");
+                });
             }
             None => {}
         }
@@ -180,7 +190,26 @@ impl Pretrained {
             config: Value::Object(config),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
+            processor: self.processor_files()?,
             usage,
         })
+    }
+
+    fn processor_files(&self) -> Result<Vec<(&'static str, Value)>> {
+        let mut files = Vec::new();
+        if self.spec.layout.has_towers {
+            for name in PROCESSOR_FILES {
+                files.extend(read_json(&self.base, name)?.map(|content| (name, content.map.into())));
+            }
+        }
+        Ok(files)
+    }
+}
+
+/// Changes a config, and the `text_config` in it if it wraps a text model.
+fn edit_with_text_config(config: &mut Map<String, Value>, edit: impl Fn(&mut Map<String, Value>)) {
+    edit(config);
+    if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+        edit(text_config);
     }
 }

@@ -72,7 +72,10 @@ impl Pretrained {
         let quantization = usage.quantization.take();
 
         // A full checkpoint lacks only what is never trained.
-        let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.spec.has_final_logits_bias && self.spec.layout == CheckpointLayout::default() && !self.spec.has_buffers;
+        let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _))
+            && !self.spec.has_final_logits_bias
+            && self.spec.layout == CheckpointLayout::default()
+            && !self.spec.has_buffers;
         let is_tied = if has_every_tensor {
             tensors.write(None, folder, format)?;
             !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
@@ -143,7 +146,9 @@ impl<'a> TrainedTensors<'a> {
             Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
             _ => self.load(name, shape)?.to_dtype(*dtype),
         });
-        let write = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| write_shards(folder, entries, tensors, format.max_shard_size);
+        let write = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| {
+            write_shards(folder, entries, tensors, format.max_shard_size)
+        };
         match base {
             Some(base) => base.weights.files.write_like(&entries, &mut tensors, write),
             None => write(&entries, &mut tensors),

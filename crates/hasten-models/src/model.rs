@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use hasten::internal::{Entry, DEFAULT_MAX_SHARD_SIZE, write_parameters, write_shards};
+use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, Entry, write_parameters, write_shards};
 use hasten::torch::without_autocast;
 use hasten::{DType, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
@@ -13,8 +13,8 @@ use crate::indices::{index_tensor, padded_ids, padded_index_tensor};
 use crate::lm_head::LmHead;
 use crate::lora::peft;
 use crate::lora::trainable_tokens::TrainableTokens;
-use crate::weights::Weights;
 use crate::saved::MetadataFiles;
+use crate::weights::Weights;
 use crate::{Example, Label, Usage};
 
 /// A language model or a classifier, on a device.
@@ -185,7 +185,9 @@ impl Model {
             save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(with_peft_name))
         } else {
             let named = self.parameters.all().map(|parameter| (parameter.name().to_owned(), parameter));
-            let write = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| write_shards(folder, entries, tensors, max_shard_size);
+            let write = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| {
+                write_shards(folder, entries, tensors, max_shard_size)
+            };
             write_parameters(named, |entries, tensors| match &self.published {
                 Some(weights) => weights.files.write_like(entries, tensors, write),
                 None => write(entries, tensors),

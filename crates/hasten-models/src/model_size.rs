@@ -83,7 +83,9 @@ impl ModelSize {
                 .any(|key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16")),
             quantization: options.quantization,
             attention: with_dropout(spec.attention),
-            sliding_attention: spec.sliding_attention.map(|sliding| SlidingAttention { shape: with_dropout(sliding.shape), ..sliding }),
+            sliding_attention: spec
+                .sliding_attention
+                .map(|sliding| SlidingAttention { shape: with_dropout(sliding.shape), ..sliding }),
             is_encoder_decoder: spec.is_encoder_decoder,
         }
     }
@@ -104,7 +106,8 @@ impl ModelSize {
         let Some(sliding) = self.sliding_attention.filter(|sliding| sliding.window < longest) else {
             return vec![("each block", self.attention)];
         };
-        let has_one_size = sliding.shape.with_mask_type(MaskType::Causal) == self.attention.with_mask_type(MaskType::Causal);
+        let has_one_size =
+            sliding.shape.with_mask_type(MaskType::Causal) == self.attention.with_mask_type(MaskType::Causal);
         if has_one_size {
             return vec![("each block", sliding.shape)];
         }

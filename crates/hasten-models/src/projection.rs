@@ -46,7 +46,12 @@ impl Projection {
 
     /// The outputs of a layer that stands for several, as parts of these sizes. Under tensor parallelism the ranks'
     /// slices of its weight do not follow the parts, so the outputs are joined and each part is divided anew.
-    pub(crate) fn forward_fused<const N: usize>(&self, pass: &Pass, input: &Tensor, sizes: [usize; N]) -> Result<[Tensor; N]> {
+    pub(crate) fn forward_fused<const N: usize>(
+        &self,
+        pass: &Pass,
+        input: &Tensor,
+        sizes: [usize; N],
+    ) -> Result<[Tensor; N]> {
         let parts = pass.all_gather_outputs(&self.forward(pass, input)?)?.split(&sizes, 1)?;
         let own_parts = parts.iter().map(|part| pass.own_outputs(part)).collect::<Result<Vec<_>>>()?;
         let Ok(own_parts) = own_parts.try_into() else { bug!("a fused projection gave too few parts") };

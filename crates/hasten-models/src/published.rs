@@ -35,7 +35,9 @@ impl StoredExperts {
         let num_experts = parts.len().div_ceil(parts_per_expert);
         let mut places = (0..num_experts).flat_map(|expert| (0..parts_per_expert).map(move |part| (expert, part)));
         if let Some((expert, _)) = places.find(|place| !parts.contains_key(place)) {
-            refuse!("a tensor of expert {expert} is missing from the weights of {parameter}. Download or save them again.");
+            refuse!(
+                "a tensor of expert {expert} is missing from the weights of {parameter}. Download or save them again."
+            );
         }
         let parts: Vec<String> = parts.into_values().collect();
         let Some(&[rows, columns]) = files.shape(&parts[0]) else {
@@ -64,7 +66,8 @@ impl StoredExperts {
                 self.shape
             );
         }
-        let dtypes = self.parts.iter().map(|part| files.stored_type(part, &self.part_shape())).collect::<Result<Vec<_>>>()?;
+        let dtypes =
+            self.parts.iter().map(|part| files.stored_type(part, &self.part_shape())).collect::<Result<Vec<_>>>()?;
         Ok(dtypes[0].filter(|_| dtypes.iter().all(|dtype| *dtype == dtypes[0])).unwrap_or(DType::F32))
     }
 }
@@ -133,7 +136,8 @@ impl PublishedFiles {
 
     /// Whether a model's own parameters, under their own names, would be all of these files.
     pub(crate) fn are_plain(&self) -> bool {
-        self.carried.is_empty() && self.names().all(|name| self.experts(name).is_none() && self.stored_name(name) == name)
+        self.carried.is_empty()
+            && self.names().all(|name| self.experts(name).is_none() && self.stored_name(name) == name)
     }
 
     /// Gives `write` the parameters as these files hold them, and then the tensors that were never loaded.
@@ -145,7 +149,11 @@ impl PublishedFiles {
     ) -> Result<()> {
         let mut entries = Vec::new();
         for parameter in parameters {
-            let entry = |name: &str, shape: &[usize]| Entry { name: name.to_owned(), dtype: parameter.dtype, shape: shape.to_vec() };
+            let entry = |name: &str, shape: &[usize]| Entry {
+                name: name.to_owned(),
+                dtype: parameter.dtype,
+                shape: shape.to_vec(),
+            };
             match self.experts(&parameter.name) {
                 Some(experts) => entries.extend(experts.parts.iter().map(|part| entry(part, &experts.part_shape()))),
                 None => entries.push(entry(self.stored_name(&parameter.name), &parameter.shape)),

@@ -54,8 +54,10 @@ impl Recurrence {
             end += seq_len;
             rows.extend((1..=count).rev().map(|back| if back <= seq_len { end - back } else { zero_row } as i64));
         }
-        let with_zero_row = operator!("aten::constant_pad_nd", input, [0, 0, 0, 1])?.remove(0);
-        with_zero_row.index_select(0, &index_tensor(&rows, input.device())?)?.unflatten(0, &[self.seq_lens.len(), count])
+        let with_zero_row = operator!("aten::constant_pad_nd", input, [0_i64, 0, 0, 1])?.remove(0);
+        with_zero_row
+            .index_select(0, &index_tensor(&rows, input.device())?)?
+            .unflatten(0, &[self.seq_lens.len(), count])
     }
 
     /// As [`gated_delta_rule`].
@@ -65,7 +67,8 @@ impl Recurrence {
             Phase::Prefill(cache) => (cache, None),
             Phase::Decode(cache) => (cache, Some(cache.recurrent_state(layer_idx, StateKind::Delta)?)),
         };
-        let (output, Some(final_state)) = gated_delta_rule(inputs, &self.seq_lens, initial_state.as_ref(), true)? else {
+        let (output, Some(final_state)) = gated_delta_rule(inputs, &self.seq_lens, initial_state.as_ref(), true)?
+        else {
             bug!("the delta rule gave no final state");
         };
         cache.set_recurrent_state(layer_idx, StateKind::Delta, final_state);
@@ -74,7 +77,12 @@ impl Recurrence {
 }
 
 /// One output for each sequence, from its last inputs: `[sequences, kernel_size, channels]`.
-fn convolve_window(window: &Tensor, weight: &Tensor, bias: Option<&Tensor>, activation: Option<Activation>) -> Result<Tensor> {
+fn convolve_window(
+    window: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    activation: Option<Activation>,
+) -> Result<Tensor> {
     let mut output = window.to_dtype(DType::F32)?.mul(&weight.transpose(0, 1)?)?.sum_over(&[1], false)?;
     if let Some(bias) = bias {
         output = output.add(bias)?;

@@ -15,6 +15,9 @@ use crate::{Usage, hub_error};
 pub(crate) const CONFIG_FILE: &str = "config.json";
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// What a model with a vision or audio tower needs to read images and sounds.
+pub(crate) const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 const WEIGHT_NAMES: [(&str, &str); 4] = [
     ("model", ".safetensors"),
     ("pytorch_model", ".bin"),
@@ -30,6 +33,8 @@ pub(crate) struct MetadataFiles {
     pub(crate) config: Value,
     pub(crate) generation: GenerationConfig,
     pub(crate) tokenizer: Option<Rc<Tokenizer>>,
+    /// The [`PROCESSOR_FILES`] that the base model has, with their content.
+    pub(crate) processor: Vec<(&'static str, Value)>,
     pub(crate) usage: Usage,
 }
 
@@ -42,6 +47,9 @@ impl MetadataFiles {
         }
         if self.usage != Usage::default() {
             write_json(folder, USAGE_FILE, &json!(self.usage))?;
+        }
+        for (file, content) in &self.processor {
+            write_json(folder, file, content)?;
         }
         let mut generation = self.generation.keys.clone();
         // So that transformers translates in the trained direction without being told.
@@ -90,6 +98,7 @@ fn set_tokenizer_languages(folder: &Path, source_lang: &str, target_lang: &str) 
 pub fn is_model_file(name: &str) -> bool {
     WEIGHT_NAMES.into_iter().any(|(stem, extension)| is_weights_file(name, stem, extension))
         || [CONFIG_FILE, GENERATION_FILE, USAGE_FILE, peft::CONFIG_FILE].contains(&name)
+        || PROCESSOR_FILES.contains(&name)
         || Tokenizer::FILES.contains(&name)
 }
 

@@ -8,11 +8,11 @@ use hasten_hub::ModelFiles;
 
 use crate::architectures::ModelSpec;
 use crate::checkpoint_layout::CheckpointLayout;
-use crate::published::PublishedFiles;
 use crate::hub_error;
 use crate::json_config::JsonConfig;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::peft;
+use crate::published::PublishedFiles;
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 const PICKLED_FILE: &str = "pytorch_model.bin";

@@ -152,10 +152,19 @@ pub struct GroupedLinear {
 impl GroupedLinear {
     /// Makes the parameter `name`, of `[num_experts, out_features, in_features]`. If it `is_transposed`, the last two
     /// change places.
-    pub fn new(builder: &Builder, name: &str, [num_experts, out_features, in_features]: [usize; 3], is_transposed: bool) -> Result<Self> {
+    pub fn new(
+        builder: &Builder,
+        name: &str,
+        [num_experts, out_features, in_features]: [usize; 3],
+        is_transposed: bool,
+    ) -> Result<Self> {
         let init = Init::Uniform((in_features as f64).sqrt().recip());
         let read_as = Some(builder.policy.precision.compute_dtype());
-        let shape = if is_transposed { [num_experts, in_features, out_features] } else { [num_experts, out_features, in_features] };
+        let shape = if is_transposed {
+            [num_experts, in_features, out_features]
+        } else {
+            [num_experts, out_features, in_features]
+        };
         let weight = builder.make(name, &shape, init, Some(LinearWeight { read_as, is_transposed }))?;
         let codebook = match weight.format() {
             StorageFormat::Quantized { kind, .. } => Some(Codebook::new(kind, in_features, weight.tensor().device())?),
@@ -236,7 +245,11 @@ pub struct RmsNorm {
 impl RmsNorm {
     /// Makes `weight`.
     pub fn new(builder: &Builder, hidden_size: usize, epsilon: f64) -> Result<Self> {
-        Ok(Self { weight: builder.parameter("weight", &[hidden_size], Init::Constant(1.0))?, epsilon, is_zero_centered: false })
+        Ok(Self {
+            weight: builder.parameter("weight", &[hidden_size], Init::Constant(1.0))?,
+            epsilon,
+            is_zero_centered: false,
+        })
     }
 
     /// As [`Self::new`], but multiplies by `1 + w`, as Gemma's norms do.

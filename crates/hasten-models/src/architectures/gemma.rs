@@ -5,9 +5,11 @@ use hasten::ops::{Activation, MaskType};
 use serde_json::json;
 
 use super::layer_types::{FULL, SLIDING, all_but_every, read_masks, read_num_layers};
-use crate::json_config::JsonConfig;
-use crate::nn::{AttentionConfig, DecoderConfig, LayerConfig, MlpConfig, OlderRopeKeys, QkNorm, RotaryEmbedding, SublayerNorms};
 use crate::config_keys::read_activation;
+use crate::json_config::JsonConfig;
+use crate::nn::{
+    AttentionConfig, DecoderConfig, LayerConfig, MlpConfig, OlderRopeKeys, QkNorm, RotaryEmbedding, SublayerNorms,
+};
 
 pub(super) fn read_gemma(config: &JsonConfig) -> Result<DecoderConfig> {
     let config = &with_gemma2_defaults(&config.with_defaults(&json!({
@@ -29,7 +31,8 @@ pub(super) fn read_gemma(config: &JsonConfig) -> Result<DecoderConfig> {
 
 /// Gemma 2 has a window in every other layer, a norm on each side of a sublayer, and caps on scores and logits.
 pub(super) fn read_gemma2(config: &JsonConfig) -> Result<DecoderConfig> {
-    let config = &with_gemma2_defaults(config).with_defaults(&json!({ "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0 }));
+    let config = &with_gemma2_defaults(config)
+        .with_defaults(&json!({ "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0 }));
     let attention = AttentionConfig {
         scaling: read_scaling(config)?,
         softcap: config.positive("attn_logit_softcapping")?,

@@ -5,10 +5,13 @@ use hasten::Result;
 use hasten::ops::MaskType;
 use serde_json::json;
 
+use super::gemma::{read_mlp, with_four_norms, with_gemma2_defaults};
 use super::layer_types::{FULL, SLIDING, all_but_every, read_masks};
 use crate::json_config::JsonConfig;
-use crate::nn::{AttentionConfig, DecoderConfig, ExpertsKind, FeedForwardConfig, KvSource, LayerConfig, MlpConfig, MoeConfig, OlderRopeKeys, PerLayerInputsConfig, QkNorm, RotaryEmbedding, RouterKind};
-use super::gemma::{read_mlp, with_four_norms, with_gemma2_defaults};
+use crate::nn::{
+    AttentionConfig, DecoderConfig, ExpertsKind, FeedForwardConfig, KvSource, LayerConfig, MlpConfig, MoeConfig,
+    OlderRopeKeys, PerLayerInputsConfig, QkNorm, RotaryEmbedding, RouterKind,
+};
 
 pub(super) fn read(config: &JsonConfig) -> Result<DecoderConfig> {
     let config = &with_gemma2_defaults(&config.with_defaults(&json!({

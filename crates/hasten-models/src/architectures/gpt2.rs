@@ -6,10 +6,10 @@ use hasten::layers::{Embedding, LayerNorm};
 use hasten::ops::{Activation, AttentionOptions, AttentionShape, MaskType};
 use hasten::{Pass, Result, Tensor, Unit};
 
-use crate::config_keys::{read_activation, read_num_heads, require_class};
 use super::layers::{FeedForward, NormPosition, Residual, embed_positions};
 use super::{Architecture, ModelSpec, Network};
 use crate::batch::{AttentionMetadata, PackedBatch, keep_rows};
+use crate::config_keys::{read_activation, read_num_heads, require_class};
 use crate::json_config::JsonConfig;
 use crate::layer_builder::LayerBuilder;
 use crate::projection::Projection;
@@ -91,7 +91,8 @@ impl Attention {
     fn forward(&self, pass: &Pass, hidden_states: &Tensor, metadata: &AttentionMetadata) -> Result<Tensor> {
         let [qkv] = Projection::forward_to_heads(pass, hidden_states, [&self.c_attn], self.head_dim)?;
         let parts = qkv.split(&[self.num_heads; 3], 1)?;
-        let attn_output = metadata.attend(pass, self.layer_idx, std::array::from_fn(|part| parts[part].clone()), &self.options)?;
+        let attn_output =
+            metadata.attend(pass, self.layer_idx, std::array::from_fn(|part| parts[part].clone()), &self.options)?;
         self.c_proj.forward(pass, &attn_output)
     }
 }

@@ -25,7 +25,13 @@ pub(super) fn read(config: &JsonConfig) -> Result<DecoderConfig> {
         alpha: config.positive("swiglu_alpha")?.unwrap_or(1.702),
         limit: config.positive("swiglu_limit")?.unwrap_or(7.0),
     };
-    let moe = MoeConfig { router: RouterKind::Biased, ..MoeConfig::read(config, "num_experts_per_tok", "intermediate_size", experts)? };
+    let moe = MoeConfig {
+        router: RouterKind::Biased,
+        ..MoeConfig::read(config, "num_experts_per_tok", "intermediate_size", experts)?
+    };
     let masks = read_masks(config, all_but_every(2))?;
-    DecoderConfig::read(config, masks.into_iter().map(|mask| LayerConfig::new(attention.with_mask(mask), moe)).collect())
+    DecoderConfig::read(
+        config,
+        masks.into_iter().map(|mask| LayerConfig::new(attention.with_mask(mask), moe)).collect(),
+    )
 }

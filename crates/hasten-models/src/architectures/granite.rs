@@ -4,9 +4,9 @@ use hasten::Result;
 use serde_json::json;
 
 use super::layer_types::{FULL, read_num_layers};
+use crate::config_keys::read_activation;
 use crate::json_config::JsonConfig;
 use crate::nn::{AttentionConfig, DecoderConfig, LayerConfig, MlpConfig, MlpInput};
-use crate::config_keys::read_activation;
 
 pub(super) fn read(config: &JsonConfig) -> Result<DecoderConfig> {
     let config = &config.with_defaults(&json!({ "max_position_embeddings": 2048 }));

@@ -13,7 +13,11 @@ pub(super) fn read_num_layers(config: &JsonConfig) -> Result<usize> {
 }
 
 /// For each layer, whether its type is `other` and not full attention. `by_default` decides without `layer_types`.
-pub(super) fn read_layer_types(config: &JsonConfig, other: &str, by_default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+pub(super) fn read_layer_types(
+    config: &JsonConfig,
+    other: &str,
+    by_default: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
     let num_layers = read_num_layers(config)?;
     let Some(names) = config.strings("layer_types")? else { return Ok((0..num_layers).map(by_default).collect()) };
     if names.len() != num_layers {
@@ -28,7 +32,11 @@ pub(super) fn read_layer_types(config: &JsonConfig, other: &str, by_default: imp
 /// Each layer's mask. `is_sliding` decides without `layer_types`.
 pub(super) fn read_masks(config: &JsonConfig, is_sliding: impl Fn(usize) -> bool) -> Result<Vec<MaskType>> {
     let mask = |is_sliding| {
-        if is_sliding { config.required("sliding_window", JsonConfig::size).map(MaskType::SlidingWindow) } else { Ok(MaskType::Causal) }
+        if is_sliding {
+            config.required("sliding_window", JsonConfig::size).map(MaskType::SlidingWindow)
+        } else {
+            Ok(MaskType::Causal)
+        }
     };
     read_layer_types(config, SLIDING, is_sliding)?.into_iter().map(mask).collect()
 }

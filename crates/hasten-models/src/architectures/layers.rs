@@ -58,7 +58,14 @@ impl MultiHeadAttention {
         let project_kv = |pass: &Pass, input: &Tensor| {
             Projection::forward_to_heads(pass, input, [&self.k_proj, &self.v_proj], self.head_dim)
         };
-        let attn_output = metadata.attend_to_encoder(pass, self.layer_idx, query, encoder_hidden_states, project_kv, &self.options)?;
+        let attn_output = metadata.attend_to_encoder(
+            pass,
+            self.layer_idx,
+            query,
+            encoder_hidden_states,
+            project_kv,
+            &self.options,
+        )?;
         self.out_proj.forward(pass, &attn_output)
     }
 }

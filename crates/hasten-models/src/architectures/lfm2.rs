@@ -4,9 +4,12 @@ use hasten::Result;
 use hasten::ops::Activation;
 use serde_json::json;
 
-use super::layer_types::{read_layer_types};
+use super::layer_types::read_layer_types;
 use crate::json_config::JsonConfig;
-use crate::nn::{AttentionConfig, AttentionNames, DecoderConfig, LayerConfig, MixerConfig, MlpConfig, MlpInput, QkNorm, ShortConvConfig, SublayerNorms};
+use crate::nn::{
+    AttentionConfig, AttentionNames, DecoderConfig, LayerConfig, MixerConfig, MlpConfig, MlpInput, QkNorm,
+    ShortConvConfig, SublayerNorms,
+};
 
 pub(super) fn read(config: &JsonConfig) -> Result<DecoderConfig> {
     let config = &config.with_defaults(&json!({
@@ -39,7 +42,10 @@ pub(super) fn read(config: &JsonConfig) -> Result<DecoderConfig> {
     let mut layers = Vec::new();
     for is_conv in read_layer_types(config, "conv", is_conv_by_default)? {
         let mixer = if is_conv { MixerConfig::ShortConv(conv) } else { attention.clone().into() };
-        layers.push(LayerConfig::new(mixer, mlp).with_norms(SublayerNorms::pre("operator_norm"), SublayerNorms::pre("ffn_norm")));
+        layers.push(
+            LayerConfig::new(mixer, mlp)
+                .with_norms(SublayerNorms::pre("operator_norm"), SublayerNorms::pre("ffn_norm")),
+        );
     }
     let mut decoder = DecoderConfig::read(config, layers)?;
     decoder.norm.eps = config.positive("norm_eps")?.unwrap_or(1e-5);

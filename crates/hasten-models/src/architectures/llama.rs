@@ -3,7 +3,7 @@
 use hasten::Result;
 use serde_json::json;
 
-use super::layer_types::{read_num_layers};
+use super::layer_types::read_num_layers;
 use crate::json_config::JsonConfig;
 use crate::nn::{AttentionConfig, DecoderConfig, LayerConfig, MlpConfig};
 

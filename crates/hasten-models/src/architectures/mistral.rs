@@ -4,11 +4,11 @@ use hasten::Result;
 use serde_json::json;
 
 use super::layer_types::{read_mask_of_all_layers, read_masks, read_num_layers};
-use crate::json_config::JsonConfig;
-use crate::nn::{AttentionConfig, DecoderConfig, ExpertsKind, LayerConfig, MlpConfig, MoeConfig, RotaryEmbedding};
 use super::llama::SOFT_CAPS;
 use crate::checkpoint_layout::CheckpointLayout;
 use crate::config_keys::read_activation;
+use crate::json_config::JsonConfig;
+use crate::nn::{AttentionConfig, DecoderConfig, ExpertsKind, LayerConfig, MlpConfig, MoeConfig, RotaryEmbedding};
 
 fn forbid_other_options(config: &JsonConfig) -> Result<()> {
     config.forbid(SOFT_CAPS)?;
@@ -23,7 +23,10 @@ pub(super) fn read(config: &JsonConfig) -> Result<DecoderConfig> {
     let mlp = MlpConfig::read(config)?;
     let has_window = config.get("sliding_window").is_some();
     let masks = read_masks(config, |_| has_window)?;
-    DecoderConfig::read(config, masks.into_iter().map(|mask| LayerConfig::new(attention.with_mask(mask), mlp)).collect())
+    DecoderConfig::read(
+        config,
+        masks.into_iter().map(|mask| LayerConfig::new(attention.with_mask(mask), mlp)).collect(),
+    )
 }
 
 /// Ministral 3 scales up the queries of tokens beyond the trained length.

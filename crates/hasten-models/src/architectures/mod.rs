@@ -29,9 +29,9 @@ use hasten::{Pass, Result, Tensor, bug};
 
 pub(crate) use self::spec::{ExpertsShape, ModelSpec, ProjectionShape, SlidingAttention, TensorParallelPlan};
 use crate::batch::PackedBatch;
+use crate::config_keys::require_class;
 use crate::json_config::JsonConfig;
 use crate::layer_builder::LayerBuilder;
-use crate::config_keys::require_class;
 use crate::nn::DecoderConfig;
 
 /// A parsed config.

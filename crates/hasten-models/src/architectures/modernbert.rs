@@ -53,15 +53,23 @@ pub(super) struct Config {
 
 impl Config {
     pub(super) fn read(config: &JsonConfig) -> Result<Self> {
-        let config = &config.with_defaults(&json!({ "max_position_embeddings": 8192, "global_rope_theta": 160_000.0, "local_rope_theta": 1e4 }));
+        let config = &config.with_defaults(
+            &json!({ "max_position_embeddings": 8192, "global_rope_theta": 160_000.0, "local_rope_theta": 1e4 }),
+        );
         let vocab_size = config.required("vocab_size", JsonConfig::size)?;
         let hidden_size = config.required("hidden_size", JsonConfig::size)?;
         let num_heads = read_num_heads(config, "num_attention_heads", hidden_size)?;
         let rope = |layer_type, theta| {
-            RotaryEmbedding::read_for_layer_type(config, layer_type, OlderRopeKeys { theta, is_scaled: true }, hidden_size / num_heads)
+            RotaryEmbedding::read_for_layer_type(
+                config,
+                layer_type,
+                OlderRopeKeys { theta, is_scaled: true },
+                hidden_size / num_heads,
+            )
         };
         // With a null `local_rope_theta`, all layers turn alike.
-        let sliding_theta = if config.get("local_rope_theta").is_some() { "local_rope_theta" } else { "global_rope_theta" };
+        let sliding_theta =
+            if config.get("local_rope_theta").is_some() { "local_rope_theta" } else { "global_rope_theta" };
         let period = config.size("global_attn_every_n_layers")?.unwrap_or(3);
         let flag = |key| config.flag(key).map(Option::unwrap_or_default);
         let rate = |key| config.rate(key).map(Option::unwrap_or_default);
@@ -101,7 +109,13 @@ impl Config {
 
     fn with_dropout(&self, rate: Option<f64>) -> Self {
         let Some(rate) = rate else { return self.clone() };
-        Self { embedding_dropout: rate, attention_dropout: rate, mlp_dropout: rate, classifier_dropout: rate, ..self.clone() }
+        Self {
+            embedding_dropout: rate,
+            attention_dropout: rate,
+            mlp_dropout: rate,
+            classifier_dropout: rate,
+            ..self.clone()
+        }
     }
 
     fn norm(&self, builder: &LayerBuilder, name: &str) -> Result<LayerNorm> {
@@ -143,7 +157,13 @@ impl EncoderLayer {
         })
     }
 
-    fn attention(&self, pass: &Pass, input: &Tensor, metadata: &AttentionMetadata, positions: &Positions) -> Result<Tensor> {
+    fn attention(
+        &self,
+        pass: &Pass,
+        input: &Tensor,
+        metadata: &AttentionMetadata,
+        positions: &Positions,
+    ) -> Result<Tensor> {
         let config = &self.config;
         let [qkv] = Projection::forward_to_heads(pass, input, [&self.attn_wqkv], config.head_dim())?;
         let parts = qkv.split(&[config.num_heads; 3], 1)?;
@@ -160,7 +180,13 @@ impl EncoderLayer {
         self.mlp_wo.forward(pass, &intermediate)
     }
 
-    fn forward(&self, pass: &Pass, hidden_states: &Tensor, metadata: &AttentionMetadata, positions: &Positions) -> Result<Tensor> {
+    fn forward(
+        &self,
+        pass: &Pass,
+        hidden_states: &Tensor,
+        metadata: &AttentionMetadata,
+        positions: &Positions,
+    ) -> Result<Tensor> {
         let normed = match &self.attn_norm {
             Some(norm) => &norm.forward(hidden_states)?,
             None => hidden_states,
@@ -170,7 +196,12 @@ impl EncoderLayer {
     }
 
     /// `forward` with the engine's hooks around it.
-    fn call(self: &Rc<Self>, pass: &Pass, hidden_states: Tensor, (metadata, positions): (Rc<AttentionMetadata>, Rc<Positions>)) -> Result<Tensor> {
+    fn call(
+        self: &Rc<Self>,
+        pass: &Pass,
+        hidden_states: Tensor,
+        (metadata, positions): (Rc<AttentionMetadata>, Rc<Positions>),
+    ) -> Result<Tensor> {
         let layer = Rc::clone(self);
         let mut outputs = pass.around(&self.unit, &[hidden_states], move |pass, inputs| {
             Ok(vec![layer.forward(pass, &inputs[0], &metadata, &positions)?])
@@ -193,7 +224,8 @@ struct ModernBertForSequenceClassification {
 impl Architecture for Config {
     fn spec(&self) -> ModelSpec {
         let Self { hidden_size, intermediate_size, window, .. } = *self;
-        let shape = |mask_type| AttentionShape::new(self.head_dim(), mask_type).with_dropout(self.attention_dropout > 0.0);
+        let shape =
+            |mask_type| AttentionShape::new(self.head_dim(), mask_type).with_dropout(self.attention_dropout > 0.0);
         let sliding = SlidingAttention { window: window + 1, shape: shape(MaskType::BidirectionalWindow(window)) };
         ModelSpec {
             vocab_size: self.vocab_size,
@@ -244,11 +276,21 @@ impl Network for ModernBertForSequenceClassification {
         &self.tok_embeddings
     }
 
-    fn classify(&self, pass: &Pass, batch: &PackedBatch, inputs_embeds: &Tensor, _second_segment_starts: &[usize]) -> Result<Tensor> {
+    fn classify(
+        &self,
+        pass: &Pass,
+        batch: &PackedBatch,
+        inputs_embeds: &Tensor,
+        _second_segment_starts: &[usize],
+    ) -> Result<Tensor> {
         let config = &self.config;
         let full = (batch.self_attention(MaskType::Bidirectional)?, Rc::new(config.full_rope.forward(batch)?));
-        let sliding = (batch.self_attention(MaskType::BidirectionalWindow(config.window))?, Rc::new(config.sliding_rope.forward(batch)?));
-        let mut hidden_states = pass.dropout(&self.embeddings_norm.forward(inputs_embeds)?, config.embedding_dropout)?;
+        let sliding = (
+            batch.self_attention(MaskType::BidirectionalWindow(config.window))?,
+            Rc::new(config.sliding_rope.forward(batch)?),
+        );
+        let mut hidden_states =
+            pass.dropout(&self.embeddings_norm.forward(inputs_embeds)?, config.embedding_dropout)?;
         for (layer, &is_sliding) in self.layers.iter().zip(&config.is_sliding) {
             hidden_states = layer.call(pass, hidden_states, if is_sliding { sliding.clone() } else { full.clone() })?;
         }
@@ -260,7 +302,8 @@ impl Network for ModernBertForSequenceClassification {
 
         // From here on each sequence is one row.
         let pass = pass.packed(&vec![1; batch.num_sequences()]);
-        let features = self.head_norm.forward(&config.classifier_activation.forward(&self.head_dense.forward(&pooled)?)?)?;
+        let features =
+            self.head_norm.forward(&config.classifier_activation.forward(&self.head_dense.forward(&pooled)?)?)?;
         let logits = self.classifier.forward(&pass.dropout(&features, config.classifier_dropout)?)?;
         logits.narrow(0, 0, batch.num_sequences())
     }
@@ -270,7 +313,8 @@ impl Network for ModernBertForSequenceClassification {
 fn mean_of_each_sequence(hidden_states: &Tensor, batch: &PackedBatch) -> Result<Tensor> {
     let device = batch.device;
     // Sequences are numbered from 1 here, so that padding belongs to none.
-    let sequence_of_token = batch.seq_lens.iter().enumerate().flat_map(|(sequence, length)| std::iter::repeat_n(sequence + 1, *length));
+    let sequence_of_token =
+        batch.seq_lens.iter().enumerate().flat_map(|(sequence, length)| std::iter::repeat_n(sequence + 1, *length));
     let sequence_of_token = padded_index_tensor(sequence_of_token, device)?;
     let sequences = padded_index_tensor(1..=batch.num_sequences(), device)?;
     let extra_lengths = padded_index_tensor(batch.seq_lens.iter().map(|length| length - 1), device)?;

@@ -6,7 +6,9 @@ use serde_json::json;
 
 use super::layer_types::{FULL, SLIDING, all_but_every, read_masks};
 use crate::json_config::JsonConfig;
-use crate::nn::{AttentionConfig, DecoderConfig, LayerConfig, MlpConfig, OlderRopeKeys, QkNorm, RotaryEmbedding, SublayerNorms};
+use crate::nn::{
+    AttentionConfig, DecoderConfig, LayerConfig, MlpConfig, OlderRopeKeys, QkNorm, RotaryEmbedding, SublayerNorms,
+};
 
 pub(super) fn read(config: &JsonConfig) -> Result<DecoderConfig> {
     let config = &config.with_defaults(&json!({

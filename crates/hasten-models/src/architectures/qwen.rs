@@ -5,10 +5,10 @@ use hasten::ops::MaskType;
 use serde_json::json;
 
 use super::layer_types::{read_mask_of_all_layers, read_masks, read_num_layers};
-use crate::json_config::JsonConfig;
-use crate::nn::{AttentionConfig, DecoderConfig, ExpertsKind, LayerConfig, MlpConfig, MoeConfig, QkNorm};
 use super::llama::SOFT_CAPS;
 use crate::checkpoint_layout::CheckpointLayout;
+use crate::json_config::JsonConfig;
+use crate::nn::{AttentionConfig, DecoderConfig, ExpertsKind, LayerConfig, MlpConfig, MoeConfig, QkNorm};
 
 /// What Qwen's files call each expert's layers.
 pub(super) const EXPERT_LAYERS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
@@ -64,7 +64,11 @@ fn read_qwen3_attention(config: &JsonConfig) -> Result<AttentionConfig> {
 
 /// The published configs state a `sliding_window` that they do not use.
 fn read_window(config: &JsonConfig) -> Result<MaskType> {
-    if config.flag("use_sliding_window")? == Some(true) { read_mask_of_all_layers(config) } else { Ok(MaskType::Causal) }
+    if config.flag("use_sliding_window")? == Some(true) {
+        read_mask_of_all_layers(config)
+    } else {
+        Ok(MaskType::Causal)
+    }
 }
 
 /// Without `layer_types`, the layers from `max_window_layers` on have the window.
@@ -76,5 +80,8 @@ fn read_dense(config: &JsonConfig, attention: &AttentionConfig) -> Result<Decode
         return Err(config.unsupported("layer_types", "full_attention, and sliding_attention with use_sliding_window"));
     }
     let mlp = MlpConfig::read(config)?;
-    DecoderConfig::read(config, masks.into_iter().map(|mask| LayerConfig::new(attention.with_mask(mask), mlp)).collect())
+    DecoderConfig::read(
+        config,
+        masks.into_iter().map(|mask| LayerConfig::new(attention.with_mask(mask), mlp)).collect(),
+    )
 }

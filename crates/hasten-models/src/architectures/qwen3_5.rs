@@ -5,11 +5,14 @@ use hasten::ops::Activation;
 use serde_json::json;
 
 use super::layer_types::{all_but_every, read_layer_types};
-use crate::json_config::JsonConfig;
-use crate::nn::{AttentionConfig, DecoderConfig, ExpertsKind, FeedForwardConfig, GatedDeltaNetConfig, LayerConfig, MixerConfig, MlpConfig, MoeConfig, QkNorm, RotaryEmbedding};
 use super::qwen::EXPERT_LAYERS;
 use crate::checkpoint_layout::CheckpointLayout;
 use crate::config_keys::read_activation;
+use crate::json_config::JsonConfig;
+use crate::nn::{
+    AttentionConfig, DecoderConfig, ExpertsKind, FeedForwardConfig, GatedDeltaNetConfig, LayerConfig, MixerConfig,
+    MlpConfig, MoeConfig, QkNorm, RotaryEmbedding,
+};
 
 pub(super) fn read(config: &JsonConfig) -> Result<DecoderConfig> {
     let config = &config.with_defaults(&json!({ "num_key_value_heads": 4 }));
@@ -32,12 +35,17 @@ pub(super) fn read_moe(config: &JsonConfig) -> Result<DecoderConfig> {
 }
 
 fn read_decoder(config: &JsonConfig, feed_forward: FeedForwardConfig) -> Result<DecoderConfig> {
-    let config = &config.with_defaults(&json!({ "head_dim": 256, "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25 }));
+    let config = &config
+        .with_defaults(&json!({ "head_dim": 256, "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25 }));
     config.forbid(&["mlp_bias"])?;
     if read_activation(config, "hidden_act", "silu")? != Activation::Silu {
         return Err(config.unsupported("hidden_act", "silu for this model type"));
     }
-    let attention = AttentionConfig { qk_norm: Some(QkNorm::EachHead), has_output_gate: true, ..AttentionConfig::read_without_rope(config)? };
+    let attention = AttentionConfig {
+        qk_norm: Some(QkNorm::EachHead),
+        has_output_gate: true,
+        ..AttentionConfig::read_without_rope(config)?
+    };
     // Images have positions on three axes. A text's are the same on all, which makes them the usual ones.
     let attention = attention.with_rope(RotaryEmbedding::read_partial(config, attention.head_dim)?);
     let delta_net = read_delta_net(config)?;

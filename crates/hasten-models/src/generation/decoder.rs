@@ -43,7 +43,14 @@ pub(super) struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     pub(super) fn new(model: &'a Model, pass: &'a Pass, options: &Generation) -> Result<Self> {
         let Some(lm_head) = &model.lm_head else { refuse!("a classifier gives labels, and generates no text") };
-        Ok(Self { model, lm_head, pass, kv_cache: Rc::default(), history: RefCell::default(), gives_log_probs: options.is_beam_search() })
+        Ok(Self {
+            model,
+            lm_head,
+            pass,
+            kv_cache: Rc::default(),
+            history: RefCell::default(),
+            gives_log_probs: options.is_beam_search(),
+        })
     }
 
     /// Reads the sequences as one packed batch, after any encoder has read the prompts.

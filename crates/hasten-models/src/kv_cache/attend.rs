@@ -28,7 +28,8 @@ impl CacheSlots {
         options: &AttentionOptions,
     ) -> Result<Tensor> {
         // A window has already dropped the keys that it hides.
-        let mask_type = if self.kind == AttentionKind::CrossAttention { MaskType::Bidirectional } else { MaskType::Causal };
+        let mask_type =
+            if self.kind == AttentionKind::CrossAttention { MaskType::Bidirectional } else { MaskType::Causal };
         if let Some(output) = attend_cached([query, keys, values], (&self.key_lens, mask_type), options)? {
             return Ok(output);
         }
@@ -64,7 +65,13 @@ impl CacheSlots {
 }
 
 /// For what PyTorch's fused attention lacks. `query` is `[sequences, num_kv_heads, heads in a group, head_dim]`.
-fn eager_attention(query: &Tensor, keys: &Tensor, values: &Tensor, mask: Option<&Tensor>, options: &AttentionOptions) -> Result<Tensor> {
+fn eager_attention(
+    query: &Tensor,
+    keys: &Tensor,
+    values: &Tensor,
+    mask: Option<&Tensor>,
+    options: &AttentionOptions,
+) -> Result<Tensor> {
     let mut scores = query.matmul(&keys.transpose(2, 3)?)?.to_dtype(DType::F32)?.scale(options.scale)?;
     if let Some(softcap) = options.softcap {
         scores = scores.scale(softcap.recip())?.tanh()?.scale(softcap)?;

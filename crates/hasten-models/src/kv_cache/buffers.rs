@@ -94,7 +94,14 @@ impl KvBuffers {
         let Some(slot_tensor) = &slots.slot_tensor else { bug!("the KV cache has made no room for new tokens") };
         if !self.layers.contains_key(&layer_idx) {
             let [_, num_kv_heads, head_dim] = value.dims()?;
-            let zeros = || Tensor::full(&[slots.key_lens.len(), self.capacity, num_kv_heads, head_dim], 0.0, value.dtype(), value.device());
+            let zeros = || {
+                Tensor::full(
+                    &[slots.key_lens.len(), self.capacity, num_kv_heads, head_dim],
+                    0.0,
+                    value.dtype(),
+                    value.device(),
+                )
+            };
             self.layers.insert(layer_idx, CachedKv { keys: zeros()?, values: zeros()? });
         }
         let layer = &self.layers[&layer_idx];
@@ -106,7 +113,9 @@ impl KvBuffers {
             let is_stored_by_kernel = store_cached(cached, &slots.slot_mapping, new)?;
             if !is_stored_by_kernel {
                 let new = new.narrow(0, 0, slot_tensor.numel())?.to_dtype(cached.dtype())?;
-                without_autocast(new.device(), || operator!("aten::index_copy_", cached.flatten(0, 1)?, 0_i64, slot_tensor, new))?;
+                without_autocast(new.device(), || {
+                    operator!("aten::index_copy_", cached.flatten(0, 1)?, 0_i64, slot_tensor, new)
+                })?;
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use hasten::ops::MaskType;
 use hasten::{Device, Result, Tensor, bug};
 
 use self::buffers::KvBuffers;
-pub(crate) use self::buffers::{CachedKv, CacheSlots};
+pub(crate) use self::buffers::{CacheSlots, CachedKv};
 use crate::indices::index_tensor;
 
 /// Whose keys a layer's queries attend to.
@@ -84,7 +84,13 @@ impl KvCache {
     }
 
     /// Makes room for a pass in the layers of one kind, and says where its keys and values go.
-    pub(crate) fn slots(&self, kind: AttentionKind, past_lens: &[usize], new_lens: &[usize], device: Device) -> Result<CacheSlots> {
+    pub(crate) fn slots(
+        &self,
+        kind: AttentionKind,
+        past_lens: &[usize],
+        new_lens: &[usize],
+        device: Device,
+    ) -> Result<CacheSlots> {
         self.0.borrow_mut().buffers(kind).slots(past_lens, new_lens, device)
     }
 
@@ -127,7 +133,10 @@ impl KvCache {
         }
 
         let rows = to_tensor(rows, device)?;
-        let moved = state.buffers.iter_mut().filter(|buffers| buffers.kind != AttentionKind::CrossAttention || !has_same_prompts);
+        let moved = state
+            .buffers
+            .iter_mut()
+            .filter(|buffers| buffers.kind != AttentionKind::CrossAttention || !has_same_prompts);
         for tensor in moved.flat_map(KvBuffers::tensors).chain(state.recurrent.values_mut()) {
             // Under a device map, a layer's cache is on that layer's device.
             *tensor = tensor.index_select(0, &rows.to(tensor.device(), rows.dtype())?)?;

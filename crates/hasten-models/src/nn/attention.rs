@@ -91,7 +91,8 @@ impl Attention {
     ) -> Result<Self> {
         let names = config.names;
         let qkv = QkvProjections::new(builder, &config, hidden_size)?;
-        let o_proj = builder.split(Split::Inputs).projection(names.o_proj, config.q_dim(), hidden_size, config.o_bias)?;
+        let o_proj =
+            builder.split(Split::Inputs).projection(names.o_proj, config.q_dim(), hidden_size, config.o_bias)?;
 
         let shared = builder.split(Split::Shared);
         let qk_norm = |name, all_heads| match config.qk_norm {
@@ -111,7 +112,12 @@ impl Attention {
     }
 
     /// The output, and the keys and values that were attended to.
-    pub(super) fn forward(&self, pass: &Pass, hidden_states: &Tensor, inputs: AttentionInputs) -> Result<(Tensor, KeysAndValues)> {
+    pub(super) fn forward(
+        &self,
+        pass: &Pass,
+        hidden_states: &Tensor,
+        inputs: AttentionInputs,
+    ) -> Result<(Tensor, KeysAndValues)> {
         let (mut query, own_kv) = self.qkv.forward(pass, hidden_states, &self.config)?;
         let mut gate = None;
         if self.config.has_output_gate {
@@ -150,7 +156,12 @@ impl Attention {
         Ok((halves[0].flatten(1, 2)?, halves[1].flatten(1, 2)?))
     }
 
-    fn keys_and_values(&self, pass: &Pass, [key, value]: &[Tensor; 2], positions: Option<&Positions>) -> Result<KeysAndValues> {
+    fn keys_and_values(
+        &self,
+        pass: &Pass,
+        [key, value]: &[Tensor; 2],
+        positions: Option<&Positions>,
+    ) -> Result<KeysAndValues> {
         let mut key = self.to_normed_heads(pass, key, self.k_norm.as_ref())?;
         if let Some(positions) = positions {
             key = positions.apply_to_key(&key)?;

@@ -75,7 +75,9 @@ impl AttentionConfig {
         }
         let head_dim = config.size("head_dim")?.unwrap_or(hidden_size / num_heads);
         if head_dim == 0 {
-            return Err(config.error(format_args!("num_attention_heads ({num_heads}) is above hidden_size ({hidden_size})")));
+            return Err(
+                config.error(format_args!("num_attention_heads ({num_heads}) is above hidden_size ({hidden_size})"))
+            );
         }
         let bias = config.flag("attention_bias")?.unwrap_or(false);
         Ok(Self {

@@ -25,11 +25,18 @@ pub(super) struct Decoder {
 impl Decoder {
     pub(super) fn new(root: &LayerBuilder, config: &DecoderConfig, dropout: Option<f64>) -> Result<Self> {
         let builder = root.child(config.path.as_str());
-        let embed_tokens = builder.embedding("embed_tokens", config.vocab_size, config.hidden_size)?.with_padding(config.pad_token_id);
-        let per_layer_inputs = config.per_layer_inputs.map(|inputs| PerLayerInputs::new(&builder, inputs, config)).transpose()?;
+        let embed_tokens =
+            builder.embedding("embed_tokens", config.vocab_size, config.hidden_size)?.with_padding(config.pad_token_id);
+        let per_layer_inputs =
+            config.per_layer_inputs.map(|inputs| PerLayerInputs::new(&builder, inputs, config)).transpose()?;
         let mut layers = Vec::new();
         for layer_idx in 0..config.layers.len() {
-            layers.push(Rc::new(DecoderLayer::new(&builder.child("layers").child(layer_idx), config, layer_idx, dropout)?));
+            layers.push(Rc::new(DecoderLayer::new(
+                &builder.child("layers").child(layer_idx),
+                config,
+                layer_idx,
+                dropout,
+            )?));
         }
         let norm = config.norm.build(&builder, config.final_norm, config.hidden_size)?;
         Ok(Self { config: config.clone(), embed_tokens, per_layer_inputs, layers, norm })
@@ -65,7 +72,8 @@ impl Network for Decoder {
                 Some(KvSource::Layer(source)) => kv_by_layer.get(&source).cloned(),
                 _ => None,
             };
-            let inputs = LayerInputs { hidden_states, per_layer_input: per_layer_inputs.get(layer_idx).cloned(), shared_kv };
+            let inputs =
+                LayerInputs { hidden_states, per_layer_input: per_layer_inputs.get(layer_idx).cloned(), shared_kv };
             let outputs = layer.call(pass, inputs, shared.for_layer(config, batch)?)?;
             hidden_states = outputs.hidden_states;
             if let Some(kv) = outputs.kv {

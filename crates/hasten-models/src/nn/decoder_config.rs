@@ -5,7 +5,8 @@ use hasten::ops::MaskType;
 
 use super::decoder::Decoder;
 use super::{
-    Activations, AttentionConfig, FeedForwardConfig, KvSource, LayerConfig, MixerConfig, NormConfig, PerLayerInputsConfig,
+    Activations, AttentionConfig, FeedForwardConfig, KvSource, LayerConfig, MixerConfig, NormConfig,
+    PerLayerInputsConfig,
 };
 use crate::architectures::{Architecture, ModelSpec, Network, SlidingAttention, TensorParallelPlan};
 use crate::checkpoint_layout::CheckpointLayout;
@@ -107,7 +108,8 @@ impl DecoderConfig {
     fn tp_plan(&self) -> TensorParallelPlan {
         let mut divided_sizes = Vec::new();
         for layer in &self.layers {
-            let (MixerConfig::Attention(attention), FeedForwardConfig::Mlp(mlp)) = (&layer.mixer, &layer.feed_forward) else {
+            let (MixerConfig::Attention(attention), FeedForwardConfig::Mlp(mlp)) = (&layer.mixer, &layer.feed_forward)
+            else {
                 return TensorParallelPlan::default();
             };
             let sizes = [
@@ -138,10 +140,13 @@ impl DecoderConfig {
 impl Architecture for DecoderConfig {
     fn spec(&self) -> ModelSpec {
         let num_layers = self.layers.len();
-        let activations = self.layers.iter().fold(Activations::default(), |sum, layer| sum + layer.activations(self.hidden_size));
+        let activations =
+            self.layers.iter().fold(Activations::default(), |sum, layer| sum + layer.activations(self.hidden_size));
         let with_own_kv = self.attentions().filter(|attention| !matches!(attention.kv_source, KvSource::Layer(_)));
         let widest = self.attentions().max_by_key(|attention| attention.head_dim);
-        let windows = self.attentions().filter_map(|attention| Some(SlidingAttention { window: attention.window()?, shape: attention.shape() }));
+        let windows = self
+            .attentions()
+            .filter_map(|attention| Some(SlidingAttention { window: attention.window()?, shape: attention.shape() }));
         let ropes = || self.attentions().filter_map(|attention| attention.rope.as_ref());
         ModelSpec {
             vocab_size: self.vocab_size,

@@ -52,9 +52,13 @@ impl Mixer {
                 let config = AttentionConfig { dropout: dropout.unwrap_or(config.dropout), ..config.clone() };
                 Self::Attention(Attention::new(&builder.child("self_attn"), config, layer_idx, hidden_size, norm)?)
             }
-            MixerConfig::GatedDeltaNet(config) => {
-                Self::GatedDeltaNet(GatedDeltaNet::new(&builder.child("linear_attn"), *config, layer_idx, hidden_size, norm.eps)?)
-            }
+            MixerConfig::GatedDeltaNet(config) => Self::GatedDeltaNet(GatedDeltaNet::new(
+                &builder.child("linear_attn"),
+                *config,
+                layer_idx,
+                hidden_size,
+                norm.eps,
+            )?),
             MixerConfig::ShortConv(config) => {
                 Self::ShortConv(ShortConv::new(&builder.child("conv"), *config, layer_idx, hidden_size)?)
             }
@@ -133,7 +137,12 @@ struct Residual {
 }
 
 impl Residual {
-    fn new(builder: &LayerBuilder, decoder: &DecoderConfig, norms: SublayerNorms, dropout: Option<f64>) -> Result<Self> {
+    fn new(
+        builder: &LayerBuilder,
+        decoder: &DecoderConfig,
+        norms: SublayerNorms,
+        dropout: Option<f64>,
+    ) -> Result<Self> {
         let build = |name| decoder.norm.build(builder, name, decoder.hidden_size);
         Ok(Self {
             pre_norm: norms.pre.map(build).transpose()?,
@@ -168,7 +177,12 @@ pub(super) struct DecoderLayer {
 }
 
 impl DecoderLayer {
-    pub(super) fn new(builder: &LayerBuilder, decoder: &DecoderConfig, layer_idx: usize, dropout: Option<f64>) -> Result<Self> {
+    pub(super) fn new(
+        builder: &LayerBuilder,
+        decoder: &DecoderConfig,
+        layer_idx: usize,
+        dropout: Option<f64>,
+    ) -> Result<Self> {
         let config = &decoder.layers[layer_idx];
         let (unit, builder) = builder.start_unit();
         Ok(Self {
@@ -177,8 +191,15 @@ impl DecoderLayer {
             mixer: Mixer::new(&builder, decoder, layer_idx, dropout)?,
             feed_forward_residual: Residual::new(&builder, decoder, config.feed_forward_norms, dropout)?,
             feed_forward: FeedForward::new(&builder, decoder, &config.feed_forward)?,
-            per_layer_gate: decoder.per_layer_inputs.map(|inputs| PerLayerGate::new(&builder, inputs, decoder)).transpose()?,
-            layer_scalar: if decoder.has_layer_scalars { Some(builder.buffer("layer_scalar", &[1], Init::Constant(1.0))?) } else { None },
+            per_layer_gate: decoder
+                .per_layer_inputs
+                .map(|inputs| PerLayerGate::new(&builder, inputs, decoder))
+                .transpose()?,
+            layer_scalar: if decoder.has_layer_scalars {
+                Some(builder.buffer("layer_scalar", &[1], Init::Constant(1.0))?)
+            } else {
+                None
+            },
             shares_its_kv: decoder.is_kv_source(layer_idx),
         })
     }
@@ -206,7 +227,12 @@ impl DecoderLayer {
 
     /// `forward` with the engine's hooks around it, like a module's `__call__`: sharding, offloading and activation
     /// checkpointing. Backward may run it again, so the closure owns what it uses, and tensors cross it as lists.
-    pub(super) fn call(self: &Rc<Self>, pass: &Pass, inputs: LayerInputs, mixer_inputs: MixerInputs) -> Result<LayerOutputs> {
+    pub(super) fn call(
+        self: &Rc<Self>,
+        pass: &Pass,
+        inputs: LayerInputs,
+        mixer_inputs: MixerInputs,
+    ) -> Result<LayerOutputs> {
         let has_per_layer_input = inputs.per_layer_input.is_some();
         let mut tensors = vec![inputs.hidden_states];
         tensors.extend(inputs.per_layer_input);

@@ -38,7 +38,9 @@ impl GatedDeltaNetConfig {
 
     /// The floats that generation keeps for a sequence.
     pub(super) fn state_size(&self) -> usize {
-        self.value_dim().saturating_mul(self.head_k_dim).saturating_add(self.conv_dim().saturating_mul(self.conv_kernel_size))
+        self.value_dim()
+            .saturating_mul(self.head_k_dim)
+            .saturating_add(self.conv_dim().saturating_mul(self.conv_kernel_size))
     }
 
     pub(super) fn activations(&self) -> Activations {
@@ -79,7 +81,13 @@ impl GatedDeltaNet {
             in_proj_z: builder.projection("in_proj_z", hidden_size, config.value_dim(), false)?,
             in_proj_b: builder.projection("in_proj_b", hidden_size, num_v_heads, false)?,
             in_proj_a: builder.projection("in_proj_a", hidden_size, num_v_heads, false)?,
-            conv1d: CausalConv1d::new(&builder.child("conv1d"), layer_idx, config.conv_dim(), config.conv_kernel_size, false)?,
+            conv1d: CausalConv1d::new(
+                &builder.child("conv1d"),
+                layer_idx,
+                config.conv_dim(),
+                config.conv_kernel_size,
+                false,
+            )?,
             dt_bias: builder.parameter("dt_bias", &[num_v_heads], Init::Constant(1.0))?,
             a_log: builder.parameter("A_log", &[num_v_heads], Init::Constant(0.0))?,
             norm: builder.rms_norm("norm", config.head_v_dim, norm_eps)?,

@@ -84,7 +84,10 @@ impl LayerConfig {
                 mlp.activations() + moe.activations(hidden_size) + Activations::new(9 * hidden_size, 5 * hidden_size)
             }
         };
-        mixer + self.mixer_norms.activations(hidden_size) + feed_forward + self.feed_forward_norms.activations(hidden_size)
+        mixer
+            + self.mixer_norms.activations(hidden_size)
+            + feed_forward
+            + self.feed_forward_norms.activations(hidden_size)
     }
 }
 

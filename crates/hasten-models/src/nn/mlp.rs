@@ -25,7 +25,10 @@ pub(crate) struct MlpConfig {
 /// The names of the layers that read the MLP's input.
 #[derive(Clone, Copy)]
 pub(crate) enum MlpInput {
-    Separate { gate_proj: &'static str, up_proj: &'static str },
+    Separate {
+        gate_proj: &'static str,
+        up_proj: &'static str,
+    },
     /// One layer, whose outputs are the gates and then the values.
     Fused(&'static str),
 }
@@ -71,11 +74,12 @@ impl Mlp {
                 gate_proj: colwise.projection(gate_proj, hidden_size, intermediate_size, bias)?,
                 up_proj: colwise.projection(up_proj, hidden_size, intermediate_size, bias)?,
             },
-            MlpInput::Fused(name) => {
-                InputProjections::Fused { gate_up_proj: colwise.projection(name, hidden_size, 2 * intermediate_size, bias)? }
-            }
+            MlpInput::Fused(name) => InputProjections::Fused {
+                gate_up_proj: colwise.projection(name, hidden_size, 2 * intermediate_size, bias)?,
+            },
         };
-        let down_proj = builder.split(Split::Inputs).projection(config.down_proj, intermediate_size, hidden_size, bias)?;
+        let down_proj =
+            builder.split(Split::Inputs).projection(config.down_proj, intermediate_size, hidden_size, bias)?;
         Ok(Self { input, down_proj, act_fn, intermediate_size })
     }
 

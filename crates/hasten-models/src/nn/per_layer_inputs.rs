@@ -32,8 +32,15 @@ impl PerLayerInputs {
         let features = decoder.layers.len() * config.size;
         Ok(Self {
             config,
-            embed_tokens_per_layer: builder.embedding("embed_tokens_per_layer", config.vocab_size, features)?.with_padding(decoder.pad_token_id),
-            per_layer_model_projection: builder.unquantized().projection("per_layer_model_projection", decoder.hidden_size, features, false)?,
+            embed_tokens_per_layer: builder
+                .embedding("embed_tokens_per_layer", config.vocab_size, features)?
+                .with_padding(decoder.pad_token_id),
+            per_layer_model_projection: builder.unquantized().projection(
+                "per_layer_model_projection",
+                decoder.hidden_size,
+                features,
+                false,
+            )?,
             per_layer_projection_norm: decoder.norm.build(builder, "per_layer_projection_norm", config.size)?,
         })
     }
@@ -49,7 +56,8 @@ impl PerLayerInputs {
         let embedded = self.embed_tokens_per_layer.forward(&input_ids)?.scale((size as f64).sqrt())?;
 
         let [_, hidden_size] = inputs_embeds.dims()?;
-        let projected = self.per_layer_model_projection.forward(pass, inputs_embeds)?.scale((hidden_size as f64).sqrt().recip())?;
+        let projected =
+            self.per_layer_model_projection.forward(pass, inputs_embeds)?.scale((hidden_size as f64).sqrt().recip())?;
         let projected = self.per_layer_projection_norm.forward(&to_heads(&projected, size)?)?.flatten(1, 2)?;
 
         let all_layers = projected.add(&embedded)?.scale(std::f64::consts::FRAC_1_SQRT_2)?;

@@ -29,7 +29,12 @@ impl Rope {
         Self::new(config, parameters, "rope_theta", head_dim)
     }
 
-    pub(super) fn read_for_layer_type(config: &JsonConfig, layer_type: &str, older: OlderRopeKeys, head_dim: usize) -> Result<Self> {
+    pub(super) fn read_for_layer_type(
+        config: &JsonConfig,
+        layer_type: &str,
+        older: OlderRopeKeys,
+        head_dim: usize,
+    ) -> Result<Self> {
         let by_layer_type = config.object("rope_parameters")?.unwrap_or_default();
         if by_layer_type.map.values().any(|value| !value.is_object() && !value.is_null()) {
             return Err(config.unsupported("rope_parameters", "a set of rotary parameters for each type of layer"));
@@ -50,10 +55,13 @@ impl Rope {
             return Err(config.error(format_args!("rotary positions need an even head_dim, and it is {head_dim}")));
         }
         if !(2..=head_dim).contains(&rotary_dim) {
-            return Err(config.error(format_args!("partial_rotary_factor turns {rotary_dim} of a head's {head_dim} features")));
+            return Err(
+                config.error(format_args!("partial_rotary_factor turns {rotary_dim} of a head's {head_dim} features"))
+            );
         }
         let max_positions = config.required("max_position_embeddings", JsonConfig::size)?;
-        let original = config.size("original_max_position_embeddings")?.or(parameters.size("original_max_position_embeddings")?);
+        let original =
+            config.size("original_max_position_embeddings")?.or(parameters.size("original_max_position_embeddings")?);
         Ok(Self {
             theta: parameters.positive("rope_theta")?.or(config.positive(theta_key)?).unwrap_or(10_000.0),
             parameters,
@@ -101,26 +109,45 @@ pub(super) enum RopeType {
     /// Changes nothing within the trained length, and hasten runs it no further.
     Dynamic,
     /// Scales every frequency.
-    Linear { factor: f64 },
+    Linear {
+        factor: f64,
+    },
     /// Scales the frequencies that make few turns over the trained length.
-    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64 },
+    Llama3 {
+        factor: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+    },
     /// Scales the pairs from `high` on, and none up to `low`.
     ///
     /// Peng et al., 2023, "YaRN: Efficient Context Window Extension of Large Language Models".
-    Yarn { factor: f64, low: f64, high: f64, attention_factor: f64 },
+    Yarn {
+        factor: f64,
+        low: f64,
+        high: f64,
+        attention_factor: f64,
+    },
     /// A factor for each pair, in one list for short sequences and another for long ones.
     ///
     /// Ding et al., 2024, "LongRoPE: Extending LLM Context Window Beyond 2 Million Tokens".
-    LongRope { short_factor: Vec<f64>, long_factor: Vec<f64>, attention_factor: f64 },
+    LongRope {
+        short_factor: Vec<f64>,
+        long_factor: Vec<f64>,
+        attention_factor: f64,
+    },
     /// The fastest of a whole head's frequencies, and zero for the rest.
-    Proportional { factor: f64 },
+    Proportional {
+        factor: f64,
+    },
 }
 
 impl RopeType {
     pub(super) fn read(rope: &Rope) -> Result<Self> {
         let parameters = &rope.parameters;
         Ok(match rope.type_name()?.as_deref() {
-            None if parameters.get("factor").is_some() => return Err(parameters.error("there is a factor, but no rope_type")),
+            None if parameters.get("factor").is_some() => {
+                return Err(parameters.error("there is a factor, but no rope_type"));
+            }
             None | Some("default") => Self::Default,
             Some("dynamic") => Self::Dynamic,
             Some("linear") => Self::Linear { factor: rope.factor()? },

@@ -47,7 +47,12 @@ impl RotaryEmbedding {
     }
 
     /// For a family whose `rope_parameters` has an entry for each of its `layer_types`.
-    pub(crate) fn read_for_layer_type(config: &JsonConfig, layer_type: &str, older: OlderRopeKeys, head_dim: usize) -> Result<Self> {
+    pub(crate) fn read_for_layer_type(
+        config: &JsonConfig,
+        layer_type: &str,
+        older: OlderRopeKeys,
+        head_dim: usize,
+    ) -> Result<Self> {
         let rope = Rope::read_for_layer_type(config, layer_type, older, head_dim)?;
         rope.require_whole_head()?;
         Self::new(&rope)

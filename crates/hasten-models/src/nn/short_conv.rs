@@ -16,7 +16,13 @@ pub(super) struct CausalConv1d {
 }
 
 impl CausalConv1d {
-    pub(super) fn new(builder: &LayerBuilder, layer_idx: usize, channels: usize, kernel_size: usize, bias: bool) -> Result<Self> {
+    pub(super) fn new(
+        builder: &LayerBuilder,
+        layer_idx: usize,
+        channels: usize,
+        kernel_size: usize,
+        bias: bool,
+    ) -> Result<Self> {
         let init = Init::Uniform((kernel_size as f64).sqrt().recip());
         let weight = builder.parameter("weight", &[channels, 1, kernel_size], init)?;
         let bias = if bias { Some(builder.parameter("bias", &[channels], init)?) } else { None };
@@ -24,7 +30,12 @@ impl CausalConv1d {
     }
 
     /// Keeps the shape `[tokens, channels]`.
-    pub(super) fn forward(&self, input: &Tensor, activation: Option<Activation>, recurrence: &Recurrence) -> Result<Tensor> {
+    pub(super) fn forward(
+        &self,
+        input: &Tensor,
+        activation: Option<Activation>,
+        recurrence: &Recurrence,
+    ) -> Result<Tensor> {
         let weight = self.weight.fetch()?.flatten(1, 2)?;
         let bias = self.bias.as_ref().map(Parameter::fetch).transpose()?;
         recurrence.conv1d(self.layer_idx, input, &weight, bias.as_ref(), activation)
@@ -51,7 +62,12 @@ pub(super) struct ShortConv {
 }
 
 impl ShortConv {
-    pub(super) fn new(builder: &LayerBuilder, config: ShortConvConfig, layer_idx: usize, hidden_size: usize) -> Result<Self> {
+    pub(super) fn new(
+        builder: &LayerBuilder,
+        config: ShortConvConfig,
+        layer_idx: usize,
+        hidden_size: usize,
+    ) -> Result<Self> {
         let ShortConvConfig { kernel_size, bias } = config;
         Ok(Self {
             conv: CausalConv1d::new(&builder.child("conv"), layer_idx, hidden_size, kernel_size, bias)?,

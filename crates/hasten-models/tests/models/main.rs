@@ -1,5 +1,6 @@
 //! The architectures on the tiny checkpoints that `tests/python/make_fixtures.py` writes.
 
+mod families;
 mod generation;
 mod parity;
 mod refusals;
@@ -113,6 +114,10 @@ impl Folder {
         change(&mut tensors);
         hasten::save_tensors(self.file("model.safetensors"), tensors).unwrap();
         self
+    }
+
+    fn open(&self) -> Pretrained {
+        Pretrained::open(&Hub::from_env().unwrap(), self.0.path().to_str().unwrap()).unwrap()
     }
 
     fn load_with(&self, options: &LoadOptions) -> Result<Model> {

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn agrees_with_transformers(name: &str) {
+pub(super) fn agrees_with_transformers(name: &str) {
     let model = Folder::of(name).load().unwrap();
     let expected = expected(name);
     let theirs = |name: &str| values(&expected.get(name).unwrap());

@@ -39,7 +39,9 @@ impl ExpertWeights {
         let (ExpertInput::Tokens(input) | ExpertInput::Slots(input)) = input;
         let device = input.device();
         let input = &input.to_dtype(autocast_dtype(device)?.unwrap_or(input.dtype()))?;
-        let by_slot = move |routing: &Routing, input: &Tensor| if is_by_token { routing.dispatch(input) } else { Ok(input.clone()) };
+        let by_slot = move |routing: &Routing, input: &Tensor| {
+            if is_by_token { routing.dispatch(input) } else { Ok(input.clone()) }
+        };
         let output = with_grad(false, || without_autocast(device, || self.matmul(&by_slot(routing, input)?, routing)))?;
 
         let Self { stored, codebook } = self;

@@ -35,8 +35,8 @@ pub use attention_choice::AttentionChoice;
 pub use bucket_attention::scores_per_token;
 pub use causal_conv::causal_conv1d;
 pub use frozen::frozen_linear;
-pub use grouped_matmul::{ExpertInput, grouped_linear};
 pub use gated_delta::{GatedDelta, gated_delta_rule};
+pub use grouped_matmul::{ExpertInput, grouped_linear};
 pub use head_loss::{
     HeadOptions, IGNORED, LogitOffsets, biased_linear_cross_entropy, head_cross_entropy, linear_cross_entropy,
 };

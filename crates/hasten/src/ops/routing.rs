@@ -43,7 +43,7 @@ impl Routing {
 
     /// From a weight for each choice, `[tokens, top_k]`, to one for each slot, `[slots, 1]`. Padding gets zero.
     pub fn weights_by_slot(&self, top_k_weights: &Tensor) -> Result<Tensor> {
-        let with_zero = operator!("aten::constant_pad_nd", top_k_weights.flatten(0, 1)?, [0, 1])?.remove(0);
+        let with_zero = operator!("aten::constant_pad_nd", top_k_weights.flatten(0, 1)?, [0_i64, 1])?.remove(0);
         with_zero.index_select(0, &self.0.choice_of_slot)?.unsqueeze(1)
     }
 

@@ -33,13 +33,22 @@ struct AttentionSublayer {
 }
 
 impl AttentionSublayer {
-    fn new(builder: &LayerBuilder, name: &str, config: &Config, layer_idx: usize, head_dim: usize, dropout: Option<f64>) -> Result<Self> {
+    fn new(
+        builder: &LayerBuilder,
+        name: &str,
+        config: &Config,
+        layer_idx: usize,
+        head_dim: usize,
+        dropout: Option<f64>,
+    ) -> Result<Self> {
         let attention_dropout = dropout.unwrap_or(config.attention_dropout);
         Ok(Self {
             attention: MultiHeadAttention::new(
                 &builder.child(name),
                 ["q_proj", "k_proj", "v_proj", "out_proj"],
-layer_idx, config.d_model, head_dim,
+                layer_idx,
+                config.d_model,
+                head_dim,
                 attention_dropout,
             )?,
             residual: residual(builder, &format!("{name}_layer_norm"), config, dropout)?,
@@ -57,7 +66,13 @@ struct Layer {
 }
 
 impl Layer {
-    fn new(builder: &LayerBuilder, config: &Config, stack: &StackConfig, layer_idx: usize, dropout: Option<f64>) -> Result<Self> {
+    fn new(
+        builder: &LayerBuilder,
+        config: &Config,
+        stack: &StackConfig,
+        layer_idx: usize,
+        dropout: Option<f64>,
+    ) -> Result<Self> {
         let (unit, builder) = builder.start_unit();
         let head_dim = config.d_model / stack.attention_heads;
         let activation_dropout = dropout.unwrap_or(config.activation_dropout);

@@ -95,7 +95,8 @@ impl EncoderLayer {
             unit,
             attention: MultiHeadAttention::new(
                 &builder,
-                names.attention, layer_idx,
+                names.attention,
+                layer_idx,
                 config.hidden_size,
                 config.head_dim(),
                 attention_probs_dropout,

@@ -51,7 +51,8 @@ impl AttentionLayer {
     ) -> Result<Tensor> {
         let normed = self.layer_norm.forward(hidden_states)?;
         let qkv = Projection::forward_to_heads(pass, &normed, [&self.q, &self.k, &self.v], self.head_dim)?;
-        let attn_output = metadata.attend(pass, self.layer_idx, qkv, &self.options().with_bias(Some(position_bias.clone())))?;
+        let attn_output =
+            metadata.attend(pass, self.layer_idx, qkv, &self.options().with_bias(Some(position_bias.clone())))?;
         self.add_output(pass, hidden_states, &attn_output)
     }
 
@@ -66,8 +67,14 @@ impl AttentionLayer {
         let [query] = Projection::forward_to_heads(pass, &normed, [&self.q], self.head_dim)?;
         let project_kv =
             |pass: &Pass, input: &Tensor| Projection::forward_to_heads(pass, input, [&self.k, &self.v], self.head_dim);
-        let attn_output =
-            metadata.attend_to_encoder(pass, self.layer_idx, query, encoder_hidden_states, project_kv, &self.options())?;
+        let attn_output = metadata.attend_to_encoder(
+            pass,
+            self.layer_idx,
+            query,
+            encoder_hidden_states,
+            project_kv,
+            &self.options(),
+        )?;
         self.add_output(pass, hidden_states, &attn_output)
     }
 

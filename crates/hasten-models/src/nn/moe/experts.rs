@@ -23,8 +23,17 @@ impl Experts {
     pub(super) fn new(builder: &LayerBuilder, config: &MoeConfig, hidden_size: usize) -> Result<Self> {
         let &MoeConfig { num_experts, intermediate_size, experts: kind, .. } = config;
         let is_clamped = matches!(kind, ExpertsKind::ClampedSwiglu { .. });
-        let [gate_up_proj, down_proj] = builder.expert_projections(num_experts, hidden_size, intermediate_size, is_clamped)?;
-        let mut experts = Self { gate_up_proj, down_proj, gate_up_proj_bias: None, down_proj_bias: None, kind, num_experts, intermediate_size };
+        let [gate_up_proj, down_proj] =
+            builder.expert_projections(num_experts, hidden_size, intermediate_size, is_clamped)?;
+        let mut experts = Self {
+            gate_up_proj,
+            down_proj,
+            gate_up_proj_bias: None,
+            down_proj_bias: None,
+            kind,
+            num_experts,
+            intermediate_size,
+        };
         if is_clamped {
             let bias = |name, features| builder.parameter(name, &[num_experts, features], Init::Constant(0.0));
             experts.gate_up_proj_bias = Some(bias("gate_up_proj_bias", 2 * intermediate_size)?);
@@ -46,7 +55,9 @@ impl Experts {
         let intermediate = self.gate(&gate_up)?.mul(&weights)?;
         let output = routing.combine(&self.down_proj.forward(ExpertInput::Slots(&intermediate), &routing)?)?;
         match &self.down_proj_bias {
-            Some(bias) => output.add(&self.weights_by_expert(choices)?.to_dtype(dtype)?.matmul(&bias.fetch()?.to_dtype(dtype)?)?),
+            Some(bias) => {
+                output.add(&self.weights_by_expert(choices)?.to_dtype(dtype)?.matmul(&bias.fetch()?.to_dtype(dtype)?)?)
+            }
             None => Ok(output),
         }
     }
