@@ -42,8 +42,8 @@ pub fn causal_conv1d(
             Some(bias) => bias.to_dtype(DType::F32)?,
             None => Tensor::full(&[channels], 0.0, DType::F32, input.device())?,
         };
-        for tap in 0..kernel_size {
-            let shifted = padded.narrow(0, tap, rows)?.masked_fill(&is_hidden[tap], 0.0)?;
+        for (tap, is_hidden) in is_hidden.iter().enumerate() {
+            let shifted = padded.narrow(0, tap, rows)?.masked_fill(is_hidden, 0.0)?;
             sum = sum.addcmul(&shifted.to_dtype(DType::F32)?, &taps.narrow(0, tap, 1)?, 1.0)?;
         }
         if let Some(activation) = activation {

@@ -1,5 +1,7 @@
 //! The gated delta rule by the CPU's kernel, which keeps only its inputs for backward.
 
+#![expect(clippy::similar_names, reason = "`num_k_heads` and `num_v_heads` are transformers' names")]
+
 use hasten_kernels::{self as kernels, GatedDeltaGradients, Matrix};
 
 use super::operand::{Operand, empty_like, run, takes};
@@ -30,8 +32,8 @@ fn operands(inputs: &GatedDelta, initial_state: Option<&Tensor>) -> Result<[Oper
 
 impl GatedDeltaCall {
     /// Calls `body` with the kernel on what [`operands`] gave.
-    fn with_kernel(&self, inputs: [Matrix; 6], body: impl FnOnce(kernels::GatedDelta)) {
-        let [queries, keys, values, log_decays, betas, initial_states] = inputs;
+    fn with_kernel(&self, inputs: &[Matrix; 6], body: impl FnOnce(kernels::GatedDelta)) {
+        let [queries, keys, values, log_decays, betas, initial_states] = *inputs;
         let initial_states = initial_states.to_floats();
         body(kernels::GatedDelta {
             queries,
@@ -74,7 +76,7 @@ impl GatedDeltaCall {
             outputs.each_ref(),
             |threads, [inputs @ .., grad_output], [queries, keys, values, log_decays, betas]| {
                 let gradients = GatedDeltaGradients { queries, keys, values, log_decays, betas };
-                self.with_kernel(inputs, |kernel| kernel.backward(threads, grad_output, gradients));
+                self.with_kernel(&inputs, |kernel| kernel.backward(threads, grad_output, gradients));
             },
         )?;
         if group_size > 1 {
@@ -111,7 +113,7 @@ pub(super) fn gated_delta_rule(
         [&Operand::rows_of(&output, 2)?, &Operand::optional(final_state.as_ref())?],
         |threads, inputs, [output, final_states]| {
             let final_states = wants_final_state.then_some(final_states);
-            call.with_kernel(inputs, |kernel| kernel.forward(threads, output, final_states));
+            call.with_kernel(&inputs, |kernel| kernel.forward(threads, output, final_states));
         },
     )?;
 

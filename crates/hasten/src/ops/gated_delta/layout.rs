@@ -86,9 +86,13 @@ impl ChunkLayout {
         })
     }
 
+    pub(super) fn num_slots(&self) -> usize {
+        self.token_of_slot.numel()
+    }
+
     /// From `[rows, heads, features]` to `[chunks, heads, chunk_size, features]` in 32 bits.
     pub(super) fn split(&self, packed: &Tensor) -> Result<Tensor> {
-        let chunks = self.token_of_slot.numel() / self.chunk_size;
+        let chunks = self.num_slots() / self.chunk_size;
         let slots = packed.index_select(0, &self.token_of_slot)?.unflatten(0, &[chunks, self.chunk_size])?;
         slots.transpose(1, 2)?.contiguous()?.to_dtype(DType::F32)
     }
