@@ -22,6 +22,7 @@ mod output;
 mod ports;
 mod processes;
 mod profile;
+mod quantized;
 mod requeue;
 mod scores;
 mod self_check;

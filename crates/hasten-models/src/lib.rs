@@ -20,6 +20,7 @@ mod model;
 mod model_size;
 mod pretrained;
 mod projection;
+mod quantized;
 mod random;
 mod saved;
 mod usage;

@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT, LmHead};
 use crate::lora::{AdapterInit, peft};
+use crate::quantized::remove_quantization_config;
 use crate::saved::MetadataFiles;
 use crate::weights::Weights;
 use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
@@ -99,7 +100,10 @@ impl Pretrained {
 
         let usage = Usage { labels: labels.cloned(), quantization: None, ..self.usage.clone() };
         let metadata = match lora {
-            Some(lora) => self.adapter_metadata(lora, is_tied, Usage { quantization, ..usage })?,
+            Some(lora) => {
+                let usage = Usage { quantization: self.rounding(options), ..usage };
+                self.adapter_metadata(lora, is_tied, usage)?
+            }
             None => self.full_model_metadata(is_tied, accelerator.precision().param_dtype(), usage)?,
         };
         Ok(Model {
@@ -160,6 +164,7 @@ impl Pretrained {
         let mut config = self.config.map.clone();
         // transformers 4 recorded the folder that the base model was loaded from.
         config.shift_remove("_name_or_path");
+        remove_quantization_config(&mut config);
         // transformers would otherwise round the trained weights to the type that the base model was stored in.
         for key in ["dtype", "torch_dtype"] {
             if let Some(stated) = config.get_mut(key) {

@@ -68,7 +68,8 @@ impl Pretrained {
             }
             Trained::SavedAdapter => self.saved_adapter_tensors()?,
         };
-        let quantization = usage.quantization.take();
+        // Weights that are stored in NF4 were not rounded again.
+        let quantization = usage.quantization.take().filter(|kind| Some(*kind) != self.stored_kind());
 
         // A full checkpoint lacks only what is never trained.
         let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.spec.has_final_logits_bias;

@@ -5,6 +5,7 @@ use hasten::ops::{AttentionShape, MaskType};
 
 use crate::architectures::ModelSpec;
 use crate::json_config::JsonConfig;
+use crate::quantized::StoredQuantization;
 use crate::{LoadOptions, Lora};
 
 /// Roughly how large a model is in training.
@@ -68,9 +69,7 @@ impl ModelSize {
             vocab_size: if is_classifier { 0 } else { spec.vocab_size as u64 },
             num_heads: spec.num_heads as u64,
             kv_cache_per_token: if is_classifier { 0 } else { 2 * kv_dim as u64 },
-            is_stored_in_16_bits: ["dtype", "torch_dtype"]
-                .into_iter()
-                .any(|key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16")),
+            is_stored_in_16_bits: is_stored_in_16_bits(config, options),
             quantization: options.quantization,
             attention: match options.dropout {
                 Some(rate) => spec.attention.with_dropout(rate > 0.0),
@@ -98,6 +97,14 @@ impl ModelSize {
             _ => vec![("each block", self.attention)],
         }
     }
+}
+
+fn is_stored_in_16_bits(config: &JsonConfig, options: &LoadOptions) -> bool {
+    // Of the formats that weights are stored quantised in, only MXFP4 comes out in 16 bits.
+    let dequantizes_to_fp32 = options.quantization.is_none()
+        && matches!(StoredQuantization::of(config), Ok(Some(format)) if format != StoredQuantization::Mxfp4);
+    let is_16_bits = |key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16");
+    !dequantizes_to_fp32 && ["dtype", "torch_dtype"].into_iter().any(is_16_bits)
 }
 
 fn elements(rows: usize, columns: usize) -> u64 {

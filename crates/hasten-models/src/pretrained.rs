@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::architectures::{self, Architecture, ModelSpec};
 use crate::json_config::JsonConfig;
 use crate::lora::peft;
+use crate::quantized::StoredQuantization;
 use crate::saved::CONFIG_FILE;
 use crate::weights::Weights;
 use crate::{Labels, Lora, ModelSize, Usage, hub_error};
@@ -43,12 +44,15 @@ pub struct Pretrained {
     pub(crate) spec: Rc<ModelSpec>,
     pub(crate) tokenizer: Rc<Tokenizer>,
     pub(crate) usage: Usage,
+    stored_quantization: Option<StoredQuantization>,
+    /// Whether frozen weights that are stored in NF4 are kept as floats all the same.
+    dequantizes: bool,
 }
 
 impl Pretrained {
     /// Opens a Hub id or a folder. An adapter also opens the model that it was trained on.
     pub fn open(hub: &Hub, name: &str) -> Result<Self> {
-        let ModelLocation { base, mut adapter, config } = ModelLocation::find(hub, name)?;
+        let ModelLocation { base, mut adapter, config, stored_quantization } = ModelLocation::find(hub, name)?;
         let architecture = architectures::from_config(&config)?;
         let tokenizer_files = match &adapter {
             Some(adapter) if has_tokenizer(&adapter.files)? => &adapter.files,
@@ -67,7 +71,17 @@ impl Pretrained {
         };
         let config_labels = Labels::of_config(&config)?;
         usage.labels = if spec.is_classifier() { usage.labels.or(config_labels) } else { None };
-        Ok(Self { base, adapter, config, architecture, spec, tokenizer, usage })
+        Ok(Self {
+            base,
+            adapter,
+            config,
+            architecture,
+            spec,
+            tokenizer,
+            usage,
+            stored_quantization,
+            dequantizes: false,
+        })
     }
 
     /// The model's tokenizer.
@@ -171,14 +185,40 @@ impl Pretrained {
         Ok(lora)
     }
 
-    /// Has an adapter run on the plain weights, though it was trained on quantised ones.
+    /// Keeps frozen weights as floats, though an adapter was trained on quantised ones, or the files are in NF4.
     pub fn forget_quantization(&mut self) {
         self.usage.quantization = None;
+        self.dequantizes = true;
+    }
+
+    /// How the frozen linear layers are kept: as was asked, or as the adapter was trained, or in the files' own NF4.
+    pub fn quantization(&self, options: &LoadOptions) -> Option<Quantization> {
+        let is_frozen = options.frozen || options.lora.is_some() || self.adapter.is_some();
+        let as_stored = if is_frozen && !self.dequantizes { self.stored_kind() } else { None };
+        self.rounding(options).or(as_stored)
     }
 
     /// The quantisation that was asked for, or else the one that the adapter was trained with.
-    pub fn quantization(&self, options: &LoadOptions) -> Option<Quantization> {
+    pub(crate) fn rounding(&self, options: &LoadOptions) -> Option<Quantization> {
         options.quantization.or(self.usage.quantization)
+    }
+
+    /// The files' quantisation, if hasten can keep weights in it.
+    pub(crate) fn stored_kind(&self) -> Option<Quantization> {
+        (self.stored_quantization == Some(StoredQuantization::Nf4)).then_some(Quantization::Nf4)
+    }
+
+    /// What loading with these options does with weights that are stored quantised, in a sentence.
+    pub fn stored_quantization_notice(&self, options: &LoadOptions) -> Option<String> {
+        let format = self.stored_quantization.as_ref()?;
+        let is_trained = !options.frozen && options.lora.is_none() && self.adapter.is_none();
+        let outcome = match self.quantization(options) {
+            Some(kind) if Some(kind) == self.stored_kind() => "stay in 4 bits".to_owned(),
+            Some(kind) => format!("are rounded again to {kind} as they load"),
+            None if is_trained => "are dequantised to be trained. The saved model is not quantised".to_owned(),
+            None => "are dequantised as they load".to_owned(),
+        };
+        Some(format!("the weights are stored in {format}, and {outcome}"))
     }
 
     /// Checks the options against the model, and sizes it from its config.
@@ -223,6 +263,7 @@ pub(crate) struct ModelLocation {
     adapter: Option<SavedAdapter>,
     /// The full model's config.
     pub(crate) config: JsonConfig,
+    stored_quantization: Option<StoredQuantization>,
 }
 
 impl ModelLocation {
@@ -240,7 +281,8 @@ impl ModelLocation {
     fn new(base: ModelFiles, adapter: Option<SavedAdapter>) -> Result<Self> {
         base.require(CONFIG_FILE).map_err(hub_error)?;
         let Some(config) = read_json(&base, CONFIG_FILE)? else { refuse!("{} has no {CONFIG_FILE}", base.name()) };
-        Ok(Self { base, adapter, config })
+        let stored_quantization = StoredQuantization::of(&config)?;
+        Ok(Self { base, adapter, config, stored_quantization })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use hasten::{DType, Result, Tensor, WeightFiles, WeightSource, refuse};
+use hasten::{DType, Quantization, Result, Tensor, WeightFiles, WeightSource, refuse};
 use hasten_hub::ModelFiles;
 
 use crate::architectures::ModelSpec;
@@ -11,13 +11,14 @@ use crate::hub_error;
 use crate::json_config::JsonConfig;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::peft;
+use crate::quantized::LogicalFiles;
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 const PICKLED_FILE: &str = "pytorch_model.bin";
 
 /// The tensors in the files of a model or an adapter, by the names of the model's parameters.
 pub(crate) struct Weights {
-    files: WeightFiles,
+    files: LogicalFiles,
     model_name: String,
     /// What an adapter's file puts before each name.
     prefix: &'static str,
@@ -32,7 +33,7 @@ impl Weights {
         let name =
             if !has(peft::WEIGHTS_FILE)? && has(peft::PICKLED_FILE)? { peft::PICKLED_FILE } else { peft::WEIGHTS_FILE };
         let files = WeightFiles::open([adapter.require(name).map_err(hub_error)?])?;
-        Ok(Self::new(files, adapter, peft::PREFIX, |name| {
+        Ok(Self::new(LogicalFiles::plain(files), adapter, peft::PREFIX, |name| {
             Some(name.strip_prefix(peft::PREFIX).unwrap_or(name).to_owned())
         }))
     }
@@ -43,7 +44,8 @@ impl Weights {
         for name in file_names(model)? {
             paths.push(model.require(&name).map_err(hub_error)?);
         }
-        let mut weights = Self::new(WeightFiles::open(paths)?, model, "", |name| parameter_name(name, spec));
+        let files = LogicalFiles::open(model, paths, spec.fan_in_fan_out)?;
+        let mut weights = Self::new(files, model, "", |name| parameter_name(name, spec));
         let Self { files, stored, .. } = &mut weights;
 
         // A tied table is stored under any one of its names, or under several. A name with other values is no copy.
@@ -63,7 +65,7 @@ impl Weights {
     }
 
     fn new(
-        files: WeightFiles,
+        files: LogicalFiles,
         model: &ModelFiles,
         prefix: &'static str,
         rename: impl Fn(&str) -> Option<String>,
@@ -130,6 +132,14 @@ impl WeightSource for Weights {
     fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
         self.read.borrow_mut().insert(name.to_owned());
         self.files.stored_type(&self.stored_name(name), shape)
+    }
+
+    fn may_quantize(&self, name: &str, kind: Quantization) -> bool {
+        self.files.may_quantize(&self.stored_name(name), kind)
+    }
+
+    fn load_quantized(&self, name: &str, kind: Quantization) -> Result<Option<Tensor>> {
+        self.files.load_quantized(&self.stored_name(name), kind)
     }
 }
 

@@ -137,6 +137,7 @@ impl ModelFlags {
     ) -> Result<LoadedModel> {
         let device = accelerator.device();
         let mut options = self.load_options(pretrained);
+        announce::stored_quantization(pretrained, &options);
         let model_size = pretrained.model_size(&options)?;
         let placement = if let Some(budgets) = self.places.budgets(accelerator)? {
             let room = work.room(&model_size, accelerator.precision(), device);

@@ -18,7 +18,8 @@ const SPARE_TOKENS: usize = 64;
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct PlaceFlags {
-    /// Round the frozen weights of the blocks as they load: int8, nf4 or none [default: as an adapter was trained]
+    /// Round the frozen weights of the blocks as they load: int8, nf4 or none [default: as an adapter was trained,
+    /// or nf4 for a model that is stored so]
     #[arg(long, value_name = "TYPE", value_parser = QuantizationChoice::from_str, help_heading = "Large models")]
     quantize: Option<QuantizationChoice>,
     /// Spread the frozen weights over devices, cpu and disk: auto, balanced, balanced_low_0, sequential, or a map
@@ -84,7 +85,8 @@ fn parse_map(text: &str) -> Result<Strategy, String> {
 impl PlaceFlags {
     /// Lets `--quantize` win over what an adapter was trained with, and says which it is.
     pub(crate) fn settle_quantization(&self, model: &mut Pretrained) {
-        if choose_quantization(self.quantize, model.usage().quantization).is_none() {
+        let chosen = choose_quantization(self.quantize, model.usage().quantization);
+        if chosen.is_none() && self.quantize.is_some() {
             model.forget_quantization();
         }
     }

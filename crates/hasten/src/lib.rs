@@ -99,6 +99,7 @@ pub mod internal {
     };
     pub use crate::launch_config::import_configs;
     pub use crate::model::parameter::write_parameters;
+    pub use crate::precision::quantization::{BLOCK as NF4_BLOCK, NF4_LEVELS, pack_nf4};
     pub use crate::weights::shards::{DEFAULT_MAX_SHARD_SIZE, write_shards};
     pub use crate::weights::write::{Entry, write_tensors};
 }

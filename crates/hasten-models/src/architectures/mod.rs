@@ -70,7 +70,7 @@ const MODEL_TYPES: &str =
     "bart, bert, distilbert, gpt2, llama, m2m_100, marian, mistral, qwen2, qwen3, roberta, t5 and xlm-roberta";
 
 pub(crate) fn from_config(config: &JsonConfig) -> Result<Rc<dyn Architecture>> {
-    config.forbid(&["quantization_config", "per_layer_config", "pruned_heads"])?;
+    config.forbid(&["per_layer_config", "pruned_heads"])?;
     if let Some(auto_map) = config.object("auto_map")?
         && auto_map.map.keys().any(|class| class.starts_with("AutoModel"))
     {

@@ -2,6 +2,7 @@
 
 mod generation;
 mod parity;
+mod quantized;
 mod refusals;
 mod saving;
 mod training;

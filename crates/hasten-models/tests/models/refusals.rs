@@ -6,7 +6,7 @@ use hasten_models::Lora;
 use super::*;
 
 #[track_caller]
-fn assert_refused(outcome: Result<Model>, words: &[&str]) {
+pub(crate) fn assert_refused(outcome: Result<Model>, words: &[&str]) {
     let Err(Error::Refused(problem)) = outcome else { panic!("expected a refusal with {words:?}") };
     let message = problem.to_string();
     assert!(words.iter().all(|word| message.contains(word)), "{words:?} are not all in: {message}");

@@ -9,7 +9,7 @@ use hasten::ops::AttentionChoice;
 use hasten::torch::{installation, note, thread_count};
 use hasten::{Accelerator, Compression, DeviceHandle, Offload, Parameter, Result, Settings, Sharding};
 use hasten_data::counted;
-use hasten_models::{Labels, LoadOptions, Model};
+use hasten_models::{Labels, LoadOptions, Model, Pretrained};
 
 use super::defaults::Hyperparameters;
 use super::memory::MemoryEstimate;
@@ -117,6 +117,12 @@ pub(super) fn memory(estimate: &MemoryEstimate, total: u64, tokens: usize) {
         counted(tokens, "token"),
         format_bytes(estimate.model_state_bytes())
     ));
+}
+
+pub(crate) fn stored_quantization(model: &Pretrained, options: &LoadOptions) {
+    if let Some(notice) = model.stored_quantization_notice(options) {
+        say(format_args!("Notice: {notice}"));
+    }
 }
 
 pub(crate) fn device_map(placement: &Plan, options: &LoadOptions) {

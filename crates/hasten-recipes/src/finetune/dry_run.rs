@@ -20,7 +20,9 @@ pub(super) fn dry_run(plan: TrainingPlan, data: &Data) -> Result<Report> {
         let room = activation_room(&plan, &micro_batches, &ScoringBatches::choose(&plan)?);
         let strategy = plan.flags.places.strategy();
         let blueprint = plan.pretrained.blueprint();
-        let placement = blueprint.place(&plan.accelerator, &plan.load_options, budgets, room, &strategy)?;
+        let mut options = plan.load_options.clone();
+        options.quantization = plan.pretrained.quantization(&options);
+        let placement = blueprint.place(&plan.accelerator, &options, budgets, room, &strategy)?;
         announce::device_map(&placement, &plan.load_options);
     }
 

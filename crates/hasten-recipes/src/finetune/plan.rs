@@ -76,6 +76,7 @@ impl<'a> TrainingPlan<'a> {
         // The model's config and tokenizer.
         let pretrained = open_model(flags, required.model)?;
         let ModelOptions { task, mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained)?;
+        announce::stored_quantization(&pretrained, &load_options);
         let is_lora = load_options.lora.is_some();
         let earlier = EarlierRun::find(flags);
         if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {

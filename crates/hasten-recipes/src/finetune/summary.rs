@@ -17,7 +17,8 @@ pub(super) fn summarize(plan: &TrainingPlan) -> Summary {
     let TrainingPlan { flags, accelerator, pretrained: model, usage, report, .. } = plan;
     let counts = &report.counts;
     let lora_rank = flags.lora_rank.or(model.adapter().map(|lora| lora.rank));
-    let base = flags.places.quantization(model).map(|kind| format!(", over weights in {kind}")).unwrap_or_default();
+    let base =
+        model.quantization(&plan.load_options).map(|kind| format!(", over weights in {kind}")).unwrap_or_default();
     let method = match lora_rank {
         Some(rank) => format!("LoRA of rank {rank}{base}"),
         None => "Full fine-tuning".to_owned(),

@@ -242,6 +242,7 @@ impl Builder {
             && !self.unit.is_root()
             && let Some(kind) = self.quantization
             && let Some(linear) = linear
+            && self.source.as_ref().is_none_or(|source| source.may_quantize(name, kind))
         {
             self.check_quantizable(name, shape)?;
             return Ok(StorageFormat::Quantized { kind, is_transposed: linear.is_transposed });
@@ -351,6 +352,13 @@ impl Builder {
     /// This tensor-parallel rank's part of the first value, on the host and in the parameter's format.
     fn local_value(&self, request: &Request) -> Result<Tensor> {
         let &Request { name, shape, init, format, tp_placement, .. } = request;
+        if let Some(source) = &self.source
+            && let StorageFormat::Quantized { kind, .. } = format
+            && let Some(stored) = source.load_quantized(name, kind)?
+        {
+            // Its first two dimensions are rows and blocks of columns, so it splits as the matrix does.
+            return tp_placement.local_value(stored, &self.parallel.mesh.tp);
+        }
         let full = match &self.source {
             // A value that is to be quantised is only read, and needs no copy.
             Some(source) if matches!(format, StorageFormat::Quantized { .. }) => source.lend(name, shape, false)?,

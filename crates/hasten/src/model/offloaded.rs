@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::storage::StorageFormat;
-use crate::{Result, Tensor, WeightSource};
+use crate::{DType, Result, Tensor, WeightSource};
 
 pub(crate) enum Offloaded {
     /// In host memory, or for a weight of the root unit also on another accelerator.
@@ -17,7 +17,14 @@ impl Offloaded {
     pub(crate) fn open(&self, name: &str, reads_ahead: bool) -> Result<Tensor> {
         match self {
             Self::InMemory(tensor) => Ok(tensor.clone()),
-            Self::OnDisk { source, shape, .. } => source.lend(name, shape, reads_ahead),
+            Self::OnDisk { source, shape, format } => {
+                if let StorageFormat::Quantized { kind, .. } = *format
+                    && let Some(stored) = source.load_quantized(name, kind)?
+                {
+                    return Ok(stored);
+                }
+                source.lend(name, shape, reads_ahead)
+            }
         }
     }
 
@@ -25,6 +32,8 @@ impl Offloaded {
     pub(crate) fn convert(&self, opened: Tensor) -> Result<Tensor> {
         match self {
             Self::InMemory(_) => Ok(opened),
+            // Only a weight that its source had quantised is opened as bytes.
+            Self::OnDisk { .. } if opened.dtype() == DType::U8 => Ok(opened),
             Self::OnDisk { format, .. } => format.convert(&opened),
         }
     }

@@ -11,12 +11,13 @@ use hasten_torch::operator;
 
 use crate::{DType, Device, Result, Tensor};
 
-pub(crate) const BLOCK: usize = 64;
+/// The columns that share a scale.
+pub const BLOCK: usize = 64;
 const SCALE_BYTES: usize = size_of::<f32>();
 const ELEMENTS_PER_CHUNK: usize = 1 << 18;
 /// NF4's quantiles of the normal distribution (Dettmers et al., 2023, "QLoRA: Efficient Finetuning of Quantized LLMs").
 #[expect(clippy::unreadable_literal, reason = "they are a published table")]
-pub(crate) const NF4_LEVELS: [f32; 16] = [
+pub const NF4_LEVELS: [f32; 16] = [
     -1.0,
     -0.6961928,
     -0.52507305,
@@ -85,14 +86,29 @@ impl Quantization {
                 }
                 Self::Nf4 => {
                     let levels = operator!("aten::bucketize.Tensor", normalized, midpoints, true)?.remove(0);
-                    let halves = levels.to_dtype(DType::U8)?.split(&[BLOCK / 2; 2], 2)?;
-                    operator!("aten::add.Tensor", halves[0], halves[1], 16_i64)?.remove(0)
+                    pack_nibbles(&levels.to_dtype(DType::U8)?)?
                 }
             };
             chunk(&stored)?.copy_(&Tensor::cat(&[scales.reinterpret(DType::U8)?, codes], 2)?)?;
         }
         Ok(stored)
     }
+}
+
+/// Stores a matrix whose NF4 codes and scales are known.
+///
+/// `codes` are bytes of `[out_features, blocks, columns]`, with at most 64 columns. `scales` are `[out_features, blocks, 1]`.
+pub fn pack_nf4(codes: &Tensor, scales: &Tensor) -> Result<Tensor> {
+    const CODE_OF_ZERO: i64 = 7;
+    let [_, _, columns] = codes.dims()?;
+    let padded = operator!("aten::constant_pad_nd", codes, [0, BLOCK - columns], CODE_OF_ZERO)?.remove(0);
+    Tensor::cat(&[scales.contiguous()?.reinterpret(DType::U8)?, pack_nibbles(&padded)?], 2)
+}
+
+/// From a byte for each of a block's codes to a byte for two.
+fn pack_nibbles(codes: &Tensor) -> Result<Tensor> {
+    let halves = codes.split(&[BLOCK / 2; 2], 2)?;
+    Ok(operator!("aten::add.Tensor", halves[0], halves[1], 16_i64)?.remove(0))
 }
 
 /// What turns stored bytes back into weights, on one device.

@@ -18,17 +18,22 @@ use safetensors::{Dtype, SafeTensors};
 
 use self::mapped::Pages;
 use self::stored::StoredTensor;
-use crate::{DType, Device, Result, Tensor, refuse};
+use crate::{DType, Device, Quantization, Result, Tensor, refuse};
 
-const DTYPES: [(Dtype, DType); 8] = [
+const DTYPES: [(Dtype, DType); 13] = [
     (Dtype::F32, DType::F32),
     (Dtype::BF16, DType::BF16),
     (Dtype::F16, DType::F16),
     (Dtype::F64, DType::F64),
     (Dtype::I64, DType::I64),
     (Dtype::I32, DType::I32),
+    (Dtype::I8, DType::I8),
     (Dtype::U8, DType::U8),
     (Dtype::BOOL, DType::BOOL),
+    (Dtype::F8_E4M3, DType::F8_E4M3),
+    (Dtype::F8_E5M2, DType::F8_E5M2),
+    (Dtype::F8_E4M3FNUZ, DType::F8_E4M3_FNUZ),
+    (Dtype::F8_E5M2FNUZ, DType::F8_E5M2_FNUZ),
 ];
 const HEADER_LENGTH_BYTES: usize = size_of::<u64>();
 const BYTES_PER_READ: usize = 8 << 20;
@@ -46,6 +51,18 @@ pub trait WeightSource {
 
     /// The type that [`Self::load`] would give, if that is known without reading.
     fn stored_type(&self, _name: &str, _shape: &[usize]) -> Result<Option<DType>> {
+        Ok(None)
+    }
+
+    /// Whether a frozen matrix is to be quantised, when its model is.
+    #[doc(hidden)]
+    fn may_quantize(&self, _name: &str, _kind: Quantization) -> bool {
+        true
+    }
+
+    /// A matrix in the bytes that hasten keeps it in, if the source already has its codes and scales.
+    #[doc(hidden)]
+    fn load_quantized(&self, _name: &str, _kind: Quantization) -> Result<Option<Tensor>> {
         Ok(None)
     }
 }
@@ -137,7 +154,7 @@ impl WeightFiles {
     /// A tensor as it is stored, on the host.
     pub fn get(&self, name: &str) -> Result<Tensor> {
         let (file, info) = self.find(name)?;
-        let dtype = self.readable_dtype(name)?;
+        let dtype = self.dtype(name)?;
         if info.strides.is_some() {
             let _pages = file.pages(info.span.clone());
             return Tensor::from_bytes(&info.bytes(&file.bytes), &info.shape, dtype, Device::CPU);
@@ -153,7 +170,16 @@ impl WeightFiles {
         Ok(tensor)
     }
 
-    fn readable_dtype(&self, name: &str) -> Result<DType> {
+    /// A small tensor's bytes. It needs no PyTorch.
+    #[doc(hidden)]
+    pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let (file, info) = self.find(name)?;
+        let _pages = file.pages(info.span.clone());
+        Ok(info.bytes(&file.bytes).into_owned())
+    }
+
+    /// The type that a tensor is stored in.
+    pub fn dtype(&self, name: &str) -> Result<DType> {
         let (MappedFile { path, .. }, info) = self.find(name)?;
         match DTYPES.iter().find(|(stored, _)| *stored == info.dtype) {
             Some((_, dtype)) => Ok(*dtype),
@@ -206,9 +232,13 @@ impl WeightSource for WeightFiles {
             );
         }
         if ![Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F64].contains(&info.dtype) {
-            refuse!("the tensor {name} in {path} is stored as {}. Use weights that are not quantised.", info.dtype);
+            refuse!(
+                "the tensor {name} in {path} is stored as {}, and no quantization_config says how to read that. Use \
+                 weights that are not quantised, or the config that came with these.",
+                info.dtype
+            );
         }
-        self.readable_dtype(name).map(Some)
+        self.dtype(name).map(Some)
     }
 }
 
