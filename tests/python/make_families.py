@@ -46,7 +46,7 @@ TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
 
 GEMMA3 = TIED | {"head_dim": 8, "query_pre_attn_scalar": 12, "sliding_window": 6}
-GEMMA4 = TIED | WINDOWS | {"head_dim": 4, "global_head_dim": 16, "final_logit_softcapping": 3.0}
+GEMMA4 = TIED | WINDOWS | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 3.0}
 GRANITE = TIED | {
     "embedding_multiplier": 3.0,
     "residual_multiplier": 0.4,
@@ -129,7 +129,7 @@ FAMILIES = {
         "gemma4",
         GEMMA4
         | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
-        | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCABULARY},
+        | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
         wrapper={
             "vision_config": TOWER
             | {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
@@ -209,14 +209,26 @@ FAMILIES = {
 }
 
 
+@torch.no_grad()
+def randomise_gently(model: Any) -> None:
+    """With `randomise` alone, attention is so sharp that transformers' own losses move with the weights' last bit."""
+    zero_centred = [value for key, value in model.named_parameters() if key.endswith("norm.weight") and not value.any()]
+    randomise(model)
+    for parameter in zero_centred:
+        parameter.sub_(1.0)
+    for key, parameter in model.named_parameters():
+        if key.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            parameter.mul_(0.3)
+    for key, buffer in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
+
+
 def write_checkpoint(name: str, family: Family) -> None:
     keys = family.text if family.wrapper is None else family.wrapper | {"text_config": family.text}
     config = hf.AutoConfig.for_model(family.model_type, **keys)
     model = loader_of(config).from_config(config)
-    randomise(model)
-    for key, buffer in model.named_buffers():
-        if key.endswith("layer_scalar"):
-            buffer.uniform_(0.5, 1.5)
+    randomise_gently(model)
     folder = FIXTURES / name
     shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(folder)

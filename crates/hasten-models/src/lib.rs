@@ -24,6 +24,7 @@ mod nn;
 mod pretrained;
 mod projection;
 mod published;
+mod quantized;
 mod random;
 mod recurrence;
 mod saved;

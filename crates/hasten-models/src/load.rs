@@ -11,6 +11,7 @@ use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT, LmHead};
 use crate::lora::{AdapterInit, peft};
 use crate::pretrained::read_json;
+use crate::quantized::remove_quantization_config;
 use crate::saved::{MetadataFiles, PROCESSOR_FILES};
 use crate::weights::Weights;
 use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
@@ -100,7 +101,10 @@ impl Pretrained {
 
         let usage = Usage { labels: labels.cloned(), quantization: None, ..self.usage.clone() };
         let metadata = match lora {
-            Some(lora) => self.adapter_metadata(lora, is_tied, Usage { quantization, ..usage })?,
+            Some(lora) => {
+                let usage = Usage { quantization: self.rounding(options), ..usage };
+                self.adapter_metadata(lora, is_tied, usage)?
+            }
             None => self.full_model_metadata(is_tied, accelerator.precision().param_dtype(), usage)?,
         };
         Ok(Model {
@@ -165,6 +169,7 @@ impl Pretrained {
         config.shift_remove("_name_or_path");
         // The code that it names is not saved, and the type is built in.
         config.shift_remove("auto_map");
+        remove_quantization_config(&mut config);
         // transformers would otherwise round the trained weights to the type that the base model was stored in.
         edit_with_text_config(&mut config, |config| {
             for key in ["dtype", "torch_dtype"] {

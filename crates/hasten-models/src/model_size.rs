@@ -5,6 +5,7 @@ use hasten::ops::{AttentionShape, MaskType};
 
 use crate::architectures::{ModelSpec, SlidingAttention};
 use crate::json_config::JsonConfig;
+use crate::quantized::StoredQuantization;
 use crate::{LoadOptions, Lora};
 
 /// Roughly how large a model is in training.
@@ -78,9 +79,7 @@ impl ModelSize {
             num_heads: spec.num_heads as u64,
             kv_cache_per_token: if is_classifier { 0 } else { 2 * kv_dim as u64 },
             recurrent_state: spec.recurrent_state_size as u64,
-            is_stored_in_16_bits: ["dtype", "torch_dtype"]
-                .into_iter()
-                .any(|key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16")),
+            is_stored_in_16_bits: is_stored_in_16_bits(config, options),
             quantization: options.quantization,
             attention: with_dropout(spec.attention),
             sliding_attention: spec
@@ -113,6 +112,14 @@ impl ModelSize {
         }
         vec![("the blocks with a window", sliding.shape), ("the other blocks", self.attention)]
     }
+}
+
+fn is_stored_in_16_bits(config: &JsonConfig, options: &LoadOptions) -> bool {
+    // Of the formats that weights are stored quantised in, only MXFP4 comes out in 16 bits.
+    let dequantizes_to_fp32 = options.quantization.is_none()
+        && matches!(StoredQuantization::of(config), Ok(Some(format)) if format != StoredQuantization::Mxfp4);
+    let is_16_bits = |key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16");
+    !dequantizes_to_fp32 && ["dtype", "torch_dtype"].into_iter().any(is_16_bits)
 }
 
 fn elements(rows: usize, columns: usize) -> u64 {

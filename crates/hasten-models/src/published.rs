@@ -5,12 +5,13 @@
 use std::collections::BTreeMap;
 
 use hasten::internal::Entry;
-use hasten::{DType, Device, Result, Tensor, WeightFiles, WeightSource, bug, refuse};
+use hasten::{DType, Device, Quantization, Result, Tensor, WeightSource, bug, refuse};
 
 use crate::checkpoint_layout::{CheckpointLayout, Role};
+use crate::quantized::LogicalFiles;
 
 pub(crate) struct PublishedFiles {
-    files: WeightFiles,
+    files: LogicalFiles,
     parameters: BTreeMap<String, Stored>,
     carried: Vec<String>,
 }
@@ -30,7 +31,7 @@ struct StoredExperts {
 
 impl StoredExperts {
     /// `parts` has each matrix by its expert and its place in that expert.
-    fn new(files: &WeightFiles, parameter: &str, parts: BTreeMap<(usize, usize), String>) -> Result<Self> {
+    fn new(files: &LogicalFiles, parameter: &str, parts: BTreeMap<(usize, usize), String>) -> Result<Self> {
         let parts_per_expert = if parameter.ends_with("gate_up_proj") { 2 } else { 1 };
         let num_experts = parts.len().div_ceil(parts_per_expert);
         let mut places = (0..num_experts).flat_map(|expert| (0..parts_per_expert).map(move |part| (expert, part)));
@@ -57,7 +58,7 @@ impl StoredExperts {
     }
 
     /// Checks every part. Parts of different types are stacked in 32 bits.
-    fn dtype(&self, files: &WeightFiles, name: &str, shape: &[usize]) -> Result<DType> {
+    fn dtype(&self, files: &LogicalFiles, name: &str, shape: &[usize]) -> Result<DType> {
         if shape != self.shape {
             refuse!(
                 "the experts' tensors, such as {}, come to the shape {:?}, but the model needs {shape:?} for {name}. \
@@ -73,7 +74,7 @@ impl StoredExperts {
 }
 
 impl PublishedFiles {
-    pub(crate) fn new(files: WeightFiles, layout: &CheckpointLayout) -> Result<Self> {
+    pub(crate) fn new(files: LogicalFiles, layout: &CheckpointLayout) -> Result<Self> {
         let mut whole = Vec::new();
         let mut expert_parts: BTreeMap<String, BTreeMap<_, _>> = BTreeMap::new();
         let mut carried = Vec::new();
@@ -200,5 +201,22 @@ impl WeightSource for PublishedFiles {
             Some(experts) => experts.dtype(&self.files, name, shape).map(Some),
             None => self.files.stored_type(self.stored_name(name), shape),
         }
+    }
+
+    fn may_quantize(&self, name: &str, kind: Quantization) -> bool {
+        match self.experts(name) {
+            Some(experts) => experts.parts.iter().all(|part| self.files.may_quantize(part, kind)),
+            None => self.files.may_quantize(self.stored_name(name), kind),
+        }
+    }
+
+    fn load_quantized(&self, name: &str, kind: Quantization) -> Result<Option<Tensor>> {
+        let Some(experts) = self.experts(name) else { return self.files.load_quantized(self.stored_name(name), kind) };
+        let mut parts = Vec::new();
+        for part in &experts.parts {
+            let Some(stored) = self.files.load_quantized(part, kind)? else { return Ok(None) };
+            parts.push(stored);
+        }
+        Tensor::cat(&parts, 0)?.unflatten(0, &experts.shape[..2]).map(Some)
     }
 }

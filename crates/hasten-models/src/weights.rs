@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use hasten::{DType, Result, Tensor, WeightFiles, WeightSource, refuse};
+use hasten::{DType, Quantization, Result, Tensor, WeightFiles, WeightSource, refuse};
 use hasten_hub::ModelFiles;
 
 use crate::architectures::ModelSpec;
@@ -13,6 +13,7 @@ use crate::json_config::JsonConfig;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::peft;
 use crate::published::PublishedFiles;
+use crate::quantized::LogicalFiles;
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 const PICKLED_FILE: &str = "pytorch_model.bin";
@@ -34,7 +35,7 @@ impl Weights {
         let name =
             if !has(peft::WEIGHTS_FILE)? && has(peft::PICKLED_FILE)? { peft::PICKLED_FILE } else { peft::WEIGHTS_FILE };
         let files = WeightFiles::open([adapter.require(name).map_err(hub_error)?])?;
-        let files = PublishedFiles::new(files, &CheckpointLayout::default())?;
+        let files = PublishedFiles::new(LogicalFiles::plain(files), &CheckpointLayout::default())?;
         Ok(Self::new(files, adapter, peft::PREFIX, |name| {
             Some(name.strip_prefix(peft::PREFIX).unwrap_or(name).to_owned())
         }))
@@ -46,7 +47,7 @@ impl Weights {
         for name in file_names(model)? {
             paths.push(model.require(&name).map_err(hub_error)?);
         }
-        let files = PublishedFiles::new(WeightFiles::open(paths)?, &spec.layout)?;
+        let files = PublishedFiles::new(LogicalFiles::open(model, paths, spec.fan_in_fan_out)?, &spec.layout)?;
         let mut weights = Self::new(files, model, "", |name| parameter_name(name, spec));
         let Self { files, stored, .. } = &mut weights;
 
@@ -134,6 +135,14 @@ impl WeightSource for Weights {
     fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
         self.read.borrow_mut().insert(name.to_owned());
         self.files.stored_type(&self.stored_name(name), shape)
+    }
+
+    fn may_quantize(&self, name: &str, kind: Quantization) -> bool {
+        self.files.may_quantize(&self.stored_name(name), kind)
+    }
+
+    fn load_quantized(&self, name: &str, kind: Quantization) -> Result<Option<Tensor>> {
+        self.files.load_quantized(&self.stored_name(name), kind)
     }
 }
 

@@ -41,7 +41,9 @@ fn every_part_gives_the_same_logits_in_every_place() {
     settings.precision = Some(Precision::Fp32);
     let accelerator = Accelerator::new(settings).unwrap();
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")).unwrap();
-    for name in ["t5", "llama3", "mistral", "smollm2-lora", "bart", "nllb", "gpt2", "bert"] {
+    for name in
+        ["t5", "llama3", "mistral", "smollm2-lora", "bart", "nllb", "gpt2", "bert", "gemma4", "gpt-oss", "qwen3.5-moe"]
+    {
         let pretrained = Pretrained::open(&Hub::from_env().unwrap(), name).unwrap();
         let mut options = LoadOptions::default();
         options.frozen = true;

@@ -122,7 +122,7 @@ fn decoder_reader(model_type: &str) -> Option<ReadDecoder> {
 /// As in transformers, a type that is built in never runs the code that a config's `auto_map` names.
 pub(crate) fn from_config(config: &JsonConfig) -> Result<Rc<dyn Architecture>> {
     let model_type = config.required("model_type", JsonConfig::string)?;
-    config.forbid(&["quantization_config", "pruned_heads"])?;
+    config.forbid(&["pruned_heads"])?;
     if model_type != "gemma4_text" {
         config.forbid(&["per_layer_config"])?;
     }

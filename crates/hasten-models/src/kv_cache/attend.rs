@@ -27,6 +27,9 @@ impl CacheSlots {
         mask: Option<&Tensor>,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
+        // Under a device map, a layer may use the keys and values of one on another device.
+        let keys = &keys.to(query.device(), keys.dtype())?;
+        let values = &values.to(query.device(), values.dtype())?;
         // A window has already dropped the keys that it hides.
         let mask_type =
             if self.kind == AttentionKind::CrossAttention { MaskType::Bidirectional } else { MaskType::Causal };

@@ -3,6 +3,7 @@
 mod families;
 mod generation;
 mod parity;
+mod quantized;
 mod refusals;
 mod saving;
 mod training;

@@ -6,7 +6,7 @@ use hasten_models::Lora;
 use super::*;
 
 #[track_caller]
-fn assert_refused(outcome: Result<Model>, words: &[&str]) {
+pub(crate) fn assert_refused(outcome: Result<Model>, words: &[&str]) {
     let Err(Error::Refused(problem)) = outcome else { panic!("expected a refusal with {words:?}") };
     let message = problem.to_string();
     assert!(words.iter().all(|word| message.contains(word)), "{words:?} are not all in: {message}");
@@ -15,14 +15,17 @@ fn assert_refused(outcome: Result<Model>, words: &[&str]) {
 #[test]
 fn a_config_option_that_is_not_implemented_is_named() {
     for (name, changes, word) in [
-        ("llama2", json!({ "model_type": "gemma" }), "gemma"),
+        ("llama2", json!({ "model_type": "no_such_type" }), "no_such_type"),
         ("llama2", json!({ "architectures": ["LlamaForSequenceClassification"] }), "architectures"),
         ("llama2", json!({ "rope_scaling": { "rope_type": "longrope", "factor": 2 } }), "longrope"),
         ("llama2", json!({ "rope_scaling": { "factor": 2 } }), "rope_type"),
         ("llama2", json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         ("llama2", json!({ "hidden_act": "mish" }), "mish"),
         ("llama2", json!({ "quantization_config": { "bits": 4 } }), "quantization_config"),
-        ("llama2", json!({ "auto_map": { "AutoModelForCausalLM": "own.Model" } }), "auto_map"),
+        ("granite4", json!({ "layer_types": ["attention", "mamba"] }), "layer_types"),
+        ("gemma3-text", json!({ "use_bidirectional_attention": true }), "use_bidirectional_attention"),
+        ("gemma4-text", json!({ "num_kv_shared_layers": 1 }), "no earlier layer"),
+        ("mixtral", json!({ "num_experts_per_tok": 9 }), "num_experts_per_tok (9)"),
         ("llama2", json!({ "num_key_value_heads": 3 }), "num_key_value_heads (3)"),
         ("llama2", json!({ "num_attention_heads": 0 }), "num_attention_heads"),
         ("llama2", json!({ "hidden_size": "16" }), "hidden_size"),
