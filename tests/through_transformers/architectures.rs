@@ -4,14 +4,15 @@ use std::error::Error;
 
 use hasten::dispatch::{DeviceMap, Place};
 use hasten::{Accelerator, Checkpoints, DType, DeviceKind, Loader, Precision, Quantization, Run, Settings, Sgd};
-use hasten_models::{Example, Hub, Label, LoadOptions, Lora, Model, ModelImpl, OpenOptions, Pretrained, SaveFormat, Trained};
+use hasten_models::{
+    Example, Hub, Label, LoadOptions, Lora, Model, ModelImpl, OpenOptions, Pretrained, SaveFormat, Trained,
+};
 use serde::Deserialize;
 
 use super::*;
 
 /// A head with a bias, a recurrent model, stacked experts, shared keys and a soft cap, a tower, an encoder, a classifier.
-pub(super) const UNLIKE: &[&str] =
-    &["gptj", "mamba", "deepseek_v3", "gemma3n_text", "qwen2_5_vl", "mt5", "deberta-v2"];
+pub(super) const UNLIKE: &[&str] = &["gptj", "mamba", "deepseek_v3", "gemma3n_text", "qwen2_5_vl", "mt5", "deberta-v2"];
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -92,7 +93,12 @@ impl Case {
         Ok(Self { pretrained, expected, examples, scratch })
     }
 
-    fn prepare(&self, accelerator: &Accelerator, options: &LoadOptions, micro_batch_size: usize) -> Outcome<(Model, Run<Vec<Example>>)> {
+    fn prepare(
+        &self,
+        accelerator: &Accelerator,
+        options: &LoadOptions,
+        micro_batch_size: usize,
+    ) -> Outcome<(Model, Run<Vec<Example>>)> {
         let model = self.pretrained.load(accelerator, options)?;
         let loader = Loader::new(self.examples.clone(), self.examples.len()).max_steps(3);
         let loader = loader.micro_batch_size(micro_batch_size).padded(usize::MAX, Example::tokens);
@@ -100,7 +106,12 @@ impl Case {
         Ok((model, run))
     }
 
-    fn train(&self, accelerator: &Accelerator, options: &LoadOptions, micro_batch_size: usize) -> Outcome<(Model, Vec<f64>)> {
+    fn train(
+        &self,
+        accelerator: &Accelerator,
+        options: &LoadOptions,
+        micro_batch_size: usize,
+    ) -> Outcome<(Model, Vec<f64>)> {
         let (model, mut run) = self.prepare(accelerator, options, micro_batch_size)?;
         let losses = steps(&model, &mut run, 3)?;
         Ok((model, losses))
@@ -131,7 +142,8 @@ impl Case {
         let mut generation = self.pretrained.generation()?;
         generation.max_new_tokens = expected.iter().map(Vec::len).max().unwrap();
         let prompts: Vec<_> = self.examples.iter().map(|example| example.source.clone()).collect();
-        let generate = |prompts, generation: &_| plain().evaluate(|pass| model.generate(pass, prompts, generation, |_, _| Ok(())));
+        let generate =
+            |prompts, generation: &_| plain().evaluate(|pass| model.generate(pass, prompts, generation, |_, _| Ok(())));
         let together = generate(&prompts, &generation)?;
         let alone = generate(&prompts[2..3], &generation)?;
         if together != *expected || alone[0] != expected[2] {
@@ -183,9 +195,11 @@ impl Case {
     fn trains_in_fewer_bits(&self) -> Outcome {
         let mut quantized = options(0.0, Some(Lora::new(4)));
         quantized.quantization = Some(Quantization::Int8);
-        for (precision, options) in
-            [(Precision::Bf16, options(0.0, None)), (Precision::PureBf16, options(0.0, None)), (Precision::Bf16, quantized)]
-        {
+        for (precision, options) in [
+            (Precision::Bf16, options(0.0, None)),
+            (Precision::PureBf16, options(0.0, None)),
+            (Precision::Bf16, quantized),
+        ] {
             let accelerator = accelerator(|settings| settings.precision = Some(precision));
             let (model, mut run) = self.prepare(&accelerator, &options, 4)?;
             let losses = steps(&model, &mut run, 1).map_err(|error| format!("in {precision}: {error}"))?;
@@ -220,7 +234,8 @@ fn failures(models: &BTreeMap<String, PathBuf>) -> BTreeMap<String, String> {
     let scores = json_of(peer("score").args(saved.iter().map(|(_, folder, _)| folder)));
     for (index, (name, folder, loss)) in saved.into_iter().enumerate() {
         if scores[index].as_f64().is_none_or(|theirs| compare("", &[loss], &[theirs], 1e-4).is_err()) {
-            failures.insert(name.clone(), format!("{} gives {} there, and {loss} here", folder.display(), scores[index]));
+            failures
+                .insert(name.clone(), format!("{} gives {} there, and {loss} here", folder.display(), scores[index]));
         }
     }
     failures

@@ -5,12 +5,14 @@ use std::rc::Rc;
 
 use hasten::dispatch::{Budgets, Plan, Room, Strategy};
 use hasten::{Accelerator, Builder, DType, Device, Result, WeightSource, refuse};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::{FINAL_LOGITS_BIAS, LmHead};
 use crate::lora::{AdapterInit, peft};
-use crate::saved::MetadataFiles;
+use crate::pretrained::read_json;
+use crate::quantized::remove_quantization_config;
+use crate::saved::{MetadataFiles, PROCESSOR_FILES};
 use crate::trainable_model::Native;
 use crate::transformers::Runner;
 use crate::weights::Weights;
@@ -36,9 +38,9 @@ impl Pretrained {
         if let Some(device_map) = &options.places {
             builder = builder.with_places(device_map.clone());
         }
-        let (mut model, weights) = self.build(accelerator, &builder, options)?;
-        if let Some(conversion) = weights.conversion() {
-            model.runner = Box::new(Runner::new(&model, accelerator, Rc::clone(conversion), options.dropout)?);
+        let mut model = self.build(accelerator, &builder, options)?;
+        if self.spec.transformers.is_some() {
+            model.runner = Box::new(Runner::new(&model, accelerator, options.dropout)?);
         }
         if options.places.is_some() {
             // The host memory that the weights passed through would count against a budget.
@@ -58,18 +60,12 @@ impl Pretrained {
         room: Room,
         strategy: &Strategy,
     ) -> Result<Plan> {
-        let (model, _) = self.build(accelerator, &accelerator.builder().without_weights(), options)?;
+        let model = self.build(accelerator, &accelerator.builder().without_weights(), options)?;
         let tied_weights = self.spec.tied_weights(model.has_tied_head());
         accelerator.place(&model.parameters, &tied_weights, budgets, room, strategy)
     }
 
-    /// The model, and the base model's weight files.
-    fn build(
-        &self,
-        accelerator: &Accelerator,
-        builder: &Builder,
-        options: &LoadOptions,
-    ) -> Result<(Model, Rc<Weights>)> {
+    fn build(&self, accelerator: &Accelerator, builder: &Builder, options: &LoadOptions) -> Result<Model> {
         // Sizing the model checks the options against it.
         self.model_size(options)?;
         let lora = self.lora(options)?;
@@ -114,10 +110,13 @@ impl Pretrained {
 
         let usage = Usage { labels: labels.cloned(), quantization: None, ..self.usage.clone() };
         let metadata = match lora {
-            Some(lora) => self.adapter_metadata(lora, is_tied, Usage { quantization, ..usage })?,
+            Some(lora) => {
+                let usage = Usage { quantization: self.rounding(options), ..usage };
+                self.adapter_metadata(lora, is_tied, usage)?
+            }
             None => self.full_model_metadata(is_tied, accelerator.precision().param_dtype(), usage)?,
         };
-        let model = Model {
+        Ok(Model {
             network,
             runner: Box::new(Native),
             spec: Rc::clone(&self.spec),
@@ -125,9 +124,9 @@ impl Pretrained {
             trainable_tokens,
             parameters: builder.parameters(),
             metadata,
+            published: (!stored.base.files.are_plain()).then_some(stored.base),
             group: accelerator.group().clone(),
-        };
-        Ok((model, stored.base))
+        })
     }
 
     /// `None` unless the model is a classifier.
@@ -169,8 +168,9 @@ impl Pretrained {
             config: peft::config(self.base.name(), lora, &self.spec, is_tied),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
+            processor: Vec::new(),
             usage,
-            copied: Vec::new(),
+            code_files: Vec::new(),
         })
     }
 
@@ -178,32 +178,61 @@ impl Pretrained {
         let mut config = self.config.map.clone();
         // transformers 4 recorded the folder that the base model was loaded from.
         config.shift_remove("_name_or_path");
-        // transformers would otherwise round the trained weights to the type that the base model was stored in.
-        for key in ["dtype", "torch_dtype"] {
-            if let Some(stated) = config.get_mut(key) {
-                *stated = format!("{dtype:?}").into();
-            }
+        let code_files = self.spec.transformers.as_ref().map(|architecture| architecture.code_files.clone());
+        if !self.spec.transformers.as_ref().is_some_and(|architecture| architecture.runs_own_code) {
+            // The code that it names is not saved, and the type is built in.
+            config.shift_remove("auto_map");
         }
+        remove_quantization_config(&mut config);
+        // transformers would otherwise round the trained weights to the type that the base model was stored in.
+        edit_with_text_config(&mut config, |config| {
+            for key in ["dtype", "torch_dtype"] {
+                if let Some(stated) = config.get_mut(key) {
+                    *stated = format!("{dtype:?}").into();
+                }
+            }
+        });
         match &usage.labels {
             Some(labels) => labels.write_to(&mut config),
             // T5's own class reads this key as "do not scale the output", and finds a separate head by itself.
             None if !is_tied && !self.spec.is_encoder_decoder => {
-                config.insert("tie_word_embeddings".to_owned(), false.into());
+                edit_with_text_config(&mut config, |config| {
+                    config.insert("tie_word_embeddings".to_owned(), false.into());
+                    // LFM2's older key, which would win.
+                    config.shift_remove("tie_embedding");
+                });
             }
             None => {}
         }
-        let mut copied = Vec::new();
         if let Some(architecture) = &self.spec.transformers {
             config.insert("architectures".to_owned(), [architecture.class_name()].into());
-            copied = architecture.files_to_keep(&self.base)?;
         }
         Ok(MetadataFiles {
             is_adapter: false,
-            copied,
+            code_files: code_files.unwrap_or_default(),
             config: Value::Object(config),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
+            processor: self.processor_files()?,
             usage,
         })
+    }
+
+    fn processor_files(&self) -> Result<Vec<(&'static str, Value)>> {
+        let mut files = Vec::new();
+        if self.spec.layout.has_towers || self.spec.transformers.is_some() {
+            for name in PROCESSOR_FILES {
+                files.extend(read_json(&self.base, name)?.map(|content| (name, content.map.into())));
+            }
+        }
+        Ok(files)
+    }
+}
+
+/// Changes a config, and the `text_config` in it if it wraps a text model.
+fn edit_with_text_config(config: &mut Map<String, Value>, edit: impl Fn(&mut Map<String, Value>)) {
+    edit(config);
+    if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+        edit(text_config);
     }
 }

@@ -7,6 +7,7 @@ use hasten::internal::{Entry, write_shards};
 use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, refuse};
 
 use crate::architectures::ModelSpec;
+use crate::checkpoint_layout::CheckpointLayout;
 use crate::lm_head::FINAL_LOGITS_BIAS;
 use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
 use crate::lora::{LORA_A, LORA_B};
@@ -68,12 +69,15 @@ impl Pretrained {
             }
             Trained::SavedAdapter => self.saved_adapter_tensors()?,
         };
-        let quantization = usage.quantization.take();
+        // Weights that are stored in NF4 were not rounded again.
+        let quantization = usage.quantization.take().filter(|kind| Some(*kind) != self.stored_kind());
 
         // A full checkpoint lacks only what is never trained.
         let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _))
             && !self.spec.has_final_logits_bias
-            && self.spec.transformers.is_none();
+            && self.spec.layout == CheckpointLayout::default()
+            && self.spec.transformers.is_none()
+            && !self.spec.has_buffers;
         let is_tied = if has_every_tensor {
             tensors.write(None, folder, format)?;
             !tensors.shapes.contains_key(self.spec.head_name())
@@ -144,9 +148,12 @@ impl<'a> TrainedTensors<'a> {
             Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
             _ => self.load(name, shape)?.to_dtype(*dtype),
         });
-        match base.and_then(|base| base.weights.conversion()) {
-            Some(conversion) => conversion.write(folder, &entries, &mut tensors, format.max_shard_size),
-            None => write_shards(folder, &entries, &mut tensors, format.max_shard_size),
+        let write = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| {
+            write_shards(folder, entries, tensors, format.max_shard_size)
+        };
+        match base {
+            Some(base) => base.weights.files.write_like(&entries, &mut tensors, write),
+            None => write(&entries, &mut tensors),
         }
     }
 

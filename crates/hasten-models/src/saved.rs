@@ -15,6 +15,9 @@ use crate::{Usage, hub_error};
 pub(crate) const CONFIG_FILE: &str = "config.json";
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// What a model with a vision or audio tower needs to read images and sounds.
+pub(crate) const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 const WEIGHT_NAMES: [(&str, &str); 4] = [
     ("model", ".safetensors"),
     ("pytorch_model", ".bin"),
@@ -30,9 +33,11 @@ pub(crate) struct MetadataFiles {
     pub(crate) config: Value,
     pub(crate) generation: GenerationConfig,
     pub(crate) tokenizer: Option<Rc<Tokenizer>>,
+    /// The [`PROCESSOR_FILES`] that the base model has, with their content.
+    pub(crate) processor: Vec<(&'static str, Value)>,
     pub(crate) usage: Usage,
-    /// Files of the original model that are saved as they are.
-    pub(crate) copied: Vec<PathBuf>,
+    /// The Python files of a model that has its own, which are copied.
+    pub(crate) code_files: Vec<PathBuf>,
 }
 
 impl MetadataFiles {
@@ -42,13 +47,16 @@ impl MetadataFiles {
         if let Some(tokenizer) = &self.tokenizer {
             tokenizer.save(folder).map_err(hub_error)?;
         }
-        for path in &self.copied {
+        for path in &self.code_files {
             // Read first, because the folder may be the original's.
             let bytes = fs_err::read(path)?;
             fs_err::write(folder.join(path.file_name().unwrap_or_default()), bytes)?;
         }
         if self.usage != Usage::default() {
             write_json(folder, USAGE_FILE, &json!(self.usage))?;
+        }
+        for (file, content) in &self.processor {
+            write_json(folder, file, content)?;
         }
         let mut generation = self.generation.keys.clone();
         // So that transformers translates in the trained direction without being told.
@@ -97,6 +105,7 @@ fn set_tokenizer_languages(folder: &Path, source_lang: &str, target_lang: &str) 
 pub fn is_model_file(name: &str) -> bool {
     WEIGHT_NAMES.into_iter().any(|(stem, extension)| is_weights_file(name, stem, extension))
         || [CONFIG_FILE, GENERATION_FILE, USAGE_FILE, peft::CONFIG_FILE].contains(&name)
+        || PROCESSOR_FILES.contains(&name)
         || Tokenizer::FILES.contains(&name)
 }
 

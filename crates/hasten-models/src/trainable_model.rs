@@ -2,9 +2,6 @@
 //!
 //! Either way the parameters are hasten's, and so are the embedding table, the head, the loss and the searches.
 
-use std::path::Path;
-
-use hasten::internal::{Entry, write_shards};
 use hasten::{Pass, Result, Tensor};
 
 use crate::Model;
@@ -36,17 +33,6 @@ pub(crate) trait TrainableModel {
     /// The state of a new generation, if the model keeps that itself and not in hasten's KV cache.
     fn own_decoding(&self) -> Option<Decoding<'_>> {
         None
-    }
-
-    /// Writes the parameters, which come in the order of their names, as the model's files store them.
-    fn write_weights(
-        &self,
-        folder: &Path,
-        entries: &[Entry],
-        tensors: &mut dyn Iterator<Item = Result<Tensor>>,
-        max_shard_size: u64,
-    ) -> Result<()> {
-        write_shards(folder, entries, tensors, max_shard_size)
     }
 }
 

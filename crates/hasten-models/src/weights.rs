@@ -2,32 +2,31 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
 
-use hasten::{DType, Result, Tensor, WeightFiles, WeightSource, refuse};
+use hasten::{DType, Quantization, Result, Tensor, WeightFiles, WeightSource, refuse};
 use hasten_hub::ModelFiles;
 
 use crate::architectures::ModelSpec;
+use crate::checkpoint_layout::CheckpointLayout;
 use crate::hub_error;
 use crate::json_config::JsonConfig;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::peft;
-use crate::transformers::{Conversion, ConvertedTensor};
+use crate::published::PublishedFiles;
+use crate::quantized::LogicalFiles;
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 const PICKLED_FILE: &str = "pytorch_model.bin";
 
 /// The tensors in the files of a model or an adapter, by the names of the model's parameters.
 pub(crate) struct Weights {
-    files: Rc<WeightFiles>,
+    pub(crate) files: PublishedFiles,
     model_name: String,
     /// What an adapter's file puts before each name.
     prefix: &'static str,
     /// Each parameter's name, and the one that the files have it under.
     stored: BTreeMap<String, String>,
     read: RefCell<BTreeSet<String>>,
-    /// For a model that transformers runs.
-    conversion: Option<Rc<Conversion>>,
 }
 
 impl Weights {
@@ -36,6 +35,7 @@ impl Weights {
         let name =
             if !has(peft::WEIGHTS_FILE)? && has(peft::PICKLED_FILE)? { peft::PICKLED_FILE } else { peft::WEIGHTS_FILE };
         let files = WeightFiles::open([adapter.require(name).map_err(hub_error)?])?;
+        let files = PublishedFiles::new(LogicalFiles::plain(files), &CheckpointLayout::default())?;
         Ok(Self::new(files, adapter, peft::PREFIX, |name| {
             Some(name.strip_prefix(peft::PREFIX).unwrap_or(name).to_owned())
         }))
@@ -47,12 +47,13 @@ impl Weights {
         for name in file_names(model)? {
             paths.push(model.require(&name).map_err(hub_error)?);
         }
-        let mut weights = Self::new(WeightFiles::open(paths)?, model, "", |name| parameter_name(name, spec));
-        if let Some(architecture) = &spec.transformers {
-            let conversion = Conversion::new(architecture, Rc::clone(&weights.files), model.name())?;
-            weights.stored = conversion.stored_names();
-            weights.conversion = Some(Rc::new(conversion));
-        }
+        let files = LogicalFiles::open(model, paths, spec.fan_in_fan_out)?;
+        let mut weights = if let Some(architecture) = &spec.transformers {
+            let files = PublishedFiles::converted_by(architecture, files, model.name())?;
+            Self::new(files, model, "", |name| Some(name.to_owned()))
+        } else {
+            Self::new(PublishedFiles::new(files, &spec.layout)?, model, "", |name| parameter_name(name, spec))
+        };
         let Self { files, stored, .. } = &mut weights;
 
         // A tied table is stored under any one of its names, or under several. A name with other values is no copy.
@@ -72,30 +73,13 @@ impl Weights {
     }
 
     fn new(
-        files: WeightFiles,
+        files: PublishedFiles,
         model: &ModelFiles,
         prefix: &'static str,
         rename: impl Fn(&str) -> Option<String>,
     ) -> Self {
         let stored = files.names().filter_map(|name| Some((rename(name)?, name.to_owned()))).collect();
-        Self {
-            files: Rc::new(files),
-            model_name: model.name().to_owned(),
-            prefix,
-            stored,
-            read: RefCell::default(),
-            conversion: None,
-        }
-    }
-
-    pub(crate) fn conversion(&self) -> Option<&Rc<Conversion>> {
-        self.conversion.as_ref()
-    }
-
-    /// `None` for a parameter that is stored as it is.
-    fn converted(&self, name: &str) -> Option<(&Conversion, &ConvertedTensor)> {
-        let conversion = self.conversion.as_ref()?;
-        Some((conversion, conversion.converted(name)?))
+        Self { files, model_name: model.name().to_owned(), prefix, stored, read: RefCell::default() }
     }
 
     /// The parameters that the files hold, by the model's names for them.
@@ -104,16 +88,10 @@ impl Weights {
     }
 
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
-        if let Some((_, tensor)) = self.converted(name) {
-            return Some(&tensor.shape);
-        }
         self.files.shape(self.stored.get(name)?)
     }
 
     pub(crate) fn checksum(&self, name: &str) -> Result<u32> {
-        if let Some((conversion, tensor)) = self.converted(name) {
-            return conversion.checksum(tensor);
-        }
         self.files.checksum(&self.stored_name(name))
     }
 
@@ -133,7 +111,7 @@ impl Weights {
             .stored
             .iter()
             .filter(|(name, _)| !read.contains(*name))
-            .map(|(_, stored_name)| stored_name.as_str())
+            .map(|(_, stored_name)| self.files.stored_name(stored_name))
             .collect();
         if unread.is_empty() {
             return Ok(());
@@ -151,26 +129,25 @@ impl Weights {
 impl WeightSource for Weights {
     fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.read.borrow_mut().insert(name.to_owned());
-        if let Some((conversion, tensor)) = self.converted(name) {
-            return conversion.load(tensor, shape);
-        }
         self.files.load(&self.stored_name(name), shape)
     }
 
     fn lend(&self, name: &str, shape: &[usize], reads_ahead: bool) -> Result<Tensor> {
-        if let Some((conversion, tensor)) = self.converted(name) {
-            return conversion.load(tensor, shape);
-        }
         self.files.lend(&self.stored_name(name), shape, reads_ahead)
     }
 
     /// Every parameter is asked about, also one that stays in its file.
     fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
         self.read.borrow_mut().insert(name.to_owned());
-        if let Some((conversion, tensor)) = self.converted(name) {
-            return conversion.stored_type(tensor, shape);
-        }
         self.files.stored_type(&self.stored_name(name), shape)
+    }
+
+    fn may_quantize(&self, name: &str, kind: Quantization) -> bool {
+        self.files.may_quantize(&self.stored_name(name), kind)
+    }
+
+    fn load_quantized(&self, name: &str, kind: Quantization) -> Result<Option<Tensor>> {
+        self.files.load_quantized(&self.stored_name(name), kind)
     }
 }
 

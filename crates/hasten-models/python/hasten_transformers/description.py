@@ -51,6 +51,7 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         "fan_in_fan_out": any(is_transposed(layout.modules[path]) for path in layout.projections),
         "parameters": [describe_parameter(layout, name) for name in layout.other_parameters()],
         "other_module_names": sorted({path.rpartition(".")[2] for path in layout.modules.keys() - layout.projections}),
+        "has_stacked_experts": any(is_stack_of_experts(*each) for each in layout.parameters.items()),
         "block_activations": block_activations(layout, config, hidden_size),
     }
 
@@ -62,6 +63,10 @@ def positive(config: Any, key: str) -> int | None:
     except (AttributeError, RuntimeError):
         return None
     return value if isinstance(value, int) and value > 0 else None
+
+
+def is_stack_of_experts(name: str, parameter: Any) -> bool:
+    return parameter.dim() == 3 and "expert" in name
 
 
 def counts_labels(module: Any) -> bool:
@@ -130,6 +135,6 @@ def block_activations(layout: Layout, config: Any, hidden_size: int) -> int:
             floats += 4 * parameter.numel() * (1 if parameter.dim() > 1 else 1024)
         elif parameter.dim() == 2:
             floats += sum(parameter.shape)
-        elif parameter.dim() == 3 and "expert" in name:
+        elif is_stack_of_experts(name, parameter):
             floats += experts_per_token * sum(parameter.shape[1:])
     return 4 * hidden_size + floats // max(len(layout.blocks), 1)

@@ -88,7 +88,7 @@ fn target_modules(lora: &Lora, spec: &ModelSpec) -> Vec<String> {
     let targets = if lora.targets.is_empty() { layer_names(spec) } else { lora.targets.clone() };
     let names_another_module = |target: &String| {
         let name = target.rsplit('.').next().unwrap_or(target);
-        spec.transformers.as_ref().is_some_and(|architecture| architecture.has_other_module(name))
+        spec.transformers.as_ref().is_some_and(|architecture| architecture.is_ambiguous_target(name))
     };
     if targets.iter().any(names_another_module) {
         return lora.adapted(spec).map(|shape| shape.path.clone()).collect();

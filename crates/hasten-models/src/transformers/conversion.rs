@@ -1,35 +1,35 @@
 //! Between a model's stored tensors and its parameters, by the conversions that transformers has for its class.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::rc::Rc;
 
-use hasten::internal::{Entry, write_shards};
+use hasten::internal::Entry;
 use hasten::torch::note;
 use hasten::torch::python::{Argument, Object, answering};
-use hasten::{DType, Device, Error, Result, Tensor, WeightFiles, WeightSource, bug, refuse};
+use hasten::{DType, Device, Error, Result, Tensor, WeightSource, bug, refuse};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{TransformersArchitecture, python_module};
+use crate::quantized::LogicalFiles;
 
 pub(crate) struct Conversion {
     /// `Checkpoint`, of `checkpoint.py`.
     pub(super) python: Object,
-    files: Rc<WeightFiles>,
-    plan: Plan,
+    files: Rc<LogicalFiles>,
+    unused: Vec<String>,
     /// The blocks' paths, each with a dot after it.
     block_prefixes: Vec<String>,
 }
 
 /// What `Checkpoint.plan` says.
 #[derive(Deserialize)]
-struct Plan {
+pub(crate) struct Plan {
     /// The stored name of each parameter that is stored as it is.
-    renamed: BTreeMap<String, String>,
-    converted: BTreeMap<String, ConvertedTensor>,
+    pub(crate) renamed: BTreeMap<String, String>,
+    pub(crate) converted: BTreeMap<String, ConvertedTensor>,
     /// The stored tensors that training never changes, such as buffers and a vision tower. Saving copies them.
-    carried: Vec<String>,
+    pub(crate) carried: Vec<String>,
     /// Those of `carried` that the model has no place for, and that transformers does not expect either.
     unused: Vec<String>,
 }
@@ -46,9 +46,9 @@ pub(crate) struct ConvertedTensor {
 impl Conversion {
     pub(crate) fn new(
         architecture: &TransformersArchitecture,
-        files: Rc<WeightFiles>,
+        files: Rc<LogicalFiles>,
         model_name: &str,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Plan)> {
         let shapes: BTreeMap<_, _> = files.names().map(|name| (name, files.shape(name))).collect();
         let arguments = [Argument::Object(&architecture.python), Argument::Json(json!(shapes))];
         let python = match python_module("checkpoint")?.call_method("Checkpoint", &arguments) {
@@ -58,24 +58,14 @@ impl Conversion {
             ),
             python => python?,
         };
-        let plan = python.call_method("plan", &[])?.parse()?;
+        let plan: Plan = python.call_method("plan", &[])?.parse()?;
         let block_prefixes = architecture.description.blocks.iter().map(|block| format!("{block}.")).collect();
-        Ok(Self { python, files, plan, block_prefixes })
-    }
-
-    /// Each parameter, with its stored name. One that is converted has its own name there.
-    pub(crate) fn stored_names(&self) -> BTreeMap<String, String> {
-        let converted = self.plan.converted.keys().map(|name| (name.clone(), name.clone()));
-        self.plan.renamed.clone().into_iter().chain(converted).collect()
-    }
-
-    pub(crate) fn converted(&self, name: &str) -> Option<&ConvertedTensor> {
-        self.plan.converted.get(name)
+        Ok((Self { python, files, unused: plan.unused.clone(), block_prefixes }, plan))
     }
 
     /// Reads the buffers, which stay in Python, and names what the model will never read.
     pub(crate) fn read_constants(&self, is_main: bool) -> Result<()> {
-        let unused = &self.plan.unused;
+        let unused = &self.unused;
         if is_main && !unused.is_empty() {
             note(format_args!(
                 "Warning: the weights hold tensors that the model has no place for ({} in all): {}. They are not \
@@ -123,15 +113,15 @@ impl Conversion {
         answering(&answer, body)
     }
 
-    /// Writes parameters, which come in the order of their names, in the form that the files had them.
+    /// Gives `write` the parameters as the files had them, and then the `carried` tensors. They come sorted by name.
     ///
     /// A block is converted at once, because one stored tensor may be made of several parameters.
     pub(crate) fn write(
         &self,
-        folder: &Path,
         entries: &[Entry],
         tensors: &mut dyn Iterator<Item = Result<Tensor>>,
-        max_shard_size: u64,
+        carried: &[String],
+        write: impl FnOnce(&[Entry], &mut dyn Iterator<Item = Result<Tensor>>) -> Result<()>,
     ) -> Result<()> {
         let block_of = |entry: &Entry| self.block_prefixes.iter().position(|prefix| entry.name.starts_with(prefix));
         let groups: Vec<&[Entry]> = entries.chunk_by(|first, second| block_of(first) == block_of(second)).collect();
@@ -145,9 +135,9 @@ impl Conversion {
                 stored_entries.push(Entry { name, dtype: tensor.dtype(), shape: tensor.shape() });
             }
         }
-        for name in &self.plan.carried {
+        for name in carried {
             let shape = self.files.shape(name).unwrap_or_default().to_vec();
-            stored_entries.push(Entry { name: name.clone(), dtype: self.files.readable_dtype(name)?, shape });
+            stored_entries.push(Entry { name: name.clone(), dtype: self.files.dtype(name)?, shape });
         }
 
         let converted = groups.iter().flat_map(|group| {
@@ -157,8 +147,8 @@ impl Conversion {
                 Err(error) => vec![Err(error)],
             }
         });
-        let carried = self.plan.carried.iter().map(|name| self.files.get(name));
-        write_shards(folder, &stored_entries, &mut converted.chain(carried), max_shard_size)
+        let carried = carried.iter().map(|name| self.files.get(name));
+        write(&stored_entries, &mut converted.chain(carried))
     }
 
     fn to_stored(&self, entries: &[Entry], tensors: &[Tensor]) -> Result<Vec<(String, Tensor)>> {

@@ -34,6 +34,7 @@ pub(super) struct Description {
     pub(super) parameters: Vec<OtherParameter>,
     /// The last segments of the paths of all modules that are not projections.
     pub(super) other_module_names: HashSet<String>,
+    pub(super) has_stacked_experts: bool,
     pub(super) block_activations: usize,
 }
 

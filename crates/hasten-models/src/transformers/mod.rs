@@ -54,18 +54,15 @@ const SOURCES: &[(&str, &str)] = sources!(
     "generation"
 );
 
-/// The configs of a model's processors for images and sound, which a saved model keeps.
-const PROCESSOR_FILES: [&str; 3] =
-    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
-
 /// A config, and the class of transformers that runs it.
 #[derive(Clone)]
 pub(crate) struct TransformersArchitecture {
     /// `Architecture`, of `architecture.py`.
     python: Object,
     description: Rc<Description>,
-    /// The files of the model's own code, if that is what runs.
-    code_files: Vec<PathBuf>,
+    pub(crate) runs_own_code: bool,
+    /// The files of that code, but for any that is in another repository.
+    pub(crate) code_files: Vec<PathBuf>,
 }
 
 impl TransformersArchitecture {
@@ -93,7 +90,7 @@ impl TransformersArchitecture {
         let folder = config_file.parent().unwrap_or(Path::new(".")).to_string_lossy();
         let python = module.call_method("Architecture", &[json!(folder), json!(runs_own_code)].map(Argument::Json))?;
         let description = python_module("description")?.call_method("describe", &[Argument::Object(&python)])?;
-        Ok(Self { python, description: Rc::new(description.parse()?), code_files })
+        Ok(Self { python, description: Rc::new(description.parse()?), runs_own_code, code_files })
     }
 
     pub(crate) fn has_own_code(config: &JsonConfig) -> Result<bool> {
@@ -110,18 +107,14 @@ impl TransformersArchitecture {
         self.description.head.as_ref().map(|head| (head.name.as_str(), head.shape))
     }
 
-    /// Whether a module that is no projection has a path that ends in this segment.
-    pub(crate) fn has_other_module(&self, name: &str) -> bool {
-        self.description.other_module_names.contains(name)
+    /// Whether PEFT would take a target of this name for more than projections: for another module, or for experts.
+    pub(crate) fn is_ambiguous_target(&self, name: &str) -> bool {
+        self.description.has_stacked_experts || self.description.other_module_names.contains(name)
     }
 
-    /// What a saved model needs of the original's files, beyond its config, its tokenizer and its weights.
-    pub(crate) fn files_to_keep(&self, files: &ModelFiles) -> Result<Vec<PathBuf>> {
-        let mut paths = self.code_files.clone();
-        for name in PROCESSOR_FILES {
-            paths.extend(files.get(name).map_err(hub_error)?);
-        }
-        Ok(paths)
+    /// The elements of the parameters that are neither a projection's nor the table or the head.
+    pub(crate) fn other_parameters(&self) -> impl Iterator<Item = u64> {
+        self.description.parameters.iter().map(|parameter| parameter.shape.iter().flatten().product::<usize>() as u64)
     }
 }
 

@@ -2,10 +2,8 @@
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
-use std::path::Path;
 use std::rc::Rc;
 
-use hasten::internal::Entry;
 use hasten::torch::python::{Argument, Object, answering};
 use hasten::{Accelerator, Error, Parameter, Pass, Result, Tensor, bug, refuse};
 use serde::Deserialize;
@@ -13,7 +11,7 @@ use serde_json::json;
 
 use super::layers::seed_global_generator;
 use super::rectangle::Rectangle;
-use super::{Conversion, Decoding, Layers, python_module};
+use super::{Decoding, Layers, python_module};
 use crate::batch::PackedBatch;
 use crate::trainable_model::{Prediction, TrainableModel};
 use crate::{Labels, Model};
@@ -22,7 +20,6 @@ pub(crate) struct Runner {
     /// `Runner`, of `runner.py`.
     pub(super) python: Object,
     layers: Rc<Layers>,
-    conversion: Rc<Conversion>,
     head: HeadTrial,
     /// `CacheUse`, of `generation.py`, once the first generation has found it.
     pub(super) cache_use: OnceCell<Object>,
@@ -39,19 +36,19 @@ struct HeadTrial {
 
 impl Runner {
     /// Makes an instance of transformers' class around the model's parameters, and tries it on a few tokens.
-    pub(crate) fn new(
-        model: &Model,
-        accelerator: &Accelerator,
-        conversion: Rc<Conversion>,
-        dropout: Option<f64>,
-    ) -> Result<Self> {
-        let (Some(architecture), Some(layers)) = (&model.spec.transformers, model.network.for_transformers()) else {
+    pub(crate) fn new(model: &Model, accelerator: &Accelerator, dropout: Option<f64>) -> Result<Self> {
+        let conversion = model.published.as_ref().and_then(|weights| weights.files.conversion.as_ref());
+        let (Some(architecture), Some(layers), Some(conversion)) =
+            (&model.spec.transformers, model.network.for_transformers(), conversion)
+        else {
             bug!("a native architecture needs no Python");
         };
         conversion.read_constants(accelerator.group().is_main())?;
         let head = model.lm_head.as_ref().map(|lm_head| &lm_head.weight);
-        let parameters: HashMap<&str, &Parameter> = layers.parameters.values().chain(head).map(|parameter| (parameter.name(), parameter)).collect();
-        let is_resident: HashMap<_, _> = parameters.iter().map(|(name, parameter)| (name, parameter.is_resident())).collect();
+        let parameters: HashMap<&str, &Parameter> =
+            layers.parameters.values().chain(head).map(|parameter| (parameter.name(), parameter)).collect();
+        let is_resident: HashMap<_, _> =
+            parameters.iter().map(|(name, parameter)| (name, parameter.is_resident())).collect();
         let options = json!({
             "is_resident": is_resident,
             "num_labels": model.metadata.usage.labels.as_ref().map(Labels::num_labels),
@@ -68,12 +65,14 @@ impl Runner {
             Argument::Tensors(&likes),
         ];
         let give_parameter = |request: &str, arguments: &[Object]| {
-            let ("parameter", [name]) = (request, arguments) else { bug!("Python asked for `{request}` while binding") };
+            let ("parameter", [name]) = (request, arguments) else {
+                bug!("Python asked for `{request}` while binding")
+            };
             Object::new(&Argument::Tensor(&parameters[name.text()?.as_str()].tensor()))
         };
         let python = answering(&give_parameter, || python_module("runner")?.call_method("Runner", &arguments))?;
 
-        let mut runner = Self { python, layers, conversion, head: HeadTrial::default(), cache_use: OnceCell::new() };
+        let mut runner = Self { python, layers, head: HeadTrial::default(), cache_use: OnceCell::new() };
         if model.lm_head.is_some() {
             let trial = accelerator
                 .evaluate(|pass| runner.answering(model, pass, 1, || runner.python.call_method("probe", &[])));
@@ -164,15 +163,5 @@ impl TrainableModel for Runner {
 
     fn own_decoding(&self) -> Option<Decoding<'_>> {
         Some(Decoding::new(self))
-    }
-
-    fn write_weights(
-        &self,
-        folder: &Path,
-        entries: &[Entry],
-        tensors: &mut dyn Iterator<Item = Result<Tensor>>,
-        max_shard_size: u64,
-    ) -> Result<()> {
-        self.conversion.write(folder, entries, tensors, max_shard_size)
     }
 }

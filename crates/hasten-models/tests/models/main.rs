@@ -1,7 +1,9 @@
 //! The architectures on the tiny checkpoints that `tests/python/make_fixtures.py` writes.
 
+mod families;
 mod generation;
 mod parity;
+mod quantized;
 mod refusals;
 mod saving;
 mod training;
@@ -113,6 +115,10 @@ impl Folder {
         change(&mut tensors);
         hasten::save_tensors(self.file("model.safetensors"), tensors).unwrap();
         self
+    }
+
+    fn open(&self) -> Pretrained {
+        Pretrained::open(&Hub::from_env().unwrap(), self.0.path().to_str().unwrap()).unwrap()
     }
 
     fn load_with(&self, options: &LoadOptions) -> Result<Model> {
