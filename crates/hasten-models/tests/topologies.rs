@@ -49,7 +49,7 @@ fn curve(accelerator: &Accelerator, fixture: &str, job: Job) -> Vec<f64> {
     let mut run = accelerator.prepare(model.parameters().clone(), Sgd::new(0.01), loader).unwrap();
     let mut curve = Vec::new();
     while let Some(batch) = run.next_batch().unwrap() {
-        let step = run.step(&batch, |pass, examples| model.loss(pass, examples)).unwrap();
+        let step = run.step(&batch, |pass, examples| model.loss(pass, examples)).expect(fixture);
         curve.extend([step.loss, step.grad_norm]);
     }
     curve

@@ -43,7 +43,8 @@ pub(super) const VENDOR: Vendor = Vendor {
     quirks: Quirks {
         out_of_memory_texts: &["CUDA error: out of memory", "HIP error: out of memory", "_STATUS_ALLOC_FAILED"],
         queues_uploads: true,
-        optional_operators: "_fused_adamw_ _fused_sgd_ native_dropout_backward _foreach mm.dtype addmm.dtype_out",
+        optional_operators: "_fused_adamw_ _fused_sgd_ native_dropout_backward _foreach mm.dtype addmm.dtype_out \
+                             _grouped_mm",
         fused_attention: |card| FusedAttention {
             flash: if card.generation >= 80 { Flash::Varlen } else { Flash::Absent },
             efficient: true,

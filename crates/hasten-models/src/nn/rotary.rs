@@ -120,8 +120,8 @@ impl RotaryEmbedding {
         if batch.max_seq_len() <= length {
             return Ok(None);
         }
-        let stretches = padded_index_tensor(batch.position_ids().map(|position| 1 + position / length), batch.device)?;
-        let scale = stretches.to_dtype(DType::F32)?.log()?.scale(beta)?.add_scalar(1.0)?;
+        let stretches = padded_index_tensor(batch.position_ids().map(|position| position / length), batch.device)?;
+        let scale = stretches.to_dtype(DType::F32)?.add_scalar(1.0)?.log()?.scale(beta)?.add_scalar(1.0)?;
         scale.reshape(&[scale.numel(), 1, 1]).map(Some)
     }
 }

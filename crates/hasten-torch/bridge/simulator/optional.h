@@ -46,6 +46,18 @@ inline void wide_addmm(const c10::OperatorHandle& op, Stack* stack) {
   stack->emplace_back(call.tensor("out").copy_(product.add(call.tensor("self"), call["beta"].toScalar())));
 }
 
+// The host's kernel checks strides as a card's does. Only a card's also needs aligned memory, bf16 and few groups.
+inline void grouped_mm(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = op.schema().arguments().size();
+  for (const size_t index : {0, 1}) {
+    const Tensor matrix = torch::jit::peek(*stack, index, arguments).toTensor();
+    TORCH_CHECK(matrix.scalar_type() == at::kBFloat16, "a grouped matmul without a wait needs bf16");
+    TORCH_CHECK(matrix.storage_offset() % 8 == 0 && (matrix.dim() == 2 || matrix.stride(0) % 8 == 0), "expected data_ptr to be aligned to 16 bytes");
+  }
+  TORCH_CHECK(torch::jit::peek(*stack, 2, arguments).toTensor().numel() < 1024, "Can't process more than 1024 groups");
+  op.callBoxed(stack);
+}
+
 // A device adds up a tree of partial sums, and so keeps digits that the host's running sum would lose.
 inline void norms(const c10::OperatorHandle& op, Stack* stack) {
   const Call call(op, stack);
@@ -91,6 +103,7 @@ inline void register_optional_kernels(torch::Library& aten) {
   if (lists("native_dropout_backward")) register_on_host<masked_scale>(aten, "native_dropout_backward");
   if (lists("mm.dtype")) register_on_host<wide_mm>(aten, "mm.dtype");
   if (lists("addmm.dtype_out")) register_on_host<wide_addmm>(aten, "addmm.dtype_out");
+  if (lists("_grouped_mm")) register_on_host<grouped_mm>(aten, "_grouped_mm");
   // Elsewhere each is a loop over the tensors, and counts as that many calls.
   if (lists("_foreach")) {
     register_on_host<norms>(aten, "_foreach_norm.Scalar");

@@ -21,8 +21,11 @@ pub use self::memory::KernelMemory;
 pub use self::trials::{KernelCheck, check_kernels};
 use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::frozen::FrozenWeight;
+use crate::ops::grouped_matmul::{ExpertWeights, GroupedProduct};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::{Activation, AttentionOptions, AttentionShape, GatedDelta, LowRank, MaskType, Packing, Projection};
+use crate::ops::{
+    Activation, AttentionOptions, AttentionShape, GatedDelta, LowRank, MaskType, Packing, Projection, Routing,
+};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
@@ -41,6 +44,8 @@ pub enum Form {
     LowRank,
     /// The linear layers of one input, with their LoRA, as one node of the graph.
     Projections,
+    /// All experts' matmuls in one call.
+    GroupedMatmul,
     HeadLoss,
     /// One call on the packed examples.
     VarlenAttention,
@@ -66,6 +71,7 @@ impl fmt::Display for Form {
             Self::MatmulToFp32 => "matmul into fp32",
             Self::LowRank => "LoRA",
             Self::Projections => "joined projections",
+            Self::GroupedMatmul => "grouped matmul",
             Self::HeadLoss => "head loss",
             Self::VarlenAttention => "variable-length attention",
             Self::AttentionDropout => "attention with dropout",
@@ -154,6 +160,16 @@ pub(crate) trait Kernels {
     }
 
     fn projections(&self, input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
+        Ok(None)
+    }
+
+    /// One of the three products of a grouped matmul, outside the graph.
+    fn grouped_matmul(
+        &self,
+        weights: &ExpertWeights,
+        product: GroupedProduct,
+        routing: &Routing,
+    ) -> Result<Option<Tensor>> {
         Ok(None)
     }
 

@@ -74,7 +74,7 @@ impl FrozenWeight {
     }
 
     /// The ranges of rows that are upcast together.
-    fn row_chunks(&self) -> impl Iterator<Item = Range<usize>> {
+    pub(super) fn row_chunks(&self) -> impl Iterator<Item = Range<usize>> {
         let shape = self.stored.shape();
         let out_features = shape[0];
         let in_features = self.codebook.as_ref().map_or(shape[1], |codebook| codebook.in_features);
@@ -82,7 +82,7 @@ impl FrozenWeight {
         (0..out_features).step_by(max_rows).map(move |start| start..out_features.min(start + max_rows))
     }
 
-    fn upcast_rows(&self, rows: &Range<usize>, dtype: DType) -> Result<Tensor> {
+    pub(super) fn upcast_rows(&self, rows: &Range<usize>, dtype: DType) -> Result<Tensor> {
         Self { stored: self.stored.narrow(0, rows.start, rows.len())?, codebook: self.codebook.clone() }.upcast(dtype)
     }
 

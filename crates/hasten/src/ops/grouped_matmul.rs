@@ -8,7 +8,7 @@ use super::Routing;
 use super::frozen::FrozenWeight;
 use super::graph::with_backward;
 use crate::precision::quantization::Codebook;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor, kernels};
 
 /// What the rows of a grouped matmul's input stand for.
 #[derive(Clone, Copy)]
@@ -24,6 +24,26 @@ pub enum ExpertInput<'a> {
 pub(crate) struct ExpertWeights {
     pub(crate) stored: Tensor,
     pub(crate) codebook: Option<Codebook>,
+}
+
+/// The three products of a grouped matmul. All their operands have a row for each slot.
+#[derive(Clone, Copy)]
+pub(crate) enum GroupedProduct<'a> {
+    /// `input Wᵀ`.
+    Output { input: &'a Tensor },
+    /// `grad_output W`.
+    InputGradient { grad_output: &'a Tensor },
+    /// `grad_outputᵀ input` for each expert, laid out in memory as the weights are.
+    WeightGradient { grad_output: &'a Tensor, input: &'a Tensor },
+}
+
+impl<'a> GroupedProduct<'a> {
+    pub(crate) fn slot_rows(self) -> &'a Tensor {
+        match self {
+            Self::Output { input } => input,
+            Self::InputGradient { grad_output } | Self::WeightGradient { grad_output, .. } => grad_output,
+        }
+    }
 }
 
 /// `input Wᵀ` with each slot's own expert, for a `weight` of `[num_experts, out_features, in_features]`.
@@ -42,7 +62,8 @@ impl ExpertWeights {
         let by_slot = move |routing: &Routing, input: &Tensor| {
             if is_by_token { routing.dispatch(input) } else { Ok(input.clone()) }
         };
-        let output = with_grad(false, || without_autocast(device, || self.matmul(&by_slot(routing, input)?, routing)))?;
+        let output =
+            with_grad(false, || self.multiply(GroupedProduct::Output { input: &by_slot(routing, input)? }, routing))?;
 
         let Self { stored, codebook } = self;
         let needs_grad_input = input.requires_grad();
@@ -50,29 +71,62 @@ impl ExpertWeights {
         let routing = routing.clone();
         let backward = move |[stored, input]: [Tensor; 2], grad_output: Tensor| {
             let weights = Self { stored, codebook };
-            let grad_output = grad_output.contiguous()?;
+            let grad_output = &grad_output.contiguous()?;
             let mut gradients = vec![None, None];
-            without_autocast(device, || {
-                if needs_grad_input {
-                    let grad_slots = weights.matmul_backward(&grad_output, &routing)?;
-                    gradients[0] = Some(if is_by_token { routing.sum_by_token(&grad_slots)? } else { grad_slots });
-                }
-                if needs_grad_weight {
-                    gradients[1] = Some(weights.gradient(&grad_output, &by_slot(&routing, &input)?, &routing)?);
-                }
-                Ok(gradients)
-            })
+            if needs_grad_input {
+                let grad_slots = weights.multiply(GroupedProduct::InputGradient { grad_output }, &routing)?;
+                gradients[0] = Some(if is_by_token { routing.sum_by_token(&grad_slots)? } else { grad_slots });
+            }
+            if needs_grad_weight {
+                let input = &by_slot(&routing, &input)?;
+                gradients[1] = Some(weights.multiply(GroupedProduct::WeightGradient { grad_output, input }, &routing)?);
+            }
+            Ok(gradients)
         };
         // Only the weight's gradient needs the input, so a frozen weight is saved in its place.
         let saved = [&stored, if needs_grad_weight { input } else { &stored }];
         with_backward(&[input, &stored], output, saved, backward)
     }
 
-    fn out_features(&self) -> usize {
+    fn multiply(&self, product: GroupedProduct, routing: &Routing) -> Result<Tensor> {
+        let device = product.slot_rows().device();
+        without_autocast(device, || {
+            if let Some(output) = kernels::of(device).grouped_matmul(self, product, routing)? {
+                return Ok(output);
+            }
+            match product {
+                GroupedProduct::Output { input } => self.output(input, routing),
+                GroupedProduct::InputGradient { grad_output } => self.input_gradient(grad_output, routing),
+                GroupedProduct::WeightGradient { grad_output, input } => {
+                    self.weight_gradient(grad_output, input, routing)
+                }
+            }
+        })
+    }
+
+    /// All the weights as floats of this type.
+    pub(crate) fn upcast(&self, dtype: DType) -> Result<Tensor> {
+        if self.codebook.is_none() {
+            return self.stored.to_dtype(dtype);
+        }
+        let all_rows = FrozenWeight { stored: self.stored.flatten(0, 1)?, codebook: self.codebook.clone() };
+        let shape = [self.num_experts(), self.out_features(), self.in_features()];
+        let floats = Tensor::empty(&shape, dtype, self.stored.device())?;
+        for chunk in all_rows.row_chunks() {
+            rows(&floats.flatten(0, 1)?, &chunk)?.copy_(&all_rows.upcast_rows(&chunk, dtype)?)?;
+        }
+        Ok(floats)
+    }
+
+    pub(crate) fn num_experts(&self) -> usize {
+        self.stored.shape()[0]
+    }
+
+    pub(crate) fn out_features(&self) -> usize {
         self.stored.shape()[1]
     }
 
-    fn in_features(&self) -> usize {
+    pub(crate) fn in_features(&self) -> usize {
         self.codebook.as_ref().map_or_else(|| self.stored.shape()[2], |codebook| codebook.in_features)
     }
 
@@ -81,12 +135,11 @@ impl ExpertWeights {
     }
 
     /// Whether ordinary matmuls can read the weights as they are.
-    fn is_like(&self, rows: &Tensor) -> bool {
+    pub(crate) fn is_like(&self, rows: &Tensor) -> bool {
         self.codebook.is_none() && self.stored.dtype() == rows.dtype()
     }
 
-    /// `input Wᵀ`.
-    pub(crate) fn matmul(&self, input: &Tensor, routing: &Routing) -> Result<Tensor> {
+    fn output(&self, input: &Tensor, routing: &Routing) -> Result<Tensor> {
         for_each_expert(input, self.out_features(), routing, |expert, input, output| {
             let weight = self.of_expert(expert)?;
             if self.is_like(input) {
@@ -96,8 +149,7 @@ impl ExpertWeights {
         })
     }
 
-    /// `grad_output W`.
-    pub(crate) fn matmul_backward(&self, grad_output: &Tensor, routing: &Routing) -> Result<Tensor> {
+    fn input_gradient(&self, grad_output: &Tensor, routing: &Routing) -> Result<Tensor> {
         for_each_expert(grad_output, self.in_features(), routing, |expert, grad_output, grad_input| {
             let weight = self.of_expert(expert)?;
             if self.is_like(grad_output) {
@@ -110,8 +162,7 @@ impl ExpertWeights {
         })
     }
 
-    /// `grad_outputᵀ input` for each expert, laid out in memory as the weights are.
-    pub(crate) fn gradient(&self, grad_output: &Tensor, input: &Tensor, routing: &Routing) -> Result<Tensor> {
+    fn weight_gradient(&self, grad_output: &Tensor, input: &Tensor, routing: &Routing) -> Result<Tensor> {
         let gradient = operator!("aten::empty_like", self.stored)?.remove(0);
         for (expert, slots) in routing.groups()?.into_iter().enumerate() {
             let of_expert = select(&gradient, expert)?;

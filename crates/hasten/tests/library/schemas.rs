@@ -63,6 +63,7 @@ const CALLS: &[(&str, &str)] = &[
 
 /// These came with PyTorch 2.8.
 const LATER_CALLS: &[(&str, &str)] = &[
+    ("aten::_grouped_mm", "Tensor self, Tensor mat2, Tensor? offs"),
     ("aten::mm.dtype", "Tensor self, Tensor mat2, ScalarType out_dtype"),
     ("aten::addmm.dtype_out", "Tensor self, Tensor mat1, Tensor mat2, ScalarType out_dtype"),
 ];

@@ -4,6 +4,7 @@
 
 mod attention;
 mod dropout;
+mod grouped_matmul;
 mod head_loss;
 mod optimizer;
 mod projections;
@@ -16,8 +17,9 @@ pub(super) use self::head_loss::{BYTES_PER_LOGIT, ROWS_PER_CHUNK};
 pub(super) use self::optimizer::fused_update;
 use super::{Case, Form, Kernels, admit, are_on};
 use crate::model::dropout_mask::{Mask, Site};
+use crate::ops::grouped_matmul::{ExpertWeights, GroupedProduct};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::{AttentionOptions, Packing, Projection};
+use crate::ops::{AttentionOptions, Packing, Projection, Routing};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
@@ -56,6 +58,7 @@ impl Kernels for Aten {
             Form::Dropout,
             Form::Projections,
             Form::MatmulToFp32,
+            Form::GroupedMatmul,
             Form::HeadLoss,
             Form::ForeachNorm,
             Form::ForeachUpdate,
@@ -80,6 +83,11 @@ impl Kernels for Aten {
             // 2.8 has the operators, but they add to no fp32 matrix and do not run on every vendor's card.
             Form::MatmulToFp32 if installation()?.release() < (2, 10) => Ok(Some("it needs PyTorch 2.10")),
             Form::MatmulToFp32 => needs(&["aten::mm.dtype", "aten::addmm.dtype_out"]),
+            Form::GroupedMatmul if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
+            // 2.8 has the operator for one generation of cards alone.
+            Form::GroupedMatmul if installation()?.release() < (2, 9) => Ok(Some("it needs PyTorch 2.9")),
+            Form::GroupedMatmul if quirks.compiles_shapes => Ok(Some("each expert's tokens are padded on this device")),
+            Form::GroupedMatmul => needs(&["aten::_grouped_mm"]),
             // Known to fail there, so it is no fault that a user could report.
             Form::FusedUpdate if quirks.fused_optimizer_error.is_some() && !has_float64(device) => {
                 Ok(Some("PyTorch's kernel needs 64-bit floats, which this card lacks"))
@@ -110,6 +118,15 @@ impl Kernels for Aten {
 
     fn projections(&self, input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
         projections::projections(input, projections)
+    }
+
+    fn grouped_matmul(
+        &self,
+        weights: &ExpertWeights,
+        product: GroupedProduct,
+        routing: &Routing,
+    ) -> Result<Option<Tensor>> {
+        grouped_matmul::grouped_matmul(weights, product, routing)
     }
 
     fn head_loss(&self, head: &HeadLoss) -> Result<Option<LossAndGradients>> {

@@ -4,7 +4,7 @@ use super::Trial;
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::chunked_cross_entropy;
 use crate::ops::matmul::add_matmul;
-use crate::ops::{self, Activation, HeadOptions, IGNORED, LowRank, Projection, Rotation};
+use crate::ops::{self, Activation, ExpertInput, HeadOptions, IGNORED, LowRank, Projection, Rotation, Routing};
 use crate::precision::loss_scale::{LossScale, with_current};
 use crate::precision::quantization::Codebook;
 use crate::{DType, Device, Quantization, Result, Tensor};
@@ -64,6 +64,20 @@ impl Trial {
                 Projection { weight: frozen.clone(), bias: None, low_rank: Some(second.clone()) },
             ];
             ops::matmul::projections(&input, &projections)
+        })
+    }
+
+    /// The experts get uneven numbers of tokens, and the second none. One weight is stored transposed.
+    pub(super) fn grouped_matmul(&self) -> Result<f64> {
+        const NUM_EXPERTS: usize = 4;
+        let choices: Vec<i64> = (0..self.rows()).flat_map(|token| [0, 2 + i64::from(token % 3 == 0)]).collect();
+        let routing = Routing::new(&Tensor::from_slice(&choices, &[self.rows(), 2], self.device)?, NUM_EXPERTS)?;
+        let input = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
+        let first = self.leaf(&[NUM_EXPERTS, 16, HIDDEN_SIZE])?;
+        let transposed = self.leaf(&[NUM_EXPERTS, 16, 8])?;
+        self.compare(&[&input, &first, &transposed], || {
+            let slots = ops::grouped_linear(ExpertInput::Tokens(&input), &first, &routing)?;
+            Ok(vec![ops::grouped_linear(ExpertInput::Slots(&slots), &transposed.transpose(1, 2)?, &routing)?])
         })
     }
 

@@ -50,6 +50,7 @@ pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
         Form::Matmul | Form::LowRank | Form::Projections => trial.projections(),
         Form::FrozenMatmul => trial.frozen_matmul(),
         Form::MatmulToFp32 => trial.matmul_to_fp32(),
+        Form::GroupedMatmul => trial.grouped_matmul(),
         Form::HeadLoss => trial.head_loss(),
         Form::ForeachNorm => trial.norms(),
         Form::ForeachUpdate | Form::FusedUpdate => trial.update(),
