@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.arguments import make_parser
 from harness.figures import Figure, Target
-from harness.jobs import CHAT, TRANSLATE, write_random_llama
+from harness.jobs import CHAT, TRANSLATE, write_random_model
 from harness.processes import Failure, run, script
 from harness.runner import Part, Runner, run_parts
 from harness.training import train
@@ -46,7 +46,7 @@ def memory(runner: Runner) -> Iterator[Figure]:
 
 def huge(runner: Runner) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        write_random_llama(Path(folder), HUGE_LLAMA, "bfloat16", tensor_by_tensor=True)
+        write_random_model(Path(folder), HUGE_LLAMA, "bfloat16", tensor_by_tensor=True)
         size = sum(file.stat().st_size for file in Path(folder).iterdir())
         process = run(generate(runner, *decoding_flags(folder, tokens=4), "--max-memory=cpu=1.8GB"))
     yield Figure("a huge Llama: its files", size / 1e9, Target(least=8), template="{:.1f} GB")

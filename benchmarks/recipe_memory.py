@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness.arguments import make_parser
 from harness.figures import Figure, Target
-from harness.jobs import write_jsonl, write_random_llama
+from harness.jobs import write_jsonl, write_random_model
 from harness.processes import PROJECT, Failure
 from harness.runner import Part, Runner, run_parts
 from harness.training import train
@@ -50,7 +50,7 @@ def peak_gb(runner: Runner, recipe: Recipe, layers: int) -> float:
     with tempfile.TemporaryDirectory() as name:
         model = Path(name) / "model"
         data = Path(name) / "data.jsonl"
-        write_random_llama(model, recipe.config | {"num_hidden_layers": layers}, "bfloat16")
+        write_random_model(model, recipe.config | {"num_hidden_layers": layers}, "bfloat16")
         write_jsonl(data, [{"text": "long " * 1000}] * 2)
         flags = [f"--model={model}", f"--data={data}", "--max-steps=1", f"--device={recipe.device}", "--simulate"]
         if "optimizer_in_backward: true" not in recipe.path.read_text():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.arguments import make_parser
 from harness.figures import NO_TARGET, Figure, Target, memory_ratio, step_speedup
-from harness.jobs import TRANSLATE, write_jsonl, write_random_llama
+from harness.jobs import TRANSLATE, write_jsonl, write_random_model
 from harness.processes import BENCHMARKS, TORCHRUN, run_ranks
 from harness.runner import Part, Runner, run_parts
 from harness.training import train
@@ -33,7 +33,7 @@ def deep_llama(runner: Runner) -> Iterator[tuple[list[str], int]]:
     """The command that trains the model on one example for each rank, and the number of its parameters."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        parameters = write_random_llama(folder / "model", DEEP_LLAMA, "float32")
+        parameters = write_random_model(folder / "model", DEEP_LLAMA, "float32")
         write_jsonl(folder / "data.jsonl", [{"text": "A tiny batch."}] * WORLD_SIZE)
         files = [f"--model={folder}/model", f"--data={folder}/data.jsonl", f"--output={folder}/out", "--overwrite"]
         yield runner.hasten("finetune", *files, "--device=cpu", f"--batch-size={WORLD_SIZE}"), parameters

@@ -4,5 +4,5 @@ A benchmark is a list of parts. A part is a generator that runs some jobs and yi
 the parts, prints the table and sets the exit status.
 
 Nothing that a benchmark imports from here may import torch: a child's peak memory is never reported as less than its
-parent's. `limits.py` and `random_llama.py` need torch, and so run as programs.
+parent's. `limits.py` and `random_model.py` need torch, and so run as programs.
 """

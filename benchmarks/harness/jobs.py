@@ -63,9 +63,9 @@ def write_jsonl(path: Path, records: Iterable[Json]) -> None:
         file.writelines(json.dumps(record) + "\n" for record in records)
 
 
-def write_random_llama(folder: Path, config: Json, dtype: str, *, tensor_by_tensor: bool = False) -> int:
+def write_random_model(folder: Path, config: Json, dtype: str, *, tensor_by_tensor: bool = False) -> int:
     """Writes a model whose tokenizer makes a token of each character, and returns the number of its parameters."""
-    command = [*script("harness/random_llama.py"), str(folder), json.dumps(config), f"--dtype={dtype}"]
+    command = [*script("harness/random_model.py"), str(folder), json.dumps(config), f"--dtype={dtype}"]
     if tensor_by_tensor:
         command.append("--tensor-by-tensor")
     parameters: int = run(command).json()

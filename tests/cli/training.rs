@@ -80,15 +80,17 @@ fn a_run_that_diverges_names_its_step_and_saves_no_model() {
 #[test]
 #[ignore = "slow: .ci/long-checks runs it"]
 fn every_recipe_runs_on_a_tiny_checkpoint_of_its_family() {
-    let families =
-        ["flan-t5", "t5", "llama2", "llama3", "mistral", "qwen2", "qwen3", "smollm2", "nllb", "gpt2", "bert"];
+    let families = "flan-t5 t5 llama2 llama3 mistral qwen2 qwen3 smollm2 nllb gpt2 bert gemma gemma2 gemma3 gemma4 phi3 \
+        granite granite4 smollm3 olmo3 ministral mistral3 mixtral qwen3-moe gpt-oss qwen3.5 qwen3.5-moe lfm2 modernbert";
+    let families: Vec<&str> = families.split_whitespace().collect();
     let mut covered = std::collections::BTreeSet::new();
     for entry in std::fs::read_dir(project("recipes")).unwrap().map(Result::unwrap) {
         let name = entry.file_name().into_string().unwrap();
-        let family = families.into_iter().find(|family| name.starts_with(family)).unwrap();
+        let family =
+            *families.iter().filter(|family| name.starts_with(**family)).max_by_key(|family| family.len()).unwrap();
         let data = match family {
             "t5" | "nllb" => "fr-en.jsonl",
-            "bert" => "intents.csv",
+            "bert" | "modernbert" => "intents.csv",
             _ => "chat.jsonl",
         };
         let scratch = Scratch::new();

@@ -96,3 +96,16 @@ fn bart_large_cnn() {
     numbers_agree("facebook/bart-large-cnn");
     texts_agree("facebook/bart-large-cnn", true);
 }
+
+#[test]
+#[ignore = "a large download: .ci/long-checks runs it"]
+fn granite4() {
+    numbers_agree("ibm-granite/granite-4.0-350m");
+    texts_agree("ibm-granite/granite-4.0-350m", false);
+}
+
+#[test]
+#[ignore = "a large download: .ci/long-checks runs it"]
+fn modernbert() {
+    numbers_agree("answerdotai/ModernBERT-base");
+}

@@ -154,7 +154,8 @@ impl Workload {
         let kv_cache_per_block = sequences
             .saturating_mul((padded_size(context, device) + SPARE_TOKENS) as u64)
             .saturating_mul(model.kv_cache_per_token)
-            .saturating_mul(precision.compute_dtype().size() as u64);
+            .saturating_mul(precision.compute_dtype().size() as u64)
+            .saturating_add(sequences.saturating_mul(model.recurrent_state / model.blocks.max(1)).saturating_mul(4));
 
         // The next token's logits pass through three tensors.
         let next_token_logits = sequences.saturating_mul(model.vocab_size * 12);

@@ -1,4 +1,4 @@
-"""Writes a Llama with random weights, and prints the number of its parameters."""
+"""Writes a causal model with random weights, and prints the number of its parameters."""
 
 import argparse
 import json
@@ -20,7 +20,8 @@ def write_tensor_by_tensor(folder: Path, config: Any) -> int:
     """Every tensor is a window on the same noise, so the model need not fit in memory."""
     config.save_pretrained(folder)
     with torch.device("meta"):
-        shapes = {name: parameter.shape for name, parameter in hf.LlamaForCausalLM(config).named_parameters()}
+        model = hf.AutoModelForCausalLM.from_config(config)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     largest = max(shape.numel() for shape in shapes.values())
     noise = (torch.randn(largest + len(shapes)) * 0.02).to(config.dtype)
     weight_map = {}
@@ -38,11 +39,15 @@ def write_tensor_by_tensor(folder: Path, config: Any) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("config", type=json.loads, help="LlamaConfig's arguments, as JSON")
+    parser.add_argument("config", type=json.loads, help="the config's keys, as JSON; without a model_type, a Llama's")
     parser.add_argument("--dtype", required=True)
     parser.add_argument("--tensor-by-tensor", action="store_true")
+    parser.add_argument("--tokenizer", help="the model whose tokenizer is saved beside the weights")
     options = parser.parse_args()
-    config = hf.LlamaConfig(**options.config, dtype=getattr(torch, options.dtype))
+    config = hf.AutoConfig.for_model(**{"model_type": "llama"} | options.config, dtype=getattr(torch, options.dtype))
+    torch.manual_seed(0)
+    if options.tokenizer:
+        hf.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(options.folder)
     write = write_tensor_by_tensor if options.tensor_by_tensor else write_whole
     print(write(options.folder, config))
 

@@ -1,0 +1,13 @@
+# LoRA for Gemma, on conversations or `prompt` and `completion` columns.
+# The model is gated: accept its licence on the Hub and set HF_TOKEN.
+#
+#   hasten finetune --config recipes/gemma-2b-lora.yaml data=chat.jsonl
+
+model: google/gemma-1.1-2b-it
+output: out/gemma-2b-lora
+
+lora_rank: 8
+lr: 3e-4
+lr_schedule: cosine
+batch_size: 16
+max_length: 1024

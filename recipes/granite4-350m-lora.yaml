@@ -1,0 +1,12 @@
+# LoRA for Granite 4, on conversations or `prompt` and `completion` columns.
+#
+#   hasten finetune --config recipes/granite4-350m-lora.yaml data=chat.jsonl
+
+model: ibm-granite/granite-4.0-350m
+output: out/granite4-350m-lora
+
+lora_rank: 8
+lr: 3e-4
+lr_schedule: cosine
+batch_size: 16
+max_length: 1024

@@ -1,0 +1,15 @@
+# LoRA for Ministral 3, on conversations or `prompt` and `completion` columns.
+# The text model is adapted, and the vision tower is left as it is.
+#
+#   hasten finetune --config recipes/mistral3-3b-lora.yaml data=chat.jsonl
+
+model: mistralai/Ministral-3-3B-Instruct-2512
+output: out/mistral3-3b-lora
+
+precision: bf16
+activation_checkpointing: true
+lora_rank: 8
+lr: 2e-4
+lr_schedule: cosine
+batch_size: 16
+max_length: 2048

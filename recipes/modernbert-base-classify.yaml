@@ -1,0 +1,10 @@
+# A classifier from ModernBERT, on `text` and `label` columns.
+#
+#   hasten finetune --config recipes/modernbert-base-classify.yaml data=samples/intents.csv
+
+model: answerdotai/ModernBERT-base
+output: out/modernbert-base-classify
+
+batch_size: 32
+epochs: 3
+lr: 5e-5

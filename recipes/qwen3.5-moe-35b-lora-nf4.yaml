@@ -1,0 +1,16 @@
+# LoRA over 4-bit weights for Qwen3.5-35B-A3B, on conversations or `prompt` and `completion` columns.
+# Every expert gets an adapter too. To leave them out, add lora_targets=q_proj,k_proj,v_proj,o_proj.
+#
+#   hasten finetune --config recipes/qwen3.5-moe-35b-lora-nf4.yaml data=chat.jsonl
+
+model: Qwen/Qwen3.5-35B-A3B
+output: out/qwen3.5-moe-35b-lora-nf4
+
+quantize: nf4
+precision: bf16
+activation_checkpointing: true
+lora_rank: 8
+lr: 2e-4
+lr_schedule: cosine
+batch_size: 16
+max_length: 2048
