@@ -38,11 +38,19 @@ SIZES: list[tuple[Any, str]] = [
     (0.1, "initializer_range init_std"),
 ]
 SMALL = {key: value for value, keys in SIZES for key in keys.split()}
+# Where another key is `None`, the config derives it from the rest.
+NEVER_DERIVED = {"pad_token_id", "vocab_size", "n_routed_experts", "num_experts_per_tok"}
 
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 # What a type needs besides, for its sizes to fit together or for its unusual layers to be there.
 SPECIAL: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "esmc": {"num_key_value_heads": 4},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
     "falcon_h1": {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
     "gemma3n_text": {
@@ -79,7 +87,7 @@ def small_keys(default: Any) -> dict[str, Any]:
         value = vars(default).get(field.name)
         if isinstance(value, hf.PretrainedConfig):
             keys[field.name] = {"model_type": value.model_type, **small_keys(value)}
-        elif field.name in SMALL and (value is not None or field.name == "pad_token_id"):
+        elif field.name in SMALL and (isinstance(value, int | float) or field.name in NEVER_DERIVED):
             keys[field.name] = SMALL[field.name]
     if "kv_lora_rank" in keys:
         keys["num_key_value_heads"] = SMALL["num_attention_heads"]

@@ -92,7 +92,31 @@ impl ModelFiles {
 }
 
 pub(crate) fn parse_object(path: &Path, bytes: &[u8]) -> Result<JsonObject> {
-    serde_json::from_slice(bytes).map_err(|problem| Error::malformed(path, problem))
+    serde_json::from_slice(bytes).or_else(|problem| {
+        let lenient = str::from_utf8(bytes).ok().and_then(|text| serde_json::from_str(&wrap_infinities(text)).ok());
+        lenient.ok_or_else(|| Error::malformed(path, problem))
+    })
+}
+
+/// Python writes a bare `Infinity`, which is no JSON, as in the configs of Mamba 2. This gives it transformers 5's form.
+fn wrap_infinities(text: &str) -> String {
+    let mut wrapped = String::new();
+    let mut rest = text;
+    let mut is_in_string = false;
+    while let Some(first) = rest.chars().next() {
+        let infinity = ["Infinity", "-Infinity"].into_iter().find(|word| !is_in_string && rest.starts_with(word));
+        if let Some(word) = infinity {
+            wrapped.extend([r#"{"__float__": ""#, word, r#""}"#]);
+            rest = &rest[word.len()..];
+            continue;
+        }
+        let is_escape = rest.starts_with(r#"\""#) || rest.starts_with(r"\\");
+        let (taken, after) = rest.split_at(if is_escape { 2 } else { first.len_utf8() });
+        is_in_string ^= first == '"';
+        wrapped.push_str(taken);
+        rest = after;
+    }
+    wrapped
 }
 
 /// Unlike [`Path::is_file`], does not mistake a file that cannot be reached for a missing one.

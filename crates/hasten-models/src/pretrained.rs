@@ -68,8 +68,11 @@ impl Pretrained {
             _ => &base,
         };
         let model_type = config.get("model_type").and_then(Value::as_str);
-        let tokenizer = Rc::new(Tokenizer::load_for(tokenizer_files, model_type).map_err(hub_error)?);
         let spec = Rc::new(ModelSpec::of(&*architecture)?);
+        let tokenizer = Rc::new(match &spec.transformers {
+            Some(architecture) => architecture.tokenizer(hub, tokenizer_files, model_type)?,
+            None => Tokenizer::load_for(tokenizer_files, model_type).map_err(hub_error)?,
+        });
 
         let mut usage = if let Some(adapter) = &mut adapter {
             adapter.config.remove_absent_targets(&spec);

@@ -49,6 +49,8 @@ class Architecture:
         # The balance loss is a statistic of the micro-batch, so it would make the split change the result.
         if getattr(config, "output_router_logits", False):
             config.output_router_logits = False
+        # Generation asks for a cache. A block that is recomputed must not find its first run in one.
+        config.use_cache = False
         # RWKV would divide its weights in place whenever it is evaluated, to keep fp16 in range.
         if getattr(config, "rescale_every", 0):
             config.rescale_every = 0

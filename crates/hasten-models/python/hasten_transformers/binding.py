@@ -61,6 +61,10 @@ def project(index: int, input: Any) -> Any:
     return engine("project", index, input)
 
 
+def run_experts(index: int, module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    return engine("experts", index, module, [hidden_states, top_k_index, top_k_weights]).to(hidden_states.dtype)
+
+
 class Binding:
     """Puts hasten's parameters in the places of the model's, and its layers in the places of the model's."""
 
@@ -85,6 +89,8 @@ class Binding:
                 module.__class__ = Lookup if is_plain else type(own_class.__name__, (own_class, Lookup), {})
         for index, path in enumerate(layout.projections):
             layout.modules[path].forward = functools.partial(project, index)
+        for index, path in enumerate(layout.experts):
+            layout.modules[path].forward = functools.partial(run_experts, index, layout.modules[path])
         for index, path in enumerate(layout.blocks):
             block = layout.modules[path]
             block.forward = functools.partial(run_as_unit, index, functools.partial(self.run_block, index, block.forward))

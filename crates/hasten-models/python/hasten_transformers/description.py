@@ -48,6 +48,7 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         "classifier_layers": sorted(layout.classifier_layers, key=lambda path: counts_labels(layout.modules[path])),
         "blocks": layout.blocks,
         "projections": [describe_projection(layout, path) for path in layout.projections],
+        "experts": [describe_experts(layout, path) for path in layout.experts],
         "fan_in_fan_out": any(is_transposed(layout.modules[path]) for path in layout.projections),
         "parameters": [describe_parameter(layout, name) for name in layout.other_parameters()],
         "other_module_names": sorted({path.rpartition(".")[2] for path in layout.modules.keys() - layout.projections}),
@@ -82,6 +83,19 @@ def describe_projection(layout: Layout, path: str) -> dict[str, Any]:
         "out_features": columns if is_transposed(module) else rows,
         "has_bias": module.bias is not None,
         "block": layout.block_of(f"{path}.weight"),
+    }
+
+
+def describe_experts(layout: Layout, path: str) -> dict[str, Any]:
+    module = layout.modules[path]
+    num_experts, rows, columns = module.down_proj.shape
+    return {
+        "path": path,
+        "num_experts": num_experts,
+        "hidden_size": columns if module.is_transposed else rows,
+        "intermediate_size": rows if module.is_transposed else columns,
+        "is_transposed": module.is_transposed,
+        "block": layout.block_of(f"{path}.down_proj"),
     }
 
 

@@ -138,4 +138,4 @@ def gives_same_logits(runner: Runner, use: CacheUse, prompts: list[list[int]], r
     # A model whose cache works otherwise than most may fail in any way.
     except Exception:
         return False
-    return are_close(expected, logits, 0.05 if torch.is_autocast_enabled(runner.device.type) else 1e-4)
+    return are_close(expected, logits, runner.tolerance())

@@ -34,6 +34,7 @@ class Layout:
         self.blocks = self.find_blocks()
         self.classifier_layers = self.find_classifier_layers() if is_classifier else []
         self.projections = self.find_projections()
+        self.experts = [path for path in self.modules if self.are_plain_experts(path)]
 
     def find_head(self) -> str | None:
         """The path of the layer that makes the logits."""
@@ -86,6 +87,17 @@ class Layout:
         usual = Counter(is_transposed(self.modules[path]) for path in projections).most_common(1)
         return [path for path in projections if is_transposed(self.modules[path]) == usual[0][0]]
 
+    def are_plain_experts(self, path: str) -> bool:
+        """Whether the module is a stack of gated MLPs behind transformers' usual interface, which hasten can run."""
+        module = self.modules[path]
+        if not hasattr(module, "_apply_gate") or getattr(module, "has_post_expert_norm", False):
+            return False
+        names = [f"{path}.{name}" for name in ("gate_up_proj", "down_proj")]
+        if {f"{path}.{name}" for name, _ in module.named_parameters()} != set(names):
+            return False
+        is_own = all(self.names.get(name) == [name] and not self.is_constant(name) for name in names)
+        return is_own and module.gate_up_proj.numel() == 2 * module.down_proj.numel()
+
     def has_one_owner(self, name: str) -> bool:
         owners = {id(self.model.get_submodule(alias.rpartition(".")[0])) for alias in self.names[name]}
         return len(owners) == 1
@@ -111,13 +123,13 @@ class Layout:
         return None
 
     def other_parameters(self) -> list[str]:
-        """The trainable parameters that are neither a table nor a projection's."""
-        projections = set(self.projections)
+        """The trainable parameters that are no table, and belong to no layer that hasten runs."""
+        own_layers = {*self.projections, *self.experts}
         tables = (self.table, f"{self.head}.weight")
         return [
             name
             for name in self.parameters
-            if name not in tables and name.rpartition(".")[0] not in projections and not self.is_constant(name)
+            if name not in tables and name.rpartition(".")[0] not in own_layers and not self.is_constant(name)
         ]
 
 

@@ -15,6 +15,7 @@ from .layout import Layout, is_linear
 
 # The largest logit with which the head is probed. It is beyond any model's soft cap.
 PROBED_LOGIT = 64.0
+PROBED_LENGTH = 8
 
 
 class ReachedHead(BaseException):
@@ -36,6 +37,7 @@ class Runner:
         binding.bind_layers()
         binding.bind_tensors(checkpoint.constants)
 
+        self.is_classifier = architecture.is_classifier
         self.is_encoder_decoder = options["is_encoder_decoder"]
         self.argument_names = inspect.signature(self.model.forward).parameters.keys()
         self.text_config = self.model.config.get_text_config()
@@ -62,9 +64,8 @@ class Runner:
 
     def call(self, inputs: dict[str, Any], on_head: Callable[[Any], Any] | None = None) -> Any:
         self.on_head = on_head or self.run_head
-        options = {"use_cache": False} if "use_cache" in self.argument_names else {}
         try:
-            return self.model(**{**options, "return_dict": True, **inputs})
+            return self.model(**inputs, return_dict=True)
         finally:
             self.on_head = self.run_head
 
@@ -128,11 +129,32 @@ class Runner:
         return [(self.vocab_size // 3 + 3 * index) % self.vocab_size for index in range(count)]
 
     def probe(self) -> dict[str, bool]:
-        """Finds by trial which short cuts leave the model's logits as they are."""
-        tokens = self.sample_tokens(6)
-        input_ids = torch.tensor([tokens[:4], tokens[:2] + tokens[4:]], device=self.device)
+        """Finds by trial which short cuts leave the model's logits as they are. `runner.rs` has the same fields."""
+        found = {} if self.is_classifier else self.probe_logits()
+        return {**found, "sees_padding": self.sees_padding()}
+
+    def sees_padding(self) -> bool:
+        """Whether an example's result depends on how far it is padded, as where a convolution looks both ways."""
+        tokens = self.sample_tokens(PROBED_LENGTH)
+        results = []
+        for padding in (0, 4):
+            input_ids = torch.tensor([tokens + [0] * padding], device=self.device)
+            mask = (torch.arange(len(tokens) + padding, device=self.device) < len(tokens)).long()[None]
+            if self.is_classifier:
+                results.append(self.classify(False, tokens[-1:], [input_ids, mask, torch.zeros_like(mask)]))
+            else:
+                results.append(self.call(self.inputs(input_ids, mask, input_ids, mask)).logits[:, : len(tokens)])
+        return not are_close(results[0], results[1], self.tolerance())
+
+    def tolerance(self) -> float:
+        """How far rounding may take two ways of computing the same logits apart."""
+        return 0.1 if torch.is_autocast_enabled(self.device.type) else 1e-4
+
+    def probe_logits(self) -> dict[str, bool]:
+        tokens = self.sample_tokens(PROBED_LENGTH)
+        input_ids = torch.tensor([tokens, tokens[:2] + tokens[:1:-1]], device=self.device)
         mask = torch.ones_like(input_ids)
-        inputs = self.inputs(input_ids, mask, input_ids, mask)
+        inputs = self.inputs(input_ids, mask, input_ids[:1].expand_as(input_ids), mask)
         head_inputs = []
 
         def record(hidden_states: Any) -> Any:
@@ -144,7 +166,11 @@ class Runner:
         self.is_causal = are_close(logits[0, :2], logits[1, :2], 1e-5)
         if [hidden_states.shape[:-1] for hidden_states in head_inputs] == [input_ids.shape]:
             self.probe_head(inputs, logits.shape[-1])
-        return {"gives_logits": self.logit_scale is None, "has_plain_head": bool(head_inputs) and not self.own_head}
+        return {
+            "gives_logits": self.logit_scale is None,
+            "has_plain_head": bool(head_inputs) and not self.own_head,
+            "sees_later_tokens": not are_close(logits[0, :2], logits[1, :2], max(self.tolerance(), 1e-3)),
+        }
 
     def probe_head(self, inputs: dict[str, Any], vocab_size: int) -> None:
         """Puts known values in the place of the head's output, to see what the model does to them."""

@@ -30,6 +30,7 @@ pub(super) struct Description {
     /// The paths of the modules that become units.
     pub(super) blocks: Vec<String>,
     pub(super) projections: Vec<ProjectionLayer>,
+    pub(super) experts: Vec<ExpertsLayer>,
     pub(super) fan_in_fan_out: bool,
     pub(super) parameters: Vec<OtherParameter>,
     /// The last segments of the paths of all modules that are not projections.
@@ -54,7 +55,18 @@ pub(super) struct ProjectionLayer {
     pub(super) block: Option<usize>,
 }
 
-/// A parameter that transformers' own code reads, such as a norm's, a convolution's or a stack of experts.
+/// A mixture's experts, as two stacks of matrices.
+#[derive(Deserialize)]
+pub(super) struct ExpertsLayer {
+    pub(super) path: String,
+    pub(super) num_experts: usize,
+    pub(super) hidden_size: usize,
+    pub(super) intermediate_size: usize,
+    pub(super) is_transposed: bool,
+    pub(super) block: Option<usize>,
+}
+
+/// A parameter that transformers' own code reads, such as a norm's, a convolution's or a router's.
 #[derive(Deserialize)]
 pub(super) struct OtherParameter {
     pub(super) name: String,

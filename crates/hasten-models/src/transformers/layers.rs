@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use hasten::layers::Embedding;
+use hasten::ops::{ExpertInput, Routing};
 use hasten::torch::Generator;
 use hasten::torch::python::{Argument, Object, answering};
 use hasten::{Parameter, Pass, Result, Tensor, Unit, bug};
@@ -11,12 +12,14 @@ use hasten::{Parameter, Pass, Result, Tensor, Unit, bug};
 use super::description::{Description, OtherParameter};
 use crate::architectures::Network;
 use crate::layer_builder::LayerBuilder;
-use crate::projection::Projection;
+use crate::projection::{ExpertProjection, Projection};
 
 pub(crate) struct Layers {
     embedding: Embedding,
     /// In the description's order, by which Python names them.
     projections: Vec<Projection>,
+    /// Each mixture's `gate_up_proj` and `down_proj`.
+    experts: Vec<[ExpertProjection; 2]>,
     units: Vec<Unit>,
     /// Those that the model has in transformers too, but for the head, by name.
     pub(super) parameters: HashMap<String, Parameter>,
@@ -59,6 +62,13 @@ impl Layers {
             parameters.push(base_layer.weight().clone());
             parameters.extend(base_layer.bias().cloned());
         }
+        let mut experts = Vec::new();
+        for layer in &description.experts {
+            let (builder, name) = place(layer.block, &layer.path);
+            let stacks = builder.child(name).expert_projections(layer.num_experts, layer.hidden_size, layer.intermediate_size, layer.is_transposed)?;
+            parameters.extend(stacks.iter().map(|stack| stack.base_layer.weight().clone()));
+            experts.push(stacks);
+        }
         for OtherParameter { name, shape, block } in &description.parameters {
             let layer = name.rsplit_once('.').map_or("", |(layer, _)| layer);
             parameters.push(if description.classifier_layers.iter().any(|known| known == layer) {
@@ -71,7 +81,7 @@ impl Layers {
             });
         }
         let parameters = parameters.into_iter().map(|parameter| (parameter.name().to_owned(), parameter)).collect();
-        Ok(Self { embedding: embedding.with_padding(description.padding_idx), projections, units, parameters })
+        Ok(Self { embedding: embedding.with_padding(description.padding_idx), projections, experts, units, parameters })
     }
 
     pub(super) fn parameter(&self, name: &str) -> Result<&Parameter> {
@@ -89,6 +99,7 @@ impl Layers {
     ) -> Result<Object> {
         let output = match (request, arguments) {
             ("project", [index, input]) => self.project(pass, examples, index.index()?, &input.tensor()?)?,
+            ("experts", [index, module, inputs]) => self.run_experts(index.index()?, module, &inputs.tensors()?)?,
             ("dropout", [input, rate]) => dropout(pass, examples, &input.tensor()?, rate.parse()?)?,
             ("parameter", [name]) => self.parameter(&name.text()?)?.tensor(),
             ("weight", [name]) => self.weight_as_floats(&name.text()?)?,
@@ -113,6 +124,17 @@ impl Layers {
         let [_, out_features] = output.dims()?;
         shape.push(out_features);
         output.reshape(&shape)
+    }
+
+    /// The weighted sum of each token's experts. Their activation is `module`'s, in Python.
+    fn run_experts(&self, index: usize, module: &Object, inputs: &[Tensor]) -> Result<Tensor> {
+        let [hidden_states, top_k_index, top_k_weights] = inputs else { bug!("experts take three tensors") };
+        let [gate_up_proj, down_proj] = &self.experts[index];
+        let routing = Routing::new(top_k_index, gate_up_proj.base_layer.weight().shape()[0])?;
+        let gate_up = gate_up_proj.forward(ExpertInput::Tokens(hidden_states), &routing)?;
+        let activated = module.call_method("_apply_gate", &[Argument::Tensor(&gate_up)])?.tensor()?;
+        let weighted = activated.mul(&routing.weights_by_slot(top_k_weights)?.to_dtype(activated.dtype())?)?;
+        routing.combine(&down_proj.forward(ExpertInput::Slots(&weighted), &routing)?)
     }
 
     /// For code that reads a frozen weight itself, when that is quantised, offloaded or in fewer bits.

@@ -13,6 +13,7 @@ mod layers;
 mod rectangle;
 mod remote_code;
 mod runner;
+mod tokenizer;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -51,7 +52,8 @@ const SOURCES: &[(&str, &str)] = sources!(
     "dropout",
     "binding",
     "runner",
-    "generation"
+    "generation",
+"tokenizer"
 );
 
 /// A config, and the class of transformers that runs it.

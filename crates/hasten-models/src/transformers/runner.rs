@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use hasten::torch::note;
 use hasten::torch::python::{Argument, Object, answering};
 use hasten::{Accelerator, Error, Parameter, Pass, Result, Tensor, bug, refuse};
 use serde::Deserialize;
@@ -20,18 +21,39 @@ pub(crate) struct Runner {
     /// `Runner`, of `runner.py`.
     pub(super) python: Object,
     layers: Rc<Layers>,
-    head: HeadTrial,
+    trial: Trial,
     /// `CacheUse`, of `generation.py`, once the first generation has found it.
     pub(super) cache_use: OnceCell<Object>,
 }
 
 /// What `Runner.probe` finds.
 #[derive(Default, Deserialize)]
-struct HeadTrial {
+#[serde(default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
+struct Trial {
     /// Whether the model does more to its head's output than scale it, so that the loss cannot be fused with the head.
     gives_logits: bool,
     /// Whether the model's head is a linear layer that it calls, and so is hasten's.
     has_plain_head: bool,
+    sees_later_tokens: bool,
+    sees_padding: bool,
+}
+
+impl Trial {
+    fn warn(&self, class_name: &str) {
+        if self.sees_later_tokens {
+            note(format_args!(
+                "Warning: each token of {class_name} sees the later ones, so it can copy what it should predict. Check \
+                 the config for an option such as is_decoder."
+            ));
+        }
+        if self.sees_padding {
+            note(format_args!(
+                "Warning: the outputs of {class_name} change with padding, as they do in transformers, and so with the \
+                 lengths of the examples that run together. Micro-batches of one example have none."
+            ));
+        }
+    }
 }
 
 impl Runner {
@@ -72,22 +94,20 @@ impl Runner {
         };
         let python = answering(&give_parameter, || python_module("runner")?.call_method("Runner", &arguments))?;
 
-        let mut runner = Self { python, layers, head: HeadTrial::default(), cache_use: OnceCell::new() };
-        if model.lm_head.is_some() {
-            let trial = accelerator
-                .evaluate(|pass| runner.answering(model, pass, 1, || runner.python.call_method("probe", &[])));
-            runner.head = match trial {
-                Err(Error::Torch { message, .. }) => {
-                    refuse!("{} does not run on a text by itself: {message}", architecture.class_name())
-                }
-                trial => trial?.parse()?,
-            };
+        let mut runner = Self { python, layers, trial: Trial::default(), cache_use: OnceCell::new() };
+        let class_name = architecture.class_name();
+        let probe = |pass: &Pass| runner.answering(model, pass, 1, || runner.python.call_method("probe", &[]));
+        runner.trial = match accelerator.evaluate(probe) {
+            Err(Error::Torch { message, .. }) => refuse!("{class_name} fails on a short text by itself: {message}"),
+            trial => trial?.parse()?,
+        };
+        if accelerator.group().is_main() {
+            runner.trial.warn(class_name);
         }
-        if model.trainable_tokens.is_some() && !runner.head.has_plain_head {
+        if model.trainable_tokens.is_some() && !runner.trial.has_plain_head {
             refuse!(
-                "the head of {} is no linear layer, so rows of it cannot be trained beside an adapter. Train the whole \
-                 model.",
-                architecture.class_name()
+                "the head of {class_name} is no linear layer, so rows of it cannot be trained beside an adapter. Train the whole \
+                 model."
             );
         }
         Ok(runner)
@@ -148,7 +168,7 @@ impl TrainableModel for Runner {
             [Argument::Json(json!(pass.is_training())), Argument::Tensor(&rows), Argument::Tensors(&inputs)];
         let forward = || self.python.call_method("forward", &arguments)?.tensor();
         let output = self.answering(model, pass, batch.num_sequences(), forward)?;
-        Ok(if self.head.gives_logits { Prediction::Logits(output) } else { Prediction::HiddenStates(output) })
+        Ok(if self.trial.gives_logits { Prediction::Logits(output) } else { Prediction::HiddenStates(output) })
     }
 
     fn classify(&self, model: &Model, pass: &Pass, batch: &PackedBatch, second_starts: &[usize]) -> Result<Tensor> {

@@ -48,7 +48,7 @@ impl Setup {
                      --transformers` once with the network and without {variable}, or {ALTERNATIVE}."
                 );
             }
-            let mut requirements = vec![format!("transformers=={VERSION}")];
+            let mut requirements = vec![format!("transformers[sentencepiece]=={VERSION}")];
             let mut what = format!("transformers {VERSION}");
             if lacks_dependencies && let Some(site_folder) = torch.folder.parent() {
                 // On Linux these include NVIDIA's libraries, without which that wheel cannot be imported at all.
