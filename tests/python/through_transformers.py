@@ -55,7 +55,7 @@ def mean_loss(model):
 
 def greedy(model, prompt):
     """By the definition, with no cache."""
-    start = [start_token(model)] if model.config.is_encoder_decoder else prompt
+    start = [model.config.decoder_start_token_id] if model.config.is_encoder_decoder else prompt
     tokens = list(start)
     for _ in range(NEW_TOKENS):
         inputs = {"input_ids": torch.tensor([tokens])}
@@ -66,11 +66,6 @@ def greedy(model, prompt):
         if tokens[-1] == END:
             break
     return tokens[len(start) :]
-
-
-def start_token(model):
-    start = getattr(model.config, "decoder_start_token_id", None)
-    return model.config.decoder.bos_token_id if start is None else start
 
 
 def load(model_class, folder):

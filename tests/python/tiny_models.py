@@ -61,16 +61,21 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "logits_scaling": 2.0},
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_vision_model": {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
     "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 8},
+    "nemotron": {"num_key_value_heads": 2},
     "qwen2_5_vl_text": {"rope_parameters": MROPE},
     "qwen2_vl_text": {"rope_parameters": MROPE},
     "qwen3_vl_text": {"rope_parameters": MROPE},
     "qwen3_vl_moe_text": {"rope_parameters": MROPE},
     "glm4v_text": {"rope_parameters": MROPE},
-    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_hidden_layers": 6},
+    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_hidden_layers": 6, "attention_hidden_size": 64},
+    "zaya": {"num_experts_per_tok": 1},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
 }
 
@@ -105,6 +110,9 @@ def make(model_type: str) -> Any:
     model_type, _, head = model_type.partition(":")
     config_class = hf.CONFIG_MAPPING[model_type]
     config = config_class(**small_keys(config_class()))
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        # mBART starts with the end token whatever its config says.
+        config.decoder_start_token_id = SMALL["eos_token_id"]
     chosen = getattr(hf, CLASSIFIERS[model_type]) if head else model_class(model_type)
     if chosen.__name__.endswith("ForSequenceClassification"):
         config.num_labels = 3

@@ -187,6 +187,11 @@ impl GroupedLinear {
         Ok(Self { weight, is_transposed: is_transposed && codebook.is_none(), codebook })
     }
 
+    /// The stack of weights.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+
     /// As [`ops::grouped_linear`].
     pub fn forward(&self, input: ExpertInput, routing: &Routing) -> Result<Tensor> {
         let weight = self.weight.fetch()?;
