@@ -2,6 +2,7 @@
 //!
 //! `PEER_PYTHON` names a Python that has the packages in `.ci/requirements.txt`.
 
+mod adapters;
 mod cards;
 mod published;
 mod saved;

@@ -10,9 +10,10 @@ use crate::architectures::{self, Architecture, ModelSpec};
 use crate::json_config::JsonConfig;
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::LmHead;
+use crate::load::trainable_beside;
 use crate::lora::AdapterInit;
 use crate::pretrained::ModelLocation;
-use crate::{Hub, Labels, LoadOptions, ModelSize, Pretrained};
+use crate::{Hub, Labels, LoadOptions, Lora, ModelSize, Pretrained};
 
 /// An architecture with its sizes. It needs no weights and no tokenizer.
 pub struct Blueprint {
@@ -55,10 +56,11 @@ impl Blueprint {
 
     /// Checks the options against the model, and sizes it.
     pub fn model_size(&self, options: &LoadOptions) -> Result<ModelSize> {
-        if let Some(lora) = &options.lora {
-            lora.check(&self.spec)?;
-        }
-        Ok(ModelSize::of(&self.spec, &self.config, options.lora.as_ref(), options))
+        Ok(ModelSize::of(&self.spec, &self.config, self.lora(options)?.as_ref(), options))
+    }
+
+    fn lora(&self, options: &LoadOptions) -> Result<Option<Lora>> {
+        options.lora.as_ref().map(|lora| lora.resolved(&self.spec)).transpose()
     }
 
     /// The model's parameters on the meta device, in the accelerator's precision.
@@ -83,14 +85,13 @@ impl Blueprint {
 
     fn build(&self, builder: &Builder, options: &LoadOptions) -> Result<Parameters> {
         let Self { config, architecture, spec } = self;
-        // Sizing the model checks the options against it.
-        self.model_size(options)?;
+        let lora = self.lora(options)?;
         let builder = builder.without_weights().compact(options.quantization);
-        let builder = builder.trainable(options.lora.is_none() && !options.frozen);
+        let builder = trainable_beside(&builder, lora.as_ref(), options);
         let labels = options.labels.clone().or(Labels::of_config(config)?);
         let num_labels = labels.map_or(2, |labels| labels.num_labels());
         let classifier = ClassifierInit { num_labels, is_trained: !options.frozen, weights: HashMap::new() };
-        let adapter = options.lora.clone().map(|config| AdapterInit { config, weights: None });
+        let adapter = lora.map(|config| AdapterInit { config, weights: None });
         let network =
             architecture.build(&LayerBuilder::root(builder.clone(), spec, adapter, Some(classifier)), None)?;
         LmHead::new(&builder, spec, &*network, spec.tie_word_embeddings, false)?;

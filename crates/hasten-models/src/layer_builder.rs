@@ -94,7 +94,7 @@ impl LayerBuilder {
             in_features,
             out_features,
         });
-        let lora = match &self.adapter {
+        let mut lora = match &self.adapter {
             Some(adapter) => adapter.layer_for(&builder, in_features, out_features, split)?,
             None => None,
         };
@@ -103,6 +103,11 @@ impl LayerBuilder {
         } else {
             Linear::new(&builder, in_features, out_features, bias)?
         };
+        if let Some(adapter) = &self.adapter
+            && let Some(lora) = &mut lora
+        {
+            adapter.finish_layer(lora, &builder, &base_layer)?;
+        }
         Ok(Projection { base_layer, lora })
     }
 

@@ -23,7 +23,9 @@ mod projection;
 mod quantized;
 mod random;
 mod saved;
+mod stored_weights;
 mod usage;
+mod vocabulary;
 mod weights;
 
 pub use blueprint::Blueprint;
@@ -35,7 +37,7 @@ pub use hasten_hub::{
 };
 pub use lora::Lora;
 #[doc(hidden)]
-pub use merge::{SaveFormat, Trained, write_checkpoint_weights};
+pub use merge::{SaveFormat, Trained, TrainedAdapter, write_checkpoint_weights};
 pub use model::Model;
 #[doc(hidden)]
 pub use model::label_loss;

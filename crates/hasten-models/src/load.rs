@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use hasten::dispatch::{Budgets, Plan, Room, Strategy};
-use hasten::{Accelerator, Builder, DType, Device, Result, WeightSource, refuse};
+use hasten::{Accelerator, Builder, DType, Device, Parameters, Result, WeightSource, refuse};
 use serde_json::Value;
 
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
@@ -12,21 +12,8 @@ use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT, LmHead};
 use crate::lora::{AdapterInit, peft};
 use crate::quantized::remove_quantization_config;
 use crate::saved::MetadataFiles;
-use crate::weights::Weights;
+use crate::stored_weights::StoredWeights;
 use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
-
-/// The weight files of a model, and of any saved adapter on it.
-pub(crate) struct StoredWeights {
-    pub(crate) base: Rc<Weights>,
-    pub(crate) adapter: Option<Rc<Weights>>,
-}
-
-impl StoredWeights {
-    /// The adapter's come first, since they override the base model's.
-    fn all(&self) -> impl Iterator<Item = &Rc<Weights>> {
-        self.adapter.iter().chain([&self.base])
-    }
-}
 
 impl Pretrained {
     /// Downloads the weights if need be, and puts them on the accelerator's device.
@@ -60,20 +47,16 @@ impl Pretrained {
         // Sizing the model checks the options against it.
         self.model_size(options)?;
         let lora = self.lora(options)?;
+        let lora = lora.as_ref();
         self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
         let labels = self.labels_to_learn(options)?;
         let quantization = self.quantization(options);
 
-        let (base, is_tied) = Weights::of_model(&self.base, &self.spec)?;
-        let mut stored = StoredWeights { base: Rc::new(base), adapter: None };
-        if let Some(adapter) = &self.adapter {
-            stored.adapter = Some(Rc::new(Weights::of_adapter(&adapter.files)?));
-        }
+        let stored = Rc::new(StoredWeights::open(self)?);
+        let is_tied = stored.is_tied;
 
-        let builder = builder
-            .with_source(Some(stored.base.clone()))
-            .compact(quantization)
-            .trainable(lora.is_none() && !options.frozen);
+        let builder = builder.with_source(Some(stored.clone())).compact(quantization);
+        let builder = trainable_beside(&builder, lora, options);
         let adapter = lora.map(|lora| AdapterInit {
             config: Lora { dropout: options.dropout.unwrap_or(lora.dropout), ..lora.clone() },
             weights: stored.adapter.clone().map(|weights| weights as Rc<dyn WeightSource>),
@@ -85,14 +68,18 @@ impl Pretrained {
         let mut lm_head = LmHead::new(&builder, &self.spec, &*network, is_tied, is_bias_stored)?;
 
         let mut trainable_tokens = None;
-        if let Some(lm_head) = &mut lm_head
-            && let Some(lora) = lora
-            && !lora.trained_tokens.is_empty()
-        {
+        if let Some(lora) = lora {
             let device = accelerator.device().device();
             let load = |table| self.load_trainable_tokens(&builder, device, &stored, table, &lora.trained_tokens);
-            trainable_tokens = Some(load(self.spec.embedding_name())?);
-            lm_head.trainable_tokens = if is_tied { trainable_tokens.clone() } else { Some(load(LM_HEAD_WEIGHT)?) };
+            let tables = lora.tables_with_trained_rows(&self.spec);
+            if tables.contains(&self.spec.embedding_name()) {
+                trainable_tokens = Some(load(self.spec.embedding_name())?);
+            }
+            if let Some(lm_head) = &mut lm_head
+                && tables.contains(&LM_HEAD_WEIGHT)
+            {
+                lm_head.trainable_tokens = if is_tied { trainable_tokens.clone() } else { Some(load(LM_HEAD_WEIGHT)?) };
+            }
         }
         for weights in stored.all() {
             weights.check_all_read()?;
@@ -102,7 +89,7 @@ impl Pretrained {
         let metadata = match lora {
             Some(lora) => {
                 let usage = Usage { quantization: self.rounding(options), ..usage };
-                self.adapter_metadata(lora, is_tied, usage)?
+                self.adapter_metadata(lora, &stored, &builder.parameters(), usage)?
             }
             None => self.full_model_metadata(is_tied, accelerator.precision().param_dtype(), usage)?,
         };
@@ -150,10 +137,17 @@ impl Pretrained {
         ClassifierInit { num_labels: labels.num_labels(), is_trained, weights }
     }
 
-    fn adapter_metadata(&self, lora: &Lora, is_tied: bool, usage: Usage) -> Result<MetadataFiles> {
+    fn adapter_metadata(
+        &self,
+        lora: &Lora,
+        stored: &StoredWeights,
+        parameters: &Parameters,
+        usage: Usage,
+    ) -> Result<MetadataFiles> {
         Ok(MetadataFiles {
             is_adapter: true,
-            config: peft::config(self.base.name(), lora, &self.spec, is_tied),
+            config: peft::config(self.base.name(), lora, &self.spec, stored.is_tied),
+            adapter_tensors: peft::saved_tensors(lora, &self.spec, stored, parameters),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
             usage,
@@ -182,9 +176,18 @@ impl Pretrained {
         Ok(MetadataFiles {
             is_adapter: false,
             config: Value::Object(config),
+            adapter_tensors: Vec::new(),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
             usage,
         })
+    }
+}
+
+/// Says which of the model's own parameters are trained: all, none, or an adapter's `modules_to_save`.
+pub(crate) fn trainable_beside(builder: &Builder, lora: Option<&Lora>, options: &LoadOptions) -> Builder {
+    match lora.cloned() {
+        Some(lora) => builder.trainable_where(move |name| lora.saves(name)),
+        None => builder.trainable(!options.frozen),
     }
 }

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::rc::Rc;
 
 use hasten::internal::{Entry, write_shards};
-use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, refuse};
+use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, bug, refuse};
 
 use crate::architectures::ModelSpec;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
+use crate::lora::dora::{self, MAGNITUDE};
 use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
 use crate::lora::{LORA_A, LORA_B};
+use crate::stored_weights::StoredWeights;
 use crate::weights::Weights;
 use crate::{Pretrained, Usage};
 
@@ -18,8 +21,19 @@ use crate::{Pretrained, Usage};
 pub enum Trained<'a> {
     /// The adapter that the model itself is.
     SavedAdapter,
-    /// A checkpoint, the scale of its adapter if it has one, and the tokens whose rows that adapter trains.
-    Checkpoint(&'a Checkpoint, Option<f64>, Vec<u32>),
+    /// A checkpoint, which may be of an adapter.
+    Checkpoint(&'a Checkpoint, Option<TrainedAdapter>),
+}
+
+/// What merging needs to know of an adapter, beside its tensors.
+#[doc(hidden)]
+#[derive(Clone, Default)]
+pub struct TrainedAdapter {
+    pub scale: f64,
+    /// The scales of the layers that have their own, by path.
+    pub layer_scales: BTreeMap<String, f64>,
+    /// The tokens whose rows it trains.
+    pub trained_tokens: Vec<u32>,
 }
 
 /// How merged weights are stored.
@@ -35,18 +49,17 @@ pub struct SaveFormat {
 struct TrainedTensors<'a> {
     files: TrainedFiles<'a>,
     shapes: BTreeMap<String, Vec<usize>>,
-    lora_scale: f64,
-    trained_tokens: &'a [u32],
+    adapter: TrainedAdapter,
 }
 
 enum TrainedFiles<'a> {
     Checkpoint(&'a Checkpoint),
-    Adapter(Weights),
+    Adapter(Rc<Weights>),
 }
 
 /// The model that was trained from.
 struct BaseModel<'a> {
-    weights: Weights,
+    weights: &'a StoredWeights,
     spec: &'a ModelSpec,
     /// The rounding of the weights that the adapter was trained over. It belongs with those rounded weights.
     quantization: Option<Quantization>,
@@ -55,45 +68,57 @@ struct BaseModel<'a> {
 /// Writes a checkpoint's parameters as `model.safetensors`, or its shards.
 #[doc(hidden)]
 pub fn write_checkpoint_weights(checkpoint: &Checkpoint, folder: &Path, format: SaveFormat) -> Result<()> {
-    TrainedTensors::of_checkpoint(checkpoint, 0.0, &[]).write(None, folder, format)
+    TrainedTensors::of_checkpoint(checkpoint, None).write(None, folder, format)
 }
 
 impl Pretrained {
     /// Writes a folder that transformers loads by itself.
     #[doc(hidden)]
     pub fn merge(&self, trained: &Trained, mut usage: Usage, folder: &Path, format: SaveFormat) -> Result<()> {
-        let tensors = match trained {
-            Trained::Checkpoint(checkpoint, lora_scale, trained_tokens) => {
-                TrainedTensors::of_checkpoint(checkpoint, lora_scale.unwrap_or(0.0), trained_tokens)
-            }
-            Trained::SavedAdapter => self.saved_adapter_tensors()?,
-        };
         // Weights that are stored in NF4 were not rounded again.
         let quantization = usage.quantization.take().filter(|kind| Some(*kind) != self.stored_kind());
 
         // A full checkpoint lacks only what is never trained.
-        let has_every_tensor = matches!(trained, Trained::Checkpoint(_, None, _)) && !self.spec.has_final_logits_bias;
-        let is_tied = if has_every_tensor {
+        let is_tied = if let Trained::Checkpoint(checkpoint, None) = trained
+            && !self.spec.has_final_logits_bias
+        {
+            let tensors = TrainedTensors::of_checkpoint(checkpoint, None);
             tensors.write(None, folder, format)?;
             !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
         } else {
-            let (weights, is_tied) = Weights::of_model(&self.base, &self.spec)?;
-            tensors.write(Some(&BaseModel { weights, spec: &self.spec, quantization }), folder, format)?;
-            is_tied
+            if matches!(trained, Trained::SavedAdapter) && self.adapter.is_none() {
+                refuse!("{} is already a plain model. Name an adapter or a checkpoint.", self.base.name());
+            }
+            let weights = StoredWeights::open(self)?;
+            let tensors = match trained {
+                Trained::Checkpoint(checkpoint, adapter) => TrainedTensors::of_checkpoint(checkpoint, adapter.clone()),
+                Trained::SavedAdapter => self.saved_adapter_tensors(&weights)?,
+            };
+            let base = BaseModel { weights: &weights, spec: &self.spec, quantization };
+            tensors.check_fit(&base)?;
+            tensors.write(Some(&base), folder, format)?;
+            weights.is_tied && !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
         };
         self.full_model_metadata(is_tied, format.dtype, usage)?.write(folder)
     }
 
-    fn saved_adapter_tensors(&self) -> Result<TrainedTensors<'_>> {
-        let Some(adapter) = &self.adapter else {
-            refuse!("{} is already a plain model. Name an adapter or a checkpoint.", self.base.name());
+    fn saved_adapter_tensors(&self, stored: &StoredWeights) -> Result<TrainedTensors<'_>> {
+        let Some((lora, weights)) = self.adapter().zip(stored.adapter.clone()) else {
+            bug!("there is no adapter to merge")
         };
-        let lora = &adapter.config;
-        let weights = Weights::of_adapter(&adapter.files)?;
         let mut shapes = BTreeMap::new();
         for layer in lora.adapted(&self.spec) {
-            shapes.insert(format!("{}.{LORA_A}", layer.path), vec![lora.rank, layer.in_features]);
-            shapes.insert(format!("{}.{LORA_B}", layer.path), vec![layer.out_features, lora.rank]);
+            let rank = lora.rank_of(&layer.path);
+            shapes.insert(format!("{}.{LORA_A}", layer.path), vec![rank, layer.in_features]);
+            shapes.insert(format!("{}.{LORA_B}", layer.path), vec![layer.out_features, rank]);
+            if lora.dora {
+                shapes.insert(format!("{}.{MAGNITUDE}", layer.path), vec![layer.out_features]);
+            }
+        }
+        // These are merged as the base model's own tensors, so they are only checked here.
+        for name in stored.names().into_iter().filter(|name| stored.is_replaced(name)) {
+            let head_shape = vec![self.spec.vocab_size, self.spec.hidden_size];
+            stored.stored_type(name, self.spec.parameter_shapes.get(name).unwrap_or(&head_shape))?;
         }
         for name in weights.names() {
             if name.ends_with(TRAINABLE_TOKENS_SUFFIX) {
@@ -107,37 +132,48 @@ impl Pretrained {
             weights.load(name, shape)?;
         }
         weights.check_all_read()?;
-        Ok(TrainedTensors {
-            files: TrainedFiles::Adapter(weights),
-            shapes,
-            lora_scale: lora.scale(),
-            trained_tokens: &lora.trained_tokens,
-        })
+        let adapter = TrainedAdapter {
+            scale: lora.scale(),
+            layer_scales: lora.layer_scales(),
+            trained_tokens: lora.trained_tokens.clone(),
+        };
+        Ok(TrainedTensors { files: TrainedFiles::Adapter(weights), shapes, adapter })
     }
 }
 
 impl<'a> TrainedTensors<'a> {
-    fn of_checkpoint(checkpoint: &'a Checkpoint, lora_scale: f64, trained_tokens: &'a [u32]) -> Self {
+    fn of_checkpoint(checkpoint: &'a Checkpoint, adapter: Option<TrainedAdapter>) -> Self {
         let shapes = checkpoint.parameters().map(|(name, shape)| (name.to_owned(), shape.to_vec())).collect();
-        Self { files: TrainedFiles::Checkpoint(checkpoint), shapes, lora_scale, trained_tokens }
+        Self { files: TrainedFiles::Checkpoint(checkpoint), shapes, adapter: adapter.unwrap_or_default() }
+    }
+
+    /// A run that continued an adapter may have had other tables than the adapter's base model has.
+    fn check_fit(&self, base: &BaseModel) -> Result<()> {
+        let has_other_size =
+            |table| self.shapes.get(table).is_some_and(|shape| base.weights.shape(table).as_ref() != Some(shape));
+        let has_no_row = |token: &u32| *token as usize >= base.spec.vocab_size;
+        if base.spec.tables().any(has_other_size) || self.adapter.trained_tokens.iter().any(has_no_row) {
+            refuse!("the checkpoint has another vocabulary than the model. Name the adapter that its run began from.");
+        }
+        Ok(())
     }
 
     /// Writes these tensors merged into the base model's, or with no base as they are.
     fn write(&self, base: Option<&BaseModel>, folder: &Path, format: SaveFormat) -> Result<()> {
-        let mut shapes: BTreeMap<&String, &[usize]> = BTreeMap::new();
+        let mut shapes: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
         if let Some(BaseModel { weights, .. }) = base {
-            shapes.extend(weights.names().map(|name| (name, weights.shape(name).unwrap_or_default())));
+            shapes.extend(weights.names().into_iter().map(|name| (name, weights.shape(name).unwrap_or_default())));
         }
         for (name, shape) in &self.shapes {
             let is_merged_away = base.is_some() && (name.contains(".lora_") || name.ends_with(TRAINABLE_TOKENS_SUFFIX));
             if !is_merged_away {
-                shapes.insert(name, shape);
+                shapes.insert(name, shape.clone());
             }
         }
         let mut entries = Vec::new();
         for (name, shape) in shapes {
             let dtype = if name == FINAL_LOGITS_BIAS { DType::F32 } else { format.dtype };
-            entries.push(Entry { name: name.clone(), dtype, shape: shape.to_vec() });
+            entries.push(Entry { name: name.to_owned(), dtype, shape });
         }
         let mut tensors = entries.iter().map(|Entry { name, shape, dtype }| match base {
             Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
@@ -150,10 +186,11 @@ impl<'a> TrainedTensors<'a> {
     fn merged(&self, base: &BaseModel, name: &str, shape: &[usize]) -> Result<Tensor> {
         let weight = base.weights.load(name, shape)?.to_dtype(DType::F32)?;
         if let Some(rows) = self.get_fp32(&trainable_tokens::parameter_name(name))? {
-            trainable_tokens::replace_rows(&weight, self.trained_tokens, &rows)?;
+            trainable_tokens::replace_rows(&weight, &self.adapter.trained_tokens, &rows)?;
         }
         let Some(layer) = name.strip_suffix(".weight") else { return Ok(weight) };
-        if !base.spec.projections.iter().any(|projection| projection.path == layer) {
+        // A layer that was trained whole was not rounded.
+        if base.weights.is_replaced(name) || !base.spec.projections.iter().any(|projection| projection.path == layer) {
             return Ok(weight);
         }
 
@@ -165,7 +202,11 @@ impl<'a> TrainedTensors<'a> {
         if let Some(lora_a) = self.get_fp32(&format!("{layer}.{LORA_A}"))?
             && let Some(lora_b) = self.get_fp32(&format!("{layer}.{LORA_B}"))?
         {
-            matrix.addmm_(&lora_b, &lora_a, self.lora_scale)?;
+            let scale = self.adapter.layer_scales.get(layer).copied().unwrap_or(self.adapter.scale);
+            matrix.addmm_(&lora_b, &lora_a, scale)?;
+        }
+        if let Some(magnitude) = self.get_fp32(&format!("{layer}.{MAGNITUDE}"))? {
+            dora::set_row_norms(&matrix, &magnitude)?;
         }
         Ok(weight)
     }

@@ -1,11 +1,12 @@
 //! A model with its weights: its loss and its logits.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
 use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, write_parameters, write_shards};
 use hasten::torch::without_autocast;
-use hasten::{DType, Group, Loss, Parameter, Parameters, Pass, Result, Tensor, refuse, save_parameters};
+use hasten::{DType, Group, Loss, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
 use crate::architectures::{ModelSpec, Network};
 use crate::batch::PackedBatch;
@@ -178,8 +179,10 @@ impl Model {
         self.group.agree(STAGE, outcome)?;
 
         let outcome = if self.metadata.is_adapter {
-            let with_peft_name = |parameter: Parameter| (format!("{}{}", peft::PREFIX, parameter.name()), parameter);
-            save_parameters(folder.join(peft::WEIGHTS_FILE), self.parameters.trainable().map(with_peft_name))
+            let by_name: HashMap<_, _> = self.parameters.all().map(|each| (each.name().to_owned(), each)).collect();
+            let tensors = self.metadata.adapter_tensors.iter();
+            let named = tensors.map(|(stored_name, name)| (stored_name.clone(), by_name[name].clone()));
+            save_parameters(folder.join(peft::WEIGHTS_FILE), named)
         } else {
             let named = self.parameters.all().map(|parameter| (parameter.name().to_owned(), parameter));
             write_parameters(named, |entries, tensors| write_shards(folder, entries, tensors, max_shard_size))

@@ -18,6 +18,8 @@ pub struct ModelSize {
     pub trained_parameters: u64,
     /// The parameters in the embedding table and the head, which are never sharded or split.
     pub table_parameters: u64,
+    /// The part of `table_parameters` that training changes.
+    pub trained_table_parameters: u64,
     /// The blocks that a token goes through.
     pub blocks: u64,
     /// The floats that one block keeps for backward, for each token.
@@ -47,7 +49,8 @@ impl ModelSize {
     pub(crate) fn of(spec: &ModelSpec, config: &JsonConfig, lora: Option<&Lora>, options: &LoadOptions) -> Self {
         let is_classifier = spec.is_classifier();
         let table = elements(spec.vocab_size, spec.hidden_size);
-        let table_parameters = if spec.tie_word_embeddings || is_classifier { table } else { table.saturating_mul(2) };
+        let is_tied = spec.tie_word_embeddings && !lora.is_some_and(|lora| lora.unties(spec));
+        let table_parameters = if is_tied || is_classifier { table } else { table.saturating_mul(2) };
         let mut base_parameters = table_parameters;
         let mut largest_matrix = table;
         for shape in &spec.projections {
@@ -55,12 +58,24 @@ impl ModelSize {
             base_parameters = base_parameters.saturating_add(matrix);
             largest_matrix = largest_matrix.max(matrix);
         }
-        let lora_parameters = lora.map(|lora| count_lora_parameters(lora, spec));
+        let mut parameters = base_parameters;
+        let mut trained_parameters = base_parameters;
+        let mut trained_table_parameters = table_parameters;
+        if let Some(lora) = lora {
+            let lora_parameters = count_lora_parameters(lora, spec);
+            let num_saved_tables = spec.tables().filter(|table| lora.saves(table)).count() as u64;
+            trained_table_parameters = table.saturating_mul(num_saved_tables).min(table_parameters);
+            parameters = parameters.saturating_add(lora_parameters);
+            trained_parameters = lora_parameters
+                .saturating_add(trained_table_parameters)
+                .saturating_add(count_saved_projections(lora, spec));
+        }
         let kv_dim = spec.kv_dim.unwrap_or(spec.hidden_size);
         Self {
-            parameters: base_parameters.saturating_add(lora_parameters.unwrap_or(0)),
-            trained_parameters: lora_parameters.unwrap_or(base_parameters),
+            parameters,
+            trained_parameters,
             table_parameters,
+            trained_table_parameters,
             blocks: spec.num_layers as u64,
             block_activations: spec.layer_activations as u64,
             fused_block_activations: spec.fused_layer_activations as u64,
@@ -112,6 +127,16 @@ fn elements(rows: usize, columns: usize) -> u64 {
 }
 
 fn count_lora_parameters(lora: &Lora, spec: &ModelSpec) -> u64 {
-    let layers = lora.adapted(spec).map(|shape| elements(lora.rank, shape.in_features + shape.out_features));
-    layers.fold(0, u64::saturating_add)
+    let mut count = 0_u64;
+    for shape in lora.adapted(spec) {
+        let matrices = elements(lora.rank_of(&shape.path), shape.in_features + shape.out_features);
+        let magnitudes = if lora.dora { shape.out_features as u64 } else { 0 };
+        count = count.saturating_add(matrices).saturating_add(magnitudes);
+    }
+    count
+}
+
+fn count_saved_projections(lora: &Lora, spec: &ModelSpec) -> u64 {
+    let saved = spec.projections.iter().filter(|shape| lora.saves(&shape.path));
+    saved.map(|shape| elements(shape.in_features, shape.out_features)).fold(0, u64::saturating_add)
 }

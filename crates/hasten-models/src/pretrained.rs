@@ -14,6 +14,7 @@ use crate::json_config::JsonConfig;
 use crate::lora::peft;
 use crate::quantized::StoredQuantization;
 use crate::saved::CONFIG_FILE;
+use crate::vocabulary::Vocabulary;
 use crate::weights::Weights;
 use crate::{Labels, Lora, ModelSize, Usage, hub_error};
 
@@ -39,7 +40,11 @@ pub struct LoadOptions {
 pub struct Pretrained {
     pub(crate) base: ModelFiles,
     pub(crate) adapter: Option<SavedAdapter>,
+    /// The full model's config, with the size of any resized vocabulary.
     pub(crate) config: JsonConfig,
+    /// The same as its file has it.
+    stored_config: JsonConfig,
+    pub(crate) vocabulary: Vocabulary,
     pub(crate) architecture: Rc<dyn Architecture>,
     pub(crate) spec: Rc<ModelSpec>,
     pub(crate) tokenizer: Rc<Tokenizer>,
@@ -63,7 +68,7 @@ impl Pretrained {
         let spec = Rc::new(ModelSpec::of(&*architecture)?);
 
         let mut usage = if let Some(adapter) = &mut adapter {
-            adapter.config.remove_absent_targets(&spec);
+            peft::read_modules(&adapter.peft_config, &mut adapter.config, &spec)?;
             Usage::read(&adapter.files)?
         } else {
             // A full model's config speaks for its head, whoever last trained it.
@@ -71,17 +76,21 @@ impl Pretrained {
         };
         let config_labels = Labels::of_config(&config)?;
         usage.labels = if spec.is_classifier() { usage.labels.or(config_labels) } else { None };
-        Ok(Self {
+        let mut model = Self {
             base,
             adapter,
+            stored_config: config.clone(),
             config,
+            vocabulary: Vocabulary::of(&spec),
             architecture,
             spec,
             tokenizer,
             usage,
             stored_quantization,
             dequantizes: false,
-        })
+        };
+        model.resize_for_adapter()?;
+        Ok(model)
     }
 
     /// The model's tokenizer.
@@ -164,25 +173,24 @@ impl Pretrained {
     }
 
     /// The adapter that these options train, once it is known to fit the model.
-    pub(crate) fn lora<'a>(&'a self, options: &'a LoadOptions) -> Result<Option<&'a Lora>> {
+    ///
+    /// Its patterns have become paths, and it trains the rows of any [added tokens](Self::add_tokens).
+    pub fn lora(&self, options: &LoadOptions) -> Result<Option<Lora>> {
+        let Some(asked) = options.lora.as_ref().or(self.adapter()) else { return Ok(None) };
+        let mut lora = asked.clone();
+        self.vocabulary.train_added_tokens(&mut lora, &self.spec);
+        let lora = lora.resolved(&self.spec)?;
         if let Some(saved) = self.adapter()
-            && let Some(asked) = &options.lora
-            && !asked.can_continue(saved, &self.spec)
+            && !lora.can_continue(&saved.resolved(&self.spec)?, &self.spec)
         {
             refuse!(
-                "the model is an adapter of rank {} and alpha {} on {}, and continuing it cannot change those. \
-                 Leave out the LoRA options, or start a new adapter from {}.",
-                saved.rank,
-                saved.alpha,
-                if saved.targets.is_empty() { "every linear layer".to_owned() } else { saved.targets.join(", ") },
+                "the model is {}, and continuing it cannot change those. Leave out the LoRA options, or start a new \
+                 adapter from {}.",
+                saved.describe(),
                 self.base.name()
             );
         }
-        let lora = options.lora.as_ref().or(self.adapter());
-        if let Some(lora) = lora {
-            lora.check(&self.spec)?;
-        }
-        Ok(lora)
+        Ok(Some(lora))
     }
 
     /// Keeps frozen weights as floats, though an adapter was trained on quantised ones, or the files are in NF4.
@@ -228,7 +236,7 @@ impl Pretrained {
             refuse!(remedy: Remedy::TrainAdapter, "quantised weights cannot be trained.");
         }
         let options = LoadOptions { quantization: self.quantization(options), ..options.clone() };
-        Ok(ModelSize::of(&self.spec, &self.config, lora, &options))
+        Ok(ModelSize::of(&self.spec, &self.config, lora.as_ref(), &options))
     }
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.
@@ -239,7 +247,7 @@ impl Pretrained {
     /// A digest of the full model's config and weights, which it downloads if need be. Checkpoints store it, so the
     /// rule must never change.
     pub fn fingerprint(&self) -> Result<String> {
-        let mut config = Value::Object(self.config.map.clone());
+        let mut config = Value::Object(self.stored_config.map.clone());
         config.sort_all_objects();
         let mut digest = Sha256::new_with_prefix(config.to_string());
         let (weights, _) = Weights::of_model(&self.base, &self.spec)?;
@@ -254,6 +262,7 @@ impl Pretrained {
 pub(crate) struct SavedAdapter {
     pub(crate) files: ModelFiles,
     pub(crate) config: Lora,
+    peft_config: JsonConfig,
 }
 
 /// What a Hub id or a folder leads to.
@@ -275,7 +284,7 @@ impl ModelLocation {
             Error::Refused(cause) => adapter_config.error(format_args!("base_model_name_or_path: {cause}")),
             other => other,
         })?;
-        Self::new(base, Some(SavedAdapter { files, config }))
+        Self::new(base, Some(SavedAdapter { files, config, peft_config: adapter_config }))
     }
 
     fn new(base: ModelFiles, adapter: Option<SavedAdapter>) -> Result<Self> {

@@ -31,13 +31,12 @@ impl Projection {
         });
         let base_outputs = Linear::forward_together(input, &layers)?;
         let mut outputs = Vec::new();
-        for (projection, mut output) in projections.into_iter().zip(base_outputs) {
-            if let Some(lora) = &projection.lora
-                && lora.has_dropout(pass)
-            {
-                output = lora.add_with_dropout(pass, input, output)?;
-            }
-            outputs.push(output);
+        for (Self { base_layer, lora }, output) in projections.into_iter().zip(base_outputs) {
+            outputs.push(match lora {
+                Some(lora) if lora.has_dropout(pass) => lora.add_with_dropout(pass, base_layer, input, output)?,
+                Some(lora) => lora.finish(pass, base_layer, output)?,
+                None => output,
+            });
         }
         let Ok(outputs) = outputs.try_into() else { bug!("a projection gave no output") };
         Ok(outputs)

@@ -9,6 +9,7 @@ use crate::architectures::{self, ModelSpec};
 use crate::json_config::JsonConfig;
 use crate::layer_builder::LayerBuilder;
 use crate::lm_head::LmHead;
+use crate::load::trainable_beside;
 use crate::lora::AdapterInit;
 use crate::saved::MetadataFiles;
 use crate::{LoadOptions, Model};
@@ -21,8 +22,9 @@ impl Model {
         let architecture = architectures::from_config(&JsonConfig::new("the config".to_owned(), keys))?;
         let spec = ModelSpec::of(&*architecture)?;
         spec.tp_plan.check(accelerator.settings().tensor_parallel)?;
-        let adapter = options.lora.clone().map(|config| AdapterInit { config, weights: None });
-        let builder = accelerator.builder().trainable(adapter.is_none());
+        let lora = options.lora.as_ref().map(|lora| lora.resolved(&spec)).transpose()?;
+        let builder = trainable_beside(&accelerator.builder(), lora.as_ref(), options);
+        let adapter = lora.map(|config| AdapterInit { config, weights: None });
         let network =
             architecture.build(&LayerBuilder::root(builder.clone(), &spec, adapter, None), options.dropout)?;
         let lm_head = LmHead::new(&builder, &spec, &*network, false, false)?;

@@ -28,6 +28,8 @@ pub(crate) struct MetadataFiles {
     pub(crate) is_adapter: bool,
     /// The content of `config.json`, or of `adapter_config.json`.
     pub(crate) config: Value,
+    /// Each tensor of an adapter's file, with the name of the parameter that it is.
+    pub(crate) adapter_tensors: Vec<(String, String)>,
     pub(crate) generation: GenerationConfig,
     pub(crate) tokenizer: Option<Rc<Tokenizer>>,
     pub(crate) usage: Usage,

@@ -33,9 +33,7 @@ impl Weights {
         let name =
             if !has(peft::WEIGHTS_FILE)? && has(peft::PICKLED_FILE)? { peft::PICKLED_FILE } else { peft::WEIGHTS_FILE };
         let files = WeightFiles::open([adapter.require(name).map_err(hub_error)?])?;
-        Ok(Self::new(LogicalFiles::plain(files), adapter, peft::PREFIX, |name| {
-            Some(name.strip_prefix(peft::PREFIX).unwrap_or(name).to_owned())
-        }))
+        Ok(Self::new(LogicalFiles::plain(files), adapter, peft::PREFIX, peft::parameter_name))
     }
 
     /// The weights, and whether the head is the embedding table.
@@ -94,6 +92,11 @@ impl Weights {
     /// Excuses a linear layer that may be replaced from [`Self::check_all_read`].
     pub(crate) fn mark_layer_read(&self, layer: &str) {
         self.read.borrow_mut().extend(["weight", "bias"].map(|name| format!("{layer}.{name}")));
+    }
+
+    /// Excuses a tensor that is replaced, or is a copy of another, from [`Self::check_all_read`].
+    pub(crate) fn mark_read(&self, name: &str) {
+        self.read.borrow_mut().insert(name.to_owned());
     }
 
     /// A tensor that nothing read means that the config describes another model.

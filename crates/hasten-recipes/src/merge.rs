@@ -7,12 +7,16 @@ use clap::{Args, ValueEnum};
 use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, parse_bytes};
 use hasten::torch::note;
 use hasten::{Checkpoint, Checkpoints, DType, Error, Group, Result, refuse};
-use hasten_models::{Hub, Pretrained, SaveFormat, Trained, Usage, hub_error, is_model_file, write_checkpoint_weights};
+use hasten_models::{
+    Hub, Pretrained, SaveFormat, Trained, TrainedAdapter, Usage, hub_error, is_model_file, write_checkpoint_weights,
+};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::describe_with_flags;
-use crate::finetune::identity::{CHAT_TEMPLATE, LORA_SCALE, MODEL, MODEL_NAME, QUANTIZATION, TRAINED_TOKENS, USAGE};
+use crate::finetune::identity::{
+    ADDED_TOKENS, CHAT_TEMPLATE, LAYER_SCALES, LORA_SCALE, MODEL, MODEL_NAME, QUANTIZATION, TRAINED_TOKENS, USAGE,
+};
 use crate::finetune::output::{CHECKPOINTS, Output, OverwritePolicy};
 use crate::placing::{QuantizationChoice, choose_quantization};
 
@@ -99,8 +103,10 @@ impl Merge {
                 }
                 let trained_with = checkpoint.note(QUANTIZATION).and_then(|kind| kind.parse().ok());
                 usage.quantization = choose_quantization(self.quantize, trained_with);
-                let trained_tokens = json_note(&checkpoint, TRAINED_TOKENS).unwrap_or_default();
-                let trained = Trained::Checkpoint(&checkpoint, json_note(&checkpoint, LORA_SCALE), trained_tokens);
+                if let Some(tokens) = json_note::<Vec<String>>(&checkpoint, ADDED_TOKENS) {
+                    base.add_tokens(&tokens)?;
+                }
+                let trained = Trained::Checkpoint(&checkpoint, adapter_of(&checkpoint));
                 claim(folder)?.replace_model(|staging| base.merge(&trained, usage, staging, format))?;
                 Some(checkpoint.step())
             }
@@ -195,6 +201,15 @@ impl Merge {
 fn claim(folder: &Path) -> Result<Output> {
     let policy = OverwritePolicy { may_overwrite: true, may_resume: false };
     Output::claim(folder, policy, 0, &Group::default())
+}
+
+/// `None` for a checkpoint of a whole model.
+fn adapter_of(checkpoint: &Checkpoint) -> Option<TrainedAdapter> {
+    Some(TrainedAdapter {
+        scale: json_note(checkpoint, LORA_SCALE)?,
+        layer_scales: json_note(checkpoint, LAYER_SCALES).unwrap_or_default(),
+        trained_tokens: json_note(checkpoint, TRAINED_TOKENS).unwrap_or_default(),
+    })
 }
 
 fn json_note<T: DeserializeOwned>(checkpoint: &Checkpoint, name: &str) -> Option<T> {

@@ -16,6 +16,7 @@ use crate::{Builder, DType, Init, Parameter, Result, Tensor, kernels, ops};
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Parameter,
+    weight_init: Init,
     bias: Option<Parameter>,
     fp8: Option<Fp8>,
     /// How many tensor-parallel ranks add the bias to their partial output. Each adds that fraction of it.
@@ -72,12 +73,46 @@ impl Linear {
             Some(init) => Some(builder.parameter("bias", &[out_features], init)?),
             None => None,
         };
-        Ok(Self { weight, bias, fp8: policy.fp8, rowwise_ranks: builder.rowwise_ranks(), is_transposed, codebook })
+        Ok(Self {
+            weight,
+            weight_init,
+            bias,
+            fp8: policy.fp8,
+            rowwise_ranks: builder.rowwise_ranks(),
+            is_transposed,
+            codebook,
+        })
     }
 
     /// `W`.
     pub fn weight(&self) -> &Parameter {
         &self.weight
+    }
+
+    /// The same layer without its bias.
+    #[must_use]
+    pub fn without_bias(&self) -> Self {
+        Self { bias: None, ..self.clone() }
+    }
+
+    /// What the layer adds to each output: its bias, or this rank's share of it.
+    #[doc(hidden)]
+    pub fn added_bias(&self) -> Result<Option<Tensor>> {
+        Ok(self.projection(None)?.bias)
+    }
+
+    /// The norm of each row of the whole `W` as it was first stored, on the host. `builder` is the one that made the layer.
+    ///
+    /// `None` if that builder makes no weights.
+    #[doc(hidden)]
+    pub fn row_norms(&self, builder: &Builder) -> Result<Option<Tensor>> {
+        let Some(mut weight) = builder.whole_value(&self.weight, self.weight_init)? else { return Ok(None) };
+        if let Some(codebook) = &self.codebook {
+            weight = Codebook::new(codebook.kind, codebook.in_features * self.rowwise_ranks, weight.device())?
+                .decode(&weight)?;
+        }
+        let inputs_dim = i64::from(!self.is_transposed);
+        Ok(Some(weight.to_dtype(DType::F32)?.square()?.sum_over(&[inputs_dim], false)?.sqrt()?))
     }
 
     /// From `[.., in_features]` to `[.., out_features]`.

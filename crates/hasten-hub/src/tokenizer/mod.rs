@@ -1,5 +1,6 @@
 //! A model's tokenizer, from the files that transformers reads and writes.
 
+mod adding;
 mod conversion;
 mod decoding;
 mod definitions;

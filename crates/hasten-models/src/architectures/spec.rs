@@ -1,6 +1,6 @@
 //! What a config says about a model, in terms that all architectures share. It is known without PyTorch.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use hasten::ops::AttentionShape;
 use hasten::{Builder, Remedy, Result, Split, refuse};
@@ -46,6 +46,8 @@ pub(crate) struct ModelSpec {
     pub(crate) fan_in_fan_out: bool,
     /// Every linear layer but the head. [`Self::of`] records them.
     pub(crate) projections: Vec<ProjectionShape>,
+    /// Every parameter but a language model's head. [`Self::of`] records them.
+    pub(crate) parameter_shapes: BTreeMap<String, Vec<usize>>,
     pub(crate) tp_plan: TensorParallelPlan,
 
     /// Roughly the floats that one layer keeps for backward, for each token.
@@ -63,9 +65,11 @@ impl ModelSpec {
     pub(crate) fn of(architecture: &dyn Architecture) -> Result<Self> {
         let mut spec = architecture.spec();
         let classifier = ClassifierInit { num_labels: 1, is_trained: true, weights: HashMap::new() };
-        let root = LayerBuilder::root(Builder::for_shapes(), &spec, None, Some(classifier));
+        let builder = Builder::for_shapes();
+        let root = LayerBuilder::root(builder.clone(), &spec, None, Some(classifier));
         architecture.build(&root, None)?;
         spec.projections = root.projections();
+        spec.parameter_shapes = builder.parameters().all().map(|each| (each.name().to_owned(), each.shape())).collect();
         Ok(spec)
     }
 
@@ -76,6 +80,12 @@ impl ModelSpec {
     /// The name of the embedding table's weight.
     pub(crate) fn embedding_name(&self) -> &'static str {
         self.embedding_names[0]
+    }
+
+    /// The names of the embedding table and of any head, which have a row for each token.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &'static str> {
+        let head = if self.is_classifier() { None } else { Some(LM_HEAD_WEIGHT) };
+        [self.embedding_name()].into_iter().chain(head)
     }
 
     /// Each other name of the embedding table, paired with its own.

@@ -2,14 +2,20 @@
 //!
 //! Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language Models".
 
+pub(crate) mod dora;
 pub(crate) mod peft;
+mod saved_modules;
+mod targets;
 pub(crate) mod trainable_tokens;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use hasten::layers::Linear;
 use hasten::{Builder, Init, Parameter, Pass, Result, Split, Tensor, WeightSource, ops, refuse};
 
+use self::dora::Dora;
+use self::targets::{ends_with_segments, expand_patterns};
 use crate::architectures::{ModelSpec, ProjectionShape};
 
 /// PEFT's names for the two matrices, after the adapted layer's path.
@@ -26,51 +32,126 @@ pub struct Lora {
     pub alpha: f64,
     /// Whether the scale is over the rank's square root instead: PEFT's `use_rslora`.
     pub rank_stabilised: bool,
+    /// Whether each adapted row also has a trained length: PEFT's `use_dora`.
+    pub dora: bool,
     /// The dropout rate of each adapted layer's input, on its way to `A`.
     pub dropout: f64,
-    /// The ends of the paths of the layers to adapt, such as `q_proj`. Empty means every linear layer but the head.
+    /// The layers to adapt: ends of paths, such as `q_proj`, or regular expressions for whole paths. Empty means every
+    /// linear layer but the head.
     pub targets: Vec<String>,
+    /// The ends of the paths of modules that are trained whole and get no adapter, such as `lm_head`.
+    pub modules_to_save: Vec<String>,
     /// The tokens whose rows in the embedding table and the head are trained too.
     pub trained_tokens: Vec<u32>,
+    /// Whether a head that is the embedding table stays so when either is in `modules_to_save`.
+    pub(crate) ensure_weight_tying: bool,
+    /// The layers that PEFT's `rank_pattern` and `alpha_pattern` gave a shape of their own, by path.
+    pub(crate) layer_shapes: BTreeMap<String, LayerShape>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct LayerShape {
+    rank: usize,
+    alpha: f64,
 }
 
 impl Lora {
     /// On every linear layer but the head, with an alpha of twice the rank and no dropout.
     pub fn new(rank: usize) -> Self {
-        let alpha = 2.0 * rank as f64;
-        Self { rank, alpha, rank_stabilised: false, dropout: 0.0, targets: Vec::new(), trained_tokens: Vec::new() }
+        Self {
+            rank,
+            alpha: 2.0 * rank as f64,
+            rank_stabilised: false,
+            dora: false,
+            dropout: 0.0,
+            targets: Vec::new(),
+            modules_to_save: Vec::new(),
+            trained_tokens: Vec::new(),
+            ensure_weight_tying: true,
+            layer_shapes: BTreeMap::new(),
+        }
     }
 
     /// What `B A` is multiplied by.
     pub fn scale(&self) -> f64 {
-        self.alpha / if self.rank_stabilised { (self.rank as f64).sqrt() } else { self.rank as f64 }
+        self.scale_for(LayerShape { rank: self.rank, alpha: self.alpha })
+    }
+
+    fn scale_for(&self, LayerShape { rank, alpha }: LayerShape) -> f64 {
+        alpha / if self.rank_stabilised { (rank as f64).sqrt() } else { rank as f64 }
+    }
+
+    /// The scale of each layer that has a rank or an alpha of its own, by path.
+    #[doc(hidden)]
+    pub fn layer_scales(&self) -> BTreeMap<String, f64> {
+        self.layer_shapes.iter().map(|(path, shape)| (path.clone(), self.scale_for(*shape))).collect()
+    }
+
+    fn shape_of(&self, path: &str) -> LayerShape {
+        self.layer_shapes.get(path).copied().unwrap_or(LayerShape { rank: self.rank, alpha: self.alpha })
+    }
+
+    pub(crate) fn rank_of(&self, path: &str) -> usize {
+        self.shape_of(path).rank
     }
 
     fn adapts(&self, path: &str) -> bool {
-        self.targets.is_empty() || self.targets.iter().any(|target| ends_with_segments(path, target))
+        let is_target = self.targets.is_empty() || self.targets.iter().any(|target| ends_with_segments(path, target));
+        is_target && !self.saves(path)
     }
 
     pub(crate) fn adapted<'a>(&'a self, spec: &'a ModelSpec) -> impl Iterator<Item = &'a ProjectionShape> {
         spec.projections.iter().filter(|shape| self.adapts(&shape.path))
     }
 
-    /// PEFT saves the names that it was given, and needs only one of them to be in the model.
-    pub(crate) fn remove_absent_targets(&mut self, spec: &ModelSpec) {
-        if self.targets.iter().any(|target| has_layer(spec, target)) {
-            self.targets.retain(|target| has_layer(spec, target));
-        }
-    }
-
-    /// Whether training with these options can go on from a saved adapter. They may change dropout, and add tokens.
+    /// Whether training with these options can go on from a saved adapter. Both must be [resolved](Self::resolved).
+    ///
+    /// The options may change dropout, and add tokens and modules.
     pub(crate) fn can_continue(&self, saved: &Self, spec: &ModelSpec) -> bool {
         self.rank == saved.rank
             && self.alpha.to_bits() == saved.alpha.to_bits()
             && self.rank_stabilised == saved.rank_stabilised
+            && self.dora == saved.dora
+            && self.layer_shapes == saved.layer_shapes
             && self.trained_tokens.starts_with(&saved.trained_tokens)
+            && self.keeps_modules_of(saved, spec)
             && spec.projections.iter().all(|shape| self.adapts(&shape.path) == saved.adapts(&shape.path))
     }
 
-    pub(crate) fn check(&self, spec: &ModelSpec) -> Result<()> {
+    /// The shape in words, for a message.
+    pub(crate) fn describe(&self) -> String {
+        const MOST_NAMED: usize = 8;
+        let kind = match (self.rank_stabilised, self.dora) {
+            (false, false) => "an adapter",
+            (true, false) => "a rank-stabilised adapter",
+            (false, true) => "a DoRA adapter",
+            (true, true) => "a rank-stabilised DoRA adapter",
+        };
+        let layers = match self.targets.len() {
+            0 => "every linear layer".to_owned(),
+            1..=MOST_NAMED => self.targets.join(", "),
+            count => format!("{count} layers"),
+        };
+        let description = format!("{kind} of rank {} and alpha {} on {layers}", self.rank, self.alpha);
+        if self.modules_to_save.is_empty() {
+            return description;
+        }
+        format!("{description}, with all of {}", self.modules_to_save.join(", "))
+    }
+
+    /// This adapter on one model, once it is known to fit: with no patterns, and with every use of a shared table.
+    pub(crate) fn resolved(&self, spec: &ModelSpec) -> Result<Self> {
+        self.check_sizes(spec)?;
+        self.check_modules(spec)?;
+        let mut lora = Self { targets: expand_patterns(&self.targets, spec)?, ..self.clone() };
+        lora.add_tied_modules(spec);
+        if lora.adapted(spec).next().is_none() {
+            refuse!("every layer that LoRA would adapt is in a module that is trained whole. Name fewer such modules.");
+        }
+        Ok(lora)
+    }
+
+    fn check_sizes(&self, spec: &ModelSpec) -> Result<()> {
         let widest = spec.projections.iter().map(|shape| shape.in_features.max(shape.out_features)).max().unwrap_or(0);
         let max_rank = widest.max(4096);
         if self.rank == 0 || self.rank > max_rank {
@@ -79,32 +160,24 @@ impl Lora {
         if !(self.alpha.is_finite() && self.alpha > 0.0) {
             refuse!("the LoRA alpha must be above 0, not {}", self.alpha);
         }
-        let is_causal = !spec.is_encoder_decoder && !spec.is_classifier();
-        if let Some(token) = self.trained_tokens.iter().find(|token| !is_causal || **token as usize >= spec.vocab_size)
-        {
+        let has_no_rows = |token: &&u32| spec.is_encoder_decoder || **token as usize >= spec.vocab_size;
+        if let Some(token) = self.trained_tokens.iter().find(has_no_rows) {
             refuse!(
-                "LoRA cannot train the rows of token {token}. They must be a causal model's, and in its vocabulary."
+                "LoRA cannot train the rows of token {token}. They must be in the vocabulary of a causal model or a \
+                 classifier."
             );
-        }
-        if let Some(target) = self.targets.iter().find(|target| !has_layer(spec, target)) {
-            refuse!("LoRA cannot adapt `{target}`. The layers that it can adapt are {}.", layer_names(spec).join(", "));
         }
         Ok(())
     }
 }
 
-fn has_layer(spec: &ModelSpec, target: &str) -> bool {
-    spec.projections.iter().any(|shape| ends_with_segments(&shape.path, target))
-}
+/// Gives a parameter its first value.
+struct InitialValue(Tensor);
 
-fn ends_with_segments(path: &str, target: &str) -> bool {
-    path.strip_suffix(target).is_some_and(|before| before.is_empty() || before.ends_with('.'))
-}
-
-/// The last segments of the linear layers' paths.
-fn layer_names(spec: &ModelSpec) -> Vec<String> {
-    let names: BTreeSet<_> = spec.projections.iter().filter_map(|shape| shape.path.rsplit('.').next()).collect();
-    names.into_iter().map(str::to_owned).collect()
+impl WeightSource for InitialValue {
+    fn load(&self, _: &str, _: &[usize]) -> Result<Tensor> {
+        self.0.copy()
+    }
 }
 
 /// How to make a model's adapter.
@@ -126,7 +199,8 @@ impl AdapterInit {
         if !self.config.adapts(builder.path()) {
             return Ok(None);
         }
-        let Lora { rank, dropout, .. } = self.config;
+        let shape = self.config.shape_of(builder.path());
+        let rank = shape.rank;
         let builder = builder.with_source(self.weights.clone()).trainable(true);
         // The matrix that has the split dimension is split as the layer is, and the other is replicated.
         let split_if = |side: Split| split.map(|split| if split == side { side } else { Split::Shared });
@@ -136,10 +210,20 @@ impl AdapterInit {
         Ok(Some(LoraLayer {
             lora_a: builder.split(split_if(Split::Inputs)).parameter(LORA_A, &[rank, in_features], init_a)?,
             lora_b: builder.split(split_if(Split::Outputs)).parameter(LORA_B, &[out_features, rank], init_b)?,
-            scaling: self.config.scale(),
-            dropout,
+            scaling: self.config.scale_for(shape),
+            dropout: self.config.dropout,
             is_input_split: split == Some(Split::Inputs),
+            dora: None,
         }))
+    }
+
+    /// Adds what the adapter needs of the frozen layer, once `builder` has made that.
+    pub(crate) fn finish_layer(&self, lora: &mut LoraLayer, builder: &Builder, base_layer: &Linear) -> Result<()> {
+        if self.config.dora {
+            let out_features = lora.lora_b.shape()[0];
+            lora.dora = Some(Dora::new(builder, base_layer, out_features, self.weights.clone())?);
+        }
+        Ok(())
     }
 }
 
@@ -151,6 +235,7 @@ pub(crate) struct LoraLayer {
     dropout: f64,
     /// Whether tensor parallelism gives this rank only a slice of the input's features.
     is_input_split: bool,
+    dora: Option<Dora>,
 }
 
 impl LoraLayer {
@@ -163,13 +248,33 @@ impl LoraLayer {
         pass.is_training() && self.dropout != 0.0
     }
 
-    /// `output + lora_b(lora_a(dropout(input))) * scaling`
-    pub(crate) fn add_with_dropout(&self, pass: &Pass, input: &Tensor, output: Tensor) -> Result<Tensor> {
+    /// The layer's output, from one that already has [`Self::weights`] in it.
+    pub(crate) fn finish(&self, pass: &Pass, base_layer: &Linear, output: Tensor) -> Result<Tensor> {
+        let Some(dora) = &self.dora else { return Ok(output) };
+        let adapted = match base_layer.added_bias()? {
+            Some(bias) => output.sub(&bias.to_dtype(output.dtype())?)?,
+            None => output.clone(),
+        };
+        dora.rescale(pass, self, base_layer, &output, &adapted)
+    }
+
+    /// `output + lora_b(lora_a(dropout(input))) * scaling`, from the frozen layer's `output`.
+    pub(crate) fn add_with_dropout(
+        &self,
+        pass: &Pass,
+        base_layer: &Linear,
+        input: &Tensor,
+        output: Tensor,
+    ) -> Result<Tensor> {
         let input = if self.is_input_split {
             pass.split_dropout(input, self.dropout)?
         } else {
             pass.dropout(input, self.dropout)?
         };
-        ops::add_low_rank(output, &input, [&self.lora_a.tensor(), &self.lora_b.tensor()], self.scaling)
+        let output = ops::add_low_rank(output, &input, [&self.lora_a.tensor(), &self.lora_b.tensor()], self.scaling)?;
+        let Some(dora) = &self.dora else { return Ok(output) };
+        // All that DoRA adds to the frozen layer's output sees the dropped input, as in PEFT.
+        let adapted = Linear::forward_together(&input, &[(&base_layer.without_bias(), Some(self.weights()))])?;
+        dora.rescale(pass, self, base_layer, &output, &adapted[0])
     }
 }

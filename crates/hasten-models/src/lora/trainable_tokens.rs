@@ -9,12 +9,12 @@ use hasten::ops::LogitOffsets;
 use hasten::torch::without_autocast;
 use hasten::{Builder, DType, Device, Init, Parameter, Result, Tensor, WeightSource};
 
+use super::InitialValue;
 use crate::Pretrained;
 use crate::architectures::ModelSpec;
 use crate::indices::index_tensor;
 use crate::lm_head::LM_HEAD_WEIGHT;
-use crate::load::StoredWeights;
-use crate::weights::Weights;
+use crate::stored_weights::StoredWeights;
 
 /// What PEFT puts after a table's name. Despite its name, the tensor holds the rows themselves.
 pub(crate) const TRAINABLE_TOKENS_SUFFIX: &str = "token_adapter.trainable_tokens_delta";
@@ -32,15 +32,6 @@ pub(crate) struct TrainableTokens {
     frozen: Tensor,
 }
 
-/// Gives the rows their first values.
-struct InitialRows(Tensor);
-
-impl WeightSource for InitialRows {
-    fn load(&self, _: &str, _: &[usize]) -> Result<Tensor> {
-        self.0.copy()
-    }
-}
-
 /// The name of the parameter that holds some rows of the table `weight`.
 pub(crate) fn parameter_name(weight: &str) -> String {
     format!("{}{TRAINABLE_TOKENS_SUFFIX}", weight.trim_end_matches("weight"))
@@ -51,7 +42,7 @@ fn id_tensor(ids: &[u32], device: Device) -> Result<Tensor> {
 }
 
 /// The rows of a stored table, on the host and in 32 bits.
-fn read_rows(weights: &Weights, table: &str, spec: &ModelSpec, ids: &[u32]) -> Result<Tensor> {
+fn read_rows(weights: &StoredWeights, table: &str, spec: &ModelSpec, ids: &[u32]) -> Result<Tensor> {
     let table = weights.lend(table, &[spec.vocab_size, spec.hidden_size], false)?;
     table.index_select(0, &id_tensor(ids, Device::CPU)?)?.to_dtype(DType::F32)
 }
@@ -100,7 +91,7 @@ impl Pretrained {
     ) -> Result<TrainableTokens> {
         let name = parameter_name(table);
         let hidden_size = self.spec.hidden_size;
-        let frozen = read_rows(&stored.base, table, &self.spec, ids)?;
+        let frozen = read_rows(stored, table, &self.spec, ids)?;
         let initial = frozen.copy()?;
         if let Some(saved) = self.adapter()
             && let Some(adapter_weights) = &stored.adapter
@@ -109,7 +100,7 @@ impl Pretrained {
             let num_saved = saved.trained_tokens.len();
             initial.narrow(0, 0, num_saved)?.copy_(&adapter_weights.load(&name, &[num_saved, hidden_size])?)?;
         }
-        let builder = builder.with_source(Some(Rc::new(InitialRows(initial)))).trainable(true);
+        let builder = builder.with_source(Some(Rc::new(InitialValue(initial)))).trainable(true);
         let rows = builder.parameter(&name, &[ids.len(), hidden_size], Init::Constant(0.0))?;
         Ok(TrainableTokens { ids: id_tensor(ids, device)?, rows, frozen: frozen.to(device, DType::F32)? })
     }
@@ -122,8 +113,8 @@ impl Pretrained {
             return Ok(Vec::new());
         }
         let spec = &self.spec;
-        let (weights, is_tied) = Weights::of_model(&self.base, spec)?;
-        let table = if is_tied { spec.embedding_name() } else { LM_HEAD_WEIGHT };
+        let weights = StoredWeights::open(self)?;
+        let table = if weights.is_tied { spec.embedding_name() } else { LM_HEAD_WEIGHT };
         let read = |ids: &[u32]| read_rows(&weights, table, spec, ids);
         let vocab_size = spec.vocab_size as u32;
 

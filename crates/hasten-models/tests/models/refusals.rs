@@ -73,7 +73,7 @@ fn an_adapter_that_cannot_be_made_or_continued_is_refused() {
     options.lora = Some(lora);
     assert_refused(Folder::of("smollm2").load_with(&options), &["`query`", "q_proj"]);
     let dora = Folder::of("smollm2-lora").edit("adapter_config.json", &json!({ "use_dora": true }));
-    assert_refused(dora.load(), &["use_dora"]);
+    assert_refused(dora.load(), &["lora_magnitude_vector is missing"]);
 }
 
 #[test]

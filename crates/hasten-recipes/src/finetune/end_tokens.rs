@@ -30,6 +30,8 @@ pub(super) fn set_trained_tokens(plan: &mut TrainingPlan, survey: &Survey) -> Re
     let model = &plan.pretrained;
     if let Some(earlier) = &plan.earlier {
         lora.trained_tokens = earlier.trained_tokens();
+        // Those were added tokens. Loading the checkpoint says that this run lacks them.
+        lora.trained_tokens.retain(|token| (*token as usize) < model.vocab_size());
         return Ok(());
     }
     if model.is_classifier() || model.is_encoder_decoder() {

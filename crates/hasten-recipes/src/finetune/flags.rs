@@ -57,6 +57,9 @@ pub(crate) struct Flags {
     /// Whether a classifier learns a number, and not a class [default: if a label has a fraction]
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     pub(crate) regression: Option<bool>,
+    /// New tokens for the tokenizer, with commas between. Their rows are trained, also with LoRA
+    #[arg(long, value_name = "TOKENS", value_delimiter = ',', value_parser = token, help_heading = "Data")]
+    pub(crate) add_tokens: Vec<String>,
     /// Take the rows in the file's order
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     pub(crate) no_shuffle: bool,
@@ -100,12 +103,22 @@ pub(crate) struct Flags {
     /// The adapter's scale times its rank [default: twice the rank]
     #[arg(long, value_name = "ALPHA", value_parser = not_negative, help_heading = "LoRA")]
     pub(crate) lora_alpha: Option<f64>,
-    /// Layers to adapt, with commas between [default: every linear layer but the head]
+    /// Layers to adapt, with commas between: names, or regular expressions for whole paths
+    /// [default: every linear layer but the head]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "LoRA")]
     pub(crate) lora_targets: Vec<String>,
     /// Dropout on the adapter's input [default: 0]
     #[arg(long, value_name = "RATE", value_parser = rate, help_heading = "LoRA")]
     pub(crate) lora_dropout: Option<f64>,
+    /// Modules to train whole beside the adapter, with commas between, such as `embed_tokens,lm_head`
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "LoRA")]
+    pub(crate) lora_modules_to_save: Vec<String>,
+    /// Divide alpha by the rank's square root, and not by the rank (rsLoRA)
+    #[arg(long, action = ArgAction::Set, help_heading = "LoRA")]
+    pub(crate) lora_rslora: Option<bool>,
+    /// Also train the length of each adapted row (DoRA)
+    #[arg(long, action = ArgAction::Set, help_heading = "LoRA")]
+    pub(crate) lora_dora: Option<bool>,
 
     #[command(flatten)]
     pub(crate) engine: EngineFlags,
@@ -209,6 +222,14 @@ pub(crate) fn whole<const LEAST: usize>(text: &str) -> Result<usize, String> {
 
 pub(crate) fn not_negative(text: &str) -> Result<f64, String> {
     number_in(text, 0.0..f64::INFINITY).ok_or_else(|| "it must be a finite number, 0 or more".to_owned())
+}
+
+/// A list may have a space after each comma.
+fn token(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("a token must not be empty or only spaces".to_owned()),
+        token => Ok(token.to_owned()),
+    }
 }
 
 pub(super) fn rate(text: &str) -> Result<f64, String> {

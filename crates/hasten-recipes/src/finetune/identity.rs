@@ -15,6 +15,8 @@ pub(crate) const MODEL: &str = "model";
 pub(crate) const MODEL_NAME: &str = "model name";
 pub(crate) const USAGE: &str = "usage";
 pub(crate) const LORA_SCALE: &str = "LoRA scale";
+pub(crate) const LAYER_SCALES: &str = "LoRA scales by layer";
+pub(crate) const ADDED_TOKENS: &str = "list of added tokens";
 pub(crate) const TRAINED_TOKENS: &str = "trained tokens";
 pub(crate) const QUANTIZATION: &str = "quantization";
 pub(crate) const CHAT_TEMPLATE: &str = "chat template";
@@ -65,6 +67,13 @@ impl<'a> Identity<'a> {
         if let Some(lora) = &plan.load_options.lora {
             run.identify(LORA_SCALE, lora.scale());
             run.annotate(TRAINED_TOKENS, json!(lora.trained_tokens));
+            let layer_scales = lora.layer_scales();
+            if !layer_scales.is_empty() {
+                run.annotate(LAYER_SCALES, json!(layer_scales));
+            }
+        }
+        if !plan.flags.add_tokens.is_empty() {
+            run.identify(ADDED_TOKENS, json!(plan.flags.add_tokens));
         }
         if let Some(kind) = plan.load_options.quantization {
             run.identify(QUANTIZATION, kind);

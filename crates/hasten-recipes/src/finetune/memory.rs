@@ -161,7 +161,7 @@ impl MemoryEstimate {
     /// The frozen weights on one process, if none is sharded.
     fn frozen_weights(&self) -> FrozenBytes {
         let model = &self.model;
-        let in_tables = if self.is_full_finetune() { 0 } else { model.table_parameters };
+        let in_tables = model.table_parameters - model.trained_table_parameters;
         let mut in_blocks = (model.parameters - model.trained_parameters - in_tables) / self.parallelism.tp_size;
         if self.has_device_map {
             in_blocks = in_blocks.min(in_blocks / model.blocks.max(1) * 2);
@@ -184,7 +184,7 @@ impl MemoryEstimate {
     pub(super) fn model_state_bytes(&self) -> u64 {
         let parallelism = self.parallelism;
         let num_blocks = self.model.blocks.max(1);
-        let trained_in_tables = if self.is_full_finetune() { self.model.table_parameters } else { 0 };
+        let trained_in_tables = self.model.trained_table_parameters;
         let trained_in_blocks = self.model.trained_parameters.saturating_sub(trained_in_tables) / parallelism.tp_size;
         let trained = self.parameter_bytes(trained_in_blocks.saturating_add(trained_in_tables));
         let frozen = self.frozen_weights();
@@ -246,7 +246,7 @@ impl MemoryEstimate {
     /// Copies of weights in another dtype, which matmuls read or accumulate into.
     fn weight_copy_bytes(&self) -> u64 {
         let table = self.model.vocab_size.saturating_mul(self.model.hidden_size);
-        let is_full = self.is_full_finetune();
+        let trains_table = self.model.trained_table_parameters > 0;
         let is_mixed = self.precision.compute_dtype() != self.precision.param_dtype();
         let keeps_copies = (self.kernels.keeps_weight_copies || self.precision == Precision::Fp8)
             && !self.activation_checkpointing
@@ -254,13 +254,13 @@ impl MemoryEstimate {
         // The head upcasts a frozen table whole, and the blocks upcast a few rows at a time.
         let upcasts_frozen_table = self.precision == Precision::Fp32
             && self.model.is_stored_in_16_bits
-            && !is_full
+            && !trains_table
             && !self.kernels.has_cpu_kernels;
-        let sums_table_grad_in_fp32 = self.precision == Precision::PureBf16 && is_full;
+        let sums_table_grad_in_fp32 = self.precision == Precision::PureBf16 && trains_table;
         let compute_bytes = bytes(self.precision.compute_dtype());
         if is_mixed && keeps_copies {
             self.model.trained_parameters.saturating_mul(compute_bytes)
-        } else if is_mixed && is_full {
+        } else if is_mixed && trains_table {
             table.saturating_mul(compute_bytes)
         } else if upcasts_frozen_table || sums_table_grad_in_fp32 {
             table.saturating_mul(bytes(DType::F32))

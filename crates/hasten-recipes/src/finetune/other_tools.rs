@@ -82,6 +82,14 @@ const RENAMED: &[(&str, &str, &[&str])] = &[
         ", which by default is every linear layer",
         &["lora_target", "lora_target_modules", "target_modules", "lora_target_linear"],
     ),
+    ("lora_modules_to_save", "", &["modules_to_save", "additional_target"]),
+    ("lora_rslora", "", &["use_rslora", "peft_use_rslora"]),
+    ("lora_dora", "", &["use_dora", "peft_use_dora"]),
+    (
+        "add_tokens",
+        ", which also resizes the tables and trains the new rows",
+        &["tokens", "add_special_tokens", "new_special_tokens", "resize_vocab", "trainable_token_indices"],
+    ),
     (
         "quantize",
         ", as in `quantize: nf4`",

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use hasten::dispatch::Budgets;
 use hasten::torch::internal::Preloading;
 use hasten::{Accelerator, Dataset, Optimizer, Result, refuse};
+use hasten_data::counted;
 use hasten_models::{Generation, Labels, LoadOptions, ModelSize, Pretrained, Usage};
 
 use super::announce::{self, say};
@@ -78,6 +79,11 @@ impl<'a> TrainingPlan<'a> {
         let ModelOptions { task, mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained)?;
         announce::stored_quantization(&pretrained, &load_options);
         let is_lora = load_options.lora.is_some();
+        if is_lora && pretrained.is_encoder_decoder() && !flags.add_tokens.is_empty() {
+            say(
+                "Notice: for the added tokens, an encoder-decoder's adapter trains all of the embedding table and the head",
+            );
+        }
         let earlier = EarlierRun::find(flags);
         if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {
             reading.started = started;
@@ -162,10 +168,32 @@ fn open_held_out(flags: &Flags) -> Result<Option<DataFile>> {
 fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
     let mut pretrained = flags.rows.open_model(name)?;
     flags.places.settle_quantization(&mut pretrained);
+    if !flags.add_tokens.is_empty() {
+        add_tokens(&mut pretrained, &flags.add_tokens)?;
+    }
     for notice in flags.notices.iter().map(String::as_str).chain(pretrained.notice()) {
         say(format_args!("Notice: {notice}"));
     }
     Ok(pretrained)
+}
+
+fn add_tokens(model: &mut Pretrained, tokens: &[String]) -> Result<()> {
+    let old_num_ids = model.tokenizer().num_ids();
+    let old_rows = model.vocab_size();
+    let ids = model.add_tokens(tokens)?;
+    for (token, id) in tokens.iter().zip(ids) {
+        if (id as usize) < old_num_ids {
+            say(format_args!("Notice: {token:?} is already token {id}, and keeps its rows' values"));
+        }
+    }
+    let added = counted(model.tokenizer().num_ids() - old_num_ids, "token");
+    let rows = model.vocab_size();
+    if rows > old_rows {
+        say(format_args!("Vocabulary: {added} added, so the embedding table grows from {old_rows} to {rows} rows"));
+    } else {
+        say(format_args!("Vocabulary: {added} added, within the {rows} rows of the embedding table"));
+    }
+    Ok(())
 }
 
 /// Refuses with every flag that does not suit the model, and not only the first.

@@ -150,7 +150,7 @@ impl Flags {
         options.quantization = self.places.quantization(model);
         options.lora = model.adapter().cloned().or(self.lora_rank.map(Lora::new));
         let Some(lora) = &mut options.lora else {
-            if self.lora_alpha.is_some() || self.lora_dropout.is_some() || !self.lora_targets.is_empty() {
+            if self.has_lora_options() {
                 refuse!(
                     "LoRA options were given without --lora-rank. Add it, or leave them out to train the whole model."
                 );
@@ -160,12 +160,27 @@ impl Flags {
         lora.rank = self.lora_rank.unwrap_or(lora.rank);
         lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
         lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
+        lora.rank_stabilised = self.lora_rslora.unwrap_or(lora.rank_stabilised);
+        lora.dora = self.lora_dora.unwrap_or(lora.dora);
+        if !self.lora_modules_to_save.is_empty() {
+            lora.modules_to_save = self.lora_modules_to_save.iter().map(|name| name.trim().to_owned()).collect();
+        }
         match self.lora_targets.as_slice() {
             [] => {}
             [only] if only == "all-linear" => lora.targets.clear(),
-            names => lora.targets = names.iter().map(|name| name.trim().to_owned()).collect(),
+            names => lora.targets = rejoin_patterns(names),
         }
+        options.lora = model.lora(&options)?;
         Ok(options)
+    }
+
+    fn has_lora_options(&self) -> bool {
+        self.lora_alpha.is_some()
+            || self.lora_dropout.is_some()
+            || self.lora_rslora == Some(true)
+            || self.lora_dora == Some(true)
+            || !self.lora_targets.is_empty()
+            || !self.lora_modules_to_save.is_empty()
     }
 
     /// The memory for the frozen weights in each place, if a device map is asked for. Training uses one device.
@@ -204,4 +219,16 @@ impl Flags {
         };
         Schedule::new(decay, warmup_steps).with_curve(self.scheduler.map(|scheduler| scheduler.curve(peak_lr)))
     }
+}
+
+/// A list is cut at every comma, also at the one in a regular expression's `{1,2}`.
+fn rejoin_patterns(pieces: &[String]) -> Vec<String> {
+    let mut targets: Vec<String> = Vec::new();
+    for piece in pieces {
+        match targets.last_mut() {
+            Some(last) if last.matches('{').count() > last.matches('}').count() => *last = format!("{last},{piece}"),
+            _ => targets.push(piece.trim().to_owned()),
+        }
+    }
+    targets
 }

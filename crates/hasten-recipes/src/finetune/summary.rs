@@ -16,11 +16,10 @@ const CHARACTERS_SHOWN: usize = 160;
 pub(super) fn summarize(plan: &TrainingPlan) -> Summary {
     let TrainingPlan { flags, accelerator, pretrained: model, usage, report, .. } = plan;
     let counts = &report.counts;
-    let lora_rank = flags.lora_rank.or(model.adapter().map(|lora| lora.rank));
     let base =
         model.quantization(&plan.load_options).map(|kind| format!(", over weights in {kind}")).unwrap_or_default();
-    let method = match lora_rank {
-        Some(rank) => format!("LoRA of rank {rank}{base}"),
+    let method = match &plan.load_options.lora {
+        Some(lora) => format!("{} of rank {}{base}", if lora.dora { "DoRA" } else { "LoRA" }, lora.rank),
         None => "Full fine-tuning".to_owned(),
     };
     let facts = [
@@ -37,7 +36,7 @@ pub(super) fn summarize(plan: &TrainingPlan) -> Summary {
     Summary {
         base_model: model.base_folder().is_none().then(|| model.base_name().to_owned()),
         task: report.task.name(),
-        is_adapter: lora_rank.is_some(),
+        is_adapter: plan.load_options.lora.is_some(),
         is_plain_chat: usage.plain_chat,
         system: usage.system.clone(),
         chat_template_args: (!usage.chat_template_args.is_empty()).then(|| json!(usage.chat_template_args).to_string()),

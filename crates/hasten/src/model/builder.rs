@@ -33,6 +33,8 @@ pub enum Init {
     Uniform(f64),
 }
 
+type NameFilter = Rc<dyn Fn(&str) -> bool>;
+
 struct Registry {
     units: Vec<Unit>,
     names: HashSet<String>,
@@ -46,6 +48,8 @@ pub struct Builder {
     unit: Unit,
     source: Option<Rc<dyn WeightSource>>,
     trainable: bool,
+    /// Picks, by full name, the parameters that are trained though the others here are frozen.
+    also_trained: Option<NameFilter>,
     split: Option<Split>,
     pub(crate) policy: PrecisionPolicy,
     parallel: Rc<ParallelConfig>,
@@ -92,6 +96,7 @@ impl Builder {
             unit,
             source: None,
             trainable: true,
+            also_trained: None,
             split: None,
             policy,
             parallel: Rc::new(parallel),
@@ -144,7 +149,13 @@ impl Builder {
     /// This place, making parameters that training changes, or frozen ones.
     #[must_use]
     pub fn trainable(&self, trainable: bool) -> Self {
-        Self { trainable, ..self.clone() }
+        Self { trainable, also_trained: None, ..self.clone() }
+    }
+
+    /// This place, making frozen parameters but for those whose full names `is_trained` accepts.
+    #[must_use]
+    pub fn trainable_where(&self, is_trained: impl Fn(&str) -> bool + 'static) -> Self {
+        Self { trainable: false, also_trained: Some(Rc::new(is_trained)), ..self.clone() }
     }
 
     /// This place, making layers that tensor parallelism splits in this way, or with `None` leaves whole.
@@ -202,6 +213,9 @@ impl Builder {
         init: Init,
         linear: Option<LinearWeight>,
     ) -> Result<Parameter> {
+        if self.also_trained.as_ref().is_some_and(|is_trained| is_trained(&self.child(name).path)) {
+            return self.trainable(true).make(name, shape, init, linear);
+        }
         let name = self.child(name).path;
         if !self.registry.borrow_mut().names.insert(name.clone()) {
             bug!("two parameters are named {name}. Give each its own name, or clone one to share it.");
@@ -369,6 +383,25 @@ impl Builder {
             refuse!("{name} was loaded with shape {:?}, but the model needs {shape:?}", full.shape());
         }
         format.convert(&tp_placement.local_value(full, &self.parallel.mesh.tp)?)
+    }
+
+    /// All of the first value of a parameter that was made here, on the host and in its format. `None` without weights.
+    pub(crate) fn whole_value(&self, parameter: &Parameter, init: Init) -> Result<Option<Tensor>> {
+        if self.policy.device == Device::META {
+            return Ok(None);
+        }
+        let shape = parameter.shape();
+        let format = parameter.format();
+        let request = Request {
+            name: parameter.name(),
+            shape: &shape,
+            init,
+            linear: None,
+            format,
+            tp_placement: TpPlacement::Replicate,
+            stored_shape: format.stored_shape(&shape),
+        };
+        self.local_value(&request).map(Some)
     }
 
     /// Drawn on the host, so that every device starts from the same weights.

@@ -7,6 +7,14 @@ use hasten_torch::{attach_backward, without_autocast};
 use crate::{Group, Pass, Result, Tensor};
 
 impl Pass {
+    /// Inside [`Self::in_parallel`], adds up the ranks' terms of a sum. The result has no gradient.
+    pub fn sum_over_tensor_ranks(&self, term: &Tensor) -> Result<Tensor> {
+        if self.tp_group.size() == 1 {
+            return term.detach();
+        }
+        all_reduce(&self.tp_group, term, "a sum over a split layer's inputs")
+    }
+
     /// Runs layers that are [`Split`](crate::Split), from an input that each process has whole, and adds up the
     /// processes' outputs.
     ///
