@@ -11,6 +11,7 @@ mod generate;
 mod imported;
 mod kernels;
 mod large;
+mod lora;
 #[path = "../machines/mod.rs"]
 mod machines;
 mod meaning;
