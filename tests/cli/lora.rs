@@ -28,7 +28,8 @@ fn dora_starts_as_the_model_and_learns_the_same_when_split_and_sharded() {
 #[ignore = "slow: .ci/long-checks runs it"]
 fn dora_with_whole_modules_and_new_tokens_gives_one_curve_everywhere() {
     let scratch = Scratch::new();
-    let job = format!("--model llama2 --lora-rank 2 --lora-dora --lora-modules-to-save lm_head,k_proj,norm {MANY_TOKENS}");
+    let job =
+        format!("--model llama2 --lora-rank 2 --lora-dora --lora-modules-to-save lm_head,k_proj,norm {MANY_TOKENS}");
     let alone = curve(&scratch, &job);
     for (options, tolerance) in [
         // Dropout takes another path, which must agree as the rate goes to zero.
@@ -49,7 +50,8 @@ fn dora_with_whole_modules_and_new_tokens_gives_one_curve_everywhere() {
 #[test]
 fn dora_over_quantised_weights_resumes_and_merges() {
     let scratch = Scratch::new();
-    let job = format!("--model llama2 --lora-rank 2 --lora-dora --quantize nf4 --lora-modules-to-save k_proj {MANY_TOKENS}");
+    let job =
+        format!("--model llama2 --lora-rank 2 --lora-dora --quantize nf4 --lora-modules-to-save k_proj {MANY_TOKENS}");
     let whole = curve(&scratch, &job);
     let in_parts = format!("{JOB} {job} --overwrite=false --output parts --save-every 2 --resume");
     scratch.finetune(&format!("{in_parts} --max-steps 2")).ends(0, &[]);
@@ -59,8 +61,13 @@ fn dora_over_quantised_weights_resumes_and_merges() {
     assert_eq!(scratch.curve("parts"), whole);
 
     scratch.run("merge-weights parts merged --overwrite").ends(0, &[]);
-    let loss = |model: &str| scratch.run(&format!("evaluate --model {model} --data chat.jsonl --max-new-tokens 1 --json"));
-    assert_close(&[loss("merged").json()["loss"].as_f64().unwrap()], &[loss("parts").json()["loss"].as_f64().unwrap()], 1e-5);
+    let loss =
+        |model: &str| scratch.run(&format!("evaluate --model {model} --data chat.jsonl --max-new-tokens 1 --json"));
+    assert_close(
+        &[loss("merged").json()["loss"].as_f64().unwrap()],
+        &[loss("parts").json()["loss"].as_f64().unwrap()],
+        1e-5,
+    );
 }
 
 #[test]
@@ -73,10 +80,11 @@ fn a_new_token_takes_a_spare_row_that_starts_at_the_mean() {
     let saved = hasten::WeightFiles::open([scratch.path("out/model.safetensors")]).unwrap();
     for table in ["model.embed_tokens.weight", "lm_head.weight"] {
         let table = saved.get(table).unwrap();
-        let mean = table.narrow(0, 0, OLD_TOKENS).unwrap().sum_over(&[0], false).unwrap().scale(1.0 / OLD_TOKENS as f64);
+        let mean =
+            table.narrow(0, 0, OLD_TOKENS).unwrap().sum_over(&[0], false).unwrap().scale(1.0 / OLD_TOKENS as f64);
         let mean = mean.unwrap().to_vec::<f64>().unwrap();
         let is_mean = |row| distance(&table.narrow(0, row, 1).unwrap().to_vec::<f64>().unwrap(), &mean) < 1e-6;
-        assert_eq!(Vec::from_iter((0..128).filter(|row| is_mean(*row))), [OLD_TOKENS]);
+        assert_eq!((0..128).filter(|row| is_mean(*row)).collect::<Vec<_>>(), [OLD_TOKENS]);
     }
 }
 
@@ -84,7 +92,8 @@ fn a_new_token_takes_a_spare_row_that_starts_at_the_mean() {
 fn an_adapter_learns_to_write_a_token_for_which_the_tables_grew() {
     let scratch = Scratch::new();
     scratch.write("rows.jsonl", "{\"prompt\": \"go\", \"completion\": \"of\"}\n".repeat(4));
-    let job = format!("--model smollm2 --data rows.jsonl --lora-rank 2 --lr 0.05 --max-steps 30 --output out {MANY_TOKENS}");
+    let job =
+        format!("--model smollm2 --data rows.jsonl --lora-rank 2 --lr 0.05 --max-steps 30 --output out {MANY_TOKENS}");
     scratch.finetune(&job).ends(0, &["18 tokens added, so the embedding table grows from 128 to 130 rows"]);
     let answer = scratch.run("generate --model out --prompt go --json").json();
     assert_eq!((&answer["token_ids"][0], &answer["text"]), (&129.into(), &"of".into()));

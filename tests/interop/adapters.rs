@@ -89,7 +89,7 @@ fn assert_peer_agrees(folders: &[PathBuf]) {
         assert_near(&our_logits(folder), &peers.get("logits").unwrap().to_vec().unwrap(), folder);
         let ids = open_folder(folder).tokenizer().encode(TEXT, false).unwrap();
         let their_ids = peers.get("ids").unwrap().to_vec::<i64>().unwrap();
-        assert_eq!(Vec::from_iter(ids.into_iter().map(i64::from)), their_ids, "{}", folder.display());
+        assert_eq!(ids.into_iter().map(i64::from).collect::<Vec<_>>(), their_ids, "{}", folder.display());
     }
 }
 
@@ -119,7 +119,7 @@ fn pefts_adapters_are_run_continued_and_merged() {
 /// Each job is a model and options. `GROW` stands for adding more tokens than the tiny models have spare rows.
 fn assert_peer_opens(jobs: &[(&str, &str)]) {
     let scratch = tempfile::tempdir().unwrap();
-    let tokens = Vec::from_iter((0..20).map(|index| format!("<t{index}>"))).join(",");
+    let tokens = (0..20).map(|index| format!("<t{index}>")).collect::<Vec<_>>().join(",");
     let data = scratch.path().join("data.jsonl");
     let rows = ["<t1>", "<t19>", "c <t0>"].map(|text| format!(r#"{{"x": "{text} <t18>", "y": "{text}"}}"#));
     std::fs::write(&data, (rows.join("\n") + "\n").repeat(2)).unwrap();

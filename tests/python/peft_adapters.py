@@ -34,7 +34,10 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
             "alpha_pattern": {r"mlp\.(up|down)_proj": 7},
         },
     ),
-    "modules": ("llama3", {"target_modules": "all-linear", "modules_to_save": ["lm_head", "norm", "up_proj", "absent"]}),
+    "modules": (
+        "llama3",
+        {"target_modules": "all-linear", "modules_to_save": ["lm_head", "norm", "up_proj", "absent"]},
+    ),
     "untied-table": ("qwen3", {"modules_to_save": ["embed_tokens"]}),
     "untied-grown-head": ("qwen3", {"modules_to_save": ["lm_head"]} | GROWN),
     "tied-tables": ("qwen3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
