@@ -163,6 +163,11 @@ fn peft_and_transformers_open_them_for_other_models_and_topologies() {
         ("bart", "GROW"),
         ("bert", "--lora-rank 2 --lora-dora --lora-modules-to-save LayerNorm GROW"),
         ("distilbert", "GROW"),
+        ("gemma2", "--lora-rank 2 --lora-dora GROW"),
+        ("gemma3-text", "--lora-rank 2 --lora-modules-to-save embed_tokens,q_norm"),
+        ("gemma3", "GROW"),
+        ("phi3", "--lora-rank 2 --lora-dora --num-processes 2 --tensor-parallel 2"),
+        ("lfm2", "--lora-rank 2 --lora-dora --lora-targets q_proj,w1 --lora-modules-to-save conv GROW"),
     ]);
 }
 

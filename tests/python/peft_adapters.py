@@ -48,7 +48,7 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def examples_for(model: Any) -> list[Example]:
     """They also have the model's last three tokens, which are new if it has grown."""
-    vocab_size = model.config.vocab_size
+    vocab_size = model.config.get_text_config().vocab_size
     examples: list[Example] = json.loads((FIXTURES / "examples.json").read_text())
     last = list(range(vocab_size - 3, vocab_size))
     within = [{side: [token % vocab_size for token in ids] for side, ids in example.items()} for example in examples]

@@ -8,6 +8,7 @@ use hasten::internal::{Entry, write_shards};
 use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, bug, refuse};
 
 use crate::architectures::ModelSpec;
+use crate::checkpoint_layout::CheckpointLayout;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::dora::{self, MAGNITUDE};
 use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
@@ -81,6 +82,8 @@ impl Pretrained {
         // A full checkpoint lacks only what is never trained.
         let is_tied = if let Trained::Checkpoint(checkpoint, None) = trained
             && !self.spec.has_final_logits_bias
+            && self.spec.layout == CheckpointLayout::default()
+            && !self.spec.has_buffers
         {
             let tensors = TrainedTensors::of_checkpoint(checkpoint, None);
             tensors.write(None, folder, format)?;
@@ -179,7 +182,13 @@ impl<'a> TrainedTensors<'a> {
             Some(base) if !self.shapes.contains_key(name) => self.merged(base, name, shape)?.to_dtype(*dtype),
             _ => self.load(name, shape)?.to_dtype(*dtype),
         });
-        write_shards(folder, &entries, &mut tensors, format.max_shard_size)
+        let write = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| {
+            write_shards(folder, entries, tensors, format.max_shard_size)
+        };
+        match base {
+            Some(base) => base.weights.base.files.write_like(&entries, &mut tensors, write),
+            None => write(&entries, &mut tensors),
+        }
     }
 
     /// One of the base model's tensors, with the adapter's part in it.

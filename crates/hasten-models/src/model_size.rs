@@ -3,7 +3,7 @@
 use hasten::Quantization;
 use hasten::ops::{AttentionShape, MaskType};
 
-use crate::architectures::ModelSpec;
+use crate::architectures::{ModelSpec, SlidingAttention};
 use crate::json_config::JsonConfig;
 use crate::quantized::StoredQuantization;
 use crate::{LoadOptions, Lora};
@@ -36,12 +36,14 @@ pub struct ModelSize {
     pub num_heads: u64,
     /// The floats that one block keeps in the KV cache, for each token.
     pub kv_cache_per_token: u64,
+    /// The floats that generation keeps for a sequence in all recurrent layers, whatever its length.
+    pub recurrent_state: u64,
     /// Whether the config says that the files are in 16 bits.
     pub is_stored_in_16_bits: bool,
     /// The quantisation of the frozen linear layers.
     pub quantization: Option<Quantization>,
     attention: AttentionShape,
-    min_sliding_window: Option<usize>,
+    sliding_attention: Option<SlidingAttention>,
     is_encoder_decoder: bool,
 }
 
@@ -51,12 +53,18 @@ impl ModelSize {
         let table = elements(spec.vocab_size, spec.hidden_size);
         let is_tied = spec.tie_word_embeddings && !lora.is_some_and(|lora| lora.unties(spec));
         let table_parameters = if is_tied || is_classifier { table } else { table.saturating_mul(2) };
+        let table_parameters = table_parameters.saturating_add(spec.other_table_parameters);
         let mut base_parameters = table_parameters;
-        let mut largest_matrix = table;
+        let mut largest_matrix = table.max(spec.other_table_parameters);
         for shape in &spec.projections {
             let matrix = elements(shape.in_features, shape.out_features);
             base_parameters = base_parameters.saturating_add(matrix);
             largest_matrix = largest_matrix.max(matrix);
+        }
+        for shape in &spec.experts {
+            let stack = elements(shape.in_features, shape.out_features).saturating_mul(shape.num_experts as u64);
+            base_parameters = base_parameters.saturating_add(stack);
+            largest_matrix = largest_matrix.max(stack);
         }
         let mut parameters = base_parameters;
         let mut trained_parameters = base_parameters;
@@ -64,13 +72,15 @@ impl ModelSize {
         if let Some(lora) = lora {
             let lora_parameters = count_lora_parameters(lora, spec);
             let num_saved_tables = spec.tables().filter(|table| lora.saves(table)).count() as u64;
-            trained_table_parameters = table.saturating_mul(num_saved_tables).min(table_parameters);
+            trained_table_parameters =
+                table.saturating_mul(if is_tied { num_saved_tables.min(1) } else { num_saved_tables });
             parameters = parameters.saturating_add(lora_parameters);
             trained_parameters = lora_parameters
                 .saturating_add(trained_table_parameters)
                 .saturating_add(count_saved_projections(lora, spec));
         }
         let kv_dim = spec.kv_dim.unwrap_or(spec.hidden_size);
+        let with_dropout = |shape: AttentionShape| options.dropout.map_or(shape, |rate| shape.with_dropout(rate > 0.0));
         Self {
             parameters,
             trained_parameters,
@@ -84,13 +94,13 @@ impl ModelSize {
             vocab_size: if is_classifier { 0 } else { spec.vocab_size as u64 },
             num_heads: spec.num_heads as u64,
             kv_cache_per_token: if is_classifier { 0 } else { 2 * kv_dim as u64 },
+            recurrent_state: spec.recurrent_state_size as u64,
             is_stored_in_16_bits: is_stored_in_16_bits(config, options),
             quantization: options.quantization,
-            attention: match options.dropout {
-                Some(rate) => spec.attention.with_dropout(rate > 0.0),
-                None => spec.attention,
-            },
-            min_sliding_window: spec.min_sliding_window,
+            attention: with_dropout(spec.attention),
+            sliding_attention: spec
+                .sliding_attention
+                .map(|sliding| SlidingAttention { shape: with_dropout(sliding.shape), ..sliding }),
             is_encoder_decoder: spec.is_encoder_decoder,
         }
     }
@@ -105,12 +115,18 @@ impl ModelSize {
                 ("cross-attention", self.attention.with_bias(false)),
             ];
         }
-        match self.min_sliding_window {
-            Some(window) if window < longest => {
-                vec![("each block", self.attention.with_mask_type(MaskType::SlidingWindow(window)))]
-            }
-            _ => vec![("each block", self.attention)],
+        if self.num_heads == 0 {
+            return Vec::new();
         }
+        let Some(sliding) = self.sliding_attention.filter(|sliding| sliding.window < longest) else {
+            return vec![("each block", self.attention)];
+        };
+        let has_one_size =
+            sliding.shape.with_mask_type(MaskType::Causal) == self.attention.with_mask_type(MaskType::Causal);
+        if has_one_size {
+            return vec![("each block", sliding.shape)];
+        }
+        vec![("the blocks with a window", sliding.shape), ("the other blocks", self.attention)]
     }
 }
 
@@ -137,6 +153,12 @@ fn count_lora_parameters(lora: &Lora, spec: &ModelSpec) -> u64 {
 }
 
 fn count_saved_projections(lora: &Lora, spec: &ModelSpec) -> u64 {
-    let saved = spec.projections.iter().filter(|shape| lora.saves(&shape.path));
-    saved.map(|shape| elements(shape.in_features, shape.out_features)).fold(0, u64::saturating_add)
+    let mut count = 0_u64;
+    for shape in spec.projections.iter().filter(|shape| lora.saves(&shape.path)) {
+        count = count.saturating_add(elements(shape.in_features, shape.out_features));
+    }
+    for shape in spec.experts.iter().filter(|shape| lora.saves(&shape.name)) {
+        count = count.saturating_add(elements(shape.num_experts * shape.in_features, shape.out_features));
+    }
+    count
 }

@@ -7,10 +7,12 @@ use hasten::{DType, Quantization, Result, Tensor, WeightFiles, WeightSource, ref
 use hasten_hub::ModelFiles;
 
 use crate::architectures::ModelSpec;
+use crate::checkpoint_layout::CheckpointLayout;
 use crate::hub_error;
 use crate::json_config::JsonConfig;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::peft;
+use crate::published::PublishedFiles;
 use crate::quantized::LogicalFiles;
 
 const WEIGHTS_FILE: &str = "model.safetensors";
@@ -18,7 +20,7 @@ const PICKLED_FILE: &str = "pytorch_model.bin";
 
 /// The tensors in the files of a model or an adapter, by the names of the model's parameters.
 pub(crate) struct Weights {
-    files: LogicalFiles,
+    pub(crate) files: PublishedFiles,
     model_name: String,
     /// What an adapter's file puts before each name.
     prefix: &'static str,
@@ -33,7 +35,8 @@ impl Weights {
         let name =
             if !has(peft::WEIGHTS_FILE)? && has(peft::PICKLED_FILE)? { peft::PICKLED_FILE } else { peft::WEIGHTS_FILE };
         let files = WeightFiles::open([adapter.require(name).map_err(hub_error)?])?;
-        Ok(Self::new(LogicalFiles::plain(files), adapter, peft::PREFIX, peft::parameter_name))
+        let files = PublishedFiles::new(LogicalFiles::plain(files), &CheckpointLayout::default())?;
+        Ok(Self::new(files, adapter, peft::PREFIX, peft::parameter_name))
     }
 
     /// The weights, and whether the head is the embedding table.
@@ -42,7 +45,7 @@ impl Weights {
         for name in file_names(model)? {
             paths.push(model.require(&name).map_err(hub_error)?);
         }
-        let files = LogicalFiles::open(model, paths, spec.fan_in_fan_out)?;
+        let files = PublishedFiles::new(LogicalFiles::open(model, paths, spec.fan_in_fan_out)?, &spec.layout)?;
         let mut weights = Self::new(files, model, "", |name| parameter_name(name, spec));
         let Self { files, stored, .. } = &mut weights;
 
@@ -63,7 +66,7 @@ impl Weights {
     }
 
     fn new(
-        files: LogicalFiles,
+        files: PublishedFiles,
         model: &ModelFiles,
         prefix: &'static str,
         rename: impl Fn(&str) -> Option<String>,
@@ -106,7 +109,7 @@ impl Weights {
             .stored
             .iter()
             .filter(|(name, _)| !read.contains(*name))
-            .map(|(_, stored_name)| stored_name.as_str())
+            .map(|(_, stored_name)| self.files.stored_name(stored_name))
             .collect();
         if unread.is_empty() {
             return Ok(());

@@ -5,7 +5,9 @@
 use std::process::Command;
 
 use hasten::internal::{Form, kernel_runs, with_only, without_kernels};
-use hasten::ops::{self, Activation, AttentionOptions, IGNORED, MaskType, Packing, Rotation, attend_cached};
+use hasten::ops::{
+    self, Activation, AttentionOptions, GatedDelta, HeadOptions, IGNORED, MaskType, Packing, Rotation, attend_cached,
+};
 use hasten::torch::{Generator, with_autocast, with_grad};
 use hasten::{Accelerator, DType, Device, DeviceKind, Init, Loader, Loss, Pass, Result, Settings, Sgd, Tensor};
 
@@ -110,6 +112,7 @@ fn norms_gates_and_rotations_agree() {
         let [angles] = leaves([&[5, 1, width]], DType::F32);
         let rotation = Rotation::new(&angles.cos().unwrap(), &angles.sin().unwrap()).unwrap();
         compare(Form::Rotary, [&[5, 3, 2 * width]], dtype, |[heads]| rotation.apply(heads));
+        compare(Form::Rotary, [&[5, 3, 3 * width + 1]], dtype, |[heads]| rotation.apply(heads));
     });
 }
 
@@ -154,6 +157,10 @@ fn the_head_loss_agrees() {
         }
         let frozen = leaves([&[classes, 9]], dtype)[0].detach().unwrap();
         compare(Form::HeadLoss, [&[20, 9]], dtype, |[hidden]| ops::linear_cross_entropy(hidden, &frozen, &targets));
+        let capped = HeadOptions { bias: Some(&bias), offsets: None, softcap: Some(3.0) };
+        compare(Form::HeadLoss, [&[20, 9]], dtype, |[hidden]| {
+            ops::head_cross_entropy(hidden, &frozen, &targets, &capped)
+        });
     });
     let [hidden, weight] = leaves([&[1, 9], &[4, 9]], DType::F32);
     let loss = |hidden: &Tensor, class: i64| {
@@ -189,6 +196,30 @@ fn attention_agrees() {
 }
 
 #[test]
+fn attention_with_a_soft_cap_and_sinks_agrees() {
+    in_training(|pass| {
+        let check = |lengths: &[usize], mask_type, width, dtype| {
+            let packing = Packing::new(lengths, mask_type, Device::CPU).unwrap();
+            let tokens = lengths.iter().sum();
+            let shapes = [&[tokens, 4, width][..], &[tokens, 2, width], &[tokens, 2, width], &[4]];
+            compare(Form::VarlenAttention, shapes, dtype, |[queries, keys, values, sinks]| {
+                let options = AttentionOptions::new((width as f64).sqrt().recip(), 0.0);
+                let options = options.with_softcap(Some(2.0)).with_sinks(Some(sinks.clone()));
+                packing.attend(pass, [queries, keys, values], &options)
+            });
+        };
+        each_width_and_type(|width, dtype| check(&[33, 1, 16], MaskType::BidirectionalWindow(8), width, dtype));
+        for head_dim in [256, 512] {
+            check(&[70, 3], MaskType::SlidingWindow(20), head_dim, DType::F32);
+        }
+        // More than one block of queries, and of keys.
+        for mask_type in [MaskType::Causal, MaskType::BidirectionalWindow(0), MaskType::BidirectionalWindow(270)] {
+            check(&[600, 49], mask_type, 8, DType::F32);
+        }
+    });
+}
+
+#[test]
 fn attention_over_a_cache_agrees() {
     each_width_and_type(|width, dtype| {
         let lengths = [19, 1];
@@ -209,6 +240,44 @@ fn attention_over_a_cache_agrees() {
         let expected = [plain(0).unwrap(), plain(1).unwrap()].concat();
         assert_alike(&[found.unwrap().unwrap().to_vec().unwrap()], &[expected], dtype, "cached attention");
     });
+}
+
+#[test]
+fn the_causal_convolution_agrees() {
+    each_width_and_type(|channels, dtype| {
+        let seq_lens = [9, 1, 2, 5];
+        compare(Form::CausalConv, [&[17, channels], &[channels, 4]], dtype, |[input, weight]| {
+            ops::causal_conv1d(input, weight, None, &seq_lens, Some(Activation::Silu))
+        });
+        compare(Form::CausalConv, [&[17, channels], &[channels, 3], &[channels]], dtype, |[input, weight, bias]| {
+            ops::causal_conv1d(input, weight, Some(bias), &seq_lens, None)
+        });
+    });
+}
+
+#[test]
+fn the_gated_delta_rule_agrees() {
+    let check = |seq_lens: &[usize], [num_k_heads, k_dim, v_dim]: [usize; 3], decay_rate: f64, dtype| {
+        let tokens = seq_lens.iter().sum();
+        let keys = [tokens, num_k_heads, k_dim];
+        let shapes = [&keys[..], &keys, &[tokens, 2, v_dim], &[tokens, 2], &[tokens, 2]];
+        let [state] = leaves([&[seq_lens.len(), 2, k_dim, v_dim]], DType::F32);
+        compare(Form::GatedDelta, shapes, dtype, |[query, key, value, decay_logits, beta_logits]| {
+            let log_decay = &decay_logits.sigmoid()?.scale(-decay_rate)?;
+            let inputs = GatedDelta { query, key, value, log_decay, beta: &beta_logits.sigmoid()? };
+            let (output, final_state) = ops::gated_delta_rule(&inputs, seq_lens, Some(&state), true)?;
+            Tensor::cat(&[output.flatten(0, 2)?, final_state.unwrap().flatten(0, 3)?], 0)
+        });
+    };
+    each_width_and_type(|width, dtype| {
+        check(&[50, 1], [1, width + 2, 9], 0.05, dtype);
+        check(&[50, 1], [2, 9, width], 0.05, dtype);
+    });
+    // Lengths around a chunk's, with no decay, and with one that leaves nothing after a few tokens.
+    for decay_rate in [0.0, 0.05, 5.0] {
+        check(&[47, 48, 49, 200, 2, 96], [1, 16, 16], decay_rate, DType::F32);
+    }
+    check(&[1, 1, 1], [1, 128, 128], 1.0, DType::F32);
 }
 
 #[test]

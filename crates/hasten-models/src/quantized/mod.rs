@@ -113,6 +113,22 @@ impl LogicalFiles {
         }
     }
 
+    /// The type that [`Self::get`] gives.
+    pub(crate) fn dtype(&self, name: &str) -> Result<DType> {
+        match self.quantized.get(name) {
+            Some(tensor) => Ok(tensor.dtype()),
+            None => self.files.dtype(name),
+        }
+    }
+
+    /// A tensor of any shape and type.
+    pub(crate) fn get(&self, name: &str) -> Result<Tensor> {
+        match self.quantized.get(name) {
+            Some(tensor) => tensor.dequantize(&self.files)?.to_dtype(tensor.dtype()),
+            None => self.files.get(name),
+        }
+    }
+
     /// Whether both tensors exist and are stored alike, to the bit.
     pub(crate) fn are_equal(&self, first: &str, second: &str) -> bool {
         let first_parts = self.parts(first);

@@ -21,8 +21,11 @@ pub use self::memory::KernelMemory;
 pub use self::trials::{KernelCheck, check_kernels};
 use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::frozen::FrozenWeight;
+use crate::ops::grouped_matmul::{ExpertWeights, GroupedProduct};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::{Activation, AttentionOptions, AttentionShape, LowRank, MaskType, Packing, Projection};
+use crate::ops::{
+    Activation, AttentionOptions, AttentionShape, GatedDelta, LowRank, MaskType, Packing, Projection, Routing,
+};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
@@ -41,12 +44,16 @@ pub enum Form {
     LowRank,
     /// The linear layers of one input, with their LoRA, as one node of the graph.
     Projections,
+    /// All experts' matmuls in one call.
+    GroupedMatmul,
     HeadLoss,
     /// One call on the packed examples.
     VarlenAttention,
     /// PyTorch's fused attention on buckets, drawing its own dropout.
     AttentionDropout,
     CachedAttention,
+    CausalConv,
+    GatedDelta,
     ForeachNorm,
     ForeachUpdate,
     FusedUpdate,
@@ -64,10 +71,13 @@ impl fmt::Display for Form {
             Self::MatmulToFp32 => "matmul into fp32",
             Self::LowRank => "LoRA",
             Self::Projections => "joined projections",
+            Self::GroupedMatmul => "grouped matmul",
             Self::HeadLoss => "head loss",
             Self::VarlenAttention => "variable-length attention",
             Self::AttentionDropout => "attention with dropout",
             Self::CachedAttention => "attention over a cache",
+            Self::CausalConv => "causal convolution",
+            Self::GatedDelta => "gated delta rule",
             Self::ForeachNorm => "foreach norm",
             Self::ForeachUpdate => "foreach update",
             Self::FusedUpdate => "fused update",
@@ -153,6 +163,16 @@ pub(crate) trait Kernels {
         Ok(None)
     }
 
+    /// One of the three products of a grouped matmul, outside the graph.
+    fn grouped_matmul(
+        &self,
+        weights: &ExpertWeights,
+        product: GroupedProduct,
+        routing: &Routing,
+    ) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
     fn head_loss(&self, head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         Ok(None)
     }
@@ -180,6 +200,27 @@ pub(crate) trait Kernels {
 
     fn store_cached(&self, cache: &Tensor, slots: &[usize], new_states: &Tensor) -> Result<bool> {
         Ok(false)
+    }
+
+    fn causal_conv1d(
+        &self,
+        input: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        seq_lens: &[usize],
+        activation: Option<Activation>,
+    ) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn gated_delta_rule(
+        &self,
+        inputs: &GatedDelta,
+        seq_lens: &[usize],
+        initial_state: Option<&Tensor>,
+        wants_final_state: bool,
+    ) -> Result<Option<(Tensor, Option<Tensor>)>> {
+        Ok(None)
     }
 
     fn partial_norms(&self, tensors: &[Tensor]) -> Result<Option<Tensor>> {

@@ -44,7 +44,7 @@ impl FrozenWeight {
         Ok(attach_backward(&[input], &[output], backward)?.remove(0))
     }
 
-    fn matmul(&self, input: &Tensor) -> Result<Tensor> {
+    pub(super) fn matmul(&self, input: &Tensor) -> Result<Tensor> {
         if let Some(output) = kernels::of(input.device()).frozen_matmul(input, self)? {
             return Ok(output);
         }
@@ -56,7 +56,7 @@ impl FrozenWeight {
     }
 
     /// `grad_output W`.
-    fn matmul_backward(&self, grad_output: &Tensor) -> Result<Option<Tensor>> {
+    pub(super) fn matmul_backward(&self, grad_output: &Tensor) -> Result<Option<Tensor>> {
         if let Some(output) = kernels::of(grad_output.device()).frozen_matmul_backward(grad_output, self)? {
             return Ok(Some(output));
         }
@@ -74,7 +74,7 @@ impl FrozenWeight {
     }
 
     /// The ranges of rows that are upcast together.
-    fn row_chunks(&self) -> impl Iterator<Item = Range<usize>> {
+    pub(super) fn row_chunks(&self) -> impl Iterator<Item = Range<usize>> {
         let shape = self.stored.shape();
         let out_features = shape[0];
         let in_features = self.codebook.as_ref().map_or(shape[1], |codebook| codebook.in_features);
@@ -82,7 +82,7 @@ impl FrozenWeight {
         (0..out_features).step_by(max_rows).map(move |start| start..out_features.min(start + max_rows))
     }
 
-    fn upcast_rows(&self, rows: &Range<usize>, dtype: DType) -> Result<Tensor> {
+    pub(super) fn upcast_rows(&self, rows: &Range<usize>, dtype: DType) -> Result<Tensor> {
         Self { stored: self.stored.narrow(0, rows.start, rows.len())?, codebook: self.codebook.clone() }.upcast(dtype)
     }
 

@@ -7,16 +7,21 @@ mod activation;
 mod attention;
 mod attention_choice;
 mod bucket_attention;
+mod causal_conv;
 pub(crate) mod dropout;
+mod eager_attention;
 pub(crate) mod frozen;
+pub(crate) mod gated_delta;
 mod gather;
 pub(crate) mod graph;
+pub(crate) mod grouped_matmul;
 pub(crate) mod head_loss;
 pub(crate) mod head_loss_value;
 pub(crate) mod matmul;
 mod norm;
 pub(crate) mod partial_norms;
 mod rotary;
+mod routing;
 pub(crate) mod sdpa;
 pub(crate) mod update;
 
@@ -28,13 +33,19 @@ pub use attention::{AttentionShape, attend_cached, store_cached};
 pub use attention_choice::AttentionChoice;
 #[doc(hidden)]
 pub use bucket_attention::scores_per_token;
+pub use causal_conv::causal_conv1d;
 pub use frozen::frozen_linear;
-pub use head_loss::{IGNORED, LogitOffsets, biased_linear_cross_entropy, linear_cross_entropy};
+pub use gated_delta::{GatedDelta, gated_delta_rule};
+pub use grouped_matmul::{ExpertInput, grouped_linear};
+pub use head_loss::{
+    HeadOptions, IGNORED, LogitOffsets, biased_linear_cross_entropy, head_cross_entropy, linear_cross_entropy,
+};
 pub use head_loss_value::linear_cross_entropy_value;
 pub(crate) use matmul::Projection;
 pub use matmul::{LowRank, add_low_rank, linear};
 pub use norm::rms_norm;
 pub use rotary::Rotation;
+pub use routing::Routing;
 
 pub(crate) use crate::device::compiles_shapes;
 pub use crate::device::padded_size;
