@@ -133,10 +133,11 @@ impl Lora {
             count => format!("{count} layers"),
         };
         let description = format!("{kind} of rank {} and alpha {} on {layers}", self.rank, self.alpha);
-        if self.modules_to_save.is_empty() {
-            return description;
+        match self.modules_to_save.len() {
+            0 => description,
+            1..=MOST_NAMED => format!("{description}, with all of {}", self.modules_to_save.join(", ")),
+            count => format!("{description}, with {count} whole modules"),
         }
-        format!("{description}, with all of {}", self.modules_to_save.join(", "))
     }
 
     /// This adapter on one model, once it is known to fit: with no patterns, and with every use of a shared table.

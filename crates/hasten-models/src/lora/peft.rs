@@ -1,7 +1,5 @@
 //! PEFT's files for a LoRA adapter.
 
-use std::collections::BTreeSet;
-
 use hasten::{Parameters, Result};
 use serde_json::{Value, json};
 
@@ -164,7 +162,7 @@ pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: b
     if is_tied && lora.saves(spec.embedding_name()) && !spec.is_encoder_decoder {
         config["ensure_weight_tying"] = true.into();
     }
-    let mut modules_to_save: BTreeSet<String> = lora.modules_to_save.iter().cloned().collect();
+    let mut modules_to_save = lora.modules_for_peft(spec);
     if spec.is_classifier() {
         // PEFT wraps whole modules, and must not take the head's `dense` for one of the blocks'.
         let module =

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use hasten::{Result, refuse};
 
 use super::Lora;
+use super::targets::ends_with_segments;
 use crate::architectures::ModelSpec;
 use crate::lm_head::LM_HEAD_WEIGHT;
 
@@ -47,6 +48,20 @@ impl Lora {
     /// The tables in which only the rows of `trained_tokens` are trained.
     pub(crate) fn tables_with_trained_rows(&self, spec: &ModelSpec) -> Vec<&'static str> {
         spec.tables().filter(|table| !self.trained_tokens.is_empty() && !self.saves(table)).collect()
+    }
+
+    /// `modules_to_save` for PEFT. These are the names as given, unless PEFT would also find them in a vision tower, or
+    /// one within another, which it cannot load. Then they are the outermost modules' whole paths.
+    pub(super) fn modules_for_peft(&self, spec: &ModelSpec) -> BTreeSet<String> {
+        let mut outermost = BTreeSet::new();
+        let mut has_nested = false;
+        for name in parameter_names(spec) {
+            let owners = name.match_indices('.').map(|(end, _)| &name[..end]);
+            let mut named = owners.filter(|path| self.modules_to_save.iter().any(|end| ends_with_segments(path, end)));
+            outermost.extend(named.next().map(str::to_owned));
+            has_nested |= named.next().is_some();
+        }
+        if has_nested || spec.layout.has_towers { outermost } else { self.modules_to_save.iter().cloned().collect() }
     }
 
     /// PEFT saves the names that it was given, whether or not the model has them.
