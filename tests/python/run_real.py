@@ -33,7 +33,11 @@ def print_texts(name: str, data: Path, source: str, target: str, beams: int) -> 
     model, tokenizer = load(name, dtype=torch.float32), hf.AutoTokenizer.from_pretrained(name)
     rows, texts = [json.loads(line) for line in data.read_text().splitlines()], []
     for row in rows:
-        inputs = tokenizer(row[source], return_tensors="pt")
+        if tokenizer.chat_template:
+            turn = [{"role": "user", "content": row[source]}]
+            inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+        else:
+            inputs = tokenizer(row[source], return_tensors="pt")
         output = model.generate(**inputs, num_beams=beams, do_sample=False, max_new_tokens=24, min_new_tokens=2)[0]
         new = output[0 if model.config.is_encoder_decoder else inputs.input_ids.shape[1] :]
         texts.append(tokenizer.decode(new, skip_special_tokens=True).strip())
