@@ -146,7 +146,7 @@ impl LayerBuilder {
             is_quantizable,
             is_router,
         });
-        let lora = match &self.adapter {
+        let mut lora = match &self.adapter {
             Some(adapter) => adapter.layer_for(&builder, in_features, out_features, split)?,
             None => None,
         };
@@ -155,6 +155,11 @@ impl LayerBuilder {
         } else {
             Linear::new(&builder, in_features, out_features, bias)?
         };
+        if let Some(adapter) = &self.adapter
+            && let Some(lora) = &mut lora
+        {
+            adapter.finish_layer(lora, &builder, &base_layer)?;
+        }
         Ok(Projection { base_layer, lora })
     }
 

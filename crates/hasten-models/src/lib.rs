@@ -28,7 +28,9 @@ mod quantized;
 mod random;
 mod recurrence;
 mod saved;
+mod stored_weights;
 mod usage;
+mod vocabulary;
 mod weights;
 
 pub use blueprint::Blueprint;
@@ -40,7 +42,7 @@ pub use hasten_hub::{
 };
 pub use lora::Lora;
 #[doc(hidden)]
-pub use merge::{SaveFormat, Trained, write_checkpoint_weights};
+pub use merge::{SaveFormat, Trained, TrainedAdapter, write_checkpoint_weights};
 pub use model::Model;
 #[doc(hidden)]
 pub use model::label_loss;

@@ -31,6 +31,8 @@ pub(crate) struct MetadataFiles {
     pub(crate) is_adapter: bool,
     /// The content of `config.json`, or of `adapter_config.json`.
     pub(crate) config: Value,
+    /// Each tensor of an adapter's file, with the name of the parameter that it is.
+    pub(crate) adapter_tensors: Vec<(String, String)>,
     pub(crate) generation: GenerationConfig,
     pub(crate) tokenizer: Option<Rc<Tokenizer>>,
     /// The [`PROCESSOR_FILES`] that the base model has, with their content.

@@ -1,6 +1,6 @@
 //! What a config says about a model, in terms that all architectures share. It is known without PyTorch.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use hasten::ops::AttentionShape;
 use hasten::{Builder, Remedy, Result, refuse};
@@ -55,6 +55,8 @@ pub(crate) struct ModelSpec {
     pub(crate) fan_in_fan_out: bool,
     /// Every linear layer but the head. [`Self::of`] records them.
     pub(crate) projections: Vec<ProjectionShape>,
+    /// Every parameter but a language model's head. [`Self::of`] records them.
+    pub(crate) parameter_shapes: BTreeMap<String, Vec<usize>>,
     /// The stacked matrices of every mixture of experts.
     pub(crate) experts: Vec<ExpertsShape>,
     /// The elements of embedding tables other than the tokens' own that no block holds.
@@ -87,6 +89,7 @@ impl ModelSpec {
         let root = LayerBuilder::root(builder.clone(), &spec, None, Some(classifier));
         architecture.build(&root, None)?;
         spec.projections = root.projections();
+        spec.parameter_shapes = builder.parameters().all().map(|each| (each.name().to_owned(), each.shape())).collect();
         spec.experts = root.experts();
         for parameter in builder.parameters().units()[0].parameters() {
             if parameter.name().contains("embed_tokens_") {
@@ -103,6 +106,12 @@ impl ModelSpec {
     /// The name of the embedding table's weight.
     pub(crate) fn embedding_name(&self) -> &'static str {
         self.embedding_names[0]
+    }
+
+    /// The names of the embedding table and of any head, which have a row for each token.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &'static str> {
+        let head = if self.is_classifier() { None } else { Some(LM_HEAD_WEIGHT) };
+        [self.embedding_name()].into_iter().chain(head)
     }
 
     /// Each other name of the embedding table, paired with its own.

@@ -6,7 +6,7 @@ use hasten_models::Lora;
 use super::refusals::assert_refused;
 use super::*;
 
-const FORMATS: [&str; 9] = [
+const FORMATS: [&str; 10] = [
     "nf4-double",
     "nf4-narrow",
     "nf4-gpt2",
@@ -16,6 +16,7 @@ const FORMATS: [&str; 9] = [
     "fp8-tensor",
     "fbgemm-fp8",
     "compressed-tensors",
+    "mxfp4",
 ];
 const UP_PROJ: &str = "model.layers.0.mlp.up_proj.weight";
 
@@ -135,4 +136,15 @@ fn a_config_that_does_not_belong_to_the_weights_is_refused() {
     );
     let as_mxfp4 = json!({ "quantization_config": { "quant_method": "mxfp4" } });
     assert_refused(edited("fp8-blocks", as_mxfp4), &["MXFP4, but no tensor is"]);
+}
+
+#[test]
+fn damaged_mxfp4_scales_are_named() {
+    const EXPERTS: &str = "model.layers.0.mlp.experts.down_proj";
+    for (shape, exponent, problem) in [([3, 64, 2], 127.0, "[3, 64, 2]"), ([3, 64, 1], 255.0, "not a finite number")] {
+        let scales = Tensor::full(&shape, exponent, DType::U8, Device::CPU).unwrap();
+        let folder =
+            quantized("mxfp4").edit_weights(|tensors| drop(tensors.insert(format!("{EXPERTS}_scales"), scales)));
+        assert_refused(folder.load(), &[EXPERTS, problem]);
+    }
 }
