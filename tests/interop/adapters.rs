@@ -98,7 +98,7 @@ fn pefts_adapters_are_run_continued_and_merged() {
     let scratch = tempfile::tempdir().unwrap();
     run(python("peft_adapters.py").arg("make").arg(scratch.path()));
     let adapters: Vec<_> = std::fs::read_dir(&scratch).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert_eq!(adapters.len(), 10);
+    assert_eq!(adapters.len(), 14);
 
     let mut saved = Vec::new();
     for adapter in adapters {
@@ -170,6 +170,31 @@ fn peft_and_transformers_open_them_for_other_models_and_topologies() {
         ("phi3", "--lora-rank 2 --lora-dora --num-processes 2 --tensor-parallel 2"),
         ("lfm2", "--lora-rank 2 --lora-dora --lora-targets q_proj,w1 --lora-modules-to-save conv GROW"),
     ]);
+}
+
+#[test]
+fn peft_and_transformers_open_a_mixture_and_a_wrapped_model() {
+    assert_peer_opens(&[
+        ("qwen3-moe", "--lora-rank 2 --lora-rslora"),
+        ("gemma4", "--lora-rank 2"),
+        ("qwen3.5-moe", ""),
+    ]);
+}
+
+#[test]
+#[ignore = "slow: .ci/long-checks runs it"]
+fn peft_and_transformers_open_every_family() {
+    let families = "gemma gemma2 gemma3-text gemma3 gemma4-text gemma4 phi3 granite granite4 smollm3 olmo3 ministral ministral3 \
+        mistral3 mixtral qwen3-moe gpt-oss qwen3.5-text qwen3.5 qwen3.5-moe-text qwen3.5-moe lfm2 modernbert";
+    let mut jobs: Vec<_> =
+        families.split_whitespace().flat_map(|family| [(family, ""), (family, "--lora-rank 2")]).collect();
+    jobs.extend([
+        ("qwen3-moe", "--lora-rank 2 --lora-targets gate,gate_proj,up_proj"),
+        ("qwen3-moe", "--lora-rank 2 --lora-targets mlp.gate_proj,mlp.down_proj --lora-dropout 0.1"),
+        ("mixtral", "--lora-rank 2 --lora-targets w2 --num-processes 2 --shard full"),
+        ("gpt-oss", "--lora-rank 2 --lora-targets gate_up_proj,router"),
+    ]);
+    assert_peer_opens(&jobs);
 }
 
 #[test]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers as hf
 from make_fixtures import DECODER, FIXTURES, VOCABULARY, randomise, write_json, write_tokenizer
-from reference import Example, forward, generate, is_classifier, load, loader_of
+from reference import Example, forward_apart, generate, is_classifier, load, loader_of
 from safetensors.torch import load_file, save_file
 
 SGD_STEPS = 3
@@ -245,13 +245,6 @@ def write_checkpoint(name: str, family: Family) -> None:
     if family.wrapper is not None:
         write_json(folder / "preprocessor_config.json", {"do_resize": False})
     write_tokenizer(folder, "classify" if is_classifier(config) else "causal", is_chat=False)
-
-
-def forward_apart(model: Any, examples: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `forward`, with each example alone. In a batch, the longest would choose LongRoPE's frequencies for all."""
-    losses, logits = zip(*(forward(model, [example]) for example in examples), strict=True)
-    counts = torch.tensor([len(rows) for rows in logits])
-    return (torch.stack(losses) * counts).sum() / counts.sum(), torch.cat(logits)
 
 
 def write_expected(name: str, examples: list[Example]) -> None:

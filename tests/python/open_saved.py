@@ -27,6 +27,10 @@ def open_model(folder: Path) -> Any:
         labels = json.loads((folder / "hasten.json").read_text())["labels"]["classes"]
         options = {"num_labels": len(labels), "ignore_mismatched_sizes": True}
         return peft.AutoPeftModelForSequenceClassification.from_pretrained(str(folder), **options).eval()
+    base = peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
+    if hf.AutoConfig.from_pretrained(base).model_type == "mistral3":
+        # It has no class for text alone.
+        return peft.PeftModel.from_pretrained(load(base, dtype=torch.float32), str(folder)).eval()
     loader = peft.AutoPeftModelForSeq2SeqLM if task == "SEQ_2_SEQ_LM" else peft.AutoPeftModelForCausalLM
     return loader.from_pretrained(str(folder), dtype=torch.float32).eval()
 

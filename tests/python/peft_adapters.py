@@ -14,7 +14,7 @@ import torch
 import transformers as hf
 from make_fixtures import FIXTURES, randomise
 from open_saved import open_model
-from reference import Example, forward, load
+from reference import Example, forward, forward_apart, load
 from safetensors.torch import save_file
 
 GROWN = {"vocab_size": 131}
@@ -42,6 +42,13 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "untied-grown-head": ("qwen3", {"modules_to_save": ["lm_head"]} | GROWN),
     "tied-tables": ("qwen3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "shrunk-tables": ("llama3", {"modules_to_save": ["embed_tokens", "lm_head"], "vocab_size": 120}),
+    "experts-and-router": ("qwen3-moe", {"target_modules": "all-linear", "use_rslora": True}),
+    "experts-by-older-names": ("mixtral", {"target_modules": ["q_proj", "w1", "w3"]}),
+    "transposed-experts": (
+        "gpt-oss",
+        {"target_modules": [], "target_parameters": ["0.mlp.experts.gate_up_proj", "experts.down_proj"]},
+    ),
+    "beside-a-tower": ("gemma3", {"target_modules": r".*language_model.*\.(q|down)_proj"}),
     "grown-tied-rows": ("qwen3", {"trainable_token_indices": [128, 130]} | GROWN),
 }
 
@@ -84,7 +91,9 @@ def open_saved(folder: Path) -> None:
         model = peft.PeftModel.from_pretrained(base, str(folder)).eval()
     else:
         model = open_model(folder)
-    _, logits = forward(model, examples_for(model))
+    # Only eager attention applies a soft cap on a CPU.
+    model.set_attn_implementation("eager")
+    _, logits = forward_apart(model, examples_for(model))
     text = json.loads((folder / "request.json").read_text())["text"]
     ids = hf.AutoTokenizer.from_pretrained(folder).encode(text, add_special_tokens=False)
     save_file({"logits": logits, "ids": torch.tensor(ids)}, folder / "peer.safetensors")

@@ -59,6 +59,13 @@ def forward(model: Any, examples: list[Example]) -> tuple[torch.Tensor, torch.Te
     return output.loss, output.logits[:, :-1][labels[:, 1:] != IGNORED]
 
 
+def forward_apart(model: Any, examples: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `forward`, with each example alone. In a batch, the longest would choose LongRoPE's frequencies for all."""
+    losses, logits = zip(*(forward(model, [example]) for example in examples), strict=True)
+    counts = torch.tensor([len(rows) for rows in logits])
+    return (torch.stack(losses) * counts).sum() / counts.sum(), torch.cat(logits)
+
+
 def generate(model: Any, prompt: list[int], **options: Any) -> list[int]:
     """The new tokens."""
     ids = torch.tensor([prompt])

@@ -29,11 +29,23 @@ pub(crate) enum Role {
 }
 
 impl CheckpointLayout {
-    pub(crate) fn role_of(&self, stored_name: &str) -> Role {
+    /// What the model's modules call a tensor of its files or of an adapter's.
+    pub(crate) fn module_name(&self, stored_name: &str) -> String {
         let mut name = stored_name.to_owned();
         for (stored, in_modules) in &self.renames {
             name = name.replacen(stored, in_modules, 1);
         }
+        // transformers can load some wrapped text models alone, and an adapter may be from that.
+        if self.has_towers
+            && ["model.layers.", "model.embed_tokens.", "model.norm."].iter().any(|start| name.starts_with(start))
+        {
+            name = name.replacen("model.", "model.language_model.", 1);
+        }
+        name
+    }
+
+    pub(crate) fn role_of(&self, stored_name: &str) -> Role {
+        let name = self.module_name(stored_name);
         let is_in_tower =
             self.has_towers && !name.starts_with("model.language_model.") && !name.starts_with("lm_head.");
         if is_in_tower || self.unused.iter().any(|part| name.contains(part)) {

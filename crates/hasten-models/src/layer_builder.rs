@@ -8,7 +8,7 @@ use std::rc::Rc;
 use hasten::layers::{Embedding, GroupedLinear, LayerNorm, Linear, RmsNorm};
 use hasten::{Builder, Init, Parameter, Result, Split, Unit, WeightSource, bug};
 
-use crate::architectures::{ExpertsShape, ModelSpec, ProjectionShape};
+use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape};
 use crate::lora::AdapterInit;
 use crate::projection::{ExpertProjection, Projection};
 
@@ -21,7 +21,6 @@ pub(crate) struct LayerBuilder {
     builder: Builder,
     /// Every linear layer that has been made anywhere in this tree.
     projections: Rc<RefCell<Vec<ProjectionShape>>>,
-    experts: Rc<RefCell<Vec<ExpertsShape>>>,
     adapter: Option<Rc<AdapterInit>>,
     /// How tensor parallelism splits the layers that are made here.
     split: Option<Split>,
@@ -51,7 +50,6 @@ impl LayerBuilder {
             adapter: adapter.map(Rc::new),
             split: None,
             is_quantizable: false,
-            experts: Rc::default(),
             fan_in_fan_out: spec.fan_in_fan_out,
             classifier: classifier.map(Rc::new),
         }
@@ -120,12 +118,12 @@ impl LayerBuilder {
         out_features: usize,
         bias: bool,
     ) -> Result<Projection> {
-        self.linear(name, in_features, out_features, bias, false)
+        self.linear(name, in_features, out_features, bias, ProjectionKind::Linear)
     }
 
     /// The matrix of a mixture's router.
     pub(crate) fn router(&self, name: &str, hidden_size: usize, num_experts: usize, bias: bool) -> Result<Projection> {
-        self.linear(name, hidden_size, num_experts, bias, true)
+        self.linear(name, hidden_size, num_experts, bias, ProjectionKind::Router)
     }
 
     fn linear(
@@ -134,20 +132,12 @@ impl LayerBuilder {
         in_features: usize,
         out_features: usize,
         bias: bool,
-        is_router: bool,
+        kind: ProjectionKind,
     ) -> Result<Projection> {
-        let &Self { split, is_quantizable, .. } = self;
         let builder = self.builder.child(name);
-        let path = builder.path().to_owned();
-        self.projections.borrow_mut().push(ProjectionShape {
-            path,
-            in_features,
-            out_features,
-            is_quantizable,
-            is_router,
-        });
+        let shape = self.record(name, in_features, out_features, kind);
         let mut lora = match &self.adapter {
-            Some(adapter) => adapter.layer_for(&builder, in_features, out_features, split)?,
+            Some(adapter) => adapter.layer_for(&builder, &shape, self.split)?,
             None => None,
         };
         let base_layer = if self.fan_in_fan_out {
@@ -163,9 +153,11 @@ impl LayerBuilder {
         Ok(Projection { base_layer, lora })
     }
 
-    /// The stacked matrices of experts that have been made so far, in order.
-    pub(crate) fn experts(&self) -> Vec<ExpertsShape> {
-        self.experts.borrow().clone()
+    fn record(&self, name: &str, in_features: usize, out_features: usize, kind: ProjectionKind) -> ProjectionShape {
+        let path = self.builder.child(name).path().to_owned();
+        let shape = ProjectionShape { path, in_features, out_features, is_quantizable: self.is_quantizable, kind };
+        self.projections.borrow_mut().push(shape.clone());
+        shape
     }
 
     /// The `gate_up_proj` and `down_proj` of a mixture's experts.
@@ -177,17 +169,15 @@ impl LayerBuilder {
         is_transposed: bool,
     ) -> Result<[ExpertProjection; 2]> {
         let make = |name: &str, in_features, out_features| -> Result<ExpertProjection> {
-            let full_name = self.builder.child(name).path().to_owned();
-            self.experts.borrow_mut().push(ExpertsShape {
-                name: full_name,
-                num_experts,
-                in_features,
-                out_features,
-                is_transposed,
-            });
+            let shape =
+                self.record(name, in_features, out_features, ProjectionKind::Experts { num_experts, is_transposed });
+            let lora = match &self.adapter {
+                Some(adapter) => adapter.experts_for(&self.builder, &shape)?,
+                None => None,
+            };
             let base_layer =
                 GroupedLinear::new(&self.builder, name, [num_experts, out_features, in_features], is_transposed)?;
-            Ok(ExpertProjection { base_layer })
+            Ok(ExpertProjection { base_layer, lora })
         };
         Ok([
             make("gate_up_proj", hidden_size, 2 * intermediate_size)?,

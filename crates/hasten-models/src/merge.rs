@@ -7,10 +7,11 @@ use std::rc::Rc;
 use hasten::internal::{Entry, write_shards};
 use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, bug, refuse};
 
-use crate::architectures::ModelSpec;
+use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape};
 use crate::checkpoint_layout::CheckpointLayout;
 use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
 use crate::lora::dora::{self, MAGNITUDE};
+use crate::lora::experts::{by_expert, wrapper_paths};
 use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
 use crate::lora::{LORA_A, LORA_B};
 use crate::stored_weights::StoredWeights;
@@ -111,9 +112,10 @@ impl Pretrained {
         };
         let mut shapes = BTreeMap::new();
         for layer in lora.adapted(&self.spec) {
-            let rank = lora.rank_of(&layer.path);
-            shapes.insert(format!("{}.{LORA_A}", layer.path), vec![rank, layer.in_features]);
-            shapes.insert(format!("{}.{LORA_B}", layer.path), vec![layer.out_features, rank]);
+            let ranks = layer.num_matrices() * lora.rank_of(&layer.path);
+            let path = lora.path_of_matrices(layer);
+            shapes.insert(format!("{path}.{LORA_A}"), vec![ranks, layer.in_features]);
+            shapes.insert(format!("{path}.{LORA_B}"), vec![layer.out_features, ranks]);
             if lora.dora {
                 shapes.insert(format!("{}.{MAGNITUDE}", layer.path), vec![layer.out_features]);
             }
@@ -197,27 +199,56 @@ impl<'a> TrainedTensors<'a> {
         if let Some(rows) = self.get_fp32(&trainable_tokens::parameter_name(name))? {
             trainable_tokens::replace_rows(&weight, &self.adapter.trained_tokens, &rows)?;
         }
-        let Some(layer) = name.strip_suffix(".weight") else { return Ok(weight) };
+        let Some(layer) = base.spec.projections.iter().find(|layer| layer.weight_name() == name) else {
+            return Ok(weight);
+        };
         // A layer that was trained whole was not rounded.
-        if base.weights.is_replaced(name) || !base.spec.projections.iter().any(|projection| projection.path == layer) {
+        if base.weights.is_replaced(name) {
             return Ok(weight);
         }
 
-        // `matrix` is a view of `weight` as `[out_features, in_features]`.
-        let matrix = if base.spec.fan_in_fan_out { weight.transpose(0, 1)? } else { weight.clone() };
-        if let Some(quantization) = base.quantization {
-            matrix.copy_(&quantization.round(&matrix)?)?;
-        }
-        if let Some(lora_a) = self.get_fp32(&format!("{layer}.{LORA_A}"))?
-            && let Some(lora_b) = self.get_fp32(&format!("{layer}.{LORA_B}"))?
-        {
-            let scale = self.adapter.layer_scales.get(layer).copied().unwrap_or(self.adapter.scale);
-            matrix.addmm_(&lora_b, &lora_a, scale)?;
-        }
-        if let Some(magnitude) = self.get_fp32(&format!("{layer}.{MAGNITUDE}"))? {
-            dora::set_row_norms(&matrix, &magnitude)?;
+        let is_transposed =
+            base.spec.fan_in_fan_out || matches!(layer.kind, ProjectionKind::Experts { is_transposed: true, .. });
+        let stack = if shape.len() == 2 { weight.unsqueeze(0)? } else { weight.clone() };
+        let stack = if is_transposed { stack.transpose(1, 2)? } else { stack };
+        let low_rank = self.low_rank_of(layer)?;
+        let scale = self.adapter.layer_scales.get(&layer.path).copied().unwrap_or(self.adapter.scale);
+        for index in 0..layer.num_matrices() {
+            let matrix_of = |stack: &Tensor| stack.narrow(0, index, 1)?.flatten(0, 1);
+            // A view of `weight` as `[out_features, in_features]`.
+            let matrix = matrix_of(&stack)?;
+            if let Some(quantization) = base.quantization
+                && layer.is_quantizable
+            {
+                matrix.copy_(&quantization.round(&matrix)?)?;
+            }
+            if let Some([lora_a, lora_b]) = &low_rank {
+                matrix.addmm_(&matrix_of(lora_b)?, &matrix_of(lora_a)?, scale)?;
+            }
+            if let Some(magnitude) = self.get_fp32(&format!("{}.{MAGNITUDE}", layer.path))? {
+                dora::set_row_norms(&matrix, &magnitude)?;
+            }
         }
         Ok(weight)
+    }
+
+    /// An adapted layer's `A` and `B`, each with a matrix for every one of the layer's.
+    fn low_rank_of(&self, layer: &ProjectionShape) -> Result<Option<[Tensor; 2]>> {
+        let paths = match layer.kind {
+            ProjectionKind::Experts { .. } => wrapper_paths(&layer.path).to_vec(),
+            ProjectionKind::Linear | ProjectionKind::Router => vec![layer.path.clone()],
+        };
+        for path in paths {
+            // The two stacks of a module are told apart by their sizes.
+            if let Some(lora_a) = self.get_fp32(&format!("{path}.{LORA_A}"))?
+                && let Some(lora_b) = self.get_fp32(&format!("{path}.{LORA_B}"))?
+                && (path == layer.path
+                    || [lora_b.shape()[0], lora_a.shape()[1]] == [layer.out_features, layer.in_features])
+            {
+                return by_expert(&lora_a, &lora_b, layer.num_matrices()).map(Some);
+            }
+        }
+        Ok(None)
     }
 
     fn get_fp32(&self, name: &str) -> Result<Option<Tensor>> {

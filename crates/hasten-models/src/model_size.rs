@@ -3,7 +3,7 @@
 use hasten::Quantization;
 use hasten::ops::{AttentionShape, MaskType};
 
-use crate::architectures::{ModelSpec, SlidingAttention};
+use crate::architectures::{ModelSpec, ProjectionShape, SlidingAttention};
 use crate::json_config::JsonConfig;
 use crate::quantized::StoredQuantization;
 use crate::{LoadOptions, Lora};
@@ -57,14 +57,9 @@ impl ModelSize {
         let mut base_parameters = table_parameters;
         let mut largest_matrix = table.max(spec.other_table_parameters);
         for shape in &spec.projections {
-            let matrix = elements(shape.in_features, shape.out_features);
+            let matrix = weights_of(shape);
             base_parameters = base_parameters.saturating_add(matrix);
             largest_matrix = largest_matrix.max(matrix);
-        }
-        for shape in &spec.experts {
-            let stack = elements(shape.in_features, shape.out_features).saturating_mul(shape.num_experts as u64);
-            base_parameters = base_parameters.saturating_add(stack);
-            largest_matrix = largest_matrix.max(stack);
         }
         let mut parameters = base_parameters;
         let mut trained_parameters = base_parameters;
@@ -142,10 +137,15 @@ fn elements(rows: usize, columns: usize) -> u64 {
     (rows as u64).saturating_mul(columns as u64)
 }
 
+fn weights_of(shape: &ProjectionShape) -> u64 {
+    elements(shape.in_features, shape.out_features).saturating_mul(shape.num_matrices() as u64)
+}
+
 fn count_lora_parameters(lora: &Lora, spec: &ModelSpec) -> u64 {
     let mut count = 0_u64;
     for shape in lora.adapted(spec) {
-        let matrices = elements(lora.rank_of(&shape.path), shape.in_features + shape.out_features);
+        let matrices =
+            elements(shape.num_matrices() * lora.rank_of(&shape.path), shape.in_features + shape.out_features);
         let magnitudes = if lora.dora { shape.out_features as u64 } else { 0 };
         count = count.saturating_add(matrices).saturating_add(magnitudes);
     }
@@ -155,10 +155,7 @@ fn count_lora_parameters(lora: &Lora, spec: &ModelSpec) -> u64 {
 fn count_saved_projections(lora: &Lora, spec: &ModelSpec) -> u64 {
     let mut count = 0_u64;
     for shape in spec.projections.iter().filter(|shape| lora.saves(&shape.path)) {
-        count = count.saturating_add(elements(shape.in_features, shape.out_features));
-    }
-    for shape in spec.experts.iter().filter(|shape| lora.saves(&shape.name)) {
-        count = count.saturating_add(elements(shape.num_experts * shape.in_features, shape.out_features));
+        count = count.saturating_add(weights_of(shape));
     }
     count
 }

@@ -1,5 +1,6 @@
 //! A model before its weights are read.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -237,6 +238,12 @@ impl Pretrained {
         }
         let options = LoadOptions { quantization: self.quantization(options), ..options.clone() };
         Ok(ModelSize::of(&self.spec, &self.config, lora.as_ref(), &options))
+    }
+
+    /// The scale of each adapted layer that has a rank or an alpha of its own, by path.
+    #[doc(hidden)]
+    pub fn lora_layer_scales(&self, options: &LoadOptions) -> Result<BTreeMap<String, f64>> {
+        Ok(self.lora(options)?.map(|lora| lora.layer_scales()).unwrap_or_default())
     }
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.

@@ -5,6 +5,7 @@ use hasten::ops::{ExpertInput, Routing};
 use hasten::{Pass, Result, Tensor, bug};
 
 use crate::lora::LoraLayer;
+use crate::lora::experts::ExpertsLora;
 
 /// A linear layer that LoRA may have adapted.
 pub(crate) struct Projection {
@@ -76,11 +77,16 @@ impl Projection {
 /// A linear layer for each expert of a mixture, which LoRA may have adapted.
 pub(crate) struct ExpertProjection {
     pub(crate) base_layer: GroupedLinear,
+    pub(crate) lora: Option<ExpertsLora>,
 }
 
 impl ExpertProjection {
     /// To `[slots, out_features]`.
     pub(crate) fn forward(&self, input: ExpertInput, routing: &Routing) -> Result<Tensor> {
-        self.base_layer.forward(input, routing)
+        let output = self.base_layer.forward(input, routing)?;
+        match &self.lora {
+            Some(lora) => lora.add_to(&output, input, routing),
+            None => Ok(output),
+        }
     }
 }

@@ -48,7 +48,8 @@ impl StoredWeights {
             means: RefCell::default(),
         };
         if let Some(saved) = &model.adapter {
-            stored.add_adapter(Weights::of_adapter(&saved.files)?, &saved.config.resolved(&model.spec)?)?;
+            stored
+                .add_adapter(Weights::of_adapter(&saved.files, &model.spec)?, &saved.config.resolved(&model.spec)?)?;
         }
         Ok(stored)
     }

@@ -84,7 +84,7 @@ impl Pretrained {
             || self.tokenizer.num_ids() != spec.vocab_size;
         let has = |file| adapter.files.contains(file).map_err(hub_error);
         if may_hold_table && (has(peft::WEIGHTS_FILE)? || has(peft::PICKLED_FILE)?) {
-            let weights = Weights::of_adapter(&adapter.files)?;
+            let weights = Weights::of_adapter(&adapter.files, &self.spec)?;
             if let Some(&[rows, _]) = spec.tables().find_map(|table| weights.shape(table)) {
                 vocab_size = rows;
             }

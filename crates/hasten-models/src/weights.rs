@@ -30,13 +30,13 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    pub(crate) fn of_adapter(adapter: &ModelFiles) -> Result<Self> {
+    pub(crate) fn of_adapter(adapter: &ModelFiles, spec: &ModelSpec) -> Result<Self> {
         let has = |name| adapter.contains(name).map_err(hub_error);
         let name =
             if !has(peft::WEIGHTS_FILE)? && has(peft::PICKLED_FILE)? { peft::PICKLED_FILE } else { peft::WEIGHTS_FILE };
         let files = WeightFiles::open([adapter.require(name).map_err(hub_error)?])?;
         let files = PublishedFiles::new(LogicalFiles::plain(files), &CheckpointLayout::default())?;
-        Ok(Self::new(files, adapter, peft::PREFIX, peft::parameter_name))
+        Ok(Self::new(files, adapter, peft::PREFIX, |name| peft::parameter_name(name, &spec.layout)))
     }
 
     /// The weights, and whether the head is the embedding table.

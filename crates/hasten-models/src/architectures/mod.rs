@@ -27,7 +27,7 @@ use std::rc::Rc;
 use hasten::layers::Embedding;
 use hasten::{Pass, Result, Tensor, bug};
 
-pub(crate) use self::spec::{ExpertsShape, ModelSpec, ProjectionShape, SlidingAttention, TensorParallelPlan};
+pub(crate) use self::spec::{ModelSpec, ProjectionKind, ProjectionShape, SlidingAttention, TensorParallelPlan};
 use crate::batch::PackedBatch;
 use crate::config_keys::require_class;
 use crate::json_config::JsonConfig;

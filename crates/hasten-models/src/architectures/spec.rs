@@ -53,12 +53,10 @@ pub(crate) struct ModelSpec {
     pub(crate) has_buffers: bool,
     /// Whether linear layers store `[in_features, out_features]`, as GPT-2's `Conv1D` does.
     pub(crate) fan_in_fan_out: bool,
-    /// Every linear layer but the head. [`Self::of`] records them.
+    /// Every linear layer but the head, with routers and experts. [`Self::of`] records them.
     pub(crate) projections: Vec<ProjectionShape>,
     /// Every parameter but a language model's head. [`Self::of`] records them.
     pub(crate) parameter_shapes: BTreeMap<String, Vec<usize>>,
-    /// The stacked matrices of every mixture of experts.
-    pub(crate) experts: Vec<ExpertsShape>,
     /// The elements of embedding tables other than the tokens' own that no block holds.
     pub(crate) other_table_parameters: u64,
     pub(crate) tp_plan: TensorParallelPlan,
@@ -90,7 +88,6 @@ impl ModelSpec {
         architecture.build(&root, None)?;
         spec.projections = root.projections();
         spec.parameter_shapes = builder.parameters().all().map(|each| (each.name().to_owned(), each.shape())).collect();
-        spec.experts = root.experts();
         for parameter in builder.parameters().units()[0].parameters() {
             if parameter.name().contains("embed_tokens_") {
                 spec.other_table_parameters += parameter.shape().iter().product::<usize>() as u64;
@@ -131,19 +128,34 @@ pub(crate) struct ProjectionShape {
     pub(crate) out_features: usize,
     /// Whether quantising the model rounds it.
     pub(crate) is_quantizable: bool,
-    /// Whether it is a mixture's router, which transformers keeps as a bare parameter and not as a linear layer.
-    pub(crate) is_router: bool,
+    pub(crate) kind: ProjectionKind,
 }
 
-/// One parameter that stacks a matrix for each expert.
-#[derive(Clone)]
-pub(crate) struct ExpertsShape {
-    pub(crate) name: String,
-    pub(crate) num_experts: usize,
-    pub(crate) in_features: usize,
-    pub(crate) out_features: usize,
-    /// Whether each matrix is stored as `[in_features, out_features]`.
-    pub(crate) is_transposed: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ProjectionKind {
+    Linear,
+    /// A mixture's router, which transformers keeps as a bare parameter and not as a linear layer.
+    Router,
+    /// One parameter, whose name is the path, with a matrix for each expert. `is_transposed` says that each is stored
+    /// as `[in_features, out_features]`.
+    Experts {
+        num_experts: usize,
+        is_transposed: bool,
+    },
+}
+
+impl ProjectionShape {
+    pub(crate) fn num_matrices(&self) -> usize {
+        if let ProjectionKind::Experts { num_experts, .. } = self.kind { num_experts } else { 1 }
+    }
+
+    /// The name of the parameter that holds its weights.
+    pub(crate) fn weight_name(&self) -> String {
+        match self.kind {
+            ProjectionKind::Linear | ProjectionKind::Router => format!("{}.weight", self.path),
+            ProjectionKind::Experts { .. } => self.path.clone(),
+        }
+    }
 }
 
 /// How tensor parallelism splits a model. The default is that it cannot.

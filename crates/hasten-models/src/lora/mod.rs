@@ -3,6 +3,7 @@
 //! Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language Models".
 
 pub(crate) mod dora;
+pub(crate) mod experts;
 pub(crate) mod peft;
 mod saved_modules;
 mod targets;
@@ -15,8 +16,8 @@ use hasten::layers::Linear;
 use hasten::{Builder, Init, Parameter, Pass, Result, Split, Tensor, WeightSource, ops, refuse};
 
 use self::dora::Dora;
-use self::targets::{ends_with_segments, expand_patterns};
-use crate::architectures::{ModelSpec, ProjectionShape};
+use self::targets::ends_with_segments;
+use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape};
 
 /// PEFT's names for the two matrices, after the adapted layer's path.
 pub(crate) const LORA_A: &str = "lora_A.weight";
@@ -37,7 +38,7 @@ pub struct Lora {
     /// The dropout rate of each adapted layer's input, on its way to `A`.
     pub dropout: f64,
     /// The layers to adapt: ends of paths, such as `q_proj`, or regular expressions for whole paths. Empty means every
-    /// linear layer but the head.
+    /// linear layer but the head, and a mixture's experts.
     pub targets: Vec<String>,
     /// The ends of the paths of modules that are trained whole and get no adapter, such as `lm_head`.
     pub modules_to_save: Vec<String>,
@@ -82,8 +83,7 @@ impl Lora {
     }
 
     /// The scale of each layer that has a rank or an alpha of its own, by path.
-    #[doc(hidden)]
-    pub fn layer_scales(&self) -> BTreeMap<String, f64> {
+    pub(crate) fn layer_scales(&self) -> BTreeMap<String, f64> {
         self.layer_shapes.iter().map(|(path, shape)| (path.clone(), self.scale_for(*shape))).collect()
     }
 
@@ -95,13 +95,18 @@ impl Lora {
         self.shape_of(path).rank
     }
 
-    fn adapts(&self, path: &str) -> bool {
-        let is_target = self.targets.is_empty() || self.targets.iter().any(|target| ends_with_segments(path, target));
-        is_target && !self.saves(path)
+    fn is_target(&self, path: &str) -> bool {
+        let is_named = self.targets.is_empty() || self.targets.iter().any(|target| ends_with_segments(path, target));
+        is_named && !self.saves(path)
+    }
+
+    /// A router gets an adapter only if it is named: changing where tokens go can starve experts.
+    fn adapts(&self, shape: &ProjectionShape) -> bool {
+        self.is_target(&shape.path) && !(shape.kind == ProjectionKind::Router && self.targets.is_empty())
     }
 
     pub(crate) fn adapted<'a>(&'a self, spec: &'a ModelSpec) -> impl Iterator<Item = &'a ProjectionShape> {
-        spec.projections.iter().filter(|shape| self.adapts(&shape.path))
+        spec.projections.iter().filter(|shape| self.adapts(shape))
     }
 
     /// Whether training with these options can go on from a saved adapter. Both must be [resolved](Self::resolved).
@@ -115,7 +120,7 @@ impl Lora {
             && self.layer_shapes == saved.layer_shapes
             && self.trained_tokens.starts_with(&saved.trained_tokens)
             && self.keeps_modules_of(saved, spec)
-            && spec.projections.iter().all(|shape| self.adapts(&shape.path) == saved.adapts(&shape.path))
+            && spec.projections.iter().all(|shape| self.adapts(shape) == saved.adapts(shape))
     }
 
     /// The shape in words, for a message.
@@ -144,11 +149,13 @@ impl Lora {
     pub(crate) fn resolved(&self, spec: &ModelSpec) -> Result<Self> {
         self.check_sizes(spec)?;
         self.check_modules(spec)?;
-        let mut lora = Self { targets: expand_patterns(&self.targets, spec)?, ..self.clone() };
+        let mut lora = self.clone();
+        lora.expand_targets(spec)?;
         lora.add_tied_modules(spec);
         if lora.adapted(spec).next().is_none() {
             refuse!("every layer that LoRA would adapt is in a module that is trained whole. Name fewer such modules.");
         }
+        lora.check_bare_parameters(spec)?;
         Ok(lora)
     }
 
@@ -193,11 +200,11 @@ impl AdapterInit {
     pub(crate) fn layer_for(
         &self,
         builder: &Builder,
-        in_features: usize,
-        out_features: usize,
+        layer: &ProjectionShape,
         split: Option<Split>,
     ) -> Result<Option<LoraLayer>> {
-        if !self.config.adapts(builder.path()) {
+        let &ProjectionShape { in_features, out_features, .. } = layer;
+        if !self.config.adapts(layer) {
             return Ok(None);
         }
         let shape = self.config.shape_of(builder.path());

@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 
 use super::Lora;
 use super::saved_modules::module_of;
-use super::targets::{layer_names, read_layers};
-use crate::architectures::ModelSpec;
+use super::targets::{in_text_model, read_layers, target_names};
+use crate::architectures::{ModelSpec, ProjectionKind};
+use crate::checkpoint_layout::CheckpointLayout;
 use crate::json_config::JsonConfig;
 use crate::stored_weights::StoredWeights;
 
@@ -18,6 +19,8 @@ pub(crate) const PREFIX: &str = "base_model.model.";
 const TRAINED_TOKENS: &str = "trainable_token_indices";
 /// What PEFT puts between a table's name and `.weight`, if some of its rows are trained.
 const UNDER_TRAINED_ROWS: &str = ".token_adapter.base_layer";
+/// The modules beside a wrapped text model. Their layers have the same names as its own.
+const TOWERS: &str = r"(.*\.)?(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\..*";
 
 /// Options that change what an adapter computes.
 const UNSUPPORTED: &[&str] = &[
@@ -27,7 +30,6 @@ const UNSUPPORTED: &[&str] = &[
     "layer_replication",
     "lora_bias",
     "revision",
-    "target_parameters",
     "use_bdlora",
     "use_qalora",
 ];
@@ -70,12 +72,12 @@ pub(crate) fn read_modules(config: &JsonConfig, lora: &mut Lora, spec: &ModelSpe
 }
 
 /// The model's name for a tensor in an adapter's file, unless it is a spare copy.
-pub(crate) fn parameter_name(stored: &str) -> Option<String> {
+pub(crate) fn parameter_name(stored: &str, layout: &CheckpointLayout) -> Option<String> {
     // Beside a resized table that it trains, PEFT saves both members of its wrapper.
     if stored.contains(".modules_to_save.") || stored.contains(".original_module.") {
         return None;
     }
-    Some(stored.strip_prefix(PREFIX).unwrap_or(stored).replace(UNDER_TRAINED_ROWS, ""))
+    Some(layout.module_name(&stored.strip_prefix(PREFIX).unwrap_or(stored).replace(UNDER_TRAINED_ROWS, "")))
 }
 
 /// Each tensor of the adapter's file, with the name of the parameter that it is.
@@ -129,6 +131,7 @@ fn trained_tokens(config: &JsonConfig) -> Result<Vec<u32>> {
 
 /// The content of `adapter_config.json`.
 pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: bool) -> Value {
+    let (target_modules, target_parameters) = target_names(lora, spec);
     let mut config = json!({
         "peft_type": "LORA",
         "task_type": if spec.is_encoder_decoder { "SEQ_2_SEQ_LM" } else { "CAUSAL_LM" },
@@ -137,15 +140,26 @@ pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: b
         "lora_alpha": alpha_value(lora.alpha),
         "lora_dropout": lora.dropout,
         "use_rslora": lora.rank_stabilised,
-        "target_modules": if lora.targets.is_empty() { layer_names(spec) } else { lora.targets.clone() },
+        "target_modules": target_modules,
         "bias": "none",
         "inference_mode": true,
     });
+    if !target_parameters.is_empty() {
+        config["target_parameters"] = target_parameters.into();
+    }
+    if spec.layout.has_towers {
+        config["exclude_modules"] = TOWERS.into();
+    }
     if lora.dora {
         config["use_dora"] = true.into();
     }
     if !lora.layer_shapes.is_empty() {
-        let shapes = || lora.layer_shapes.iter();
+        let shapes = || {
+            lora.adapted(spec).filter_map(|layer| {
+                let name = if layer.kind == ProjectionKind::Linear { layer.path.clone() } else { layer.weight_name() };
+                Some((in_text_model(&name).to_owned(), lora.layer_shapes.get(&layer.path)?))
+            })
+        };
         config["rank_pattern"] = shapes().map(|(path, shape)| (path, shape.rank)).collect();
         config["alpha_pattern"] = shapes().map(|(path, shape)| (path, alpha_value(shape.alpha))).collect();
     }

@@ -9,8 +9,9 @@ use fancy_regex::Regex;
 use hasten::{Error, Result, refuse};
 use serde_json::Value;
 
+use super::experts::paths_in_files;
 use super::{LayerShape, Lora};
-use crate::architectures::ModelSpec;
+use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape};
 use crate::json_config::JsonConfig;
 
 /// A regular expression that must match all of a path, as with Python's `re.fullmatch`.
@@ -48,56 +49,105 @@ fn has_layer(spec: &ModelSpec, target: &str) -> bool {
 }
 
 /// The last segments of the linear layers' paths.
-pub(super) fn layer_names(spec: &ModelSpec) -> Vec<String> {
+fn layer_names(spec: &ModelSpec) -> Vec<String> {
     let names: BTreeSet<_> = spec.projections.iter().filter_map(|shape| shape.path.rsplit('.').next()).collect();
     names.into_iter().map(str::to_owned).collect()
 }
 
-/// The paths of the linear layers that a pattern matches. There must be one.
-fn layers_matching(pattern: &str, spec: &ModelSpec) -> Result<Vec<String>> {
-    let regex = Pattern::new(pattern)?;
-    let mut paths = Vec::new();
-    for shape in &spec.projections {
-        if regex.matches(&shape.path)? {
-            paths.push(shape.path.clone());
-        }
-    }
-    if paths.is_empty() {
-        let example = spec.projections.first().map_or("", |shape| &shape.path);
-        refuse!("`{pattern}` matches no layer that LoRA can adapt. It must match a whole path, such as {example}.");
-    }
-    Ok(paths)
+/// One entry of an adapter's targets.
+enum Target<'a> {
+    Name(&'a str),
+    Pattern(Pattern),
 }
 
-/// Checks each name against the model, and replaces each pattern with the paths that it matches.
-pub(super) fn expand_patterns(targets: &[String], spec: &ModelSpec) -> Result<Vec<String>> {
-    let mut expanded = Vec::new();
-    for target in targets {
-        if is_pattern(target) {
-            expanded.extend(layers_matching(target, spec)?);
-        } else if has_layer(spec, target) {
-            expanded.push(target.clone());
-        } else {
-            refuse!("LoRA cannot adapt `{target}`. The layers that it can adapt are {}.", layer_names(spec).join(", "));
+impl Target<'_> {
+    fn matches(&self, path: &str) -> Result<bool> {
+        match self {
+            Self::Name(name) => Ok(ends_with_segments(path, name)),
+            Self::Pattern(pattern) => pattern.matches(path),
         }
     }
-    Ok(expanded)
+
+    fn matches_nothing(&self, spec: &ModelSpec) -> Error {
+        Error::refused(match self {
+            Self::Name(name) => format!(
+                "LoRA cannot adapt `{name}`. The layers that it can adapt are {}.",
+                layer_names(spec).join(", ")
+            ),
+            Self::Pattern(Pattern { text, .. }) => {
+                let example = spec.projections.first().map_or("", |shape| &shape.path);
+                format!("`{text}` matches no layer that LoRA can adapt. It must match a whole path, such as {example}.")
+            }
+        })
+    }
+
+    /// The paths of those of `layers` that it matches.
+    fn paths_among<'a>(&self, layers: impl IntoIterator<Item = &'a ProjectionShape>) -> Result<Vec<String>> {
+        let mut paths = Vec::new();
+        for shape in layers {
+            if self.matches(&shape.path)? {
+                paths.push(shape.path.clone());
+            }
+        }
+        Ok(paths)
+    }
+}
+
+impl Lora {
+    /// Checks each target against the model. A pattern, and a name that experts have only in files, is replaced with
+    /// the paths that it matches.
+    pub(super) fn expand_targets(&mut self, spec: &ModelSpec) -> Result<()> {
+        let adapts_everything = self.targets.is_empty();
+        let mut expanded = Vec::new();
+        let mut matched_in_files = BTreeSet::new();
+        for text in &self.targets {
+            let target = if is_pattern(text) { Target::Pattern(Pattern::new(text)?) } else { Target::Name(text) };
+            let paths = target.paths_among(&spec.projections)?;
+            let mut has_match = !paths.is_empty();
+            for path in spec.projections.iter().flat_map(|shape| paths_in_files(shape, spec)) {
+                if target.matches(&path)? {
+                    has_match = true;
+                    matched_in_files.insert(path);
+                }
+            }
+            match target {
+                _ if !has_match => return Err(target.matches_nothing(spec)),
+                Target::Name(name) if !paths.is_empty() => expanded.push(name.to_owned()),
+                _ => expanded.extend(paths),
+            }
+        }
+
+        for shape in &spec.projections {
+            let layers = paths_in_files(shape, spec);
+            let (matched, others): (Vec<_>, Vec<_>) = layers.iter().partition(|path| matched_in_files.contains(*path));
+            if let (Some(matched), Some(other)) = (matched.first(), others.first()) {
+                refuse!(
+                    "LoRA cannot adapt {matched} without {other}, since the two are one matrix. Name both, or neither."
+                );
+            }
+            if !matched.is_empty() && !expanded.iter().any(|target| ends_with_segments(&shape.path, target)) {
+                expanded.push(shape.path.clone());
+            }
+            if (adapts_everything || !matched.is_empty()) && !self.saves(&shape.path) {
+                self.widen(&shape.path, layers.len());
+            }
+        }
+        self.targets = expanded;
+        Ok(())
+    }
 }
 
 /// Sets a saved adapter's layers, and their ranks and alphas, from its PEFT config.
 pub(super) fn read_layers(config: &JsonConfig, lora: &mut Lora, spec: &ModelSpec) -> Result<()> {
     let in_config = |error: Error| config.error(error);
-    lora.targets = match config.get("target_modules").and_then(Value::as_str) {
-        Some("all-linear") => Vec::new(),
-        Some(pattern) => layers_matching(pattern, spec).map_err(in_config)?,
-        None => read_names(config, spec)?,
-    };
+    lora.targets = read_targets(config, spec)?;
 
     let exclusions = Exclusions::read(config)?;
     let mut kept = Vec::new();
     for shape in lora.adapted(spec) {
         let is_named_whole = lora.targets.contains(&shape.path);
-        if !exclusions.covers(&shape.path, is_named_whole).map_err(in_config)? {
+        // PEFT holds only modules to these rules.
+        if shape.kind != ProjectionKind::Linear || !exclusions.covers(&shape.path, is_named_whole).map_err(in_config)? {
             kept.push(shape.path.clone());
         }
     }
@@ -110,15 +160,81 @@ pub(super) fn read_layers(config: &JsonConfig, lora: &mut Lora, spec: &ModelSpec
 
     let ranks = read_patterns(config, "rank_pattern", JsonConfig::size)?;
     let alphas = read_patterns(config, "alpha_pattern", JsonConfig::positive)?;
-    for path in kept {
+    for shape in spec.projections.iter().filter(|shape| kept.contains(&shape.path)) {
+        let path = if shape.kind == ProjectionKind::Linear { shape.path.clone() } else { shape.weight_name() };
         let rank = first_match(&ranks, &path).map_err(in_config)?;
         let alpha = first_match(&alphas, &path).map_err(in_config)?;
         if rank.is_some() || alpha.is_some() {
-            let shape = LayerShape { rank: rank.unwrap_or(lora.rank), alpha: alpha.unwrap_or(lora.alpha) };
-            lora.layer_shapes.insert(path, shape);
+            let own = LayerShape { rank: rank.unwrap_or(lora.rank), alpha: alpha.unwrap_or(lora.alpha) };
+            lora.layer_shapes.insert(shape.path.clone(), own);
         }
     }
     Ok(())
+}
+
+/// `target_modules` is for linear layers, and `target_parameters` for routers and experts.
+fn read_targets(config: &JsonConfig, spec: &ModelSpec) -> Result<Vec<String>> {
+    let (linear, bare): (Vec<_>, Vec<_>) =
+        spec.projections.iter().partition(|shape| shape.kind == ProjectionKind::Linear);
+    let parameter_names = config.strings("target_parameters")?.unwrap_or_default();
+    let is_named =
+        |shape: &&ProjectionShape| parameter_names.iter().any(|name| ends_with_segments(&shape.weight_name(), name));
+    if linear.iter().any(is_named) {
+        return Err(config.unsupported("target_parameters", "a mixture's experts and router"));
+    }
+    let mut targets: Vec<String> = bare.iter().copied().filter(is_named).map(|shape| shape.path.clone()).collect();
+
+    let modules = match config.get("target_modules").and_then(Value::as_str) {
+        Some("all-linear") if bare.is_empty() => return Ok(Vec::new()),
+        Some("all-linear") => linear.iter().map(|shape| shape.path.clone()).collect(),
+        Some(text) => {
+            let target = Target::Pattern(Pattern::new(text).map_err(|error| config.error(error))?);
+            let paths = target.paths_among(linear).map_err(|error| config.error(error))?;
+            if paths.is_empty() && targets.is_empty() {
+                return Err(config.error(target.matches_nothing(spec)));
+            }
+            paths
+        }
+        None if bare.is_empty() => read_names(config, spec)?,
+        None => {
+            let names = config.strings("target_modules")?.unwrap_or_default();
+            let is_named = |shape: &&ProjectionShape| names.iter().any(|name| ends_with_segments(&shape.path, name));
+            linear.into_iter().filter(is_named).map(|shape| shape.path.clone()).collect()
+        }
+    };
+    targets.extend(modules);
+    if targets.is_empty() {
+        return Err(config.error("target_modules and target_parameters name no layer that LoRA can adapt"));
+    }
+    Ok(targets)
+}
+
+/// What PEFT's config should call the adapted layers: `target_modules`, and `target_parameters`.
+pub(super) fn target_names(lora: &Lora, spec: &ModelSpec) -> (Vec<String>, Vec<String>) {
+    if spec.projections.iter().all(|shape| shape.kind == ProjectionKind::Linear) {
+        let names = if lora.targets.is_empty() { layer_names(spec) } else { lora.targets.clone() };
+        return (names.iter().map(|name| in_text_model(name).to_owned()).collect(), Vec::new());
+    }
+    let mut modules = BTreeSet::new();
+    let mut parameters = BTreeSet::new();
+    for shape in lora.adapted(spec) {
+        // In a mixture, PEFT takes a name of one segment, such as `up_proj`, to mean the experts too.
+        let short = shape.path.rmatch_indices('.').nth(1).map_or(&shape.path[..], |(dot, _)| &shape.path[dot + 1..]);
+        let is_exact =
+            spec.projections.iter().all(|other| !ends_with_segments(&other.path, short) || lora.adapts(other));
+        let name = if is_exact { short } else { in_text_model(&shape.path) };
+        match shape.kind {
+            ProjectionKind::Linear => modules.insert(name.to_owned()),
+            ProjectionKind::Router => parameters.insert(format!("{name}.weight")),
+            ProjectionKind::Experts { .. } => parameters.insert(name.to_owned()),
+        };
+    }
+    (Vec::from_iter(modules), Vec::from_iter(parameters))
+}
+
+/// The part of a path that is the same whether transformers loads a text model alone or beside its tower.
+pub(super) fn in_text_model(path: &str) -> &str {
+    path.strip_prefix("model.language_model.").unwrap_or(path)
 }
 
 /// PEFT saves the names that it was given, and needs only one of them to be in the model.

@@ -72,6 +72,13 @@ fn an_adapter_that_cannot_be_made_or_continued_is_refused() {
     let mut options = LoadOptions::default();
     options.lora = Some(lora.clone());
     assert_refused(Folder::of("smollm2-lora").load_with(&options), &["rank 2", "cannot change"]);
+    lora.dropout = 0.1;
+    options.lora = Some(lora.clone());
+    assert_refused(Folder::of("mixtral").load_with(&options), &["dropout", "experts", "q_proj"]);
+    lora.dropout = 0.0;
+    lora.targets = vec!["w1".to_owned()];
+    options.lora = Some(lora.clone());
+    assert_refused(Folder::of("mixtral").load_with(&options), &["experts.w1 without", "w3"]);
     lora.targets = vec!["query".to_owned()];
     options.lora = Some(lora);
     assert_refused(Folder::of("smollm2").load_with(&options), &["`query`", "q_proj"]);

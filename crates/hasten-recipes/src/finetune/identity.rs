@@ -4,6 +4,8 @@
 use std::path::Path;
 use std::time::SystemTime;
 
+use std::collections::BTreeMap;
+
 use hasten::{Group, Result, Run, refuse};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -32,6 +34,7 @@ pub(super) const DECAYED_MATRICES: &str = "all but norms and biases";
 pub(super) struct Identity<'a> {
     plan: &'a TrainingPlan<'a>,
     digests: Digests,
+    layer_scales: BTreeMap<String, f64>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -43,7 +46,7 @@ struct Digests {
 impl<'a> Identity<'a> {
     pub(super) fn new(plan: &'a TrainingPlan<'a>, survey: &Survey) -> Result<Self> {
         let digests = Digests { model: plan.pretrained.fingerprint()?, data: survey.digest() };
-        Ok(Self { plan, digests })
+        Ok(Self { plan, digests, layer_scales: plan.pretrained.lora_layer_scales(&plan.load_options)? })
     }
 
     /// Each machine has read its own copy of the files.
@@ -67,9 +70,8 @@ impl<'a> Identity<'a> {
         if let Some(lora) = &plan.load_options.lora {
             run.identify(LORA_SCALE, lora.scale());
             run.annotate(TRAINED_TOKENS, json!(lora.trained_tokens));
-            let layer_scales = lora.layer_scales();
-            if !layer_scales.is_empty() {
-                run.annotate(LAYER_SCALES, json!(layer_scales));
+            if !self.layer_scales.is_empty() {
+                run.annotate(LAYER_SCALES, json!(self.layer_scales));
             }
         }
         if !plan.flags.add_tokens.is_empty() {
