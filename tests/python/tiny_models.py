@@ -35,6 +35,7 @@ SIZES: list[tuple[Any, str]] = [
     (0, "pad_token_id decoder_start_token_id num_kv_shared_layers"),
     (1, "eos_token_id"),
     (2, "bos_token_id"),
+    (0.0, "router_jitter_noise"),
     (0.1, "initializer_range init_std"),
 ]
 SMALL = {key: value for value, keys in SIZES for key in keys.split()}

@@ -17,7 +17,6 @@ pub(super) const UNLIKE: &[&str] = &["gptj", "mamba", "deepseek_v3", "gemma3n_te
 /// Types that cannot pass every check, for a reason of their own.
 const EXCEPTIONS: &[(&str, &str)] = &[
     ("bert-generation", "its default config lets a token see later ones"),
-    ("convbert", "its convolutions see the padding"),
     ("cpmant", "a token sees later ones"),
     ("deberta", "transformers' own code overflows under autocast to bf16"),
 ];

@@ -73,7 +73,8 @@ fn edited(model: &Path, folder: &Path, keys: Value) -> PathBuf {
 
 fn with_own_code(folder: &Path) -> PathBuf {
     let auto_map = json!({ "AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM" });
-    let model = edited(&tiny_model("gptj"), &folder.join("model"), json!({ "model_type": "own", "auto_map": auto_map }));
+    let model =
+        edited(&tiny_model("gptj"), &folder.join("model"), json!({ "model_type": "own", "auto_map": auto_map }));
     std::fs::write(model.join("own.py"), OWN_CODE).unwrap();
     std::fs::write(model.join("helper.py"), "MODEL_TYPE = 'own'\n").unwrap();
     model
@@ -139,7 +140,8 @@ fn trusted_code_trains_and_is_saved_with_the_model() {
 #[ignore = "slow: .ci/long-checks runs it"]
 fn auto_takes_transformers_for_an_option_that_hasten_lacks_and_says_why() {
     let folder = tempdir().unwrap();
-    let model = edited(Path::new("tests/fixtures/smollm2"), &folder.path().join("model"), json!({ "hidden_act": "mish" }));
+    let model =
+        edited(Path::new("tests/fixtures/smollm2"), &folder.path().join("model"), json!({ "hidden_act": "mish" }));
     let output = finetune(&model, &folder.path().join("out"), "--dry-run").output().unwrap();
     let said = String::from_utf8(output.stderr).unwrap();
     assert!(said.contains("LlamaForCausalLM (") && said.contains(r#"hidden_act is "mish""#), "{said}");

@@ -29,9 +29,11 @@ mod quantized;
 mod random;
 mod recurrence;
 mod saved;
+mod stored_weights;
 mod trainable_model;
 mod transformers;
 mod usage;
+mod vocabulary;
 mod weights;
 
 pub use blueprint::Blueprint;
@@ -44,7 +46,7 @@ pub use hasten_hub::{
 pub use implementation::{Implementation, ModelImpl, OpenOptions};
 pub use lora::Lora;
 #[doc(hidden)]
-pub use merge::{SaveFormat, Trained, write_checkpoint_weights};
+pub use merge::{SaveFormat, Trained, TrainedAdapter, write_checkpoint_weights};
 pub use model::Model;
 #[doc(hidden)]
 pub use model::label_loss;

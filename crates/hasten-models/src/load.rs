@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use hasten::dispatch::{Budgets, Plan, Room, Strategy};
-use hasten::{Accelerator, Builder, DType, Device, Result, WeightSource, refuse};
+use hasten::{Accelerator, Builder, DType, Device, Parameters, Result, WeightSource, refuse};
 use serde_json::{Map, Value};
 
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
@@ -13,23 +13,10 @@ use crate::lora::{AdapterInit, peft};
 use crate::pretrained::read_json;
 use crate::quantized::remove_quantization_config;
 use crate::saved::{MetadataFiles, PROCESSOR_FILES};
+use crate::stored_weights::StoredWeights;
 use crate::trainable_model::Native;
 use crate::transformers::Runner;
-use crate::weights::Weights;
 use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
-
-/// The weight files of a model, and of any saved adapter on it.
-pub(crate) struct StoredWeights {
-    pub(crate) base: Rc<Weights>,
-    pub(crate) adapter: Option<Rc<Weights>>,
-}
-
-impl StoredWeights {
-    /// The adapter's come first, since they override the base model's.
-    fn all(&self) -> impl Iterator<Item = &Rc<Weights>> {
-        self.adapter.iter().chain([&self.base])
-    }
-}
 
 impl Pretrained {
     /// Downloads the weights if need be, and puts them on the accelerator's device.
@@ -69,20 +56,16 @@ impl Pretrained {
         // Sizing the model checks the options against it.
         self.model_size(options)?;
         let lora = self.lora(options)?;
+        let lora = lora.as_ref();
         self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
         let labels = self.labels_to_learn(options)?;
         let quantization = self.quantization(options);
 
-        let (base, is_tied) = Weights::of_model(&self.base, &self.spec)?;
-        let mut stored = StoredWeights { base: Rc::new(base), adapter: None };
-        if let Some(adapter) = &self.adapter {
-            stored.adapter = Some(Rc::new(Weights::of_adapter(&adapter.files)?));
-        }
+        let stored = Rc::new(StoredWeights::open(self)?);
+        let is_tied = stored.is_tied;
 
-        let builder = builder
-            .with_source(Some(stored.base.clone()))
-            .compact(quantization)
-            .trainable(lora.is_none() && !options.frozen);
+        let builder = builder.with_source(Some(stored.clone())).compact(quantization);
+        let builder = trainable_beside(&builder, lora, options);
         let adapter = lora.map(|lora| AdapterInit {
             config: Lora { dropout: options.dropout.unwrap_or(lora.dropout), ..lora.clone() },
             weights: stored.adapter.clone().map(|weights| weights as Rc<dyn WeightSource>),
@@ -94,15 +77,19 @@ impl Pretrained {
         let mut lm_head = LmHead::new(&builder, &self.spec, &*network, is_tied, is_bias_stored)?;
 
         let mut trainable_tokens = None;
-        if let Some(lm_head) = &mut lm_head
-            && let Some(lora) = lora
-            && !lora.trained_tokens.is_empty()
-        {
+        if let Some(lora) = lora {
             let device = accelerator.device().device();
             let load = |table| self.load_trainable_tokens(&builder, device, &stored, table, &lora.trained_tokens);
-            trainable_tokens = Some(load(self.spec.embedding_name())?);
-            lm_head.trainable_tokens =
-                if is_tied { trainable_tokens.clone() } else { Some(load(self.spec.head_name())?) };
+            let tables = lora.tables_with_trained_rows(&self.spec);
+            if tables.contains(&self.spec.embedding_name()) {
+                trainable_tokens = Some(load(self.spec.embedding_name())?);
+            }
+            if let Some(lm_head) = &mut lm_head
+                && tables.contains(&self.spec.head_name())
+            {
+                lm_head.trainable_tokens =
+                    if is_tied { trainable_tokens.clone() } else { Some(load(self.spec.head_name())?) };
+            }
         }
         for weights in stored.all() {
             weights.check_all_read()?;
@@ -112,7 +99,7 @@ impl Pretrained {
         let metadata = match lora {
             Some(lora) => {
                 let usage = Usage { quantization: self.rounding(options), ..usage };
-                self.adapter_metadata(lora, is_tied, usage)?
+                self.adapter_metadata(lora, &stored, &builder.parameters(), usage)?
             }
             None => self.full_model_metadata(is_tied, accelerator.precision().param_dtype(), usage)?,
         };
@@ -124,7 +111,7 @@ impl Pretrained {
             trainable_tokens,
             parameters: builder.parameters(),
             metadata,
-            published: (!stored.base.files.are_plain()).then_some(stored.base),
+            published: (!stored.base.files.are_plain()).then(|| Rc::clone(&stored.base)),
             group: accelerator.group().clone(),
         })
     }
@@ -162,10 +149,17 @@ impl Pretrained {
         ClassifierInit { num_labels: labels.num_labels(), is_trained, weights }
     }
 
-    fn adapter_metadata(&self, lora: &Lora, is_tied: bool, usage: Usage) -> Result<MetadataFiles> {
+    fn adapter_metadata(
+        &self,
+        lora: &Lora,
+        stored: &StoredWeights,
+        parameters: &Parameters,
+        usage: Usage,
+    ) -> Result<MetadataFiles> {
         Ok(MetadataFiles {
             is_adapter: true,
-            config: peft::config(self.base.name(), lora, &self.spec, is_tied),
+            config: peft::config(self.base.name(), lora, &self.spec, stored.is_tied),
+            adapter_tensors: peft::saved_tensors(lora, &self.spec, stored, parameters),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
             processor: Vec::new(),
@@ -211,6 +205,7 @@ impl Pretrained {
             is_adapter: false,
             code_files: code_files.unwrap_or_default(),
             config: Value::Object(config),
+            adapter_tensors: Vec::new(),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),
             processor: self.processor_files()?,
@@ -234,5 +229,13 @@ fn edit_with_text_config(config: &mut Map<String, Value>, edit: impl Fn(&mut Map
     edit(config);
     if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
         edit(text_config);
+    }
+}
+
+/// Says which of the model's own parameters are trained: all, none, or an adapter's `modules_to_save`.
+pub(crate) fn trainable_beside(builder: &Builder, lora: Option<&Lora>, options: &LoadOptions) -> Builder {
+    match lora.cloned() {
+        Some(lora) => builder.trainable_where(move |name| lora.saves(name)),
+        None => builder.trainable(!options.frozen),
     }
 }

@@ -1,5 +1,6 @@
 //! A model before its weights are read.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -15,6 +16,7 @@ use crate::json_config::JsonConfig;
 use crate::lora::peft;
 use crate::quantized::StoredQuantization;
 use crate::saved::CONFIG_FILE;
+use crate::vocabulary::Vocabulary;
 use crate::weights::Weights;
 use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Usage, hub_error};
 
@@ -40,7 +42,11 @@ pub struct LoadOptions {
 pub struct Pretrained {
     pub(crate) base: ModelFiles,
     pub(crate) adapter: Option<SavedAdapter>,
+    /// The full model's config, with the size of any resized vocabulary.
     pub(crate) config: JsonConfig,
+    /// The same as its file has it.
+    stored_config: JsonConfig,
+    pub(crate) vocabulary: Vocabulary,
     pub(crate) architecture: Rc<dyn Architecture>,
     implementation: Implementation,
     pub(crate) spec: Rc<ModelSpec>,
@@ -75,7 +81,7 @@ impl Pretrained {
         });
 
         let mut usage = if let Some(adapter) = &mut adapter {
-            adapter.config.remove_absent_targets(&spec);
+            peft::read_modules(&adapter.peft_config, &mut adapter.config, &spec)?;
             Usage::read(&adapter.files)?
         } else {
             // A full model's config speaks for its head, whoever last trained it.
@@ -83,10 +89,12 @@ impl Pretrained {
         };
         let config_labels = Labels::of_config(&config)?;
         usage.labels = if spec.is_classifier() { usage.labels.or(config_labels) } else { None };
-        Ok(Self {
+        let mut model = Self {
             base,
             adapter,
+            stored_config: config.clone(),
             config,
+            vocabulary: Vocabulary::of(&spec),
             architecture,
             implementation,
             spec,
@@ -94,7 +102,9 @@ impl Pretrained {
             usage,
             stored_quantization,
             dequantizes: false,
-        })
+        };
+        model.resize_for_adapter()?;
+        Ok(model)
     }
 
     /// Who runs the model, and why.
@@ -182,25 +192,24 @@ impl Pretrained {
     }
 
     /// The adapter that these options train, once it is known to fit the model.
-    pub(crate) fn lora<'a>(&'a self, options: &'a LoadOptions) -> Result<Option<&'a Lora>> {
+    ///
+    /// Its patterns have become paths, and it trains the rows of any [added tokens](Self::add_tokens).
+    pub fn lora(&self, options: &LoadOptions) -> Result<Option<Lora>> {
+        let Some(asked) = options.lora.as_ref().or(self.adapter()) else { return Ok(None) };
+        let mut lora = asked.clone();
+        self.vocabulary.train_added_tokens(&mut lora, &self.spec);
+        let lora = lora.resolved(&self.spec)?;
         if let Some(saved) = self.adapter()
-            && let Some(asked) = &options.lora
-            && !asked.can_continue(saved, &self.spec)
+            && !lora.can_continue(&saved.resolved(&self.spec)?, &self.spec)
         {
             refuse!(
-                "the model is an adapter of rank {} and alpha {} on {}, and continuing it cannot change those. \
-                 Leave out the LoRA options, or start a new adapter from {}.",
-                saved.rank,
-                saved.alpha,
-                if saved.targets.is_empty() { "every linear layer".to_owned() } else { saved.targets.join(", ") },
+                "the model is {}, and continuing it cannot change those. Leave out the LoRA options, or start a new \
+                 adapter from {}.",
+                saved.describe(),
                 self.base.name()
             );
         }
-        let lora = options.lora.as_ref().or(self.adapter());
-        if let Some(lora) = lora {
-            lora.check(&self.spec)?;
-        }
-        Ok(lora)
+        Ok(Some(lora))
     }
 
     /// Keeps frozen weights as floats, though an adapter was trained on quantised ones, or the files are in NF4.
@@ -246,7 +255,13 @@ impl Pretrained {
             refuse!(remedy: Remedy::TrainAdapter, "quantised weights cannot be trained.");
         }
         let options = LoadOptions { quantization: self.quantization(options), ..options.clone() };
-        Ok(ModelSize::of(&self.spec, &self.config, lora, &options))
+        Ok(ModelSize::of(&self.spec, &self.config, lora.as_ref(), &options))
+    }
+
+    /// The scale of each adapted layer that has a rank or an alpha of its own, by path.
+    #[doc(hidden)]
+    pub fn lora_layer_scales(&self, options: &LoadOptions) -> Result<BTreeMap<String, f64>> {
+        Ok(self.lora(options)?.map(|lora| lora.layer_scales()).unwrap_or_default())
     }
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.
@@ -257,7 +272,7 @@ impl Pretrained {
     /// A digest of the full model's config and weights, which it downloads if need be. Checkpoints store it, so the
     /// rule must never change.
     pub fn fingerprint(&self) -> Result<String> {
-        let mut config = Value::Object(self.config.map.clone());
+        let mut config = Value::Object(self.stored_config.map.clone());
         config.sort_all_objects();
         let mut digest = Sha256::new_with_prefix(config.to_string());
         let (weights, _) = Weights::of_model(&self.base, &self.spec)?;
@@ -272,6 +287,7 @@ impl Pretrained {
 pub(crate) struct SavedAdapter {
     pub(crate) files: ModelFiles,
     pub(crate) config: Lora,
+    peft_config: JsonConfig,
 }
 
 /// What a Hub id or a folder leads to.
@@ -293,7 +309,7 @@ impl ModelLocation {
             Error::Refused(cause) => adapter_config.error(format_args!("base_model_name_or_path: {cause}")),
             other => other,
         })?;
-        Self::new(base, Some(SavedAdapter { files, config }))
+        Self::new(base, Some(SavedAdapter { files, config, peft_config: adapter_config }))
     }
 
     fn new(base: ModelFiles, adapter: Option<SavedAdapter>) -> Result<Self> {

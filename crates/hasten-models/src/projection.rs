@@ -5,6 +5,7 @@ use hasten::ops::{ExpertInput, Routing};
 use hasten::{Pass, Result, Tensor, bug};
 
 use crate::lora::LoraLayer;
+use crate::lora::experts::ExpertsLora;
 
 /// A linear layer that LoRA may have adapted.
 pub(crate) struct Projection {
@@ -32,13 +33,12 @@ impl Projection {
         });
         let base_outputs = Linear::forward_together(input, &layers)?;
         let mut outputs = Vec::new();
-        for (projection, mut output) in projections.into_iter().zip(base_outputs) {
-            if let Some(lora) = &projection.lora
-                && lora.has_dropout(pass)
-            {
-                output = lora.add_with_dropout(pass, input, output)?;
-            }
-            outputs.push(output);
+        for (Self { base_layer, lora }, output) in projections.into_iter().zip(base_outputs) {
+            outputs.push(match lora {
+                Some(lora) if lora.has_dropout(pass) => lora.add_with_dropout(pass, base_layer, input, output)?,
+                Some(lora) => lora.finish(pass, base_layer, output)?,
+                None => output,
+            });
         }
         let Ok(outputs) = outputs.try_into() else { bug!("a projection gave no output") };
         Ok(outputs)
@@ -77,11 +77,16 @@ impl Projection {
 /// A linear layer for each expert of a mixture, which LoRA may have adapted.
 pub(crate) struct ExpertProjection {
     pub(crate) base_layer: GroupedLinear,
+    pub(crate) lora: Option<ExpertsLora>,
 }
 
 impl ExpertProjection {
     /// To `[slots, out_features]`.
     pub(crate) fn forward(&self, input: ExpertInput, routing: &Routing) -> Result<Tensor> {
-        self.base_layer.forward(input, routing)
+        let output = self.base_layer.forward(input, routing)?;
+        match &self.lora {
+            Some(lora) => lora.add_to(&output, input, routing),
+            None => Ok(output),
+        }
     }
 }

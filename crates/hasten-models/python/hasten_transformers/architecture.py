@@ -55,6 +55,15 @@ class Architecture:
         if getattr(config, "rescale_every", 0):
             config.rescale_every = 0
 
+    def with_vocab_size(self, vocab_size: int) -> "Architecture":
+        resized = copy.copy(self)
+        resized.config = copy.deepcopy(self.config)
+        for config in (resized.config, getattr(resized.config, "text_config", None)):
+            for key in ("vocab_size", "decoder_vocab_size"):
+                if config is not None and key in vars(config):
+                    setattr(config, key, vocab_size)
+        return resized
+
     def skeleton(self, num_labels: int) -> Any:
         """The model with all its tensors on the meta device."""
         with torch.device("meta"):

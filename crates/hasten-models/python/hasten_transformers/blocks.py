@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from _hasten_boundary import engine
+from transformers import Cache
 
 
 @dataclass
@@ -64,6 +65,9 @@ class BlockCall:
 
     def run(self, inputs: list[Any]) -> list[Any]:
         """Gives the tensors that the block has made. With activation checkpointing, backward calls it again."""
+        if self.outcome is not None:
+            # Some models always make a cache, which now holds the first run's keys.
+            self.arguments = map_leaves(lambda leaf: None if isinstance(leaf, Cache) else leaf, self.arguments)
         args, kwargs = put_tensors(self.arguments, inputs)
         result = self.forward(*args, **kwargs)
         tensors = list(inputs)

@@ -8,7 +8,7 @@ import transformers
 from _hasten_boundary import RefusedError
 
 from .architecture import Architecture
-from .layout import Layout, input_embeddings, is_transposed
+from .layout import Layout, is_transposed
 
 # No layer has this size by chance, so it shows which dimensions count the labels.
 MARKED_NUM_LABELS = 7907
@@ -40,7 +40,7 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         "max_positions": max_positions,
         "length_limit": length_limit(layout, max_positions),
         "decoder_start_token_id": decoder_start_token(model) if is_encoder_decoder else 0,
-        "padding_idx": getattr(input_embeddings(model), "padding_idx", None),
+        "padding_idx": getattr(layout.embeddings, "padding_idx", None),
         "base_model_prefix": model.base_model_prefix,
         "table_names": [layout.table, *(name for name in layout.names[layout.table] if name not in (layout.table, head_name))],
         "head": head,

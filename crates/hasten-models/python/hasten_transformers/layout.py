@@ -20,16 +20,16 @@ class Layout:
         self.model = model
         self.modules: dict[str, Any] = dict(model.named_modules())
         first_names = {id(parameter): name for name, parameter in model.named_parameters()}
-        embeddings = input_embeddings(model)
-        self.table = next(f"{path}.weight" for path, module in self.modules.items() if module is embeddings)
-        first_names[id(embeddings.weight)] = self.table
+        self.head = None if is_classifier else self.find_head()
+        self.embeddings = self.find_embeddings()
+        self.table = next(f"{path}.weight" for path, module in self.modules.items() if module is self.embeddings)
+        first_names[id(self.embeddings.weight)] = self.table
         self.parameters: dict[str, Any] = {first_names[id(parameter)]: parameter for parameter in model.parameters()}
         # Each parameter's names. It has several if it is tied.
         self.names: dict[str, list[str]] = {name: [] for name in self.parameters}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self.names[first_names[id(parameter)]].append(name)
 
-        self.head = None if is_classifier else self.find_head()
         self.towers = self.find_towers()
         self.blocks = self.find_blocks()
         self.classifier_layers = self.find_classifier_layers() if is_classifier else []
@@ -44,6 +44,14 @@ class Layout:
             if is_head and isinstance(getattr(module, "weight", None), torch.nn.Parameter):
                 return path
         return None
+
+    def find_embeddings(self) -> Any:
+        """The table that hasten looks tokens up in. Where the encoder has its own, it is the one that the head shares."""
+        embeddings = input_embeddings(self.model)
+        if self.head is None or self.modules[self.head].weight is embeddings.weight:
+            return embeddings
+        tables = (module for module in self.modules.values() if isinstance(module, torch.nn.Embedding))
+        return next((table for table in tables if table.weight is self.modules[self.head].weight), embeddings)
 
     def find_towers(self) -> list[str]:
         """The models for images and sound within this one, which a text never reaches."""

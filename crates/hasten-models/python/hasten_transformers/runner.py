@@ -52,6 +52,7 @@ class Runner:
             self.head.forward = lambda hidden_states: self.on_head(hidden_states)
         # What `probe` finds.
         self.is_causal = False
+        self.is_changed_by_padding = False
         self.can_pick_rows = False
         self.logit_scale: float | None = None
 
@@ -112,7 +113,15 @@ class Runner:
 
     def classify(self, is_training: bool, last_tokens: list[int], rectangles: list[Any]) -> Any:
         self.set_training(is_training)
-        input_ids, mask, token_types = rectangles
+        if not self.is_changed_by_padding:
+            return self.classify_together(last_tokens, *rectangles)
+        logits = []
+        for row, length in enumerate(rectangles[1].sum(1).tolist()):
+            unpadded = [rectangle[row : row + 1, :length] for rectangle in rectangles]
+            logits.append(self.classify_together(last_tokens, *unpadded))
+        return torch.cat(logits)
+
+    def classify_together(self, last_tokens: list[int], input_ids: Any, mask: Any, token_types: Any) -> Any:
         pad_token = self.pad_token
         if pad_token is None:
             # A decoder takes each example's last token that is not padding, so any other token can be that.
@@ -131,17 +140,22 @@ class Runner:
     def probe(self) -> dict[str, bool]:
         """Finds by trial which short cuts leave the model's logits as they are. `runner.rs` has the same fields."""
         found = {} if self.is_classifier else self.probe_logits()
-        return {**found, "sees_padding": self.sees_padding()}
+        self.is_changed_by_padding = self.sees_padding()
+        return {**found, "sees_padding": self.is_changed_by_padding}
 
     def sees_padding(self) -> bool:
         """Whether an example's result depends on how far it is padded, as where a convolution looks both ways."""
         tokens = self.sample_tokens(PROBED_LENGTH)
+        end_token = getattr(self.text_config, "eos_token_id", None)
+        if self.is_classifier and isinstance(end_token, int) and end_token < self.vocab_size:
+            # BART's and T5's classifiers read the state at this token.
+            tokens.append(end_token)
         results = []
         for padding in (0, 4):
             input_ids = torch.tensor([tokens + [0] * padding], device=self.device)
             mask = (torch.arange(len(tokens) + padding, device=self.device) < len(tokens)).long()[None]
             if self.is_classifier:
-                results.append(self.classify(False, tokens[-1:], [input_ids, mask, torch.zeros_like(mask)]))
+                results.append(self.classify_together(tokens[-1:], input_ids, mask, torch.zeros_like(mask)))
             else:
                 results.append(self.call(self.inputs(input_ids, mask, input_ids, mask)).logits[:, : len(tokens)])
         return not are_close(results[0], results[1], self.tolerance())

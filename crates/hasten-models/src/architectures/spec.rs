@@ -1,6 +1,6 @@
 //! What a config says about a model, in terms that all architectures share. It is known without PyTorch.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use hasten::ops::AttentionShape;
 use hasten::{Builder, Remedy, Result, refuse};
@@ -54,10 +54,10 @@ pub(crate) struct ModelSpec {
     pub(crate) has_buffers: bool,
     /// Whether linear layers store `[in_features, out_features]`, as GPT-2's `Conv1D` does.
     pub(crate) fan_in_fan_out: bool,
-    /// Every linear layer but the head. [`Self::of`] records them.
+    /// Every linear layer but the head, with routers and experts. [`Self::of`] records them.
     pub(crate) projections: Vec<ProjectionShape>,
-    /// The stacked matrices of every mixture of experts.
-    pub(crate) experts: Vec<ExpertsShape>,
+    /// Every parameter but a language model's head. [`Self::of`] records them.
+    pub(crate) parameter_shapes: BTreeMap<String, Vec<usize>>,
     /// The elements of embedding tables other than the tokens' own that no block holds.
     pub(crate) other_table_parameters: u64,
     pub(crate) tp_plan: TensorParallelPlan,
@@ -91,7 +91,7 @@ impl ModelSpec {
         let root = LayerBuilder::root(builder.clone(), &spec, None, Some(classifier));
         architecture.build(&root, None)?;
         spec.projections = root.projections();
-        spec.experts = root.experts();
+        spec.parameter_shapes = builder.parameters().all().map(|each| (each.name().to_owned(), each.shape())).collect();
         for parameter in builder.parameters().units()[0].parameters() {
             if parameter.name().contains("embed_tokens_") {
                 spec.other_table_parameters += parameter.shape().iter().product::<usize>() as u64;
@@ -110,13 +110,19 @@ impl ModelSpec {
     }
 
     /// The name of the head's weight, where that is not the embedding table.
-    pub(crate) fn head_name(&self) -> &str {
-        self.transformers.as_ref().and_then(TransformersArchitecture::head).map_or(LM_HEAD_WEIGHT, |(name, _)| name)
+    pub(crate) fn head_name(&self) -> &'static str {
+        self.transformers.as_ref().and_then(|architecture| architecture.head_name).unwrap_or(LM_HEAD_WEIGHT)
     }
 
     pub(crate) fn head_shape(&self) -> [usize; 2] {
-        let head = self.transformers.as_ref().and_then(TransformersArchitecture::head);
-        head.map_or([self.vocab_size, self.hidden_size], |(_, shape)| shape)
+        let shape = self.transformers.as_ref().and_then(TransformersArchitecture::head_shape);
+        shape.unwrap_or([self.vocab_size, self.hidden_size])
+    }
+
+    /// The names of the embedding table and of any head, which have a row for each token.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &'static str> {
+        let head = if self.is_classifier() { None } else { Some(self.head_name()) };
+        [self.embedding_name()].into_iter().chain(head)
     }
 
     /// Each other name of the embedding table, paired with its own.
@@ -136,19 +142,34 @@ pub(crate) struct ProjectionShape {
     pub(crate) out_features: usize,
     /// Whether quantising the model rounds it.
     pub(crate) is_quantizable: bool,
-    /// Whether it is a mixture's router, which transformers keeps as a bare parameter and not as a linear layer.
-    pub(crate) is_router: bool,
+    pub(crate) kind: ProjectionKind,
 }
 
-/// One parameter that stacks a matrix for each expert.
-#[derive(Clone)]
-pub(crate) struct ExpertsShape {
-    pub(crate) name: String,
-    pub(crate) num_experts: usize,
-    pub(crate) in_features: usize,
-    pub(crate) out_features: usize,
-    /// Whether each matrix is stored as `[in_features, out_features]`.
-    pub(crate) is_transposed: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ProjectionKind {
+    Linear,
+    /// A mixture's router, which transformers keeps as a bare parameter and not as a linear layer.
+    Router,
+    /// One parameter, whose name is the path, with a matrix for each expert. `is_transposed` says that each is stored
+    /// as `[in_features, out_features]`.
+    Experts {
+        num_experts: usize,
+        is_transposed: bool,
+    },
+}
+
+impl ProjectionShape {
+    pub(crate) fn num_matrices(&self) -> usize {
+        if let ProjectionKind::Experts { num_experts, .. } = self.kind { num_experts } else { 1 }
+    }
+
+    /// The name of the parameter that holds its weights.
+    pub(crate) fn weight_name(&self) -> String {
+        match self.kind {
+            ProjectionKind::Linear | ProjectionKind::Router => format!("{}.weight", self.path),
+            ProjectionKind::Experts { .. } => self.path.clone(),
+        }
+    }
 }
 
 /// How tensor parallelism splits a model. The default is that it cannot.

@@ -65,7 +65,12 @@ impl Layers {
         let mut experts = Vec::new();
         for layer in &description.experts {
             let (builder, name) = place(layer.block, &layer.path);
-            let stacks = builder.child(name).expert_projections(layer.num_experts, layer.hidden_size, layer.intermediate_size, layer.is_transposed)?;
+            let stacks = builder.child(name).expert_projections(
+                layer.num_experts,
+                layer.hidden_size,
+                layer.intermediate_size,
+                layer.is_transposed,
+            )?;
             parameters.extend(stacks.iter().map(|stack| stack.base_layer.weight().clone()));
             experts.push(stacks);
         }

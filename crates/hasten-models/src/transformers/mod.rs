@@ -53,7 +53,7 @@ const SOURCES: &[(&str, &str)] = sources!(
     "binding",
     "runner",
     "generation",
-"tokenizer"
+    "tokenizer"
 );
 
 /// A config, and the class of transformers that runs it.
@@ -62,6 +62,8 @@ pub(crate) struct TransformersArchitecture {
     /// `Architecture`, of `architecture.py`.
     python: Object,
     description: Rc<Description>,
+    /// The name of the head's weight. `None` if the model has no layer that is its head.
+    pub(crate) head_name: Option<&'static str>,
     pub(crate) runs_own_code: bool,
     /// The files of that code, but for any that is in another repository.
     pub(crate) code_files: Vec<PathBuf>,
@@ -91,8 +93,30 @@ impl TransformersArchitecture {
         let config_file = files.require(CONFIG_FILE).map_err(hub_error)?;
         let folder = config_file.parent().unwrap_or(Path::new(".")).to_string_lossy();
         let python = module.call_method("Architecture", &[json!(folder), json!(runs_own_code)].map(Argument::Json))?;
-        let description = python_module("description")?.call_method("describe", &[Argument::Object(&python)])?;
-        Ok(Self { python, description: Rc::new(description.parse()?), runs_own_code, code_files })
+        Self::describe(python, runs_own_code, code_files)
+    }
+
+    fn describe(python: Object, runs_own_code: bool, code_files: Vec<PathBuf>) -> Result<Self> {
+        let description: Description =
+            python_module("description")?.call_method("describe", &[Argument::Object(&python)])?.parse()?;
+        let head_name = description.head.as_ref().map(|head| &*head.name.clone().leak());
+        Ok(Self { python, description: Rc::new(description), head_name, runs_own_code, code_files })
+    }
+
+    /// The same architecture with tables of another size.
+    pub(crate) fn with_vocab_size(&self, vocab_size: usize) -> Result<Self> {
+        let python = self.python.call_method("with_vocab_size", &[Argument::Json(json!(vocab_size))])?;
+        let resized = Self::describe(python, self.runs_own_code, self.code_files.clone())?;
+        let has_followed = resized.description.vocab_size == vocab_size
+            && resized.head_shape().is_none_or(|[rows, _]| rows == vocab_size);
+        if !has_followed {
+            refuse!(
+                "the tables of {} do not follow its config's vocab_size, so they cannot be resized. Use tokens that its \
+                 tokenizer already has.",
+                self.class_name()
+            );
+        }
+        Ok(resized)
     }
 
     pub(crate) fn has_own_code(config: &JsonConfig) -> Result<bool> {
@@ -104,13 +128,13 @@ impl TransformersArchitecture {
         &self.description.class_name
     }
 
-    /// The name and the shape of the head's weight. `None` if the model has no layer that is its head.
-    pub(crate) fn head(&self) -> Option<(&str, [usize; 2])> {
-        self.description.head.as_ref().map(|head| (head.name.as_str(), head.shape))
+    pub(crate) fn head_shape(&self) -> Option<[usize; 2]> {
+        self.description.head.as_ref().map(|head| head.shape)
     }
 
-    /// Whether PEFT would take a target of this name for more than projections: for another module, or for experts.
-    pub(crate) fn is_ambiguous_target(&self, name: &str) -> bool {
+    /// Whether PEFT would take the end of a projection's path for more than projections: another module, or experts.
+    pub(crate) fn has_ambiguous_name(&self, path: &str) -> bool {
+        let name = path.rsplit('.').next().unwrap_or(path);
         self.description.has_stacked_experts || self.description.other_module_names.contains(name)
     }
 

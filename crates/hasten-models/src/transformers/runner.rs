@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use hasten::torch::note;
 use hasten::torch::python::{Argument, Object, answering};
-use hasten::{Accelerator, Error, Parameter, Pass, Result, Tensor, bug, refuse};
+use hasten::{Accelerator, Error, Parameter, Pass, Remedy, Result, Sharding, Tensor, bug, refuse};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -40,14 +40,18 @@ struct Trial {
 }
 
 impl Trial {
-    fn warn(&self, class_name: &str) {
+    fn warn(&self, class_name: &str, is_classifier: bool) {
         if self.sees_later_tokens {
             note(format_args!(
                 "Warning: each token of {class_name} sees the later ones, so it can copy what it should predict. Check \
                  the config for an option such as is_decoder."
             ));
         }
-        if self.sees_padding {
+        if self.sees_padding && is_classifier {
+            note(format_args!(
+                "Notice: padding would change the outputs of {class_name}, so each example runs by itself"
+            ));
+        } else if self.sees_padding {
             note(format_args!(
                 "Warning: the outputs of {class_name} change with padding, as they do in transformers, and so with the \
                  lengths of the examples that run together. Micro-batches of one example have none."
@@ -102,7 +106,10 @@ impl Runner {
             trial => trial?.parse()?,
         };
         if accelerator.group().is_main() {
-            runner.trial.warn(class_name);
+            runner.trial.warn(class_name, model.spec.is_classifier());
+        }
+        if runner.trial.sees_padding && model.spec.is_classifier() {
+            check_blocks_may_run_for_each_example(accelerator, class_name)?;
         }
         if model.trainable_tokens.is_some() && !runner.trial.has_plain_head {
             refuse!(
@@ -137,6 +144,14 @@ impl Runner {
         seed_global_generator(pass)?;
         answering(&answer, body)
     }
+}
+
+fn check_blocks_may_run_for_each_example(accelerator: &Accelerator, class_name: &str) -> Result<()> {
+    // Ranks have different numbers of examples, and would gather the blocks different numbers of times.
+    if accelerator.sharding() == Sharding::Full {
+        refuse!(remedy: Remedy::ShardGradients, "{class_name} runs each example by itself, so its weights cannot be sharded.");
+    }
+    Ok(())
 }
 
 /// Applies a function of `[rows, columns]` to a tensor with any number of dimensions before its columns.

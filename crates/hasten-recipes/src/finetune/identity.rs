@@ -4,6 +4,8 @@
 use std::path::Path;
 use std::time::SystemTime;
 
+use std::collections::BTreeMap;
+
 use hasten::{Group, Result, Run, refuse};
 use hasten_models::ModelImpl;
 use serde::{Deserialize, Serialize};
@@ -18,6 +20,8 @@ pub(crate) const MODEL_NAME: &str = "model name";
 pub(crate) const MODEL_IMPL: &str = "model implementation";
 pub(crate) const USAGE: &str = "usage";
 pub(crate) const LORA_SCALE: &str = "LoRA scale";
+pub(crate) const LAYER_SCALES: &str = "LoRA scales by layer";
+pub(crate) const ADDED_TOKENS: &str = "list of added tokens";
 pub(crate) const TRAINED_TOKENS: &str = "trained tokens";
 pub(crate) const QUANTIZATION: &str = "quantization";
 pub(crate) const CHAT_TEMPLATE: &str = "chat template";
@@ -33,6 +37,7 @@ pub(super) const DECAYED_MATRICES: &str = "all but norms and biases";
 pub(super) struct Identity<'a> {
     plan: &'a TrainingPlan<'a>,
     digests: Digests,
+    layer_scales: BTreeMap<String, f64>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -44,7 +49,7 @@ struct Digests {
 impl<'a> Identity<'a> {
     pub(super) fn new(plan: &'a TrainingPlan<'a>, survey: &Survey) -> Result<Self> {
         let digests = Digests { model: plan.pretrained.fingerprint()?, data: survey.digest() };
-        Ok(Self { plan, digests })
+        Ok(Self { plan, digests, layer_scales: plan.pretrained.lora_layer_scales(&plan.load_options)? })
     }
 
     /// Each machine has read its own copy of the files.
@@ -71,6 +76,12 @@ impl<'a> Identity<'a> {
         if let Some(lora) = &plan.load_options.lora {
             run.identify(LORA_SCALE, lora.scale());
             run.annotate(TRAINED_TOKENS, json!(lora.trained_tokens));
+            if !self.layer_scales.is_empty() {
+                run.annotate(LAYER_SCALES, json!(self.layer_scales));
+            }
+        }
+        if !plan.flags.add_tokens.is_empty() {
+            run.identify(ADDED_TOKENS, json!(plan.flags.add_tokens));
         }
         if let Some(kind) = plan.load_options.quantization {
             run.identify(QUANTIZATION, kind);

@@ -56,7 +56,7 @@ impl Setup {
                 requirements.extend(declared.filter(|line| !line.contains("extra ==") && !line.starts_with("triton")));
                 what.push_str(" and the dependencies of PyTorch");
             }
-            let size = if lacks_dependencies { "up to 3 GB" } else { "about 200 MB" };
+            let size = if lacks_dependencies { "about 3.5 GB on Linux" } else { "about 200 MB" };
             note(format_args!("Installing {what} into {} (once; {size})", self.cache.join(&name).display()));
             pip_install(&python.executable, "--target", folder, &requirements).map_err(|cause| {
                 Error::Setup(format!(
