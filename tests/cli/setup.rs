@@ -119,6 +119,23 @@ fn what_is_missing_is_named_with_its_remedy() {
 }
 
 #[test]
+fn a_missing_transformers_is_named_with_the_way_to_get_it() {
+    let machine = Machine::with(&["python3", "c++"]);
+    machine.0.write("model/config.json", r#"{"model_type": "gpt_neox"}"#);
+    let estimate = format!("estimate-memory {}", machine.0.path("model").display());
+    machine.run(&format!("{estimate} --model-impl native"), &[]).ends(2, &["gpt_neox", "With --model-impl auto"]);
+
+    // The user's own environment is never changed.
+    let own = [("USERS_TORCH", working("torch"))];
+    machine.run(&estimate, &own).ends(2, &["gpt_neox", "python3 -m pip install 'transformers>="]);
+    assert!(!machine.calls().contains("install"));
+
+    machine.setup(&[]).json();
+    machine.run(&estimate, &[("HASTEN_OFFLINE", "1")]).ends(2, &["HASTEN_OFFLINE forbids", "hasten setup --transformers"]);
+    machine.run("setup --transformers", &[("INSTALL", "absent")]).ends(1, &["cannot install transformers", "PIP_INDEX_URL"]);
+}
+
+#[test]
 fn an_index_that_does_not_answer_is_named_with_its_remedy() {
     let index = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}/simple", index.local_addr().unwrap());

@@ -19,6 +19,8 @@ const EXCEPTIONS: &[(&str, &str)] = &[
     ("bert-generation", "its default config lets a token see later ones"),
     ("cpmant", "a token sees later ones"),
     ("deberta", "transformers' own code overflows under autocast to bf16"),
+    ("marian", "transformers trains its sinusoidal positions if the files happen to hold them"),
+    ("paligemma", "without token types, a token sees later ones"),
 ];
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from .runner import Runner, are_close
 
-CACHE_ARGUMENTS = ("cache_params", "state", "past_key_values")
+CACHE_ARGUMENTS = ("cache_params", "state", "cache", "past_key_values")
 
 
 class CacheUse(Enum):
@@ -114,6 +114,8 @@ class Decoding:
 
 
 def find_cache_use(runner: Runner) -> CacheUse:
+    if not any(name in runner.argument_names for name in CACHE_ARGUMENTS):
+        return CacheUse.NEVER
     tokens = runner.sample_tokens(12)
     if gives_same_logits(runner, CacheUse.ALWAYS, [tokens[:2], tokens[2:9]], [1, 0, 1]):
         return CacheUse.ALWAYS

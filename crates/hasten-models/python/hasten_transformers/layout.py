@@ -121,7 +121,11 @@ class Layout:
     def is_constant(self, name: str) -> bool:
         """Whether a tensor of the state dict is one that training on text never changes."""
         parameter = self.parameters.get(name)
-        return parameter is None or not parameter.requires_grad or is_within(name, self.towers)
+        if parameter is None or not parameter.is_floating_point() or is_within(name, self.towers):
+            return True
+        # `from_pretrained` makes every parameter that it loads trainable, also one that its class froze.
+        may_be_absent = self.model._keys_to_ignore_on_load_missing or []
+        return not parameter.requires_grad and any(re.search(pattern, name) for pattern in may_be_absent)
 
     def block_of(self, name: str) -> int | None:
         """The index of the block that a parameter belongs to. One that several blocks share belongs to none."""

@@ -65,6 +65,8 @@ class Runner:
 
     def call(self, inputs: dict[str, Any], on_head: Callable[[Any], Any] | None = None) -> Any:
         self.on_head = on_head or self.run_head
+        if "use_cache" in self.argument_names:
+            inputs = {"use_cache": False, **inputs}
         try:
             return self.model(**inputs, return_dict=True)
         finally:
