@@ -24,6 +24,13 @@ def test_a_model_is_trained_on_two_processes_and_run(tmp_path: Path, capsys: pyt
     assert len(answer["token_ids"]) == 3
 
 
+def test_transformers_runs_a_model_in_the_packages_own_python(tmp_path: Path) -> None:
+    job = {**JOB, "max_steps": 2, "dropout": 0}
+    report = hasten.finetune(**job, output=tmp_path / "out", model_impl="transformers")
+    assert report["model_impl"] == "transformers"
+    assert report["loss"] == pytest.approx(hasten.finetune(**job, output=tmp_path / "native")["loss"], abs=1e-4)
+
+
 def test_a_refusal_is_a_value_error_with_its_words(tmp_path: Path) -> None:
     with pytest.raises(ValueError, match=r"^there is no option `learning_speed`"):
         hasten.finetune(**JOB, output=tmp_path, learning_speed=1)

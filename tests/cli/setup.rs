@@ -121,6 +121,7 @@ fn what_is_missing_is_named_with_its_remedy() {
 #[test]
 fn a_missing_transformers_is_named_with_the_way_to_get_it() {
     let machine = Machine::with(&["python3", "c++"]);
+    std::fs::create_dir(machine.0.path("model")).unwrap();
     machine.0.write("model/config.json", r#"{"model_type": "gpt_neox"}"#);
     let estimate = format!("estimate-memory {}", machine.0.path("model").display());
     machine.run(&format!("{estimate} --model-impl native"), &[]).ends(2, &["gpt_neox", "With --model-impl auto"]);
@@ -131,8 +132,12 @@ fn a_missing_transformers_is_named_with_the_way_to_get_it() {
     assert!(!machine.calls().contains("install"));
 
     machine.setup(&[]).json();
-    machine.run(&estimate, &[("HASTEN_OFFLINE", "1")]).ends(2, &["HASTEN_OFFLINE forbids", "hasten setup --transformers"]);
-    machine.run("setup --transformers", &[("INSTALL", "absent")]).ends(1, &["cannot install transformers", "PIP_INDEX_URL"]);
+    machine
+        .run(&estimate, &[("HASTEN_OFFLINE", "1")])
+        .ends(2, &["HASTEN_OFFLINE forbids", "hasten setup --transformers"]);
+    machine
+        .run("setup --transformers", &[("INSTALL", "absent")])
+        .ends(1, &["cannot install transformers", "PIP_INDEX_URL"]);
 }
 
 #[test]

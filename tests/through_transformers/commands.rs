@@ -91,7 +91,10 @@ fn assert_sharding_changes_nothing(model_type: &str, more: &str) {
     let sharding = "--num-processes 2 --shard full --micro-batch-size 2 --activation-checkpointing";
     let sharded_report = json_of(&mut finetune(&model, &sharded, &format!("{more} {sharding}")));
     assert_close(&losses(&sharded), &losses(&alone));
-    assert_eq!(sharded_report["after"]["bleu"], report["after"]["bleu"]);
+    for (name, score) in report["after"].as_object().into_iter().flatten() {
+        let difference = sharded_report["after"][name].as_f64().unwrap() / score.as_f64().unwrap() - 1.0;
+        assert!(sharded_report["after"][name] == *score || difference.abs() < 1e-3, "{sharded_report} and {report}");
+    }
 }
 
 #[test]

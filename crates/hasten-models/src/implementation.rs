@@ -3,7 +3,7 @@
 use std::fmt;
 use std::rc::Rc;
 
-use hasten::{Error, Problem, Remedy, Result, refuse};
+use hasten::{Error, Problem, Remedy, Result};
 use hasten_hub::ModelFiles;
 use serde::{Deserialize, Serialize};
 
@@ -72,13 +72,16 @@ pub(crate) fn choose(
             outcome => return outcome,
         },
     };
-    let architecture = match TransformersArchitecture::open(files, config, runs_own_code) {
+    let opened = TransformersArchitecture::open(files, config, runs_own_code).map_err(|error| match error {
+        // Python's exceptions here come from the config.
+        Error::Torch { message, .. } => Error::refused(format!("building {} fails with {message}", files.name())),
+        other => other,
+    });
+    let architecture = match opened {
         Ok(architecture) => architecture,
         Err(Error::Refused(problem)) if options.model_impl.is_none() && !runs_own_code => {
             return Err(Error::Refused(problem.context(format_args!("{reason}. Nor can transformers run it"))));
         }
-        // Python's exceptions here come from the config.
-        Err(Error::Torch { message, .. }) => refuse!("transformers cannot build {}: {message}", files.name()),
         Err(error) => return Err(error),
     };
     let description = format!("{architecture} ({reason})");

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use hasten_plan::{
     BatchPlan, Decay, MAX_BUCKETS, Rounding, Schedule, length_buckets, rounded_buckets, split_by_budget,
+    split_into_rectangles,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -98,6 +99,13 @@ fn any_example_is_as_likely_to_come_first() {
 #[test]
 fn micro_batches_are_even() {
     assert_eq!(split_by_budget(&[10; 6], 50), [0..3, 3..6]);
+}
+
+#[test]
+fn padded_micro_batches_bound_their_area_and_their_padding() {
+    let sizes = [90, 30, 30, 28, 10, 9];
+    assert_eq!(split_into_rectangles(&sizes, 60, usize::MAX), [0..1, 1..3, 3..5, 5..6]);
+    assert_eq!(split_into_rectangles(&sizes, 1000, 20), [0..1, 1..4, 4..6]);
 }
 
 #[test]

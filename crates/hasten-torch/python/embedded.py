@@ -125,7 +125,17 @@ def stdout_to_stderr() -> "Iterator[None]":
 
 REQUESTS: "dict[str, Callable[..., Any]]" = {
     request.__name__: request
-    for request in (start, allow_torch, add_module, set_variables, import_module, has_backend, join_groups, leave_groups, run_exit_functions)
+    for request in (
+        start,
+        allow_torch,
+        add_module,
+        set_variables,
+        import_module,
+        has_backend,
+        join_groups,
+        leave_groups,
+        run_exit_functions,
+    )
 }
 
 

@@ -17,6 +17,15 @@ fn a_folder_serves_its_files_under_its_canonical_name() {
 }
 
 #[test]
+fn pythons_bare_infinity_is_read_in_transformers_form() {
+    let (_folder, files) =
+        folder_with(&[("config.json", r#"{"limit": [-Infinity, Infinity], "note": "\"Infinity\\"}"#)]);
+    let config = files.json("config.json").unwrap().unwrap();
+    assert_eq!(config["limit"].to_string(), r#"[{"__float__":"-Infinity"},{"__float__":"Infinity"}]"#);
+    assert_eq!(config["note"], "\"Infinity\\");
+}
+
+#[test]
 fn malformed_json_is_located() {
     let (_folder, files) = folder_with(&[("config.json", "{\n  \"a\": ,\n}"), ("list.json", "[]")]);
     assert_refused(files.json("config.json"), &[files.name(), "config.json", "line 2 column 8"]);

@@ -117,9 +117,9 @@ def built_in_class(config: Any, folder: str) -> tuple[Any, bool]:
     classifier = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(model_type)
 
     # BERT's kin have a causal class too, which sees later tokens unless the config makes it a decoder.
-    is_encoder = (
-        model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or model_type == "xlnet"
-    ) and not any(getattr(config, key, False) for key in ("is_decoder", "is_encoder_decoder", "causal"))
+    is_encoder = (model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or model_type == "xlnet") and not any(
+        getattr(config, key, False) for key in ("is_decoder", "is_encoder_decoder", "causal")
+    )
     if classifier and (was_saved_as_classifier(config) or is_encoder or not language_models):
         return getattr(transformers, classifier), True
     if not language_models:

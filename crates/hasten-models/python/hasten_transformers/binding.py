@@ -11,7 +11,6 @@ from _hasten_boundary import RefusedError, engine
 from .blocks import map_leaves, run_as_unit
 from .layout import Layout, is_within
 
-
 # The methods and properties of a tensor that read none of its elements.
 METADATA = {"device", "dim", "dtype", "is_cuda", "is_floating_point", "is_meta", "ndim", "numel", "shape", "size"}
 SMALL_WEIGHT = 1 << 12
@@ -48,7 +47,9 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_leaves(lambda leaf: leaf.as_floats() if isinstance(leaf, cls) else leaf, (args, kwargs or {}))
+        args, kwargs = map_leaves(
+            lambda leaf: leaf.as_floats() if isinstance(leaf, cls) else leaf, (args, kwargs or {})
+        )
         return function(*args, **kwargs)
 
 
@@ -93,7 +94,9 @@ class Binding:
             layout.modules[path].forward = functools.partial(run_experts, index, layout.modules[path])
         for index, path in enumerate(layout.blocks):
             block = layout.modules[path]
-            block.forward = functools.partial(run_as_unit, index, functools.partial(self.run_block, index, block.forward))
+            block.forward = functools.partial(
+                run_as_unit, index, functools.partial(self.run_block, index, block.forward)
+            )
 
     def bind_tensors(self, constants: dict[str, Any]) -> None:
         """`constants` are what the files hold besides hasten's parameters."""

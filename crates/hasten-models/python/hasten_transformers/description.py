@@ -42,7 +42,10 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         "decoder_start_token_id": decoder_start_token(model) if is_encoder_decoder else 0,
         "padding_idx": getattr(layout.embeddings, "padding_idx", None),
         "base_model_prefix": model.base_model_prefix,
-        "table_names": [layout.table, *(name for name in layout.names[layout.table] if name not in (layout.table, head_name))],
+        "table_names": [
+            layout.table,
+            *(name for name in layout.names[layout.table] if name not in (layout.table, head_name)),
+        ],
         "head": head,
         "is_head_tied": head is None or head_name in layout.names[layout.table],
         "classifier_layers": sorted(layout.classifier_layers, key=lambda path: counts_labels(layout.modules[path])),

@@ -103,7 +103,9 @@ class Decoding:
             inputs.update(input_ids=encoder_ids, attention_mask=self.encoder_mask, decoder_input_ids=input_ids)
         else:
             encoder_outputs = BaseModelOutput(last_hidden_state=self.encoder_states)
-            inputs.update(encoder_outputs=encoder_outputs, attention_mask=self.encoder_mask, decoder_input_ids=input_ids)
+            inputs.update(
+                encoder_outputs=encoder_outputs, attention_mask=self.encoder_mask, decoder_input_ids=input_ids
+            )
 
         last_rows = torch.arange(1, count + 1, device=input_ids.device) * length - 1
         logits, outputs = self.runner.logits(inputs, last_rows)
@@ -120,7 +122,9 @@ def find_cache_use(runner: Runner) -> CacheUse:
     if gives_same_logits(runner, CacheUse.ALWAYS, [tokens[:2], tokens[2:9]], [1, 0, 1]):
         return CacheUse.ALWAYS
     # A rank that dropped its cache would run the encoder again, and the others would not.
-    if not runner.is_encoder_decoder and gives_same_logits(runner, CacheUse.UNPADDED, [tokens[:3], tokens[3:6]], [0, 1]):
+    if not runner.is_encoder_decoder and gives_same_logits(
+        runner, CacheUse.UNPADDED, [tokens[:3], tokens[3:6]], [0, 1]
+    ):
         return CacheUse.UNPADDED
     return CacheUse.NEVER
 

@@ -46,7 +46,7 @@ class Layout:
         return None
 
     def find_embeddings(self) -> Any:
-        """The table that hasten looks tokens up in. Where the encoder has its own, it is the one that the head shares."""
+        """The table that hasten looks tokens up in. If the encoder has its own, it is the one that the head shares."""
         embeddings = input_embeddings(self.model)
         if self.head is None or self.modules[self.head].weight is embeddings.weight:
             return embeddings
@@ -151,7 +151,9 @@ def input_embeddings(model: Any) -> Any:
     except NotImplementedError:
         embeddings = None
     if not isinstance(getattr(embeddings, "weight", None), torch.nn.Parameter):
-        raise RefusedError(f"{type(model).__name__} has no table of token embeddings. Choose a model that reads tokens.")
+        raise RefusedError(
+            f"{type(model).__name__} has no table of token embeddings. Choose a model that reads tokens."
+        )
     return embeddings
 
 
