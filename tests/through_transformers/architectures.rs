@@ -20,7 +20,10 @@ const EXCEPTIONS: &[(&str, &str)] = &[
     ("cpmant", "a token sees later ones"),
     ("deberta", "transformers' own code overflows under autocast to bf16"),
     ("marian", "transformers trains its sinusoidal positions if the files happen to hold them"),
+    ("moshi", "past its window, transformers' cache and its whole forward pass disagree"),
     ("paligemma", "without token types, a token sees later ones"),
+    ("prophetnet", "a token sees later ones"),
+    ("squeezebert", "it has no linear layer to adapt"),
 ];
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;

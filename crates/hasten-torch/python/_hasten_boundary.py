@@ -42,11 +42,11 @@ def start(call_rust: Callable[..., Any]) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def load_package(name: str, sources: list[tuple[str, str]], variables: dict[str, str]) -> types.ModuleType:
-    """Makes a package of modules, each of which imports only those before it. The variables are set first."""
+def load_package(name: str, sources: list[tuple[str, str]], hidden: list[str]) -> types.ModuleType:
+    """Makes a package of modules, each of which imports only those before it. `hidden` ones seem not to exist."""
     if name in sys.modules:
         return sys.modules[name]
-    os.environ.update(variables)
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     package = types.ModuleType(name)
     package.__path__ = []
     sys.modules[name] = package

@@ -32,8 +32,8 @@ class Architecture:
         find_class = own_class if runs_own_code else built_in_class
         self.model_class, self.is_classifier = find_class(self.config, folder)
         # A text model's class may stand for a wrapper's model type, and then takes that part of the config.
-        if not isinstance(self.config, self.model_class.config_class or object):
-            self.config = self.config.get_text_config()
+        if type(getattr(self.config, "text_config", None)) is self.model_class.config_class:
+            self.config = self.config.text_config
 
     def adapt(self, config: Any) -> None:
         # A config could name a kernel on the Hub here, which is code.
@@ -89,7 +89,8 @@ class Architecture:
             for part in with_sub_configs(config):
                 for key, value in vars(part).items():
                     if DROPOUT_KEY.search(key) and type(value) in (float, int):
-                        setattr(part, key, dropout)
+                        # Some configs declare a rate of 0 as an integer, and would refuse a fraction.
+                        vars(part)[key] = dropout
         return self.model_class._from_config(config, dtype=dtype)
 
 

@@ -128,8 +128,9 @@ def decoder_start_token(model: Any) -> int:
     """The token that the model itself puts before its labels."""
     config = model.config
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        # mBART's kin start with the labels' last token.
         end = getattr(config, "eos_token_id", None)
-        labels = torch.tensor([[0, end if isinstance(end, int) else 0]])
+        labels = torch.full((1, 2), end if isinstance(end, int) else 0)
         return int(model.prepare_decoder_input_ids_from_labels(labels=labels)[0, 0])
     for key in ("decoder_start_token_id", "bos_token_id", "pad_token_id"):
         if isinstance(token := getattr(config, key, None), int):

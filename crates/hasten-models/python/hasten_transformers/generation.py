@@ -16,8 +16,9 @@ CACHE_ARGUMENTS = ("cache_params", "state", "cache", "past_key_values")
 
 
 class CacheUse(Enum):
+    """`decoding.rs` has the same."""
+
     NEVER = "never"
-    # For prompts of one length, until they are reordered.
     UNPADDED = "unpadded"
     ALWAYS = "always"
 
@@ -25,9 +26,9 @@ class CacheUse(Enum):
 class Decoding:
     """Some sequences that are being generated. Each call runs every block of the decoder once."""
 
-    def __init__(self, runner: Runner, use: CacheUse, sequences: list[list[int]], sources: list[list[int]]) -> None:
+    def __init__(self, runner: Runner, use: str, sequences: list[list[int]], sources: list[list[int]]) -> None:
         self.runner = runner
-        self.use = use
+        self.use = CacheUse(use)
         self.sequences = sequences
         # What the encoder reads for each sequence. Empty if the model has none.
         self.sources = sources
@@ -115,33 +116,21 @@ class Decoding:
         return logits
 
 
-def find_cache_use(runner: Runner) -> CacheUse:
+def gives_same_logits(runner: Runner, use: str) -> bool:
+    """Whether this use of the cache gives the logits that no cache does. A cache that is unlike most may also raise."""
     if not any(name in runner.argument_names for name in CACHE_ARGUMENTS):
-        return CacheUse.NEVER
-    tokens = runner.sample_tokens(12)
-    if gives_same_logits(runner, CacheUse.ALWAYS, [tokens[:2], tokens[2:9]], [1, 0, 1]):
-        return CacheUse.ALWAYS
-    # A rank that dropped its cache would run the encoder again, and the others would not.
-    if not runner.is_encoder_decoder and gives_same_logits(
-        runner, CacheUse.UNPADDED, [tokens[:3], tokens[3:6]], [0, 1]
-    ):
-        return CacheUse.UNPADDED
-    return CacheUse.NEVER
+        return False
+    tokens = runner.sample_tokens(9)
+    if CacheUse(use) is CacheUse.ALWAYS:
+        prompts, rows = [tokens[:2], tokens[2:]], [1, 0, 1]
+    else:
+        prompts, rows = [tokens[:3], tokens[3:6]], [0, 1]
 
-
-def gives_same_logits(runner: Runner, use: CacheUse, prompts: list[list[int]], rows: list[int]) -> bool:
-    def two_steps(use: CacheUse) -> Any:
+    def two_steps(use: str) -> Any:
         if runner.is_encoder_decoder:
             decoding = Decoding(runner, use, [prompt[:1] for prompt in prompts], prompts)
         else:
             decoding = Decoding(runner, use, prompts, [])
-        logits = [decoding.prefill(), decoding.decode(rows, runner.sample_tokens(len(rows)))]
-        return torch.cat(logits)
+        return torch.cat([decoding.prefill(), decoding.decode(rows, tokens[: len(rows)])])
 
-    expected = two_steps(CacheUse.NEVER)
-    try:
-        logits = two_steps(use)
-    # A model whose cache works otherwise than most may fail in any way.
-    except Exception:
-        return False
-    return are_close(expected, logits, runner.tolerance())
+    return are_close(two_steps(CacheUse.NEVER.value), two_steps(use), runner.tolerance())

@@ -3,11 +3,22 @@
 use std::cell::OnceCell;
 
 use hasten::torch::python::{Argument, Object};
-use hasten::{Pass, Result, Tensor, bug};
+use hasten::{Error, Pass, Result, Tensor, bug};
+use serde::Serialize;
 use serde_json::json;
 
 use super::{Runner, python_module};
 use crate::Model;
+
+/// When a model's own cache gives the right logits. Without it, each step reads the whole sequences again.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum CacheUse {
+    Never,
+    /// For prompts of one length, until they are reordered.
+    Unpadded,
+    Always,
+}
 
 pub(crate) struct Decoding<'a> {
     runner: &'a Runner,
@@ -28,18 +39,13 @@ impl<'a> Decoding<'a> {
         sequences: &[&[u32]],
         sources: &[Vec<u32>],
     ) -> Result<Tensor> {
-        let module = python_module("generation")?;
-        let runner = Argument::Object(&self.runner.python);
-        let cache_use = if let Some(known) = self.runner.cache_use.get() {
-            known
-        } else {
-            let trial = || module.call_method("find_cache_use", std::slice::from_ref(&runner));
-            let found = self.runner.answering(model, pass, 1, trial)?;
-            self.runner.cache_use.get_or_init(|| found)
+        let cache_use = match self.runner.cache_use.get() {
+            Some(known) => known,
+            None => self.find_cache_use(model, pass)?,
         };
-        let arguments =
-            [runner, Argument::Object(cache_use), Argument::Json(json!(sequences)), Argument::Json(json!(sources))];
-        let python = module.call_method("Decoding", &arguments)?;
+        self.runner.cache_use.set(Some(cache_use));
+        let arguments = [Argument::Object(&self.runner.python), Argument::Json(json!(cache_use)), Argument::Json(json!(sequences)), Argument::Json(json!(sources))];
+        let python = python_module("generation")?.call_method("Decoding", &arguments)?;
         let python = self.python.get_or_init(|| python);
         self.runner.answering(model, pass, sequences.len(), || python.call_method("prefill", &[])?.tensor())
     }
@@ -53,6 +59,26 @@ impl<'a> Decoding<'a> {
     /// Forgets all but each sequence's first token.
     pub(crate) fn crop_to_first_token(&self) -> Result<()> {
         self.python()?.call_method("crop_to_first_token", &[]).map(drop)
+    }
+
+    fn find_cache_use(&self, model: &Model, pass: &Pass) -> Result<CacheUse> {
+        if self.gives_same_logits(model, pass, CacheUse::Always)? {
+            return Ok(CacheUse::Always);
+        }
+        // A rank that dropped its cache would run the encoder again, and the others would not.
+        if !model.spec.is_encoder_decoder && self.gives_same_logits(model, pass, CacheUse::Unpadded)? {
+            return Ok(CacheUse::Unpadded);
+        }
+        Ok(CacheUse::Never)
+    }
+
+    fn gives_same_logits(&self, model: &Model, pass: &Pass, cache_use: CacheUse) -> Result<bool> {
+        let arguments = [Argument::Object(&self.runner.python), Argument::Json(json!(cache_use))];
+        let trial = || python_module("generation")?.call_method("gives_same_logits", &arguments)?.parse();
+        match self.runner.answering(model, pass, 1, trial) {
+            Err(Error::Torch { .. }) => Ok(false),
+            outcome => outcome,
+        }
     }
 
     fn python(&self) -> Result<&Object> {

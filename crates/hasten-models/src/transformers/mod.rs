@@ -183,8 +183,8 @@ impl Architecture for TransformersArchitecture {
 }
 
 fn python_module(name: &str) -> Result<Object> {
-    // transformers would otherwise download kernels from the Hub, and run them.
-    load_package("hasten_transformers", SOURCES, &[("USE_HUB_KERNELS", "0")])?.attribute(name)
+    // With the package `kernels`, transformers would download kernels from the Hub and run them, whatever it is told.
+    load_package("hasten_transformers", SOURCES, &["kernels"])?.attribute(name)
 }
 
 /// A spec's names are constants in every other architecture. These are a few bytes for each model that is opened.

@@ -1,6 +1,6 @@
 //! Running transformers' forward pass on hasten's parameters.
 
-use std::cell::OnceCell;
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -10,6 +10,7 @@ use hasten::{Accelerator, Error, Parameter, Pass, Remedy, Result, Sharding, Tens
 use serde::Deserialize;
 use serde_json::json;
 
+use super::decoding::CacheUse;
 use super::layers::seed_global_generator;
 use super::rectangle::Rectangle;
 use super::{Decoding, Layers, python_module};
@@ -22,8 +23,8 @@ pub(crate) struct Runner {
     pub(super) python: Object,
     layers: Rc<Layers>,
     trial: Trial,
-    /// `CacheUse`, of `generation.py`, once the first generation has found it.
-    pub(super) cache_use: OnceCell<Object>,
+    /// `None` until the first generation.
+    pub(super) cache_use: Cell<Option<CacheUse>>,
 }
 
 /// What `Runner.probe` finds.
@@ -98,7 +99,7 @@ impl Runner {
         };
         let python = answering(&give_parameter, || python_module("runner")?.call_method("Runner", &arguments))?;
 
-        let mut runner = Self { python, layers, trial: Trial::default(), cache_use: OnceCell::new() };
+        let mut runner = Self { python, layers, trial: Trial::default(), cache_use: Cell::new(None) };
         let class_name = architecture.class_name();
         let probe = |pass: &Pass| runner.answering(model, pass, 1, || runner.python.call_method("probe", &[]));
         runner.trial = match accelerator.evaluate(probe) {

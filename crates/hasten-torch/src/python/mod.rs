@@ -5,7 +5,7 @@ mod object;
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 pub use self::callback::answering;
 use self::object::Api;
@@ -66,15 +66,14 @@ fn start() -> Result<Runtime> {
 
 /// Makes a package from the sources of its modules, each of which imports only those before it.
 ///
-/// `variables` are put into the environment first. A package that has been made is not made again.
-pub fn load_package(name: &str, sources: &[(&str, &str)], variables: &[(&str, &str)]) -> Result<Object> {
+/// From then on, the `hidden` modules seem not to be installed. A package that has been made is not made again.
+pub fn load_package(name: &str, sources: &[(&str, &str)], hidden: &[&str]) -> Result<Object> {
     static LOADING: Mutex<()> = Mutex::new(());
     let _one_loader = LOADING.lock().unwrap_or_else(PoisonError::into_inner);
     start_with_transformers()?;
     let runtime = runtime();
     runtime.boundary.call_method("start", &[Argument::Object(&callback::function()?)])?;
-    let variables: Map<String, Value> = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-    let arguments = [json!(name), json!(sources), variables.into()];
+    let arguments = [json!(name), json!(sources), json!(hidden)];
     runtime.boundary.call_method("load_package", &arguments.map(Argument::Json))
 }
 
