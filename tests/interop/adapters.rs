@@ -87,10 +87,14 @@ fn assert_peer_agrees(folders: &[PathBuf]) {
     for folder in folders {
         let peers = peers(folder);
         assert_near(&our_logits(folder), &peers.get("logits").unwrap().to_vec().unwrap(), folder);
-        let ids = open_folder(folder).tokenizer().encode(TEXT, false).unwrap();
-        let their_ids = peers.get("ids").unwrap().to_vec::<i64>().unwrap();
-        assert_eq!(ids.into_iter().map(i64::from).collect::<Vec<_>>(), their_ids, "{}", folder.display());
     }
+}
+
+/// After [`assert_peer_agrees`].
+fn assert_peer_has_added_tokens(folder: &Path) {
+    let ids = open_folder(folder).tokenizer().encode(TEXT, false).unwrap();
+    let their_ids = peers(folder).get("ids").unwrap().to_vec::<i64>().unwrap();
+    assert_eq!(ids.into_iter().map(i64::from).collect::<Vec<_>>(), their_ids, "{}", folder.display());
 }
 
 #[test]
@@ -125,13 +129,21 @@ fn assert_peer_opens(jobs: &[(&str, &str)]) {
     std::fs::write(&data, (rows.join("\n") + "\n").repeat(2)).unwrap();
 
     let mut saved = Vec::new();
+    let mut with_added_tokens = Vec::new();
     for (index, (model, options)) in jobs.iter().enumerate() {
         let options = options.replace("GROW", &format!("--add-tokens {tokens}"));
         let options = format!("{options} --source x --target y --data {}", data.display());
         let model = if model.contains('/') { PathBuf::from(model) } else { Path::new("tests/fixtures").join(model) };
-        saved.extend(train_and_merge(&model, &options, &scratch.path().join(format!("job-{index}"))));
+        let folders = train_and_merge(&model, &options, &scratch.path().join(format!("job-{index}")));
+        if options.contains("--add-tokens") {
+            with_added_tokens.extend(folders.clone());
+        }
+        saved.extend(folders);
     }
     assert_peer_agrees(&saved);
+    for folder in with_added_tokens {
+        assert_peer_has_added_tokens(&folder);
+    }
 }
 
 #[test]

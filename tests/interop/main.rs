@@ -34,7 +34,7 @@ fn python(script: &str) -> Command {
     let mut command = Command::new(
         std::env::var_os("PEER_PYTHON").expect("set PEER_PYTHON to a Python that has transformers and PEFT"),
     );
-    command.arg(format!("tests/python/{script}"));
+    command.env("HF_HUB_DISABLE_PROGRESS_BARS", "1").arg(format!("tests/python/{script}"));
     command
 }
 
