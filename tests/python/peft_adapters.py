@@ -76,17 +76,17 @@ def make(folder: Path, base: str, options: dict[str, Any]) -> None:
 @torch.no_grad()
 def open_saved(folder: Path) -> None:
     config = folder / "adapter_config.json"
-    vocab_size = json.loads((folder / "request.json").read_text())["vocab_size"]
+    request = json.loads((folder / "request.json").read_text())
     if config.exists() and folder.name.endswith("continued"):
         # Its user resized the model, and not by its tokenizer, which is what PEFT's own loader goes by.
         base = load(json.loads(config.read_text())["base_model_name_or_path"], dtype=torch.float32)
-        base.resize_token_embeddings(vocab_size)
+        base.resize_token_embeddings(request["vocab_size"])
         model = peft.PeftModel.from_pretrained(base, str(folder)).eval()
     else:
         model = open_model(folder)
-    _, logits = forward(model, examples_for(model))
-    text = json.loads((folder / "request.json").read_text())["text"]
-    ids = hf.AutoTokenizer.from_pretrained(folder).encode(text, add_special_tokens=False)
+    # Each example alone, because in a batch the longest would choose LongRoPE's frequencies for all.
+    logits = torch.cat([forward(model, [example])[1] for example in examples_for(model)])
+    ids = hf.AutoTokenizer.from_pretrained(folder).encode(request["text"], add_special_tokens=False)
     save_file({"logits": logits, "ids": torch.tensor(ids)}, folder / "peer.safetensors")
 
 
