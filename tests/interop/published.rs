@@ -100,6 +100,8 @@ fn bart_large_cnn() {
 #[test]
 #[ignore = "a large download: .ci/long-checks runs it"]
 fn granite4() {
+    tokens::assert_same_ids("ibm-granite/granite-4.0-350m");
+    tokens::assert_same_conversation("ibm-granite/granite-4.0-350m");
     numbers_agree("ibm-granite/granite-4.0-350m");
     texts_agree("ibm-granite/granite-4.0-350m", false);
 }
@@ -107,5 +109,6 @@ fn granite4() {
 #[test]
 #[ignore = "a large download: .ci/long-checks runs it"]
 fn modernbert() {
+    tokens::assert_same_ids("answerdotai/ModernBERT-base");
     numbers_agree("answerdotai/ModernBERT-base");
 }

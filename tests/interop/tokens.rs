@@ -21,7 +21,7 @@ fn ids(kind: &str, model: &str, input: &Value) -> Value {
     serde_json::from_str(&run(python("token_ids.py").args([kind, model, &input.to_string()]))).unwrap()
 }
 
-fn assert_same_conversation(model: &str) {
+pub(crate) fn assert_same_conversation(model: &str) {
     let messages = json!([
         { "role": "system", "content": "Be brief." },
         { "role": "user", "content": "Where is the train?" },
@@ -37,17 +37,38 @@ fn assert_same_conversation(model: &str) {
     assert_eq!(plan["first_record"][0]["ids"], ids("chat", model, &messages), "{model}");
 }
 
+pub(crate) fn assert_same_ids(name: &str) {
+    let model = open(name);
+    let theirs = ids("texts", name, &json!(TEXTS));
+    for (at, text) in TEXTS.into_iter().enumerate() {
+        assert_eq!(json!(model.tokenizer().encode(text, true).unwrap()), theirs[at], "{name}: {text:?}");
+    }
+}
+
 #[test]
 fn published_tokenizers_that_transformers_rebuilds() {
     let models =
         ["google-t5/t5-small", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"];
     for name in models {
-        let model = open(name);
-        let theirs = ids("texts", name, &json!(TEXTS));
-        for (at, text) in TEXTS.into_iter().enumerate() {
-            assert_eq!(json!(model.tokenizer().encode(text, true).unwrap()), theirs[at], "{name}: {text:?}");
-        }
+        assert_same_ids(name);
     }
+}
+
+#[test]
+#[ignore = "slow: .ci/long-checks runs it"]
+fn each_family_follows_or_overrules_the_tokenizers_class() {
+    let scratch = tempfile::tempdir().unwrap();
+    let texts = [&TEXTS[..], &["It'S 1234.\n\n \u{939}\u{93f}\u{902}, e\u{301}<s>Hi"]].concat();
+    let theirs = ids("families", scratch.path().to_str().unwrap(), &json!(texts));
+    let theirs = theirs.as_object().unwrap();
+    assert!(theirs.len() > 100);
+    let differs = |name: &&String| {
+        let files = Hub::from_env().unwrap().open(scratch.path().join(name).to_str().unwrap()).unwrap();
+        let tokenizer = hasten_models::Tokenizer::load(&files).unwrap();
+        let ours: Vec<_> = texts.iter().map(|text| tokenizer.encode(text, false).unwrap()).collect();
+        json!(ours) != theirs[*name]
+    };
+    assert_eq!(theirs.keys().filter(differs).collect::<Vec<_>>(), Vec::<&String>::new());
 }
 
 #[test]

@@ -1,7 +1,9 @@
 """Prints transformers' ids as JSON.
 
 Usage: token_ids.py texts MODEL JSON, for a list of texts. Or token_ids.py chat MODEL JSON, for one conversation. Or
-token_ids.py old-llama FOLDER, which writes a model whose tokenizer.json has the form that Llama 2 was published in.
+token_ids.py old-llama FOLDER, which writes a model whose tokenizer.json has the form that Llama 2 was published in. Or
+token_ids.py families FOLDER JSON, which writes a folder for each family and tokenizer class, and gives the texts' ids by
+its name.
 """
 
 import json
@@ -10,6 +12,7 @@ import sys
 from pathlib import Path
 
 import transformers as hf
+from make_families import FAMILIES
 from tokenizers import Tokenizer, normalizers
 
 TESTS = Path(__file__).parents[1]
@@ -28,10 +31,33 @@ def write_old_llama(folder: Path) -> None:
     shutil.copy(TESTS / "formats/llama/tokenizer.model", folder)
 
 
+def ids_of_each_family(root: Path, texts: list[str]) -> dict[str, list[list[int]]]:
+    """Each file's steps are not those that its class would build."""
+    write_old_llama(root / "llama")
+    byte_level = Path(hf.utils.cached_file("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
+    files = dict.fromkeys(["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "PreTrainedTokenizerFast"], byte_level)
+    files["LlamaTokenizer"] = root / "llama/tokenizer.json"
+    ids = {}
+    for family in [*FAMILIES, "mistral", "qwen2", "qwen3"]:
+        for tokenizer_class, file in files.items():
+            if family.startswith("qwen") and file != byte_level:
+                continue
+            folder = root / f"{family}-{tokenizer_class}"
+            folder.mkdir()
+            shutil.copy(TESTS / "fixtures" / family / "config.json", folder)
+            shutil.copy(file, folder / "tokenizer.json")
+            (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class}))
+            ids[folder.name] = hf.AutoTokenizer.from_pretrained(folder)(texts, add_special_tokens=False)["input_ids"]
+    return ids
+
+
 def main() -> None:
     command, name, *rest = sys.argv[1:]
     if command == "old-llama":
         write_old_llama(Path(name))
+        return
+    if command == "families":
+        print(json.dumps(ids_of_each_family(Path(name), json.loads(rest[0]))))
         return
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     encode = tokenizer if command == "texts" else tokenizer.apply_chat_template

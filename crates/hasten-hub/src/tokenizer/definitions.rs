@@ -174,3 +174,25 @@ pub(super) fn byte_level_steps(config: &JsonObject) -> Value {
         json!({"type": "ByteLevel", "add_prefix_space": flag(config, "add_prefix_space", false), "trim_offsets": true});
     json!({"pre_tokenizer": bytes, "decoder": bytes})
 }
+
+/// `letters` is the inside of a character class.
+pub(super) fn qwen_steps(config: &JsonObject, letters: &str) -> Value {
+    let pieces = [
+        "(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        &format!(r"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"),
+        r"\p{N}",
+        &format!(r" ?[^\s{letters}\p{{N}}]+[\r\n]*"),
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ];
+    let split =
+        json!({"type": "Split", "pattern": {"Regex": pieces.join("|")}, "behavior": "Isolated", "invert": false});
+    let mut bytes = byte_level_steps(config)["decoder"].take();
+    bytes["use_regex"] = false.into();
+    json!({
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
+        "decoder": bytes,
+    })
+}

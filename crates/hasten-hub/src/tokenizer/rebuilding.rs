@@ -7,12 +7,34 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
-use super::definitions::{byte_level_steps, llama_steps, t5_steps};
+use super::definitions::{byte_level_steps, llama_steps, qwen_steps, t5_steps};
 use super::family::Family;
 use crate::files::JsonObject;
 
-/// For these `model_type`s, transformers passes over the class that the config names.
-const OVERRULING_TYPES: [&str; 2] = ["mistral", "qwen2"];
+/// For these `model_type`s, transformers passes over the class that the config names, and takes the file's steps.
+const TYPES_WITHOUT_A_CLASS: [&str; 10] = [
+    "granite",
+    "granitemoehybrid",
+    "ministral",
+    "ministral3",
+    "mistral",
+    "mistral3",
+    "mixtral",
+    "modernbert",
+    "olmo3",
+    "phi3",
+];
+
+/// The words of Qwen's classes, as the characters that make one. From Qwen3.5 on, a word keeps its combining marks.
+fn qwen_letters(model_type: Option<&str>, config: &JsonObject) -> Option<&'static str> {
+    let class = config.get("tokenizer_class").and_then(Value::as_str).map(|class| class.trim_end_matches("Fast"));
+    match (model_type, class) {
+        (Some("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text"), _) => Some(r"\p{L}\p{M}"),
+        (Some("qwen2"), _) | (_, Some("Qwen2Tokenizer")) => Some(r"\p{L}"),
+        (_, Some("Qwen3_5Tokenizer")) => Some(r"\p{L}\p{M}"),
+        _ => None,
+    }
+}
 
 pub(super) fn rebuild(
     tokenizer: &mut tokenizers::Tokenizer,
@@ -20,13 +42,14 @@ pub(super) fn rebuild(
     config: &JsonObject,
     model_type: Option<&str>,
 ) -> tokenizers::Result<()> {
-    if model_type.is_some_and(|name| OVERRULING_TYPES.contains(&name)) {
+    if model_type.is_some_and(|name| TYPES_WITHOUT_A_CLASS.contains(&name)) {
         return Ok(());
     }
-    let steps = match family {
-        Some(Family::T5) => t5_steps(&character_map(&serde_json::to_value(tokenizer.get_normalizer())?)),
-        Some(Family::Gpt2) => byte_level_steps(config),
-        Some(Family::Llama) if config.contains_key("tokenizer_class") && !is_byte_level(tokenizer)? => {
+    let steps = match (qwen_letters(model_type, config), family) {
+        (Some(letters), _) if is_byte_level(tokenizer)? => qwen_steps(config, letters),
+        (None, Some(Family::T5)) => t5_steps(&character_map(&serde_json::to_value(tokenizer.get_normalizer())?)),
+        (None, Some(Family::Gpt2)) => byte_level_steps(config),
+        (None, Some(Family::Llama)) if config.contains_key("tokenizer_class") && !is_byte_level(tokenizer)? => {
             llama_steps(config)
         }
         _ => return Ok(()),
