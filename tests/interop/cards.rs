@@ -39,6 +39,16 @@ fn a_chat_models() {
     assert_same_text("smollm2", CHAT);
 }
 
+#[test]
+#[ignore = "slow: .ci/long-checks runs it"]
+fn a_models_with_a_tower() {
+    assert_same_text("mistral3", CHAT);
+    assert_same_text(
+        "gemma3",
+        &format!("{CHAT} --add-tokens {}", (0..20).map(|id| format!("<t{id}>")).collect::<Vec<_>>().join(",")),
+    );
+}
+
 /// The adapter has rows for the end-of-turn token, which a tied head shares with the table and a separate one does not.
 #[test]
 #[ignore = "slow: .ci/long-checks runs it"]

@@ -28,9 +28,13 @@ def open_model(folder: Path) -> Any:
         options = {"num_labels": len(labels), "ignore_mismatched_sizes": True}
         return peft.AutoPeftModelForSequenceClassification.from_pretrained(str(folder), **options).eval()
     base = peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
-    if hf.AutoConfig.from_pretrained(base).model_type == "mistral3":
-        # It has no class for text alone.
-        return peft.PeftModel.from_pretrained(load(base, dtype=torch.float32), str(folder)).eval()
+    if "vision_config" in hf.AutoConfig.from_pretrained(base).sub_configs:
+        # As the model card does, since PEFT's own loader would take the text model alone.
+        model = load(base, dtype=torch.float32)
+        token_count = len(hf.AutoTokenizer.from_pretrained(folder))
+        if token_count > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(token_count)
+        return peft.PeftModel.from_pretrained(model, str(folder)).eval()
     loader = peft.AutoPeftModelForSeq2SeqLM if task == "SEQ_2_SEQ_LM" else peft.AutoPeftModelForCausalLM
     return loader.from_pretrained(str(folder), dtype=torch.float32).eval()
 

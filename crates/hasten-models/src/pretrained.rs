@@ -123,6 +123,11 @@ impl Pretrained {
         self.spec.is_encoder_decoder
     }
 
+    /// Whether the checkpoint wraps its text model with a vision or audio tower.
+    pub fn has_towers(&self) -> bool {
+        self.spec.layout.has_towers
+    }
+
     /// Whether the model gives a label to a text, and predicts no tokens.
     pub fn is_classifier(&self) -> bool {
         self.spec.is_classifier()

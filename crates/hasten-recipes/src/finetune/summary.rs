@@ -37,6 +37,7 @@ pub(super) fn summarize(plan: &TrainingPlan) -> Summary {
         base_model: model.base_folder().is_none().then(|| model.base_name().to_owned()),
         task: report.task.name(),
         is_adapter: plan.load_options.lora.is_some(),
+        has_towers: model.has_towers(),
         is_plain_chat: usage.plain_chat,
         system: usage.system.clone(),
         chat_template_args: (!usage.chat_template_args.is_empty()).then(|| json!(usage.chat_template_args).to_string()),

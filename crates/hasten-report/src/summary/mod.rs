@@ -20,6 +20,8 @@ pub struct Summary {
     pub task: String,
     /// Whether the output is a LoRA adapter and not a whole model.
     pub is_adapter: bool,
+    /// Whether the text model is wrapped with a vision or audio tower.
+    pub has_towers: bool,
     /// Whether the folder has a `generation_config.json`.
     pub has_generation_config: bool,
     /// Whether conversations were written as `User:` and `Assistant:` lines.

@@ -8,7 +8,14 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 const LOGITS: &str = r#"logits = model(**tokenizer(text, truncation=True, return_tensors="pt")).logits[0]"#;
 
+/// PEFT's own loader would take the text model alone, whose layers have other names than the adapter's.
+const ADAPTER_BESIDE_TOWERS: &str = r"base = AutoModelForImageTextToText.from_pretrained(PeftConfig.from_pretrained(name).base_model_name_or_path)
+if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+    base.resize_token_embeddings(len(tokenizer))
+model = PeftModel.from_pretrained(base, name)";
+
 pub(super) fn snippet(summary: &Summary) -> String {
+    let causal = if summary.has_towers { "ImageTextToText" } else { "CausalLM" };
     let (head, run) = match summary.task.as_str() {
         "seq2seq" => ("Seq2SeqLM", seq2seq(summary.target_language.as_deref())),
         "classify" if summary.classes.is_empty() => {
@@ -17,8 +24,8 @@ pub(super) fn snippet(summary: &Summary) -> String {
         "classify" => {
             ("SequenceClassification", format!("{LOGITS}\nprint(model.config.id2label[logits.argmax().item()])"))
         }
-        _ if summary.is_plain_chat => ("CausalLM", format!("{}\n{CONTINUE}", plain_chat(summary))),
-        _ => ("CausalLM", format!("{}\n{CONTINUE}", template_or_text(summary))),
+        _ if summary.is_plain_chat => (causal, format!("{}\n{CONTINUE}", plain_chat(summary))),
+        _ => (causal, format!("{}\n{CONTINUE}", template_or_text(summary))),
     };
     let (imports, load) = if summary.is_adapter { load_adapter(summary, head) } else { load_model(head) };
     let language = summary.source_language.as_deref().map(|code| format!(", src_lang={}", quoted(bare(code))));
@@ -77,7 +84,12 @@ fn load_adapter(summary: &Summary, head: &str) -> (String, String) {
         );
         return (imports, load);
     }
-    let load = format!("model = {class}.from_pretrained(name)");
+    let (imports, load) = if summary.has_towers {
+        let imports = "from peft import PeftConfig, PeftModel\nfrom transformers import AutoModelForImageTextToText, AutoTokenizer";
+        (imports.to_owned(), ADAPTER_BESIDE_TOWERS.to_owned())
+    } else {
+        (imports, format!("model = {class}.from_pretrained(name)"))
+    };
     if !summary.has_generation_config {
         return (imports, load);
     }
