@@ -150,6 +150,9 @@ impl Lora {
         self.check_sizes(spec)?;
         self.check_modules(spec)?;
         let mut lora = self.clone();
+        if spec.projections.is_empty() {
+            refuse!("the model has no linear layer that LoRA can adapt. Train all of it.");
+        }
         lora.expand_targets(spec)?;
         lora.add_tied_modules(spec);
         if lora.adapted(spec).next().is_none() {

@@ -44,7 +44,12 @@ impl<'a> Decoding<'a> {
             None => self.find_cache_use(model, pass)?,
         };
         self.runner.cache_use.set(Some(cache_use));
-        let arguments = [Argument::Object(&self.runner.python), Argument::Json(json!(cache_use)), Argument::Json(json!(sequences)), Argument::Json(json!(sources))];
+        let arguments = [
+            Argument::Object(&self.runner.python),
+            Argument::Json(json!(cache_use)),
+            Argument::Json(json!(sequences)),
+            Argument::Json(json!(sources)),
+        ];
         let python = python_module("generation")?.call_method("Decoding", &arguments)?;
         let python = self.python.get_or_init(|| python);
         self.runner.answering(model, pass, sequences.len(), || python.call_method("prefill", &[])?.tensor())

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use hasten::torch::note;
 use hasten::torch::python::{Argument, Object, answering};
-use hasten::{Accelerator, Error, Parameter, Pass, Remedy, Result, Sharding, Tensor, bug, refuse};
+use hasten::{Accelerator, Error, Parameter, Pass, Precision, Remedy, Result, Sharding, Tensor, bug, refuse};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -97,13 +97,25 @@ impl Runner {
             };
             Object::new(&Argument::Tensor(&parameters[name.text()?.as_str()].tensor()))
         };
-        let python = answering(&give_parameter, || python_module("runner")?.call_method("Runner", &arguments))?;
+        let class_name = architecture.class_name();
+        let python = match answering(&give_parameter, || python_module("runner")?.call_method("Runner", &arguments)) {
+            Err(Error::Torch { message, .. }) => {
+                refuse!("transformers cannot build {class_name} with these options: {message}")
+            }
+            python => python?,
+        };
 
         let mut runner = Self { python, layers, trial: Trial::default(), cache_use: Cell::new(None) };
-        let class_name = architecture.class_name();
         let probe = |pass: &Pass| runner.answering(model, pass, 1, || runner.python.call_method("probe", &[]));
         runner.trial = match accelerator.evaluate(probe) {
-            Err(Error::Torch { message, .. }) => refuse!("{class_name} fails on a short text by itself: {message}"),
+            Err(Error::Torch { message, .. }) => {
+                let hint = if precision == Precision::Fp32 {
+                    "It may need an image or a sound"
+                } else {
+                    "It may run only in fp32"
+                };
+                refuse!("transformers' {class_name} fails on a short text in {precision}: {message}. {hint}.")
+            }
             trial => trial?.parse()?,
         };
         if accelerator.group().is_main() {
