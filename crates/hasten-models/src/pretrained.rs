@@ -271,6 +271,9 @@ impl Pretrained {
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.
     pub fn check_tensor_parallel(&self, tp_size: usize) -> Result<()> {
+        if tp_size > 1 && self.spec.transformers.is_some() {
+            refuse!(remedy: Remedy::ShardFully, "tensor parallelism is not for a model that transformers runs.");
+        }
         self.spec.tp_plan.check(tp_size)
     }
 

@@ -133,4 +133,4 @@ def gives_same_logits(runner: Runner, use: str) -> bool:
             decoding = Decoding(runner, use, prompts, [])
         return torch.cat([decoding.prefill(), decoding.decode(rows, tokens[: len(rows)])])
 
-    return are_close(two_steps(CacheUse.NEVER.value), two_steps(use), runner.tolerance())
+    return are_close(two_steps(CacheUse.NEVER.value), two_steps(use), runner.tolerance)

@@ -37,6 +37,7 @@ class Runner:
         binding.bind_layers()
         binding.bind_tensors(checkpoint.constants)
 
+        self.tolerance = options["tolerance"]
         self.is_classifier = architecture.is_classifier
         self.is_encoder_decoder = options["is_encoder_decoder"]
         self.argument_names = inspect.signature(self.model.forward).parameters.keys()
@@ -160,11 +161,7 @@ class Runner:
                 results.append(self.classify_together(tokens[-1:], input_ids, mask, torch.zeros_like(mask)))
             else:
                 results.append(self.call(self.inputs(input_ids, mask, input_ids, mask)).logits[:, : len(tokens)])
-        return not are_close(results[0], results[1], self.tolerance())
-
-    def tolerance(self) -> float:
-        """How far rounding may take two ways of computing the same logits apart."""
-        return 0.1 if torch.is_autocast_enabled(self.device.type) else 1e-4
+        return not are_close(results[0], results[1], self.tolerance)
 
     def probe_logits(self) -> dict[str, bool]:
         tokens = self.sample_tokens(PROBED_LENGTH)
@@ -185,7 +182,7 @@ class Runner:
         return {
             "gives_logits": self.logit_scale is None,
             "has_plain_head": bool(head_inputs) and not self.own_head,
-            "sees_later_tokens": not are_close(logits[0, :2], logits[1, :2], max(self.tolerance(), 1e-3)),
+            "sees_later_tokens": not are_close(logits[0, :2], logits[1, :2], self.tolerance),
         }
 
     def probe_head(self, inputs: dict[str, Any], vocab_size: int) -> None:

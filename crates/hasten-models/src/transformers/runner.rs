@@ -76,13 +76,14 @@ impl Runner {
             layers.parameters.values().chain(head).map(|parameter| (parameter.name(), parameter)).collect();
         let is_resident: HashMap<_, _> =
             parameters.iter().map(|(name, parameter)| (name, parameter.is_resident())).collect();
+        let precision = accelerator.precision();
         let options = json!({
+            "tolerance": trial_tolerance(precision),
             "is_resident": is_resident,
             "num_labels": model.metadata.usage.labels.as_ref().map(Labels::num_labels),
             "dropout": dropout,
             "is_encoder_decoder": model.spec.is_encoder_decoder,
         });
-        let precision = accelerator.precision();
         let like = |dtype| Tensor::empty(&[0], dtype, accelerator.device().device());
         let likes = [like(precision.param_dtype())?, like(precision.compute_dtype())?];
         let arguments = [
@@ -156,6 +157,16 @@ impl Runner {
         };
         seed_global_generator(pass)?;
         answering(&answer, body)
+    }
+}
+
+/// How far rounding may take two ways of computing the same logits apart, as a share of the largest.
+fn trial_tolerance(precision: Precision) -> f64 {
+    match precision {
+        Precision::Fp32 => 3e-4,
+        // Its scales depend on all of a tensor, the padding too.
+        Precision::Fp8 => 0.5,
+        _ => 0.1,
     }
 }
 
