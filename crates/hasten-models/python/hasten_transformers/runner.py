@@ -57,6 +57,12 @@ class Runner:
         self.can_pick_rows = False
         self.logit_scale: float | None = None
 
+    def release_tensors(self) -> None:
+        """The model is in reference cycles, so its memory would otherwise stay until Python next collects them."""
+        for module in self.model.modules():
+            module._parameters.clear()
+            module._buffers.clear()
+
     def run_head(self, hidden_states: Any) -> Any:
         if self.own_head is not None:
             return self.own_head(hidden_states)

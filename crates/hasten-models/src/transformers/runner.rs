@@ -160,6 +160,13 @@ impl Runner {
     }
 }
 
+impl Drop for Runner {
+    fn drop(&mut self) {
+        // If this fails, Python frees them later.
+        let _ = self.python.call_method("release_tensors", &[]);
+    }
+}
+
 /// How far rounding may take two ways of computing the same logits apart, as a share of the largest.
 fn trial_tolerance(precision: Precision) -> f64 {
     match precision {
