@@ -129,8 +129,10 @@ fn is_stored_in_16_bits(config: &JsonConfig, options: &LoadOptions) -> bool {
     // Of the formats that weights are stored quantised in, only MXFP4 comes out in 16 bits.
     let dequantizes_to_fp32 = options.quantization.is_none()
         && matches!(StoredQuantization::of(config), Ok(Some(format)) if format != StoredQuantization::Mxfp4);
-    let is_16_bits = |key| config.get(key).is_some_and(|name| name == "bfloat16" || name == "float16");
-    !dequantizes_to_fp32 && ["dtype", "torch_dtype"].into_iter().any(is_16_bits)
+    // A wrapper's config may leave the type to its text model's.
+    let text_config = config.get("text_config");
+    let stated = ["dtype", "torch_dtype"].into_iter().find_map(|key| config.get(key).or_else(|| text_config?.get(key)));
+    !dequantizes_to_fp32 && stated.is_some_and(|name| name == "bfloat16" || name == "float16")
 }
 
 fn elements(rows: usize, columns: usize) -> u64 {

@@ -28,6 +28,15 @@ fn mistral() -> Value {
     config
 }
 
+fn mixture(model_type: &str, num_experts: usize) -> Value {
+    let mut config = llama();
+    config["model_type"] = model_type.into();
+    config["head_dim"] = 8.into();
+    config["num_local_experts"] = num_experts.into();
+    config["num_experts_per_tok"] = 2.into();
+    config
+}
+
 /// With its dropout, as is T5.
 fn gpt2() -> Value {
     json!({ "model_type": "gpt2", "vocab_size": 128, "n_embd": 32, "n_layer": 2, "n_head": 4 })
@@ -115,6 +124,40 @@ fn a_layer_makes_one_attention_call_and_one_node_for_each_input_of_its_projectio
         training.step(&batch([9, 30, 4]));
         let runs: Vec<_> = forms.into_iter().zip(before).map(|(form, before)| kernel_runs(form) - before).collect();
         assert_eq!(runs, [2, 2 * 4, 1, 1, 1]);
+    });
+}
+
+#[test]
+fn on_an_h100_the_calls_of_a_mixture_do_not_grow_with_its_experts() {
+    on(&[H100], |accelerator| {
+        let ragged = batch([9, 30, 4]);
+        for (model_type, lora_rank) in
+            [("mixtral", None), ("mixtral", Some(8)), ("gpt_oss", None), ("gpt_oss", Some(8))]
+        {
+            let calls =
+                |num_experts| Training::new(&accelerator, &mixture(model_type, num_experts), lora_rank).calls(&ragged);
+            assert_eq!(calls(4), calls(16), "{model_type}");
+        }
+    });
+}
+
+#[test]
+fn the_grouped_matmul_trains_as_a_loop_over_the_experts_does() {
+    on(&[H100], |accelerator| {
+        // gpt-oss has its experts transposed.
+        for (model_type, lora_rank) in [("mixtral", None), ("mixtral", Some(8)), ("gpt_oss", None)] {
+            let losses = || {
+                let mut training = Training::new(&accelerator, &mixture(model_type, 8), lora_rank);
+                [(); 6].map(|()| training.step(&batch([5, 70, 2])))
+            };
+            let runs_before = kernel_runs(Form::GroupedMatmul);
+            let found = losses();
+            assert!(kernel_runs(Form::GroupedMatmul) > runs_before);
+            let expected = without_kernels(losses);
+            assert!(expected[5] < expected[0] - 0.01, "{expected:?}");
+            let is_close = |(found, expected): (&f64, f64)| (found - expected).abs() < 5e-3;
+            assert!(found.iter().zip(expected).all(is_close), "{model_type}: {found:?} {expected:?}");
+        }
     });
 }
 
