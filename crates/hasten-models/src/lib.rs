@@ -10,6 +10,7 @@ mod checkpoint_layout;
 mod config_keys;
 mod example;
 mod generation;
+mod implementation;
 mod indices;
 mod json_config;
 mod kv_cache;
@@ -29,6 +30,8 @@ mod random;
 mod recurrence;
 mod saved;
 mod stored_weights;
+mod trainable_model;
+mod transformers;
 mod usage;
 mod vocabulary;
 mod weights;
@@ -40,6 +43,7 @@ pub use hasten_hub::{
     Chat, ChatTemplate, Hub, Quoter, Rendering, Side, TemplateSources, Token, Tokenizer, python_json, unquoted,
     without_quotes,
 };
+pub use implementation::{Implementation, ModelImpl, OpenOptions};
 pub use lora::Lora;
 #[doc(hidden)]
 pub use merge::{SaveFormat, Trained, TrainedAdapter, write_checkpoint_weights};

@@ -8,23 +8,31 @@ use hasten::{Accelerator, Builder, DType, Device, Parameters, Result, WeightSour
 use serde_json::{Map, Value};
 
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
-use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT, LmHead};
+use crate::lm_head::{FINAL_LOGITS_BIAS, LmHead};
 use crate::lora::{AdapterInit, peft};
 use crate::pretrained::read_json;
 use crate::quantized::remove_quantization_config;
 use crate::saved::{MetadataFiles, PROCESSOR_FILES};
 use crate::stored_weights::StoredWeights;
+use crate::trainable_model::Native;
+use crate::transformers::Runner;
 use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
 
 impl Pretrained {
     /// Downloads the weights if need be, and puts them on the accelerator's device.
     pub fn load(&self, accelerator: &Accelerator, options: &LoadOptions) -> Result<Model> {
-        let Some(device_map) = &options.places else {
-            return self.build(accelerator, &accelerator.builder(), options);
-        };
-        let model = self.build(accelerator, &accelerator.builder().with_places(device_map.clone()), options)?;
-        // The host memory that the weights passed through would count against a budget.
-        Device::CPU.empty_cache()?;
+        let mut builder = accelerator.builder();
+        if let Some(device_map) = &options.places {
+            builder = builder.with_places(device_map.clone());
+        }
+        let mut model = self.build(accelerator, &builder, options)?;
+        if self.spec.transformers.is_some() {
+            model.runner = Box::new(Runner::new(&model, accelerator, options.dropout)?);
+        }
+        if options.places.is_some() {
+            // The host memory that the weights passed through would count against a budget.
+            Device::CPU.empty_cache()?;
+        }
         Ok(model)
     }
 
@@ -77,9 +85,10 @@ impl Pretrained {
                 trainable_tokens = Some(load(self.spec.embedding_name())?);
             }
             if let Some(lm_head) = &mut lm_head
-                && tables.contains(&LM_HEAD_WEIGHT)
+                && tables.contains(&self.spec.head_name())
             {
-                lm_head.trainable_tokens = if is_tied { trainable_tokens.clone() } else { Some(load(LM_HEAD_WEIGHT)?) };
+                lm_head.trainable_tokens =
+                    if is_tied { trainable_tokens.clone() } else { Some(load(self.spec.head_name())?) };
             }
         }
         for weights in stored.all() {
@@ -96,6 +105,7 @@ impl Pretrained {
         };
         Ok(Model {
             network,
+            runner: Box::new(Native),
             spec: Rc::clone(&self.spec),
             lm_head,
             trainable_tokens,
@@ -154,6 +164,7 @@ impl Pretrained {
             tokenizer: Some(Rc::clone(&self.tokenizer)),
             processor: Vec::new(),
             usage,
+            code_files: Vec::new(),
         })
     }
 
@@ -161,8 +172,11 @@ impl Pretrained {
         let mut config = self.config.map.clone();
         // transformers 4 recorded the folder that the base model was loaded from.
         config.shift_remove("_name_or_path");
-        // The code that it names is not saved, and the type is built in.
-        config.shift_remove("auto_map");
+        let code_files = self.spec.transformers.as_ref().map(|architecture| architecture.code_files.clone());
+        if !self.spec.transformers.as_ref().is_some_and(|architecture| architecture.runs_own_code) {
+            // The code that it names is not saved, and the type is built in.
+            config.shift_remove("auto_map");
+        }
         remove_quantization_config(&mut config);
         // transformers would otherwise round the trained weights to the type that the base model was stored in.
         edit_with_text_config(&mut config, |config| {
@@ -184,8 +198,12 @@ impl Pretrained {
             }
             None => {}
         }
+        if let Some(architecture) = &self.spec.transformers {
+            config.insert("architectures".to_owned(), [architecture.class_name()].into());
+        }
         Ok(MetadataFiles {
             is_adapter: false,
+            code_files: code_files.unwrap_or_default(),
             config: Value::Object(config),
             adapter_tensors: Vec::new(),
             generation: self.generation_config()?,
@@ -197,7 +215,7 @@ impl Pretrained {
 
     fn processor_files(&self) -> Result<Vec<(&'static str, Value)>> {
         let mut files = Vec::new();
-        if self.spec.layout.has_towers {
+        if self.spec.layout.has_towers || self.spec.transformers.is_some() {
             for name in PROCESSOR_FILES {
                 files.extend(read_json(&self.base, name)?.map(|content| (name, content.map.into())));
             }

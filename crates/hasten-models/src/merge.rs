@@ -9,7 +9,7 @@ use hasten::{Checkpoint, DType, Quantization, Result, Tensor, WeightSource, bug,
 
 use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape};
 use crate::checkpoint_layout::CheckpointLayout;
-use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
+use crate::lm_head::FINAL_LOGITS_BIAS;
 use crate::lora::dora::{self, MAGNITUDE};
 use crate::lora::experts::{by_expert, wrapper_paths};
 use crate::lora::trainable_tokens::{self, TRAINABLE_TOKENS_SUFFIX};
@@ -84,11 +84,12 @@ impl Pretrained {
         let is_tied = if let Trained::Checkpoint(checkpoint, None) = trained
             && !self.spec.has_final_logits_bias
             && self.spec.layout == CheckpointLayout::default()
+            && self.spec.transformers.is_none()
             && !self.spec.has_buffers
         {
             let tensors = TrainedTensors::of_checkpoint(checkpoint, None);
             tensors.write(None, folder, format)?;
-            !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
+            !tensors.shapes.contains_key(self.spec.head_name())
         } else {
             if matches!(trained, Trained::SavedAdapter) && self.adapter.is_none() {
                 refuse!("{} is already a plain model. Name an adapter or a checkpoint.", self.base.name());
@@ -101,7 +102,7 @@ impl Pretrained {
             let base = BaseModel { weights: &weights, spec: &self.spec, quantization };
             tensors.check_fit(&base)?;
             tensors.write(Some(&base), folder, format)?;
-            weights.is_tied && !tensors.shapes.contains_key(LM_HEAD_WEIGHT)
+            weights.is_tied && !tensors.shapes.contains_key(self.spec.head_name())
         };
         self.full_model_metadata(is_tied, format.dtype, usage)?.write(folder)
     }

@@ -6,6 +6,7 @@ use hasten::ops::{AttentionShape, MaskType};
 use crate::architectures::{ModelSpec, ProjectionShape, SlidingAttention};
 use crate::json_config::JsonConfig;
 use crate::quantized::StoredQuantization;
+use crate::transformers::TransformersArchitecture;
 use crate::{LoadOptions, Lora};
 
 /// Roughly how large a model is in training.
@@ -60,6 +61,10 @@ impl ModelSize {
             let matrix = weights_of(shape);
             base_parameters = base_parameters.saturating_add(matrix);
             largest_matrix = largest_matrix.max(matrix);
+        }
+        for elements in spec.transformers.iter().flat_map(TransformersArchitecture::other_parameters) {
+            base_parameters = base_parameters.saturating_add(elements);
+            largest_matrix = largest_matrix.max(elements);
         }
         let mut parameters = base_parameters;
         let mut trained_parameters = base_parameters;

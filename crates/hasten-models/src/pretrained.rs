@@ -10,14 +10,15 @@ use hasten_hub::{ChatTemplate, Hub, ModelFiles, TemplateSources, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::architectures::{self, Architecture, ModelSpec};
+use crate::architectures::{Architecture, ModelSpec};
+use crate::implementation;
 use crate::json_config::JsonConfig;
 use crate::lora::peft;
 use crate::quantized::StoredQuantization;
 use crate::saved::CONFIG_FILE;
 use crate::vocabulary::Vocabulary;
 use crate::weights::Weights;
-use crate::{Labels, Lora, ModelSize, Usage, hub_error};
+use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Usage, hub_error};
 
 /// How to load a model for training.
 #[derive(Clone, Debug, Default)]
@@ -37,7 +38,7 @@ pub struct LoadOptions {
     pub places: Option<DeviceMap>,
 }
 
-/// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights and does not load PyTorch.
+/// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights.
 pub struct Pretrained {
     pub(crate) base: ModelFiles,
     pub(crate) adapter: Option<SavedAdapter>,
@@ -47,6 +48,7 @@ pub struct Pretrained {
     stored_config: JsonConfig,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) architecture: Rc<dyn Architecture>,
+    implementation: Implementation,
     pub(crate) spec: Rc<ModelSpec>,
     pub(crate) tokenizer: Rc<Tokenizer>,
     pub(crate) usage: Usage,
@@ -57,16 +59,26 @@ pub struct Pretrained {
 
 impl Pretrained {
     /// Opens a Hub id or a folder. An adapter also opens the model that it was trained on.
+    ///
+    /// It must be one of hasten's own architectures, and PyTorch is not loaded.
     pub fn open(hub: &Hub, name: &str) -> Result<Self> {
+        Self::open_with(hub, name, OpenOptions::NATIVE)
+    }
+
+    /// As [`Self::open`], for any model that the options allow. One that transformers runs starts Python and PyTorch.
+    pub fn open_with(hub: &Hub, name: &str, options: OpenOptions) -> Result<Self> {
         let ModelLocation { base, mut adapter, config, stored_quantization } = ModelLocation::find(hub, name)?;
-        let architecture = architectures::from_config(&config)?;
+        let (architecture, implementation) = implementation::choose(&base, &config, options)?;
         let tokenizer_files = match &adapter {
             Some(adapter) if has_tokenizer(&adapter.files)? => &adapter.files,
             _ => &base,
         };
         let model_type = config.get("model_type").and_then(Value::as_str);
-        let tokenizer = Rc::new(Tokenizer::load_for(tokenizer_files, model_type).map_err(hub_error)?);
         let spec = Rc::new(ModelSpec::of(&*architecture)?);
+        let tokenizer = Rc::new(match &spec.transformers {
+            Some(architecture) => architecture.tokenizer(hub, tokenizer_files, model_type)?,
+            None => Tokenizer::load_for(tokenizer_files, model_type).map_err(hub_error)?,
+        });
 
         let mut usage = if let Some(adapter) = &mut adapter {
             peft::read_modules(&adapter.peft_config, &mut adapter.config, &spec)?;
@@ -84,6 +96,7 @@ impl Pretrained {
             config,
             vocabulary: Vocabulary::of(&spec),
             architecture,
+            implementation,
             spec,
             tokenizer,
             usage,
@@ -92,6 +105,11 @@ impl Pretrained {
         };
         model.resize_for_adapter()?;
         Ok(model)
+    }
+
+    /// Who runs the model, and why.
+    pub fn implementation(&self) -> &Implementation {
+        &self.implementation
     }
 
     /// The model's tokenizer.
@@ -253,6 +271,9 @@ impl Pretrained {
 
     /// Refuses a number of processes that tensor parallelism cannot split this model among.
     pub fn check_tensor_parallel(&self, tp_size: usize) -> Result<()> {
+        if tp_size > 1 && self.spec.transformers.is_some() {
+            refuse!(remedy: Remedy::ShardFully, "tensor parallelism is not for a model that transformers runs.");
+        }
         self.spec.tp_plan.check(tp_size)
     }
 
@@ -280,7 +301,7 @@ pub(crate) struct SavedAdapter {
 /// What a Hub id or a folder leads to.
 pub(crate) struct ModelLocation {
     /// The full model's files.
-    base: ModelFiles,
+    pub(crate) base: ModelFiles,
     adapter: Option<SavedAdapter>,
     /// The full model's config.
     pub(crate) config: JsonConfig,

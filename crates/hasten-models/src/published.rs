@@ -3,23 +3,29 @@
 //! A model is saved as it was published, because that is what vLLM, llama.cpp and older transformers read.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use hasten::internal::Entry;
 use hasten::{DType, Device, Quantization, Result, Tensor, WeightSource, bug, refuse};
 
 use crate::checkpoint_layout::{CheckpointLayout, Role};
 use crate::quantized::LogicalFiles;
+use crate::transformers::{Conversion, ConvertedTensor, TransformersArchitecture};
 
 pub(crate) struct PublishedFiles {
-    files: LogicalFiles,
+    files: Rc<LogicalFiles>,
     parameters: BTreeMap<String, Stored>,
     carried: Vec<String>,
+    /// For a model that transformers runs, whose own rules then take the place of a layout.
+    pub(crate) conversion: Option<Conversion>,
 }
 
 /// How the files hold one parameter.
 enum Stored {
     Whole(String),
     Experts(StoredExperts),
+    /// In tensors that transformers computes it from.
+    Converted(ConvertedTensor),
 }
 
 struct StoredExperts {
@@ -97,7 +103,29 @@ impl PublishedFiles {
                 refuse!("the weights hold {name} twice, under different names. Download or save them again.");
             }
         }
-        Ok(Self { files, parameters, carried })
+        Ok(Self { files: Rc::new(files), parameters, carried, conversion: None })
+    }
+
+    pub(crate) fn converted_by(
+        architecture: &TransformersArchitecture,
+        files: LogicalFiles,
+        model_name: &str,
+    ) -> Result<Self> {
+        let files = Rc::new(files);
+        let (conversion, plan) = Conversion::new(architecture, Rc::clone(&files), model_name)?;
+        let renamed = plan.renamed.into_iter().map(|(name, stored_name)| (name, Stored::Whole(stored_name)));
+        let converted = plan.converted.into_iter().map(|(name, tensor)| (name, Stored::Converted(tensor)));
+        Ok(Self {
+            files,
+            parameters: renamed.chain(converted).collect(),
+            carried: plan.carried,
+            conversion: Some(conversion),
+        })
+    }
+
+    fn converted(&self, name: &str) -> Option<(&Conversion, &ConvertedTensor)> {
+        let Stored::Converted(tensor) = self.parameters.get(name)? else { return None };
+        Some((self.conversion.as_ref()?, tensor))
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -115,11 +143,14 @@ impl PublishedFiles {
     fn experts(&self, name: &str) -> Option<&StoredExperts> {
         match self.parameters.get(name)? {
             Stored::Experts(experts) => Some(experts),
-            Stored::Whole(_) => None,
+            Stored::Whole(_) | Stored::Converted(_) => None,
         }
     }
 
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        if let Some((_, tensor)) = self.converted(name) {
+            return Some(&tensor.shape);
+        }
         match self.experts(name) {
             Some(experts) => Some(&experts.shape),
             None => self.files.shape(self.stored_name(name)),
@@ -131,6 +162,9 @@ impl PublishedFiles {
     }
 
     pub(crate) fn checksum(&self, name: &str) -> Result<u32> {
+        if let Some((conversion, tensor)) = self.converted(name) {
+            return conversion.checksum(tensor);
+        }
         let Some(experts) = self.experts(name) else { return self.files.checksum(self.stored_name(name)) };
         experts.parts.iter().try_fold(0_u32, |sum, part| Ok(sum.rotate_left(1) ^ self.files.checksum(part)?))
     }
@@ -138,6 +172,7 @@ impl PublishedFiles {
     /// Whether a model's own parameters, under their own names, would be all of these files.
     pub(crate) fn are_plain(&self) -> bool {
         self.carried.is_empty()
+            && self.conversion.is_none()
             && self.names().all(|name| self.experts(name).is_none() && self.stored_name(name) == name)
     }
 
@@ -148,6 +183,9 @@ impl PublishedFiles {
         values: &mut dyn Iterator<Item = Result<Tensor>>,
         write: impl FnOnce(&[Entry], &mut dyn Iterator<Item = Result<Tensor>>) -> Result<()>,
     ) -> Result<()> {
+        if let Some(conversion) = &self.conversion {
+            return conversion.write(parameters, values, &self.carried, write);
+        }
         let mut entries = Vec::new();
         for parameter in parameters {
             let entry = |name: &str, shape: &[usize]| Entry {
@@ -181,6 +219,9 @@ impl PublishedFiles {
 
 impl WeightSource for PublishedFiles {
     fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        if let Some((conversion, tensor)) = self.converted(name) {
+            return conversion.load(tensor, shape);
+        }
         let Some(experts) = self.experts(name) else { return self.files.load(self.stored_name(name), shape) };
         let stacked = Tensor::empty(shape, experts.dtype(&self.files, name, shape)?, Device::CPU)?;
         for (rows, part) in experts.split(&stacked)?.iter().zip(&experts.parts) {
@@ -190,6 +231,9 @@ impl WeightSource for PublishedFiles {
     }
 
     fn lend(&self, name: &str, shape: &[usize], reads_ahead: bool) -> Result<Tensor> {
+        if let Some((conversion, tensor)) = self.converted(name) {
+            return conversion.load(tensor, shape);
+        }
         match self.experts(name) {
             Some(_) => self.load(name, shape),
             None => self.files.lend(self.stored_name(name), shape, reads_ahead),
@@ -197,6 +241,9 @@ impl WeightSource for PublishedFiles {
     }
 
     fn stored_type(&self, name: &str, shape: &[usize]) -> Result<Option<DType>> {
+        if let Some((conversion, tensor)) = self.converted(name) {
+            return conversion.stored_type(tensor, shape);
+        }
         match self.experts(name) {
             Some(experts) => experts.dtype(&self.files, name, shape).map(Some),
             None => self.files.stored_type(self.stored_name(name), shape),
@@ -211,6 +258,9 @@ impl WeightSource for PublishedFiles {
     }
 
     fn load_quantized(&self, name: &str, kind: Quantization) -> Result<Option<Tensor>> {
+        if self.converted(name).is_some() {
+            return Ok(None);
+        }
         let Some(experts) = self.experts(name) else { return self.files.load_quantized(self.stored_name(name), kind) };
         let mut parts = Vec::new();
         for part in &experts.parts {

@@ -12,6 +12,7 @@ use crate::lm_head::LmHead;
 use crate::load::trainable_beside;
 use crate::lora::AdapterInit;
 use crate::saved::MetadataFiles;
+use crate::trainable_model::Native;
 use crate::{LoadOptions, Model};
 
 impl Model {
@@ -30,6 +31,7 @@ impl Model {
         let lm_head = LmHead::new(&builder, &spec, &*network, false, false)?;
         Ok(Self {
             network,
+            runner: Box::new(Native),
             spec: Rc::new(spec),
             lm_head,
             trainable_tokens: None,

@@ -1,6 +1,6 @@
 //! The files of a saved model, but for its weights.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use hasten::Result;
@@ -38,6 +38,8 @@ pub(crate) struct MetadataFiles {
     /// The [`PROCESSOR_FILES`] that the base model has, with their content.
     pub(crate) processor: Vec<(&'static str, Value)>,
     pub(crate) usage: Usage,
+    /// The Python files of a model that has its own, which are copied.
+    pub(crate) code_files: Vec<PathBuf>,
 }
 
 impl MetadataFiles {
@@ -46,6 +48,11 @@ impl MetadataFiles {
         fs_err::create_dir_all(folder)?;
         if let Some(tokenizer) = &self.tokenizer {
             tokenizer.save(folder).map_err(hub_error)?;
+        }
+        for path in &self.code_files {
+            // Read first, because the folder may be the original's.
+            let bytes = fs_err::read(path)?;
+            fs_err::write(folder.join(path.file_name().unwrap_or_default()), bytes)?;
         }
         if self.usage != Usage::default() {
             write_json(folder, USAGE_FILE, &json!(self.usage))?;

@@ -8,13 +8,12 @@ use std::rc::Rc;
 use hasten::{DType, Device, Quantization, Result, Tensor, WeightSource, refuse};
 
 use crate::architectures::ModelSpec;
-use crate::lm_head::{FINAL_LOGITS_BIAS, LM_HEAD_WEIGHT};
+use crate::lm_head::FINAL_LOGITS_BIAS;
 use crate::lora::trainable_tokens;
 use crate::vocabulary::Vocabulary;
 use crate::weights::Weights;
 use crate::{Lora, Pretrained};
 
-const LM_HEAD_BIAS: &str = "lm_head.bias";
 const ROWS_PER_SUM: usize = 1024;
 
 /// The weight files of a model, and of any saved adapter on it.
@@ -102,7 +101,7 @@ impl StoredWeights {
     pub(crate) fn names(&self) -> BTreeSet<&str> {
         let mut names: BTreeSet<&str> = self.base.names().map(String::as_str).collect();
         if self.is_base_tied && !self.is_tied {
-            names.insert(LM_HEAD_WEIGHT);
+            names.insert(self.spec.head_name());
         }
         names
     }
@@ -128,7 +127,7 @@ impl StoredWeights {
         {
             return (adapter, name);
         }
-        if name == LM_HEAD_WEIGHT && self.is_base_tied {
+        if name == self.spec.head_name() && self.is_base_tied {
             return (&self.base, self.spec.embedding_name());
         }
         (&self.base, name)
@@ -139,7 +138,9 @@ impl StoredWeights {
         if name == FINAL_LOGITS_BIAS {
             return Some(1);
         }
-        (name == LM_HEAD_BIAS || self.spec.tables().any(|table| table == name)).then_some(0)
+        let is_head_bias =
+            name.strip_suffix("bias").is_some_and(|layer| Some(layer) == self.spec.head_name().strip_suffix("weight"));
+        (is_head_bias || self.spec.tables().any(|table| table == name)).then_some(0)
     }
 
     /// The shape that the files have, for a parameter that must be resized or given new rows to come out as `shape`.

@@ -105,7 +105,10 @@ impl Pretrained {
             );
         }
         state_vocab_size(&mut self.config.map, vocab_size);
-        self.architecture = architectures::from_config(&self.config)?;
+        self.architecture = match &self.spec.transformers {
+            Some(architecture) => Rc::new(architecture.with_vocab_size(vocab_size)?),
+            None => architectures::from_config(&self.config)?,
+        };
         self.spec = Rc::new(ModelSpec::of(&*self.architecture)?);
         Ok(())
     }

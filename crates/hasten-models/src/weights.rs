@@ -45,14 +45,19 @@ impl Weights {
         for name in file_names(model)? {
             paths.push(model.require(&name).map_err(hub_error)?);
         }
-        let files = PublishedFiles::new(LogicalFiles::open(model, paths, spec.fan_in_fan_out)?, &spec.layout)?;
-        let mut weights = Self::new(files, model, "", |name| parameter_name(name, spec));
+        let files = LogicalFiles::open(model, paths, spec.fan_in_fan_out)?;
+        let mut weights = if let Some(architecture) = &spec.transformers {
+            let files = PublishedFiles::converted_by(architecture, files, model.name())?;
+            Self::new(files, model, "", |name| Some(name.to_owned()))
+        } else {
+            Self::new(PublishedFiles::new(files, &spec.layout)?, model, "", |name| parameter_name(name, spec))
+        };
         let Self { files, stored, .. } = &mut weights;
 
         // A tied table is stored under any one of its names, or under several. A name with other values is no copy.
         let mut table_names = spec.embedding_names.to_vec();
         if spec.tie_word_embeddings {
-            table_names.push(LM_HEAD_WEIGHT);
+            table_names.push(spec.head_name());
         }
         if let Some(table) = table_names.iter().find_map(|name| stored.get(*name)).cloned() {
             stored.retain(|name, stored_name| {
@@ -61,7 +66,7 @@ impl Weights {
             });
             stored.insert(spec.embedding_name().to_owned(), table);
         }
-        let is_tied = spec.tie_word_embeddings && !stored.contains_key(LM_HEAD_WEIGHT);
+        let is_tied = spec.tie_word_embeddings && !stored.contains_key(spec.head_name());
         Ok((weights, is_tied))
     }
 

@@ -90,6 +90,20 @@ impl Linear {
         &self.weight
     }
 
+    /// `b`.
+    pub fn bias(&self) -> Option<&Parameter> {
+        self.bias.as_ref()
+    }
+
+    /// The weight in the shape that it was loaded with, and no longer quantised.
+    #[doc(hidden)]
+    pub fn weight_as_floats(&self) -> Result<Tensor> {
+        let stored = self.weight.fetch()?;
+        let StorageFormat::Quantized { is_transposed, .. } = self.weight.format() else { return Ok(stored) };
+        let weight = FrozenWeight { stored, codebook: self.codebook.clone() }.upcast(DType::F32)?;
+        if is_transposed { weight.transpose(0, 1) } else { Ok(weight) }
+    }
+
     /// The same layer without its bias.
     #[must_use]
     pub fn without_bias(&self) -> Self {
@@ -206,6 +220,11 @@ impl GroupedLinear {
             StorageFormat::Floats(_) => None,
         };
         Ok(Self { weight, is_transposed: is_transposed && codebook.is_none(), codebook })
+    }
+
+    /// The stack of weights.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
     }
 
     /// As [`ops::grouped_linear`].

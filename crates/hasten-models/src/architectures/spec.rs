@@ -9,6 +9,7 @@ use super::Architecture;
 use crate::checkpoint_layout::CheckpointLayout;
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::LM_HEAD_WEIGHT;
+use crate::transformers::TransformersArchitecture;
 
 /// A model's sizes, the names in its checkpoints, and the facts that memory estimates need.
 #[derive(Default)]
@@ -68,6 +69,9 @@ pub(crate) struct ModelSpec {
     /// The shape of a layer's self-attention, or with an encoder the encoder's, leaving out any window.
     pub(crate) attention: AttentionShape,
     pub(crate) sliding_attention: Option<SlidingAttention>,
+
+    /// The class that runs the model, unless hasten does.
+    pub(crate) transformers: Option<TransformersArchitecture>,
 }
 
 /// The attention of the layers with the shortest window.
@@ -105,9 +109,19 @@ impl ModelSpec {
         self.embedding_names[0]
     }
 
+    /// The name of the head's weight, where that is not the embedding table.
+    pub(crate) fn head_name(&self) -> &'static str {
+        self.transformers.as_ref().and_then(|architecture| architecture.head_name).unwrap_or(LM_HEAD_WEIGHT)
+    }
+
+    pub(crate) fn head_shape(&self) -> [usize; 2] {
+        let shape = self.transformers.as_ref().and_then(TransformersArchitecture::head_shape);
+        shape.unwrap_or([self.vocab_size, self.hidden_size])
+    }
+
     /// The names of the embedding table and of any head, which have a row for each token.
     pub(crate) fn tables(&self) -> impl Iterator<Item = &'static str> {
-        let head = if self.is_classifier() { None } else { Some(LM_HEAD_WEIGHT) };
+        let head = if self.is_classifier() { None } else { Some(self.head_name()) };
         [self.embedding_name()].into_iter().chain(head)
     }
 
@@ -115,7 +129,7 @@ impl ModelSpec {
     pub(crate) fn tied_weights(&self, has_tied_head: bool) -> Vec<(&str, &str)> {
         let mut aliases = self.embedding_names[1..].to_vec();
         if has_tied_head {
-            aliases.push(LM_HEAD_WEIGHT);
+            aliases.push(self.head_name());
         }
         aliases.into_iter().map(|alias| (alias, self.embedding_name())).collect()
     }

@@ -7,7 +7,6 @@ use hasten::{Result, refuse};
 use super::Lora;
 use super::targets::ends_with_segments;
 use crate::architectures::ModelSpec;
-use crate::lm_head::LM_HEAD_WEIGHT;
 
 /// The module that has a table as its weight.
 pub(super) fn module_of(table: &str) -> &str {
@@ -25,7 +24,7 @@ fn parameter_names(spec: &ModelSpec) -> impl Iterator<Item = &str> {
     names.retain(|name| !spec.classifier_layers.iter().any(|layer| name.starts_with(layer)));
     names.extend(&spec.embedding_names[1..]);
     if !spec.is_classifier() {
-        names.push(LM_HEAD_WEIGHT);
+        names.push(spec.head_name());
     }
     names.into_iter()
 }
@@ -61,7 +60,11 @@ impl Lora {
             outermost.extend(named.next().map(str::to_owned));
             has_nested |= named.next().is_some();
         }
-        if has_nested || spec.layout.has_towers { outermost } else { self.modules_to_save.iter().cloned().collect() }
+        if has_nested || spec.layout.has_towers || spec.transformers.is_some() {
+            outermost
+        } else {
+            self.modules_to_save.iter().cloned().collect()
+        }
     }
 
     /// PEFT saves the names that it was given, whether or not the model has them.
@@ -89,7 +92,7 @@ impl Lora {
     pub(super) fn add_tied_modules(&mut self, spec: &ModelSpec) {
         let mut tied = spec.embedding_names.to_vec();
         if self.ensure_weight_tying && spec.tie_word_embeddings && !spec.is_classifier() {
-            tied.push(LM_HEAD_WEIGHT);
+            tied.push(spec.head_name());
         }
         if tied.iter().any(|table| self.saves(table)) {
             for table in tied {

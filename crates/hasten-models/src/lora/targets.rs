@@ -211,6 +211,14 @@ fn read_targets(config: &JsonConfig, spec: &ModelSpec) -> Result<Vec<String>> {
 
 /// What PEFT's config should call the adapted layers: `target_modules`, and `target_parameters`.
 pub(super) fn target_names(lora: &Lora, spec: &ModelSpec) -> (Vec<String>, Vec<String>) {
+    if let Some(architecture) = &spec.transformers
+        && lora.adapted(spec).any(|shape| architecture.has_ambiguous_name(&shape.path))
+    {
+        let (modules, parameters): (Vec<_>, Vec<_>) =
+            lora.adapted(spec).partition(|shape| shape.kind == ProjectionKind::Linear);
+        let whole_paths = |shapes: Vec<&ProjectionShape>| shapes.iter().map(|shape| shape.path.clone()).collect();
+        return (whole_paths(modules), whole_paths(parameters));
+    }
     if spec.projections.iter().all(|shape| shape.kind == ProjectionKind::Linear) {
         let names = if lora.targets.is_empty() { layer_names(spec) } else { lora.targets.clone() };
         return (names.iter().map(|name| in_text_model(name).to_owned()).collect(), Vec::new());

@@ -13,7 +13,6 @@ use super::InitialValue;
 use crate::Pretrained;
 use crate::architectures::ModelSpec;
 use crate::indices::index_tensor;
-use crate::lm_head::LM_HEAD_WEIGHT;
 use crate::stored_weights::StoredWeights;
 
 /// What PEFT puts after a table's name. Despite its name, the tensor holds the rows themselves.
@@ -114,7 +113,7 @@ impl Pretrained {
         }
         let spec = &self.spec;
         let weights = StoredWeights::open(self)?;
-        let table = if weights.is_tied { spec.embedding_name() } else { LM_HEAD_WEIGHT };
+        let table = if weights.is_tied { spec.embedding_name() } else { spec.head_name() };
         let read = |ids: &[u32]| read_rows(&weights, table, spec, ids);
         let vocab_size = spec.vocab_size as u32;
 

@@ -7,7 +7,7 @@ use hasten::dispatch::Budgets;
 use hasten::torch::internal::Preloading;
 use hasten::{Accelerator, Dataset, Optimizer, Result, refuse};
 use hasten_data::counted;
-use hasten_models::{Generation, Labels, LoadOptions, ModelSize, Pretrained, Usage};
+use hasten_models::{Generation, Labels, LoadOptions, ModelImpl, ModelSize, Pretrained, Usage};
 
 use super::announce::{self, say};
 use super::defaults::Hyperparameters;
@@ -115,11 +115,15 @@ impl<'a> TrainingPlan<'a> {
         let longest = data.survey.most_tokens(1);
         let estimate = MemoryEstimate::new(model_size, &optimizer, &accelerator, accelerator.precision(), longest)?
             .with_budgets(budgets.as_ref());
-        announce::attention(&estimate.attention);
+        let model_impl = pretrained.implementation().model_impl();
+        if model_impl == ModelImpl::Native {
+            announce::attention(&estimate.attention);
+        }
 
         let report = Report {
             counts: data.survey.counts.clone(),
             task,
+            model_impl,
             device: accelerator.device().kind().to_string(),
             simulated: accelerator.device().is_simulated(),
             precision: accelerator.precision().to_string(),
@@ -166,7 +170,7 @@ fn open_held_out(flags: &Flags) -> Result<Option<DataFile>> {
 }
 
 fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
-    let mut pretrained = flags.rows.open_model(name)?;
+    let mut pretrained = flags.rows.open_model(name, flags.implementation)?;
     flags.places.settle_quantization(&mut pretrained);
     if !flags.add_tokens.is_empty() {
         add_tokens(&mut pretrained, &flags.add_tokens)?;
