@@ -35,7 +35,9 @@ def ids_of_each_family(root: Path, texts: list[str]) -> dict[str, list[list[int]
     """Each file's steps are not those that its class would build."""
     write_old_llama(root / "llama")
     byte_level = Path(hf.utils.cached_file("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
-    files = dict.fromkeys(["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "PreTrainedTokenizerFast"], byte_level)
+    files = dict.fromkeys(
+        ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "PreTrainedTokenizerFast"], byte_level
+    )
     files["LlamaTokenizer"] = root / "llama/tokenizer.json"
     ids = {}
     for family in [*FAMILIES, "mistral", "qwen2", "qwen3"]:

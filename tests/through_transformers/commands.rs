@@ -112,6 +112,23 @@ fn sharded_ranks_also_score_and_generate_with_dropout_and_adapters() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
+fn the_tokenizer_splits_as_transformers_does_for_the_models_type() {
+    let folder = tempdir().unwrap();
+    let data = folder.path().join("data.jsonl");
+    std::fs::write(&data, r#"{"text": "le chat"}"#).unwrap();
+    // transformers passes over the class for this type. GPT-2's own steps would make the space an unknown byte.
+    let ids_with = |class: &str| {
+        let model = edited(&tiny_model("olmo2"), &folder.path().join(class), json!({}));
+        let config = json!({ "tokenizer_class": class, "eos_token": "</s>" });
+        std::fs::write(model.join("tokenizer_config.json"), config.to_string()).unwrap();
+        let plan = json_of(hasten("finetune --dry-run --json --model").arg(model).arg("--data").arg(&data));
+        plan["first_record"][0]["ids"].as_array().unwrap().clone()
+    };
+    assert_eq!(ids_with("GPT2Tokenizer"), ids_with("PreTrainedTokenizerFast"));
+}
+
+#[test]
 fn a_models_own_code_does_not_run_unless_it_is_trusted() {
     let folder = tempdir().unwrap();
     let marker = folder.path().join("marker");

@@ -16,6 +16,7 @@ use crate::json_config::JsonConfig;
 use crate::lora::peft;
 use crate::quantized::StoredQuantization;
 use crate::saved::CONFIG_FILE;
+use crate::transformers::TransformersArchitecture;
 use crate::vocabulary::Vocabulary;
 use crate::weights::Weights;
 use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Usage, hub_error};
@@ -144,6 +145,7 @@ impl Pretrained {
     /// Whether the checkpoint wraps its text model with a vision or audio tower.
     pub fn has_towers(&self) -> bool {
         self.spec.layout.has_towers
+            || self.spec.transformers.as_ref().is_some_and(TransformersArchitecture::reads_images)
     }
 
     /// Whether the model gives a label to a text, and predicts no tokens.

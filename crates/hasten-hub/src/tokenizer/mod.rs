@@ -140,6 +140,12 @@ impl Tokenizer {
         })
     }
 
+    /// Replaces the steps around the vocabulary with the `normalizer`, `pre_tokenizer` and `decoder` of a tokenizer.json.
+    pub fn set_steps(&mut self, steps: &Value) -> Result<()> {
+        guard(|| rebuilding::set_steps(&mut self.inner, steps))
+            .map_err(|problem| Error::Malformed(format!("a step of the tokenizer cannot be read: {problem}")))
+    }
+
     /// The id of `eos_token`.
     pub fn end_token(&self) -> Option<u32> {
         self.end_token

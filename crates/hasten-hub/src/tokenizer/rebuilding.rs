@@ -54,9 +54,13 @@ pub(super) fn rebuild(
         }
         _ => return Ok(()),
     };
-    tokenizer.with_normalizer(step::<NormalizerWrapper>(&steps, "normalizer")?)?;
-    tokenizer.with_pre_tokenizer(step::<PreTokenizerWrapper>(&steps, "pre_tokenizer")?);
-    tokenizer.with_decoder(step::<DecoderWrapper>(&steps, "decoder")?);
+    set_steps(tokenizer, &steps)
+}
+
+pub(super) fn set_steps(tokenizer: &mut tokenizers::Tokenizer, steps: &Value) -> tokenizers::Result<()> {
+    tokenizer.with_normalizer(step::<NormalizerWrapper>(steps, "normalizer")?)?;
+    tokenizer.with_pre_tokenizer(step::<PreTokenizerWrapper>(steps, "pre_tokenizer")?);
+    tokenizer.with_decoder(step::<DecoderWrapper>(steps, "decoder")?);
     Ok(())
 }
 

@@ -31,6 +31,7 @@ class Architecture:
             self.adapt(config)
         find_class = own_class if runs_own_code else built_in_class
         self.model_class, self.is_classifier = find_class(self.config, folder)
+        self.whole_config = self.config
         # A text model's class may stand for a wrapper's model type, and then takes that part of the config.
         if type(getattr(self.config, "text_config", None)) is self.model_class.config_class:
             self.config = self.config.text_config

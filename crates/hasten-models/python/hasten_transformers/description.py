@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from _hasten_boundary import RefusedError
+from transformers.models.auto import modeling_auto
 
 from .architecture import Architecture
 from .layout import Layout, is_transposed
@@ -33,6 +34,7 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         "version": transformers.__version__,
         "class_name": type(model).__name__,
         "is_encoder_decoder": is_encoder_decoder,
+        "reads_images": type(model).__name__ in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
         "has_layerdrop": architecture.has_layerdrop,
         "vocab_size": vocab_size,
         "hidden_size": hidden_size,

@@ -1,10 +1,26 @@
-"""Having transformers convert a tokenizer whose files hasten cannot read."""
+"""What transformers makes of a model's tokenizer files."""
 
+import json
 import tempfile
 from typing import Any
 
 import transformers
 from _hasten_boundary import RefusedError
+
+from .architecture import Architecture
+
+
+def steps(folder: str, architecture: Architecture) -> dict[str, Any] | None:
+    """The steps around the vocabulary, as in a tokenizer.json. None where the file's own are all that there is to go by."""
+    if "auto_map" in transformers.models.auto.tokenization_auto.get_tokenizer_config(folder):
+        return None
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        folder, config=architecture.whole_config, trust_remote_code=False
+    )
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return None
+    parts = {name: getattr(tokenizer.backend_tokenizer, name) for name in ("normalizer", "pre_tokenizer", "decoder")}
+    return {name: json.loads(part.__getstate__()) for name, part in parts.items() if part is not None}
 
 
 def convert(name: str, runs_own_code: bool) -> Any:

@@ -11,6 +11,8 @@ pub(super) struct Description {
     pub(super) version: String,
     pub(super) class_name: String,
     pub(super) is_encoder_decoder: bool,
+    /// Whether it is `AutoModelForImageTextToText` that loads it.
+    pub(super) reads_images: bool,
     pub(super) has_layerdrop: bool,
     /// The embedding table's rows.
     pub(super) vocab_size: usize,

@@ -128,6 +128,10 @@ impl TransformersArchitecture {
         &self.description.class_name
     }
 
+    pub(crate) fn reads_images(&self) -> bool {
+        self.description.reads_images
+    }
+
     pub(crate) fn head_shape(&self) -> Option<[usize; 2]> {
         self.description.head.as_ref().map(|head| head.shape)
     }

@@ -1,20 +1,41 @@
-//! The tokenizer of a model whose files only transformers can convert, such as DeBERTa's `spm.model`.
+//! The tokenizer of a model that transformers runs, which must give the ids that transformers' own does.
+
+use std::path::Path;
 
 use hasten::torch::python::Argument;
 use hasten::{Error, Result, refuse};
 use hasten_hub::{Hub, ModelFiles, Tokenizer};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{TransformersArchitecture, python_module};
 use crate::hub_error;
 
 impl TransformersArchitecture {
-    /// hasten's own reading of the files if it has one, and else that of transformers.
     pub(crate) fn tokenizer(&self, hub: &Hub, files: &ModelFiles, model_type: Option<&str>) -> Result<Tokenizer> {
-        let own_error = match Tokenizer::load_for(files, model_type) {
-            Err(hasten_hub::Error::NotFound(error)) => error,
-            outcome => return outcome.map_err(hub_error),
+        let mut tokenizer = match Tokenizer::load_for(files, model_type) {
+            Err(hasten_hub::Error::NotFound(error)) => return self.converted_tokenizer(hub, files, model_type, &error),
+            outcome => outcome.map_err(hub_error)?,
         };
+        // Which steps go around the vocabulary depends on the model's type, by a table that only transformers has.
+        let definition = files.get("tokenizer.json").map_err(hub_error)?;
+        if let Some(folder) = definition.as_deref().and_then(Path::parent) {
+            let arguments = [Argument::Json(json!(folder.to_string_lossy())), Argument::Object(&self.python)];
+            let steps: Option<Value> = python_module("tokenizer")?.call_method("steps", &arguments)?.parse()?;
+            if let Some(steps) = steps {
+                tokenizer.set_steps(&steps).map_err(hub_error)?;
+            }
+        }
+        Ok(tokenizer)
+    }
+
+    /// For files that only transformers can convert, such as DeBERTa's `spm.model`.
+    fn converted_tokenizer(
+        &self,
+        hub: &Hub,
+        files: &ModelFiles,
+        model_type: Option<&str>,
+        own_error: &str,
+    ) -> Result<Tokenizer> {
         let arguments = [json!(files.name()), json!(self.runs_own_code)].map(Argument::Json);
         let temporary_folder = match python_module("tokenizer")?.call_method("convert", &arguments) {
             Err(error @ (Error::Refused(_) | Error::Torch { .. })) => {
