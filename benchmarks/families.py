@@ -1,4 +1,4 @@
-"""Trains a Gemma 3, a mixture of experts and a hybrid beside transformers, and the route through transformers beside Trainer.
+"""Trains a Gemma 3, a mixture and a hybrid beside transformers, and the route through transformers beside Trainer.
 
 Run it with a Python that has the packages in .ci/requirements.txt, and run nothing else meanwhile. It needs 20 GB of
 memory. docs/performance.md gives the method.

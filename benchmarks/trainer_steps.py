@@ -1,4 +1,4 @@
-"""peer.py's job under transformers' Trainer, on the same batches. It takes the same arguments, and writes the same file."""
+"""peer.py's job under transformers' Trainer, with the same arguments, batches and metrics file."""
 
 import json
 import time

@@ -2,8 +2,8 @@
 
 Usage: token_ids.py texts MODEL JSON, for a list of texts. Or token_ids.py chat MODEL JSON, for one conversation. Or
 token_ids.py old-llama FOLDER, which writes a model whose tokenizer.json has the form that Llama 2 was published in. Or
-token_ids.py families FOLDER JSON, which writes a folder for each family and tokenizer class, and gives the texts' ids by
-its name.
+token_ids.py families FOLDER JSON, which writes a folder for each family and tokenizer class, and gives the texts' ids
+by its name.
 """
 
 import json

@@ -75,7 +75,10 @@ impl StoredExperts {
         }
         let dtypes =
             self.parts.iter().map(|part| files.stored_type(part, &self.part_shape())).collect::<Result<Vec<_>>>()?;
-        Ok(dtypes[0].filter(|_| dtypes.iter().all(|dtype| *dtype == dtypes[0])).unwrap_or(DType::F32))
+        if dtypes.iter().any(|dtype| *dtype != dtypes[0]) {
+            return Ok(DType::F32);
+        }
+        Ok(dtypes[0].unwrap_or(DType::F32))
     }
 }
 

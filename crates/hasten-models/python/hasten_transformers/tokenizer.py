@@ -11,7 +11,7 @@ from .architecture import Architecture
 
 
 def steps(folder: str, architecture: Architecture) -> dict[str, Any] | None:
-    """The steps around the vocabulary, as in a tokenizer.json. None where the file's own are all that there is to go by."""
+    """The steps around the vocabulary, as in a tokenizer.json. None if the file's own steps must do."""
     if "auto_map" in transformers.models.auto.tokenization_auto.get_tokenizer_config(folder):
         return None
     tokenizer = transformers.AutoTokenizer.from_pretrained(

@@ -36,8 +36,10 @@ fn read(config: &JsonConfig, default_text_type: &str, is_tied_by_default: bool) 
     let text =
         config.required("text_config", JsonConfig::object)?.with_defaults(&json!({ "model_type": default_text_type }));
     let model_type = text.required("model_type", JsonConfig::string)?;
-    let Some(read_text_model) = decoder_reader(&model_type).filter(|_| text.get("text_config").is_none()) else {
-        return Err(text.unsupported("model_type", "text models of the native families"));
+    let is_another_wrapper = text.get("text_config").is_some();
+    let read_text_model = match decoder_reader(&model_type) {
+        Some(read) if !is_another_wrapper => read,
+        _ => return Err(text.unsupported("model_type", "text models of the native families")),
     };
     let mut decoder = read_text_model(&text)?;
     decoder.path = TextModelPath::Wrapped;

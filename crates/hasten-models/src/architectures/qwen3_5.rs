@@ -69,6 +69,7 @@ fn read_decoder(config: &JsonConfig, feed_forward: FeedForwardConfig) -> Result<
     Ok(decoder)
 }
 
+#[expect(clippy::similar_names, reason = "they are transformers' names")]
 fn read_delta_net(config: &JsonConfig) -> Result<GatedDeltaNetConfig> {
     let num_k_heads = config.size("linear_num_key_heads")?.unwrap_or(16);
     let num_v_heads = config.size("linear_num_value_heads")?.unwrap_or(32);

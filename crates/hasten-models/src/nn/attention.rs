@@ -95,14 +95,14 @@ impl Attention {
             builder.split(Split::Inputs).projection(names.o_proj, config.q_dim(), hidden_size, config.o_bias)?;
 
         let shared = builder.split(Split::Shared);
-        let qk_norm = |name, all_heads| match config.qk_norm {
+        let build_norm = |name, all_heads| match config.qk_norm {
             Some(QkNorm::EachHead) => norm.build(&shared, name, config.head_dim).map(Some),
             Some(QkNorm::AllHeads) => norm.build(&shared, name, all_heads).map(Some),
             None => Ok(None),
         };
-        let q_norm = qk_norm(names.q_norm, config.q_dim())?;
+        let q_norm = build_norm(names.q_norm, config.q_dim())?;
         let has_own_keys = !matches!(config.kv_source, KvSource::Layer(_));
-        let k_norm = if has_own_keys { qk_norm(names.k_norm, config.kv_dim())? } else { None };
+        let k_norm = if has_own_keys { build_norm(names.k_norm, config.kv_dim())? } else { None };
         let sinks = if config.has_sinks {
             Some(builder.split(Split::Outputs).parameter("sinks", &[config.num_heads], Init::Constant(0.0))?)
         } else {

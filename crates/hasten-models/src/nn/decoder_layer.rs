@@ -37,7 +37,6 @@ pub(super) struct LayerOutputs {
     pub(super) kv: Option<KeysAndValues>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a model has few layers")]
 enum Mixer {
     Attention(Attention),
     GatedDeltaNet(GatedDeltaNet),

@@ -13,6 +13,7 @@ pub use score::Score;
 
 /// What the model card and the report are made from. They may be published, so it holds no row and no path.
 #[derive(Clone, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Summary {
     /// The base model's name on the Hub, or `None` for a local one.
     pub base_model: Option<String>,

@@ -15,7 +15,7 @@ pub(super) struct Experts {
     gate_up_proj_bias: Option<Parameter>,
     down_proj_bias: Option<Parameter>,
     kind: ExpertsKind,
-    num_experts: usize,
+    count: usize,
     intermediate_size: usize,
 }
 
@@ -31,7 +31,7 @@ impl Experts {
             gate_up_proj_bias: None,
             down_proj_bias: None,
             kind,
-            num_experts,
+            count: num_experts,
             intermediate_size,
         };
         if is_clamped {
@@ -43,7 +43,7 @@ impl Experts {
     }
 
     pub(super) fn forward(&self, hidden_states: &Tensor, choices: &Choices) -> Result<Tensor> {
-        let routing = Routing::new(&choices.top_k_index, self.num_experts)?;
+        let routing = Routing::new(&choices.top_k_index, self.count)?;
         let mut gate_up = self.gate_up_proj.forward(ExpertInput::Tokens(hidden_states), &routing)?;
         let dtype = gate_up.dtype();
         if let Some(bias) = &self.gate_up_proj_bias {
@@ -80,7 +80,7 @@ impl Experts {
     /// `[tokens, num_experts]`, with zeros for the experts that a token did not choose.
     fn weights_by_expert(&self, Choices { top_k_index, top_k_weights }: &Choices) -> Result<Tensor> {
         let [tokens, _] = top_k_index.dims()?;
-        let zeros = Tensor::full(&[tokens, self.num_experts], 0.0, top_k_weights.dtype(), top_k_weights.device())?;
+        let zeros = Tensor::full(&[tokens, self.count], 0.0, top_k_weights.dtype(), top_k_weights.device())?;
         Ok(operator!("aten::scatter.src", zeros, 1_i64, top_k_index, top_k_weights)?.remove(0))
     }
 }

@@ -79,11 +79,10 @@ impl Kernels for Aten {
         }
         match case.form {
             // In fp16 a gradient is to overflow where any other device's would, so that the loss scale is the same.
-            Form::MatmulToFp32 if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
+            Form::MatmulToFp32 | Form::GroupedMatmul if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
             // 2.8 has the operators, but they add to no fp32 matrix and do not run on every vendor's card.
             Form::MatmulToFp32 if installation()?.release() < (2, 10) => Ok(Some("it needs PyTorch 2.10")),
             Form::MatmulToFp32 => needs(&["aten::mm.dtype", "aten::addmm.dtype_out"]),
-            Form::GroupedMatmul if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
             // 2.8 has the operator for one generation of cards alone.
             Form::GroupedMatmul if installation()?.release() < (2, 9) => Ok(Some("it needs PyTorch 2.9")),
             Form::GroupedMatmul if quirks.compiles_shapes => Ok(Some("each expert's tokens are padded on this device")),
