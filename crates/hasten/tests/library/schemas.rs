@@ -111,14 +111,17 @@ fn each_private_operator_takes_what_it_is_given() {
     assert_eq!(results("aten::_fused_sdp_choice"), "int");
 }
 
+fn is_private(name: &str) -> bool {
+    name.starts_with("aten::_") || name.starts_with("_c10d_functional::")
+}
+
 fn private_names(folder: &Path, names: &mut BTreeSet<String>) {
     for path in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() {
             private_names(&path, names);
         } else if path.extension().is_some_and(|extension| extension == "rs") {
             let source = std::fs::read_to_string(path).unwrap();
-            let is_private = |text: &&str| text.starts_with("aten::_") || text.starts_with("_c10d_functional::");
-            names.extend(source.split('"').filter(is_private).map(str::to_owned));
+            names.extend(source.split('"').filter(|text| is_private(text)).map(str::to_owned));
         }
     }
 }
@@ -129,5 +132,6 @@ fn the_list_has_every_private_operator_in_the_source() {
     for entry in std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..")).unwrap() {
         private_names(&entry.unwrap().path().join("src"), &mut names);
     }
-    assert_eq!(names, CALLS.iter().map(|(name, _)| name.to_string()).collect());
+    let listed = CALLS.iter().chain(LATER_CALLS).map(|(name, _)| *name);
+    assert_eq!(names, listed.filter(|name| is_private(name)).map(str::to_owned).collect());
 }
