@@ -30,7 +30,7 @@ use self::family::Family;
 use self::languages::Languages;
 pub(crate) use self::quoting::QUOTE;
 pub use self::quoting::{Quoter, unquoted, without_quotes};
-use self::sources::{ADDED_TOKENS, CONFIG, DEFINITION, LEGACY_MAP, Source, Sources, TEMPLATE};
+use self::sources::{ADDED_TOKENS, CONFIG, DEFINITION, LEGACY_MAP, PROCESSOR_TEMPLATE, Source, Sources, TEMPLATE};
 pub(crate) use self::special_tokens::SpecialTokens;
 use self::spm_tokenizer::SpmTokenizer;
 pub use self::tokens::Token;
@@ -80,6 +80,7 @@ impl Tokenizer {
         CONFIG,
         LEGACY_MAP,
         TEMPLATE,
+        PROCESSOR_TEMPLATE,
         ADDED_TOKENS,
         "merges.txt",
         "sentencepiece.bpe.model",

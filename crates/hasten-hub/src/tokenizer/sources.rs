@@ -15,6 +15,8 @@ pub(super) const CONFIG: &str = "tokenizer_config.json";
 pub(super) const LEGACY_MAP: &str = "special_tokens_map.json";
 pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
+/// Where the processor of a model with a tower kept its template before that.
+pub(super) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 pub(super) struct Source {
     pub(super) path: PathBuf,
@@ -76,8 +78,11 @@ impl Sources {
     /// Why no tokenizer can be made of these files.
     pub(super) fn insufficient(&self, files: &ModelFiles, family: Option<Family>) -> Error {
         let model = files.name();
-        let is_vocabulary =
-            |name: &&&str| name.starts_with("vocab.") || matches!(name.rsplit('.').next(), Some("model" | "spm"));
+        let is_vocabulary = |name: &&&str| {
+            name.starts_with("vocab.")
+                || **name == "tekken.json"
+                || matches!(name.rsplit('.').next(), Some("model" | "spm"))
+        };
         let missing = family.and_then(|family| family.files().iter().find(|name| self.get(name).is_none()));
         let not_cached = files.not_cached(DEFINITION).or_else(|| files.not_cached(missing?));
         not_cached.unwrap_or_else(|| {

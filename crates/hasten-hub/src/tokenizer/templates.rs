@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::sources::{CONFIG, Source, Sources, TEMPLATE};
+use super::sources::{CONFIG, PROCESSOR_TEMPLATE, Source, Sources, TEMPLATE};
 use super::{SpecialTokens, Tokenizer};
 use crate::chat::{DEFAULT, TOOL_USE};
 use crate::files::JsonObject;
@@ -38,6 +38,7 @@ impl Sources {
         let source = |text: String| Source { path: origin.to_owned(), bytes: text.into_bytes() };
         let mut config = self.object(CONFIG)?;
         config.shift_remove(KEY);
+        self.remove(PROCESSOR_TEMPLATE);
         if let (Some(only), 1) = (templates.get(DEFAULT), templates.len()) {
             self.insert(TEMPLATE, source(only.clone()));
         } else {
@@ -58,8 +59,10 @@ pub(super) fn read(
     special: &SpecialTokens,
 ) -> Result<Option<ChatTemplate>> {
     let Some(file) = sources.get(TEMPLATE) else {
-        let in_config = sources.get(CONFIG).zip(config.get(KEY).filter(|value| !value.is_null()));
-        return Ok(in_config.map(|(file, value)| ChatTemplate::new(&file.path, of_config(value), special)));
+        return match sources.get(CONFIG).zip(config.get(KEY).filter(|value| !value.is_null())) {
+            Some((file, value)) => Ok(Some(ChatTemplate::new(&file.path, of_config(value), special))),
+            None => of_processor(sources, special),
+        };
     };
     let path = file.path.clone();
     let Ok(default) = str::from_utf8(&file.bytes) else {
@@ -71,6 +74,17 @@ pub(super) fn read(
         sources.store_templates(&path, &templates)?;
     }
     Ok(Some(ChatTemplate::new(&path, Ok(templates), special)))
+}
+
+/// Mistral Small 3.1 has no other. It is saved where a tokenizer finds it too.
+fn of_processor(sources: &mut Sources, special: &SpecialTokens) -> Result<Option<ChatTemplate>> {
+    let Some(file) = sources.get(PROCESSOR_TEMPLATE) else { return Ok(None) };
+    let path = file.path.clone();
+    let templates = of_config(sources.object(PROCESSOR_TEMPLATE)?.get(KEY).unwrap_or(&Value::Null));
+    if let Ok(templates) = &templates {
+        sources.store_templates(&path, templates)?;
+    }
+    Ok(Some(ChatTemplate::new(&path, templates, special)))
 }
 
 fn of_config(value: &Value) -> std::result::Result<TemplateSources, &'static str> {

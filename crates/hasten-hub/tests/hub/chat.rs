@@ -30,6 +30,26 @@ fn the_file_wins_over_the_config_and_a_list_needs_a_default() {
     assert_refused(render(&json!([named[0]]), &[], &[]), &["\"default\""]);
 }
 
+#[test]
+fn a_processors_template_is_the_last_choice_and_is_saved() {
+    let files = [("chat_template.json", r#"{"chat_template": "processor"}"#)];
+    assert_eq!(render(&json!("config"), &files, &[]).unwrap(), "config");
+    assert_eq!(render(&Value::Null, &files, &[]).unwrap(), "processor");
+
+    let saved_template = |tokenizer: &Tokenizer, file: &str| {
+        let (folder, _) = folder_with(&[]);
+        tokenizer.save(folder.path()).unwrap();
+        std::fs::read_to_string(folder.path().join(file)).ok()
+    };
+    let alone = load(&json!({}), &files).unwrap();
+    assert_eq!(saved_template(&alone, "chat_template.jinja").as_deref(), Some("processor"));
+    let mut beside_config = load(&json!({"chat_template": "config"}), &files).unwrap();
+    assert_eq!(saved_template(&beside_config, "chat_template.json").as_deref(), Some(files[0].1));
+    // A processor would take it over the new one.
+    beside_config.set_chat_template("new".as_ref(), [("default".to_owned(), "new".to_owned())].into()).unwrap();
+    assert_eq!(saved_template(&beside_config, "chat_template.json"), None);
+}
+
 fn apply(template: &ChatTemplate, tools: Option<&Value>) -> Rendering {
     let arguments = json!({"mood": "calm"});
     let arguments = arguments.as_object().unwrap();
