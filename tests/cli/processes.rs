@@ -157,7 +157,7 @@ fn what_cannot_be_spread_is_refused_with_the_numbers() {
             &["of 3", "4 attention heads, 2 key-value heads", "It can be 1 or 2"][..],
         ),
         ("--num-processes 3 --tensor-parallel 2", &["multiple of 2", "has 3"]),
-        ("--num-processes 2 --tensor-parallel 2 model=t5", &["Llama family"]),
+        ("--num-processes 2 --tensor-parallel 2 model=t5", &["dense decoders"]),
         ("--offload all --shard optimizer", &["--shard full"]),
         ("--num-processes 2 --local-sgd 4 --shard full", &["Local SGD"]),
         ("--num-processes 2 --optimizer-in-backward --max-grad-norm 0", &["--shard gradients"]),

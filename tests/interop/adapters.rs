@@ -179,6 +179,7 @@ fn peft_and_transformers_open_them_for_other_models_and_topologies() {
         ("gemma3-text", "--lora-rank 2 --lora-modules-to-save embed_tokens,q_norm"),
         ("gemma3", "GROW"),
         ("gemma3", "--lora-rank 2 --lora-targets .*q_proj --lora-modules-to-save mlp GROW"),
+        ("mistral", "--lora-rank 2 --lora-dora --num-processes 2 --tensor-parallel 2"),
         ("phi3", "--lora-rank 2 --lora-dora --num-processes 2 --tensor-parallel 2"),
         ("lfm2", "--lora-rank 2 --lora-dora --lora-targets q_proj,w1 --lora-modules-to-save conv GROW"),
     ]);

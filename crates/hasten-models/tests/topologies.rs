@@ -108,6 +108,13 @@ fn tensor_parallel() {
 }
 
 #[test]
+fn tensor_parallel_with_one_key_value_head() {
+    for job in [FULL, LORA] {
+        check("2", &["mistral"], job, |settings| settings.tensor_parallel = 2);
+    }
+}
+
+#[test]
 #[ignore = "slow: .ci/long-checks runs it"]
 fn lora_tensor_parallel_sharded_and_recomputed() {
     check("4", &families::DENSE, LORA, |settings| {

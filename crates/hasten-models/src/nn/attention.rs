@@ -28,15 +28,17 @@ impl QkvProjections {
         let projection = |name, out_features| colwise.projection(name, hidden_size, out_features, config.qkv_bias);
         let q_dim = if config.has_output_gate { 2 * config.q_dim() } else { config.q_dim() };
         let kv_dim = config.kv_dim();
+        let kv_builder = builder.split(if config.replicates_kv() { Split::Shared } else { Split::Outputs });
+        let kv_projection = |name| kv_builder.projection(name, hidden_size, kv_dim, config.qkv_bias);
         Ok(match config.kv_source {
             KvSource::Separate => Self::Separate {
                 q_proj: projection("q_proj", q_dim)?,
-                k_proj: projection("k_proj", kv_dim)?,
-                v_proj: projection("v_proj", kv_dim)?,
+                k_proj: kv_projection("k_proj")?,
+                v_proj: kv_projection("v_proj")?,
             },
             KvSource::Fused => Self::Fused { qkv_proj: projection("qkv_proj", q_dim + 2 * kv_dim)? },
             KvSource::KeysAsValues => {
-                Self::KeysAsValues { q_proj: projection("q_proj", q_dim)?, k_proj: projection("k_proj", kv_dim)? }
+                Self::KeysAsValues { q_proj: projection("q_proj", q_dim)?, k_proj: kv_projection("k_proj")? }
             }
             KvSource::Layer(_) => Self::QueriesOnly { q_proj: projection("q_proj", q_dim)? },
         })

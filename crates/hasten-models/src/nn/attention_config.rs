@@ -123,6 +123,12 @@ impl AttentionConfig {
         self.num_kv_heads * self.head_dim
     }
 
+    /// Whether each tensor-parallel rank computes the one key-value head for itself.
+    pub(super) fn replicates_kv(&self) -> bool {
+        // Those two gather their outputs from the ranks' slices.
+        self.num_kv_heads == 1 && self.kv_source != KvSource::Fused && self.qk_norm != Some(QkNorm::AllHeads)
+    }
+
     pub(super) fn window(&self) -> Option<usize> {
         if let MaskType::SlidingWindow(window) = self.mask_type { Some(window) } else { None }
     }

@@ -112,11 +112,11 @@ impl DecoderConfig {
             else {
                 return TensorParallelPlan::default();
             };
-            let sizes = [
-                (attention.num_heads, "attention heads"),
-                (attention.num_kv_heads, "key-value heads"),
-                (mlp.intermediate_size, "MLP units"),
-            ];
+            let mut sizes = vec![(attention.num_heads, "attention heads")];
+            if !attention.replicates_kv() {
+                sizes.push((attention.num_kv_heads, "key-value heads"));
+            }
+            sizes.push((mlp.intermediate_size, "MLP units"));
             for size in sizes {
                 if !divided_sizes.contains(&size) {
                     divided_sizes.push(size);
