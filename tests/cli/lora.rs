@@ -1,5 +1,7 @@
 //! DoRA, modules that are trained whole, and added tokens, in a run. The interoperability tests compare them with PEFT.
 
+use serde_json::json;
+
 use super::*;
 
 const JOB: &str = "--data chat.jsonl --optimizer sgd --lr 0.3 --lr-schedule constant --batch-size 4 --overwrite";
@@ -97,6 +99,30 @@ fn an_adapter_learns_to_write_a_token_for_which_the_tables_grew() {
     scratch.finetune(&job).ends(0, &["18 tokens added, so the embedding table grows from 128 to 130 rows"]);
     let answer = scratch.run("generate --model out --prompt go --json").json();
     assert_eq!((&answer["token_ids"][0], &answer["text"]), (&129.into(), &"of".into()));
+}
+
+#[test]
+fn rows_that_peft_would_tie_by_mistake_are_refused() {
+    let scratch = Scratch::new();
+    scratch.edited("mistral3", "config.json", &json!({ "tie_word_embeddings": true }));
+    let job = format!("{JOB} --model edited --lora-rank 2 --add-tokens <a> --max-steps 1 --output out");
+    scratch.finetune(&job).refused(&["a head of its own", "--lora-modules-to-save lm_head"]);
+    scratch.finetune(&format!("{job} --lora-modules-to-save lm_head")).ends(0, &[]);
+    let config: Value = serde_json::from_slice(&scratch.files("out")["adapter_config.json"]).unwrap();
+    assert_eq!(config["modules_to_save"], json!(["lm_head", "model.language_model.embed_tokens"]));
+    assert!(config["trainable_token_indices"].is_null() && config["ensure_weight_tying"].is_null());
+}
+
+#[test]
+fn a_router_that_is_a_linear_layer_is_adapted_only_if_named() {
+    let scratch = Scratch::new();
+    let adapts_router = |targets: &str| {
+        curve(&scratch, &format!("--model gemma4-text --lora-rank 2 {targets}"));
+        let saved = hasten::WeightFiles::open([scratch.path("out/adapter_model.safetensors")]).unwrap();
+        saved.names().any(|name| name.contains("router"))
+    };
+    assert!(!adapts_router(""));
+    assert!(adapts_router("--lora-targets router.proj"));
 }
 
 #[test]

@@ -25,6 +25,7 @@ pub(crate) struct LayerBuilder {
     /// How tensor parallelism splits the layers that are made here.
     split: Option<Split>,
     is_quantizable: bool,
+    is_router: bool,
     fan_in_fan_out: bool,
     classifier: Option<Rc<ClassifierInit>>,
 }
@@ -50,6 +51,7 @@ impl LayerBuilder {
             adapter: adapter.map(Rc::new),
             split: None,
             is_quantizable: false,
+            is_router: false,
             fan_in_fan_out: spec.fan_in_fan_out,
             classifier: classifier.map(Rc::new),
         }
@@ -73,6 +75,11 @@ impl LayerBuilder {
     /// Makes layers that stay in floats when the model is quantised.
     pub(crate) fn unquantized(&self) -> Self {
         Self { builder: self.builder.compact(None), is_quantizable: false, ..self.clone() }
+    }
+
+    /// Makes the layers of a router. Rounding them would send tokens to other experts, and save next to nothing.
+    pub(crate) fn routing(&self) -> Self {
+        Self { is_router: true, ..self.unquantized() }
     }
 
     /// A parameter that belongs to no layer.
@@ -155,7 +162,8 @@ impl LayerBuilder {
 
     fn record(&self, name: &str, in_features: usize, out_features: usize, kind: ProjectionKind) -> ProjectionShape {
         let path = self.builder.child(name).path().to_owned();
-        let shape = ProjectionShape { path, in_features, out_features, is_quantizable: self.is_quantizable, kind };
+        let &Self { is_quantizable, is_router, .. } = self;
+        let shape = ProjectionShape { path, in_features, out_features, is_quantizable, is_router, kind };
         self.projections.borrow_mut().push(shape.clone());
         shape
     }

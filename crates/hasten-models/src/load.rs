@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use hasten::dispatch::{Budgets, Plan, Room, Strategy};
-use hasten::{Accelerator, Builder, DType, Device, Parameters, Result, WeightSource, refuse};
+use hasten::{Accelerator, Builder, DType, Device, Parameters, Remedy, Result, WeightSource, refuse};
 use serde_json::{Map, Value};
 
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
@@ -81,6 +81,9 @@ impl Pretrained {
             let device = accelerator.device().device();
             let load = |table| self.load_trainable_tokens(&builder, device, &stored, table, &lora.trained_tokens);
             let tables = lora.tables_with_trained_rows(&self.spec);
+            if !tables.is_empty() && !is_tied {
+                self.check_rows_of_separate_head()?;
+            }
             if tables.contains(&self.spec.embedding_name()) {
                 trainable_tokens = Some(load(self.spec.embedding_name())?);
             }
@@ -114,6 +117,20 @@ impl Pretrained {
             published: (!stored.base.files.are_plain()).then(|| Rc::clone(&stored.base)),
             group: accelerator.group().clone(),
         })
+    }
+
+    /// PEFT takes the config's word for a tie, and would give the head the embedding table's trained rows.
+    fn check_rows_of_separate_head(&self) -> Result<()> {
+        let continues_rows = self.adapter().is_some_and(|saved| !saved.trained_tokens.is_empty());
+        if self.spec.tie_word_embeddings && !self.is_classifier() && !continues_rows {
+            refuse!(
+                remedy: Remedy::TrainTables,
+                "the adapter must train some tokens' rows, and PEFT would load those wrongly: {} has a head of its \
+                 own, though its config does not set tie_word_embeddings to false.",
+                self.base.name()
+            );
+        }
+        Ok(())
     }
 
     /// `None` unless the model is a classifier.

@@ -26,6 +26,7 @@ fn with_flags(remedy: &Remedy) -> String {
         Remedy::ShardFully => "Pass --shard full.",
         Remedy::UseBf16 => "Use --precision bf16.",
         Remedy::TrainAdapter => "Add --lora-rank to train an adapter over them.",
+        Remedy::TrainTables => "Pass --lora-modules-to-save lm_head, which trains both tables whole.",
         Remedy::UseTransformers => "With --model-impl auto, transformers runs what hasten does not implement.",
         Remedy::TrustRemoteCode => "Read that code, and pass --trust-remote-code if you trust it.",
         Remedy::ChooseAccelerator => "Name an accelerator with --device.",

@@ -24,6 +24,8 @@ pub enum Remedy {
     UseBf16,
     /// Train a LoRA adapter, and not the weights themselves.
     TrainAdapter,
+    /// Train the embedding table and the head whole, beside an adapter.
+    TrainTables,
     /// Let transformers run a model that hasten does not implement.
     UseTransformers,
     /// Allow the Python code in a model's repository to run.
@@ -58,6 +60,7 @@ impl fmt::Display for Remedy {
             Self::ShardFully => "Use full sharding.",
             Self::UseBf16 => "Use bf16.",
             Self::TrainAdapter => "Train a LoRA adapter over them.",
+            Self::TrainTables => "Name the head among the adapter's modules_to_save.",
             Self::UseTransformers => "transformers may be able to run it.",
             Self::TrustRemoteCode => "Read that code, and allow it if you trust it.",
             Self::ChooseAccelerator => "Name an accelerator as the device.",

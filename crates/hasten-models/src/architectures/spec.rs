@@ -142,6 +142,8 @@ pub(crate) struct ProjectionShape {
     pub(crate) out_features: usize,
     /// Whether quantising the model rounds it.
     pub(crate) is_quantizable: bool,
+    /// Whether it chooses a mixture's experts. Gemma 4's router is a linear layer all the same.
+    pub(crate) is_router: bool,
     pub(crate) kind: ProjectionKind,
 }
 

@@ -17,7 +17,7 @@ use hasten::{Builder, Init, Parameter, Pass, Result, Split, Tensor, WeightSource
 
 use self::dora::Dora;
 use self::targets::ends_with_segments;
-use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape};
+use crate::architectures::{ModelSpec, ProjectionShape};
 
 /// PEFT's names for the two matrices, after the adapted layer's path.
 pub(crate) const LORA_A: &str = "lora_A.weight";
@@ -102,7 +102,7 @@ impl Lora {
 
     /// A router gets an adapter only if it is named: changing where tokens go can starve experts.
     fn adapts(&self, shape: &ProjectionShape) -> bool {
-        self.is_target(&shape.path) && !(shape.kind == ProjectionKind::Router && self.targets.is_empty())
+        self.is_target(&shape.path) && !(shape.is_router && self.targets.is_empty())
     }
 
     pub(crate) fn adapted<'a>(&'a self, spec: &'a ModelSpec) -> impl Iterator<Item = &'a ProjectionShape> {

@@ -30,8 +30,7 @@ struct Scales {
 impl Router {
     pub(super) fn new(parent: &LayerBuilder, config: &MoeConfig, hidden_size: usize) -> Result<Self> {
         let &MoeConfig { num_experts, top_k, norm_topk_prob, .. } = config;
-        // Rounding a router's weights would send tokens to other experts, and save next to nothing.
-        let parent = parent.unquantized();
+        let parent = parent.routing();
         let mut scales = None;
         let proj = match config.router {
             RouterKind::Gate => parent.router("gate", hidden_size, num_experts, false)?,
