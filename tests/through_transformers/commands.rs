@@ -77,6 +77,11 @@ fn with_own_code(folder: &Path) -> PathBuf {
         edited(&tiny_model("gptj"), &folder.join("model"), json!({ "model_type": "own", "auto_map": auto_map }));
     std::fs::write(model.join("own.py"), OWN_CODE).unwrap();
     std::fs::write(model.join("helper.py"), "MODEL_TYPE = 'own'\n").unwrap();
+    let config_file = model.join("tokenizer_config.json");
+    let mut config: Value = serde_json::from_slice(&std::fs::read(&config_file).unwrap()).unwrap();
+    config["auto_map"] = json!({ "AutoTokenizer": [null, "own_tokenizer.PreTrainedTokenizerFast"] });
+    std::fs::write(config_file, config.to_string()).unwrap();
+    std::fs::write(model.join("own_tokenizer.py"), "from transformers import PreTrainedTokenizerFast\n").unwrap();
     model
 }
 
@@ -129,6 +134,31 @@ fn the_tokenizer_splits_as_transformers_does_for_the_models_type() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
+fn a_native_model_with_only_a_tekken_file_has_that_converted() {
+    let folder = tempdir().unwrap();
+    let model = edited(Path::new("tests/fixtures/mistral3"), &folder.path().join("model"), json!({}));
+    for file in ["tokenizer.json", "tokenizer_config.json"] {
+        std::fs::remove_file(model.join(file)).unwrap();
+    }
+    // The first 100 bytes, in base64.
+    let digit = |index: usize| char::from(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"[index]);
+    let token = |byte| json!({ "rank": byte, "token_bytes": format!("{}{}==", digit(byte / 4), digit(byte % 4 * 16)) });
+    let config =
+        json!({ "pattern": ".", "default_vocab_size": 128, "default_num_special_tokens": 28, "version": "v3" });
+    let tekken = json!({ "config": config, "vocab": (0..100).map(token).collect::<Vec<_>>() });
+    std::fs::write(model.join("tekken.json"), tekken.to_string()).unwrap();
+    let data = folder.path().join("data.jsonl");
+    std::fs::write(&data, r#"{"text": "abc"}"#).unwrap();
+
+    let plan = json_of(hasten("finetune --dry-run --json --model").arg(&model).arg("--data").arg(&data));
+    assert_eq!(plan["model_impl"], "native");
+    assert_eq!(plan["first_record"][0]["ids"], json!([1, 125, 126, 127, 2]));
+    let said = refusal(&mut finetune(&model, &folder.path().join("out"), "--model-impl native"));
+    assert!(said.contains("has tekken.json but no tokenizer.json"), "{said}");
+}
+
+#[test]
 fn a_models_own_code_does_not_run_unless_it_is_trusted() {
     let folder = tempdir().unwrap();
     let marker = folder.path().join("marker");
@@ -147,7 +177,7 @@ fn trusted_code_trains_and_is_saved_with_the_model() {
     };
     let model = with_own_code(folder.path());
     trusting(&mut finetune(&model, &output, ""));
-    assert!(marker.exists());
+    assert!(marker.exists() && output.join("own_tokenizer.py").exists());
     json_of(&mut finetune(&tiny_model("gptj"), &built_in, ""));
     assert_eq!(losses(&output), losses(&built_in));
 

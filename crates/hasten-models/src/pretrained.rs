@@ -16,7 +16,7 @@ use crate::json_config::JsonConfig;
 use crate::lora::peft;
 use crate::quantized::StoredQuantization;
 use crate::saved::CONFIG_FILE;
-use crate::transformers::TransformersArchitecture;
+use crate::transformers::{TransformersArchitecture, converted_tokenizer};
 use crate::vocabulary::Vocabulary;
 use crate::weights::Weights;
 use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Usage, hub_error};
@@ -78,7 +78,7 @@ impl Pretrained {
         let spec = Rc::new(ModelSpec::of(&*architecture)?);
         let tokenizer = Rc::new(match &spec.transformers {
             Some(architecture) => architecture.tokenizer(hub, tokenizer_files, model_type)?,
-            None => Tokenizer::load_for(tokenizer_files, model_type).map_err(hub_error)?,
+            None => native_tokenizer(hub, tokenizer_files, model_type, options)?,
         });
 
         let mut usage = if let Some(adapter) = &mut adapter {
@@ -133,7 +133,7 @@ impl Pretrained {
 
     /// The token that ends a text: the tokenizer's, or else the config's.
     pub fn end_token(&self) -> Option<u32> {
-        let in_config = || u32::try_from(self.config.get("eos_token_id")?.as_u64()?).ok();
+        let in_config = || u32::try_from(self.config_with_token_ids().get("eos_token_id")?.as_u64()?).ok();
         self.tokenizer.end_token().or_else(in_config)
     }
 
@@ -327,6 +327,23 @@ impl ModelLocation {
         let Some(config) = read_json(&base, CONFIG_FILE)? else { refuse!("{} has no {CONFIG_FILE}", base.name()) };
         let stored_quantization = StoredQuantization::of(&config)?;
         Ok(Self { base, adapter, config, stored_quantization })
+    }
+}
+
+/// Some of Mistral's models have only a `tekken.json`, which transformers converts unless it was ruled out.
+fn native_tokenizer(
+    hub: &Hub,
+    files: &ModelFiles,
+    model_type: Option<&str>,
+    options: OpenOptions,
+) -> Result<Tokenizer> {
+    match Tokenizer::load_for(files, model_type) {
+        Err(hasten_hub::Error::NotFound(error))
+            if options.model_impl.is_none() && files.contains("tekken.json").map_err(hub_error)? =>
+        {
+            converted_tokenizer(hub, files, model_type, false, &error)
+        }
+        outcome => outcome.map_err(hub_error),
     }
 }
 

@@ -9,6 +9,14 @@ use crate::saved::GENERATION_FILE;
 use crate::{Pretrained, hub_error};
 
 const MAX_BEAMS: usize = 256;
+const TOKEN_ID_KEYS: [&str; 6] = [
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+];
 /// Keys that change transformers' output, each with the value at which it does not.
 const UNSUPPORTED: [(&str, f64); 11] = [
     ("typical_p", 1.0),
@@ -121,12 +129,24 @@ impl Pretrained {
         read_json(&self.base, GENERATION_FILE)
     }
 
+    /// The model's config, with the token ids that a model with a tower keeps in its `text_config`.
+    pub(crate) fn config_with_token_ids(&self) -> JsonConfig {
+        let mut config = self.config.clone();
+        let Some(text_config) = self.config.get("text_config") else { return config };
+        for key in TOKEN_ID_KEYS {
+            if config.get(key).is_none() && !text_config[key].is_null() {
+                config.map.insert(key.to_owned(), text_config[key].clone());
+            }
+        }
+        config
+    }
+
     pub(crate) fn generation_config(&self) -> Result<GenerationConfig> {
         let file = self.generation_file()?;
-        let config = file.as_ref().unwrap_or(&self.config);
+        let config = &file.clone().unwrap_or_else(|| self.config_with_token_ids());
         let mut keys = config.map.clone();
         if file.is_none() {
-            keys.retain(|key, _| key.ends_with("_token_id"));
+            keys.retain(|key, _| TOKEN_ID_KEYS.contains(&key.as_str()));
         }
         Ok(GenerationConfig {
             keys,
@@ -142,7 +162,7 @@ impl Pretrained {
 
     /// From `generation_config.json`, or else from the model's config. The first token is the trained language's.
     pub fn generation(&self) -> Result<Generation> {
-        let config = &self.generation_file()?.unwrap_or_else(|| self.config.clone());
+        let config = &self.generation_file()?.unwrap_or_else(|| self.config_with_token_ids());
         let mut eos_token_ids = read_token_ids(config, "eos_token_id")?;
         if eos_token_ids.is_empty() {
             eos_token_ids.extend(self.end_token());

@@ -30,6 +30,7 @@ pub(crate) use self::decoding::Decoding;
 use self::description::Description;
 pub(crate) use self::layers::Layers;
 pub(crate) use self::runner::Runner;
+pub(crate) use self::tokenizer::converted_tokenizer;
 use crate::architectures::{Architecture, ModelSpec, Network};
 use crate::hub_error;
 use crate::json_config::JsonConfig;

@@ -9,12 +9,15 @@ use serde_json::Value;
 
 use crate::hub_error;
 use crate::json_config::JsonConfig;
+use crate::pretrained::read_json;
 
-/// The modules that the config's `auto_map` names, and those that they import. They lie beside the config afterwards.
+/// The modules that the `auto_map`s of the model and its tokenizer name, and those that they import. They lie
+/// beside the config afterwards.
 pub(super) fn fetch(files: &ModelFiles, config: &JsonConfig) -> Result<Vec<PathBuf>> {
-    let classes = config.object("auto_map")?.unwrap_or_default();
+    let tokenizer_config = read_json(files, "tokenizer_config.json")?.unwrap_or_default();
+    let classes = [config, &tokenizer_config].map(|config| config.get("auto_map").map(class_names).unwrap_or_default());
     // transformers itself fetches a class of another repository, which is named as `owner/repo--module.Class`.
-    let own_classes = classes.map.values().filter_map(Value::as_str).filter(|class| !class.contains("--"));
+    let own_classes = classes.into_iter().flatten().filter(|class| !class.contains("--"));
     let mut wanted: Vec<String> = own_classes.filter_map(|class| Some(class.rsplit_once('.')?.0.to_owned())).collect();
     let mut paths = BTreeMap::new();
     while let Some(module) = wanted.pop() {
@@ -26,6 +29,16 @@ pub(super) fn fetch(files: &ModelFiles, config: &JsonConfig) -> Result<Vec<PathB
         paths.insert(module, path);
     }
     Ok(paths.into_values().collect())
+}
+
+/// A tokenizer's entry lists a slow and a fast class, of which either may be null.
+fn class_names(auto_map: &Value) -> Vec<&str> {
+    match auto_map {
+        Value::String(name) => vec![name],
+        Value::Array(names) => names.iter().flat_map(class_names).collect(),
+        Value::Object(entries) => entries.values().flat_map(class_names).collect(),
+        _ => Vec::new(),
+    }
 }
 
 /// The `name` of each `from .name import`.

@@ -13,7 +13,9 @@ use crate::hub_error;
 impl TransformersArchitecture {
     pub(crate) fn tokenizer(&self, hub: &Hub, files: &ModelFiles, model_type: Option<&str>) -> Result<Tokenizer> {
         let mut tokenizer = match Tokenizer::load_for(files, model_type) {
-            Err(hasten_hub::Error::NotFound(error)) => return self.converted_tokenizer(hub, files, model_type, &error),
+            Err(hasten_hub::Error::NotFound(error)) => {
+                return converted_tokenizer(hub, files, model_type, self.runs_own_code, &error);
+            }
             outcome => outcome.map_err(hub_error)?,
         };
         // Which steps go around the vocabulary depends on the model's type, by a table that only transformers has.
@@ -27,25 +29,26 @@ impl TransformersArchitecture {
         }
         Ok(tokenizer)
     }
+}
 
-    /// For files that only transformers can convert, such as DeBERTa's `spm.model`.
-    fn converted_tokenizer(
-        &self,
-        hub: &Hub,
-        files: &ModelFiles,
-        model_type: Option<&str>,
-        own_error: &str,
-    ) -> Result<Tokenizer> {
-        let arguments = [json!(files.name()), json!(self.runs_own_code)].map(Argument::Json);
-        let temporary_folder = match python_module("tokenizer")?.call_method("convert", &arguments) {
-            Err(error @ (Error::Refused(_) | Error::Torch { .. })) => {
-                refuse!("{own_error}\nNor can transformers convert the tokenizer: {error}")
-            }
-            folder => folder?,
-        };
-        let converted = hub.open(&temporary_folder.attribute("name")?.text()?);
-        let tokenizer = converted.and_then(|files| Tokenizer::load_for(&files, model_type));
-        temporary_folder.call_method("cleanup", &[])?;
-        tokenizer.map_err(hub_error)
-    }
+/// For files that only transformers can convert, such as DeBERTa's `spm.model` and Mistral's `tekken.json`.
+pub(crate) fn converted_tokenizer(
+    hub: &Hub,
+    files: &ModelFiles,
+    model_type: Option<&str>,
+    runs_own_code: bool,
+    own_error: &str,
+) -> Result<Tokenizer> {
+    let arguments = [json!(files.name()), json!(runs_own_code)].map(Argument::Json);
+    let converting = python_module("tokenizer").and_then(|module| module.call_method("convert", &arguments));
+    let temporary_folder = match converting {
+        Err(error @ (Error::Refused(_) | Error::Torch { .. })) => {
+            refuse!("{own_error}\nNor can transformers convert the tokenizer: {error}")
+        }
+        folder => folder?,
+    };
+    let converted = hub.open(&temporary_folder.attribute("name")?.text()?);
+    let tokenizer = converted.and_then(|files| Tokenizer::load_for(&files, model_type));
+    temporary_folder.call_method("cleanup", &[])?;
+    tokenizer.map_err(hub_error)
 }

@@ -33,6 +33,16 @@ fn greedy_and_beam_searches_give_transformers_tokens() {
 }
 
 #[test]
+fn a_wrapped_text_models_end_token_stands_in_for_a_generation_config() {
+    let folder = Folder::of("qwen3.5");
+    let mut text_config = folder.json("config.json")["text_config"].take();
+    text_config["eos_token_id"] = 4.into();
+    let folder = folder.edit("config.json", &json!({ "text_config": text_config }));
+    std::fs::remove_file(folder.file("generation_config.json")).unwrap();
+    assert_eq!(folder.open().stop_tokens().unwrap(), [4]);
+}
+
+#[test]
 fn the_cache_grows_and_a_text_stops_at_the_last_position() {
     let (model, mut options) = open("gpt2", &json!({ "repetition_penalty": 3.0 }));
     options.max_new_tokens = 300;
