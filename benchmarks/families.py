@@ -46,6 +46,9 @@ CONFIGS: dict[str, Json] = {
         "tie_word_embeddings": True,
     },
 }
+# With the chat job's own limit, the peer needs more than 23 GB.
+MAX_LENGTH = 256
+PEER_FLAGS = {"fp32": [], "bf16": ["--bf16-weights"]}
 
 
 @cache
@@ -69,9 +72,10 @@ def check_same_loss(name: str, ours: TrainingRun, peer: TrainingRun) -> None:
 
 
 def native(folder: Path, name: str, runner: Runner) -> Iterator[Figure]:
-    job = replace(CHAT, model=random_model(folder, name))
-    ours = train(runner.finetune(job, "--model-impl=native"))
-    peer = train(runner.peer(job))
+    job = replace(CHAT, model=random_model(folder, name), max_length=MAX_LENGTH)
+    precision = runner.options.precision
+    ours = train(runner.finetune(job, "--model-impl=native", f"--precision={precision}"))
+    peer = train(runner.peer(job, *PEER_FLAGS[precision]))
     check_same_loss(name, ours, peer)
     yield step_speedup(f"{name}: steps per second, over the peer's", ours, peer, Target(least=2))
     yield memory_ratio(f"{name}: peak memory, over the peer's", ours.peak_mb, peer.peak_mb, Target(most=0.5))
@@ -93,6 +97,12 @@ def main() -> None:
             rows[f"trainer-{job.name}"] = Part(partial(through_transformers, job), [job], repeats=True)
         parser = make_parser(__doc__, jobs=[TRANSLATE, CHAT], runs=3)
         parser.add_argument("--rows", nargs="+", choices=list(rows), default=list(rows))
+        parser.add_argument(
+            "--precision",
+            choices=list(PEER_FLAGS),
+            default="fp32",
+            help="of the native rows. On a CPU with bf16 instructions, the peer is at its best in bf16",
+        )
         options = parser.parse_args()
         run_parts(parser, options, [rows[name] for name in options.rows])
 

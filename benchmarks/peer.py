@@ -37,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(name, type=int)
     parser.add_argument("--dropout", type=float)
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--bf16-weights", action="store_true", help="PEFT keeps an adapter in fp32 all the same")
     parser.add_argument("--save", action="store_true")
     return parser.parse_args()
 
@@ -61,7 +62,8 @@ def load_model(job: argparse.Namespace, labels: list[str]) -> Any:
     if labels:
         loader = hf.AutoModelForSequenceClassification
         config.num_labels = len(labels)
-    model = loader.from_pretrained(job.model, config=config, dtype=torch.float32).train()
+    dtype = torch.bfloat16 if job.bf16_weights else torch.float32
+    model = loader.from_pretrained(job.model, config=config, dtype=dtype).train()
     if not job.lora_rank:
         return model
     # Imported here, so that a job without LoRA is not charged for its memory.
