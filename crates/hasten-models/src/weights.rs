@@ -119,9 +119,15 @@ impl Weights {
         if unread.is_empty() {
             return Ok(());
         }
+        let adapts_single_experts = unread.iter().all(|name| name.contains(".experts.") && name.contains(".lora_"));
+        let remedy = if adapts_single_experts {
+            "They adapt each expert by itself, as PEFT did with transformers 4. To convert the adapter, load it in \
+             PEFT with transformers 5, and save it again."
+        } else {
+            "Check that the config belongs to these weights."
+        };
         refuse!(
-            "the weights of {} hold tensors that its config has no place for ({} in all): {}. Check that the config \
-             belongs to these weights.",
+            "the weights of {} hold tensors that its config has no place for ({} in all): {}. {remedy}",
             self.model_name,
             unread.len(),
             unread[..unread.len().min(3)].join(", ")

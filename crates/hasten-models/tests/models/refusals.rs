@@ -51,6 +51,8 @@ fn a_tensor_that_is_missing_misshapen_quantised_or_left_over_is_named() {
     assert_refused(with(NAME, &[16, 24], DType::F32), &[NAME, "[16, 24]", "[24, 16]"]);
     assert_refused(with(NAME, &[24, 16], DType::U8), &[NAME, "quantised"]);
     assert_refused(with("model.layers.1.mlp.up_proj.bias", &[24], DType::F32), &["up_proj.bias", "no place"]);
+    let single_expert = "model.layers.1.mlp.experts.0.up_proj.lora_A.weight";
+    assert_refused(with(single_expert, &[2, 16], DType::F32), &[single_expert, "load it in PEFT"]);
 }
 
 #[test]
