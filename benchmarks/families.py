@@ -1,6 +1,6 @@
 """Trains a Gemma 3, a mixture and a hybrid beside transformers, and the route through transformers beside Trainer.
 
-Run it with a Python that has the packages in .ci/requirements.txt, and run nothing else meanwhile. It needs 20 GB of
+Run it with a Python that has the packages in .ci/requirements.txt, and run nothing else meanwhile. It needs 23 GB of
 memory. docs/performance.md gives the method.
 """
 
@@ -46,7 +46,7 @@ CONFIGS: dict[str, Json] = {
         "tie_word_embeddings": True,
     },
 }
-# With the chat job's own limit, the peer needs more than 23 GB.
+# With the chat job's own limit, the peer runs out of memory.
 MAX_LENGTH = 256
 PEER_FLAGS = {"fp32": [], "bf16": ["--bf16-weights"]}
 
