@@ -1,5 +1,7 @@
 //! Each architecture follows transformers' own losses and greedy text, and what is saved of it loads there.
 
+#![expect(clippy::print_stderr, reason = "the manual's counts come from here")]
+
 use std::error::Error;
 
 use hasten::dispatch::{DeviceMap, Place};
