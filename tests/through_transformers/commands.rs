@@ -143,10 +143,14 @@ fn a_native_model_with_only_a_tekken_file_has_that_converted() {
     }
     // The first 100 bytes, in base64.
     let digit = |index: usize| char::from(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"[index]);
-    let token = |byte| json!({ "rank": byte, "token_bytes": format!("{}{}==", digit(byte / 4), digit(byte % 4 * 16)) });
+    let token =
+        |byte: usize| json!({ "rank": byte, "token_bytes": format!("{}{}==", digit(byte / 4), digit(byte % 4 * 16)) });
     let config =
-        json!({ "pattern": ".", "default_vocab_size": 128, "default_num_special_tokens": 28, "version": "v3" });
-    let tekken = json!({ "config": config, "vocab": (0..100).map(token).collect::<Vec<_>>() });
+        json!({ "pattern": ".", "default_vocab_size": 128, "default_num_special_tokens": 28, "version": "v11" });
+    let vocab: Vec<_> = (0..100).map(token).collect();
+    let special = |(rank, text)| json!({ "rank": rank, "token_str": text });
+    let special_tokens: Vec<_> = ["<unk>", "<s>", "</s>"].into_iter().enumerate().map(special).collect();
+    let tekken = json!({ "config": config, "vocab": vocab, "special_tokens": special_tokens });
     std::fs::write(model.join("tekken.json"), tekken.to_string()).unwrap();
     let data = folder.path().join("data.jsonl");
     std::fs::write(&data, r#"{"text": "abc"}"#).unwrap();

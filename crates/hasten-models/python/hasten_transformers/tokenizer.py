@@ -25,12 +25,17 @@ def steps(folder: str, architecture: Architecture) -> dict[str, Any] | None:
 
 def convert(name: str, runs_own_code: bool) -> Any:
     """A temporary folder with the tokenizer of a Hub id or a folder, as a tokenizer.json."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=runs_own_code)
+    # Where mistral-common is installed, transformers would take its tokenizer, which has no tokenizer.json.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=runs_own_code, mistral_format=False)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise RefusedError(f"{type(tokenizer).__name__} is written in Python, and has no form as a tokenizer.json")
     # Some classes make up a vocabulary when they find no files.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
         raise RefusedError("it finds no vocabulary either")
+    # Mistral's own tokenizer starts each text with this token, which the conversion leaves out.
+    if str(getattr(tokenizer, "vocab_file", "")).endswith("tekken.json"):
+        tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+        tokenizer.add_bos_token = True
     folder = tempfile.TemporaryDirectory()
     tokenizer.save_pretrained(folder.name)
     return folder
