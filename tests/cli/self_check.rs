@@ -16,16 +16,24 @@ fn command(options: &str) -> Command {
 #[test]
 #[ignore = "slow: .ci/long-checks runs it"]
 fn every_check_passes_on_each_device_and_a_missing_precision_is_no_failure() {
-    let fused = ["kernel variable-length attention", "kernel attention with dropout", "kernel matmul into fp32"];
-    let is_before_2_10 = ["2.7.", "2.8.", "2.9."].iter().any(|old| working("torch_version").starts_with(old));
-    let on_h100 = if is_before_2_10 { &fused[2..] } else { &[] };
+    let fused = [
+        "kernel variable-length attention",
+        "kernel attention with dropout",
+        "kernel matmul into fp32",
+        "kernel grouped matmul",
+    ];
+    let on_h100 = match working("torch_version").split('.').take(2).collect::<Vec<_>>()[..] {
+        ["2", "7" | "8"] => &fused[2..],
+        ["2", "9"] => &fused[2..3],
+        _ => &[],
+    };
     for (options, count, unavailable) in [
         ("--device cpu", 22, Vec::new()),
-        ("--device cuda --simulate", 18, on_h100.to_vec()),
-        ("--device mps --simulate", 18, [&fused[..], &["precision fp8"]].concat()),
+        ("--device cuda --simulate", 19, on_h100.to_vec()),
+        ("--device mps --simulate", 19, [&fused[..], &["precision fp8"]].concat()),
         (
             "--device hpu --simulate-card gaudi1",
-            18,
+            19,
             [&fused[..], &["precision fp16", "precision fp8", "kernel fused update"]].concat(),
         ),
     ] {
