@@ -163,6 +163,16 @@ fn a_native_model_with_only_a_tekken_file_has_that_converted() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
+fn a_model_whose_tower_is_timms_is_built_without_timm() {
+    let folder = tempdir().unwrap();
+    let model = edited(&tiny_model("gemma3n_text"), &folder.path().join("model"), json!({}));
+    std::fs::write(model.join("config.json"), r#"{"model_type": "gemma3n"}"#).unwrap();
+    let plan = json_of(&mut finetune(&model, &folder.path().join("out"), "--dry-run --lora-rank 2 --quantize nf4"));
+    assert_eq!(plan["model_impl"], "transformers");
+}
+
+#[test]
 fn a_models_own_code_does_not_run_unless_it_is_trusted() {
     let folder = tempdir().unwrap();
     let marker = folder.path().join("marker");

@@ -3,7 +3,9 @@
 import copy
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -92,7 +94,19 @@ class Architecture:
                     if DROPOUT_KEY.search(key) and type(value) in (float, int):
                         # Some configs declare a rate of 0 as an integer, and would refuse a fraction.
                         vars(part)[key] = dropout
-        return self.model_class._from_config(config, dtype=dtype)
+        with empty_timm_towers(config):
+            return self.model_class._from_config(config, dtype=dtype)
+
+
+def empty_timm_towers(config: Any) -> AbstractContextManager[Any]:
+    """A tower never runs, so Gemma 3n's need not be built, which would take timm and torchvision."""
+    class_names = [modeling_auto.MODEL_MAPPING_NAMES.get(part.model_type) for part in with_sub_configs(config)]
+    if "TimmWrapperModel" not in class_names:
+        return nullcontext()
+    # Importing it imports timm where that is installed, which is slow.
+    from transformers.models.timm_wrapper.modeling_timm_wrapper import TimmWrapperModel
+
+    return mock.patch.object(TimmWrapperModel, "__init__", transformers.PreTrainedModel.__init__)
 
 
 def is_built_in(model_type: str) -> bool:

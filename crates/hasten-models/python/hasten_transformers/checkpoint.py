@@ -19,6 +19,8 @@ from .layout import Layout, is_within
 
 # Older versions of transformers stored these buffers.
 OLD_BUFFERS = [r"rotary_emb\.inv_freq$", r"position_ids$", r"\.masked_bias$"]
+# `architecture.py` builds it empty.
+TIMM_TOWER = r"\.timm_model\."
 
 
 @dataclass
@@ -105,7 +107,7 @@ class Checkpoint:
             elif first_name not in self.conversions:
                 renamed[first_name] = sources[0]
 
-        excused = [*(self.model._keys_to_ignore_on_load_unexpected or []), *OLD_BUFFERS]
+        excused = [*(self.model._keys_to_ignore_on_load_unexpected or []), *OLD_BUFFERS, TIMM_TOWER]
         unused = [name for name in self.unexpected if not any(re.search(pattern, name) for pattern in excused)]
         return {
             "renamed": renamed,
