@@ -81,6 +81,8 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "qwen3_vl_text": {"rope_parameters": MROPE},
     "qwen3_vl_moe_text": {"rope_parameters": MROPE},
     "glm4v_text": {"rope_parameters": MROPE},
+    "t5gemma": {"decoder_start_token_id": 2},
+    "t5gemma2": {"decoder_start_token_id": 2},
     "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_hidden_layers": 6, "attention_hidden_size": 64},
     "zaya": {"num_experts_per_tok": 1},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},

@@ -34,6 +34,7 @@ const EXCEPTIONS: &[(&str, &str)] = &[
     ("paligemma", "without token types, a token sees later ones"),
     ("prophetnet", "a token sees later ones"),
     ("squeezebert", "it has no linear layer to adapt"),
+    ("unlimited_ocr", "past its window, transformers' own cache changes with padding"),
 ];
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
