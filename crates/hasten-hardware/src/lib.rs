@@ -35,5 +35,5 @@ pub mod internal {
     pub use crate::vendor::{
         Backend, Build, Flash, FusedAttention, PRIVATE_USE, Package, Quirks, Seat, Vendor, Wheel, WheelLibrary,
     };
-    pub use crate::vendors::cpu::has_tuned_blas;
+    pub use crate::vendors::cpu::{has_matrix_unit, has_tuned_blas};
 }

@@ -42,6 +42,47 @@ pub(crate) trait Codec: Copy {
 
     /// A block's columns from `at`.
     fn decode<S: Isa>(self, simd: S, block: &[u8], at: usize) -> Lanes<S>;
+
+    /// As [`Self::decode`], with the block's columns in the order that is quickest to decode.
+    #[inline(always)]
+    fn decode_arranged<S: Isa>(self, simd: S, block: &[u8], at: usize) -> Lanes<S> {
+        self.decode(simd, block, at)
+    }
+
+    /// Puts the other operand of a dot product in that order.
+    #[inline(always)]
+    fn arrange<S: Isa>(self, _: S, _values: &mut [f32; BLOCK]) {}
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Bf16;
+
+/// A vector of words gives its even columns with one shift, and its odd ones with one mask.
+impl Codec for Bf16 {
+    const BYTES: usize = 2 * BLOCK;
+
+    #[inline(always)]
+    fn decode<S: Isa>(self, simd: S, block: &[u8], at: usize) -> Lanes<S> {
+        Lanes(simd, simd.upcast_bf16(&block[2 * at..]))
+    }
+
+    #[inline(always)]
+    fn decode_arranged<S: Isa>(self, simd: S, block: &[u8], at: usize) -> Lanes<S> {
+        let vector = at / S::F32_LANES;
+        let words = F32.decode(simd, block, vector / 2 * S::F32_LANES);
+        Lanes(simd, simd.split_bf16_pairs(words.1)[vector % 2])
+    }
+
+    #[inline(always)]
+    fn arrange<S: Isa>(self, _: S, values: &mut [f32; BLOCK]) {
+        let in_order = *values;
+        for start in (0..BLOCK).step_by(2 * S::F32_LANES) {
+            for lane in 0..S::F32_LANES {
+                values[start + lane] = in_order[start + 2 * lane];
+                values[start + S::F32_LANES + lane] = in_order[start + 2 * lane + 1];
+            }
+        }
+    }
 }
 
 macro_rules! codecs {
@@ -62,7 +103,6 @@ macro_rules! codecs {
 
 codecs! {
     F32, 4 * BLOCK, |self, simd, block, at| Lanes(simd, bytemuck::pod_read_unaligned(&block[4 * at..][..4 * S::F32_LANES]));
-    Bf16, 2 * BLOCK, |self, simd, block, at| Lanes(simd, simd.upcast_bf16(&block[2 * at..]));
     F16, 2 * BLOCK, |self, simd, block, at| Lanes(simd, simd.upcast_f16(&block[2 * at..]));
     Int8, 4 + BLOCK, |self, simd, block, at| Lanes(simd, simd.upcast_i8(&block[4 + at..])) * scale_of(block);
     Table4(&'static [f32; 16]), 4 + BLOCK / 2, |self, simd, block, at| {

@@ -35,5 +35,5 @@ pub use matrix::{Matrix, MatrixMut};
 pub use norm::RmsNorm;
 pub use rotary::rotate;
 pub use rows::convert;
-pub use simd::is_vectorised;
+pub use simd::{has_bf16_dot, is_vectorised};
 pub use threads::Threads;

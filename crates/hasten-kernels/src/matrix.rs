@@ -20,6 +20,7 @@ pub struct Matrix<'a> {
     extent: [usize; 2],
     pub(crate) is_transposed: bool,
     pub(crate) rounding: Float,
+    pub(crate) allows_bf16_dot: bool,
 }
 
 impl<'a> Matrix<'a> {
@@ -30,7 +31,16 @@ impl<'a> Matrix<'a> {
         let stride = columns.div_ceil(unit_columns) * unit_bytes;
         assert_eq!(Some(bytes.len()), rows.checked_mul(stride), "the bytes of {rows} by {columns} in {format:?}");
         let extent = [rows, columns];
-        Self { bytes, format, stride, origin: [0, 0], extent, is_transposed: false, rounding: Float::F32 }
+        Self {
+            bytes,
+            format,
+            stride,
+            origin: [0, 0],
+            extent,
+            is_transposed: false,
+            rounding: Float::F32,
+            allows_bf16_dot: false,
+        }
     }
 
     /// As [`Self::new`], for 32-bit floats.
@@ -53,6 +63,12 @@ impl<'a> Matrix<'a> {
     #[must_use]
     pub fn rounded(self, float: Float) -> Self {
         Self { rounding: if self.format == float.into() { Float::F32 } else { float }, ..self }
+    }
+
+    /// Lets a matmul use the processor's [bf16 instruction](crate::has_bf16_dot), if both operands read as bf16.
+    #[must_use]
+    pub fn allowing_bf16_dot(self, allows_bf16_dot: bool) -> Self {
+        Self { allows_bf16_dot, ..self }
     }
 
     /// A rectangle within the matrix.
@@ -86,6 +102,15 @@ impl<'a> Matrix<'a> {
     /// The rows and columns as they are stored.
     pub(crate) fn extent(&self) -> [usize; 2] {
         self.extent
+    }
+
+    /// The bytes from one stored row to the next.
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
+    pub(crate) fn reads_as_bf16(&self) -> bool {
+        self.rounding == Float::Bf16 || (self.format == Float::Bf16.into() && self.rounding == Float::F32)
     }
 
     /// The columns that come before the view's in the first of [`Self::stored_row`]'s blocks.
@@ -124,6 +149,15 @@ impl<'a> Matrix<'a> {
     #[inline(always)]
     pub(crate) fn in_place(&self) -> Option<(&'a [f32], usize)> {
         if !matches!((self.format, self.rounding), (Format::Float(Float::F32), Float::F32)) {
+            return None;
+        }
+        Some((bytemuck::try_cast_slice(self.bytes.get(self.span(0).start..)?).ok()?, self.stride / 4))
+    }
+
+    /// As [`Self::in_place`], for bf16 rows that are whole words.
+    #[inline(always)]
+    pub(crate) fn bf16_pairs_in_place(&self) -> Option<(&'a [f32], usize)> {
+        if self.format != Float::Bf16.into() || !self.extent[1].is_multiple_of(2) || !self.stride.is_multiple_of(4) {
             return None;
         }
         Some((bytemuck::try_cast_slice(self.bytes.get(self.span(0).start..)?).ok()?, self.stride / 4))

@@ -3,13 +3,14 @@
 //! Training and generation share each architecture's forward pass. The pass asks its [`PackedBatch`] for
 //! [`AttentionMetadata`], and only that knows whether keys and values go to or come from a [`KvCache`].
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use hasten::ops::{AttentionOptions, MaskType, Packing};
-use hasten::{Device, Pass, Result, Tensor, bug};
+use hasten::{DType, Device, Pass, Result, Tensor, bug};
 
-use crate::indices::padded_index_tensor;
-use crate::kv_cache::{AttentionKind, CacheSlots, KvCache};
+use crate::indices::{index_tensor, padded_ids, padded_index_tensor};
+use crate::kv_cache::{AttentionKind, CacheSlots, KvCache, PassLengths};
 use crate::recurrence::Recurrence;
 
 /// The tokens of one forward pass through an encoder or a decoder.
@@ -22,6 +23,8 @@ pub(crate) struct PackedBatch {
     /// The lengths of the sequences that the encoder reads, or has read. Empty if there is no encoder.
     encoder_seq_lens: Vec<usize>,
     phase: Phase,
+    /// For a decode step that may be replayed.
+    step_inputs: Option<Rc<StepInputs>>,
     pub(crate) device: Device,
 }
 
@@ -29,10 +32,35 @@ pub(crate) struct PackedBatch {
 pub(crate) enum Phase {
     /// Whole sequences, with no KV cache. Evaluation and every encoder run like this too.
     Training,
-    /// Whole prompts, whose keys and values fill the cache.
-    Prefill(Rc<KvCache>),
+    /// Whole prompts, whose keys and values fill the cache's rows from `first_row` on.
+    Prefill { kv_cache: Rc<KvCache>, first_row: usize },
     /// One new token for each sequence in the cache.
     Decode(Rc<KvCache>),
+}
+
+/// All that differs between the decode steps that one graph replays, on the device and in memory that stays.
+pub(crate) struct StepInputs {
+    /// `[2, sequences]`.
+    tokens_and_positions: Tensor,
+    /// The keys that attention looks at, which are enough for the longest sequence.
+    pub(crate) key_len: usize,
+    /// What the first step sent to the device for all of them.
+    constants: RefCell<Vec<(Vec<f32>, Tensor)>>,
+}
+
+impl StepInputs {
+    pub(crate) fn new(sequences: usize, key_len: usize, device: Device) -> Result<Self> {
+        let tokens_and_positions = Tensor::empty(&[2, sequences], DType::I64, device)?;
+        Ok(Self { tokens_and_positions, key_len, constants: RefCell::default() })
+    }
+
+    fn tokens(&self) -> Result<Tensor> {
+        self.tokens_and_positions.narrow(0, 0, 1)?.flatten(0, 1)
+    }
+
+    pub(crate) fn positions(&self) -> Result<Tensor> {
+        self.tokens_and_positions.narrow(0, 1, 1)?.flatten(0, 1)
+    }
 }
 
 impl PackedBatch {
@@ -49,7 +77,8 @@ impl PackedBatch {
             seq_lens.push(input_ids.len() - start);
         }
         let past_lens = vec![0; seq_lens.len()];
-        Self { input_ids, seq_lens, past_lens, encoder_seq_lens: Vec::new(), phase: Phase::Training, device }
+        let phase = Phase::Training;
+        Self { input_ids, seq_lens, past_lens, encoder_seq_lens: Vec::new(), phase, step_inputs: None, device }
     }
 
     /// Has each sequence cross-attend to its counterpart in the encoder's batch, if there is one.
@@ -60,20 +89,66 @@ impl PackedBatch {
         self
     }
 
-    /// Makes this batch of prompts fill the cache, in place of what it holds.
-    pub(crate) fn prefill(self, kv_cache: &Rc<KvCache>) -> Self {
-        kv_cache.begin_prefill(&self.seq_lens, &self.encoder_seq_lens);
-        Self { phase: Phase::Prefill(Rc::clone(kv_cache)), ..self }
+    /// Makes this batch of prompts fill new rows of the cache.
+    pub(crate) fn prefill(self, kv_cache: &Rc<KvCache>) -> Result<Self> {
+        let first_row = kv_cache.begin_prefill(&self.seq_lens, &self.encoder_seq_lens, self.device)?;
+        Ok(Self { phase: Phase::Prefill { kv_cache: Rc::clone(kv_cache), first_row }, ..self })
     }
 
     /// One new token for each sequence in the cache.
-    pub(crate) fn decode(tokens: &[u32], kv_cache: &Rc<KvCache>, device: Device) -> Self {
-        Self {
-            past_lens: kv_cache.begin_decode(),
+    pub(crate) fn decode(tokens: &[u32], kv_cache: &Rc<KvCache>, device: Device) -> Result<Self> {
+        Ok(Self {
+            past_lens: kv_cache.begin_decode(device)?,
             encoder_seq_lens: kv_cache.encoder_seq_lens(),
             phase: Phase::Decode(Rc::clone(kv_cache)),
             ..Self::new(tokens.chunks(1), device)
+        })
+    }
+
+    /// Sends a decode step to these inputs. Sequences of one token pad it to their size, in rows of the cache that are free.
+    pub(crate) fn through(mut self, inputs: &Rc<StepInputs>) -> Result<Self> {
+        let shape @ [_, sequences] = inputs.tokens_and_positions.dims()?;
+        self.input_ids.resize(sequences, 0);
+        self.seq_lens.resize(sequences, 1);
+        self.past_lens.resize(sequences, 0);
+        let tokens = self.input_ids.iter().map(|&id| i64::from(id));
+        let values: Vec<i64> = tokens.chain(self.position_ids().map(|position| position as i64)).collect();
+        inputs.tokens_and_positions.copy_(&Tensor::from_slice(&values, &shape, self.device)?)?;
+        Ok(Self { step_inputs: Some(Rc::clone(inputs)), ..self })
+    }
+
+    /// Whether a replay may follow, so that nothing may be decided from the lengths on the host.
+    pub(crate) fn may_be_replayed(&self) -> bool {
+        self.step_inputs.is_some()
+    }
+
+    /// The tokens on the device, padded to the size that suits it.
+    pub(crate) fn input_tensor(&self) -> Result<Tensor> {
+        match &self.step_inputs {
+            Some(inputs) => inputs.tokens(),
+            None => index_tensor(&padded_ids(&self.input_ids, 0, self.device), self.device),
         }
+    }
+
+    /// As [`Self::input_tensor`], for [`Self::position_ids`].
+    pub(crate) fn position_tensor(&self) -> Result<Tensor> {
+        match &self.step_inputs {
+            Some(inputs) => inputs.positions(),
+            None => padded_index_tensor(self.position_ids(), self.device),
+        }
+    }
+
+    /// Numbers that are the same for every batch, on the device.
+    pub(crate) fn constant(&self, values: &[f32]) -> Result<Tensor> {
+        let upload = || Tensor::from_slice(values, &[values.len()], self.device);
+        let Some(inputs) = &self.step_inputs else { return upload() };
+        let mut constants = inputs.constants.borrow_mut();
+        if let Some((_, tensor)) = constants.iter().find(|(known, _)| known == values) {
+            return Ok(tensor.clone());
+        }
+        let tensor = upload()?;
+        constants.push((values.to_vec(), tensor.clone()));
+        Ok(tensor)
     }
 
     pub(crate) fn is_decoding(&self) -> bool {
@@ -159,27 +234,31 @@ impl PackedBatch {
     fn attention(&self, kind: AttentionKind) -> Result<Rc<AttentionMetadata>> {
         let mode = match &self.phase {
             Phase::Training => AttentionMode::Training { packing: self.packing(kind)? },
-            Phase::Prefill(kv_cache) => AttentionMode::Prefill {
+            Phase::Prefill { kv_cache, first_row } => AttentionMode::Prefill {
                 packing: self.packing(kind)?,
-                slots: self.cache_slots(kv_cache, kind)?,
+                slots: self.cache_slots(kv_cache, kind, *first_row)?,
                 kv_cache: Rc::clone(kv_cache),
             },
             Phase::Decode(kv_cache) => {
-                let slots = self.cache_slots(kv_cache, kind)?;
-                AttentionMode::Decode { mask: slots.decode_mask(self.device)?, slots, kv_cache: Rc::clone(kv_cache) }
+                let slots = self.cache_slots(kv_cache, kind, 0)?;
+                let mask = match &self.step_inputs {
+                    Some(inputs) => Some(slots.step_mask(inputs)?),
+                    None => slots.decode_mask(self.device)?,
+                };
+                AttentionMode::Decode { mask, slots, kv_cache: Rc::clone(kv_cache) }
             }
         };
         Ok(Rc::new(AttentionMetadata { mode, encoder_seq_lens: self.encoder_seq_lens.clone() }))
     }
 
-    fn cache_slots(&self, kv_cache: &KvCache, kind: AttentionKind) -> Result<CacheSlots> {
+    fn cache_slots(&self, kv_cache: &KvCache, kind: AttentionKind, first_row: usize) -> Result<CacheSlots> {
         let none = vec![0; self.num_sequences()];
         let (past_lens, new_lens) = match kind {
             AttentionKind::SelfAttention(_) => (&self.past_lens, &self.seq_lens),
             AttentionKind::CrossAttention if self.is_decoding() => (&self.encoder_seq_lens, &none),
             AttentionKind::CrossAttention => (&none, &self.encoder_seq_lens),
         };
-        kv_cache.slots(kind, past_lens, new_lens, self.device)
+        kv_cache.slots(kind, PassLengths { first_row, past_lens, new_lens }, self.step_inputs.as_deref(), self.device)
     }
 
     fn packing(&self, kind: AttentionKind) -> Result<Packing> {

@@ -38,7 +38,7 @@ mod weights;
 
 pub use blueprint::Blueprint;
 pub use example::{Example, Label};
-pub use generation::Generation;
+pub use generation::{Generation, GenerationEvent};
 pub use hasten_hub::{
     Chat, ChatTemplate, Hub, Quoter, Rendering, Side, TemplateSources, Token, Tokenizer, python_json, unquoted,
     without_quotes,

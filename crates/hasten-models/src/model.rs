@@ -140,8 +140,7 @@ impl Model {
     }
 
     pub(crate) fn embed(&self, batch: &PackedBatch) -> Result<Tensor> {
-        let input_ids = padded_ids(&batch.input_ids, 0, batch.device);
-        self.embed_tokens(&index_tensor(&input_ids, batch.device)?)
+        self.embed_tokens(&batch.input_tensor()?)
     }
 
     /// One lookup for both batches, because each lookup's gradient is as large as the table.

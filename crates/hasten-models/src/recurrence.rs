@@ -29,16 +29,18 @@ impl Recurrence {
         let [_, kernel_size] = weight.dims()?;
         match &self.phase {
             Phase::Training => causal_conv1d(input, weight, bias, &self.seq_lens, activation),
-            Phase::Prefill(cache) => {
-                cache.set_recurrent_state(layer_idx, StateKind::Conv, self.last_inputs(input, kernel_size)?);
+            Phase::Prefill { kv_cache, first_row } => {
+                let last_inputs = self.last_inputs(input, kernel_size)?;
+                kv_cache.set_recurrent_state(layer_idx, StateKind::Conv, *first_row, &last_inputs)?;
                 causal_conv1d(input, weight, bias, &self.seq_lens, activation)
             }
             Phase::Decode(cache) => {
-                let earlier = cache.recurrent_state(layer_idx, StateKind::Conv)?.narrow(1, 1, kernel_size - 1)?;
+                let last_inputs = cache.recurrent_state(layer_idx, StateKind::Conv, self.seq_lens.len())?;
+                let earlier = last_inputs.narrow(1, 1, kernel_size - 1)?;
                 let newest = input.narrow(0, 0, self.seq_lens.len())?.unsqueeze(1)?;
                 let window = Tensor::cat(&[earlier, newest], 1)?;
                 let output = without_autocast(input.device(), || convolve_window(&window, weight, bias, activation))?;
-                cache.set_recurrent_state(layer_idx, StateKind::Conv, window);
+                cache.set_recurrent_state(layer_idx, StateKind::Conv, 0, &window)?;
                 let padding = input.shape()[0] - self.seq_lens.len();
                 Ok(operator!("aten::constant_pad_nd", output, [0, 0, 0, padding])?.remove(0))
             }
@@ -62,16 +64,18 @@ impl Recurrence {
 
     /// As [`gated_delta_rule`].
     pub(crate) fn gated_delta_rule(&self, layer_idx: usize, inputs: &GatedDelta) -> Result<Tensor> {
-        let (cache, initial_state) = match &self.phase {
+        let (cache, first_row, initial_state) = match &self.phase {
             Phase::Training => return Ok(gated_delta_rule(inputs, &self.seq_lens, None, false)?.0),
-            Phase::Prefill(cache) => (cache, None),
-            Phase::Decode(cache) => (cache, Some(cache.recurrent_state(layer_idx, StateKind::Delta)?)),
+            Phase::Prefill { kv_cache, first_row } => (kv_cache, *first_row, None),
+            Phase::Decode(cache) => {
+                (cache, 0, Some(cache.recurrent_state(layer_idx, StateKind::Delta, self.seq_lens.len())?))
+            }
         };
         let (output, Some(final_state)) = gated_delta_rule(inputs, &self.seq_lens, initial_state.as_ref(), true)?
         else {
             bug!("the delta rule gave no final state");
         };
-        cache.set_recurrent_state(layer_idx, StateKind::Delta, final_state);
+        cache.set_recurrent_state(layer_idx, StateKind::Delta, first_row, &final_state)?;
         Ok(output)
     }
 }

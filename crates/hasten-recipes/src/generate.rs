@@ -1,5 +1,6 @@
 //! `hasten generate`: a model's answers to a prompt or to a file of them.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -7,7 +8,7 @@ use std::time::Instant;
 use clap::{ArgAction, Args};
 use hasten::torch::{note, printable};
 use hasten::{Accelerator, Result, refuse};
-use hasten_models::{Example, Generation, Model, Pretrained, Tokenizer, hub_error};
+use hasten_models::{Example, Generation, GenerationEvent, Model, Pretrained, Tokenizer, hub_error};
 use serde_json::{Value, json};
 
 use crate::data::prompts::Prompts;
@@ -49,6 +50,9 @@ pub struct Generate {
     /// Above 1, it makes tokens that the text already has less likely [default: the model's]
     #[arg(long, value_name = "FACTOR", value_parser = not_negative, help_heading = "Generating")]
     repetition_penalty: Option<f64>,
+    /// Samples to draw for each prompt
+    #[arg(long, value_name = "N", default_value = "1", value_parser = whole::<1>, help_heading = "Generating")]
+    num_return_sequences: usize,
     /// Decides what is sampled
     #[arg(long, value_name = "N", default_value = "42", help_heading = "Generating")]
     seed: u64,
@@ -57,14 +61,11 @@ pub struct Generate {
     batch_size: usize,
 }
 
-/// A loaded model, and how fast it has been.
+/// A loaded model.
 struct Answerer<'a> {
     accelerator: &'a Accelerator,
     pretrained: &'a Pretrained,
     model: Model,
-    /// `None` for a classifier.
-    generation: Option<Generation>,
-    throughput: Throughput,
 }
 
 #[derive(Default)]
@@ -74,15 +75,26 @@ struct Answer {
     token_ids: Vec<u32>,
 }
 
-#[derive(Default)]
-struct Throughput {
-    tokens: usize,
-    seconds: f64,
+/// Takes the answers in any order, and writes each as soon as all before it have been.
+struct AnswerWriter<'a> {
+    out: &'a mut dyn Write,
+    style: Style<'a>,
+    /// Answers that came before their turn, by position.
+    waiting: BTreeMap<usize, Answer>,
+    written: usize,
+}
+
+enum Style<'a> {
+    /// They are kept for one object at the end.
+    Json(Vec<Answer>),
+    Streamed(TextStreamer<'a>),
+    /// A line for each, so that they can be laid beside their records.
+    Lines,
+    Whole,
 }
 
 /// Writes one answer as its tokens come, like transformers' `TextStreamer`.
 struct TextStreamer<'a> {
-    out: &'a mut dyn Write,
     tokenizer: &'a Tokenizer,
     token_ids: Vec<u32>,
     bytes_written: usize,
@@ -103,6 +115,8 @@ impl Generate {
             self.set_sampling(generation)?;
             announce_decoding(generation);
             generation.check()?;
+        } else if self.num_return_sequences > 1 {
+            refuse!("a classifier gives one label, and draws no samples. Leave out --num-return-sequences.");
         }
         let prompts = prompts.encode(&pretrained, &reading, self.raw)?;
         if self.input.is_none() && prompts[0].source.is_empty() {
@@ -111,37 +125,23 @@ impl Generate {
 
         // A beam search knows no token for certain until it ends.
         let has_one_beam = generation.as_ref().is_some_and(|generation| generation.num_beams == 1);
-        let streams = has_one_beam && self.input.is_none() && !flags.json;
+        let style = if flags.json {
+            Style::Json(Vec::new())
+        } else if self.has_several_answers() {
+            Style::Lines
+        } else if has_one_beam {
+            Style::Streamed(TextStreamer::new(pretrained.tokenizer()))
+        } else {
+            Style::Whole
+        };
         let workload = self.workload(&prompts, generation.as_ref());
         let LoadedModel { model, placement } = flags.load(&pretrained, &accelerator, workload)?;
-        let mut answerer = Answerer {
-            accelerator: &accelerator,
-            pretrained: &pretrained,
-            model,
-            generation,
-            throughput: Throughput::default(),
-        };
+        let answerer = Answerer { accelerator: &accelerator, pretrained: &pretrained, model };
+        let mut writer = AnswerWriter { out, style, waiting: BTreeMap::new(), written: 0 };
+        let speed = self.answer_all(&answerer, prompts, generation.as_ref(), &mut writer).map_err(suggest_offload)?;
 
-        let mut for_json = Vec::new();
-        for batch in prompts.chunks(self.batch_size) {
-            let streamer = if streams { Some(TextStreamer::new(out, pretrained.tokenizer())) } else { None };
-            for answer in answerer.answer(batch, streamer).map_err(suggest_offload)? {
-                if flags.json {
-                    for_json.push(answer);
-                } else if streams {
-                    writeln!(out)?;
-                } else if self.input.is_some() {
-                    // A line for each record, so that they can be laid side by side.
-                    writeln!(out, "{}", printable(&answer.text).replace('\n', "\\n"))?;
-                } else {
-                    writeln!(out, "{}", printable(&answer.text))?;
-                }
-            }
-        }
-
-        let speed = answerer.throughput.tokens_per_second();
-        if flags.json {
-            let mut result = self.as_json(&for_json, speed);
+        if let Style::Json(answers) = writer.style {
+            let mut result = self.as_json(&answers, speed);
             result["model_impl"] = json!(pretrained.implementation().model_impl());
             if let Some(placement) = &placement {
                 add_placement(&mut result, placement, &accelerator)?;
@@ -151,6 +151,45 @@ impl Generate {
             note(format_args!("{speed:.1} tokens/s"));
         }
         Ok(())
+    }
+
+    fn has_several_answers(&self) -> bool {
+        self.input.is_some() || self.num_return_sequences > 1
+    }
+
+    /// A blank prompt gets empty answers. Gives the tokens a second, if there were any tokens.
+    fn answer_all(
+        &self,
+        answerer: &Answerer,
+        prompts: Vec<Example>,
+        generation: Option<&Generation>,
+        writer: &mut AnswerWriter,
+    ) -> Result<Option<f64>> {
+        let mut not_blank = Vec::new();
+        // Where each answer of those prompts goes among all.
+        let mut positions = Vec::new();
+        for (index, prompt) in prompts.into_iter().enumerate() {
+            let own_positions = index * self.num_return_sequences..(index + 1) * self.num_return_sequences;
+            if prompt.source.is_empty() {
+                for position in own_positions {
+                    writer.finish(position, Answer::default())?;
+                }
+            } else {
+                not_blank.push(prompt);
+                positions.extend(own_positions);
+            }
+        }
+        if let Some(generation) = generation
+            && !not_blank.is_empty()
+        {
+            return answerer.generate(not_blank, &positions, generation, writer).map(Some);
+        }
+        for (batch, positions) in not_blank.chunks(self.batch_size).zip(positions.chunks(self.batch_size)) {
+            for (answer, position) in answerer.classify(batch)?.into_iter().zip(positions) {
+                writer.finish(*position, answer)?;
+            }
+        }
+        Ok(None)
     }
 
     fn open_prompts(&self, model: &Pretrained) -> Result<Prompts<'_>> {
@@ -168,11 +207,11 @@ impl Generate {
         Ok(Prompts::Typed(&self.prompt))
     }
 
-    /// A file's answers are lists, and a typed prompt's answer stands alone.
+    /// Several answers are lists, and a typed prompt's only answer stands alone.
     fn as_json(&self, answers: &[Answer], tokens_per_second: Option<f64>) -> Value {
         let mut text: Value = answers.iter().map(|answer| json!(answer.text)).collect();
         let mut token_ids: Value = answers.iter().map(|answer| json!(answer.token_ids)).collect();
-        if self.input.is_none() {
+        if !self.has_several_answers() {
             text = text[0].clone();
             token_ids = token_ids[0].clone();
         }
@@ -180,14 +219,16 @@ impl Generate {
     }
 
     fn workload(&self, prompts: &[Example], generation: Option<&Generation>) -> Workload {
-        let batch_tokens = prompts.chunks(self.batch_size).map(|batch| batch.iter().map(Example::tokens).sum());
+        // Any neighbours may be read together, once earlier prompts have ended.
+        let batches = prompts.windows(self.batch_size.min(prompts.len()).max(1));
+        let batch_tokens = batches.map(|batch| batch.iter().map(Example::tokens).sum());
         let mut workload = Workload {
             tokens: batch_tokens.max().unwrap_or(0),
             longest: prompts.iter().map(Example::tokens).max().unwrap_or(0),
             ..Workload::default()
         };
         if let Some(generation) = generation {
-            workload.sequences = generation.num_beams.saturating_mul(self.batch_size.min(prompts.len()));
+            workload.sequences = generation.rows_per_prompt().saturating_mul(self.batch_size.min(prompts.len()));
             workload.max_new_tokens = generation.max_new_tokens;
         }
         workload
@@ -195,25 +236,30 @@ impl Generate {
 
     /// A flag for sampling wins over the model's beams, and one for beams over its sampling.
     fn set_sampling(&self, generation: &mut Generation) -> Result<()> {
-        let has_top_p_or_k = self.top_p.is_some() || self.top_k.is_some();
+        let has_sampling_flag = self.top_p.is_some() || self.top_k.is_some() || self.num_return_sequences > 1;
         let asks_to_sample = match self.temperature {
             Some(temperature) => temperature > 0.0,
-            None => has_top_p_or_k,
+            None => has_sampling_flag,
         };
         if asks_to_sample {
             if self.flags.search.num_beams.is_some_and(|beams| beams > 1) {
-                refuse!("a beam search does not sample. Leave out --num-beams, or --temperature, --top-p and --top-k.");
+                refuse!(
+                    "a beam search does not sample. Leave out --num-beams, or --temperature, --top-p, --top-k and \
+                     --num-return-sequences."
+                );
             }
             generation.num_beams = 1;
         }
         if let Some(temperature) = self.temperature {
             generation.temperature = temperature;
-        } else if has_top_p_or_k && generation.temperature == 0.0 {
+        } else if has_sampling_flag && generation.temperature == 0.0 {
             generation.temperature = 1.0;
         }
         generation.top_p = self.top_p.unwrap_or(generation.top_p);
         generation.top_k = self.top_k.unwrap_or(generation.top_k);
         generation.repetition_penalty = self.repetition_penalty.unwrap_or(generation.repetition_penalty);
+        generation.num_return_sequences = self.num_return_sequences;
+        generation.batch_size = Some(self.batch_size);
         generation.seed = self.seed;
         Ok(())
     }
@@ -231,46 +277,39 @@ fn announce_decoding(generation: &Generation) {
 }
 
 impl Answerer<'_> {
-    /// An answer for each prompt. A blank prompt gets an empty one.
-    fn answer(&mut self, batch: &[Example], streamer: Option<TextStreamer>) -> Result<Vec<Answer>> {
-        let not_blank: Vec<_> = batch.iter().filter(|prompt| !prompt.source.is_empty()).cloned().collect();
-        let mut answers = if not_blank.is_empty() { Vec::new() } else { self.run_model(not_blank, streamer)? };
-        for (position, prompt) in batch.iter().enumerate() {
-            if prompt.source.is_empty() {
-                answers.insert(position, Answer::default());
-            }
-        }
-        Ok(answers)
-    }
-
-    fn run_model(&mut self, prompts: Vec<Example>, mut streamer: Option<TextStreamer>) -> Result<Vec<Answer>> {
-        let Some(generation) = &mut self.generation else { return self.classify(&prompts) };
+    /// Gives the tokens a second.
+    fn generate(
+        &self,
+        prompts: Vec<Example>,
+        positions: &[usize],
+        generation: &Generation,
+        writer: &mut AnswerWriter,
+    ) -> Result<f64> {
         let prompts: Vec<_> = prompts.into_iter().map(|prompt| prompt.source).collect();
         let started = Instant::now();
-        let mut prefill_ended = None;
-        let on_token = |_, token| {
-            prefill_ended.get_or_insert_with(Instant::now);
-            match &mut streamer {
-                Some(streamer) => streamer.put(token),
-                None => Ok(()),
+        let mut first_prefill_ended = None;
+        let mut all_tokens = 0;
+        let on_event = |event| match event {
+            GenerationEvent::Token { token, .. } => {
+                first_prefill_ended.get_or_insert_with(Instant::now);
+                writer.stream(token)
+            }
+            GenerationEvent::Finished { sequence, tokens } => {
+                all_tokens += tokens.len();
+                let text = self.pretrained.tokenizer().decode(&tokens, true).map_err(hub_error)?;
+                writer.finish(positions[sequence], Answer { text, token_ids: tokens })
             }
         };
-        let outputs = self.accelerator.evaluate(|pass| self.model.generate(pass, &prompts, generation, on_token))?;
-        generation.first_prompt += prompts.len();
+        self.accelerator.evaluate(|pass| self.model.generate_each(pass, &prompts, generation, on_event))?;
 
-        // The speed is that of decoding, so the prefill and its tokens count only where there are no others.
-        let tokens: usize = outputs.iter().map(Vec::len).sum();
-        match prefill_ended {
-            Some(prefill_ended) if tokens > prompts.len() => self.throughput.add(tokens - prompts.len(), prefill_ended),
-            _ => self.throughput.add(tokens, started),
-        }
-
-        let mut answers = Vec::new();
-        for token_ids in outputs {
-            let text = self.pretrained.tokenizer().decode(&token_ids, true).map_err(hub_error)?;
-            answers.push(Answer { text, token_ids });
-        }
-        Ok(answers)
+        // The speed is that of decoding, so the first prefill and its tokens count only where there are no others.
+        let first_prompts = generation.batch_size.unwrap_or(usize::MAX).min(prompts.len());
+        let first_tokens = first_prompts * generation.num_return_sequences;
+        let (tokens, since) = match first_prefill_ended {
+            Some(ended) if all_tokens > first_tokens => (all_tokens - first_tokens, ended),
+            _ => (all_tokens, started),
+        };
+        Ok(tokens as f64 / since.elapsed().as_secs_f64())
     }
 
     fn classify(&self, prompts: &[Example]) -> Result<Vec<Answer>> {
@@ -280,30 +319,42 @@ impl Answerer<'_> {
     }
 }
 
-impl Throughput {
-    fn add(&mut self, tokens: usize, since: Instant) {
-        self.tokens += tokens;
-        self.seconds += since.elapsed().as_secs_f64();
+impl AnswerWriter<'_> {
+    fn stream(&mut self, token: u32) -> Result<()> {
+        match &mut self.style {
+            Style::Streamed(streamer) => streamer.put(token, self.out),
+            _ => Ok(()),
+        }
     }
 
-    fn tokens_per_second(&self) -> Option<f64> {
-        if self.tokens > 0 { Some(self.tokens as f64 / self.seconds) } else { None }
+    fn finish(&mut self, position: usize, answer: Answer) -> Result<()> {
+        self.waiting.insert(position, answer);
+        while let Some(answer) = self.waiting.remove(&self.written) {
+            self.written += 1;
+            match &mut self.style {
+                Style::Json(answers) => answers.push(answer),
+                Style::Streamed(_) => writeln!(self.out)?,
+                Style::Lines => writeln!(self.out, "{}", printable(&answer.text).replace('\n', "\\n"))?,
+                Style::Whole => writeln!(self.out, "{}", printable(&answer.text))?,
+            }
+        }
+        Ok(())
     }
 }
 
 impl<'a> TextStreamer<'a> {
-    fn new(out: &'a mut dyn Write, tokenizer: &'a Tokenizer) -> Self {
-        Self { out, tokenizer, token_ids: Vec::new(), bytes_written: 0 }
+    fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, token_ids: Vec::new(), bytes_written: 0 }
     }
 
-    fn put(&mut self, token: u32) -> Result<()> {
+    fn put(&mut self, token: u32, out: &mut dyn Write) -> Result<()> {
         self.token_ids.push(token);
         let text = self.tokenizer.decode(&self.token_ids, true).map_err(hub_error)?;
         // A character may take several tokens, and decodes as U+FFFD until the last has come.
         if let Some(new_text) = text.trim_end_matches('\u{fffd}').get(self.bytes_written..) {
             self.bytes_written += new_text.len();
-            self.out.write_all(printable(new_text).as_bytes())?;
-            self.out.flush()?;
+            out.write_all(printable(new_text).as_bytes())?;
+            out.flush()?;
         }
         Ok(())
     }

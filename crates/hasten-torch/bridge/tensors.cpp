@@ -38,6 +38,16 @@ HASTEN_API Status hasten_tensor_host_data(const at::Tensor* tensor, size_t bytes
   });
 }
 
+// Null for a tensor that has none, such as a sparse one.
+HASTEN_API const int64_t* hasten_tensor_strides(const at::Tensor* tensor) {
+  return tensor->layout() == at::kStrided ? tensor->strides().data() : nullptr;
+}
+
+// The address of the first element, on whichever device it is.
+HASTEN_API Status hasten_tensor_memory(const at::Tensor* tensor, bool writes, void** out) {
+  return guarded([&] { *out = writes ? present(*tensor).mutable_data_ptr() : const_cast<void*>(present(*tensor).const_data_ptr()); });
+}
+
 // Every view of either tensor follows, those that a graph has saved too, and no version changes.
 HASTEN_API Status hasten_tensor_swap_memory(const at::Tensor* first, const at::Tensor* second) {
   return guarded([&] {

@@ -86,6 +86,8 @@ symbols! {
         fn tensor_is_contiguous(Handle) -> bool;
         fn tensor_version(Handle) -> u32;
         fn tensor_host_memory(Handle, bool, *mut *mut u8, *mut usize) -> Status;
+        fn tensor_memory(Handle, bool, *mut *mut u8) -> Status;
+        fn tensor_strides(Handle) -> *const usize;
         fn on_threads(usize, unsafe extern "C" fn(*const c_void), *const c_void) -> Status;
         fn tensor_over(*const u8, i64, Handle, unsafe extern "C" fn(Handle), *mut Handle) -> Status;
         fn tensor_expect_copy(Handle) -> Status;
@@ -110,6 +112,10 @@ symbols! {
         fn device_capacity(DeviceId, *mut u64, *mut u64) -> Status;
         fn device_empty_cache(DeviceId) -> Status;
         fn avoid_planned_attention();
+        fn graph_capture_begin(*const crate::cuda::GraphMethods, DeviceId, *mut Handle) -> Status;
+        fn graph_capture_end(Handle) -> Status;
+        fn graph_launch(Handle) -> Status;
+        fn graph_free(Handle);
         fn upcast_matmuls(DeviceId, i8);
         fn upcasts_matmuls(DeviceId, i8) -> bool;
         fn thread_count(*mut i32) -> Status;

@@ -8,6 +8,8 @@
 #![allow(unsafe_code, reason = "this crate is the boundary to C++")]
 
 mod autograd;
+#[doc(hidden)]
+pub mod cuda;
 mod device;
 mod dispatch;
 mod dtype;
@@ -62,4 +64,5 @@ pub mod internal {
     pub use crate::setup::{HostPython, Install, Inventory, Preloading};
     pub use crate::simulator::simulation_counts;
     pub use crate::store::{Rendezvous, Store};
+    pub use crate::tensor::host_transfers;
 }

@@ -152,6 +152,7 @@ pub fn open(request: &Request) -> Result<Opened, Unusable> {
                 // SAFETY: this clears a flag of libtorch's.
                 unsafe { (ffi::bridge()?.avoid_planned_attention)() };
             }
+            crate::cuda::note_opened(request);
             if let Some(memory) = request.card().memory {
                 CARD_MEMORY.get_or_init(|| memory);
             }

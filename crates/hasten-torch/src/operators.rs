@@ -62,7 +62,13 @@ impl Tensor {
 
     /// The same tensor, unless the device or type differs.
     pub fn to(&self, device: Device, dtype: DType) -> Result<Self> {
-        if device == Device::CPU && self.is_on_host_in(dtype) { Ok(self.clone()) } else { self.moved(device, dtype) }
+        if device == Device::CPU && self.is_on_host_in(dtype) {
+            return Ok(self.clone());
+        }
+        if device != self.device() {
+            crate::tensor::count_transfer();
+        }
+        self.moved(device, dtype)
     }
 
     /// The same tensor, unless the type differs.

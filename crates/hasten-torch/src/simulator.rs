@@ -6,14 +6,15 @@ use std::sync::OnceLock;
 
 use hasten_hardware::internal::{Flash, Layer, Obstacle, Support};
 
-use crate::DType;
+use crate::cuda::{Entry, Parameter};
 use crate::ffi::{self, Status, symbols};
 use crate::open::{Request, Unusable};
 use crate::setup::{Installation, Part, Setup};
+use crate::{DType, Tensor, bug};
 
 /// `bridge/simulator/profile.h` is the other side.
 #[repr(C)]
-struct Profile {
+pub(crate) struct Profile {
     name: *const c_char,
     kind: i8,
     devices: i8,
@@ -45,7 +46,7 @@ struct Profile {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SimulationCounts {
-    /// Operator calls, apart from views.
+    /// Operator calls, apart from views, and launches of kernels and graphs.
     pub calls: u64,
     /// Distinct pairs of an operator and its inputs' shapes, each of which some devices must compile.
     pub shapes: u64,
@@ -55,17 +56,31 @@ pub struct SimulationCounts {
     pub peak_memory: u64,
     /// Copies from the host that are not queued, each of which would wait for the device too.
     pub blocking_uploads: u64,
+    /// The bytes of each call's operands and results, added up: what the device would read and write.
+    pub bytes: u64,
 }
 
 symbols! {
-    struct Simulator = "hasten_" {
+    pub(crate) struct Simulator = "hasten_" {
         fn last_error() -> *const c_char;
         fn simulate(*const Profile) -> Status;
         fn counters(*mut SimulationCounts);
+        fn launch(*const c_char, Entry, u32, u32, *const Parameter, u32, *const Tensor, usize, usize) -> Status;
+        // Only the bridge calls these, with their arguments.
+        fn graph_construct();
+        fn graph_destruct();
+        fn graph_begin();
+        fn graph_end();
+        fn graph_replay();
     }
 }
 
 static SIMULATOR: OnceLock<Simulator> = OnceLock::new();
+
+pub(crate) fn loaded() -> crate::Result<&'static Simulator> {
+    let Some(simulator) = SIMULATOR.get() else { bug!("no device is simulated") };
+    Ok(simulator)
+}
 
 pub(crate) fn start(request: &Request, installation: &Installation) -> Result<(), Unusable> {
     let library = Setup::from_env()?.compile(Part::Simulator, installation)?;

@@ -1,5 +1,6 @@
 //! A handle to a libtorch tensor, and copies to and from Rust's memory. `operators.rs` holds the arithmetic.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::fmt;
 use std::mem::MaybeUninit;
@@ -8,6 +9,19 @@ use std::ptr::{NonNull, null_mut};
 use crate::ffi::{Handle, TensorInfo, bridge, loaded};
 use crate::upload::Queue;
 use crate::{DType, Device, Element, Result, bug};
+
+thread_local! {
+    static TRANSFERS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// How often this thread has moved a tensor to another device or other memory. Such work cannot be captured in a graph.
+pub fn host_transfers() -> u64 {
+    TRANSFERS.get()
+}
+
+pub(crate) fn count_transfer() {
+    TRANSFERS.set(TRANSFERS.get() + 1);
+}
 
 /// An array on a device. A clone shares the data, as assignment does in Python.
 #[repr(transparent)]
@@ -96,6 +110,7 @@ impl Tensor {
     #[doc(hidden)]
     pub fn swap_each(pairs: &[(Self, Self)]) -> Result<()> {
         let Some(device) = pairs.first().map(|(first, _)| first.device()) else { return Ok(()) };
+        count_transfer();
         // An operator that is yet to be launched would find the other memory.
         if device.quirks().is_some_and(|quirks| quirks.launches_late) {
             device.synchronize()?;
@@ -144,6 +159,15 @@ impl Tensor {
         let info = self.info();
         // SAFETY: the sizes are stored in the tensor, which nothing can change meanwhile.
         read(unsafe { std::slice::from_raw_parts(info.sizes, info.dimensions) })
+    }
+
+    /// The elements from one index to the next, along each dimension. `None` for a sparse tensor.
+    #[doc(hidden)]
+    pub fn strides(&self) -> Option<Vec<usize>> {
+        // SAFETY: the handle is live.
+        let strides = unsafe { (loaded().tensor_strides)(self.handle()) };
+        // SAFETY: the tensor stores a stride for each dimension.
+        (!strides.is_null()).then(|| unsafe { std::slice::from_raw_parts(strides, self.info().dimensions) }.to_vec())
     }
 
     /// The shape, which must have `N` dimensions.

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use crate::note;
+use crate::tensor::count_transfer;
 use crate::{DType, Device, Result, Tensor, operator};
 
 /// PyTorch never gives pinned memory back, so larger inputs go the ordinary way.
@@ -50,6 +51,7 @@ impl Queue {
     }
 
     pub(crate) fn send(staged: &Tensor, device: Device) -> Result<Tensor> {
+        count_transfer();
         let non_blocking = true;
         Ok(operator!("aten::to.device", staged, device, staged.dtype(), non_blocking)?.remove(0))
     }

@@ -6,8 +6,10 @@ use hasten_torch::{autocast_dtype, operator, without_autocast};
 
 use crate::model::builder::LinearWeight;
 use crate::model::storage::StorageFormat;
+use crate::ops::fp8::Fp8Input;
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::grouped_matmul::ExpertWeights;
+use crate::ops::norm::{NormArgs, Normed, add_rms_norm};
 use crate::ops::{ExpertInput, LowRank, Projection, Routing};
 use crate::precision::fp8::Fp8;
 use crate::precision::quantization::Codebook;
@@ -137,43 +139,27 @@ impl Linear {
 
     /// The outputs of several layers for one input, each with any LoRA added. This is faster than one call for each.
     pub fn forward_together(input: &Tensor, layers: &[(&Self, Option<LowRank>)]) -> Result<Vec<Tensor>> {
-        let autocast = autocast_dtype(input.device())?;
-        // Each matmul would otherwise make, and keep, a cast of its own. fp8 quantises the uncast input itself.
-        let input = match autocast {
-            Some(dtype) if layers.iter().all(|(layer, _)| layer.fp8.is_none()) => &input.to_dtype(dtype)?,
-            _ => input,
-        };
         let mut projections = Vec::new();
         for (layer, low_rank) in layers {
             projections.push(layer.projection(low_rank.clone())?);
         }
-        // A frozen weight that is quantised, or in fewer bits than the input, is upcast a part at a time.
-        let is_compact = |layer: &Self, weight: &Tensor| {
-            let needs_upcast = input.dtype() == DType::F32 && weight.dtype() != DType::F32 && autocast.is_none();
-            layer.codebook.is_some() || (needs_upcast && !weight.requires_grad())
-        };
-        let pairs = || layers.iter().map(|(layer, _)| *layer).zip(&projections);
-        if pairs().all(|(layer, projection)| layer.fp8.is_none() && !is_compact(layer, &projection.weight)) {
-            return ops::matmul::projections(input, &projections);
+        // The layers of a model are all in fp8, or none is.
+        if let Some(fp8) = layers.iter().find_map(|(layer, _)| layer.fp8) {
+            return Self::forward_in_fp8(fp8, input, &projections);
         }
+        // Each matmul would otherwise make, and keep, a cast of its own.
+        let input = input.to_dtype(autocast_dtype(input.device())?.unwrap_or(input.dtype()))?;
+        ops::matmul::projections(&input, &projections)
+    }
 
+    fn forward_in_fp8(fp8: Fp8, input: &Tensor, projections: &[Projection]) -> Result<Vec<Tensor>> {
+        let device = input.device();
+        let has_trained_weights = projections.iter().any(|projection| projection.weight.requires_grad());
+        let quantized = without_autocast(device, || Fp8Input::new(fp8, input, has_trained_weights))?;
         let mut outputs = Vec::new();
-        for (layer, Projection { weight, bias, low_rank }) in pairs() {
-            let output = if let Some(fp8) = layer.fp8 {
-                without_autocast(input.device(), || fp8.linear(input, weight, bias.as_ref()))?
-            } else if is_compact(layer, weight) {
-                let output = FrozenWeight { stored: weight.clone(), codebook: layer.codebook.clone() }.linear(input)?;
-                match bias {
-                    Some(bias) => output.add(&bias.to_dtype(output.dtype())?)?,
-                    None => output,
-                }
-            } else {
-                ops::linear(input, weight, bias.as_ref())?
-            };
-            outputs.push(match low_rank {
-                Some(low_rank) => low_rank.add_to(output, input)?,
-                None => output,
-            });
+        for projection in projections {
+            let output = without_autocast(device, || quantized.linear(&projection.weight, projection.bias.as_ref()))?;
+            outputs.push(projection.add_low_rank(output, input)?);
         }
         Ok(outputs)
     }
@@ -186,7 +172,7 @@ impl Linear {
             Some(bias) => Some(bias.fetch()?),
             None => None,
         };
-        Ok(Projection { weight, bias, low_rank })
+        Ok(Projection { weight, codebook: self.codebook.clone(), bias, low_rank })
     }
 }
 
@@ -314,15 +300,25 @@ impl RmsNorm {
 
     /// Keeps the shape `[.., hidden_size]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        Ok(self.add_and_norm(input, None, None)?.output)
+    }
+
+    /// Adds any `branch` to the residual stream, and normalises the sum, in one pass where the device has a kernel.
+    pub fn forward_residual(&self, residual: &Tensor, branch: Option<&Tensor>) -> Result<Normed> {
+        self.add_and_norm(residual, branch, None)
+    }
+
+    /// As [`Self::forward_residual`], for an output that only matmuls read. It has the type that they compute in.
+    pub fn forward_for_matmuls(&self, residual: &Tensor, branch: Option<&Tensor>) -> Result<Normed> {
+        self.add_and_norm(residual, branch, autocast_dtype(residual.device())?)
+    }
+
+    /// Without an `output_dtype`, the output has the weight's.
+    fn add_and_norm(&self, input: &Tensor, branch: Option<&Tensor>, output_dtype: Option<DType>) -> Result<Normed> {
         let weight = self.weight.fetch()?;
-        without_autocast(input.device(), || {
-            if !self.is_zero_centered {
-                return ops::rms_norm(&input.to_dtype(weight.dtype())?, &weight, self.epsilon);
-            }
-            // In 16 bits, `1 + w` would lose most of a small `w`.
-            let scale = weight.to_dtype(DType::F32)?.add_scalar(1.0)?;
-            ops::rms_norm(&input.to_dtype(DType::F32)?, &scale, self.epsilon)?.to_dtype(weight.dtype())
-        })
+        let output_dtype = output_dtype.unwrap_or(weight.dtype());
+        let args = NormArgs { weight, epsilon: self.epsilon, is_zero_centered: self.is_zero_centered, output_dtype };
+        without_autocast(input.device(), || add_rms_norm(input, branch, &args))
     }
 }
 

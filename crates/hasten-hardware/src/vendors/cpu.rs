@@ -37,6 +37,22 @@ pub fn has_tuned_blas() -> bool {
     *IS_TUNED
 }
 
+/// Whether the processor multiplies whole tiles of bf16 numbers, as Intel's AMX does, which is faster than any vector.
+pub fn has_matrix_unit() -> bool {
+    static HAS_UNIT: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        {
+            const EXTENDED_FEATURES: u32 = 7;
+            const AMX_BF16: u32 = 1 << 22;
+            let has_leaf = std::arch::x86_64::__cpuid(0).eax >= EXTENDED_FEATURES;
+            has_leaf && std::arch::x86_64::__cpuid_count(EXTENDED_FEATURES, 0).edx & AMX_BF16 != 0
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    });
+    *HAS_UNIT
+}
+
 fn processor(host: &Host) -> Card {
     let flags = host.field("proc/cpuinfo", "flags").or_else(|| host.field("proc/cpuinfo", "Features"));
     let has = |wanted: &[&str]| flags.iter().flat_map(|flags| flags.split(' ')).any(|flag| wanted.contains(&flag));

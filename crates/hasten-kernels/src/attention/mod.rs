@@ -2,6 +2,7 @@
 //! IO-Awareness"): a block of scores at a time, within each example of a packed batch. Backward recomputes the scores.
 
 mod backward;
+mod decode;
 mod forward;
 
 use std::ops::Range;
@@ -203,12 +204,17 @@ impl ExampleHead<'_> {
         let first = visible_keys.start.clamp(keys.start, keys.end);
         let end = visible_keys.end.clamp(keys.start, keys.end);
         let scores = zero_outside(scores, first - keys.start..end - keys.start);
+        self.cap(simd, scores);
+        (scores, first)
+    }
+
+    #[inline(always)]
+    fn cap<S: Isa>(&self, simd: S, scores: &mut [f32]) {
         if let Some(cap) = self.attention.softcap {
             for at in vector_starts(simd, scores.len()) {
                 Lanes::load(simd, scores, at).softcap(cap).store(scores, at);
             }
         }
-        (scores, first)
     }
 
     /// Adds any bias to a query's scores for the keys from `first` on.

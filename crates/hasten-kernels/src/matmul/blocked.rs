@@ -4,12 +4,15 @@
 use std::cell::Cell;
 
 use super::microkernel::{self, Tile};
+use super::product::{Bf16Pairs, Fp32, Product};
+use super::words::{Pairs, Words};
 use super::{Addend, COLUMN_STEP, Matmul};
 use crate::format::BLOCK;
 use crate::matrix::aligned_scratch;
 use crate::simd::{Isa, Lanes, SQUARE, vector_starts, with_simd};
-use crate::{Float, Matrix, MatrixMut};
+use crate::{Float, MatrixMut};
 
+/// In words.
 const MAX_BLOCK_DEPTH: usize = 384;
 /// The rows of the left operand that are converted at once.
 const BAND: usize = 16 * microkernel::ROWS;
@@ -35,14 +38,22 @@ fn block_length(length: usize, limit: usize, step: usize) -> usize {
     length.div_ceil(length.div_ceil(limit).max(1)).next_multiple_of(step).max(step)
 }
 
-pub(super) fn multiply(matmul: &Matmul, mut output: MatrixMut) {
+pub(super) fn multiply(matmul: &Matmul, output: MatrixMut) {
+    if matmul.is_in_pairs() {
+        multiply_with::<Bf16Pairs>(matmul, output);
+    } else {
+        multiply_with::<Fp32>(matmul, output);
+    }
+}
+
+pub(super) fn multiply_with<P: Product>(matmul: &Matmul, mut output: MatrixMut) {
     let mut scratch = SCRATCH.take().unwrap_or_default();
     let [rows, columns] = output.shape();
     let depth = matmul.left.shape()[1];
-    let block_depth = block_length(depth, MAX_BLOCK_DEPTH, 64);
+    let block_depth = block_length(depth, MAX_BLOCK_DEPTH * P::DEPTH, 64);
     // Half of the second-level cache of the processors that have such vectors.
     let cached_floats = with_simd!(|simd| if lanes(simd) >= 16 { 128 << 10 } else { 64 << 10 });
-    let max_columns = (cached_floats / block_depth).min(1024) / COLUMN_STEP * COLUMN_STEP;
+    let max_columns = (cached_floats * P::DEPTH / block_depth).min(1024) / COLUMN_STEP * COLUMN_STEP;
     let block_columns = block_length(columns, max_columns, COLUMN_STEP);
     let block_rows = match output.float {
         Float::F32 => rows,
@@ -54,7 +65,7 @@ pub(super) fn multiply(matmul: &Matmul, mut output: MatrixMut) {
         let mut band = output.take_rows(block_rows);
         for column in (0..columns).step_by(block_columns) {
             let output = band.take_columns(block_columns);
-            multiply_block(matmul.part([row, column], output.shape()), block_depth, output, &mut scratch);
+            multiply_block::<P>(matmul.part([row, column], output.shape()), block_depth, output, &mut scratch);
         }
     }
     SCRATCH.set(Some(scratch));
@@ -65,9 +76,9 @@ fn lanes<S: Isa>(_: S) -> usize {
 }
 
 /// Computes one block of the output. A 16-bit output is summed in fp32 scratch, and rounded once.
-fn multiply_block(matmul: Matmul, block_depth: usize, mut output: MatrixMut, scratch: &mut Scratch) {
+fn multiply_block<P: Product>(matmul: Matmul, block_depth: usize, mut output: MatrixMut, scratch: &mut Scratch) {
     if output.float == Float::F32 {
-        return with_simd!(|simd| accumulate_block(simd, &matmul, block_depth, output, scratch));
+        return with_simd!(|simd| accumulate_block::<_, P>(simd, &matmul, block_depth, output, scratch));
     }
     let shape @ [rows, columns] = output.shape();
     let mut sums_scratch = std::mem::take(&mut scratch.sums);
@@ -77,14 +88,14 @@ fn multiply_block(matmul: Matmul, block_depth: usize, mut output: MatrixMut, scr
             sums.copy_from_slice(output.resume_row(row, &mut scratch.rows[0]));
         }
     }
-    multiply_block(matmul, block_depth, MatrixMut::of(sums, shape), scratch);
+    multiply_block::<P>(matmul, block_depth, MatrixMut::of(sums, shape), scratch);
     output.set(sums);
     scratch.sums = sums_scratch;
 }
 
 /// Adds up one block of an fp32 output, `block_depth` of the inner dimension at a time.
 #[inline(always)]
-fn accumulate_block<S: Isa>(
+fn accumulate_block<S: Isa, P: Product>(
     simd: S,
     matmul: &Matmul,
     block_depth: usize,
@@ -96,22 +107,14 @@ fn accumulate_block<S: Isa>(
     let tile_columns = microkernel::columns::<S>();
     let (sums, stride) = output.floats();
     for start in (0..whole_depth.max(1)).step_by(block_depth) {
-        let depth = block_depth.min(whole_depth - start);
-        let right = matmul.right.part(start..start + depth, 0..columns);
-        // The right operand's floats, and the strides from tile to tile and from row to row.
-        let (right, tile_step, right_step) = match right.in_place() {
-            // Packing would cost more than the one or two tiles that read each part.
-            Some((values, stride))
-                if !right.is_transposed && rows <= 2 * microkernel::ROWS && columns.is_multiple_of(S::F32_LANES) =>
-            {
-                (values, tile_columns, stride)
-            }
-            _ => {
-                let step = tile_columns.min(columns.next_multiple_of(2 * SQUARE));
-                let panels = aligned_scratch(&mut scratch.right, depth * columns.next_multiple_of(step));
-                pack_right(simd, &right, step, panels, &mut scratch.rows);
-                (&*panels, depth * step, step)
-            }
+        let inner = start..whole_depth.min(start + block_depth);
+        let depth = inner.len().div_ceil(P::DEPTH);
+        let right = matmul.right.part(inner.clone(), 0..columns);
+        let right_pairs = Pairs::of_right(right);
+        let (right, tile_step, right_step) = if P::DEPTH == 1 {
+            prepare_right(simd, &right, rows, &mut scratch.right, &mut scratch.rows)
+        } else {
+            prepare_right(simd, &right_pairs, rows, &mut scratch.right, &mut scratch.rows)
         };
         let addend = match matmul.addend {
             Addend::Zero if start == 0 => None,
@@ -119,8 +122,13 @@ fn accumulate_block<S: Isa>(
             _ => Some((sums.cast_const(), stride)),
         };
         for first in (0..rows).step_by(BAND) {
-            let band = matmul.left.part(first..rows.min(first + BAND), start..start + depth);
-            let (left, left_steps) = pack_left(simd, &band, &mut scratch.left, &mut scratch.rows[0]);
+            let band = matmul.left.part(first..rows.min(first + BAND), inner.clone());
+            let band_pairs = Pairs::of_left(band);
+            let (left, left_steps) = if P::DEPTH == 1 {
+                pack_left(&band, &mut scratch.left, &mut scratch.rows[0])
+            } else {
+                pack_left(&band_pairs, &mut scratch.left, &mut scratch.rows[0])
+            };
             for row in (first..rows.min(first + BAND)).step_by(microkernel::ROWS) {
                 for column in (0..columns).step_by(tile_columns) {
                     let tile = Tile {
@@ -133,60 +141,76 @@ fn accumulate_block<S: Isa>(
                         output: (sums.wrapping_add(row * stride + column), stride),
                     };
                     // SAFETY: `Matmul::write` checked the shapes, and the right operand's rows are whole vectors.
-                    unsafe { tile.compute(simd) };
+                    unsafe { tile.compute::<S, P>(simd) };
                 }
             }
         }
     }
 }
 
-/// A band of the left operand in 32 bits, with the strides of its rows and columns.
+/// A band of the left operand, with the strides of its rows and columns.
 #[inline(always)]
-fn pack_left<'a, S: Isa>(
-    simd: S,
-    band: &Matrix<'a>,
-    copy: &'a mut Vec<f32>,
-    row: &mut Vec<f32>,
-) -> (&'a [f32], [usize; 2]) {
+fn pack_left<'a>(band: &'a impl Words, copy: &'a mut Vec<f32>, row: &mut Vec<f32>) -> (&'a [f32], [usize; 2]) {
     let [rows, columns] = band.extent();
     let (values, stride) = match band.in_place() {
         // Stored rows that lie far apart would each take a page, and evict each other.
-        Some((values, stride)) if !band.is_transposed || stride <= 2 * BAND => (values, stride),
-        None if band.leading_columns() == 0 => {
-            let stride = columns.next_multiple_of(BLOCK).max(BLOCK);
-            let values = aligned_scratch(copy, rows * stride);
-            for (index, values) in values.chunks_exact_mut(stride).enumerate() {
+        Some((values, stride)) if !band.is_transposed() || stride <= 2 * BAND => (values, stride),
+        _ => {
+            // A row may spill into the next one's place, which is written after it.
+            let stride = columns.next_multiple_of(2 * SQUARE);
+            let values = aligned_scratch(copy, rows * stride + BLOCK);
+            for index in 0..rows {
                 band.prefetch_row(index + PREFETCH_ROWS);
-                band.convert_row(index, values);
+                band.write_row(index, &mut values[index * stride..][..columns.next_multiple_of(BLOCK)], row);
             }
             (&*values, stride)
         }
-        _ => {
-            let values = aligned_scratch(copy, rows * columns);
-            for (index, values) in values.chunks_exact_mut(columns.max(1)).enumerate() {
-                band.prefetch_row(index + PREFETCH_ROWS);
-                let row = band.row(index, row);
-                for at in vector_starts(simd, columns) {
-                    Lanes::load(simd, row, at).store(values, at);
-                }
-            }
-            (&*values, columns)
-        }
     };
-    (values, if band.is_transposed { [1, stride] } else { [stride, 1] })
+    (values, if band.is_transposed() { [1, stride] } else { [stride, 1] })
+}
+
+/// The right operand's words, and the strides from tile to tile and from row to row.
+#[inline(always)]
+fn prepare_right<'a, S: Isa>(
+    simd: S,
+    right: &'a impl Words,
+    output_rows: usize,
+    panels: &'a mut Vec<f32>,
+    scratch: &mut [Vec<f32>; 2 * SQUARE],
+) -> (&'a [f32], usize, usize) {
+    let [depth, columns] = shape_of(right);
+    let tile_columns = microkernel::columns::<S>();
+    // Packing would cost more than the one or two tiles that read each part.
+    if let Some((values, stride)) = right.in_place()
+        && !right.is_transposed()
+        && output_rows <= 2 * microkernel::ROWS
+        && columns.is_multiple_of(S::F32_LANES)
+    {
+        return (values, tile_columns, stride);
+    }
+    let step = tile_columns.min(columns.next_multiple_of(2 * SQUARE));
+    let panels = aligned_scratch(panels, depth * columns.next_multiple_of(step));
+    pack_right(simd, right, step, panels, scratch);
+    (panels, depth * step, step)
+}
+
+#[inline(always)]
+fn shape_of(words: &impl Words) -> [usize; 2] {
+    let [rows, columns] = words.extent();
+    if words.is_transposed() { [columns, rows] } else { [rows, columns] }
 }
 
 /// Packs the right operand into panels of `[depth, tile_columns]`. The last is padded with zeros to whole vectors.
 #[inline(always)]
 fn pack_right<S: Isa>(
     simd: S,
-    right: &Matrix,
+    right: &impl Words,
     tile_columns: usize,
     panels: &mut [f32],
     scratch: &mut [Vec<f32>; 2 * SQUARE],
 ) {
-    let [depth, columns] = right.shape();
-    if !right.is_transposed {
+    let [depth, columns] = shape_of(right);
+    if !right.is_transposed() {
         for index in 0..depth {
             right.prefetch_row(index + PREFETCH_ROWS);
             let row = right.row(index, &mut scratch[0]);

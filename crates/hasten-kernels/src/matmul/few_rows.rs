@@ -1,20 +1,34 @@
 //! A few rows times the transpose of a matrix: the GEMV of decoding. Each stored weight is read once and never copied.
+//!
+//! The stored rows are read as several streams that lie far apart, because a core gets more from memory that way than
+//! from one. Each result is a single running sum, so it does not depend on the rows beside it.
 
 use std::cell::Cell;
 
+use super::product::{Bf16Pairs, Fp32, Product};
+use super::words::{Pairs, Words};
 use super::{Addend, Matmul};
-use crate::format::{BLOCK, Codec, padded, with_codec};
+use crate::format::{self, BLOCK, Codec, padded, with_codec};
 use crate::matrix::aligned_scratch;
 use crate::simd::{Isa, Lanes, prefetch, streams_need_prefetch, with_simd};
-use crate::{Float, Matrix, MatrixMut};
+use crate::{Float, Format, Matrix, MatrixMut};
 
-/// The stored rows that stay in the cache while each group of input rows goes over them.
-const CACHED_ROWS: usize = 64;
-/// How many bytes ahead to prefetch the weights, which are read in one stream.
-const PREFETCH_BYTES: usize = 4096;
+/// The input rows whose sums are in registers together.
+const GROUP: usize = 4;
+/// The stored rows of each stream that stay in the cache while each group of input rows goes over them.
+const PANEL: usize = 16;
+/// How many bytes ahead to prefetch each stream, on a processor that needs it.
+const PREFETCH_BYTES: usize = 1024;
+
+#[derive(Default)]
+struct Scratch {
+    inputs: Vec<f32>,
+    sums: Vec<f32>,
+    row: Vec<f32>,
+}
 
 thread_local! {
-    static SCRATCH: Cell<[Vec<f32>; 2]> = const { Cell::new([Vec::new(), Vec::new()]) };
+    static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
 }
 
 pub(super) fn suits(matmul: &Matmul) -> bool {
@@ -23,98 +37,177 @@ pub(super) fn suits(matmul: &Matmul) -> bool {
     is_direct && !left.is_transposed && left.shape()[0] <= Matmul::FEW_ROWS && left.shape()[1] >= BLOCK
 }
 
-pub(super) fn multiply(matmul: &Matmul, mut output: MatrixMut) {
-    let [mut inputs_scratch, mut scratch] = SCRATCH.take();
-    let [rows, depth] = matmul.left.shape();
+pub(super) fn multiply(matmul: &Matmul, output: MatrixMut) {
+    if matmul.is_in_pairs() && matmul.right.format == Format::Float(Float::Bf16) {
+        return multiply_in_pairs::<Bf16Pairs>(matmul, output);
+    }
+    with_codec!(matmul.right.format, |codec| multiply_with::<_, Fp32>(codec, &matmul.left, matmul, output));
+}
+
+/// A pair of bf16 numbers is read as the one word that it fills.
+pub(super) fn multiply_in_pairs<P: Product>(matmul: &Matmul, output: MatrixMut) {
+    multiply_with::<_, P>(format::F32, &Pairs::within_rows(matmul.left), matmul, output);
+}
+
+fn multiply_with<C: Codec, P: Product>(codec: C, left: &impl Words, matmul: &Matmul, mut output: MatrixMut) {
+    let mut scratch = SCRATCH.take().unwrap_or_default();
+    let [rows, depth] = left.extent();
     let columns = output.shape()[1];
     let padded_depth = depth.next_multiple_of(BLOCK);
-    let inputs = aligned_scratch(&mut inputs_scratch, rows * padded_depth);
+    let inputs = aligned_scratch(&mut scratch.inputs, rows * padded_depth);
     for (row, input) in inputs.chunks_exact_mut(padded_depth).enumerate() {
-        input[..depth].copy_from_slice(matmul.left.row(row, &mut scratch));
+        input[..depth].copy_from_slice(left.row(row, &mut scratch.row));
         input[depth..].fill(0.0);
     }
-    let inputs = inputs.as_chunks::<BLOCK>().0;
-    let blocks = padded_depth / BLOCK;
-    let mut sums = [[0.0; CACHED_ROWS]; 4];
-    for first in (0..columns).step_by(CACHED_ROWS) {
-        let mut panel = output.take_columns(CACHED_ROWS);
-        let weights = matmul.right.part(0..depth, first..first + panel.shape()[1]);
-        for (group, inputs) in inputs.chunks(4 * blocks).enumerate() {
-            let count = inputs.len() / blocks;
-            with_codec!(weights.format, |codec| match count {
-                1 => with_simd!(|simd| dot_products::<_, _, 1, 4>(simd, codec, inputs, &weights, &mut sums)),
-                2 => with_simd!(|simd| dot_products::<_, _, 2, 4>(simd, codec, inputs, &weights, &mut sums)),
-                3 => with_simd!(|simd| dot_products::<_, _, 3, 2>(simd, codec, inputs, &weights, &mut sums)),
-                _ => with_simd!(|simd| dot_products::<_, _, 4, 2>(simd, codec, inputs, &weights, &mut sums)),
-            });
-            for (row, sums) in (4 * group..).zip(&sums[..count]) {
-                let values = panel.resume_row(row, &mut scratch);
-                match matmul.addend {
-                    Addend::Zero => values.fill(0.0),
-                    Addend::Bias(bias) => values.copy_from_slice(&bias[first..first + values.len()]),
-                    Addend::Output => {}
-                }
-                for (value, sum) in values.iter_mut().zip(sums) {
-                    *value += matmul.scale * sum;
-                }
-                panel.finish_row(row, &mut scratch);
-            }
+    let inputs = inputs.as_chunks_mut::<BLOCK>().0;
+    let sums = aligned_scratch(&mut scratch.sums, rows * columns);
+    let has_spare_registers = with_simd!(|simd| {
+        for block in inputs.iter_mut() {
+            codec.arrange(simd, block);
         }
+        register_count(simd) >= 32
+    });
+    let work = Work { codec, inputs, blocks: padded_depth / BLOCK, weights: &matmul.right };
+    if rows <= 2 || has_spare_registers {
+        work.in_streams::<P, 4>(sums);
+    } else {
+        work.in_streams::<P, 3>(sums);
     }
-    SCRATCH.set([inputs_scratch, scratch]);
+
+    for (row, sums) in sums.chunks_exact(columns).enumerate() {
+        let values = output.resume_row(row, &mut scratch.row);
+        match matmul.addend {
+            Addend::Zero => values.fill(0.0),
+            Addend::Bias(bias) => values.copy_from_slice(bias),
+            Addend::Output => {}
+        }
+        for (value, sum) in values.iter_mut().zip(sums) {
+            *value += matmul.scale * sum;
+        }
+        output.finish_row(row, &mut scratch.row);
+    }
+    SCRATCH.set(Some(scratch));
 }
 
-/// Each input's sums go in `CHAINS` parts, so that one multiplication need not wait for the last.
-#[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "these loops are unrolled into registers")]
-fn dot_products<S: Isa, C: Codec, const ROWS: usize, const CHAINS: usize>(
-    simd: S,
+fn register_count<S: Isa>(_: S) -> usize {
+    S::REGISTER_COUNT
+}
+
+#[derive(Clone, Copy)]
+struct Work<'a, C> {
     codec: C,
-    inputs: &[[f32; BLOCK]],
-    weights: &Matrix,
-    results: &mut [[f32; CACHED_ROWS]; 4],
-) {
-    let count = inputs.len() / ROWS;
-    let prefetches = streams_need_prefetch();
-    for column in 0..weights.extent()[0] {
-        let mut sums = [[Lanes::splat(simd, 0.0); CHAINS]; ROWS];
-        let blocks = weights.stored_row(column).chunks_exact(C::BYTES);
-        if !blocks.remainder().is_empty() {
-            add_block(codec, &padded(blocks.remainder()), &inputs[count - 1..], count, &mut sums);
-        }
-        for (index, block) in blocks.enumerate() {
-            if prefetches {
-                for line in 0..C::BYTES.div_ceil(64) {
-                    prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES + 64 * line));
+    /// Each row in whole blocks, as the codec has arranged them.
+    inputs: &'a [[f32; BLOCK]],
+    blocks: usize,
+    weights: &'a Matrix<'a>,
+}
+
+impl<C: Codec> Work<'_, C> {
+    /// Fills `sums`, which is `[input rows, stored rows]`.
+    fn in_streams<P: Product, const STREAMS: usize>(self, sums: &mut [f32]) {
+        let columns = self.weights.extent()[0];
+        let stream_length = columns.div_ceil(STREAMS);
+        let groups = self.inputs.len().div_ceil(GROUP * self.blocks);
+        for first in (0..stream_length).step_by(PANEL) {
+            let groups_with_sums = self.inputs.chunks(GROUP * self.blocks).zip(sums.chunks_mut(GROUP * columns));
+            for (group, (inputs, sums)) in groups_with_sums.enumerate() {
+                // Later groups find the panel in the cache, so the last of them asks for the next one meanwhile.
+                let prefetch_bytes = match group {
+                    0 => streams_need_prefetch().then_some(PREFETCH_BYTES),
+                    _ => (group + 1 == groups).then(|| PANEL * self.weights.stride()),
+                };
+                let panel = Panel { first, stream_length, prefetch_bytes };
+                let work = Self { inputs, ..self };
+                match inputs.len() / self.blocks {
+                    1 => with_simd!(|simd| work.dot_products::<_, P, 1, STREAMS>(simd, panel, sums)),
+                    2 => with_simd!(|simd| work.dot_products::<_, P, 2, STREAMS>(simd, panel, sums)),
+                    3 => with_simd!(|simd| work.dot_products::<_, P, 3, STREAMS>(simd, panel, sums)),
+                    _ => with_simd!(|simd| work.dot_products::<_, P, GROUP, STREAMS>(simd, panel, sums)),
                 }
             }
-            add_block(codec, block, &inputs[index..], count, &mut sums);
         }
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "these loops are unrolled into registers")]
+    fn dot_products<S: Isa, P: Product, const ROWS: usize, const STREAMS: usize>(
+        self,
+        simd: S,
+        Panel { first, stream_length, prefetch_bytes }: Panel,
+        results: &mut [f32],
+    ) {
+        let columns = self.weights.extent()[0];
+        let mut inputs = [self.inputs; ROWS];
         for row in 0..ROWS {
-            let mut total = sums[row][0];
-            for chain in 1..CHAINS {
-                total = total + sums[row][chain];
+            inputs[row] = &self.inputs[row * self.blocks..][..self.blocks];
+        }
+        for step in first..stream_length.min(first + PANEL) {
+            // A stream that has ended reads the last row again.
+            let mut places = [0; STREAMS];
+            let mut stored: [&[u8]; STREAMS] = [&[]; STREAMS];
+            for stream in 0..STREAMS {
+                places[stream] = (stream * stream_length + step).min(columns - 1);
+                stored[stream] = self.weights.stored_row(places[stream]);
             }
-            results[row][column] = total.sum();
+            let whole_blocks = stored[0].len() / C::BYTES;
+            let mut sums = [[Lanes::splat(simd, 0.0); STREAMS]; ROWS];
+            for index in 0..whole_blocks {
+                let mut blocks = stored;
+                for block in &mut blocks {
+                    *block = &block[index * C::BYTES..][..C::BYTES];
+                }
+                if let Some(ahead) = prefetch_bytes {
+                    for block in blocks {
+                        for line in 0..C::BYTES.div_ceil(64) {
+                            prefetch(block.as_ptr().wrapping_add(ahead + 64 * line));
+                        }
+                    }
+                }
+                self.add_block::<S, P, ROWS, STREAMS>(blocks, inputs, index, &mut sums);
+            }
+            if whole_blocks < self.blocks {
+                let rests = stored.map(|row| padded(&row[whole_blocks * C::BYTES..]));
+                let blocks = rests.each_ref().map(|rest| &rest[..C::BYTES]);
+                self.add_block::<S, P, ROWS, STREAMS>(blocks, inputs, whole_blocks, &mut sums);
+            }
+            for row in 0..ROWS {
+                for stream in 0..STREAMS {
+                    results[row * columns + places[stream]] = sums[row][stream].sum();
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "these loops are unrolled into registers")]
+    fn add_block<S: Isa, P: Product, const ROWS: usize, const STREAMS: usize>(
+        self,
+        blocks: [&[u8]; STREAMS],
+        inputs: [&[[f32; BLOCK]]; ROWS],
+        index: usize,
+        sums: &mut [[Lanes<S>; STREAMS]; ROWS],
+    ) {
+        let simd = sums[0][0].0;
+        for vector in 0..BLOCK / S::F32_LANES {
+            let at = vector * S::F32_LANES;
+            let mut weights = sums[0];
+            for stream in 0..STREAMS {
+                weights[stream] = self.codec.decode_arranged(simd, blocks[stream], at);
+            }
+            for row in 0..ROWS {
+                let input = Lanes::load(simd, &inputs[row][index], at);
+                for stream in 0..STREAMS {
+                    sums[row][stream].1 = P::mul_add(simd, weights[stream].1, input.1, sums[row][stream].1);
+                }
+            }
         }
     }
 }
 
-#[inline(always)]
-fn add_block<S: Isa, const ROWS: usize, const CHAINS: usize>(
-    codec: impl Codec,
-    block: &[u8],
-    inputs: &[[f32; BLOCK]],
-    stride: usize,
-    sums: &mut [[Lanes<S>; CHAINS]; ROWS],
-) {
-    let simd = sums[0][0].0;
-    for vector in 0..BLOCK / S::F32_LANES {
-        let at = vector * S::F32_LANES;
-        let chain = vector % CHAINS;
-        let weights = codec.decode(simd, block, at);
-        for (row, sums) in sums.iter_mut().enumerate() {
-            sums[chain] = weights.mul_add(Lanes::load(simd, &inputs[row * stride], at), sums[chain]);
-        }
-    }
+/// The steps of every stream from `first` on.
+#[derive(Clone, Copy)]
+struct Panel {
+    first: usize,
+    stream_length: usize,
+    prefetch_bytes: Option<usize>,
 }

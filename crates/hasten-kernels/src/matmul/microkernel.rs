@@ -1,5 +1,6 @@
 //! The GEMM microkernel: a tile of sums that stays in registers.
 
+use super::product::Product;
 use crate::simd::{Isa, prefetch};
 
 pub(super) const ROWS: usize = 6;
@@ -11,7 +12,7 @@ pub(super) const fn columns<S: Isa>() -> usize {
     S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
-/// `output = addend + scale left right`, for at most [`ROWS`] by [`columns`]. Strides count floats.
+/// `output = addend + scale left right`, for at most [`ROWS`] by [`columns`]. The depth and the strides count words.
 #[derive(Clone, Copy)]
 pub(super) struct Tile {
     pub(super) shape: [usize; 2],
@@ -28,26 +29,26 @@ impl Tile {
     /// # Safety
     /// Each pointer reaches its whole operand, and each row of `right` can be read to the end of its last vector.
     #[inline(always)]
-    pub(super) unsafe fn compute<S: Isa>(&self, simd: S) {
+    pub(super) unsafe fn compute<S: Isa, P: Product>(&self, simd: S) {
         // SAFETY: the sizes cover the tile's, and the caller promises the rest.
         unsafe {
             match self.shape[1].div_ceil(S::F32_LANES) {
-                1 => self.of_width::<S, 1>(simd),
-                3 if columns::<S>() > 2 * S::F32_LANES => self.of_width::<S, 3>(simd),
-                4 if columns::<S>() > 2 * S::F32_LANES => self.of_width::<S, 4>(simd),
-                _ => self.of_width::<S, 2>(simd),
+                1 => self.of_width::<S, P, 1>(simd),
+                3 if columns::<S>() > 2 * S::F32_LANES => self.of_width::<S, P, 3>(simd),
+                4 if columns::<S>() > 2 * S::F32_LANES => self.of_width::<S, P, 4>(simd),
+                _ => self.of_width::<S, P, 2>(simd),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn of_width<S: Isa, const VECTORS: usize>(&self, simd: S) {
+    unsafe fn of_width<S: Isa, P: Product, const VECTORS: usize>(&self, simd: S) {
         // Each size is a function of its own, so that the compiler has every register for its loop.
         macro_rules! by_rows {
             ($($rows:literal)*) => {
                 match self.shape[0] {
                     // SAFETY: as the caller promises.
-                    $($rows => out_of_line(simd, #[inline(always)] || unsafe { self.of_size::<S, $rows, VECTORS>(simd) }),)*
+                    $($rows => out_of_line(simd, #[inline(always)] || unsafe { self.of_size::<S, P, $rows, VECTORS>(simd) }),)*
                     _ => unreachable!("a tile has from one to six rows"),
                 }
             };
@@ -57,7 +58,7 @@ impl Tile {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "these loops are unrolled into registers")]
-    unsafe fn of_size<S: Isa, const HEIGHT: usize, const VECTORS: usize>(&self, simd: S) {
+    unsafe fn of_size<S: Isa, P: Product, const HEIGHT: usize, const VECTORS: usize>(&self, simd: S) {
         let Self { left: (mut left, [row_step, depth_step]), right: (mut right, right_step), output, .. } = *self;
         for row in 0..HEIGHT {
             for line in 0..(VECTORS * S::F32_LANES).div_ceil(16) {
@@ -75,7 +76,7 @@ impl Tile {
                 for row in 0..HEIGHT {
                     let value = simd.splat_f32s(*left.add(row * row_step));
                     for vector in 0..VECTORS {
-                        sums[row][vector] = simd.mul_add_e_f32s(value, factors[vector], sums[row][vector]);
+                        sums[row][vector] = P::mul_add(simd, value, factors[vector], sums[row][vector]);
                     }
                 }
             }

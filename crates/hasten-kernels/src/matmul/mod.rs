@@ -3,8 +3,10 @@
 mod blocked;
 mod few_rows;
 mod microkernel;
+mod product;
+mod words;
 
-use crate::{Matrix, MatrixMut, Threads};
+use crate::{Matrix, MatrixMut, Threads, has_bf16_dot};
 
 /// Threads' shares of the columns are multiples of this, which is whole tiles and whole cache lines.
 const COLUMN_STEP: usize = 64;
@@ -43,31 +45,60 @@ impl<'a> Matmul<'a> {
     }
 
     /// Computes the result into `output`.
-    pub fn write(self, threads: Threads, mut output: MatrixMut) {
+    pub fn write(self, threads: Threads, output: MatrixMut) {
+        if threads.for_cycles(self.cycles()).count > 1 {
+            return Self::write_each(threads, vec![(self, output)]);
+        }
+        self.check(&output);
+        if !output.shape().contains(&0) {
+            self.kernel()(&self, output);
+        }
+    }
+
+    /// Computes several results, with one call of the threads for all of them.
+    pub fn write_each(threads: Threads, matmuls: Vec<(Self, MatrixMut)>) {
+        let threads = threads.for_cycles(matmuls.iter().map(|(matmul, _)| matmul.cycles()).sum());
+        let mut tasks = Vec::new();
+        for (matmul, mut output) in matmuls {
+            matmul.check(&output);
+            let shape @ [rows, columns] = output.shape();
+            if shape.contains(&0) {
+                continue;
+            }
+            // The choice is made for the whole, so that the threads' shares cannot change a result.
+            let kernel = matmul.kernel();
+            let [task_rows, task_columns] = task_shape(shape, threads.count);
+            for row in (0..rows).step_by(task_rows) {
+                let mut band = output.take_rows(task_rows);
+                for column in (0..columns).step_by(task_columns) {
+                    let output = band.take_columns(task_columns);
+                    tasks.push((kernel, matmul.part([row, column], output.shape()), output));
+                }
+            }
+        }
+        threads.for_each(tasks.into_iter(), |(kernel, matmul, output), (): &mut ()| kernel(&matmul, output));
+    }
+
+    fn check(&self, output: &MatrixMut) {
         let [rows, depth] = self.left.shape();
         let [_, columns] = self.right.shape();
         assert!(self.right.shape()[0] == depth && output.shape() == [rows, columns], "the shapes of a matmul");
         assert!(!matches!(self.addend, Addend::Bias(bias) if bias.len() != columns), "the length of a bias");
-        if rows == 0 || columns == 0 {
-            return;
-        }
-        // The choice is made for the whole, so that the threads' shares cannot change a result.
-        let compute = if few_rows::suits(&self) { few_rows::multiply } else { blocked::multiply };
-        let threads = threads.for_cycles((rows + 4) * depth * columns / 16);
-        if threads.count == 1 {
-            return compute(&self, output);
-        }
-        let [task_rows, task_columns] = task_shape([rows, columns], threads.count);
-        let mut tasks = Vec::new();
-        for row in (0..rows).step_by(task_rows) {
-            let mut band = output.take_rows(task_rows);
-            for column in (0..columns).step_by(task_columns) {
-                tasks.push(([row, column], band.take_columns(task_columns)));
-            }
-        }
-        threads.for_each(tasks.into_iter(), |(corner, output), (): &mut ()| {
-            compute(&self.part(corner, output.shape()), output);
-        });
+    }
+
+    fn cycles(&self) -> usize {
+        let [rows, depth] = self.left.shape();
+        (rows + 4) * depth * self.right.shape()[1] / 16
+    }
+
+    fn kernel(&self) -> fn(&Matmul, MatrixMut) {
+        if few_rows::suits(self) { few_rows::multiply } else { blocked::multiply }
+    }
+
+    /// Whether the processor is to multiply the operands as bf16, without upcasting them.
+    fn is_in_pairs(&self) -> bool {
+        [self.left, self.right].iter().all(|operand| operand.allows_bf16_dot && operand.reads_as_bf16())
+            && has_bf16_dot()
     }
 
     /// The matmul that gives one rectangle of the output, from its corner and its shape.
@@ -88,12 +119,80 @@ fn task_shape([rows, columns]: [usize; 2], threads: usize) -> [usize; 2] {
     const RIGHT_READ_COST: usize = 24;
     /// Reading a row of the left operand costs as much as this many columns of arithmetic.
     const LEFT_READ_COST: usize = 8;
+    // A few rows need no whole tiles, and finer shares are more even.
+    let column_step = if rows <= Matmul::FEW_ROWS { COLUMN_STEP / 4 } else { COLUMN_STEP };
     let with_bands = |bands: usize| {
         [
             rows.div_ceil(bands).next_multiple_of(microkernel::ROWS),
-            columns.div_ceil(threads / bands).next_multiple_of(COLUMN_STEP),
+            columns.div_ceil(threads / bands).next_multiple_of(column_step),
         ]
     };
     let cost = |task: &[usize; 2]| (task[0].min(rows) + RIGHT_READ_COST) * (task[1].min(columns) + LEFT_READ_COST);
     (1..=threads).map(with_bands).min_by_key(cost).unwrap_or([rows, columns])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::product::{EmulatedPairs, Fp32};
+    use super::*;
+    use crate::{Float, Format};
+
+    /// Small whole numbers, whose products add up exactly in any order.
+    fn numbers(count: usize, float: Float) -> Vec<f32> {
+        let values: Vec<f32> = (0..count).map(|index| (index * index % 13) as f32 - 6.0).collect();
+        let mut words = vec![0.0; count];
+        float.downcast(&values, &mut bytemuck::cast_slice_mut(&mut words)[..count * float.bytes()]);
+        words
+    }
+
+    /// A view that starts `margin` into its matrix along both sides.
+    fn operand(
+        words: &[f32],
+        float: Float,
+        [rows, columns]: [usize; 2],
+        is_transposed: bool,
+        margin: usize,
+    ) -> Matrix<'_> {
+        let stored = if is_transposed { [columns + margin, rows + margin] } else { [rows + margin, columns + margin] };
+        let bytes = &bytemuck::cast_slice(words)[..stored[0] * stored[1] * float.bytes()];
+        let matrix = Matrix::new(bytes, float, stored).rounded(Float::Bf16).allowing_bf16_dot(true);
+        let matrix = if is_transposed { matrix.transposed() } else { matrix };
+        matrix.part(margin..margin + rows, margin..margin + columns)
+    }
+
+    /// The last kernel is the processor's own choice, which is its bf16 instruction if it has that.
+    #[test]
+    fn multiplying_in_pairs_gives_the_sums_of_upcast_operands() {
+        let shapes = [[1, 1, 1], [3, 64, 5], [16, 130, 67], [5, 257, 33], [7, 9, 17], [100, 770, 70], [13, 1537, 16]];
+        for [rows, depth, columns] in shapes {
+            for case in 0..32 {
+                let [left_is_transposed, right_is_transposed, is_left_wide, is_right_wide, has_margin] =
+                    std::array::from_fn(|bit| case >> bit & 1 == 1);
+                let [left_float, right_float] =
+                    [is_left_wide, is_right_wide].map(|is_wide| if is_wide { Float::F32 } else { Float::Bf16 });
+                let left_words = numbers((rows + 1) * (depth + 1), left_float);
+                let right_words = numbers((depth + 1) * (columns + 1), right_float);
+                let left = operand(&left_words, left_float, [rows, depth], left_is_transposed, has_margin.into());
+                let right =
+                    operand(&right_words, right_float, [depth, columns], right_is_transposed, has_margin.into());
+                let matmul = Matmul { left, right, scale: 0.5, addend: Addend::Output };
+                let result = |kernel: fn(&Matmul, MatrixMut)| {
+                    let mut sums = vec![1.0; rows * columns];
+                    kernel(&matmul, MatrixMut::of(&mut sums, [rows, columns]));
+                    sums
+                };
+
+                let expected = result(blocked::multiply_with::<Fp32>);
+                assert_eq!(
+                    result(blocked::multiply_with::<EmulatedPairs>),
+                    expected,
+                    "{rows} {depth} {columns}, {case}"
+                );
+                if few_rows::suits(&matmul) && right.format == Format::Float(Float::Bf16) {
+                    assert_eq!(result(few_rows::multiply_in_pairs::<EmulatedPairs>), expected, "{depth}, {case}");
+                }
+                assert_eq!(result(matmul.kernel()), expected, "{rows} {depth} {columns}, {case}");
+            }
+        }
+    }
 }

@@ -36,6 +36,31 @@ pub(crate) trait Isa: Simd {
         by_lane::<Self, 1>(bytes, |[codes]| table[usize::from(if is_high { codes >> 4 } else { codes & 15 })])
     }
 
+    /// The first and the second bf16 number of each word.
+    #[inline(always)]
+    fn split_bf16_pairs(self, words: Self::f32s) -> [Self::f32s; 2] {
+        let bits = self.transmute_u32s_f32s(words);
+        let firsts = self.wrapping_dyn_shl_u32s(bits, self.splat_u32s(16));
+        let seconds = self.and_u32s(bits, self.splat_u32s(0xFFFF_0000));
+        [self.transmute_f32s_u32s(firsts), self.transmute_f32s_u32s(seconds)]
+    }
+
+    /// Adds to each sum both products of a word of `left` and of `right`, each of which holds two bf16 numbers.
+    ///
+    /// # Safety
+    /// [`has_bf16_dot`] is true.
+    #[inline(always)]
+    unsafe fn dot_bf16(self, left: Self::f32s, right: Self::f32s, sums: Self::f32s) -> Self::f32s {
+        self.emulate_dot_bf16(left, right, sums)
+    }
+
+    #[inline(always)]
+    fn emulate_dot_bf16(self, left: Self::f32s, right: Self::f32s, sums: Self::f32s) -> Self::f32s {
+        let [left_firsts, left_seconds] = self.split_bf16_pairs(left);
+        let [right_firsts, right_seconds] = self.split_bf16_pairs(right);
+        self.mul_add_e_f32s(left_firsts, right_firsts, self.mul_add_e_f32s(left_seconds, right_seconds, sums))
+    }
+
     #[inline(always)]
     fn transpose(self, rows: [[f32; SQUARE]; SQUARE]) -> [[f32; SQUARE]; SQUARE] {
         std::array::from_fn(|column| rows.map(|row| row[column]))
@@ -87,6 +112,14 @@ pub(crate) fn arch() -> Arch {
 /// As in PyTorch, `ATEN_CPU_CAPABILITY` set to `avx2` or `default` holds an x86 processor to older instructions.
 pub fn is_vectorised() -> bool {
     !matches!(arch(), Arch::Scalar)
+}
+
+/// Whether the kernels have an instruction here that multiplies bf16 numbers, two for each float's place.
+pub fn has_bf16_dot() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return matches!(arch(), Arch::V4(_)) && is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// Makes a closure one that is called once. Any other would be called through a shim that need not be inlined.

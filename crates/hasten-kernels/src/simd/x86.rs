@@ -89,7 +89,33 @@ impl Isa for V3 {
     }
 }
 
+/// In assembly, because the intrinsic would be inlined only into a third copy of each kernel, compiled for its feature.
+///
+/// # Safety
+/// The processor has AVX512-BF16.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn vdpbf16ps(mut sums: __m512, left: __m512, right: __m512) -> __m512 {
+    // SAFETY: as the caller promises. It touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vdpbf16ps {sums}, {left}, {right}",
+            sums = inout(zmm_reg) sums,
+            left = in(zmm_reg) left,
+            right = in(zmm_reg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Isa for V4 {
+    #[inline(always)]
+    unsafe fn dot_bf16(self, left: Self::f32s, right: Self::f32s, sums: Self::f32s) -> Self::f32s {
+        // SAFETY: as the caller promises.
+        cast(unsafe { vdpbf16ps(cast(sums), cast(left), cast(right)) })
+    }
+
     #[inline(always)]
     fn upcast_bf16(self, bytes: &[u8]) -> Self::f32s {
         // SAFETY: `self` proves AVX-512.

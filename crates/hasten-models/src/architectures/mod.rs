@@ -55,6 +55,12 @@ pub(crate) trait Network {
         None
     }
 
+    /// Whether a decode step depends on its batch only through the batch's tensors, or through what it sends to the
+    /// device. It can then be captured as a graph, if it sends nothing.
+    fn decodes_from_step_inputs(&self) -> bool {
+        false
+    }
+
     /// The encoder's last hidden states.
     fn forward_encoder(&self, _pass: &Pass, _batch: &PackedBatch, _inputs_embeds: &Tensor) -> Result<Tensor> {
         bug!("this model has no encoder")

@@ -1,36 +1,69 @@
 //! Beam search, which keeps and ends beams as transformers does.
 
-use hasten::Result;
+use hasten::torch::operator;
+use hasten::{Result, Tensor};
 
-use super::decoder::{Decoder, NextToken, NextTokenScores};
-use super::logits_processors::{log_softmax, process_logits, top_k};
+use super::decoder::Decoder;
+use super::logits_processors::process_logits;
 use super::options::EarlyStopping;
-use super::{Generation, Sequence};
+use super::token_choice::{ScoredToken, top_k};
+use super::{Generation, GenerationEvent, OnEvent, Request, Sequence};
 
-/// The decode loop, from the prefill's `log_probs`. Each step has a row for every running beam of every prompt.
 pub(super) fn beam_search(
-    decoder: &Decoder,
-    sequences: Vec<Sequence>,
-    mut log_probs: NextTokenScores,
+    decoder: &mut Decoder,
+    requests: &[Request],
     options: &Generation,
-) -> Result<Vec<Vec<u32>>> {
-    let mut searches: Vec<Beams> = sequences.into_iter().map(Beams::new).collect();
+    on_event: &mut OnEvent,
+) -> Result<()> {
+    for batch in requests.chunks(decoder.max_prompts()) {
+        for (request, beams) in batch.iter().zip(search_together(decoder, batch, options)?) {
+            on_event(GenerationEvent::Finished { sequence: request.position, tokens: beams.best_tokens() })?;
+        }
+    }
+    Ok(())
+}
+
+/// Each step has a row for every running beam of every prompt.
+fn search_together(decoder: &mut Decoder, requests: &[Request], options: &Generation) -> Result<Vec<Beams>> {
+    let mut searches: Vec<Beams> = requests.iter().map(|request| Beams::new(request.start.clone())).collect();
+    let mut logits = decoder.prefill(requests)?;
     loop {
-        let mut rows: Vec<&mut [f32]> = log_probs.rows().collect();
-        let mut next_tokens = Vec::new();
+        let next_tokens = best_next_tokens(&logits, &searches, options)?;
+        let mut rows = Vec::new();
+        let mut tokens = Vec::new();
         let mut first_row = 0;
         for beams in searches.iter_mut().filter(|beams| !beams.running.is_empty()) {
             let end_row = first_row + beams.running.len();
-            for Candidate { beam, token, .. } in beams.step(&mut rows[first_row..end_row], options) {
-                next_tokens.push(NextToken { row: first_row + beam, token });
+            for Candidate { beam, token, .. } in beams.step(&next_tokens[first_row..end_row], options) {
+                rows.push(first_row + beam);
+                tokens.push(token);
             }
             first_row = end_row;
         }
-        if next_tokens.is_empty() {
-            return Ok(searches.iter().map(Beams::best_tokens).collect());
+        decoder.keep_rows(&rows)?;
+        if rows.is_empty() {
+            return Ok(searches);
         }
-        log_probs = decoder.decode(&next_tokens)?;
+        logits = decoder.decode(&tokens)?;
     }
+}
+
+/// Enough for `num_beams` to go on even if each beam's end tokens are among them.
+fn beams_to_keep(options: &Generation) -> usize {
+    options.num_beams * (1 + options.eos_token_ids.len().max(1))
+}
+
+/// The likeliest tokens after each running beam, with their log-probabilities.
+fn best_next_tokens(logits: &Tensor, searches: &[Beams], options: &Generation) -> Result<Vec<Vec<ScoredToken>>> {
+    let mut log_probs = logits.log_softmax(1)?;
+    let sequences = searches.iter().flat_map(|beams| &beams.running).map(|beam| &beam.sequence);
+    process_logits(&log_probs, sequences, options)?;
+    if options.renormalize_logits {
+        let log_total = operator!("aten::logsumexp", log_probs, [1_i64], true)?.remove(0);
+        // Scores that are all banned stay as they are.
+        log_probs = log_probs.sub(&operator!("aten::clamp_min", log_total, f64::from(f32::MIN))?[0])?;
+    }
+    top_k(&log_probs, beams_to_keep(options))
 }
 
 /// One prompt's beams.
@@ -58,11 +91,11 @@ impl Beams {
         Self { running: vec![Beam { sequence, score: 0.0 }], finished: Vec::new() }
     }
 
-    /// Takes each running beam's log-probabilities, and gives the candidates that are now the running beams.
-    fn step(&mut self, log_probs: &mut [&mut [f32]], options: &Generation) -> Vec<Candidate> {
+    /// Takes each running beam's next tokens, and gives the candidates that are now the running beams.
+    fn step(&mut self, next_tokens: &[Vec<ScoredToken>], options: &Generation) -> Vec<Candidate> {
         let mut running = Vec::new();
         let mut continued = Vec::new();
-        for (rank, candidate) in self.best_candidates(log_probs, options).into_iter().enumerate() {
+        for (rank, candidate) in self.best_candidates(next_tokens, options).into_iter().enumerate() {
             let mut sequence = self.running[candidate.beam].sequence.clone();
             sequence.tokens.push(candidate.token);
             if sequence.is_finished(&options.eos_token_ids) {
@@ -90,22 +123,17 @@ impl Beams {
         Vec::new()
     }
 
-    /// Best first. There are enough for `num_beams` to go on even if each beam's end tokens are among them.
-    fn best_candidates(&self, log_probs: &mut [&mut [f32]], options: &Generation) -> Vec<Candidate> {
-        let beams_to_keep = options.num_beams * (1 + options.eos_token_ids.len().max(1));
+    /// Best first.
+    fn best_candidates(&self, next_tokens: &[Vec<ScoredToken>], options: &Generation) -> Vec<Candidate> {
         let mut candidates = Vec::new();
-        for (index, (beam, scores)) in self.running.iter().zip(log_probs).enumerate() {
-            process_logits(scores, &beam.sequence, options);
-            if options.renormalize_logits {
-                log_softmax(scores);
-            }
-            for next in top_k(scores, beams_to_keep) {
+        for (index, (beam, next_tokens)) in self.running.iter().zip(next_tokens).enumerate() {
+            for next in next_tokens {
                 candidates.push(Candidate { beam: index, token: next.token, sum_log_probs: beam.score + next.score });
             }
         }
         candidates.sort_by(|first, second| second.sum_log_probs.total_cmp(&first.sum_log_probs));
         candidates.retain(|candidate| candidate.sum_log_probs.is_finite());
-        candidates.truncate(beams_to_keep);
+        candidates.truncate(beams_to_keep(options));
         candidates
     }
 

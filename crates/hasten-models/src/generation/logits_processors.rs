@@ -1,24 +1,78 @@
-//! transformers' logits processors, in its order, on one sequence's scores on the host.
+//! transformers' logits processors. The host works out which tokens each one touches, and the device changes those.
 
-use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
+use hasten::ops::padded_size;
+use hasten::torch::{operator, without_autocast};
+use hasten::{Result, Tensor};
+
 use super::{Generation, Sequence};
+use crate::indices::index_tensor;
 
-pub(super) fn process_logits(scores: &mut [f32], sequence: &Sequence, options: &Generation) {
-    let tokens = &sequence.tokens;
-    let num_new_tokens = sequence.new_tokens().len();
-
-    if (options.repetition_penalty - 1.0).abs() > f64::EPSILON {
-        penalize_repetition(scores, tokens, options.repetition_penalty as f32);
-    }
-    if options.no_repeat_ngram_size > 0 {
-        for ngram in tokens.windows(options.no_repeat_ngram_size) {
-            ban_completion(scores, tokens, ngram);
+/// Changes `[sequences, vocab_size]` scores in place, in transformers' order.
+pub(super) fn process_logits<'a>(
+    scores: &Tensor,
+    sequences: impl Iterator<Item = &'a Sequence>,
+    options: &Generation,
+) -> Result<()> {
+    let [_, vocab_size] = scores.dims()?;
+    let has_penalty = (options.repetition_penalty - 1.0).abs() > f64::EPSILON;
+    let mut penalized = Places::default();
+    let mut banned = Places::default();
+    let mut forced = Places::default();
+    for (row, sequence) in sequences.enumerate() {
+        // A config may name tokens beyond the vocabulary, which are passed over.
+        let place = |token: u32| ((token as usize) < vocab_size).then_some([row, token as usize]);
+        if has_penalty {
+            penalized.extend(sequence.tokens.iter().copied().filter_map(place));
+        }
+        banned.extend(banned_tokens(sequence, options).into_iter().filter_map(place));
+        if let Some(tokens) = forced_tokens(sequence, options) {
+            scores.narrow(0, row, 1)?.copy_(&Tensor::full(&[], f64::NEG_INFINITY, scores.dtype(), scores.device())?)?;
+            forced.extend(tokens.iter().copied().filter_map(place));
         }
     }
-    for bad_word in &options.bad_words_ids {
-        ban_completion(scores, tokens, bad_word);
+
+    without_autocast(scores.device(), || {
+        // Keskar et al., 2019, "CTRL: A Conditional Transformer Language Model for Controllable Generation".
+        change(scores, &penalized, |values| {
+            let penalty = options.repetition_penalty;
+            let is_negative = operator!("aten::lt.Scalar", values, 0.0)?.remove(0);
+            let divided = operator!("aten::div.Scalar", values, penalty)?.remove(0);
+            Ok(operator!("aten::where.self", is_negative, values.scale(penalty)?, divided)?.remove(0))
+        })?;
+        let all = |value| move |values: &Tensor| Tensor::full(&values.shape(), value, values.dtype(), values.device());
+        change(scores, &banned, all(f64::NEG_INFINITY))?;
+        change(scores, &forced, all(0.0))
+    })
+}
+
+/// Rows and tokens.
+type Places = BTreeSet<[usize; 2]>;
+
+fn change(scores: &Tensor, places: &Places, new_values: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {
+    let [_, vocab_size] = scores.dims()?;
+    let mut indices: Vec<i64> = places.iter().map(|[row, token]| (row * vocab_size + token) as i64).collect();
+    let Some(&first) = indices.first() else { return Ok(()) };
+    // A place that is repeated gets the same value again.
+    indices.resize(padded_size(indices.len(), scores.device()), first);
+    let indices = index_tensor(&indices, scores.device())?;
+    let flat = operator!("aten::view", scores, [scores.numel()])?.remove(0);
+    operator!("aten::index_copy_", flat, 0_i64, indices, new_values(&flat.index_select(0, &indices)?)?)?;
+    Ok(())
+}
+
+fn banned_tokens(sequence: &Sequence, options: &Generation) -> Vec<u32> {
+    let tokens = &sequence.tokens;
+    let num_new_tokens = sequence.new_tokens().len();
+    // The last token of a phrase is banned if the tokens end in the rest of it.
+    let completion = |phrase: &[u32]| {
+        let (last, start) = phrase.split_last()?;
+        tokens.ends_with(start).then_some(*last)
+    };
+    let mut banned: Vec<u32> = options.bad_words_ids.iter().filter_map(|bad_word| completion(bad_word)).collect();
+    if options.no_repeat_ngram_size > 0 {
+        banned.extend(tokens.windows(options.no_repeat_ngram_size).filter_map(completion));
     }
 
     let is_too_short = match options.min_new_tokens {
@@ -26,98 +80,22 @@ pub(super) fn process_logits(scores: &mut [f32], sequence: &Sequence, options: &
         None => tokens.len() < options.min_length,
     };
     if is_too_short {
-        set_scores(scores, &options.eos_token_ids, f32::NEG_INFINITY);
+        banned.extend(&options.eos_token_ids);
     }
 
     // A forced first token puts off the beginning by one.
     let has_forced_bos = sequence.prompt_len == 1 && options.first_token.is_some();
     if num_new_tokens == usize::from(has_forced_bos) {
-        set_scores(scores, &options.begin_suppress_tokens, f32::NEG_INFINITY);
+        banned.extend(&options.begin_suppress_tokens);
     }
-
-    if let Some(forced_bos) = options.first_token
-        && tokens.len() == 1
-    {
-        force(scores, &[forced_bos]);
-    }
-    if num_new_tokens + 1 == sequence.max_new_tokens && !options.forced_eos_token_ids.is_empty() {
-        force(scores, &options.forced_eos_token_ids);
-    }
+    banned
 }
 
-/// Keskar et al., 2019, "CTRL: A Conditional Transformer Language Model for Controllable Generation".
-fn penalize_repetition(scores: &mut [f32], tokens: &[u32], penalty: f32) {
-    let distinct: BTreeSet<u32> = tokens.iter().copied().collect();
-    for token in distinct {
-        if let Some(score) = scores.get_mut(token as usize) {
-            *score = if *score < 0.0 { *score * penalty } else { *score / penalty };
-        }
+/// The only tokens that may come next, if the options name any.
+fn forced_tokens<'a>(sequence: &Sequence, options: &'a Generation) -> Option<&'a [u32]> {
+    let is_last = sequence.new_tokens().len() + 1 == sequence.max_new_tokens;
+    if is_last && !options.forced_eos_token_ids.is_empty() {
+        return Some(&options.forced_eos_token_ids);
     }
-}
-
-/// Bans the last token of `phrase`, if `tokens` end in the rest of it.
-fn ban_completion(scores: &mut [f32], tokens: &[u32], phrase: &[u32]) {
-    if let Some((last, start)) = phrase.split_last()
-        && tokens.ends_with(start)
-    {
-        set_scores(scores, &[*last], f32::NEG_INFINITY);
-    }
-}
-
-/// Bans every token but these.
-fn force(scores: &mut [f32], tokens: &[u32]) {
-    scores.fill(f32::NEG_INFINITY);
-    set_scores(scores, tokens, 0.0);
-}
-
-/// A config may name tokens beyond the vocabulary, which are passed over.
-fn set_scores(scores: &mut [f32], tokens: &[u32], value: f32) {
-    for &token in tokens {
-        if let Some(score) = scores.get_mut(token as usize) {
-            *score = value;
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct ScoredToken {
-    pub(super) token: u32,
-    pub(super) score: f32,
-}
-
-/// The `k` highest scores, best first. Of equal scores, the lower token comes first.
-pub(super) fn top_k(scores: &[f32], k: usize) -> Vec<ScoredToken> {
-    let mut kept = Vec::new();
-    // The k-th best score so far. Most of a vocabulary is below it, and costs one comparison.
-    let mut threshold = None;
-    for (token, &score) in (0..).zip(scores) {
-        if threshold.is_none_or(|threshold| score > threshold) {
-            kept.push(ScoredToken { token, score });
-            if kept.len() > k.saturating_mul(2) {
-                let (_, kth, _) = kept.select_nth_unstable_by(k - 1, best_first);
-                threshold = Some(kth.score);
-                kept.truncate(k);
-            }
-        }
-    }
-    kept.sort_unstable_by(best_first);
-    kept.truncate(k);
-    kept
-}
-
-#[expect(clippy::trivially_copy_pass_by_ref, reason = "sorting passes references")]
-fn best_first(first: &ScoredToken, second: &ScoredToken) -> Ordering {
-    second.score.total_cmp(&first.score).then(first.token.cmp(&second.token))
-}
-
-/// Scores that are all banned stay as they are.
-pub(super) fn log_softmax(scores: &mut [f32]) {
-    let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let sum_exp: f64 = scores.iter().map(|score| f64::from((score - max).exp())).sum();
-    let log_sum_exp = max + sum_exp.ln() as f32;
-    if log_sum_exp.is_finite() {
-        for score in scores {
-            *score -= log_sum_exp;
-        }
-    }
+    options.first_token.as_ref().filter(|_| sequence.tokens.len() == 1).map(std::slice::from_ref)
 }

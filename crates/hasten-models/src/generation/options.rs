@@ -9,6 +9,7 @@ use crate::saved::GENERATION_FILE;
 use crate::{Pretrained, hub_error};
 
 const MAX_BEAMS: usize = 256;
+const MAX_SAMPLES: usize = 4096;
 const TOKEN_ID_KEYS: [&str; 6] = [
     "bos_token_id",
     "eos_token_id",
@@ -48,6 +49,11 @@ pub struct Generation {
     pub top_p: f64,
     /// More than one is a beam search, which never samples.
     pub num_beams: usize,
+    /// How many samples to draw for each prompt, which is read once for all of them.
+    pub num_return_sequences: usize,
+    /// The most prompts that run together, each with its samples or beams. When some end, the next take their place.
+    /// `None` is all of them, and so is any number for sharded weights with an encoder, or through transformers.
+    pub batch_size: Option<usize>,
     /// Above 1, it makes tokens that the text already has less likely.
     pub repetition_penalty: f64,
     /// With the prompt's position in the call, it decides what is sampled.
@@ -184,6 +190,8 @@ impl Pretrained {
             top_p: config.parse("top_p")?.unwrap_or(1.0),
             num_beams: config.parse("num_beams")?.unwrap_or(1),
             repetition_penalty: config.parse("repetition_penalty")?.unwrap_or(1.0),
+            num_return_sequences: 1,
+            batch_size: None,
             seed: 42,
             first_prompt: 0,
             first_token: language_token.or(config.parse("forced_bos_token_id")?),
@@ -212,10 +220,23 @@ impl Generation {
         self.num_beams > 1
     }
 
+    /// The sequences that run for each prompt.
+    pub fn rows_per_prompt(&self) -> usize {
+        self.num_beams.max(self.num_return_sequences)
+    }
+
     /// Refuses values that mean nothing.
     pub fn check(&self) -> Result<()> {
         if self.max_new_tokens == 0 || !(1..=MAX_BEAMS).contains(&self.num_beams) {
             refuse!("generation needs at least one new token, and from 1 to {MAX_BEAMS} beams");
+        }
+        if !(1..=MAX_SAMPLES).contains(&self.num_return_sequences) || self.batch_size == Some(0) {
+            refuse!(
+                "generation needs from 1 to {MAX_SAMPLES} sequences for each prompt, and a batch of at least one prompt"
+            );
+        }
+        if self.num_return_sequences > 1 && (self.is_beam_search() || self.temperature == 0.0) {
+            refuse!("without sampling, all the sequences of a prompt would be the same. Give a temperature above 0.");
         }
         if let Some(min_new_tokens) = self.min_new_tokens
             && min_new_tokens > self.max_new_tokens

@@ -1,80 +1,127 @@
-//! Greedy search and sampling, which follow one sequence for each prompt.
+//! Greedy search and sampling, with continuous batching: when sequences end, the next prompts take their rows.
 
-use hasten::Result;
 use hasten::internal::derive_seed;
+use hasten::{Result, Tensor};
 
-use super::decoder::{Decoder, NextToken, NextTokenScores};
-use super::logits_processors::{process_logits, top_k};
-use super::{Generation, Sequence};
+use super::decoder::Decoder;
+use super::logits_processors::process_logits;
+use super::token_choice::{draw_tokens, likeliest_tokens};
+use super::{Generation, GenerationEvent, OnEvent, Request, Sequence};
+use crate::indices::index_tensor;
 
-/// The decode loop, from the prefill's `logits`. A temperature of 0 makes it a greedy search.
+/// One sample of one prompt. The decoder has read all of it but the last token.
+struct Running {
+    sequence: Sequence,
+    /// Its position among the results.
+    number: usize,
+    /// It depends on the prompt's position and the sample's alone, so batching does not change what is drawn.
+    seed: u64,
+}
+
+/// A temperature of 0 makes it a greedy search.
 pub(super) fn sample(
-    decoder: &Decoder,
-    mut sequences: Vec<Sequence>,
-    mut logits: NextTokenScores,
+    decoder: &mut Decoder,
+    mut waiting: &[Request],
     options: &Generation,
-    mut on_token: impl FnMut(usize, u32) -> Result<()>,
-) -> Result<Vec<Vec<u32>>> {
-    // The prompt that each row of the logits belongs to.
-    let mut unfinished: Vec<usize> = (0..sequences.len()).collect();
-    loop {
-        let mut next_tokens = Vec::new();
-        for (row, scores) in logits.rows().enumerate() {
-            let prompt = unfinished[row];
-            let sequence = &mut sequences[prompt];
-            process_logits(scores, sequence, options);
-            let token = if options.temperature == 0.0 {
-                top_k(scores, 1)[0].token
-            } else {
-                draw_token(scores, options, uniform(options, prompt, sequence.new_tokens().len()))
-            };
-            sequence.tokens.push(token);
-            on_token(prompt, token)?;
-            if !sequence.is_finished(&options.eos_token_ids) {
-                next_tokens.push(NextToken { row, token });
-            }
+    on_event: &mut OnEvent,
+) -> Result<()> {
+    let samples = options.num_return_sequences;
+    // In the order of the decoder's rows.
+    let mut running: Vec<Running> = Vec::new();
+    while !waiting.is_empty() || !running.is_empty() {
+        let mut room = decoder.max_prompts() - running.len().div_ceil(samples);
+        if !running.is_empty() && !decoder.takes_prompts_midway() {
+            room = 0;
         }
-        if next_tokens.is_empty() {
-            return Ok(sequences.iter().map(|sequence| sequence.new_tokens().to_vec()).collect());
-        }
-        unfinished = next_tokens.iter().map(|next| unfinished[next.row]).collect();
-        logits = decoder.decode(&next_tokens)?;
+        let (admitted, later) = waiting.split_at(room.min(waiting.len()));
+        waiting = later;
+
+        let logits = if admitted.is_empty() {
+            let last_tokens: Vec<u32> = running.iter().map(|each| each.sequence.last_token()).collect();
+            decoder.decode(&last_tokens)?
+        } else {
+            start(decoder, admitted, &mut running, options)?
+        };
+        // A prefill gives logits for its own rows alone, which are the last.
+        let first_row = running.len() - logits.shape()[0];
+        add_tokens(&logits, &mut running[first_row..], options, on_event)?;
+        retire_finished(decoder, &mut running, options, on_event)?;
     }
+    Ok(())
 }
 
-/// Samples after temperature, top-k, top-p and min-p, in transformers' order.
-///
-/// Top-p is from Holtzman et al., 2020, "The Curious Case of Neural Text Degeneration".
-fn draw_token(scores: &[f32], options: &Generation, uniform: f64) -> u32 {
-    let candidates = top_k(scores, if options.top_k == 0 { scores.len() } else { options.top_k });
-    // Each weight is a probability over the likeliest token's, which is what `min_p` bounds.
-    let best_score = candidates[0].score;
-    let mut weights: Vec<f64> = candidates
-        .iter()
-        .map(|candidate| (f64::from(candidate.score - best_score) / options.temperature).exp())
-        .collect();
-
-    let nucleus_mass = options.top_p * weights.iter().sum::<f64>();
-    let mut mass_before = 0.0;
-    weights.retain(|weight| {
-        let is_kept = mass_before < nucleus_mass && *weight >= options.min_p.min(1.0);
-        mass_before += weight;
-        is_kept
-    });
-
-    let mut remaining = uniform * weights.iter().sum::<f64>();
-    for (candidate, weight) in candidates.iter().zip(&weights) {
-        remaining -= weight;
-        if remaining < 0.0 {
-            return candidate.token;
+/// Reads each prompt once, and copies its row for its other samples. Gives the logits of all the new rows.
+fn start(
+    decoder: &mut Decoder,
+    requests: &[Request],
+    running: &mut Vec<Running>,
+    options: &Generation,
+) -> Result<Tensor> {
+    let samples = options.num_return_sequences;
+    let logits = decoder.prefill(requests)?;
+    let first_row = running.len();
+    let mut rows: Vec<usize> = (0..first_row).collect();
+    for sample in 0..samples {
+        for (index, request) in requests.iter().enumerate() {
+            rows.push(first_row + index);
+            running.push(Running {
+                sequence: request.start.clone(),
+                number: request.position * samples + sample,
+                seed: sample_seed(options, request.position, sample),
+            });
         }
     }
-    candidates[0].token
+    if samples == 1 {
+        return Ok(logits);
+    }
+    decoder.keep_rows(&rows)?;
+    let prompts: Vec<i64> = rows[first_row..].iter().map(|row| (row - first_row) as i64).collect();
+    logits.index_select(0, &index_tensor(&prompts, logits.device())?)
 }
 
-/// A number in `[0, 1)` that depends on the seed, the prompt and the step alone, so batching does not change it.
-fn uniform(options: &Generation, prompt: usize, step: usize) -> f64 {
+fn add_tokens(logits: &Tensor, running: &mut [Running], options: &Generation, on_event: &mut OnEvent) -> Result<()> {
+    process_logits(logits, running.iter().map(|each| &each.sequence), options)?;
+    let tokens = if options.temperature == 0.0 {
+        likeliest_tokens(logits)?
+    } else {
+        draw_tokens(logits, &running.iter().map(Running::uniform).collect::<Vec<_>>(), options)?
+    };
+    for (each, token) in running.iter_mut().zip(tokens) {
+        each.sequence.tokens.push(token);
+        on_event(GenerationEvent::Token { sequence: each.number, token })?;
+    }
+    Ok(())
+}
+
+/// The last row takes a finished one's place, so that no other has to move in the cache.
+fn retire_finished(
+    decoder: &mut Decoder,
+    running: &mut Vec<Running>,
+    options: &Generation,
+    on_event: &mut OnEvent,
+) -> Result<()> {
+    let mut rows: Vec<usize> = (0..running.len()).collect();
+    for row in (0..running.len()).rev() {
+        if running[row].sequence.is_finished(&options.eos_token_ids) {
+            rows.swap_remove(row);
+            let Running { sequence, number, .. } = running.swap_remove(row);
+            on_event(GenerationEvent::Finished { sequence: number, tokens: sequence.new_tokens().to_vec() })?;
+        }
+    }
+    decoder.keep_rows(&rows)
+}
+
+/// A prompt's first sample is the same however many follow it.
+fn sample_seed(options: &Generation, prompt: usize, sample: usize) -> u64 {
     let prompt_seed = derive_seed(options.seed, options.first_prompt.wrapping_add(prompt) as u64);
-    let bits = derive_seed(prompt_seed, step as u64);
-    (bits >> 11) as f64 / (1_u64 << 53) as f64
+    // The steps take the streams from 0 up.
+    if sample == 0 { prompt_seed } else { derive_seed(prompt_seed, u64::MAX - sample as u64) }
+}
+
+impl Running {
+    /// A number in `[0, 1)` for the next token.
+    fn uniform(&self) -> f32 {
+        let bits = derive_seed(self.seed, self.sequence.new_tokens().len() as u64);
+        (bits >> (64 - f32::MANTISSA_DIGITS)) as f32 / (1_u32 << f32::MANTISSA_DIGITS) as f32
+    }
 }

@@ -1,5 +1,14 @@
 //! A sequence that is being generated.
 
+/// One prompt of a call.
+pub(super) struct Request<'a> {
+    pub(super) position: usize,
+    /// What the encoder reads, if there is one.
+    pub(super) source: Option<&'a [u32]>,
+    /// What the decoder begins with: the prompt itself, or the start token if an encoder reads that.
+    pub(super) start: Sequence,
+}
+
 /// The decoder's prompt, and the tokens generated after it so far.
 #[derive(Clone)]
 pub(super) struct Sequence {
@@ -12,6 +21,10 @@ pub(super) struct Sequence {
 impl Sequence {
     pub(super) fn new_tokens(&self) -> &[u32] {
         &self.tokens[self.prompt_len..]
+    }
+
+    pub(super) fn last_token(&self) -> u32 {
+        self.tokens[self.tokens.len() - 1]
     }
 
     pub(super) fn is_finished(&self, eos_token_ids: &[u32]) -> bool {

@@ -5,6 +5,7 @@ use hasten::torch::{operator, without_autocast};
 use hasten::{DType, Device, Result, Tensor};
 
 use super::{AttentionKind, CacheSlots, CachedKv};
+use crate::batch::StepInputs;
 
 impl CacheSlots {
     /// What to add to the scores to hide the places that hold no key. `None` if all hold one.
@@ -17,6 +18,16 @@ impl CacheSlots {
             mask.extend((0..self.key_len).map(|key| if key < *keys { 0.0 } else { f32::NEG_INFINITY }));
         }
         Ok(Some(Tensor::from_slice(&mask, &[self.key_lens.len(), 1, 1, self.key_len], device)?))
+    }
+
+    /// As [`Self::decode_mask`], for a step that may be replayed. A full ring has no place beyond any position.
+    pub(crate) fn step_mask(&self, inputs: &StepInputs) -> Result<Tensor> {
+        let positions = inputs.positions()?;
+        let device = positions.device();
+        let shape = [positions.numel(), 1, 1, self.key_len];
+        let positions = positions.reshape(&[shape[0], 1, 1, 1])?;
+        let is_empty = operator!("aten::gt.Tensor", Tensor::arange(self.key_len, device)?, positions)?.remove(0);
+        Tensor::full(&shape, 0.0, DType::F32, device)?.masked_fill(&is_empty, f64::NEG_INFINITY)
     }
 
     /// From `[rows, num_heads, head_dim]` to `[rows, num_heads * head_dim]`. Rows beyond the sequences are padding.
@@ -40,7 +51,8 @@ impl CacheSlots {
         // Few fused kernels take grouped heads with a mask. So the query heads that share a key-value head are given
         // as that head's sequence of queries.
         let [rows, num_heads, _] = query.dims()?;
-        let [sequences, _, num_kv_heads, _] = keys.dims()?;
+        let [_, _, num_kv_heads, _] = keys.dims()?;
+        let sequences = self.key_lens.len();
         let groups = [num_kv_heads, num_heads / num_kv_heads];
         let mut attn_mask = mask.cloned();
         if let Some(position_bias) = &options.bias {
@@ -51,8 +63,8 @@ impl CacheSlots {
             attn_mask = Some(bias);
         }
         let query = query.narrow(0, 0, sequences)?.to_dtype(values.dtype())?.unflatten(1, &groups)?;
-        let keys = keys.narrow(1, 0, self.key_len)?.transpose(1, 2)?;
-        let values = values.narrow(1, 0, self.key_len)?.transpose(1, 2)?;
+        let keys = keys.narrow(0, 0, sequences)?.narrow(1, 0, self.key_len)?.transpose(1, 2)?;
+        let values = values.narrow(0, 0, sequences)?.narrow(1, 0, self.key_len)?.transpose(1, 2)?;
         let output = if options.softcap.is_some() || options.sinks.is_some() {
             without_autocast(query.device(), || eager_attention(&query, &keys, &values, attn_mask.as_ref(), options))?
         } else {

@@ -9,12 +9,10 @@ use hasten::ops::{MaskType, padded_size, store_cached};
 use hasten::torch::{operator, without_autocast};
 use hasten::{Device, Result, Tensor, bug};
 
-use super::{AttentionKind, to_tensor};
+use super::{AttentionKind, CacheSize, to_tensor};
+use crate::batch::StepInputs;
 
-/// The self-attention cache grows by this many tokens more than it needs, so that few steps copy it.
-const SPARE_TOKENS: usize = 64;
-
-/// One layer's keys and values, each `[sequences, capacity, num_kv_heads, head_dim]`.
+/// One layer's keys and values, each `[rows, capacity, num_kv_heads, head_dim]`.
 #[derive(Clone)]
 pub(crate) struct CachedKv {
     pub(super) keys: Tensor,
@@ -24,7 +22,8 @@ pub(crate) struct CachedKv {
 pub(super) struct KvBuffers {
     pub(super) kind: AttentionKind,
     pub(super) layers: BTreeMap<usize, CachedKv>,
-    /// The tokens that each sequence has room for.
+    rows: usize,
+    /// The tokens that each row has room for.
     capacity: usize,
 }
 
@@ -35,7 +34,7 @@ pub(crate) struct CacheSlots {
     pub(super) key_lens: Vec<usize>,
     /// The keys that attention looks at: the longest sequence's, padded to the size that suits the device.
     pub(crate) key_len: usize,
-    /// Where the stored tokens go, as `sequence * capacity + place`.
+    /// Where the stored tokens go, as `row * capacity + place`.
     slot_mapping: Vec<usize>,
     /// `slot_mapping` on the device. `None` if this pass adds no token.
     slot_tensor: Option<Tensor>,
@@ -43,65 +42,84 @@ pub(crate) struct CacheSlots {
     kept_rows: Option<Tensor>,
 }
 
+/// The sequences of one pass, which have the cache's rows from `first_row` on.
+#[derive(Clone, Copy)]
+pub(crate) struct PassLengths<'a> {
+    pub(crate) first_row: usize,
+    pub(crate) past_lens: &'a [usize],
+    pub(crate) new_lens: &'a [usize],
+}
+
 impl KvBuffers {
-    pub(super) fn new(kind: AttentionKind) -> Self {
-        Self { kind, layers: BTreeMap::new(), capacity: 0 }
+    pub(super) fn new(kind: AttentionKind, size: CacheSize, device: Device) -> Self {
+        Self { kind, layers: BTreeMap::new(), rows: size.rows, capacity: capacity_for(kind, size, device) }
     }
 
-    pub(super) fn slots(&mut self, past_lens: &[usize], new_lens: &[usize], device: Device) -> Result<CacheSlots> {
-        let (window, spare_tokens) = match self.kind {
-            AttentionKind::SelfAttention(MaskType::SlidingWindow(window)) => (window, SPARE_TOKENS),
-            AttentionKind::SelfAttention(_) => (usize::MAX, SPARE_TOKENS),
-            AttentionKind::CrossAttention => (usize::MAX, 0),
-        };
-        let key_lens: Vec<usize> = past_lens.iter().zip(new_lens).map(|(past, new)| window.min(past + new)).collect();
-        let key_len = padded_size(key_lens.iter().copied().max().unwrap_or(0), device);
-        if key_len > self.capacity {
-            self.grow_to((key_len + spare_tokens).min(window).max(key_len))?;
+    pub(super) fn slots(&self, lengths: PassLengths, device: Device) -> Result<CacheSlots> {
+        let mut slots = self.slots_on_host(lengths, device);
+        if !slots.slot_mapping.is_empty() {
+            slots.slot_tensor = Some(to_tensor(&slots.slot_mapping, device)?);
         }
-
-        let mut slot_mapping = Vec::new();
-        let mut kept_rows = Vec::new();
-        let mut first_row = 0;
-        for (sequence, (&past_len, &new_len)) in past_lens.iter().zip(new_lens).enumerate() {
-            for token in new_len.saturating_sub(window)..new_len {
-                slot_mapping.push(sequence * self.capacity + (past_len + token) % window);
-                kept_rows.push(first_row + token);
+        let window = self.kind.window();
+        if lengths.new_lens.iter().any(|new_len| *new_len > window) {
+            let mut kept_rows = Vec::new();
+            let mut end = 0;
+            for &new_len in lengths.new_lens {
+                end += new_len;
+                kept_rows.extend(end - new_len.min(window)..end);
             }
-            first_row += new_len;
+            slots.kept_rows = Some(to_tensor(&kept_rows, device)?);
         }
+        Ok(slots)
+    }
+
+    /// As [`Self::slots`], for a decode step that may be replayed. The device works them out from the positions.
+    pub(super) fn step_slots(&self, lengths: PassLengths, inputs: &StepInputs) -> Result<CacheSlots> {
+        let positions = inputs.positions()?;
+        let device = positions.device();
+        let row_starts =
+            operator!("aten::mul.Scalar", Tensor::arange(positions.numel(), device)?, self.capacity)?.remove(0);
+        // Only a ring is ever shorter than its sequence.
+        let places = operator!("aten::remainder.Scalar", positions, self.capacity)?.remove(0);
         Ok(CacheSlots {
-            kind: self.kind,
-            key_lens,
-            key_len,
-            slot_tensor: if slot_mapping.is_empty() { None } else { Some(to_tensor(&slot_mapping, device)?) },
-            slot_mapping,
-            kept_rows: if kept_rows.len() < first_row { Some(to_tensor(&kept_rows, device)?) } else { None },
+            key_len: inputs.key_len.min(self.capacity),
+            slot_tensor: Some(row_starts.add(&places)?),
+            ..self.slots_on_host(lengths, device)
         })
     }
 
-    fn grow_to(&mut self, capacity: usize) -> Result<()> {
-        let added = capacity - self.capacity;
-        for tensor in self.tensors() {
-            *tensor = operator!("aten::constant_pad_nd", &*tensor, [0, 0, 0, 0, 0, added])?.remove(0);
+    fn slots_on_host(&self, PassLengths { first_row, past_lens, new_lens }: PassLengths, device: Device) -> CacheSlots {
+        let window = self.kind.window();
+        let key_lens: Vec<usize> = past_lens.iter().zip(new_lens).map(|(past, new)| window.min(past + new)).collect();
+        let key_len = padded_size(key_lens.iter().copied().max().unwrap_or(0), device);
+        let mut slot_mapping = Vec::new();
+        for (row, (&past_len, &new_len)) in (first_row..).zip(past_lens.iter().zip(new_lens)) {
+            for token in new_len.saturating_sub(window)..new_len {
+                slot_mapping.push(row * self.capacity + (past_len + token) % window);
+            }
         }
-        self.capacity = capacity;
+        CacheSlots { kind: self.kind, key_lens, key_len, slot_mapping, slot_tensor: None, kept_rows: None }
+    }
+
+    pub(super) fn grow_to(&mut self, size: CacheSize, device: Device) -> Result<()> {
+        let added = capacity_for(self.kind, size, device) - self.capacity;
+        if added > 0 {
+            for tensor in self.layers.values_mut().flat_map(|layer| [&mut layer.keys, &mut layer.values]) {
+                *tensor = operator!("aten::constant_pad_nd", &*tensor, [0, 0, 0, 0, 0, added])?.remove(0);
+            }
+            self.capacity += added;
+        }
         Ok(())
     }
 
-    /// Writes a pass's tokens into a layer, which the prefill first allocates.
+    /// Writes a pass's tokens into a layer, which the first prefill allocates.
     pub(super) fn store(&mut self, slots: &CacheSlots, layer_idx: usize, key: &Tensor, value: &Tensor) -> Result<()> {
         let Some(slot_tensor) = &slots.slot_tensor else { bug!("the KV cache has made no room for new tokens") };
         if !self.layers.contains_key(&layer_idx) {
             let [_, num_kv_heads, head_dim] = value.dims()?;
-            let zeros = || {
-                Tensor::full(
-                    &[slots.key_lens.len(), self.capacity, num_kv_heads, head_dim],
-                    0.0,
-                    value.dtype(),
-                    value.device(),
-                )
-            };
+            let shape = [self.rows, self.capacity, num_kv_heads, head_dim];
+            // A mask hides the places that hold no key, but would not hide a NaN there.
+            let zeros = || Tensor::full(&shape, 0.0, value.dtype(), value.device());
             self.layers.insert(layer_idx, CachedKv { keys: zeros()?, values: zeros()? });
         }
         let layer = &self.layers[&layer_idx];
@@ -121,7 +139,21 @@ impl KvBuffers {
         Ok(())
     }
 
-    pub(super) fn tensors(&mut self) -> impl Iterator<Item = &mut Tensor> {
-        self.layers.values_mut().flat_map(|layer| [&mut layer.keys, &mut layer.values])
+    /// Each layer's keys and values, as far as sequences of at most this length have filled them.
+    pub(super) fn filled_parts(&self, longest: usize) -> Result<Vec<Tensor>> {
+        let tensors = self.layers.values().flat_map(|layer| [&layer.keys, &layer.values]);
+        tensors.map(|tensor| tensor.narrow(1, 0, padded_size(longest, tensor.device()).min(self.capacity))).collect()
+    }
+}
+
+fn capacity_for(kind: AttentionKind, size: CacheSize, device: Device) -> usize {
+    let tokens = if kind == AttentionKind::CrossAttention { size.encoder_tokens } else { size.tokens };
+    padded_size(tokens.min(kind.window()), device)
+}
+
+impl AttentionKind {
+    /// The most keys that a sequence keeps.
+    fn window(self) -> usize {
+        if let Self::SelfAttention(MaskType::SlidingWindow(window)) = self { window } else { usize::MAX }
     }
 }

@@ -180,10 +180,10 @@ impl Attention {
         match norm {
             None => to_heads(features, head_dim),
             Some(norm) if self.config.qk_norm == Some(QkNorm::AllHeads) => {
-                let normed = norm.forward(&pass.all_gather_outputs(features)?)?;
+                let normed = norm.forward_for_matmuls(&pass.all_gather_outputs(features)?, None)?.output;
                 to_heads(&pass.own_outputs(&normed)?, head_dim)
             }
-            Some(norm) => norm.forward(&to_heads(features, head_dim)?),
+            Some(norm) => Ok(norm.forward_for_matmuls(&to_heads(features, head_dim)?, None)?.output),
         }
     }
 

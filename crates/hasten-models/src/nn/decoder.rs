@@ -9,7 +9,7 @@ use hasten::{Pass, Result, Tensor};
 
 use super::decoder_layer::{DecoderLayer, LayerInputs, MixerInputs};
 use super::per_layer_inputs::PerLayerInputs;
-use super::{DecoderConfig, KvSource, LayerConfig, Positions, RotaryEmbedding};
+use super::{DecoderConfig, FeedForwardConfig, KvSource, LayerConfig, Positions, RotaryEmbedding};
 use crate::architectures::Network;
 use crate::batch::{AttentionMetadata, PackedBatch, keep_rows};
 use crate::layer_builder::LayerBuilder;
@@ -46,6 +46,11 @@ impl Decoder {
 impl Network for Decoder {
     fn input_embeddings(&self) -> &Embedding {
         &self.embed_tokens
+    }
+
+    /// On some cards, PyTorch's matmul for experts reads their counts on the host.
+    fn decodes_from_step_inputs(&self) -> bool {
+        self.config.layers.iter().all(|layer| matches!(layer.feed_forward, FeedForwardConfig::Mlp(_)))
     }
 
     fn forward_decoder(

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use hasten::layers::RmsNorm;
+use hasten::ops::Normed;
 use hasten::{Init, Parameter, Pass, Result, Tensor, Unit, bug};
 
 use super::attention::{Attention, AttentionInputs, KeysAndValues};
@@ -151,16 +152,28 @@ impl Residual {
         })
     }
 
-    fn sublayer_input(&self, residual: &Tensor) -> Result<Tensor> {
-        apply_if_present(self.pre_norm.as_ref(), residual)
+    /// Adds the branch of the sublayer before this one, if any, and gives the stream and this sublayer's input.
+    fn enter(&self, residual: &Tensor, branch: Option<&Tensor>, is_for_matmuls: bool) -> Result<Normed> {
+        match &self.pre_norm {
+            Some(norm) if is_for_matmuls => norm.forward_for_matmuls(residual, branch),
+            Some(norm) => norm.forward_residual(residual, branch),
+            None => {
+                let residual = match branch {
+                    Some(branch) => residual.add(branch)?,
+                    None => residual.clone(),
+                };
+                Ok(Normed { output: residual.clone(), residual })
+            }
+        }
     }
 
-    fn add(&self, pass: &Pass, residual: &Tensor, sublayer_output: &Tensor) -> Result<Tensor> {
-        let mut output = pass.dropout(&apply_if_present(self.post_norm.as_ref(), sublayer_output)?, self.dropout)?;
-        if let Some(multiplier) = self.multiplier {
-            output = output.scale(multiplier)?;
+    /// What the sublayer adds to the stream.
+    fn branch(&self, pass: &Pass, sublayer_output: &Tensor) -> Result<Tensor> {
+        let output = pass.dropout(&apply_if_present(self.post_norm.as_ref(), sublayer_output)?, self.dropout)?;
+        match self.multiplier {
+            Some(multiplier) => output.scale(multiplier),
+            None => Ok(output),
         }
-        residual.add(&output)
     }
 }
 
@@ -204,14 +217,16 @@ impl DecoderLayer {
     }
 
     fn forward(&self, pass: &Pass, inputs: &LayerInputs, mixer_inputs: &MixerInputs) -> Result<LayerOutputs> {
-        let residual = &inputs.hidden_states;
-        let normed = self.mixer_residual.sublayer_input(residual)?;
+        let Normed { residual, output: normed } = self.mixer_residual.enter(&inputs.hidden_states, None, true)?;
         let (mixed, kv) = self.mixer.forward(pass, &normed, mixer_inputs, inputs.shared_kv.as_ref())?;
-        let residual = self.mixer_residual.add(pass, residual, &mixed)?;
+        let branch = self.mixer_residual.branch(pass, &mixed)?;
 
-        let normed = self.feed_forward_residual.sublayer_input(&residual)?;
+        // A router may choose its experts in 32 bits.
+        let is_dense = matches!(self.feed_forward, FeedForward::Mlp(_));
+        let Normed { residual, output: normed } =
+            self.feed_forward_residual.enter(&residual, Some(&branch), is_dense)?;
         let output = self.feed_forward.forward(pass, &normed, &residual)?;
-        let mut hidden_states = self.feed_forward_residual.add(pass, &residual, &output)?;
+        let mut hidden_states = residual.add(&self.feed_forward_residual.branch(pass, &output)?)?;
 
         if let Some(gate) = &self.per_layer_gate
             && let Some(per_layer_input) = &inputs.per_layer_input

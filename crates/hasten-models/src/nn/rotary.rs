@@ -3,7 +3,7 @@
 //! Su et al., 2021, "RoFormer: Enhanced Transformer with Rotary Position Embedding".
 
 use hasten::ops::Rotation;
-use hasten::torch::without_autocast;
+use hasten::torch::{operator, without_autocast};
 use hasten::{DType, Result, Tensor, refuse};
 
 use super::rope_scaling::{Rope, RopeType};
@@ -94,7 +94,7 @@ impl RotaryEmbedding {
         let device = batch.device;
         // In 16 bits, positions beyond 256 would be rounded.
         without_autocast(device, || {
-            let position_ids = padded_index_tensor(batch.position_ids(), device)?.to_dtype(DType::F32)?;
+            let position_ids = batch.position_tensor()?.to_dtype(DType::F32)?;
             let angles = position_ids.reshape(&[position_ids.numel(), 1, 1])?.mul(&self.frequencies(batch)?)?;
             let cos = angles.cos()?.scale(self.attention_scaling)?;
             let sin = angles.sin()?.scale(self.attention_scaling)?;
@@ -107,7 +107,7 @@ impl RotaryEmbedding {
     fn frequencies(&self, batch: &PackedBatch) -> Result<Tensor> {
         let pairs = self.inv_freq.len();
         let Some((switch_length, long_inv_freq)) = &self.long_inv_freq else {
-            return Tensor::from_slice(&self.inv_freq, &[1, 1, pairs], batch.device);
+            return batch.constant(&self.inv_freq)?.reshape(&[1, 1, pairs]);
         };
         let both = Tensor::from_slice(&[&self.inv_freq[..], long_inv_freq].concat(), &[2, 1, pairs], batch.device)?;
         let is_long = batch.lengths_by_token().map(|length| usize::from(length > *switch_length));
@@ -117,10 +117,10 @@ impl RotaryEmbedding {
     /// `[tokens, 1, 1]`, unless it is one for every token.
     fn query_scale(&self, batch: &PackedBatch) -> Result<Option<Tensor>> {
         let Some((beta, length)) = self.query_scaling else { return Ok(None) };
-        if batch.max_seq_len() <= length {
+        if batch.max_seq_len() <= length && !batch.may_be_replayed() {
             return Ok(None);
         }
-        let stretches = padded_index_tensor(batch.position_ids().map(|position| position / length), batch.device)?;
+        let stretches = operator!("aten::div.Scalar_mode", batch.position_tensor()?, length, "floor")?.remove(0);
         let scale = stretches.to_dtype(DType::F32)?.add_scalar(1.0)?.log()?.scale(beta)?.add_scalar(1.0)?;
         scale.reshape(&[scale.numel(), 1, 1]).map(Some)
     }

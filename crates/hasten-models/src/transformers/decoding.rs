@@ -1,7 +1,5 @@
 //! The prefill and the decode step of a model that keeps its own cache, in Python.
 
-use std::cell::OnceCell;
-
 use hasten::torch::python::{Argument, Object};
 use hasten::{Error, Pass, Result, Tensor, bug};
 use serde::Serialize;
@@ -22,18 +20,18 @@ pub(super) enum CacheUse {
 
 pub(crate) struct Decoding<'a> {
     runner: &'a Runner,
-    /// `Decoding`, of `generation.py`, from the prefill on.
-    python: OnceCell<Object>,
+    /// `Decoding`, of `generation.py`, from the latest prefill on.
+    python: Option<Object>,
 }
 
 impl<'a> Decoding<'a> {
     pub(super) fn new(runner: &'a Runner) -> Self {
-        Self { runner, python: OnceCell::new() }
+        Self { runner, python: None }
     }
 
     /// The logits after each sequence. `sources` are what the encoder reads, and are empty if there is none.
     pub(crate) fn prefill(
-        &self,
+        &mut self,
         model: &Model,
         pass: &Pass,
         sequences: &[&[u32]],
@@ -51,7 +49,7 @@ impl<'a> Decoding<'a> {
             Argument::Json(json!(sources)),
         ];
         let python = python_module("generation")?.call_method("Decoding", &arguments)?;
-        let python = self.python.get_or_init(|| python);
+        let python = self.python.insert(python);
         self.runner.answering(model, pass, sequences.len(), || python.call_method("prefill", &[])?.tensor())
     }
 
@@ -87,7 +85,7 @@ impl<'a> Decoding<'a> {
     }
 
     fn python(&self) -> Result<&Object> {
-        let Some(python) = self.python.get() else { bug!("decoding needs a prefill first") };
+        let Some(python) = &self.python else { bug!("decoding needs a prefill first") };
         Ok(python)
     }
 }

@@ -9,7 +9,7 @@
 
 #include <unordered_set>
 
-#include "loan.h"
+#include "capture.h"
 #include "runtime.h"
 
 namespace hasten::simulator {
@@ -26,6 +26,24 @@ c10::IValue map_tensors(const c10::IValue& value, const Function& function) {
   return list;
 }
 
+inline bool is_view(const c10::FunctionSchema& schema) {
+  const auto& results = schema.returns();
+  return !results.empty() && results[0].alias_info() && !results[0].alias_info()->isWrite();
+}
+
+inline bool is_written(const c10::Argument& formal) { return formal.alias_info() && formal.alias_info()->isWrite(); }
+
+inline std::vector<at::Tensor> tensors_in(Arguments values) {
+  std::vector<at::Tensor> tensors;
+  for (const auto& value : values) {
+    map_tensors(value, [&](const at::Tensor& tensor) {
+      if (tensor.defined()) tensors.push_back(tensor);
+      return tensor;
+    });
+  }
+  return tensors;
+}
+
 class Tally {
  public:
   static Tally& get() {
@@ -35,21 +53,32 @@ class Tally {
 
   // A device that compiles would do so for each operator and each set of input shapes and types. Views are free.
   void count_call(const c10::OperatorHandle& op, Arguments arguments) {
-    const auto& results = op.schema().returns();
-    if (!results.empty() && results[0].alias_info() && !results[0].alias_info()->isWrite()) return;
+    if (is_view(op.schema()) || Capture::is_replaying) return;
     size_t hash = std::hash<c10::OperatorName>()(op.operator_name());
-    for (const auto& argument : arguments) {
-      map_tensors(argument, [&](const at::Tensor& tensor) {
-        if (tensor.defined()) hash = c10::get_hash(hash, tensor.sizes().vec(), static_cast<int>(tensor.scalar_type()));
-        return tensor;
-      });
+    for (const auto& tensor : tensors_in(arguments)) {
+      hash = c10::get_hash(hash, tensor.sizes().vec(), static_cast<int>(tensor.scalar_type()));
     }
+    count_bytes(op, arguments);
     std::scoped_lock lock(mutex_);
     ++calls_;
     shapes_.insert(hash);
   }
 
+  // Of a call's arguments or its results. So what it changes in place counts twice, as read and as written.
+  void count_bytes(const c10::OperatorHandle& op, Arguments values) {
+    if (is_view(op.schema()) || Capture::is_replaying) return;
+    std::scoped_lock lock(mutex_);
+    for (const auto& tensor : tensors_in(values)) bytes_ += tensor.numel() * tensor.itemsize();
+  }
+
+  void count_launch(uint64_t bytes) {
+    std::scoped_lock lock(mutex_);
+    ++calls_;
+    bytes_ += bytes;
+  }
+
   void count_wait() {
+    Capture::refuse("a read by the host");
     std::scoped_lock lock(mutex_);
     ++waits_;
   }
@@ -61,12 +90,12 @@ class Tally {
 
   Counters read() {
     std::scoped_lock lock(mutex_);
-    return {calls_, shapes_.size(), waits_, Ledger::get().highest(), blocking_uploads_};
+    return {calls_, shapes_.size(), waits_, Ledger::get().highest(), blocking_uploads_, bytes_};
   }
 
  private:
   std::mutex mutex_;
-  uint64_t calls_ = 0, waits_ = 0, blocking_uploads_ = 0;
+  uint64_t calls_ = 0, waits_ = 0, blocking_uploads_ = 0, bytes_ = 0;
   std::unordered_set<size_t> shapes_;
 };
 
@@ -82,11 +111,10 @@ inline c10::Device check_arguments(const c10::FunctionSchema& schema, Arguments 
                   " and ", device, " (", schema.name(), ", argument '", formal.name(), "')");
       common = device;
     };
-    const bool is_written = formal.alias_info() && formal.alias_info()->isWrite();
     const bool is_index = formal.name() == "indices" && arguments[i].isList();
     if (arguments[i].isDevice()) meet(arguments[i].toDevice());
     map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      if (tensor.defined() && !(tensor.is_cpu() && !is_written && (tensor.dim() == 0 || is_index))) meet(tensor.device());
+      if (tensor.defined() && !(tensor.is_cpu() && !is_written(formal) && (tensor.dim() == 0 || is_index))) meet(tensor.device());
       return tensor;
     });
   }
@@ -98,7 +126,7 @@ using HostKernel = void (*)(const c10::OperatorHandle&, Stack*);
 inline void hosts_own(const c10::OperatorHandle& op, Stack* stack) { op.callBoxed(stack); }
 
 // `kernel` sees the arguments and the results as the host's.
-inline void run_on_host(const c10::OperatorHandle& op, Stack* stack, HostKernel kernel) {
+inline void run_with_loan(const c10::OperatorHandle& op, Stack* stack, HostKernel kernel) {
   const auto& formals = op.schema().arguments();
   const size_t base = stack->size() - formals.size();
   const auto device = check_arguments(op.schema(), Arguments(*stack).slice(base));
@@ -144,6 +172,28 @@ inline void run_on_host(const c10::OperatorHandle& op, Stack* stack, HostKernel 
   for (size_t i = base; i < stack->size(); ++i) {
     (*stack)[i] = map_tensors((*stack)[i], [&](const at::Tensor& tensor) { return loan.take_back(tensor); });
   }
+  Tally::get().count_bytes(op, Arguments(*stack).slice(base));
+}
+
+inline void run_on_host(const c10::OperatorHandle& op, Stack* stack, HostKernel kernel) {
+  if (!Capture::current || is_view(op.schema())) return run_with_loan(op, stack, kernel);
+
+  const auto& formals = op.schema().arguments();
+  const size_t base = stack->size() - formals.size();
+  const Stack arguments(stack->begin() + base, stack->end());
+  for (size_t i = 0; i < formals.size(); ++i) {
+    if (!is_written(formals[i])) continue;
+    for (const auto& tensor : tensors_in(arguments[i])) Capture::current->before_write(tensor);
+  }
+  run_with_loan(op, stack, kernel);
+  const auto results = op.schema().is_mutable() ? std::vector<at::Tensor>() : tensors_in(Arguments(*stack).slice(base));
+  for (const auto& result : results) Capture::current->after_result(result);
+  Capture::current->record([=] {
+    Stack again = arguments;
+    run_with_loan(op, &again, kernel);
+    const auto new_results = tensors_in(again);
+    for (size_t i = 0; i < results.size(); ++i) Loan().lend(results[i]).copy_(Loan().lend(new_results[i]));
+  });
 }
 
 inline void fallback(const c10::OperatorHandle& op, Stack* stack) { run_on_host(op, stack, hosts_own); }

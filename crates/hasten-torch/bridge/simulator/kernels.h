@@ -41,10 +41,16 @@ inline void copy(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor to = arguments[0].toTensor(), from = arguments[1].toTensor();
   Tally::get().count_call(op, arguments);
   if (from.is_cpu() && !arguments[2].toBool()) Tally::get().count_blocking_upload();
-  {
+  const auto work = [=] {
     Loan loan;
     loan.lend(to).copy_(loan.lend(from));
+  };
+  if (to.device() != from.device()) Capture::refuse("a copy between devices");
+  if (Capture::current) {
+    Capture::current->before_write(to);
+    Capture::current->record(work);
   }
+  work();
   if (to.is_cpu()) wait();
   torch::jit::drop(*stack, 2);
 }

@@ -27,7 +27,7 @@ struct Profile {
   const char* autocast_rules[2];
   // Names with spaces between. `_foreach` stands for all of that family.
   const char* optional_operators;
-  // One whose results are doubled, as a faulty library's might be.
+  // One whose results are doubled, as a faulty library's might be, or a kernel of hasten's that is to do nothing.
   const char* broken_operator;
   Flash flash;
   bool efficient_attention;
@@ -47,6 +47,7 @@ struct Counters {
   uint64_t waits;
   uint64_t peak_memory;
   uint64_t blocking_uploads;
+  uint64_t bytes;
 };
 
 constexpr c10::DeviceIndex kMostDevices = 8;

@@ -5,6 +5,7 @@
 // Generated from the list of vendors: HASTEN_BUILT_IN_BACKENDS(X) is X(NAME) for each that libtorch has a type for.
 #include "backends.h"
 #include "kernels.h"
+#include "launches.h"
 
 namespace hasten::simulator {
 

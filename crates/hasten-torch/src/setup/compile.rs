@@ -58,11 +58,14 @@ impl Part {
                     "simulator/simulator.cpp",
                     "common.h",
                     "simulator/attention.h",
+                    "simulator/capture.h",
                     "simulator/fallback.h",
                     "simulator/kernels.h",
+                    "simulator/launches.h",
                     "simulator/loan.h",
                     "simulator/memory.h",
                     "simulator/optional.h",
+                    "simulator/parameter.h",
                     "simulator/pipeline.h",
                     "simulator/profile.h",
                     "simulator/runtime.h"
@@ -129,11 +132,7 @@ pub(super) fn cached(setup: &Setup, part: Part, torch: &Torch) -> Result<PathBuf
     let folder = cache::entry(&setup.cache, &entry, |folder| {
         let mut compiler = find_compiler(setup)?;
         note(format_args!("Compiling {title} PyTorch {} (once; up to a minute)", torch.version));
-        for (file, source) in &sources {
-            let path = folder.join(file);
-            fs_err::create_dir_all(path.parent().unwrap_or(folder))?;
-            fs_err::write(path, source)?;
-        }
+        write_sources(folder, &sources)?;
         let libraries = torch.folder.join("lib");
         compiler.args(FLAGS).arg(folder.join(sources[0].0)).arg("-o").arg(folder.join(&library));
         for headers in
@@ -151,6 +150,41 @@ pub(super) fn cached(setup: &Setup, part: Part, torch: &Torch) -> Result<PathBuf
         })
     })?;
     Ok(folder.join(library))
+}
+
+/// The path of a GPU's kernel, compiled as a library for the simulator.
+pub(super) fn kernel_for_host(setup: &Setup, source: &str, name: &str) -> Result<PathBuf> {
+    let mut sources = sources!["simulator/cuda_on_host.h", "simulator/parameter.h"];
+    sources.push((
+        "kernel.cpp",
+        format!("#include \"simulator/cuda_on_host.h\"\n{source}\nHASTEN_EXPORT_KERNEL({name})\n"),
+    ));
+    // A card reads a tensor's numbers as vectors, and so do these.
+    let mut flags: Vec<_> = ["-fno-strict-aliasing", "-fvisibility=hidden"].map(str::to_owned).into();
+    if let Some(sanitizers) = &setup.sanitizers {
+        flags.extend(["-g", "-pthread", "-DHASTEN_SANITIZED", "-fno-sanitize-recover=all"].map(str::to_owned));
+        flags.push(format!("-fsanitize={sanitizers}"));
+    }
+    let digest = Sha256::digest(format!("{:?}", (&sources, FLAGS, &flags)));
+    let library = Path::new("libkernel").with_extension(DLL_EXTENSION);
+    let folder = cache::entry(&setup.cache.join("simulated-kernels"), &format!("{digest:.16x}"), |folder| {
+        write_sources(folder, &sources)?;
+        let mut compiler = find_compiler(setup)?;
+        // A sanitizer's run-time library is meant for this process, and not for the compiler.
+        compiler.env_remove("LD_PRELOAD");
+        compiler.args(FLAGS).args(&flags).arg(folder.join("kernel.cpp")).arg("-o").arg(folder.join(&library));
+        run(&mut compiler).map(drop).map_err(|cause| Error::Setup(format!("cannot compile {name}: {cause}")))
+    })?;
+    Ok(folder.join(library))
+}
+
+fn write_sources(folder: &Path, sources: &[(&str, String)]) -> Result<()> {
+    for (file, source) in sources {
+        let path = folder.join(file);
+        fs_err::create_dir_all(path.parent().unwrap_or(folder))?;
+        fs_err::write(path, source)?;
+    }
+    Ok(())
 }
 
 /// Changes whenever the compiled library would. It leaves out file times, which container images do not keep.

@@ -54,6 +54,8 @@ pub struct Setup {
     compiler: Option<String>,
     offline_by: Option<&'static str>,
     index: Option<String>,
+    /// The compiler's sanitizers that a simulated card's kernels run under.
+    sanitizers: Option<String>,
 }
 
 impl Setup {
@@ -76,6 +78,7 @@ impl Setup {
             compiler: variable("CXX").map(|line| line.to_string_lossy().into_owned()),
             offline_by: ["HASTEN_OFFLINE", "HF_HUB_OFFLINE"].into_iter().find(is_on),
             index: variable("HASTEN_TORCH_INDEX").map(|url| url.to_string_lossy().into_owned()),
+            sanitizers: variable("HASTEN_SIMULATE_SANITIZE").map(|list| list.to_string_lossy().into_owned()),
         })
     }
 
@@ -117,6 +120,10 @@ impl Setup {
 
     pub(crate) fn compile(&self, part: Part, installation: &Installation) -> Result<PathBuf> {
         compile::cached(self, part, &installation.found)
+    }
+
+    pub(crate) fn compile_kernel_for_host(&self, source: &str, name: &str) -> Result<PathBuf> {
+        compile::kernel_for_host(self, source, name)
     }
 
     /// Compiles what a job of several processes needs besides the bridge.

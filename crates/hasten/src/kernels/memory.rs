@@ -42,7 +42,9 @@ impl KernelMemory {
         } else {
             memory.keeps_weight_copies = false;
             memory.most_logits = vocab_size.saturating_mul(ROWS_PER_CHUNK as u64).max(least_logits);
-            memory.bytes_per_logit = BYTES_PER_LOGIT as u64;
+            let in_place = Case { form: Form::CrossEntropy, dtype: compute_dtype, attention: None };
+            let is_in_place = obstacle(in_place, device)?.is_none();
+            memory.bytes_per_logit = if is_in_place { compute_dtype.size() } else { BYTES_PER_LOGIT } as u64;
         }
         Ok(memory)
     }

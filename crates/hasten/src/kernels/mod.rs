@@ -6,7 +6,10 @@
 mod admission;
 mod aten;
 mod cpu;
+mod cuda;
 mod memory;
+mod norm_node;
+mod projections_node;
 mod trials;
 
 use std::fmt;
@@ -17,16 +20,21 @@ pub use self::admission::{Verdict, kernel_runs, with_only, without_kernels};
 pub(crate) use self::admission::{
     admit, admit_attention, are_on, check_switch, has_fused_optimizers, is_forced, obstacle, verdict,
 };
+pub use self::cuda::CUDA_SOURCE;
 pub use self::memory::KernelMemory;
 pub use self::trials::{KernelCheck, check_kernels};
 use crate::model::dropout_mask::{Mask, Site};
+use crate::ops::fp8::{Layouts, Quantized};
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::grouped_matmul::{ExpertWeights, GroupedProduct};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
+use crate::ops::norm::{NormArgs, Normed};
+use crate::ops::stochastic_rounding::Noise;
 use crate::ops::{
     Activation, AttentionOptions, AttentionShape, GatedDelta, LowRank, MaskType, Packing, Projection, Routing,
 };
 use crate::optim::rule::{ParamTensors, UpdateArgs};
+use crate::precision::fp8::Fp8Format;
 use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
 /// A fast form, which passes or fails its trial as one.
@@ -37,8 +45,12 @@ pub enum Form {
     Gate,
     Rotary,
     Dropout,
+    /// Dropout on an accelerator that keeps no mask.
+    KeyedDropout,
     Matmul,
     FrozenMatmul,
+    Dequantize,
+    Fp8Scaling,
     /// A matmul of bf16 matrices whose result stays in fp32.
     MatmulToFp32,
     LowRank,
@@ -47,6 +59,8 @@ pub enum Form {
     /// All experts' matmuls in one call.
     GroupedMatmul,
     HeadLoss,
+    /// The head's loss on an accelerator, with the logits' gradient in their place.
+    CrossEntropy,
     /// One call on the packed examples.
     VarlenAttention,
     /// PyTorch's fused attention on buckets, drawing its own dropout.
@@ -57,6 +71,10 @@ pub enum Form {
     ForeachNorm,
     ForeachUpdate,
     FusedUpdate,
+    /// The update of bf16 weights, with its stochastic rounding.
+    RoundedUpdate,
+    /// Work that is captured once, and then launched as one.
+    Graph,
 }
 
 impl fmt::Display for Form {
@@ -66,6 +84,12 @@ impl fmt::Display for Form {
             Self::Gate => "gate",
             Self::Rotary => "rotary positions",
             Self::Dropout => "dropout",
+            Self::KeyedDropout => "keyed dropout",
+            Self::Dequantize => "dequantising",
+            Self::Fp8Scaling => "fp8 scaling",
+            Self::CrossEntropy => "cross-entropy",
+            Self::RoundedUpdate => "rounded update",
+            Self::Graph => "graph replay",
             Self::Matmul => "matmul",
             Self::FrozenMatmul => "frozen matmul",
             Self::MatmulToFp32 => "matmul into fp32",
@@ -94,10 +118,13 @@ pub(crate) struct Case {
     pub(crate) attention: Option<AttentionShape>,
 }
 
+/// Launches captured work again, and gives its result, which is in the same memory each time.
+pub(crate) type Replay = Box<dyn Fn() -> Result<Tensor>>;
+
 /// The fast forms of one kind of device. Each takes the arguments of its operation, and declines with `None` or `false`.
 #[expect(unused_variables, reason = "the defaults name their arguments for the reader")]
 pub(crate) trait Kernels {
-    fn forms(&self) -> &'static [Form];
+    fn forms(&self) -> Vec<Form>;
 
     /// Why the device cannot run a form at all. That is no fault, so nobody is told unless they ask.
     fn obstacle(&self, case: Case, device: Device) -> Result<Option<&'static str>>;
@@ -117,7 +144,7 @@ pub(crate) trait Kernels {
         None
     }
 
-    fn rms_norm(&self, input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Option<Tensor>> {
+    fn rms_norm(&self, input: &Tensor, branch: Option<&Tensor>, args: &NormArgs) -> Result<Option<Normed>> {
         Ok(None)
     }
 
@@ -148,6 +175,10 @@ pub(crate) trait Kernels {
     }
 
     fn dequantize(&self, weight: &FrozenWeight, dtype: DType) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn quantize_fp8(&self, matrix: &Tensor, format: Fp8Format, layouts: Layouts) -> Result<Option<Quantized>> {
         Ok(None)
     }
 
@@ -234,9 +265,30 @@ pub(crate) trait Kernels {
     fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
         Ok(false)
     }
+
+    fn update_bf16(
+        &self,
+        optimizer: &Optimizer,
+        tensors: &[ParamTensors],
+        args: &UpdateArgs,
+        noise: &Noise,
+    ) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Records the work of `body`, and does none of it.
+    fn capture(&self, device: Device, body: &dyn Fn() -> Result<Tensor>) -> Result<Option<Replay>> {
+        Ok(None)
+    }
 }
 
-/// A device's fast forms: hasten's own kernels on the CPU, and on an accelerator compositions of PyTorch's operators.
+/// A device's fast forms: hasten's own kernels where it has them, and elsewhere compositions of PyTorch's operators.
 pub(crate) fn of(device: Device) -> &'static dyn Kernels {
-    if device == Device::CPU { &cpu::Cpu } else { &aten::Aten }
+    if device == Device::CPU {
+        &cpu::Cpu
+    } else if hasten_torch::cuda::is_available(device) {
+        &cuda::Cuda
+    } else {
+        &aten::Aten
+    }
 }

@@ -88,6 +88,12 @@ impl Pass {
         self.masks.next_seed()
     }
 
+    /// Whether the weights are divided among processes, so that all of them must run the same units.
+    #[doc(hidden)]
+    pub fn has_sharded_weights(&self) -> bool {
+        self.fsdp_group.size() > 1
+    }
+
     /// Whether this process must run the model again: if it `wants` to, or another that needs its shards does.
     ///
     /// It is for a loop, such as generation, whose length differs between processes. Each must ask before each turn.

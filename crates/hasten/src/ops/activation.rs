@@ -27,7 +27,7 @@ impl Activation {
         }
     }
 
-    /// `f(gate) value`, as in SwiGLU. On a CPU this is one pass, and keeps no `f(gate)` for backward.
+    /// `f(gate) value`, as in SwiGLU. Where the device has a kernel this is one pass, and keeps no `f(gate)` for backward.
     pub fn gate(self, gate: &Tensor, value: &Tensor) -> Result<Tensor> {
         if let Some(output) = kernels::of(gate.device()).gate(self, gate, value)? {
             return Ok(output);

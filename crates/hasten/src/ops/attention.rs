@@ -282,7 +282,8 @@ impl Packing {
 
 /// Attention of each sequence's newest token over a KV cache, if the device has a kernel for that.
 ///
-/// `queries` is `[batch, num_heads, head_dim]`, and keys and values are `[batch, capacity, num_kv_heads, head_dim]`.
+/// `queries` is `[batch, num_heads, head_dim]`, and keys and values are `[batch or more, capacity, num_kv_heads, head_dim]`.
+/// A bias is `[num_heads, batch, keys]`.
 pub fn attend_cached(
     inputs: [&Tensor; 3],
     (lengths, mask_type): (&[usize], MaskType),

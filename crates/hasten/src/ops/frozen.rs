@@ -26,6 +26,12 @@ pub fn frozen_linear(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
 }
 
 impl FrozenWeight {
+    /// `[out_features, in_features]`.
+    pub(crate) fn shape(&self) -> [usize; 2] {
+        let shape = self.stored.shape();
+        [shape[0], self.codebook.as_ref().map_or(shape[1], |codebook| codebook.in_features)]
+    }
+
     /// From `[.., in_features]` to `[.., out_features]`. Backward keeps only the stored matrix.
     pub(crate) fn linear(self, input: &Tensor) -> Result<Tensor> {
         let input = input.to_dtype(autocast_dtype(input.device())?.unwrap_or(input.dtype()))?;
@@ -75,9 +81,7 @@ impl FrozenWeight {
 
     /// The ranges of rows that are upcast together.
     pub(super) fn row_chunks(&self) -> impl Iterator<Item = Range<usize>> {
-        let shape = self.stored.shape();
-        let out_features = shape[0];
-        let in_features = self.codebook.as_ref().map_or(shape[1], |codebook| codebook.in_features);
+        let [out_features, in_features] = self.shape();
         let max_rows = (max_upcast_elements(self.stored.device()) / in_features.max(1)).max(1);
         (0..out_features).step_by(max_rows).map(move |start| start..out_features.min(start + max_rows))
     }

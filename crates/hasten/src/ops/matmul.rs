@@ -2,6 +2,8 @@
 
 use hasten_torch::autocast_dtype;
 
+use super::frozen::FrozenWeight;
+use crate::precision::quantization::Codebook;
 use crate::{DType, Result, Tensor, kernels};
 
 /// LoRA's term for one layer: `scale input Aᵀ Bᵀ` (Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language
@@ -34,8 +36,42 @@ impl LowRank {
 #[derive(Clone)]
 pub(crate) struct Projection {
     pub(crate) weight: Tensor,
+    /// For a quantised weight.
+    pub(crate) codebook: Option<Codebook>,
     pub(crate) bias: Option<Tensor>,
     pub(crate) low_rank: Option<LowRank>,
+}
+
+impl Projection {
+    /// The weight as it is stored, outside the graph.
+    pub(crate) fn stored_weight(&self) -> FrozenWeight {
+        FrozenWeight { stored: self.weight.clone(), codebook: self.codebook.clone() }
+    }
+
+    /// `input Wᵀ + bias`.
+    fn base_output(&self, input: &Tensor) -> Result<Tensor> {
+        let needs_upcast = input.dtype() == DType::F32
+            && self.weight.dtype() != DType::F32
+            && autocast_dtype(input.device())?.is_none();
+        // A frozen weight that is quantised, or in fewer bits than the input, is upcast a part at a time.
+        let is_compact = self.codebook.is_some() || (needs_upcast && !self.weight.requires_grad());
+        if !is_compact {
+            return linear(input, &self.weight, self.bias.as_ref());
+        }
+        let output = self.stored_weight().linear(input)?;
+        match &self.bias {
+            Some(bias) => output.add(&bias.to_dtype(output.dtype())?),
+            None => Ok(output),
+        }
+    }
+
+    /// Adds LoRA's term to the layer's own output, if it has one.
+    pub(crate) fn add_low_rank(&self, output: Tensor, input: &Tensor) -> Result<Tensor> {
+        match &self.low_rank {
+            Some(low_rank) => low_rank.add_to(output, input),
+            None => Ok(output),
+        }
+    }
 }
 
 /// `input Wᵀ + bias`, as [`Tensor::linear`]. With a 32-bit input, `weight` and `bias` may be in 16 bits.
@@ -67,15 +103,7 @@ pub(crate) fn projections(input: &Tensor, projections: &[Projection]) -> Result<
     if let Some(outputs) = kernels::of(input.device()).projections(input, projections)? {
         return Ok(outputs);
     }
-    let mut outputs = Vec::new();
-    for Projection { weight, bias, low_rank } in projections {
-        let output = linear(input, weight, bias.as_ref())?;
-        outputs.push(match low_rank {
-            Some(low_rank) => low_rank.add_to(output, input)?,
-            None => output,
-        });
-    }
-    Ok(outputs)
+    projections.iter().map(|projection| projection.add_low_rank(projection.base_output(input)?, input)).collect()
 }
 
 /// `sum + left right` in 32 bits, in `sum`'s memory. For gradients only: the result joins no graph.

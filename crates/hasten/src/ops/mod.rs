@@ -10,6 +10,7 @@ mod bucket_attention;
 mod causal_conv;
 pub(crate) mod dropout;
 mod eager_attention;
+pub(crate) mod fp8;
 pub(crate) mod frozen;
 pub(crate) mod gated_delta;
 mod gather;
@@ -18,11 +19,13 @@ pub(crate) mod grouped_matmul;
 pub(crate) mod head_loss;
 pub(crate) mod head_loss_value;
 pub(crate) mod matmul;
-mod norm;
+pub(crate) mod norm;
 pub(crate) mod partial_norms;
+mod replay;
 mod rotary;
 mod routing;
 pub(crate) mod sdpa;
+pub(crate) mod stochastic_rounding;
 pub(crate) mod update;
 
 pub use activation::Activation;
@@ -43,7 +46,9 @@ pub use head_loss::{
 pub use head_loss_value::linear_cross_entropy_value;
 pub(crate) use matmul::Projection;
 pub use matmul::{LowRank, add_low_rank, linear};
-pub use norm::rms_norm;
+pub use norm::{Normed, rms_norm};
+#[doc(hidden)]
+pub use replay::Repeated;
 pub use rotary::Rotation;
 pub use routing::Routing;
 

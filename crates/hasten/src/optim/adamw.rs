@@ -38,6 +38,28 @@ impl AdamW {
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
+
+    pub(crate) fn factors(&self, args: &UpdateArgs) -> Factors {
+        Factors {
+            decay: 1.0 - args.lr * args.weight_decay(self.weight_decay),
+            beta1: self.beta1,
+            beta2: self.beta2,
+            bias_correction2_rsqrt: bias_correction(self.beta2, args.step).sqrt().recip(),
+            epsilon: self.epsilon,
+            step_size: args.lr / bias_correction(self.beta1, args.step),
+        }
+    }
+}
+
+/// The numbers of one update.
+pub(crate) struct Factors {
+    /// What weight decay multiplies a parameter by.
+    pub(crate) decay: f64,
+    pub(crate) beta1: f64,
+    pub(crate) beta2: f64,
+    pub(crate) bias_correction2_rsqrt: f64,
+    pub(crate) epsilon: f64,
+    pub(crate) step_size: f64,
 }
 
 /// What divides a running mean that started at zero.
@@ -75,14 +97,13 @@ impl UpdateRule for AdamW {
     fn single_tensor_step(&self, param: &Tensor, grad: &Tensor, state: &[Tensor], args: &UpdateArgs) -> Result<()> {
         let exp_avg = &state[0];
         let exp_avg_sq = &state[1];
-        param.scale_(1.0 - args.lr * args.weight_decay(self.weight_decay))?;
-        operator!("aten::lerp_.Scalar", exp_avg, grad, 1.0 - self.beta1)?;
-        exp_avg_sq.scale_(self.beta2)?;
-        operator!("aten::addcmul_", exp_avg_sq, grad, grad, 1.0 - self.beta2)?;
+        let Factors { decay, beta1, beta2, bias_correction2_rsqrt, epsilon, step_size } = self.factors(args);
+        param.scale_(decay)?;
+        operator!("aten::lerp_.Scalar", exp_avg, grad, 1.0 - beta1)?;
+        exp_avg_sq.scale_(beta2)?;
+        operator!("aten::addcmul_", exp_avg_sq, grad, grad, 1.0 - beta2)?;
 
-        let bias_correction2_rsqrt = bias_correction(self.beta2, args.step).sqrt().recip();
-        let denom = exp_avg_sq.sqrt()?.scale(bias_correction2_rsqrt)?.add_scalar(self.epsilon)?;
-        let step_size = args.lr / bias_correction(self.beta1, args.step);
+        let denom = exp_avg_sq.sqrt()?.scale(bias_correction2_rsqrt)?.add_scalar(epsilon)?;
         operator!("aten::addcdiv_", param, exp_avg, denom, -step_size)?;
         Ok(())
     }
@@ -90,15 +111,15 @@ impl UpdateRule for AdamW {
     fn foreach_step(&self, TensorLists { params, grads, state }: &TensorLists, args: &UpdateArgs) -> Result<()> {
         let exp_avgs = &state[0];
         let exp_avg_sqs = &state[1];
-        operator!("aten::_foreach_mul_.Scalar", params, 1.0 - args.lr * args.weight_decay(self.weight_decay))?;
-        operator!("aten::_foreach_lerp_.Scalar", exp_avgs, grads, 1.0 - self.beta1)?;
-        operator!("aten::_foreach_mul_.Scalar", exp_avg_sqs, self.beta2)?;
-        operator!("aten::_foreach_addcmul_.Scalar", exp_avg_sqs, grads, grads, 1.0 - self.beta2)?;
+        let Factors { decay, beta1, beta2, bias_correction2_rsqrt, epsilon, step_size } = self.factors(args);
+        operator!("aten::_foreach_mul_.Scalar", params, decay)?;
+        operator!("aten::_foreach_lerp_.Scalar", exp_avgs, grads, 1.0 - beta1)?;
+        operator!("aten::_foreach_mul_.Scalar", exp_avg_sqs, beta2)?;
+        operator!("aten::_foreach_addcmul_.Scalar", exp_avg_sqs, grads, grads, 1.0 - beta2)?;
 
         let denoms = operator!("aten::_foreach_sqrt", exp_avg_sqs)?;
-        operator!("aten::_foreach_mul_.Scalar", denoms, bias_correction(self.beta2, args.step).sqrt().recip())?;
-        operator!("aten::_foreach_add_.Scalar", denoms, self.epsilon)?;
-        let step_size = args.lr / bias_correction(self.beta1, args.step);
+        operator!("aten::_foreach_mul_.Scalar", denoms, bias_correction2_rsqrt)?;
+        operator!("aten::_foreach_add_.Scalar", denoms, epsilon)?;
         operator!("aten::_foreach_addcdiv_.Scalar", params, exp_avgs, denoms, -step_size)?;
         Ok(())
     }

@@ -1,39 +1,49 @@
-//! Linear layers whose three matmuls run in 8-bit floats, with a scale for each tensor taken from its largest element.
+//! Matrices and matmuls in 8-bit floats, with a scale for each tensor taken from its largest element.
 //!
 //! The formats and their uses are from Micikevicius et al., 2022, "FP8 Formats for Deep Learning".
 
 use hasten_hardware::internal::Support;
-use hasten_torch::{attach_backward, operator, with_grad};
+use hasten_torch::operator;
 
 use crate::{DType, Device, DeviceHandle, Result, Tensor, bug, refuse};
 
 /// The kernels take only sizes that are multiples of this.
-const ALIGNMENT: usize = 16;
-const LARGEST_GRADIENT: f64 = 57_344.0;
-/// The formats for values and for gradients, and the first one's largest number. A device has one pair or the other.
-const FORMATS: [(DType, DType, f64); 2] =
-    [(DType::F8_E4M3, DType::F8_E5M2, 448.0), (DType::F8_E4M3_FNUZ, DType::F8_E5M2_FNUZ, 240.0)];
+pub(crate) const ALIGNMENT: usize = 16;
+/// The formats for values and for gradients. A device has one pair or the other.
+const FORMATS: [(Fp8Format, Fp8Format); 2] = [
+    (Fp8Format::E4M3, Fp8Format::E5M2),
+    (
+        Fp8Format { dtype: DType::F8_E4M3_FNUZ, largest: 240.0 },
+        Fp8Format { dtype: DType::F8_E5M2_FNUZ, ..Fp8Format::E5M2 },
+    ),
+];
 
-#[derive(Clone, Copy, Debug)]
-struct Fp8Format {
-    dtype: DType,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Fp8Format {
+    pub(crate) dtype: DType,
     /// The largest number that the device takes in this type.
-    largest: f64,
+    pub(crate) largest: f64,
+}
+
+impl Fp8Format {
+    pub(crate) const E4M3: Self = Self { dtype: DType::F8_E4M3, largest: 448.0 };
+    pub(crate) const E5M2: Self = Self { dtype: DType::F8_E5M2, largest: 57_344.0 };
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Fp8 {
     /// E4M3, which has more digits, for inputs and weights.
-    values: Fp8Format,
+    pub(crate) values: Fp8Format,
     /// E5M2, which has more range.
-    gradients: Fp8Format,
+    pub(crate) gradients: Fp8Format,
     has_kernel: bool,
 }
 
 /// A matrix that stands for `data * scale`, padded with zeros to the alignment.
-struct Fp8Matrix {
-    data: Tensor,
-    scale: Tensor,
+#[derive(Clone)]
+pub(crate) struct Fp8Matrix {
+    pub(crate) data: Tensor,
+    pub(crate) scale: Tensor,
 }
 
 impl Fp8 {
@@ -41,9 +51,9 @@ impl Fp8 {
     pub(crate) fn new(device: &DeviceHandle) -> Result<Self> {
         hasten_torch::installation()?;
         let card = device.card();
-        let [usual, fnuz] = FORMATS.map(|(values, gradients, largest)| Self {
-            values: Fp8Format { dtype: values, largest: card.fp8_limit.unwrap_or(largest) },
-            gradients: Fp8Format { dtype: gradients, largest: LARGEST_GRADIENT },
+        let [usual, fnuz] = FORMATS.map(|(values, gradients)| Self {
+            values: Fp8Format { largest: card.fp8_limit.unwrap_or(values.largest), ..values },
+            gradients,
             has_kernel: true,
         });
         let Err(error) = usual.run_trial(device.device()) else { return Ok(usual) };
@@ -78,58 +88,14 @@ impl Fp8 {
         self.has_kernel
     }
 
-    /// `input @ weightᵀ + bias`, in bf16. Autocast must be off.
-    pub(crate) fn linear(self, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let [out_features, in_features] = weight.dims()?;
-        let mut shape = input.shape();
-        if shape.pop() != Some(in_features) {
-            bug!("a linear layer of {in_features} inputs got a tensor of shape {:?}", input.shape());
-        }
-        let rows = shape.iter().product();
-        let input = input.reshape(&[rows, in_features])?;
-        let (saved_input, output) = with_grad(false, || {
-            let input = Fp8Matrix::new(&input, self.values)?;
-            let output =
-                self.scaled_mm(&input, &Fp8Matrix::new(weight, self.values)?, DType::BF16, [rows, out_features])?;
-            Ok((weight.requires_grad().then_some(input), output))
-        })?;
-
-        // The weight is quantised again in backward, so that no second copy of the model is kept.
-        let saved_weight = weight.detach()?;
-        let needs_input_gradient = input.requires_grad();
-        let mut attached = attach_backward(&[input, weight.clone()], &[output], move |grad_outputs| {
-            let Some(Some(grad_output)) = grad_outputs.first() else { return Ok(vec![None, None]) };
-            let grad_output = Fp8Matrix::new(grad_output, self.gradients)?;
-            let grad_input = if needs_input_gradient {
-                let weight = Fp8Matrix::new(&saved_weight, self.values)?.transposed()?;
-                Some(self.scaled_mm(&grad_output, &weight, DType::BF16, [rows, in_features])?)
-            } else {
-                None
-            };
-            let grad_weight = match saved_input {
-                Some(input) => Some(self.scaled_mm(
-                    &grad_output.transposed()?,
-                    &input.transposed()?,
-                    DType::F32,
-                    [out_features, in_features],
-                )?),
-                None => None,
-            };
-            Ok(vec![grad_input, grad_weight])
-        })?;
-        let mut output = attached.remove(0);
-        if let Some(bias) = bias {
-            output = output.add(&bias.to_dtype(DType::BF16)?)?;
-        }
-        if shape.len() == 1 {
-            return Ok(output);
-        }
-        shape.push(out_features);
-        output.reshape(&shape)
-    }
-
     /// `left @ rightᵀ`, cut to `shape`.
-    fn scaled_mm(self, left: &Fp8Matrix, right: &Fp8Matrix, dtype: DType, shape: [usize; 2]) -> Result<Tensor> {
+    pub(crate) fn scaled_mm(
+        self,
+        left: &Fp8Matrix,
+        right: &Fp8Matrix,
+        dtype: DType,
+        shape: [usize; 2],
+    ) -> Result<Tensor> {
         let product = if self.has_kernel {
             let columns = right.data.transpose(0, 1)?;
             operator!("aten::_scaled_mm", left.data, columns, left.scale, right.scale, (), (), dtype)?.remove(0)
@@ -141,7 +107,7 @@ impl Fp8 {
 }
 
 impl Fp8Matrix {
-    fn new(matrix: &Tensor, Fp8Format { dtype, largest }: Fp8Format) -> Result<Self> {
+    pub(crate) fn new(matrix: &Tensor, Fp8Format { dtype, largest }: Fp8Format) -> Result<Self> {
         let [row_padding, column_padding] = matrix.dims()?.map(|size| size.max(1).next_multiple_of(ALIGNMENT) - size);
         let mut upcast = matrix.to_dtype(DType::F32)?;
         if row_padding + column_padding > 0 {
@@ -155,11 +121,11 @@ impl Fp8Matrix {
         Ok(Self { data: scaled.to_dtype(dtype)?.contiguous()?, scale })
     }
 
-    fn transposed(&self) -> Result<Self> {
+    pub(crate) fn transposed(&self) -> Result<Self> {
         Ok(Self { data: self.data.transpose(0, 1)?.contiguous()?, scale: self.scale.clone() })
     }
 
-    fn dequantize(&self) -> Result<Tensor> {
+    pub(crate) fn dequantize(&self) -> Result<Tensor> {
         self.data.to_dtype(DType::F32)?.mul(&self.scale)
     }
 }

@@ -117,7 +117,7 @@ pub(crate) struct Codebook {
     pub(crate) kind: Quantization,
     pub(crate) in_features: usize,
     /// For NF4, the two levels in each byte.
-    pairs: Option<Tensor>,
+    pub(crate) pairs: Option<Tensor>,
 }
 
 impl Codebook {

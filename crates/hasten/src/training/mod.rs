@@ -15,5 +15,4 @@ mod save;
 mod sharded_optimizer;
 pub(crate) mod stats;
 mod step;
-mod stochastic_rounding;
 mod user_state;

@@ -6,7 +6,7 @@ mod position_bias;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
-use hasten::ops::{Activation, AttentionOptions, MaskType};
+use hasten::ops::{Activation, AttentionOptions, MaskType, Normed};
 use hasten::{Pass, Result, Tensor, Unit};
 
 pub(super) use self::config::Config;
@@ -49,11 +49,11 @@ impl AttentionLayer {
         position_bias: &Tensor,
         metadata: &AttentionMetadata,
     ) -> Result<Tensor> {
-        let normed = self.layer_norm.forward(hidden_states)?;
+        let Normed { residual, output: normed } = self.layer_norm.forward_for_matmuls(hidden_states, None)?;
         let qkv = Projection::forward_to_heads(pass, &normed, [&self.q, &self.k, &self.v], self.head_dim)?;
         let attn_output =
             metadata.attend(pass, self.layer_idx, qkv, &self.options().with_bias(Some(position_bias.clone())))?;
-        self.add_output(pass, hidden_states, &attn_output)
+        self.add_output(pass, &residual, &attn_output)
     }
 
     fn forward_cross(
@@ -63,7 +63,7 @@ impl AttentionLayer {
         encoder_hidden_states: Option<&Tensor>,
         metadata: &AttentionMetadata,
     ) -> Result<Tensor> {
-        let normed = self.layer_norm.forward(hidden_states)?;
+        let Normed { residual, output: normed } = self.layer_norm.forward_for_matmuls(hidden_states, None)?;
         let [query] = Projection::forward_to_heads(pass, &normed, [&self.q], self.head_dim)?;
         let project_kv =
             |pass: &Pass, input: &Tensor| Projection::forward_to_heads(pass, input, [&self.k, &self.v], self.head_dim);
@@ -75,7 +75,7 @@ impl AttentionLayer {
             project_kv,
             &self.options(),
         )?;
-        self.add_output(pass, hidden_states, &attn_output)
+        self.add_output(pass, &residual, &attn_output)
     }
 
     fn options(&self) -> AttentionOptions {
@@ -126,7 +126,7 @@ impl FeedForwardLayer {
     }
 
     fn forward(&self, pass: &Pass, hidden_states: &Tensor) -> Result<Tensor> {
-        let normed = self.layer_norm.forward(hidden_states)?;
+        let Normed { residual, output: normed } = self.layer_norm.forward_for_matmuls(hidden_states, None)?;
         let intermediate = match &self.input {
             FeedForwardInput::Plain { wi } => self.act.forward(&wi.forward(pass, &normed)?)?,
             FeedForwardInput::Gated { wi_0, wi_1 } => {
@@ -136,7 +136,7 @@ impl FeedForwardLayer {
         };
         // T5 was trained in bf16, and this layer's outputs are beyond fp16.
         let output = pass.in_full_range(&pass.dropout(&intermediate, self.dropout)?, |x| self.wo.forward(pass, x))?;
-        hidden_states.add(&pass.dropout(&output, self.dropout)?)
+        residual.add(&pass.dropout(&output, self.dropout)?)
     }
 }
 

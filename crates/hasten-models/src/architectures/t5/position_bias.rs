@@ -2,8 +2,6 @@
 //!
 //! Raffel et al., 2020, "Exploring the Limits of Transfer Learning with a Unified Text-to-Text Transformer".
 
-use std::ops::Range;
-
 use hasten::layers::Embedding;
 use hasten::ops::{MaskType, Packing};
 use hasten::{Device, Result, Tensor};
@@ -75,9 +73,7 @@ impl PositionBias {
     /// The bias over `key_len` keys, in the form that this batch's attention takes best.
     pub(super) fn compute_bias(&self, batch: &PackedBatch, key_len: usize) -> Result<Tensor> {
         if batch.is_decoding() {
-            // Every sequence began with one start token, so their new tokens are all at the same position.
-            let position = batch.max_seq_len() - 1;
-            self.by_query_and_key(position..position + 1, key_len, batch.device)
+            self.by_query_and_key(batch.position_ids(), key_len, batch.device)
         } else if Packing::prefers_bias_by_distance(batch.device) {
             self.by_distance(key_len, batch.device)
         } else {
@@ -91,14 +87,13 @@ impl PositionBias {
         self.relative_attention_bias.forward(&index_tensor(&buckets, device)?)?.transpose(0, 1)?.contiguous()
     }
 
-    /// `[num_heads, queries, key_len]`.
-    fn by_query_and_key(&self, queries: Range<usize>, key_len: usize, device: Device) -> Result<Tensor> {
-        let shape = [queries.len(), key_len];
+    /// `[num_heads, queries, key_len]`, for queries at these positions. In decoding each is of another sequence.
+    fn by_query_and_key(&self, queries: impl Iterator<Item = usize>, key_len: usize, device: Device) -> Result<Tensor> {
         let mut buckets = Vec::new();
         for query in queries {
             buckets.extend((0..key_len).map(|key| self.bucket(query, key)));
         }
-        let buckets = index_tensor(&buckets, device)?.reshape(&shape)?;
+        let buckets = index_tensor(&buckets, device)?.reshape(&[buckets.len() / key_len, key_len])?;
         self.relative_attention_bias.forward(&buckets)?.permute(&[2, 0, 1])?.contiguous()
     }
 

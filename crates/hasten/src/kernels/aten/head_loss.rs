@@ -21,7 +21,7 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
     if tokens == 0 || !is_float(compute_dtype) || !admit(Form::HeadLoss, head.hidden_states.device(), compute_dtype)? {
         return Ok(None);
     }
-    let rows_per_chunk = head.rows_per_chunk(max_rows(head)?);
+    let rows_per_chunk = head.rows_per_chunk(max_head_rows(head, BYTES_PER_LOGIT)?);
     let weight = head.weight.to_dtype(compute_dtype)?;
     let (is_counted, targets) = head.mask_and_targets()?;
     let hidden_states = head.hidden_states.to_dtype(compute_dtype)?.mul(&is_counted)?;
@@ -85,7 +85,7 @@ fn exp_into(input: &Tensor, result: &Tensor) -> Result<()> {
 }
 
 /// The rows that fit in half of the free memory. They go by halves, so that small changes in it change nothing.
-fn max_rows(head: &HeadLoss) -> Result<usize> {
+pub(in crate::kernels) fn max_head_rows(head: &HeadLoss, bytes_per_logit: usize) -> Result<usize> {
     let min_rows = head.default_rows();
     if head.targets.numel() <= min_rows {
         return Ok(min_rows);
@@ -94,7 +94,7 @@ fn max_rows(head: &HeadLoss) -> Result<usize> {
     let weight_bytes = if head.wants_weight_gradient { 6 * head.weight.numel() } else { 0 };
     let budget = (head.hidden_states.device().spare_memory()? as usize).saturating_sub(weight_bytes) / 2;
     let mut rows = ROWS_PER_CHUNK;
-    while rows > min_rows && rows * head.weight.shape()[0] * BYTES_PER_LOGIT > budget {
+    while rows > min_rows && rows * head.weight.shape()[0] * bytes_per_logit > budget {
         rows /= 2;
     }
     Ok(rows.max(min_rows))

@@ -13,8 +13,9 @@ use hasten_hardware::internal::Quirks;
 use hasten_plan::{Bucket, Rounding, rounded_buckets};
 use hasten_torch::{Operator, installation, operator};
 
-pub(super) use self::head_loss::{BYTES_PER_LOGIT, ROWS_PER_CHUNK};
+pub(super) use self::head_loss::{BYTES_PER_LOGIT, ROWS_PER_CHUNK, max_head_rows};
 pub(super) use self::optimizer::fused_update;
+pub(super) use self::projections::{AtenMatmuls, projections};
 use super::{Case, Form, Kernels, admit, are_on};
 use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::grouped_matmul::{ExpertWeights, GroupedProduct};
@@ -51,8 +52,8 @@ fn is_float(dtype: DType) -> bool {
 }
 
 impl Kernels for Aten {
-    fn forms(&self) -> &'static [Form] {
-        &[
+    fn forms(&self) -> Vec<Form> {
+        vec![
             Form::VarlenAttention,
             Form::AttentionDropout,
             Form::Dropout,
@@ -78,6 +79,7 @@ impl Kernels for Aten {
             };
         }
         match case.form {
+            form if !self.forms().contains(&form) => Ok(Some("this device has no such kernel")),
             // In fp16 a gradient is to overflow where any other device's would, so that the loss scale is the same.
             Form::MatmulToFp32 | Form::GroupedMatmul if case.dtype != DType::BF16 => Ok(Some("it is for bf16")),
             // 2.8 has the operators, but they add to no fp32 matrix and do not run on every vendor's card.
@@ -116,7 +118,8 @@ impl Kernels for Aten {
     }
 
     fn projections(&self, input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
-        projections::projections(input, projections)
+        // The plain definition upcasts a quantised weight a part at a time, which takes less memory.
+        self::projections(input, projections, |_, _| Ok(false))
     }
 
     fn grouped_matmul(

@@ -1,227 +1,64 @@
-//! The linear layers of one input, with their LoRA, as one node of the graph.
-//!
-//! Autograd would give the input a full-size gradient for each weight and each `A`, and then add those up. Here each is
-//! added by its own matmul. All the `A`s make one matmul, and no 16-bit copy of a trained weight is kept.
+//! The [linear layers of one input](crate::kernels::projections_node), on PyTorch's matmuls.
 
-use hasten_torch::{attach_backward, autocast_dtype, grad_enabled, operator, with_grad, without_autocast};
+use hasten_torch::autocast_dtype;
 
 use super::is_float;
+use crate::kernels::projections_node::{self, Matmuls};
 use crate::kernels::{Form, admit};
-use crate::ops::graph::SavedTensors;
+use crate::ops::Projection;
+use crate::ops::frozen::FrozenWeight;
 use crate::ops::matmul::{add_matmul, cast_bias};
-use crate::ops::{LowRank, Projection};
 use crate::{DType, Result, Tensor};
 
-/// What backward needs. Its tensors are in the type of the matmuls, apart from the projections' own.
-struct BackwardContext {
-    projections: Vec<Projection>,
-    /// `None` if no weight is trained.
-    input: Option<Tensor>,
-    wants_input_gradient: bool,
-    adapters: Option<Adapters>,
-    dtype: DType,
-}
-
-/// The LoRA of all the projections that have one, in their order.
-struct Adapters {
-    /// The `A`s, one below another.
-    lora_a: Tensor,
-    lora_b: Vec<Tensor>,
-    /// `scale input Aᵀ` for each adapter.
-    a_output: Vec<Tensor>,
-    scale: f64,
-}
-
-pub(super) fn projections(input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
+/// `upcasts_whole` says whether a quantised weight may be turned into floats of a type at once.
+pub(in crate::kernels) fn projections(
+    input: &Tensor,
+    projections: &[Projection],
+    upcasts_whole: fn(&FrozenWeight, DType) -> Result<bool>,
+) -> Result<Option<Vec<Tensor>>> {
     let device = input.device();
     let autocast = autocast_dtype(device)?;
     let dtype = autocast.unwrap_or(input.dtype());
-    let low_ranks: Vec<_> = projections.iter().filter_map(|projection| projection.low_rank.as_ref()).collect();
-    let is_usual = |Projection { weight, .. }: &Projection| {
-        weight.shape().len() == 2 && (autocast.is_some() || weight.dtype() == dtype)
-    };
-    let fits = input.shape().len() == 2
-        && is_float(dtype)
-        && projections.iter().all(is_usual)
-        && low_ranks.iter().all(|lora| lora.scale.to_bits() == low_ranks[0].scale.to_bits());
-    if !fits || !admit(Form::Projections, device, dtype)? {
+    if !is_float(dtype) || !projections_node::fits(input, projections) {
         return Ok(None);
     }
-
-    let cast_input = with_grad(false, || input.to_dtype(dtype))?;
-    let (outputs, adapters) =
-        with_grad(false, || without_autocast(device, || forward(&cast_input, projections, &low_ranks)))?;
-    let weights: Vec<_> = projections.iter().flat_map(tensors_of).cloned().collect();
-    let is_trained = weights.iter().any(Tensor::requires_grad);
-    if !grad_enabled()? || !(is_trained || input.requires_grad()) {
-        return Ok(Some(outputs));
-    }
-    let context = BackwardContext {
-        projections: projections.to_vec(),
-        // Detached, so that the graph before it can be freed as backward goes.
-        input: if is_trained { Some(cast_input.detach()?) } else { None },
-        wants_input_gradient: input.requires_grad(),
-        adapters,
-        dtype,
-    };
-    let saved = SavedTensors::new(weights.iter().chain(&context.input));
-    let inputs = [std::slice::from_ref(input), &weights].concat();
-    let backward = move |grad_outputs: Vec<Option<Tensor>>| {
-        saved.check_unchanged()?;
-        without_autocast(device, || context.backward(&grad_outputs))
-    };
-    attach_backward(&inputs, &outputs, backward).map(Some)
-}
-
-/// A projection's tensors, in the order in which [`BackwardContext::backward`] gives their gradients.
-fn tensors_of(Projection { weight, bias, low_rank }: &Projection) -> impl Iterator<Item = &Tensor> {
-    std::iter::once(weight).chain(bias).chain(low_rank.iter().flat_map(|lora| [&lora.lora_a, &lora.lora_b]))
-}
-
-fn forward(
-    input: &Tensor,
-    projections: &[Projection],
-    low_ranks: &[&LowRank],
-) -> Result<(Vec<Tensor>, Option<Adapters>)> {
-    let dtype = input.dtype();
-    let adapters = if low_ranks.is_empty() { None } else { Some(Adapters::new(input, low_ranks)?) };
-    let mut lora_terms = adapters.iter().flat_map(|adapters| adapters.a_output.iter().zip(&adapters.lora_b));
-    let mut outputs = Vec::new();
-    for Projection { weight, bias, low_rank } in projections {
-        let bias = cast_bias(bias.as_ref(), dtype)?;
-        let output = input.linear(&weight.to_dtype(dtype)?, bias.as_ref())?;
-        if low_rank.is_some()
-            && let Some((a_output, lora_b)) = lora_terms.next()
-        {
-            output.addmm_(a_output, &lora_b.transpose(0, 1)?, 1.0)?;
+    for projection in projections {
+        let is_usable = match projection.codebook {
+            Some(_) => upcasts_whole(&projection.stored_weight(), dtype)?,
+            None => autocast.is_some() || projection.weight.dtype() == dtype,
+        };
+        if !is_usable {
+            return Ok(None);
         }
-        outputs.push(output);
     }
-    drop(lora_terms);
-    Ok((outputs, adapters))
+    if !admit(Form::Projections, device, dtype)? {
+        return Ok(None);
+    }
+    projections_node::projections(&AtenMatmuls, input, projections, dtype).map(Some)
 }
 
-fn join(mut parts: Vec<Tensor>, dim: i64) -> Result<Tensor> {
-    if parts.len() == 1 { Ok(parts.remove(0)) } else { Tensor::cat(&parts, dim) }
-}
+/// Each weight is upcast for one matmul, and dropped.
+pub(in crate::kernels) struct AtenMatmuls;
 
-impl Adapters {
-    fn new(input: &Tensor, low_ranks: &[&LowRank]) -> Result<Self> {
+impl Matmuls for AtenMatmuls {
+    fn linears(&self, input: &Tensor, layers: &[Projection]) -> Result<Vec<Tensor>> {
         let dtype = input.dtype();
-        let scale = low_ranks[0].scale;
-        let ranks: Vec<_> = low_ranks.iter().map(|lora| lora.lora_a.shape()[0]).collect();
-        let lora_a = join(low_ranks.iter().map(|lora| lora.lora_a.clone()).collect(), 0)?.to_dtype(dtype)?;
-        let lora_b = low_ranks.iter().map(|lora| lora.lora_b.to_dtype(dtype)).collect::<Result<_>>()?;
-        let a_output = input.linear(&lora_a, None)?.scale(scale)?.split(&ranks, 1)?;
-        Ok(Self { lora_a, lora_b, a_output, scale })
+        let linear = |layer: &Projection| {
+            let bias = cast_bias(layer.bias.as_ref(), dtype)?;
+            input.linear(&layer.stored_weight().upcast(dtype)?, bias.as_ref())
+        };
+        layers.iter().map(linear).collect()
     }
 
-    /// The gradient of `input Aᵀ`, from those of the adapted layers' outputs.
-    fn grad_a_output(&self, grad_outputs: &[Option<&Tensor>]) -> Result<Tensor> {
-        let mut parts = Vec::new();
-        for ((grad_output, lora_b), a_output) in grad_outputs.iter().zip(&self.lora_b).zip(&self.a_output) {
-            parts.push(match grad_output {
-                Some(grad_output) => grad_output.matmul(lora_b)?,
-                None => a_output.zeros_like()?,
-            });
-        }
-        join(parts, 1)?.scale(self.scale)
-    }
-}
-
-impl BackwardContext {
-    /// The gradients of the input, and then of each projection's tensors.
-    fn backward(&self, grad_outputs: &[Option<Tensor>]) -> Result<Vec<Option<Tensor>>> {
-        let pairs = || self.projections.iter().zip(grad_outputs.iter().map(Option::as_ref));
-        let mut grad_input = None;
-        if self.wants_input_gradient {
-            for (projection, grad_output) in pairs() {
-                if let Some(grad_output) = grad_output {
-                    grad_input = Some(accumulate(grad_input, grad_output, &projection.weight.to_dtype(self.dtype)?)?);
-                }
-            }
-        }
-
-        let mut grad_low_ranks = Vec::new();
-        if let Some(adapters) = &self.adapters {
-            let (low_ranks, grad_outputs): (Vec<_>, Vec<_>) = pairs()
-                .filter_map(|(projection, grad_output)| Some((projection.low_rank.as_ref()?, grad_output)))
-                .unzip();
-            let grad_a_output = adapters.grad_a_output(&grad_outputs)?;
-            if self.wants_input_gradient {
-                grad_input = Some(accumulate(grad_input, &grad_a_output, &adapters.lora_a)?);
-            }
-            grad_low_ranks = self.low_rank_gradients(adapters, &low_ranks, &grad_outputs, &grad_a_output)?;
-        }
-
-        let mut grad_low_ranks = grad_low_ranks.into_iter();
-        let mut gradients = vec![grad_input];
-        for (Projection { weight, bias, low_rank }, grad_output) in pairs() {
-            if let Some(grad_output) = grad_output
-                && let Some(input) = &self.input
-                && weight.requires_grad()
-            {
-                gradients.push(Some(weight_gradient(weight, grad_output, input)?));
-            } else {
-                gradients.push(None);
-            }
-            if let Some(bias) = bias {
-                let keepdim = false;
-                gradients.push(match grad_output {
-                    Some(grad_output) if bias.requires_grad() => {
-                        operator!("aten::sum.dim_IntList", grad_output, [0_i64], keepdim, bias.dtype())?.pop()
-                    }
-                    _ => None,
-                });
-            }
-            if low_rank.is_some() {
-                gradients.extend(grad_low_ranks.next().unwrap_or_default());
-            }
-        }
-        Ok(gradients)
+    fn accumulate(&self, sum: Option<Tensor>, left: &Tensor, weight: &FrozenWeight) -> Result<Tensor> {
+        let right = weight.upcast(left.dtype())?;
+        let Some(sum) = sum else { return left.matmul(&right) };
+        sum.addmm_(left, &right, 1.0)?;
+        Ok(sum)
     }
 
-    /// The gradients of each adapter's `A` and `B`.
-    fn low_rank_gradients(
-        &self,
-        adapters: &Adapters,
-        low_ranks: &[&LowRank],
-        grad_outputs: &[Option<&Tensor>],
-        grad_a_output: &Tensor,
-    ) -> Result<Vec<[Option<Tensor>; 2]>> {
-        let Some(input) = &self.input else { return Ok(Vec::new()) };
-        let ranks: Vec<_> = low_ranks.iter().map(|lora| lora.lora_a.shape()[0]).collect();
-        let grad_a = weight_gradient(&low_ranks[0].lora_a, grad_a_output, input)?.split(&ranks, 0)?;
-        let mut gradients = Vec::new();
-        for (index, grad_a) in grad_a.into_iter().enumerate() {
-            gradients.push(match grad_outputs[index] {
-                Some(grad_output) => [
-                    Some(grad_a),
-                    Some(weight_gradient(&low_ranks[index].lora_b, grad_output, &adapters.a_output[index])?),
-                ],
-                None => [None, None],
-            });
-        }
-        Ok(gradients)
-    }
-}
-
-/// `sum + left right`, in the type of the matmuls.
-fn accumulate(sum: Option<Tensor>, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-    let Some(sum) = sum else { return left.matmul(right) };
-    sum.addmm_(left, right, 1.0)?;
-    Ok(sum)
-}
-
-/// `grad_outputᵀ input`, in `weight`'s type and its order in memory.
-fn weight_gradient(weight: &Tensor, grad_output: &Tensor, input: &Tensor) -> Result<Tensor> {
-    let transposed_matmul = |left: &Tensor, right: &Tensor| {
+    fn transposed_matmul(&self, left: &Tensor, right: &Tensor, dtype: DType) -> Result<Tensor> {
         let left = left.transpose(0, 1)?;
-        if weight.dtype() == DType::F32 { add_matmul(None, &left, right) } else { left.matmul(right) }
-    };
-    if weight.is_contiguous() {
-        transposed_matmul(grad_output, input)
-    } else {
-        transposed_matmul(input, grad_output)?.transpose(0, 1)
+        if dtype == DType::F32 { add_matmul(None, &left, right) } else { left.matmul(right) }
     }
 }

@@ -1,11 +1,11 @@
 //! Attention by the CPU's kernel, which reads each example where it lies and keeps no scores for backward.
 
-use hasten_kernels::{self as kernels, AttentionGradients, BiasLayout, Matrix, Span, Window};
+use hasten_kernels::{self as kernels, AttentionGradients, BiasLayout, Matrix, MatrixMut, Span, Threads, Window};
 use hasten_torch::grad_enabled;
 use hasten_torch::internal::with_memory;
 
 use super::elementwise::dropout_kernel;
-use super::operand::{Operand, empty_like, has_native_matmul, run, takes};
+use super::operand::{Operand, empty_like, run, takes, torch_has_faster_instructions};
 use crate::kernels::{Form, admit, admit_attention, is_forced};
 use crate::model::dropout_mask::{MatrixMask, Site};
 use crate::ops::graph::{SavedTensors, with_backward_saving_output};
@@ -78,6 +78,20 @@ impl AttentionCall {
     }
 
     fn forward(&self, inputs: [&Tensor; 3], options: &AttentionOptions) -> Result<(Tensor, Vec<f32>)> {
+        self.with_kernel(inputs, options, |kernel, threads, output| kernel.forward(threads, output))
+    }
+
+    fn decode(&self, inputs: [&Tensor; 3], options: &AttentionOptions) -> Result<Tensor> {
+        Ok(self.with_kernel(inputs, options, |kernel, threads, output| kernel.decode(threads, output))?.0)
+    }
+
+    /// The output that `write` fills, and what that returns.
+    fn with_kernel<T>(
+        &self,
+        inputs: [&Tensor; 3],
+        options: &AttentionOptions,
+        write: fn(kernels::Attention, Threads, MatrixMut) -> T,
+    ) -> Result<(Tensor, T)> {
         let queries = Operand::rows_of(inputs[0], 2)?;
         let keys = Operand::rows_of(inputs[1], 2)?;
         let values = Operand::rows_of(inputs[2], 2)?;
@@ -85,11 +99,10 @@ impl AttentionCall {
         let bias = Operand::optional(options.bias.as_ref())?;
         let sinks = Operand::optional(options.sinks.as_ref())?;
         let inputs = [&queries, &keys, &values, &bias, &sinks];
-        let softmax_stats =
-            run(inputs, [&Operand::rows(&output)?], |threads, [inputs @ .., bias, sinks], [output]| {
-                self.kernel(inputs, &bias.to_floats(), &sinks.to_floats()).forward(threads, output)
-            })?;
-        Ok((output, softmax_stats))
+        let returned = run(inputs, [&Operand::rows(&output)?], |threads, [inputs @ .., bias, sinks], [output]| {
+            write(self.kernel(inputs, &bias.to_floats(), &sinks.to_floats()), threads, output)
+        })?;
+        Ok((output, returned))
     }
 
     /// The gradients of the queries, the keys, the values, and any bias and sinks.
@@ -183,7 +196,7 @@ pub(super) fn attend_packed(
         return Ok(None);
     }
     let shape = packing.shape(pass, inputs, options)?;
-    if shape.suits_host_sdpa() && has_native_matmul(values.dtype())? && !is_forced() {
+    if shape.suits_host_sdpa() && torch_has_faster_instructions(values.dtype())? && !is_forced() {
         return Ok(None);
     }
     if !admit_attention(Form::VarlenAttention, Device::CPU, values.dtype(), shape)? {
@@ -211,11 +224,12 @@ pub(super) fn attend_cached(
     let span = |(row, length)| Span { queries: row..row + 1, keys: row * capacity..row * capacity + length };
     let spans = lengths.iter().enumerate().map(span).collect();
     let Some(call) = AttentionCall::new(inputs, spans, mask_type, options) else { return Ok(None) };
-    if grad_enabled()? || !admit(Form::CachedAttention, Device::CPU, keys.dtype())? {
+    let has_usual_bias =
+        call.bias_layout.is_none_or(|layout| matches!(layout, BiasLayout::Pairs([rows, _]) if rows == lengths.len()));
+    if !has_usual_bias || grad_enabled()? || !admit(Form::CachedAttention, Device::CPU, keys.dtype())? {
         return Ok(None);
     }
-    let (output, _softmax_stats) = call.forward(inputs, options)?;
-    Ok(Some(output))
+    call.decode(inputs, options).map(Some)
 }
 
 pub(super) fn store_cached(cache: &Tensor, slots: &[usize], new_states: &Tensor) -> Result<bool> {

@@ -1,6 +1,6 @@
 //! The operations that are bound by memory, each in one pass where PyTorch makes several.
 
-use hasten_kernels::{self as kernels, Dropout, Gate, RmsNorm};
+use hasten_kernels::{self as kernels, Dropout, Gate};
 
 use super::operand::{Operand, empty_like, run, takes};
 use crate::kernels::{Form, admit};
@@ -8,31 +8,6 @@ use crate::model::dropout_mask::{Mask, MatrixMask};
 use crate::ops::Activation;
 use crate::ops::graph::with_backward;
 use crate::{Device, Result, Tensor};
-
-pub(super) fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Option<Tensor>> {
-    let fits = takes([input, weight]) && input.shape().ends_with(&weight.shape()) && weight.shape().len() == 1;
-    if !fits || !admit(Form::RmsNorm, Device::CPU, input.dtype())? {
-        return Ok(None);
-    }
-    let output = empty_like(input)?;
-    let epsilon = epsilon as f32;
-    let operands = [&Operand::rows(input)?, &Operand::rows(weight)?];
-    run(operands, [&Operand::rows(&output)?], |threads, [input, weight], [output]| {
-        RmsNorm { weight, epsilon }.forward(threads, input, output);
-    })?;
-    with_backward(&[input, weight], output, [input, weight], move |[input, weight], grad_output| {
-        let grad_input = empty_like(&input)?;
-        let operands = [&Operand::rows(&input)?, &Operand::rows(&weight)?, &Operand::rows(&grad_output)?];
-        let sums =
-            run(operands, [&Operand::rows(&grad_input)?], |threads, [input, weight, grad_output], [grad_input]| {
-                RmsNorm { weight, epsilon }.backward(threads, input, grad_output, grad_input)
-            })?;
-        let grad_weight =
-            if weight.requires_grad() { Some(Tensor::from_slice(&sums, &[sums.len()], Device::CPU)?) } else { None };
-        Ok(vec![Some(grad_input), grad_weight])
-    })
-    .map(Some)
-}
 
 pub(super) fn gate_kernel(activation: Activation) -> Gate {
     match activation {

@@ -17,19 +17,28 @@ pub(super) enum Direction {
     Backward,
 }
 
-pub(super) fn matmul(
-    activations: &Tensor,
+/// `W`, as a matmul with these activations reads it.
+pub(super) fn weight_operand(
     FrozenWeight { stored, codebook }: &FrozenWeight,
-    direction: Direction,
-) -> Result<Option<Tensor>> {
-    if stored.device() != Device::CPU || !takes([activations]) {
-        return Ok(None);
-    }
+    activations: &Tensor,
+) -> Result<Operand> {
     let weight = match codebook {
         Some(codebook) => quantized_operand(stored, codebook)?,
-        None if takes([stored]) && stored.shape().len() == 2 => Operand::for_matmul(stored)?,
-        None => return Ok(None),
+        None => Operand::for_matmul(stored)?,
     };
+    let rows: usize = activations.shape().iter().rev().skip(1).product();
+    // Rounding each frozen weight to the matmul's type would cost a few rows as much as their arithmetic.
+    let is_rounded = rows > Matmul::FEW_ROWS || stored.requires_grad();
+    Ok(if is_rounded { weight.rounded(activations.dtype()) } else { weight })
+}
+
+pub(super) fn matmul(activations: &Tensor, frozen: &FrozenWeight, direction: Direction) -> Result<Option<Tensor>> {
+    let FrozenWeight { stored, codebook } = frozen;
+    let is_readable = codebook.is_some() || (takes([stored]) && stored.shape().len() == 2);
+    if stored.device() != Device::CPU || !takes([activations]) || !is_readable {
+        return Ok(None);
+    }
+    let weight = weight_operand(frozen, activations)?;
     let weight = if direction == Direction::Forward { weight } else { weight.transposed() };
     let [_, depth] = weight.shape();
     if activations.shape().last() != Some(&depth) {
@@ -41,8 +50,6 @@ pub(super) fn matmul(
     {
         return Ok(None);
     }
-    // Rounding each weight to the matmul's type would cost a few rows as much as their arithmetic.
-    let weight = if rows <= Matmul::FEW_ROWS { weight } else { weight.rounded(activations.dtype()) };
     forward(activations, weight, None).map(Some)
 }
 

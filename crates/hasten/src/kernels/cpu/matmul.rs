@@ -4,7 +4,7 @@ use hasten_hardware::internal::has_tuned_blas;
 use hasten_kernels::{Addend, Matmul};
 use hasten_torch::{autocast_dtype, without_autocast};
 
-use super::operand::{Operand, has_native_matmul, run, takes};
+use super::operand::{Operand, run, takes, torch_has_faster_instructions};
 use crate::kernels::{Form, admit, is_forced};
 use crate::ops::LowRank;
 use crate::ops::graph::with_backward;
@@ -77,7 +77,7 @@ pub(super) fn is_faster(rows: usize, compute_dtype: DType, stored_dtype: DType) 
     if compute_dtype == DType::F32 {
         return Ok(stored_dtype != DType::F32 || !has_tuned_blas());
     }
-    Ok(!has_native_matmul(compute_dtype)?)
+    Ok(!torch_has_faster_instructions(compute_dtype)?)
 }
 
 pub(super) fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Option<Tensor>> {
@@ -147,7 +147,7 @@ pub(super) fn add_low_rank(output: &Tensor, input: &Tensor, low_rank: &LowRank) 
     if !fits || !takes([output, input, lora_a, lora_b]) {
         return Ok(None);
     }
-    let is_slower = rows > Matmul::FEW_ROWS && has_native_matmul(dtype)? && !is_forced();
+    let is_slower = rows > Matmul::FEW_ROWS && torch_has_faster_instructions(dtype)? && !is_forced();
     if is_slower || !admit(Form::LowRank, Device::CPU, dtype)? {
         return Ok(None);
     }

@@ -7,7 +7,9 @@ mod frozen;
 mod gated_delta;
 mod head_loss;
 mod matmul;
+mod norm;
 mod operand;
+mod projections;
 
 use hasten_kernels::is_vectorised;
 
@@ -16,15 +18,16 @@ use super::{Case, Form, Kernels, are_on};
 use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
-use crate::ops::{Activation, AttentionOptions, GatedDelta, LowRank, MaskType, Packing};
+use crate::ops::norm::{NormArgs, Normed};
+use crate::ops::{Activation, AttentionOptions, GatedDelta, LowRank, MaskType, Packing, Projection};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
 
 pub(super) struct Cpu;
 
 impl Kernels for Cpu {
-    fn forms(&self) -> &'static [Form] {
-        &[
+    fn forms(&self) -> Vec<Form> {
+        vec![
             Form::RmsNorm,
             Form::Gate,
             Form::Rotary,
@@ -32,6 +35,7 @@ impl Kernels for Cpu {
             Form::Matmul,
             Form::FrozenMatmul,
             Form::LowRank,
+            Form::Projections,
             Form::HeadLoss,
             Form::VarlenAttention,
             Form::CachedAttention,
@@ -58,8 +62,8 @@ impl Kernels for Cpu {
         are_on() && is_vectorised()
     }
 
-    fn rms_norm(&self, input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Option<Tensor>> {
-        elementwise::rms_norm(input, weight, epsilon)
+    fn rms_norm(&self, input: &Tensor, branch: Option<&Tensor>, args: &NormArgs) -> Result<Option<Normed>> {
+        norm::rms_norm(input, branch, args)
     }
 
     fn gate(&self, activation: Activation, gate: &Tensor, value: &Tensor) -> Result<Option<Tensor>> {
@@ -92,6 +96,10 @@ impl Kernels for Cpu {
 
     fn add_low_rank(&self, output: &Tensor, input: &Tensor, low_rank: &LowRank) -> Result<Option<Tensor>> {
         matmul::add_low_rank(output, input, low_rank)
+    }
+
+    fn projections(&self, input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
+        projections::projections(input, projections)
     }
 
     fn head_loss(&self, head: &HeadLoss) -> Result<Option<LossAndGradients>> {

@@ -1,14 +1,21 @@
 //! Running the CPU's kernels on tensors.
 
-use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads};
+use hasten_hardware::internal::has_matrix_unit;
+use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads, has_bf16_dot};
 use hasten_torch::internal::{on_threads, with_memory};
 use hasten_torch::thread_count;
 
 use crate::{DType, Device, Result, Tensor, bug};
 
-/// Whether this is a 16-bit type that the processor has matmul instructions for. Only PyTorch's kernels use those.
-pub(super) fn has_native_matmul(dtype: DType) -> Result<bool> {
+/// Whether this is a 16-bit type that the processor has matmul instructions for.
+fn has_native_matmul(dtype: DType) -> Result<bool> {
     Ok(dtype != DType::F32 && !Device::CPU.upcasts_matmuls(dtype)?)
+}
+
+/// Whether PyTorch's matmuls in this type have instructions that the kernels lack: fp16's, Arm's, or a matrix unit.
+pub(super) fn torch_has_faster_instructions(dtype: DType) -> Result<bool> {
+    let kernels_have_the_best = dtype == DType::BF16 && has_bf16_dot() && !has_matrix_unit();
+    Ok(has_native_matmul(dtype)? && !kernels_have_the_best)
 }
 
 fn float_of(dtype: DType) -> Option<Float> {
@@ -46,8 +53,11 @@ struct View {
 }
 
 impl Operand {
+    /// An optional argument that is not given. It has no rows.
+    pub(super) const ABSENT: Self = Self::stored(None, Format::Float(Float::F32), [0, 0]);
+
     /// A contiguous tensor that holds a matrix of this shape.
-    pub(super) fn stored(tensor: Option<Tensor>, format: Format, stored_shape: [usize; 2]) -> Self {
+    pub(super) const fn stored(tensor: Option<Tensor>, format: Format, stored_shape: [usize; 2]) -> Self {
         Self { tensor, view: View { format, stored_shape, is_transposed: false, rounding: Float::F32 } }
     }
 
@@ -69,7 +79,7 @@ impl Operand {
     pub(super) fn optional(tensor: Option<&Tensor>) -> Result<Self> {
         match tensor {
             Some(tensor) => Self::rows(tensor),
-            None => Ok(Self::stored(None, Float::F32.into(), [0, 0])),
+            None => Ok(Self::ABSENT),
         }
     }
 
@@ -103,6 +113,8 @@ pub(super) fn run<const N: usize, const M: usize, T>(
     kernel: impl FnOnce(Threads, [Matrix; N], [MatrixMut; M]) -> T + Send,
 ) -> Result<T> {
     let threads = Threads { count: thread_count()?, run: on_threads };
+    // The settings that hold PyTorch to older instructions hold the kernels too.
+    let allows_bf16_dot = has_bf16_dot() && has_native_matmul(DType::BF16)?;
     let input_views = inputs.map(|input| input.view);
     let output_views = outputs.map(|output| output.view);
     with_memory(
@@ -111,7 +123,8 @@ pub(super) fn run<const N: usize, const M: usize, T>(
         |read, mut written| {
             let inputs = std::array::from_fn(|index| {
                 let View { format, stored_shape, is_transposed, rounding } = input_views[index];
-                let matrix = Matrix::new(read[index], format, stored_shape).rounded(rounding);
+                let matrix =
+                    Matrix::new(read[index], format, stored_shape).rounded(rounding).allowing_bf16_dot(allows_bf16_dot);
                 if is_transposed { matrix.transposed() } else { matrix }
             });
             let outputs = std::array::from_fn(|index| {

@@ -1,32 +1,59 @@
 //! The trials of the forms that layers use, apart from attention.
 
 use super::Trial;
-use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::chunked_cross_entropy;
 use crate::ops::matmul::add_matmul;
-use crate::ops::{self, Activation, ExpertInput, HeadOptions, IGNORED, LowRank, Projection, Rotation, Routing};
+use crate::ops::norm::{NormArgs, Normed, add_rms_norm};
+use crate::ops::{
+    self, Activation, ExpertInput, HeadOptions, IGNORED, LowRank, Projection, Repeated, Rotation, Routing,
+};
 use crate::precision::loss_scale::{LossScale, with_current};
-use crate::precision::quantization::Codebook;
-use crate::{DType, Device, Quantization, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 const HIDDEN_SIZE: usize = 24;
 
 impl Trial {
-    fn rows(&self) -> usize {
+    pub(super) fn rows(&self) -> usize {
         self.by_size(19, 300)
     }
 
-    pub(super) fn rms_norm(&self) -> Result<f64> {
-        let input = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
-        let weight = self.leaf(&[HIDDEN_SIZE])?;
-        self.compare(&[&input, &weight], || Ok(vec![ops::rms_norm(&input, &weight, 1e-6)?]))
+    /// A row of several warps and a partial vector, so that a GPU's threads have to wait for each other.
+    fn width(&self) -> usize {
+        self.by_size(268, 2500)
     }
 
+    /// In the type alone, and in each mixture of it with fp32 that autocast brings.
+    pub(super) fn rms_norm(&self) -> Result<f64> {
+        let shape = [self.rows(), self.width()];
+        let narrow = self.dtype;
+        let wide = DType::F32;
+        let mixtures = [[narrow; 3], [wide, wide, narrow], [narrow, wide, narrow], [narrow, wide, wide]];
+        let mut max_distance = 0.0_f64;
+        for (index, [input_dtype, weight_dtype, output_dtype]) in mixtures.into_iter().enumerate() {
+            let input = self.leaf_in(&shape, input_dtype)?;
+            let weight = self.leaf_in(&shape[1..], weight_dtype)?;
+            let branch = if index < 2 { Some(self.leaf(&shape)?) } else { None };
+            let leaves: Vec<_> = [&input, &weight].into_iter().chain(&branch).collect();
+            let args =
+                NormArgs { weight: weight.clone(), epsilon: 1e-6, is_zero_centered: index % 2 == 1, output_dtype };
+            let distance = self.compare(&leaves, || {
+                let Normed { residual, output } = add_rms_norm(&input, branch.as_ref(), &args)?;
+                Ok(vec![residual.scale(0.5)?, output])
+            })?;
+            max_distance = max_distance.max(distance);
+        }
+        Ok(max_distance)
+    }
+
+    /// The value is half of a wider matrix, as from a fused projection.
     pub(super) fn gate(&self) -> Result<f64> {
         let gate = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
-        let value = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
+        let fused = self.leaf(&[self.rows(), 2 * HIDDEN_SIZE])?;
         let activations = [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::GeluTanh];
-        self.compare(&[&gate, &value], || activations.iter().map(|activation| activation.gate(&gate, &value)).collect())
+        self.compare(&[&gate, &fused], || {
+            let value = fused.narrow(1, HIDDEN_SIZE, HIDDEN_SIZE)?;
+            activations.iter().map(|activation| activation.gate(&gate, &value)).collect()
+        })
     }
 
     pub(super) fn rotary(&self) -> Result<f64> {
@@ -58,10 +85,11 @@ impl Trial {
         let leaves =
             [&input, &weight, &bias, &transposed, &first.lora_a, &first.lora_b, &second.lora_a, &second.lora_b];
         self.compare(&leaves, || {
+            let projection = |weight, bias, low_rank| Projection { weight, codebook: None, bias, low_rank };
             let projections = [
-                Projection { weight: weight.clone(), bias: Some(bias.clone()), low_rank: Some(first.clone()) },
-                Projection { weight: transposed.transpose(0, 1)?, bias: None, low_rank: None },
-                Projection { weight: frozen.clone(), bias: None, low_rank: Some(second.clone()) },
+                projection(weight.clone(), Some(bias.clone()), Some(first.clone())),
+                projection(transposed.transpose(0, 1)?, None, None),
+                projection(frozen.clone(), None, Some(second.clone())),
             ];
             ops::matmul::projections(&input, &projections)
         })
@@ -81,22 +109,6 @@ impl Trial {
         })
     }
 
-    pub(super) fn frozen_matmul(&self) -> Result<f64> {
-        const IN_FEATURES: usize = 72;
-        let input = self.leaf(&[self.rows(), IN_FEATURES])?;
-        let matrix = self.random_in(&[HIDDEN_SIZE, IN_FEATURES], DType::F32)?;
-        let other_dtype = if self.dtype == DType::BF16 { DType::F16 } else { DType::BF16 };
-        let mut weights = vec![FrozenWeight { stored: matrix.to_dtype(other_dtype)?, codebook: None }];
-        for kind in [Quantization::Int8, Quantization::Nf4] {
-            let stored = kind.encode(&matrix.to(Device::CPU, DType::F32)?)?.to(self.device, DType::U8)?;
-            weights.push(FrozenWeight { stored, codebook: Some(Codebook::new(kind, IN_FEATURES, self.device)?) });
-        }
-        let matmul_distance =
-            self.compare(&[&input], || weights.iter().map(|weight| weight.clone().linear(&input)).collect())?;
-        let upcast_distance = self.compare(&[], || weights.iter().map(|weight| weight.upcast(self.dtype)).collect())?;
-        Ok(matmul_distance.max(upcast_distance))
-    }
-
     pub(super) fn matmul_to_fp32(&self) -> Result<f64> {
         let left = self.random(&[self.rows(), HIDDEN_SIZE])?.transpose(0, 1)?;
         let right = self.random(&[self.rows(), 16])?;
@@ -106,8 +118,32 @@ impl Trial {
         })
     }
 
+    /// The last two turns are replays, on new inputs. They add to a tensor in place, which a capture must leave alone.
+    pub(super) fn graph(&self) -> Result<f64> {
+        const TURNS: usize = 3;
+        let shape = [self.rows(), HIDDEN_SIZE];
+        let inputs = self.random(&[TURNS, shape[0], shape[1]])?;
+        let weight = self.random(&[HIDDEN_SIZE, HIDDEN_SIZE])?;
+        let pass = self.pass(0)?;
+        self.compare(&[], || {
+            let input = Tensor::empty(&shape, self.dtype, self.device)?;
+            let total = Tensor::full(&shape, 0.0, self.dtype, self.device)?;
+            let work = || {
+                total.add_(&input.linear(&weight, None)?)?;
+                total.tanh()
+            };
+            let mut repeated = Repeated::default();
+            let mut outputs = Vec::new();
+            for turn in 0..TURNS {
+                input.copy_(&inputs.narrow(0, turn, 1)?.flatten(0, 1)?)?;
+                outputs.push(repeated.run_or_fail(&pass, &work)?.copy()?);
+            }
+            Ok(outputs)
+        })
+    }
+
     pub(super) fn head_loss(&self) -> Result<f64> {
-        let vocab_size = self.by_size(40, 1000);
+        let vocab_size = self.by_size(300, 5003);
         let hidden_states = self.leaf(&[self.rows(), HIDDEN_SIZE])?;
         let weight = self.leaf(&[vocab_size, HIDDEN_SIZE])?;
         let mut leaves = vec![&hidden_states, &weight];

@@ -1,6 +1,7 @@
 //! Trying a fast form against its plain definition, on the device and with gradients.
 
 mod attention;
+mod formats;
 mod layers;
 mod optimizer;
 mod recurrent;
@@ -46,12 +47,16 @@ pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
         Form::RmsNorm => trial.rms_norm(),
         Form::Gate => trial.gate(),
         Form::Rotary => trial.rotary(),
-        Form::Dropout => trial.dropout(),
+        Form::Dropout | Form::KeyedDropout => trial.dropout(),
+        Form::Dequantize => trial.dequantize(),
+        Form::Fp8Scaling => trial.fp8_scaling(),
+        Form::RoundedUpdate => trial.rounded_update(),
+        Form::Graph => trial.graph(),
         Form::Matmul | Form::LowRank | Form::Projections => trial.projections(),
         Form::FrozenMatmul => trial.frozen_matmul(),
         Form::MatmulToFp32 => trial.matmul_to_fp32(),
         Form::GroupedMatmul => trial.grouped_matmul(),
-        Form::HeadLoss => trial.head_loss(),
+        Form::HeadLoss | Form::CrossEntropy => trial.head_loss(),
         Form::ForeachNorm => trial.norms(),
         Form::ForeachUpdate | Form::FusedUpdate => trial.update(),
     };
@@ -75,7 +80,11 @@ impl Trial {
     }
 
     fn leaf(&self, shape: &[usize]) -> Result<Tensor> {
-        let leaf = self.random(shape)?;
+        self.leaf_in(shape, self.dtype)
+    }
+
+    fn leaf_in(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let leaf = self.random_in(shape, dtype)?;
         leaf.set_requires_grad(true)?;
         Ok(leaf)
     }
@@ -161,14 +170,18 @@ pub fn check_kernels(handle: &DeviceHandle) -> Result<Vec<KernelCheck>> {
         |dtype: &DType| handle.capabilities().precisions.iter().any(|precision| precision.compute_dtype() == *dtype);
     let dtypes: Vec<_> = [DType::F32, DType::BF16, DType::F16].into_iter().filter(is_possible).collect();
     let mut checks = Vec::new();
-    for &form in super::of(device).forms() {
+    for form in super::of(device).forms() {
         let shapes = match form {
             Form::VarlenAttention | Form::AttentionDropout => attention::usual_shapes().map(Some).to_vec(),
             _ => vec![None],
         };
-        let is_for_updates = matches!(form, Form::ForeachUpdate | Form::FusedUpdate);
+        let dtypes = match form {
+            Form::ForeachUpdate | Form::FusedUpdate | Form::Graph => &[DType::F32][..],
+            Form::RoundedUpdate => &[DType::BF16],
+            _ => &dtypes,
+        };
         let mut verdicts = Vec::new();
-        for &dtype in if is_for_updates { &[DType::F32] } else { &dtypes[..] } {
+        for &dtype in dtypes {
             for &attention in &shapes {
                 verdicts.push((dtype, judge(Case { form, dtype, attention }, device, Size::Large)?));
             }

@@ -3,9 +3,10 @@
 use super::Trial;
 use crate::kernels::Form;
 use crate::ops::partial_norms::{partial_norms, total_norm};
+use crate::ops::stochastic_rounding::{Noise, update_bf16};
 use crate::ops::update::{copy_each, update};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
-use crate::{DType, Optimizer, Result, Tensor};
+use crate::{AdamW, DType, Optimizer, Result, Tensor};
 
 impl Trial {
     fn tensors(&self) -> Result<Vec<Tensor>> {
@@ -42,6 +43,37 @@ impl Trial {
             let sources = self.tensors()?;
             // To bf16 and back, as an update of bf16 weights copies.
             let distance = self.compare(&[], || self.copy_as(&self.copy_as(&sources, DType::BF16)?, DType::F32))?;
+            max_distance = max_distance.max(distance);
+        }
+        Ok(max_distance)
+    }
+
+    /// It compares what an update changes, because that is small beside the weights.
+    pub(super) fn rounded_update(&self) -> Result<f64> {
+        let optimizer = AdamW::new(0.1).betas(0.8, 0.9).weight_decay(0.5).into();
+        let grad_scale = Tensor::full(&[], 4.0, DType::F32, self.device)?;
+        let args = UpdateArgs { lr: 0.1, step: 3, decays: true, grad_scale: &grad_scale };
+        let params = self.tensors()?;
+        let noise = Noise::draw(params.iter().map(Tensor::numel).sum(), self.device, 0)?;
+        let mut max_distance = 0.0_f64;
+        for grad_dtype in [DType::BF16, DType::F32] {
+            let mut start = Vec::new();
+            for param in &params {
+                let shape = param.shape();
+                let state = vec![self.random(&shape)?, self.random(&shape)?.abs()?];
+                start.push(ParamTensors { param: param.clone(), grad: self.random_in(&shape, grad_dtype)?, state });
+            }
+            let distance = self.compare(&[], || {
+                let tensors = start.iter().map(|initial| initial.map(Tensor::copy)).collect::<Result<Vec<_>>>()?;
+                update_bf16(&optimizer, &tensors, &args, &noise)?;
+                let mut changes = [Vec::new(), Vec::new(), Vec::new()];
+                for (before, after) in start.iter().zip(&tensors) {
+                    changes[0].push(after.param.sub(&before.param)?.flatten(0, -1)?);
+                    changes[1].push(after.state[0].sub(&before.state[0])?.flatten(0, -1)?);
+                    changes[2].push(after.state[1].sub(&before.state[1])?.flatten(0, -1)?);
+                }
+                changes.iter().map(|parts| Tensor::cat(parts, 0)).collect()
+            })?;
             max_distance = max_distance.max(distance);
         }
         Ok(max_distance)

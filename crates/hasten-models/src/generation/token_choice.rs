@@ -1,0 +1,105 @@
+//! From `[sequences, vocab_size]` scores to tokens, on the scores' device. Each choice reads from it once.
+
+use hasten::torch::{operator, without_autocast};
+use hasten::{DType, Error, Result, Tensor};
+
+use super::Generation;
+
+#[derive(Clone, Copy)]
+pub(super) struct ScoredToken {
+    pub(super) token: u32,
+    pub(super) score: f32,
+}
+
+/// Of equal scores, the lowest token wins.
+pub(super) fn likeliest_tokens(scores: &Tensor) -> Result<Vec<u32>> {
+    let best = operator!("aten::max.dim", scores, 1_i64, true)?;
+    Ok(read(&best[0], &best[1])?.into_iter().map(|row| row[0].token).collect())
+}
+
+/// Each row's `k` highest scores, best first. Of equal scores, the lower token comes first.
+pub(super) fn top_k(scores: &Tensor, k: usize) -> Result<Vec<Vec<ScoredToken>>> {
+    let (scores, tokens) = sorted_candidates(scores, k)?;
+    read(&scores, &tokens)
+}
+
+/// Samples after temperature, top-k, top-p and min-p, in transformers' order, with a number in `[0, 1)` for each row.
+///
+/// Top-p is from Holtzman et al., 2020, "The Curious Case of Neural Text Degeneration".
+pub(super) fn draw_tokens(scores: &Tensor, uniforms: &[f32], options: &Generation) -> Result<Vec<u32>> {
+    let [rows, vocab_size] = scores.dims()?;
+    let device = scores.device();
+    without_autocast(device, || {
+        // Sorting a whole vocabulary would cost more than a small model's step, and only top-p needs it.
+        let (scores, tokens) = if options.top_k == 0 && options.top_p >= 1.0 {
+            (scores.clone(), None)
+        } else {
+            let (scores, tokens) =
+                sorted_candidates(scores, if options.top_k == 0 { vocab_size } else { options.top_k })?;
+            (scores, Some(tokens))
+        };
+        // Each weight is a probability over the likeliest token's, which is what `min_p` bounds.
+        let best_scores = operator!("aten::amax", scores, [1_i64], true)?.remove(0);
+        let mut weights = scores.sub(&best_scores)?;
+        weights.scale_(options.temperature.recip().min(f32::MAX.into()))?;
+        weights.exp_()?;
+        if options.top_p < 1.0 {
+            let nucleus_mass = weights.sum_over(&[1], true)?.scale(options.top_p)?;
+            let mass_before = cumulative_sum(&weights)?.sub(&weights)?;
+            let is_beyond = operator!("aten::gt.Tensor", mass_before, nucleus_mass)?.remove(0);
+            weights = weights.masked_fill(&is_beyond, 0.0)?;
+        }
+        if options.min_p > 0.0 {
+            weights = weights.masked_fill(&operator!("aten::lt.Scalar", weights, options.min_p.min(1.0))?[0], 0.0)?;
+        }
+
+        let mass = cumulative_sum(&weights)?;
+        let total = mass.narrow(1, mass.shape()[1] - 1, 1)?;
+        let drawn = total.mul(&Tensor::from_slice(uniforms, &[rows, 1], device)?)?;
+        // A parallel sum may rise by its rounding where a weight is zero, so the weight is looked at too.
+        let is_past = operator!("aten::gt.Tensor", mass, drawn)?.remove(0);
+        let is_eligible = operator!("aten::logical_and", is_past, weights)?.remove(0);
+        let first = operator!("aten::argmax", is_eligible.reinterpret(DType::U8)?, 1_i64, true)?.remove(0);
+        let chosen = match tokens {
+            Some(tokens) => tokens.gather(1, &first)?,
+            None => first,
+        };
+        Ok(read(&best_scores, &chosen)?.into_iter().map(|row| row[0].token).collect())
+    })
+}
+
+fn cumulative_sum(weights: &Tensor) -> Result<Tensor> {
+    Ok(operator!("aten::cumsum", weights, 1_i64)?.remove(0))
+}
+
+/// The scores and the tokens of each row's best `k`. A NaN counts as the best.
+fn sorted_candidates(scores: &Tensor, k: usize) -> Result<(Tensor, Tensor)> {
+    let stable = true;
+    let descending = true;
+    let best_first = |scores: &Tensor| operator!("aten::sort.stable", scores, stable, 1_i64, descending);
+    if k >= scores.shape()[1] {
+        let mut sorted = best_first(scores)?;
+        return Ok((sorted.remove(0), sorted.remove(0)));
+    }
+    // `topk` leaves equal scores in any order, and 16-bit logits have many.
+    let unordered = operator!("aten::topk", scores, k, 1_i64)?.remove(1);
+    let tokens = operator!("aten::sort", unordered, 1_i64)?.remove(0);
+    let mut sorted = best_first(&scores.gather(1, &tokens)?)?;
+    Ok((sorted.remove(0), tokens.gather(1, &sorted[0])?))
+}
+
+/// Brings scores and their tokens to the host in one copy. A float holds any token exactly.
+fn read(scores: &Tensor, tokens: &Tensor) -> Result<Vec<Vec<ScoredToken>>> {
+    let [_, k] = scores.dims()?;
+    let values: Vec<f32> = Tensor::cat(&[scores.clone(), tokens.to_dtype(DType::F32)?], 1)?.to_vec()?;
+    if values.iter().any(|value| value.is_nan()) {
+        return Err(Error::Other(
+            "the model's logits are not numbers. Check its weights, or use a wider precision.".into(),
+        ));
+    }
+    let row = |values: &[f32]| {
+        let (scores, tokens) = values.split_at(k);
+        scores.iter().zip(tokens).map(|(&score, &token)| ScoredToken { token: token as u32, score }).collect()
+    };
+    Ok(values.chunks(2 * k).map(row).collect())
+}
