@@ -1,4 +1,4 @@
-//! What needs a whole PyTorch in Python: torchrun, groups that Python makes, and a vendor's real library.
+//! What needs a whole PyTorch in Python: torchrun, groups that Python makes, a vendor's real library, and NVRTC.
 //!
 //! `PEER_PYTHON` names a Python that has the packages in `.ci/requirements.txt`.
 
@@ -8,6 +8,8 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
+use hasten::internal::{CUDA_SOURCE, check_kernels};
+use hasten::torch::cuda::{Graph, Kernel, Nvrtc, launched_kernels};
 use serde_json::Value;
 
 /// Gives each line of stdout, and stderr.
@@ -198,4 +200,62 @@ fn nvidias_libraries_are_found_where_pip_puts_torch_under_lib64_and_them_under_l
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(text.contains(words), "{text}");
     }
+}
+
+/// Runs this test again in a child, with a variable that tells it its part. Gives stdout.
+fn in_child(variables: &[(&str, &OsStr)]) -> String {
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).envs(variables.iter().copied());
+    let output = child.output().unwrap();
+    let stdout = String::from_utf8(output.stdout).unwrap();
+    assert!(stdout.contains("ok. 1 passed"), "{stdout}{}", String::from_utf8_lossy(&output.stderr));
+    stdout
+}
+
+/// A process can load the simulator or NVIDIA's library, and not both. So one child says which kernels the trials
+/// launch, which are all that can ever run, and another compiles those.
+#[test]
+#[expect(clippy::print_stdout, reason = "a child answers so")]
+fn nvrtc_compiles_every_kernel_for_old_and_new_cards_without_spilling() {
+    if let Ok(names) = std::env::var("KERNELS") {
+        return compile_for_each_generation(&names.lines().collect::<Vec<_>>());
+    }
+    if std::env::var_os("HASTEN_SIMULATE").is_some() {
+        check_kernels(hasten::Accelerator::from_env().unwrap().device()).unwrap();
+        return println!("\n{}", launched_kernels().join("\n"));
+    }
+    let launched = in_child(&[("HASTEN_SIMULATE", "1".as_ref()), ("HASTEN_DEVICE", "cuda".as_ref())]);
+    let names: Vec<_> = launched.lines().filter(|line| line.ends_with('>')).collect();
+    for definition in CUDA_SOURCE.lines().filter_map(|line| line.strip_prefix("KERNEL ")) {
+        let template = format!("{}<", definition.split('(').next().unwrap());
+        assert!(names.iter().any(|name| name.starts_with(&template)), "no trial launches {template}");
+    }
+    let python = std::env::var_os("PEER_PYTHON").unwrap();
+    in_child(&[("KERNELS", names.join("\n").as_ref()), ("HASTEN_TORCH", &python)]);
+}
+
+fn compile_for_each_generation(names: &[&str]) {
+    Graph::check_library().unwrap();
+    let nvrtc = Nvrtc::get().unwrap();
+    let kernel = |name: &str| Kernel { source: CUDA_SOURCE, name: name.to_owned() };
+    let newest = *nvrtc.architectures().unwrap().last().unwrap();
+    assert!(newest >= 120);
+    std::thread::scope(|scope| {
+        for architecture in [75, 90, newest] {
+            scope.spawn(move || {
+                for name in names {
+                    let log = nvrtc.compile(&kernel(name), architecture).unwrap().log;
+                    let has_no_spills = log.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
+                    assert!(has_no_spills && !log.contains("warning"), "{name} for sm_{architecture}: {log}");
+                }
+            });
+        }
+    });
+
+    // A card that is newer than the compiler takes the code of its generation. The second answer is from the cache.
+    let first = nvrtc.cached(&kernel(names[0]), 99).unwrap();
+    let second = nvrtc.cached(&kernel(names[0]), 90).unwrap();
+    assert!(second.log.is_empty() && second.cubin.starts_with(b"\x7fELF"));
+    assert_eq!((first.symbol, first.cubin), (second.symbol, second.cubin));
+    assert!(nvrtc.compile(&kernel("absent<float>"), 90).unwrap_err().to_string().contains("absent"));
 }

@@ -3,7 +3,7 @@
 import itertools
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.jobs import write_jsonl
@@ -64,16 +64,27 @@ CONFIGS: dict[str, Json] = {
         "id2label": {str(label): f"class-{label}" for label in range(CLASSES)},
     },
 }
+# Four of Llama 3.1 8B's blocks. The vocabulary is cut too, so that the head, which stays in bf16, keeps its share.
+CONFIGS["wide"] = CONFIGS["llama"] | {
+    "model_type": "llama",
+    "vocab_size": 16384,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 4,
+    "head_dim": 128,
+}
+LLAMAS = ["llama", "wide"]
 _TINY_BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 TINY_CONFIGS: dict[str, Json] = {
     "llama": {"vocab_size": 512, **_TINY_BLOCKS, "num_key_value_heads": 2, "head_dim": 16},
     "t5": {"vocab_size": 512, "d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 1, "num_heads": 4},
     "bert": {"vocab_size": 512, **_TINY_BLOCKS},
 }
+TINY_CONFIGS["wide"] = TINY_CONFIGS["llama"]
 # The examples of a step, and the tokens in each of its columns.
-BATCHES = {"llama": (16, 8192), "t5": (64, 4096), "bert": (64, 8192)}
+BATCHES = {"llama": (16, 8192), "wide": (16, 8192), "t5": (64, 4096), "bert": (64, 8192)}
 TINY_BATCH = (4, 96)
-COLUMNS = {"llama": ["source"], "t5": ["source", "target"], "bert": ["source"]}
+COLUMNS = {"llama": ["source"], "wide": ["source"], "t5": ["source", "target"], "bert": ["source"]}
 
 
 @dataclass(frozen=True)
@@ -82,16 +93,35 @@ class Job:
     model: str
     lora: bool = False
     precision: str = "bf16"
-    # The targets, as ratios to the peer.
+    quantize: str | None = None
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Ratios to the peer."""
+
     least_speed: float | None = None
     most_memory: float | None = None
 
 
-LLAMA_LORA = Job("llama-lora", "llama", lora=True, least_speed=1.4, most_memory=0.7)
-LLAMA_FULL = Job("llama-full", "llama", least_speed=1.15, most_memory=0.7)
+LLAMA_LORA = Job("llama-lora", "llama", lora=True)
+LLAMA_QLORA = replace(LLAMA_LORA, name="llama-qlora", quantize="nf4")
+LLAMA_FULL = Job("llama-full", "llama")
+LLAMA_DECODING = Job("llama-decoding", "llama")
+WIDE_BF16 = Job("wide-bf16", "wide")
+WIDE_FP8 = Job("wide-fp8", "wide", precision="fp8")
 LLAMA_PURE = Job("llama-pure-bf16", "llama", precision="pure-bf16")
 T5_FULL = Job("t5-full", "t5")
 BERT_FULL = Job("bert-full", "bert")
+
+# By the job, and by whether the peer is compiled.
+TARGETS = {
+    (LLAMA_LORA, False): Targets(least_speed=1.8, most_memory=0.5),
+    (LLAMA_LORA, True): Targets(least_speed=1.4, most_memory=0.7),
+    (LLAMA_FULL, False): Targets(least_speed=1.4, most_memory=0.5),
+    (LLAMA_FULL, True): Targets(least_speed=1.15, most_memory=0.7),
+    (LLAMA_DECODING, False): Targets(least_speed=4),
+}
 
 
 @dataclass(frozen=True)
@@ -150,7 +180,7 @@ class Workspace:
                 for record, length in zip(batch, ragged_lengths(chance, examples, tokens), strict=True):
                     ids = chance.choices(vocabulary, cum_weights=frequencies, k=length)
                     # Only a plain text may spell its end token. Each side adds a target's itself.
-                    if model == "llama":
+                    if model in LLAMAS:
                         ids[-1] = EOS
                     record[column] = to_text(ids[:-1] if column == "target" else ids)
             if model == "bert":

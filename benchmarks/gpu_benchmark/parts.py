@@ -14,7 +14,22 @@ from harness.processes import Failure, Json
 from harness.supervisor import PeerServer
 from harness.training import relative_gap
 
-from .jobs import BERT_FULL, CONFIGS, LLAMA_FULL, LLAMA_LORA, LLAMA_PURE, T5_FULL, Job, Workspace
+from .jobs import (
+    BERT_FULL,
+    CONFIGS,
+    LLAMA_DECODING,
+    LLAMA_FULL,
+    LLAMA_LORA,
+    LLAMA_PURE,
+    LLAMA_QLORA,
+    T5_FULL,
+    TARGETS,
+    WIDE_BF16,
+    WIDE_FP8,
+    Job,
+    Targets,
+    Workspace,
+)
 from .report import Result, ratio_cell
 from .sides import Hasten
 
@@ -103,6 +118,28 @@ class Benchmark:
             raise Failure("the peer's loss is not finite")
         self.compare_speed(result, job, ours, peer, compiled)
 
+    def cost(self, result: Result, job: Job, baseline: Job, target: Target) -> None:
+        """The time of a step in fewer bits, over that of hasten's own in bf16."""
+        ours = self.timed_run(job)
+        record(result, job.name, ours)
+        other = self.timed_run(baseline)
+        record(result, baseline.name, other)
+        gap = relative_gap(ours["losses"][-1], other["losses"][-1])
+        if not Target(most=LATER_LOSS_TOLERANCE).is_met(gap):
+            raise Failure(f"the last loss is {gap:.2%} from that of {baseline.name}")
+        if self.workspace.simulate:
+            result.lines += ["Both ran. A simulated device gives no ratios.", ""]
+            return
+        time = ours["seconds"] / other["seconds"]
+        result.data["time"] = time
+        rows = [
+            [name, f"{1e3 * run['seconds']:.2f}", gigabytes(run)]
+            for name, run in [(job.name, ours), (baseline.name, other)]
+        ]
+        result.lines += markdown_table(["", "ms a step", "Peak GB"], [*rows, ["Ratio", ratio_cell(time, target), ""]])
+        if not target.is_met(time):
+            raise MissedTarget
+
     def decode(self, result: Result, *, compiled: bool) -> None:
         if self.decoding is None:
             self.decoding = self.hasten.decode()
@@ -115,13 +152,14 @@ class Benchmark:
         # A random model's likeliest tokens are nearly tied, so rounding may part the two. That is no failure.
         same = [our == their for our, their in zip(ours["token_ids"], peer["token_ids"], strict=True)]
         result.lines += [f"The first {[*same, False].index(False)} of {len(same)} tokens are the same.", ""]
-        self.compare_speed(result, Job("llama-decoding", "llama"), ours, peer, compiled)
+        self.compare_speed(result, LLAMA_DECODING, ours, peer, compiled)
 
     def compare_speed(self, result: Result, job: Job, ours: Json, peer: Json, compiled: bool) -> None:
         speed = peer["seconds"] / ours["seconds"]
         memory = ours["peak_memory"] / peer["peak_memory"] if peer.get("peak_memory") else None
-        speed_target = Target(least=job.least_speed)
-        memory_target = Target(most=job.most_memory)
+        targets = TARGETS.get((job, compiled), Targets())
+        speed_target = Target(least=targets.least_speed)
+        memory_target = Target(most=targets.most_memory)
         ratios: Json = {
             "job": job.name,
             "peer": "compiled" if compiled else "eager",
@@ -231,6 +269,11 @@ def all_parts(benchmark: Benchmark) -> list[Part]:
     def compiled(job: Job) -> Part:
         return Part(f"{job.name}-speed-compiled", partial(benchmark.speed, job=job, compiled=True), 150)
 
+    def cost(job: Job, baseline: Job, most: float) -> Part:
+        return Part(
+            f"{job.name}-cost", partial(benchmark.cost, job=job, baseline=baseline, target=Target(most=most)), 90
+        )
+
     def profile(job: Job) -> Part:
         return Part(f"{job.name}-profile", partial(benchmark.profile, job=job), 90)
 
@@ -242,13 +285,15 @@ def all_parts(benchmark: Benchmark) -> list[Part]:
         eager(LLAMA_LORA),
         eager(LLAMA_FULL),
         losses(LLAMA_FULL),
+        Part("llama-decoding", partial(benchmark.decode, compiled=False), 60),
+        cost(LLAMA_QLORA, LLAMA_LORA, most=1.15),
+        cost(WIDE_FP8, WIDE_BF16, most=1),
         compiled(LLAMA_LORA),
         compiled(LLAMA_FULL),
         profile(LLAMA_LORA),
         profile(LLAMA_FULL),
         losses(T5_FULL),
         losses(BERT_FULL),
-        Part("llama-decoding", partial(benchmark.decode, compiled=False), 60),
         eager(T5_FULL),
         eager(BERT_FULL),
         Part("llama-decoding-compiled", partial(benchmark.decode, compiled=True), 180),

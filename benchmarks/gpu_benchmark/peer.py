@@ -21,11 +21,12 @@ from harness.jobs import LEARNING_RATE
 from harness.processes import Json
 
 from . import attention, lora
-from .jobs import CONFIGS, EOS, PAD, Job, Workspace, to_ids
+from .jobs import CONFIGS, EOS, LLAMAS, PAD, Job, Workspace, to_ids
 
 IGNORED = -100
 MODEL_CLASSES = {
     "llama": hf.LlamaForCausalLM,
+    "wide": hf.LlamaForCausalLM,
     "t5": hf.T5ForConditionalGeneration,
     "bert": hf.BertForSequenceClassification,
 }
@@ -47,9 +48,10 @@ class Peer:
             folder = self.workspace.model(name)
             with self.device:
                 model = MODEL_CLASSES[name](hf.AutoConfig.from_pretrained(folder))
-            if name == "llama":
-                # As it is published.
+            if name in LLAMAS:
+                # As they are published.
                 model.to(torch.bfloat16)
+            if name == "llama":
                 lora.save_random_adapter(model, folder, self.workspace.adapter)
             model.save_pretrained(folder)
         return {

@@ -76,16 +76,8 @@ class Report:
         return "\n".join([*lines, ""])
 
     def ratios(self) -> list[str]:
-        """Each job's ratios to the fastest and to the smallest of the peers that it has met."""
-        by_job: dict[str, list[Json]] = {}
-        for result in self.results.values():
-            if ratios := result.data.get("ratios"):
-                by_job.setdefault(ratios["job"], []).append(ratios)
-        rows = []
-        for job, all_ratios in by_job.items():
-            slowest = min(all_ratios, key=lambda ratios: ratios["speed"])
-            largest = max(all_ratios, key=lambda ratios: ratios["memory"] or 0)
-            peers = ", ".join(ratios["peer"] for ratios in all_ratios)
-            rows.append([job, slowest["speed_cell"], largest["memory_cell"], peers])
-        header = ["Job", "Speed, over the best peer's", "Peak memory, over the best peer's", "Peers that ran"]
+        """Each job's ratios to each peer that it has met."""
+        all_ratios = [result.data["ratios"] for result in self.results.values() if "ratios" in result.data]
+        rows = sorted([it["job"], it["peer"], it["speed_cell"], it["memory_cell"]] for it in all_ratios)
+        header = ["Job", "Peer", "Speed, over the peer's", "Peak memory, over the peer's"]
         return markdown_table(header, rows) if rows else []

@@ -12,7 +12,7 @@ from harness.processes import ONE_THREAD, Json, Process, Variables, environment_
 from harness.supervisor import PeerServer, Supervisor
 from harness.training import TrainingRun, read_metrics
 
-from .jobs import Job, Workspace, to_text
+from .jobs import LLAMAS, Job, Workspace, to_text
 
 # The lines of hasten's stderr that say how it computed.
 RECORDED_LINES = ("Attention: ", "Notice: ", "Warning: ", "Optimizer: ", "Out of memory")
@@ -68,13 +68,15 @@ class Hasten:
             "--weight-decay=0",
             "--max-grad-norm=1",
         ]
-        if job.model != "llama":
+        if job.model not in LLAMAS:
             arguments.append("--target=target")
+        if job.quantize:
+            arguments.append(f"--quantize={job.quantize}")
         if not dropout:
             arguments.append("--dropout=0")
 
         # Saving a whole Llama would take longer than training it.
-        skips_save = job.model == "llama" and not job.lora
+        skips_save = job.model in LLAMAS and not job.lora
         try:
             process = self.run(arguments, variables, lambda: skips_save and len(read_metrics(output)) == steps)
             process.check()

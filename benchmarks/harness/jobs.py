@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .processes import PROJECT, Json, run, script
@@ -55,6 +55,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 TRANSLATE = Job("translate", T5_SMALL, "fr", "en", batch_size=32, steps=7, prefix="translate French to English: ")
 CHAT = Job("chat", SMOLLM2, "prompt", "completion", batch_size=4, steps=4, lora_rank=8, max_length=1024)
+FULL_CHAT = replace(CHAT, lora_rank=None)
 CLASSIFY = Job("classify", MINILM, "text", "label", batch_size=32, steps=9, file_format="a .csv file")
 
 

@@ -53,8 +53,21 @@ fn what_cannot_be_generated_is_refused() {
     let refused =
         |options: &str, words: &[&str]| scratch.run(&format!("generate --model gpt2 {options}")).refused(words);
     refused("--prompt a --num-beams 2 --temperature 1", &["does not sample"]);
+    refused("--prompt a --num-return-sequences 2 --temperature 0", &["temperature above 0"]);
     refused("--prompt a --top-p 2", &["top"]);
     refused("--prompt a --prompt b", &["--input"]);
     refused(&format!("--prompt {}", "a".repeat(300)), &["positions for 256"]);
     refused("--input fr-en.jsonl", &["`fr`, `en`", "--source"]);
+}
+
+#[test]
+fn each_prompt_gets_its_samples_in_order_however_many_run_together() {
+    let scratch = Scratch::new();
+    scratch.write("prompts.txt", "a longer one\n\nb\nc d\n");
+    let job = "generate --model smollm2 --input prompts.txt --max-new-tokens 40 --num-return-sequences 2";
+    let together = scratch.run(&format!("{job} --json")).json();
+    let texts: Vec<_> = together["text"].as_array().unwrap().iter().map(|text| text.as_str().unwrap()).collect();
+    assert!(texts.len() == 8 && texts[0] != texts[1] && texts[2..4] == ["", ""], "{texts:?}");
+    assert_eq!(scratch.run(&format!("{job} --json --batch-size 2")).json()["token_ids"], together["token_ids"]);
+    assert_eq!(scratch.run(&format!("{job} --batch-size 2")).ends(0, &["sampling"]).stdout.lines().count(), 8);
 }

@@ -32,6 +32,7 @@ mod shapes;
 mod signals;
 mod simulated;
 mod sockets;
+mod token_cache;
 mod training;
 mod users_files;
 

@@ -69,6 +69,14 @@ impl Host {
         self.control_group_limits().into_iter().chain([self.kibibytes("proc/meminfo", "MemTotal")?]).min()
     }
 
+    /// The bytes that each of so many processes like this one could still take, beyond the most that it has held.
+    #[doc(hidden)]
+    pub fn spare_memory(&self, processes: usize) -> Option<u64> {
+        let share = |bytes: u64| bytes / processes.max(1) as u64;
+        let within_limit = share(self.memory()?).saturating_sub(peak_resident_memory()?);
+        Some(within_limit.min(share(self.kibibytes("proc/meminfo", "MemAvailable")?)))
+    }
+
     /// The bytes in a field such as `8000 kB`.
     fn kibibytes(&self, file: &str, key: &str) -> Option<u64> {
         self.field(file, key)?.strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)

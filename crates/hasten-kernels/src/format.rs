@@ -43,15 +43,21 @@ pub(crate) trait Codec: Copy {
     /// A block's columns from `at`.
     fn decode<S: Isa>(self, simd: S, block: &[u8], at: usize) -> Lanes<S>;
 
-    /// As [`Self::decode`], with the block's columns in the order that is quickest to decode.
+    /// One of a block's vectors, with its columns in the order that is quickest to decode.
     #[inline(always)]
-    fn decode_arranged<S: Isa>(self, simd: S, block: &[u8], at: usize) -> Lanes<S> {
-        self.decode(simd, block, at)
+    fn decode_arranged<S: Isa>(self, simd: S, block: &[u8], vector: usize) -> Lanes<S> {
+        self.decode(simd, block, vector * S::F32_LANES)
     }
 
-    /// Puts the other operand of a dot product in that order.
+    /// Orders the other operand of a dot product so that it has each such vector's columns together.
     #[inline(always)]
-    fn arrange<S: Isa>(self, _: S, _values: &mut [f32; BLOCK]) {}
+    fn arrange(self, _values: &mut [f32; BLOCK]) {}
+
+    /// Where a vector's columns then start.
+    #[inline(always)]
+    fn arranged_start<S: Isa>(vector: usize) -> usize {
+        vector * S::F32_LANES
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -67,21 +73,23 @@ impl Codec for Bf16 {
     }
 
     #[inline(always)]
-    fn decode_arranged<S: Isa>(self, simd: S, block: &[u8], at: usize) -> Lanes<S> {
-        let vector = at / S::F32_LANES;
+    fn decode_arranged<S: Isa>(self, simd: S, block: &[u8], vector: usize) -> Lanes<S> {
         let words = F32.decode(simd, block, vector / 2 * S::F32_LANES);
         Lanes(simd, simd.split_bf16_pairs(words.1)[vector % 2])
     }
 
     #[inline(always)]
-    fn arrange<S: Isa>(self, _: S, values: &mut [f32; BLOCK]) {
+    fn arrange(self, values: &mut [f32; BLOCK]) {
         let in_order = *values;
-        for start in (0..BLOCK).step_by(2 * S::F32_LANES) {
-            for lane in 0..S::F32_LANES {
-                values[start + lane] = in_order[start + 2 * lane];
-                values[start + S::F32_LANES + lane] = in_order[start + 2 * lane + 1];
-            }
+        let (evens, odds) = values.split_at_mut(BLOCK / 2);
+        for ((even, odd), pair) in evens.iter_mut().zip(odds).zip(in_order.as_chunks::<2>().0) {
+            [*even, *odd] = *pair;
         }
+    }
+
+    #[inline(always)]
+    fn arranged_start<S: Isa>(vector: usize) -> usize {
+        vector % 2 * (BLOCK / 2) + vector / 2 * S::F32_LANES
     }
 }
 

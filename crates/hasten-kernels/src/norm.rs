@@ -1,5 +1,7 @@
 //! RMSNorm (Zhang and Sennrich, 2019, "Root Mean Square Layer Normalization"), with the residual connection before it.
 
+use std::borrow::Cow;
+
 use crate::rows::{Row, for_rows};
 use crate::simd::{Isa, Lanes, vector_starts, with_simd};
 use crate::{Matrix, MatrixMut, Threads};
@@ -72,9 +74,15 @@ impl RmsNorm<'_> {
         })
     }
 
-    fn full_weight(&self, input: &Matrix) -> Vec<f32> {
+    fn full_weight(&self, input: &Matrix) -> Cow<'_, [f32]> {
         assert_eq!(self.weight.shape(), [1, input.shape()[1]]);
-        self.weight.to_floats().iter().map(|weight| weight + self.weight_offset).collect()
+        let mut weights = self.weight.to_floats();
+        if self.weight_offset != 0.0 {
+            for weight in weights.to_mut() {
+                *weight += self.weight_offset;
+            }
+        }
+        weights
     }
 
     fn normalise(&self, input: &[f32], weight: &[f32], output: &mut [f32]) {

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 /// Token ids: what the model is given, and what it learns to produce. Neither may be empty.
 ///
 /// An encoder-decoder model encodes `source`. A causal model reads `source` and then `target` as one text, so to
 /// train on all of a text, make its first token the source. For a classifier, see [`Self::labelled`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Example {
     /// The tokens that are given.
@@ -20,7 +22,7 @@ pub struct Example {
 }
 
 /// What a classifier learns of an example.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Label {
     /// The position of the example's class among the model's.

@@ -118,6 +118,16 @@ impl Pretrained {
         &self.tokenizer
     }
 
+    /// All that the model has which decides the tokens of a text, as a text that changes whenever they could.
+    pub fn tokenization_identity(&self) -> String {
+        let templates = self.chat_template().map(ChatTemplate::sources);
+        let kind = (self.is_encoder_decoder(), self.is_classifier());
+        format!(
+            "{:?}",
+            (self.tokenizer.fingerprint(), templates, &self.config.map, kind, self.end_token(), self.vocab_size())
+        )
+    }
+
     /// The chat template of a causal model that has one.
     pub fn chat_template(&self) -> Option<&ChatTemplate> {
         if self.is_encoder_decoder() || self.is_classifier() { None } else { self.tokenizer.chat_template() }

@@ -6,7 +6,7 @@
 mod simulations;
 
 use hasten::internal::{Form, kernel_runs, without_kernels};
-use hasten::{Accelerator, AdamW, Loader, Run, SimulationCounts};
+use hasten::{Accelerator, AdamW, Loader, Precision, Quantization, Run, SimulationCounts};
 use hasten_models::{Example, LoadOptions, Lora, Model};
 use serde_json::{Value, json};
 
@@ -64,7 +64,11 @@ impl<'a> Training<'a> {
     fn new(accelerator: &'a Accelerator, config: &Value, lora_rank: Option<usize>) -> Self {
         let mut options = LoadOptions::default();
         options.lora = lora_rank.map(Lora::new);
-        let model = Model::random(accelerator, config, &options).unwrap();
+        Self::with_options(accelerator, config, &options)
+    }
+
+    fn with_options(accelerator: &'a Accelerator, config: &Value, options: &LoadOptions) -> Self {
+        let model = Model::random(accelerator, config, options).unwrap();
         let loader = Loader::new(batch([2]), 16).max_steps(2000);
         let run = accelerator.prepare(model.parameters().clone(), AdamW::new(1e-3), loader).unwrap();
         Self { accelerator, model, run }
@@ -119,11 +123,56 @@ fn a_layer_makes_one_attention_call_and_one_node_for_each_input_of_its_projectio
     on(&[H100], |accelerator| {
         let mut training = Training::new(&accelerator, &llama(), Some(4));
         training.step(&batch([9, 30]));
-        let forms = [Form::VarlenAttention, Form::Projections, Form::HeadLoss, Form::ForeachNorm, Form::FusedUpdate];
+        let forms =
+            [Form::VarlenAttention, Form::Projections, Form::CrossEntropy, Form::ForeachNorm, Form::FusedUpdate];
         let before = forms.map(kernel_runs);
         training.step(&batch([9, 30, 4]));
         let runs: Vec<_> = forms.into_iter().zip(before).map(|(form, before)| kernel_runs(form) - before).collect();
         assert_eq!(runs, [2, 2 * 4, 1, 1, 1]);
+    });
+}
+
+/// The calls of one block in a step, and the bytes that they move for each token and each feature of the hidden state.
+fn block_costs(accelerator: &Accelerator, options: &LoadOptions) -> [u64; 2] {
+    const HIDDEN_SIZE: usize = 64;
+    let examples = batch([128; 8]);
+    let [one_block, two_blocks] = [1, 2].map(|blocks| {
+        // With the proportions of Llama 3.2 1B. One block more has no embedding before it.
+        let mut config = llama();
+        config["hidden_size"] = HIDDEN_SIZE.into();
+        config["intermediate_size"] = (4 * HIDDEN_SIZE).into();
+        config["num_key_value_heads"] = 1.into();
+        config["num_hidden_layers"] = blocks.into();
+        let mut training = Training::with_options(accelerator, &config, options);
+        training.step(&examples);
+        let before = training.counts();
+        training.step(&examples);
+        [training.counts().calls - before.calls, training.counts().bytes - before.bytes]
+    });
+    [two_blocks[0] - one_block[0], (two_blocks[1] - one_block[1]) / (8 * 128 * HIDDEN_SIZE as u64)]
+}
+
+#[test]
+fn on_an_h100_a_block_keeps_to_its_budget_of_calls_and_bytes() {
+    on(&[H100], |accelerator| {
+        let budgets = [
+            ("Full", Precision::Bf16, None, None, [999, 9999]),
+            ("LoRA", Precision::Bf16, Some(4), None, [999, 9999]),
+            ("QLoRA", Precision::Bf16, Some(4), Some(Quantization::Nf4), [999, 9999]),
+            ("Full in pure-bf16", Precision::PureBf16, None, None, [999, 9999]),
+        ];
+        for (name, precision, lora_rank, quantization, budget) in budgets {
+            let mut settings = accelerator.settings().clone();
+            settings.precision = Some(precision);
+            let accelerator = Accelerator::new(settings).unwrap();
+            let mut options = LoadOptions::default();
+            options.lora = lora_rank.map(Lora::new);
+            options.quantization = quantization;
+            let costs = block_costs(&accelerator, &options);
+            let plain = without_kernels(|| block_costs(&accelerator, &options));
+            println!("{name}: a block's calls and bytes are {costs:?}, and {plain:?} with no fast forms");
+            assert!(costs[0] <= budget[0] && costs[1] <= budget[1], "{name}: {costs:?}");
+        }
     });
 }
 
@@ -197,7 +246,7 @@ fn the_fast_forms_train_as_the_plain_definitions_do() {
             let found = losses();
             let expected = without_kernels(losses);
             assert!(expected[7] < expected[0] - 0.01, "{expected:?}");
-            let tolerance = if accelerator.precision() == hasten::Precision::Fp32 { 1e-5 } else { 3e-3 };
+            let tolerance = if accelerator.precision() == Precision::Fp32 { 1e-5 } else { 3e-3 };
             assert!(
                 found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < tolerance),
                 "{found:?} {expected:?}"
@@ -221,7 +270,7 @@ fn fused_dropout_repeats_in_a_recomputed_block_and_leaves_the_global_generator_a
             };
             assert_eq!(losses(true, 1), losses(false, 1));
         }
-        assert!(kernel_runs(Form::AttentionDropout) > 20 && kernel_runs(Form::Dropout) > 20);
+        assert!(kernel_runs(Form::AttentionDropout) > 20 && kernel_runs(Form::KeyedDropout) > 20);
         assert_eq!(accelerator.device().random_state().unwrap(), global_state);
     });
 }

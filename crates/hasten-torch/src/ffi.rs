@@ -168,7 +168,8 @@ pub(crate) fn bridge() -> Result<&'static Bridge> {
     get_or_make(&BRIDGE, &LOADING, || {
         let installation = choose_installation(|| Setup::from_env()?.prepare())?;
         let bridge = load(&installation.bridge, installation, Bridge::bind)?;
-        if !HostPython::has_imported_torch() {
+        // A sanitizer sees where a tensor ends only if each is an allocation of its own.
+        if !HostPython::has_imported_torch() && !Setup::from_env()?.is_sanitized() {
             // SAFETY: the lock keeps other threads out of libtorch, and a tensor that Python made frees itself as before.
             unsafe { (bridge.host_install_allocator)() };
         }

@@ -62,6 +62,7 @@ pub mod hosted;
 pub use accelerator::Accelerator;
 pub use checkpoint::folder::Checkpoints;
 pub use checkpoint::read::Checkpoint;
+pub use checkpoint::saving::PendingSave;
 pub use device::precision::Precision;
 pub use device::{Capabilities, DeviceHandle, Simulation};
 pub use distributed::group::{Group, Reduction};

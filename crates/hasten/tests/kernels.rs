@@ -2,60 +2,26 @@
 //!
 //! These have a process of their own, because they widen its 16-bit products for good.
 
+mod comparing;
+
 use std::process::Command;
 
-use hasten::internal::{Form, kernel_runs, with_only, without_kernels};
+use hasten::internal::{Form, without_kernels};
 use hasten::ops::{
     self, Activation, AttentionOptions, GatedDelta, HeadOptions, IGNORED, MaskType, Packing, Rotation, attend_cached,
 };
-use hasten::torch::{Generator, with_autocast, with_grad};
-use hasten::{Accelerator, DType, Device, DeviceKind, Init, Loader, Loss, Pass, Result, Settings, Sgd, Tensor};
+use hasten::torch::{with_autocast, with_grad};
+use hasten::{Accelerator, DType, Device, DeviceKind, Pass, Result, Settings, Tensor};
+
+use self::comparing::{
+    assert_alike, compare_at, compare_residual_norms, in_training_on, leaves_on, outcome, with_kernel,
+};
 
 const WIDTHS: [usize; 17] = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 129, 400];
 const TYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 
 fn leaves<const N: usize>(shapes: [&[usize]; N], dtype: DType) -> [Tensor; N] {
-    let generator = Generator::new(Device::CPU, 7).unwrap();
-    shapes.map(|shape| {
-        let leaf = Tensor::empty(shape, dtype, Device::CPU).unwrap();
-        leaf.normal_(0.0, 1.0, &generator).unwrap();
-        leaf.set_requires_grad(true).unwrap();
-        leaf
-    })
-}
-
-/// The output, and each leaf's gradient under a random one for the output.
-fn outcome(inputs: &[Tensor], output: &Tensor) -> Vec<Vec<f32>> {
-    let upstream = Tensor::empty(&output.shape(), DType::F32, Device::CPU).unwrap();
-    upstream.normal_(0.0, 1.0, &Generator::new(Device::CPU, 8).unwrap()).unwrap();
-    output.mul(&upstream).unwrap().sum().unwrap().backward().unwrap();
-    let gradients: Vec<_> = inputs.iter().map(|leaf| leaf.grad().unwrap().unwrap()).collect();
-    inputs.iter().try_for_each(Tensor::clear_grad).unwrap();
-    std::iter::once(output).chain(&gradients).map(|tensor| tensor.to_vec().unwrap()).collect()
-}
-
-#[track_caller]
-fn assert_alike(found: &[Vec<f32>], expected: &[Vec<f32>], dtype: DType, what: &str) {
-    let tolerance = match dtype {
-        DType::F32 => 1e-5,
-        DType::F16 => 4e-3,
-        _ => 3e-2,
-    };
-    for (part, (found, expected)) in found.iter().zip(expected).enumerate() {
-        let limit = tolerance * expected.iter().fold(1.0, |most, value| value.abs().max(most));
-        assert_eq!(found.len(), expected.len());
-        for (ours, plain) in found.iter().zip(expected) {
-            assert!((ours - plain).abs() <= limit, "{what} in {dtype:?}, part {part}: {ours} is not {plain}");
-        }
-    }
-}
-
-/// Runs `body` with the kernel, which must take its arguments.
-#[track_caller]
-fn with_kernel<T>(form: Form, what: &str, body: impl FnOnce() -> T) -> T {
-    let (outcome, has_run) = with_only(form, body);
-    assert!(has_run, "the kernel for {form} declined {what}");
-    outcome
+    leaves_on(Device::CPU, shapes, dtype)
 }
 
 #[track_caller]
@@ -65,14 +31,7 @@ fn compare<const N: usize>(
     dtype: DType,
     operation: impl Fn(&[Tensor; N]) -> Result<Tensor>,
 ) {
-    let inputs = leaves(shapes, dtype);
-    let run = || outcome(&inputs, &operation(&inputs).unwrap());
-    let what = format!("{shapes:?} in {dtype:?}");
-    let found = with_kernel(form, &what, run);
-    let runs = kernel_runs(form);
-    let expected = without_kernels(run);
-    assert_eq!(kernel_runs(form), runs, "the plain definition ran the kernel");
-    assert_alike(&found, &expected, dtype, &what);
+    compare_at(form, &leaves(shapes, dtype), dtype, operation);
 }
 
 fn each_width_and_type(check: impl Fn(usize, DType)) {
@@ -86,18 +45,19 @@ fn each_width_and_type(check: impl Fn(usize, DType)) {
     }
 }
 
-fn in_training(body: impl FnOnce(&Pass)) {
+fn accelerator() -> Accelerator {
     let mut settings = Settings::default();
     settings.device = Some(DeviceKind::Cpu);
-    let accelerator = Accelerator::new(settings).unwrap();
-    let builder = accelerator.builder();
-    let unused = builder.parameter("unused", &[], Init::Constant(0.0)).unwrap();
-    let mut run = accelerator.prepare(builder.parameters(), Sgd::new(0.0), Loader::new(vec![()], 1)).unwrap();
-    let loss = |pass: &Pass| {
-        body(pass);
-        Ok(Loss::new(unused.tensor().square()?, 1))
-    };
-    run.backward(loss).unwrap();
+    Accelerator::new(settings).unwrap()
+}
+
+fn in_training(body: impl FnOnce(&Pass)) {
+    in_training_on(&accelerator(), body);
+}
+
+#[test]
+fn a_norm_on_the_residual_stream_agrees() {
+    each_width_and_type(|width, dtype| compare_residual_norms(&accelerator(), [70, width], dtype));
 }
 
 #[test]

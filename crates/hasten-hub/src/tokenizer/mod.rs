@@ -22,6 +22,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 use tokenizers::ModelWrapper;
 use tokenizers::normalizers::Precompiled;
 
@@ -92,6 +93,14 @@ impl Tokenizer {
         "vocab.json",
         "vocab.txt",
     ];
+
+    /// A digest of the files that it was made from, and of any tokens that were added since.
+    pub fn fingerprint(&self) -> String {
+        let mut digest = Sha256::new();
+        self.sources.hash_into(&mut digest);
+        digest.update(format!("{:?}", (self.class, self.added_tokens())));
+        format!("{:x}", digest.finalize())
+    }
 
     /// Loads the tokenizer of a model, downloading all that [`Self::save`] needs.
     pub fn load(files: &ModelFiles) -> Result<Self> {

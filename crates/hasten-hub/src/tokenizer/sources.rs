@@ -5,6 +5,8 @@ use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::thread;
 
+use sha2::{Digest, Sha256};
+
 use super::Tokenizer;
 use super::family::Family;
 use crate::files::{JsonObject, parse_object};
@@ -51,6 +53,13 @@ impl Sources {
 
     pub(super) fn get(&self, name: &str) -> Option<&Source> {
         self.0.get(name)
+    }
+
+    pub(super) fn hash_into(&self, digest: &mut Sha256) {
+        for (name, Source { bytes, .. }) in &self.0 {
+            digest.update(format!("{name} {}\n", bytes.len()));
+            digest.update(bytes);
+        }
     }
 
     pub(super) fn insert(&mut self, name: &'static str, source: Source) {

@@ -1,20 +1,21 @@
 //! Attention of one query for each example, as in decoding. It is bound by reading the keys and values, so the heads
 //! that share them go together, and read them once.
 
-use super::{Attention, ExampleHead, Span, zeros};
-use crate::matrix::aligned_scratch;
-use crate::simd::{Isa, Lanes, dot, vector_starts, with_simd};
-use crate::{MatrixMut, Threads};
+use std::ops::Range;
 
-/// How many keys ahead to prefetch.
-const PREFETCH_KEYS: usize = 8;
+use super::{Attention, ExampleHead, Span, rows, zeros};
+use crate::matrix::aligned_scratch;
+use crate::simd::{Isa, Lanes, vector_starts, with_simd};
+use crate::{Addend, Matmul, Matrix, MatrixMut, Threads};
+
+/// The keys that are prefetched together. A head's part of each is too short for the processor to foresee the next.
+const BLOCK_KEYS: usize = 128;
 
 #[derive(Default)]
 struct Scratch {
     queries: Vec<f32>,
     scores: Vec<f32>,
     sums: Vec<f32>,
-    row: Vec<f32>,
 }
 
 impl Attention<'_> {
@@ -32,38 +33,43 @@ impl Attention<'_> {
     fn decode_group(&self, span: &Span, kv_head: usize, mut output: MatrixMut, scratch: &mut Scratch) {
         let head_dim = self.head_dim();
         let width = output.shape()[1];
-        let first_head = kv_head * width / head_dim;
+        let group_size = width / head_dim;
+        let first_head = kv_head * group_size;
         let shared = self.head(span, first_head);
         let visible = shared.visible_keys(0);
+        let keys = rows(shared.keys, &visible);
+        let values = rows(shared.values, &visible);
+        let blocks = (0..visible.len()).step_by(BLOCK_KEYS).map(|first| first..visible.len().min(first + BLOCK_KEYS));
         let queries = self.queries.part(span.queries.clone(), kv_head * width..(kv_head + 1) * width);
-        let queries = queries.row(0, &mut scratch.queries);
-        let scores = aligned_scratch(&mut scratch.scores, visible.len() * width / head_dim);
-        let sums = zeros(&mut scratch.sums, width);
+        let queries = Matrix::of(queries.row(0, &mut scratch.queries), [group_size, head_dim]);
 
-        with_simd!(|simd| if !visible.is_empty() {
-            for (index, key) in visible.clone().enumerate() {
-                shared.keys.prefetch_row(key + PREFETCH_KEYS);
-                shared.values.prefetch_row(key);
-                let key = shared.keys.row(key, &mut scratch.row);
-                for (head, query) in queries.chunks_exact(head_dim).enumerate() {
-                    scores[head * visible.len() + index] = self.scale * dot(simd, query, key);
-                }
-            }
-            for (head, scores) in scores.chunks_exact_mut(visible.len()).enumerate() {
-                self.head(span, first_head + head).softmax(simd, visible.start, scores);
-            }
-            for (index, key) in visible.clone().enumerate() {
-                let value = shared.values.row(key, &mut scratch.row);
-                for (head, sums) in sums.chunks_exact_mut(head_dim).enumerate() {
-                    let weight = Lanes::splat(simd, scores[head * visible.len() + index]);
-                    for at in vector_starts(simd, head_dim) {
-                        Lanes::load(simd, value, at).mul_add(weight, Lanes::load(simd, sums, at)).store(sums, at);
-                    }
-                }
-            }
-        });
+        let shape = [group_size, visible.len()];
+        let scores = aligned_scratch(&mut scratch.scores, shape[0] * shape[1]);
+        let mut unwritten = MatrixMut::of(scores, shape);
+        for block in blocks.clone() {
+            let matmul = Matmul::new(queries, prefetched(keys, &block).transposed());
+            Matmul { scale: self.scale, ..matmul }.write(Threads::ONE, unwritten.take_columns(block.len()));
+        }
+        for (head, scores) in scores.chunks_exact_mut(shape[1].max(1)).enumerate() {
+            with_simd!(|simd| self.head(span, first_head + head).softmax(simd, visible.start, scores));
+        }
+
+        let sums = zeros(&mut scratch.sums, width);
+        for block in blocks {
+            let weights = Matrix::of(scores, shape).part(0..group_size, block.clone());
+            let matmul = Matmul { addend: Addend::Output, ..Matmul::new(weights, prefetched(values, &block)) };
+            matmul.write(Threads::ONE, MatrixMut::of(sums, [group_size, head_dim]));
+        }
         output.set(sums);
     }
+}
+
+fn prefetched<'a>(matrix: Matrix<'a>, block: &Range<usize>) -> Matrix<'a> {
+    let part = rows(matrix, block);
+    for row in 0..block.len() {
+        part.prefetch_row(row);
+    }
+    part
 }
 
 impl ExampleHead<'_> {

@@ -125,9 +125,9 @@ fn accumulate_block<S: Isa, P: Product>(
             let band = matmul.left.part(first..rows.min(first + BAND), inner.clone());
             let band_pairs = Pairs::of_left(band);
             let (left, left_steps) = if P::DEPTH == 1 {
-                pack_left(&band, &mut scratch.left, &mut scratch.rows[0])
+                pack_left(simd, &band, &mut scratch.left, &mut scratch.rows[0])
             } else {
-                pack_left(&band_pairs, &mut scratch.left, &mut scratch.rows[0])
+                pack_left(simd, &band_pairs, &mut scratch.left, &mut scratch.rows[0])
             };
             for row in (first..rows.min(first + BAND)).step_by(microkernel::ROWS) {
                 for column in (0..columns).step_by(tile_columns) {
@@ -150,7 +150,12 @@ fn accumulate_block<S: Isa, P: Product>(
 
 /// A band of the left operand, with the strides of its rows and columns.
 #[inline(always)]
-fn pack_left<'a>(band: &'a impl Words, copy: &'a mut Vec<f32>, row: &mut Vec<f32>) -> (&'a [f32], [usize; 2]) {
+fn pack_left<'a, S: Isa>(
+    simd: S,
+    band: &'a impl Words,
+    copy: &'a mut Vec<f32>,
+    row: &mut Vec<f32>,
+) -> (&'a [f32], [usize; 2]) {
     let [rows, columns] = band.extent();
     let (values, stride) = match band.in_place() {
         // Stored rows that lie far apart would each take a page, and evict each other.
@@ -161,7 +166,7 @@ fn pack_left<'a>(band: &'a impl Words, copy: &'a mut Vec<f32>, row: &mut Vec<f32
             let values = aligned_scratch(copy, rows * stride + BLOCK);
             for index in 0..rows {
                 band.prefetch_row(index + PREFETCH_ROWS);
-                band.write_row(index, &mut values[index * stride..][..columns.next_multiple_of(BLOCK)], row);
+                band.write_row(simd, index, &mut values[index * stride..][..columns.next_multiple_of(BLOCK)], row);
             }
             (&*values, stride)
         }
@@ -189,9 +194,11 @@ fn prepare_right<'a, S: Isa>(
         return (values, tile_columns, stride);
     }
     let step = tile_columns.min(columns.next_multiple_of(2 * SQUARE));
-    let panels = aligned_scratch(panels, depth * columns.next_multiple_of(step));
-    pack_right(simd, right, step, panels, scratch);
-    (panels, depth * step, step)
+    // One more cache line, or the panels that are written in turn would evict each other.
+    let panel_length = depth * step + 2 * SQUARE;
+    let panels = aligned_scratch(panels, panel_length * columns.div_ceil(step));
+    pack_right(simd, right, [step, panel_length], panels, scratch);
+    (panels, panel_length, step)
 }
 
 #[inline(always)]
@@ -205,7 +212,7 @@ fn shape_of(words: &impl Words) -> [usize; 2] {
 fn pack_right<S: Isa>(
     simd: S,
     right: &impl Words,
-    tile_columns: usize,
+    [tile_columns, panel_length]: [usize; 2],
     panels: &mut [f32],
     scratch: &mut [Vec<f32>; 2 * SQUARE],
 ) {
@@ -215,7 +222,7 @@ fn pack_right<S: Isa>(
             right.prefetch_row(index + PREFETCH_ROWS);
             let row = right.row(index, &mut scratch[0]);
             for (panel, part) in row.chunks(tile_columns).enumerate() {
-                let place = &mut panels[(panel * depth + index) * tile_columns..][..tile_columns];
+                let place = &mut panels[panel * panel_length + index * tile_columns..][..tile_columns];
                 for at in vector_starts(simd, part.len()) {
                     Lanes::load(simd, part, at).store(place, at);
                 }
@@ -231,7 +238,7 @@ fn pack_right<S: Isa>(
             right.prefetch_row(index + group);
             *row = right.row(index, scratch);
         }
-        let panel = &mut panels[first / tile_columns * depth * tile_columns..][..depth * tile_columns];
+        let panel = &mut panels[first / tile_columns * panel_length..][..depth * tile_columns];
         let squared = if group < SQUARE { 0 } else { depth / SQUARE * SQUARE };
         for at in (0..squared).step_by(SQUARE) {
             for (half, rows) in rows[..group].as_chunks::<SQUARE>().0.iter().enumerate() {

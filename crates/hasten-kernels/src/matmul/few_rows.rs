@@ -63,15 +63,15 @@ fn multiply_with<C: Codec, P: Product>(codec: C, left: &impl Words, matmul: &Mat
     let sums = aligned_scratch(&mut scratch.sums, rows * columns);
     let has_spare_registers = with_simd!(|simd| {
         for block in inputs.iter_mut() {
-            codec.arrange(simd, block);
+            codec.arrange(block);
         }
         register_count(simd) >= 32
     });
     let work = Work { codec, inputs, blocks: padded_depth / BLOCK, weights: &matmul.right };
-    if rows <= 2 || has_spare_registers {
+    if rows == 1 || has_spare_registers {
         work.in_streams::<P, 4>(sums);
     } else {
-        work.in_streams::<P, 3>(sums);
+        work.in_streams::<P, 2>(sums);
     }
 
     for (row, sums) in sums.chunks_exact(columns).enumerate() {
@@ -189,10 +189,10 @@ impl<C: Codec> Work<'_, C> {
     ) {
         let simd = sums[0][0].0;
         for vector in 0..BLOCK / S::F32_LANES {
-            let at = vector * S::F32_LANES;
+            let at = C::arranged_start::<S>(vector);
             let mut weights = sums[0];
             for stream in 0..STREAMS {
-                weights[stream] = self.codec.decode_arranged(simd, blocks[stream], at);
+                weights[stream] = self.codec.decode_arranged(simd, blocks[stream], vector);
             }
             for row in 0..ROWS {
                 let input = Lanes::load(simd, &inputs[row][index], at);

@@ -2,7 +2,7 @@
 
 use crate::format::BLOCK;
 use crate::matrix::aligned_scratch;
-use crate::simd::with_simd;
+use crate::simd::{Isa, Lanes, vector_starts, with_simd};
 use crate::{Float, Format, Matrix};
 
 pub(super) trait Words {
@@ -21,9 +21,16 @@ pub(super) trait Words {
 
     /// Writes a stored row at the start of `words`, which has room for whole blocks.
     #[inline(always)]
-    fn write_row(&self, row: usize, words: &mut [f32], scratch: &mut Vec<f32>) {
-        let row = self.row(row, scratch);
-        words[..row.len()].copy_from_slice(row);
+    fn write_row<S: Isa>(&self, simd: S, row: usize, words: &mut [f32], scratch: &mut Vec<f32>) {
+        copy(simd, self.row(row, scratch), words);
+    }
+}
+
+/// The rows are too short for a call of `memcpy`.
+#[inline(always)]
+fn copy<S: Isa>(simd: S, row: &[f32], words: &mut [f32]) {
+    for at in vector_starts(simd, row.len()) {
+        Lanes::load(simd, row, at).store(words, at);
     }
 }
 
@@ -54,12 +61,11 @@ impl Words for Matrix<'_> {
     }
 
     #[inline(always)]
-    fn write_row(&self, row: usize, words: &mut [f32], scratch: &mut Vec<f32>) {
+    fn write_row<S: Isa>(&self, simd: S, row: usize, words: &mut [f32], scratch: &mut Vec<f32>) {
         if Matrix::in_place(self).is_none() && self.leading_columns() == 0 {
             return self.convert_row(row, words);
         }
-        let row = Matrix::row(self, row, scratch);
-        words[..row.len()].copy_from_slice(row);
+        copy(simd, Matrix::row(self, row, scratch), words);
     }
 }
 

@@ -43,7 +43,7 @@ fn a_wrapped_text_models_end_token_stands_in_for_a_generation_config() {
 }
 
 #[test]
-fn the_cache_grows_and_a_text_stops_at_the_last_position() {
+fn a_text_stops_at_the_last_position() {
     let (model, mut options) = open("gpt2", &json!({ "repetition_penalty": 3.0 }));
     options.max_new_tokens = 300;
     options.min_new_tokens = Some(300);
@@ -72,4 +72,24 @@ fn sampling_follows_the_narrowed_distribution_whatever_the_batch() {
     assert!(weights[..kept].iter().all(|(token, weight)| (share(*token) - weight / mass(kept)).abs() < 0.04));
     options.first_prompt = 100;
     assert_eq!(generate(&model, &vec![vec![3, 9]; 20], &options), drawn[100..120]);
+}
+
+#[test]
+fn sampling_from_the_whole_vocabulary_follows_the_softmax() {
+    let (model, mut options) = open("llama3", &json!({ "do_sample": true, "temperature": 0.3, "top_k": 0 }));
+    options.max_new_tokens = 1;
+    options.num_return_sequences = 4000;
+    let logits = accelerator().evaluate(|pass| model.logits(pass, &[Example::new(vec![3, 9], vec![0])])).unwrap();
+    let drawn = generate(&model, &[vec![3, 9]], &options);
+    for (token, probability) in (0..).zip(values(&logits.scale(1.0 / 0.3).unwrap().softmax(1).unwrap())) {
+        let share = drawn.iter().filter(|output| output[0] == token).count() as f32 / 4000.0;
+        assert!((share - probability).abs() < 0.025, "token {token}: {share} for {probability}");
+    }
+}
+
+#[test]
+fn samples_need_a_temperature() {
+    let (_, mut options) = open("llama3", &json!({}));
+    options.num_return_sequences = 2;
+    assert!(options.check().unwrap_err().to_string().contains("temperature above 0"));
 }

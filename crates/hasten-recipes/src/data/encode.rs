@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use hasten::refuse;
 use hasten_models::{Example, Label, Pretrained, Quoter, Side, Token, Tokenizer, hub_error, unquoted, without_quotes};
+use serde::{Deserialize, Serialize};
 
 use super::Reading;
 use super::chat::{Chat, Passage};
@@ -15,7 +16,7 @@ use super::shape::Content;
 use crate::describe_with_flags;
 
 /// What became of one record.
-#[derive(Default)]
+#[derive(Default, Deserialize, PartialEq, Serialize)]
 pub(super) struct Encoded {
     /// Empty if the record has nothing to train on.
     pub(super) examples: Vec<Example>,

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::advice::{FileFlag, explain_error, explain_notice};
 use super::encode::Encoded;
+use super::token_cache::TokenCache;
 use crate::finetune::announce::say;
 
 const ROWS_PER_CHUNK: usize = 1024;
@@ -75,7 +76,8 @@ impl DataFile {
         Ok(self.chunk.iter().filter_map(|row| row.record.as_ref().ok()))
     }
 
-    fn fill_chunk(&mut self) -> Result<()> {
+    /// Gives whether the chunk is full.
+    fn fill_chunk(&mut self) -> Result<bool> {
         let bytes_of = |row: &Row| row.record.iter().flat_map(Record::values).map(text_bytes).sum::<usize>();
         let mut bytes: usize = self.chunk.iter().map(bytes_of).sum();
         while self.chunk.len() < ROWS_PER_CHUNK
@@ -85,7 +87,7 @@ impl DataFile {
             bytes += bytes_of(&row);
             self.chunk.push(row);
         }
-        Ok(())
+        Ok(self.chunk.len() >= ROWS_PER_CHUNK || bytes >= BYTES_PER_CHUNK)
     }
 
     /// Refuses the file for a problem of its first record.
@@ -99,23 +101,27 @@ impl DataFile {
     /// Gives `take` what `encode` makes of each row, in order. The file is refused if either fails on any row.
     pub(super) fn for_each(
         mut self,
+        mut cache: Option<&mut TokenCache>,
         encode: impl Fn(&Place, &Record) -> Result<Encoded, String> + Sync,
         mut take: impl FnMut(&Place, Encoded) -> Result<Result<(), String>>,
     ) -> Result<()> {
         let mut problems = Vec::new();
         while problems.len() <= PROBLEMS_SHOWN {
-            self.fill_chunk()?;
-            if self.chunk.is_empty() {
+            let is_full = self.fill_chunk()?;
+            let rows = std::mem::take(&mut self.chunk);
+            if rows.is_empty() {
                 break;
             }
-            let encode = |Row { place, record }| {
-                let outcome = match record {
-                    Ok(record) => encode(&place, &record),
-                    Err(error) => Err(error.to_string()),
-                };
-                (place, outcome)
+            let encode_row = |Row { place, record }: &Row| match record {
+                Ok(record) => encode(place, record),
+                Err(error) => Err(error.to_string()),
             };
-            for (place, outcome) in self.chunk.par_drain(..).map(encode).collect::<Vec<_>>() {
+            let outcomes = match &mut cache {
+                // Less than a chunk takes no time, so a small file leaves nothing behind.
+                Some(cache) if is_full => cache.encode(&rows, encode_row),
+                _ => rows.par_iter().map(encode_row).collect(),
+            };
+            for (Row { place, .. }, outcome) in rows.into_iter().zip(outcomes) {
                 let outcome = match outcome {
                     Ok(encoded) => take(&place, encoded)?,
                     Err(problem) => Err(problem),

@@ -61,6 +61,9 @@ pub(crate) struct DataFlags {
     /// The longest example. Longer documents are split, and other records cut [default: the model's, at most 2048]
     #[arg(long, value_name = "TOKENS", value_parser = whole::<2>, help_heading = "Data")]
     pub(crate) max_length: Option<usize>,
+    /// Whether a large file's tokens are kept in hasten's cache for a week, so that the next start is quick [default: true]
+    #[arg(long, action = ArgAction::Set, help_heading = "Data")]
+    cache_tokens: Option<bool>,
 }
 
 /// How rows become examples.
@@ -71,6 +74,7 @@ pub(crate) struct Reading {
     /// The time that a template is told, so that one with today's date gives a resumed run the same tokens.
     pub(crate) started: SystemTime,
     pub(super) plain_template: ChatTemplate,
+    pub(super) caches_tokens: bool,
 }
 
 /// The value is JSON if it can be. Python's `True`, `False` and `None` count too.
@@ -183,7 +187,13 @@ impl DataFlags {
         self.set_chat_options(model, &mut usage)?;
         let own = model.max_length().unwrap_or(LONGEST_DEFAULT).clamp(2, LONGEST_DEFAULT);
         let max_length = self.max_length.unwrap_or(own);
-        Ok(Reading { usage, max_length, started: SystemTime::now(), plain_template: plain_template(model) })
+        Ok(Reading {
+            usage,
+            max_length,
+            started: SystemTime::now(),
+            plain_template: plain_template(model),
+            caches_tokens: self.cache_tokens.unwrap_or(true),
+        })
     }
 
     fn set_chat_options(&self, model: &Pretrained, usage: &mut Usage) -> Result<()> {

@@ -42,7 +42,7 @@ impl<'a> Losses<'a> {
     pub(super) fn find(&self, texts: &[impl AsRef<str>], encoded: &mut Encoded) {
         for (whitespace, name) in &self.flattened {
             if texts.iter().any(|text| text.as_ref().trim().contains(whitespace)) {
-                encoded.remarks.insert(Remark::Flattened(name));
+                encoded.remarks.insert(Remark::Flattened((*name).to_owned()));
             }
         }
         let Some((unknown, spelling)) = &self.unknown_token else { return };

@@ -15,6 +15,7 @@ pub(crate) mod remarks;
 mod shape;
 mod store;
 mod survey;
+mod token_cache;
 mod unused;
 
 use hasten::{Dataset, Error, Result, refuse};
@@ -33,6 +34,7 @@ use self::labels::Seen;
 use self::shape::{Content, Shape};
 pub(crate) use self::store::Examples;
 pub(crate) use self::survey::{Counts, Survey};
+use self::token_cache::TokenCache;
 use self::unused::Used;
 use crate::finetune::announce::say;
 
@@ -75,6 +77,7 @@ impl DataFile {
         let mut survey = Survey::default();
         let mut writer = store::Writer::new()?;
         let mut seen = if model.is_classifier() { Some(Seen::new(labels)) } else { None };
+        let keeps_texts = is_scored || model.is_classifier();
         let encode = |place: &Place, record: &Record| {
             if !is_named {
                 shape.check_is_supervised(record)?;
@@ -85,9 +88,14 @@ impl DataFile {
                 other => encoder.encode(other)?,
             };
             used.remark_on_others(record, &context, &mut row.remarks);
+            if !keeps_texts {
+                row.texts = Default::default();
+            }
             Ok(row)
         };
-        self.for_each(encode, |place, encoded| {
+        let choices = format!("{:?}", (&shape, is_chat, keeps_texts));
+        let mut cache = TokenCache::new(model, reading, &choices);
+        self.for_each(Some(&mut cache), encode, |place, encoded| {
             for example in &encoded.examples {
                 let Some(seen) = &mut seen else {
                     writer.push(example, "")?;
@@ -102,6 +110,7 @@ impl DataFile {
             survey.add_record(place, encoded, is_scored);
             Ok(Ok(()))
         })?;
+        cache.announce(&name);
         let mut examples = writer.finish(None)?;
         if let Some(seen) = seen {
             examples = keep_labelled(&examples, seen.settle()?, &mut survey)?;

@@ -47,6 +47,7 @@ impl Prompts<'_> {
                 take(encoder.prompt(content, is_raw).or_else(|problem| refuse!("the prompt {problem}"))?);
             }
             Self::File(file) => file.for_each(
+                None,
                 |_, record| match prompt(record, usages, is_classifier)? {
                     Content::Text(text) if text.trim().is_empty() => Ok(Encoded::default()),
                     Content::Text(text) if is_chat => {

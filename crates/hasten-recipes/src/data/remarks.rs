@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hasten_data::counted;
+use serde::{Deserialize, Serialize};
 
 use crate::finetune::announce::say;
 
@@ -10,7 +11,7 @@ use crate::finetune::announce::say;
 const MOST_KINDS: usize = 200;
 pub(crate) const MOST_NAMED: usize = 12;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(crate) enum Remark {
     /// The chat template leaves this part of the record out.
     Unshown(Unshown),
@@ -24,7 +25,7 @@ pub(crate) enum Remark {
     /// A column that bears on what the record means, and is not used.
     MeaningfulColumn(String),
     /// Whitespace of this kind, which the tokenizer turns into one space.
-    Flattened(&'static str),
+    Flattened(String),
     UnknownCharacter(char),
     /// Any other column that is not used.
     Column(String),
@@ -32,7 +33,7 @@ pub(crate) enum Remark {
     Quoted,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(crate) enum Unshown {
     System,
     UserText,

@@ -60,6 +60,7 @@ impl MicroBatches {
     pub(super) fn loader(&self, plan: &TrainingPlan, examples: Examples) -> Loader<Examples> {
         let mut loader = Loader::new(examples, plan.hyperparameters.batch_size)
             .shuffle(!plan.flags.no_shuffle)
+            .prefetch(true)
             .balance(Example::tokens);
         if plan.pretrained.implementation().model_impl() == ModelImpl::Transformers {
             let is_on_host = plan.accelerator.device().device() == Device::CPU;

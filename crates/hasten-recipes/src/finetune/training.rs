@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use hasten::{Checkpoints, Error, Result, Run};
+use hasten::{Checkpoints, Error, PendingSave, Result, Run};
 use hasten_models::Model;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,8 @@ pub(super) struct Trainer<'a> {
     output: &'a mut Output,
     /// `None` if the machines share no folder for checkpoints.
     checkpoints: Option<Checkpoints>,
+    /// The checkpoint that is being written beside the steps.
+    pending_save: Option<PendingSave>,
     scoring: Option<PeriodicScoring<'a>>,
     signals: Signals,
     /// Only rank 0 has a logger, once training has begun.
@@ -53,6 +55,7 @@ pub(super) struct TrainedRun {
 struct Status {
     signal: Option<i32>,
     is_time_to_save: bool,
+    is_checkpoint_written: bool,
     peak_memory: Option<u64>,
 }
 
@@ -72,7 +75,7 @@ impl<'a> Trainer<'a> {
         scoring: Option<PeriodicScoring<'a>>,
         signals: Signals,
     ) -> Self {
-        Self { plan, model, output, checkpoints, scoring, signals, logger: None }
+        Self { plan, model, output, checkpoints, pending_save: None, scoring, signals, logger: None }
     }
 
     /// Trains to the last step. The last scoring is left until the model has been saved.
@@ -85,13 +88,38 @@ impl<'a> Trainer<'a> {
             return Err(self.save_and_stop(run, signal));
         }
 
+        let outcome = self.run_steps(run, profile.as_ref());
+        // After any other error some ranks may be elsewhere, and would never answer.
+        let is_alone = self.plan.accelerator.group().size() == 1;
+        if is_alone || matches!(outcome, Ok(_) | Err(Error::NotFinite { .. })) {
+            self.finish_pending_save()?;
+        }
+        let last_finite_loss = outcome?;
+        run.check_weights()?;
+
+        let record = SavedRun {
+            stage: Stage::Saved,
+            settings: run.description(),
+            started: self.plan.started,
+            checkpoint: self.output.newest_checkpoint(),
+            loss: last_finite_loss,
+            skipped_steps: run.steps_skipped(),
+            seconds: clock.elapsed().as_secs_f64(),
+            held_out: None,
+            scores: Vec::new(),
+        };
+        Ok(TrainedRun { record, logger: self.logger })
+    }
+
+    /// Gives the last loss that was finite.
+    fn run_steps(&mut self, run: &mut Run<Examples>, profile: Option<&StepProfile>) -> Result<Option<f64>> {
         let mut last_finite_loss = self.logger.as_ref().and_then(|logger| logger.earlier_loss);
         let mut last_save = Instant::now();
         while let Some(batch) = run.next_batch()? {
             // Forward, backward and the optimizer's update.
             let step_number = run.steps_done() + 1;
             let mut run_step = || run.step(&batch, |pass, examples| self.model.loss(pass, examples));
-            let step = match &profile {
+            let step = match profile {
                 Some(profile) if profile.step == step_number => profile.trace(run_step)?,
                 _ => run_step()?,
             };
@@ -102,6 +130,9 @@ impl<'a> Trainer<'a> {
             let status = self.all_gather_status(step.number, last_save)?;
             if let Some(logger) = &mut self.logger {
                 logger.log_step(&step, status.peak_memory, self.plan.accelerator.device());
+            }
+            if status.is_checkpoint_written {
+                self.finish_pending_save()?;
             }
 
             // After the last step there is nothing to stop: the model itself is about to be saved, and then scored.
@@ -124,20 +155,7 @@ impl<'a> Trainer<'a> {
                 last_save = Instant::now();
             }
         }
-        run.check_weights()?;
-
-        let record = SavedRun {
-            stage: Stage::Saved,
-            settings: run.description(),
-            started: self.plan.started,
-            checkpoint: self.output.newest_checkpoint(),
-            loss: last_finite_loss,
-            skipped_steps: run.steps_skipped(),
-            seconds: clock.elapsed().as_secs_f64(),
-            held_out: None,
-            scores: Vec::new(),
-        };
-        Ok(TrainedRun { record, logger: self.logger })
+        Ok(last_finite_loss)
     }
 
     fn start_profiler(&self, run: &Run<Examples>) -> Result<Option<StepProfile>> {
@@ -159,12 +177,13 @@ impl<'a> Trainer<'a> {
         Ok(())
     }
 
-    /// The status of the whole job: any rank's signal, rank 0's clock, and the highest peak of memory.
+    /// The status of the whole job: any rank's signal, rank 0's clock, the slowest disk, and the highest peak of memory.
     fn all_gather_status(&self, step: usize, last_save: Instant) -> Result<Status> {
         let accelerator = &self.plan.accelerator;
         let local = Status {
             signal: self.signals.caught(),
             is_time_to_save: last_save.elapsed() >= SAVE_INTERVAL,
+            is_checkpoint_written: self.pending_save.as_ref().is_none_or(PendingSave::is_written),
             peak_memory: accelerator.device().peak_memory()?,
         };
         let operation = format!("the check for a stop after step {step}");
@@ -172,6 +191,7 @@ impl<'a> Trainer<'a> {
         Ok(Status {
             signal: by_rank.iter().find_map(|status| status.signal),
             is_time_to_save: by_rank[0].is_time_to_save,
+            is_checkpoint_written: by_rank.iter().all(|status| status.is_checkpoint_written),
             peak_memory: by_rank.iter().filter_map(|status| status.peak_memory).max(),
         })
     }
@@ -213,10 +233,37 @@ impl<'a> Trainer<'a> {
         Ok(None)
     }
 
-    /// A checkpoint that cannot be written is no reason to lose a run.
+    /// Starts a checkpoint, which is written while training goes on. That of the last step has nothing to go beside.
     fn save_and_go_on(&mut self, run: &Run<Examples>) -> Result<()> {
+        self.finish_pending_save()?;
         let step = run.steps_done();
-        let outcome = self.save_checkpoint(run)?;
+        let failed_or_saved = if step == run.total_steps() {
+            self.with_checkpoints(step, |checkpoints| checkpoints.save(run))
+        } else {
+            match self.with_checkpoints(step, |checkpoints| checkpoints.start_save(run)) {
+                Ok(pending) => {
+                    self.pending_save = pending;
+                    return Ok(());
+                }
+                Err(error) => Err(error),
+            }
+        };
+        self.report_checkpoint(step, failed_or_saved)
+    }
+
+    /// Waits for the checkpoint that is being written, if any.
+    fn finish_pending_save(&mut self) -> Result<()> {
+        let (Some(pending), Some(checkpoints)) = (self.pending_save.take(), &mut self.checkpoints) else {
+            return Ok(());
+        };
+        let step = pending.step();
+        let saved = checkpoints.finish_save(pending);
+        self.report_checkpoint(step, saved.map(Some))
+    }
+
+    /// A checkpoint that cannot be written is no reason to lose a run.
+    fn report_checkpoint(&self, step: usize, saved: Result<Option<PathBuf>>) -> Result<()> {
+        let outcome = self.outcome_of(saved)?;
         let description = outcome.describe(step);
         match outcome {
             CheckpointOutcome::Saved(_) => self.note(format_args!("Saved step {step}: {description}")),
@@ -229,7 +276,11 @@ impl<'a> Trainer<'a> {
     /// Gives the error that ends the run, which is [`Error::Interrupted`] only if the run can be resumed from here.
     fn save_and_stop(&mut self, run: &Run<Examples>, signal: i32) -> Error {
         let step = run.steps_done();
-        let outcome = match self.save_checkpoint(run) {
+        if let Err(fatal) = self.finish_pending_save() {
+            return fatal;
+        }
+        let saved = self.with_checkpoints(step, |checkpoints| checkpoints.save(run));
+        let outcome = match self.outcome_of(saved) {
             Ok(outcome) => outcome,
             Err(fatal) => return fatal,
         };
@@ -248,8 +299,8 @@ impl<'a> Trainer<'a> {
     }
 
     /// Fails only if training could not go on either.
-    fn save_checkpoint(&mut self, run: &Run<Examples>) -> Result<CheckpointOutcome> {
-        match self.write_checkpoint(run) {
+    fn outcome_of(&self, saved: Result<Option<PathBuf>>) -> Result<CheckpointOutcome> {
+        match saved {
             Ok(Some(folder)) => {
                 self.output.remove_previous_checkpoints();
                 Ok(CheckpointOutcome::Saved(folder))
@@ -260,17 +311,21 @@ impl<'a> Trainer<'a> {
         }
     }
 
-    /// Gives the checkpoint's folder, or `None` if the run has no checkpoints.
-    fn write_checkpoint(&mut self, run: &Run<Examples>) -> Result<Option<PathBuf>> {
+    /// Makes the output folder ready for a checkpoint of this step, and calls `save`. `None` if the run has no checkpoints.
+    fn with_checkpoints<T>(
+        &mut self,
+        step: usize,
+        save: impl FnOnce(&mut Checkpoints) -> Result<T>,
+    ) -> Result<Option<T>> {
         if self.output.replace_if_lost()? && self.checkpoints.is_some() {
             let folder = self.output.folder().join(CHECKPOINTS);
             self.checkpoints = Some(Checkpoints::new(folder).keep(self.plan.flags.keep_checkpoints));
         }
         if let Some(logger) = &mut self.logger {
-            logger.flush(self.output, run.steps_done());
+            logger.flush(self.output, step);
         }
         let Some(checkpoints) = &mut self.checkpoints else { return Ok(None) };
-        Ok(Some(checkpoints.save(run)?))
+        save(checkpoints).map(Some)
     }
 
     /// Prints a line above rank 0's progress bar.

@@ -122,6 +122,10 @@ impl Setup {
         compile::cached(self, part, &installation.found)
     }
 
+    pub(crate) fn is_sanitized(&self) -> bool {
+        self.sanitizers.is_some()
+    }
+
     pub(crate) fn compile_kernel_for_host(&self, source: &str, name: &str) -> Result<PathBuf> {
         compile::kernel_for_host(self, source, name)
     }

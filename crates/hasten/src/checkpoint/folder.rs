@@ -8,7 +8,6 @@ use hasten_torch::note;
 use super::contents::{Contents, has_only_checkpoint_files, is_checkpoint, move_checkpoint};
 use super::manifest::Manifest;
 use super::read::Checkpoint;
-use super::write::StateDict;
 use crate::{Error, Group, Result, refuse};
 
 const STAGING: &str = ".saving";
@@ -115,53 +114,40 @@ impl Checkpoints {
         Checkpoint::newest(&self.folder, world, &mut self.damaged)
     }
 
-    /// Has each rank write its part of step `step`, and then makes the whole appear at once. Gives its folder.
-    ///
-    /// This is the only way that a checkpoint is written. `contents` may fail on some ranks alone.
-    pub(crate) fn write(&mut self, world: &Group, step: usize, contents: Result<StateDict>) -> Result<PathBuf> {
-        let outcome = self.stage_and_commit(world, step, contents);
-        if outcome.is_ok() {
-            self.damaged.retain(|damaged| *damaged != step);
-        }
-        if world.is_main() {
-            let mut tidied = self.remove(&self.folder.join(STAGING));
-            if tidied.is_ok() && outcome.is_ok() {
-                tidied = self.prune(step);
-            }
-            if let Err(error) = tidied {
-                note(format_args!("Warning: an old checkpoint is left: {error}"));
-            }
-        }
-        outcome?;
-        Ok(path_of(&self.folder, step))
+    pub(super) fn staging(&self) -> PathBuf {
+        self.folder.join(STAGING)
     }
 
-    fn stage_and_commit(&self, world: &Group, step: usize, contents: Result<StateDict>) -> Result<()> {
-        const STAGE: &str = "saving a checkpoint";
-        world.run_on_main(STAGE, || self.prepare(step))?;
-
-        let staging = self.folder.join(STAGING);
-        let written = contents.and_then(|contents| {
-            if !staging.is_dir() {
-                return Err(self.unshared());
-            }
-            let file = contents.write_rank_file(&staging, world.rank())?;
-            Ok((contents, file))
-        });
-        let (contents, own_file) = world.agree(STAGE, written)?;
-        let files = world.all_gather_object(STAGE, &own_file)?;
-
-        world.run_on_main(STAGE, || self.commit(&contents.into_manifest(files), step))
+    pub(super) fn place_of(&self, step: usize) -> PathBuf {
+        path_of(&self.folder, step)
     }
 
-    fn unshared(&self) -> Error {
+    /// A new checkpoint of this step has taken the place of any damaged one.
+    pub(super) fn forget_damage(&mut self, step: usize) {
+        self.damaged.retain(|damaged| *damaged != step);
+    }
+
+    /// Removes what a save has left, and after a success the checkpoints that are no longer kept. Only rank 0 calls it.
+    pub(super) fn tidy(&self, saved_step: Option<usize>) {
+        let mut tidied = self.remove(&self.staging());
+        if tidied.is_ok()
+            && let Some(step) = saved_step
+        {
+            tidied = self.prune(step);
+        }
+        if let Err(error) = tidied {
+            note(format_args!("Warning: an old checkpoint is left: {error}"));
+        }
+    }
+
+    pub(super) fn unshared(&self) -> Error {
         Error::refused(format!(
             "{} is not the folder that rank 0 sees. Use a file system that all machines share.",
             self.folder.display()
         ))
     }
 
-    fn prepare(&self, step: usize) -> Result<()> {
+    pub(super) fn prepare(&self, step: usize) -> Result<()> {
         if let Some(later) = self.steps()?.into_iter().rfind(|other| *other > step && !self.damaged.contains(other)) {
             refuse!(
                 "{} is further on than this run, which is at step {step}. Resume from it, or save to another folder.",
@@ -173,7 +159,7 @@ impl Checkpoints {
         Ok(sync(&self.folder.join(".."))?)
     }
 
-    fn commit(&self, manifest: &Manifest, step: usize) -> Result<()> {
+    pub(super) fn commit(&self, manifest: &Manifest, step: usize) -> Result<()> {
         let staging = self.folder.join(STAGING);
         let place = path_of(&self.folder, step);
         if !manifest.files.iter().all(|file| staging.join(&file.name).exists()) {

@@ -125,6 +125,10 @@ impl FileEntry {
         Ok(Self { name, bytes, sha256: format!("{:x}", digest.finalize()) })
     }
 
+    pub(super) fn of_contents(name: String, contents: &[u8]) -> Self {
+        Self { name, bytes: contents.len() as u64, sha256: format!("{:x}", Sha256::digest(contents)) }
+    }
+
     pub(super) fn verify(&self, folder: &Path) -> Result<(), Fault> {
         let Self { name, bytes, .. } = self;
         let found = Self::of(folder, name.clone()).map_err(|error| unreadable(name, &error))?;

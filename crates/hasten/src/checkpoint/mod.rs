@@ -6,4 +6,5 @@ pub(crate) mod contents;
 pub(crate) mod folder;
 pub(crate) mod manifest;
 pub(crate) mod read;
+pub(crate) mod saving;
 pub(crate) mod write;

@@ -1,10 +1,9 @@
-//! From a rank's tensors to its file of a checkpoint, and the manifest. `read.rs` is the reverse.
+//! From a rank's tensors to those of its file, and the manifest. `read.rs` is the reverse.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use super::manifest::{FileEntry, Grid, Manifest, ParameterEntry, Progress, file_name};
-use crate::{Result, Tensor, save_tensors};
+use super::manifest::{Grid, Manifest, ParameterEntry, Progress};
+use crate::{Result, Tensor};
 
 /// The [kind](ShardedTensor::kind) of a parameter's own value.
 pub(crate) const WEIGHT: &str = "weight";
@@ -55,21 +54,21 @@ impl ShardedTensor {
 }
 
 impl StateDict {
-    /// Writes this rank's file, and reads it back for its checksum.
-    pub(super) fn write_rank_file(&self, folder: &Path, rank: usize) -> Result<FileEntry> {
+    /// The tensors of this rank's file.
+    pub(super) fn rank_tensors(&self, rank: usize) -> Result<Vec<(String, Tensor)>> {
         let mut tensors = self.per_rank.clone();
         for tensor in &self.sharded {
             if let Some(part) = tensor.stored_part(self.grid, rank)? {
                 tensors.push((format!("{}/{}", tensor.kind, tensor.parameter.name), part));
             }
         }
-        save_tensors(folder.join(file_name(rank)), tensors)?;
-        Ok(FileEntry::of(folder, file_name(rank))?)
+        Ok(tensors)
     }
 
-    pub(super) fn into_manifest(self, files: Vec<FileEntry>) -> Manifest {
+    /// It lists no files yet.
+    pub(super) fn into_manifest(self) -> Manifest {
         let Self { progress, identity, settings, notes, grid, sharded, .. } = self;
         let parameters = sharded.into_iter().filter(|tensor| tensor.kind == WEIGHT).map(|tensor| tensor.parameter);
-        Manifest { progress, identity, settings, notes, grid, parameters: parameters.collect(), files }
+        Manifest { progress, identity, settings, notes, grid, parameters: parameters.collect(), files: Vec::new() }
     }
 }

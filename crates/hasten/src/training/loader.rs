@@ -41,6 +41,7 @@ pub struct Loader<D: Dataset> {
     pub(super) dataset: D,
     pub(super) batch_size: usize,
     pub(super) shuffle: bool,
+    pub(super) prefetches: bool,
     epochs: usize,
     max_steps: Option<usize>,
     pub(super) budget: Budget,
@@ -79,6 +80,7 @@ impl<D: Dataset> Loader<D> {
             dataset,
             batch_size,
             shuffle: true,
+            prefetches: false,
             epochs: 1,
             max_steps: None,
             budget: Budget::Examples(usize::MAX),
@@ -91,6 +93,14 @@ impl<D: Dataset> Loader<D> {
     #[must_use]
     pub fn shuffle(self, shuffle: bool) -> Self {
         Self { shuffle, ..self }
+    }
+
+    /// Makes each batch during the step before it, while the device is busy with that step's backward pass.
+    ///
+    /// The dataset must then give the same examples whenever it is asked, or a resumed run would get others.
+    #[must_use]
+    pub fn prefetch(self, prefetches: bool) -> Self {
+        Self { prefetches, ..self }
     }
 
     /// How many times to go through the dataset.

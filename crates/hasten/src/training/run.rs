@@ -48,6 +48,8 @@ pub struct Run<D: Dataset> {
     batch_plan: BatchPlan,
     /// For each example of this rank's latest batch, its position in the global batch, which keys its dropout masks.
     pub(super) batch_positions: Rc<[usize]>,
+    /// A batch that was made ahead of its step, with its number.
+    prefetched: Option<(usize, LocalBatch<D::Example>)>,
 
     pub(super) total_steps: usize,
     pub(super) progress: Progress,
@@ -122,6 +124,7 @@ impl<D: Dataset> Run<D> {
             pass: accelerator.pass(true, accelerator.seed(RngStream::Dropout), &hooks)?,
             hooks,
             first_budget: loader.budget,
+            prefetched: None,
             loader,
             batch_plan,
             batch_positions: Rc::default(),
@@ -187,7 +190,10 @@ impl<D: Dataset> Run<D> {
         if self.progress.batches_drawn >= self.total_steps {
             return Ok(None);
         }
-        let batch = self.local_batch(self.progress.batches_drawn)?;
+        let batch = match self.prefetched.take() {
+            Some((number, batch)) if number == self.progress.batches_drawn => batch,
+            _ => self.local_batch(self.progress.batches_drawn)?,
+        };
         self.batch_positions = batch.positions.into();
         self.progress.batches_drawn += 1;
         Ok(Some(batch.examples))
@@ -226,6 +232,14 @@ impl<D: Dataset> Run<D> {
     pub(super) fn lr(&self) -> f64 {
         let updates = self.progress.steps_done - self.progress.steps_skipped;
         self.optimizer.rule().base_lr() * self.schedule.factor(updates, self.total_steps)
+    }
+
+    /// A failure is not this step's, so it is left for [`Self::next_batch`] to meet again.
+    pub(super) fn prefetch_batch(&mut self) {
+        let number = self.progress.batches_drawn;
+        if self.loader.prefetches && number < self.total_steps && self.prefetched.is_none() {
+            self.prefetched = self.local_batch(number).ok().map(|batch| (number, batch));
+        }
     }
 
     fn local_batch(&self, step: usize) -> Result<LocalBatch<D::Example>> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Once;
 
+use hasten_hardware::Host;
 use hasten_torch::{Generator, note};
 use sha2::{Digest, Sha256};
 
@@ -11,7 +12,7 @@ use super::param_state::ParamState;
 use super::user_state::pack;
 use crate::checkpoint::manifest::{Grid, ParameterEntry};
 use crate::checkpoint::write::{ShardedTensor, StateDict, WEIGHT};
-use crate::{Checkpoints, Dataset, Device, Result, Run, Tensor, bug};
+use crate::{Checkpoints, Dataset, Device, PendingSave, Result, Run, Tensor, bug};
 
 /// How many updates each trained parameter has had.
 pub(super) const UPDATES: &str = "updates";
@@ -21,14 +22,36 @@ pub(super) const BUDGETS: &str = "budgets";
 impl Checkpoints {
     /// Saves a run between two steps, and gives the new checkpoint's folder. A failure leaves the earlier ones as they were.
     pub fn save<D: Dataset>(&mut self, run: &Run<D>) -> Result<PathBuf> {
-        run.check_is_between_steps()?;
-        // A run that has diverged would push its good checkpoints out.
-        run.check_weights_are_finite()?;
+        run.check_can_be_saved()?;
         self.write(run.accelerator.group(), run.steps_done(), run.state_dict())
+    }
+
+    /// As [`Self::save`], but returns once the run's state is copied, so that training can go on while it is written.
+    /// [Finish](Self::finish_save) one save before the next starts.
+    ///
+    /// A process that has too little memory for the copy writes its part before this returns.
+    pub fn start_save<D: Dataset>(&mut self, run: &Run<D>) -> Result<PendingSave> {
+        run.check_can_be_saved()?;
+        self.start_writing(run.accelerator.group(), run.steps_done(), run.state_dict(), run.room_for_a_copy())
     }
 }
 
 impl<D: Dataset> Run<D> {
+    fn check_can_be_saved(&self) -> Result<()> {
+        self.check_is_between_steps()?;
+        // A run that has diverged would push its good checkpoints out.
+        self.check_weights_are_finite()
+    }
+
+    /// The bytes of the host's memory that a copy of this rank's state may take.
+    fn room_for_a_copy(&self) -> u64 {
+        // A run shards in order to hold less, and on a CPU the copy would undo that.
+        if self.accelerator.device().device() == Device::CPU && self.parallel().sharding.shards_optimizer() {
+            return 0;
+        }
+        Host::current().spare_memory(self.accelerator.settings().ranks.local_size).unwrap_or(0) / 2
+    }
+
     fn state_dict(&self) -> Result<StateDict> {
         let mut sharded = Vec::new();
         for param in &self.optimizer.params {

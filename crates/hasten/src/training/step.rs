@@ -41,6 +41,8 @@ impl<D: Dataset> Run<D> {
                 run.dummy_micro_batch(batch, &mut loss)?;
             }
             run.count_batch(batch, attempt.retries);
+            // The device still has work in its queue, and the reduction would only wait for it.
+            run.prefetch_batch();
             attempt.begin_reduction();
             run.reduce()
         })?;

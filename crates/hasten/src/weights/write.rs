@@ -17,10 +17,32 @@ const BYTES_PER_FLUSH: u64 = 8 << 20;
 
 /// Writes a safetensors file, one tensor at a time. It appears whole or not at all.
 pub fn save_tensors(file: impl AsRef<Path>, tensors: impl IntoIterator<Item = (String, Tensor)>) -> Result<()> {
-    let tensors: BTreeMap<String, Tensor> = tensors.into_iter().collect();
-    let entry =
-        |(name, tensor): (&String, &Tensor)| Entry { name: name.clone(), dtype: tensor.dtype(), shape: tensor.shape() };
-    write_tensors(file.as_ref(), &tensors.iter().map(entry).collect::<Vec<_>>(), &mut tensors.values().cloned().map(Ok))
+    let (entries, tensors) = in_order_of_names(tensors);
+    write_tensors(file.as_ref(), &entries, &mut tensors.into_iter().map(Ok))
+}
+
+/// The bytes that [`save_tensors`] would write. They are a copy, which another thread can write while the tensors change.
+pub(crate) fn serialize_tensors(tensors: impl IntoIterator<Item = (String, Tensor)>) -> Result<Vec<u8>> {
+    let (entries, tensors) = in_order_of_names(tensors);
+    let header = header(&entries)?;
+    let data_bytes: usize = tensors.iter().map(|tensor| tensor.numel() * tensor.dtype().size()).sum();
+    let mut contents = Vec::new();
+    contents.try_reserve_exact(HEADER_LENGTH_BYTES + header.len() + data_bytes).map_err(std::io::Error::from)?;
+    for_each_piece(&header, &mut tensors.into_iter().map(Ok), &mut |piece| contents.write_all(piece))?;
+    Ok(contents)
+}
+
+/// Writes what [`serialize_tensors`] gave. The file appears whole or not at all.
+pub(crate) fn write_serialized(file: &Path, contents: &[u8]) -> Result<()> {
+    write_whole(file, |sink| Ok(contents.chunks(BYTES_PER_FLUSH as usize).try_for_each(sink)?))
+}
+
+fn in_order_of_names(tensors: impl IntoIterator<Item = (String, Tensor)>) -> (Vec<Entry>, Vec<Tensor>) {
+    let by_name: BTreeMap<String, Tensor> = tensors.into_iter().collect();
+    by_name
+        .into_iter()
+        .map(|(name, tensor)| (Entry { name, dtype: tensor.dtype(), shape: tensor.shape() }, tensor))
+        .unzip()
 }
 
 /// What a file's header says of a tensor.
@@ -36,7 +58,29 @@ pub struct Entry {
 
 /// As [`save_tensors`], for tensors that are made one at a time, in the order of their entries.
 pub fn write_tensors(file: &Path, entries: &[Entry], tensors: &mut dyn Iterator<Item = Result<Tensor>>) -> Result<()> {
-    write_file(file, entries, tensors).map_err(|error| match error {
+    let header = header(entries)?;
+    write_whole(file, |sink| for_each_piece(&header, tensors, sink))
+}
+
+/// Takes a file's bytes in order.
+type Sink<'a> = dyn FnMut(&[u8]) -> std::io::Result<()> + Send + 'a;
+
+fn for_each_piece(header: &[u8], tensors: &mut dyn Iterator<Item = Result<Tensor>>, sink: &mut Sink) -> Result<()> {
+    sink(&(header.len() as u64).to_le_bytes())?;
+    sink(header)?;
+    for tensor in tensors {
+        let flat = tensor?.detach()?.flatten(0, -1)?;
+        for start in (0..flat.numel()).step_by(ELEMENTS_PER_WRITE) {
+            let part = flat.narrow(0, start, ELEMENTS_PER_WRITE.min(flat.numel() - start))?;
+            let part = part.to(Device::CPU, part.dtype())?.contiguous()?;
+            with_memory([Some(&part)], [], |[bytes], []| sink(bytes))??;
+        }
+    }
+    Ok(())
+}
+
+fn write_whole(file: &Path, contents: impl FnOnce(&mut Sink) -> Result<()>) -> Result<()> {
+    write_and_rename(file, contents).map_err(|error| match error {
         Error::Io(error) => {
             std::io::Error::new(error.kind(), format!("cannot write {}: {error}", file.display())).into()
         }
@@ -44,28 +88,21 @@ pub fn write_tensors(file: &Path, entries: &[Entry], tensors: &mut dyn Iterator<
     })
 }
 
-fn write_file(file: &Path, entries: &[Entry], tensors: &mut dyn Iterator<Item = Result<Tensor>>) -> Result<()> {
-    let header = header(entries)?;
+fn write_and_rename(file: &Path, contents: impl FnOnce(&mut Sink) -> Result<()>) -> Result<()> {
     let usual_permissions = std::fs::Permissions::from_mode(0o666);
     let folder = file.parent().unwrap_or(Path::new("."));
     let partial = tempfile::Builder::new().permissions(usual_permissions).tempfile_in(folder)?;
     let mut writer = BufWriter::new(partial.as_file());
-    writer.write_all(&(header.len() as u64).to_le_bytes())?;
-    writer.write_all(&header)?;
-    let mut unflushed = 0..(HEADER_LENGTH_BYTES + header.len()) as u64;
-    for tensor in tensors {
-        let flat = tensor?.detach()?.flatten(0, -1)?;
-        for start in (0..flat.numel()).step_by(ELEMENTS_PER_WRITE) {
-            let part = flat.narrow(0, start, ELEMENTS_PER_WRITE.min(flat.numel() - start))?;
-            let part = part.to(Device::CPU, part.dtype())?.contiguous()?;
-            with_memory([Some(&part)], [], |[bytes], []| writer.write_all(bytes))??;
-            unflushed.end += (part.numel() * part.dtype().size()) as u64;
-            if unflushed.end - unflushed.start >= BYTES_PER_FLUSH {
-                start_flushing(partial.as_file(), &unflushed);
-                unflushed.start = unflushed.end;
-            }
+    let mut unflushed = 0..0;
+    contents(&mut |piece| {
+        writer.write_all(piece)?;
+        unflushed.end += piece.len() as u64;
+        if unflushed.end - unflushed.start >= BYTES_PER_FLUSH {
+            start_flushing(partial.as_file(), &unflushed);
+            unflushed.start = unflushed.end;
         }
-    }
+        Ok(())
+    })?;
     writer.into_inner().map_err(std::io::IntoInnerError::into_error)?.sync_all()?;
     partial.persist(file).map_err(|failure| failure.error)?;
     Ok(())

@@ -1,8 +1,12 @@
 //! What a step promises: exact accumulation, a seeded order, and no harm from a failure.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
-use hasten::{AdamW, DType, Device, Error, Init, Loader, Loss, Parameter, Result, Run, Sgd, WeightFiles, refuse};
+use hasten::{
+    AdamW, Checkpoints, DType, Dataset, Device, Error, Init, Loader, Loss, Parameter, Result, Run, Sgd, WeightFiles,
+    refuse,
+};
 
 use super::*;
 
@@ -147,4 +151,65 @@ fn a_parameter_loaded_from_a_strided_view_is_updated_in_every_element() {
     let mut run = accelerator().prepare(builder.parameters(), Sgd::new(0.5), Loader::new(vec![()], 1)).unwrap();
     run.step(&[()], |_, _| Ok(Loss::new(weight.tensor().sum()?, 1))).unwrap();
     assert_eq!(values(&weight.tensor()), [0.5; 4]);
+}
+
+/// Notes which examples are asked for. The third cannot be read.
+struct Watched(Rc<RefCell<Vec<usize>>>);
+
+impl Dataset for Watched {
+    type Example = Numbers;
+
+    fn count(&self) -> usize {
+        3
+    }
+
+    fn example(&self, index: usize) -> Result<Numbers> {
+        self.0.borrow_mut().push(index);
+        if index == 2 {
+            refuse!("unreadable");
+        }
+        Ok(vec![index as f32])
+    }
+}
+
+#[test]
+fn a_prefetched_batch_is_made_in_the_step_before_and_its_failure_waits_for_its_own() {
+    let asked = Rc::new(RefCell::new(Vec::new()));
+    let builder = accelerator().builder();
+    let mean = builder.parameter("mean", &[1], Init::Constant(0.0)).unwrap();
+    let loader = Loader::new(Watched(Rc::clone(&asked)), 1).shuffle(false).prefetch(true);
+    let mut run = accelerator().prepare(builder.parameters(), Sgd::new(0.5), loader).unwrap();
+    for step in 0..2 {
+        let batch = run.next_batch().unwrap().unwrap();
+        assert_eq!(batch, [[step as f32]]);
+        run.step(&batch, |_, part| squared_errors(&mean, part)).unwrap();
+        assert!(asked.borrow().iter().copied().eq(0..step + 2), "{asked:?}");
+    }
+    assert!(run.next_batch().unwrap_err().to_string().contains("unreadable"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_checkpoint_in_the_background_holds_its_own_step_and_equals_one_that_was_waited_for() {
+    let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let [mut at_once, mut in_background] = folders.each_ref().map(|folder| Checkpoints::new(folder.path()));
+    let builder = accelerator().builder();
+    // Large enough that the next step changes the weights while the file is being written.
+    let weight = builder.parameter("weight", &[4 << 20], Init::Constant(1.0)).unwrap().tensor();
+    let mut run = accelerator().prepare(builder.parameters(), AdamW::new(0.1), Loader::new(vec![(); 9], 1)).unwrap();
+    let step = |run: &mut Run<_>| run.step(&[()], |_, _| Ok(Loss::new(weight.square()?.sum()?, 1))).unwrap();
+
+    step(&mut run);
+    let expected = at_once.save(&run).unwrap();
+    let pending = in_background.start_save(&run).unwrap();
+    step(&mut run);
+    let found = in_background.finish_save(pending).unwrap();
+    for file in std::fs::read_dir(expected).unwrap().map(Result::unwrap) {
+        assert!(std::fs::read(file.path()).unwrap() == std::fs::read(found.join(file.file_name())).unwrap());
+    }
+
+    // Whatever ends the run, a save that was started comes to its end.
+    drop(in_background.start_save(&run).unwrap());
+    assert_eq!(in_background.steps().unwrap(), [1, 2]);
+    assert_eq!(in_background.resume(&mut run).unwrap(), Some(folders[1].path().join("step-2")));
 }
