@@ -24,7 +24,8 @@ impl Model {
         let spec = ModelSpec::of(&*architecture)?;
         spec.tp_plan.check(accelerator.settings().tensor_parallel)?;
         let lora = options.lora.as_ref().map(|lora| lora.resolved(&spec)).transpose()?;
-        let builder = trainable_beside(&accelerator.builder(), lora.as_ref(), options);
+        let builder = accelerator.builder().compact(options.quantization);
+        let builder = trainable_beside(&builder, lora.as_ref(), options);
         let adapter = lora.map(|config| AdapterInit { config, weights: None });
         let network =
             architecture.build(&LayerBuilder::root(builder.clone(), &spec, adapter, None), options.dropout)?;

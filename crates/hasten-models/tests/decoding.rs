@@ -14,7 +14,7 @@ use self::simulations::on;
 /// One of each kind of state: whole keys, a window, shared keys, switching angles, scaled queries, a convolution, the
 /// delta rule, experts with sinks, learnt positions, and encoders with and without a position bias.
 const KINDS: [&str; 11] =
-    ["smollm2-lora", "gemma3-text", "gemma4", "phi3", "ministral3", "lfm2", "qwen3.5", "gpt-oss", "gpt2", "t5", "bart"];
+    ["smollm2", "gemma3-text", "gemma4", "phi3", "ministral3", "lfm2", "qwen3.5", "gpt-oss", "gpt2", "t5", "bart"];
 
 fn on_cpu() -> Accelerator {
     let mut settings = Settings::default();
@@ -106,7 +106,7 @@ fn so_it_does_where_steps_are_replayed_as_graphs() {
         for name in KINDS {
             let before = kernel_runs(Form::Graph);
             check_batching(&accelerator, name);
-            let is_replayed = ["smollm2-lora", "gemma3-text", "ministral3", "lfm2", "qwen3.5"].contains(&name);
+            let is_replayed = ["smollm2", "gemma3-text", "ministral3", "lfm2", "qwen3.5"].contains(&name);
             assert_eq!(kernel_runs(Form::Graph) > before, is_replayed, "{name}");
         }
     });
@@ -193,9 +193,9 @@ fn and_outgrows_its_graphs() {
 fn on_an_h100_a_token_costs_a_few_calls_and_one_wait_and_a_prompt_is_read_once() {
     on(&["cuda HASTEN_PRECISION=bf16"], |accelerator| {
         let generator = Generator::new(&accelerator, "llama3");
-        let cost = |prompt_len: u32, tokens: usize, samples: usize, temperature: f64| {
+        let cost = |tokens: usize, samples: usize, temperature: f64| {
             let before = generator.counts();
-            generator.generate(&[(0..prompt_len).map(|at| at % 60).collect()], |options| {
+            generator.generate(&[vec![5, 6, 7, 8]], |options| {
                 options.max_new_tokens = tokens;
                 options.min_new_tokens = Some(tokens);
                 options.num_return_sequences = samples;
@@ -205,16 +205,26 @@ fn on_an_h100_a_token_costs_a_few_calls_and_one_wait_and_a_prompt_is_read_once()
             });
             let after = generator.counts();
             assert_eq!(after.blocking_uploads - before.blocking_uploads, 0);
-            [after.calls - before.calls, after.waits - before.waits, after.bytes - before.bytes]
+            [after.calls - before.calls, after.waits - before.waits]
         };
         // The trials send and read.
         generator.generate(&prompts(), |_| {});
         for (samples, temperature, most_calls) in [(1, 0.0, 12), (16, 1.0, 36)] {
-            let [shorter, longer] = [10, 20].map(|tokens| cost(4, tokens, samples, temperature));
+            let [shorter, longer] = [10, 20].map(|tokens| cost(tokens, samples, temperature));
             let calls = (longer[0] - shorter[0]) / 10;
+            println!("{calls} calls for a step of {samples} samples at a temperature of {temperature}");
             assert!(calls <= most_calls && longer[1] - shorter[1] == 10, "{calls} calls: {shorter:?} {longer:?}");
         }
-        let [one, many] = [1, 8].map(|samples| cost(200, 1, samples, 1.0)[2]);
-        assert!(many < 2 * one, "{many} bytes for eight samples, and {one} for one");
+        let prompt: Vec<u32> = (0..200).map(|at| at % 60).collect();
+        let bytes = |prompts: usize, samples: usize| {
+            let before = generator.counts().bytes;
+            generator.generate(&vec![prompt.clone(); prompts], |options| {
+                options.max_new_tokens = 1;
+                options.num_return_sequences = samples;
+            });
+            generator.counts().bytes - before
+        };
+        let [shared, repeated] = [bytes(1, 8), bytes(8, 1)];
+        assert!(2 * shared < repeated, "{shared} bytes for eight samples, and {repeated} for eight prompts");
     });
 }

@@ -156,10 +156,10 @@ fn block_costs(accelerator: &Accelerator, options: &LoadOptions) -> [u64; 2] {
 fn on_an_h100_a_block_keeps_to_its_budget_of_calls_and_bytes() {
     on(&[H100], |accelerator| {
         let budgets = [
-            ("Full", Precision::Bf16, None, None, [999, 9999]),
-            ("LoRA", Precision::Bf16, Some(4), None, [999, 9999]),
-            ("QLoRA", Precision::Bf16, Some(4), Some(Quantization::Nf4), [999, 9999]),
-            ("Full in pure-bf16", Precision::PureBf16, None, None, [999, 9999]),
+            ("Full", Precision::Bf16, None, None, [53, 400]),
+            ("LoRA", Precision::Bf16, Some(4), None, [86, 510]),
+            ("QLoRA", Precision::Bf16, Some(4), Some(Quantization::Nf4), [100, 515]),
+            ("Full in pure-bf16", Precision::PureBf16, None, None, [40, 345]),
         ];
         for (name, precision, lora_rank, quantization, budget) in budgets {
             let mut settings = accelerator.settings().clone();

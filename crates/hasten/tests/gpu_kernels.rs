@@ -124,7 +124,9 @@ fn in_precision(accelerator: &Accelerator, precision: Precision) -> Accelerator 
 /// This and fp8 round as their plain definitions do, so they must agree to the bit.
 fn dequantizing(accelerator: &Accelerator, width: usize) {
     for kind in [Quantization::Int8, Quantization::Nf4] {
-        let layer = Linear::new(&accelerator.builder().trainable(false).compact(Some(kind)), width, 3, false).unwrap();
+        // Only the weights of a block are quantised.
+        let (_, builder) = accelerator.builder().trainable(false).compact(Some(kind)).child("block").start_unit();
+        let layer = Linear::new(&builder, width, 3, false).unwrap();
         let weights = || layer.weight_as_floats().unwrap().to_vec::<f32>().unwrap();
         assert_eq!(with_kernel(Form::Dequantize, "a weight", weights), without_kernels(weights), "{kind}, {width}");
     }

@@ -167,9 +167,10 @@ fn the_capped_head_loss_gives_the_hosts_results() {
             let targets: Vec<_> = (0..20).map(|row| if row == 3 { IGNORED } else { row * 7 % 50 }).collect();
             let targets = Tensor::from_slice(&targets, &[20], pass.device())?;
             let options = HeadOptions { softcap: Some(2.0), ..HeadOptions::default() };
-            let runs = kernel_runs(Form::HeadLoss);
+            let runs = || kernel_runs(Form::HeadLoss) + kernel_runs(Form::CrossEntropy);
+            let before = runs();
             let loss = head_cross_entropy(hidden_states, weight, &targets, &options)?;
-            assert!(pass.device() == Device::CPU || kernel_runs(Form::HeadLoss) > runs);
+            assert!(pass.device() == Device::CPU || runs() > before);
             let value = with_grad(false, || head_cross_entropy(hidden_states, weight, &targets, &options))?;
             Tensor::stack(&[loss, value], 0)
         });

@@ -25,7 +25,8 @@ class Capture {
 
   // The work does run, because only that gives its results' shapes. So what it overwrites is put back at the end.
   void before_write(const at::Tensor& tensor) {
-    if (!tensor.defined() || tensor.is_cpu()) return;
+    // An empty tensor is about to be resized, and has nothing to lose.
+    if (!tensor.defined() || tensor.is_cpu() || tensor.numel() == 0) return;
     overwritten_.emplace_back(tensor, Loan().lend(tensor).clone());
   }
 
