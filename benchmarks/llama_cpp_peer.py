@@ -1,6 +1,7 @@
 """Decoding with llama.cpp's own benchmark, from 16-bit weights. It prints the fastest of its settings as JSON.
 
 llama-bench feeds random tokens and chooses none, so it needs no tokenizer, and does a little less than a real run.
+Build it on this machine, with GGML_NATIVE=ON: a packaged one may have no vector instructions, and be many times slower.
 """
 
 import argparse
@@ -52,7 +53,7 @@ def write_gguf(model: Any, type_name: str, file: Path) -> None:
 
 def time_settings(program: Path, file: Path, new_tokens: int) -> list[dict[str, Any]]:
     settings = ["--flash-attn", "0,1", "--mmap", "0,1", "--threads", str(torch.get_num_threads())]
-    work = ["--n-prompt", "0", "--n-gen", str(new_tokens), "--repetitions", "2"]
+    work = ["--n-prompt", "0", "--n-gen", str(new_tokens), "--repetitions", "2", "--n-gpu-layers", "0"]
     command = [str(program), "--model", str(file), *settings, *work, "--output", "json"]
     results: list[dict[str, Any]] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return results

@@ -185,7 +185,7 @@ ROWS = {
 def main() -> None:
     parser = make_parser(__doc__, jobs=[TRANSLATE, CHAT, CLASSIFY], runs=3)
     parser.add_argument("--rows", nargs="+", choices=list(ROWS), help="all by default, but llama-cpp needs its program")
-    parser.add_argument("--llama-bench", type=data_file, metavar="PATH", help="llama.cpp's benchmark")
+    parser.add_argument("--llama-bench", type=data_file, metavar="PATH", help="llama.cpp's, built for this processor")
     options = parser.parse_args()
     rows = options.rows or [name for name in ROWS if name != "llama-cpp" or options.llama_bench]
     if "llama-cpp" in rows and not options.llama_bench:

@@ -4,6 +4,7 @@
 
 mod machines;
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
@@ -239,9 +240,8 @@ fn compile_for_each_generation(names: &[&str]) {
     let nvrtc = Nvrtc::get().unwrap();
     let kernel = |name: &str| Kernel { source: CUDA_SOURCE, name: name.to_owned() };
     let newest = *nvrtc.architectures().unwrap().last().unwrap();
-    assert!(newest >= 120);
     std::thread::scope(|scope| {
-        for architecture in [75, 90, newest] {
+        for architecture in BTreeSet::from([75, 90, newest]) {
             scope.spawn(move || {
                 for name in names {
                     let log = nvrtc.compile(&kernel(name), architecture).unwrap().log;

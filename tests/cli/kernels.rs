@@ -58,7 +58,7 @@ fn a_kernel_that_fails_its_trial_gives_way_with_a_notice_and_one_switch_turns_al
     for (operator, form) in [
         ("aten::_flash_attention_forward", "variable-length attention in bfloat16"),
         ("aten::_foreach_norm.Scalar", "foreach norm in float32"),
-        ("aten::expm1.out", "head loss in bfloat16"),
+        ("cross_entropy", "cross-entropy in bfloat16"),
     ] {
         let notice = format!("Notice: the kernel for {form} failed its trial on cuda:0, so a slower form runs");
         let stderr = run(("HASTEN_SIMULATE_BROKEN", operator)).ends(0, &[&notice]).stderr;

@@ -62,7 +62,6 @@ fn whatever_changes_the_tokens_misses_the_cache_and_old_entries_go() {
     let scratch = Scratch::new();
     scratch.write("large.jsonl", records("x"));
     scratch.dry_run_with_cache("--model smollm2");
-    let first_entries = scratch.cache_entries();
     for options in ["--model qwen3", "--model smollm2 --max-length 500", "--model smollm2 --add-tokens 16"] {
         let (_, stderr) = scratch.dry_run_with_cache(options);
         assert!(!stderr.contains("Tokens: those of"), "{options}: {stderr}");
@@ -76,6 +75,25 @@ fn whatever_changes_the_tokens_misses_the_cache_and_old_entries_go() {
     for entry in scratch.cache_entries() {
         std::fs::File::open(entry).unwrap().set_modified(SystemTime::now() - Duration::from_hours(8 * 24)).unwrap();
     }
-    scratch.dry_run_with_cache("--model qwen3");
-    assert!(scratch.cache_entries().len() == 2 && !first_entries[0].exists());
+    scratch.dry_run_with_cache("--model qwen3 --cache-tokens=false");
+    assert!(scratch.cache_entries().is_empty());
+}
+
+#[test]
+fn a_template_that_reads_the_clock_finds_its_tokens_for_as_long_as_it_reads_the_same() {
+    let scratch = Scratch::new();
+    scratch.write("large.jsonl", records("x"));
+    let turns = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}";
+    let entries_after_two_starts = |clock: &str| {
+        scratch
+            .write("dated.jinja", format!("{{% if strftime_now is defined %}}{{{{ {clock} }}}}{{% endif %}}{turns}"));
+        let before = scratch.cache_entries().len();
+        for _ in 0..2 {
+            scratch.dry_run_with_cache("--model smollm2 --chat-template dated.jinja");
+        }
+        scratch.cache_entries().len() - before
+    };
+    // The century, nanoseconds, and a format that is computed.
+    let clocks = ["strftime_now('%C')", "strftime_now('%s%N')", "strftime_now('%' ~ 'C')"];
+    assert_eq!(clocks.map(entries_after_two_starts), [2, 4, 0]);
 }

@@ -77,6 +77,24 @@ impl ChatTemplate {
         &self.sources
     }
 
+    /// All that it can learn of this time, such as the date. `None` if its source does not spell out the formats.
+    pub fn clock_readings(&self, now: SystemTime) -> Option<Vec<String>> {
+        let now = jiff::Zoned::try_from(now).ok()?;
+        let mut readings = Vec::new();
+        for after in self.sources.values().flat_map(|source| source.split("strftime_now").skip(1)) {
+            if after.starts_with(" is ") {
+                continue;
+            }
+            let (arguments, _) = after.strip_prefix('(')?.split_once(')')?;
+            let format = arguments.strip_prefix(['\'', '"'])?.strip_suffix(['\'', '"'])?;
+            if format.contains(['\'', '"', '\\']) {
+                return None;
+            }
+            readings.push(jiff::fmt::strtime::format(format, &now).ok()?);
+        }
+        Some(readings)
+    }
+
     /// The text of `messages`, ending with the start of the assistant's turn if `add_generation_prompt` is set.
     pub fn render(&self, messages: &[Json], add_generation_prompt: bool) -> Result<String> {
         let arguments = &Map::new();

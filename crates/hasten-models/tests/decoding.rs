@@ -212,7 +212,6 @@ fn on_an_h100_a_token_costs_a_few_calls_and_one_wait_and_a_prompt_is_read_once()
         for (samples, temperature, most_calls) in [(1, 0.0, 12), (16, 1.0, 36)] {
             let [shorter, longer] = [10, 20].map(|tokens| cost(tokens, samples, temperature));
             let calls = (longer[0] - shorter[0]) / 10;
-            println!("{calls} calls for a step of {samples} samples at a temperature of {temperature}");
             assert!(calls <= most_calls && longer[1] - shorter[1] == 10, "{calls} calls: {shorter:?} {longer:?}");
         }
         let prompt: Vec<u32> = (0..200).map(|at| at % 60).collect();

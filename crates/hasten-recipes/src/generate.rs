@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::{ArgAction, Args};
 use hasten::torch::{note, printable};
@@ -98,6 +98,17 @@ struct TextStreamer<'a> {
     tokenizer: &'a Tokenizer,
     token_ids: Vec<u32>,
     bytes_written: usize,
+}
+
+/// Times the decode steps. A sequence's first token comes from reading its prompt, so neither it nor its time counts.
+struct DecodingClock {
+    started: Instant,
+    last_token: Instant,
+    has_token: Vec<bool>,
+    decoded_tokens: usize,
+    decoding_time: Duration,
+    /// Those of the sequences that have ended.
+    all_tokens: usize,
 }
 
 impl Generate {
@@ -230,6 +241,7 @@ impl Generate {
         if let Some(generation) = generation {
             workload.sequences = generation.rows_per_prompt().saturating_mul(self.batch_size.min(prompts.len()));
             workload.max_new_tokens = generation.max_new_tokens;
+            workload.top_k = (generation.temperature > 0.0).then_some(generation.top_k);
         }
         workload
     }
@@ -286,36 +298,59 @@ impl Answerer<'_> {
         writer: &mut AnswerWriter,
     ) -> Result<f64> {
         let prompts: Vec<_> = prompts.into_iter().map(|prompt| prompt.source).collect();
-        let started = Instant::now();
-        let mut first_prefill_ended = None;
-        let mut all_tokens = 0;
+        let mut clock = DecodingClock::start(positions.len());
         let on_event = |event| match event {
-            GenerationEvent::Token { token, .. } => {
-                first_prefill_ended.get_or_insert_with(Instant::now);
+            GenerationEvent::Token { sequence, token } => {
+                clock.count_token(sequence);
                 writer.stream(token)
             }
             GenerationEvent::Finished { sequence, tokens } => {
-                all_tokens += tokens.len();
+                clock.all_tokens += tokens.len();
                 let text = self.pretrained.tokenizer().decode(&tokens, true).map_err(hub_error)?;
                 writer.finish(positions[sequence], Answer { text, token_ids: tokens })
             }
         };
         self.accelerator.evaluate(|pass| self.model.generate_each(pass, &prompts, generation, on_event))?;
-
-        // The speed is that of decoding, so the first prefill and its tokens count only where there are no others.
-        let first_prompts = generation.batch_size.unwrap_or(usize::MAX).min(prompts.len());
-        let first_tokens = first_prompts * generation.num_return_sequences;
-        let (tokens, since) = match first_prefill_ended {
-            Some(ended) if all_tokens > first_tokens => (all_tokens - first_tokens, ended),
-            _ => (all_tokens, started),
-        };
-        Ok(tokens as f64 / since.elapsed().as_secs_f64())
+        Ok(clock.tokens_per_second())
     }
 
     fn classify(&self, prompts: &[Example]) -> Result<Vec<Answer>> {
         let predicted = self.accelerator.evaluate(|pass| predictions(&self.model.logits(pass, prompts)?))?;
         let names = predicted.into_iter().map(|prediction| label_name(self.pretrained.labels(), prediction));
         Ok(names.map(|text| Answer { text, token_ids: Vec::new() }).collect())
+    }
+}
+
+impl DecodingClock {
+    fn start(sequences: usize) -> Self {
+        let started = Instant::now();
+        let has_token = vec![false; sequences];
+        Self {
+            started,
+            last_token: started,
+            has_token,
+            decoded_tokens: 0,
+            decoding_time: Duration::ZERO,
+            all_tokens: 0,
+        }
+    }
+
+    fn count_token(&mut self, sequence: usize) {
+        let now = Instant::now();
+        if self.has_token[sequence] {
+            self.decoded_tokens += 1;
+            self.decoding_time += now - self.last_token;
+        }
+        self.has_token[sequence] = true;
+        self.last_token = now;
+    }
+
+    /// A beam search tells no tokens as it goes, and an answer of one token has no decode step. Then all the time counts.
+    fn tokens_per_second(&self) -> f64 {
+        if self.decoded_tokens == 0 {
+            return self.all_tokens as f64 / self.started.elapsed().as_secs_f64();
+        }
+        self.decoded_tokens as f64 / self.decoding_time.as_secs_f64()
     }
 }
 

@@ -124,6 +124,8 @@ pub(crate) struct Workload {
     /// The sequences that are generated together, with each beam as one.
     pub(crate) sequences: usize,
     pub(crate) max_new_tokens: usize,
+    /// The tokens that sampling chooses among, of which 0 is all. `None` if nothing is sampled.
+    pub(crate) top_k: Option<usize>,
     /// Whether the loss is computed.
     pub(crate) is_scored: bool,
 }
@@ -157,8 +159,13 @@ impl Workload {
             .saturating_mul(precision.compute_dtype().size() as u64)
             .saturating_add(sequences.saturating_mul(model.recurrent_state / model.blocks.max(1)).saturating_mul(4));
 
-        // The next token's logits pass through three tensors.
-        let next_token_logits = sequences.saturating_mul(model.vocab_size * 12);
+        // The next token's logits pass through three tensors. Sampling sorts its candidates, weighs them and adds them up.
+        let candidates = match self.top_k {
+            None => 0,
+            Some(0) => model.vocab_size,
+            Some(top_k) => model.vocab_size.min(top_k as u64),
+        };
+        let next_token_logits = sequences.saturating_mul(model.vocab_size * 12 + candidates * 28);
         let scored_logits = if self.is_scored { tokens.saturating_mul(model.vocab_size) } else { 0 };
         let operations =
             Room::for_operations(device, model.largest_matrix, model.quantization.is_some(), scored_logits);

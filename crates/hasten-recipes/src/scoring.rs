@@ -94,6 +94,7 @@ pub(crate) fn choose_batches(
         longest,
         sequences: batch_size * num_beams,
         max_new_tokens: generation.map_or(0, |generation| generation.max_new_tokens),
+        top_k: None,
         is_scored: true,
     };
     let fits = |batch_size: &usize| spare.is_none_or(|spare| workload(*batch_size).bytes(model, accelerator) <= spare);

@@ -181,9 +181,10 @@ impl<'a> Decoder<'a> {
 }
 
 fn cache_size(requests: &[Request], rows: usize) -> CacheSize {
-    let mut size = CacheSize { rows, tokens: 0, encoder_tokens: 0 };
+    let mut size = CacheSize { rows, tokens: 0, max_tokens: 0, encoder_tokens: 0 };
     for Request { source, start, .. } in requests {
         size.tokens = size.tokens.max(start.prompt_len + start.max_new_tokens.min(RESERVED_NEW_TOKENS));
+        size.max_tokens = size.max_tokens.max(start.prompt_len.saturating_add(start.max_new_tokens));
         size.encoder_tokens = size.encoder_tokens.max(source.map_or(0, <[u32]>::len));
     }
     size

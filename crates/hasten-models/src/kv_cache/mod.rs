@@ -42,6 +42,8 @@ pub(crate) struct CacheSize {
     pub(crate) rows: usize,
     /// The tokens of each.
     pub(crate) tokens: usize,
+    /// The most tokens that one can come to have.
+    pub(crate) max_tokens: usize,
     /// The tokens that an encoder has read for each.
     pub(crate) encoder_tokens: usize,
 }
@@ -84,7 +86,7 @@ impl CacheState {
     /// Doubles the cache if a sequence has outgrown it.
     fn make_room(&mut self, device: Device) -> Result<()> {
         if self.longest() > self.size.tokens {
-            self.size.tokens = self.longest().max(2 * self.size.tokens);
+            self.size.tokens = (2 * self.size.tokens).min(self.size.max_tokens).max(self.longest());
             for buffers in &mut self.buffers {
                 buffers.grow_to(self.size, device)?;
             }

@@ -61,7 +61,7 @@ pub(crate) struct DataFlags {
     /// The longest example. Longer documents are split, and other records cut [default: the model's, at most 2048]
     #[arg(long, value_name = "TOKENS", value_parser = whole::<2>, help_heading = "Data")]
     pub(crate) max_length: Option<usize>,
-    /// Whether a large file's tokens are kept in hasten's cache for a week, so that the next start is quick [default: true]
+    /// Whether a large file's tokens are kept in hasten's cache, so that the next start is quick [default: true]
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     cache_tokens: Option<bool>,
 }

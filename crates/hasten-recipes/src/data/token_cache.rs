@@ -14,6 +14,7 @@ use hasten::torch::Setup;
 use hasten_data::{Row, counted};
 use hasten_models::Pretrained;
 use rayon::prelude::*;
+use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
 
 use super::Reading;
@@ -31,10 +32,12 @@ pub(super) struct TokenCache<'a> {
     reading: &'a Reading,
     /// What the first records decided about all of them.
     choices: &'a str,
+    /// Those of the entries that are there at the start.
+    used_bytes: u64,
     /// It is opened for the first full chunk, and is `None` if the cache is off or cannot be used.
     folder: OnceCell<Option<Folder>>,
     reused_records: usize,
-    stored_records: usize,
+    has_stored: bool,
 }
 
 struct Folder {
@@ -48,14 +51,16 @@ struct Folder {
 type Outcome = Result<Encoded, String>;
 
 impl<'a> TokenCache<'a> {
+    /// Entries expire here, even for a run that keeps none.
     pub(super) fn new(model: &'a Pretrained, reading: &'a Reading, choices: &'a str) -> Self {
-        Self { model, reading, choices, folder: OnceCell::new(), reused_records: 0, stored_records: 0 }
+        let used_bytes = own_folder().filter(|path| is_private(path)).map_or(0, |path| remove_unused(&path));
+        Self { model, reading, choices, used_bytes, folder: OnceCell::new(), reused_records: 0, has_stored: false }
     }
 
     /// What `encode` makes of each row. A cache that is absent, damaged or full costs only the time to call it.
     pub(super) fn encode(&mut self, rows: &[Row], encode: impl Fn(&Row) -> Outcome + Sync) -> Vec<Outcome> {
         let encode_all = || rows.par_iter().map(&encode).collect::<Vec<_>>();
-        self.folder.get_or_init(|| Folder::open(self.model, self.reading, self.choices));
+        self.folder.get_or_init(|| Folder::open(self.model, self.reading, self.choices, self.used_bytes));
         let Some(Some(folder)) = self.folder.get_mut() else { return encode_all() };
         let Some(file) = folder.entry_of(rows) else { return encode_all() };
 
@@ -70,8 +75,13 @@ impl<'a> TokenCache<'a> {
         let outcomes = encode_all();
         if let Ok(encoded) = outcomes.iter().map(Result::as_ref).collect::<Result<Vec<_>, _>>()
             && folder.write_entry(&file, &encoded).is_ok()
+            && !self.has_stored
         {
-            self.stored_records += rows.len();
+            self.has_stored = true;
+            say(format_args!(
+                "Tokens: kept in {} for the next start, with any texts to score (--cache-tokens=false keeps none)",
+                folder.path.display()
+            ));
         }
         outcomes
     }
@@ -84,32 +94,27 @@ impl<'a> TokenCache<'a> {
                 "Tokens: those of {} of {file_name} are from {path}",
                 counted(self.reused_records, "record")
             ));
-        } else if self.stored_records > 0 {
-            say(format_args!("Tokens: kept in {path} for the next start (--cache-tokens=false keeps none)"));
         }
     }
 }
 
 impl Folder {
-    fn open(model: &Pretrained, reading: &Reading, choices: &str) -> Option<Self> {
+    fn open(model: &Pretrained, reading: &Reading, choices: &str, used_bytes: u64) -> Option<Self> {
         if !reading.caches_tokens {
             return None;
         }
-        let cache = Setup::from_env().ok()?.cache().to_owned();
-        fs_err::create_dir_all(&cache).ok()?;
-        // Tokens can be turned back into the user's text, so each user has a folder that nobody else can read.
-        let user = rustix::process::geteuid().as_raw();
-        let path = cache.join(format!("tokens-{user}"));
+        let identity = identity(model, reading, choices)?;
+        let path = own_folder()?;
+        fs_err::create_dir_all(path.parent()?).ok()?;
         let _ = std::fs::DirBuilder::new().mode(0o700).create(&path);
-        let metadata = path.symlink_metadata().ok()?;
-        if !metadata.is_dir() || metadata.uid() != user || metadata.mode() & 0o077 != 0 {
+        if !is_private(&path) {
             return None;
         }
 
         let disk = rustix::fs::statvfs(&path).ok()?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-        let room = MOST_BYTES.saturating_sub(remove_unused(&path)).min(free / FREE_SPACE_DIVISOR);
-        Some(Self { path, identity: identity(model, reading, choices), room })
+        let room = MOST_BYTES.saturating_sub(used_bytes).min(free / FREE_SPACE_DIVISOR);
+        Some(Self { path, identity, room })
     }
 
     /// `None` if a row is no record.
@@ -133,14 +138,25 @@ impl Folder {
     }
 }
 
-fn identity(model: &Pretrained, reading: &Reading, choices: &str) -> Sha256 {
+fn own_folder() -> Option<PathBuf> {
+    Some(Setup::from_env().ok()?.cache().join(format!("tokens-{}", geteuid().as_raw())))
+}
+
+/// Tokens can be turned back into the user's text, so each user has a folder that nobody else can read.
+fn is_private(folder: &Path) -> bool {
+    let Ok(metadata) = folder.symlink_metadata() else { return false };
+    metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o777 == 0o700
+}
+
+/// `None` if there is no telling when the template would give the same tokens again.
+fn identity(model: &Pretrained, reading: &Reading, choices: &str) -> Option<Sha256> {
     let Reading { usage, max_length, started, plain_template, caches_tokens: _ } = reading;
     let template = model.chat_template().unwrap_or(plain_template);
-    // Such a template gives other tokens at another time. A resumed run is told the time of its first start.
-    let reads_the_clock = template.sources().values().any(|source| source.contains("strftime_now"));
-    let seconds = started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
-    let settings = (usage, max_length, template.sources(), reads_the_clock.then_some(seconds), choices);
-    Sha256::new_with_prefix(format!("{:?}", (env!("HASTEN_SOURCE_HASH"), model.tokenization_identity(), settings)))
+    let settings = (usage, max_length, template.sources(), template.clock_readings(*started)?, choices);
+    Some(Sha256::new_with_prefix(format!(
+        "{:?}",
+        (env!("HASTEN_SOURCE_HASH"), model.tokenization_identity(), settings)
+    )))
 }
 
 fn read_entry(file: &Path) -> Option<Vec<Encoded>> {

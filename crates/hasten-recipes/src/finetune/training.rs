@@ -253,12 +253,24 @@ impl<'a> Trainer<'a> {
 
     /// Waits for the checkpoint that is being written, if any.
     fn finish_pending_save(&mut self) -> Result<()> {
-        let (Some(pending), Some(checkpoints)) = (self.pending_save.take(), &mut self.checkpoints) else {
-            return Ok(());
-        };
+        let Some(pending) = self.pending_save.take() else { return Ok(()) };
         let step = pending.step();
-        let saved = checkpoints.finish_save(pending);
-        self.report_checkpoint(step, saved.map(Some))
+        // Its files went with the folder, whose name may be another job's by now.
+        if self.follow_output_folder()? {
+            return Ok(());
+        }
+        let saved = self.checkpoints.as_mut().map(|checkpoints| checkpoints.finish_save(pending));
+        self.report_checkpoint(step, saved.transpose())
+    }
+
+    /// Takes a new output folder if the run has lost its own, and says whether it has.
+    fn follow_output_folder(&mut self) -> Result<bool> {
+        let is_new = self.output.replace_if_lost()?;
+        if is_new && self.checkpoints.is_some() {
+            let folder = self.output.folder().join(CHECKPOINTS);
+            self.checkpoints = Some(Checkpoints::new(folder).keep(self.plan.flags.keep_checkpoints));
+        }
+        Ok(is_new)
     }
 
     /// A checkpoint that cannot be written is no reason to lose a run.
@@ -317,10 +329,7 @@ impl<'a> Trainer<'a> {
         step: usize,
         save: impl FnOnce(&mut Checkpoints) -> Result<T>,
     ) -> Result<Option<T>> {
-        if self.output.replace_if_lost()? && self.checkpoints.is_some() {
-            let folder = self.output.folder().join(CHECKPOINTS);
-            self.checkpoints = Some(Checkpoints::new(folder).keep(self.plan.flags.keep_checkpoints));
-        }
+        self.follow_output_folder()?;
         if let Some(logger) = &mut self.logger {
             logger.flush(self.output, step);
         }

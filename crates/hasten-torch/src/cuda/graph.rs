@@ -9,7 +9,7 @@ use libloading::os::unix::Library;
 
 use super::{bind_once, is_available, is_simulated};
 use crate::ffi::{Handle, bridge, loaded};
-use crate::{Device, Result, bug, simulator};
+use crate::{Device, Error, Result, bug, simulator};
 
 /// Only the bridge calls one, as the type that it really has.
 type Method = unsafe extern "C" fn();
@@ -69,12 +69,15 @@ impl Graph {
     /// Records the work that `body` queues on the device, without doing it. Each replay fills the tensors that it returns.
     ///
     /// `body` must not copy to or from the host. What it reads must live, and stay in place, as long as the graph.
+    /// A thread's graphs share their memory, so the replay of one may overwrite the results of another.
     pub fn capture<T>(device: Device, body: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
         if !is_available(device) {
             bug!("{device:?} has no graphs");
         }
         let methods = Methods::get()?;
         device.synchronize()?;
+        // A capture can neither use the allocator's spare blocks nor free them.
+        device.empty_cache()?;
         let mut handle: Handle = null_mut();
         // SAFETY: the methods are those that the bridge expects, and it writes one handle.
         unsafe { (bridge()?.graph_capture_begin)(&raw const methods, device.0, &raw mut handle) }.check("capture")?;
@@ -82,9 +85,17 @@ impl Graph {
         let outcome = body();
         // SAFETY: the graph is live, and is capturing on this thread.
         let ended = unsafe { (loaded().graph_capture_end)(graph.0) }.check("capture");
-        let results = outcome?;
-        ended?;
-        Ok((graph, results))
+        if let Err(error) = ended {
+            // PyTorch's allocator and generator may still take the capture to be under way, and point to the graph.
+            std::mem::forget(graph);
+            let cause = outcome.err().unwrap_or(error);
+            let message = format!(
+                "the capture of a CUDA graph broke off, and PyTorch cannot go on after that. Set \
+                 HASTEN_FAST_KERNELS=0 to run without graphs. The cause was {cause}"
+            );
+            return Err(Error::Other(message.into()));
+        }
+        Ok((graph, outcome?))
     }
 
     /// Queues the work.

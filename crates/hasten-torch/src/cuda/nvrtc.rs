@@ -4,12 +4,13 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::Write;
 use std::path::Path;
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
+use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use sha2::{Digest, Sha256};
 
-use super::{Kernel, bind_once};
-use crate::ffi::{Handle, symbols};
+use super::{Kernel, bind_once, unusable};
+use crate::ffi::{Handle, get_or_make, symbols};
 use crate::{Error, Result, Setup, bug};
 
 /// The assembler then reports each kernel's registers and spills in the log.
@@ -34,6 +35,13 @@ symbols! {
     }
 }
 
+symbols! {
+    #[expect(non_snake_case, reason = "it is the library's name")]
+    struct Runtime = "cuda" {
+        fn RuntimeGetVersion(*mut c_int) -> c_int;
+    }
+}
+
 /// NVIDIA's run-time compiler. It needs no card and no driver.
 #[derive(Clone, Copy)]
 pub struct Nvrtc(&'static Functions);
@@ -54,10 +62,26 @@ struct Program {
 }
 
 impl Nvrtc {
-    /// The one that this process's PyTorch links to.
+    /// The one that comes with this process's PyTorch.
     pub fn get() -> Result<Self> {
+        static RUNTIME: OnceLock<Runtime> = OnceLock::new();
         static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
-        bind_once(&FUNCTIONS, Functions::bind).map(Self)
+        static LOADING: Mutex<()> = Mutex::new(());
+        let runtime = bind_once(&RUNTIME, Runtime::bind)?;
+        let load = || {
+            let mut version = 0;
+            // SAFETY: it writes one integer.
+            unsafe { (runtime.RuntimeGetVersion)(&raw mut version) };
+            // Not every release of PyTorch links to it, so it is opened by name. A wheel's has been preloaded.
+            let name = match version / 1000 {
+                11 => "libnvrtc.so.11.2".to_owned(),
+                major => format!("libnvrtc.so.{major}"),
+            };
+            // SAFETY: the initialisers that run, if they have not yet, are those of the vendor's compiler.
+            let library = unsafe { Library::open(Some(&name), RTLD_LAZY | RTLD_LOCAL) };
+            library.and_then(Functions::bind).map_err(|error| unusable(&name, &error))
+        };
+        get_or_make(&FUNCTIONS, &LOADING, load).map(Self)
     }
 
     /// The compute capabilities that it compiles for, such as 90, in ascending order.

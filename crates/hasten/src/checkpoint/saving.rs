@@ -23,6 +23,8 @@ pub struct PendingSave {
 enum Work {
     Done(Written),
     InBackground(Writer),
+    /// The checkpoint has appeared.
+    Finished,
 }
 
 /// How far a rank gets without the others.
@@ -44,7 +46,7 @@ impl PendingSave {
     /// Whether this process has nothing more to write. Once that is so for all, finishing takes no time.
     pub fn is_written(&self) -> bool {
         match &self.work {
-            Work::Done(_) => true,
+            Work::Done(_) | Work::Finished => true,
             Work::InBackground(writer) => writer.0.as_ref().is_none_or(JoinHandle::is_finished),
         }
     }
@@ -72,7 +74,7 @@ impl Checkpoints {
 
     /// A rank whose file has at most `copy_limit` bytes writes it in the background. Any other writes it now.
     pub(crate) fn start_writing(
-        &self,
+        &mut self,
         world: &Group,
         step: usize,
         contents: Result<StateDict>,
@@ -84,7 +86,15 @@ impl Checkpoints {
         if started.is_err() && world.is_main() {
             self.tidy(None);
         }
-        Ok(PendingSave { world: world.clone(), step, work: started? })
+        let work = started?;
+        let are_done = world.all_gather_object(STAGE, &matches!(work, Work::Done(_)))?;
+        let pending = PendingSave { world: world.clone(), step, work };
+        if are_done.contains(&false) {
+            return Ok(pending);
+        }
+        // There is nothing to wait for, and a kill during the next step must not lose it.
+        self.finish_save(pending)?;
+        Ok(PendingSave { world: world.clone(), step, work: Work::Finished })
     }
 
     /// Waits until every process has written its part, makes the checkpoint appear, and gives its folder.
@@ -93,6 +103,7 @@ impl Checkpoints {
         let written = match work {
             Work::Done(written) => Ok(written),
             Work::InBackground(mut writer) => writer.join(),
+            Work::Finished => return Ok(self.place_of(step)),
         };
         let outcome = world.agree(STAGE, written).and_then(|written| {
             let Written::Staged(manifest, own_file) = written else { return Ok(()) };

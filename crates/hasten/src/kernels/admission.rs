@@ -146,6 +146,8 @@ pub(super) fn judge(case: Case, device: Device, size: trials::Size) -> Result<Ve
         Ok(distance) => Ok(Verdict::Passed(distance)),
         // Running out of memory says nothing of the form, and the step may be retried.
         Err(error @ Error::OutOfMemory { .. }) => Err(error),
+        // A capture that broke off leaves the device unfit for a slower form too.
+        Err(error @ Error::Other(_)) if case.form == Form::Graph => Err(error),
         Err(error) => Ok(Verdict::Failed(error.to_string().lines().next().unwrap_or_default().to_owned())),
     }
 }

@@ -32,7 +32,7 @@ impl Repeated {
         Ok(matches!(kernels::verdict(case, device)?, Verdict::Passed(_)))
     }
 
-    /// Does the work of `body`, with graphs of autograd off. The next run may overwrite the result.
+    /// Does the work of `body`, with graphs of autograd off. The next run, of this work or another, may overwrite the result.
     ///
     /// Each call must be for the same work: only the contents of the tensors that it reads may differ.
     pub fn run(&mut self, pass: &Pass, body: &dyn Fn() -> Result<Tensor>) -> Result<Tensor> {

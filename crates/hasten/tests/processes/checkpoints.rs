@@ -88,6 +88,20 @@ fn each_process_gets_its_own_state_and_random_numbers_back() {
 }
 
 #[test]
+fn a_save_that_no_process_makes_in_the_background_appears_at_once() {
+    in_jobs(&["2"], |settings| {
+        // Shards on a CPU are never copied.
+        let accelerator = join(&settings, |it| it.sharding = Sharding::Full);
+        let mut checkpoints = Checkpoints::new(scratch());
+        let (net, mut run) = start(&accelerator);
+        net.train(&mut run, 1);
+        let pending = checkpoints.start_save(&run).unwrap();
+        assert_eq!(checkpoints.steps().unwrap(), [1]);
+        assert_eq!(checkpoints.finish_save(pending).unwrap(), scratch().join("step-1"));
+    });
+}
+
+#[test]
 fn a_save_never_costs_a_good_checkpoint() {
     in_jobs(&["1"], |settings| {
         let accelerator = join(&settings, |_| {});

@@ -12,9 +12,14 @@ fn has_native_matmul(dtype: DType) -> Result<bool> {
     Ok(dtype != DType::F32 && !Device::CPU.upcasts_matmuls(dtype)?)
 }
 
+/// Processors with a matrix unit have the vectors' bf16 instruction too, but it is no faster there than fp32's.
+fn has_fast_bf16_dot() -> bool {
+    has_bf16_dot() && !has_matrix_unit()
+}
+
 /// Whether PyTorch's matmuls in this type have instructions that the kernels lack: fp16's, Arm's, or a matrix unit.
 pub(super) fn torch_has_faster_instructions(dtype: DType) -> Result<bool> {
-    let kernels_have_the_best = dtype == DType::BF16 && has_bf16_dot() && !has_matrix_unit();
+    let kernels_have_the_best = dtype == DType::BF16 && has_fast_bf16_dot();
     Ok(has_native_matmul(dtype)? && !kernels_have_the_best)
 }
 
@@ -114,7 +119,7 @@ pub(super) fn run<const N: usize, const M: usize, T>(
 ) -> Result<T> {
     let threads = Threads { count: thread_count()?, run: on_threads };
     // The settings that hold PyTorch to older instructions hold the kernels too.
-    let allows_bf16_dot = has_bf16_dot() && has_native_matmul(DType::BF16)?;
+    let allows_bf16_dot = has_fast_bf16_dot() && has_native_matmul(DType::BF16)?;
     let input_views = inputs.map(|input| input.view);
     let output_views = outputs.map(|output| output.view);
     with_memory(
