@@ -52,7 +52,7 @@ def write_gguf(model: Any, type_name: str, file: Path) -> None:
 
 
 def time_settings(program: Path, file: Path, new_tokens: int) -> list[dict[str, Any]]:
-    settings = ["--flash-attn", "0,1", "--mmap", "0,1", "--threads", str(torch.get_num_threads())]
+    settings = ["--flash-attn", "off,on", "--load-mode", "mmap,none", "--threads", str(torch.get_num_threads())]
     work = ["--n-prompt", "0", "--n-gen", str(new_tokens), "--repetitions", "2", "--n-gpu-layers", "0"]
     command = [str(program), "--model", str(file), *settings, *work, "--output", "json"]
     results: list[dict[str, Any]] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)

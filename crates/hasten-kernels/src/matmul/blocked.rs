@@ -124,7 +124,7 @@ fn accumulate_block<S: Isa, P: Product>(
         for first in (0..rows).step_by(BAND) {
             let band = matmul.left.part(first..rows.min(first + BAND), inner.clone());
             let band_pairs = Pairs::of_left(band);
-            let (left, left_steps) = if P::DEPTH == 1 {
+            let (left, left_tile_step, left_steps) = if P::DEPTH == 1 {
                 pack_left(simd, &band, &mut scratch.left, &mut scratch.rows[0])
             } else {
                 pack_left(simd, &band_pairs, &mut scratch.left, &mut scratch.rows[0])
@@ -134,7 +134,10 @@ fn accumulate_block<S: Isa, P: Product>(
                     let tile = Tile {
                         shape: [microkernel::ROWS.min(rows - row), tile_columns.min(columns - column)],
                         depth,
-                        left: (left.as_ptr().wrapping_add((row - first) * left_steps[0]), left_steps),
+                        left: (
+                            left.as_ptr().wrapping_add((row - first) / microkernel::ROWS * left_tile_step),
+                            left_steps,
+                        ),
                         right: (right.as_ptr().wrapping_add(column / tile_columns * tile_step), right_step),
                         scale: matmul.scale,
                         addend: addend.map(|(addend, step)| (addend.wrapping_add(row * step + column), step)),
@@ -148,18 +151,19 @@ fn accumulate_block<S: Isa, P: Product>(
     }
 }
 
-/// A band of the left operand, with the strides of its rows and columns.
+/// A band of the left operand, with the stride from tile to tile, and those of a tile's rows and columns.
 #[inline(always)]
 fn pack_left<'a, S: Isa>(
     simd: S,
     band: &'a impl Words,
     copy: &'a mut Vec<f32>,
     row: &mut Vec<f32>,
-) -> (&'a [f32], [usize; 2]) {
+) -> (&'a [f32], usize, [usize; 2]) {
     let [rows, columns] = band.extent();
     let (values, stride) = match band.in_place() {
         // Stored rows that lie far apart would each take a page, and evict each other.
         Some((values, stride)) if !band.is_transposed() || stride <= 2 * BAND => (values, stride),
+        _ if band.is_transposed() => return pack_transposed_left(band, copy, row),
         _ => {
             // A row may spill into the next one's place, which is written after it.
             let stride = columns.next_multiple_of(2 * SQUARE);
@@ -171,7 +175,33 @@ fn pack_left<'a, S: Isa>(
             (&*values, stride)
         }
     };
-    (values, if band.is_transposed() { [1, stride] } else { [stride, 1] })
+    let steps = if band.is_transposed() { [1, stride] } else { [stride, 1] };
+    (values, microkernel::ROWS * steps[0], steps)
+}
+
+/// Gives each tile a panel of `[depth, ROWS]`. Otherwise it would use a few words of each cache line that it reads.
+#[inline(always)]
+fn pack_transposed_left<'a>(
+    band: &impl Words,
+    panels: &'a mut Vec<f32>,
+    scratch: &mut Vec<f32>,
+) -> (&'a [f32], usize, [usize; 2]) {
+    const ROWS: usize = microkernel::ROWS;
+    let [depth, rows] = band.extent();
+    // One more cache line, or the panels that are written in turn would evict each other.
+    let panel_length = depth * ROWS + 2 * SQUARE;
+    let panels = aligned_scratch(panels, panel_length * rows.div_ceil(ROWS));
+    for index in 0..depth {
+        band.prefetch_row(index + PREFETCH_ROWS);
+        let (whole, rest) = band.row(index, scratch).as_chunks::<ROWS>();
+        for (panel, part) in whole.iter().enumerate() {
+            panels[panel * panel_length + index * ROWS..][..ROWS].copy_from_slice(part);
+        }
+        for (offset, word) in rest.iter().enumerate() {
+            panels[whole.len() * panel_length + index * ROWS + offset] = *word;
+        }
+    }
+    (panels, panel_length, [1, ROWS])
 }
 
 /// The right operand's words, and the strides from tile to tile and from row to row.
