@@ -1,4 +1,5 @@
-"""Measures how a dry run's time and memory grow with ten times the rows, the turns and the size of a record.
+"""Measures how a dry run's time and memory grow with ten times the rows, the turns and the size of a record,
+and how much of the time cached tokens save.
 
 It needs only Python itself.
 """
@@ -104,7 +105,9 @@ def with_more_positions(model: str, folder: Path) -> Path:
     return copy
 
 
-def dry_run(runner: Runner, case: Case, size: int) -> Process:
+def dry_runs(runner: Runner, case: Case, size: int, caches_tokens: list[bool]) -> list[Process]:
+    """Each is a start on the same file, with the same cache."""
+    processes = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / case.file
         # A child's peak memory is never reported as less than its parent's, so this process must stay small.
@@ -112,23 +115,33 @@ def dry_run(runner: Runner, case: Case, size: int) -> Process:
             rows = writer.submit(write, path, case, size).result()
         model = with_more_positions(case.model, Path(folder))
         job = [f"--model={model}", f"--data={path}", f"--max-length={case.max_length}", "--device=cpu"]
-        process = run(runner.hasten("finetune", *job, "--dry-run", "--json"))
-    if process.json()["records"] != rows:
+        for caches in caches_tokens:
+            command = runner.hasten("finetune", *job, f"--cache-tokens={str(caches).lower()}", "--dry-run", "--json")
+            processes.append(run(command, {"HASTEN_CACHE": str(Path(folder) / "cache")}))
+    if any(process.json()["records"] != rows for process in processes):
         raise Failure(f"{size} {case.name} were not all read")
-    return process
+    return processes
 
 
 def growth(case: Case, runner: Runner) -> Iterator[Figure]:
-    small = dry_run(runner, case, case.size)
-    large = dry_run(runner, case, 10 * case.size)
+    [small] = dry_runs(runner, case, case.size, caches_tokens=[False])
+    [large] = dry_runs(runner, case, 10 * case.size, caches_tokens=[False])
     name = f"ten times {case.size:,} {case.name}"
     yield ratio(f"{name}: processor time", large.cpu_seconds, small.cpu_seconds, "s", Target(most=MOST_GROWTH))
     yield memory_ratio(f"{name}: peak memory", large.peak_mb, small.peak_mb, Target(most=case.most_memory_growth))
 
 
+def second_start(case: Case, runner: Runner) -> Iterator[Figure]:
+    uncached, first, second = dry_runs(runner, case, 10 * case.size, caches_tokens=[False, True, True])
+    for start, process in [("first", first), ("second", second)]:
+        name = f"a {start} start on {10 * case.size:,} {case.name}: processor time, over that with no cache"
+        yield ratio(name, process.cpu_seconds, uncached.cpu_seconds, "s")
+
+
 def main() -> None:
     parser = make_parser(__doc__)
-    run_parts(parser, parser.parse_args(), [Part(partial(growth, case)) for case in CASES])
+    parts = [Part(partial(growth, case)) for case in CASES] + [Part(partial(second_start, CASES[0]))]
+    run_parts(parser, parser.parse_args(), parts)
 
 
 if __name__ == "__main__":

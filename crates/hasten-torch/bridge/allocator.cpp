@@ -14,6 +14,10 @@
 #include <mutex>
 #include <set>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "common.h"
 
 namespace hasten {
@@ -198,7 +202,13 @@ struct HostAllocator final : c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
-HASTEN_API void hasten_host_install_allocator() { c10::SetCPUAllocator(new HostAllocator, 1); }
+HASTEN_API void hasten_host_install_allocator() {
+  c10::SetCPUAllocator(new HostAllocator, 1);
+#ifdef __GLIBC__
+  // Each request of 1 KiB or more would merge all the fast bins, which is a fiftieth of a step of decoding.
+  mallopt(M_MXFAST, 0);
+#endif
+}
 
 HASTEN_API void hasten_host_memory(bool reset_peak, MemoryStats* out) { *out = pool().stats(reset_peak); }
 

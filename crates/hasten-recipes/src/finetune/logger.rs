@@ -81,6 +81,7 @@ impl MetricLogger {
                 "shapes": counts.shapes,
                 "waits": counts.waits,
                 "peak_memory": counts.peak_memory,
+                "bytes": counts.bytes,
                 "blocking_uploads": counts.blocking_uploads,
             });
         }
