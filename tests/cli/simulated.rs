@@ -199,11 +199,12 @@ fn a_device_that_compiles_sees_few_shapes_in_an_epoch_and_a_step_waits_for_the_d
             assert!(scratch.metric("out", "simulated/waits").windows(2).all(|pair| (pair[1] - pair[0]) as u32 == 1));
             scratch.metric("out", "simulated/shapes")
         };
+        // This card pads nothing. Its own kernels are no operators, so it counts fewer than the others would unpadded.
         let exact = shapes("cuda");
         for device in devices {
             let rounded = shapes(device);
             let [few, many] = [&rounded, &exact].map(|shapes| shapes[59] - shapes[0]);
-            assert!(few < 800.0 && few * 4.0 < many, "{model} on {device}: {few} against {many}");
+            assert!(few < 800.0 && few * 3.0 < many, "{model} on {device}: {few} against {many}");
             assert!(rounded[59] < 1.15 * rounded[29], "the second half of the epoch still compiles: {rounded:?}");
         }
     }

@@ -290,7 +290,7 @@ fn grouped_heads_with_a_window_keep_no_scores_where_flash_cannot_run() {
 #[ignore = "slow: .ci/long-checks runs it"]
 fn the_heads_chunks_shrink_with_the_free_memory() {
     const VOCABULARY: usize = 1 << 16;
-    on(&[H100, "cuda HASTEN_PRECISION=bf16 HASTEN_SIMULATE_MEMORY=400MB"], |accelerator| {
+    on(&[H100, "cuda HASTEN_PRECISION=bf16 HASTEN_SIMULATE_MEMORY=250MB"], |accelerator| {
         let mut config = llama();
         config["vocab_size"] = VOCABULARY.into();
         let mut training = Training::new(&accelerator, &config, None);
