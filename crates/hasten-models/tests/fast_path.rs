@@ -6,6 +6,7 @@
 mod simulations;
 
 use hasten::internal::{Form, kernel_runs, without_kernels};
+use hasten::torch::installation;
 use hasten::{Accelerator, AdamW, Loader, Precision, Quantization, Run, SimulationCounts};
 use hasten_models::{Example, LoadOptions, Lora, Model};
 use serde_json::{Value, json};
@@ -13,6 +14,12 @@ use serde_json::{Value, json};
 use self::simulations::on;
 
 const H100: &str = "cuda HASTEN_PRECISION=bf16";
+
+/// PyTorch has had the grouped matmul since 2.9, and the matmul into fp32 since 2.10.
+fn torch_is_at_least(release: [u32; 2]) -> bool {
+    let numbers = installation().unwrap().version.split('.').take(2).map(|number| number.parse::<u32>().unwrap());
+    numbers.ge(release)
+}
 
 fn llama() -> Value {
     json!({
@@ -84,11 +91,15 @@ impl<'a> Training<'a> {
 
     /// The calls of a step, which must wait for the device once. A step before it holds the trials.
     fn calls(&mut self, batch: &[Example]) -> u64 {
+        self.calls_with_waits(batch, 1)
+    }
+
+    fn calls_with_waits(&mut self, batch: &[Example], waits: u64) -> u64 {
         self.step(batch);
         let before = self.counts();
         self.step(batch);
         let after = self.counts();
-        assert_eq!([after.waits - before.waits, after.blocking_uploads - before.blocking_uploads], [1, 0]);
+        assert_eq!([after.waits - before.waits, after.blocking_uploads - before.blocking_uploads], [waits, 0]);
         after.calls - before.calls
     }
 }
@@ -171,7 +182,9 @@ fn on_an_h100_a_block_keeps_to_its_budget_of_calls_and_bytes() {
             let costs = block_costs(&accelerator, &options);
             let plain = without_kernels(|| block_costs(&accelerator, &options));
             println!("{name}: a block's calls and bytes are {costs:?}, and {plain:?} with no fast forms");
-            assert!(costs[0] <= budget[0] && costs[1] <= budget[1], "{name}: {costs:?}");
+            // Without the matmul into fp32, up to two gradients of each of seven layers are cast.
+            let more_calls = if torch_is_at_least([2, 10]) { 0 } else { 14 };
+            assert!(costs[0] <= budget[0] + more_calls && costs[1] <= budget[1], "{name}: {costs:?}");
         }
     });
 }
@@ -180,12 +193,16 @@ fn on_an_h100_a_block_keeps_to_its_budget_of_calls_and_bytes() {
 fn on_an_h100_the_calls_of_a_mixture_do_not_grow_with_its_experts() {
     on(&[H100], |accelerator| {
         let ragged = batch([9, 30, 4]);
+        let is_grouped = torch_is_at_least([2, 9]);
         for (model_type, lora_rank) in
             [("mixtral", None), ("mixtral", Some(8)), ("gpt_oss", None), ("gpt_oss", Some(8))]
         {
-            let calls =
-                |num_experts| Training::new(&accelerator, &mixture(model_type, num_experts), lora_rank).calls(&ragged);
-            assert_eq!(calls(4), calls(16), "{model_type}");
+            let calls = |num_experts| {
+                let mut training = Training::new(&accelerator, &mixture(model_type, num_experts), lora_rank);
+                // The loop over the experts waits for their counts in each layer.
+                training.calls_with_waits(&ragged, if is_grouped { 1 } else { 3 })
+            };
+            assert_eq!(calls(4) == calls(16), is_grouped, "{model_type}");
         }
     });
 }
@@ -201,7 +218,7 @@ fn the_grouped_matmul_trains_as_a_loop_over_the_experts_does() {
             };
             let runs_before = kernel_runs(Form::GroupedMatmul);
             let found = losses();
-            assert!(kernel_runs(Form::GroupedMatmul) > runs_before);
+            assert_eq!(kernel_runs(Form::GroupedMatmul) > runs_before, torch_is_at_least([2, 9]));
             let expected = without_kernels(losses);
             assert!(expected[5] < expected[0] - 0.01, "{expected:?}");
             let is_close = |(found, expected): (&f64, f64)| (found - expected).abs() < 5e-3;
