@@ -207,7 +207,11 @@ fn sanitized(sanitizers: &str, library: &str) -> String {
     };
     // Its wrapper of `throw` needs the real one at the start. PyTorch never frees what it registers.
     let libraries = [library, "libstdc++.so"].map(path).join(":");
-    let options = "ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1";
+    // The sanitizers guess a thread-local block's size from the bytes before it, and now and then crash on their guess.
+    let common = "intercept_tls_get_addr=0";
+    let options = format!(
+        "ASAN_OPTIONS={common}:detect_leaks=0 TSAN_OPTIONS={common}:halt_on_error=1:ignore_noninstrumented_modules=1"
+    );
     format!("cuda HASTEN_SIMULATE_SANITIZE={sanitizers} LD_PRELOAD={libraries} {options}")
 }
 
