@@ -300,8 +300,7 @@ impl<'a> MatrixMut<'a> {
     #[inline(always)]
     pub(crate) fn resume_row<'b>(&'b mut self, row: usize, scratch: &'b mut Vec<f32>) -> &'b mut [f32] {
         if self.float != Float::F32 {
-            let values = aligned_scratch(scratch, self.shape[1].next_multiple_of(BLOCK));
-            Format::from(self.float).upcast(self.stored_row(row), values);
+            self.get_row(row, aligned_scratch(scratch, self.shape[1].next_multiple_of(BLOCK)));
         }
         self.begin_row(row, scratch)
     }
@@ -311,6 +310,21 @@ impl<'a> MatrixMut<'a> {
         if self.float != Float::F32 {
             self.set_row(row, aligned_scratch(scratch, self.shape[1]));
         }
+    }
+
+    /// As [`Matrix::prefetch_row`].
+    #[inline(always)]
+    pub(crate) fn prefetch_row(&self, row: usize) {
+        if row < self.shape[0] {
+            for at in (0..self.shape[1] * self.float.bytes()).step_by(64) {
+                prefetch(self.start.wrapping_add(row * self.stride + at));
+            }
+        }
+    }
+
+    /// `values` has room for whole blocks.
+    pub(crate) fn get_row(&mut self, row: usize, values: &mut [f32]) {
+        Format::from(self.float).upcast(self.stored_row(row), values);
     }
 
     pub(crate) fn set_row(&mut self, row: usize, values: &[f32]) {

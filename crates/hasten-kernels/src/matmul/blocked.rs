@@ -2,6 +2,7 @@
 //! Multiplication"). Each block of the right operand is upcast and packed once.
 
 use std::cell::Cell;
+use std::slice;
 
 use super::microkernel::{self, Tile};
 use super::product::{Bf16Pairs, Fp32, Product};
@@ -46,6 +47,13 @@ pub(super) fn multiply(matmul: &Matmul, output: MatrixMut) {
     }
 }
 
+/// Whether the microkernel reads the left operand where it lies.
+pub(super) fn reads_left_in_place(matmul: &Matmul) -> bool {
+    let left = matmul.left;
+    let in_place = if matmul.is_in_pairs() { left.bf16_pairs_in_place() } else { left.in_place() };
+    in_place.is_some() && !left.is_transposed
+}
+
 pub(super) fn multiply_with<P: Product>(matmul: &Matmul, mut output: MatrixMut) {
     let mut scratch = SCRATCH.take().unwrap_or_default();
     let [rows, columns] = output.shape();
@@ -55,17 +63,14 @@ pub(super) fn multiply_with<P: Product>(matmul: &Matmul, mut output: MatrixMut) 
     let cached_floats = with_simd!(|simd| if lanes(simd) >= 16 { 128 << 10 } else { 64 << 10 });
     let max_columns = (cached_floats * P::DEPTH / block_depth).min(1024) / COLUMN_STEP * COLUMN_STEP;
     let block_columns = block_length(columns, max_columns, COLUMN_STEP);
-    let block_rows = match output.float {
-        Float::F32 => rows,
-        // So thin an operand is packed again for less than it costs the sums to leave the cache.
-        _ if depth <= 32 => BAND / 2,
-        _ => block_length(rows, HALF_PRECISION_BAND, microkernel::ROWS),
-    };
+    let keeps_sums = output.float != Float::F32 && depth > block_depth;
+    let block_rows = if keeps_sums { block_length(rows, HALF_PRECISION_BAND, microkernel::ROWS) } else { rows };
     for row in (0..rows).step_by(block_rows) {
         let mut band = output.take_rows(block_rows);
         for column in (0..columns).step_by(block_columns) {
             let output = band.take_columns(block_columns);
-            multiply_block::<P>(matmul.part([row, column], output.shape()), block_depth, output, &mut scratch);
+            let block = matmul.part([row, column], output.shape());
+            with_simd!(|simd| multiply_block::<_, P>(simd, &block, block_depth, output, &mut scratch));
         }
     }
     SCRATCH.set(Some(scratch));
@@ -75,27 +80,11 @@ fn lanes<S: Isa>(_: S) -> usize {
     S::F32_LANES
 }
 
-/// Computes one block of the output. A 16-bit output is summed in fp32 scratch, and rounded once.
-fn multiply_block<P: Product>(matmul: Matmul, block_depth: usize, mut output: MatrixMut, scratch: &mut Scratch) {
-    if output.float == Float::F32 {
-        return with_simd!(|simd| accumulate_block::<_, P>(simd, &matmul, block_depth, output, scratch));
-    }
-    let shape @ [rows, columns] = output.shape();
-    let mut sums_scratch = std::mem::take(&mut scratch.sums);
-    let sums = aligned_scratch(&mut sums_scratch, rows * columns);
-    if matches!(matmul.addend, Addend::Output) {
-        for (row, sums) in sums.chunks_exact_mut(columns).enumerate() {
-            sums.copy_from_slice(output.resume_row(row, &mut scratch.rows[0]));
-        }
-    }
-    multiply_block::<P>(matmul, block_depth, MatrixMut::of(sums, shape), scratch);
-    output.set(sums);
-    scratch.sums = sums_scratch;
-}
-
-/// Adds up one block of an fp32 output, `block_depth` of the inner dimension at a time.
+/// Adds up one block of the output, `block_depth` of the inner dimension at a time.
+///
+/// A 16-bit output is summed in fp32 scratch, and each strip of tiles is rounded once, while it is in the cache.
 #[inline(always)]
-fn accumulate_block<S: Isa, P: Product>(
+fn multiply_block<S: Isa, P: Product>(
     simd: S,
     matmul: &Matmul,
     block_depth: usize,
@@ -105,7 +94,16 @@ fn accumulate_block<S: Isa, P: Product>(
     let [rows, columns] = output.shape();
     let whole_depth = matmul.left.shape()[1];
     let tile_columns = microkernel::columns::<S>();
-    let (sums, stride) = output.floats();
+    let is_rounded = output.float != Float::F32;
+    // If one pass finishes a strip, all the strips use the same scratch.
+    let kept_rows = if is_rounded && whole_depth <= block_depth { microkernel::ROWS } else { rows };
+    let (sums, stride) = if is_rounded {
+        // A row is upcast in whole blocks.
+        let stride = columns.next_multiple_of(BLOCK);
+        (aligned_scratch(&mut scratch.sums, kept_rows * stride).as_mut_ptr(), stride)
+    } else {
+        output.floats()
+    };
     for start in (0..whole_depth.max(1)).step_by(block_depth) {
         let inner = start..whole_depth.min(start + block_depth);
         let depth = inner.len().div_ceil(P::DEPTH);
@@ -116,11 +114,7 @@ fn accumulate_block<S: Isa, P: Product>(
         } else {
             prepare_right(simd, &right_pairs, rows, &mut scratch.right, &mut scratch.rows)
         };
-        let addend = match matmul.addend {
-            Addend::Zero if start == 0 => None,
-            Addend::Bias(bias) if start == 0 => Some((bias.as_ptr(), 0)),
-            _ => Some((sums.cast_const(), stride)),
-        };
+        let is_last = inner.end == whole_depth;
         for first in (0..rows).step_by(BAND) {
             let band = matmul.left.part(first..rows.min(first + BAND), inner.clone());
             let band_pairs = Pairs::of_left(band);
@@ -130,9 +124,24 @@ fn accumulate_block<S: Isa, P: Product>(
                 pack_left(simd, &band_pairs, &mut scratch.left, &mut scratch.rows[0])
             };
             for row in (first..rows.min(first + BAND)).step_by(microkernel::ROWS) {
+                let strip = row..rows.min(row + microkernel::ROWS);
+                let strip_sums = sums.wrapping_add(row % kept_rows * stride);
+                let addend = match matmul.addend {
+                    Addend::Zero if start == 0 => None,
+                    Addend::Bias(bias) if start == 0 => Some((bias.as_ptr(), 0)),
+                    _ => Some((strip_sums.cast_const(), stride)),
+                };
+                if is_rounded && start == 0 && matches!(matmul.addend, Addend::Output) {
+                    // SAFETY: the scratch has these rows, and nothing else refers to it meanwhile.
+                    let values = unsafe { slice::from_raw_parts_mut(strip_sums, strip.len() * stride) };
+                    for (row, values) in strip.clone().zip(values.chunks_exact_mut(stride)) {
+                        output.prefetch_row(row + microkernel::ROWS);
+                        output.get_row(row, values);
+                    }
+                }
                 for column in (0..columns).step_by(tile_columns) {
                     let tile = Tile {
-                        shape: [microkernel::ROWS.min(rows - row), tile_columns.min(columns - column)],
+                        shape: [strip.len(), tile_columns.min(columns - column)],
                         depth,
                         left: (
                             left.as_ptr().wrapping_add((row - first) / microkernel::ROWS * left_tile_step),
@@ -140,11 +149,19 @@ fn accumulate_block<S: Isa, P: Product>(
                         ),
                         right: (right.as_ptr().wrapping_add(column / tile_columns * tile_step), right_step),
                         scale: matmul.scale,
-                        addend: addend.map(|(addend, step)| (addend.wrapping_add(row * step + column), step)),
-                        output: (sums.wrapping_add(row * stride + column), stride),
+                        addend: addend.map(|(addend, step)| (addend.wrapping_add(column), step)),
+                        output: (strip_sums.wrapping_add(column), stride),
                     };
                     // SAFETY: `Matmul::write` checked the shapes, and the right operand's rows are whole vectors.
                     unsafe { tile.compute::<S, P>(simd) };
+                }
+                if is_rounded && is_last {
+                    // SAFETY: as above.
+                    let values = unsafe { slice::from_raw_parts(strip_sums, strip.len() * stride) };
+                    for (row, values) in strip.zip(values.chunks_exact(stride)) {
+                        output.prefetch_row(row + microkernel::ROWS);
+                        output.set_row(row, &values[..columns]);
+                    }
                 }
             }
         }

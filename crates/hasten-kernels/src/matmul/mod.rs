@@ -4,8 +4,12 @@ mod blocked;
 mod few_rows;
 mod microkernel;
 mod product;
+mod tasks;
 mod words;
 
+use std::cmp::Reverse;
+
+use self::tasks::Task;
 use crate::{Matrix, MatrixMut, Threads, has_bf16_dot};
 
 /// Threads' shares of the columns are multiples of this, which is whole tiles and whole cache lines.
@@ -59,24 +63,18 @@ impl<'a> Matmul<'a> {
     pub fn write_each(threads: Threads, matmuls: Vec<(Self, MatrixMut)>) {
         let threads = threads.for_cycles(matmuls.iter().map(|(matmul, _)| matmul.cycles()).sum());
         let mut tasks = Vec::new();
-        for (matmul, mut output) in matmuls {
+        for (matmul, output) in matmuls {
             matmul.check(&output);
-            let shape @ [rows, columns] = output.shape();
-            if shape.contains(&0) {
+            if output.shape().contains(&0) {
                 continue;
             }
             // The choice is made for the whole, so that the threads' shares cannot change a result.
             let kernel = matmul.kernel();
-            let [task_rows, task_columns] = task_shape(shape, threads.count);
-            for row in (0..rows).step_by(task_rows) {
-                let mut band = output.take_rows(task_rows);
-                for column in (0..columns).step_by(task_columns) {
-                    let output = band.take_columns(task_columns);
-                    tasks.push((kernel, matmul.part([row, column], output.shape()), output));
-                }
-            }
+            tasks.extend(Task { matmul, output }.split(threads.count).into_iter().map(|task| (kernel, task)));
         }
-        threads.for_each(tasks.into_iter(), |(kernel, matmul, output), (): &mut ()| kernel(&matmul, output));
+        // The largest go first, so that no thread ends with one alone.
+        tasks.sort_by_key(|(_, task)| Reverse(task.size()));
+        threads.for_each(tasks.into_iter(), |(kernel, task), (): &mut ()| kernel(&task.matmul, task.output));
     }
 
     fn check(&self, output: &MatrixMut) {
@@ -111,24 +109,6 @@ impl<'a> Matmul<'a> {
         let right = self.right.part(0..depth, columns);
         Self { left, right, addend, ..*self }
     }
-}
-
-/// The rows and columns of each thread's task. A thread must read all of both operands that its task needs.
-fn task_shape([rows, columns]: [usize; 2], threads: usize) -> [usize; 2] {
-    /// Reading a column of the right operand costs as much as this many rows of arithmetic.
-    const RIGHT_READ_COST: usize = 24;
-    /// Reading a row of the left operand costs as much as this many columns of arithmetic.
-    const LEFT_READ_COST: usize = 8;
-    // A few rows need no whole tiles, and finer shares are more even.
-    let column_step = if rows <= Matmul::FEW_ROWS { COLUMN_STEP / 4 } else { COLUMN_STEP };
-    let with_bands = |bands: usize| {
-        [
-            rows.div_ceil(bands).next_multiple_of(microkernel::ROWS),
-            columns.div_ceil(threads / bands).next_multiple_of(column_step),
-        ]
-    };
-    let cost = |task: &[usize; 2]| (task[0].min(rows) + RIGHT_READ_COST) * (task[1].min(columns) + LEFT_READ_COST);
-    (1..=threads).map(with_bands).min_by_key(cost).unwrap_or([rows, columns])
 }
 
 #[cfg(test)]

@@ -97,8 +97,12 @@ impl<'a> Pairs<'a> {
         }
         let columns = self.matrix.extent()[1];
         let bytes = &mut bytemuck::cast_slice_mut(halves)[..2 * columns];
-        self.matrix.format.upcast(self.matrix.stored_row(row), floats);
-        Float::Bf16.downcast(&floats[self.matrix.leading_columns()..][..columns], bytes);
+        if let Some((values, stride)) = self.matrix.rounded(Float::F32).in_place() {
+            Float::Bf16.downcast(&values[row * stride..][..columns], bytes);
+        } else {
+            self.matrix.format.upcast(self.matrix.stored_row(row), floats);
+            Float::Bf16.downcast(&floats[self.matrix.leading_columns()..][..columns], bytes);
+        }
         bytes.as_chunks().0
     }
 }
