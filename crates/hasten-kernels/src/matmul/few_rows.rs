@@ -1,7 +1,7 @@
 //! A few rows times the transpose of a matrix: the GEMV of decoding. Each stored weight is read once and never copied.
 //!
-//! The stored rows are read as several streams that lie far apart, because a core gets more from memory that way than
-//! from one. Each result is a single running sum, so it does not depend on the rows beside it.
+//! Several stored rows are multiplied at once, and the processor's [`ReadOrder`] says which. Each result is a single
+//! running sum, so it does not depend on the rows beside it.
 
 use std::cell::Cell;
 
@@ -10,7 +10,7 @@ use super::words::{Pairs, Words};
 use super::{Addend, Matmul};
 use crate::format::{self, BLOCK, Codec, padded, with_codec};
 use crate::matrix::aligned_scratch;
-use crate::simd::{Isa, Lanes, prefetch, streams_need_prefetch, with_simd};
+use crate::simd::{Isa, Lanes, ReadOrder, prefetch, read_order, with_simd};
 use crate::{Float, Format, Matrix, MatrixMut};
 
 /// The input rows whose sums are in registers together.
@@ -19,6 +19,8 @@ const GROUP: usize = 4;
 const PANEL: usize = 16;
 /// How many bytes ahead to prefetch each stream, on a processor that needs it.
 const PREFETCH_BYTES: usize = 1024;
+/// The same for rows that are read in sequence, beyond those under way.
+const SEQUENTIAL_PREFETCH_BYTES: usize = 2048;
 
 #[derive(Default)]
 struct Scratch {
@@ -69,9 +71,9 @@ fn multiply_with<C: Codec, P: Product>(codec: C, left: &impl Words, matmul: &Mat
     });
     let work = Work { codec, inputs, blocks: padded_depth / BLOCK, weights: &matmul.right };
     if rows == 1 || has_spare_registers {
-        work.in_streams::<P, 4>(sums);
+        work.in_streams::<P, 4>(read_order(), sums);
     } else {
-        work.in_streams::<P, 2>(sums);
+        work.in_streams::<P, 2>(read_order(), sums);
     }
 
     for (row, sums) in sums.chunks_exact(columns).enumerate() {
@@ -104,19 +106,22 @@ struct Work<'a, C> {
 
 impl<C: Codec> Work<'_, C> {
     /// Fills `sums`, which is `[input rows, stored rows]`.
-    fn in_streams<P: Product, const STREAMS: usize>(self, sums: &mut [f32]) {
+    fn in_streams<P: Product, const STREAMS: usize>(self, order: ReadOrder, sums: &mut [f32]) {
         let columns = self.weights.extent()[0];
         let stream_length = columns.div_ceil(STREAMS);
+        let strides = if order == ReadOrder::Sequential { [STREAMS, 1] } else { [1, stream_length] };
         let groups = self.inputs.len().div_ceil(GROUP * self.blocks);
         for first in (0..stream_length).step_by(PANEL) {
             let groups_with_sums = self.inputs.chunks(GROUP * self.blocks).zip(sums.chunks_mut(GROUP * columns));
             for (group, (inputs, sums)) in groups_with_sums.enumerate() {
-                // Later groups find the panel in the cache, so the last of them asks for the next one meanwhile.
-                let prefetch_bytes = match group {
-                    0 => streams_need_prefetch().then_some(PREFETCH_BYTES),
-                    _ => (group + 1 == groups).then(|| PANEL * self.weights.stride()),
+                let prefetch = match order {
+                    ReadOrder::Sequential => self.sequential_prefetch::<STREAMS>(first, group, groups),
+                    ReadOrder::PrefetchedStreams if group == 0 => Prefetch::EachStream(PREFETCH_BYTES),
+                    // Later groups find the panel in the cache, so the last of them asks for the next one meanwhile.
+                    _ if group > 0 && group + 1 == groups => Prefetch::EachStream(PANEL * self.weights.stride()),
+                    _ => Prefetch::None,
                 };
-                let panel = Panel { first, stream_length, prefetch_bytes };
+                let panel = Panel { first, end: stream_length.min(first + PANEL), strides, prefetch };
                 let work = Self { inputs, ..self };
                 match inputs.len() / self.blocks {
                     1 => with_simd!(|simd| work.dot_products::<_, P, 1, STREAMS>(simd, panel, sums)),
@@ -128,12 +133,27 @@ impl<C: Codec> Work<'_, C> {
         }
     }
 
+    /// A single group asks for the rows just ahead of it. Several share the next panel among them.
+    fn sequential_prefetch<const STREAMS: usize>(self, first: usize, group: usize, groups: usize) -> Prefetch {
+        let panel_start = self.weights.stored_row(first * STREAMS);
+        let stride = self.weights.stride();
+        if panel_start.len() != stride {
+            return Prefetch::None;
+        }
+        let panel_bytes = PANEL * STREAMS * stride;
+        let ahead = match groups {
+            1 => STREAMS * stride + SEQUENTIAL_PREFETCH_BYTES,
+            _ => panel_bytes + panel_bytes * group / groups,
+        };
+        Prefetch::InSequence { next: panel_start.as_ptr().wrapping_add(ahead), bytes: STREAMS * C::BYTES / groups }
+    }
+
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "these loops are unrolled into registers")]
     fn dot_products<S: Isa, P: Product, const ROWS: usize, const STREAMS: usize>(
         self,
         simd: S,
-        Panel { first, stream_length, prefetch_bytes }: Panel,
+        Panel { first, end, strides: [step_stride, stream_stride], mut prefetch }: Panel,
         results: &mut [f32],
     ) {
         let columns = self.weights.extent()[0];
@@ -141,12 +161,12 @@ impl<C: Codec> Work<'_, C> {
         for row in 0..ROWS {
             inputs[row] = &self.inputs[row * self.blocks..][..self.blocks];
         }
-        for step in first..stream_length.min(first + PANEL) {
+        for step in first..end {
             // A stream that has ended reads the last row again.
             let mut places = [0; STREAMS];
             let mut stored: [&[u8]; STREAMS] = [&[]; STREAMS];
             for stream in 0..STREAMS {
-                places[stream] = (stream * stream_length + step).min(columns - 1);
+                places[stream] = (step * step_stride + stream * stream_stride).min(columns - 1);
                 stored[stream] = self.weights.stored_row(places[stream]);
             }
             let whole_blocks = stored[0].len() / C::BYTES;
@@ -156,13 +176,7 @@ impl<C: Codec> Work<'_, C> {
                 for block in &mut blocks {
                     *block = &block[index * C::BYTES..][..C::BYTES];
                 }
-                if let Some(ahead) = prefetch_bytes {
-                    for block in blocks {
-                        for line in 0..C::BYTES.div_ceil(64) {
-                            prefetch(block.as_ptr().wrapping_add(ahead + 64 * line));
-                        }
-                    }
-                }
+                prefetch.beside(&blocks);
                 self.add_block::<S, P, ROWS, STREAMS>(blocks, inputs, index, &mut sums);
             }
             if whole_blocks < self.blocks {
@@ -204,10 +218,47 @@ impl<C: Codec> Work<'_, C> {
     }
 }
 
-/// The steps of every stream from `first` on.
+/// The steps of every stream from `first` to `end`.
 #[derive(Clone, Copy)]
 struct Panel {
     first: usize,
-    stream_length: usize,
-    prefetch_bytes: Option<usize>,
+    end: usize,
+    /// The stored rows from one step to the next, and from one stream to the next.
+    strides: [usize; 2],
+    prefetch: Prefetch,
+}
+
+/// What to ask for with each block of every stream.
+#[derive(Clone, Copy)]
+enum Prefetch {
+    None,
+    /// What lies this many bytes after each block.
+    EachStream(usize),
+    /// So many more bytes of one stretch.
+    InSequence { next: *const u8, bytes: usize },
+}
+
+impl Prefetch {
+    #[inline(always)]
+    fn beside(&mut self, blocks: &[&[u8]]) {
+        match self {
+            Self::None => {}
+            Self::EachStream(ahead) => {
+                for block in blocks {
+                    prefetch_bytes(block.as_ptr().wrapping_add(*ahead), block.len());
+                }
+            }
+            Self::InSequence { next, bytes } => {
+                prefetch_bytes(*next, *bytes);
+                *next = next.wrapping_add(*bytes);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch_bytes(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
+        prefetch(start.wrapping_add(64 * line));
+    }
 }

@@ -89,12 +89,24 @@ pub(crate) fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// Whether one long stream from memory is read faster with [`prefetch`] than by the hardware prefetcher.
-pub(crate) fn streams_need_prefetch() -> bool {
+/// A way to read a matrix from memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no other processor has been timed"))]
+pub(crate) enum ReadOrder {
+    /// Several streams that lie far apart, which the hardware prefetcher follows.
+    Streams,
+    /// The same, each with [`prefetch`].
+    PrefetchedStreams,
+    /// One stream, with [`prefetch`].
+    Sequential,
+}
+
+/// The way in which one core of this processor gets the most from memory.
+pub(crate) fn read_order() -> ReadOrder {
     #[cfg(target_arch = "x86_64")]
-    return *x86::STREAMS_NEED_PREFETCH;
+    return *x86::READ_ORDER;
     #[cfg(not(target_arch = "x86_64"))]
-    false
+    ReadOrder::Streams
 }
 
 pub(crate) fn arch() -> Arch {

@@ -8,10 +8,18 @@ use bytemuck::{cast, pod_read_unaligned};
 use pulp::Arch;
 use pulp::x86::{V3, V4};
 
-use super::{Isa, SQUARE};
+use super::{Isa, ReadOrder, SQUARE};
 
-/// With software prefetch a Xeon reads half as fast again, and an EPYC more slowly. SSE4a tells the two families apart.
-pub(super) static STREAMS_NEED_PREFETCH: LazyLock<bool> = LazyLock::new(|| !is_x86_feature_detected!("sse4a"));
+/// As measured on a Xeon, on Zen 3 and on Zen 5. SSE4a tells AMD's processors from Intel's.
+pub(super) static READ_ORDER: LazyLock<ReadOrder> = LazyLock::new(|| {
+    if !is_x86_feature_detected!("sse4a") {
+        ReadOrder::PrefetchedStreams
+    } else if is_x86_feature_detected!("avx512f") {
+        ReadOrder::Sequential
+    } else {
+        ReadOrder::Streams
+    }
+});
 
 pub(super) fn choose(ceiling: Option<&str>) -> Arch {
     match ceiling {
