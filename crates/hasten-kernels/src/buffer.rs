@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::matrix::aligned_scratch;
+use crate::format::BLOCK;
+use crate::matrix::{PREFETCH_ROWS, aligned_scratch};
 use crate::{Matrix, MatrixMut};
 
 /// Rows of 32-bit floats that lie end to end from the start of a cache line. It keeps its memory when it is resized.
@@ -20,6 +21,23 @@ impl Buffer {
         self.start = (address - self.memory.as_ptr().addr()) / size_of::<f32>();
         self.shape = shape;
         self
+    }
+
+    /// The matrix in 32 bits: itself if it is, or else a copy in this buffer.
+    pub(crate) fn upcast<'a>(&'a mut self, matrix: Matrix<'a>) -> Matrix<'a> {
+        if matrix.in_place().is_some() {
+            return matrix;
+        }
+        assert!(matrix.leading_columns() == 0 && !matrix.is_transposed);
+        let [rows, columns] = matrix.shape();
+        // A row may spill into the next one's place, which is written after it.
+        let room = columns.next_multiple_of(BLOCK);
+        let values = self.resize([rows + room.div_ceil(columns.max(1)), columns]).values_mut();
+        for row in 0..rows {
+            matrix.prefetch_row(row + PREFETCH_ROWS);
+            matrix.convert_row(row, &mut values[row * columns..][..room]);
+        }
+        self.rows(0..rows)
     }
 
     #[inline(always)]

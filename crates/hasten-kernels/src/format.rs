@@ -2,7 +2,7 @@
 
 use half::slice::HalfFloatSliceExt;
 
-use crate::simd::{Isa, Lanes, with_simd};
+use crate::simd::{Isa, Lanes, vector_starts, with_simd};
 
 /// The columns that are decoded together, and that share a scale if they are quantised.
 pub(crate) const BLOCK: usize = 64;
@@ -166,8 +166,15 @@ impl Format {
 fn upcast<S: Isa, C: Codec>(simd: S, codec: C, bytes: &[u8], values: &mut [f32]) {
     let blocks = bytes.chunks_exact(C::BYTES);
     let values = values.as_chunks_mut::<BLOCK>().0;
-    if !blocks.remainder().is_empty() {
-        upcast_block(simd, codec, &padded(blocks.remainder()), &mut values[blocks.len()]);
+    // Only floats can end within a block.
+    let rest = blocks.remainder();
+    let rest_columns = (rest.len() * BLOCK).div_ceil(C::BYTES);
+    if rest_columns.is_multiple_of(S::F32_LANES) {
+        for at in vector_starts(simd, rest_columns) {
+            codec.decode(simd, rest, at).store(&mut values[blocks.len()], at);
+        }
+    } else {
+        upcast_block(simd, codec, &padded(rest), &mut values[blocks.len()]);
     }
     for (block, values) in blocks.zip(values) {
         upcast_block(simd, codec, block, values);

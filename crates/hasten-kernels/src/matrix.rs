@@ -8,6 +8,11 @@ use crate::format::BLOCK;
 use crate::simd::prefetch;
 use crate::{Float, Format};
 
+/// The floats in a cache line.
+pub(crate) const LINE: usize = 16;
+/// How many stored rows ahead to prefetch.
+pub(crate) const PREFETCH_ROWS: usize = 8;
+
 /// A matrix to read.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix<'a> {
@@ -192,7 +197,6 @@ impl<'a> Matrix<'a> {
 /// Space for this many floats, whatever it held, from the start of a cache line.
 #[inline(always)]
 pub(crate) fn aligned_scratch(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
-    const LINE: usize = 16;
     if scratch.len() < length + LINE {
         scratch.resize(length + LINE, 0.0);
     }
@@ -256,7 +260,7 @@ impl<'a> MatrixMut<'a> {
     }
 
     /// The rows end to end. They must be 32-bit floats, with no other columns between them.
-    pub(crate) fn into_floats(mut self) -> &'a mut [f32] {
+    pub fn into_floats(mut self) -> &'a mut [f32] {
         let (start, stride) = self.floats();
         assert_eq!(stride, self.shape[1]);
         // SAFETY: whole rows lie end to end within the borrowed bytes, and this part was the only way to them.

@@ -1,6 +1,7 @@
 //! The backward pass.
 
 use super::{Attention, Block, ExampleHead, rows, zero_outside, zeros};
+use crate::buffer::Buffer;
 use crate::matrix::aligned_scratch;
 use crate::simd::{Isa, Lanes, dot, vector_starts, with_simd};
 use crate::{Matmul, Matrix, MatrixMut, Threads};
@@ -25,7 +26,8 @@ struct Scratch {
     weights: Vec<f32>,
     grad_scores: Vec<f32>,
     sums: [Vec<f32>; 3],
-    rows: [Vec<f32>; 2],
+    /// The queries, the keys, the output and its gradient, for the matmuls that are in 32 bits.
+    upcast: [Buffer; 4],
     /// The soft cap's derivative at each of one query's scores.
     slopes: Vec<f32>,
     /// For each query: its maximum score, the reciprocal of its softmax's denominator, and `output · grad_output`.
@@ -48,40 +50,26 @@ impl Attention<'_> {
         let parts = queries.into_iter().zip(keys).zip(values).map(|((queries, keys), values)| [queries, keys, values]);
         assert_eq!(gradients.sinks.len(), self.spans.len() * self.num_heads);
         let parts = parts.zip(gradients.sinks);
-        // A part is one head of one example. A task is some parts, and their head's gradient of the bias.
-        let parts =
-            parts.enumerate().map(|(part, sums)| (&self.spans[part / self.num_heads], part % self.num_heads, sums));
+        // A task is some heads of examples, and their head's gradient of the bias.
         let mut tasks: Vec<(Vec<_>, _)> = Vec::new();
         if let Some(bias) = gradients.bias {
             // One thread takes all the examples of a head, so that they add to its bias in order.
             tasks.extend(bias.chunks_mut(bias.len() / self.num_heads).map(|bias| (Vec::new(), Some(bias))));
-            for (span, head, sums) in parts {
+            for (span, head, sums) in self.with_heads(parts) {
                 tasks[head].0.push((span, head, sums));
             }
         } else {
-            tasks.extend(parts.map(|part| (vec![part], None)));
-            tasks.sort_by_key(|(parts, _)| std::cmp::Reverse(parts[0].0.keys.len()));
+            tasks.extend(self.tasks(parts).into_iter().map(|parts| (parts, None)));
         }
         self.threads(threads).for_each(tasks.into_iter(), |(parts, mut grad_bias), scratch: &mut Scratch| {
             for (span, index, (sums, grad_sink)) in parts {
                 let [output, grad_output] =
                     [output, grad_output].map(|all| all.part(span.queries.clone(), self.columns(index)));
-                scratch.query_stats.clear();
-                for (query, token) in span.queries.clone().enumerate() {
-                    let [first, second] = &mut scratch.rows;
-                    let output = output.row(query, first);
-                    let grad_output = grad_output.row(query, second);
-                    let softmax = &softmax_stats[2 * (token * self.num_heads + index)..];
-                    scratch.query_stats.push([
-                        softmax[0],
-                        softmax[1],
-                        with_simd!(|simd| dot(simd, output, grad_output)),
-                    ]);
-                }
+                let head = self.head(span, index);
+                head.backward([output, grad_output], softmax_stats, sums, grad_bias.as_deref_mut(), scratch);
                 if let Some(sinks) = self.sinks {
                     *grad_sink = sink_gradient(sinks[index], &scratch.query_stats);
                 }
-                self.head(span, index).backward(grad_output, sums, grad_bias.as_deref_mut(), scratch);
             }
         });
     }
@@ -95,13 +83,20 @@ fn sink_gradient(sink: f32, query_stats: &[[f32; 3]]) -> f32 {
 impl ExampleHead<'_> {
     fn backward(
         &self,
-        grad_output: Matrix,
+        [output, grad_output]: [Matrix; 2],
+        softmax_stats: &[f32],
         gradients: [MatrixMut; 3],
         mut grad_bias: Option<&mut [f32]>,
         scratch: &mut Scratch,
     ) {
         let head_dim = self.attention.head_dim();
         let scale = self.attention.scale;
+        let [queries, keys, fp32_output, fp32_grad_output] = &mut scratch.upcast;
+        let queries = queries.upcast(self.queries);
+        let keys = keys.upcast(self.keys);
+        let fp32_grad_output = fp32_grad_output.upcast(grad_output);
+        self.query_stats([fp32_output.upcast(output), fp32_grad_output], softmax_stats, &mut scratch.query_stats);
+
         let [grad_queries, grad_keys, grad_values] = &mut scratch.sums;
         let grad_queries = zeros(grad_queries, self.span.queries.len() * head_dim);
         let [grad_keys, grad_values] =
@@ -110,9 +105,8 @@ impl ExampleHead<'_> {
             let weights = aligned_scratch(&mut scratch.weights, block.size());
             let grad_scores = aligned_scratch(&mut scratch.grad_scores, block.size());
             let slopes = aligned_scratch(&mut scratch.slopes, block.keys.len());
-            let grad_output = rows(grad_output, &block.queries);
             self.score(&block, weights);
-            Matmul::new(grad_output, rows(self.values, &block.keys).transposed())
+            Matmul::new(rows(grad_output, &block.queries), rows(self.values, &block.keys).transposed())
                 .write(Threads::ONE, MatrixMut::of(grad_scores, block.shape()));
             with_simd!(|simd| self.softmax_backward(
                 simd,
@@ -124,19 +118,24 @@ impl ExampleHead<'_> {
 
             let weights = Matrix::of(weights, block.shape());
             let grad_scores = Matrix::of(grad_scores, block.shape());
+            let grad_output = rows(fp32_grad_output, &block.queries);
             self.add_matmul(weights.transposed(), grad_output, 1.0, grad_values, &block.keys);
-            self.add_matmul(
-                grad_scores.transposed(),
-                rows(self.queries, &block.queries),
-                scale,
-                grad_keys,
-                &block.keys,
-            );
-            self.add_matmul(grad_scores, rows(self.keys, &block.keys), scale, grad_queries, &block.queries);
+            self.add_matmul(grad_scores.transposed(), rows(queries, &block.queries), scale, grad_keys, &block.keys);
+            self.add_matmul(grad_scores, rows(keys, &block.keys), scale, grad_queries, &block.queries);
         }
         for (mut gradient, sums) in gradients.into_iter().zip([grad_queries, grad_keys, grad_values]) {
             gradient.set(sums);
         }
+    }
+
+    /// Fills [`Scratch::query_stats`]. Both matrices are in 32 bits.
+    fn query_stats(&self, [output, grad_output]: [Matrix; 2], softmax_stats: &[f32], stats: &mut Vec<[f32; 3]>) {
+        stats.clear();
+        with_simd!(|simd| for (query, token) in self.span.queries.clone().enumerate() {
+            let softmax = &softmax_stats[2 * (token * self.attention.num_heads + self.index)..];
+            let delta = dot(simd, output.row(query, &mut Vec::new()), grad_output.row(query, &mut Vec::new()));
+            stats.push([softmax[0], softmax[1], delta]);
+        });
     }
 
     /// Turns scores into weights, and the weights' gradients into the scores'.

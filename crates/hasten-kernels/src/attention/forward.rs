@@ -2,6 +2,7 @@
 //! normalizer calculation for softmax").
 
 use super::{Attention, Block, ExampleHead, rows, zeros};
+use crate::buffer::Buffer;
 use crate::matrix::aligned_scratch;
 use crate::simd::{Isa, Lanes, vector_starts, with_simd};
 use crate::{Matrix, MatrixMut, Threads};
@@ -10,6 +11,7 @@ use crate::{Matrix, MatrixMut, Threads};
 struct Scratch {
     scores: Vec<f32>,
     sums: Vec<f32>,
+    values: Buffer,
     /// For each query, its maximum score so far, and the sum of `exp(score - maximum)`.
     softmax_stats: Vec<[f32; 2]>,
 }
@@ -22,16 +24,12 @@ impl Attention<'_> {
         let mut softmax_stats = vec![0.0; shape[0] * shape[1]];
         let saved_stats =
             self.split_by_example_and_head(MatrixMut::of(&mut softmax_stats, shape), |span| &span.queries);
-        let mut tasks: Vec<_> = self
-            .split_by_example_and_head(output, |span| &span.queries)
-            .into_iter()
-            .zip(saved_stats)
-            .enumerate()
-            .collect();
-        // The longest go first, so that no thread ends with one alone.
-        tasks.sort_by_key(|(task, _)| std::cmp::Reverse(self.spans[task / self.num_heads].keys.len()));
-        self.threads(threads).for_each(tasks.into_iter(), |(task, (output, saved_stats)), scratch| {
-            self.head(&self.spans[task / self.num_heads], task % self.num_heads).forward(output, saved_stats, scratch);
+        let outputs = self.split_by_example_and_head(output, |span| &span.queries);
+        let tasks = self.tasks(outputs.into_iter().zip(saved_stats));
+        self.threads(threads).for_each(tasks.into_iter(), |task, scratch| {
+            for (span, head, (output, saved_stats)) in task {
+                self.head(span, head).forward(output, saved_stats, scratch);
+            }
         });
         softmax_stats
     }
@@ -46,17 +44,12 @@ impl ExampleHead<'_> {
         // A sink is a score that each softmax has seen before any key.
         let first_stats = self.attention.sinks.map_or([f32::MIN, 0.0], |sinks| [sinks[self.index], 1.0]);
         softmax_stats.resize(num_queries, first_stats);
+        let values = scratch.values.upcast(self.values);
         for block in self.blocks() {
             let scores = aligned_scratch(&mut scratch.scores, block.size());
             self.score(&block, scores);
             with_simd!(|simd| self.online_softmax(simd, &block, scores, softmax_stats, sums));
-            self.add_matmul(
-                Matrix::of(scores, block.shape()),
-                rows(self.values, &block.keys),
-                1.0,
-                sums,
-                &block.queries,
-            );
+            self.add_matmul(Matrix::of(scores, block.shape()), rows(values, &block.keys), 1.0, sums, &block.queries);
         }
         for (sums, [_, sum_exp]) in sums.chunks_exact_mut(head_dim).zip(&mut *softmax_stats) {
             // A query that sees no key gets zeros, as in PyTorch.

@@ -5,6 +5,7 @@ mod backward;
 mod decode;
 mod forward;
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 pub use self::backward::AttentionGradients;
@@ -13,6 +14,8 @@ use crate::simd::{Isa, Lanes, vector_starts};
 use crate::{Addend, Dropout, Matmul, Matrix, MatrixMut, Threads};
 
 const MAX_BLOCK_KEYS: usize = 512;
+/// The most scores in a head of a short example.
+const MAX_SHORT_SCORES: usize = 32 * 32;
 
 /// The rows of one example, as two steps of `cu_seqlens`. Its last query is at the position of its last key.
 #[derive(Clone, Debug)]
@@ -147,6 +150,26 @@ impl Attention<'_> {
             end = rows.end;
         }
         matrix.into_grid(self.spans.iter().map(|span| rows_of(span).len()), self.num_heads)
+    }
+
+    /// Gives each part of such a split its example and its head.
+    fn with_heads<T>(&self, parts: impl Iterator<Item = T>) -> impl Iterator<Item = (&Span, usize, T)> {
+        parts.enumerate().map(|(index, part)| (&self.spans[index / self.num_heads], index % self.num_heads, part))
+    }
+
+    /// A task is one head, or all the heads of a short example, whose cache lines would else pass between threads.
+    fn tasks<T>(&self, parts: impl Iterator<Item = T>) -> Vec<Vec<(&Span, usize, T)>> {
+        let mut tasks: Vec<Vec<_>> = Vec::new();
+        for (span, head, part) in self.with_heads(parts) {
+            let is_short = span.queries.len() * span.keys.len() <= MAX_SHORT_SCORES;
+            match tasks.last_mut() {
+                Some(task) if is_short && head > 0 => task.push((span, head, part)),
+                _ => tasks.push(vec![(span, head, part)]),
+            }
+        }
+        // The longest go first, so that no thread ends with one alone.
+        tasks.sort_by_key(|task| Reverse(task[0].0.keys.len() * task[0].0.queries.len() * task.len()));
+        tasks
     }
 }
 

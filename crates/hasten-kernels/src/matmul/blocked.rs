@@ -9,8 +9,8 @@ use super::product::{Bf16Pairs, Fp32, Product};
 use super::words::{Pairs, Words};
 use super::{Addend, COLUMN_STEP, Matmul};
 use crate::format::BLOCK;
-use crate::matrix::aligned_scratch;
-use crate::simd::{Isa, Lanes, SQUARE, vector_starts, with_simd};
+use crate::matrix::{LINE, PREFETCH_ROWS, aligned_scratch};
+use crate::simd::{Isa, Lanes, SQUARE, prefetch, vector_starts, with_simd};
 use crate::{Float, MatrixMut};
 
 /// In words.
@@ -19,8 +19,6 @@ const MAX_BLOCK_DEPTH: usize = 384;
 const BAND: usize = 16 * microkernel::ROWS;
 /// The rows of a 16-bit output whose sums are kept in 32 bits at once.
 const HALF_PRECISION_BAND: usize = 12 * BAND;
-/// How many stored rows ahead to prefetch.
-const PREFETCH_ROWS: usize = 8;
 
 #[derive(Default)]
 struct Scratch {
@@ -232,10 +230,10 @@ fn prepare_right<'a, S: Isa>(
 ) -> (&'a [f32], usize, usize) {
     let [depth, columns] = shape_of(right);
     let tile_columns = microkernel::columns::<S>();
-    // Packing would cost more than the one or two tiles that read each part.
+    // Packing would change nothing in one panel, and cost more than it saves if one or two tiles read each part.
     if let Some((values, stride)) = right.in_place()
         && !right.is_transposed()
-        && output_rows <= 2 * microkernel::ROWS
+        && (stride <= tile_columns || output_rows <= 2 * microkernel::ROWS)
         && columns.is_multiple_of(S::F32_LANES)
     {
         return (values, tile_columns, stride);
@@ -279,15 +277,26 @@ fn pack_right<S: Isa>(
     }
     // Two squares side by side fill whole cache lines.
     let group = tile_columns.min(2 * SQUARE);
+    let in_place = right.in_place();
+    let lines_per_row = depth.div_ceil(LINE);
     for first in (0..columns).step_by(group) {
         let mut rows = [&ZEROS[..depth]; 2 * SQUARE];
         for ((row, scratch), index) in rows.iter_mut().zip(&mut *scratch).zip(first..columns.min(first + group)) {
-            right.prefetch_row(index + group);
+            if in_place.is_none() {
+                right.prefetch_row(index + group);
+            }
             *row = right.row(index, scratch);
         }
         let panel = &mut panels[first / tile_columns * panel_length..][..depth * tile_columns];
         let squared = if group < SQUARE { 0 } else { depth / SQUARE * SQUARE };
         for at in (0..squared).step_by(SQUARE) {
+            // Asked for all at once, most of the next group's cache lines would be dropped.
+            if let Some((values, stride)) = in_place {
+                for line in at..at + SQUARE {
+                    let row = first + group + line / lines_per_row;
+                    prefetch(values.as_ptr().wrapping_add(row * stride + line % lines_per_row * LINE));
+                }
+            }
             for (half, rows) in rows[..group].as_chunks::<SQUARE>().0.iter().enumerate() {
                 let mut square = [[0.0; SQUARE]; SQUARE];
                 for (values, row) in square.iter_mut().zip(rows) {

@@ -235,7 +235,10 @@ enum Prefetch {
     /// What lies this many bytes after each block.
     EachStream(usize),
     /// So many more bytes of one stretch.
-    InSequence { next: *const u8, bytes: usize },
+    InSequence {
+        next: *const u8,
+        bytes: usize,
+    },
 }
 
 impl Prefetch {
@@ -260,5 +263,39 @@ impl Prefetch {
 fn prefetch_bytes(start: *const u8, bytes: usize) {
     for line in 0..bytes.div_ceil(64) {
         prefetch(start.wrapping_add(64 * line));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A processor has one order, so no other test reaches the rest.
+    #[test]
+    fn every_read_order_gives_the_same_sums() {
+        let depth = 2 * BLOCK;
+        let numbers =
+            |count: usize| -> Vec<f32> { (0..count).map(|index| (index * index % 13) as f32 - 6.0).collect() };
+        for rows in [1, 3, 5, 16] {
+            for columns in [1, 3, 4, 5, 63, 64, 65, 130] {
+                let inputs = numbers(rows * depth);
+                let weights = numbers(columns * depth);
+                let mut expected = Vec::new();
+                for input in inputs.chunks(depth) {
+                    for weight in weights.chunks(depth) {
+                        expected.push(input.iter().zip(weight).map(|(left, right)| left * right).sum::<f32>());
+                    }
+                }
+                let weights = &Matrix::of(&weights, [columns, depth]);
+                let work = Work { codec: format::F32, inputs: inputs.as_chunks().0, blocks: 2, weights };
+                for order in [ReadOrder::Streams, ReadOrder::PrefetchedStreams, ReadOrder::Sequential] {
+                    for multiply in [Work::in_streams::<Fp32, 2>, Work::in_streams::<Fp32, 4>] {
+                        let mut sums = vec![f32::NAN; rows * columns];
+                        multiply(work, order, &mut sums);
+                        assert_eq!(sums, expected, "{rows} by {columns}, {order:?}");
+                    }
+                }
+            }
+        }
     }
 }

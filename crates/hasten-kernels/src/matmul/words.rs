@@ -95,15 +95,19 @@ impl<'a> Pairs<'a> {
         if self.matrix.format == Format::Float(Float::Bf16) {
             return self.matrix.stored_row(row).as_chunks().0;
         }
+        let bytes = &mut bytemuck::cast_slice_mut(halves)[..2 * self.matrix.extent()[1]];
+        self.write_halves(row, floats, bytes);
+        bytes.as_chunks().0
+    }
+
+    fn write_halves(&self, row: usize, floats: &mut [f32], bytes: &mut [u8]) {
         let columns = self.matrix.extent()[1];
-        let bytes = &mut bytemuck::cast_slice_mut(halves)[..2 * columns];
         if let Some((values, stride)) = self.matrix.rounded(Float::F32).in_place() {
             Float::Bf16.downcast(&values[row * stride..][..columns], bytes);
         } else {
             self.matrix.format.upcast(self.matrix.stored_row(row), floats);
             Float::Bf16.downcast(&floats[self.matrix.leading_columns()..][..columns], bytes);
         }
-        bytes.as_chunks().0
     }
 }
 
@@ -142,9 +146,8 @@ impl Words for Pairs<'_> {
         let (first_room, second_room) = rest.split_at_mut(room);
         let words = &mut words[..length];
         if !self.is_across_rows {
-            let bytes = self.halves(row, floats, first_room).as_flattened();
-            let (filled, padding) = bytemuck::cast_slice_mut(words).split_at_mut(bytes.len());
-            filled.copy_from_slice(bytes);
+            let (filled, padding) = bytemuck::cast_slice_mut(words).split_at_mut(2 * columns);
+            self.write_halves(row, floats, filled);
             padding.fill(0);
             return words;
         }
