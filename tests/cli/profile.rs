@@ -2,15 +2,18 @@
 
 use super::*;
 
+/// The CPU's AdamW is no operator, and so is not in a trace.
+const OPTIONS: &str = "--batch-size 2 --optimizer sgd";
+
 fn profiled(scratch: &Scratch, trace: &str, arguments: &str) -> Outcome {
-    Outcome::of(scratch.command(&format!("{CHAT} --batch-size 2 {arguments}")).env("HASTEN_PROFILE", trace))
+    Outcome::of(scratch.command(&format!("{CHAT} {OPTIONS} {arguments}")).env("HASTEN_PROFILE", trace))
 }
 
 /// How many times a trace shows the optimizer's kernel, which each step calls alike.
 fn updates(scratch: &Scratch, trace: &str) -> usize {
     let trace: Value = serde_json::from_slice(&std::fs::read(scratch.path(trace)).unwrap()).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
-    events.iter().filter(|event| event["cat"] == "cpu_op" && event["name"] == "aten::_fused_adamw_").count()
+    events.iter().filter(|event| event["cat"] == "cpu_op" && event["name"] == "aten::_fused_sgd_").count()
 }
 
 #[test]
@@ -25,7 +28,7 @@ fn one_step_is_traced_and_the_run_is_unchanged() {
         assert!(updates(&scratch, "2.json") > 0);
         assert_eq!(updates(&scratch, "4.json"), updates(&scratch, "2.json"));
 
-        let plain = format!("{CHAT} --batch-size 2 {device} --max-steps 4 --lr-schedule constant --output plain");
+        let plain = format!("{CHAT} {OPTIONS} {device} --max-steps 4 --lr-schedule constant --output plain");
         scratch.finetune(&plain).ends(0, &[]);
         assert_close(&scratch.curve("traced-4"), &scratch.curve("plain"), 0.0);
     }

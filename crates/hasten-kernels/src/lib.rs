@@ -7,6 +7,7 @@
 #![allow(clippy::inline_always, reason = "code gets a processor's features only by being inlined into its dispatch")]
 #![allow(clippy::missing_panics_doc, reason = "the crate's documentation says when")]
 
+mod adamw;
 mod attention;
 mod buffer;
 mod causal_conv;
@@ -23,6 +24,7 @@ mod rows;
 mod simd;
 mod threads;
 
+pub use adamw::AdamW;
 pub use attention::{Attention, AttentionGradients, BiasLayout, Span, Window};
 pub use causal_conv::{CausalConv, CausalConvGradients};
 pub use cross_entropy::cross_entropy;

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use hasten_kernels::{
-    Addend, Attention, Dropout, Float, Format, Matmul, Matrix, MatrixMut, Span, Threads, Window, cross_entropy,
+    AdamW, Addend, Attention, Dropout, Float, Format, Matmul, Matrix, MatrixMut, Span, Threads, Window, cross_entropy,
 };
 
 const TABLE: [f32; 16] = [-1.0, -0.7, -0.5, -0.4, -0.3, -0.2, -0.1, 0.0, 0.08, 0.16, 0.25, 0.3, 0.45, 0.6, 0.75, 1.0];
@@ -126,6 +126,66 @@ fn rounding_an_operand_is_as_storing_it_and_a_narrow_output_is_rounded_once() {
         Matmul::new(Matrix::of(&wide, shape).rounded(float), right)
             .write(Threads::ONE, MatrixMut::new(bytemuck::cast_slice_mut(&mut found), float, [1200, 20]));
         assert_eq!(found, narrow(&expected));
+    }
+}
+
+/// These are large enough for a thread's share to be cut further, by rows and by columns.
+#[test]
+fn a_large_matmul_adds_to_a_narrow_output_alike_on_any_threads() {
+    for [rows, depth, columns] in [[500, 130, 1100], [6100, 40, 60], [130, 900, 800]] {
+        let left = stored(FORMATS[0], [rows, depth]).1;
+        let right = stored(FORMATS[0], [depth, columns]).1;
+        let start = stored(Float::Bf16.into(), [rows, columns]).1;
+        let matmul = Matmul::new(Matrix::of(&left, [rows, depth]), Matrix::of(&right, [depth, columns]));
+        let matmul = Matmul { addend: Addend::Output, ..matmul };
+        let narrow = |values: &[f32]| -> Vec<bf16> { values.iter().copied().map(bf16::from_f32).collect() };
+
+        let mut expected = start.clone();
+        matmul.write(Threads::ONE, MatrixMut::of(&mut expected, [rows, columns]));
+        let mut found = narrow(&start);
+        matmul.write(THREE, MatrixMut::new(bytemuck::cast_slice_mut(&mut found), Float::Bf16, [rows, columns]));
+        assert!(found == narrow(&expected), "{rows}x{depth}x{columns}");
+    }
+}
+
+/// Sharding cuts a weight anywhere, and so moves the stretches that are skipped.
+#[test]
+fn adamw_skips_only_what_would_not_change_wherever_a_weight_is_cut() {
+    let length = 100_001;
+    let values = stored(FORMATS[0], [1, length]).1;
+    // Runs of zeros overlap in every way.
+    let with_zeros = |run: usize| -> Vec<f32> {
+        (0..length).map(|at| if (at / run).is_multiple_of(2) { 0.0 } else { values[at].abs() }).collect()
+    };
+    let grad = with_zeros(700);
+    let start = [values.clone(), with_zeros(1900), with_zeros(5300)];
+    for decay in [1.0, 0.9] {
+        let adamw = AdamW {
+            grad_scale: 4.0,
+            decay,
+            one_minus_beta1: 0.1,
+            beta2: 0.99,
+            one_minus_beta2: 0.01,
+            bias_correction2_rsqrt: 2.0,
+            epsilon: 0.5,
+            step_size: 0.3,
+        };
+        let [whole, in_two] = [0, 77].map(|cut| {
+            let mut tensors = start.clone();
+            adamw.step(Threads::ONE, &grad[..cut], tensors.each_mut().map(|tensor| &mut tensor[..cut]));
+            adamw.step(THREE, &grad[cut..], tensors.each_mut().map(|tensor| &mut tensor[cut..]));
+            tensors
+        });
+        assert!(whole == in_two);
+        for at in 0..length {
+            let grad = f64::from(grad[at]) / 4.0;
+            let exp_avg = 0.9 * f64::from(start[1][at]) + 0.1 * grad;
+            let exp_avg_sq = 0.99 * f64::from(start[2][at]) + 0.01 * grad * grad;
+            let param = f64::from(decay * start[0][at]) - 0.3 * exp_avg / (2.0 * exp_avg_sq.sqrt() + 0.5);
+            for (found, expected) in whole.iter().zip([param, exp_avg, exp_avg_sq]) {
+                assert!((f64::from(found[at]) - expected).abs() < 1e-6, "{at}");
+            }
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! hasten's own kernels for the host's processor, which are in the crate `hasten-kernels`.
 
+mod adamw;
 mod attention;
 mod causal_conv;
 mod elementwise;
@@ -13,6 +14,7 @@ mod projections;
 
 use hasten_kernels::is_vectorised;
 
+pub(crate) use self::operand::has_fast_bf16_dot;
 use super::aten::fused_update;
 use super::{Case, Form, Kernels, are_on};
 use crate::model::dropout_mask::{Mask, Site};
@@ -153,6 +155,6 @@ impl Kernels for Cpu {
     }
 
     fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
-        fused_update(optimizer, tensors, args)
+        Ok(adamw::update(optimizer, tensors, args)? || fused_update(optimizer, tensors, args)?)
     }
 }

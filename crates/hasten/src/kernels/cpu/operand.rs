@@ -13,7 +13,7 @@ fn has_native_matmul(dtype: DType) -> Result<bool> {
 }
 
 /// Processors with a matrix unit have the vectors' bf16 instruction too, but it is no faster there than fp32's.
-fn has_fast_bf16_dot() -> bool {
+pub(crate) fn has_fast_bf16_dot() -> bool {
     has_bf16_dot() && !has_matrix_unit()
 }
 
@@ -91,7 +91,10 @@ impl Operand {
     /// As [`Self::rows`], for a matmul, which can read a transposed matrix where it lies.
     pub(super) fn for_matmul(tensor: &Tensor) -> Result<Self> {
         if !tensor.is_contiguous() && tensor.shape().len() == 2 {
-            return Ok(Self::rows(&tensor.transpose(0, 1)?)?.transposed());
+            let transposed = tensor.transpose(0, 1)?;
+            if transposed.is_contiguous() {
+                return Ok(Self::rows(&transposed)?.transposed());
+            }
         }
         Self::rows(tensor)
     }
