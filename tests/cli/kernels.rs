@@ -85,3 +85,16 @@ fn the_estimate_counts_the_scores_only_where_attention_keeps_them() {
         assert!((0.5..2.0).contains(&(estimate / peak)), "{estimate} for a peak of {peak}");
     }
 }
+
+#[test]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn the_plan_recommends_bf16_only_where_our_matmul_multiplies_in_it() {
+    let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let is_faster = flags.contains("avx512_bf16") && !flags.contains("amx_bf16");
+    let scratch = Scratch::new();
+    for (ceiling, is_recommended) in [("ALL", is_faster), ("AVX512_CORE", false)] {
+        let mut command = scratch.command(&format!("{CHAT} --device cpu --max-steps 1 --output {ceiling}"));
+        let outcome = Outcome::of(command.env("ONEDNN_MAX_CPU_ISA", ceiling)).ends(0, &["Precision: fp32 ("]);
+        assert_eq!(outcome.stderr.contains("bf16 is faster"), is_recommended, "{}", outcome.stderr);
+    }
+}

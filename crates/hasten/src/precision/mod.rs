@@ -9,6 +9,7 @@ use hasten_torch::with_autocast;
 
 use self::fp8::Fp8;
 use crate::device::precision::list;
+use crate::kernels::has_fast_bf16_dot;
 use crate::{DType, Device, DeviceHandle, DeviceKind, Precision, Result, refuse};
 
 /// How a [`Precision`] is carried out on one device.
@@ -112,7 +113,11 @@ fn is_emulated(precision: Precision, card: &Card) -> bool {
 
 fn reason_for_default(precision: Precision, device: &DeviceHandle) -> &'static str {
     if device.kind() == DeviceKind::Cpu && device.card().bf16 == Support::Native {
-        "the default on a CPU; this one has instructions for bf16, which may be faster"
+        if has_fast_bf16_dot() {
+            "the default on a CPU; on this one bf16 is faster, and learns as well"
+        } else {
+            "the default on a CPU; this one has instructions for bf16, which may be faster"
+        }
     } else if precision == Precision::Fp32 {
         "this device has no faster format"
     } else {
