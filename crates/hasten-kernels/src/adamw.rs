@@ -32,6 +32,7 @@ impl AdamW {
     /// Updates a parameter, `exp_avg` and `exp_avg_sq`. No element's result depends on where it lies.
     pub fn step(&self, threads: Threads, grad: &[f32], updated: [&mut [f32]; 3]) {
         assert!(updated.iter().all(|tensor| tensor.len() == grad.len()), "the lengths of an update");
+        // A single task wakes no other thread.
         let threads = threads.for_cycles(grad.len().saturating_sub(ELEMENTS_PER_TASK));
         threads.for_each(pieces(grad, updated, ELEMENTS_PER_TASK), |(grad, updated), (): &mut ()| {
             with_simd!(|_simd| for (grad, updated) in pieces(grad, updated, STRETCH) {
@@ -43,7 +44,8 @@ impl AdamW {
     #[inline(always)]
     #[allow(clippy::float_cmp, reason = "only a factor of exactly one changes nothing")]
     fn step_stretch(&self, grad: &[f32], [param, exp_avg, exp_avg_sq]: [&mut [f32]; 3]) {
-        if self.epsilon > 0.0 && is_zero(grad) && is_zero(exp_avg) && is_zero(exp_avg_sq) {
+        let zeros_become_nan = self.epsilon == 0.0 || self.grad_scale == 0.0 || self.grad_scale.is_nan();
+        if !zeros_become_nan && is_zero(grad) && is_zero(exp_avg) && is_zero(exp_avg_sq) {
             if self.decay != 1.0 {
                 for value in param {
                     *value *= self.decay;

@@ -156,7 +156,7 @@ impl Format {
         }
     }
 
-    /// Upcasts or dequantises a row into `values`, which has room for whole blocks.
+    /// Upcasts or dequantises a row into `values`, which has room for whole blocks. What follows the row is arbitrary.
     pub(crate) fn upcast(self, bytes: &[u8], values: &mut [f32]) {
         with_codec!(self, |codec| with_simd!(|simd| upcast(simd, codec, bytes, values)));
     }

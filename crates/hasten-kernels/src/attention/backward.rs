@@ -59,7 +59,7 @@ impl Attention<'_> {
                 tasks[head].0.push((span, head, sums));
             }
         } else {
-            tasks.extend(self.tasks(parts).into_iter().map(|parts| (parts, None)));
+            tasks.extend(self.tasks(threads, parts).into_iter().map(|parts| (parts, None)));
         }
         self.threads(threads).for_each(tasks.into_iter(), |(parts, mut grad_bias), scratch: &mut Scratch| {
             for (span, index, (sums, grad_sink)) in parts {

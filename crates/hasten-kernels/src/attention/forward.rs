@@ -25,7 +25,7 @@ impl Attention<'_> {
         let saved_stats =
             self.split_by_example_and_head(MatrixMut::of(&mut softmax_stats, shape), |span| &span.queries);
         let outputs = self.split_by_example_and_head(output, |span| &span.queries);
-        let tasks = self.tasks(outputs.into_iter().zip(saved_stats));
+        let tasks = self.tasks(threads, outputs.into_iter().zip(saved_stats));
         self.threads(threads).for_each(tasks.into_iter(), |task, scratch| {
             for (span, head, (output, saved_stats)) in task {
                 self.head(span, head).forward(output, saved_stats, scratch);

@@ -158,12 +158,13 @@ impl Attention<'_> {
     }
 
     /// A task is one head, or all the heads of a short example, whose cache lines would else pass between threads.
-    fn tasks<T>(&self, parts: impl Iterator<Item = T>) -> Vec<Vec<(&Span, usize, T)>> {
+    fn tasks<T>(&self, threads: Threads, parts: impl Iterator<Item = T>) -> Vec<Vec<(&Span, usize, T)>> {
+        let has_examples_to_spare = self.spans.len() >= 2 * threads.count;
         let mut tasks: Vec<Vec<_>> = Vec::new();
         for (span, head, part) in self.with_heads(parts) {
             let is_short = span.queries.len() * span.keys.len() <= MAX_SHORT_SCORES;
             match tasks.last_mut() {
-                Some(task) if is_short && head > 0 => task.push((span, head, part)),
+                Some(task) if has_examples_to_spare && is_short && head > 0 => task.push((span, head, part)),
                 _ => tasks.push(vec![(span, head, part)]),
             }
         }

@@ -114,14 +114,14 @@ impl<C: Codec> Work<'_, C> {
         for first in (0..stream_length).step_by(PANEL) {
             let groups_with_sums = self.inputs.chunks(GROUP * self.blocks).zip(sums.chunks_mut(GROUP * columns));
             for (group, (inputs, sums)) in groups_with_sums.enumerate() {
-                let prefetch = match order {
+                let ahead = match order {
                     ReadOrder::Sequential => self.sequential_prefetch::<STREAMS>(first, group, groups),
                     ReadOrder::PrefetchedStreams if group == 0 => Prefetch::EachStream(PREFETCH_BYTES),
                     // Later groups find the panel in the cache, so the last of them asks for the next one meanwhile.
                     _ if group > 0 && group + 1 == groups => Prefetch::EachStream(PANEL * self.weights.stride()),
                     _ => Prefetch::None,
                 };
-                let panel = Panel { first, end: stream_length.min(first + PANEL), strides, prefetch };
+                let panel = Panel { first, end: stream_length.min(first + PANEL), strides, ahead };
                 let work = Self { inputs, ..self };
                 match inputs.len() / self.blocks {
                     1 => with_simd!(|simd| work.dot_products::<_, P, 1, STREAMS>(simd, panel, sums)),
@@ -137,6 +137,7 @@ impl<C: Codec> Work<'_, C> {
     fn sequential_prefetch<const STREAMS: usize>(self, first: usize, group: usize, groups: usize) -> Prefetch {
         let panel_start = self.weights.stored_row(first * STREAMS);
         let stride = self.weights.stride();
+        // The rows of a narrower view do not lie end to end.
         if panel_start.len() != stride {
             return Prefetch::None;
         }
@@ -153,7 +154,7 @@ impl<C: Codec> Work<'_, C> {
     fn dot_products<S: Isa, P: Product, const ROWS: usize, const STREAMS: usize>(
         self,
         simd: S,
-        Panel { first, end, strides: [step_stride, stream_stride], mut prefetch }: Panel,
+        Panel { first, end, strides: [step_stride, stream_stride], mut ahead }: Panel,
         results: &mut [f32],
     ) {
         let columns = self.weights.extent()[0];
@@ -176,7 +177,7 @@ impl<C: Codec> Work<'_, C> {
                 for block in &mut blocks {
                     *block = &block[index * C::BYTES..][..C::BYTES];
                 }
-                prefetch.beside(&blocks);
+                ahead.issue(&blocks);
                 self.add_block::<S, P, ROWS, STREAMS>(blocks, inputs, index, &mut sums);
             }
             if whole_blocks < self.blocks {
@@ -225,7 +226,7 @@ struct Panel {
     end: usize,
     /// The stored rows from one step to the next, and from one stream to the next.
     strides: [usize; 2],
-    prefetch: Prefetch,
+    ahead: Prefetch,
 }
 
 /// What to ask for with each block of every stream.
@@ -243,7 +244,7 @@ enum Prefetch {
 
 impl Prefetch {
     #[inline(always)]
-    fn beside(&mut self, blocks: &[&[u8]]) {
+    fn issue(&mut self, blocks: &[&[u8]]) {
         match self {
             Self::None => {}
             Self::EachStream(ahead) => {

@@ -49,15 +49,14 @@ impl Task<'_, '_> {
         // A few rows need no whole tiles, and finer shares are more even.
         let column_step = if rows <= Matmul::FEW_ROWS { COLUMN_STEP / 4 } else { COLUMN_STEP };
         let left_cost = self.left_cost();
-        let cost = |&bands: &usize| {
-            let width = columns.div_ceil(threads / bands).max(column_step).min(columns);
-            (rows.div_ceil(bands) + RIGHT_READ_COST) * (width + left_cost)
+        let with_bands = |bands: usize| {
+            [
+                rows.div_ceil(bands).next_multiple_of(microkernel::ROWS),
+                columns.div_ceil(threads / bands).next_multiple_of(column_step),
+            ]
         };
-        let bands = (1..=threads).min_by_key(cost).unwrap_or(1);
-        [
-            rows.div_ceil(bands).next_multiple_of(microkernel::ROWS),
-            columns.div_ceil(threads / bands).next_multiple_of(column_step),
-        ]
+        let cost = |share: &[usize; 2]| (share[0].min(rows) + RIGHT_READ_COST) * (share[1].min(columns) + left_cost);
+        (1..=threads).map(with_bands).min_by_key(cost).unwrap_or([rows, columns])
     }
 
     fn halve_repeatedly(mut self, tasks: &mut Vec<Self>) {
@@ -101,5 +100,34 @@ impl Task<'_, '_> {
         let matmul = self.matmul.part([0, 0], output.shape());
         self.matmul = self.matmul.part([0, output.shape()[1]], self.output.shape());
         Self { matmul, output }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Matrix;
+
+    #[test]
+    fn no_thread_gets_much_more_than_its_share() {
+        let [rows, depth] = [512, 576];
+        for columns in [192, 576, 1536] {
+            let left = vec![0.0; rows * depth];
+            let right = vec![0.0; depth * columns];
+            let mut output = vec![0.0; rows * columns];
+            let matmul = Matmul::new(Matrix::of(&left, [rows, depth]), Matrix::of(&right, [depth, columns]));
+            for threads in [2, 3, 8, 16, 32] {
+                let tasks = Task { matmul, output: MatrixMut::of(&mut output, [rows, columns]) }.split(threads);
+                let mut sizes: Vec<_> = tasks.iter().map(Task::size).collect();
+                sizes.sort_unstable();
+                let mut loads = vec![0; threads];
+                for size in sizes.into_iter().rev() {
+                    *loads.iter_mut().min().unwrap() += size;
+                }
+                let whole = rows * depth * columns;
+                assert_eq!(loads.iter().sum::<usize>(), whole);
+                assert!(loads.iter().all(|load| 3 * load * threads <= 4 * whole), "{columns} columns: {loads:?}");
+            }
+        }
     }
 }

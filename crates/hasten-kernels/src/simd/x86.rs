@@ -10,7 +10,7 @@ use pulp::x86::{V3, V4};
 
 use super::{Isa, ReadOrder, SQUARE};
 
-/// As measured on a Xeon, on Zen 3 and on Zen 5. SSE4a tells AMD's processors from Intel's.
+/// As measured on a Xeon, on Zen 3 and on Zen 5, which Zen 4 is taken to resemble. SSE4a tells AMD's processors from Intel's.
 pub(super) static READ_ORDER: LazyLock<ReadOrder> = LazyLock::new(|| {
     if !is_x86_feature_detected!("sse4a") {
         ReadOrder::PrefetchedStreams

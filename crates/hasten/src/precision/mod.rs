@@ -9,8 +9,7 @@ use hasten_torch::with_autocast;
 
 use self::fp8::Fp8;
 use crate::device::precision::list;
-use crate::kernels::has_fast_bf16_dot;
-use crate::{DType, Device, DeviceHandle, DeviceKind, Precision, Result, refuse};
+use crate::{DType, Device, DeviceHandle, DeviceKind, Precision, Result, kernels, refuse};
 
 /// How a [`Precision`] is carried out on one device.
 #[derive(Clone, Copy, Debug)]
@@ -113,8 +112,8 @@ fn is_emulated(precision: Precision, card: &Card) -> bool {
 
 fn reason_for_default(precision: Precision, device: &DeviceHandle) -> &'static str {
     if device.kind() == DeviceKind::Cpu && device.card().bf16 == Support::Native {
-        if has_fast_bf16_dot() {
-            "the default on a CPU; on this one bf16 is faster, and learns as well"
+        if kernels::are_on() && kernels::has_fast_bf16_dot() {
+            "the default on a CPU; with instructions such as this one has, bf16 is faster and learns just as well"
         } else {
             "the default on a CPU; this one has instructions for bf16, which may be faster"
         }

@@ -60,7 +60,7 @@ impl ShardedOptimizer {
         self.optimizer.rule()
     }
 
-    /// Updates the parameters at these indices with their gradients, each divided by `grad_scale`. It overwrites those.
+    /// Updates the parameters at these indices with their gradients, each divided by `grad_scale`. It may change those.
     pub(super) fn step(&self, grads: &[(usize, Tensor)], steps_done: usize, lr: f64, grad_scale: f64) -> Result<()> {
         if grads.is_empty() {
             return Ok(());

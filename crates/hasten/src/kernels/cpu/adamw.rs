@@ -1,19 +1,18 @@
-//! AdamW on the CPU. Unlike PyTorch's fused one, it writes neither the gradients nor the rows that never had one.
+//! AdamW on the CPU. Unlike PyTorch's fused one, it writes neither the gradients nor state that stays zero.
 
-use hasten_kernels::{AdamW, MatrixMut, is_vectorised};
+use hasten_kernels::MatrixMut;
 
 use super::operand::{Operand, run};
 use crate::kernels::{Form, admit};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
-use crate::{DType, Device, Optimizer, Result, Tensor};
+use crate::{AdamW, DType, Device, Result, Tensor};
 
-pub(super) fn update(optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
-    let Optimizer::AdamW(adamw) = optimizer else { return Ok(false) };
-    if !is_vectorised() || !tensors.iter().all(fits) || !admit(Form::FusedUpdate, Device::CPU, DType::F32)? {
+pub(super) fn update(adamw: &AdamW, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
+    if !tensors.iter().all(fits) || !admit(Form::FusedUpdate, Device::CPU, DType::F32)? {
         return Ok(false);
     }
     let factors = adamw.factors(args);
-    let kernel = AdamW {
+    let kernel = hasten_kernels::AdamW {
         grad_scale: args.grad_scale.item()? as f32,
         decay: factors.decay as f32,
         one_minus_beta1: (1.0 - factors.beta1) as f32,

@@ -155,6 +155,9 @@ impl Kernels for Cpu {
     }
 
     fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
-        Ok(adamw::update(optimizer, tensors, args)? || fused_update(optimizer, tensors, args)?)
+        match optimizer {
+            Optimizer::AdamW(rule) if is_vectorised() => adamw::update(rule, tensors, args),
+            _ => fused_update(optimizer, tensors, args),
+        }
     }
 }
