@@ -96,7 +96,7 @@ fn check_matmul([rows, depth, columns]: [usize; 3], format: Format, transposes: 
 fn matmuls_of_each_format_are_right_and_the_same_on_any_threads() {
     let widths = [1, 7, 8, 9, 15, 16, 17, 48, 63, 64, 65, 130];
     let small = (1..=18).flat_map(|rows| (0..12).map(move |at| [rows, widths[at], widths[(at + rows) % 12]]));
-    for sizes in small.chain([[3, 0, 5], [2, 500, 300], [100, 400, 20], [20, 200, 1100], [1200, 9, 9]]) {
+    for sizes in small.chain([[3, 0, 5], [2, 500, 300], [3, 96, 9], [100, 400, 20], [20, 200, 1100], [1200, 9, 9]]) {
         for format in FORMATS {
             for transposes in [[false, false], [false, true], [true, false], [true, true]] {
                 check_matmul(sizes, format, transposes);

@@ -178,18 +178,40 @@ impl<C: Codec> Work<'_, C> {
                     *block = &block[index * C::BYTES..][..C::BYTES];
                 }
                 ahead.issue(&blocks);
-                self.add_block::<S, P, ROWS, STREAMS>(blocks, inputs, index, &mut sums);
+                self.add_block::<S, P, ROWS, STREAMS>(blocks, inputs, index, BLOCK, &mut sums);
             }
             if whole_blocks < self.blocks {
-                let rests = stored.map(|row| padded(&row[whole_blocks * C::BYTES..]));
-                let blocks = rests.each_ref().map(|rest| &rest[..C::BYTES]);
-                self.add_block::<S, P, ROWS, STREAMS>(blocks, inputs, whole_blocks, &mut sums);
+                let mut rests = stored;
+                for rest in &mut rests {
+                    *rest = &rest[whole_blocks * C::BYTES..];
+                }
+                ahead.issue(&rests);
+                self.add_rest::<S, P, ROWS, STREAMS>(rests, inputs, &mut sums);
             }
             for row in 0..ROWS {
                 for stream in 0..STREAMS {
                     results[row * columns + places[stream]] = sums[row][stream].sum();
                 }
             }
+        }
+    }
+
+    /// Adds the floats after the last whole block. Pairs of vectors are read where they lie, in any arrangement.
+    #[inline(always)]
+    fn add_rest<S: Isa, P: Product, const ROWS: usize, const STREAMS: usize>(
+        self,
+        rests: [&[u8]; STREAMS],
+        inputs: [&[[f32; BLOCK]]; ROWS],
+        sums: &mut [[Lanes<S>; STREAMS]; ROWS],
+    ) {
+        let index = self.blocks - 1;
+        let bytes = rests[0].len();
+        if (bytes * BLOCK).is_multiple_of(2 * S::F32_LANES * C::BYTES) {
+            self.add_block::<S, P, ROWS, STREAMS>(rests, inputs, index, bytes * BLOCK / C::BYTES, sums);
+        } else {
+            let rests = rests.map(padded);
+            let blocks = rests.each_ref().map(|rest| &rest[..C::BYTES]);
+            self.add_block::<S, P, ROWS, STREAMS>(blocks, inputs, index, BLOCK, sums);
         }
     }
 
@@ -200,10 +222,11 @@ impl<C: Codec> Work<'_, C> {
         blocks: [&[u8]; STREAMS],
         inputs: [&[[f32; BLOCK]]; ROWS],
         index: usize,
+        columns: usize,
         sums: &mut [[Lanes<S>; STREAMS]; ROWS],
     ) {
         let simd = sums[0][0].0;
-        for vector in 0..BLOCK / S::F32_LANES {
+        for vector in 0..columns / S::F32_LANES {
             let at = C::arranged_start::<S>(vector);
             let mut weights = sums[0];
             for stream in 0..STREAMS {

@@ -143,7 +143,16 @@ mod tests {
     /// The last kernel is the processor's own choice, which is its bf16 instruction if it has that.
     #[test]
     fn multiplying_in_pairs_gives_the_sums_of_upcast_operands() {
-        let shapes = [[1, 1, 1], [3, 64, 5], [16, 130, 67], [5, 257, 33], [7, 9, 17], [100, 770, 70], [13, 1537, 16]];
+        let shapes = [
+            [1, 1, 1],
+            [3, 64, 5],
+            [5, 192, 7],
+            [16, 130, 67],
+            [5, 257, 33],
+            [7, 9, 17],
+            [100, 770, 70],
+            [13, 1537, 16],
+        ];
         for [rows, depth, columns] in shapes {
             for case in 0..32 {
                 let [left_is_transposed, right_is_transposed, is_left_wide, is_right_wide, has_margin] =
