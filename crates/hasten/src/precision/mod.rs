@@ -4,12 +4,14 @@ pub(crate) mod fp8;
 pub(crate) mod loss_scale;
 pub(crate) mod quantization;
 
-use hasten_hardware::internal::{Card, Support};
+use hasten_hardware::internal::{Card, Support, has_matrix_unit};
+use hasten_kernels::has_bf16_dot;
 use hasten_torch::with_autocast;
 
 use self::fp8::Fp8;
 use crate::device::precision::list;
-use crate::{DType, Device, DeviceHandle, DeviceKind, Precision, Result, kernels, refuse};
+use crate::env::fast_kernels_switch;
+use crate::{DType, Device, DeviceHandle, DeviceKind, Precision, Result, refuse};
 
 /// How a [`Precision`] is carried out on one device.
 #[derive(Clone, Copy, Debug)]
@@ -106,13 +108,18 @@ impl PrecisionPolicy {
     }
 }
 
+/// Processors with a matrix unit have the vectors' bf16 instruction too, but it is no faster there than fp32's.
+pub(crate) fn has_fast_bf16_dot() -> bool {
+    has_bf16_dot() && !has_matrix_unit()
+}
+
 fn is_emulated(precision: Precision, card: &Card) -> bool {
     precision.matmul_support(card) == Support::Emulated
 }
 
 fn reason_for_default(precision: Precision, device: &DeviceHandle) -> &'static str {
     if device.kind() == DeviceKind::Cpu && device.card().bf16 == Support::Native {
-        if kernels::are_on() && kernels::has_fast_bf16_dot() {
+        if has_fast_bf16_dot() && matches!(fast_kernels_switch(), Ok(true)) {
             "the default on a CPU; with instructions such as this one has, bf16 is faster and learns just as well"
         } else {
             "the default on a CPU; this one has instructions for bf16, which may be faster"

@@ -14,7 +14,6 @@ mod projections;
 
 use hasten_kernels::is_vectorised;
 
-pub(crate) use self::operand::has_fast_bf16_dot;
 use super::aten::fused_update;
 use super::{Case, Form, Kernels, are_on};
 use crate::model::dropout_mask::{Mask, Site};

@@ -1,20 +1,15 @@
 //! Running the CPU's kernels on tensors.
 
-use hasten_hardware::internal::has_matrix_unit;
-use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads, has_bf16_dot};
+use hasten_kernels::{Float, Format, Matrix, MatrixMut, Threads};
 use hasten_torch::internal::{on_threads, with_memory};
 use hasten_torch::thread_count;
 
+use crate::precision::has_fast_bf16_dot;
 use crate::{DType, Device, Result, Tensor, bug};
 
 /// Whether this is a 16-bit type that the processor has matmul instructions for.
 fn has_native_matmul(dtype: DType) -> Result<bool> {
     Ok(dtype != DType::F32 && !Device::CPU.upcasts_matmuls(dtype)?)
-}
-
-/// Processors with a matrix unit have the vectors' bf16 instruction too, but it is no faster there than fp32's.
-pub(crate) fn has_fast_bf16_dot() -> bool {
-    has_bf16_dot() && !has_matrix_unit()
 }
 
 /// Whether PyTorch's matmuls in this type have instructions that the kernels lack: fp16's, Arm's, or a matrix unit.
