@@ -22,6 +22,7 @@ mod norm;
 mod rotary;
 mod rows;
 mod simd;
+mod sublayer;
 mod threads;
 
 pub use adamw::AdamW;
@@ -38,4 +39,5 @@ pub use norm::RmsNorm;
 pub use rotary::rotate;
 pub use rows::convert;
 pub use simd::{has_bf16_dot, is_vectorised};
+pub use sublayer::{DecodeAttention, DecodeMlp, Linear, LowRank, Residual};
 pub use threads::Threads;

@@ -267,6 +267,19 @@ impl<'a> MatrixMut<'a> {
         unsafe { std::slice::from_raw_parts_mut(start, self.shape[0] * stride) }
     }
 
+    /// The same matrix, to read. There must be no other columns between its rows.
+    pub(crate) fn into_matrix(self) -> Matrix<'a> {
+        assert_eq!(self.stride, self.shape[1] * self.float.bytes());
+        // SAFETY: as in `into_floats`.
+        let bytes = unsafe { std::slice::from_raw_parts(self.start, self.shape[0] * self.stride) };
+        Matrix::new(bytes, self.float, self.shape)
+    }
+
+    /// The same matrix, for a callee that would use this one up.
+    pub(crate) fn reborrow(&mut self) -> MatrixMut<'_> {
+        Self { ..*self }
+    }
+
     fn take(&mut self, axis: usize, count: usize, step: usize) -> Self {
         let mut taken = Self { ..*self };
         taken.shape[axis] = count.min(self.shape[axis]);

@@ -6,7 +6,8 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use hasten::ops::{AttentionOptions, MaskType, Packing};
+use hasten::ops::sublayer::{AttentionStep, suits_fusing};
+use hasten::ops::{AttentionOptions, MaskType, Packing, Rotation};
 use hasten::{DType, Device, Pass, Result, Tensor, bug};
 
 use crate::indices::{index_tensor, padded_ids, padded_index_tensor};
@@ -153,6 +154,14 @@ impl PackedBatch {
 
     pub(crate) fn is_decoding(&self) -> bool {
         matches!(self.phase, Phase::Decode(_))
+    }
+
+    /// The KV cache, if this is a decode step that fused sublayers suit.
+    pub(crate) fn cache_for_fusing(&self, pass: &Pass) -> Result<Option<&KvCache>> {
+        Ok(match &self.phase {
+            Phase::Decode(kv_cache) if suits_fusing(pass, self.num_sequences())? => Some(kv_cache),
+            _ => None,
+        })
     }
 
     pub(crate) fn num_sequences(&self) -> usize {
@@ -316,6 +325,16 @@ impl AttentionMetadata {
             kv_cache.store(slots, layer_idx, &qkv[1], &qkv[2])?;
         }
         self.attend_to_shared(pass, layer_idx, qkv, options)
+    }
+
+    /// What a layer's fused attention needs to know of a decode step.
+    pub(crate) fn fused_step<'a>(
+        &'a self,
+        layer_idx: usize,
+        rotation: Option<&'a Rotation>,
+    ) -> Result<AttentionStep<'a>> {
+        let AttentionMode::Decode { kv_cache, slots, .. } = &self.mode else { bug!("only a decode step is fused") };
+        Ok(slots.fused_step(kv_cache.layer(slots.kind, layer_idx)?, rotation))
     }
 
     /// As [`Self::attend`], for keys and values that the layer `source_idx` has already stored.

@@ -1,7 +1,7 @@
 //! The linear layers of a model's blocks, with any LoRA adapter on them.
 
 use hasten::layers::{GroupedLinear, Linear};
-use hasten::ops::{ExpertInput, Routing};
+use hasten::ops::{self, ExpertInput, Routing};
 use hasten::{Pass, Result, Tensor, bug};
 
 use crate::lora::LoraLayer;
@@ -56,6 +56,19 @@ impl Projection {
         let own_parts = parts.iter().map(|part| pass.own_outputs(part)).collect::<Result<Vec<_>>>()?;
         let Ok(own_parts) = own_parts.try_into() else { bug!("a fused projection gave too few parts") };
         Ok(own_parts)
+    }
+
+    /// The layers as a [whole sublayer](ops::sublayer) takes them, if it can take them all.
+    pub(crate) fn for_sublayer(projections: &[&Self]) -> Result<Option<Vec<ops::Projection>>> {
+        let mut layers = Vec::new();
+        for Self { base_layer, lora } in projections {
+            if lora.as_ref().is_some_and(LoraLayer::is_dora) {
+                return Ok(None);
+            }
+            let Some(layer) = base_layer.for_sublayer(lora.as_ref().map(LoraLayer::weights))? else { return Ok(None) };
+            layers.push(layer);
+        }
+        Ok(Some(layers))
     }
 
     /// As [`Self::forward_together`], with each output as `[tokens, heads, head_dim]`.

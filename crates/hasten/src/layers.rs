@@ -164,6 +164,12 @@ impl Linear {
         Ok(outputs)
     }
 
+    /// The layer as a [whole sublayer](ops::sublayer) takes it. `None` in fp8.
+    #[doc(hidden)]
+    pub fn for_sublayer(&self, low_rank: Option<LowRank>) -> Result<Option<Projection>> {
+        if self.fp8.is_some() { Ok(None) } else { self.projection(low_rank).map(Some) }
+    }
+
     fn projection(&self, low_rank: Option<LowRank>) -> Result<Projection> {
         let weight = self.weight.fetch()?;
         let weight = if self.is_transposed { weight.transpose(0, 1)? } else { weight };
@@ -313,12 +319,22 @@ impl RmsNorm {
         self.add_and_norm(residual, branch, autocast_dtype(residual.device())?)
     }
 
-    /// Without an `output_dtype`, the output has the weight's.
+    /// The norm as a [whole sublayer](ops::sublayer) takes it.
+    #[doc(hidden)]
+    pub fn for_sublayer(&self) -> Result<NormArgs> {
+        self.args(None)
+    }
+
     fn add_and_norm(&self, input: &Tensor, branch: Option<&Tensor>, output_dtype: Option<DType>) -> Result<Normed> {
+        let args = self.args(output_dtype)?;
+        without_autocast(input.device(), || add_rms_norm(input, branch, &args))
+    }
+
+    /// Without an `output_dtype`, the output has the weight's.
+    fn args(&self, output_dtype: Option<DType>) -> Result<NormArgs> {
         let weight = self.weight.fetch()?;
         let output_dtype = output_dtype.unwrap_or(weight.dtype());
-        let args = NormArgs { weight, epsilon: self.epsilon, is_zero_centered: self.is_zero_centered, output_dtype };
-        without_autocast(input.device(), || add_rms_norm(input, branch, &args))
+        Ok(NormArgs { weight, epsilon: self.epsilon, is_zero_centered: self.is_zero_centered, output_dtype })
     }
 }
 

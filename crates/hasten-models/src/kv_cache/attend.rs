@@ -1,6 +1,7 @@
 //! Attention of each sequence's newest token over the KV cache.
 
-use hasten::ops::{AttentionOptions, MaskType, attend_cached};
+use hasten::ops::sublayer::AttentionStep;
+use hasten::ops::{AttentionOptions, MaskType, Rotation, attend_cached};
 use hasten::torch::{operator, without_autocast};
 use hasten::{DType, Device, Result, Tensor};
 
@@ -28,6 +29,12 @@ impl CacheSlots {
         let positions = positions.reshape(&[shape[0], 1, 1, 1])?;
         let is_empty = operator!("aten::gt.Tensor", Tensor::arange(self.key_len, device)?, positions)?.remove(0);
         Tensor::full(&shape, 0.0, DType::F32, device)?.masked_fill(&is_empty, f64::NEG_INFINITY)
+    }
+
+    /// One layer's cache, with the places that a fused sublayer writes and reads.
+    pub(crate) fn fused_step<'a>(&'a self, layer: CachedKv, rotation: Option<&'a Rotation>) -> AttentionStep<'a> {
+        let kv_cache = [layer.keys, layer.values];
+        AttentionStep { rotation, kv_cache, slots: &self.slot_mapping, key_lens: &self.key_lens }
     }
 
     /// From `[rows, num_heads, head_dim]` to `[rows, num_heads * head_dim]`. Rows beyond the sequences are padding.

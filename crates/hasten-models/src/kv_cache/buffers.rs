@@ -35,7 +35,7 @@ pub(crate) struct CacheSlots {
     /// The keys that attention looks at: the longest sequence's, padded to the size that suits the device.
     pub(crate) key_len: usize,
     /// Where the stored tokens go, as `row * capacity + place`.
-    slot_mapping: Vec<usize>,
+    pub(super) slot_mapping: Vec<usize>,
     /// `slot_mapping` on the device. `None` if this pass adds no token.
     slot_tensor: Option<Tensor>,
     /// The rows of the batch that are stored, if a prompt is longer than the window.

@@ -4,11 +4,13 @@
 mod attend;
 mod buffers;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::rc::Rc;
 
 use hasten::ops::MaskType;
+use hasten::ops::sublayer::{FusedAttention, FusedMlp};
 use hasten::torch::{operator, without_autocast};
 use hasten::{Device, Result, Tensor, bug};
 
@@ -48,6 +50,13 @@ pub(crate) struct CacheSize {
     pub(crate) encoder_tokens: usize,
 }
 
+/// The sublayers of one layer that the device runs whole in a decode step.
+#[derive(Default)]
+pub(crate) struct FusedSublayers {
+    pub(crate) attention: Option<FusedAttention>,
+    pub(crate) mlp: Option<FusedMlp>,
+}
+
 /// A decoder's cache. It is allocated once, and the running sequences have its first rows.
 pub(crate) struct KvCache(RefCell<CacheState>);
 
@@ -59,6 +68,8 @@ struct CacheState {
     /// The keys and values of the layers that have each kind of attention.
     buffers: Vec<KvBuffers>,
     recurrent: BTreeMap<(usize, StateKind), Tensor>,
+    /// They are bound to the weights, so they last no longer than the keys and values that those gave.
+    fused: BTreeMap<usize, Rc<OnceCell<FusedSublayers>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -97,7 +108,14 @@ impl CacheState {
 
 impl KvCache {
     pub(crate) fn new(size: CacheSize) -> Self {
-        let state = CacheState { size, rows: Vec::new(), prompts: 0, buffers: Vec::new(), recurrent: BTreeMap::new() };
+        let state = CacheState {
+            size,
+            rows: Vec::new(),
+            prompts: 0,
+            buffers: Vec::new(),
+            recurrent: BTreeMap::new(),
+            fused: BTreeMap::new(),
+        };
         Self(RefCell::new(state))
     }
 
@@ -172,6 +190,11 @@ impl KvCache {
             bug!("the KV cache has nothing of layer {layer_idx}");
         };
         Ok(layer.clone())
+    }
+
+    /// Where a layer keeps its fused sublayers from one decode step to the next.
+    pub(crate) fn fused_sublayers(&self, layer_idx: usize) -> Rc<OnceCell<FusedSublayers>> {
+        Rc::clone(self.0.borrow_mut().fused.entry(layer_idx).or_default())
     }
 
     /// The state of the first `rows` sequences.

@@ -255,6 +255,10 @@ impl LoraLayer {
         ops::LowRank::new(self.lora_a.tensor(), self.lora_b.tensor(), self.scaling)
     }
 
+    pub(crate) fn is_dora(&self) -> bool {
+        self.dora.is_some()
+    }
+
     pub(crate) fn has_dropout(&self, pass: &Pass) -> bool {
         pass.is_training() && self.dropout != 0.0
     }

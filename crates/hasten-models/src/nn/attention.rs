@@ -4,6 +4,7 @@
 
 use hasten::layers::RmsNorm;
 use hasten::ops::AttentionOptions;
+use hasten::ops::sublayer::{AttentionArgs, FusedAttention, ResidualArgs, fuse_attention};
 use hasten::{Init, Parameter, Pass, Result, Split, Tensor, bug};
 
 use super::norm::unweighted_rms_norm;
@@ -149,6 +150,30 @@ impl Attention {
             attn_output = attn_output.mul(&gate.sigmoid()?)?;
         }
         Ok((self.o_proj.forward(pass, &attn_output)?, kv))
+    }
+
+    /// Attention in its residual connection as one operation, if the device has that.
+    pub(super) fn fuse(&self, residual: &ResidualArgs) -> Result<Option<FusedAttention>> {
+        let AttentionConfig { head_dim, has_output_gate, has_v_norm, qk_norm, .. } = self.config;
+        let scales_queries = self.config.rope.as_ref().is_some_and(|rope| rope.scales_queries());
+        if has_output_gate || has_v_norm || scales_queries || qk_norm == Some(QkNorm::AllHeads) {
+            return Ok(None);
+        }
+        let layers: &[&Projection] = match &self.qkv {
+            QkvProjections::Separate { q_proj, k_proj, v_proj } => &[&self.o_proj, q_proj, k_proj, v_proj],
+            QkvProjections::Fused { qkv_proj } => &[&self.o_proj, qkv_proj],
+            QkvProjections::KeysAsValues { .. } | QkvProjections::QueriesOnly { .. } => return Ok(None),
+        };
+        let Some(mut layers) = Projection::for_sublayer(layers)? else { return Ok(None) };
+        let qk_norms = match (&self.q_norm, &self.k_norm) {
+            (Some(q_norm), Some(k_norm)) => Some([q_norm.for_sublayer()?, k_norm.for_sublayer()?]),
+            _ => None,
+        };
+        let o_proj = layers.remove(0);
+        fuse_attention(
+            residual,
+            &AttentionArgs { qkv_proj: layers, head_dim, qk_norms, options: self.options()?, o_proj },
+        )
     }
 
     /// Each head's query is followed by its gate.

@@ -70,6 +70,7 @@ impl Network for Decoder {
             None => Vec::new(),
         };
 
+        let cache_for_fusing = batch.cache_for_fusing(pass)?;
         let mut shared = SharedInputs::default();
         let mut kv_by_layer = HashMap::new();
         for (layer_idx, (layer, config)) in self.layers.iter().zip(&self.config.layers).enumerate() {
@@ -79,7 +80,8 @@ impl Network for Decoder {
             };
             let inputs =
                 LayerInputs { hidden_states, per_layer_input: per_layer_inputs.get(layer_idx).cloned(), shared_kv };
-            let outputs = layer.call(pass, inputs, shared.for_layer(config, batch)?)?;
+            let fused = cache_for_fusing.map(|kv_cache| kv_cache.fused_sublayers(layer_idx));
+            let outputs = layer.call(pass, inputs, shared.for_layer(config, batch)?, fused)?;
             hidden_states = outputs.hidden_states;
             if let Some(kv) = outputs.kv {
                 kv_by_layer.insert(layer_idx, kv);

@@ -1,9 +1,11 @@
 //! One layer of a decoder: a mixer and a feed-forward network, each in a residual connection with its norms.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use hasten::layers::RmsNorm;
 use hasten::ops::Normed;
+use hasten::ops::sublayer::ResidualArgs;
 use hasten::{Init, Parameter, Pass, Result, Tensor, Unit, bug};
 
 use super::attention::{Attention, AttentionInputs, KeysAndValues};
@@ -15,6 +17,7 @@ use super::per_layer_inputs::PerLayerGate;
 use super::short_conv::ShortConv;
 use super::{AttentionConfig, DecoderConfig, FeedForwardConfig, MixerConfig, Positions, SublayerNorms};
 use crate::batch::AttentionMetadata;
+use crate::kv_cache::FusedSublayers;
 use crate::layer_builder::LayerBuilder;
 use crate::recurrence::Recurrence;
 
@@ -167,6 +170,16 @@ impl Residual {
         }
     }
 
+    /// All of the connection, for a device that may fuse it with its sublayer.
+    fn for_sublayer(&self) -> Result<Option<ResidualArgs>> {
+        let Some(pre_norm) = &self.pre_norm else { return Ok(None) };
+        Ok(Some(ResidualArgs {
+            pre_norm: pre_norm.for_sublayer()?,
+            post_norm: self.post_norm.as_ref().map(RmsNorm::for_sublayer).transpose()?,
+            multiplier: self.multiplier.unwrap_or(1.0),
+        }))
+    }
+
     /// What the sublayer adds to the stream.
     fn branch(&self, pass: &Pass, sublayer_output: &Tensor) -> Result<Tensor> {
         let output = pass.dropout(&apply_if_present(self.post_norm.as_ref(), sublayer_output)?, self.dropout)?;
@@ -179,6 +192,7 @@ impl Residual {
 
 pub(super) struct DecoderLayer {
     unit: Unit,
+    layer_idx: usize,
     mixer_residual: Residual,
     mixer: Mixer,
     feed_forward_residual: Residual,
@@ -199,6 +213,7 @@ impl DecoderLayer {
         let (unit, builder) = builder.start_unit();
         Ok(Self {
             unit,
+            layer_idx,
             mixer_residual: Residual::new(&builder, decoder, config.mixer_norms, dropout)?,
             mixer: Mixer::new(&builder, decoder, layer_idx, dropout)?,
             feed_forward_residual: Residual::new(&builder, decoder, config.feed_forward_norms, dropout)?,
@@ -216,17 +231,24 @@ impl DecoderLayer {
         })
     }
 
-    fn forward(&self, pass: &Pass, inputs: &LayerInputs, mixer_inputs: &MixerInputs) -> Result<LayerOutputs> {
-        let Normed { residual, output: normed } = self.mixer_residual.enter(&inputs.hidden_states, None, true)?;
-        let (mixed, kv) = self.mixer.forward(pass, &normed, mixer_inputs, inputs.shared_kv.as_ref())?;
-        let branch = self.mixer_residual.branch(pass, &mixed)?;
-
-        // A router may choose its experts in 32 bits.
-        let is_dense = matches!(self.feed_forward, FeedForward::Mlp(_));
-        let Normed { residual, output: normed } =
-            self.feed_forward_residual.enter(&residual, Some(&branch), is_dense)?;
-        let output = self.feed_forward.forward(pass, &normed, &residual)?;
-        let mut hidden_states = residual.add(&self.feed_forward_residual.branch(pass, &output)?)?;
+    fn forward(
+        &self,
+        pass: &Pass,
+        inputs: &LayerInputs,
+        mixer_inputs: &MixerInputs,
+        fused: &FusedSublayers,
+    ) -> Result<LayerOutputs> {
+        let (mut hidden_states, kv) = if let Some(attention) = &fused.attention
+            && let MixerInputs::Attention { metadata, positions } = mixer_inputs
+        {
+            let step = metadata.fused_step(self.layer_idx, positions.as_deref().map(Positions::rotation))?;
+            (self.add_feed_forward(pass, &attention(&inputs.hidden_states, &step)?, None, fused)?, None)
+        } else {
+            let Normed { residual, output: normed } = self.mixer_residual.enter(&inputs.hidden_states, None, true)?;
+            let (mixed, kv) = self.mixer.forward(pass, &normed, mixer_inputs, inputs.shared_kv.as_ref())?;
+            let branch = self.mixer_residual.branch(pass, &mixed)?;
+            (self.add_feed_forward(pass, &residual, Some(&branch), fused)?, kv)
+        };
 
         if let Some(gate) = &self.per_layer_gate
             && let Some(per_layer_input) = &inputs.per_layer_input
@@ -239,13 +261,57 @@ impl DecoderLayer {
         Ok(LayerOutputs { hidden_states, kv: if self.shares_its_kv { kv } else { None } })
     }
 
+    /// Adds any branch of the mixer's to the stream, and then the feed-forward network's.
+    fn add_feed_forward(
+        &self,
+        pass: &Pass,
+        residual: &Tensor,
+        branch: Option<&Tensor>,
+        fused: &FusedSublayers,
+    ) -> Result<Tensor> {
+        if let Some(mlp) = &fused.mlp {
+            return match branch {
+                Some(branch) => mlp(&residual.add(branch)?),
+                None => mlp(residual),
+            };
+        }
+        // A router may choose its experts in 32 bits.
+        let is_dense = matches!(self.feed_forward, FeedForward::Mlp(_));
+        let Normed { residual, output: normed } = self.feed_forward_residual.enter(residual, branch, is_dense)?;
+        let output = self.feed_forward.forward(pass, &normed, &residual)?;
+        residual.add(&self.feed_forward_residual.branch(pass, &output)?)
+    }
+
+    /// The sublayers that the device can run whole. The first decode step makes them, and the rest find them in `kept`.
+    fn fused_sublayers<'a>(&self, kept: &'a OnceCell<FusedSublayers>) -> Result<&'a FusedSublayers> {
+        if let Some(fused) = kept.get() {
+            return Ok(fused);
+        }
+        let mut fused = FusedSublayers::default();
+        if let Mixer::Attention(attention) = &self.mixer
+            && let Some(residual) = self.mixer_residual.for_sublayer()?
+            && !self.shares_its_kv
+        {
+            fused.attention = attention.fuse(&residual)?;
+        }
+        if let FeedForward::Mlp(mlp) = &self.feed_forward
+            && let Some(residual) = self.feed_forward_residual.for_sublayer()?
+        {
+            fused.mlp = mlp.fuse(&residual)?;
+        }
+        Ok(kept.get_or_init(|| fused))
+    }
+
     /// `forward` with the engine's hooks around it, like a module's `__call__`: sharding, offloading and activation
     /// checkpointing. Backward may run it again, so the closure owns what it uses, and tensors cross it as lists.
+    ///
+    /// `fused` is given in a decode step that fused sublayers suit.
     pub(super) fn call(
         self: &Rc<Self>,
         pass: &Pass,
         inputs: LayerInputs,
         mixer_inputs: MixerInputs,
+        fused: Option<Rc<OnceCell<FusedSublayers>>>,
     ) -> Result<LayerOutputs> {
         let has_per_layer_input = inputs.per_layer_input.is_some();
         let mut tensors = vec![inputs.hidden_states];
@@ -259,7 +325,11 @@ impl DecoderLayer {
                 per_layer_input: has_per_layer_input.then(|| tensors[1].clone()),
                 shared_kv: tensors[1 + usize::from(has_per_layer_input)..].first_chunk().cloned(),
             };
-            let outputs = layer.forward(pass, &inputs, &mixer_inputs)?;
+            let fused = match &fused {
+                Some(kept) => layer.fused_sublayers(kept)?,
+                None => &FusedSublayers::default(),
+            };
+            let outputs = layer.forward(pass, &inputs, &mixer_inputs, fused)?;
             let mut tensors = vec![outputs.hidden_states];
             tensors.extend(outputs.kv.into_iter().flatten());
             Ok(tensors)

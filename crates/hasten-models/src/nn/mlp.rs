@@ -3,6 +3,7 @@
 //! Shazeer, 2020, "GLU Variants Improve Transformer".
 
 use hasten::ops::Activation;
+use hasten::ops::sublayer::{FusedMlp, MlpArgs, ResidualArgs, fuse_mlp};
 use hasten::{Pass, Result, Split, Tensor};
 
 use super::Activations;
@@ -93,5 +94,16 @@ impl Mlp {
             }
         };
         self.down_proj.forward(pass, &self.act_fn.gate(&gate, &up)?)
+    }
+
+    /// The MLP in its residual connection as one operation, if the device has that.
+    pub(super) fn fuse(&self, residual: &ResidualArgs) -> Result<Option<FusedMlp>> {
+        let layers: &[&Projection] = match &self.input {
+            InputProjections::Separate { gate_proj, up_proj } => &[&self.down_proj, gate_proj, up_proj],
+            InputProjections::Fused { gate_up_proj } => &[&self.down_proj, gate_up_proj],
+        };
+        let Some(mut layers) = Projection::for_sublayer(layers)? else { return Ok(None) };
+        let down_proj = layers.remove(0);
+        fuse_mlp(residual, &MlpArgs { gate_up_proj: layers, activation: self.act_fn, down_proj })
     }
 }

@@ -82,6 +82,10 @@ impl RotaryEmbedding {
         self.long_inv_freq.as_ref().map(|(length, _)| *length)
     }
 
+    pub(crate) fn scales_queries(&self) -> bool {
+        self.query_scaling.is_some()
+    }
+
     pub(crate) fn forward(&self, batch: &PackedBatch) -> Result<Positions> {
         if let Some(limit) = self.length_limit
             && batch.max_seq_len() > limit
@@ -133,6 +137,10 @@ pub(crate) struct Positions {
 }
 
 impl Positions {
+    pub(crate) fn rotation(&self) -> &Rotation {
+        &self.rotation
+    }
+
     pub(crate) fn apply_to_query(&self, query: &Tensor) -> Result<Tensor> {
         let query = self.rotation.apply(query)?;
         match &self.query_scale {

@@ -30,6 +30,7 @@ use crate::ops::grouped_matmul::{ExpertWeights, GroupedProduct};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::norm::{NormArgs, Normed};
 use crate::ops::stochastic_rounding::Noise;
+use crate::ops::sublayer::{AttentionArgs, FusedAttention, FusedMlp, MlpArgs, ResidualArgs};
 use crate::ops::{
     Activation, AttentionOptions, AttentionShape, GatedDelta, LowRank, MaskType, Packing, Projection, Routing,
 };
@@ -66,6 +67,8 @@ pub enum Form {
     /// PyTorch's fused attention on buckets, drawing its own dropout.
     AttentionDropout,
     CachedAttention,
+    /// A decoder's attention or MLP in a decode step, from its first norm to its residual connection.
+    Sublayer,
     CausalConv,
     GatedDelta,
     ForeachNorm,
@@ -100,6 +103,7 @@ impl fmt::Display for Form {
             Self::VarlenAttention => "variable-length attention",
             Self::AttentionDropout => "attention with dropout",
             Self::CachedAttention => "attention over a cache",
+            Self::Sublayer => "decoding's sublayers",
             Self::CausalConv => "causal convolution",
             Self::GatedDelta => "gated delta rule",
             Self::ForeachNorm => "foreach norm",
@@ -231,6 +235,19 @@ pub(crate) trait Kernels {
 
     fn store_cached(&self, cache: &Tensor, slots: &[usize], new_states: &Tensor) -> Result<bool> {
         Ok(false)
+    }
+
+    /// The most tokens that a fused sublayer is the faster for.
+    fn max_fused_tokens(&self) -> usize {
+        0
+    }
+
+    fn fuse_mlp(&self, residual: &ResidualArgs, mlp: &MlpArgs) -> Result<Option<FusedMlp>> {
+        Ok(None)
+    }
+
+    fn fuse_attention(&self, residual: &ResidualArgs, attention: &AttentionArgs) -> Result<Option<FusedAttention>> {
+        Ok(None)
     }
 
     fn causal_conv1d(

@@ -7,6 +7,7 @@ use hasten_hardware::internal::Support;
 use super::AttentionShape;
 use super::sdpa::{Backend, backend_for};
 use crate::kernels::{self, Case, Form, Verdict};
+use crate::precision::has_fast_bf16_dot;
 use crate::{DType, Device, DeviceHandle, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,12 +74,12 @@ fn on_host(shape: AttentionShape, dtype: DType, handle: &DeviceHandle) -> Result
         };
         return Ok((implementation, obstacle.to_owned()));
     }
-    let is_native = match dtype {
-        DType::BF16 => handle.card().bf16 == Support::Native,
+    let torch_has_faster_instructions = match dtype {
+        DType::BF16 => handle.card().bf16 == Support::Native && !has_fast_bf16_dot(),
         DType::F16 => handle.card().fp16 == Support::Native,
         _ => false,
     };
-    if is_native && shape.suits_host_sdpa() {
+    if torch_has_faster_instructions && shape.suits_host_sdpa() {
         return Ok((
             Implementation::FusedBuckets,
             format!("PyTorch's uses this processor's instructions for {dtype:?}"),

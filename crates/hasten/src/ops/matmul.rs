@@ -34,7 +34,7 @@ impl LowRank {
 
 /// A linear layer's tensors.
 #[derive(Clone)]
-pub(crate) struct Projection {
+pub struct Projection {
     pub(crate) weight: Tensor,
     /// For a quantised weight.
     pub(crate) codebook: Option<Codebook>,
@@ -43,6 +43,11 @@ pub(crate) struct Projection {
 }
 
 impl Projection {
+    /// `[out_features, in_features]`.
+    pub(crate) fn shape(&self) -> [usize; 2] {
+        self.stored_weight().shape()
+    }
+
     /// The weight as it is stored, outside the graph.
     pub(crate) fn stored_weight(&self) -> FrozenWeight {
         FrozenWeight { stored: self.weight.clone(), codebook: self.codebook.clone() }

@@ -26,6 +26,8 @@ mod rotary;
 mod routing;
 pub(crate) mod sdpa;
 pub(crate) mod stochastic_rounding;
+#[doc(hidden)]
+pub mod sublayer;
 pub(crate) mod update;
 
 pub use activation::Activation;
@@ -44,8 +46,11 @@ pub use head_loss::{
     HeadOptions, IGNORED, LogitOffsets, biased_linear_cross_entropy, head_cross_entropy, linear_cross_entropy,
 };
 pub use head_loss_value::linear_cross_entropy_value;
-pub(crate) use matmul::Projection;
+#[doc(hidden)]
+pub use matmul::Projection;
 pub use matmul::{LowRank, add_low_rank, linear};
+#[doc(hidden)]
+pub use norm::NormArgs;
 pub use norm::{Normed, rms_norm};
 #[doc(hidden)]
 pub use replay::Repeated;

@@ -8,8 +8,9 @@ pub fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor>
     Ok(add_rms_norm(input, None, &args)?.output)
 }
 
+/// An RMSNorm's weight and settings.
 #[derive(Clone)]
-pub(crate) struct NormArgs {
+pub struct NormArgs {
     pub(crate) weight: Tensor,
     pub(crate) epsilon: f64,
     /// Whether the weight is stored less one.

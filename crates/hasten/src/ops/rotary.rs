@@ -49,6 +49,10 @@ impl Rotation {
         Tensor::cat(&[turned, unchanged], 2)
     }
 
+    pub(crate) fn cos_and_sin(&self) -> [&Tensor; 2] {
+        self.cos_and_sin.each_ref()
+    }
+
     fn doubled(&self) -> Result<&[Tensor; 2]> {
         if let Some(doubled) = self.doubled.get() {
             return Ok(doubled);

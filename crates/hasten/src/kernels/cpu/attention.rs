@@ -214,6 +214,12 @@ pub(super) fn attend_packed(
     .map(Some)
 }
 
+/// One query for each of a cache's first rows, which hold this many keys.
+pub(super) fn decode_spans(lengths: &[usize], capacity: usize) -> Vec<Span> {
+    let span = |(row, length)| Span { queries: row..row + 1, keys: row * capacity..row * capacity + length };
+    lengths.iter().enumerate().map(span).collect()
+}
+
 pub(super) fn attend_cached(
     inputs @ [_, keys, _]: [&Tensor; 3],
     lengths: &[usize],
@@ -221,8 +227,7 @@ pub(super) fn attend_cached(
     options: &AttentionOptions,
 ) -> Result<Option<Tensor>> {
     let [_, capacity, _, _] = keys.dims()?;
-    let span = |(row, length)| Span { queries: row..row + 1, keys: row * capacity..row * capacity + length };
-    let spans = lengths.iter().enumerate().map(span).collect();
+    let spans = decode_spans(lengths, capacity);
     let Some(call) = AttentionCall::new(inputs, spans, mask_type, options) else { return Ok(None) };
     let has_usual_bias =
         call.bias_layout.is_none_or(|layout| matches!(layout, BiasLayout::Pairs([rows, _]) if rows == lengths.len()));

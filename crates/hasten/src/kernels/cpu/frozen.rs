@@ -17,18 +17,20 @@ pub(super) enum Direction {
     Backward,
 }
 
+/// `W`, as it is stored.
+pub(super) fn stored_operand(FrozenWeight { stored, codebook }: &FrozenWeight) -> Result<Operand> {
+    match codebook {
+        Some(codebook) => quantized_operand(stored, codebook),
+        None => Operand::for_matmul(stored),
+    }
+}
+
 /// `W`, as a matmul with these activations reads it.
-pub(super) fn weight_operand(
-    FrozenWeight { stored, codebook }: &FrozenWeight,
-    activations: &Tensor,
-) -> Result<Operand> {
-    let weight = match codebook {
-        Some(codebook) => quantized_operand(stored, codebook)?,
-        None => Operand::for_matmul(stored)?,
-    };
+pub(super) fn weight_operand(frozen: &FrozenWeight, activations: &Tensor) -> Result<Operand> {
+    let weight = stored_operand(frozen)?;
     let rows: usize = activations.shape().iter().rev().skip(1).product();
     // Rounding each frozen weight to the matmul's type would cost a few rows as much as their arithmetic.
-    let is_rounded = rows > Matmul::FEW_ROWS || stored.requires_grad();
+    let is_rounded = rows > Matmul::FEW_ROWS || frozen.stored.requires_grad();
     Ok(if is_rounded { weight.rounded(activations.dtype()) } else { weight })
 }
 

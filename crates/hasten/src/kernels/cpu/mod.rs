@@ -11,8 +11,9 @@ mod matmul;
 mod norm;
 mod operand;
 mod projections;
+mod sublayer;
 
-use hasten_kernels::is_vectorised;
+use hasten_kernels::{Matmul, is_vectorised};
 
 use super::aten::fused_update;
 use super::{Case, Form, Kernels, are_on};
@@ -20,6 +21,7 @@ use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::norm::{NormArgs, Normed};
+use crate::ops::sublayer::{AttentionArgs, FusedAttention, FusedMlp, MlpArgs, ResidualArgs};
 use crate::ops::{Activation, AttentionOptions, GatedDelta, LowRank, MaskType, Packing, Projection};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
@@ -40,6 +42,7 @@ impl Kernels for Cpu {
             Form::HeadLoss,
             Form::VarlenAttention,
             Form::CachedAttention,
+            Form::Sublayer,
             Form::CausalConv,
             Form::GatedDelta,
             Form::FusedUpdate,
@@ -130,6 +133,18 @@ impl Kernels for Cpu {
 
     fn store_cached(&self, cache: &Tensor, slots: &[usize], new_states: &Tensor) -> Result<bool> {
         attention::store_cached(cache, slots, new_states)
+    }
+
+    fn max_fused_tokens(&self) -> usize {
+        Matmul::FEW_ROWS
+    }
+
+    fn fuse_mlp(&self, residual: &ResidualArgs, mlp: &MlpArgs) -> Result<Option<FusedMlp>> {
+        sublayer::fuse_mlp(residual, mlp)
+    }
+
+    fn fuse_attention(&self, residual: &ResidualArgs, attention: &AttentionArgs) -> Result<Option<FusedAttention>> {
+        sublayer::fuse_attention(residual, attention)
     }
 
     fn causal_conv1d(

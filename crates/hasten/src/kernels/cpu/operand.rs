@@ -18,7 +18,7 @@ pub(super) fn torch_has_faster_instructions(dtype: DType) -> Result<bool> {
     Ok(has_native_matmul(dtype)? && !kernels_have_the_best)
 }
 
-fn float_of(dtype: DType) -> Option<Float> {
+pub(super) fn float_of(dtype: DType) -> Option<Float> {
     match dtype {
         DType::F32 => Some(Float::F32),
         DType::BF16 => Some(Float::Bf16),

@@ -43,10 +43,10 @@ pub(super) fn projections(input: &Tensor, projections: &[Projection]) -> Result<
 }
 
 /// Any others go to the plain definition, for its errors.
-fn has_usual_shapes(layer: &Projection, in_features: usize) -> bool {
+pub(super) fn has_usual_shapes(layer: &Projection, in_features: usize) -> bool {
     let is_readable =
         if layer.codebook.is_some() { layer.weight.device() == Device::CPU } else { takes([&layer.weight]) };
-    let [out_features, weight_in_features] = layer.stored_weight().shape();
+    let [out_features, weight_in_features] = layer.shape();
     is_readable
         && weight_in_features == in_features
         && layer.bias.as_ref().is_none_or(|bias| takes([bias]) && bias.shape() == [out_features])

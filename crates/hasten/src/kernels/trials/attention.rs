@@ -26,7 +26,11 @@ pub(super) fn usual_shapes() -> [AttentionShape; 8] {
 }
 
 /// Attention on one example at a time, in 32 bits. The buckets would be no judge: they may run the same fused kernel.
-fn reference_attention(packing: &Packing, inputs: [&Tensor; 3], options: &AttentionOptions) -> Result<Tensor> {
+pub(super) fn reference_attention(
+    packing: &Packing,
+    inputs: [&Tensor; 3],
+    options: &AttentionOptions,
+) -> Result<Tensor> {
     let [_, num_heads, _] = inputs[0].dims()?;
     let split = |packed: &Tensor, lengths: &[usize]| {
         let by_head = packed.to_dtype(DType::F32)?.transpose(0, 1)?;

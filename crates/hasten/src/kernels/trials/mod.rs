@@ -5,6 +5,7 @@ mod formats;
 mod layers;
 mod optimizer;
 mod recurrent;
+mod sublayer;
 
 use hasten_torch::{Generator, backward, with_grad, without_autocast};
 
@@ -42,6 +43,7 @@ pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
             trial.attention(shape)
         }
         Form::CachedAttention => trial.cached_attention(),
+        Form::Sublayer => trial.sublayers(),
         Form::CausalConv => trial.causal_conv(),
         Form::GatedDelta => trial.gated_delta(),
         Form::RmsNorm => trial.rms_norm(),

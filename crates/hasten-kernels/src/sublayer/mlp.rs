@@ -1,0 +1,34 @@
+//! The gated MLP of a few tokens.
+
+use super::{COLUMN_STEP, Linear, Residual};
+use crate::{Gate, Matrix, MatrixMut, Threads};
+
+/// `down_proj(f(gate) value)`.
+#[derive(Clone, Copy, Debug)]
+pub struct DecodeMlp<'a> {
+    /// The layers whose outputs, side by side, are the gates and then the values.
+    pub gate_up_proj: &'a [Linear<'a>],
+    /// `f`.
+    pub gate: Gate,
+    /// The last layer.
+    pub down_proj: Linear<'a>,
+}
+
+impl DecodeMlp<'_> {
+    /// Computes the residual stream after the MLP.
+    pub fn forward(&self, threads: Threads, residual: &Residual, output: MatrixMut) {
+        let tokens = residual.tokens();
+        let intermediate_size = self.down_proj.weight.shape()[1];
+        let mut gated = vec![0.0; tokens * intermediate_size];
+        let all_gated = MatrixMut::of(&mut gated, [tokens, intermediate_size]);
+        residual.share_columns(threads, all_gated, [COLUMN_STEP, 2 * residual.hidden_size()], |columns, gated| {
+            let input = residual.normed_input();
+            let value_columns = intermediate_size + columns.start..intermediate_size + columns.end;
+            let gates = residual.project(&input, self.gate_up_proj, columns);
+            let values = residual.project(&input, self.gate_up_proj, value_columns);
+            let shape = gated.shape();
+            self.gate.forward(Threads::ONE, [Matrix::of(&gates, shape), Matrix::of(&values, shape)], gated);
+        });
+        residual.finish(threads, &gated, &self.down_proj, output);
+    }
+}
