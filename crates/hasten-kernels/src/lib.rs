@@ -33,7 +33,7 @@ pub use dropout::Dropout;
 pub use format::{Float, Format};
 pub use gate::Gate;
 pub use gated_delta::{GatedDelta, GatedDeltaGradients};
-pub use matmul::{Addend, Matmul};
+pub use matmul::{Addend, Matmul, pack, packed_bytes};
 pub use matrix::{Matrix, MatrixMut};
 pub use norm::RmsNorm;
 pub use rotary::rotate;

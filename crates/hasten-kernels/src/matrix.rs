@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::format::BLOCK;
+use crate::matmul::{packed_bytes, panel_length};
 use crate::simd::prefetch;
 use crate::{Float, Format};
 
@@ -26,6 +27,8 @@ pub struct Matrix<'a> {
     pub(crate) is_transposed: bool,
     pub(crate) rounding: Float,
     pub(crate) allows_bf16_dot: bool,
+    /// Whether the bytes are [panels](crate::pack), and not rows. The stride is then that of the panels.
+    pub(crate) is_packed: bool,
 }
 
 impl<'a> Matrix<'a> {
@@ -45,6 +48,21 @@ impl<'a> Matrix<'a> {
             is_transposed: false,
             rounding: Float::F32,
             allows_bf16_dot: false,
+            is_packed: false,
+        }
+    }
+
+    /// What [`pack`](crate::pack) made of a matrix of this shape. It can only be a matmul's right operand.
+    pub fn packed(bytes: &'a [u8], shape: [usize; 2]) -> Self {
+        assert_eq!(bytes.len(), packed_bytes(shape), "the bytes of {shape:?} in panels");
+        let stride = panel_length(shape[0]) * size_of::<f32>();
+        Self {
+            bytes,
+            stride,
+            extent: shape,
+            is_packed: true,
+            allows_bf16_dot: true,
+            ..Self::new(&[], Float::Bf16, [0, 0])
         }
     }
 
@@ -166,6 +184,16 @@ impl<'a> Matrix<'a> {
             return None;
         }
         Some((bytemuck::try_cast_slice(self.bytes.get(self.span(0).start..)?).ok()?, self.stride / 4))
+    }
+
+    /// A packed matrix's words from the view's first on, and the stride of the panels, which have this many columns.
+    #[inline(always)]
+    pub(crate) fn panels(&self, panel_columns: usize) -> (&'a [f32], usize) {
+        let [row, column] = self.origin;
+        assert!(!self.is_transposed && row.is_multiple_of(2) && column.is_multiple_of(panel_columns));
+        let words: &[f32] = bytemuck::cast_slice(self.bytes);
+        let panel_length = self.stride / size_of::<f32>();
+        (&words[column / panel_columns * panel_length + row / 2 * panel_columns..], panel_length)
     }
 
     /// A stored row in 32 bits, converted into `scratch` if need be.

@@ -96,7 +96,8 @@ pub mod internal {
     pub use crate::checkpoint::contents::set_aside;
     pub use crate::env::parse_seconds;
     pub use crate::kernels::{
-        CUDA_SOURCE, Form, KernelCheck, KernelMemory, Verdict, check_kernels, kernel_runs, with_only, without_kernels,
+        CUDA_SOURCE, Form, KernelCheck, KernelMemory, PrepackedWeights, Verdict, check_kernels, kernel_runs, with_only,
+        without_kernels,
     };
     pub use crate::launch_config::import_configs;
     pub use crate::model::parameter::write_parameters;

@@ -3,12 +3,15 @@
 mod blocked;
 mod few_rows;
 mod microkernel;
+mod packing;
 mod product;
 mod tasks;
 mod words;
 
 use std::cmp::Reverse;
 
+pub(crate) use self::packing::panel_length;
+pub use self::packing::{pack, packed_bytes};
 use self::tasks::Task;
 use crate::{Matrix, MatrixMut, Threads, has_bf16_dot};
 
@@ -82,6 +85,7 @@ impl<'a> Matmul<'a> {
         let [_, columns] = self.right.shape();
         assert!(self.right.shape()[0] == depth && output.shape() == [rows, columns], "the shapes of a matmul");
         assert!(!matches!(self.addend, Addend::Bias(bias) if bias.len() != columns), "the length of a bias");
+        assert!(!self.left.is_packed && (!self.right.is_packed || self.is_in_pairs()), "the use of a packed operand");
     }
 
     fn cycles(&self) -> usize {

@@ -47,7 +47,8 @@ impl Task<'_, '_> {
     fn share_shape(&self, threads: usize) -> [usize; 2] {
         let [rows, columns] = self.output.shape();
         // A few rows need no whole tiles, and finer shares are more even.
-        let column_step = if rows <= Matmul::FEW_ROWS { COLUMN_STEP / 4 } else { COLUMN_STEP };
+        let column_step =
+            if rows <= Matmul::FEW_ROWS && !self.matmul.right.is_packed { COLUMN_STEP / 4 } else { COLUMN_STEP };
         let left_cost = self.left_cost();
         let with_bands = |bands: usize| {
             [

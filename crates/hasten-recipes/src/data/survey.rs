@@ -109,6 +109,11 @@ impl Survey {
         self.is_trained.get(id as usize) == Some(&true)
     }
 
+    /// The tokens of that many examples of the mean length.
+    pub(crate) fn usual_tokens(&self, examples: usize) -> usize {
+        self.counts.tokens.saturating_mul(examples) / self.counts.examples.max(1)
+    }
+
     /// The tokens of that many of the longest examples.
     pub(crate) fn most_tokens(&self, examples: usize) -> usize {
         self.lengths.iter().rev().flat_map(|(length, count)| std::iter::repeat_n(*length, *count)).take(examples).sum()

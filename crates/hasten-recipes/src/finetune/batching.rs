@@ -7,6 +7,7 @@ use hasten_models::{Example, ModelImpl};
 
 use super::announce::{self, say};
 use super::plan::TrainingPlan;
+use super::prepacking;
 use crate::data::{Examples, Survey};
 use crate::scoring::choose_batches;
 
@@ -19,6 +20,8 @@ pub(super) struct MicroBatches {
     limit: MicroBatchLimit,
     /// The estimate for one process that trains on the largest micro-batch, in bytes.
     pub(super) memory: u64,
+    /// Whether that includes packed copies of the frozen weights.
+    pub(super) prepacks_weights: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -53,8 +56,15 @@ impl MicroBatches {
             MicroBatchLimit::WholeBatch => survey.most_tokens(per_replica),
         };
         let memory = plan.estimate.total(tokens as u64, longest as u64);
+        let examples = match limit {
+            MicroBatchLimit::Examples(examples) => examples.min(per_replica),
+            MicroBatchLimit::Tokens(_) | MicroBatchLimit::WholeBatch => per_replica,
+        };
+        let usual_tokens = survey.usual_tokens(examples).min(tokens);
+        let prepacked_bytes = prepacking::choose(plan, usual_tokens, memory)?;
+        let memory = memory.saturating_add(prepacked_bytes.unwrap_or(0));
         announce::memory(&plan.estimate, memory, tokens);
-        Ok(Self { limit, memory })
+        Ok(Self { limit, memory, prepacks_weights: prepacked_bytes.is_some() })
     }
 
     pub(super) fn loader(&self, plan: &TrainingPlan, examples: Examples) -> Loader<Examples> {

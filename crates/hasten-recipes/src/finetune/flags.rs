@@ -73,6 +73,9 @@ pub(crate) struct Flags {
     /// Examples per forward pass. It changes memory and speed, and not the update [default: auto]
     #[arg(long, value_name = "N", value_parser = |text: &str| or_auto(text, whole::<1>), help_heading = "Optimising")]
     pub(crate) micro_batch_size: Option<OrAuto<usize>>,
+    /// Keep frozen weights packed for a CPU's bf16 matmuls, which is faster and takes memory: auto, true or false [default: auto]
+    #[arg(long, value_name = "CHOICE", value_parser = |text: &str| or_auto(text, true_or_false), help_heading = "Device")]
+    pub(crate) prepack_weights: Option<OrAuto<bool>>,
     /// Passes over the data [default: enough for 100 updates, and at most 10]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Optimising")]
     pub(crate) epochs: Option<usize>,
@@ -241,4 +244,8 @@ pub(super) fn rate(text: &str) -> Result<f64, String> {
 
 fn number_in(text: &str, range: Range<f64>) -> Option<f64> {
     text.parse().ok().filter(|number| range.contains(number))
+}
+
+fn true_or_false(text: &str) -> Result<bool, String> {
+    text.parse().map_err(|_| "expected auto, true or false".to_owned())
 }

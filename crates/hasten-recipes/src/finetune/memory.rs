@@ -3,7 +3,7 @@
 //! The estimate goes by the memory that the process may use, not by what is free, so that a machine always splits alike.
 
 use hasten::dispatch::Budgets;
-use hasten::internal::{KernelMemory, format_bytes};
+use hasten::internal::{KernelMemory, PrepackedWeights, format_bytes};
 use hasten::ops::{AttentionChoice, scores_per_token};
 use hasten::{Accelerator, DType, Device, Error, Offload, Optimizer, Precision, Result, Sharding, refuse};
 use hasten_data::counted;
@@ -172,6 +172,17 @@ impl MemoryEstimate {
     /// The part of [`Self::model_state_bytes`] that a device map places.
     pub(super) fn frozen_weight_bytes(&self) -> u64 {
         self.frozen_weights().total()
+    }
+
+    /// The most that packed copies of the frozen weights would take. `None` if the blocks' weights cannot have any.
+    pub(super) fn prepacked_bytes(&self) -> Option<u64> {
+        let can_prepack = PrepackedWeights::suits(self.device, self.precision.compute_dtype())
+            && self.precision != Precision::Fp8
+            && !self.is_full_finetune()
+            && self.model.quantization.is_none()
+            && self.parallelism.sharding < Sharding::Full
+            && !self.has_device_map;
+        can_prepack.then(|| self.frozen_weight_bytes().saturating_mul(PrepackedWeights::COPIES))
     }
 
     /// The bytes of this many trained parameters, or of their gradients.

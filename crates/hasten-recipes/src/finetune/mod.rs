@@ -20,6 +20,7 @@ pub(crate) mod options;
 mod other_tools;
 pub(crate) mod output;
 mod plan;
+mod prepacking;
 pub(crate) mod processes;
 mod profile;
 mod progress;
@@ -118,13 +119,15 @@ fn train_and_save(mut plan: TrainingPlan, data: Data, folder: &Path, catches_sig
     let signals = if catches_signals { Signals::catch()? } else { Signals::default() };
     ending.signals = signals.clone();
     announce::training(plan);
+    let prepacked = setup::prepack_weights(&model, &micro_batches).map_err(refuse_if_out_of_memory)?;
     let scoring = PeriodicScoring::new(plan, &model, held_out.as_ref(), baseline.as_ref());
     let trainer = Trainer::new(plan, &model, &mut output, checkpoints, scoring, signals);
     let TrainedRun { record, mut logger } =
         trainer.train(&mut run).map_err(|error| plan.estimate.out_of_memory_in_training(error))?;
 
-    // Save, score and report. Dropping the run frees the optimizer's state first.
+    // Save, score and report. The optimizer's state and any packed weights are freed first.
     drop(run);
+    drop(prepacked);
     ending.save_model(&mut output, &model, &record, logger.as_mut())?;
     ending.score_and_describe(&mut output, &model, record, baseline, logger, resumed_from)
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use hasten::dispatch::Room;
+use hasten::internal::PrepackedWeights;
 use hasten::{Checkpoints, Parameter, Pass, Result, Run, refuse};
 use hasten_models::{Example, Model};
 
@@ -60,6 +61,14 @@ pub(super) fn prepare_run(
         probe_memory(plan, model, &mut run, longest)?;
     }
     Ok(run)
+}
+
+/// The frozen weights stay packed for as long as the result lives.
+pub(super) fn prepack_weights(model: &Model, micro_batches: &MicroBatches) -> Result<Option<PrepackedWeights>> {
+    if !micro_batches.prepacks_weights {
+        return Ok(None);
+    }
+    PrepackedWeights::keep(model.parameters().all()).map(Some)
 }
 
 /// Runs the worst case now, because days into the run is too late to find out that it does not fit.

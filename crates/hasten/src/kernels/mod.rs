@@ -20,6 +20,7 @@ pub use self::admission::{Verdict, kernel_runs, with_only, without_kernels};
 pub(crate) use self::admission::{
     admit, admit_attention, are_on, check_switch, has_fused_optimizers, is_forced, obstacle, verdict,
 };
+pub use self::cpu::PrepackedWeights;
 pub use self::cuda::CUDA_SOURCE;
 pub use self::memory::KernelMemory;
 pub use self::trials::{KernelCheck, check_kernels};

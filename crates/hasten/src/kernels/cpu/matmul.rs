@@ -5,6 +5,7 @@ use hasten_kernels::{Addend, Matmul};
 use hasten_torch::{autocast_dtype, without_autocast};
 
 use super::operand::{Operand, run, takes, torch_has_faster_instructions};
+use super::prepacked::packed_copy;
 use crate::kernels::{Form, admit, is_forced};
 use crate::ops::LowRank;
 use crate::ops::graph::with_backward;
@@ -24,7 +25,8 @@ pub(super) enum Base<'a> {
 pub(super) fn gemm(output: &Tensor, left: &Operand, right: &Operand, scale: f64, base: Base) -> Result<()> {
     let bias = if let Base::Bias(bias) = base { Some(bias) } else { None };
     let accumulates = matches!(base, Base::Output);
-    let inputs = [left, right, &Operand::optional(bias)?];
+    let packed = packed_copy(left, right)?;
+    let inputs = [left, packed.as_ref().unwrap_or(right), &Operand::optional(bias)?];
     run(inputs, [&Operand::rows(output)?], |threads, [left, right, bias], [output]| {
         let bias = bias.to_floats();
         let addend = if accumulates {

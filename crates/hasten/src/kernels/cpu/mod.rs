@@ -10,11 +10,13 @@ mod head_loss;
 mod matmul;
 mod norm;
 mod operand;
+mod prepacked;
 mod projections;
 mod sublayer;
 
 use hasten_kernels::{Matmul, is_vectorised};
 
+pub use self::prepacked::PrepackedWeights;
 use super::aten::fused_update;
 use super::{Case, Form, Kernels, are_on};
 use crate::model::dropout_mask::{Mask, Site};

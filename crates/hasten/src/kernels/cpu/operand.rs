@@ -18,6 +18,11 @@ pub(super) fn torch_has_faster_instructions(dtype: DType) -> Result<bool> {
     Ok(has_native_matmul(dtype)? && !kernels_have_the_best)
 }
 
+/// The settings that hold PyTorch to older instructions hold the kernels too.
+pub(super) fn allows_bf16_dot() -> Result<bool> {
+    Ok(has_fast_bf16_dot() && has_native_matmul(DType::BF16)?)
+}
+
 pub(super) fn float_of(dtype: DType) -> Option<Float> {
     match dtype {
         DType::F32 => Some(Float::F32),
@@ -50,6 +55,8 @@ struct View {
     stored_shape: [usize; 2],
     is_transposed: bool,
     rounding: Float,
+    /// Whether the tensor holds a matmul's panels.
+    is_packed: bool,
 }
 
 impl Operand {
@@ -58,7 +65,17 @@ impl Operand {
 
     /// A contiguous tensor that holds a matrix of this shape.
     pub(super) const fn stored(tensor: Option<Tensor>, format: Format, stored_shape: [usize; 2]) -> Self {
-        Self { tensor, view: View { format, stored_shape, is_transposed: false, rounding: Float::F32 } }
+        Self {
+            tensor,
+            view: View { format, stored_shape, is_transposed: false, rounding: Float::F32, is_packed: false },
+        }
+    }
+
+    /// A matmul's right operand of this shape, as [`hasten_kernels::pack`] wrote it.
+    pub(super) fn packed(panels: Tensor, shape: [usize; 2]) -> Self {
+        let mut operand = Self::stored(Some(panels), Float::Bf16.into(), shape);
+        operand.view.is_packed = true;
+        operand
     }
 
     /// A matrix whose rows are the tensor's last `dimensions`.
@@ -103,6 +120,16 @@ impl Operand {
         Self { view: View { rounding: float_of(dtype).unwrap_or(Float::F32), ..self.view }, ..self }
     }
 
+    /// Its tensor, if that is in bf16 and is read as it is.
+    pub(super) fn bf16_tensor(&self) -> Option<&Tensor> {
+        let is_bf16 = self.view.format == Float::Bf16.into() && self.view.rounding != Float::F16;
+        if is_bf16 { self.tensor.as_ref() } else { None }
+    }
+
+    pub(super) fn is_transposed(&self) -> bool {
+        self.view.is_transposed
+    }
+
     pub(super) fn shape(&self) -> [usize; 2] {
         let [rows, columns] = self.view.stored_shape;
         if self.view.is_transposed { [columns, rows] } else { [rows, columns] }
@@ -116,8 +143,7 @@ pub(super) fn run<const N: usize, const M: usize, T>(
     kernel: impl FnOnce(Threads, [Matrix; N], [MatrixMut; M]) -> T + Send,
 ) -> Result<T> {
     let threads = Threads { count: thread_count()?, run: on_threads };
-    // The settings that hold PyTorch to older instructions hold the kernels too.
-    let allows_bf16_dot = has_fast_bf16_dot() && has_native_matmul(DType::BF16)?;
+    let allows_bf16_dot = allows_bf16_dot()?;
     let input_views = inputs.map(|input| input.view);
     let output_views = outputs.map(|output| output.view);
     with_memory(
@@ -125,7 +151,10 @@ pub(super) fn run<const N: usize, const M: usize, T>(
         outputs.map(|output| output.tensor.as_ref()),
         |read, mut written| {
             let inputs = std::array::from_fn(|index| {
-                let View { format, stored_shape, is_transposed, rounding } = input_views[index];
+                let View { format, stored_shape, is_transposed, rounding, is_packed } = input_views[index];
+                if is_packed {
+                    return Matrix::packed(read[index], stored_shape);
+                }
                 let matrix =
                     Matrix::new(read[index], format, stored_shape).rounded(rounding).allowing_bf16_dot(allows_bf16_dot);
                 if is_transposed { matrix.transposed() } else { matrix }

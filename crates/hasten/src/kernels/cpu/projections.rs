@@ -6,6 +6,7 @@ use hasten_torch::autocast_dtype;
 use super::frozen::weight_operand;
 use super::matmul::{Base, gemm, is_faster};
 use super::operand::{Operand, run, takes};
+use super::prepacked::packed_copy;
 use crate::kernels::aten::AtenMatmuls;
 use crate::kernels::projections_node::{self, Matmuls};
 use crate::kernels::{Form, admit};
@@ -92,19 +93,20 @@ impl Matmuls for OwnMatmuls {
 /// The threads share the work of all the layers, so a narrow one does not leave any of them idle.
 fn joined_linears(input: &Tensor, layers: &[Projection]) -> Result<Vec<Tensor>> {
     let [rows, _] = input.dims()?;
+    let left = Operand::for_matmul(input)?;
     let mut outputs = Vec::new();
     let mut weights = [const { Operand::ABSENT }; JOINED];
     let mut biases = [const { Operand::ABSENT }; JOINED];
     let mut written = [const { Operand::ABSENT }; JOINED];
     for (index, layer) in layers.iter().enumerate() {
-        weights[index] = weight_operand(&layer.stored_weight(), input)?.transposed();
+        let weight = weight_operand(&layer.stored_weight(), input)?.transposed();
+        weights[index] = packed_copy(&left, &weight)?.unwrap_or(weight);
         biases[index] = Operand::optional(cast_bias(layer.bias.as_ref(), input.dtype())?.as_ref())?;
         outputs.push(Tensor::empty(&[rows, weights[index].shape()[1]], input.dtype(), Device::CPU)?);
         written[index] = Operand::rows(&outputs[index])?;
     }
     let count = layers.len();
-    let read =
-        [&Operand::for_matmul(input)?, &weights[0], &weights[1], &weights[2], &biases[0], &biases[1], &biases[2]];
+    let read = [&left, &weights[0], &weights[1], &weights[2], &biases[0], &biases[1], &biases[2]];
     run(read, written.each_ref(), |threads, [left, operands @ ..], outputs| {
         let (weights, biases) = operands.split_at(JOINED);
         let biases: Vec<_> = biases.iter().map(hasten_kernels::Matrix::to_floats).collect();
