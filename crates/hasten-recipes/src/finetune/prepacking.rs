@@ -8,7 +8,7 @@ use super::plan::TrainingPlan;
 use crate::device_flags::OrAuto;
 
 /// In a larger micro-batch, packing the weights again for each matmul is too small a share to spend memory on.
-const MAX_TOKENS: usize = 400;
+const MAX_TOKENS: usize = 512;
 
 /// The bytes that the packed copies will take, if there are to be any.
 ///
