@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -30,13 +31,15 @@ class BlockPool {
   char* take(size_t bytes) {
     const size_t size = round_up(bytes, kAlignment);
     std::scoped_lock lock(mutex_);
-    auto fit = free_.lower_bound({size, nullptr});
+    auto fit = best_fit(size);
     if (fit == free_.end()) fit = map_segment(size);
     const auto [available, start] = *fit;
     free_.erase(fit);
     Block& block = blocks_.at(start);
     if (available > size) add_free(start + size, available - size, block.segment);
     block = {size, block.segment, false};
+    char*& used_end = segments_.at(block.segment).used_end;
+    used_end = std::max(used_end, start + size);
     stats_.allocated += size;
     stats_.peak_allocated = std::max(stats_.peak_allocated, stats_.allocated);
     return start;
@@ -81,6 +84,11 @@ class BlockPool {
     char* segment;
     bool free;
   };
+  struct Segment {
+    size_t size;
+    // No page from here on has been handed out, so none takes memory yet.
+    char* used_end;
+  };
   using FreeList = std::set<std::pair<size_t, char*>>;
 
   static constexpr size_t kAlignment = 256;
@@ -95,6 +103,21 @@ class BlockPool {
     return free_.insert({size, start}).first;
   }
 
+  // The smallest block that needs no new pages, or else the one that needs the fewest. Only a segment's last needs any.
+  FreeList::iterator best_fit(size_t size) {
+    auto best = free_.end();
+    ptrdiff_t fewest_new_bytes = PTRDIFF_MAX;
+    for (auto fit = free_.lower_bound({size, nullptr}); fit != free_.end() && fewest_new_bytes > 0; ++fit) {
+      char* const start = fit->second;
+      const ptrdiff_t new_bytes = start + size - segments_.at(blocks_.at(start).segment).used_end;
+      if (new_bytes < fewest_new_bytes) {
+        best = fit;
+        fewest_new_bytes = new_bytes;
+      }
+    }
+    return best;
+  }
+
   FreeList::iterator map_segment(size_t needed) {
     const auto map = [](size_t size) { return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0); };
     // Whole segments that are idle were too small for this request; keeping them would only raise the peak.
@@ -106,14 +129,15 @@ class BlockPool {
 #ifdef MADV_HUGEPAGE
     madvise(start, size, MADV_HUGEPAGE);
 #endif
-    segments_[static_cast<char*>(start)] = size;
+    segments_[static_cast<char*>(start)] = {size, static_cast<char*>(start)};
     stats_.reserved += size;
     return add_free(static_cast<char*>(start), size, static_cast<char*>(start));
   }
 
   void unmap_idle_segments() {
     std::erase_if(segments_, [&](const auto& segment) {
-      const auto [start, size] = segment;
+      char* const start = segment.first;
+      const size_t size = segment.second.size;
       if (free_.erase({size, start}) == 0) return false;
       blocks_.erase(start);
       munmap(start, size);
@@ -133,7 +157,7 @@ class BlockPool {
 
   std::mutex mutex_;
   std::map<char*, Block> blocks_;
-  std::map<char*, size_t> segments_;
+  std::map<char*, Segment> segments_;
   FreeList free_;
   MemoryStats stats_{};
 };
