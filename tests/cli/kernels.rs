@@ -86,11 +86,41 @@ fn the_estimate_counts_the_scores_only_where_attention_keeps_them() {
     }
 }
 
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn our_matmul_multiplies_in_bf16() -> bool {
+    let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    flags.contains("avx512_bf16") && !flags.contains("amx_bf16")
+}
+
+#[test]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn frozen_weights_are_packed_once_where_that_pays_and_no_loss_changes() {
+    let scratch = Scratch::new();
+    let job = format!("{CHAT} --device cpu --precision bf16 --lora-rank 4 --max-steps 3 --batch-size 2");
+    let refusal = ["--prepack-weights is for LoRA in bf16"];
+    scratch.finetune(&format!("{job} --quantize nf4 --prepack-weights true --dry-run")).refused(&refusal);
+    scratch.finetune(&format!("{job} --prepack-weights often --dry-run")).refused(&["auto, true or false"]);
+    if !our_matmul_multiplies_in_bf16() {
+        scratch.finetune(&format!("{job} --prepack-weights true --dry-run")).refused(&refusal);
+        return;
+    }
+    let packed_once = ["Frozen weights: packed once", "Attention: hasten's CPU kernel"];
+    scratch.finetune(&format!("{job} --output once")).ends(0, &packed_once);
+    scratch.finetune(&format!("{job} --prepack-weights false --output each")).ends(0, &["for each matmul (as asked)"]);
+    assert_eq!(scratch.metric("once", "loss"), scratch.metric("each", "loss"));
+    assert_eq!(scratch.metric("once", "grad_norm"), scratch.metric("each", "grad_norm"));
+
+    let estimate = |flags: &str, words| {
+        let outcome = scratch.finetune(&format!("{job} --batch-size 64 {flags} --dry-run --json"));
+        outcome.ends(0, &[words]).json()["memory"].as_u64().unwrap()
+    };
+    assert!(estimate("--prepack-weights true", "packed once") > estimate("", "for each matmul (that costs little"));
+}
+
 #[test]
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 fn the_plan_recommends_bf16_only_where_our_matmul_multiplies_in_it() {
-    let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
-    let is_faster = flags.contains("avx512_bf16") && !flags.contains("amx_bf16");
+    let is_faster = our_matmul_multiplies_in_bf16();
     let scratch = Scratch::new();
     for (ceiling, is_recommended) in [("ALL", is_faster), ("AVX512_CORE", false)] {
         let mut command = scratch.command(&format!("{CHAT} --device cpu --max-steps 1 --output {ceiling}"));

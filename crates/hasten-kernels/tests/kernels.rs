@@ -1,5 +1,7 @@
 //! What needs no PyTorch to check. The `hasten` crate compares each kernel with its plain definition.
 
+mod sublayers;
+
 use half::{bf16, f16};
 use hasten_kernels::{
     AdamW, Addend, Attention, Dropout, Float, Format, Matmul, Matrix, MatrixMut, Span, Threads, Window, cross_entropy,

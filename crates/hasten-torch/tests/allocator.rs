@@ -1,8 +1,27 @@
 //! The host allocator. Its figures are the whole process's, so this file holds one test.
 
+use hasten_torch::internal::with_memory;
 use hasten_torch::{DType, Device, Tensor};
 
 #[test]
+fn the_pool_keeps_its_promises() {
+    blocks_never_overlap_and_all_memory_comes_back();
+    pages_that_were_used_go_before_new_ones();
+}
+
+/// Each pair takes two segments, and then leaves both idle. Nothing is written, so no page is really touched.
+fn pages_that_were_used_go_before_new_ones() {
+    let megabytes = |count: usize| Tensor::empty(&[count << 20], DType::U8, Device::CPU).unwrap();
+    let address = |tensor: &Tensor| with_memory([Some(tensor)], [], |[bytes], []| bytes.as_ptr().addr()).unwrap();
+    for sizes in [[500, 100], [100, 500]] {
+        let pair = sizes.map(megabytes);
+        let most_used = address(&pair[usize::from(sizes[1] > sizes[0])]);
+        drop(pair);
+        assert_eq!(address(&megabytes(300)), most_used);
+        Device::CPU.empty_cache().unwrap();
+    }
+}
+
 fn blocks_never_overlap_and_all_memory_comes_back() {
     let stats = || Device::CPU.memory_stats().unwrap().unwrap();
     let mut live: Vec<(Tensor, f64)> = Vec::new();

@@ -89,8 +89,12 @@ impl<'a> Matmul<'a> {
     }
 
     fn cycles(&self) -> usize {
-        let [rows, depth] = self.left.shape();
-        (rows + 4) * depth * self.right.shape()[1] / 16
+        Self::cycles_for(self.left.shape()[0], self.right.shape())
+    }
+
+    /// About the cycles that so many rows take with a right operand of this shape.
+    pub(crate) fn cycles_for(rows: usize, [depth, columns]: [usize; 2]) -> usize {
+        (rows + 4) * depth * columns / 16
     }
 
     fn kernel(&self) -> fn(&Matmul, MatrixMut) {
@@ -185,6 +189,36 @@ mod tests {
                     assert_eq!(result(few_rows::multiply_in_pairs::<EmulatedPairs>), expected, "{depth}, {case}");
                 }
                 assert_eq!(result(matmul.kernel()), expected, "{rows} {depth} {columns}, {case}");
+            }
+        }
+    }
+
+    /// Emulated, so that it runs on any processor. The larger shapes have several blocks along each side.
+    #[test]
+    fn a_packed_operand_gives_the_same_sums_in_any_task() {
+        let shapes = [[1, 1, 1], [7, 9, 17], [3, 130, 200], [20, 769, 64], [100, 1537, 70], [18, 767, 1100]];
+        for [rows, depth, columns] in shapes {
+            for is_transposed in [false, true] {
+                let left_words = numbers(rows * depth, Float::Bf16);
+                let right_words = numbers(depth * columns, Float::Bf16);
+                let left = operand(&left_words, Float::Bf16, [rows, depth], false, 0);
+                let right = operand(&right_words, Float::Bf16, [depth, columns], is_transposed, 0);
+                let mut panels = vec![f32::NAN; packed_bytes([depth, columns]) / size_of::<f32>()];
+                pack(Threads::ONE, right, &mut panels);
+                let packed = Matrix::packed(bytemuck::cast_slice(&panels), [depth, columns]);
+                let result = |right, threads| {
+                    let mut sums = vec![f32::NAN; rows * columns];
+                    let whole =
+                        Task { matmul: Matmul::new(left, right), output: MatrixMut::of(&mut sums, [rows, columns]) };
+                    for task in whole.split(threads) {
+                        blocked::multiply_with::<EmulatedPairs>(&task.matmul, task.output);
+                    }
+                    sums
+                };
+                let expected = result(right, 1);
+                for threads in [1, 5] {
+                    assert_eq!(result(packed, threads), expected, "{rows} {depth} {columns} on {threads}");
+                }
             }
         }
     }

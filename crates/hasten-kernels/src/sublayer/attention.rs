@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Linear, Residual};
+use super::linear::write_columns;
+use super::{Linear, Residual, share_columns};
 use crate::{Attention, Matrix, MatrixMut, RmsNorm, Span, Threads, Window, rotate};
 
 /// `o_proj(attention(rotate(q_norm(q)), rotate(k_norm(k)), v))`, with one token for each sequence.
@@ -38,8 +39,8 @@ impl DecodeAttention<'_> {
         let kv_dim = cache[0].shape()[1];
         let shape = [tokens, q_dim + 2 * kv_dim];
         let mut qkv = vec![0.0; shape[0] * shape[1]];
-        let sizes = [self.head_dim, residual.hidden_size()];
-        residual.share_columns(threads, MatrixMut::of(&mut qkv, shape), sizes, |columns, output| {
+        let matmul_threads = residual.threads_for(threads, self.qkv_proj);
+        share_columns(matmul_threads, MatrixMut::of(&mut qkv, shape), self.head_dim, |columns, output| {
             self.write_heads(residual, [q_dim, kv_dim], columns, output);
         });
 
@@ -86,7 +87,7 @@ impl DecodeAttention<'_> {
             }
         }
         let values = within(q_dim + kv_dim, q_dim + 2 * kv_dim);
-        super::linear::write_columns(residual.operand(&input), self.qkv_proj, values, output);
+        write_columns(residual.operand(&input), self.qkv_proj, values, output);
     }
 
     fn norm_and_rotate(&self, mut heads: Vec<f32>, norm: Option<&RmsNorm>, mut output: MatrixMut) {
@@ -97,7 +98,7 @@ impl DecodeAttention<'_> {
         }
         match self.rotation {
             Some(tables) => {
-                rotate(Threads::ONE, Matrix::of(&heads, output.shape()), self.head_dim, tables, 1.0, output)
+                rotate(Threads::ONE, Matrix::of(&heads, output.shape()), self.head_dim, tables, 1.0, output);
             }
             None => output.set(&heads),
         }

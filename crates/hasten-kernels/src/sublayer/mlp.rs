@@ -1,6 +1,6 @@
 //! The gated MLP of a few tokens.
 
-use super::{COLUMN_STEP, Linear, Residual};
+use super::{COLUMN_STEP, Linear, Residual, share_columns};
 use crate::{Gate, Matrix, MatrixMut, Threads};
 
 /// `down_proj(f(gate) value)`.
@@ -19,16 +19,17 @@ impl DecodeMlp<'_> {
     pub fn forward(&self, threads: Threads, residual: &Residual, output: MatrixMut) {
         let tokens = residual.tokens();
         let intermediate_size = self.down_proj.weight.shape()[1];
-        let mut gated = vec![0.0; tokens * intermediate_size];
-        let all_gated = MatrixMut::of(&mut gated, [tokens, intermediate_size]);
-        residual.share_columns(threads, all_gated, [COLUMN_STEP, 2 * residual.hidden_size()], |columns, gated| {
+        let mut features = vec![0.0; tokens * intermediate_size];
+        let all_features = MatrixMut::of(&mut features, [tokens, intermediate_size]);
+        let matmul_threads = residual.threads_for(threads, self.gate_up_proj);
+        share_columns(matmul_threads, all_features, COLUMN_STEP, |columns, features| {
             let input = residual.normed_input();
             let value_columns = intermediate_size + columns.start..intermediate_size + columns.end;
             let gates = residual.project(&input, self.gate_up_proj, columns);
             let values = residual.project(&input, self.gate_up_proj, value_columns);
-            let shape = gated.shape();
-            self.gate.forward(Threads::ONE, [Matrix::of(&gates, shape), Matrix::of(&values, shape)], gated);
+            let shape = features.shape();
+            self.gate.forward(Threads::ONE, [Matrix::of(&gates, shape), Matrix::of(&values, shape)], features);
         });
-        residual.finish(threads, &gated, &self.down_proj, output);
+        residual.finish(threads, &features, &self.down_proj, output);
     }
 }

@@ -13,7 +13,7 @@ pub use self::attention::DecodeAttention;
 pub use self::linear::{Linear, LowRank};
 pub use self::mlp::DecodeMlp;
 use crate::rows::{Row, for_rows};
-use crate::{Float, Matrix, MatrixMut, RmsNorm, Threads};
+use crate::{Float, Matmul, Matrix, MatrixMut, RmsNorm, Threads};
 
 /// Threads' shares of a layer's outputs are multiples of this, which is a cache line.
 const COLUMN_STEP: usize = 16;
@@ -62,19 +62,10 @@ impl Residual<'_> {
         outputs
     }
 
-    /// Gives each thread a range of `output`'s columns, in multiples of `step`. Each column reads `depth` weights.
-    fn share_columns(
-        &self,
-        threads: Threads,
-        mut output: MatrixMut,
-        [step, depth]: [usize; 2],
-        work: impl Fn(Range<usize>, MatrixMut) + Sync,
-    ) {
-        let columns = output.shape()[1];
-        let threads = threads.for_cycles((self.tokens() + 4) * depth * columns / 16);
-        let share = columns.div_ceil(threads.count).next_multiple_of(step);
-        let tasks = (0..columns).step_by(share).map(|first| (first, output.take_columns(share)));
-        threads.for_each(tasks, |(first, output), (): &mut ()| work(first..first + output.shape()[1], output));
+    /// As many threads as the matmuls of these layers can use.
+    fn threads_for(&self, threads: Threads, layers: &[Linear]) -> Threads {
+        let cycles = |layer: &Linear| Matmul::cycles_for(self.tokens(), layer.weight.shape());
+        threads.for_cycles(layers.iter().map(cycles).sum())
     }
 
     /// Ends the sublayer with its last linear layer.
@@ -82,8 +73,8 @@ impl Residual<'_> {
         let shape = self.input.shape();
         let features = self.operand(features);
         let mut branch = vec![0.0; shape[0] * shape[1]];
-        let sizes = [COLUMN_STEP, features.shape()[1]];
-        self.share_columns(threads, MatrixMut::of(&mut branch, shape), sizes, |columns, branch| {
+        let matmul_threads = self.threads_for(threads, std::slice::from_ref(last));
+        share_columns(matmul_threads, MatrixMut::of(&mut branch, shape), COLUMN_STEP, |columns, branch| {
             last.write(features, columns, branch);
         });
         if let Some(post_norm) = &self.post_norm {
@@ -97,4 +88,12 @@ impl Residual<'_> {
             }
         });
     }
+}
+
+/// Gives each thread a range of `output`'s columns, in multiples of `step`.
+fn share_columns(threads: Threads, mut output: MatrixMut, step: usize, work: impl Fn(Range<usize>, MatrixMut) + Sync) {
+    let columns = output.shape()[1];
+    let share = columns.div_ceil(threads.count).next_multiple_of(step);
+    let tasks = (0..columns).step_by(share).map(|first| (first, output.take_columns(share)));
+    threads.for_each(tasks, |(first, output), (): &mut ()| work(first..first + output.shape()[1], output));
 }

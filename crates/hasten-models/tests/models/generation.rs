@@ -1,6 +1,8 @@
 //! A ragged batch generates what transformers does for each prompt alone.
 
-use hasten_models::Generation;
+use hasten::Quantization;
+use hasten::internal::{Form, kernel_runs, without_kernels};
+use hasten_models::{Generation, Lora};
 
 use super::*;
 
@@ -29,6 +31,40 @@ fn greedy_and_beam_searches_give_transformers_tokens() {
             case["model"],
             case["search"]
         );
+    }
+}
+
+/// Gives how many sublayers one generation fuses. Its tokens must be those of the plain definitions.
+fn fused_sublayers(name: &str, load_options: &LoadOptions) -> u64 {
+    let folder = Folder::of(name);
+    let model = folder.load_with(load_options).unwrap();
+    let mut options = folder.open().generation().unwrap();
+    options.max_new_tokens = 20;
+    options.temperature = 1.0;
+    let prompts: Vec<_> = examples().into_iter().map(|example| example.source).collect();
+    // The first generation also runs the trial.
+    let found = generate(&model, &prompts, &options);
+    assert_eq!(found, without_kernels(|| generate(&model, &prompts, &options)), "{name}");
+    let before = kernel_runs(Form::Sublayer);
+    generate(&model, &prompts, &options);
+    kernel_runs(Form::Sublayer) - before
+}
+
+#[test]
+fn each_sublayer_that_can_be_is_fused_once_in_a_generation() {
+    // Gemma 4's checkpoint has four layers, and the others two.
+    let both = ["llama3", "qwen2", "qwen3", "gemma2", "gemma3-text", "phi3", "granite", "smollm3", "smollm2-lora"];
+    let attention_only = [("mixtral", 2), ("gpt-oss", 2)];
+    let mlp_only = [("qwen3.5", 2), ("ministral3", 2), ("gemma4", 4)];
+    let others = [("lfm2", 3), ("olmo3", 0)];
+    for (name, count) in both.map(|name| (name, 4)).into_iter().chain(attention_only).chain(mlp_only).chain(others) {
+        assert_eq!(fused_sublayers(name, &LoadOptions::default()), count, "{name}");
+    }
+    for quantization in [Quantization::Int8, Quantization::Nf4] {
+        let mut options = LoadOptions::default();
+        options.quantization = Some(quantization);
+        options.lora = Some(Lora::new(2));
+        assert_eq!(fused_sublayers("llama3", &options), 4);
     }
 }
 
