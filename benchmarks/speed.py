@@ -112,6 +112,19 @@ def bf16(runner: Runner) -> Iterator[Figure]:
         yield memory_ratio(f"{name}: peak memory, over fp32's", in_bf16.peak_mb, in_fp32.peak_mb, Target(most=1))
 
 
+def prepacked(runner: Runner) -> Iterator[Figure]:
+    """The same examples, in the chat job's batches and one at a time."""
+    for name, flags in [("chat", []), ("chat, one example a step", ["--batch-size=1", "--max-steps=16"])]:
+        once, each_time = (
+            train(runner.finetune(CHAT, "--precision=bf16", f"--prepack-weights={choice}", *flags))
+            for choice in ["true", "false"]
+        )
+        if once.losses != each_time.losses:
+            raise Failure(f"{name}: the losses are {once.losses} with packed weights, and {each_time.losses} without")
+        yield step_speedup(f"{name}, weights packed once: steps per second", once, each_time, NO_TARGET)
+        yield memory_ratio(f"{name}, weights packed once: peak memory", once.peak_mb, each_time.peak_mb)
+
+
 def generate(runner: Runner, *flags: str) -> Json:
     answer: Json = run(runner.hasten("generate", *DECODING_FLAGS, "--device=cpu", "--json", *flags)).json()
     return answer
@@ -175,6 +188,7 @@ ROWS = {
     "classify": Part(partial(padded, "classify", CLASSIFY), [CLASSIFY], repeats=True),
     "full": Part(partial(padded, "full", FULL_CHAT), [CHAT], repeats=True),
     "bf16": Part(bf16, HEADLINE_JOBS, repeats=True),
+    "prepacked": Part(prepacked, [CHAT], repeats=True),
     "decoding": Part(decoding, repeats=True),
     "llama-cpp": Part(llama_cpp, repeats=True),
     "samples": Part(samples, repeats=True),
@@ -184,10 +198,12 @@ ROWS = {
 
 def main() -> None:
     parser = make_parser(__doc__, jobs=[TRANSLATE, CHAT, CLASSIFY], runs=3)
-    parser.add_argument("--rows", nargs="+", choices=list(ROWS), help="all by default, but llama-cpp needs its program")
+    parser.add_argument("--rows", nargs="+", choices=list(ROWS), help="by default all that need nothing more")
     parser.add_argument("--llama-bench", type=data_file, metavar="PATH", help="llama.cpp's, built for this processor")
     options = parser.parse_args()
-    rows = options.rows or [name for name in ROWS if name != "llama-cpp" or options.llama_bench]
+    # hasten refuses to pack weights on a processor that would not read them.
+    left_out = ["prepacked"] if options.llama_bench else ["prepacked", "llama-cpp"]
+    rows = options.rows or [name for name in ROWS if name not in left_out]
     if "llama-cpp" in rows and not options.llama_bench:
         parser.error("the row llama-cpp needs --llama-bench PATH")
     run_parts(parser, options, [ROWS[name] for name in rows])

@@ -97,11 +97,12 @@ fn our_matmul_multiplies_in_bf16() -> bool {
 fn frozen_weights_are_packed_once_where_that_pays_and_no_loss_changes() {
     let scratch = Scratch::new();
     let job = format!("{CHAT} --device cpu --precision bf16 --lora-rank 4 --max-steps 3 --batch-size 2");
-    let refusal = ["--prepack-weights is for LoRA in bf16"];
-    scratch.finetune(&format!("{job} --quantize nf4 --prepack-weights true --dry-run")).refused(&refusal);
+    let asking = |flags: &str| scratch.command(&format!("{job} --prepack-weights true {flags} --dry-run"));
+    Outcome::of(&mut asking("--quantize nf4")).refused(&["--prepack-weights cannot be true", "are quantised"]);
+    Outcome::of(asking("").env("ONEDNN_MAX_CPU_ISA", "AVX512_CORE")).refused(&["cannot be true", "this processor"]);
     scratch.finetune(&format!("{job} --prepack-weights often --dry-run")).refused(&["auto, true or false"]);
     if !our_matmul_multiplies_in_bf16() {
-        scratch.finetune(&format!("{job} --prepack-weights true --dry-run")).refused(&refusal);
+        Outcome::of(&mut asking("")).refused(&["cannot be true", "this processor"]);
         return;
     }
     let packed_once = ["Frozen weights: packed once", "Attention: hasten's CPU kernel"];

@@ -3,7 +3,7 @@
 use hasten::Quantization;
 use hasten::ops::{AttentionShape, MaskType};
 
-use crate::architectures::{ModelSpec, ProjectionShape, SlidingAttention};
+use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape, SlidingAttention};
 use crate::json_config::JsonConfig;
 use crate::quantized::StoredQuantization;
 use crate::transformers::TransformersArchitecture;
@@ -21,6 +21,8 @@ pub struct ModelSize {
     pub table_parameters: u64,
     /// The part of `table_parameters` that training changes.
     pub trained_table_parameters: u64,
+    /// The parameters in the blocks' linear layers, without any experts and the adapter.
+    pub linear_parameters: u64,
     /// The blocks that a token goes through.
     pub blocks: u64,
     /// The floats that one block keeps for backward, for each token.
@@ -57,8 +59,12 @@ impl ModelSize {
         let table_parameters = table_parameters.saturating_add(spec.other_table_parameters);
         let mut base_parameters = table_parameters;
         let mut largest_matrix = table.max(spec.other_table_parameters);
+        let mut linear_parameters = 0_u64;
         for shape in &spec.projections {
             let matrix = weights_of(shape);
+            if shape.kind == ProjectionKind::Linear {
+                linear_parameters = linear_parameters.saturating_add(matrix);
+            }
             base_parameters = base_parameters.saturating_add(matrix);
             largest_matrix = largest_matrix.max(matrix);
         }
@@ -86,6 +92,7 @@ impl ModelSize {
             trained_parameters,
             table_parameters,
             trained_table_parameters,
+            linear_parameters,
             blocks: spec.num_layers as u64,
             block_activations: spec.layer_activations as u64,
             fused_block_activations: spec.fused_layer_activations as u64,

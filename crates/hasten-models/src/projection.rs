@@ -58,17 +58,17 @@ impl Projection {
         Ok(own_parts)
     }
 
-    /// The layers as a [whole sublayer](ops::sublayer) takes them, if it can take them all.
-    pub(crate) fn for_sublayer(projections: &[&Self]) -> Result<Option<Vec<ops::Projection>>> {
-        let mut layers = Vec::new();
-        for Self { base_layer, lora } in projections {
-            if lora.as_ref().is_some_and(LoraLayer::is_dora) {
-                return Ok(None);
-            }
-            let Some(layer) = base_layer.for_sublayer(lora.as_ref().map(LoraLayer::weights))? else { return Ok(None) };
-            layers.push(layer);
+    /// The layer as a [whole sublayer](ops::sublayer) takes it, if it can.
+    pub(crate) fn for_sublayer(&self) -> Result<Option<ops::Projection>> {
+        if self.lora.as_ref().is_some_and(LoraLayer::is_dora) {
+            return Ok(None);
         }
-        Ok(Some(layers))
+        self.base_layer.for_sublayer(self.lora.as_ref().map(LoraLayer::weights))
+    }
+
+    /// As [`Self::for_sublayer`], if that takes them all.
+    pub(crate) fn all_for_sublayer(projections: &[&Self]) -> Result<Option<Vec<ops::Projection>>> {
+        projections.iter().map(|projection| projection.for_sublayer()).collect()
     }
 
     /// As [`Self::forward_together`], with each output as `[tokens, heads, head_dim]`.

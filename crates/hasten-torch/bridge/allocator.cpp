@@ -86,7 +86,7 @@ class BlockPool {
   };
   struct Segment {
     size_t size;
-    // No page from here on has been handed out, so none takes memory yet.
+    // No page from here on is resident. Those before it are taken to be.
     char* used_end;
   };
   using FreeList = std::set<std::pair<size_t, char*>>;
@@ -103,7 +103,7 @@ class BlockPool {
     return free_.insert({size, start}).first;
   }
 
-  // The smallest block that needs no new pages, or else the one that needs the fewest. Only a segment's last needs any.
+  // The smallest block that needs no new pages, or else the one that needs the fewest.
   FreeList::iterator best_fit(size_t size) {
     auto best = free_.end();
     ptrdiff_t fewest_new_bytes = PTRDIFF_MAX;
@@ -151,7 +151,10 @@ class BlockPool {
     for (const auto& [size, start] : free_) {
       const size_t first = round_up(reinterpret_cast<size_t>(start), kHugePage);
       const size_t last = (reinterpret_cast<size_t>(start) + size) / kHugePage * kHugePage;
-      if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+      if (first >= last) continue;
+      madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+      char*& used_end = segments_.at(blocks_.at(start).segment).used_end;
+      if (used_end <= start + size) used_end = std::min(used_end, reinterpret_cast<char*>(first));
     }
   }
 

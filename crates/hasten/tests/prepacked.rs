@@ -21,7 +21,8 @@ fn a_weight_is_packed_once_and_again_only_if_it_changes() {
     let mut settings = Settings::default();
     settings.device = Some(DeviceKind::Cpu);
     settings.precision = Some(Precision::PureBf16);
-    let builder = Accelerator::new(settings).unwrap().builder().trainable(false);
+    let accelerator = Accelerator::new(settings).unwrap();
+    let builder = accelerator.builder().trainable(false);
     // A square weight's two layouts differ in nothing but their contents.
     let square = Linear::new(&builder.child("square"), WIDTH, WIDTH, true).unwrap();
     let transposed = Linear::transposed(&builder.child("transposed"), WIDTH, 70, false).unwrap();
@@ -46,7 +47,7 @@ fn a_weight_is_packed_once_and_again_only_if_it_changes() {
     let prepacked = PrepackedWeights::keep(builder.parameters().all()).unwrap();
     assert_eq!(results(), expected);
     assert_eq!(results(), expected);
-    if PrepackedWeights::suits(Device::CPU, DType::BF16) {
+    if PrepackedWeights::obstacle(accelerator.device()).is_none() {
         let both_layouts = |[rows, columns]: [usize; 2]| packed_bytes([rows, columns]) + packed_bytes([columns, rows]);
         let frozen_bytes: usize = [[WIDTH, WIDTH], [WIDTH, 70], [70, 300]].map(both_layouts).iter().sum();
         assert_eq!(prepacked.bytes(), frozen_bytes as u64);

@@ -1,6 +1,7 @@
 //! The gated MLP of a few tokens.
 
-use super::{COLUMN_STEP, Linear, Residual, share_columns};
+use super::{Linear, Residual, share_columns};
+use crate::matrix::LINE;
 use crate::{Gate, Matrix, MatrixMut, Threads};
 
 /// `down_proj(f(gate) value)`.
@@ -22,7 +23,7 @@ impl DecodeMlp<'_> {
         let mut features = vec![0.0; tokens * intermediate_size];
         let all_features = MatrixMut::of(&mut features, [tokens, intermediate_size]);
         let matmul_threads = residual.threads_for(threads, self.gate_up_proj);
-        share_columns(matmul_threads, all_features, COLUMN_STEP, |columns, features| {
+        share_columns(matmul_threads, all_features, LINE, |columns, features| {
             let input = residual.normed_input();
             let value_columns = intermediate_size + columns.start..intermediate_size + columns.end;
             let gates = residual.project(&input, self.gate_up_proj, columns);

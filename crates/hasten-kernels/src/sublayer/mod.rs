@@ -12,11 +12,9 @@ use std::ops::Range;
 pub use self::attention::DecodeAttention;
 pub use self::linear::{Linear, LowRank};
 pub use self::mlp::DecodeMlp;
+use crate::matrix::LINE;
 use crate::rows::{Row, for_rows};
 use crate::{Float, Matmul, Matrix, MatrixMut, RmsNorm, Threads};
-
-/// Threads' shares of a layer's outputs are multiples of this, which is a cache line.
-const COLUMN_STEP: usize = 16;
 
 /// `input + multiplier post_norm(sublayer(pre_norm(input)))`.
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +72,7 @@ impl Residual<'_> {
         let features = self.operand(features);
         let mut branch = vec![0.0; shape[0] * shape[1]];
         let matmul_threads = self.threads_for(threads, std::slice::from_ref(last));
-        share_columns(matmul_threads, MatrixMut::of(&mut branch, shape), COLUMN_STEP, |columns, branch| {
+        share_columns(matmul_threads, MatrixMut::of(&mut branch, shape), LINE, |columns, branch| {
             last.write(features, columns, branch);
         });
         if let Some(post_norm) = &self.post_norm {

@@ -68,7 +68,7 @@ struct CacheState {
     /// The keys and values of the layers that have each kind of attention.
     buffers: Vec<KvBuffers>,
     recurrent: BTreeMap<(usize, StateKind), Tensor>,
-    /// They are bound to the weights, so they last no longer than the keys and values that those gave.
+    /// They hold their layers' tensors for one generation. Sharding and offloading swap only the memory under those.
     fused: BTreeMap<usize, Rc<OnceCell<FusedSublayers>>>,
 }
 

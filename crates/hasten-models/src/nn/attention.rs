@@ -160,20 +160,17 @@ impl Attention {
             return Ok(None);
         }
         let layers: &[&Projection] = match &self.qkv {
-            QkvProjections::Separate { q_proj, k_proj, v_proj } => &[&self.o_proj, q_proj, k_proj, v_proj],
-            QkvProjections::Fused { qkv_proj } => &[&self.o_proj, qkv_proj],
+            QkvProjections::Separate { q_proj, k_proj, v_proj } => &[q_proj, k_proj, v_proj],
+            QkvProjections::Fused { qkv_proj } => &[qkv_proj],
             QkvProjections::KeysAsValues { .. } | QkvProjections::QueriesOnly { .. } => return Ok(None),
         };
-        let Some(mut layers) = Projection::for_sublayer(layers)? else { return Ok(None) };
+        let Some(qkv_proj) = Projection::all_for_sublayer(layers)? else { return Ok(None) };
+        let Some(o_proj) = self.o_proj.for_sublayer()? else { return Ok(None) };
         let qk_norms = match (&self.q_norm, &self.k_norm) {
             (Some(q_norm), Some(k_norm)) => Some([q_norm.for_sublayer()?, k_norm.for_sublayer()?]),
             _ => None,
         };
-        let o_proj = layers.remove(0);
-        fuse_attention(
-            residual,
-            &AttentionArgs { qkv_proj: layers, head_dim, qk_norms, options: self.options()?, o_proj },
-        )
+        fuse_attention(residual, &AttentionArgs { qkv_proj, head_dim, qk_norms, options: self.options()?, o_proj })
     }
 
     /// Each head's query is followed by its gate.

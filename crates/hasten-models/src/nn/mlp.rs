@@ -99,11 +99,11 @@ impl Mlp {
     /// The MLP in its residual connection as one operation, if the device has that.
     pub(super) fn fuse(&self, residual: &ResidualArgs) -> Result<Option<FusedMlp>> {
         let layers: &[&Projection] = match &self.input {
-            InputProjections::Separate { gate_proj, up_proj } => &[&self.down_proj, gate_proj, up_proj],
-            InputProjections::Fused { gate_up_proj } => &[&self.down_proj, gate_up_proj],
+            InputProjections::Separate { gate_proj, up_proj } => &[gate_proj, up_proj],
+            InputProjections::Fused { gate_up_proj } => &[gate_up_proj],
         };
-        let Some(mut layers) = Projection::for_sublayer(layers)? else { return Ok(None) };
-        let down_proj = layers.remove(0);
-        fuse_mlp(residual, &MlpArgs { gate_up_proj: layers, activation: self.act_fn, down_proj })
+        let Some(gate_up_proj) = Projection::all_for_sublayer(layers)? else { return Ok(None) };
+        let Some(down_proj) = self.down_proj.for_sublayer()? else { return Ok(None) };
+        fuse_mlp(residual, &MlpArgs { gate_up_proj, activation: self.act_fn, down_proj })
     }
 }

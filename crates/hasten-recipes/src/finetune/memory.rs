@@ -174,15 +174,13 @@ impl MemoryEstimate {
         self.frozen_weights().total()
     }
 
-    /// The most that packed copies of the frozen weights would take. `None` if the blocks' weights cannot have any.
-    pub(super) fn prepacked_bytes(&self) -> Option<u64> {
-        let can_prepack = PrepackedWeights::suits(self.device, self.precision.compute_dtype())
-            && self.precision != Precision::Fp8
-            && !self.is_full_finetune()
-            && self.model.quantization.is_none()
-            && self.parallelism.sharding < Sharding::Full
-            && !self.has_device_map;
-        can_prepack.then(|| self.frozen_weight_bytes().saturating_mul(PrepackedWeights::COPIES))
+    /// What packed copies of the frozen weights would take on one process.
+    pub(super) fn prepacked_bytes(&self) -> u64 {
+        let model = &self.model;
+        let head =
+            if model.trained_table_parameters == 0 { model.vocab_size.saturating_mul(model.hidden_size) } else { 0 };
+        let parameters = (model.linear_parameters / self.parallelism.tp_size).saturating_add(head);
+        parameters.saturating_mul(bytes(DType::BF16) * PrepackedWeights::COPIES)
     }
 
     /// The bytes of this many trained parameters, or of their gradients.

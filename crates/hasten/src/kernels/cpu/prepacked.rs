@@ -6,13 +6,14 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::marker::PhantomData;
 
-use hasten_kernels::{Matmul, is_vectorised, pack, packed_bytes};
+use hasten_hardware::internal::{Support, has_matrix_unit};
+use hasten_kernels::{Matmul, pack, packed_bytes};
 use hasten_torch::internal::with_memory;
 
 use super::operand::{Operand, allows_bf16_dot, run};
 use crate::kernels::are_on;
 use crate::precision::has_fast_bf16_dot;
-use crate::{DType, Device, Parameter, Result, Tensor};
+use crate::{DType, Device, DeviceHandle, Parameter, Result, Tensor};
 
 struct Kept {
     /// It keeps the address from being used again.
@@ -42,9 +43,22 @@ impl PrepackedWeights {
     /// Forward and backward each need a copy of their own.
     pub const COPIES: u64 = 2;
 
-    /// Whether matmuls in this type can read such copies. It does not load PyTorch.
-    pub fn suits(device: Device, compute_dtype: DType) -> bool {
-        device == Device::CPU && compute_dtype == DType::BF16 && are_on() && is_vectorised() && has_fast_bf16_dot()
+    /// A matmul of fewer rows reads its weight where it lies.
+    pub const MIN_ROWS: usize = Matmul::FEW_ROWS + 1;
+
+    /// Why a device's bf16 matmuls would not read such copies. It does not load PyTorch.
+    pub fn obstacle(handle: &DeviceHandle) -> Option<&'static str> {
+        if handle.device() != Device::CPU {
+            Some("the device is not the CPU")
+        } else if !are_on() {
+            Some("the fast kernels are off")
+        } else if has_matrix_unit() {
+            Some("PyTorch's matmul runs on this processor, for its matrix unit")
+        } else if !has_fast_bf16_dot() || handle.card().bf16 != Support::Native {
+            Some("this processor lacks AVX512-BF16, or a variable holds it to older instructions")
+        } else {
+            None
+        }
     }
 
     /// Takes those of the parameters that are frozen bf16 matrices, and always in the host's memory.
@@ -94,8 +108,7 @@ fn address_of(tensor: &Tensor) -> Result<usize> {
 
 /// The packed copy of a matmul's right operand, if one is kept and the matmul can read it.
 pub(super) fn packed_copy(left: &Operand, right: &Operand) -> Result<Option<Operand>> {
-    // A few rows read a weight where it lies.
-    if KEPT.with_borrow(HashMap::is_empty) || left.shape()[0] <= Matmul::FEW_ROWS {
+    if KEPT.with_borrow(HashMap::is_empty) || left.shape()[0] < PrepackedWeights::MIN_ROWS {
         return Ok(None);
     }
     let (Some(_), Some(stored)) = (left.bf16_tensor(), right.bf16_tensor()) else { return Ok(None) };

@@ -17,7 +17,7 @@ use crate::{DType, Device, Result, Tensor};
 
 /// The most layers whose matmuls share one call of the threads.
 const JOINED: usize = 3;
-/// The floats in the widest vector.
+/// An output of up to this many columns fills at most one of AVX-512's vectors.
 const NARROW: usize = 16;
 
 pub(super) fn projections(input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
@@ -86,7 +86,7 @@ impl Matmuls for OwnMatmuls {
     fn transposed_matmul(&self, left: &Tensor, right: &Tensor, dtype: DType) -> Result<Tensor> {
         // In fp16 a gradient overflows where any other device's would, so that the loss scale takes the same course.
         let dtype = if left.dtype() == DType::F16 { DType::F16 } else { dtype };
-        // A narrow output, as LoRA's `B` has, would leave most of each vector empty.
+        // A narrow output, as LoRA's `B` has, would leave most of the microkernel's tile empty.
         if right.shape()[1] <= NARROW && left.shape()[1] > 4 * NARROW {
             return self.transposed_matmul(right, left, dtype)?.transpose(0, 1)?.contiguous();
         }
