@@ -5,6 +5,7 @@ Build it on this machine, with GGML_NATIVE=ON: a packaged one may have no vector
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import tempfile
@@ -51,12 +52,11 @@ def write_gguf(model: Any, type_name: str, file: Path) -> None:
     writer.close()
 
 
-def time_settings(program: Path, file: Path, new_tokens: int) -> list[dict[str, Any]]:
-    settings = ["--flash-attn", "off,on", "--load-mode", "mmap,none", "--threads", str(torch.get_num_threads())]
+def tokens_per_second(program: Path, file: Path, flash_attention: str, load_mode: str, new_tokens: int) -> float:
+    settings = ["--flash-attn", flash_attention, "--load-mode", load_mode, "--threads", str(torch.get_num_threads())]
     work = ["--n-prompt", "0", "--n-gen", str(new_tokens), "--repetitions", "2", "--n-gpu-layers", "0"]
     command = [str(program), "--model", str(file), *settings, *work, "--output", "json"]
-    results: list[dict[str, Any]] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return results
+    return float(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)[0]["avg_ts"])
 
 
 def main() -> None:
@@ -66,15 +66,21 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, required=True)
     options = parser.parse_args()
     model = hf.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    runs = []
     with tempfile.TemporaryDirectory() as folder:
-        for type_name in TYPES:
+
+        def speed_with(type_name: str, flash_attention: str, load_mode: str) -> float:
             file = Path(folder) / f"{type_name}.gguf"
-            write_gguf(model, type_name, file)
-            for result in time_settings(options.llama_bench, file, options.max_new_tokens):
-                attention = "flash" if result["flash_attn"] else "plain"
-                runs.append({"tokens_per_second": result["avg_ts"], "settings": f"{type_name}, {attention} attention"})
-    print(json.dumps(max(runs, key=lambda run: run["tokens_per_second"])))
+            if not file.exists():
+                write_gguf(model, type_name, file)
+            return tokens_per_second(options.llama_bench, file, flash_attention, load_mode, options.max_new_tokens)
+
+        choices = itertools.product(TYPES, ["off", "on"], ["mmap", "none"])
+        speeds = {settings: speed_with(*settings) for settings in choices}
+        fastest = max(speeds, key=lambda settings: speeds[settings])
+        # On a noisy machine, the best of eight timings is also the luckiest.
+        again = speed_with(*fastest)
+    settings = "{}, flash attention {}, load mode {}".format(*fastest)
+    print(json.dumps({"tokens_per_second": speeds[fastest], "timed_again": again, "settings": settings}))
 
 
 if __name__ == "__main__":

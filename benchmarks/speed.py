@@ -153,6 +153,9 @@ def llama_cpp(runner: Runner) -> Iterator[Figure]:
     figure = ratio(name, ours, peer["tokens_per_second"], "tokens/s", Target(least=1), digits=1)
     figure.detail += f"; llama.cpp {peer['settings']}"
     yield figure
+    ours_again = generate(runner, "--temperature=0")["tokens_per_second"]
+    name = "decoding: the same, with each side timed once more"
+    yield ratio(name, ours_again, peer["timed_again"], "tokens/s", digits=1)
 
 
 def samples(runner: Runner) -> Iterator[Figure]:
