@@ -28,7 +28,7 @@ fn every_check_passes_on_each_device_and_a_missing_precision_is_no_failure() {
         _ => &[],
     };
     for (options, count, unavailable) in [
-        ("--device cpu", 23, Vec::new()),
+        ("--device cpu", 24, Vec::new()),
         ("--device cuda --simulate", 28, on_h100.to_vec()),
         ("--device mps --simulate", 19, [&fused[..], &["precision fp8"]].concat()),
         (
