@@ -7,7 +7,7 @@ use crate::{MatrixMut, Threads};
 /// One running sum over a whole vocabulary would lose digits.
 const LOGITS_PER_SUM: usize = 1024;
 
-/// The summed loss of rows of logits with their classes. A row with no class counts for nothing.
+/// The loss of each row of logits with its class. A row with no class has none.
 ///
 /// A logit first gets any `bias`, and then becomes `softcap tanh(logit / softcap)` if there is a soft cap.
 ///
@@ -19,7 +19,7 @@ pub fn cross_entropy(
     softcap: Option<f32>,
     classes: &[Option<usize>],
     gradient_scale: Option<f32>,
-) -> f64 {
+) -> Vec<f32> {
     let [rows, columns] = logits.shape();
     assert!(classes.len() == rows && bias.is_none_or(|bias| bias.len() == columns));
     let mut losses = vec![0.0; rows];
@@ -40,7 +40,7 @@ pub fn cross_entropy(
         };
         row.finish_row(0, scratch);
     });
-    losses.iter().map(|loss| f64::from(*loss)).sum()
+    losses
 }
 
 #[inline(always)]

@@ -217,7 +217,8 @@ fn a_softmax_weighs_by_the_exponential() {
     let logits: Vec<_> = (0..37).map(|at| -1.3 * at as f32).collect();
     let total: f64 = logits.iter().map(|logit| f64::from(*logit).exp()).sum();
     let mut gradient = logits.clone();
-    let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 37]), None, None, &[Some(0)], Some(1.0));
+    let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 37]), None, None, &[Some(0)], Some(1.0))[0];
+    let loss = f64::from(loss);
     assert!((loss - total.ln()).abs() < 1e-6);
     for (found, logit) in gradient.iter().zip(&logits).skip(1) {
         assert!((f64::from(*found) * total / f64::from(*logit).exp() - 1.0).abs() < 1e-6);
@@ -250,7 +251,8 @@ fn a_soft_cap_is_the_hyperbolic_tangent_near_zero_and_far_from_it() {
     const CAP: f32 = 30.0;
     for logit in [-4000.0, -60.0, -7.6, -7.4, -0.01, 0.0, 1e-4, 3.0, 7.5, 20.0, 300.0] {
         let mut gradient = [0.0, logit];
-        let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 2]), None, Some(CAP), &[Some(0)], Some(1.0));
+        let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 2]), None, Some(CAP), &[Some(0)], Some(1.0))[0];
+    let loss = f64::from(loss);
         let tanh = (f64::from(logit) / f64::from(CAP)).tanh();
         let weight = (f64::from(CAP) * tanh).exp();
         assert!((loss - weight.ln_1p()).abs() < 4e-6, "{logit}");

@@ -13,12 +13,15 @@ use hasten::{DType, Device, Pass, Result, Tensor, bug};
 use crate::indices::{index_tensor, padded_ids, padded_index_tensor};
 use crate::kv_cache::{AttentionKind, CacheSlots, KvCache, PassLengths};
 use crate::recurrence::Recurrence;
+use crate::shared_prefixes::{SharedPrefixes, on_whole_sequences};
 
 /// The tokens of one forward pass through an encoder or a decoder.
 pub(crate) struct PackedBatch {
     pub(crate) input_ids: Vec<u32>,
-    /// The tokens of each sequence in `input_ids`.
+    /// The tokens of each sequence in `input_ids`, counting any that it shares.
     pub(crate) seq_lens: Vec<usize>,
+    /// `None` if each sequence has rows of its own for all its tokens.
+    shared: Option<Rc<SharedPrefixes>>,
     /// The tokens of each sequence that were in the KV cache before this pass.
     past_lens: Vec<usize>,
     /// The lengths of the sequences that the encoder reads, or has read. Empty if there is no encoder.
@@ -79,7 +82,23 @@ impl PackedBatch {
         }
         let past_lens = vec![0; seq_lens.len()];
         let phase = Phase::Training;
-        Self { input_ids, seq_lens, past_lens, encoder_seq_lens: Vec::new(), phase, step_inputs: None, device }
+        let encoder_seq_lens = Vec::new();
+        Self { input_ids, seq_lens, shared: None, past_lens, encoder_seq_lens, phase, step_inputs: None, device }
+    }
+
+    /// Packs the first `shared_lens` tokens of each sequence once. They must begin the sequence before it too.
+    pub(crate) fn share_prefixes(mut self, shared_lens: &[usize]) -> Result<Self> {
+        if shared_lens.iter().any(|shared_len| *shared_len > 0) {
+            let shared = SharedPrefixes::new(&self.seq_lens, shared_lens, self.device)?;
+            self.input_ids = shared.token_of_row.iter().map(|token| self.input_ids[*token]).collect();
+            self.shared = Some(Rc::new(shared));
+        }
+        Ok(self)
+    }
+
+    /// The packed row of a token, which is counted through the whole sequences.
+    pub(crate) fn row_of(&self, token: usize) -> usize {
+        self.shared.as_ref().map_or(token, |shared| shared.row_of_token[token])
     }
 
     /// Has each sequence cross-attend to its counterpart in the encoder's batch, if there is one.
@@ -159,7 +178,7 @@ impl PackedBatch {
     /// The KV cache, if this is a decode step that fused sublayers suit.
     pub(crate) fn cache_for_fusing(&self, pass: &Pass) -> Result<Option<&KvCache>> {
         Ok(match &self.phase {
-            Phase::Decode(kv_cache) if suits_fusing(pass, self.num_sequences())? => Some(kv_cache),
+            Phase::Decode(kv_cache) if pass.uses_adapters() && suits_fusing(pass, self.num_sequences())? => Some(kv_cache),
             _ => None,
         })
     }
@@ -173,9 +192,14 @@ impl PackedBatch {
         self.past_lens.iter().zip(&self.seq_lens).map(|(past_len, seq_len)| past_len + seq_len).max().unwrap_or(0)
     }
 
-    /// Each token's position in its sequence.
+    /// Each row's position in its sequence.
     pub(crate) fn position_ids(&self) -> impl Iterator<Item = usize> {
-        self.past_lens.iter().zip(&self.seq_lens).flat_map(|(past_len, seq_len)| *past_len..past_len + seq_len)
+        let lengths = self.past_lens.iter().zip(&self.seq_lens);
+        let mut positions: Vec<_> = lengths.flat_map(|(past_len, seq_len)| *past_len..past_len + seq_len).collect();
+        if let Some(shared) = &self.shared {
+            positions = shared.token_of_row.iter().map(|token| positions[*token]).collect();
+        }
+        positions.into_iter()
     }
 
     /// For each token, the length of its sequence, with its cached tokens.
@@ -237,7 +261,7 @@ impl PackedBatch {
 
     /// For the layers that convolve or recur.
     pub(crate) fn recurrence(&self) -> Rc<Recurrence> {
-        Rc::new(Recurrence { seq_lens: self.seq_lens.clone(), phase: self.phase.clone() })
+        Rc::new(Recurrence { seq_lens: self.seq_lens.clone(), shared: self.shared.clone(), phase: self.phase.clone() })
     }
 
     fn attention(&self, kind: AttentionKind) -> Result<Rc<AttentionMetadata>> {
@@ -257,7 +281,7 @@ impl PackedBatch {
                 AttentionMode::Decode { mask, slots, kv_cache: Rc::clone(kv_cache) }
             }
         };
-        Ok(Rc::new(AttentionMetadata { mode, encoder_seq_lens: self.encoder_seq_lens.clone() }))
+        Ok(Rc::new(AttentionMetadata { mode, shared: self.shared.clone(), encoder_seq_lens: self.encoder_seq_lens.clone() }))
     }
 
     fn cache_slots(&self, kv_cache: &KvCache, kind: AttentionKind, first_row: usize) -> Result<CacheSlots> {
@@ -289,6 +313,7 @@ pub(crate) fn keep_rows(hidden_states: &Tensor, rows: Option<&Tensor>) -> Result
 /// Which keys each query sees. A forward pass makes it once, and uses it in every layer.
 pub(crate) struct AttentionMetadata {
     mode: AttentionMode,
+    shared: Option<Rc<SharedPrefixes>>,
     encoder_seq_lens: Vec<usize>,
 }
 
@@ -347,7 +372,8 @@ impl AttentionMetadata {
     ) -> Result<Tensor> {
         match &self.mode {
             AttentionMode::Training { packing } | AttentionMode::Prefill { packing, .. } => {
-                packing.attend(pass, [&query, &key, &value], options)
+                let attend = |qkv: [&Tensor; 3]| packing.attend(pass, qkv, options);
+                on_whole_sequences(self.shared.as_deref(), [&query, &key, &value], attend)
             }
             AttentionMode::Decode { kv_cache, slots, mask } => {
                 slots.attend(&query, &kv_cache.layer(slots.kind, source_idx)?, mask.as_ref(), options)

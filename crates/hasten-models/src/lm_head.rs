@@ -1,6 +1,6 @@
 //! A language model's output layer, from hidden states to logits or straight to the loss.
 
-use hasten::ops::{HeadOptions, IGNORED, frozen_linear, head_cross_entropy, linear};
+use hasten::ops::{HeadOptions, IGNORED, frozen_linear, linear};
 use hasten::torch::without_autocast;
 use hasten::{Builder, DType, Device, Init, Parameter, Result, Tensor};
 
@@ -74,16 +74,29 @@ impl LmHead {
         logits.to(output_device, logits.dtype())
     }
 
-    /// The summed cross-entropy of the logits against `labels`. It works in chunks, so all logits never exist at once.
-    pub(crate) fn cross_entropy(&self, hidden_states: &Tensor, labels: &[u32]) -> Result<Tensor> {
-        let output_device = hidden_states.device();
-        let Operands { hidden_states, weight, bias } = self.operands(hidden_states)?;
+    /// Calls one of the operations that fuse the head with a loss, such as [`hasten::ops::head_cross_entropy`], with the
+    /// hidden states, the weight, the labels and the options. The logits are divided by `temperature`.
+    ///
+    /// The result is on the head's device.
+    pub(crate) fn fused<T>(
+        &self,
+        hidden_states: &Tensor,
+        labels: &[u32],
+        temperature: f64,
+        operation: impl FnOnce(&Tensor, &Tensor, &Tensor, &HeadOptions) -> Result<T>,
+    ) -> Result<T> {
+        let Operands { mut hidden_states, weight, mut bias } = self.operands(hidden_states)?;
+        // Dividing all that the logits are made of divides them, since `c tanh(x / c) / t = (c / t) tanh((x / t) / (c / t))`.
+        let softcap = self.softcap.map(|cap| cap / temperature);
+        if temperature.to_bits() != 1_f64.to_bits() {
+            hidden_states = hidden_states.scale(temperature.recip())?;
+            bias = bias.map(|bias| bias.scale(temperature.recip())).transpose()?;
+        }
         let device = hidden_states.device();
         let labels = index_tensor(&padded_ids(labels, IGNORED, device), device)?;
         let offsets = self.trainable_tokens.as_ref().map(|tokens| tokens.logit_offsets(&hidden_states)).transpose()?;
-        let options = HeadOptions { bias: bias.as_ref(), offsets: offsets.as_ref(), softcap: self.softcap };
-        let loss = head_cross_entropy(&hidden_states, &weight, &labels, &options)?;
-        loss.to(output_device, loss.dtype())
+        let options = HeadOptions { bias: bias.as_ref(), offsets: offsets.as_ref(), softcap };
+        operation(&hidden_states, &weight, &labels, &options)
     }
 
     /// A weight that is offloaded comes to the hidden states. If it is on another accelerator, they go to it.

@@ -113,6 +113,7 @@ impl Pretrained {
             lm_head,
             trainable_tokens,
             parameters: builder.parameters(),
+            may_drop_out: options.dropout != Some(0.0),
             metadata,
             published: (!stored.base.files.are_plain()).then(|| Rc::clone(&stored.base)),
             group: accelerator.group().clone(),

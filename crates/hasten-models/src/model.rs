@@ -5,18 +5,17 @@ use std::path::Path;
 use std::rc::Rc;
 
 use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, Entry, write_parameters, write_shards};
-use hasten::ops::IGNORED;
 use hasten::torch::without_autocast;
 use hasten::{DType, Group, Loss, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
 use crate::architectures::{ModelSpec, Network};
 use crate::batch::PackedBatch;
-use crate::indices::{index_tensor, padded_ids, padded_index_tensor};
+use crate::indices::{index_tensor, padded_ids};
 use crate::lm_head::LmHead;
 use crate::lora::peft;
 use crate::lora::trainable_tokens::TrainableTokens;
 use crate::saved::MetadataFiles;
-use crate::trainable_model::{Prediction, TrainableModel};
+use crate::trainable_model::TrainableModel;
 use crate::weights::Weights;
 use crate::{Example, Label, Usage};
 
@@ -31,6 +30,8 @@ pub struct Model {
     /// The rows of the embedding table that are trained beside an adapter.
     pub(crate) trainable_tokens: Option<TrainableTokens>,
     pub(crate) parameters: Parameters,
+    /// `false` if all its dropout was turned off.
+    pub(crate) may_drop_out: bool,
     pub(crate) metadata: MetadataFiles,
     /// The files that it was loaded from, if saving has to follow their layout.
     pub(crate) published: Option<Rc<Weights>>,
@@ -45,59 +46,20 @@ impl Model {
 
     /// The cross-entropy of the examples' trained tokens or classes, or the squared error of their values.
     pub fn loss(&self, pass: &Pass, examples: &[Example]) -> Result<Loss> {
-        let Some(lm_head) = &self.lm_head else {
+        if self.lm_head.is_none() {
             let logits = self.classify(pass, examples)?;
             return Ok(Loss::new(label_loss(&logits, examples)?, examples.len()));
-        };
-        let labels: Vec<u32> = examples.iter().flat_map(Example::trained_tokens).collect();
-        let loss = match self.predict_labels(pass, examples)? {
-            Prediction::HiddenStates(hidden_states) => lm_head.cross_entropy(&hidden_states, &labels)?,
-            Prediction::Logits(logits) => cross_entropy_of_logits(&logits, &labels)?,
-        };
-        Ok(Loss::new(loss, labels.len()))
+        }
+        let predictions = self.predict(pass, examples)?;
+        Ok(Loss::new(predictions.cross_entropy()?, predictions.count()))
     }
 
     /// The logits that predict each trained token, in the examples' order, or a classifier's for each example.
     pub fn logits(&self, pass: &Pass, examples: &[Example]) -> Result<Tensor> {
-        let Some(lm_head) = &self.lm_head else { return self.classify(pass, examples) };
-        let num_trained = examples.iter().map(Example::trained).sum();
-        match self.predict_labels(pass, examples)? {
-            Prediction::HiddenStates(hidden_states) => lm_head.logits(&hidden_states.narrow(0, 0, num_trained)?),
-            Prediction::Logits(logits) => logits.narrow(0, 0, num_trained),
+        if self.lm_head.is_none() {
+            return self.classify(pass, examples);
         }
-    }
-
-    /// What predicts each trained token, padded to the size that suits the device.
-    ///
-    /// transformers computes logits everywhere, shifts the labels and ignores those of -100. Picking the rows first
-    /// gives the same loss, and spares the head the rest.
-    fn predict_labels(&self, pass: &Pass, examples: &[Example]) -> Result<Prediction> {
-        let is_unusable =
-            |example: &Example| example.source.is_empty() || example.label.is_some() || example.trained() == 0;
-        if examples.is_empty() || examples.iter().any(is_unusable) {
-            refuse!("a batch needs at least one example, and each example a source token and a target token");
-        }
-        let device = pass.device();
-        let encoder_batch = self.encoder_batch(examples.iter().map(|example| &example.source), pass);
-        let input_ids = examples.iter().map(|example| self.decoder_input_ids(&example.source, example.target_inputs()));
-        let batch = PackedBatch::new(input_ids, device).with_encoder(encoder_batch.as_ref());
-
-        // A sequence's last row predicts its last target token.
-        let mut rows = Vec::new();
-        for (example, end) in examples.iter().zip(&batch.cu_seqlens()[1..]) {
-            let first_row = end - example.target.len();
-            rows.extend(example.trained_positions().map(|position| first_row + position));
-        }
-        let rows_to_keep =
-            if rows.len() < batch.input_ids.len() { Some(padded_index_tensor(rows, device)?) } else { None };
-        self.runner.predict(self, pass, encoder_batch.as_ref(), &batch, rows_to_keep.as_ref())
-    }
-
-    /// The decoder's input. With an encoder to read the source, it is the target after transformers' `shift_right`.
-    fn decoder_input_ids<'a>(&'a self, source: &'a [u32], target: &'a [u32]) -> impl Iterator<Item = &'a u32> {
-        let start =
-            if self.spec.is_encoder_decoder { std::slice::from_ref(&self.spec.decoder_start_token_id) } else { source };
-        start.iter().chain(target)
+        self.predict(pass, examples)?.logits()
     }
 
     /// The sources as a batch for the encoder, if the model has one.
@@ -204,13 +166,6 @@ impl Model {
         };
         self.group.agree(STAGE, outcome)
     }
-}
-
-/// The summed cross-entropy, in 32 bits. Rows beyond the labels are padding.
-fn cross_entropy_of_logits(logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
-    let device = logits.device();
-    let labels = index_tensor(&padded_ids(labels, IGNORED, device), device)?;
-    without_autocast(device, || logits.to_dtype(DType::F32)?.cross_entropy_sum(&labels))
 }
 
 /// A classifier's summed loss, from its logits: cross-entropy, or with one output the squared error.

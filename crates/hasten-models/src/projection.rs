@@ -20,6 +20,10 @@ impl Projection {
         Ok(output)
     }
 
+    fn lora_in(&self, pass: &Pass) -> Option<&LoraLayer> {
+        if pass.uses_adapters() { self.lora.as_ref() } else { None }
+    }
+
     /// The outputs of several projections of one input.
     pub(crate) fn forward_together<const N: usize>(
         pass: &Pass,
@@ -27,14 +31,15 @@ impl Projection {
         projections: [&Self; N],
     ) -> Result<[Tensor; N]> {
         // With dropout each adapter has an input of its own, so it is added afterwards.
-        let layers = projections.map(|projection| match &projection.lora {
+        let layers = projections.map(|projection| match projection.lora_in(pass) {
             Some(lora) if !lora.has_dropout(pass) => (&projection.base_layer, Some(lora.weights())),
             _ => (&projection.base_layer, None),
         });
         let base_outputs = Linear::forward_together(input, &layers)?;
         let mut outputs = Vec::new();
-        for (Self { base_layer, lora }, output) in projections.into_iter().zip(base_outputs) {
-            outputs.push(match lora {
+        for (projection, output) in projections.into_iter().zip(base_outputs) {
+            let base_layer = &projection.base_layer;
+            outputs.push(match projection.lora_in(pass) {
                 Some(lora) if lora.has_dropout(pass) => lora.add_with_dropout(pass, base_layer, input, output)?,
                 Some(lora) => lora.finish(pass, base_layer, output)?,
                 None => output,
@@ -95,11 +100,11 @@ pub(crate) struct ExpertProjection {
 
 impl ExpertProjection {
     /// To `[slots, out_features]`.
-    pub(crate) fn forward(&self, input: ExpertInput, routing: &Routing) -> Result<Tensor> {
+    pub(crate) fn forward(&self, pass: &Pass, input: ExpertInput, routing: &Routing) -> Result<Tensor> {
         let output = self.base_layer.forward(input, routing)?;
         match &self.lora {
-            Some(lora) => lora.add_to(&output, input, routing),
-            None => Ok(output),
+            Some(lora) if pass.uses_adapters() => lora.add_to(&output, input, routing),
+            _ => Ok(output),
         }
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! As with attention, a layer does not know whether its state goes to or comes from a cache.
 
+use std::rc::Rc;
+
 use hasten::ops::{Activation, GatedDelta, causal_conv1d, gated_delta_rule};
 use hasten::torch::{operator, without_autocast};
 use hasten::{DType, Result, Tensor, bug};
@@ -9,10 +11,12 @@ use hasten::{DType, Result, Tensor, bug};
 use crate::batch::Phase;
 use crate::indices::index_tensor;
 use crate::kv_cache::StateKind;
+use crate::shared_prefixes::{SharedPrefixes, on_whole_sequences};
 
 /// Where a batch's sequences start and end.
 pub(crate) struct Recurrence {
     pub(crate) seq_lens: Vec<usize>,
+    pub(crate) shared: Option<Rc<SharedPrefixes>>,
     pub(crate) phase: Phase,
 }
 
@@ -28,7 +32,9 @@ impl Recurrence {
     ) -> Result<Tensor> {
         let [_, kernel_size] = weight.dims()?;
         match &self.phase {
-            Phase::Training => causal_conv1d(input, weight, bias, &self.seq_lens, activation),
+            Phase::Training => on_whole_sequences(self.shared.as_deref(), [input], |[input]| {
+                causal_conv1d(input, weight, bias, &self.seq_lens, activation)
+            }),
             Phase::Prefill { kv_cache, first_row } => {
                 let last_inputs = self.last_inputs(input, kernel_size)?;
                 kv_cache.set_recurrent_state(layer_idx, StateKind::Conv, *first_row, &last_inputs)?;
@@ -65,7 +71,7 @@ impl Recurrence {
     /// As [`gated_delta_rule`].
     pub(crate) fn gated_delta_rule(&self, layer_idx: usize, inputs: &GatedDelta) -> Result<Tensor> {
         let (cache, first_row, initial_state) = match &self.phase {
-            Phase::Training => return Ok(gated_delta_rule(inputs, &self.seq_lens, None, false)?.0),
+            Phase::Training => return self.gated_delta_rule_in_training(inputs),
             Phase::Prefill { kv_cache, first_row } => (kv_cache, *first_row, None),
             Phase::Decode(cache) => {
                 (cache, 0, Some(cache.recurrent_state(layer_idx, StateKind::Delta, self.seq_lens.len())?))
@@ -77,6 +83,13 @@ impl Recurrence {
         };
         cache.set_recurrent_state(layer_idx, StateKind::Delta, first_row, &final_state)?;
         Ok(output)
+    }
+
+    fn gated_delta_rule_in_training(&self, inputs: &GatedDelta) -> Result<Tensor> {
+        let tensors = [inputs.query, inputs.key, inputs.value, inputs.log_decay, inputs.beta];
+        on_whole_sequences(self.shared.as_deref(), tensors, |[query, key, value, log_decay, beta]| {
+            Ok(gated_delta_rule(&GatedDelta { query, key, value, log_decay, beta }, &self.seq_lens, None, false)?.0)
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The start of every program: settings, resolved once into a device, a precision and a place among the processes.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use hasten_plan::derive_seed;
@@ -164,13 +165,30 @@ impl Accelerator {
         &self,
         examples: &[E],
         batch_size: usize,
-        mut body: impl FnMut(&Pass, &[E]) -> Result<Vec<T>>,
+        body: impl FnMut(&Pass, &[E]) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
         if batch_size == 0 {
             refuse!("the batch size must be at least 1");
         }
-        let mut own_batches = self.split_between_processes(examples).chunks(batch_size);
-        let most_batches = examples.len().div_ceil(self.parallel.mesh.dp.size()).div_ceil(batch_size);
+        let cut = |share: &[E]| {
+            let starts = (0..share.len()).step_by(batch_size);
+            starts.map(|start| start..share.len().min(start.saturating_add(batch_size))).collect()
+        };
+        self.evaluate_in_parts(examples, cut, body)
+    }
+
+    /// As [`Self::evaluate_all`], in the batches that `cut` makes of a replica's share. It must cut alike in every process.
+    pub fn evaluate_in_parts<E, T: Serialize + DeserializeOwned>(
+        &self,
+        examples: &[E],
+        cut: impl Fn(&[E]) -> Vec<Range<usize>>,
+        mut body: impl FnMut(&Pass, &[E]) -> Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
+        let replicas = self.parallel.mesh.dp.size();
+        let shares = (0..replicas).map(|replica| &examples[hasten_plan::even_range(examples.len(), replica, replicas)]);
+        let most_batches = shares.map(|share| cut(share).len()).max().unwrap_or(0);
+        let own_share = self.split_between_processes(examples);
+        let mut own_batches = cut(own_share).into_iter().map(|range| &own_share[range]);
         let mut results = Vec::new();
         for _ in 0..most_batches {
             if let Some(batch) = own_batches.next() {

@@ -80,9 +80,9 @@ pub use optim::{AdamW, Optimizer, Sgd};
 pub use precision::quantization::Quantization;
 pub use settings::Settings;
 pub use training::loader::{Dataset, Loader};
-pub use training::loss::Loss;
+pub use training::loss::{Loss, Metric};
 pub use training::run::Run;
-pub use training::stats::Step;
+pub use training::stats::{Means, Step};
 pub use weights::write::save_tensors;
 pub use weights::{WeightFiles, WeightSource};
 
@@ -90,7 +90,7 @@ pub use weights::{WeightFiles, WeightSource};
 #[doc(hidden)]
 pub mod internal {
     pub use hasten_hardware::Host;
-    pub use hasten_plan::{configs, derive_seed, format_bytes, parse_bytes};
+    pub use hasten_plan::{configs, derive_seed, format_bytes, parse_bytes, split_by_budget};
     pub use hasten_torch::internal::{HostPython, Install, Inventory};
 
     pub use crate::checkpoint::contents::set_aside;

@@ -220,6 +220,40 @@ impl Generation {
         self.num_beams > 1
     }
 
+    /// Draws from the model's own distribution at this temperature, which is what a policy gradient assumes. Of the
+    /// config, only the tokens that start and end a text remain. 0 takes the likeliest token.
+    #[must_use]
+    pub fn unfiltered(self, temperature: f64) -> Self {
+        Self {
+            temperature,
+            min_new_tokens: None,
+            top_k: 0,
+            top_p: 1.0,
+            num_beams: 1,
+            repetition_penalty: 1.0,
+            ignored: Vec::new(),
+            forced_eos_token_ids: Vec::new(),
+            min_length: 0,
+            min_p: 0.0,
+            no_repeat_ngram_size: 0,
+            bad_words_ids: Vec::new(),
+            begin_suppress_tokens: Vec::new(),
+            ..self
+        }
+    }
+
+    /// Also ends a text at this token.
+    pub fn stop_at(&mut self, token: u32) {
+        if !self.stops_at(token) {
+            self.eos_token_ids.push(token);
+        }
+    }
+
+    /// Whether a text ends at this token.
+    pub fn stops_at(&self, token: u32) -> bool {
+        self.eos_token_ids.contains(&token)
+    }
+
     /// The sequences that run for each prompt.
     pub fn rows_per_prompt(&self) -> usize {
         self.num_beams.max(self.num_return_sequences)

@@ -84,7 +84,7 @@ fn add_tokens(logits: &Tensor, running: &mut [Running], options: &Generation, on
     let tokens = if options.temperature == 0.0 {
         likeliest_tokens(logits)?
     } else {
-        draw_tokens(logits, &running.iter().map(Running::uniform).collect::<Vec<_>>(), options)?
+        draw_tokens(logits, &running.iter().map(Running::token_seed).collect::<Vec<_>>(), options)?
     };
     for (each, token) in running.iter_mut().zip(tokens) {
         each.sequence.tokens.push(token);
@@ -119,9 +119,8 @@ fn sample_seed(options: &Generation, prompt: usize, sample: usize) -> u64 {
 }
 
 impl Running {
-    /// A number in `[0, 1)` for the next token.
-    fn uniform(&self) -> f32 {
-        let bits = derive_seed(self.seed, self.sequence.new_tokens().len() as u64);
-        (bits >> (64 - f32::MANTISSA_DIGITS)) as f32 / (1_u32 << f32::MANTISSA_DIGITS) as f32
+    /// The seed of the next token.
+    fn token_seed(&self) -> u64 {
+        derive_seed(self.seed, self.sequence.new_tokens().len() as u64)
     }
 }

@@ -1,9 +1,13 @@
 //! From `[sequences, vocab_size]` scores to tokens, on the scores' device. Each choice reads from it once.
 
+use hasten::internal::derive_seed;
 use hasten::torch::{operator, without_autocast};
 use hasten::{DType, Error, Result, Tensor};
 
 use super::Generation;
+
+/// About the square root of a vocabulary.
+const MAX_BLOCK_SIZE: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(super) struct ScoredToken {
@@ -23,11 +27,11 @@ pub(super) fn top_k(scores: &Tensor, k: usize) -> Result<Vec<Vec<ScoredToken>>> 
     read(&scores, &tokens)
 }
 
-/// Samples after temperature, top-k, top-p and min-p, in transformers' order, with a number in `[0, 1)` for each row.
+/// Samples after temperature, top-k, top-p and min-p, in transformers' order, with a seed for each row.
 ///
 /// Top-p is from Holtzman et al., 2020, "The Curious Case of Neural Text Degeneration".
-pub(super) fn draw_tokens(scores: &Tensor, uniforms: &[f32], options: &Generation) -> Result<Vec<u32>> {
-    let [rows, vocab_size] = scores.dims()?;
+pub(super) fn draw_tokens(scores: &Tensor, seeds: &[u64], options: &Generation) -> Result<Vec<u32>> {
+    let [_, vocab_size] = scores.dims()?;
     let device = scores.device();
     without_autocast(device, || {
         // Sorting a whole vocabulary would cost more than a small model's step, and only top-p needs it.
@@ -53,19 +57,50 @@ pub(super) fn draw_tokens(scores: &Tensor, uniforms: &[f32], options: &Generatio
             weights = weights.masked_fill(&operator!("aten::lt.Scalar", weights, options.min_p.min(1.0))?[0], 0.0)?;
         }
 
-        let mass = cumulative_sum(&weights)?;
-        let total = mass.narrow(1, mass.shape()[1] - 1, 1)?;
-        let drawn = total.mul(&Tensor::from_slice(uniforms, &[rows, 1], device)?)?;
-        // A parallel sum may rise by its rounding where a weight is zero, so the weight is looked at too.
-        let is_past = operator!("aten::gt.Tensor", mass, drawn)?.remove(0);
-        let is_eligible = operator!("aten::logical_and", is_past, weights)?.remove(0);
-        let first = operator!("aten::argmax", is_eligible.reinterpret(DType::U8)?, 1_i64, true)?.remove(0);
+        let drawn = draw_columns(&weights, seeds)?;
         let chosen = match tokens {
-            Some(tokens) => tokens.gather(1, &first)?,
-            None => first,
+            Some(tokens) => tokens.gather(1, &drawn)?,
+            None => drawn,
         };
         Ok(read(&best_scores, &chosen)?.into_iter().map(|row| row[0].token).collect())
     })
+}
+
+/// Draws a column of each row in proportion to its weight, as `[rows, 1]`.
+///
+/// The winner has the largest weight over an exponential variate, which is the Gumbel-max trick. A logit's last bit, which
+/// can depend on the rest of the batch, then matters only in a near tie of the best two. A draw from cumulative sums
+/// would change whenever it fell near any of a vocabulary's boundaries. A block is drawn first and then a column of it,
+/// so that a row needs few variates.
+fn draw_columns(weights: &Tensor, seeds: &[u64]) -> Result<Tensor> {
+    let [rows, columns] = weights.dims()?;
+    let block_size = columns.min(MAX_BLOCK_SIZE);
+    let num_blocks = columns.div_ceil(block_size);
+    let mut blocks = weights.clone();
+    if num_blocks * block_size > columns {
+        blocks = operator!("aten::constant_pad_nd", weights, [0, num_blocks * block_size - columns])?.remove(0);
+    }
+    let blocks = blocks.unflatten(1, &[num_blocks, block_size])?;
+
+    let per_row = num_blocks + block_size;
+    let variates: Vec<f32> =
+        seeds.iter().flat_map(|seed| (0..per_row).map(|index| exponential(derive_seed(*seed, index as u64)))).collect();
+    let variates = Tensor::from_slice(&variates, &[rows, per_row], weights.device())?;
+    let winners = |weights: &Tensor, first_variate: usize| {
+        let ratios = weights.div(&variates.narrow(1, first_variate, weights.shape()[1])?)?;
+        Ok::<_, Error>(operator!("aten::argmax", ratios, 1_i64, true)?.remove(0))
+    };
+
+    let block = winners(&blocks.sum_over(&[2], false)?, 0)?;
+    let block_index = operator!("aten::expand", block.unsqueeze(2)?, [rows, 1, block_size])?.remove(0);
+    let column = winners(&blocks.gather(1, &block_index)?.flatten(1, 2)?, num_blocks)?;
+    Ok(operator!("aten::add.Tensor", column, block, block_size)?.remove(0))
+}
+
+/// An exponential variate, which is never 0.
+fn exponential(bits: u64) -> f32 {
+    let uniform = ((bits >> 12) as f64 + 0.5) / (1_u64 << 52) as f64;
+    -uniform.ln() as f32
 }
 
 fn cumulative_sum(weights: &Tensor) -> Result<Tensor> {

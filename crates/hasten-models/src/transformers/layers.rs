@@ -104,7 +104,7 @@ impl Layers {
     ) -> Result<Object> {
         let output = match (request, arguments) {
             ("project", [index, input]) => self.project(pass, examples, index.index()?, &input.tensor()?)?,
-            ("experts", [index, module, inputs]) => self.run_experts(index.index()?, module, &inputs.tensors()?)?,
+            ("experts", [index, module, inputs]) => self.run_experts(pass, index.index()?, module, &inputs.tensors()?)?,
             ("dropout", [input, rate]) => dropout(pass, examples, &input.tensor()?, rate.parse()?)?,
             ("parameter", [name]) => self.parameter(&name.text()?)?.tensor(),
             ("weight", [name]) => self.weight_as_floats(&name.text()?)?,
@@ -132,14 +132,14 @@ impl Layers {
     }
 
     /// The weighted sum of each token's experts. Their activation is `module`'s, in Python.
-    fn run_experts(&self, index: usize, module: &Object, inputs: &[Tensor]) -> Result<Tensor> {
+    fn run_experts(&self, pass: &Pass, index: usize, module: &Object, inputs: &[Tensor]) -> Result<Tensor> {
         let [hidden_states, top_k_index, top_k_weights] = inputs else { bug!("experts take three tensors") };
         let [gate_up_proj, down_proj] = &self.experts[index];
         let routing = Routing::new(top_k_index, gate_up_proj.base_layer.weight().shape()[0])?;
-        let gate_up = gate_up_proj.forward(ExpertInput::Tokens(hidden_states), &routing)?;
+        let gate_up = gate_up_proj.forward(pass, ExpertInput::Tokens(hidden_states), &routing)?;
         let activated = module.call_method("_apply_gate", &[Argument::Tensor(&gate_up)])?.tensor()?;
         let weighted = activated.mul(&routing.weights_by_slot(top_k_weights)?.to_dtype(activated.dtype())?)?;
-        routing.combine(&down_proj.forward(ExpertInput::Slots(&weighted), &routing)?)
+        routing.combine(&down_proj.forward(pass, ExpertInput::Slots(&weighted), &routing)?)
     }
 
     /// For code that reads a frozen weight itself, when that is quantised, offloaded or in fewer bits.

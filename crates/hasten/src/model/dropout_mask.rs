@@ -71,6 +71,8 @@ pub(crate) struct MaskSource {
     micro_batch: MicroBatch,
     pub(crate) cursor: Cell<Cursor>,
     max_examples: Cell<usize>,
+    /// Above 1, each example is so many sequences.
+    pub(crate) sequences_per_example: Cell<usize>,
     /// Sites share their keys, so that each set goes to the device once.
     cache: RefCell<HashMap<Vec<Segment>, Rc<Keys>>>,
 }
@@ -111,6 +113,12 @@ impl MaskSource {
     fn example_seeds(&self, count: usize) -> Vec<u64> {
         self.max_examples.set(self.max_examples.get().max(count));
         let micro_batch = &self.micro_batch;
+        let sequences = self.sequences_per_example.get();
+        if sequences > 1 && micro_batch.examples.is_some_and(|examples| examples * sequences == count) {
+            let seed = self.seed(SeedStream::Examples);
+            let example_seed = |row: usize| derive_seed(seed, micro_batch.example_id(row / sequences));
+            return (0..count).map(|row| derive_seed(example_seed(row), (row % sequences) as u64)).collect();
+        }
         if micro_batch.examples.is_some_and(|examples| examples != count) {
             // The rows are not the micro-batch's examples, and can only be kept apart from other micro-batches' rows.
             let seed = derive_seed(self.seed(SeedStream::OtherRows), micro_batch.example_id(0));

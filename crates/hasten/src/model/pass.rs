@@ -20,6 +20,7 @@ pub(crate) trait Wrapper {
 pub struct Pass {
     device: Device,
     training: bool,
+    uses_adapters: bool,
     generator: Rc<Generator>,
     pub(crate) masks: Rc<MaskSource>,
     /// The examples' lengths, if dropout's inputs are packed tokens.
@@ -43,6 +44,7 @@ impl Pass {
         Self {
             device,
             training,
+            uses_adapters: true,
             generator: Rc::new(generator),
             masks: Rc::default(),
             lengths: None,
@@ -63,6 +65,23 @@ impl Pass {
     #[must_use]
     pub fn packed(&self, lengths: &[usize]) -> Self {
         Self { lengths: Some(lengths.into()), ..self.clone() }
+    }
+
+    /// The same pass, in which a model leaves out its adapters, as under PEFT's `disable_adapter`.
+    #[must_use]
+    pub fn without_adapters(&self) -> Self {
+        Self { uses_adapters: false, ..self.clone() }
+    }
+
+    /// Whether a layer that has an adapter is to add it.
+    pub fn uses_adapters(&self) -> bool {
+        self.uses_adapters
+    }
+
+    /// Says that the model runs `count` sequences for each example, one after the other, as with the two
+    /// answers of a preference. [`Self::dropout`] then knows each sequence's example.
+    pub fn set_sequences_per_example(&self, count: usize) {
+        self.masks.sequences_per_example.set(count);
     }
 
     /// Where the model's tensors are.

@@ -16,7 +16,7 @@ pub const IGNORED: i64 = -100;
 /// 64 MiB of logits: enough rows for a CPU's matmuls to run at full speed.
 pub(crate) const LOGITS_PER_CHUNK: usize = 16 << 20;
 /// Smaller probabilities change no sum, and subnormal ones make a CPU's matmuls many times slower.
-const MIN_LOG_PROBABILITY: f64 = -60.0;
+pub(super) const MIN_LOG_PROBABILITY: f64 = -60.0;
 
 /// The summed cross-entropy of the logits `hidden_states @ weightᵀ` with `targets`.
 ///
@@ -59,8 +59,8 @@ pub fn head_cross_entropy(
     targets: &Tensor,
     options: &HeadOptions,
 ) -> Result<Tensor> {
-    check_softcap(options.softcap)?;
     if !grad_enabled()? && options.offsets.is_none() {
+        check_softcap(options.softcap)?;
         return capped_cross_entropy_value(hidden_states, weight, options.bias, options.softcap, targets);
     }
     chunked_cross_entropy(hidden_states, weight, targets, options, None)
@@ -74,9 +74,10 @@ pub(super) fn softcap_(logits: &Tensor, cap: f64) -> Result<()> {
 }
 
 /// What is added to each token's logits of a few classes, as when some rows of a frozen head are trained.
+#[derive(Clone)]
 pub struct LogitOffsets {
     classes: Tensor,
-    values: Tensor,
+    pub(super) values: Tensor,
 }
 
 impl LogitOffsets {
@@ -120,9 +121,11 @@ pub(crate) struct HeadLoss<'a> {
     pub(crate) loss_scale: Option<f64>,
     pub(crate) wants_hidden_gradient: bool,
     pub(crate) wants_weight_gradient: bool,
-    wants_offsets_gradient: bool,
+    pub(super) wants_offsets_gradient: bool,
+    /// `[tokens, 1]`: what each token's loss is multiplied by in the weight's gradient, if not 1.
+    pub(super) token_weights: Option<&'a Tensor>,
     /// For tests and trials: the most rows in a chunk, in place of the form's own choice.
-    max_rows: Option<usize>,
+    pub(super) max_rows: Option<usize>,
 }
 
 /// A chunk's logits after their soft cap.
@@ -141,7 +144,8 @@ impl CappedLogits {
 }
 
 pub(crate) struct LossAndGradients {
-    pub(crate) loss: Tensor,
+    /// One for each token, in any shape. An ignored token's is 0.
+    pub(crate) losses: Tensor,
     pub(crate) grad_hidden: Option<Tensor>,
     /// Summed over the chunks in 32 bits.
     pub(crate) grad_weight: Option<Tensor>,
@@ -154,61 +158,95 @@ pub(crate) fn chunked_cross_entropy(
     options: &HeadOptions,
     max_rows: Option<usize>,
 ) -> Result<Tensor> {
-    let HeadOptions { bias, offsets, softcap } = *options;
-    let [tokens, _] = hidden_states.dims()?;
-    let [_vocab_size, _hidden_size] = weight.dims()?;
-    let [target_count] = targets.dims()?;
-    if tokens != target_count {
-        bug!("linear_cross_entropy got {tokens} tokens and {target_count} targets");
-    }
-    let device = hidden_states.device();
-    let scale = loss_scale::current();
-    let head = HeadLoss {
-        hidden_states,
-        weight,
-        bias,
-        targets,
-        softcap,
-        offsets,
-        grad_offsets: RefCell::default(),
-        compute_dtype: autocast_dtype(device)?.unwrap_or(hidden_states.dtype()),
-        loss_scale: scale,
-        wants_hidden_gradient: grad_enabled()? && hidden_states.requires_grad(),
-        wants_weight_gradient: grad_enabled()? && weight.requires_grad(),
-        wants_offsets_gradient: grad_enabled()? && offsets.is_some_and(|offsets| offsets.values.requires_grad()),
-        max_rows,
-    };
-    let compute = || match kernels::of(device).head_loss(&head)? {
-        Some(computed) => Ok(computed),
-        None => head.plain(),
-    };
-    let LossAndGradients { loss, grad_hidden, grad_weight } = with_grad(false, || without_autocast(device, compute))?;
-    let grad_weight = match grad_weight {
-        Some(sum) => Some(sum.to_dtype(weight.dtype())?),
-        None => None,
-    };
-    let mut inputs = vec![hidden_states.clone(), weight.clone()];
-    let mut gradients = vec![grad_hidden, grad_weight];
-    if let Some(offsets) = offsets {
-        inputs.push(offsets.values.clone());
-        gradients.push(head.offsets_gradient(offsets)?);
-    }
-
-    let mut outputs = attach_backward(&inputs, &[loss], move |grad_outputs| {
-        let Some(Some(factor)) = grad_outputs.first() else { return Ok(vec![None; gradients.len()]) };
-        let factor = &factor.scale(scale.map_or(1.0, f64::recip))?;
-        // The host can look without a wait, and save a pass over the weight's gradient.
-        if factor.device() != Device::CPU || factor.item()?.to_bits() != 1_f64.to_bits() {
-            for gradient in gradients.iter().flatten() {
-                gradient.mul_(factor)?;
-            }
-        }
-        Ok(gradients)
-    })?;
-    Ok(outputs.remove(0))
+    let head = HeadLoss { max_rows, ..HeadLoss::new(hidden_states, weight, targets, options)? };
+    head.attach_sum(head.compute()?)
 }
 
-impl HeadLoss<'_> {
+impl<'a> HeadLoss<'a> {
+    /// It wants the gradients that autograd would.
+    pub(super) fn new(
+        hidden_states: &'a Tensor,
+        weight: &'a Tensor,
+        targets: &'a Tensor,
+        options: &HeadOptions<'a>,
+    ) -> Result<Self> {
+        let HeadOptions { bias, offsets, softcap } = *options;
+        check_softcap(softcap)?;
+        let [tokens, _] = hidden_states.dims()?;
+        let [_vocab_size, _hidden_size] = weight.dims()?;
+        let [target_count] = targets.dims()?;
+        if tokens != target_count {
+            bug!("the head got {tokens} tokens and {target_count} targets");
+        }
+        Ok(Self {
+            hidden_states,
+            weight,
+            bias,
+            targets,
+            softcap,
+            offsets,
+            grad_offsets: RefCell::default(),
+            compute_dtype: autocast_dtype(hidden_states.device())?.unwrap_or(hidden_states.dtype()),
+            loss_scale: loss_scale::current(),
+            wants_hidden_gradient: grad_enabled()? && hidden_states.requires_grad(),
+            wants_weight_gradient: grad_enabled()? && weight.requires_grad(),
+            wants_offsets_gradient: grad_enabled()? && offsets.is_some_and(|offsets| offsets.values.requires_grad()),
+            token_weights: None,
+            max_rows: None,
+        })
+    }
+
+    /// Runs the device's fast form, or else the plain definition.
+    pub(super) fn compute(&self) -> Result<LossAndGradients> {
+        let device = self.hidden_states.device();
+        let compute = || match kernels::of(device).head_loss(self)? {
+            Some(computed) => Ok(computed),
+            None => self.plain(),
+        };
+        with_grad(false, || without_autocast(device, compute))
+    }
+
+    /// The tensors that the head's node of the graph gives gradients to: the hidden states, the weight and any offsets.
+    pub(super) fn inputs(&self) -> Vec<Tensor> {
+        let offsets = self.offsets.map(|offsets| offsets.values.clone());
+        [self.hidden_states.clone(), self.weight.clone()].into_iter().chain(offsets).collect()
+    }
+
+    /// The gradient of each of [`Self::inputs`], in that one's type.
+    pub(super) fn gradients(&self, computed: LossAndGradients) -> Result<Vec<Option<Tensor>>> {
+        let grad_weight = computed.grad_weight.map(|sum| sum.to_dtype(self.weight.dtype())).transpose()?;
+        let mut gradients = vec![computed.grad_hidden, grad_weight];
+        if let Some(offsets) = self.offsets {
+            gradients.push(self.offsets_gradient(offsets)?);
+        }
+        Ok(gradients)
+    }
+
+    /// The sum of the losses, as a node of the graph whose gradients are already computed.
+    pub(super) fn attach_sum(&self, computed: LossAndGradients) -> Result<Tensor> {
+        let loss = computed.losses.sum()?;
+        let gradients = self.gradients(computed)?;
+        let scale = self.loss_scale;
+        let mut outputs = attach_backward(&self.inputs(), &[loss], move |grad_outputs| {
+            let Some(Some(factor)) = grad_outputs.first() else { return Ok(vec![None; gradients.len()]) };
+            let factor = &factor.scale(scale.map_or(1.0, f64::recip))?;
+            // The host can look without a wait, and save a pass over the weight's gradient.
+            if factor.device() != Device::CPU || factor.item()?.to_bits() != 1_f64.to_bits() {
+                for gradient in gradients.iter().flatten() {
+                    gradient.mul_(factor)?;
+                }
+            }
+            Ok(gradients)
+        })?;
+        Ok(outputs.remove(0))
+    }
+
+    /// Each form calls this on a chunk's hidden states, before it multiplies them into the weight's gradient.
+    pub(crate) fn weigh_tokens(&self, hidden_states: &Tensor, start: usize) -> Result<Tensor> {
+        let Some(weights) = self.token_weights else { return Ok(hidden_states.clone()) };
+        hidden_states.mul(&weights.narrow(0, start, hidden_states.shape()[0])?)?.to_dtype(hidden_states.dtype())
+    }
+
     pub(crate) fn wants_gradients(&self) -> bool {
         self.wants_hidden_gradient || self.wants_weight_gradient || self.wants_offsets_gradient
     }
@@ -279,48 +317,76 @@ impl HeadLoss<'_> {
     }
 
     fn plain(&self) -> Result<LossAndGradients> {
-        let tokens = self.targets.numel();
-        let rows_per_chunk = self.rows_per_chunk(self.default_rows());
-        let weight = self.weight.to_dtype(self.compute_dtype)?;
-        let (is_counted, targets) = self.mask_and_targets()?;
-        let loss = Tensor::full(&[], 0.0, DType::F32, self.hidden_states.device())?;
-        let grad_hidden = if self.wants_hidden_gradient { Some(self.hidden_states.zeros_like()?) } else { None };
-        let mut grad_weight = None;
-        for start in (0..tokens).step_by(rows_per_chunk) {
-            let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
-            let targets = chunk(&targets)?;
-            let is_counted = chunk(&is_counted)?;
-            let hidden_states = chunk(self.hidden_states)?.to_dtype(self.compute_dtype)?.mul(&is_counted)?;
-            let logits = hidden_states.linear(&weight, None)?;
-            self.add_offsets(&logits, start)?;
-            let (log_probs, capped) = self.log_probabilities(&logits)?;
-            drop(logits);
-            let target_log_probs = log_probs.gather(1, &targets)?;
-            loss.add_(&target_log_probs.mul(&is_counted)?.sum()?.scale(-1.0)?)?;
+        self.in_chunks(|chunk| {
+            let (log_probs, capped) = self.log_probabilities(&chunk.logits)?;
+            drop(chunk.logits);
+            let target_log_probs = log_probs.gather(1, &chunk.targets)?;
+            let losses = target_log_probs.scale(-1.0)?;
             if !self.wants_gradients() {
-                continue;
+                return Ok(ChunkLoss { losses, grad_logits: None, capped });
             }
             // The logits' gradient is the probabilities, less one at each target. It is computed in place.
             operator!("aten::clamp_min_", log_probs, MIN_LOG_PROBABILITY)?;
             log_probs.exp_()?;
-            log_probs.scatter_add_(1, &targets, &target_log_probs.ones_like()?.scale(-1.0)?)?;
+            log_probs.scatter_add_(1, &chunk.targets, &target_log_probs.ones_like()?.scale(-1.0)?)?;
+            Ok(ChunkLoss { losses, grad_logits: Some(log_probs), capped })
+        })
+    }
+
+    /// The head's matmuls in ordinary operators, around a loss that is given a chunk of logits at a time.
+    pub(super) fn in_chunks(&self, mut loss_of: impl FnMut(Chunk) -> Result<ChunkLoss>) -> Result<LossAndGradients> {
+        let tokens = self.targets.numel();
+        let rows_per_chunk = self.rows_per_chunk(self.default_rows());
+        let weight = self.weight.to_dtype(self.compute_dtype)?;
+        let (is_counted, targets) = self.mask_and_targets()?;
+        let losses = Tensor::empty(&[tokens, 1], DType::F32, self.hidden_states.device())?;
+        let grad_hidden = if self.wants_hidden_gradient { Some(self.hidden_states.zeros_like()?) } else { None };
+        let mut grad_weight = None;
+        for start in (0..tokens).step_by(rows_per_chunk) {
+            let chunk = |tensor: &Tensor| tensor.narrow(0, start, rows_per_chunk.min(tokens - start));
+            let is_counted = chunk(&is_counted)?;
+            let hidden_states = chunk(self.hidden_states)?.to_dtype(self.compute_dtype)?.mul(&is_counted)?;
+            let logits = hidden_states.linear(&weight, None)?;
+            self.add_offsets(&logits, start)?;
+            let computed = loss_of(Chunk { start, logits, targets: chunk(&targets)? })?;
+            chunk(&losses)?.copy_(&computed.losses.mul(&is_counted)?)?;
+
+            let Some(grad_logits) = computed.grad_logits else { continue };
             if let Some(scale) = self.loss_scale {
-                log_probs.scale_(scale)?;
+                grad_logits.scale_(scale)?;
             }
-            if let Some(capped) = capped {
-                capped.backward_(&log_probs)?;
+            if let Some(capped) = computed.capped {
+                capped.backward_(&grad_logits)?;
             }
-            let grad_logits = log_probs.to_dtype(self.compute_dtype)?;
+            let grad_logits = grad_logits.to_dtype(self.compute_dtype)?;
             self.keep_offsets_gradient(&grad_logits)?;
             if let Some(gradient) = &grad_hidden {
                 chunk(gradient)?.copy_(&grad_logits.matmul(&weight)?.mul(&is_counted)?)?;
             }
             if self.wants_weight_gradient {
-                grad_weight = Some(add_matmul(grad_weight, &grad_logits.transpose(0, 1)?, &hidden_states)?);
+                let weighted = self.weigh_tokens(&hidden_states, start)?;
+                grad_weight = Some(add_matmul(grad_weight, &grad_logits.transpose(0, 1)?, &weighted)?);
             }
         }
-        Ok(LossAndGradients { loss, grad_hidden, grad_weight })
+        Ok(LossAndGradients { losses, grad_hidden, grad_weight })
     }
+}
+
+/// The tokens from `start` on.
+pub(super) struct Chunk {
+    pub(super) start: usize,
+    /// Before the bias and the soft cap.
+    pub(super) logits: Tensor,
+    /// `[rows, 1]`.
+    pub(super) targets: Tensor,
+}
+
+pub(super) struct ChunkLoss {
+    /// `[rows, 1]`.
+    pub(super) losses: Tensor,
+    /// The gradient of the logits after any soft cap, in 32 bits, if it is wanted.
+    pub(super) grad_logits: Option<Tensor>,
+    pub(super) capped: Option<CappedLogits>,
 }
 
 /// Each target's class, or `None` if it is ignored.

@@ -16,6 +16,8 @@ pub(crate) mod gated_delta;
 mod gather;
 pub(crate) mod graph;
 pub(crate) mod grouped_matmul;
+mod head_distillation;
+pub(crate) mod head_log_probs;
 pub(crate) mod head_loss;
 pub(crate) mod head_loss_value;
 pub(crate) mod matmul;
@@ -42,6 +44,8 @@ pub use causal_conv::causal_conv1d;
 pub use frozen::frozen_linear;
 pub use gated_delta::{GatedDelta, gated_delta_rule};
 pub use grouped_matmul::{ExpertInput, grouped_linear};
+pub use head_distillation::{Distillation, DistillationLoss};
+pub use head_log_probs::head_log_probs;
 pub use head_loss::{
     HeadOptions, IGNORED, LogitOffsets, biased_linear_cross_entropy, head_cross_entropy, linear_cross_entropy,
 };

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::run::StepState;
-use super::stats::{RankStats, Report};
+use super::stats::{Means, RankStats, Report};
 use crate::model::sharding::TpPlacement;
 use crate::ops::partial_norms::{partial_norms, total_norm};
 use crate::parallel::grad_sync::is_used;
@@ -66,7 +66,7 @@ impl<D: Dataset> Run<D> {
         Ok(grads)
     }
 
-    /// This rank's loss, and the norm of the gradient elements that it owns. Both reach the host in one copy.
+    /// This rank's loss and metrics, and the norm of the gradient elements that it owns. All reach the host in one copy.
     pub(super) fn measure(&self, state: &StepState, grads: &[Option<Tensor>]) -> Result<RankStats> {
         let mut owned = Vec::new();
         for (param, grad) in self.optimizer.params.iter().zip(grads) {
@@ -86,8 +86,16 @@ impl<D: Dataset> Run<D> {
             None => zero()?,
         };
         let grad_norm = if norms.is_empty() { zero()? } else { total_norm(&norms)? };
-        let on_host = Tensor::stack(&[loss_sum, grad_norm], 0)?.to_vec::<f32>()?;
-        Ok(RankStats { loss_sum: on_host[0], grad_norm: on_host[1], counts: state.counts })
+        let mut scalars = vec![loss_sum, grad_norm];
+        for metric in &state.metrics {
+            scalars.push(metric.sum.to(device, DType::F32)?);
+        }
+        let on_host = Tensor::stack(&scalars, 0)?.to_vec::<f32>()?;
+        let mut metrics = Means::default();
+        for (metric, sum) in state.metrics.iter().zip(&on_host[2..]) {
+            metrics.add(metric.name, f64::from(*sum), metric.count);
+        }
+        Ok(RankStats { loss_sum: on_host[0], grad_norm: on_host[1], counts: state.counts, metrics })
     }
 
     /// PyTorch's `zero_grad`, which also drops whatever else the step under way holds.

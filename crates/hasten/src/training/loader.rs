@@ -95,7 +95,7 @@ impl<D: Dataset> Loader<D> {
         Self { shuffle, ..self }
     }
 
-    /// Makes each batch during the step before it, while the device is busy with that step's backward pass.
+    /// Makes all of each batch during the step before it, while the device is busy with that step's backward pass.
     ///
     /// The dataset must then give the same examples whenever it is asked, or a resumed run would get others.
     #[must_use]
@@ -155,21 +155,32 @@ impl<D: Dataset> Loader<D> {
 
     /// Of the examples at `indices`, those that this replica trains on.
     pub(super) fn local_batch(&self, indices: &[usize], dp: &Group) -> Result<LocalBatch<D::Example>> {
-        let mut sizes = vec![1; indices.len()];
-        if (dp.size() > 1 || self.max_padding.is_some())
-            && let Some(count_tokens) = self.tokens
-        {
-            for (size, index) in sizes.iter_mut().zip(indices) {
-                *size = count_tokens(&self.dataset.example(*index)?);
-            }
+        let fetch = |index: &usize| self.dataset.example(*index);
+        if self.tokens.is_some() {
+            return Ok(self.share_of(indices.iter().map(fetch).collect::<Result<_>>()?, dp));
         }
+        // With no sizes to balance, the other replicas' examples need not be made.
+        let positions = self.own_positions(&vec![1; indices.len()], dp);
+        let examples = positions.iter().map(|position| fetch(&indices[*position]));
+        Ok(LocalBatch { examples: examples.collect::<Result<_>>()?, positions })
+    }
+
+    /// Of a whole batch, the examples that this replica trains on.
+    pub(super) fn share_of(&self, whole: Vec<D::Example>, dp: &Group) -> LocalBatch<D::Example> {
+        let sizes: Vec<usize> = whole.iter().map(|example| self.tokens.map_or(1, |tokens| tokens(example))).collect();
+        let positions = self.own_positions(&sizes, dp);
+        let mut whole: Vec<_> = whole.into_iter().map(Some).collect();
+        let examples = positions.iter().filter_map(|position| whole[*position].take()).collect();
+        LocalBatch { examples, positions }
+    }
+
+    fn own_positions(&self, sizes: &[usize], dp: &Group) -> Vec<usize> {
         let replicas = NonZeroUsize::new(dp.size()).unwrap_or(NonZeroUsize::MIN);
-        let mut positions = balance_batch(&sizes, replicas).swap_remove(dp.rank());
+        let mut positions = balance_batch(sizes, replicas).swap_remove(dp.rank());
         if self.max_padding.is_some() {
             positions.sort_by_key(|position| Reverse(sizes[*position]));
         }
-        let examples = positions.iter().map(|position| self.dataset.example(indices[*position]));
-        Ok(LocalBatch { examples: examples.collect::<Result<_>>()?, positions })
+        positions
     }
 
     pub(super) fn tokens(&self, examples: &[D::Example]) -> usize {

@@ -10,7 +10,7 @@ use super::run::StepState;
 use super::stats::Counts;
 use crate::accelerator::RngStream;
 use crate::model::dropout_mask::{MaskSource, MicroBatch};
-use crate::{DType, Dataset, Loss, Pass, Result, Run, refuse};
+use crate::{DType, Dataset, Loss, Metric, Pass, Result, Run, refuse};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum PassKind {
@@ -86,6 +86,7 @@ impl<D: Dataset> Run<D> {
         Ok(StepState {
             started: Instant::now(),
             loss_sum: None,
+            metrics: Vec::new(),
             counts: Counts::default(),
             next_example: 0,
             consumed_grad_norms: Vec::new(),
@@ -138,6 +139,9 @@ impl StepState {
         }
         self.counts.terms += loss.count;
         self.counts.micro_batches += 1;
+        for metric in &loss.metrics {
+            self.metrics.push(Metric { sum: metric.sum.detach()?.reshape(&[])?, ..*metric });
+        }
         Ok(Loss::new(sum, loss.count))
     }
 

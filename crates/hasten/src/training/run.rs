@@ -19,7 +19,7 @@ use crate::parallel::unit_hooks::UnitHooks;
 use crate::parallel_config::ParallelConfig;
 use crate::precision::loss_scale::LossScale;
 use crate::{
-    Accelerator, Dataset, Loader, Optimizer, Parameter, Parameters, Pass, Precision, Result, Schedule, Tensor, refuse,
+    Accelerator, Dataset, Loader, Metric, Optimizer, Parameter, Parameters, Pass, Precision, Result, Schedule, Tensor, refuse,
 };
 
 /// How many steps [`Run::largest_batch`] looks through.
@@ -48,8 +48,8 @@ pub struct Run<D: Dataset> {
     batch_plan: BatchPlan,
     /// For each example of this rank's latest batch, its position in the global batch, which keys its dropout masks.
     pub(super) batch_positions: Rc<[usize]>,
-    /// A batch that was made ahead of its step, with its number.
-    prefetched: Option<(usize, LocalBatch<D::Example>)>,
+    /// A whole batch that was made ahead of its step, with its number.
+    prefetched: Option<(usize, Vec<D::Example>)>,
 
     pub(super) total_steps: usize,
     pub(super) progress: Progress,
@@ -63,6 +63,8 @@ pub(super) struct StepState {
     pub(super) started: Instant,
     /// It stays on the device, so that no micro-batch waits for it.
     pub(super) loss_sum: Option<Tensor>,
+    /// Those of each micro-batch.
+    pub(super) metrics: Vec<Metric>,
     pub(super) counts: Counts,
     /// Where the next micro-batch starts in this rank's batch.
     pub(super) next_example: usize,
@@ -190,13 +192,46 @@ impl<D: Dataset> Run<D> {
         if self.progress.batches_drawn >= self.total_steps {
             return Ok(None);
         }
-        let batch = match self.prefetched.take() {
-            Some((number, batch)) if number == self.progress.batches_drawn => batch,
-            _ => self.local_batch(self.progress.batches_drawn)?,
+        let batch = match self.take_prefetched() {
+            Some(whole) => self.loader.share_of(whole, &self.parallel().mesh.dp),
+            None => self.local_batch(self.progress.batches_drawn)?,
         };
+        Ok(Some(self.draw(batch)))
+    }
+
+    /// All of the next step's examples, or `None` when the run is over. It is for a step that needs something of the
+    /// whole batch, such as a baseline or samples. The run stays where it is until [`Self::next_share`].
+    pub fn peek_whole_batch(&mut self) -> Result<Option<Vec<D::Example>>> {
+        if self.progress.batches_drawn >= self.total_steps {
+            return Ok(None);
+        }
+        match self.take_prefetched() {
+            Some(whole) => Ok(Some(whole)),
+            None => self.whole_batch(self.progress.batches_drawn).map(Some),
+        }
+    }
+
+    /// As [`Self::next_batch`], with `whole` in place of the loader's batch. It must be the same in every process, and
+    /// may have other examples, and more or fewer.
+    pub fn next_share(&mut self, whole: Vec<D::Example>) -> Vec<D::Example> {
+        let batch = self.loader.share_of(whole, &self.parallel().mesh.dp);
+        self.draw(batch)
+    }
+
+    /// The indices in the dataset of all the examples of a step, which counts from 0.
+    pub fn batch_indices(&self, step: usize) -> Vec<usize> {
+        self.batch_plan.batch(step)
+    }
+
+    fn draw(&mut self, batch: LocalBatch<D::Example>) -> Vec<D::Example> {
         self.batch_positions = batch.positions.into();
         self.progress.batches_drawn += 1;
-        Ok(Some(batch.examples))
+        batch.examples
+    }
+
+    fn take_prefetched(&mut self) -> Option<Vec<D::Example>> {
+        let (number, whole) = self.prefetched.take()?;
+        (number == self.progress.batches_drawn).then_some(whole)
     }
 
     /// The batch whose examples' sizes add up to the most, among the first 100,000, for [`Self::rehearse`].
@@ -238,8 +273,12 @@ impl<D: Dataset> Run<D> {
     pub(super) fn prefetch_batch(&mut self) {
         let number = self.progress.batches_drawn;
         if self.loader.prefetches && number < self.total_steps && self.prefetched.is_none() {
-            self.prefetched = self.local_batch(number).ok().map(|batch| (number, batch));
+            self.prefetched = self.whole_batch(number).ok().map(|batch| (number, batch));
         }
+    }
+
+    fn whole_batch(&self, step: usize) -> Result<Vec<D::Example>> {
+        self.batch_plan.batch(step).into_iter().map(|index| self.loader.dataset.example(index)).collect()
     }
 
     fn local_batch(&self, step: usize) -> Result<LocalBatch<D::Example>> {

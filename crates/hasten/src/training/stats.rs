@@ -1,5 +1,7 @@
 //! A step's figures: what each rank reports, and what they come to for the whole batch.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::parallel::grad_sync::RankReport;
@@ -34,6 +36,33 @@ pub struct Step {
     pub examples: usize,
     /// Their tokens, if the [`Loader`](crate::Loader) was told how to count them.
     pub tokens: usize,
+    /// The mean of each of the losses' [metrics](crate::Loss::with_metric) that had any terms.
+    pub metrics: BTreeMap<String, f64>,
+}
+
+/// Named means whose sums and counts come in parts.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Means(BTreeMap<String, (f64, usize)>);
+
+impl Means {
+    /// Adds a sum of `count` terms.
+    pub fn add(&mut self, name: &str, sum: f64, count: usize) {
+        let total = self.0.entry(name.to_owned()).or_default();
+        *total = (total.0 + sum, total.1 + count);
+    }
+
+    /// Adds all of another's sums.
+    pub fn merge(&mut self, other: &Self) {
+        for (name, &(sum, count)) in &other.0 {
+            self.add(name, sum, count);
+        }
+    }
+
+    /// Each mean that has any terms.
+    pub fn values(&self) -> BTreeMap<String, f64> {
+        let counted = self.0.iter().filter(|(_, (_, count))| *count > 0);
+        counted.map(|(name, (sum, count))| (name.clone(), sum / *count as f64)).collect()
+    }
 }
 
 /// How much work one rank did in a step.
@@ -54,6 +83,7 @@ pub(super) struct RankStats {
     /// The norm of the part of the summed gradient that this rank owns.
     pub(super) grad_norm: f32,
     pub(super) counts: Counts,
+    pub(super) metrics: Means,
 }
 
 pub(super) type Report = RankReport<RankStats>;
@@ -81,6 +111,10 @@ impl<D: Dataset> Run<D> {
         let counts = || self.per_replica(reports).map(|stats| stats.counts);
         let count: usize = counts().map(|counts| counts.terms).sum();
         let loss_sum: f64 = self.per_replica(reports).map(|stats| f64::from(stats.loss_sum)).sum();
+        let mut metrics = Means::default();
+        for stats in self.per_replica(reports) {
+            metrics.merge(&stats.metrics);
+        }
         Step {
             number: self.progress.steps_done + 1,
             loss: if count == 0 { 0.0 } else { loss_sum / count as f64 },
@@ -94,6 +128,7 @@ impl<D: Dataset> Run<D> {
             retries: counts().map(|counts| counts.retries).max().unwrap_or(0),
             examples: counts().map(|counts| counts.examples).sum(),
             tokens: counts().map(|counts| counts.tokens).sum(),
+            metrics: metrics.values(),
         }
     }
 

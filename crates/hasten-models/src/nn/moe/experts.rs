@@ -2,7 +2,7 @@
 
 use hasten::ops::{ExpertInput, Routing};
 use hasten::torch::operator;
-use hasten::{Init, Parameter, Result, Tensor};
+use hasten::{Init, Parameter, Pass, Result, Tensor};
 
 use super::router::Choices;
 use super::{ExpertsKind, MoeConfig};
@@ -42,9 +42,9 @@ impl Experts {
         Ok(experts)
     }
 
-    pub(super) fn forward(&self, hidden_states: &Tensor, choices: &Choices) -> Result<Tensor> {
+    pub(super) fn forward(&self, pass: &Pass, hidden_states: &Tensor, choices: &Choices) -> Result<Tensor> {
         let routing = Routing::new(&choices.top_k_index, self.count)?;
-        let mut gate_up = self.gate_up_proj.forward(ExpertInput::Tokens(hidden_states), &routing)?;
+        let mut gate_up = self.gate_up_proj.forward(pass, ExpertInput::Tokens(hidden_states), &routing)?;
         let dtype = gate_up.dtype();
         if let Some(bias) = &self.gate_up_proj_bias {
             gate_up = gate_up.add(&routing.rows_by_slot(&bias.fetch()?.to_dtype(dtype)?)?)?;
@@ -53,7 +53,7 @@ impl Experts {
         // Weighing the input of `down_proj`, and not its output, spares backward a row of hidden states for each slot.
         let weights = routing.weights_by_slot(&choices.top_k_weights)?.to_dtype(dtype)?;
         let intermediate = self.gate(&gate_up)?.mul(&weights)?;
-        let output = routing.combine(&self.down_proj.forward(ExpertInput::Slots(&intermediate), &routing)?)?;
+        let output = routing.combine(&self.down_proj.forward(pass, ExpertInput::Slots(&intermediate), &routing)?)?;
         match &self.down_proj_bias {
             Some(bias) => {
                 output.add(&self.weights_by_expert(choices)?.to_dtype(dtype)?.matmul(&bias.fetch()?.to_dtype(dtype)?)?)

@@ -110,7 +110,7 @@ impl Moe {
     /// The router reads `router_input`, which in most families is also `hidden_states`.
     pub(super) fn forward(&self, pass: &Pass, router_input: &Tensor, hidden_states: &Tensor) -> Result<Tensor> {
         let choices = self.router.forward(pass, router_input)?;
-        let output = self.experts.forward(hidden_states, &choices)?;
+        let output = self.experts.forward(pass, hidden_states, &choices)?;
         let Some((shared_expert, shared_expert_gate)) = &self.shared else { return Ok(output) };
         let gate = shared_expert_gate.forward(pass, hidden_states)?.sigmoid()?;
         output.add(&gate.mul(&shared_expert.forward(pass, hidden_states)?)?)

@@ -62,16 +62,17 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
             grad_hidden_chunks.push(logits.matmul(&weight)?);
         }
         if head.wants_weight_gradient {
-            grad_weight = Some(add_matmul(grad_weight, &logits.transpose(0, 1)?, &hidden_states)?);
+            let weighted = head.weigh_tokens(&hidden_states, start)?;
+            grad_weight = Some(add_matmul(grad_weight, &logits.transpose(0, 1)?, &weighted)?);
         }
     }
-    let loss = Tensor::cat(&target_log_prob_chunks, 0)?.mul(&is_counted)?.sum()?.scale(-1.0)?;
+    let losses = Tensor::cat(&target_log_prob_chunks, 0)?.mul(&is_counted)?.scale(-1.0)?;
     let grad_hidden = if head.wants_hidden_gradient {
         Some(Tensor::cat(&grad_hidden_chunks, 0)?.mul(&is_counted)?.to_dtype(head.hidden_states.dtype())?)
     } else {
         None
     };
-    Ok(Some(LossAndGradients { loss, grad_hidden, grad_weight }))
+    Ok(Some(LossAndGradients { losses, grad_hidden, grad_weight }))
 }
 
 /// Writes `exp(input)`, in one pass where the device can downcast a result as it writes it.

@@ -36,19 +36,19 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
 
     let weight = Operand::for_matmul(weight)?.rounded(compute_dtype);
     let bias = Operand::optional(bias)?;
-    let mut loss = 0.0;
+    let mut losses = Vec::new();
     for (index, classes) in classes_of(targets, vocab_size)?.chunks(rows_per_chunk).enumerate() {
         let chunk = |tensor: &Tensor| tensor.narrow(0, index * rows_per_chunk, classes.len());
-        let hidden_states = Operand::rows(&chunk(hidden_states)?.to_dtype(compute_dtype)?)?;
+        let hidden_states = chunk(hidden_states)?.to_dtype(compute_dtype)?;
         let buffer = Tensor::empty(&[classes.len(), vocab_size], compute_dtype, Device::CPU)?;
-        gemm(&buffer, &hidden_states, &weight.clone().transposed(), 1.0, Base::Zero)?;
+        gemm(&buffer, &Operand::rows(&hidden_states)?, &weight.clone().transposed(), 1.0, Base::Zero)?;
         head.add_offsets(&buffer, index * rows_per_chunk)?;
         let logits = Operand::rows(&buffer)?;
-        loss += run([&bias], [&logits], |threads, [bias], [logits]| {
+        losses.extend(run([&bias], [&logits], |threads, [bias], [logits]| {
             let bias = bias.to_floats();
             let bias = if bias.is_empty() { None } else { Some(&*bias) };
             cross_entropy(threads, logits, bias, softcap, classes, scale)
-        })?;
+        })?);
         // From here the buffer holds the logits' gradient.
         head.keep_offsets_gradient(&buffer)?;
         if let Some(gradient) = &grad_hidden {
@@ -56,8 +56,10 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
         }
         if let Some(gradient) = &grad_weight {
             let base = if index == 0 { Base::Zero } else { Base::Output };
-            gemm(gradient, &logits.transposed(), &hidden_states, 1.0, base)?;
+            let weighted = Operand::rows(&head.weigh_tokens(&hidden_states, index * rows_per_chunk)?)?;
+            gemm(gradient, &logits.transposed(), &weighted, 1.0, base)?;
         }
     }
-    Ok(Some(LossAndGradients { loss: Tensor::full(&[], loss, DType::F32, Device::CPU)?, grad_hidden, grad_weight }))
+    let losses = Tensor::from_slice(&losses, &[tokens], Device::CPU)?;
+    Ok(Some(LossAndGradients { losses, grad_hidden, grad_weight }))
 }

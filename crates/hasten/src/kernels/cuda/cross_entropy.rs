@@ -67,9 +67,10 @@ pub(super) fn head_loss(head: &HeadLoss) -> Result<Option<LossAndGradients>> {
             operator!("aten::mm.out", logits, weight, chunk(gradient)?)?;
         }
         if head.wants_weight_gradient {
-            grad_weight = Some(add_matmul(grad_weight, &logits.transpose(0, 1)?, &hidden_states)?);
+            let weighted = head.weigh_tokens(&hidden_states, start)?;
+            grad_weight = Some(add_matmul(grad_weight, &logits.transpose(0, 1)?, &weighted)?);
         }
     }
     let grad_hidden = grad_hidden.map(|gradient| gradient.to_dtype(head.hidden_states.dtype())).transpose()?;
-    Ok(Some(LossAndGradients { loss: losses.sum()?, grad_hidden, grad_weight }))
+    Ok(Some(LossAndGradients { losses, grad_hidden, grad_weight }))
 }

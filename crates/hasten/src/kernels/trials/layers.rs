@@ -1,6 +1,7 @@
 //! The trials of the forms that layers use, apart from attention.
 
 use super::Trial;
+use crate::ops::head_log_probs::chunked_log_probs;
 use crate::ops::head_loss::chunked_cross_entropy;
 use crate::ops::matmul::add_matmul;
 use crate::ops::norm::{NormArgs, Normed, add_rms_norm};
@@ -163,6 +164,12 @@ impl Trial {
         };
         let loss_scale = (self.dtype == DType::F16).then(|| LossScale::starting_at(64.0));
         let distance = |softcap| self.compare(&leaves, || Ok(vec![with_current(loss_scale, || loss(softcap))?]));
-        Ok(distance(None)?.max(distance(Some(2.0))?))
+        // The trial weighs each output at random, which here gives each token a weight of its own.
+        let log_probs = || {
+            let options = HeadOptions { bias: Some(&bias), ..HeadOptions::default() };
+            chunked_log_probs(&hidden_states.scale(0.25)?, &weight, &targets, &options, Some(self.rows() / 2))
+        };
+        let by_token = self.compare(&leaves, || Ok(vec![with_current(loss_scale, log_probs)?]))?;
+        Ok(distance(None)?.max(distance(Some(2.0))?).max(by_token))
     }
 }
