@@ -26,6 +26,7 @@ mod merge;
 mod model_flags;
 mod placing;
 mod remedies;
+mod rewards;
 mod scoring;
 mod self_check;
 

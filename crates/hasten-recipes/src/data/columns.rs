@@ -6,7 +6,7 @@ use serde_json::Value;
 const NAMES_SHOWN: usize = 20;
 
 /// A column is a name or a dotted path, in any letter case.
-pub(super) fn find<'a>(record: &'a Record, column: &str) -> Option<&'a Value> {
+pub(crate) fn find<'a>(record: &'a Record, column: &str) -> Option<&'a Value> {
     field(record, column).or_else(|| {
         let mut steps = column.split('.');
         let start = field(record, steps.next()?)?;
@@ -42,7 +42,7 @@ pub(super) fn text(record: &Record, column: &str) -> Result<String, String> {
 }
 
 /// A number or a boolean is its text, as it would be in a CSV file.
-pub(super) fn as_text(value: &Value, column: &str) -> Result<String, String> {
+pub(crate) fn as_text(value: &Value, column: &str) -> Result<String, String> {
     match value {
         Value::String(text) => Ok(text.clone()),
         plain @ (Value::Number(_) | Value::Bool(_)) => Ok(plain.to_string()),
@@ -81,11 +81,11 @@ pub(super) fn kind_of(value: &Value) -> &'static str {
     }
 }
 
-pub(super) fn missing(record: &Record, column: &str) -> String {
+pub(crate) fn missing(record: &Record, column: &str) -> String {
     format!("has no `{column}`; it has {}.", describe(record))
 }
 
-pub(super) fn describe(record: &Record) -> String {
+pub(crate) fn describe(record: &Record) -> String {
     let mut paths = Vec::new();
     for (name, value) in record {
         collect_paths(name, value, &mut paths);

@@ -2,7 +2,7 @@
 
 mod advice;
 mod chat;
-mod columns;
+pub(crate) mod columns;
 mod conversation;
 mod encode;
 mod file;

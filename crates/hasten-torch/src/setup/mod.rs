@@ -88,6 +88,12 @@ impl Setup {
         &self.cache
     }
 
+    /// The Python that the user names or has active, if there is one. It need not have PyTorch.
+    #[doc(hidden)]
+    pub fn python_executable(&self) -> Result<Option<PathBuf>> {
+        Ok(Environment::find(self)?.python.map(|python| python.executable))
+    }
+
     /// Finds or installs PyTorch, and compiles the bridge unless it is cached. Slow work is announced on stderr.
     ///
     /// Any number of processes may do this at once.
