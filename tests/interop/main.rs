@@ -1,9 +1,10 @@
-//! hasten beside transformers, PEFT and sacrebleu.
+//! hasten beside transformers, PEFT, TRL and sacrebleu.
 //!
 //! `PEER_PYTHON` names a Python that has the packages in `.ci/requirements.txt`.
 
 mod adapters;
 mod cards;
+mod objectives;
 mod published;
 mod saved;
 mod tokens;
@@ -12,7 +13,7 @@ use std::collections::BTreeMap;
 use std::process::Command;
 
 use hasten::{Accelerator, DeviceKind, Settings, WeightFiles};
-use hasten_models::{Example, Hub, Label, LoadOptions, Pretrained};
+use hasten_models::{Example, Hub, Label, LoadOptions, Pretrained, Task};
 
 const EXAMPLES: &str = "tests/fixtures/examples.json";
 
@@ -51,7 +52,7 @@ fn accelerator() -> Accelerator {
 /// A classifier has three classes, and its label is as `tests/python/reference.py` gives it.
 fn example(model: &Pretrained, source: Vec<u32>, target: Vec<u32>) -> Example {
     let label = Label::Class(source.len() as u32 % 3);
-    if model.is_classifier() { Example::labelled(source, target, label) } else { Example::new(source, target) }
+    if model.task() == Task::Classify { Example::labelled(source, target, label) } else { Example::new(source, target) }
 }
 
 /// The largest difference, as a share of the largest element.

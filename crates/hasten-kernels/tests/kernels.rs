@@ -251,8 +251,9 @@ fn a_soft_cap_is_the_hyperbolic_tangent_near_zero_and_far_from_it() {
     const CAP: f32 = 30.0;
     for logit in [-4000.0, -60.0, -7.6, -7.4, -0.01, 0.0, 1e-4, 3.0, 7.5, 20.0, 300.0] {
         let mut gradient = [0.0, logit];
-        let loss = cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 2]), None, Some(CAP), &[Some(0)], Some(1.0))[0];
-    let loss = f64::from(loss);
+        let loss =
+            cross_entropy(THREE, MatrixMut::of(&mut gradient, [1, 2]), None, Some(CAP), &[Some(0)], Some(1.0))[0];
+        let loss = f64::from(loss);
         let tanh = (f64::from(logit) / f64::from(CAP)).tanh();
         let weight = (f64::from(CAP) * tanh).exp();
         assert!((loss - weight.ln_1p()).abs() < 4e-6, "{logit}");

@@ -178,7 +178,9 @@ impl PackedBatch {
     /// The KV cache, if this is a decode step that fused sublayers suit.
     pub(crate) fn cache_for_fusing(&self, pass: &Pass) -> Result<Option<&KvCache>> {
         Ok(match &self.phase {
-            Phase::Decode(kv_cache) if pass.uses_adapters() && suits_fusing(pass, self.num_sequences())? => Some(kv_cache),
+            Phase::Decode(kv_cache) if pass.uses_adapters() && suits_fusing(pass, self.num_sequences())? => {
+                Some(kv_cache)
+            }
             _ => None,
         })
     }
@@ -281,7 +283,11 @@ impl PackedBatch {
                 AttentionMode::Decode { mask, slots, kv_cache: Rc::clone(kv_cache) }
             }
         };
-        Ok(Rc::new(AttentionMetadata { mode, shared: self.shared.clone(), encoder_seq_lens: self.encoder_seq_lens.clone() }))
+        Ok(Rc::new(AttentionMetadata {
+            mode,
+            shared: self.shared.clone(),
+            encoder_seq_lens: self.encoder_seq_lens.clone(),
+        }))
     }
 
     fn cache_slots(&self, kv_cache: &KvCache, kind: AttentionKind, first_row: usize) -> Result<CacheSlots> {

@@ -32,6 +32,7 @@ mod recurrence;
 mod saved;
 mod shared_prefixes;
 mod stored_weights;
+mod task;
 mod trainable_model;
 mod transformers;
 mod usage;
@@ -56,6 +57,7 @@ pub use model_size::ModelSize;
 pub use predictions::Predictions;
 pub use pretrained::{LoadOptions, Pretrained};
 pub use saved::is_model_file;
+pub use task::Task;
 pub use usage::{Labels, Usage};
 
 /// Turns a failure of the Hub, a tokenizer or a template into hasten's error, keeping whose fault it was.

@@ -36,14 +36,12 @@ impl LmHead {
         is_tied: bool,
         is_bias_stored: bool,
     ) -> Result<Option<Self>> {
-        if spec.is_classifier() {
-            return Ok(None);
-        }
+        let Some(name) = spec.lm_head_name() else { return Ok(None) };
         let weight = if is_tied {
             network.input_embeddings().weight().clone()
         } else {
             let init = Init::Uniform((spec.hidden_size as f64).sqrt().recip());
-            builder.parameter(spec.head_name(), &spec.head_shape(), init)?
+            builder.parameter(name, &spec.head_shape(), init)?
         };
         let final_logits_bias = if spec.has_final_logits_bias && is_bias_stored {
             Some(builder.buffer(FINAL_LOGITS_BIAS, &[1, spec.vocab_size], Init::Constant(0.0))?)

@@ -123,7 +123,7 @@ impl Pretrained {
     /// PEFT takes the config's word for a tie, and would give the head the embedding table's trained rows.
     fn check_rows_of_separate_head(&self) -> Result<()> {
         let continues_rows = self.adapter().is_some_and(|saved| !saved.trained_tokens.is_empty());
-        if self.spec.tie_word_embeddings && !self.is_classifier() && !continues_rows {
+        if self.spec.tied_head_name().is_some() && !continues_rows {
             refuse!(
                 remedy: Remedy::TrainTables,
                 "the adapter must train some tokens' rows, and PEFT would load those wrongly: {} has a head of its \
@@ -136,7 +136,7 @@ impl Pretrained {
 
     /// `None` unless the model is a classifier.
     fn labels_to_learn<'a>(&'a self, options: &'a LoadOptions) -> Result<Option<&'a Labels>> {
-        if !self.is_classifier() {
+        if self.spec.classifier_layers.is_empty() {
             return Ok(None);
         }
         let Some(labels) = options.labels.as_ref().or(self.labels()) else {

@@ -52,10 +52,10 @@ pub struct ModelSize {
 
 impl ModelSize {
     pub(crate) fn of(spec: &ModelSpec, config: &JsonConfig, lora: Option<&Lora>, options: &LoadOptions) -> Self {
-        let is_classifier = spec.is_classifier();
+        let predicts_tokens = spec.lm_head_name().is_some();
         let table = elements(spec.vocab_size, spec.hidden_size);
         let is_tied = spec.tie_word_embeddings && !lora.is_some_and(|lora| lora.unties(spec));
-        let table_parameters = if is_tied || is_classifier { table } else { table.saturating_mul(2) };
+        let table_parameters = if is_tied { table } else { table.saturating_mul(spec.tables().count() as u64) };
         let table_parameters = table_parameters.saturating_add(spec.other_table_parameters);
         let mut base_parameters = table_parameters;
         let mut largest_matrix = table.max(spec.other_table_parameters);
@@ -98,9 +98,9 @@ impl ModelSize {
             fused_block_activations: spec.fused_layer_activations as u64,
             hidden_size: spec.hidden_size as u64,
             largest_matrix,
-            vocab_size: if is_classifier { 0 } else { spec.vocab_size as u64 },
+            vocab_size: if predicts_tokens { spec.vocab_size as u64 } else { 0 },
             num_heads: spec.num_heads as u64,
-            kv_cache_per_token: if is_classifier { 0 } else { 2 * kv_dim as u64 },
+            kv_cache_per_token: if predicts_tokens { 2 * kv_dim as u64 } else { 0 },
             recurrent_state: spec.recurrent_state_size as u64,
             is_stored_in_16_bits: is_stored_in_16_bits(config, options),
             quantization: options.quantization,

@@ -19,7 +19,7 @@ use crate::saved::CONFIG_FILE;
 use crate::transformers::{TransformersArchitecture, converted_tokenizer};
 use crate::vocabulary::Vocabulary;
 use crate::weights::Weights;
-use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Usage, hub_error};
+use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Task, Usage, hub_error};
 
 /// How to load a model for training.
 #[derive(Clone, Debug, Default)]
@@ -89,7 +89,7 @@ impl Pretrained {
             Usage { labels: None, quantization: None, ..Usage::read(&base)? }
         };
         let config_labels = Labels::of_config(&config)?;
-        usage.labels = if spec.is_classifier() { usage.labels.or(config_labels) } else { None };
+        usage.labels = if spec.classifier_layers.is_empty() { None } else { usage.labels.or(config_labels) };
         let mut model = Self {
             base,
             adapter,
@@ -121,7 +121,7 @@ impl Pretrained {
     /// All that the model has which decides the tokens of a text, as a text that changes whenever they could.
     pub fn tokenization_identity(&self) -> String {
         let templates = self.chat_template().map(ChatTemplate::sources);
-        let kind = (self.is_encoder_decoder(), self.is_classifier());
+        let kind = self.task();
         format!(
             "{:?}",
             (self.tokenizer.fingerprint(), templates, &self.config.map, kind, self.end_token(), self.vocab_size())
@@ -130,7 +130,7 @@ impl Pretrained {
 
     /// The chat template of a causal model that has one.
     pub fn chat_template(&self) -> Option<&ChatTemplate> {
-        if self.is_encoder_decoder() || self.is_classifier() { None } else { self.tokenizer.chat_template() }
+        if self.task() == Task::Causal { self.tokenizer.chat_template() } else { None }
     }
 
     /// Replaces the chat template, also in what is saved. Messages say that the template came from `origin`.
@@ -158,9 +158,9 @@ impl Pretrained {
             || self.spec.transformers.as_ref().is_some_and(TransformersArchitecture::reads_images)
     }
 
-    /// Whether the model gives a label to a text, and predicts no tokens.
-    pub fn is_classifier(&self) -> bool {
-        self.spec.is_classifier()
+    /// What kind of model it is.
+    pub fn task(&self) -> Task {
+        self.spec.task()
     }
 
     /// What the head's outputs stand for, if the model was saved as a classifier.

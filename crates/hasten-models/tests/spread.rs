@@ -14,7 +14,7 @@ fn outputs(accelerator: &Accelerator, pretrained: &Pretrained, model: &Model) ->
     let texts = [[vec![5, 6, 7, 8, 9], vec![10, 11]], [vec![12], vec![13, 14, 15]]];
     let prompts = texts.clone().map(|[source, _]| source);
     let examples = texts.map(|[source, target]| {
-        if pretrained.is_classifier() {
+        if pretrained.task() == hasten_models::Task::Classify {
             Example::labelled(source, target, Label::Class(1))
         } else {
             Example::new(source, target)
@@ -22,7 +22,7 @@ fn outputs(accelerator: &Accelerator, pretrained: &Pretrained, model: &Model) ->
     });
     let outcome = accelerator.evaluate(|pass| {
         let numbers = [model.logits(pass, &examples)?.to_vec()?, model.loss(pass, &examples)?.sum.to_vec()?].concat();
-        if pretrained.is_classifier() {
+        if pretrained.task() == hasten_models::Task::Classify {
             return Ok((numbers, Vec::new()));
         }
         let mut search = pretrained.generation()?;

@@ -5,16 +5,18 @@ use std::path::PathBuf;
 use clap::Args;
 use hasten::{Result, refuse};
 use hasten_data::counted;
+use hasten_models::Task;
 use serde_json::{Value, json};
 
-use crate::data::{Counts, DataFile, Expected, FileFlag};
+use crate::data::{Counts, DataFile, Expected, FileFlag, RecordKind};
 use crate::finetune::announce;
-use crate::finetune::flags::{Task, whole};
+use crate::finetune::flags::{check_task, task_parser, whole};
 use crate::finetune::held_out::check_finite;
 use crate::finetune::output::output_filter;
 use crate::finetune::processes::{job_size, launch_flags};
 use crate::model_flags::{LoadedModel, ModelFlags, add_placement, suggest_offload};
-use crate::scoring::{Scorer, Scores, choose_batches};
+use crate::objectives::{Context, supervised};
+use crate::scoring::{MOST_TOKENS_AT_ONCE, Scorer, Scores, choose_batches};
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -25,7 +27,7 @@ pub struct Evaluate {
     #[command(flatten)]
     flags: ModelFlags,
     /// [default: the model's]
-    #[arg(long, help_heading = "Data")]
+    #[arg(long, value_parser = task_parser(), help_heading = "Data")]
     task: Option<Task>,
     /// Processes to share the examples among, one for each card [default: 1]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Device")]
@@ -45,11 +47,12 @@ impl Evaluate {
         let mut file_options = flags.data.file_options_for(&pretrained);
         file_options.is_output = Some(output_filter(None));
         let file = DataFile::open(&self.data, FileFlag::Data, &file_options)?;
-        Task::of(&pretrained, self.task)?;
-        let reading = flags.data.reading(&pretrained)?;
+        check_task(&pretrained, self.task)?;
+        let (records, objective) = supervised(pretrained.task());
+        let reading = flags.data.reading(&pretrained, records)?;
         let labels = match pretrained.labels() {
             Some(labels) => Expected::Exactly(labels),
-            None if pretrained.is_classifier() => {
+            None if records == RecordKind::Labelled => {
                 refuse!("this model has not been trained to give labels. Fine-tune it on labelled texts first.")
             }
             None => Expected::Any { own: None, as_values: None },
@@ -69,15 +72,16 @@ impl Evaluate {
         let batches = choose_batches(&data, scored_generation, &model_size, accelerator, spare);
         let LoadedModel { model, placement } = flags.load(&pretrained, accelerator, batches.workload)?;
 
-        let evaluator = Scorer {
+        let context = Context {
             accelerator,
+            pretrained: &pretrained,
+            load_options: &flags.load_options(&pretrained),
             model: &model,
-            tokenizer: pretrained.tokenizer(),
-            data: &data,
-            is_encoder_decoder,
-            generation,
             batch_size: batches.batch_size,
+            token_budget: MOST_TOKENS_AT_ONCE,
+            spare_memory: spare,
         };
+        let evaluator = Scorer { context, objective, data: &data, generation, batch_size: batches.batch_size };
         let scores = evaluator.score().map_err(suggest_offload)?;
         check_finite(&scores)?;
 
@@ -98,8 +102,8 @@ impl Evaluate {
 
 fn as_json(scores: &Scores, counts: &Counts) -> Value {
     let mut result = json!({ "examples": scores.examples, "skipped": counts.skipped, "truncated": counts.truncated });
-    for &(name, value) in &scores.values {
-        result[name] = value.into();
+    for (name, value) in &scores.values {
+        result[name] = json!(value);
     }
     if let Some(tokenizer) = scores.bleu_tokenizer {
         result["bleu_tokenizer"] = tokenizer.to_string().into();

@@ -12,11 +12,11 @@ use hasten_models::{Example, Generation, GenerationEvent, Model, Pretrained, Tok
 use serde_json::{Value, json};
 
 use crate::data::prompts::Prompts;
-use crate::data::{DataFile, FileFlag};
+use crate::data::{DataFile, FileFlag, RecordKind};
 use crate::finetune::flags::{not_negative, whole};
 use crate::model_flags::{LoadedModel, ModelFlags, add_placement, suggest_offload};
+use crate::objectives::{label_name, predictions, supervised};
 use crate::placing::Workload;
-use crate::scoring::{label_name, predictions};
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -119,8 +119,9 @@ impl Generate {
             refuse!("generate runs in one process. Start it without a launcher.");
         }
         let (accelerator, pretrained) = flags.open()?;
-        let prompts = self.open_prompts(&pretrained)?;
-        let reading = flags.data.reading(&pretrained)?;
+        let (records, _) = supervised(pretrained.task());
+        let prompts = self.open_prompts(&pretrained, records)?;
+        let reading = flags.data.reading(&pretrained, records)?;
         let mut generation = flags.search.generation(&pretrained, &reading)?;
         if let Some(generation) = &mut generation {
             self.set_sampling(generation)?;
@@ -203,13 +204,12 @@ impl Generate {
         Ok(None)
     }
 
-    fn open_prompts(&self, model: &Pretrained) -> Result<Prompts<'_>> {
+    fn open_prompts(&self, model: &Pretrained, records: RecordKind) -> Result<Prompts<'_>> {
         if let Some(path) = &self.input {
             let file = DataFile::open(path, FileFlag::Input, &self.flags.data.file_options_for(model))?;
             return Ok(Prompts::File(file.into()));
         }
-        let most_prompts = if model.is_classifier() { 2 } else { 1 };
-        if self.prompt.len() > most_prompts {
+        if self.prompt.len() > records.most_sources() {
             refuse!(
                 "--prompt was given {} times. For several prompts, put them in a file and pass --input.",
                 self.prompt.len()

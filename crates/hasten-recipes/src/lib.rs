@@ -17,6 +17,7 @@ mod estimate_memory;
 #[doc(hidden)]
 mod evaluate;
 mod finetune;
+mod frozen_model;
 #[doc(hidden)]
 mod generate;
 mod implementation_flags;
@@ -24,6 +25,7 @@ mod machine;
 #[doc(hidden)]
 mod merge;
 mod model_flags;
+mod objectives;
 mod placing;
 mod remedies;
 mod rewards;

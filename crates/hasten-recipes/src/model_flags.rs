@@ -51,12 +51,12 @@ pub(crate) struct ModelFlags {
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct SearchFlags {
-    /// The most tokens to generate for a text [default: 128; for scores, twice the longest answer if that is more]
+    /// The most tokens to generate for a text [default: 128; for scores, twice the longest answer if that is more; for GRPO 256]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Generating")]
-    max_new_tokens: Option<usize>,
+    pub(crate) max_new_tokens: Option<usize>,
     /// The fewest [default: the model's]
     #[arg(long, value_name = "N", value_parser = whole::<0>, help_heading = "Generating")]
-    min_new_tokens: Option<usize>,
+    pub(crate) min_new_tokens: Option<usize>,
     /// Search with this many beams [default: the model's]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Generating")]
     pub(crate) num_beams: Option<usize>,
@@ -69,7 +69,7 @@ impl SearchFlags {
     }
 
     fn with_limit(&self, model: &Pretrained, reading: &Reading, max_new_tokens: usize) -> Result<Option<Generation>> {
-        if model.is_classifier() {
+        if !reading.records.is_answered_in_text() {
             return Ok(None);
         }
         let mut options = model.generation()?;

@@ -1,41 +1,43 @@
-//! A model's scores on held-out data. Each example counts once, on any number of processes.
+//! Going through held-out data for an objective's scores. Each item counts once, on any number of processes.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
-use hasten::{Accelerator, Dataset, Pass, Result, bug};
-use hasten_data::counted;
-use hasten_models::{Example, Generation, Label, Labels, Model, ModelSize, Tokenizer, hub_error, label_loss};
-use hasten_report::scores::{BleuTokenizer, accuracy, bleu, chrf, macro_f1, pearson};
-use serde::{Deserialize, Serialize};
+use hasten::{Accelerator, Dataset, Means, Pass, Result, bug};
+use hasten_models::{Example, Generation, ModelSize, hub_error};
+use hasten_report::scores::BleuTokenizer;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::data::Data;
-use crate::finetune::announce::say;
+use crate::data::{Data, Item};
+use crate::objectives::{Context, Objective, Phase, Prepared};
 use crate::placing::Workload;
 
 const SAMPLES: usize = 5;
 const SAMPLE_TOKENS: usize = 48;
 const MOST_EXAMPLES_AT_ONCE: usize = 32;
-const MOST_TOKENS_AT_ONCE: usize = 4096;
+pub(crate) const MOST_TOKENS_AT_ONCE: usize = 4096;
 
 pub(crate) struct Scorer<'a> {
-    pub(crate) accelerator: &'a Accelerator,
-    pub(crate) model: &'a Model,
-    pub(crate) tokenizer: &'a Tokenizer,
+    pub(crate) context: Context<'a>,
+    pub(crate) objective: &'a dyn Objective,
     pub(crate) data: &'a Data,
-    pub(crate) is_encoder_decoder: bool,
-    /// `None` for a classifier.
+    /// How to generate the outputs that are scored or shown. `None` for a classifier.
     pub(crate) generation: Option<Generation>,
     /// As [`choose_batches`] gives it.
     pub(crate) batch_size: usize,
 }
 
+/// Says between two batches whether a scoring is to stop, which it must on every process alike.
+pub(crate) type MustStop<'a> = &'a mut dyn FnMut() -> Result<bool>;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Scores {
     pub(crate) examples: usize,
-    /// The loss, and then the task's own scores.
-    pub(crate) values: Vec<(&'static str, f64)>,
+    /// The main one first.
+    pub(crate) values: Vec<(String, f64)>,
     pub(crate) bleu_tokenizer: Option<BleuTokenizer>,
-    /// The outputs for the first examples, or none for a causal model.
+    /// The outputs for the first items, if the scoring made any.
     outputs: Vec<String>,
 }
 
@@ -43,34 +45,6 @@ pub(crate) struct Sample {
     pub(crate) input: String,
     pub(crate) expected: String,
     pub(crate) output: String,
-}
-
-/// What a model made of a batch.
-#[derive(Default, Deserialize, Serialize)]
-struct BatchResult {
-    loss_sum: f64,
-    /// The terms of that sum.
-    count: usize,
-    texts: Vec<String>,
-    /// How many of the texts ran to `max_new_tokens`.
-    cut_short: usize,
-    /// A classifier's predictions. A class is its position.
-    predictions: Vec<f64>,
-    /// What the predictions should have been.
-    labels: Vec<f64>,
-}
-
-/// The class with the highest logit, or the one output.
-pub(crate) fn predictions(logits: &hasten::Tensor) -> Result<Vec<f64>> {
-    let [_, outputs] = logits.dims()?;
-    if outputs == 1 { logits.to_vec() } else { logits.argmax(1)?.to_vec() }
-}
-
-pub(crate) fn label_name(labels: Option<&Labels>, prediction: f64) -> String {
-    match labels {
-        Some(Labels::Classes(names)) => names.get(prediction as usize).cloned().unwrap_or_default(),
-        _ => format!("{prediction:.4}"),
-    }
 }
 
 pub(crate) struct Batches {
@@ -105,141 +79,111 @@ pub(crate) fn choose_batches(
 
 impl Scorer<'_> {
     pub(crate) fn score(&self) -> Result<Scores> {
-        let Some(scores) = self.score_unless(|| Ok(false))? else { bug!("a scoring that nothing stops was stopped") };
+        let Some(scores) = self.objective.score(self, &mut || Ok(false))? else {
+            bug!("a scoring that nothing stops was stopped");
+        };
         Ok(scores)
     }
 
-    /// Gives `None` if `must_stop` says so between two batches, which it must on every process alike.
-    pub(crate) fn score_unless(&self, mut must_stop: impl FnMut() -> Result<bool>) -> Result<Option<Scores>> {
-        let group = self.accelerator.group();
-        let batch_size = group.gather_values(&self.batch_size)?.into_iter().fold(self.batch_size, usize::min);
-        let replicas = group.size() / self.accelerator.settings().tensor_parallel;
-        let positions: Vec<usize> = (0..self.data.examples.count()).collect();
+    pub(crate) fn replicas(&self) -> usize {
+        let accelerator = self.context.accelerator;
+        accelerator.group().size() / accelerator.settings().tensor_parallel
+    }
 
-        let mut results = Vec::new();
-        for global_batch in positions.chunks(batch_size * replicas) {
+    /// Gives every process each batch of `size` items, and says whether it has come to the end.
+    pub(crate) fn for_each_batch(
+        &self,
+        size: usize,
+        must_stop: MustStop,
+        mut body: impl FnMut(Vec<Item>) -> Result<()>,
+    ) -> Result<bool> {
+        let count = self.data.items.count();
+        for start in (0..count).step_by(size) {
             if must_stop()? {
-                return Ok(None);
+                return Ok(false);
             }
-            let of_all_ranks = self.accelerator.evaluate_all(global_batch, batch_size, |pass, positions| {
-                Ok(vec![self.score_batch(pass, positions)?])
+            let indices = start..count.min(start.saturating_add(size));
+            body(indices.map(|index| self.data.items.example(index)).collect::<Result<_>>()?)?;
+        }
+        Ok(true)
+    }
+
+    /// What `body` makes of each batch, which one of the processes runs. `None` if the scoring was stopped.
+    pub(crate) fn map_batches<T: Serialize + DeserializeOwned>(
+        &self,
+        must_stop: MustStop,
+        mut body: impl FnMut(&Pass, &[Item]) -> Result<T>,
+    ) -> Result<Option<Vec<T>>> {
+        let accelerator = self.context.accelerator;
+        let batch_size =
+            accelerator.group().gather_values(&self.batch_size)?.into_iter().fold(self.batch_size, usize::min);
+        let mut results = Vec::new();
+        let is_whole = self.for_each_batch(batch_size * self.replicas(), must_stop, |items| {
+            results.extend(accelerator.evaluate_all(&items, batch_size, |pass, items| Ok(vec![body(pass, items)?]))?);
+            Ok(())
+        })?;
+        Ok(is_whole.then_some(results))
+    }
+
+    /// The objective's own loss and metrics, on batches of the size that it trains on.
+    pub(crate) fn loss_and_metrics(&self, must_stop: MustStop) -> Result<Option<Scores>> {
+        let context = &self.context;
+        let mut means = Means::default();
+        let is_whole = self.for_each_batch(context.batch_size, must_stop, |batch| {
+            let Prepared { items, metrics, .. } = self.objective.prepare(context, Phase::HeldOut, batch)?;
+            means.merge(&metrics);
+            let parts = context.evaluate(&items, |pass, items| {
+                let loss = self.objective.loss(context, pass, items)?;
+                let mut part = Means::default();
+                part.add("loss", loss.sum.item()?, loss.count);
+                for metric in &loss.metrics {
+                    part.add(metric.name, metric.sum.item()?, metric.count);
+                }
+                Ok(vec![part])
             })?;
-            results.extend(of_all_ranks);
-        }
-
-        let cut_short: usize = results.iter().map(|result| result.cut_short).sum();
-        if cut_short > 0 {
-            say(format_args!(
-                "Warning: {cut_short} of {} ran to --max-new-tokens, which may lower their scores",
-                counted(positions.len(), "output")
-            ));
-        }
-        Ok(Some(self.add_up(results)))
-    }
-
-    fn add_up(&self, results: Vec<BatchResult>) -> Scores {
-        let loss_sum: f64 = results.iter().map(|result| result.loss_sum).sum();
-        let count: usize = results.iter().map(|result| result.count).sum();
-        let loss = loss_sum / count as f64;
-        let mut predicted = Vec::new();
-        let mut expected = Vec::new();
-        let mut outputs = Vec::new();
-        for result in results {
-            predicted.extend(result.predictions);
-            expected.extend(result.labels);
-            outputs.extend(result.texts);
-        }
-
-        let mut values = vec![("loss", loss)];
-        let mut bleu_tokenizer = None;
-        match self.data.labels() {
-            Some(Labels::Classes(_)) => {
-                let predicted: Vec<_> = predicted.iter().map(|class| *class as usize).collect();
-                let expected: Vec<_> = expected.iter().map(|class| *class as usize).collect();
-                values.push(("accuracy", accuracy(&predicted, &expected)));
-                values.push(("f1", macro_f1(&predicted, &expected)));
+            for part in &parts {
+                means.merge(part);
             }
-            Some(_) => values.push(("pearson", pearson(&predicted, &expected))),
-            None if self.is_encoder_decoder => {
-                let references: Vec<_> = self.data.survey.texts.iter().map(|(_, answer)| answer.clone()).collect();
-                bleu_tokenizer = Some(BleuTokenizer::for_references(&references));
-                values.push(("bleu", bleu(&outputs, &references)));
-                values.push(("chrf", chrf(&outputs, &references)));
-            }
-            None => values.push(("perplexity", loss.exp())),
-        }
-
-        outputs.extend(predicted.iter().take(SAMPLES).map(|prediction| label_name(self.data.labels(), *prediction)));
-        outputs.truncate(SAMPLES);
-        Scores { examples: self.data.examples.count(), values, bleu_tokenizer, outputs }
+            Ok(())
+        })?;
+        let mut values = means.values();
+        self.objective.derive_metrics(&mut values);
+        Ok(is_whole.then(|| self.scores_with_first("loss", values)))
     }
 
-    fn score_batch(&self, pass: &Pass, positions: &[usize]) -> Result<BatchResult> {
-        let batch =
-            positions.iter().map(|position| self.data.examples.example(*position)).collect::<Result<Vec<_>>>()?;
-        let Some(generation) = &self.generation else { return self.classify_batch(pass, &batch) };
-        let loss = self.model.loss(pass, &batch)?;
-        // A causal model is scored by its loss alone.
-        let outputs = if self.is_encoder_decoder {
-            let prompts: Vec<_> = batch.iter().map(|example| example.source.clone()).collect();
-            self.generate(pass, &prompts, generation)?
-        } else {
-            Vec::new()
-        };
-        Ok(BatchResult {
-            loss_sum: loss.sum.item()?,
-            count: loss.count,
-            texts: outputs.iter().map(|tokens| self.text(tokens)).collect::<Result<_>>()?,
-            cut_short: outputs.iter().filter(|tokens| tokens.len() == generation.max_new_tokens).count(),
-            ..BatchResult::default()
-        })
+    pub(crate) fn scores<S: Into<String>>(&self, values: impl IntoIterator<Item = (S, f64)>) -> Scores {
+        let values = values.into_iter().map(|(name, value)| (name.into(), value)).collect();
+        Scores { examples: self.data.items.count(), values, bleu_tokenizer: None, outputs: Vec::new() }
     }
 
-    fn classify_batch(&self, pass: &Pass, batch: &[Example]) -> Result<BatchResult> {
-        let logits = self.model.logits(pass, batch)?;
-        let labels = batch.iter().map(|example| match example.label {
-            Some(Label::Class(class)) => class.into(),
-            Some(Label::Value(value)) => value.into(),
-            _ => f64::NAN,
-        });
-        Ok(BatchResult {
-            predictions: predictions(&logits)?,
-            labels: labels.collect(),
-            loss_sum: label_loss(&logits, batch)?.item()?,
-            count: batch.len(),
-            ..BatchResult::default()
-        })
+    pub(crate) fn scores_with_first(&self, main: &str, mut values: BTreeMap<String, f64>) -> Scores {
+        let first = values.remove_entry(main);
+        self.scores(first.into_iter().chain(values))
     }
 
-    fn generate(&self, pass: &Pass, prompts: &[Vec<u32>], generation: &Generation) -> Result<Vec<Vec<u32>>> {
-        if prompts.is_empty() { Ok(Vec::new()) } else { self.model.generate(pass, prompts, generation, |_, _| Ok(())) }
+    pub(crate) fn text(&self, tokens: &[u32]) -> Result<String> {
+        Ok(self.context.pretrained.tokenizer().decode(tokens, true).map_err(hub_error)?.trim().to_owned())
     }
 
-    fn text(&self, tokens: &[u32]) -> Result<String> {
-        Ok(self.tokenizer.decode(tokens, true).map_err(hub_error)?.trim().to_owned())
-    }
-
-    /// The first examples, with the outputs behind `scores`. A causal model's are generated now, by every process alike.
-    pub(crate) fn samples(&self, scores: &Scores) -> Result<Vec<Sample>> {
-        if !self.is_encoder_decoder
-            && let Some(generation) = &self.generation
-        {
-            return self.generate_samples(generation.clone());
-        }
+    /// The first items, with the outputs behind `scores`.
+    pub(crate) fn samples_of(&self, scores: &Scores) -> Vec<Sample> {
         let mut samples = Vec::new();
         for ((input, expected), output) in self.data.survey.texts.iter().zip(&scores.outputs) {
             samples.push(Sample { input: input.clone(), expected: expected.clone(), output: output.clone() });
         }
-        Ok(samples)
+        samples
     }
 
-    fn generate_samples(&self, mut generation: Generation) -> Result<Vec<Sample>> {
+    /// The first items, with outputs that every process generates now.
+    pub(crate) fn generate_samples(&self) -> Result<Vec<Sample>> {
+        let Some(mut generation) = self.generation.clone() else { return Ok(Vec::new()) };
         generation.max_new_tokens = SAMPLE_TOKENS;
         generation.min_new_tokens = None;
         generation.num_beams = 1;
         let mut samples = Vec::new();
         for (position, (input, _)) in self.data.survey.texts.iter().enumerate().take(SAMPLES) {
-            let Example { mut source, mut target, untrained, .. } = self.data.examples.example(position)?;
+            let Example { mut source, mut target, untrained, .. } =
+                self.data.items.example(position)?.sequences.remove(0);
             if self.data.is_text {
                 // A plain text has no prompt, so its beginning serves.
                 let prompt_length = (target.len() / 2).min(SAMPLE_TOKENS);
@@ -250,10 +194,18 @@ impl Scorer<'_> {
             }
             let input = if input.is_empty() { self.text(&source)? } else { input.clone() };
             let expected = self.text(&target)?;
-            let outputs = self.accelerator.evaluate(|pass| self.generate(pass, &[source], &generation))?;
+            let generate = |pass: &Pass| self.context.model.generate(pass, &[source], &generation, |_, _| Ok(()));
+            let outputs = self.context.accelerator.evaluate(generate)?;
             samples.push(Sample { input, expected, output: self.text(&outputs.concat())? });
         }
         Ok(samples)
+    }
+}
+
+impl Scores {
+    /// Keeps the first of the items' outputs.
+    pub(crate) fn with_outputs(self, outputs: impl IntoIterator<Item = String>) -> Self {
+        Self { outputs: outputs.into_iter().take(SAMPLES).collect(), ..self }
     }
 }
 
@@ -270,6 +222,6 @@ impl fmt::Display for Scores {
 }
 
 pub(crate) fn format_score(name: &str, value: f64) -> String {
-    let decimals = if ["bleu", "chrf", "perplexity"].contains(&name) { 2 } else { 4 };
+    let decimals = if ["bleu", "chrf", "perplexity", "completion_length"].contains(&name) { 2 } else { 4 };
     format!("{value:.decimals$}")
 }

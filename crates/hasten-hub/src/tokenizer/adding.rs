@@ -17,6 +17,11 @@ impl Tokenizer {
         self.inner.get_vocab_size(false).max(highest_added.map_or(0, |id| *id as usize + 1))
     }
 
+    /// The token that has this id, as the vocabulary spells it.
+    pub fn token(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
     /// Makes each text one token wherever it appears, and gives their ids. A text that is a token already keeps its id.
     ///
     /// As with transformers' `add_tokens`, they are not special, so decoding keeps them.

@@ -6,6 +6,7 @@ use hasten::ops::AttentionShape;
 use hasten::{Builder, Remedy, Result, refuse};
 
 use super::Architecture;
+use crate::Task;
 use crate::checkpoint_layout::CheckpointLayout;
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::LM_HEAD_WEIGHT;
@@ -100,8 +101,24 @@ impl ModelSpec {
         Ok(spec)
     }
 
-    pub(crate) fn is_classifier(&self) -> bool {
-        !self.classifier_layers.is_empty()
+    pub(crate) fn task(&self) -> Task {
+        if !self.classifier_layers.is_empty() {
+            Task::Classify
+        } else if self.is_encoder_decoder {
+            Task::Seq2seq
+        } else {
+            Task::Causal
+        }
+    }
+
+    /// [`Self::head_name`], if the model has a head that predicts tokens.
+    pub(crate) fn lm_head_name(&self) -> Option<&'static str> {
+        self.classifier_layers.is_empty().then(|| self.head_name())
+    }
+
+    /// The same, if the config ties that head to the embedding table.
+    pub(crate) fn tied_head_name(&self) -> Option<&'static str> {
+        self.lm_head_name().filter(|_| self.tie_word_embeddings)
     }
 
     /// The name of the embedding table's weight.
@@ -121,8 +138,7 @@ impl ModelSpec {
 
     /// The names of the embedding table and of any head, which have a row for each token.
     pub(crate) fn tables(&self) -> impl Iterator<Item = &'static str> {
-        let head = if self.is_classifier() { None } else { Some(self.head_name()) };
-        [self.embedding_name()].into_iter().chain(head)
+        [self.embedding_name()].into_iter().chain(self.lm_head_name())
     }
 
     /// Each other name of the embedding table, paired with its own.

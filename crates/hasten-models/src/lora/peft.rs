@@ -177,7 +177,7 @@ pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: b
         config["ensure_weight_tying"] = true.into();
     }
     let mut modules_to_save = lora.modules_for_peft(spec);
-    if spec.is_classifier() {
+    if !spec.classifier_layers.is_empty() {
         // PEFT wraps whole modules, and must not take the head's `dense` for one of the blocks'.
         let module =
             |layer: &&str| layer.trim_start_matches(spec.base_model_prefix).split('.').next().map(str::to_owned);

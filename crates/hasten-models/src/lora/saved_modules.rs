@@ -23,9 +23,7 @@ fn parameter_names(spec: &ModelSpec) -> impl Iterator<Item = &str> {
     let mut names: Vec<&str> = spec.parameter_shapes.keys().map(String::as_str).collect();
     names.retain(|name| !spec.classifier_layers.iter().any(|layer| name.starts_with(layer)));
     names.extend(&spec.embedding_names[1..]);
-    if !spec.is_classifier() {
-        names.push(spec.head_name());
-    }
+    names.extend(spec.lm_head_name());
     names.into_iter()
 }
 
@@ -91,8 +89,8 @@ impl Lora {
     /// Naming one use of a shared table stands for all of them, since hasten has one parameter for it.
     pub(super) fn add_tied_modules(&mut self, spec: &ModelSpec) {
         let mut tied = spec.embedding_names.to_vec();
-        if self.ensure_weight_tying && spec.tie_word_embeddings && !spec.is_classifier() {
-            tied.push(spec.head_name());
+        if self.ensure_weight_tying {
+            tied.extend(spec.tied_head_name());
         }
         if tied.iter().any(|table| self.saves(table)) {
             for table in tied {

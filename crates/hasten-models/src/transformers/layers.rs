@@ -104,7 +104,9 @@ impl Layers {
     ) -> Result<Object> {
         let output = match (request, arguments) {
             ("project", [index, input]) => self.project(pass, examples, index.index()?, &input.tensor()?)?,
-            ("experts", [index, module, inputs]) => self.run_experts(pass, index.index()?, module, &inputs.tensors()?)?,
+            ("experts", [index, module, inputs]) => {
+                self.run_experts(pass, index.index()?, module, &inputs.tensors()?)?
+            }
             ("dropout", [input, rate]) => dropout(pass, examples, &input.tensor()?, rate.parse()?)?,
             ("parameter", [name]) => self.parameter(&name.text()?)?.tensor(),
             ("weight", [name]) => self.weight_as_floats(&name.text()?)?,

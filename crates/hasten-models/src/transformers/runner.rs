@@ -16,7 +16,7 @@ use super::rectangle::Rectangle;
 use super::{Decoding, Layers, python_module};
 use crate::batch::PackedBatch;
 use crate::trainable_model::{Prediction, TrainableModel};
-use crate::{Labels, Model};
+use crate::{Labels, Model, Task};
 
 pub(crate) struct Runner {
     /// `Runner`, of `runner.py`.
@@ -41,14 +41,18 @@ struct Trial {
 }
 
 impl Trial {
-    fn warn(&self, class_name: &str, is_classifier: bool) {
+    fn runs_examples_alone(&self, task: Task) -> bool {
+        self.sees_padding && task == Task::Classify
+    }
+
+    fn warn(&self, class_name: &str, task: Task) {
         if self.sees_later_tokens {
             note(format_args!(
                 "Warning: each token of {class_name} sees the later ones, so it can copy what it should predict. Check \
                  the config for an option such as is_decoder."
             ));
         }
-        if self.sees_padding && is_classifier {
+        if self.runs_examples_alone(task) {
             note(format_args!(
                 "Notice: padding would change the outputs of {class_name}, so each example runs by itself"
             ));
@@ -120,9 +124,9 @@ impl Runner {
             trial => trial?.parse()?,
         };
         if accelerator.group().is_main() {
-            runner.trial.warn(class_name, model.spec.is_classifier());
+            runner.trial.warn(class_name, model.spec.task());
         }
-        if runner.trial.sees_padding && model.spec.is_classifier() {
+        if runner.trial.runs_examples_alone(model.spec.task()) {
             check_blocks_may_run_for_each_example(accelerator, class_name)?;
         }
         if model.trainable_tokens.is_some() && !runner.trial.has_plain_head {

@@ -150,6 +150,25 @@ impl Conversation {
         Ok(messages)
     }
 
+    /// Leaves untrained the messages with which both conversations begin, which are their prompt.
+    pub(super) fn untrain_shared_start(&mut self, other: &mut Self) {
+        for (own, others) in self.messages.iter_mut().zip(&mut other.messages) {
+            if !is_same(own, others) || own.calls != others.calls || own.reasoning != others.reasoning {
+                break;
+            }
+            own.is_trained = false;
+            others.is_trained = false;
+        }
+    }
+
+    /// Leaves untrained all that comes before the user's last turn.
+    pub(super) fn train_last_answer_only(&mut self) {
+        let last_question = self.messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
+        for message in &mut self.messages[..last_question] {
+            message.is_trained = false;
+        }
+    }
+
     pub(super) fn uses_tools(&self) -> bool {
         self.tools.is_some() || self.messages.iter().any(is_for_tools)
     }
@@ -160,13 +179,16 @@ impl Conversation {
     }
 }
 
+fn is_same(first: &Message, second: &Message) -> bool {
+    first.role == second.role && first.parts == second.parts
+}
+
 fn is_for_tools(message: &Message) -> bool {
     message.role == Role::Tool || !message.calls.is_empty()
 }
 
 /// A prompt's messages, untrained, and then a target's. Preference data often has the whole conversation as its target.
 fn joined(mut prompt: Vec<Message>, mut target: Vec<Message>) -> Vec<Message> {
-    let is_same = |first: &Message, second: &Message| first.role == second.role && first.parts == second.parts;
     let opens_with_question =
         target.iter().find(|message| !message.role.is_system()).is_some_and(|first| first.role == Role::User);
     let question = prompt.last().and_then(|last| target.iter().position(|message| is_same(message, last)));

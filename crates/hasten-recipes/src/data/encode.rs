@@ -11,6 +11,7 @@ use super::Reading;
 use super::chat::{Chat, Passage};
 use super::conversation::Conversation;
 use super::losses::Losses;
+use super::prompt_source::PromptRecord;
 use super::remarks::{Remark, Remarks};
 use super::shape::Content;
 use crate::describe_with_flags;
@@ -20,6 +21,8 @@ use crate::describe_with_flags;
 pub(super) struct Encoded {
     /// Empty if the record has nothing to train on.
     pub(super) examples: Vec<Example>,
+    /// The [note](super::Item::note) of each example, or none.
+    pub(super) notes: Vec<String>,
     /// What the model is given and what it should answer, as the file has them. A causal model's may be empty.
     pub(super) texts: (String, String),
     /// The tokens with which the record's answers end.
@@ -64,7 +67,7 @@ pub(super) fn is_sentinel(token: &str) -> bool {
 impl<'a> Encoder<'a> {
     pub(super) fn new(model: &'a Pretrained, reading: &'a Reading) -> hasten::Result<Self> {
         // A classifier writes no text, so it needs no end token.
-        let unused_end_token = if model.is_classifier() { Some(u32::MAX) } else { None };
+        let unused_end_token = if reading.records.is_answered_in_text() { None } else { Some(u32::MAX) };
         let Some(end_token) = model.end_token().or(unused_end_token) else {
             refuse!(
                 "the model has no end token, so it could not learn to stop. Set eos_token in its tokenizer_config.json."
@@ -82,7 +85,7 @@ impl<'a> Encoder<'a> {
             has_template: template.is_some(),
             pairs_are_chat: template.is_some() || reading.usage.plain_chat,
             quoter: Quoter::new(special.iter().map(|token| token.text.as_str())).map_err(hub_error)?,
-            losses: Losses::of(model, end_token)?,
+            losses: Losses::of(model, reading.records, end_token)?,
             prefix: unquoted(reading.usage.prefix.as_deref().unwrap_or_default()).into_owned(),
             is_encoder_decoder: model.is_encoder_decoder(),
             vocabulary: model.vocab_size(),
@@ -119,8 +122,12 @@ impl<'a> Encoder<'a> {
             Content::Labelled(texts, _) if texts.iter().all(|text| is_blank(text)) => {}
             Content::Labelled(texts, label) => {
                 self.labelled(&texts, &mut encoded)?;
+                encoded.notes.push(label.clone());
                 encoded.texts = (texts.join("\n"), label);
             }
+            Content::Preference(sides) => return self.preference(*sides),
+            Content::Rated(answer, is_good) => return self.rated(*answer, is_good),
+            Content::Prompt(prompt, record) => return self.rollout_prompt(*prompt, &record),
         }
         encoded.examples.retain(|example| !example.source.is_empty() && example.trained() > 0);
         self.check_vocabulary(encoded)
@@ -135,6 +142,7 @@ impl<'a> Encoder<'a> {
                 self.labelled(&texts, &mut encoded)?;
                 return Ok(encoded);
             }
+            Content::Preference(_) | Content::Rated(..) | Content::Prompt(..) => return self.encode(content),
             Content::Chat(conversation) => self.rendered_prompt(&self.chat()?.prompt(conversation, remarks)?)?,
             Content::Text(text) | Content::Pair(text, _) if is_raw => {
                 self.source(&(self.prefix.clone() + &unquoted(&text)), usize::MAX)?
@@ -150,6 +158,43 @@ impl<'a> Encoder<'a> {
         encoded.was_truncated = self.is_encoder_decoder && self.truncate(&mut example);
         encoded.examples.push(example);
         self.check_vocabulary(encoded)
+    }
+
+    /// A prompt to sample answers to. One that is too long is left out, since a cut one would ask something else.
+    fn rollout_prompt(&self, prompt: Content, record: &PromptRecord) -> Result<Encoded, String> {
+        if matches!(&prompt, Content::Text(text) if is_blank(text)) {
+            return Ok(Encoded::default());
+        }
+        let mut encoded = self.prompt(prompt, false)?;
+        if encoded.examples.iter().any(|example| example.tokens() > self.reading.max_length) {
+            encoded.examples.clear();
+            encoded.remarks.insert(Remark::LongPrompt);
+        }
+        encoded.notes.push(serde_json::to_string(record).map_err(|error| format!("cannot be kept: {error}"))?);
+        Ok(encoded)
+    }
+
+    /// Two whole texts, each of which is trained from the first token at which they differ.
+    pub(super) fn continuations(&self, texts: [&str; 2]) -> Result<[Encoded; 2], String> {
+        let ids = |text: &str| {
+            let ids =
+                self.source(&(self.prefix.clone() + &unquoted(text)), self.reading.max_length.saturating_add(1))?;
+            Ok::<_, String>(self.ended(ids))
+        };
+        let ids = [ids(texts[0])?, ids(texts[1])?];
+        let shared = ids[0].iter().zip(&ids[1]).take_while(|(left, right)| left == right).count();
+        let shared = shared.min(ids[0].len() - 1).min(ids[1].len() - 1);
+        let side = |index: usize| {
+            let mut example = Example::new(ids[index][..shared].to_vec(), ids[index][shared..].to_vec());
+            let mut encoded = Encoded { was_truncated: self.truncate(&mut example), ..Encoded::default() };
+            if shared > 0 && example.trained() > 0 && !is_blank(texts[index]) {
+                encoded.examples.push(example);
+            }
+            encoded.end_tokens.insert(self.end_token);
+            self.losses.find(&[texts[index]], &mut encoded);
+            self.check_vocabulary(encoded)
+        };
+        Ok([side(0)?, side(1)?])
     }
 
     fn rendered_prompt(&self, quoted: &str) -> Result<Vec<u32>, String> {

@@ -20,7 +20,7 @@ const PROBLEMS_SHOWN: usize = 5;
 pub(crate) struct DataFile {
     pub(super) name: String,
     place: Place,
-    pub(super) first: Record,
+    pub(crate) first: Record,
     /// The rows that have been read and not yet given out, starting with the first.
     chunk: Vec<Row>,
     rest: Rows,

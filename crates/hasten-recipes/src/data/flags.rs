@@ -6,10 +6,11 @@ use std::time::SystemTime;
 use clap::{ArgAction, Args};
 use hasten::{Result, refuse};
 use hasten_data::{Delimiter, Encoding, ReadOptions};
-use hasten_models::{ChatTemplate, Hub, Pretrained, TemplateSources, Tokenizer, Usage, hub_error};
+use hasten_models::{ChatTemplate, Hub, Pretrained, Task, TemplateSources, Tokenizer, Usage, hub_error};
 use serde_json::Value;
 
 use super::chat::plain_template;
+use super::{NamedColumns, RecordKind};
 use crate::finetune::announce::say;
 use crate::finetune::flags::whole;
 use crate::implementation_flags::ImplementationFlags;
@@ -70,6 +71,8 @@ pub(crate) struct DataFlags {
 pub(crate) struct Reading {
     /// The flags, over what the model was saved with. Only the flags give its columns.
     pub(crate) usage: Usage,
+    pub(crate) records: RecordKind,
+    pub(crate) columns: NamedColumns,
     pub(crate) max_length: usize,
     /// The time that a template is told, so that one with today's date gives a resumed run the same tokens.
     pub(crate) started: SystemTime,
@@ -118,7 +121,7 @@ impl DataFlags {
         let mut model = Pretrained::open_with(&hub, name, implementation.open_options())?;
         say(format_args!("Implementation: {}", model.implementation()));
         if let Some(origin) = &self.chat_template {
-            if model.is_classifier() || model.is_encoder_decoder() {
+            if model.task() != Task::Causal {
                 refuse!("--chat-template is for a causal model, such as Llama. Leave it out.");
             }
             model.set_chat_template(Path::new(origin), read_templates(&hub, origin)?)?;
@@ -146,8 +149,8 @@ impl DataFlags {
         options
     }
 
-    pub(crate) fn reading(&self, model: &Pretrained) -> Result<Reading> {
-        let most_sources = if model.is_classifier() { 2 } else { 1 };
+    pub(crate) fn reading(&self, model: &Pretrained, records: RecordKind) -> Result<Reading> {
+        let most_sources = records.most_sources();
         if self.source.len() > most_sources {
             refuse!("--source was given {} times, but this model takes at most {most_sources}", self.source.len());
         }
@@ -184,11 +187,13 @@ impl DataFlags {
         usage.source_lang = self.source_lang.clone().or(usage.source_lang);
         usage.target_lang = self.target_lang.clone().or(usage.target_lang);
         self.check_languages(model, &usage)?;
-        self.set_chat_options(model, &mut usage)?;
+        self.set_chat_options(model, records, &mut usage)?;
         let own = model.max_length().unwrap_or(LONGEST_DEFAULT).clamp(2, LONGEST_DEFAULT);
         let max_length = self.max_length.unwrap_or(own);
         Ok(Reading {
             usage,
+            records,
+            columns: NamedColumns::default(),
             max_length,
             started: SystemTime::now(),
             plain_template: plain_template(model),
@@ -196,8 +201,8 @@ impl DataFlags {
         })
     }
 
-    fn set_chat_options(&self, model: &Pretrained, usage: &mut Usage) -> Result<()> {
-        if self.system.is_some() && model.is_classifier() {
+    fn set_chat_options(&self, model: &Pretrained, records: RecordKind, usage: &mut Usage) -> Result<()> {
+        if self.system.is_some() && !records.is_answered_in_text() {
             refuse!("a classifier has no system prompt. Leave out --system, or use --prefix.");
         }
         if let Some(system) = &self.system {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use hasten::Result;
 use hasten_models::{Pretrained, Tokenizer, hub_error};
 
+use super::RecordKind;
 use super::encode::Encoded;
 use super::remarks::Remark;
 
@@ -21,11 +22,11 @@ pub(super) struct Losses<'a> {
 }
 
 impl<'a> Losses<'a> {
-    pub(super) fn of(model: &'a Pretrained, end_token: u32) -> Result<Self> {
+    pub(super) fn of(model: &'a Pretrained, records: RecordKind, end_token: u32) -> Result<Self> {
         let tokenizer = model.tokenizer();
         let mut flattened = Vec::new();
         // A classifier writes no text, and none has ever read whitespace.
-        if !model.is_classifier() {
+        if records.is_answered_in_text() {
             for (whitespace, name) in WHITESPACE {
                 let ids = tokenizer.ids(&format!("a{whitespace}b")).unwrap_or_default();
                 if !tokenizer.decode(&ids, true).map_err(hub_error)?.contains(whitespace) {

@@ -5,12 +5,17 @@ mod chat;
 pub(crate) mod columns;
 mod conversation;
 mod encode;
+mod encode_preference;
 mod file;
 pub(crate) mod flags;
+mod item;
 mod labels;
 mod losses;
 mod message;
+mod preference;
+mod prompt_source;
 pub(crate) mod prompts;
+mod record_kind;
 pub(crate) mod remarks;
 mod shape;
 mod store;
@@ -28,18 +33,23 @@ use self::conversation::Context;
 use self::encode::Encoder;
 pub(crate) use self::file::DataFile;
 pub(crate) use self::flags::Reading;
+pub(crate) use self::item::{Item, sequences_of};
 pub(crate) use self::labels::Expected;
 pub(crate) use self::labels::Outputs;
 use self::labels::Seen;
+pub(crate) use self::preference::{NamedColumns, preference_columns};
+pub(crate) use self::prompt_source::PromptRecord;
+pub(crate) use self::record_kind::{GOOD, RecordKind};
 use self::shape::{Content, Shape};
-pub(crate) use self::store::Examples;
+pub(crate) use self::store::Items;
 pub(crate) use self::survey::{Counts, Survey};
 use self::token_cache::TokenCache;
 use self::unused::Used;
 use crate::finetune::announce::say;
 
 pub(crate) struct Data {
-    pub(crate) examples: Examples,
+    pub(crate) items: Items,
+    pub(crate) records: RecordKind,
     pub(crate) survey: Survey,
     /// What is trained, in words.
     pub(crate) description: String,
@@ -48,6 +58,11 @@ pub(crate) struct Data {
     /// Whether each record is one text, with no prompt.
     pub(crate) is_text: bool,
     pub(crate) columns: (Vec<String>, Option<String>),
+}
+
+/// The column that says whether a record's answer is good, if the record has both.
+pub(crate) fn rating_column(record: &Record, model: &Pretrained) -> Option<&'static str> {
+    preference::verdict_column(record).filter(|_| Shape::finds_answer(record, model))
 }
 
 impl DataFile {
@@ -59,8 +74,9 @@ impl DataFile {
         labels: Expected,
         is_scored: bool,
     ) -> Result<Data> {
+        let records = reading.records;
         let is_named = reading.usage.names_columns();
-        let shape = Shape::choose(&self.first, &reading.usage, model).map_err(|problem| self.fault(&problem))?;
+        let shape = Shape::choose(&self.first, reading, model).map_err(|problem| self.fault(&problem))?;
         let mut encoder = Encoder::new(model, reading)?;
         let is_chat = self.is_chat(&shape, &encoder, reading)?;
         if is_chat {
@@ -76,8 +92,9 @@ impl DataFile {
         let name = self.name.clone();
         let mut survey = Survey::default();
         let mut writer = store::Writer::new()?;
-        let mut seen = if model.is_classifier() { Some(Seen::new(labels)) } else { None };
-        let keeps_texts = is_scored || model.is_classifier();
+        let mut seen = if records == RecordKind::Labelled { Some(Seen::new(labels)) } else { None };
+        // Rewards may read any column, and name the record when they fail.
+        let is_for_rewards = records == RecordKind::Prompts;
         let encode = |place: &Place, record: &Record| {
             if !is_named {
                 shape.check_is_supervised(record)?;
@@ -87,40 +104,46 @@ impl DataFile {
                 Content::Text(text) if place.is_in_markdown() => encoder.encode(Content::Prose(text))?,
                 other => encoder.encode(other)?,
             };
-            used.remark_on_others(record, &context, &mut row.remarks);
-            if !keeps_texts {
+            if !is_for_rewards {
+                used.remark_on_others(record, &context, &mut row.remarks);
+            }
+            if !is_scored {
                 row.texts = Default::default();
             }
             Ok(row)
         };
-        let choices = format!("{:?}", (&shape, is_chat, keeps_texts));
+        let choices = format!("{:?}", (&shape, is_chat, is_scored));
         let mut cache = TokenCache::new(model, reading, &choices);
         self.for_each(Some(&mut cache), encode, |place, encoded| {
-            for example in &encoded.examples {
+            let kept_place = if is_for_rewards { place.to_string() } else { String::new() };
+            let items = encoded.examples.chunks(records.sequences_per_item());
+            let count = items.len();
+            for (position, sequences) in items.enumerate() {
+                let note = encoded.notes.get(position).map_or("", String::as_str);
                 let Some(seen) = &mut seen else {
-                    writer.push(example, "")?;
-                    survey.add_example(example, "");
+                    writer.push(sequences, note, &kept_place)?;
+                    survey.add_item(sequences, note);
                     continue;
                 };
-                if let Err(problem) = seen.add(&encoded.texts.1) {
+                if let Err(problem) = seen.add(note) {
                     return Ok(Err(problem));
                 }
-                writer.push(example, &encoded.texts.1)?;
+                writer.push(sequences, note, &kept_place)?;
             }
-            survey.add_record(place, encoded, is_scored);
+            survey.add_record(place, encoded, count, is_scored);
             Ok(Ok(()))
         })?;
         cache.announce(&name);
-        let mut examples = writer.finish(None)?;
+        let mut items = writer.finish(None)?;
         if let Some(seen) = seen {
-            examples = keep_labelled(&examples, seen.settle()?, &mut survey)?;
+            items = keep_labelled(&items, seen.settle()?, &mut survey)?;
         }
         if survey.counts.examples == 0 {
             survey.remarks.announce();
             refuse!(
                 "no row of {name} has anything to train on: each is blank, has no {}, or its source fills the {} tokens \
                  that --max-length allows.",
-                if model.is_classifier() { "label" } else { "answer that the model can be shown" },
+                records.needed(),
                 reading.max_length
             );
         }
@@ -135,7 +158,8 @@ impl DataFile {
         };
         let is_text = matches!(shape, Shape::Text(_));
         Ok(Data {
-            examples,
+            items,
+            records,
             survey,
             description: format!("{shape}{form}"),
             is_plain_chat,
@@ -150,7 +174,7 @@ impl DataFile {
         if !shape.has_answer() {
             return Ok(false);
         }
-        if matches!(shape, Shape::Chat { .. }) || encoder.pairs_are_chat || reading.usage.system.is_some() {
+        if shape.has_messages() || encoder.pairs_are_chat || reading.usage.system.is_some() {
             return Ok(true);
         }
         // Beside columns that the user has named, a model with no template is given just those.
@@ -178,14 +202,13 @@ fn context_of<'a>(record: &'a Record, shape: &Shape, is_chat: bool, is_named: bo
 }
 
 /// A second pass, because only all the labels together tell which of them stand for none.
-fn keep_labelled(all: &Examples, outputs: Outputs, survey: &mut Survey) -> Result<Examples> {
+fn keep_labelled(all: &Items, outputs: Outputs, survey: &mut Survey) -> Result<Items> {
     let mut writer = store::Writer::new()?;
     for position in 0..all.count() {
-        let (mut example, written) = all.with_written_label(position)?;
-        example.label = outputs.label(&written);
-        if example.label.is_some() {
-            writer.push(&example, &written)?;
-            survey.add_example(&example, &written);
+        let Item { sequences, note, .. } = all.example(position)?;
+        if outputs.label(&note).is_some() {
+            writer.push(&sequences, &note, "")?;
+            survey.add_item(&sequences, &note);
         } else if position == 0 {
             survey.of_first_record = 0;
         }
@@ -197,14 +220,15 @@ fn keep_labelled(all: &Examples, outputs: Outputs, survey: &mut Survey) -> Resul
 
 impl Data {
     pub(crate) fn labels(&self) -> Option<&Labels> {
-        self.examples.outputs.as_ref().map(|outputs| &outputs.labels)
+        self.items.outputs.as_ref().map(|outputs| &outputs.labels)
     }
 
-    pub(crate) fn longest(&self) -> Result<Example> {
-        self.examples.example(self.survey.longest)
+    pub(crate) fn longest(&self) -> Result<Item> {
+        self.items.example(self.survey.longest)
     }
 
     pub(crate) fn first_record(&self) -> Result<Vec<Example>> {
-        (0..self.survey.of_first_record).map(|position| self.examples.example(position)).collect()
+        let items = (0..self.survey.of_first_record).map(|position| self.items.example(position));
+        Ok(sequences_of(&items.collect::<Result<Vec<_>>>()?))
     }
 }

@@ -5,9 +5,10 @@ use hasten_models::{Example, Pretrained};
 
 use super::conversation::{Context, Conversation};
 use super::encode::{Encoded, Encoder};
+use super::prompt_source::PromptSource;
 use super::remarks::Tally;
-use super::shape::{Content, prompt};
-use super::{DataFile, Reading};
+use super::shape::Content;
+use super::{DataFile, Reading, RecordKind};
 use crate::finetune::announce::say;
 
 pub(crate) enum Prompts<'a> {
@@ -25,7 +26,6 @@ impl Prompts<'_> {
         if is_chat {
             encoder.chat().map_err(Error::refused)?;
         }
-        let is_classifier = model.is_classifier();
         let usages = [&reading.usage, model.usage()];
         let columns = usages.iter().flat_map(|usage| usage.source.iter().chain(&usage.target));
         let named: Vec<&str> = columns.map(String::as_str).collect();
@@ -39,16 +39,15 @@ impl Prompts<'_> {
         };
         match self {
             Self::Typed(texts) => {
-                let content = if is_classifier {
-                    Content::Labelled(texts.to_vec(), String::new())
-                } else {
-                    Content::Text(texts.concat())
+                let content = match reading.records {
+                    RecordKind::Labelled => Content::Labelled(texts.to_vec(), String::new()),
+                    _ => Content::Text(texts.concat()),
                 };
                 take(encoder.prompt(content, is_raw).or_else(|problem| refuse!("the prompt {problem}"))?);
             }
             Self::File(file) => file.for_each(
                 None,
-                |_, record| match prompt(record, usages, is_classifier)? {
+                |_, record| match PromptSource::of(record, usages, reading.records)?.content(record)? {
                     Content::Text(text) if text.trim().is_empty() => Ok(Encoded::default()),
                     Content::Text(text) if is_chat => {
                         let context = Context::of(record, &named).without_unreadable();

@@ -31,6 +31,10 @@ pub(crate) enum Remark {
     Column(String),
     /// A text spells a special token.
     Quoted,
+    /// The chosen and the rejected answer give the same tokens.
+    SameAnswers,
+    /// A prompt has more tokens than an example may.
+    LongPrompt,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -107,6 +111,10 @@ impl Tally {
                 Remark::Quoted => {
                     say(format_args!("Notice: a special token is spelled out in {records}, and stays plain text"));
                 }
+                Remark::SameAnswers => say(format_args!(
+                    "Warning: the two answers are the same within --max-length in {records}, which teaches nothing"
+                )),
+                Remark::LongPrompt => say(format_args!("Warning: the prompt is longer than --max-length in {records}")),
                 Remark::Column(name) => columns.push(format!("`{name}` ({records})")),
                 Remark::Field(name) => fields.push(format!("`{name}` ({records})")),
                 Remark::UnknownCharacter(_) => {}

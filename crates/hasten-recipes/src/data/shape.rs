@@ -8,11 +8,14 @@ use serde_json::Value;
 
 use super::columns::{describe, find, kind_of, missing, text, value};
 use super::conversation::{Context, Conversation};
-use super::unused::{check_is_no_preference, check_is_unrated};
+use super::preference::{check_is_no_preference, preference_columns, preference_shapes, verdict, verdict_column};
+use super::prompt_source::{PromptRecord, PromptSource};
+use super::unused::check_is_unrated;
+use super::{Reading, RecordKind};
 
-const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
+pub(super) const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
 const LABELS: [&str; 2] = ["label", "labels"];
-const LABELLED_TEXTS: [&[&str]; 6] = [
+pub(super) const LABELLED_TEXTS: [&[&str]; 6] = [
     &["sentence1", "sentence2"],
     &["premise", "hypothesis"],
     &["question1", "question2"],
@@ -30,7 +33,10 @@ pub(crate) enum Shape {
     },
     /// A column whose whole text is trained.
     Text(String),
-    Alpaca,
+    /// The target is trained, given `instruction` and `input`.
+    Alpaca {
+        target: String,
+    },
     Squad,
     /// Messages. With a target, only its answers are trained.
     Chat {
@@ -41,6 +47,14 @@ pub(crate) enum Shape {
         texts: Vec<String>,
         label: String,
     },
+    /// A chosen and a rejected answer to one prompt.
+    Preference(Box<[Self; 2]>),
+    /// An answer, and the column that says whether it is good.
+    Rated {
+        answer: Box<Self>,
+        label: String,
+    },
+    Prompt(PromptSource),
 }
 
 /// What a record says.
@@ -53,30 +67,93 @@ pub(super) enum Content {
     Chat(Conversation),
     /// One text or two, and the label as it is written.
     Labelled(Vec<String>, String),
+    /// The chosen answer and the rejected one.
+    Preference(Box<[Self; 2]>),
+    /// An answer, and whether it is good.
+    Rated(Box<Self>, bool),
+    /// What the model is to answer, and what rewards are told of it.
+    Prompt(Box<Self>, PromptRecord),
 }
 
 impl Shape {
-    /// Chooses by the first record. If no column is named, the columns that the model was trained on come first.
-    pub(super) fn choose(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
-        let is_named = usage.names_columns();
-        if !is_named && !model.is_classifier() {
-            check_is_no_preference(first)?;
+    /// Chooses by the first record.
+    pub(super) fn choose(first: &Record, reading: &Reading, model: &Pretrained) -> Result<Self, String> {
+        let usage = &reading.usage;
+        match reading.records {
+            RecordKind::Answers => {
+                if !usage.names_columns() {
+                    check_is_no_preference(first)?;
+                }
+                let shape = Self::as_saved_or_found(usage, model, |usage| Self::of_answers(first, usage, model))?;
+                if !usage.names_columns() {
+                    shape.check_is_supervised(first)?;
+                }
+                shape.check_direction(usage, model)?;
+                Ok(shape)
+            }
+            RecordKind::Labelled => Self::as_saved_or_found(usage, model, |usage| Self::of_labelled(first, usage)),
+            RecordKind::Preferences => Self::of_preference(first, reading, model),
+            RecordKind::Rated => Self::of_rated(first, reading, model),
+            RecordKind::Prompts => PromptSource::of(first, [usage, model.usage()], reading.records).map(Self::Prompt),
         }
-        let saved = model.usage();
-        let shape = match Self::of(first, saved, model) {
-            Ok(as_saved) if saved.names_columns() && !is_named => as_saved,
-            _ => Self::of(first, usage, model)?,
-        };
-        if !is_named {
-            shape.check_is_supervised(first)?;
-        }
-        shape.check_direction(usage, model)?;
-        Ok(shape)
     }
 
-    /// Whether a record has a prompt and an answer to it.
+    /// If no column is named, the columns that the model was trained on come first.
+    fn as_saved_or_found(
+        usage: &Usage,
+        model: &Pretrained,
+        find_with: impl Fn(&Usage) -> Result<Self, String>,
+    ) -> Result<Self, String> {
+        let saved = model.usage();
+        match find_with(saved) {
+            Ok(as_saved) if saved.names_columns() && !usage.names_columns() => Ok(as_saved),
+            _ => find_with(usage),
+        }
+    }
+
+    fn of_preference(first: &Record, reading: &Reading, model: &Pretrained) -> Result<Self, String> {
+        let sides = preference_shapes(first, reading)?;
+        if model.is_encoder_decoder() && matches!(sides[0], Self::Text(_)) {
+            return Err(format!("has {}, and no prompt for the encoder. Name one with --source.", describe(first)));
+        }
+        Ok(Self::Preference(sides.into()))
+    }
+
+    fn of_rated(first: &Record, reading: &Reading, model: &Pretrained) -> Result<Self, String> {
+        let columns = &reading.columns;
+        if columns.label.is_none() && (columns.rejected.is_some() || preference_columns(first).is_some()) {
+            return Self::of_preference(first, reading, model);
+        }
+        let answer = Self::of_answers(first, &reading.usage, model)?;
+        if !answer.has_answer() {
+            return Err(format!("has {}. Pass both --source COLUMN and --target COLUMN.", describe(first)));
+        }
+        let Some(label) = columns.label.as_deref().or(verdict_column(first)) else {
+            return Err(format!(
+                "has {}, and none says true or false of the answer. Name that one with --label COLUMN.",
+                describe(first)
+            ));
+        };
+        value(first, label)?;
+        Ok(Self::Rated { answer: answer.into(), label: label.to_owned() })
+    }
+
+    /// The shape of a preference's chosen answer, or of a rated one, or else this shape itself.
+    fn of_one_answer(&self) -> &Self {
+        match self {
+            Self::Preference(sides) => &sides[0],
+            Self::Rated { answer, .. } => answer,
+            other => other,
+        }
+    }
+
+    /// Whether a record has a prompt and an answer to it, or is to get one.
     pub(super) fn has_answer(&self) -> bool {
-        !matches!(self, Self::Text(_) | Self::Labelled { .. })
+        !matches!(self.of_one_answer(), Self::Text(_) | Self::Labelled { .. })
+    }
+
+    pub(super) fn has_messages(&self) -> bool {
+        matches!(self.of_one_answer(), Self::Chat { .. } | Self::Prompt(PromptSource::Messages(_)))
     }
 
     /// Refuses a record whose answer is not simply one to learn.
@@ -86,8 +163,8 @@ impl Shape {
                 format!("--source {source} --target {target}")
             }
             Self::Chat { source, target: None } => format!("--source {source}"),
-            Self::Alpaca => "--target output".to_owned(),
-            Self::Text(_) | Self::Squad | Self::Labelled { .. } => return Ok(()),
+            Self::Alpaca { target } => format!("--target {target}"),
+            _ => return Ok(()),
         };
         check_is_no_preference(record)?;
         check_is_unrated(record, &flags)
@@ -98,9 +175,12 @@ impl Shape {
         match self {
             Self::Pair { source, target } | Self::Chat { source, target: Some(target) } => vec![source, target],
             Self::Text(only) | Self::Chat { source: only, target: None } => vec![only],
-            Self::Alpaca => vec!["instruction", "input", "output"],
+            Self::Alpaca { target } => vec!["instruction", "input", target],
             Self::Squad => vec!["question", "context", "answers"],
             Self::Labelled { texts, label } => texts.iter().chain([label]).map(String::as_str).collect(),
+            Self::Preference(sides) => sides.iter().flat_map(Self::used).collect(),
+            Self::Rated { answer, label } => [answer.used(), vec![label]].concat(),
+            Self::Prompt(source) => source.columns(),
         }
     }
 
@@ -123,7 +203,7 @@ impl Shape {
 
     /// The sources and the target, if they are plain columns.
     pub(super) fn columns(&self) -> (Vec<String>, Option<String>) {
-        match self {
+        match self.of_one_answer() {
             Self::Pair { source, target } => (vec![source.clone()], Some(target.clone())),
             Self::Text(text) => (vec![text.clone()], None),
             Self::Labelled { texts, label } => (texts.clone(), Some(label.clone())),
@@ -131,9 +211,9 @@ impl Shape {
         }
     }
 
-    fn of(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
+    /// The named sources and target, each of which the record must have.
+    fn named_columns(first: &Record, usage: &Usage) -> Result<(Vec<String>, Option<String>), String> {
         let has = |name: &str| find(first, name).is_some();
-        let has_messages = |name: &str| find(first, name).is_some_and(holds_messages);
         // A language's name is enough for a column of a `translation` object.
         let resolve = |name: &String| {
             Some(format!("translation.{name}")).filter(|path| !has(name) && has(path)).unwrap_or(name.clone())
@@ -144,20 +224,35 @@ impl Shape {
         if let Some(name) = sources.iter().chain(&target).find(|name| !has(name)) {
             return Err(format!("{} Name the columns with --source and --target.", missing(first, name)));
         }
-        if model.is_classifier() {
-            let usual = LABELLED_TEXTS.iter().find(|names| names.iter().all(|name| has(name)));
-            let texts = Some(sources)
-                .filter(|named| !named.is_empty())
-                .or(usual.map(|names| names.iter().map(|&name| name.into()).collect()));
-            return match texts.zip(target.or(LABELS.into_iter().find(|name| has(name)).map(str::to_owned))) {
-                Some((texts, label)) => Ok(Self::Labelled { texts, label }),
-                None => Err(format!(
-                    "has {}. Pass --source COLUMN for the text (twice for a pair), and --target COLUMN for the label.",
-                    describe(first)
-                )),
-            };
-        }
+        Ok((sources, target))
+    }
 
+    fn of_labelled(first: &Record, usage: &Usage) -> Result<Self, String> {
+        let has = |name: &str| find(first, name).is_some();
+        let (sources, target) = Self::named_columns(first, usage)?;
+        let usual = LABELLED_TEXTS.iter().find(|names| names.iter().all(|name| has(name)));
+        let texts = Some(sources)
+            .filter(|named| !named.is_empty())
+            .or(usual.map(|names| names.iter().map(|&name| name.into()).collect()));
+        match texts.zip(target.or(LABELS.into_iter().find(|name| has(name)).map(str::to_owned))) {
+            Some((texts, label)) => Ok(Self::Labelled { texts, label }),
+            None => Err(format!(
+                "has {}. Pass --source COLUMN for the text (twice for a pair), and --target COLUMN for the label.",
+                describe(first)
+            )),
+        }
+    }
+
+    /// Whether a model would find a prompt and an answer in the record, with no column named.
+    pub(super) fn finds_answer(first: &Record, model: &Pretrained) -> bool {
+        Self::of_answers(first, &Usage::default(), model).is_ok_and(|shape| shape.has_answer())
+    }
+
+    fn of_answers(first: &Record, usage: &Usage, model: &Pretrained) -> Result<Self, String> {
+        let has = |name: &str| find(first, name).is_some();
+        let has_messages = |name: &str| find(first, name).is_some_and(holds_messages);
+        let (sources, target) = Self::named_columns(first, usage)?;
+        let alpaca = || Self::Alpaca { target: "output".to_owned() };
         let is_causal = !model.is_encoder_decoder();
         let pair = |source: &str, target: &str| {
             if has_messages(source) || has_messages(target) {
@@ -176,8 +271,8 @@ impl Shape {
             (None, None) if let Some(name) = CONVERSATIONS.into_iter().find(|name| has_messages(name)) => {
                 Self::Chat { source: name.to_owned(), target: None }
             }
-            (None, None) if has("instruction") && has("output") => Self::Alpaca,
-            (None, Some(target)) if has("instruction") && target.eq_ignore_ascii_case("output") => Self::Alpaca,
+            (None, None) if has("instruction") && has("output") => alpaca(),
+            (None, Some(target)) if has("instruction") && target.eq_ignore_ascii_case("output") => alpaca(),
             (None, None) if has("question") && has("context") && has("answers") => Self::Squad,
             (None, None) if has("text") && is_causal => Self::Text("text".to_owned()),
             (None, None) if let Some(Value::Object(sides)) = find(first, "translation") => {
@@ -185,7 +280,9 @@ impl Shape {
             }
             _ => {
                 let text = if is_causal { ", or only --source to train on all of one text" } else { "" };
-                return Err(format!("has {}. Pass both --source COLUMN and --target COLUMN{text}.", describe(first)));
+                let rewards = if has("prompt") { " Prompts alone are for GRPO, which needs a --reward." } else { "" };
+                let columns = describe(first);
+                return Err(format!("has {columns}. Pass both --source COLUMN and --target COLUMN{text}.{rewards}"));
             }
         })
     }
@@ -194,7 +291,7 @@ impl Shape {
     pub(super) fn content(&self, record: &Record, context: &Context) -> Result<Content, String> {
         let (source, target) = match self {
             Self::Pair { source, target } => (text(record, source)?, text(record, target)?),
-            Self::Alpaca => (instruction(record)?, text(record, "output")?),
+            Self::Alpaca { target } => (instruction(record)?, text(record, target)?),
             Self::Squad => {
                 // A question with no answer is skipped. `datasets` stores the answers column by column.
                 let answer =
@@ -217,6 +314,14 @@ impl Shape {
                 let texts = texts.iter().map(|column| text(record, column)).collect::<Result<_, _>>()?;
                 return Ok(Content::Labelled(texts, label));
             }
+            Self::Preference(sides) => {
+                let sides = [sides[0].content(record, context)?, sides[1].content(record, context)?];
+                return Ok(Content::Preference(sides.into()));
+            }
+            Self::Rated { answer, label } => {
+                return Ok(Content::Rated(answer.content(record, context)?.into(), verdict(record, label)?));
+            }
+            Self::Prompt(source) => return source.for_rollouts(record, context),
         };
         if context.first_column().is_some() && !source.trim().is_empty() {
             return Conversation::of_pair(source, Some(target)).with_context(context).map(Content::Chat);
@@ -226,41 +331,12 @@ impl Shape {
 }
 
 /// A list of messages, or just one.
-fn holds_messages(value: &Value) -> bool {
+pub(super) fn holds_messages(value: &Value) -> bool {
     let is_message = |fields: &Record| ["role", "from"].iter().any(|key| find(fields, key).is_some());
     value.get(0).is_some_and(Value::is_object) || value.as_object().is_some_and(is_message)
 }
 
-/// What a record that may have no target asks of a model: one text, two for a classifier, or a conversation.
-pub(super) fn prompt(record: &Record, [usage, saved]: [&Usage; 2], is_classifier: bool) -> Result<Content, String> {
-    let has = |name: &str| find(record, name).is_some();
-    let resolve =
-        |name: &String| if has(name) || !has("translation") { name.clone() } else { format!("translation.{name}") };
-    let saved = Some(&saved.source).filter(|names| !names.is_empty() && names.iter().all(|name| has(&resolve(name))));
-    let named = Some(&usage.source)
-        .filter(|names| !names.is_empty())
-        .or(saved)
-        .map(|names| names.iter().map(resolve).collect());
-    let pairs = if is_classifier { &LABELLED_TEXTS[..] } else { &[] };
-    let singles = ["prompt"].iter().chain(&CONVERSATIONS).map(std::slice::from_ref);
-    let usual = pairs.iter().copied().chain(singles).find(|names| names.iter().all(|name| has(name)));
-    let columns: Vec<String> = match named.or(usual.map(|names| names.iter().map(|&name| name.into()).collect())) {
-        Some(columns) => columns,
-        None if has("instruction") => return instruction(record).map(Content::Text),
-        None if has("question") && has("context") => return question(record).map(Content::Text),
-        // Beside an instruction, `text` often holds the answer too.
-        None if has("text") => vec!["text".to_owned()],
-        None => return Err(format!("has {}. Name the prompt's with --source.", describe(record))),
-    };
-    if value(record, &columns[0])?.is_array() {
-        let context = Context::of(record, &[&columns[0]]);
-        return Conversation::read(record, &columns[0], None)?.with_context(&context).map(Content::Chat);
-    }
-    let mut texts = columns.iter().map(|column| text(record, column)).collect::<Result<Vec<_>, _>>()?;
-    Ok(if is_classifier { Content::Labelled(texts, String::new()) } else { Content::Text(texts.remove(0)) })
-}
-
-fn instruction(record: &Record) -> Result<String, String> {
+pub(super) fn instruction(record: &Record) -> Result<String, String> {
     let input = match find(record, "input") {
         None | Some(Value::Null) => String::new(),
         Some(_) => text(record, "input")?,
@@ -269,7 +345,7 @@ fn instruction(record: &Record) -> Result<String, String> {
     Ok(if input.trim().is_empty() { instruction } else { format!("{instruction}\n\n{input}") })
 }
 
-fn question(record: &Record) -> Result<String, String> {
+pub(super) fn question(record: &Record) -> Result<String, String> {
     Ok(format!("question: {} context: {}", text(record, "question")?, text(record, "context")?))
 }
 
@@ -297,13 +373,25 @@ impl fmt::Display for Shape {
         match self {
             Self::Pair { source, target } => write!(formatter, "`{target}` given `{source}`"),
             Self::Text(text) => write!(formatter, "all of `{text}`"),
-            Self::Alpaca => formatter.write_str("`output` given `instruction` and `input`"),
+            Self::Alpaca { target } => write!(formatter, "`{target}` given `instruction` and `input`"),
             Self::Squad => formatter.write_str("the first of `answers` given `question` and `context`"),
             Self::Chat { source, target: None } => write!(formatter, "the assistant's turns of `{source}`"),
             Self::Chat { source, target: Some(target) } => {
                 write!(formatter, "the assistant's turns of `{target}` given `{source}`")
             }
             Self::Labelled { texts, label } => write!(formatter, "`{label}` given `{}`", texts.join("` and `")),
+            Self::Preference(sides) => {
+                let [chosen, rejected] = sides.each_ref().map(Self::used);
+                let (chosen, prompt) = chosen.split_last().unwrap_or((&"", &[]));
+                let rejected = rejected.last().unwrap_or(&"");
+                write!(formatter, "`{chosen}` over `{rejected}` given ")?;
+                if prompt.is_empty() {
+                    return formatter.write_str("the start that they share");
+                }
+                write!(formatter, "`{}`", prompt.join("` and `"))
+            }
+            Self::Rated { answer, label } => write!(formatter, "{answer}, rated by `{label}`"),
+            Self::Prompt(source) => write!(formatter, "answers to `{}`", source.columns().join("` and `")),
         }
     }
 }

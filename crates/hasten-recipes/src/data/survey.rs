@@ -45,8 +45,8 @@ pub(crate) struct Survey {
 }
 
 impl Survey {
-    pub(super) fn add_record(&mut self, place: &Place, mut encoded: Encoded, keeps_texts: bool) {
-        let examples = encoded.examples.len();
+    /// The record gave so many `examples`.
+    pub(super) fn add_record(&mut self, place: &Place, mut encoded: Encoded, examples: usize, keeps_texts: bool) {
         if self.counts.records == 0 {
             self.of_first_record = examples;
         }
@@ -67,15 +67,22 @@ impl Survey {
         }
     }
 
-    /// `label` is a classifier's, as it is written.
-    pub(super) fn add_example(&mut self, example: &Example, label: &str) {
-        if example.tokens() >= self.most_tokens(1) {
+    /// What is counted as an example is one [`Item`](super::Item).
+    pub(super) fn add_item(&mut self, sequences: &[Example], note: &str) {
+        let tokens = sequences.iter().map(Example::tokens).sum();
+        if tokens >= self.most_tokens(1) {
             self.longest = self.counts.examples;
         }
         self.counts.examples += 1;
-        self.counts.tokens += example.tokens();
+        self.counts.tokens += tokens;
+        *self.lengths.entry(tokens).or_default() += 1;
+        for example in sequences {
+            self.add_sequence(example, note);
+        }
+    }
+
+    fn add_sequence(&mut self, example: &Example, label: &str) {
         self.counts.trained_tokens += example.trained();
-        *self.lengths.entry(example.tokens()).or_default() += 1;
         for id in example.trained_positions().map(|at| example.target[at] as usize) {
             if id >= self.is_trained.len() {
                 self.is_trained.resize(id + 1, false);
@@ -107,6 +114,19 @@ impl Survey {
 
     pub(crate) fn trains_token(&self, id: u32) -> bool {
         self.is_trained.get(id as usize) == Some(&true)
+    }
+
+    /// The same for the examples that each prompt becomes with so many completions of so many tokens. It has only lengths.
+    pub(crate) fn with_completions(&self, completions: usize, new_tokens: usize) -> Self {
+        let mut survey = Self::default();
+        for (length, count) in &self.lengths {
+            let length = length.saturating_add(new_tokens);
+            let count = count.saturating_mul(completions);
+            survey.lengths.insert(length, count);
+            survey.counts.examples = survey.counts.examples.saturating_add(count);
+            survey.counts.tokens = survey.counts.tokens.saturating_add(length.saturating_mul(count));
+        }
+        survey
     }
 
     /// The tokens of that many examples of the mean length.

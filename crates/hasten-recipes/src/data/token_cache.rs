@@ -150,9 +150,9 @@ fn is_private(folder: &Path) -> bool {
 
 /// `None` if there is no telling when the template would give the same tokens again.
 fn identity(model: &Pretrained, reading: &Reading, choices: &str) -> Option<Sha256> {
-    let Reading { usage, max_length, started, plain_template, caches_tokens: _ } = reading;
+    let Reading { usage, records, columns: _, max_length, started, plain_template, caches_tokens: _ } = reading;
     let template = model.chat_template().unwrap_or(plain_template);
-    let settings = (usage, max_length, template.sources(), template.clock_readings(*started)?, choices);
+    let settings = (usage, records, max_length, template.sources(), template.clock_readings(*started)?, choices);
     Some(Sha256::new_with_prefix(format!(
         "{:?}",
         (env!("HASTEN_SOURCE_HASH"), model.tokenization_identity(), settings)

@@ -7,9 +7,6 @@ use super::columns::{find, is_blank, shortened};
 use super::conversation::{CONTEXT, Context};
 use super::remarks::{Remark, Remarks};
 
-/// Parts of the names of the two answers of preference data.
-const PREFERRED: [&str; 3] = ["chosen", "preferred", "winner"];
-const REJECTED: [&str; 3] = ["rejected", "dispreferred", "loser"];
 /// The columns that say how good a record's answer is.
 const RATINGS: [&str; 15] = [
     "label",
@@ -122,24 +119,6 @@ pub(super) fn is_identifier(name: &str) -> bool {
     IDENTIFIERS.contains(&name)
 }
 
-/// Refuses a record with a better and a worse answer, of which any guess at the columns could train the wrong one.
-pub(super) fn check_is_no_preference(record: &Record) -> Result<(), String> {
-    let named = |parts: [&str; 3]| {
-        let has_part = |name: &str| name.to_lowercase().split(['_', '-', ' ']).any(|word| parts.contains(&word));
-        record.iter().find(|(name, value)| has_part(name) && !is_blank(value)).map(|(name, _)| shortened(name))
-    };
-    let Some((chosen, rejected)) = named(PREFERRED).zip(named(REJECTED)) else { return Ok(()) };
-    let prompt = ["prompt", "conversations", "messages", "instruction", "question", "input"];
-    let flags = match prompt.into_iter().find(|name| find(record, name).is_some()) {
-        Some(prompt) => format!("--source {prompt} --target {chosen}"),
-        None => format!("--source {chosen}"),
-    };
-    Err(format!(
-        "has `{chosen}` and `{rejected}`, so it is preference data, and finetune learns only from good answers. To \
-         train on the chosen ones alone, pass {flags}."
-    ))
-}
-
 /// Refuses an answer that has a rating, since a bad one would be trained like a good one. `flags` name its columns.
 pub(super) fn check_is_unrated(record: &Record, flags: &str) -> Result<(), String> {
     let is_rating = |value: &Value| match value {
@@ -155,7 +134,8 @@ pub(super) fn check_is_unrated(record: &Record, flags: &str) -> Result<(), Strin
         None => Ok(()),
         Some(name) => Err(format!(
             "rates its answer in `{name}`, and finetune would learn the bad answers with the good. Keep only the good \
-             rows and remove that column, or to train on every row pass {flags}."
+             rows and remove that column, or to train on every row pass {flags}. To learn from true and false, pass \
+             --objective kto --label {name}."
         )),
     }
 }

@@ -15,7 +15,8 @@ use super::defaults::Hyperparameters;
 use super::memory::MemoryEstimate;
 use super::plan::TrainingPlan;
 use crate::data::remarks::{MOST_NAMED, list, records_were};
-use crate::data::{Data, Outputs, shortened};
+use crate::data::{Data, Outputs, RecordKind, shortened};
+use crate::objectives::{Kind, Objective};
 
 const MOST_CLASSES_LISTED: usize = 100;
 
@@ -150,9 +151,20 @@ pub(super) fn engine(accelerator: &Accelerator, estimate: &MemoryEstimate) -> Re
     Ok(())
 }
 
+pub(super) fn objective(kind: &Kind, reason: &str, objective: &dyn Objective) {
+    say(format_args!("Objective: {}{} ({reason}; --objective)", kind.name, describe_settings(objective)));
+}
+
+/// What follows an objective's name.
+pub(super) fn describe_settings(objective: &dyn Objective) -> String {
+    let settings: Vec<_> = objective.settings().into_iter().map(|(name, value)| format!(", {name} {value}")).collect();
+    settings.concat()
+}
+
 pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
     let counts = &data.survey.counts;
     let trained = match data.labels() {
+        None if data.records == RecordKind::Prompts => "all in prompts".to_owned(),
         None if counts.trained_tokens == 1 => "of which 1 is trained".to_owned(),
         None => format!("of which {} are trained", counts.trained_tokens),
         Some(Labels::Classes(names)) => counted(names.len(), "class"),
@@ -167,6 +179,8 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
     if data.survey.divided > 0 {
         let reason = if data.is_text {
             format!("texts of more than {max_length} tokens (--max-length) are split")
+        } else if data.records == RecordKind::Rated {
+            "a preference is a good answer and a bad one".to_owned()
         } else {
             "answers are trained apart where the chat template writes a turn otherwise once more follow".to_owned()
         };
@@ -177,7 +191,7 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
         ));
     }
     let mut unlabelled = 0;
-    if let Some(outputs) = &data.examples.outputs {
+    if let Some(outputs) = &data.items.outputs {
         labels(outputs);
         unlabelled = outputs.missing.values().sum();
     }
@@ -231,7 +245,7 @@ pub(super) fn training(plan: &TrainingPlan) {
     say(format_args!(
         "Training: {} of {}, peak learning rate {lr:e} after {} of warm-up",
         counted(steps, "step"),
-        counted(batch_size, "example"),
+        counted(batch_size, plan.kind.records.noun()),
         counted(plan.flags.warmup_steps(steps), "step")
     ));
 }

@@ -3,12 +3,12 @@
 use hasten::dispatch::Room;
 use hasten::{Device, Loader, Result};
 use hasten_data::counted;
-use hasten_models::{Example, ModelImpl};
+use hasten_models::ModelImpl;
 
 use super::announce::{self, say};
 use super::plan::TrainingPlan;
 use super::prepacking;
-use crate::data::{Examples, Survey};
+use crate::data::{Item, Items, Survey};
 use crate::scoring::choose_batches;
 
 /// For a model that pads: about the tokens that cost as much as reading the weights for one more micro-batch.
@@ -18,6 +18,10 @@ const MAX_PADDING_ON_ACCELERATOR: usize = 2048;
 /// How a rank cuts its part of a batch for gradient accumulation.
 pub(super) struct MicroBatches {
     limit: MicroBatchLimit,
+    /// The tokens that memory allows in one pass, whatever the limit.
+    pub(super) token_budget: usize,
+    /// The tokens of the longest item that a step can have.
+    pub(super) longest: usize,
     /// The estimate for one process that trains on the largest micro-batch, in bytes.
     pub(super) memory: u64,
     /// Whether that includes packed copies of the frozen weights.
@@ -37,6 +41,9 @@ enum MicroBatchLimit {
 impl MicroBatches {
     /// Sizes the micro-batches, and says what they will need.
     pub(super) fn choose(plan: &TrainingPlan, survey: &Survey) -> Result<Self> {
+        let completions = plan.objective.needs().completions;
+        let with_completions = completions.map(|each| survey.with_completions(each.per_prompt, each.max_tokens));
+        let survey = with_completions.as_ref().unwrap_or(survey);
         let longest = survey.most_tokens(1);
         // The budget is computed in every case, because that refuses a model that cannot fit.
         let token_budget = plan.estimate.token_budget(longest as u64)?;
@@ -64,22 +71,22 @@ impl MicroBatches {
         let prepacked_bytes = prepacking::choose(plan, usual_tokens, memory)?;
         let memory = memory.saturating_add(prepacked_bytes.unwrap_or(0));
         announce::memory(&plan.estimate, memory, tokens);
-        Ok(Self { limit, memory, prepacks_weights: prepacked_bytes.is_some() })
+        Ok(Self { limit, token_budget, longest, memory, prepacks_weights: prepacked_bytes.is_some() })
     }
 
-    pub(super) fn loader(&self, plan: &TrainingPlan, examples: Examples) -> Loader<Examples> {
-        let mut loader = Loader::new(examples, plan.hyperparameters.batch_size)
+    pub(super) fn loader(&self, plan: &TrainingPlan, items: Items) -> Loader<Items> {
+        let mut loader = Loader::new(items, plan.hyperparameters.batch_size)
             .shuffle(!plan.flags.no_shuffle)
             .prefetch(true)
-            .balance(Example::tokens);
+            .balance(Item::tokens);
         if plan.pretrained.implementation().model_impl() == ModelImpl::Transformers {
             let is_on_host = plan.accelerator.device().device() == Device::CPU;
-            loader = loader
-                .padded(if is_on_host { MAX_PADDING_ON_HOST } else { MAX_PADDING_ON_ACCELERATOR }, Example::tokens);
+            loader =
+                loader.padded(if is_on_host { MAX_PADDING_ON_HOST } else { MAX_PADDING_ON_ACCELERATOR }, Item::tokens);
         }
         let loader = match self.limit {
             MicroBatchLimit::Examples(examples) => loader.micro_batch_size(examples),
-            MicroBatchLimit::Tokens(budget) => loader.token_budget(budget, Example::tokens),
+            MicroBatchLimit::Tokens(budget) => loader.token_budget(budget, Item::tokens),
             MicroBatchLimit::WholeBatch => loader,
         };
         loader.max_steps(plan.hyperparameters.steps)
@@ -98,7 +105,7 @@ impl ScoringBatches {
         let model_size = plan.pretrained.model_size(&plan.load_options)?;
         let Some(held_out) = &plan.held_out else { return Ok(Self { batch_size: 1, memory: 0 }) };
         let model_state = plan.estimate.model_state_bytes();
-        let spare = plan.estimate.available.map(|bytes| bytes.saturating_sub(model_state) / 2);
+        let spare = plan.estimate.spare_for_inference();
         // A causal model is scored by its loss alone.
         let generation = if plan.pretrained.is_encoder_decoder() { held_out.generation.as_ref() } else { None };
         let batches = choose_batches(&held_out.data, generation, &model_size, &plan.accelerator, spare);

@@ -4,10 +4,12 @@
 //! model anywhere.
 
 use hasten_data::counted;
+use hasten_models::Task;
 
 use super::announce::say;
 use super::earlier::EarlierRun;
-use super::flags::{Flags, Task};
+use super::flags::Flags;
+use crate::objectives::Kind;
 
 /// Adam moves each weight by about the rate in each update, so a run with few updates learns next to nothing.
 const ENOUGH_UPDATES: usize = 100;
@@ -29,20 +31,23 @@ pub(super) struct Hyperparameters {
     pub(super) decays_all: bool,
 }
 
+/// What the defaults go by.
+#[derive(Clone, Copy)]
+pub(super) struct Training {
+    pub(super) kind: &'static Kind,
+    pub(super) task: Task,
+    pub(super) is_lora: bool,
+    pub(super) examples: usize,
+}
+
 impl Hyperparameters {
     /// Says what it chose, and why. A resumed run keeps what it had.
-    pub(super) fn choose(
-        flags: &Flags,
-        earlier: Option<&EarlierRun>,
-        examples: usize,
-        task: Task,
-        is_lora: bool,
-    ) -> Self {
+    pub(super) fn choose(flags: &Flags, earlier: Option<&EarlierRun>, training: Training) -> Self {
         let batch_size = match flags.batch_size {
             Some(batch_size) => batch_size,
-            None => default_batch_size(earlier, examples),
+            None => default_batch_size(earlier, training),
         };
-        let steps_per_epoch = examples.div_ceil(batch_size);
+        let steps_per_epoch = training.examples.div_ceil(batch_size);
         let steps = if let Some(steps) = flags.max_steps {
             steps
         } else if let Some(epochs) = flags.epochs {
@@ -52,17 +57,18 @@ impl Hyperparameters {
         };
         let lr = match flags.lr {
             Some(lr) => lr,
-            None => default_lr(earlier, examples, task, is_lora),
+            None => default_lr(earlier, training),
         };
         let decays_all = flags.decay_all.unwrap_or(earlier.is_some_and(EarlierRun::decays_all));
         Self { batch_size, steps, steps_per_epoch, lr, decays_all }
     }
 }
 
-fn default_batch_size(earlier: Option<&EarlierRun>, examples: usize) -> usize {
+fn default_batch_size(earlier: Option<&EarlierRun>, Training { kind, examples, .. }: Training) -> usize {
     let (size, reason) = match earlier.and_then(EarlierRun::batch_size) {
         Some(size) => (size, STORED.to_owned()),
-        None => (batch_size_for(examples), format!("for {}", counted(examples, "example"))),
+        None if let Some(size) = kind.batch_size => (size, format!("{}s, for {}", kind.records.noun(), kind.title)),
+        None => (batch_size_for(examples), format!("for {}", counted(examples, kind.records.noun()))),
     };
     say(format_args!("Batch size: {size} ({reason}; --batch-size)"));
     size
@@ -78,10 +84,10 @@ fn default_steps(earlier: Option<&EarlierRun>, steps_per_epoch: usize) -> usize 
     epochs * steps_per_epoch
 }
 
-fn default_lr(earlier: Option<&EarlierRun>, examples: usize, task: Task, is_lora: bool) -> f64 {
+fn default_lr(earlier: Option<&EarlierRun>, training: Training) -> f64 {
     let (lr, reason) = match earlier.and_then(EarlierRun::lr) {
         Some(lr) => (lr, STORED.to_owned()),
-        None => lr_for(examples, task, is_lora),
+        None => lr_for(training),
     };
     say(format_args!("Learning rate: {lr:e} ({reason}; --lr)"));
     lr
@@ -101,7 +107,12 @@ fn epochs_for(per_epoch: usize) -> (usize, String) {
     }
 }
 
-fn lr_for(examples: usize, task: Task, is_lora: bool) -> (f64, String) {
+fn lr_for(Training { kind, task, is_lora, examples }: Training) -> (f64, String) {
+    match kind.learning_rates {
+        Some(rates) if is_lora => return (rates.lora, format!("for {} with LoRA", kind.title)),
+        Some(rates) => return (rates.full, format!("for {} on all of a model", kind.title)),
+        None => {}
+    }
     let (kind, usual, for_few) = match task {
         _ if is_lora => ("LoRA", 3e-4, 6e-4),
         Task::Classify => ("a classifier", 5e-5, 1e-4),

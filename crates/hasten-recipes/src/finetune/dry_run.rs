@@ -10,12 +10,12 @@ use super::batching::{MicroBatches, ScoringBatches, activation_room};
 use super::plan::TrainingPlan;
 use super::report::{DryRun, Report, Tokens};
 use crate::data::Data;
-use crate::scoring::label_name;
+use crate::objectives::label_name;
 
 pub(super) fn dry_run(plan: TrainingPlan, data: &Data) -> Result<Report> {
     let micro_batches = MicroBatches::choose(&plan, &data.survey)?;
     // A real run on a card tries the longest example, where a dry one has only the estimate.
-    plan.estimate.check_fits(data.survey.most_tokens(1) as u64)?;
+    plan.estimate.check_fits(micro_batches.longest as u64)?;
     if let Some(budgets) = &plan.budgets {
         let room = activation_room(&plan, &micro_batches, &ScoringBatches::choose(&plan)?);
         let strategy = plan.flags.places.strategy();
@@ -26,7 +26,9 @@ pub(super) fn dry_run(plan: TrainingPlan, data: &Data) -> Result<Report> {
         announce::device_map(&placement, &plan.load_options);
     }
 
-    let example = show_example(&plan.pretrained, &data.examples.example(0)?, data.labels())?;
+    let sequences = data.items.example(0)?.sequences;
+    let shown = sequences.iter().map(|sequence| show_example(&plan.pretrained, sequence, data.labels()));
+    let example = shown.collect::<Result<Vec<_>>>()?.join("\nis preferred to\n");
     say(format_args!("The first example, with what is trained between ⟦ and ⟧:\n{example}"));
     let first_record = data.first_record()?.iter().map(Tokens::of).collect();
     let dry_run = DryRun { memory: micro_batches.memory, example, first_record };

@@ -1,7 +1,7 @@
 //! Seeing to it that a causal model stops where its answers ended.
 
 use hasten::Result;
-use hasten_models::{Pretrained, Usage};
+use hasten_models::{Pretrained, Task, Usage};
 
 use super::announce::say;
 use super::plan::TrainingPlan;
@@ -34,7 +34,7 @@ pub(super) fn set_trained_tokens(plan: &mut TrainingPlan, survey: &Survey) -> Re
         lora.trained_tokens.retain(|token| (*token as usize) < model.vocab_size());
         return Ok(());
     }
-    if model.is_classifier() || model.is_encoder_decoder() {
+    if model.task() != Task::Causal {
         return Ok(());
     }
     let added = model.tokenizer().added_tokens().into_iter().map(|token| token.id);

@@ -3,12 +3,11 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Parser, ValueEnum};
 use hasten::internal::configs::Scheduler;
 use hasten::internal::parse_bytes;
-use hasten_models::Pretrained;
-use serde::Serialize;
+use hasten_models::{Pretrained, Task};
 
 use super::engine_flags::EngineFlags;
 use super::optimizer_flags::OptimizerFlags;
@@ -16,6 +15,7 @@ use crate::data::flags::DataFlags;
 use crate::device_flags::{OrAuto, or_auto};
 use crate::implementation_flags::ImplementationFlags;
 use crate::model_flags::SearchFlags;
+use crate::objectives::ObjectiveFlags;
 use crate::placing::PlaceFlags;
 
 #[derive(Debug, Parser)]
@@ -50,7 +50,7 @@ pub(crate) struct Flags {
     pub(crate) json: bool,
 
     /// [default: the model's]
-    #[arg(long, help_heading = "Data")]
+    #[arg(long, value_parser = task_parser(), help_heading = "Data")]
     pub(crate) task: Option<Task>,
     #[command(flatten)]
     pub(crate) rows: DataFlags,
@@ -67,7 +67,11 @@ pub(crate) struct Flags {
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     pub(crate) no_shuffle: bool,
 
-    /// Examples per update, over all processes [default: from 4 to 64, by the number of examples]
+    #[command(flatten)]
+    pub(crate) objective: ObjectiveFlags,
+
+    /// Examples per update, over all processes; pairs for DPO and ORPO, and prompts for GRPO
+    /// [default: from 4 to 64, by the number of examples]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "Optimising")]
     pub(crate) batch_size: Option<usize>,
     /// Examples per forward pass. It changes memory and speed, and not the update [default: auto]
@@ -99,7 +103,7 @@ pub(crate) struct Flags {
     /// Clip the gradient to this norm; 0 is off
     #[arg(long, value_name = "NORM", default_value = "1", value_parser = not_negative, help_heading = "Optimising")]
     pub(crate) max_grad_norm: f64,
-    /// Replace every dropout rate [default: the model's]
+    /// Replace every dropout rate [default: the model's; 0 for preferences and GRPO]
     #[arg(long, value_name = "RATE", value_parser = rate, help_heading = "Optimising")]
     pub(crate) dropout: Option<f64>,
 
@@ -167,33 +171,17 @@ pub(crate) struct Flags {
     pub(crate) per_device_train_batch_size: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Task {
-    Seq2seq,
-    Causal,
-    Classify,
+pub(crate) fn task_parser() -> impl TypedValueParser<Value = Task> {
+    let named = |name: String| Task::ALL.into_iter().find(|task| task.name() == name).ok_or("there is no such task");
+    PossibleValuesParser::new(Task::ALL.map(Task::name)).try_map(named)
 }
 
-impl Task {
-    /// The model's task, which must be any that was asked for.
-    pub(crate) fn of(model: &Pretrained, asked: Option<Self>) -> hasten::Result<Self> {
-        let task = if model.is_classifier() {
-            Self::Classify
-        } else if model.is_encoder_decoder() {
-            Self::Seq2seq
-        } else {
-            Self::Causal
-        };
-        if asked.is_some_and(|asked| asked != task) {
-            hasten::refuse!("this model's task is {}. Leave out --task, or choose another model.", task.name());
-        }
-        Ok(task)
+/// Refuses a `--task` that is not the model's.
+pub(crate) fn check_task(model: &Pretrained, asked: Option<Task>) -> hasten::Result<()> {
+    if asked.is_some_and(|asked| asked != model.task()) {
+        hasten::refuse!("this model's task is {}. Leave out --task, or choose another model.", model.task());
     }
-
-    pub(crate) fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
+    Ok(())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -11,6 +11,7 @@ pub(super) struct HeldOut<'a> {
     plan: &'a TrainingPlan<'a>,
     dataset: &'a HeldOutData,
     batch_size: usize,
+    token_budget: usize,
 }
 
 /// The scores and samples at one moment.
@@ -27,8 +28,8 @@ pub(super) enum Scored<T> {
 
 impl<'a> HeldOut<'a> {
     /// `None` for a run without held-out data.
-    pub(super) fn new(plan: &'a TrainingPlan<'a>, batch_size: usize) -> Option<Self> {
-        Some(Self { plan, dataset: plan.held_out.as_ref()?, batch_size })
+    pub(super) fn new(plan: &'a TrainingPlan<'a>, batch_size: usize, token_budget: usize) -> Option<Self> {
+        Some(Self { plan, dataset: plan.held_out.as_ref()?, batch_size, token_budget })
     }
 
     /// The digest of the held-out tokens.
@@ -38,11 +39,9 @@ impl<'a> HeldOut<'a> {
 
     pub(super) fn scorer(&self, model: &'a Model) -> Scorer<'a> {
         Scorer {
-            accelerator: &self.plan.accelerator,
-            model,
-            tokenizer: self.plan.pretrained.tokenizer(),
+            context: self.plan.context(model, self.token_budget),
+            objective: &*self.plan.objective,
             data: &self.dataset.data,
-            is_encoder_decoder: self.plan.pretrained.is_encoder_decoder(),
             generation: self.dataset.generation.clone(),
             batch_size: self.batch_size,
         }
@@ -61,16 +60,16 @@ impl<'a> HeldOut<'a> {
             Scored::CutShortBy(signal) => return Ok(Scored::CutShortBy(signal)),
         };
         check_finite(&scores)?;
-        let samples = self.scorer(model).samples(&scores)?;
+        let samples = self.plan.objective.samples(&self.scorer(model), &scores)?;
         Ok(Scored::Whole(Evaluation { scores, samples }))
     }
 }
 
 /// A signal that has reached any rank stops all of them, between two batches.
 pub(super) fn score_until_signal(scorer: &Scorer, signals: &Signals) -> Result<Scored<Scores>> {
-    let group = scorer.accelerator.group();
+    let group = scorer.context.accelerator.group();
     let mut signal = None;
-    let whole = scorer.score_unless(|| {
+    let whole = scorer.objective.score(scorer, &mut || {
         let by_rank = group.all_gather_object("the check for a stop in scoring", &signals.caught())?;
         signal = by_rank.into_iter().flatten().next();
         Ok(signal.is_some())
@@ -84,7 +83,7 @@ pub(super) fn score_until_signal(scorer: &Scorer, signals: &Signals) -> Result<S
 /// JSON would show a score that is not finite as `null`, and a script would take the job for a success.
 pub(crate) fn check_finite(scores: &Scores) -> Result<()> {
     let Some((name, _)) = scores.values.iter().find(|(_, value)| !value.is_finite()) else { return Ok(()) };
-    let remedy = if *name == "pearson" {
+    let remedy = if name == "pearson" {
         "A correlation needs labels that differ, and predictions that do. Check the scored data and the model."
     } else {
         "The model's outputs overflow or are not numbers. Check its weights, or pass --precision fp32."

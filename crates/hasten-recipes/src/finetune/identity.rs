@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::plan::TrainingPlan;
-use crate::data::{Examples, Survey};
+use crate::data::{Items, Survey};
 
 pub(crate) const MODEL: &str = "model";
 pub(crate) const MODEL_NAME: &str = "model name";
@@ -25,6 +25,8 @@ pub(crate) const ADDED_TOKENS: &str = "list of added tokens";
 pub(crate) const TRAINED_TOKENS: &str = "trained tokens";
 pub(crate) const QUANTIZATION: &str = "quantization";
 pub(crate) const CHAT_TEMPLATE: &str = "chat template";
+/// Supervised training states none.
+const OBJECTIVE: &str = "objective";
 pub(super) const DATA: &str = "data";
 /// In seconds since 1970.
 pub(super) const STARTED: &str = "start time";
@@ -66,10 +68,16 @@ impl<'a> Identity<'a> {
     }
 
     /// Has the run write all this into its checkpoints.
-    pub(super) fn attach_to(&self, run: &mut Run<Examples>) {
+    pub(super) fn attach_to(&self, run: &mut Run<Items>) {
         let plan = self.plan;
         run.identify(MODEL, &self.digests.model);
         run.identify(DATA, &self.digests.data);
+        if !plan.kind.is_supervised() {
+            run.identify(OBJECTIVE, plan.kind.name);
+        }
+        for (name, value) in plan.objective.settings() {
+            run.state_setting(name, value);
+        }
         if plan.pretrained.implementation().model_impl() == ModelImpl::Transformers {
             run.annotate(MODEL_IMPL, "transformers");
         }

@@ -15,6 +15,8 @@ use crate::scoring::Scores;
 
 pub(super) struct MetricLogger {
     trackers: Trackers,
+    /// Where sample completions go. It is empty for an objective that makes none.
+    completions: Trackers,
     pub(super) progress: ProgressDisplay,
     /// The last finite loss before a resume.
     pub(super) earlier_loss: Option<f64>,
@@ -38,6 +40,7 @@ impl MetricLogger {
                 earlier_loss: metrics.last("loss"),
                 scored_step: metrics.last_step("eval_examples"),
                 trackers: open_trackers(metrics, output, has_tensorboard, step),
+                completions: open_completions(plan, output, step),
                 progress: ProgressDisplay::start(step, total_steps),
                 has_tensorboard,
             })
@@ -50,6 +53,7 @@ impl MetricLogger {
             self.progress.note(format_args!("Warning: the metrics are lost: {}", describe_with_flags(&error)));
         }
         self.trackers.flush();
+        self.completions.flush();
     }
 
     fn reopen_if_lost(&mut self, output: &mut Output, step: usize) -> Result<()> {
@@ -71,6 +75,9 @@ impl MetricLogger {
             "micro_batches": step.micro_batches,
             "peak_memory": peak_memory,
         });
+        for (name, value) in &step.metrics {
+            line[name] = json!(value);
+        }
         if let Some(scale) = step.loss_scale {
             line["loss_scale"] = scale.into();
             line["skipped"] = step.skipped.into();
@@ -89,6 +96,12 @@ impl MetricLogger {
             self.trackers.log(step.number, values);
         }
         self.progress.advance(step);
+    }
+
+    pub(super) fn log_completions(&mut self, step: usize, completions: &[Values]) {
+        for completion in completions {
+            self.completions.log(step, completion);
+        }
     }
 
     pub(super) fn log_scores(&mut self, step: usize, scores: &Scores) {
@@ -113,6 +126,22 @@ fn open_trackers(metrics: JsonLines, output: &Output, has_tensorboard: bool, ste
             Ok(board) => trackers.add(board),
             Err(error) => note(format_args!("Warning: {error}. Training goes on without TensorBoard.")),
         }
+    }
+    trackers
+}
+
+fn open_completions(plan: &TrainingPlan, output: &Output, step: usize) -> Trackers {
+    let mut trackers = Trackers::default();
+    if plan.objective.needs().completions.is_none() {
+        return trackers;
+    }
+    match output.open_completions(step) {
+        Ok(lines) => {
+            let path = output.completions_path();
+            note(format_args!("Completions: samples are kept in {}, which uploads and git leave out", path.display()));
+            trackers.add(lines);
+        }
+        Err(error) => note(format_args!("Warning: {error}. Training goes on without keeping completions.")),
     }
     trackers
 }

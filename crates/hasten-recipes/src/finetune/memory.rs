@@ -29,6 +29,8 @@ pub(crate) struct MemoryEstimate {
     is_recoverable: bool,
     /// Whether a device map may leave all but two of the frozen blocks elsewhere.
     has_device_map: bool,
+    /// The bytes on one process of the other models that the objective runs.
+    frozen_models: u64,
     device: Device,
     kernels: KernelMemory,
     /// Each part of the model that has attention, and the kernel that it gets.
@@ -137,6 +139,7 @@ impl MemoryEstimate {
             }),
             is_recoverable: capabilities.reports_out_of_memory,
             has_device_map: false,
+            frozen_models: 0,
             device: handle.device(),
             kernels: KernelMemory::of(handle.device(), model.vocab_size, precision.compute_dtype())?,
             attention,
@@ -147,6 +150,23 @@ impl MemoryEstimate {
     pub(super) fn with_budgets(self, budgets: Option<&Budgets>) -> Self {
         let budget = budgets.and_then(|budgets| budgets.values().next().copied());
         Self { available: budget.or(self.available), has_device_map: budget.is_some(), ..self }
+    }
+
+    /// Beside models that are only run, such as a teacher. Their blocks are split and sharded as the trained model's are.
+    pub(super) fn with_frozen_models(self, models: &[ModelSize]) -> Self {
+        let on_one_process = |model: &ModelSize| {
+            let in_blocks = (model.parameters - model.table_parameters) / self.parallelism.tp_size;
+            let FrozenBytes { blocks, tables } =
+                FrozenBytes::of(model, self.precision, in_blocks, model.table_parameters);
+            let unsharded = blocks / model.blocks.max(1) * 2;
+            tables.saturating_add(self.parallelism.resident_bytes(blocks, Sharding::Full, Offload::All, unsharded))
+        };
+        Self { frozen_models: saturating_sum(models.iter().map(on_one_process)), ..self }
+    }
+
+    /// What scoring or generation may take beside the model's states, if the memory is known.
+    pub(super) fn spare_for_inference(&self) -> Option<u64> {
+        self.available.map(|bytes| bytes.saturating_sub(self.model_state_bytes()) / 2)
     }
 
     /// For a job that is only imagined.
@@ -223,7 +243,7 @@ impl MemoryEstimate {
         } else {
             0
         };
-        saturating_sum([table_weights, block_weights, gradients, optimizer_state])
+        saturating_sum([table_weights, block_weights, gradients, optimizer_state, self.frozen_models])
     }
 
     /// The size of what a run saves at its end.

@@ -37,6 +37,7 @@ use hasten::Result;
 
 use self::batching::{MicroBatches, ScoringBatches, activation_room};
 use self::dry_run::dry_run;
+use self::earlier::EarlierRun;
 use self::ending::Ending;
 use self::held_out::HeldOut;
 use self::identity::Identity;
@@ -66,10 +67,10 @@ pub fn finetune(options: &Options) -> Result<Report> {
     if is_main && flags.resume && !flags.overwrite {
         check_is_no_step_back(folder, plan.hyperparameters.steps)?;
     }
-    train_and_save(plan, data, folder, options.catches_signals)
+    train_and_save(plan, &data, folder, options.catches_signals)
 }
 
-fn train_and_save(mut plan: TrainingPlan, data: Data, folder: &Path, catches_signals: bool) -> Result<Report> {
+fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_signals: bool) -> Result<Report> {
     let flags = plan.flags;
     let micro_batches = MicroBatches::choose(&plan, &data.survey)?;
     let scoring_batches = ScoringBatches::choose(&plan)?;
@@ -90,12 +91,14 @@ fn train_and_save(mut plan: TrainingPlan, data: Data, folder: &Path, catches_sig
     // The weights, the optimizer and the data loader.
     let refuse_if_out_of_memory = |error| plan.estimate.out_of_memory_in_setup(error);
     let model = setup::load_model(plan).map_err(refuse_if_out_of_memory)?;
-    let mut run = setup::prepare_run(plan, &model, data, &micro_batches).map_err(refuse_if_out_of_memory)?;
+    let token_budget = group.gather_values(&micro_batches.token_budget)?.into_iter().min().unwrap_or(1);
+    let context = plan.context(&model, token_budget);
+    let mut run = setup::prepare_run(plan, &context, data, &micro_batches).map_err(refuse_if_out_of_memory)?;
     setup::set_update_rule(plan, &mut run)?;
     identity.attach_to(&mut run);
 
     // A resumed run may have trained to its end already.
-    let held_out = HeldOut::new(plan, scoring_batches.batch_size);
+    let held_out = HeldOut::new(plan, scoring_batches.batch_size, token_budget);
     let mut ending = Ending { plan, held_out: held_out.as_ref(), signals: Signals::default() };
     if flags.resume
         && let Some(checkpoints) = &checkpoints
@@ -105,7 +108,10 @@ fn train_and_save(mut plan: TrainingPlan, data: Data, folder: &Path, catches_sig
         return ending.finish_saved_run(&mut output, saved, model);
     }
 
-    // The baseline comes before a resume, while the weights are still those that the run began with.
+    // These come before a resume, while the weights are still those that the run began with.
+    let earlier_steps = plan.earlier.as_ref().and_then(EarlierRun::steps).unwrap_or(0);
+    let earlier_steps = group.broadcast_value(&earlier_steps, 0)?;
+    plan.objective.begin(&context, &run, &data.items, earlier_steps).map_err(refuse_if_out_of_memory)?;
     let baseline = match &held_out {
         Some(held_out) => Some(held_out.evaluate(&model).map_err(refuse_if_out_of_memory)?),
         None => None,
@@ -121,7 +127,7 @@ fn train_and_save(mut plan: TrainingPlan, data: Data, folder: &Path, catches_sig
     announce::training(plan);
     let prepacked = setup::prepack_weights(&model, &micro_batches).map_err(refuse_if_out_of_memory)?;
     let scoring = PeriodicScoring::new(plan, &model, held_out.as_ref(), baseline.as_ref());
-    let trainer = Trainer::new(plan, &model, &mut output, checkpoints, scoring, signals);
+    let trainer = Trainer::new(plan, context, &mut output, checkpoints, scoring, signals);
     let TrainedRun { record, mut logger } =
         trainer.train(&mut run).map_err(|error| plan.estimate.out_of_memory_in_training(error))?;
 

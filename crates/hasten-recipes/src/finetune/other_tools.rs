@@ -127,8 +127,15 @@ const RENAMED: &[(&str, &str, &[&str])] = &[
     ("keep_checkpoints", "", &["save_total_limit"]),
     ("eval_every", ", a number of steps", &["eval_steps", "eval_strategy", "evaluation_strategy", "evals_per_epoch"]),
     ("tracker", "", &["report_to", "use_tensorboard"]),
-    ("max_new_tokens", "", &["generation_max_length", "eval_max_new_tokens"]),
+    ("max_new_tokens", "", &["generation_max_length", "eval_max_new_tokens", "max_completion_length"]),
     ("num_beams", "", &["generation_num_beams"]),
+    ("objective", "", &["stage", "rl", "pref_loss"]),
+    ("beta", "", &["pref_beta", "rl_beta", "dpo_beta", "orpo_alpha"]),
+    ("desirable_weight", "", &["kto_chosen_weight", "kto_desirable_weight"]),
+    ("undesirable_weight", "", &["kto_rejected_weight", "kto_undesirable_weight"]),
+    ("reward", "", &["reward_funcs", "reward_model", "reward_model_name_or_path"]),
+    ("group_size", "", &["num_generations", "grpo_samples"]),
+    ("teacher", "", &["teacher_model", "teacher_model_name_or_path"]),
 ];
 
 /// Why an option is not needed, and its names.
@@ -182,10 +189,12 @@ const NOT_NEEDED: &[(&str, &[&str])] = &[
         "hasten trains only the answers",
         &["train_on_inputs", "train_on_prompt", "assistant_only_loss", "completion_only_loss"],
     ),
+    ("the reference is the model as the run begins", &["ref_model", "precompute_ref_log_probs"]),
+    ("hasten samples with its own decoder", &["use_vllm", "vllm_mode"]),
     ("hasten uses the model's chat template", &["template"]),
     (
         "hasten takes the task from the model",
-        &["stage", "do_train", "task_type", "model_type", "tokenizer_type", "predict_with_generate"],
+        &["do_train", "task_type", "model_type", "tokenizer_type", "predict_with_generate"],
     ),
 ];
 

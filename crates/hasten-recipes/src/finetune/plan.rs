@@ -7,19 +7,20 @@ use hasten::dispatch::Budgets;
 use hasten::torch::internal::Preloading;
 use hasten::{Accelerator, Dataset, Optimizer, Result, refuse};
 use hasten_data::counted;
-use hasten_models::{Generation, Labels, LoadOptions, ModelImpl, ModelSize, Pretrained, Usage};
+use hasten_models::{Generation, Labels, LoadOptions, Model, ModelImpl, ModelSize, Pretrained, Usage};
 
 use super::announce::{self, say};
-use super::defaults::Hyperparameters;
+use super::defaults::{Hyperparameters, Training};
 use super::earlier::EarlierRun;
 use super::end_tokens;
-use super::flags::{Flags, Task};
+use super::flags::{Flags, check_task};
 use super::memory::MemoryEstimate;
 use super::options::{all_of, refusal_in};
 use super::output::start_of_saved_run;
 use super::report::Report;
 use crate::Options;
-use crate::data::{Data, DataFile, Expected, FileFlag, Reading};
+use crate::data::{Data, DataFile, Expected, FileFlag, Reading, RecordKind};
+use crate::objectives::{Clues, Context, Kind, Objective, Setup};
 
 pub(super) struct TrainingPlan<'a> {
     pub(super) flags: &'a Flags,
@@ -28,6 +29,8 @@ pub(super) struct TrainingPlan<'a> {
     pub(super) accelerator: Accelerator,
     pub(super) pretrained: Pretrained,
     pub(super) load_options: LoadOptions,
+    pub(super) kind: &'static Kind,
+    pub(super) objective: Box<dyn Objective>,
     /// The memory for the frozen weights in each place, if a device map is asked for.
     pub(super) budgets: Option<Budgets>,
     pub(super) usage: Usage,
@@ -52,7 +55,6 @@ pub(super) struct HeldOutData {
 
 /// What the flags come to for one model.
 struct ModelOptions {
-    task: Task,
     reading: Reading,
     load_options: LoadOptions,
     model_size: ModelSize,
@@ -76,7 +78,8 @@ impl<'a> TrainingPlan<'a> {
 
         // The model's config and tokenizer.
         let pretrained = open_model(flags, required.model)?;
-        let ModelOptions { task, mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained)?;
+        let (kind, reason) = choose_objective(flags, &pretrained, &file)?;
+        let ModelOptions { mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained, kind)?;
         announce::stored_quantization(&pretrained, &load_options);
         let is_lora = load_options.lora.is_some();
         if is_lora && pretrained.is_encoder_decoder() && !flags.add_tokens.is_empty() {
@@ -89,6 +92,16 @@ impl<'a> TrainingPlan<'a> {
             reading.started = started;
         }
 
+        let objective = (kind.new)(&Setup {
+            flags,
+            model_name: required.model,
+            accelerator: &accelerator,
+            pretrained: &pretrained,
+            load_options: &load_options,
+            reading: &reading,
+        })?;
+        announce::objective(kind, &reason, &*objective);
+
         // Tokenize the data.
         let labels = Expected::Any { own: pretrained.labels(), as_values: flags.regression };
         let data = file.read(&pretrained, &reading, labels, false);
@@ -97,6 +110,7 @@ impl<'a> TrainingPlan<'a> {
             None => data?,
         };
         announce::data("Data", &data, reading.max_length);
+        objective.check_data(&data)?;
         check_labels(&pretrained, data.labels(), flags.dry_run)?;
         load_options.labels = data.labels().cloned();
         reading.usage.plain_chat |= data.is_plain_chat;
@@ -104,17 +118,24 @@ impl<'a> TrainingPlan<'a> {
             Some(file) => Some(read_held_out(flags, file, &pretrained, &reading, data.labels())?),
             None => None,
         };
+        if let Some(held_out) = &held_out {
+            objective.check_data(&held_out.data)?;
+        }
         let mut usage = usage_to_save(reading.usage, &pretrained, &data);
         let new_end_tokens = end_tokens::add_end_tokens(&pretrained, &data.survey, &mut usage)?;
 
         // The optimizer, and the memory that it all needs.
-        let hyperparameters = Hyperparameters::choose(flags, earlier.as_ref(), data.examples.count(), task, is_lora);
+        let training = Training { kind, task: pretrained.task(), is_lora, examples: data.items.count() };
+        let hyperparameters = Hyperparameters::choose(flags, earlier.as_ref(), training);
         flags.check_in_backward(Some(hyperparameters.batch_size))?;
         let optimizer = flags.optim.build(hyperparameters.lr);
         let budgets = flags.budgets(&accelerator, is_lora)?;
-        let longest = data.survey.most_tokens(1);
+        let needs = objective.needs();
+        let new_tokens = needs.completions.map_or(0, |completions| completions.max_tokens);
+        let longest = data.survey.most_tokens(1).saturating_add(new_tokens);
         let estimate = MemoryEstimate::new(model_size, &optimizer, &accelerator, accelerator.precision(), longest)?
-            .with_budgets(budgets.as_ref());
+            .with_budgets(budgets.as_ref())
+            .with_frozen_models(&needs.frozen_models);
         let model_impl = pretrained.implementation().model_impl();
         if model_impl == ModelImpl::Native {
             announce::attention(&estimate.attention);
@@ -122,7 +143,8 @@ impl<'a> TrainingPlan<'a> {
 
         let report = Report {
             counts: data.survey.counts.clone(),
-            task,
+            task: pretrained.task(),
+            objective: kind.name,
             model_impl,
             device: accelerator.device().kind().to_string(),
             simulated: accelerator.device().is_simulated(),
@@ -142,6 +164,8 @@ impl<'a> TrainingPlan<'a> {
             accelerator,
             pretrained,
             load_options,
+            kind,
+            objective,
             budgets,
             usage,
             held_out,
@@ -156,11 +180,31 @@ impl<'a> TrainingPlan<'a> {
         Ok((plan, data))
     }
 
-    /// The most examples of a batch that one data-parallel replica gets.
+    /// The most items of a prepared batch that one data-parallel replica gets.
     pub(super) fn examples_per_replica(&self) -> usize {
         let replicas = self.accelerator.settings().ranks.size / self.flags.engine.tensor_parallel;
-        self.hyperparameters.batch_size.div_ceil(replicas)
+        let per_prompt = self.objective.needs().completions.map_or(1, |completions| completions.per_prompt);
+        self.hyperparameters.batch_size.saturating_mul(per_prompt).div_ceil(replicas)
     }
+
+    /// What the objective is given. `token_budget` is that of a pass without gradients.
+    pub(super) fn context<'b>(&'b self, model: &'b Model, token_budget: usize) -> Context<'b> {
+        Context {
+            accelerator: &self.accelerator,
+            pretrained: &self.pretrained,
+            load_options: &self.load_options,
+            model,
+            batch_size: self.hyperparameters.batch_size,
+            token_budget,
+            spare_memory: self.estimate.spare_for_inference(),
+        }
+    }
+}
+
+fn choose_objective(flags: &Flags, model: &Pretrained, file: &DataFile) -> Result<(&'static Kind, String)> {
+    let names_columns = !flags.rows.source.is_empty() || flags.rows.target.is_some();
+    let record = if names_columns { None } else { Some(&file.first) };
+    Kind::choose(&Clues { flags: &flags.objective, model, record })
 }
 
 fn open_held_out(flags: &Flags) -> Result<Option<DataFile>> {
@@ -201,25 +245,24 @@ fn add_tokens(model: &mut Pretrained, tokens: &[String]) -> Result<()> {
 }
 
 /// Refuses with every flag that does not suit the model, and not only the first.
-fn resolve_for_model(flags: &Flags, model: &Pretrained) -> Result<ModelOptions> {
-    let task = Task::of(model, flags.task);
-    let reading = flags.rows.reading(model);
-    let loading = flags.load_options(model).and_then(|options| Ok((model.model_size(&options)?, options)));
+fn resolve_for_model(flags: &Flags, model: &Pretrained, kind: &Kind) -> Result<ModelOptions> {
+    let reading = flags.rows.reading(model, kind.records);
+    let loading = flags.load_options(model, kind).and_then(|options| Ok((model.model_size(&options)?, options)));
     all_of([
-        refusal_in(&task),
+        check_task(model, flags.task),
         refusal_in(&reading),
         refusal_in(&loading),
         model.check_tensor_parallel(flags.engine.tensor_parallel),
-        check_against_model(flags, model),
+        check_against_model(flags, model, kind),
     ])?;
-    let task = task?;
-    let reading = reading?;
+    let mut reading = reading?;
+    reading.columns = flags.objective.columns();
     let (model_size, load_options) = loading?;
-    Ok(ModelOptions { task, reading, load_options, model_size })
+    Ok(ModelOptions { reading, load_options, model_size })
 }
 
-fn check_against_model(flags: &Flags, model: &Pretrained) -> Result<()> {
-    if flags.regression.is_some() && !model.is_classifier() {
+fn check_against_model(flags: &Flags, model: &Pretrained, kind: &Kind) -> Result<()> {
+    if flags.regression.is_some() && kind.records != RecordKind::Labelled {
         refuse!("--regression is for a classifier, such as BERT. Leave it out.");
     }
     // A broken generation config would be saved with the model, which would then be of no use.

@@ -9,6 +9,8 @@ use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
 /// A longer run prints a line only this often, which keeps a week's log readable.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const SHORT_RUN: usize = 100;
+/// Where a run has these, they say more than its loss.
+const SHOWN_METRICS: [&str; 2] = ["reward", "reward_accuracy"];
 
 pub(super) struct ProgressDisplay {
     bar: ProgressBar,
@@ -42,11 +44,13 @@ impl ProgressDisplay {
         let steps_left = self.total_steps - step.number;
         let left = Duration::try_from_secs_f64(seconds / steps_since_start as f64 * steps_left as f64)
             .unwrap_or(Duration::MAX);
+        let shown = SHOWN_METRICS.iter().filter_map(|name| Some(format!("  {name} {:.3}", step.metrics.get(*name)?)));
         let line = format!(
-            "step {}/{}  loss {:.4}  {:.0} tokens/s  {} left",
+            "step {}/{}  loss {:.4}{}  {:.0} tokens/s  {} left",
             step.number,
             self.total_steps,
             step.loss,
+            shown.collect::<String>(),
             self.tokens as f64 / seconds,
             FormattedDuration(left)
         );

@@ -3,12 +3,11 @@
 use std::fmt;
 
 use hasten_data::counted;
-use hasten_models::{Example, ModelImpl};
+use hasten_models::{Example, ModelImpl, Task};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::flags::Task;
 use crate::data::Counts;
 use crate::scoring::{Scores, format_score};
 
@@ -18,6 +17,7 @@ pub struct Report {
     #[serde(flatten)]
     pub(super) counts: Counts,
     pub(super) task: Task,
+    pub(super) objective: &'static str,
     pub(super) model_impl: ModelImpl,
     pub(super) device: String,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -108,8 +108,11 @@ impl From<ScoreChange> for StoredScore {
 
 impl ScoreChange {
     pub(super) fn between(before: &Scores, after: &Scores) -> Vec<Self> {
-        let pairs = before.values.iter().zip(&after.values);
-        pairs.map(|(&(name, before), &(_, after))| Self { name: name.to_owned(), before, after }).collect()
+        let change = |(name, before): &(String, f64)| {
+            let (_, after) = after.values.iter().find(|(other, _)| other == name)?;
+            Some(Self { name: name.clone(), before: *before, after: *after })
+        };
+        before.values.iter().filter_map(change).collect()
     }
 }
 

@@ -13,6 +13,7 @@ use super::flags::{Flags, LrSchedule};
 use super::options::all_of;
 use super::processes::job_size;
 use crate::device_flags::OrAuto;
+use crate::objectives::Kind;
 
 /// What transformers gives each device by default.
 const TRAINERS_BATCH_SIZE: usize = 8;
@@ -144,9 +145,10 @@ impl Flags {
         Accelerator::plan(device, settings)
     }
 
-    pub(super) fn load_options(&self, model: &Pretrained) -> Result<LoadOptions> {
+    pub(super) fn load_options(&self, model: &Pretrained, kind: &Kind) -> Result<LoadOptions> {
         let mut options = LoadOptions::default();
-        options.dropout = self.dropout;
+        let keeps_dropout = !kind.turns_dropout_off || self.lora_dropout.is_some_and(|rate| rate > 0.0);
+        options.dropout = if keeps_dropout { self.dropout } else { Some(self.dropout.unwrap_or(0.0)) };
         options.quantization = self.places.quantization(model);
         options.lora = model.adapter().cloned().or(self.lora_rank.map(Lora::new));
         let Some(lora) = &mut options.lora else {

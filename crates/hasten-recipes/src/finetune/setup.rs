@@ -5,14 +5,15 @@ use std::path::Path;
 use hasten::dispatch::Room;
 use hasten::internal::PrepackedWeights;
 use hasten::{Checkpoints, Parameter, Pass, Result, Run, refuse};
-use hasten_models::{Example, Model};
+use hasten_models::Model;
 
 use super::announce::{self, say};
 use super::batching::MicroBatches;
 use super::identity::{DECAYED, DECAYED_MATRICES};
 use super::output::{CHECKPOINTS, Output};
 use super::plan::TrainingPlan;
-use crate::data::{Data, Examples};
+use crate::data::{Data, Item, Items};
+use crate::objectives::Context;
 
 const MAX_PROBED_EXAMPLES: usize = 16_384;
 
@@ -50,15 +51,15 @@ pub(super) fn load_model(plan: &TrainingPlan) -> Result<Model> {
 /// Gives the model its optimizer and its data loader, and checks that a step fits in memory.
 pub(super) fn prepare_run(
     plan: &TrainingPlan,
-    model: &Model,
-    data: Data,
+    context: &Context,
+    data: &Data,
     micro_batches: &MicroBatches,
-) -> Result<Run<Examples>> {
-    let longest = data.longest()?;
-    let loader = micro_batches.loader(plan, data.examples);
-    let mut run = plan.accelerator.prepare(model.parameters().clone(), plan.optimizer, loader)?;
+) -> Result<Run<Items>> {
+    let loader = micro_batches.loader(plan, data.items.clone());
+    let mut run = plan.accelerator.prepare(context.model.parameters().clone(), plan.optimizer, loader)?;
+    plan.objective.attach_to(context, &mut run)?;
     if plan.accelerator.device().capabilities().reports_out_of_memory {
-        probe_memory(plan, model, &mut run, longest)?;
+        probe_memory(plan, context, &mut run, data.longest()?)?;
     }
     Ok(run)
 }
@@ -72,20 +73,33 @@ pub(super) fn prepack_weights(model: &Model, micro_batches: &MicroBatches) -> Re
 }
 
 /// Runs the worst case now, because days into the run is too late to find out that it does not fit.
-fn probe_memory(plan: &TrainingPlan, model: &Model, run: &mut Run<Examples>, longest: Example) -> Result<()> {
-    let loss = |pass: &Pass, examples: &[Example]| model.loss(pass, examples);
+fn probe_memory(plan: &TrainingPlan, context: &Context, run: &mut Run<Items>, longest: Item) -> Result<()> {
+    let loss = |pass: &Pass, items: &[Item]| plan.objective.loss(context, pass, items);
+    let at_its_largest = |item| plan.objective.at_its_largest(context, item);
+    let copies = plan.examples_per_replica().min(MAX_PROBED_EXAMPLES);
     if plan.accelerator.group().size() > 1 {
-        let examples = plan.examples_per_replica().min(MAX_PROBED_EXAMPLES);
-        return run.fit_micro_batches(&vec![longest; examples], loss);
+        return run.fit_micro_batches(&unlike_copies(&at_its_largest(longest), copies), loss);
     }
     // One process can halve a micro-batch and try again, so only what cannot be split has to fit.
-    let indivisible =
-        if plan.flags.engine.optimizer_in_backward { run.largest_batch(Example::tokens)? } else { vec![longest] };
+    let indivisible = match plan.objective.needs().completions {
+        _ if !plan.flags.engine.optimizer_in_backward => vec![at_its_largest(longest)],
+        Some(_) => unlike_copies(&at_its_largest(longest), copies),
+        None => run.largest_batch(Item::tokens)?,
+    };
     run.rehearse(&indivisible, loss)
 }
 
+/// Each copy starts with another token than the one before it, or they would share their prompt and need less memory.
+fn unlike_copies(item: &Item, count: usize) -> Vec<Item> {
+    let mut other = item.clone();
+    for first in other.sequences.iter_mut().filter_map(|sequence| sequence.source.first_mut()) {
+        *first = u32::from(*first == 0);
+    }
+    [item.clone(), other].into_iter().cycle().take(count).collect()
+}
+
 /// The learning-rate schedule, gradient clipping, and which parameters get weight decay.
-pub(super) fn set_update_rule(plan: &TrainingPlan, run: &mut Run<Examples>) -> Result<()> {
+pub(super) fn set_update_rule(plan: &TrainingPlan, run: &mut Run<Items>) -> Result<()> {
     let flags = plan.flags;
     run.set_schedule(flags.schedule(plan.hyperparameters.steps, plan.hyperparameters.lr));
     let max_grad_norm = if flags.max_grad_norm > 0.0 { Some(flags.max_grad_norm) } else { None };
@@ -96,7 +110,7 @@ pub(super) fn set_update_rule(plan: &TrainingPlan, run: &mut Run<Examples>) -> R
         run.limit_weight_decay(is_decayed);
         run.state_setting(DECAYED, DECAYED_MATRICES);
     }
-    match flags.dropout {
+    match plan.load_options.dropout {
         Some(rate) => run.state_setting("dropout", rate),
         None => run.state_setting("dropout", "the model's"),
     }
@@ -111,7 +125,7 @@ fn is_decayed(parameter: &Parameter) -> bool {
 /// Loads the newest checkpoint, and gives its step.
 ///
 /// With no checkpoint the run starts afresh, so that one command serves a job's first start and every restart.
-pub(super) fn resume(checkpoints: &mut Checkpoints, run: &mut Run<Examples>, output: &Path) -> Result<Option<usize>> {
+pub(super) fn resume(checkpoints: &mut Checkpoints, run: &mut Run<Items>, output: &Path) -> Result<Option<usize>> {
     let Some(folder) = checkpoints.resume(run)? else {
         say(format_args!(
             "Notice: there is no checkpoint in {}, so the run starts at step 1",

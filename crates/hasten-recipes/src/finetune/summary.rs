@@ -5,7 +5,7 @@ use hasten_models::Labels;
 use hasten_report::Summary;
 use serde_json::json;
 
-use super::announce::say;
+use super::announce::{describe_settings, say};
 use super::plan::TrainingPlan;
 use crate::scoring::Sample;
 
@@ -22,11 +22,13 @@ pub(super) fn summarize(plan: &TrainingPlan) -> Summary {
         Some(lora) => format!("{} of rank {}{base}", if lora.dora { "DoRA" } else { "LoRA" }, lora.rank),
         None => "Full fine-tuning".to_owned(),
     };
+    let objective = format!("{}{}", plan.kind.title, describe_settings(&*plan.objective));
     let facts = [
         ("Method", method),
+        ("Objective", objective),
         ("Records", format!("{} ({} skipped, {} truncated)", counts.records, counts.skipped, counts.truncated)),
         ("Tokens", format!("{} ({} unknown)", counts.tokens, counts.unknown_tokens)),
-        ("Steps", format!("{} of {}", report.steps, counted(report.batch_size, "example"))),
+        ("Steps", format!("{} of {}", report.steps, counted(report.batch_size, plan.kind.records.noun()))),
         ("Peak learning rate", format!("{:e}", report.lr)),
         ("Seed", flags.engine.seed.to_string()),
         ("Device", format!("{}, in {}", accelerator.device().name(), report.precision)),
@@ -35,7 +37,7 @@ pub(super) fn summarize(plan: &TrainingPlan) -> Summary {
     ];
     Summary {
         base_model: model.base_folder().is_none().then(|| model.base_name().to_owned()),
-        task: report.task.name(),
+        task: report.task.to_string(),
         is_adapter: plan.load_options.lora.is_some(),
         has_towers: model.has_towers(),
         is_plain_chat: usage.plain_chat,
@@ -54,7 +56,9 @@ pub(super) fn summarize(plan: &TrainingPlan) -> Summary {
 pub(super) fn show_samples(before: &[Sample], after: &[Sample]) {
     for (before, after) in before.iter().zip(after).take(SAMPLES_SHOWN) {
         show_line("Sample:", &after.input);
-        show_line("  expected", &after.expected);
+        if !after.expected.is_empty() {
+            show_line("  expected", &after.expected);
+        }
         show_line("  before", &before.output);
         show_line("  after", &after.output);
     }

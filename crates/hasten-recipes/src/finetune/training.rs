@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use hasten::{Checkpoints, Error, PendingSave, Result, Run};
+use hasten::{Checkpoints, Error, PendingSave, Result, Run, Step};
 use hasten_models::Model;
 use serde::{Deserialize, Serialize};
 
@@ -14,8 +14,10 @@ use super::plan::TrainingPlan;
 use super::processes::run_on_main;
 use super::profile::StepProfile;
 use super::signals::{self, Signals};
-use crate::data::Examples;
+use crate::data::{Item, Items};
 use crate::describe_with_flags;
+use crate::objectives::{Context, Phase, Prepared, StopRun};
+use crate::rewards::Progress;
 use crate::scoring::{Scorer, Scores};
 
 /// The time between checkpoints, without `--save-every`.
@@ -23,7 +25,7 @@ const SAVE_INTERVAL: Duration = Duration::from_mins(15);
 
 pub(super) struct Trainer<'a> {
     plan: &'a TrainingPlan<'a>,
-    model: &'a Model,
+    context: Context<'a>,
     output: &'a mut Output,
     /// `None` if the machines share no folder for checkpoints.
     checkpoints: Option<Checkpoints>,
@@ -69,26 +71,26 @@ enum CheckpointOutcome {
 impl<'a> Trainer<'a> {
     pub(super) fn new(
         plan: &'a TrainingPlan<'a>,
-        model: &'a Model,
+        context: Context<'a>,
         output: &'a mut Output,
         checkpoints: Option<Checkpoints>,
         scoring: Option<PeriodicScoring<'a>>,
         signals: Signals,
     ) -> Self {
-        Self { plan, model, output, checkpoints, pending_save: None, scoring, signals, logger: None }
+        Self { plan, context, output, checkpoints, pending_save: None, scoring, signals, logger: None }
     }
 
     /// Trains to the last step. The last scoring is left until the model has been saved.
-    pub(super) fn train(mut self, run: &mut Run<Examples>) -> Result<TrainedRun> {
+    pub(super) fn train(mut self, run: &mut Run<Items>) -> Result<TrainedRun> {
         let clock = Instant::now();
         let profile = self.start_profiler(run)?;
         self.output.begin_training(run.steps_done())?;
         self.start_logger(run)?;
-        if let Some(signal) = self.score_resumed_step(run)? {
-            return Err(self.save_and_stop(run, signal));
-        }
 
-        let outcome = self.run_steps(run, profile.as_ref());
+        let outcome = match self.run_steps(run, profile.as_ref()) {
+            Err(error) if StopRun::is(&error) => return Err(self.save_and_fail(run, &error)),
+            outcome => outcome,
+        };
         // After any other error some ranks may be elsewhere, and would never answer.
         let is_alone = self.plan.accelerator.group().size() == 1;
         if is_alone || matches!(outcome, Ok(_) | Err(Error::NotFinite { .. })) {
@@ -112,16 +114,16 @@ impl<'a> Trainer<'a> {
     }
 
     /// Gives the last loss that was finite.
-    fn run_steps(&mut self, run: &mut Run<Examples>, profile: Option<&StepProfile>) -> Result<Option<f64>> {
+    fn run_steps(&mut self, run: &mut Run<Items>, profile: Option<&StepProfile>) -> Result<Option<f64>> {
+        if let Some(signal) = self.score_resumed_step(run)? {
+            return Err(self.save_and_stop(run, signal));
+        }
         let mut last_finite_loss = self.logger.as_ref().and_then(|logger| logger.earlier_loss);
         let mut last_save = Instant::now();
-        while let Some(batch) = run.next_batch()? {
-            // Forward, backward and the optimizer's update.
-            let step_number = run.steps_done() + 1;
-            let mut run_step = || run.step(&batch, |pass, examples| self.model.loss(pass, examples));
+        while let Some(batch) = run.peek_whole_batch()? {
             let step = match profile {
-                Some(profile) if profile.step == step_number => profile.trace(run_step)?,
-                _ => run_step()?,
+                Some(profile) if profile.step == run.steps_done() + 1 => profile.trace(|| self.step(run, batch))?,
+                _ => self.step(run, batch)?,
             };
             if step.loss.is_finite() {
                 last_finite_loss = Some(step.loss);
@@ -158,7 +160,37 @@ impl<'a> Trainer<'a> {
         Ok(last_finite_loss)
     }
 
-    fn start_profiler(&self, run: &Run<Examples>) -> Result<Option<StepProfile>> {
+    /// The objective prepares the whole batch. Then come forward, backward and the optimizer's update on this rank's share.
+    fn step(&mut self, run: &mut Run<Items>, batch: Vec<Item>) -> Result<Step> {
+        let started = Instant::now();
+        let objective = &self.plan.objective;
+        let context = &self.context;
+        let progress = Progress {
+            step: run.steps_done(),
+            total_steps: run.total_steps(),
+            epoch: run.steps_done() as f64 / self.plan.hyperparameters.steps_per_epoch as f64,
+        };
+        let examples = batch.len();
+        let Prepared { items, tokens, trained_tokens, metrics, completions } =
+            objective.prepare(context, Phase::Training(progress), batch)?;
+
+        let share = run.next_share(items);
+        let mut step = run.step(&share, |pass, items| objective.loss(context, pass, items))?;
+
+        // The engine knows only what went through it.
+        step.examples = examples;
+        step.tokens = tokens;
+        step.count = trained_tokens;
+        step.seconds = started.elapsed().as_secs_f64();
+        step.metrics.extend(metrics.values());
+        objective.derive_metrics(&mut step.metrics);
+        if let Some(logger) = &mut self.logger {
+            logger.log_completions(step.number, &completions);
+        }
+        Ok(step)
+    }
+
+    fn start_profiler(&self, run: &Run<Items>) -> Result<Option<StepProfile>> {
         let accelerator = &self.plan.accelerator;
         let profile = run_on_main(accelerator.group(), "starting the profiler", || {
             StepProfile::from_env(accelerator.device(), run.steps_done(), run.total_steps())
@@ -166,7 +198,7 @@ impl<'a> Trainer<'a> {
         Ok(profile.flatten())
     }
 
-    fn start_logger(&mut self, run: &Run<Examples>) -> Result<()> {
+    fn start_logger(&mut self, run: &Run<Items>) -> Result<()> {
         self.logger = MetricLogger::start_on_main(self.plan, self.output, run.steps_done(), run.total_steps())?;
         if run.steps_done() == 0
             && let Some(logger) = &mut self.logger
@@ -197,7 +229,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// A signal does not wait for a scoring, so the step that a run resumes after may lack its scores.
-    fn score_resumed_step(&mut self, run: &Run<Examples>) -> Result<Option<i32>> {
+    fn score_resumed_step(&mut self, run: &Run<Items>) -> Result<Option<i32>> {
         let step = run.steps_done();
         if step == 0 || step == run.total_steps() {
             return Ok(None);
@@ -219,7 +251,7 @@ impl<'a> Trainer<'a> {
             Ok(Scored::Whole(scores)) => scores,
             Ok(Scored::CutShortBy(signal)) => return Ok(Some(signal)),
             // With no other rank to keep in step with, a failure costs only the scores.
-            Err(error) if self.plan.accelerator.group().size() == 1 => {
+            Err(error) if self.plan.accelerator.group().size() == 1 && !StopRun::is(&error) => {
                 self.note(format_args!("Warning: scoring failed: {}. Training goes on.", describe_with_flags(&error)));
                 return Ok(None);
             }
@@ -234,7 +266,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// Starts a checkpoint, which is written while training goes on. That of the last step has nothing to go beside.
-    fn save_and_go_on(&mut self, run: &Run<Examples>) -> Result<()> {
+    fn save_and_go_on(&mut self, run: &Run<Items>) -> Result<()> {
         self.finish_pending_save()?;
         let step = run.steps_done();
         let failed_or_saved = if step == run.total_steps() {
@@ -286,28 +318,43 @@ impl<'a> Trainer<'a> {
     }
 
     /// Gives the error that ends the run, which is [`Error::Interrupted`] only if the run can be resumed from here.
-    fn save_and_stop(&mut self, run: &Run<Examples>, signal: i32) -> Error {
-        let step = run.steps_done();
-        if let Err(fatal) = self.finish_pending_save() {
-            return fatal;
+    fn save_and_stop(&mut self, run: &Run<Items>, signal: i32) -> Error {
+        let stopped = format!("stopped by {} after step {}", signals::name(signal), run.steps_done());
+        match self.save_to_stop(run) {
+            Ok((ending, true)) => Error::Interrupted { signal, message: format!("{stopped}; {ending}") },
+            Ok((ending, false)) => Error::Other(format!("{stopped}; {ending}").into()),
+            Err(fatal) => fatal,
         }
+    }
+
+    /// Gives the error that ends a run whose objective has failed.
+    fn save_and_fail(&mut self, run: &Run<Items>, cause: &Error) -> Error {
+        match self.save_to_stop(run) {
+            Ok((ending, _)) => {
+                Error::Other(format!("{cause}\nThe run stopped after step {}; {ending}", run.steps_done()).into())
+            }
+            Err(fatal) => Error::Other(format!("{cause}\nNo checkpoint could be saved: {fatal}").into()),
+        }
+    }
+
+    /// Gives what became of the last checkpoint in words, and whether the run can be resumed from it.
+    fn save_to_stop(&mut self, run: &Run<Items>) -> Result<(String, bool)> {
+        let step = run.steps_done();
+        self.finish_pending_save()?;
         let saved = self.with_checkpoints(step, |checkpoints| checkpoints.save(run));
-        let outcome = match self.outcome_of(saved) {
-            Ok(outcome) => outcome,
-            Err(fatal) => return fatal,
-        };
+        let outcome = self.outcome_of(saved)?;
         self.output.seal_metrics();
 
-        let message = format!("stopped by {} after step {step}; {}", signals::name(signal), outcome.describe(step));
+        let description = outcome.describe(step);
         if !matches!(outcome, CheckpointOutcome::Saved(_)) {
-            return Error::Other(message.into());
+            return Ok((description, false));
         }
         let remedy = if self.output.has_moved() {
             format!("pass --output {} --resume", self.output.folder().display())
         } else {
             "add --resume".to_owned()
         };
-        Error::Interrupted { signal, message: format!("{message}. To go on, {remedy}.") }
+        Ok((format!("{description}. To go on, {remedy}."), true))
     }
 
     /// Fails only if training could not go on either.

@@ -2,10 +2,12 @@
 
 mod answers;
 mod builtin;
+mod model;
 mod numbers;
 mod python;
 #[cfg(test)]
 mod tests;
+mod weighted;
 mod worker;
 
 use std::time::Duration;
@@ -13,10 +15,12 @@ use std::time::Duration;
 use hasten::torch::printable;
 use hasten::{Result, refuse};
 use hasten_data::Record;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::builtin::Builtin;
 use self::python::{PythonReward, Target};
+pub(crate) use self::weighted::Rewards;
 
 const KINDS: &str = "A reward is one of exact_answer[:COLUMN], last_number[:COLUMN], pattern:REGEX, length[:TOKENS], \
                      valid_json, FILE.py:FUNCTION, MODULE:FUNCTION and model:MODEL.";
@@ -40,7 +44,7 @@ pub(crate) struct Completion {
 }
 
 /// How far training has come.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Progress {
     /// The steps done.
     pub(crate) step: usize,
@@ -48,7 +52,7 @@ pub(crate) struct Progress {
     pub(crate) epoch: f64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Scored {
     /// By group, then by completion. Each is finite, or `None` where the reward does not apply.
     pub(crate) rewards: Vec<Vec<Option<f64>>>,
@@ -69,28 +73,25 @@ pub(crate) trait Reward {
     fn score(&self, groups: &[Group], progress: Progress) -> Result<Scored, String>;
 }
 
-/// The reward that `--reward SPEC` names, or `None` for `model:...`. `timeout` limits one call of a Python function.
-pub(crate) fn open(spec: &str, timeout: Duration) -> Result<Option<Box<dyn Reward>>> {
+/// The function that `--reward SPEC` names. `timeout` limits one call of a Python function.
+fn open(spec: &str, timeout: Duration) -> Result<Box<dyn Reward>> {
     match open_kind(spec, timeout) {
         Ok(reward) => Ok(reward),
         Err(problem) => refuse!("{}", printable(&format!("--reward {spec}: {problem}"))),
     }
 }
 
-fn open_kind(spec: &str, timeout: Duration) -> Result<Option<Box<dyn Reward>>, String> {
+fn open_kind(spec: &str, timeout: Duration) -> Result<Box<dyn Reward>, String> {
     let (name, argument) = match spec.split_once(':') {
         Some((name, argument)) => (name, Some(argument)),
         None => (spec, None),
     };
     let name = name.trim().to_lowercase().replace('-', "_");
-    if name == "model" && argument.is_some() {
-        return Ok(None);
-    }
     if let Some(builtin) = Builtin::parse(&name, argument)? {
-        return Ok(Some(Box::new(builtin)));
+        return Ok(Box::new(builtin));
     }
     match Target::parse(spec) {
-        Some(target) => Ok(Some(Box::new(PythonReward::open(target, timeout)?))),
+        Some(target) => Ok(Box::new(PythonReward::open(target, timeout)?)),
         None => Err(format!("there is no such reward. {KINDS}")),
     }
 }

@@ -10,7 +10,7 @@ use super::{Completion, Group, Progress, Reward, Scored, open};
 const TIMEOUT: Duration = Duration::from_mins(1);
 
 fn opened(spec: &str) -> Box<dyn Reward> {
-    open(spec, TIMEOUT).unwrap().unwrap()
+    open(spec, TIMEOUT).unwrap()
 }
 
 fn refusal(spec: &str) -> String {
@@ -59,7 +59,6 @@ fn names_are_read_in_any_spelling() {
     for (spec, name) in [("Last-Number", "last_number"), ("EXACT:gold", "exact_answer"), ("regex:a.py:b", "pattern")] {
         assert_eq!(opened(spec).name(), name);
     }
-    assert!(open("model:org/name", TIMEOUT).unwrap().is_none());
     for spec in ["", "model", "accuracy", "last_numbr:answer", "a/b.txt:f"] {
         assert_has(&refusal(spec), "A reward is one of");
     }
@@ -248,7 +247,7 @@ def hang():
     child.wait()
 "#,
     );
-    let reward = open(&format!("{file}:hang"), Duration::from_millis(200)).unwrap().unwrap();
+    let reward = open(&format!("{file}:hang"), Duration::from_millis(200)).unwrap();
     let error = score_at(0, &*reward, &[json!({})], &["a"]).unwrap_err();
     assert_has(&error, "longer than 0.2 s, and was stopped. If it needs longer, raise --reward-timeout");
     // The lock is free once both processes are gone.
@@ -263,7 +262,7 @@ def hang():
 #[test]
 fn a_blocked_write_times_out() {
     let (_folder, file) = python_file("import os\ndef pid(): return [os.getpid()]");
-    let reward = &*open(&format!("{file}:pid"), Duration::from_secs(2)).unwrap().unwrap();
+    let reward = &*open(&format!("{file}:pid"), Duration::from_secs(2)).unwrap();
     let pid = rewards(reward, json!({}), &[""])[0].as_f64().unwrap();
     let pid = rustix::process::Pid::from_raw(pid as i32).unwrap();
     rustix::process::kill_process(pid, rustix::process::Signal::STOP).unwrap();

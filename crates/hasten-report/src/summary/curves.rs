@@ -8,6 +8,12 @@ const MOST_POINTS: usize = 256;
 pub(super) struct Curves {
     pub(super) loss: Curve,
     pub(super) eval_loss: Curve,
+    pub(super) reward: Curve,
+    pub(super) eval_reward: Curve,
+    pub(super) completion_length: Curve,
+    pub(super) eval_completion_length: Curve,
+    pub(super) reward_accuracy: Curve,
+    pub(super) eval_reward_accuracy: Curve,
     pub(super) speed: Curve,
 }
 
@@ -16,6 +22,12 @@ struct Line {
     step: u64,
     loss: Option<f64>,
     eval_loss: Option<f64>,
+    reward: Option<f64>,
+    eval_reward: Option<f64>,
+    completion_length: Option<f64>,
+    eval_completion_length: Option<f64>,
+    reward_accuracy: Option<f64>,
+    eval_reward_accuracy: Option<f64>,
     tokens: Option<f64>,
     seconds: Option<f64>,
 }
@@ -27,6 +39,12 @@ impl Curves {
         for line in lines.filter_map(|line| serde_json::from_slice::<Line>(&line).ok()) {
             curves.loss.add(line.step, line.loss, 1.0);
             curves.eval_loss.add(line.step, line.eval_loss, 1.0);
+            curves.reward.add(line.step, line.reward, 1.0);
+            curves.eval_reward.add(line.step, line.eval_reward, 1.0);
+            curves.completion_length.add(line.step, line.completion_length, 1.0);
+            curves.eval_completion_length.add(line.step, line.eval_completion_length, 1.0);
+            curves.reward_accuracy.add(line.step, line.reward_accuracy, 1.0);
+            curves.eval_reward_accuracy.add(line.step, line.eval_reward_accuracy, 1.0);
             // Weighted by time, a mean speed is all the tokens over all the seconds.
             if let Some(seconds) = line.seconds.filter(|seconds| (1e-9..1e9).contains(seconds)) {
                 curves.speed.add(line.step, line.tokens.map(|tokens| tokens / seconds), seconds);

@@ -15,7 +15,7 @@ pub(super) fn render(summary: &Summary, curves: &Curves) -> String {
     let details = details.map(|(name, value)| format!("<dl><dt>{}</dt><dd>{}</dd></dl>\n", html(name), html(&value)));
     let sections = [
         section("Scores on held-out data", "scores", summary.scores.iter().map(score)),
-        section("Training", "plots", [plot::loss(curves), plot::speed(curves)]),
+        section("Training", "plots", plot::measures(curves).into_iter().chain([plot::speed(curves)])),
         section("Details", "details panel", details),
     ]
     .concat();

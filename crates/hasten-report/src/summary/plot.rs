@@ -7,9 +7,17 @@ use super::score::figure;
 /// With more points than this, a line has no dots.
 const MOST_DOTS: usize = 24;
 
-pub(super) fn loss(curves: &Curves) -> String {
-    let series = [("training", "Training", &curves.loss), ("held-out", "Held-out", &curves.eval_loss)];
-    plot("Loss", "Loss", &series, f64::INFINITY)
+/// A plot for each measure that the run has. Where there is a reward, it says more than the loss.
+pub(super) fn measures(curves: &Curves) -> [String; 4] {
+    let measure = |title, unit, training, held_out, floor| {
+        plot(title, unit, &[("training", "Training", training), ("held-out", "Held-out", held_out)], floor)
+    };
+    [
+        measure("Reward", "Mean reward", &curves.reward, &curves.eval_reward, f64::INFINITY),
+        measure("Completion length", "Tokens", &curves.completion_length, &curves.eval_completion_length, 0.0),
+        measure("Loss", "Loss", &curves.loss, &curves.eval_loss, f64::INFINITY),
+        measure("Reward accuracy", "Share", &curves.reward_accuracy, &curves.eval_reward_accuracy, f64::INFINITY),
+    ]
 }
 
 pub(super) fn speed(curves: &Curves) -> String {

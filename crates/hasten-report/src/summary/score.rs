@@ -1,7 +1,7 @@
 //! A score before and after training, and how it reads.
 
 /// The key of each score that we know, its usual spelling, and whether more is better.
-const KNOWN: [(&str, &str, bool); 8] = [
+const KNOWN: [(&str, &str, bool); 11] = [
     ("loss", "Loss", false),
     ("perplexity", "Perplexity", false),
     ("mse", "MSE", false),
@@ -10,6 +10,9 @@ const KNOWN: [(&str, &str, bool); 8] = [
     ("accuracy", "Accuracy", true),
     ("f1", "F1", true),
     ("pearson", "Pearson", true),
+    ("reward", "Reward", true),
+    ("reward_accuracy", "Reward accuracy", true),
+    ("reward_margin", "Reward margin", true),
 ];
 
 /// One measure on held-out data.

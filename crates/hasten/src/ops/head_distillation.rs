@@ -80,7 +80,8 @@ impl Distillation {
     /// Also gives the student's log-probabilities and the teacher's probabilities, both at the temperature.
     fn terms(self, log_probs: &Tensor, teacher_logits: Tensor, targets: &Tensor) -> Result<(Terms, Tensor, Tensor)> {
         let classes = log_probs.shape()[1].min(teacher_logits.shape()[1]);
-        let teacher_log_probs = self.soften(&teacher_logits.narrow(1, 0, classes)?.to(log_probs.device(), DType::F32)?)?;
+        let teacher_log_probs =
+            self.soften(&teacher_logits.narrow(1, 0, classes)?.to(log_probs.device(), DType::F32)?)?;
         drop(teacher_logits);
         operator!("aten::clamp_min_", teacher_log_probs, MIN_LOG_PROBABILITY)?;
         let teacher_probs = teacher_log_probs.exp()?;
@@ -129,7 +130,11 @@ impl Distillation {
         }
         let shared_classes = gradient.narrow(1, 0, teacher_probs.shape()[1])?;
         operator!("aten::add_.Tensor", shared_classes, teacher_probs, -soft_factor)?;
-        gradient.scatter_add_(1, targets, &Tensor::full(&targets.shape(), -hard_factor, DType::F32, targets.device())?)?;
+        gradient.scatter_add_(
+            1,
+            targets,
+            &Tensor::full(&targets.shape(), -hard_factor, DType::F32, targets.device())?,
+        )?;
         Ok(gradient)
     }
 }
@@ -140,6 +145,10 @@ impl DistillationLoss {
             let parts: Vec<Tensor> = chunks.iter().map(|terms| term(terms).clone()).collect();
             with_grad(false, || Tensor::cat(&parts, 0)?.mul(is_counted)?.sum())
         };
-        Ok(Self { loss, divergence: sum(|terms| &terms.divergence)?, cross_entropy: sum(|terms| &terms.cross_entropy)? })
+        Ok(Self {
+            loss,
+            divergence: sum(|terms| &terms.divergence)?,
+            cross_entropy: sum(|terms| &terms.cross_entropy)?,
+        })
     }
 }

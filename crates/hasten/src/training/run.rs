@@ -19,7 +19,8 @@ use crate::parallel::unit_hooks::UnitHooks;
 use crate::parallel_config::ParallelConfig;
 use crate::precision::loss_scale::LossScale;
 use crate::{
-    Accelerator, Dataset, Loader, Metric, Optimizer, Parameter, Parameters, Pass, Precision, Result, Schedule, Tensor, refuse,
+    Accelerator, Dataset, Loader, Metric, Optimizer, Parameter, Parameters, Pass, Precision, Result, Schedule, Tensor,
+    refuse,
 };
 
 /// How many steps [`Run::largest_batch`] looks through.

@@ -1,6 +1,7 @@
 //! The output folder: checked before training, and changed only when there is something whole to put in it.
 
 mod checkpoints;
+mod completions;
 mod lock;
 mod metrics;
 mod model_files;
