@@ -8,6 +8,7 @@ mod data;
 mod defaults;
 mod devices;
 mod generate;
+mod grpo;
 mod imported;
 mod kernels;
 mod large;
@@ -17,10 +18,12 @@ mod machines;
 mod meaning;
 mod merge;
 mod messages;
+mod objectives;
 mod options;
 mod output;
 #[path = "../ports/mod.rs"]
 mod ports;
+mod preferences;
 mod processes;
 mod profile;
 mod quantized;
@@ -231,7 +234,7 @@ impl Scratch {
     fn metric(&self, folder: &str, key: &str) -> Vec<f64> {
         let lines = std::fs::read_to_string(self.path(folder).join("metrics.jsonl")).unwrap();
         let lines = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-        let lines = lines.filter(|line| line.get("eval_loss").is_some() == key.starts_with("eval_"));
+        let lines = lines.filter(|line| line.get("eval_examples").is_some() == key.starts_with("eval_"));
         lines.map(|line| line.pointer(&format!("/{key}")).unwrap().as_f64().unwrap()).collect()
     }
 }

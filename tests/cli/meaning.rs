@@ -63,7 +63,7 @@ fn preference_and_rated_data_are_supervised_only_if_columns_are_named() {
     let preference =
         [json!({ "conversations": earlier, "chosen": turn("gpt", "good"), "rejected": turn("gpt", "bad") })];
     let flags = "--source conversations --target chosen";
-    scratch.dry_run(&preference, "--model smollm2").refused(&["preference data", flags]);
+    scratch.dry_run(&preference, "--model smollm2 --objective sft").refused(&["preference data", flags]);
     assert_eq!(
         scratch.spelled(
             scratch.dry_run(&preference, &format!("--model smollm2 {flags}")).ends(0, &["`rejected` is not used"])
@@ -80,7 +80,7 @@ fn preference_and_rated_data_are_supervised_only_if_columns_are_named() {
     let flags = "--source prompt --target completion";
     scratch.dry_run(&rated, "--model smollm2").refused(&["line 2 rates its answer in `label`", flags]);
     scratch.write("rated.csv", "Prompt,Completion,Label\na,b,TRUE\n");
-    scratch.finetune("--model t5 --data rated.csv --dry-run").refused(&["rates its answer"]);
+    scratch.finetune("--model t5 --data rated.csv --objective sft --dry-run").refused(&["rates its answer"]);
     scratch.dry_run(&rated, &format!("--model smollm2 {flags}")).ends(0, &["`label` is not used"]);
 }
 

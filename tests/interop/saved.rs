@@ -25,7 +25,7 @@ fn round_trip(model: &str, options: &str, is_tied: bool) {
     assert!(apart < 1e-4, "the logits are {apart} apart");
     // A classifier's last layer is new.
     assert!(
-        saved.is_classifier() || distance(&our_logits(&open(model)), &theirs) > 1e-3,
+        saved.task() == hasten_models::Task::Classify || distance(&our_logits(&open(model)), &theirs) > 1e-3,
         "the peer shows no sign of the training"
     );
     assert_eq!(found("is_tied"), [f32::from(is_tied)]);

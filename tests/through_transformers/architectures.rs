@@ -107,7 +107,7 @@ impl Case {
         let pretrained = open(folder)?;
         let expected: Expected = serde_json::from_slice(&std::fs::read(folder.join("expected.json"))?)?;
         let example = |Pair { source, target }: &Pair| {
-            if pretrained.is_classifier() {
+            if pretrained.task() == hasten_models::Task::Classify {
                 return Example::labelled(source.clone(), target.clone(), Label::Class(source.len() as u32 % 3));
             }
             Example::new(source.clone(), target.clone())

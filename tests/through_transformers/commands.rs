@@ -250,3 +250,27 @@ fn a_run_resumes_exactly_and_every_command_takes_what_it_saved() {
     let stored_floats = weights(&whole).len() as f64 / 4.0;
     assert!((0.9..1.0).contains(&(estimate["parameters"].as_f64().unwrap() / stored_floats)), "{estimate}");
 }
+
+#[test]
+fn each_objective_gives_the_native_models_curve() {
+    let folder = tempdir().unwrap();
+    let preferences = "--data samples/preferences.jsonl --objective";
+    let jobs = [
+        format!("{preferences} dpo --lora-rank 2"),
+        format!("{preferences} orpo"),
+        "--data samples/sums.jsonl --reward pattern:[ae] --group-size 3 --max-new-tokens 6 --temperature 0.8"
+            .to_owned(),
+        "--data samples/chat.jsonl --teacher tests/fixtures/llama3 --temperature 2".to_owned(),
+    ];
+    // Gemma 2's soft cap makes transformers give whole logits, where Llama's head is fused with the loss.
+    for (job, model) in jobs.iter().zip(["llama3", "gemma2", "gemma2", "gemma2"]) {
+        let [native, through_transformers] = ["native", "transformers"].map(|model_impl| {
+            let flags =
+                format!("--model tests/fixtures/{model} --model-impl {model_impl} --max-steps 3 --batch-size 4");
+            let output = folder.path().join(model_impl);
+            json_of(hasten(&format!("finetune {job} {flags} --lr 0.003 --json --overwrite --output")).arg(&output));
+            losses(&output)
+        });
+        assert_close(&through_transformers, &native);
+    }
+}

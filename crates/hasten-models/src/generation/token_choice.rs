@@ -138,3 +138,42 @@ fn read(scores: &Tensor, tokens: &Tensor) -> Result<Vec<Vec<ScoredToken>>> {
     };
     Ok(values.chunks(2 * k).map(row).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use hasten::Device;
+
+    use super::*;
+
+    const DRAWS: usize = 4000;
+    const COLUMNS: usize = 700;
+
+    fn draws(weights: &[f32]) -> Vec<i64> {
+        let rows = Tensor::from_slice(&weights.repeat(DRAWS), &[DRAWS, COLUMNS], Device::CPU).unwrap();
+        draw_columns(&rows, &(0..DRAWS as u64).collect::<Vec<_>>()).unwrap().to_vec().unwrap()
+    }
+
+    #[test]
+    fn columns_of_any_block_are_drawn_by_their_weights() {
+        let chances = [(0, 0.1), (255, 0.2), (256, 0.3), (699, 0.4)];
+        let mut weights = [0.0; COLUMNS];
+        for (column, chance) in chances {
+            weights[column] = 5.0 * chance;
+        }
+        let drawn = draws(&weights);
+        assert!(drawn.iter().all(|column| weights[*column as usize] > 0.0));
+        for (column, chance) in chances {
+            let share = drawn.iter().filter(|drawn| **drawn == column as i64).count() as f32 / DRAWS as f32;
+            assert!((share - chance).abs() < 0.03, "column {column} was drawn in {share} of the rows");
+        }
+    }
+
+    /// Cumulative sums would give another column in a tenth of the rows.
+    #[test]
+    fn a_slight_change_in_the_weights_seldom_changes_a_draw() {
+        let flat = [1.0; COLUMNS];
+        let tilted: Vec<f32> = (0..COLUMNS).map(|column| if column < COLUMNS / 2 { 1.001 } else { 1.0 }).collect();
+        let changed = draws(&flat).into_iter().zip(draws(&tilted)).filter(|(before, after)| before != after).count();
+        assert!(changed < DRAWS / 200, "{changed} draws changed");
+    }
+}

@@ -2,6 +2,7 @@
 
 mod families;
 mod generation;
+mod log_probs;
 mod parity;
 mod quantized;
 mod refusals;
