@@ -35,6 +35,7 @@ class StepClock(hf.TrainerCallback):  # type: ignore[misc]
     def on_log(self, *_arguments: Any, logs: dict[str, float], **_keywords: Any) -> None:
         if "loss" in logs:
             self.steps[-1]["loss"] = float(logs["loss"])
+            self.steps[-1]["tokens_so_far"] = float(logs["num_tokens"])
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -46,28 +47,41 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def make_settings(job: argparse.Namespace) -> Any:
+def common_settings(job: argparse.Namespace) -> dict[str, Any]:
+    """What the configs of all of TRL's trainers take."""
     micro_batch_size = 1 if job.layout == "accumulated" else job.batch_size
-    return trl.SFTConfig(
-        output_dir=str(job.output),
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=job.batch_size // micro_batch_size,
-        padding_free=job.layout == "padding-free",
-        # The examples are cut already.
-        max_length=None,
-        max_steps=job.max_steps,
-        learning_rate=job.lr,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
-        train_sampling_strategy="sequential",
-        bf16=job.precision != "fp32",
-        gradient_checkpointing=False,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    return {
+        "output_dir": str(job.output),
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": job.batch_size // micro_batch_size,
+        "max_steps": job.max_steps,
+        "learning_rate": job.lr,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "train_sampling_strategy": "sequential",
+        "bf16": job.precision != "fp32",
+        "gradient_checkpointing": False,
+        "use_cpu": True,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def train(job: argparse.Namespace, trainer: Any, config: Any, data: Any, **more: Any) -> None:
+    dtype = torch.bfloat16 if job.precision == "bf16-weights" else torch.float32
+    clock = StepClock()
+    trainer(
+        hf.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype),
+        args=config,
+        train_dataset=data,
+        processing_class=hf.AutoTokenizer.from_pretrained(job.model),
+        peft_config=peft.LoraConfig(r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear"),
+        callbacks=[clock],
+        **more,
+    ).train()
+    (job.output / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in clock.steps))
 
 
 def main() -> None:
@@ -75,17 +89,9 @@ def main() -> None:
     tokenizer = hf.AutoTokenizer.from_pretrained(job.model)
     records = read_records(job.data)[: job.max_steps * job.batch_size]
     examples = [encode(job, tokenizer, False, record) for record in records]
-    dtype = torch.bfloat16 if job.precision == "bf16-weights" else torch.float32
-    clock = StepClock()
-    trl.SFTTrainer(
-        hf.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype),
-        make_settings(job),
-        train_dataset=datasets.Dataset.from_list(examples),
-        processing_class=tokenizer,
-        peft_config=peft.LoraConfig(r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear"),
-        callbacks=[clock],
-    ).train()
-    (job.output / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in clock.steps))
+    # The examples are cut already.
+    config = trl.SFTConfig(**common_settings(job), padding_free=job.layout == "padding-free", max_length=None)
+    train(job, trl.SFTTrainer, config, datasets.Dataset.from_list(examples))
 
 
 if __name__ == "__main__":
