@@ -76,7 +76,7 @@ pub use model::parameter::{Parameter, save_parameters};
 pub use model::pass::Pass;
 pub use model::sharding::Split;
 pub use model::unit::{Parameters, Unit};
-pub use optim::{AdamW, Optimizer, Sgd};
+pub use optim::{AdamW, AdamW8bit, Optimizer, Sgd};
 pub use precision::quantization::Quantization;
 pub use settings::Settings;
 pub use training::loader::{Dataset, Loader};

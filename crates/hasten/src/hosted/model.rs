@@ -66,7 +66,7 @@ impl HostedModel {
             at(&units, hosted.block.map_or(0, |block| block + 1))?.add(parameter.clone());
             let mut optimizer_param = hosted.tensor.clone();
             if parallel.sharding.shards_optimizer() && parameter.is_trainable() {
-                let param_state = ParamState::new(parameter.clone(), &parallel, 0)?;
+                let param_state = ParamState::new(parameter.clone(), &parallel, None)?;
                 // A block's own tensor is about to be made to hold the shard.
                 if hosted.block.is_none() {
                     optimizer_param = param_state.value.clone();
@@ -156,7 +156,7 @@ impl HostedModel {
     pub fn average(&self) -> Result<()> {
         let mut params = Vec::new();
         for parameter in self.parameters.iter().filter(|parameter| parameter.is_trainable()) {
-            params.push(ParamState::new(parameter.clone(), &self.parallel, 0)?);
+            params.push(ParamState::new(parameter.clone(), &self.parallel, None)?);
         }
         average_params(&params, &self.parallel.mesh.dp)
     }

@@ -32,12 +32,13 @@ use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::norm::{NormArgs, Normed};
 use crate::ops::stochastic_rounding::Noise;
 use crate::ops::sublayer::{AttentionArgs, FusedAttention, FusedMlp, MlpArgs, ResidualArgs};
+use crate::ops::update_8bit::{CodedParam, NoiseTable};
 use crate::ops::{
     Activation, AttentionOptions, AttentionShape, GatedDelta, LowRank, MaskType, Packing, Projection, Routing,
 };
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::precision::fp8::Fp8Format;
-use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
+use crate::{AdamW8bit, DType, Device, Optimizer, Pass, Result, Tensor};
 
 /// A fast form, which passes or fails its trial as one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -290,6 +291,16 @@ pub(crate) trait Kernels {
         tensors: &[ParamTensors],
         args: &UpdateArgs,
         noise: &Noise,
+    ) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn update_8bit(
+        &self,
+        rule: &AdamW8bit,
+        params: &[CodedParam],
+        args: &UpdateArgs,
+        noise: &NoiseTable,
     ) -> Result<bool> {
         Ok(false)
     }

@@ -31,6 +31,7 @@ pub(crate) mod stochastic_rounding;
 #[doc(hidden)]
 pub mod sublayer;
 pub(crate) mod update;
+pub(crate) mod update_8bit;
 
 pub use activation::Activation;
 pub use attention::{AttentionOptions, MaskType, Packing};

@@ -9,7 +9,8 @@ use crate::optim::rule::{ParamTensors, TensorLists, UpdateArgs};
 use crate::{DType, Device, Optimizer, Result, Tensor, kernels};
 
 /// A bf16 number is the upper half of an fp32 one.
-const LOWER_HALF: i64 = 1 << 16;
+pub(super) const BF16_NOISE_BITS: i64 = 16;
+const LOWER_HALF: i64 = 1 << BF16_NOISE_BITS;
 
 /// Updates bf16 parameters and their state in 32 bits, and rounds the results back.
 pub(crate) fn update_bf16(
@@ -44,6 +45,14 @@ fn cat_as_fp32(parts: &[Tensor]) -> Result<Tensor> {
     }
 }
 
+/// Rounds fp32 values in place to ones that bf16 holds, up or down by 16 random bits each.
+pub(super) fn round_to_bf16(values: &Tensor, noise: &Tensor) -> Result<()> {
+    let bits = values.reinterpret(DType::I32)?;
+    bits.add_(noise)?;
+    operator!("aten::bitwise_and_.Scalar", bits, -LOWER_HALF)?;
+    Ok(())
+}
+
 /// One step's random bits. Tensors share them: an element needs new bits in each step, not other bits than its peers.
 pub(crate) struct Noise(Tensor);
 
@@ -67,9 +76,7 @@ impl Noise {
 
     /// Rounds each element of the vector `wide` up or down so that its mean is unchanged. This spoils `wide`.
     fn round_into(&self, parts: &[Tensor], wide: &Tensor) -> Result<()> {
-        let bits = wide.reinterpret(DType::I32)?;
-        bits.add_(&self.0)?;
-        operator!("aten::bitwise_and_.Scalar", bits, -LOWER_HALF)?;
+        round_to_bf16(wide, &self.0)?;
         copy_each(parts, &wide.split(&parts.iter().map(Tensor::numel).collect::<Vec<_>>(), 0)?)
     }
 }

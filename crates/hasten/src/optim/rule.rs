@@ -3,7 +3,7 @@
 //! A rule works element by element on 32-bit tensors, which may be any flat piece of a weight. So sharding, offload,
 //! stochastic rounding and checkpoints serve every rule alike.
 
-use crate::{Result, Tensor, refuse};
+use crate::{DType, Result, Tensor, refuse};
 
 pub(crate) trait UpdateRule {
     /// The rule's name in checkpoints. A resume refuses another.
@@ -11,6 +11,11 @@ pub(crate) trait UpdateRule {
 
     /// The names, in checkpoints, of the tensors that it keeps for each parameter. They start at zero.
     fn state_names(&self) -> &'static [&'static str];
+
+    /// The types in which those are stored.
+    fn state_dtypes(&self, param_dtype: DType) -> Vec<DType> {
+        vec![param_dtype; self.state_names().len()]
+    }
 
     /// Its settings, for the notice when a resumed run has others.
     fn describe(&self) -> String;

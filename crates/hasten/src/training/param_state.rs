@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use crate::distributed::shards::{GatherTarget, ShardAllGather};
+use crate::ops::update_8bit::Positions;
 use crate::parallel_config::ParallelConfig;
-use crate::{Parameter, Result, Tensor};
+use crate::{Group, Optimizer, Parameter, Result, Tensor};
 
 pub(crate) struct ParamState {
     pub(crate) parameter: Parameter,
@@ -24,7 +25,8 @@ pub(crate) struct ParamState {
 }
 
 impl ParamState {
-    pub(crate) fn new(parameter: Parameter, parallel: &ParallelConfig, state_copies: usize) -> Result<Self> {
+    /// Without an optimizer it has no state.
+    pub(crate) fn new(parameter: Parameter, parallel: &ParallelConfig, optimizer: Option<&Optimizer>) -> Result<Self> {
         let range = parallel.updated_range(parameter.tensor().numel());
         let in_model = if let Some(shard) = parameter.shard() {
             shard.clone()
@@ -34,8 +36,24 @@ impl ParamState {
             parameter.tensor().detach()?
         };
         let value = in_model.to(parallel.optimizer_device(), in_model.dtype())?;
-        let state = (0..state_copies).map(|_| value.zeros_like()).collect::<Result<_>>()?;
+        let mut state = Vec::new();
+        if let Some(optimizer) = optimizer {
+            for dtype in optimizer.rule().state_dtypes(value.dtype()) {
+                state.push(Tensor::full(&value.shape(), 0.0, dtype, value.device())?);
+            }
+        }
         Ok(Self { parameter, range, in_model, value, state, step: Cell::new(0), decays: Cell::new(true) })
+    }
+
+    /// Where the elements of `value` lie in the whole parameter.
+    pub(super) fn positions(&self, tp: &Group) -> Positions {
+        let start = self.range.start;
+        let shape = self.parameter.shape();
+        let Some(dim) = self.parameter.tp_placement().shard_dim() else {
+            return Positions { start, offset: 0, run: shape.iter().product(), gap: 0 };
+        };
+        let run = shape[dim..].iter().product::<usize>() / tp.size();
+        Positions { start, offset: tp.rank() * run, run, gap: (tp.size() - 1) * run }
     }
 
     /// Of a tensor like `value`, the elements that this rank and no other counts in a norm, if there are any.

@@ -7,12 +7,14 @@ use hasten_torch::note;
 
 use super::loader::Budget;
 use super::local_sgd::average_params;
-use super::param_state::all_gather_updated_params;
+use super::param_state::{ParamState, all_gather_updated_params};
 use super::save::{BUDGETS, UPDATES};
 use super::user_state::unpack;
 use crate::checkpoint::manifest::Progress;
 use crate::checkpoint::read::{ReadRequest, TpSlice};
-use crate::{Checkpoint, Checkpoints, Dataset, Result, Run, WeightFiles, refuse};
+use crate::checkpoint::write::WEIGHT;
+use crate::optim::codes::{decode, encode_nearest};
+use crate::{Checkpoint, Checkpoints, Dataset, Result, Run, Tensor, WeightFiles, refuse};
 
 impl Checkpoints {
     /// Puts a run where the newest whole checkpoint left off, and gives that one's folder, or `None` if there is none.
@@ -149,8 +151,7 @@ impl<D: Dataset> Run<D> {
                 range: param.range.clone(),
                 replica: if is_same_mesh { Some(mesh.dp.rank()) } else { None },
             };
-            for (kind, tensor) in self.tensors_by_kind(param) {
-                let saved = checkpoint.read(kind, name, &request)?;
+            for (tensor, saved) in self.read_param(checkpoint, param, &request)? {
                 tensor.copy_(&saved.to_dtype(tensor.dtype())?.reshape(&tensor.shape())?)?;
             }
 
@@ -161,6 +162,47 @@ impl<D: Dataset> Run<D> {
             param.step.set(step);
         }
         Ok(())
+    }
+
+    /// A parameter's value and its state, each with what the checkpoint has for it.
+    fn read_param<'a>(
+        &self,
+        checkpoint: &Checkpoint,
+        param: &'a ParamState,
+        request: &ReadRequest,
+    ) -> Result<Vec<(&'a Tensor, Tensor)>> {
+        let name = param.parameter.name();
+        let averages_replicas = checkpoint.manifest.grid.local_sgd && request.replica.is_none();
+        let mut pairs = Vec::new();
+        if averages_replicas && self.optimizer.has_coded_state() {
+            pairs.push((&param.value, checkpoint.read(WEIGHT, name, request)?));
+            pairs.extend(param.state.iter().zip(self.read_mean_codes(checkpoint, name, request)?));
+        } else {
+            for (kind, tensor) in self.tensors_by_kind(param) {
+                pairs.push((tensor, checkpoint.read(kind, name, request)?));
+            }
+        }
+        Ok(pairs)
+    }
+
+    /// The codes of the replicas' mean moments. The mean of the codes themselves would be other moments.
+    fn read_mean_codes(&self, checkpoint: &Checkpoint, name: &str, request: &ReadRequest) -> Result<[Tensor; 2]> {
+        let kinds = self.optimizer.rule().state_names();
+        let read_moments = |replica| {
+            let request = ReadRequest { replica: Some(replica), range: request.range.clone(), ..*request };
+            decode([&checkpoint.read(kinds[0], name, &request)?, &checkpoint.read(kinds[1], name, &request)?])
+        };
+        let replicas = checkpoint.manifest.grid.replicas;
+        let moments = read_moments(0)?;
+        for replica in 1..replicas {
+            for (sum, term) in moments.iter().zip(read_moments(replica)?) {
+                sum.add_(&term)?;
+            }
+        }
+        for sum in &moments {
+            sum.scale_((replicas as f64).recip())?;
+        }
+        encode_nearest(moments.each_ref())
     }
 
     fn load_generators(&self, own_file: &WeightFiles) -> Result<()> {

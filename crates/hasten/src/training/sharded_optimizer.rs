@@ -7,9 +7,10 @@ use hasten_plan::derive_seed;
 use super::param_state::ParamState;
 use crate::ops::stochastic_rounding::{Noise, update_bf16};
 use crate::ops::update::{chunk_groups, update};
+use crate::ops::update_8bit::{CodedParam, NoiseTable, Positions, update_8bit};
 use crate::optim::rule::{ParamTensors, UpdateArgs, UpdateRule};
 use crate::parallel_config::ParallelConfig;
-use crate::{DType, Device, Optimizer, Parameter, Result, Tensor, kernels};
+use crate::{AdamW8bit, DType, Device, Group, Optimizer, Parameter, Result, Tensor, kernels};
 
 /// An optimizer with its state.
 pub(super) struct ShardedOptimizer {
@@ -17,6 +18,7 @@ pub(super) struct ShardedOptimizer {
     /// One for each trained parameter.
     pub(super) params: Vec<ParamState>,
     device: Device,
+    tp: Group,
     rounding_seed: u64,
 }
 
@@ -24,8 +26,16 @@ pub(super) struct ShardedOptimizer {
 pub(super) struct StepArgs {
     lr: f64,
     grad_scale: Tensor,
-    /// For stochastic rounding, if any weight is kept in bf16.
-    noise: Option<Noise>,
+    rounding: Rounding,
+}
+
+/// What a step rounds stochastically, with its noise.
+enum Rounding {
+    Nothing,
+    /// Weights that are kept in bf16, and their state.
+    Bf16(Noise),
+    /// The codes of 8-bit AdamW, and any weights in bf16.
+    Codes(AdamW8bit, NoiseTable),
 }
 
 /// Parameters that one call can update together. Nearly always, all have had the same number of updates.
@@ -51,13 +61,18 @@ impl ShardedOptimizer {
     ) -> Result<Self> {
         let mut params = Vec::new();
         for parameter in trainable {
-            params.push(ParamState::new(parameter.clone(), parallel, optimizer.state_copies())?);
+            params.push(ParamState::new(parameter.clone(), parallel, Some(&optimizer))?);
         }
-        Ok(Self { optimizer, params, device: parallel.optimizer_device(), rounding_seed })
+        Ok(Self { optimizer, params, device: parallel.optimizer_device(), tp: parallel.mesh.tp.clone(), rounding_seed })
     }
 
     pub(super) fn rule(&self) -> &dyn UpdateRule {
         self.optimizer.rule()
+    }
+
+    /// Whether the state is 8-bit codes, and not floats.
+    pub(super) fn has_coded_state(&self) -> bool {
+        matches!(self.optimizer, Optimizer::AdamW8bit(_))
     }
 
     /// Updates the parameters at these indices with their gradients, each divided by `grad_scale`. It may change those.
@@ -70,19 +85,22 @@ impl ShardedOptimizer {
 
     pub(super) fn step_args(&self, steps_done: usize, lr: f64, grad_scale: f64) -> Result<StepArgs> {
         let bf16_values = self.params.iter().map(|param| &param.value).filter(|value| value.dtype() == DType::BF16);
-        let mut noise = None;
-        if let Some(largest) = bf16_values.map(Tensor::numel).max() {
-            let seed = derive_seed(self.rounding_seed, steps_done as u64);
-            noise = Some(Noise::draw(largest, self.device, seed)?);
-        }
-        Ok(StepArgs { lr, grad_scale: Tensor::full(&[], grad_scale, DType::F32, self.device)?, noise })
+        let seed = derive_seed(self.rounding_seed, steps_done as u64);
+        let rounding = if let Optimizer::AdamW8bit(rule) = self.optimizer {
+            Rounding::Codes(rule, NoiseTable::draw(seed, self.device)?)
+        } else if let Some(largest) = bf16_values.map(Tensor::numel).max() {
+            Rounding::Bf16(Noise::draw(largest, self.device, seed)?)
+        } else {
+            Rounding::Nothing
+        };
+        Ok(StepArgs { lr, grad_scale: Tensor::full(&[], grad_scale, DType::F32, self.device)?, rounding })
     }
 
     /// As [`Self::step`], which the optimizer in backward makes in many calls.
     pub(super) fn apply(&self, grads: &[(usize, Tensor)], args: &StepArgs) -> Result<()> {
         // A fused kernel needs no temporaries, so it takes fp32 parameters whole.
         let is_fused = self.rule().as_fused().is_some() && kernels::has_fused_optimizers(self.device)?;
-        let mut groups = BTreeMap::<ParamGroup, Vec<ParamTensors>>::new();
+        let mut groups = BTreeMap::<ParamGroup, Vec<(ParamTensors, Positions)>>::new();
         for (index, grad) in grads {
             let param = &self.params[*index];
             param.step.set(param.step.get() + 1);
@@ -95,13 +113,20 @@ impl ShardedOptimizer {
                 is_bf16: param.value.dtype() == DType::BF16,
             };
             let tensors = ParamTensors { param: param.value.clone(), grad: grad.clone(), state: param.state.clone() };
-            groups.entry(group).or_default().push(tensors);
+            groups.entry(group).or_default().push((tensors, param.positions(&self.tp)));
         }
 
-        for (group, tensors) in groups {
+        for (group, members) in groups {
             let update_args = group.update_args(args);
+            if let Rounding::Codes(rule, noise) = &args.rounding {
+                let params: Vec<_> =
+                    members.into_iter().map(|(tensors, positions)| CodedParam { tensors, positions }).collect();
+                update_8bit(rule, &params, &update_args, noise)?;
+                continue;
+            }
+            let tensors: Vec<_> = members.into_iter().map(|(tensors, _)| tensors).collect();
             if group.is_bf16
-                && let Some(noise) = &args.noise
+                && let Rounding::Bf16(noise) = &args.rounding
             {
                 update_bf16(&self.optimizer, &tensors, &update_args, noise)?;
             } else if is_fused && tensors.iter().all(|each| each.param.dtype() == DType::F32) {
