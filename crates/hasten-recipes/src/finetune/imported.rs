@@ -64,7 +64,7 @@ impl Options {
         if optim.optimizer == OptimizerName::Sgd {
             self.import("momentum", &mut optim.momentum, training.momentum);
         }
-        if optim.optimizer == OptimizerName::Adamw {
+        if matches!(optim.optimizer, OptimizerName::Adamw | OptimizerName::Adamw8bit) {
             self.import("adam_beta1", &mut optim.adam_beta1, training.betas.map(|[beta1, _]| beta1));
             self.import("adam_beta2", &mut optim.adam_beta2, training.betas.map(|[_, beta2]| beta2));
             self.import("adam_epsilon", &mut optim.adam_epsilon, training.epsilon);

@@ -20,7 +20,7 @@ pub(crate) const MAX_TOKENS_ON_ACCELERATOR: u64 = 16_384;
 pub(crate) struct MemoryEstimate {
     model: ModelSize,
     precision: Precision,
-    optimizer_state_copies: u64,
+    optimizer: Optimizer,
     activation_checkpointing: bool,
     optimizer_in_backward: bool,
     parallelism: Parallelism,
@@ -124,7 +124,7 @@ impl MemoryEstimate {
         Ok(Self {
             model,
             precision,
-            optimizer_state_copies: optimizer.state_copies() as u64,
+            optimizer: *optimizer,
             activation_checkpointing: settings.activation_checkpointing,
             optimizer_in_backward: settings.optimizer_in_backward,
             parallelism: Parallelism {
@@ -208,6 +208,10 @@ impl MemoryEstimate {
         parameters.saturating_mul(bytes(self.precision.param_dtype()))
     }
 
+    fn optimizer_state_bytes(&self, parameters: u64) -> u64 {
+        parameters.saturating_mul(self.optimizer.state_bytes(self.precision.param_dtype()) as u64)
+    }
+
     /// The weights, gradients and optimizer state on one process's device: the "model states" of Rajbhandari et al.,
     /// 2020, "ZeRO: Memory Optimizations Toward Training Trillion Parameter Models".
     pub(super) fn model_state_bytes(&self) -> u64 {
@@ -238,7 +242,7 @@ impl MemoryEstimate {
         };
 
         let optimizer_state = if parallelism.offload == Offload::None {
-            let whole = trained.saturating_mul(self.optimizer_state_copies);
+            let whole = self.optimizer_state_bytes(trained_in_blocks.saturating_add(trained_in_tables));
             parallelism.resident_bytes(whole, Sharding::Optimizer, Offload::Optimizer, 0)
         } else {
             0
@@ -252,7 +256,7 @@ impl MemoryEstimate {
     }
 
     pub(super) fn checkpoint_bytes(&self) -> u64 {
-        self.saved_model_bytes().saturating_mul(1 + self.optimizer_state_copies)
+        self.saved_model_bytes().saturating_add(self.optimizer_state_bytes(self.model.trained_parameters))
     }
 
     /// What backward keeps for each token of an example of this length.
@@ -379,6 +383,8 @@ impl MemoryEstimate {
         let is_full = self.is_full_finetune();
         let is_alone =
             self.parallelism.dp_size * self.parallelism.tp_size == 1 && self.parallelism.offload == Offload::None;
+        let keeps_adamw_state =
+            matches!(self.optimizer, Optimizer::AdamW(_)) && self.parallelism.offload == Offload::None;
         let options = [
             (for_activations && self.optimizer_in_backward, "a lower --batch-size"),
             (for_activations, "a lower --max-length"),
@@ -388,6 +394,7 @@ impl MemoryEstimate {
             (!is_full && self.model.quantization.is_none(), "--quantize nf4"),
             (!is_full && is_alone && !self.has_device_map, "--device-map auto"),
             (is_full && self.precision != Precision::PureBf16, "--precision pure-bf16"),
+            (is_full && keeps_adamw_state, "--optimizer adamw-8bit"),
             (is_full && !self.optimizer_in_backward && is_alone, "--optimizer-in-backward"),
             (self.parallelism.dp_size > 1 && self.parallelism.sharding < Sharding::Full, "--shard full"),
             (

@@ -1,20 +1,23 @@
 //! The flags of `finetune` that choose an [`Optimizer`] and its settings.
 
 use clap::{Args, ValueEnum};
-use hasten::{AdamW, Optimizer, Result, Sgd, refuse};
+use hasten::{AdamW, AdamW8bit, Optimizer, Result, Sgd, refuse};
 
 use super::flags::{not_negative, rate};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum OptimizerName {
     Adamw,
+    // The aliases are Trainer's and Axolotl's names for other 8-bit AdamWs. A paged one would promise more.
+    #[value(name = "adamw-8bit", aliases = ["adamw_8bit", "adamw8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "ao_adamw_8bit"])]
+    Adamw8bit,
     Sgd,
 }
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct OptimizerFlags {
-    /// The update rule
+    /// The update rule. adamw-8bit keeps a quarter of AdamW's state
     #[arg(long, default_value = "adamw", help_heading = "Optimising")]
     pub(crate) optimizer: OptimizerName,
     /// It spares norms and biases
@@ -39,21 +42,22 @@ impl OptimizerFlags {
     pub(super) fn check(&self) -> Result<()> {
         let has_adam_settings = self.adam_beta1.is_some() || self.adam_beta2.is_some() || self.adam_epsilon.is_some();
         match self.optimizer {
-            OptimizerName::Adamw if self.momentum.is_some() => {
+            OptimizerName::Adamw | OptimizerName::Adamw8bit if self.momentum.is_some() => {
                 refuse!("--momentum is SGD's. Pass --optimizer sgd, or use --adam-beta1.")
             }
             OptimizerName::Sgd if has_adam_settings => refuse!("the --adam options do nothing to SGD. Leave them out."),
-            OptimizerName::Adamw | OptimizerName::Sgd => Ok(()),
+            OptimizerName::Adamw | OptimizerName::Adamw8bit | OptimizerName::Sgd => Ok(()),
         }
     }
 
     pub(super) fn build(&self, lr: f64) -> Optimizer {
+        let adamw = AdamW::new(lr)
+            .betas(self.adam_beta1.unwrap_or(0.9), self.adam_beta2.unwrap_or(0.999))
+            .epsilon(self.adam_epsilon.unwrap_or(1e-8))
+            .weight_decay(self.weight_decay);
         match self.optimizer {
-            OptimizerName::Adamw => AdamW::new(lr)
-                .betas(self.adam_beta1.unwrap_or(0.9), self.adam_beta2.unwrap_or(0.999))
-                .epsilon(self.adam_epsilon.unwrap_or(1e-8))
-                .weight_decay(self.weight_decay)
-                .into(),
+            OptimizerName::Adamw => adamw.into(),
+            OptimizerName::Adamw8bit => AdamW8bit::from(adamw).into(),
             OptimizerName::Sgd => {
                 Sgd::new(lr).momentum(self.momentum.unwrap_or(0.0)).weight_decay(self.weight_decay).into()
             }
