@@ -8,6 +8,7 @@
 #![allow(clippy::missing_panics_doc, reason = "the crate's documentation says when")]
 
 mod adamw;
+mod adamw_8bit;
 mod attention;
 mod buffer;
 mod causal_conv;
@@ -26,6 +27,7 @@ mod sublayer;
 mod threads;
 
 pub use adamw::AdamW;
+pub use adamw_8bit::{AdamW8bit, Positions};
 pub use attention::{Attention, AttentionGradients, BiasLayout, Span, Window};
 pub use causal_conv::{CausalConv, CausalConvGradients};
 pub use cross_entropy::cross_entropy;

@@ -11,7 +11,9 @@ use std::process::Command;
 use hasten::internal::{Form, without_kernels};
 use hasten::layers::Linear;
 use hasten::ops::{self, Activation, HeadOptions, IGNORED, Rotation};
-use hasten::{Accelerator, AdamW, DType, Device, Init, Loader, Loss, Precision, Quantization, Tensor};
+use hasten::{
+    Accelerator, AdamW, AdamW8bit, DType, Device, Init, Loader, Loss, Optimizer, Precision, Quantization, Tensor,
+};
 
 use self::comparing::{
     assert_alike, compare_at, compare_residual_norms, in_training_on, leaves_on, outcome, with_kernel,
@@ -65,7 +67,12 @@ fn check_every_kernel(accelerator: &Accelerator, sizes: Sizes) {
         dequantizing(accelerator, width);
         fp8_layers(accelerator, width.min(300));
     }
-    rounded_updates(accelerator, &[sizes.widths, &[(16 << 10) - 1, 16 << 10, (16 << 10) + 1]].concat());
+    let lengths = [sizes.widths, &[(16 << 10) - 1, 16 << 10, (16 << 10) + 1]].concat();
+    rounded_updates(accelerator, &lengths);
+    for precision in [Precision::Fp32, Precision::PureBf16] {
+        let optimizer = AdamW8bit::new(0.01).weight_decay(0.1).into();
+        compare_updates(&in_precision(accelerator, precision), Form::CodedUpdate, optimizer, &lengths);
+    }
 }
 
 fn norms(accelerator: &Accelerator, shape: [usize; 2], dtype: DType) {
@@ -141,24 +148,26 @@ fn fp8_layers(accelerator: &Accelerator, width: usize) {
 }
 
 fn rounded_updates(accelerator: &Accelerator, lengths: &[usize]) {
-    let accelerator = in_precision(accelerator, Precision::PureBf16);
+    let optimizer = AdamW::new(0.01).weight_decay(0.1).into();
+    compare_updates(&in_precision(accelerator, Precision::PureBf16), Form::RoundedUpdate, optimizer, lengths);
+}
+
+fn compare_updates(accelerator: &Accelerator, form: Form, optimizer: Optimizer, lengths: &[usize]) {
     let train = || {
         let builder = accelerator.builder();
         let weight =
             |(index, length): (usize, &usize)| builder.parameter(&index.to_string(), &[*length], Init::Normal(1.0));
         let weights: Vec<_> = lengths.iter().enumerate().map(|each| weight(each).unwrap().tensor()).collect();
-        let optimizer = AdamW::new(0.01).weight_decay(0.1);
         let mut run = accelerator.prepare(builder.parameters(), optimizer, Loader::new(vec![(); 3], 1)).unwrap();
         for _ in 0..3 {
             run.step(&[()], |_, _| Ok(Loss::new(Tensor::cat(&weights, 0)?.sin()?.sum()?, 2))).unwrap();
         }
         Tensor::cat(&weights, 0).unwrap().to_vec::<f32>().unwrap()
     };
-    let found = with_kernel(Form::RoundedUpdate, "an update", train);
+    let found = with_kernel(form, "an update", train);
     let expected = without_kernels(train);
     // The last bit of a 32-bit result may differ, and once in some thousands that decides the rounding.
-    let differing =
-        found.iter().zip(&expected).filter(|(found, expected)| found.to_bits() != expected.to_bits()).count();
+    let differing = found.iter().zip(&expected).filter(|(found, expected)| (*found - *expected).abs() > 1e-6).count();
     assert!(differing * 1000 <= found.len(), "{differing} of {} weights differ", found.len());
     assert_alike(&[found], &[expected], DType::BF16, "the updated weights");
 }

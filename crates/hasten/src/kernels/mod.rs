@@ -78,6 +78,8 @@ pub enum Form {
     FusedUpdate,
     /// The update of bf16 weights, with its stochastic rounding.
     RoundedUpdate,
+    /// The update of 8-bit AdamW, from its codes to its codes.
+    CodedUpdate,
     /// Work that is captured once, and then launched as one.
     Graph,
 }
@@ -94,6 +96,7 @@ impl fmt::Display for Form {
             Self::Fp8Scaling => "fp8 scaling",
             Self::CrossEntropy => "cross-entropy",
             Self::RoundedUpdate => "rounded update",
+            Self::CodedUpdate => "8-bit update",
             Self::Graph => "graph replay",
             Self::Matmul => "matmul",
             Self::FrozenMatmul => "frozen matmul",

@@ -46,6 +46,20 @@ pub(crate) struct CodedParam {
     pub(crate) positions: Positions,
 }
 
+/// The type of all these weights and that of all their gradients, if they are ones that the fast forms can take.
+pub(crate) fn dtypes_for_kernels(params: &[CodedParam]) -> Option<(DType, DType)> {
+    let first = &params.first()?.tensors;
+    let dtypes = (first.param.dtype(), first.grad.dtype());
+    let fits = |CodedParam { tensors: ParamTensors { param, grad, state }, .. }: &CodedParam| {
+        let is_like_param = |tensor: &Tensor| tensor.is_contiguous() && tensor.numel() == param.numel();
+        param.numel() > 0
+            && (param.dtype(), grad.dtype()) == dtypes
+            && [param, grad].into_iter().chain(state).all(is_like_param)
+    };
+    let is_usual = matches!(dtypes, (DType::F32 | DType::BF16, DType::F32) | (DType::BF16, DType::BF16));
+    (is_usual && params.iter().all(fits)).then_some(dtypes)
+}
+
 /// One step's random bits: a row each for `exp_avg`, `exp_avg_sq` and a bf16 weight.
 ///
 /// Position `p` takes column `p % PERIOD`. An element needs new bits in each step, not other bits than all its peers.

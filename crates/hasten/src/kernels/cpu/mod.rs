@@ -1,6 +1,7 @@
 //! hasten's own kernels for the host's processor, which are in the crate `hasten-kernels`.
 
 mod adamw;
+mod adamw_8bit;
 mod attention;
 mod causal_conv;
 mod elementwise;
@@ -24,9 +25,10 @@ use crate::ops::frozen::FrozenWeight;
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::norm::{NormArgs, Normed};
 use crate::ops::sublayer::{AttentionArgs, FusedAttention, FusedMlp, MlpArgs, ResidualArgs};
+use crate::ops::update_8bit::{CodedParam, NoiseTable};
 use crate::ops::{Activation, AttentionOptions, GatedDelta, LowRank, MaskType, Packing, Projection};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
-use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
+use crate::{AdamW8bit, DType, Device, Optimizer, Pass, Result, Tensor};
 
 pub(super) struct Cpu;
 
@@ -48,6 +50,7 @@ impl Kernels for Cpu {
             Form::CausalConv,
             Form::GatedDelta,
             Form::FusedUpdate,
+            Form::CodedUpdate,
         ]
     }
 
@@ -175,5 +178,15 @@ impl Kernels for Cpu {
             Optimizer::AdamW(rule) if is_vectorised() => adamw::update(rule, tensors, args),
             _ => fused_update(optimizer, tensors, args),
         }
+    }
+
+    fn update_8bit(
+        &self,
+        rule: &AdamW8bit,
+        params: &[CodedParam],
+        args: &UpdateArgs,
+        noise: &NoiseTable,
+    ) -> Result<bool> {
+        adamw_8bit::update(rule, params, args, noise)
     }
 }

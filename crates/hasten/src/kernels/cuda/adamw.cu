@@ -10,6 +10,16 @@ INLINE void store_rounded(bf16* address, int64 count, const Floats& values, cons
   store_vector(address, count, rounded);
 }
 
+// The last weight whose first tile is not beyond this one.
+INLINE int64 weight_of_tile(const int64* first_tiles, int64 weights, int64 tile) {
+  int64 weight = 0;
+  for (int64 end = weights; end - weight > 1;) {
+    const int64 middle = (weight + end) / 2;
+    (first_tiles[middle] <= tile ? weight : end) = middle;
+  }
+  return weight;
+}
+
 // `addresses` has four for each weight: its own, its gradient's, `exp_avg`'s and `exp_avg_sq`'s. The weights are cut
 // into tiles, and `first_tiles` has each one's first, and then the total. Element `i` gets `noise[i % noise_length]`.
 template <class Grad>
@@ -18,11 +28,7 @@ KERNEL adamw_bf16(const int64* addresses, const int64* lengths, const int64* fir
                   float beta2, float beta2_complement, float bias_correction2_rsqrt, float epsilon, float step_size) {
   const float divisor = *grad_scale;
   for (int64 tile = blockIdx.x; tile < first_tiles[weights]; tile += gridDim.x) {
-    int64 weight = 0;
-    for (int64 end = weights; end - weight > 1;) {
-      const int64 middle = (weight + end) / 2;
-      (first_tiles[middle] <= tile ? weight : end) = middle;
-    }
+    const int64 weight = weight_of_tile(first_tiles, weights, tile);
     const int64 start = (tile - first_tiles[weight]) * tile_length;
     const int64 length = lengths[weight] - start < tile_length ? lengths[weight] - start : tile_length;
     bf16* const params = reinterpret_cast<bf16*>(addresses[4 * weight]) + start;

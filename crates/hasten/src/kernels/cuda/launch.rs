@@ -9,8 +9,16 @@ macro_rules! joined {
 }
 
 /// The text of all the kernels. They are templates, so a compiler builds only the one that it is asked for.
-pub const SOURCE: &str =
-    joined!("common.cu", "adamw.cu", "cross_entropy.cu", "dequantize.cu", "elementwise.cu", "fp8.cu", "norm.cu");
+pub const SOURCE: &str = joined!(
+    "common.cu",
+    "adamw.cu",
+    "adamw_8bit.cu",
+    "cross_entropy.cu",
+    "dequantize.cu",
+    "elementwise.cu",
+    "fp8.cu",
+    "norm.cu"
+);
 
 /// `kLanes`: the numbers that a thread takes at once.
 pub(super) const LANES: usize = 8;

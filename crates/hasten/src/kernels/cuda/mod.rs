@@ -4,6 +4,7 @@
 //! whatever these decline go to [`Aten`].
 
 mod adamw;
+mod adamw_8bit;
 mod cross_entropy;
 mod dequantize;
 mod elementwise;
@@ -24,15 +25,16 @@ use crate::ops::grouped_matmul::{ExpertWeights, GroupedProduct};
 use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::norm::{NormArgs, Normed};
 use crate::ops::stochastic_rounding::Noise;
+use crate::ops::update_8bit::{CodedParam, NoiseTable};
 use crate::ops::{Activation, AttentionOptions, Packing, Projection, Routing};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::precision::fp8::Fp8Format;
-use crate::{DType, Device, Optimizer, Pass, Result, Tensor};
+use crate::{AdamW8bit, DType, Device, Optimizer, Pass, Result, Tensor};
 
 pub(super) struct Cuda;
 
 /// Those that [`Aten`] lacks.
-const OWN_FORMS: [Form; 9] = [
+const OWN_FORMS: [Form; 10] = [
     Form::RmsNorm,
     Form::Gate,
     Form::Rotary,
@@ -41,6 +43,7 @@ const OWN_FORMS: [Form; 9] = [
     Form::Dequantize,
     Form::Fp8Scaling,
     Form::RoundedUpdate,
+    Form::CodedUpdate,
     Form::Graph,
 ];
 
@@ -106,6 +109,16 @@ impl Kernels for Cuda {
         noise: &Noise,
     ) -> Result<bool> {
         adamw::update_bf16(optimizer, tensors, args, noise)
+    }
+
+    fn update_8bit(
+        &self,
+        rule: &AdamW8bit,
+        params: &[CodedParam],
+        args: &UpdateArgs,
+        noise: &NoiseTable,
+    ) -> Result<bool> {
+        adamw_8bit::update(rule, params, args, noise)
     }
 
     fn capture(&self, device: Device, body: &dyn Fn() -> Result<Tensor>) -> Result<Option<Replay>> {

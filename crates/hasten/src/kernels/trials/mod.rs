@@ -1,6 +1,7 @@
 //! Trying a fast form against its plain definition, on the device and with gradients.
 
 mod attention;
+mod coded_update;
 mod formats;
 mod layers;
 mod optimizer;
@@ -53,6 +54,7 @@ pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
         Form::Dequantize => trial.dequantize(),
         Form::Fp8Scaling => trial.fp8_scaling(),
         Form::RoundedUpdate => trial.rounded_update(),
+        Form::CodedUpdate => trial.coded_update(),
         Form::Graph => trial.graph(),
         Form::Matmul | Form::LowRank | Form::Projections => trial.projections(),
         Form::FrozenMatmul => trial.frozen_matmul(),
@@ -180,6 +182,7 @@ pub fn check_kernels(handle: &DeviceHandle) -> Result<Vec<KernelCheck>> {
         let dtypes = match form {
             Form::ForeachUpdate | Form::FusedUpdate | Form::Graph => &[DType::F32][..],
             Form::RoundedUpdate => &[DType::BF16],
+            Form::CodedUpdate => &[DType::F32, DType::BF16],
             _ => &dtypes,
         };
         let mut verdicts = Vec::new();
