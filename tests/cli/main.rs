@@ -1,5 +1,6 @@
 //! The `hasten` binary, driven in scratch folders.
 
+mod adamw_8bit;
 mod as_trained;
 mod checkpoints;
 mod classify;

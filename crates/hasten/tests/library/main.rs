@@ -1,5 +1,6 @@
 //! The library as a program with its own model uses it.
 
+mod adamw_8bit;
 mod attention;
 mod dropout;
 mod frozen;
