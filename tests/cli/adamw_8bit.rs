@@ -56,6 +56,22 @@ fn it_follows_adamw_with_a_quarter_of_the_state() {
 }
 
 #[test]
+fn the_estimate_counts_two_bytes_of_state_and_advises_it() {
+    let scratch = Scratch::new();
+    let table = |optimizer| scratch.run(&format!("estimate-memory smollm2 --json --optimizer {optimizer}")).json();
+    let adamw = table("adamw");
+    let in_8_bits = table("adamw-8bit");
+    // The rows of fp32, bf16 and pure-bf16.
+    for (row, saved_bytes) in [6.0, 6.0, 2.0].into_iter().enumerate() {
+        let full = |table: &Value| table["dtypes"][row]["full"].as_f64().unwrap();
+        // The estimate leaves out the norms' weights.
+        assert_close(&[full(&adamw) - full(&in_8_bits)], &[saved_bytes * adamw["parameters"].as_f64().unwrap()], 0.02);
+    }
+    let too_small = format!("{JOB} optimizer=adamw --device xpu --simulate-memory 90kB --dry-run");
+    scratch.finetune(&too_small).refused(&["--optimizer adamw-8bit"]);
+}
+
+#[test]
 fn a_resumed_run_ends_as_an_unbroken_one_to_the_bit() {
     for precision in ["fp32", "pure-bf16"] {
         let scratch = Scratch::new();

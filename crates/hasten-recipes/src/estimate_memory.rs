@@ -5,7 +5,7 @@ use std::fmt;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args};
 use hasten::internal::{Install, format_bytes};
-use hasten::{Accelerator, AdamW, Device, DeviceKind, Precision, Quantization, Result, Settings, Sharding};
+use hasten::{Accelerator, Device, DeviceKind, Precision, Quantization, Result, Settings, Sharding};
 use hasten_data::counted;
 use hasten_models::{Blueprint, Hub, LoadOptions, Lora, ModelSize, hub_error};
 use serde::Serialize;
@@ -15,6 +15,7 @@ use crate::finetune::flags::whole;
 use crate::finetune::memory::{
     MAX_TOKENS_ON_ACCELERATOR, MAX_TOKENS_ON_HOST, MemoryEstimate, frozen_bytes, saturating_sum,
 };
+use crate::finetune::optimizer_flags::OptimizerName;
 use crate::implementation_flags::ImplementationFlags;
 use crate::placing::Workload;
 
@@ -57,6 +58,9 @@ pub struct EstimateMemory {
     /// The processes to shard among
     #[arg(long, value_name = "N", default_value = "8", value_parser = whole::<1>)]
     num_processes: usize,
+    /// The update rule, whose state is counted
+    #[arg(long, default_value = "adamw")]
+    optimizer: OptimizerName,
     /// Train with each block run again in backward
     #[arg(long, action = ArgAction::Set)]
     activation_checkpointing: bool,
@@ -74,6 +78,8 @@ struct MemoryTable {
     batch_size: usize,
     max_length: u32,
     processes: usize,
+    #[serde(skip)]
+    optimizer: OptimizerName,
     #[serde(skip)]
     is_stored_in_16_bits: bool,
     dtypes: Vec<FormatMemory>,
@@ -116,6 +122,7 @@ impl EstimateMemory {
             batch_size: self.batch_size,
             max_length: self.max_length,
             processes: self.num_processes,
+            optimizer: self.optimizer,
             is_stored_in_16_bits: model.model_size(&LoadOptions::default())?.is_stored_in_16_bits,
             dtypes: Vec::new(),
         };
@@ -185,7 +192,7 @@ impl EstimateMemory {
         let micro_batch_tokens = tokens_per_rank.min(max_tokens).max(length as u64);
 
         let sharding = if processes > 1 { sharding } else { Sharding::None };
-        let estimate = MemoryEstimate::new(model, &AdamW::new(0.0).into(), accelerator, precision, length)?
+        let estimate = MemoryEstimate::new(model, &self.optimizer.with_defaults(), accelerator, precision, length)?
             .with_data_parallel(processes as u64, sharding);
         Ok(estimate.total(micro_batch_tokens, length as u64).saturating_add(process_bytes(accelerator)))
     }
@@ -224,8 +231,9 @@ impl fmt::Display for MemoryTable {
         let Self { parameters, device, batch_size, max_length, processes, .. } = self;
         writeln!(
             out,
-            "{parameters} parameters, on {device}, with a batch of {batch_size} x {} and AdamW",
-            counted(*max_length as usize, "token")
+            "{parameters} parameters, on {device}, with a batch of {batch_size} x {} and {}",
+            counted(*max_length as usize, "token"),
+            self.optimizer.title()
         )?;
         write_row(out, "", ["Weights", "Largest layer", "Inference", "LoRA", "Full training"].map(String::from))?;
         for &FormatMemory { dtype, weights, largest_layer, inference, lora, full, .. } in &self.dtypes {

@@ -15,7 +15,7 @@ pub(crate) mod identity;
 mod imported;
 mod logger;
 pub(crate) mod memory;
-mod optimizer_flags;
+pub(crate) mod optimizer_flags;
 pub(crate) mod options;
 mod other_tools;
 pub(crate) mod output;

@@ -14,6 +14,25 @@ pub(crate) enum OptimizerName {
     Sgd,
 }
 
+impl OptimizerName {
+    /// With its default settings, for an estimate of memory.
+    pub(crate) fn with_defaults(self) -> Optimizer {
+        match self {
+            Self::Adamw => AdamW::new(0.0).into(),
+            Self::Adamw8bit => AdamW8bit::new(0.0).into(),
+            Self::Sgd => Sgd::new(0.0).into(),
+        }
+    }
+
+    pub(crate) fn title(self) -> &'static str {
+        match self {
+            Self::Adamw => "AdamW",
+            Self::Adamw8bit => "8-bit AdamW",
+            Self::Sgd => "SGD without momentum",
+        }
+    }
+}
+
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct OptimizerFlags {
