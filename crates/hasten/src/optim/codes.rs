@@ -176,8 +176,8 @@ mod tests {
     #[test]
     fn what_is_beyond_the_codes_becomes_the_last_one() {
         let [exp_avg, exp_avg_sq] = stored(0.0, 0.0);
-        assert!(exp_avg == [0.0; 4096] && exp_avg_sq == [MIN_GRADIENT.powi(2); 4096]);
+        assert!(exp_avg == vec![0.0; 4096] && exp_avg_sq == vec![MIN_GRADIENT.powi(2); 4096]);
         let [exp_avg, exp_avg_sq] = stored(f64::NEG_INFINITY, f64::INFINITY);
-        assert!(exp_avg == [-15.4375 * MAX_GRADIENT; 4096] && exp_avg_sq == [MAX_GRADIENT.powi(2); 4096]);
+        assert!(exp_avg == vec![-15.4375 * MAX_GRADIENT; 4096] && exp_avg_sq == vec![MAX_GRADIENT.powi(2); 4096]);
     }
 }
