@@ -40,6 +40,7 @@ class Recipe:
 
 
 RECIPES = [
+    Recipe("llama2-7b-full-8bit", LLAMA2, "cuda"),
     Recipe("llama2-7b-full-low-memory", LLAMA2, "cuda"),
     Recipe("llama3-8b-lora", LLAMA3, "cuda"),
     Recipe("llama3-8b-lora-nf4", LLAMA3, "xpu"),
