@@ -115,7 +115,9 @@ def learns(objective: str, score: str, least_gain: float, runner: Runner) -> Ite
             report = run(runner.hasten("finetune", *flags, *lora, f"--output={folder}/{method}")).json()
             before = report["before"][score]
             target = Target(least=before + least_gain)
-            yield Figure(f"{objective}, {method}: held-out {score}", report["after"][score], target, f"{before:.2f} before")
+            yield Figure(
+                f"{objective}, {method}: held-out {score}", report["after"][score], target, f"{before:.2f} before"
+            )
 
 
 ROWS = {

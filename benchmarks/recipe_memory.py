@@ -33,6 +33,7 @@ class Recipe:
     name: str
     config: dict[str, int]
     device: str
+    is_on_preferences: bool = False
 
     @property
     def path(self) -> Path:
@@ -42,6 +43,8 @@ class Recipe:
 RECIPES = [
     Recipe("llama2-7b-full-8bit", LLAMA2, "cuda"),
     Recipe("llama2-7b-full-low-memory", LLAMA2, "cuda"),
+    Recipe("llama2-7b-dpo-lora-nf4", LLAMA2, "xpu", is_on_preferences=True),
+    Recipe("llama2-7b-full-16gb", LLAMA2, "xpu", is_on_preferences=True),
     Recipe("llama3-8b-lora", LLAMA3, "cuda"),
     Recipe("llama3-8b-lora-nf4", LLAMA3, "xpu"),
 ]
@@ -52,7 +55,9 @@ def peak_gb(runner: Runner, recipe: Recipe, layers: int) -> float:
         model = Path(name) / "model"
         data = Path(name) / "data.jsonl"
         write_random_model(model, recipe.config | {"num_hidden_layers": layers}, "bfloat16")
-        write_jsonl(data, [{"text": "long " * 1000}] * 2)
+        # A short prompt leaves the two answers least to share.
+        pair = {"prompt": "Well?", "chosen": "long " * 1000, "rejected": "wide " * 1000}
+        write_jsonl(data, [pair] if recipe.is_on_preferences else [{"text": "long " * 1000}] * 2)
         flags = [f"--model={model}", f"--data={data}", "--max-steps=1", f"--device={recipe.device}", "--simulate"]
         if "optimizer_in_backward: true" not in recipe.path.read_text():
             # Without the optimizer in backward, a batch is cut as finely as memory needs.

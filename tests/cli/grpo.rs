@@ -6,7 +6,6 @@ use super::*;
 
 const JOB: &str =
     "--model smollm2 --data sums.jsonl --no-shuffle --batch-size 4 --group-size 3 --max-new-tokens 8 --lr 0.01";
-const COMPLETIONS: &str = ".cache/huggingface/hasten/completions.jsonl";
 
 /// Each fails for the tenth record, which is in the third step, unless there is a file named `mended`.
 const REWARDS: &str = r#"
@@ -35,6 +34,10 @@ def of_messages(prompts, completions, level, **kwargs):
     return level
 "#;
 
+fn completions(scratch: &Scratch, output: &str) -> String {
+    std::fs::read_to_string(scratch.path(format!("{output}.completions/completions.jsonl"))).unwrap()
+}
+
 #[test]
 fn the_reward_rises_and_the_samples_stay_out_of_what_is_published() {
     let scratch = Scratch::new();
@@ -46,11 +49,10 @@ fn the_reward_rises_and_the_samples_stay_out_of_what_is_published() {
         "{report}"
     );
 
-    let kept = std::fs::read_to_string(scratch.path("out").join(COMPLETIONS)).unwrap();
+    let kept = completions(&scratch, "out");
     assert_eq!(kept.lines().filter(|line| line.contains("What is")).count(), 40);
-    for entry in std::fs::read_dir(scratch.path("out")).unwrap().map(Result::unwrap) {
-        let content = std::fs::read(entry.path()).unwrap_or_default();
-        assert!(!String::from_utf8_lossy(&content).contains("What is"), "{entry:?}");
+    for (name, content) in scratch.files("out") {
+        assert!(!String::from_utf8_lossy(&content).contains("What is"), "{name}");
     }
     let page = std::fs::read_to_string(scratch.path("out/report.html")).unwrap();
     assert!(page.contains("Mean reward by step") && page.contains("<h3>Completion length</h3>"));
@@ -76,9 +78,7 @@ fn a_reward_that_fails_names_its_record_and_leaves_a_checkpoint_that_resumes_to_
     scratch.write("mended", "").finetune(&job("raises")).ends(0, &["Resuming after step 2"]);
     scratch.finetune(&job("letters")).ends(0, &[]);
     assert!(scratch.weights("raises") == scratch.weights("letters"), "the weights differ");
-    let [resumed, unbroken] =
-        ["raises", "letters"].map(|run| std::fs::read(scratch.path(run).join(COMPLETIONS)).unwrap());
-    assert_eq!(resumed, unbroken);
+    assert_eq!(completions(&scratch, "raises"), completions(&scratch, "letters"));
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn a_reward_model_gives_the_score_that_it_gives_in_generate() {
     scratch.finetune(&format!("{job} --output shared --num-processes 2 --shard full")).ends(0, &[]);
     assert_close(&scratch.metric("shared", "reward"), &scratch.metric("out", "reward"), 1e-4);
 
-    let kept = std::fs::read_to_string(scratch.path("out").join(COMPLETIONS)).unwrap();
+    let kept = completions(&scratch, "out");
     let best: Value = serde_json::from_str(kept.lines().next().unwrap()).unwrap();
     let text = format!("{}{}", best["prompt"].as_str().unwrap(), best["completion"].as_str().unwrap());
     let printed = Outcome::of(scratch.hasten("generate --model judge --prompt").arg(text)).ends(0, &[]).stdout;

@@ -91,6 +91,9 @@ fn every_recipe_runs_on_a_tiny_checkpoint_of_its_family() {
         let data = match family {
             "t5" | "nllb" => "fr-en.jsonl",
             "bert" | "modernbert" => "intents.csv",
+            _ if ["-dpo-", "-orpo-", "-kto-"].iter().any(|objective| name.contains(objective)) => "preferences.jsonl",
+            _ if name.contains("-grpo-") => "sums.jsonl",
+            _ if name.contains("-teacher-") => "chat.jsonl teacher=gpt2",
             _ => "chat.jsonl",
         };
         let scratch = Scratch::new();

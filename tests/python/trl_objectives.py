@@ -75,7 +75,9 @@ def train_on_preferences(run: Run, folder: str) -> Steps:
     data = datasets.Dataset.from_list(read_lines(run["data"]))
     # KTO's trainer shuffles whatever its sampler.
     with mock.patch.object(datasets.Dataset, "shuffle", lambda data, **_: data):
-        return logged_steps(trainer(load_model(run), args=settings, train_dataset=data, processing_class=load_tokenizer(run)))
+        return logged_steps(
+            trainer(load_model(run), args=settings, train_dataset=data, processing_class=load_tokenizer(run))
+        )
 
 
 def train_on_rollouts(run: Run, folder: str) -> Steps:
@@ -121,7 +123,9 @@ def distill(run: Run, _folder: str) -> Steps:
         losses = []
         for record in batch:
             prompt = tokenizer(record["prompt"]).input_ids
-            ids = torch.tensor([[*tokenizer(record["prompt"] + record["completion"]).input_ids, tokenizer.eos_token_id]])
+            ids = torch.tensor(
+                [[*tokenizer(record["prompt"] + record["completion"]).input_ids, tokenizer.eos_token_id]]
+            )
             logits = student(ids).logits[0, len(prompt) - 1 : -1]
             taught = teacher(ids).logits[0, len(prompt) - 1 : -1].detach()
             soft = (logits / temperature).log_softmax(-1)

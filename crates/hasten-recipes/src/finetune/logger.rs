@@ -136,9 +136,8 @@ fn open_completions(plan: &TrainingPlan, output: &Output, step: usize) -> Tracke
         return trackers;
     }
     match output.open_completions(step) {
-        Ok(lines) => {
-            let path = output.completions_path();
-            note(format_args!("Completions: samples are kept in {}, which uploads and git leave out", path.display()));
+        Ok((lines, path)) => {
+            note(format_args!("Completions: samples are kept outside the output folder, in {}", path.display()));
             trackers.add(lines);
         }
         Err(error) => note(format_args!("Warning: {error}. Training goes on without keeping completions.")),

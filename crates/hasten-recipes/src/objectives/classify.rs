@@ -9,7 +9,7 @@ use super::{Context, Kind, Objective};
 use crate::data::{Item, RecordKind, sequences_of};
 use crate::scoring::{MustStop, Sample, Scorer, Scores};
 
-pub(super) const CLASSIFY: Kind = Kind {
+pub(super) const KIND: Kind = Kind {
     name: "sft",
     title: "supervised training",
     tasks: &[Task::Classify],

@@ -8,7 +8,7 @@ use super::{Context, Kind, LANGUAGE_MODELS, Needs, Objective, Setup};
 use crate::data::{Data, Item, Items, RecordKind, sequences_of, shortened};
 use crate::frozen_model::FrozenModel;
 
-pub(super) const DISTILL: Kind = Kind {
+pub(super) const KIND: Kind = Kind {
     name: "distill",
     title: "distillation",
     tasks: LANGUAGE_MODELS,

@@ -11,7 +11,7 @@ use super::sequences::{add_reward_margin, log_sigmoid, loss_of_pairs, sequence_l
 use super::{Clues, Context, Kind, LANGUAGE_MODELS, LearningRates, Objective, Phase, Prepared, Setup};
 use crate::data::{Item, Items, RecordKind, preference_columns};
 
-pub(super) const DPO: Kind = Kind {
+pub(super) const KIND: Kind = Kind {
     name: "dpo",
     title: "DPO",
     tasks: LANGUAGE_MODELS,

@@ -23,7 +23,7 @@ use crate::frozen_model::FrozenModel;
 use crate::rewards::{Completion, Group, Progress, Rewards};
 use crate::scoring::{MustStop, Sample, Scorer, Scores};
 
-pub(super) const GRPO: Kind = Kind {
+pub(super) const KIND: Kind = Kind {
     name: "grpo",
     title: "GRPO",
     tasks: LANGUAGE_MODELS,

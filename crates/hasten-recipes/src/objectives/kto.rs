@@ -16,7 +16,7 @@ use super::{Clues, Context, Kind, LANGUAGE_MODELS, LearningRates, Objective, Pha
 use crate::data::{Data, GOOD, Item, Items, RecordKind, rating_column};
 use crate::finetune::announce::say;
 
-pub(super) const KTO: Kind = Kind {
+pub(super) const KIND: Kind = Kind {
     name: "kto",
     title: "KTO",
     tasks: LANGUAGE_MODELS,

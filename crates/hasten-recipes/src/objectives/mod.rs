@@ -1,20 +1,13 @@
 //! What a run learns from its records. An objective turns items into a sum, a count and named metrics, and the one
 //! training loop does the rest.
 //!
-//! A new objective is a file here with a [`Kind`], and that kind's line in [`KINDS`].
+//! A new objective is a file here with a [`Kind`], and its line in the list below.
 
-mod classify;
 mod context;
-mod distill;
-mod dpo;
 mod flags;
-mod grpo;
-mod kto;
-mod orpo;
 mod reference;
 mod rollouts;
 mod sequences;
-mod sft;
 
 use std::collections::BTreeMap;
 
@@ -29,9 +22,23 @@ pub(crate) use self::flags::ObjectiveFlags;
 use crate::data::{Data, Item, Items, RecordKind};
 use crate::scoring::{MustStop, Sample, Scorer, Scores};
 
-/// Where nothing names an objective, the first here that infers itself is taken. Supervised training always does.
-const KINDS: &[&Kind] =
-    &[&distill::DISTILL, &grpo::GRPO, &dpo::DPO, &orpo::ORPO, &kto::KTO, &sft::SFT, &classify::CLASSIFY];
+macro_rules! objectives {
+    ($($file:ident,)*) => {
+        $(mod $file;)*
+        const KINDS: &[&Kind] = &[$(&$file::KIND),*];
+    };
+}
+
+// A run that names no objective gets the first of these that infers itself. Supervised training always does.
+objectives! {
+    distill,
+    grpo,
+    dpo,
+    orpo,
+    kto,
+    sft,
+    classify,
+}
 
 const LANGUAGE_MODELS: &[Task] = &[Task::Causal, Task::Seq2seq];
 
@@ -182,8 +189,8 @@ impl StopRun {
 /// The records and the objective of supervised training, by which `evaluate` and `generate` go.
 pub(crate) fn supervised(task: Task) -> (RecordKind, &'static dyn Objective) {
     match task {
-        Task::Causal | Task::Seq2seq => (sft::SFT.records, &sft::Sft),
-        Task::Classify => (classify::CLASSIFY.records, &classify::Classify),
+        Task::Causal | Task::Seq2seq => (sft::KIND.records, &sft::Sft),
+        Task::Classify => (classify::KIND.records, &classify::Classify),
     }
 }
 
@@ -223,6 +230,6 @@ impl Kind {
     }
 
     pub(crate) fn is_supervised(&self) -> bool {
-        self.name == sft::SFT.name
+        self.name == sft::KIND.name
     }
 }

@@ -14,7 +14,7 @@ use super::sequences::{add_reward_margin, log_sigmoid, loss_of_pairs, sum_groups
 use super::{Context, Kind, LANGUAGE_MODELS, LearningRates, Objective, Phase, Prepared};
 use crate::data::{Item, RecordKind};
 
-pub(super) const ORPO: Kind = Kind {
+pub(super) const KIND: Kind = Kind {
     name: "orpo",
     title: "ORPO",
     tasks: LANGUAGE_MODELS,

@@ -11,7 +11,7 @@ use crate::data::{Item, RecordKind, sequences_of};
 use crate::finetune::announce::say;
 use crate::scoring::{MustStop, Sample, Scorer, Scores};
 
-pub(super) const SFT: Kind = Kind {
+pub(super) const KIND: Kind = Kind {
     name: "sft",
     title: "supervised training",
     tasks: LANGUAGE_MODELS,

@@ -8,6 +8,7 @@ use hasten::{Result, refuse};
 use hasten_data::{OutputFilter, ReadOptions};
 use hasten_models::is_model_file;
 
+use super::completions::is_completions_file;
 use super::metrics::{self, METRICS, PREVIOUS_METRICS};
 use super::pages::PAGE_NAMES;
 use super::record::RECORD;
@@ -43,6 +44,7 @@ pub(crate) fn output_filter(output: Option<&Path>) -> OutputFilter {
         let depth = file.strip_prefix(root).map_or(0, |below| below.components().count());
         file.ancestors().take(depth).skip(1).any(is_run_folder)
             || is_written_by_a_run(file, is_run_folder)
+            || (depth > 1 && is_completions_file(file))
             || file.metadata().is_ok_and(|metadata| streams.contains(&Some((metadata.dev(), metadata.ino()))))
     })
 }

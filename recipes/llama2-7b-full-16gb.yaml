@@ -1,0 +1,20 @@
+# Llama 2 in full on a card of 16 GB, such as an Arc A770, on `prompt` and `completion` columns or with DPO on preferences.
+# The model is gated: accept its licence on the Hub and set HF_TOKEN.
+# It needs about 12 GB on the device. The host keeps the weights, the gradients and the optimizer's state, which take 41 GB.
+#
+#   hasten finetune --config recipes/llama2-7b-full-16gb.yaml data=chat.jsonl
+#   hasten finetune --config recipes/llama2-7b-full-16gb.yaml data=preferences.jsonl lr=1e-6
+
+model: meta-llama/Llama-2-7b-chat-hf
+output: out/llama2-7b-full-16gb
+
+precision: pure-bf16
+optimizer: adamw-8bit
+activation_checkpointing: true
+# Each block is on the card only while it runs.
+shard: full
+offload: all
+batch_size: 16
+max_length: 2048
+lr: 1e-5
+lr_schedule: cosine
