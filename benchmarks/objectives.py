@@ -1,4 +1,4 @@
-"""DPO and GRPO beside TRL's trainers, and what each objective learns with its defaults. docs/performance.md gives the method.
+"""DPO and GRPO beside TRL, and what each objective learns with its defaults. docs/performance.md gives the method.
 
 Run it with a Python that has the packages in .ci/requirements.txt, and run nothing else meanwhile.
 """
@@ -100,7 +100,8 @@ def sums() -> list[Json]:
     return [{"prompt": f"What is {left} + {right}?", "answer": str(left + right)} for left, right in terms]
 
 
-def learns(objective: str, score: str, least_gain: float, runner: Runner) -> Iterator[Figure]:
+def learns(objective: str, score: str, change: float, runner: Runner) -> Iterator[Figure]:
+    """`change` is the least by which the score must rise, or if it is negative fall."""
     records = sums() if objective == "grpo" else shuffled_word_pairs(runner)
     flags = [f"--model={SMOLLM2}", f"--objective={objective}", f"--precision={native_precisions(runner)[-1]}"]
     flags += ["--device=cpu", "--max-steps=30", "--eval-every=30", "--json"]
@@ -114,7 +115,7 @@ def learns(objective: str, score: str, least_gain: float, runner: Runner) -> Ite
         for method, lora in [("LoRA", ["--lora-rank=8"]), ("full", [])]:
             report = run(runner.hasten("finetune", *flags, *lora, f"--output={folder}/{method}")).json()
             before = report["before"][score]
-            target = Target(least=before + least_gain)
+            target = Target(least=before + change) if change > 0 else Target(most=before + change)
             yield Figure(
                 f"{objective}, {method}: held-out {score}", report["after"][score], target, f"{before:.2f} before"
             )
@@ -124,7 +125,7 @@ ROWS = {
     "dpo": Part(partial(beside_trl, "dpo"), [CHAT], repeats=True),
     "grpo": Part(partial(beside_trl, "grpo"), [CHAT], repeats=True),
     "dpo-learns": Part(partial(learns, "dpo", "reward_accuracy", 0.1), [CHAT]),
-    "orpo-learns": Part(partial(learns, "orpo", "reward_margin", 0.0), [CHAT]),
+    "orpo-learns": Part(partial(learns, "orpo", "loss", -0.1), [CHAT]),
     "kto-learns": Part(partial(learns, "kto", "reward_accuracy", 0.05), [CHAT]),
     "grpo-learns": Part(partial(learns, "grpo", "reward", 0.1)),
 }

@@ -29,6 +29,10 @@ infinite = failing(lambda completions: [float("inf")] * len(completions))
 def nothing(completions, **kwargs):
     return [None] * len(completions)
 
+def of_cells(completions, count, code, trainer_state, **kwargs):
+    assert count[0] in (2, None) and code[0] in ("007", "12")
+    return [trainer_state.global_step] * len(completions)
+
 def of_messages(prompts, completions, level, **kwargs):
     assert prompts[0] == [{"role": "user", "content": "a"}] and completions[0][0]["role"] == "assistant"
     return level
@@ -133,4 +137,18 @@ fn a_reward_model_gives_the_score_that_it_gives_in_generate() {
         (printed.trim().parse::<f64>().unwrap() - best["reward"].as_f64().unwrap()).abs() < 1e-4,
         "{printed} {best}"
     );
+}
+
+#[test]
+fn a_tables_numbers_are_numbers_and_a_scoring_knows_its_step() {
+    let scratch = Scratch::new();
+    scratch.write("rewards.py", REWARDS).write("cells.csv", "ask,count,code,answer\na,2,007,x\nb,,12,y\n");
+    let job = format!("{JOB} data=cells.csv --source ask --max-steps 3");
+    scratch.finetune(&format!("{job} --reward rewards.py:of_cells --eval-data cells.csv --output out")).ends(0, &[]);
+    assert_eq!(scratch.metric("out", "eval_reward"), [0.0, 1.0, 2.0, 3.0]);
+    // The prompt's column alone is not saved, or it would now be scored as a text.
+    scratch.run("evaluate --model out --data cells.csv").refused(&["--target"]);
+
+    scratch.finetune(&format!("{job} --reward last_number --dry-run")).refused(&["no number in `answer`"]);
+    scratch.finetune(&format!("{job} --reward last_number --target count --dry-run")).ends(0, &[]);
 }

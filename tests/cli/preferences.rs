@@ -19,7 +19,8 @@ fn turn(from: &str, value: &str) -> Value {
 fn each_form_of_a_preference_gives_the_same_pair() {
     let scratch = Scratch::new();
     let answer = |text| messages(&[("assistant", text)]);
-    let whole = |text| messages(&[("user", "a"), ("assistant", text)]);
+    let whole_with = |question, text| messages(&[("user", question), ("assistant", text)]);
+    let whole = |text| whole_with("a", text);
     let forms = [
         json!({ "prompt": "a", "chosen": "good", "rejected": "bad" }),
         json!({ "prompt": messages(&[("user", "a")]), "chosen": answer("good"), "rejected": answer("bad") }),
@@ -28,7 +29,7 @@ fn each_form_of_a_preference_gives_the_same_pair() {
         json!({ "messages": whole("good"), "chosen": whole("good"), "rejected": whole("bad") }),
         json!({ "conversations": [turn("human", "a")], "chosen": turn("gpt", "good"), "rejected": turn("gpt", "bad") }),
         json!({ "instruction": "a", "input": "", "chosen": "good", "rejected": "bad" }),
-        json!({ "instruction": "a", "output": ["good", "bad"] }),
+        json!({ "prompt": "a", "chosen": whole_with(" a\n", "good"), "rejected": whole_with(" a\n", "bad") }),
         json!({ "Question": "a", "chosen_model": "m", "Chosen_Response": "good", "Rejected_Response": "bad" }),
     ];
     for form in forms {
@@ -37,6 +38,12 @@ fn each_form_of_a_preference_gives_the_same_pair() {
     }
     let named = [json!({ "q": "a", "x": "good", "y": "bad" })];
     assert_eq!(scratch.spelled(scratch.dry_run(&named, "--model smollm2 --source q --target x --rejected y")), PAIR);
+    let listed = |outputs: &[&str]| json!({ "instruction": "a", "output": outputs });
+    let as_dpo = "--model smollm2 --objective dpo";
+    assert_eq!(scratch.spelled(scratch.dry_run(&[listed(&["good", "bad"])], as_dpo)), PAIR);
+    scratch
+        .dry_run(&[listed(&["good", "bad"]), listed(&["b", "c", "d"])], as_dpo)
+        .refused(&["line 2 has more than two"]);
     scratch.write("pairs.csv", "Prompt;Chosen;Rejected\r\n\r\na;good;bad\r\n");
     assert_eq!(scratch.spelled(scratch.finetune("--model smollm2 --data pairs.csv --dry-run --json")), PAIR);
 }
@@ -58,6 +65,12 @@ fn what_both_answers_begin_with_is_their_prompt() {
 
     let unnamed = [json!({ "task": "name the colour", "chosen": "a blue", "rejected": "a green" })];
     scratch.dry_run(&unnamed, "--model smollm2").refused(&["none is known to be the prompt", "--source"]);
+    scratch.dry_run(&unnamed, "--model smollm2 --source task").ends(0, &["`chosen` over `rejected` given `task`"]);
+    let answer = |text| messages(&[("assistant", text)]);
+    let elsewhere =
+        [json!({ "context": messages(&[("user", "a")]), "chosen": answer("good"), "rejected": answer("bad") })];
+    scratch.dry_run(&elsewhere, "--model smollm2").refused(&["do not follow one prompt", "--source"]);
+    assert_eq!(scratch.spelled(scratch.dry_run(&elsewhere, "--model smollm2 --source context")), PAIR);
 }
 
 #[test]

@@ -58,6 +58,11 @@ impl Place {
         crate::source::is_markdown(&self.file)
     }
 
+    /// Whether the record's file is named as CSV or TSV, whose cells have no types.
+    pub fn is_in_csv(&self) -> bool {
+        matches!(&*crate::source::extension(&self.file), "csv" | "tsv")
+    }
+
     /// The place within its file.
     pub fn position(&self) -> Position {
         self.position

@@ -15,7 +15,8 @@ use crate::finetune::held_out::check_finite;
 use crate::finetune::output::output_filter;
 use crate::finetune::processes::{job_size, launch_flags};
 use crate::model_flags::{LoadedModel, ModelFlags, add_placement, suggest_offload};
-use crate::objectives::{Context, supervised};
+use crate::objectives::{Context, InferenceBudget, supervised};
+use crate::rewards::Progress;
 use crate::scoring::{MOST_TOKENS_AT_ONCE, Scorer, Scores, choose_batches};
 
 #[derive(Debug, Args)]
@@ -78,10 +79,16 @@ impl Evaluate {
             load_options: &flags.load_options(&pretrained),
             model: &model,
             batch_size: batches.batch_size,
-            token_budget: MOST_TOKENS_AT_ONCE,
-            spare_memory: spare,
+            budget: InferenceBudget { tokens: MOST_TOKENS_AT_ONCE, bytes: spare },
         };
-        let evaluator = Scorer { context, objective, data: &data, generation, batch_size: batches.batch_size };
+        let evaluator = Scorer {
+            context,
+            objective,
+            data: &data,
+            generation,
+            batch_size: batches.batch_size,
+            progress: Progress::default(),
+        };
         let scores = evaluator.score().map_err(suggest_offload)?;
         check_finite(&scores)?;
 

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::data::{Data, Item};
 use crate::objectives::{Context, Objective, Phase, Prepared};
 use crate::placing::Workload;
+use crate::rewards::Progress;
 
 const SAMPLES: usize = 5;
 const SAMPLE_TOKENS: usize = 48;
@@ -26,6 +27,8 @@ pub(crate) struct Scorer<'a> {
     pub(crate) generation: Option<Generation>,
     /// As [`choose_batches`] gives it.
     pub(crate) batch_size: usize,
+    /// How far the model has been trained, which rewards are told.
+    pub(crate) progress: Progress,
 }
 
 /// Says between two batches whether a scoring is to stop, which it must on every process alike.

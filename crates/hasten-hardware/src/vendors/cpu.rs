@@ -13,9 +13,7 @@ pub(super) const VENDOR: Vendor = Vendor {
     find: |host| vec![processor(host)],
     distributed_type: Some("MULTI_CPU"),
     // Intel's OpenMP would keep idle threads spinning for 200 ms, on cores that another worker's could use.
-    environment: |host, _| {
-        host.variable("KMP_BLOCKTIME").is_none().then(|| ("KMP_BLOCKTIME", "1".to_owned())).into_iter().collect()
-    },
+    environment: |host, _| host.variable("KMP_BLOCKTIME").is_none().then(|| ("KMP_BLOCKTIME", "1".to_owned())).into_iter().collect(),
     variables: &["OMP_NUM_THREADS", "MKL_NUM_THREADS", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY"],
     ..Vendor::PLAIN
 };

@@ -55,11 +55,7 @@ pub(super) const VENDOR: Vendor = Vendor {
     },
     simulated: || {
         let card = |name, capability, memory| Card { memory: Some(memory * GIB), ..nvidia_card(name, capability) };
-        vec![
-            ("h100", card("NVIDIA H100", 90, 80)),
-            ("a100", card("NVIDIA A100", 80, 40)),
-            ("t4", card("Tesla T4", 75, 16)),
-        ]
+        vec![("h100", card("NVIDIA H100", 90, 80)), ("a100", card("NVIDIA A100", 80, 40)), ("t4", card("Tesla T4", 75, 16))]
     },
     ..Vendor::PLAIN
 };
@@ -101,11 +97,7 @@ const fn nvidia_library(name: &'static str) -> WheelLibrary {
 const ROCM: Build = Build {
     name: "rocm",
     library: Some("libtorch_hip"),
-    wheel: Some(Wheel {
-        version: "2.14.0",
-        index: Some("https://download.pytorch.org/whl/rocm7.2"),
-        check: |_, _| Ok(()),
-    }),
+    wheel: Some(Wheel { version: "2.14.0", index: Some("https://download.pytorch.org/whl/rocm7.2"), check: |_, _| Ok(()) }),
     driver_remedy: "Install AMD's driver (`sudo amdgpu-install --usecase=rocm`) and reboot; `rocminfo` must then list \
                     the card",
 };
@@ -152,8 +144,7 @@ fn nvidia_cards(host: &Host) -> Vec<Card> {
 }
 
 fn nvidia_smi(host: &Host) -> Option<String> {
-    const QUERY: &[&str] =
-        &["--query-gpu=uuid,compute_cap,memory.total,name,driver_version,mig.mode.current", "--format=csv,noheader"];
+    const QUERY: &[&str] = &["--query-gpu=uuid,compute_cap,memory.total,name,driver_version,mig.mode.current", "--format=csv,noheader"];
     // WSL puts its folder on PATH only in some shells, and not under ssh, sudo or systemd.
     host.tool("nvidia-smi", QUERY).or_else(|| host.tool("/usr/lib/wsl/lib/nvidia-smi", QUERY))
 }
@@ -182,13 +173,8 @@ fn nvidia_card(name: &str, capability: u32) -> Card {
 fn environment(host: &Host, seat: &Seat) -> Vec<(&'static str, String)> {
     /// Drivers before this one claim that GeForce 40 cards can reach each other's memory, and NCCL then hangs.
     const HONEST_DRIVER: u32 = 551;
-    let lacks_peer_access =
-        seat.card_name.contains("RTX 40") && driver_version(host).is_some_and(|driver| driver < HONEST_DRIVER);
-    let switches = [
-        ("TORCH_NCCL_ASYNC_ERROR_HANDLING", true),
-        ("NCCL_P2P_DISABLE", lacks_peer_access),
-        ("NCCL_IB_DISABLE", lacks_peer_access),
-    ];
+    let lacks_peer_access = seat.card_name.contains("RTX 40") && driver_version(host).is_some_and(|driver| driver < HONEST_DRIVER);
+    let switches = [("TORCH_NCCL_ASYNC_ERROR_HANDLING", true), ("NCCL_P2P_DISABLE", lacks_peer_access), ("NCCL_IB_DISABLE", lacks_peer_access)];
     let unset = switches.into_iter().filter(|(name, is_needed)| *is_needed && host.variable(name).is_none());
     unset.map(|(name, _)| (name, "1".to_owned())).collect()
 }
@@ -228,8 +214,7 @@ fn driver_version(host: &Host) -> Option<u32> {
 fn check_for_default_wheel(host: &Host, card: &Card) -> Result<(), Obstacle> {
     const OLDEST_DRIVER: u32 = 580;
     const OLDEST_CARD: u32 = 75;
-    const OLDER_WHEEL: &str =
-        "`pip install torch --index-url https://download.pytorch.org/whl/cu126` in the active Python environment";
+    const OLDER_WHEEL: &str = "`pip install torch --index-url https://download.pytorch.org/whl/cu126` in the active Python environment";
     if card.generation < OLDEST_CARD {
         let cause = format!("the PyTorch that hasten installs has no kernels for the {}", card.name);
         return Err(Obstacle::new(Layer::Build, cause, format!("Run {OLDER_WHEEL}")));

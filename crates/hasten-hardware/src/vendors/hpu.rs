@@ -13,8 +13,7 @@ const MASK: &str = "HABANA_VISIBLE_MODULES";
 const MODULE: &str = "HLS_MODULE_ID";
 const LAZY_MODE: &str = "PT_HPU_LAZY_MODE";
 /// The switches of plug-ins 1.21 and 1.22, each with the value that leaves their fused attention off.
-const ATTENTION_SWITCHES: [(&str, bool); 2] =
-    [("PT_HPU_USE_OVERRIDE_ATEN_SDPA", false), ("PT_HPU_USE_ATEN_SDPA", true)];
+const ATTENTION_SWITCHES: [(&str, bool); 2] = [("PT_HPU_USE_OVERRIDE_ATEN_SDPA", false), ("PT_HPU_USE_ATEN_SDPA", true)];
 
 pub(super) const VENDOR: Vendor = Vendor {
     name: "hpu",
@@ -144,8 +143,7 @@ fn check_attention(host: &Host) -> Result<(), Obstacle> {
         let Some(value) = host.variable(switch).filter(|value| !value.is_empty()) else { continue };
         let is_on = !["0", "false"].contains(&value.to_lowercase().as_str());
         if is_on != unfused {
-            let cause =
-                format!("{switch}={value} asks for the plug-in's fused attention, which can give wrong gradients");
+            let cause = format!("{switch}={value} asks for the plug-in's fused attention, which can give wrong gradients");
             return Err(Obstacle::new(Layer::Setting, cause, format!("Run `unset {switch}`")));
         }
     }

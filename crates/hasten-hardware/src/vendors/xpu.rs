@@ -122,8 +122,7 @@ fn reach(host: &Host, cards: Vec<Card>) -> Result<Vec<Card>, Obstacle> {
     let best = cards.first().map(|card| card.standing);
     let mut cards = keep(cards, |card| {
         let has_driver = matches!(pci::driver(host, &card.address).as_deref(), Some("i915" | "xe"));
-        let render_node =
-            host.list(&pci::file(&card.address, "drm")).into_iter().find(|name| name.starts_with("renderD"));
+        let render_node = host.list(&pci::file(&card.address, "drm")).into_iter().find(|name| name.starts_with("renderD"));
         let Some(node) = render_node.filter(|_| has_driver) else {
             let cause = format!("the {} is not bound to the `xe` or `i915` kernel driver", card.name);
             return Err(Obstacle::new(Layer::Driver, cause, BUILD.driver_remedy));

@@ -150,15 +150,16 @@ impl Conversation {
         Ok(messages)
     }
 
-    /// Leaves untrained the messages with which both conversations begin, which are their prompt.
-    pub(super) fn untrain_shared_start(&mut self, other: &mut Self) {
-        for (own, others) in self.messages.iter_mut().zip(&mut other.messages) {
-            if !is_same(own, others) || own.calls != others.calls || own.reasoning != others.reasoning {
-                break;
-            }
-            own.is_trained = false;
-            others.is_trained = false;
+    /// Leaves untrained the messages with which both conversations begin, and gives how many those are.
+    pub(super) fn untrain_shared_start(&mut self, other: &mut Self) -> usize {
+        let is_shared = |(own, others): &(&Message, &Message)| {
+            is_same(own, others) && own.calls == others.calls && own.reasoning == others.reasoning
+        };
+        let shared = self.messages.iter().zip(&other.messages).take_while(is_shared).count();
+        for message in self.messages[..shared].iter_mut().chain(&mut other.messages[..shared]) {
+            message.is_trained = false;
         }
+        shared
     }
 
     /// Leaves untrained all that comes before the user's last turn.
@@ -180,7 +181,7 @@ impl Conversation {
 }
 
 fn is_same(first: &Message, second: &Message) -> bool {
-    first.role == second.role && first.parts == second.parts
+    first.role == second.role && first.text().trim() == second.text().trim()
 }
 
 fn is_for_tools(message: &Message) -> bool {

@@ -11,6 +11,7 @@ use super::Reading;
 use super::chat::{Chat, Passage};
 use super::conversation::Conversation;
 use super::losses::Losses;
+use super::message::Role;
 use super::prompt_source::PromptRecord;
 use super::remarks::{Remark, Remarks};
 use super::shape::Content;
@@ -162,7 +163,14 @@ impl<'a> Encoder<'a> {
 
     /// A prompt to sample answers to. One that is too long is left out, since a cut one would ask something else.
     fn rollout_prompt(&self, prompt: Content, record: &PromptRecord) -> Result<Encoded, String> {
-        if matches!(&prompt, Content::Text(text) if is_blank(text)) {
+        let asks_something = match &prompt {
+            Content::Chat(conversation) => {
+                conversation.messages.iter().any(|message| message.role == Role::User && !message.is_blank())
+            }
+            Content::Text(text) => !is_blank(text),
+            _ => true,
+        };
+        if !asks_something {
             return Ok(Encoded::default());
         }
         let mut encoded = self.prompt(prompt, false)?;
@@ -187,7 +195,9 @@ impl<'a> Encoder<'a> {
         let side = |index: usize| {
             let mut example = Example::new(ids[index][..shared].to_vec(), ids[index][shared..].to_vec());
             let mut encoded = Encoded { was_truncated: self.truncate(&mut example), ..Encoded::default() };
-            if shared > 0 && example.trained() > 0 && !is_blank(texts[index]) {
+            if shared <= self.start_tokens.len() {
+                encoded.remarks.insert(Remark::NoSharedPrompt);
+            } else if example.trained() > 0 {
                 encoded.examples.push(example);
             }
             encoded.end_tokens.insert(self.end_token);

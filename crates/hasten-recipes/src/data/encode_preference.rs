@@ -1,6 +1,8 @@
 //! From preferences and rated answers to examples. Each answer is encoded as it would be for supervised training.
 
+use super::conversation::Conversation;
 use super::encode::{Encoded, Encoder};
+use super::message::Role;
 use super::record_kind::{BAD, GOOD};
 use super::remarks::Remark;
 use super::shape::Content;
@@ -11,7 +13,10 @@ impl Encoder<'_> {
         let [mut chosen, mut rejected] = match sides {
             [Content::Text(chosen), Content::Text(rejected)] => self.continuations([&chosen, &rejected])?,
             [Content::Chat(mut chosen), Content::Chat(mut rejected)] => {
-                chosen.untrain_shared_start(&mut rejected);
+                let shared = chosen.untrain_shared_start(&mut rejected);
+                if let Some(remark) = fault_of_conversations([&chosen, &rejected], shared) {
+                    return Ok(Encoded { remarks: [remark].into(), ..Encoded::default() });
+                }
                 [self.one_answer(Content::Chat(chosen))?, self.one_answer(Content::Chat(rejected))?]
             }
             [chosen, rejected] => [self.one_answer(chosen)?, self.one_answer(rejected)?],
@@ -52,4 +57,14 @@ impl Encoder<'_> {
         }
         Ok(encoded)
     }
+}
+
+/// Why two conversations that begin with so many `shared` messages are not two answers to one prompt, if they are not.
+fn fault_of_conversations(sides: [&Conversation; 2], shared: usize) -> Option<Remark> {
+    if sides.iter().all(|side| side.messages.len() == shared) {
+        return Some(Remark::SameAnswers);
+    }
+    let goes_on_with_prompt =
+        |side: &&Conversation| side.messages.get(shared).is_some_and(|next| next.role != Role::Assistant);
+    (shared == 0 || sides.iter().any(goes_on_with_prompt)).then_some(Remark::NoSharedPrompt)
 }

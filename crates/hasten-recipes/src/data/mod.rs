@@ -12,6 +12,7 @@ mod item;
 mod labels;
 mod losses;
 mod message;
+mod numeric_columns;
 mod preference;
 mod prompt_source;
 pub(crate) mod prompts;
@@ -22,6 +23,8 @@ mod store;
 mod survey;
 mod token_cache;
 mod unused;
+
+use std::collections::BTreeSet;
 
 use hasten::{Dataset, Error, Result, refuse};
 use hasten_data::{Place, Record};
@@ -37,6 +40,8 @@ pub(crate) use self::item::{Item, sequences_of};
 pub(crate) use self::labels::Expected;
 pub(crate) use self::labels::Outputs;
 use self::labels::Seen;
+use self::numeric_columns::ColumnTypes;
+pub(crate) use self::numeric_columns::with_numbers;
 pub(crate) use self::preference::{NamedColumns, preference_columns};
 pub(crate) use self::prompt_source::PromptRecord;
 pub(crate) use self::record_kind::{GOOD, RecordKind};
@@ -58,6 +63,8 @@ pub(crate) struct Data {
     /// Whether each record is one text, with no prompt.
     pub(crate) is_text: bool,
     pub(crate) columns: (Vec<String>, Option<String>),
+    /// Of prompts from a CSV file, the columns that hold only numbers.
+    pub(crate) numeric_columns: BTreeSet<String>,
 }
 
 /// The column that says whether a record's answer is good, if the record has both.
@@ -95,6 +102,7 @@ impl DataFile {
         let mut seen = if records == RecordKind::Labelled { Some(Seen::new(labels)) } else { None };
         // Rewards may read any column, and name the record when they fail.
         let is_for_rewards = records == RecordKind::Prompts;
+        let mut column_types = ColumnTypes::default();
         let encode = |place: &Place, record: &Record| {
             if !is_named {
                 shape.check_is_supervised(record)?;
@@ -120,6 +128,9 @@ impl DataFile {
             let count = items.len();
             for (position, sequences) in items.enumerate() {
                 let note = encoded.notes.get(position).map_or("", String::as_str);
+                if is_for_rewards && place.is_in_csv() {
+                    column_types.add(&PromptRecord::parse(note)?.columns);
+                }
                 let Some(seen) = &mut seen else {
                     writer.push(sequences, note, &kept_place)?;
                     survey.add_item(sequences, note);
@@ -165,6 +176,7 @@ impl DataFile {
             is_plain_chat,
             is_text,
             columns: shape.columns(),
+            numeric_columns: column_types.numeric(),
         })
     }
 

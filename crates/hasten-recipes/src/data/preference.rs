@@ -16,6 +16,8 @@ const ABOUT_AN_ANSWER: [&str; 10] =
     ["score", "scores", "rating", "reward", "model", "source", "id", "label", "logps", "length"];
 const PROMPTS: [&str; 8] =
     ["prompt", "conversations", "conversation", "messages", "instruction", "question", "query", "input"];
+/// LLaMA-Factory's older Alpaca form. Nothing is inferred from it, since such a list may also hold two right answers.
+pub(super) const OUTPUTS: [&str; 2] = ["output.0", "output.1"];
 /// The columns that say whether an answer is good, as TRL and LLaMA-Factory name them.
 const VERDICT_COLUMNS: [&str; 4] = ["label", "kto_tag", "desirable", "thumbs_up"];
 const GOOD_WORDS: [&str; 8] = ["true", "1", "1.0", "yes", "good", "desirable", "correct", "chosen"];
@@ -43,12 +45,6 @@ fn answer_column(record: &Record, words: [&str; 3]) -> Option<String> {
 
 /// The columns of a chosen and a rejected answer.
 pub(crate) fn preference_columns(record: &Record) -> Option<(String, String)> {
-    // LLaMA-Factory's older Alpaca form.
-    if let Some(Value::Array(outputs)) = find(record, "output")
-        && matches!(outputs[..], [Value::String(_), Value::String(_)])
-    {
-        return Some(("output.0".to_owned(), "output.1".to_owned()));
-    }
     answer_column(record, PREFERRED).zip(answer_column(record, REJECTED))
 }
 
@@ -75,10 +71,10 @@ pub(super) fn verdict(record: &Record, column: &str) -> Result<bool, String> {
 
 /// The shapes of the chosen and the rejected answer, each with the prompt.
 pub(super) fn preference_shapes(first: &Record, reading: &Reading) -> Result<[Shape; 2], String> {
-    let found = preference_columns(first);
+    let listed = find(first, OUTPUTS[1]).map(|_| OUTPUTS.map(str::to_owned).into());
     let chosen = reading.usage.target.clone().or_else(|| answer_column(first, PREFERRED));
     let rejected = reading.columns.rejected.clone().or_else(|| answer_column(first, REJECTED));
-    let Some((chosen, rejected)) = chosen.zip(rejected).or(found) else {
+    let Some((chosen, rejected)) = chosen.zip(rejected).or(listed) else {
         return Err(format!(
             "has {}. Name the better answer's with --target COLUMN, and the worse one's with --rejected COLUMN.",
             describe(first)

@@ -11,8 +11,8 @@ use super::conversation::{Context, Conversation};
 use super::message::{Message, Role};
 use super::shape::{CONVERSATIONS, Content, LABELLED_TEXTS, instruction, question};
 
-/// Names that hold a prompt where no known shape does. Beside an instruction, `text` often holds the answer too.
-const LAST_RESORTS: [&str; 4] = ["text", "question", "problem", "query"];
+/// Names that hold a prompt where no known shape does.
+const QUESTIONS: [&str; 3] = ["question", "problem", "query"];
 
 #[derive(Clone, Debug)]
 pub(crate) enum PromptSource {
@@ -31,6 +31,13 @@ pub(crate) struct PromptRecord {
     pub(crate) prompt: Value,
     /// All but a column named `prompt`.
     pub(crate) columns: Record,
+}
+
+impl PromptRecord {
+    /// From a prompt's [note](super::Item::note).
+    pub(crate) fn parse(note: &str) -> hasten::Result<Self> {
+        Ok(serde_json::from_str(note).map_err(std::io::Error::other)?)
+    }
 }
 
 impl PromptSource {
@@ -54,7 +61,13 @@ impl PromptSource {
             Some(columns) => columns,
             None if has("instruction") => return Ok(Self::Instruction),
             None if has("question") && has("context") => return Ok(Self::Question),
-            None if let Some(name) = LAST_RESORTS.into_iter().find(|name| has(name)) => vec![name.to_owned()],
+            // Beside an instruction or a question, `text` often holds the answer too.
+            None if records == RecordKind::Prompts
+                && let Some(name) = QUESTIONS.into_iter().find(|name| has(name)) =>
+            {
+                vec![name.to_owned()]
+            }
+            None if has("text") => vec!["text".to_owned()],
             None => return Err(format!("has {}. Name the prompt's with --source.", describe(record))),
         };
         Ok(if value(record, &columns[0])?.is_array() {
@@ -94,7 +107,7 @@ impl PromptSource {
 
     /// The same with the record for rewards. Any `context` makes a text a conversation, of which rewards get the text.
     pub(super) fn for_rollouts(&self, record: &Record, context: &Context) -> Result<Content, String> {
-        let (content, prompt) = match self.content(record)? {
+        let (inner, prompt) = match self.content(record)? {
             Content::Text(text) if context.first_column().is_some() && !text.trim().is_empty() => {
                 let conversation = Conversation::of_pair(text.clone(), None).with_context(context)?;
                 (Content::Chat(conversation), text.into())
@@ -104,7 +117,7 @@ impl PromptSource {
         };
         let mut columns = record.clone();
         columns.shift_remove("prompt");
-        Ok(Content::Prompt(content.into(), PromptRecord { prompt, columns }))
+        Ok(Content::Prompt(inner.into(), PromptRecord { prompt, columns }))
     }
 }
 

@@ -33,6 +33,8 @@ pub(crate) enum Remark {
     Quoted,
     /// The chosen and the rejected answer give the same tokens.
     SameAnswers,
+    /// The two answers do not begin with one prompt, and no column gives it.
+    NoSharedPrompt,
     /// A prompt has more tokens than an example may.
     LongPrompt,
 }
@@ -113,6 +115,10 @@ impl Tally {
                 }
                 Remark::SameAnswers => say(format_args!(
                     "Warning: the two answers are the same within --max-length in {records}, which teaches nothing"
+                )),
+                Remark::NoSharedPrompt => say(format_args!(
+                    "Warning: the two answers do not follow one prompt in {records}. If another column has it, pass \
+                     --source COLUMN."
                 )),
                 Remark::LongPrompt => say(format_args!("Warning: the prompt is longer than --max-length in {records}")),
                 Remark::Column(name) => columns.push(format!("`{name}` ({records})")),

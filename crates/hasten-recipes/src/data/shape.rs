@@ -8,7 +8,9 @@ use serde_json::Value;
 
 use super::columns::{describe, find, kind_of, missing, text, value};
 use super::conversation::{Context, Conversation};
-use super::preference::{check_is_no_preference, preference_columns, preference_shapes, verdict, verdict_column};
+use super::preference::{
+    OUTPUTS, check_is_no_preference, preference_columns, preference_shapes, verdict, verdict_column,
+};
 use super::prompt_source::{PromptRecord, PromptSource};
 use super::unused::check_is_unrated;
 use super::{Reading, RecordKind};
@@ -280,9 +282,13 @@ impl Shape {
             }
             _ => {
                 let text = if is_causal { ", or only --source to train on all of one text" } else { "" };
-                let rewards = if has("prompt") { " Prompts alone are for GRPO, which needs a --reward." } else { "" };
+                let hint = match verdict_column(first) {
+                    Some(label) => format!(" To learn from the true and false of `{label}`, add --objective kto."),
+                    None if has("prompt") => " Prompts alone are for GRPO, which needs a --reward.".to_owned(),
+                    None => String::new(),
+                };
                 let columns = describe(first);
-                return Err(format!("has {columns}. Pass both --source COLUMN and --target COLUMN{text}.{rewards}"));
+                return Err(format!("has {columns}. Pass both --source COLUMN and --target COLUMN{text}.{hint}"));
             }
         })
     }
@@ -315,6 +321,10 @@ impl Shape {
                 return Ok(Content::Labelled(texts, label));
             }
             Self::Preference(sides) => {
+                if sides[1].used().contains(&OUTPUTS[1]) && find(record, "output.2").is_some() {
+                    return Err("has more than two answers in `output`, where a chosen and a rejected one are needed."
+                        .to_owned());
+                }
                 let sides = [sides[0].content(record, context)?, sides[1].content(record, context)?];
                 return Ok(Content::Preference(sides.into()));
             }

@@ -10,6 +10,7 @@ use super::announce::say;
 use super::earlier::EarlierRun;
 use super::flags::Flags;
 use crate::objectives::Kind;
+use crate::rewards::Progress;
 
 /// Adam moves each weight by about the rate in each update, so a run with few updates learns next to nothing.
 const ENOUGH_UPDATES: usize = 100;
@@ -61,6 +62,10 @@ impl Hyperparameters {
         };
         let decays_all = flags.decay_all.unwrap_or(earlier.is_some_and(EarlierRun::decays_all));
         Self { batch_size, steps, steps_per_epoch, lr, decays_all }
+    }
+
+    pub(super) fn progress_after(&self, step: usize) -> Progress {
+        Progress { step, total_steps: self.steps, epoch: step as f64 / self.steps_per_epoch as f64 }
     }
 }
 

@@ -151,7 +151,7 @@ impl Ending<'_> {
         if let Some(held_out) = self.held_out
             && let Some(before) = baseline
         {
-            let after = match held_out.evaluate_until_signal(model, &self.signals) {
+            let after = match held_out.evaluate_until_signal(model, steps, &self.signals) {
                 Ok(Scored::Whole(after)) => Some(after),
                 Ok(Scored::CutShortBy(signal)) => return Err(stop_in_last_scoring(output, signal)),
                 Err(error @ Error::Collective(_)) => return Err(saved_but_not_scored(output, &error)),

@@ -5,13 +5,14 @@ use hasten_models::Model;
 
 use super::plan::{HeldOutData, TrainingPlan};
 use super::signals::Signals;
+use crate::objectives::InferenceBudget;
 use crate::scoring::{Sample, Scorer, Scores};
 
 pub(super) struct HeldOut<'a> {
     plan: &'a TrainingPlan<'a>,
     dataset: &'a HeldOutData,
     batch_size: usize,
-    token_budget: usize,
+    budget: InferenceBudget,
 }
 
 /// The scores and samples at one moment.
@@ -28,8 +29,8 @@ pub(super) enum Scored<T> {
 
 impl<'a> HeldOut<'a> {
     /// `None` for a run without held-out data.
-    pub(super) fn new(plan: &'a TrainingPlan<'a>, batch_size: usize, token_budget: usize) -> Option<Self> {
-        Some(Self { plan, dataset: plan.held_out.as_ref()?, batch_size, token_budget })
+    pub(super) fn new(plan: &'a TrainingPlan<'a>, batch_size: usize, budget: InferenceBudget) -> Option<Self> {
+        Some(Self { plan, dataset: plan.held_out.as_ref()?, batch_size, budget })
     }
 
     /// The digest of the held-out tokens.
@@ -37,31 +38,40 @@ impl<'a> HeldOut<'a> {
         self.dataset.data.survey.digest()
     }
 
-    pub(super) fn scorer(&self, model: &'a Model) -> Scorer<'a> {
+    /// For a model that has been trained for so many `steps`.
+    pub(super) fn scorer(&self, model: &'a Model, steps: usize) -> Scorer<'a> {
         Scorer {
-            context: self.plan.context(model, self.token_budget),
+            context: self.plan.context(model, self.budget),
             objective: &*self.plan.objective,
             data: &self.dataset.data,
             generation: self.dataset.generation.clone(),
             batch_size: self.batch_size,
+            progress: self.plan.hyperparameters.progress_after(steps),
         }
     }
 
+    /// Before training.
     pub(super) fn evaluate(&self, model: &'a Model) -> Result<Evaluation> {
-        match self.evaluate_until_signal(model, &Signals::default())? {
+        match self.evaluate_until_signal(model, 0, &Signals::default())? {
             Scored::Whole(evaluation) => Ok(evaluation),
             Scored::CutShortBy(signal) => bug!("signal {signal} stopped a scoring that catches none"),
         }
     }
 
-    pub(super) fn evaluate_until_signal(&self, model: &'a Model, signals: &Signals) -> Result<Scored<Evaluation>> {
-        let scores = match score_until_signal(&self.scorer(model), signals)? {
-            Scored::Whole(scores) => scores,
+    pub(super) fn evaluate_until_signal(
+        &self,
+        model: &'a Model,
+        steps: usize,
+        signals: &Signals,
+    ) -> Result<Scored<Evaluation>> {
+        let scorer = self.scorer(model, steps);
+        let results = match score_until_signal(&scorer, signals)? {
+            Scored::Whole(results) => results,
             Scored::CutShortBy(signal) => return Ok(Scored::CutShortBy(signal)),
         };
-        check_finite(&scores)?;
-        let samples = self.plan.objective.samples(&self.scorer(model), &scores)?;
-        Ok(Scored::Whole(Evaluation { scores, samples }))
+        check_finite(&results)?;
+        let samples = self.plan.objective.samples(&scorer, &results)?;
+        Ok(Scored::Whole(Evaluation { scores: results, samples }))
     }
 }
 

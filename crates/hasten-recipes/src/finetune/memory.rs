@@ -10,6 +10,7 @@ use hasten_data::counted;
 use hasten_models::ModelSize;
 
 use crate::describe_with_flags;
+use crate::objectives::Needs;
 
 /// Matmuls on the host run no faster on more tokens than this.
 pub(crate) const MAX_TOKENS_ON_HOST: u64 = 2048;
@@ -31,6 +32,8 @@ pub(crate) struct MemoryEstimate {
     has_device_map: bool,
     /// The bytes on one process of the other models that the objective runs.
     frozen_models: u64,
+    /// Whether an example is a prompt with a completion that the run samples.
+    has_completions: bool,
     device: Device,
     kernels: KernelMemory,
     /// Each part of the model that has attention, and the kernel that it gets.
@@ -140,6 +143,7 @@ impl MemoryEstimate {
             is_recoverable: capabilities.reports_out_of_memory,
             has_device_map: false,
             frozen_models: 0,
+            has_completions: false,
             device: handle.device(),
             kernels: KernelMemory::of(handle.device(), model.vocab_size, precision.compute_dtype())?,
             attention,
@@ -152,8 +156,8 @@ impl MemoryEstimate {
         Self { available: budget.or(self.available), has_device_map: budget.is_some(), ..self }
     }
 
-    /// Beside models that are only run, such as a teacher. Their blocks are split and sharded as the trained model's are.
-    pub(super) fn with_frozen_models(self, models: &[ModelSize]) -> Self {
+    /// With what an objective adds. The blocks of a model such as a teacher are split and sharded as the trained model's are.
+    pub(super) fn with_needs(self, needs: &Needs) -> Self {
         let on_one_process = |model: &ModelSize| {
             let in_blocks = (model.parameters - model.table_parameters) / self.parallelism.tp_size;
             let FrozenBytes { blocks, tables } =
@@ -161,7 +165,8 @@ impl MemoryEstimate {
             let unsharded = blocks / model.blocks.max(1) * 2;
             tables.saturating_add(self.parallelism.resident_bytes(blocks, Sharding::Full, Offload::All, unsharded))
         };
-        Self { frozen_models: saturating_sum(models.iter().map(on_one_process)), ..self }
+        let frozen_models = saturating_sum(needs.frozen_models.iter().map(on_one_process));
+        Self { frozen_models, has_completions: needs.completions.is_some(), ..self }
     }
 
     /// What scoring or generation may take beside the model's states, if the memory is known.
@@ -387,6 +392,7 @@ impl MemoryEstimate {
             matches!(self.optimizer, Optimizer::AdamW(_)) && self.parallelism.offload == Offload::None;
         let options = [
             (for_activations && self.optimizer_in_backward, "a lower --batch-size"),
+            (for_activations && self.has_completions, "a lower --max-new-tokens"),
             (for_activations, "a lower --max-length"),
             (for_activations && !self.activation_checkpointing, "--activation-checkpointing"),
             (is_full, "LoRA (--lora-rank 8)"),

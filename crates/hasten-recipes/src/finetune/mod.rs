@@ -46,6 +46,7 @@ use self::plan::TrainingPlan;
 use self::signals::Signals;
 use self::training::{PeriodicScoring, TrainedRun, Trainer};
 use crate::data::Data;
+use crate::objectives::InferenceBudget;
 use crate::{Options, Report};
 
 /// Fine-tunes a model on a file and saves it, telling stderr what it chose and how far it is.
@@ -91,14 +92,15 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
     // The weights, the optimizer and the data loader.
     let refuse_if_out_of_memory = |error| plan.estimate.out_of_memory_in_setup(error);
     let model = setup::load_model(plan).map_err(refuse_if_out_of_memory)?;
-    let token_budget = group.gather_values(&micro_batches.token_budget)?.into_iter().min().unwrap_or(1);
-    let context = plan.context(&model, token_budget);
+    let budget = InferenceBudget { tokens: micro_batches.token_budget, bytes: plan.estimate.spare_for_inference() };
+    let budget = budget.agreed(group)?;
+    let context = plan.context(&model, budget);
     let mut run = setup::prepare_run(plan, &context, data, &micro_batches).map_err(refuse_if_out_of_memory)?;
     setup::set_update_rule(plan, &mut run)?;
     identity.attach_to(&mut run);
 
     // A resumed run may have trained to its end already.
-    let held_out = HeldOut::new(plan, scoring_batches.batch_size, token_budget);
+    let held_out = HeldOut::new(plan, scoring_batches.batch_size, budget);
     let mut ending = Ending { plan, held_out: held_out.as_ref(), signals: Signals::default() };
     if flags.resume
         && let Some(checkpoints) = &checkpoints

@@ -20,7 +20,7 @@ use super::output::start_of_saved_run;
 use super::report::Report;
 use crate::Options;
 use crate::data::{Data, DataFile, Expected, FileFlag, Reading, RecordKind};
-use crate::objectives::{Clues, Context, Kind, Objective, Setup};
+use crate::objectives::{Clues, Context, InferenceBudget, Kind, Objective, Setup};
 
 pub(super) struct TrainingPlan<'a> {
     pub(super) flags: &'a Flags,
@@ -114,13 +114,8 @@ impl<'a> TrainingPlan<'a> {
         check_labels(&pretrained, data.labels(), flags.dry_run)?;
         load_options.labels = data.labels().cloned();
         reading.usage.plain_chat |= data.is_plain_chat;
-        let held_out = match held_out_file {
-            Some(file) => Some(read_held_out(flags, file, &pretrained, &reading, data.labels())?),
-            None => None,
-        };
-        if let Some(held_out) = &held_out {
-            objective.check_data(&held_out.data)?;
-        }
+        let read = |file| read_held_out(flags, file, &pretrained, &reading, data.labels(), &*objective);
+        let held_out = held_out_file.map(read).transpose()?;
         let mut usage = usage_to_save(reading.usage, &pretrained, &data);
         let new_end_tokens = end_tokens::add_end_tokens(&pretrained, &data.survey, &mut usage)?;
 
@@ -135,7 +130,7 @@ impl<'a> TrainingPlan<'a> {
         let longest = data.survey.most_tokens(1).saturating_add(new_tokens);
         let estimate = MemoryEstimate::new(model_size, &optimizer, &accelerator, accelerator.precision(), longest)?
             .with_budgets(budgets.as_ref())
-            .with_frozen_models(&needs.frozen_models);
+            .with_needs(&needs);
         let model_impl = pretrained.implementation().model_impl();
         if model_impl == ModelImpl::Native {
             announce::attention(&estimate.attention);
@@ -187,24 +182,21 @@ impl<'a> TrainingPlan<'a> {
         self.hyperparameters.batch_size.saturating_mul(per_prompt).div_ceil(replicas)
     }
 
-    /// What the objective is given. `token_budget` is that of a pass without gradients.
-    pub(super) fn context<'b>(&'b self, model: &'b Model, token_budget: usize) -> Context<'b> {
+    /// What the objective is given.
+    pub(super) fn context<'b>(&'b self, model: &'b Model, budget: InferenceBudget) -> Context<'b> {
         Context {
             accelerator: &self.accelerator,
             pretrained: &self.pretrained,
             load_options: &self.load_options,
             model,
             batch_size: self.hyperparameters.batch_size,
-            token_budget,
-            spare_memory: self.estimate.spare_for_inference(),
+            budget,
         }
     }
 }
 
 fn choose_objective(flags: &Flags, model: &Pretrained, file: &DataFile) -> Result<(&'static Kind, String)> {
-    let names_columns = !flags.rows.source.is_empty() || flags.rows.target.is_some();
-    let record = if names_columns { None } else { Some(&file.first) };
-    Kind::choose(&Clues { flags: &flags.objective, model, record })
+    Kind::choose(&Clues { flags: &flags.objective, columns: &flags.rows, model, record: &file.first })
 }
 
 fn open_held_out(flags: &Flags) -> Result<Option<DataFile>> {
@@ -325,6 +317,7 @@ fn read_held_out(
     model: &Pretrained,
     reading: &Reading,
     labels: Option<&Labels>,
+    objective: &dyn Objective,
 ) -> Result<HeldOutData> {
     let expected = match labels {
         Some(labels) => Expected::Exactly(labels),
@@ -332,6 +325,7 @@ fn read_held_out(
     };
     let data = file.read(model, reading, expected, true)?;
     announce::data("Held out", &data, reading.max_length);
+    objective.check_data(&data)?;
     let generation = flags.search.for_scores(model, reading, &data)?;
     Ok(HeldOutData { data, generation })
 }
@@ -342,6 +336,12 @@ fn usage_to_save(mut usage: Usage, model: &Pretrained, data: &Data) -> Usage {
     // Columns that were not named, and that no shape would find again.
     if usage.source.is_empty() && (usage.source_lang.is_some() || !model.usage().source.is_empty()) {
         (usage.source, usage.target) = data.columns.clone();
+    }
+    // A source alone would later be taken for a text to learn.
+    if usage.target.is_none()
+        && matches!(data.records, RecordKind::Preferences | RecordKind::Rated | RecordKind::Prompts)
+    {
+        usage.source.clear();
     }
     usage
 }

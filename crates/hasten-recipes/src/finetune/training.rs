@@ -17,7 +17,6 @@ use super::signals::{self, Signals};
 use crate::data::{Item, Items};
 use crate::describe_with_flags;
 use crate::objectives::{Context, Phase, Prepared, StopRun};
-use crate::rewards::Progress;
 use crate::scoring::{Scorer, Scores};
 
 /// The time between checkpoints, without `--save-every`.
@@ -165,11 +164,7 @@ impl<'a> Trainer<'a> {
         let started = Instant::now();
         let objective = &self.plan.objective;
         let context = &self.context;
-        let progress = Progress {
-            step: run.steps_done(),
-            total_steps: run.total_steps(),
-            epoch: run.steps_done() as f64 / self.plan.hyperparameters.steps_per_epoch as f64,
-        };
+        let progress = self.plan.hyperparameters.progress_after(run.steps_done());
         let examples = batch.len();
         let Prepared { items, tokens, trained_tokens, metrics, completions } =
             objective.prepare(context, Phase::Training(progress), batch)?;
@@ -243,10 +238,11 @@ impl<'a> Trainer<'a> {
 
     /// Gives the signal that cut the scoring short, if one did.
     fn score_if_due(&mut self, step: usize) -> Result<Option<i32>> {
-        let Some(scoring) = &self.scoring else { return Ok(None) };
+        let Some(scoring) = &mut self.scoring else { return Ok(None) };
         if !step.is_multiple_of(scoring.every_steps) {
             return Ok(None);
         }
+        scoring.scorer.progress = self.plan.hyperparameters.progress_after(step);
         let scores = match score_until_signal(&scoring.scorer, &self.signals) {
             Ok(Scored::Whole(scores)) => scores,
             Ok(Scored::CutShortBy(signal)) => return Ok(Some(signal)),
@@ -401,7 +397,7 @@ impl<'a> PeriodicScoring<'a> {
         baseline: Option<&'a Evaluation>,
     ) -> Option<Self> {
         Some(Self {
-            scorer: held_out?.scorer(model),
+            scorer: held_out?.scorer(model, 0),
             every_steps: plan.flags.eval_every.unwrap_or(plan.hyperparameters.steps_per_epoch),
             baseline: &baseline?.scores,
         })

@@ -82,7 +82,7 @@ impl Objective for Classify {
         Ok(Some(scorer.scores(values).with_outputs(outputs)))
     }
 
-    fn samples(&self, scorer: &Scorer, scores: &Scores) -> Result<Vec<Sample>> {
-        Ok(scorer.samples_of(scores))
+    fn samples(&self, scorer: &Scorer, results: &Scores) -> Result<Vec<Sample>> {
+        Ok(scorer.samples_of(results))
     }
 }

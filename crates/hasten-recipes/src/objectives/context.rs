@@ -1,7 +1,7 @@
 //! What an objective is given: when it is planned, and when it runs.
 
 use hasten::internal::split_by_budget;
-use hasten::{Accelerator, Pass, Result};
+use hasten::{Accelerator, Group, Pass, Result};
 use hasten_models::{LoadOptions, Model, Pretrained};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -29,10 +29,24 @@ pub(crate) struct Context<'a> {
     pub(crate) model: &'a Model,
     /// The items of a whole batch.
     pub(crate) batch_size: usize,
-    /// The tokens of one pass without gradients. It is the same on every rank.
-    pub(crate) token_budget: usize,
-    /// The bytes that such a pass may take, if the memory is known.
-    pub(crate) spare_memory: Option<u64>,
+    pub(crate) budget: InferenceBudget,
+}
+
+/// What one pass without gradients may take. It is the same on every rank, so that all cut a batch alike.
+#[derive(Clone, Copy)]
+pub(crate) struct InferenceBudget {
+    pub(crate) tokens: usize,
+    /// `None` if the memory is not known.
+    pub(crate) bytes: Option<u64>,
+}
+
+impl InferenceBudget {
+    /// The least that any rank has.
+    pub(crate) fn agreed(self, group: &Group) -> Result<Self> {
+        let by_rank = group.all_gather_object("the budgets of memory", &(self.tokens, self.bytes))?;
+        let tokens = by_rank.iter().map(|(tokens, _)| *tokens).fold(self.tokens, usize::min);
+        Ok(Self { tokens, bytes: by_rank.iter().filter_map(|(_, bytes)| *bytes).min() })
+    }
 }
 
 /// What a batch is for.
@@ -50,7 +64,7 @@ impl Context<'_> {
         body: impl FnMut(&Pass, &[Item]) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
         let cut =
-            |share: &[Item]| split_by_budget(&share.iter().map(Item::tokens).collect::<Vec<_>>(), self.token_budget);
+            |share: &[Item]| split_by_budget(&share.iter().map(Item::tokens).collect::<Vec<_>>(), self.budget.tokens);
         self.accelerator.evaluate_in_parts(items, cut, body)
     }
 }

@@ -33,7 +33,12 @@ fn infer(clues: &Clues) -> Option<String> {
     if clues.flags.rejected.is_some() {
         return Some("--rejected is given".to_owned());
     }
-    let (chosen, rejected) = preference_columns(clues.record?)?;
+    let (chosen, rejected) = preference_columns(clues.record)?;
+    // Naming an answer asks to learn that one, where naming the prompt does not.
+    let is_answer = |source: &String| source.eq_ignore_ascii_case(&chosen) || source.eq_ignore_ascii_case(&rejected);
+    if clues.columns.target.is_some() || clues.columns.source.iter().any(is_answer) {
+        return None;
+    }
     Some(format!("the records have `{chosen}` and `{rejected}`"))
 }
 

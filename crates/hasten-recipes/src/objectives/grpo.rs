@@ -4,10 +4,11 @@
 //! Shao et al., 2024, "DeepSeekMath". The loss is a mean over the whole batch's tokens, as in DAPO and by default in TRL.
 //! Each batch is used for one update, so the ratio to the sampling policy is 1 and is never clipped.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 
 use hasten::internal::derive_seed;
-use hasten::{Dataset, Loss, Means, Pass, Result, Run, refuse};
+use hasten::{Dataset, Loss, Means, Pass, Result, Run, bug, refuse};
 use hasten_models::{Example, Generation};
 use hasten_report::Values;
 use serde_json::json;
@@ -51,8 +52,8 @@ struct Grpo {
     /// A frozen copy of the start, where the KL term needs a reference that turning the adapter off does not give.
     /// Nothing can be computed ahead for completions that do not exist yet.
     reference: Option<FrozenModel>,
-    /// The latest step, which a reward is also told while it scores held-out prompts.
-    progress: Cell<Progress>,
+    /// Of the training data and the held-out data.
+    numeric_columns: RefCell<BTreeSet<String>>,
     idle_steps: Cell<usize>,
 }
 
@@ -78,13 +79,9 @@ fn new(setup: &Setup) -> Result<Box<dyn Objective>> {
         sampling: rollouts::sampling(setup, flags.temperature.unwrap_or(1.0), flags.group_size.unwrap_or(8))?,
         rewards: Rewards::open(setup, &flags.reward, &flags.reward_weights, flags.reward_timeout)?,
         reference: if needs_copy { Some(FrozenModel::copy_of_start(setup)?) } else { None },
-        progress: Cell::default(),
+        numeric_columns: RefCell::default(),
         idle_steps: Cell::new(0),
     }))
-}
-
-fn record_of(item: &Item) -> Result<PromptRecord> {
-    Ok(serde_json::from_str(&item.note).map_err(std::io::Error::other)?)
 }
 
 /// Each reward's distance from its group's mean, in standard deviations. A completion with no reward has none.
@@ -109,17 +106,20 @@ impl Grpo {
         context: &Context,
         batch: &[Item],
         generation: &Generation,
+        progress: Progress,
         metrics: &mut Means,
     ) -> Result<Rollouts> {
         let completions = rollouts::generate(context, batch, generation)?;
-        let records = batch.iter().map(record_of).collect::<Result<Vec<_>>>()?;
+        let records = batch.iter().map(|item| PromptRecord::parse(&item.note)).collect::<Result<Vec<_>>>()?;
+        let numeric_columns = &*self.numeric_columns.borrow();
         let mut groups = Vec::new();
         for ((item, record), completions) in
             batch.iter().zip(&records).zip(completions.chunks(generation.num_return_sequences))
         {
-            groups.push(Group { place: &item.place, prompt: &record.prompt, columns: &record.columns, completions });
+            let PromptRecord { prompt, columns } = record;
+            groups.push(Group { place: &item.place, prompt, columns, numeric_columns, completions });
         }
-        let rewards = self.rewards.score(context, &groups, self.progress.get(), metrics)?;
+        let rewards = self.rewards.score(context, &groups, progress, metrics)?;
 
         for reward in rewards.iter().flatten() {
             metrics.add("reward", *reward, 1);
@@ -202,9 +202,10 @@ impl Objective for Grpo {
     }
 
     fn check_data(&self, data: &Data) -> Result<()> {
+        self.numeric_columns.borrow_mut().extend(data.numeric_columns.iter().cloned());
         for index in 0..data.items.count() {
             let item = data.items.example(index)?;
-            if let Err(problem) = self.rewards.check(&record_of(&item)?.columns) {
+            if let Err(problem) = self.rewards.check(&PromptRecord::parse(&item.note)?.columns) {
                 refuse!("{} {problem}", item.place);
             }
         }
@@ -218,8 +219,7 @@ impl Objective for Grpo {
         Needs { frozen_models, completions: Some(completions) }
     }
 
-    fn attach_to(&self, context: &Context, run: &mut Run<Items>) -> Result<()> {
-        self.progress.set(Progress { total_steps: run.total_steps(), ..Progress::default() });
+    fn attach_to(&self, context: &Context, _: &mut Run<Items>) -> Result<()> {
         if let Some(copy) = &self.reference {
             say("Reference: a frozen copy of the model, for the KL term of --beta");
             copy.load(context.accelerator)?;
@@ -237,14 +237,12 @@ impl Objective for Grpo {
 
     /// Gives an item for each completion, whose weight is its advantage.
     fn prepare(&self, context: &Context, phase: Phase, batch: Vec<Item>) -> Result<Prepared> {
-        if let Phase::Training(progress) = phase {
-            self.progress.set(progress);
-        }
+        let Phase::Training(progress) = phase else { bug!("GRPO scores held-out prompts by itself") };
         let mut sampling = self.sampling.clone();
         let sampling_seed = derive_seed(context.accelerator.settings().seed, SAMPLING_STREAM);
-        sampling.seed = derive_seed(sampling_seed, self.progress.get().step as u64);
+        sampling.seed = derive_seed(sampling_seed, progress.step as u64);
         let mut metrics = Means::default();
-        let rollouts = self.roll_out(context, &batch, &sampling, &mut metrics)?;
+        let rollouts = self.roll_out(context, &batch, &sampling, progress, &mut metrics)?;
 
         let mut items = Vec::new();
         let groups = rollouts.completions.chunks(self.group_size()).zip(rollouts.rewards.chunks(self.group_size()));
@@ -302,15 +300,15 @@ impl Objective for Grpo {
         let mut metrics = Means::default();
         let mut outputs = Vec::new();
         let is_whole = scorer.for_each_batch(HELD_OUT_BATCH * scorer.replicas(), must_stop, |batch| {
-            let rollouts = self.roll_out(&scorer.context, &batch, &greedy, &mut metrics)?;
+            let rollouts = self.roll_out(&scorer.context, &batch, &greedy, scorer.progress, &mut metrics)?;
             outputs.extend(rollouts.completions.into_iter().map(|completion| completion.text));
             Ok(())
         })?;
         Ok(is_whole.then(|| scorer.scores_with_first("reward", metrics.values()).with_outputs(outputs)))
     }
 
-    fn samples(&self, scorer: &Scorer, scores: &Scores) -> Result<Vec<Sample>> {
-        let mut samples = scorer.samples_of(scores);
+    fn samples(&self, scorer: &Scorer, results: &Scores) -> Result<Vec<Sample>> {
+        let mut samples = scorer.samples_of(results);
         for (index, sample) in samples.iter_mut().enumerate() {
             sample.input = scorer.text(&scorer.data.items.example(index)?.sequences[0].source)?;
         }

@@ -53,7 +53,10 @@ fn infer(clues: &Clues) -> Option<String> {
     if clues.flags.label.is_some() {
         return Some("--label is given".to_owned());
     }
-    Some(format!("`{}` says whether each answer is good", rating_column(clues.record?, clues.model)?))
+    if clues.columns.target.is_some() || !clues.columns.source.is_empty() {
+        return None;
+    }
+    Some(format!("`{}` says whether each answer is good", rating_column(clues.record, clues.model)?))
 }
 
 fn new(setup: &Setup) -> Result<Box<dyn Objective>> {
@@ -73,6 +76,16 @@ fn new(setup: &Setup) -> Result<Box<dyn Objective>> {
 
 fn is_good(item: &Item) -> bool {
     item.note == GOOD
+}
+
+/// The nearest item before each that has another prompt. Held-out data is never shuffled, and often has a prompt's answers
+/// next to each other.
+fn held_out_partners(batch: &[Item]) -> Vec<Item> {
+    let partner = |(position, item): (usize, &Item)| {
+        let mut earlier = batch[position + 1..].iter().chain(&batch[..position]).rev();
+        earlier.find(|other| other.sequences[0].source != item.sequences[0].source).unwrap_or(item).clone()
+    };
+    batch.iter().enumerate().map(partner).collect()
 }
 
 impl Kto {
@@ -144,8 +157,7 @@ impl Objective for Kto {
 
     fn prepare(&self, context: &Context, phase: Phase, batch: Vec<Item>) -> Result<Prepared> {
         let mut batch = if phase == Phase::HeldOut {
-            let mut partners = batch.clone();
-            partners.rotate_right(1);
+            let partners = held_out_partners(&batch);
             self.with_mismatches(batch, &partners)
         } else {
             self.with_training_mismatches(batch)?

@@ -17,8 +17,9 @@ use hasten_models::{ModelSize, Pretrained, Task};
 use hasten_report::Values;
 
 pub(crate) use self::classify::{label_name, predictions};
-pub(crate) use self::context::{Context, Phase, Setup};
+pub(crate) use self::context::{Context, InferenceBudget, Phase, Setup};
 pub(crate) use self::flags::ObjectiveFlags;
+use crate::data::flags::DataFlags;
 use crate::data::{Data, Item, Items, RecordKind};
 use crate::scoring::{MustStop, Sample, Scorer, Scores};
 
@@ -73,8 +74,9 @@ pub(crate) struct LearningRates {
 pub(crate) struct Clues<'a> {
     pub(crate) flags: &'a ObjectiveFlags,
     pub(crate) model: &'a Pretrained,
-    /// The data's first record, unless `--source` or `--target` says what to take of it.
-    pub(crate) record: Option<&'a Record>,
+    pub(crate) columns: &'a DataFlags,
+    /// The data's first record.
+    pub(crate) record: &'a Record,
 }
 
 /// The methods are in the order in which a run calls them. Every rank makes the same calls with the same items.

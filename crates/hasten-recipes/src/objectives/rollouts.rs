@@ -1,7 +1,7 @@
 //! Completions of a batch's prompts, from hasten's own decoder on the weights being trained.
 
-use hasten::{Result, refuse};
-use hasten_models::{Generation, hub_error};
+use hasten::{Result, Sharding, refuse};
+use hasten_models::{Generation, ModelImpl, hub_error};
 
 use super::{Context, Setup};
 use crate::data::Item;
@@ -37,13 +37,18 @@ pub(super) fn sampling(setup: &Setup, temperature: f64, group_size: usize) -> Re
 /// the rank that draws them. Every rank gets them all.
 pub(super) fn generate(context: &Context, batch: &[Item], generation: &Generation) -> Result<Vec<Completion>> {
     let prompts: Vec<(usize, &Vec<u32>)> = batch.iter().map(|item| &item.sequences[0].source).enumerate().collect();
-    // The decoder takes new prompts as others end, so a rank's share is one call.
-    let whole_share = |share: &[_]| if share.is_empty() { Vec::new() } else { Vec::from([0..share.len()]) };
-    let outputs = context.accelerator.evaluate_in_parts(&prompts, whole_share, |pass, share| {
+    let at_once = prompts_at_once(context, batch, generation)?;
+    // The decoder takes new prompts as others end, so a rank's share is one call. With sharded weights, it can do so only
+    // for hasten's own causal models.
+    let model = context.pretrained;
+    let refills = context.accelerator.sharding() != Sharding::Full
+        || (!model.is_encoder_decoder() && model.implementation().model_impl() == ModelImpl::Native);
+    let per_call = if refills { usize::MAX } else { at_once };
+    let outputs = context.accelerator.evaluate_all(&prompts, per_call, |pass, share| {
         let prompts: Vec<Vec<u32>> = share.iter().map(|(_, prompt)| (*prompt).clone()).collect();
         let mut generation = generation.clone();
         generation.first_prompt = share[0].0;
-        generation.batch_size = Some(prompts_at_once(context, &prompts, &generation)?);
+        generation.batch_size = Some(at_once);
         context.model.generate(pass, &prompts, &generation, |_, _| Ok(()))
     })?;
 
@@ -53,9 +58,9 @@ pub(super) fn generate(context: &Context, batch: &[Item], generation: &Generatio
 }
 
 /// As many as the memory has a KV cache for, and at least one.
-fn prompts_at_once(context: &Context, prompts: &[Vec<u32>], generation: &Generation) -> Result<usize> {
+fn prompts_at_once(context: &Context, prompts: &[Item], generation: &Generation) -> Result<usize> {
     let size = context.pretrained.model_size(context.load_options)?;
-    let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
+    let longest = prompts.iter().map(Item::tokens).max().unwrap_or(0);
     let fits = |count: &usize| {
         let workload = Workload {
             tokens: count * longest,
@@ -65,7 +70,7 @@ fn prompts_at_once(context: &Context, prompts: &[Vec<u32>], generation: &Generat
             top_k: Some(0),
             is_scored: false,
         };
-        context.spare_memory.is_none_or(|spare| workload.bytes(&size, context.accelerator) <= spare)
+        context.budget.bytes.is_none_or(|spare| workload.bytes(&size, context.accelerator) <= spare)
     };
     let most = prompts.len().min(MOST_SEQUENCES / generation.num_return_sequences);
     Ok((1..=most).rev().find(fits).unwrap_or(1))

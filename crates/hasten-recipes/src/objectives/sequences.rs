@@ -9,6 +9,9 @@ use hasten_models::{Example, Model};
 
 use crate::data::{Item, sequences_of};
 
+/// A smaller margin may be only the rounding of sums in fp32.
+const TIE: f64 = 1e-4;
+
 /// The log-probability of each of the items' sequences, given its source. Each item has as many as the first.
 pub(super) fn sequence_log_probs(model: &Model, pass: &Pass, items: &[Item]) -> Result<Tensor> {
     let sequences = sequences_of(items);
@@ -63,7 +66,8 @@ pub(super) fn log_sigmoid(values: &Tensor) -> Result<Tensor> {
 
 /// How many of the margins are above zero. A tie counts as half, which is what chance would give.
 pub(super) fn count_wins(margins: &Tensor) -> Result<Tensor> {
-    operator!("aten::sign", margins.detach()?)?[0].add_scalar(1.0)?.scale(0.5)?.sum()
+    let beyond_rounding = operator!("aten::hardshrink", margins.detach()?, TIE)?.remove(0);
+    operator!("aten::sign", beyond_rounding)?[0].add_scalar(1.0)?.scale(0.5)?.sum()
 }
 
 /// The loss of pairs, with the metrics of their chosen and rejected answers' rewards.

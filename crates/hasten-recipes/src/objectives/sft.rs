@@ -70,13 +70,13 @@ impl Objective for Sft {
         let texts = outputs.iter().map(|tokens| scorer.text(tokens)).collect::<Result<Vec<_>>>()?;
         let references: Vec<_> = scorer.data.survey.texts.iter().map(|(_, answer)| answer.clone()).collect();
         let values = [("loss", loss), ("bleu", bleu(&texts, &references)), ("chrf", chrf(&texts, &references))];
-        let mut scores = scorer.scores(values).with_outputs(texts);
-        scores.bleu_tokenizer = Some(BleuTokenizer::for_references(&references));
-        Ok(Some(scores))
+        let mut results = scorer.scores(values).with_outputs(texts);
+        results.bleu_tokenizer = Some(BleuTokenizer::for_references(&references));
+        Ok(Some(results))
     }
 
-    fn samples(&self, scorer: &Scorer, scores: &Scores) -> Result<Vec<Sample>> {
-        if scored_generation(scorer).is_some() { Ok(scorer.samples_of(scores)) } else { scorer.generate_samples() }
+    fn samples(&self, scorer: &Scorer, results: &Scores) -> Result<Vec<Sample>> {
+        if scored_generation(scorer).is_some() { Ok(scorer.samples_of(results)) } else { scorer.generate_samples() }
     }
 }
 

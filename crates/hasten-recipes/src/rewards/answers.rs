@@ -65,11 +65,17 @@ impl AnswerColumn {
     fn find<'a>(&'a self, record: &'a Record) -> Result<(&'a str, &'a Value), String> {
         let found = match &self.named {
             Some(column) => columns::find(record, column).map(|value| (column.as_str(), value)),
-            None => USUAL_COLUMNS.into_iter().find_map(|column| Some((column, columns::find(record, column)?))),
+            None => usual_column(record),
         };
         found.ok_or_else(|| {
             let missing = columns::missing(record, self.named.as_deref().unwrap_or(USUAL_COLUMNS[0]));
             format!("{missing} Name the column of the right answers with `--reward {}:COLUMN`.", self.reward)
         })
     }
+}
+
+/// The first that has a value, since files that were merged have each other's columns, blank.
+fn usual_column(record: &Record) -> Option<(&'static str, &Value)> {
+    let present = USUAL_COLUMNS.into_iter().filter_map(|column| Some((column, columns::find(record, column)?)));
+    present.min_by_key(|(_, value)| columns::is_blank(value))
 }

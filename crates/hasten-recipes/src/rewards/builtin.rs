@@ -23,10 +23,12 @@ pub(super) enum Builtin {
 
 impl Builtin {
     /// `name` is in lower case, with underscores. Gives `None` if no built-in reward has it.
-    pub(super) fn parse(name: &str, argument: Option<&str>) -> Result<Option<Self>, String> {
+    pub(super) fn parse(name: &str, argument: Option<&str>, target: Option<&str>) -> Result<Option<Self>, String> {
         let builtin = match (name, argument) {
-            ("exact_answer" | "exact", column) => Self::ExactAnswer(AnswerColumn::new("exact_answer", column)),
-            ("last_number", column) => Self::LastNumber(AnswerColumn::new("last_number", column)),
+            ("exact_answer" | "exact", column) => {
+                Self::ExactAnswer(AnswerColumn::new("exact_answer", column.or(target)))
+            }
+            ("last_number", column) => Self::LastNumber(AnswerColumn::new("last_number", column.or(target))),
             ("pattern" | "regex", None | Some("")) => {
                 return Err("it needs a regular expression, as in `pattern:<answer>.+</answer>`.".to_owned());
             }

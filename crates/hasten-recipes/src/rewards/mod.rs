@@ -10,6 +10,7 @@ mod tests;
 mod weighted;
 mod worker;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hasten::torch::printable;
@@ -33,6 +34,8 @@ pub(crate) struct Group<'a> {
     pub(crate) prompt: &'a Value,
     /// The record's other columns.
     pub(crate) columns: &'a Record,
+    /// Those of the columns whose texts stand for numbers.
+    pub(crate) numeric_columns: &'a BTreeSet<String>,
     pub(crate) completions: &'a [Completion],
 }
 
@@ -73,21 +76,23 @@ pub(crate) trait Reward {
     fn score(&self, groups: &[Group], progress: Progress) -> Result<Scored, String>;
 }
 
-/// The function that `--reward SPEC` names. `timeout` limits one call of a Python function.
-fn open(spec: &str, timeout: Duration) -> Result<Box<dyn Reward>> {
-    match open_kind(spec, timeout) {
+/// The function that `--reward SPEC` names. `target` is the column of the right answers, if `--target` names one.
+///
+/// `timeout` limits one call of a Python function.
+fn open(spec: &str, target: Option<&str>, timeout: Duration) -> Result<Box<dyn Reward>> {
+    match open_kind(spec, target, timeout) {
         Ok(reward) => Ok(reward),
         Err(problem) => refuse!("{}", printable(&format!("--reward {spec}: {problem}"))),
     }
 }
 
-fn open_kind(spec: &str, timeout: Duration) -> Result<Box<dyn Reward>, String> {
+fn open_kind(spec: &str, target: Option<&str>, timeout: Duration) -> Result<Box<dyn Reward>, String> {
     let (name, argument) = match spec.split_once(':') {
         Some((name, argument)) => (name, Some(argument)),
         None => (spec, None),
     };
     let name = name.trim().to_lowercase().replace('-', "_");
-    if let Some(builtin) = Builtin::parse(&name, argument)? {
+    if let Some(builtin) = Builtin::parse(&name, argument, target)? {
         return Ok(Box::new(builtin));
     }
     match Target::parse(spec) {

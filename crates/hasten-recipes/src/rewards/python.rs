@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::worker::{Failure, Worker};
 use super::{Group, KINDS, Progress, Reward, Scored};
-use crate::data::columns;
+use crate::data::{columns, with_numbers};
 
 const WORKER_SOURCE: &str = include_str!("../../python/reward_worker.py");
 /// The keywords that a function gets besides the record's columns.
@@ -236,7 +236,8 @@ fn request(groups: &[Group], progress: Progress) -> Value {
     let group_to_json = |group: &Group| {
         let texts: Vec<_> = group.completions.iter().map(|completion| &completion.text).collect();
         let ids: Vec<_> = group.completions.iter().map(|completion| &completion.ids).collect();
-        json!({"prompt": group.prompt, "columns": group.columns, "completions": texts, "completion_ids": ids})
+        let columns = with_numbers(group.columns, group.numeric_columns);
+        json!({"prompt": group.prompt, "columns": columns, "completions": texts, "completion_ids": ids})
     };
     json!({
         "trainer_state": {"global_step": progress.step, "max_steps": progress.total_steps, "epoch": progress.epoch},

@@ -1,5 +1,6 @@
 //! Each kind of reward, from its `--reward` to its scores.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -10,11 +11,11 @@ use super::{Completion, Group, Progress, Reward, Scored, open};
 const TIMEOUT: Duration = Duration::from_mins(1);
 
 fn opened(spec: &str) -> Box<dyn Reward> {
-    open(spec, TIMEOUT).unwrap()
+    open(spec, None, TIMEOUT).unwrap()
 }
 
 fn refusal(spec: &str) -> String {
-    match open(spec, TIMEOUT) {
+    match open(spec, None, TIMEOUT) {
         Err(error @ hasten::Error::Refused(_)) => error.to_string(),
         _ => panic!("{spec} was not refused"),
     }
@@ -34,9 +35,10 @@ fn score_at(step: usize, reward: &dyn Reward, records: &[Value], texts: &[&str])
     let completions: Vec<_> = texts.iter().map(completion).collect();
     let places: Vec<_> = (1..=records.len()).map(|line| format!("line {line} of train.jsonl")).collect();
     let mut groups = Vec::new();
+    let numeric_columns = &BTreeSet::new();
     for (record, place) in records.iter().zip(&places) {
         let columns = record.as_object().unwrap();
-        groups.push(Group { place, prompt: &record["prompt"], columns, completions: &completions });
+        groups.push(Group { place, prompt: &record["prompt"], columns, numeric_columns, completions: &completions });
     }
     reward.score(&groups, Progress { step, total_steps: 10, epoch: 0.5 })
 }
@@ -247,7 +249,7 @@ def hang():
     child.wait()
 "#,
     );
-    let reward = open(&format!("{file}:hang"), Duration::from_millis(200)).unwrap();
+    let reward = open(&format!("{file}:hang"), None, Duration::from_millis(200)).unwrap();
     let error = score_at(0, &*reward, &[json!({})], &["a"]).unwrap_err();
     assert_has(&error, "longer than 0.2 s, and was stopped. If it needs longer, raise --reward-timeout");
     // The lock is free once both processes are gone.
@@ -262,7 +264,7 @@ def hang():
 #[test]
 fn a_blocked_write_times_out() {
     let (_folder, file) = python_file("import os\ndef pid(): return [os.getpid()]");
-    let reward = &*open(&format!("{file}:pid"), Duration::from_secs(2)).unwrap();
+    let reward = &*open(&format!("{file}:pid"), None, Duration::from_secs(2)).unwrap();
     let pid = rewards(reward, json!({}), &[""])[0].as_f64().unwrap();
     let pid = rustix::process::Pid::from_raw(pid as i32).unwrap();
     rustix::process::kill_process(pid, rustix::process::Signal::STOP).unwrap();

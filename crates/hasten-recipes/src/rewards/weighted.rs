@@ -34,14 +34,12 @@ enum Source {
 
 /// The model that a `--reward` names, if it is one. A folder or a Hub id needs no `model:` before it.
 fn model_name(spec: &str) -> Option<&str> {
-    match spec.split_once(':') {
-        Some((kind, name)) => kind.trim().eq_ignore_ascii_case("model").then_some(name),
-        None => {
-            let path = Path::new(spec);
-            let is_hub_id = spec.contains('/') && path.extension().is_none_or(|extension| extension != "py");
-            (is_hub_id || path.join("config.json").is_file()).then_some(spec)
-        }
+    if let Some((kind, name)) = spec.split_once(':') {
+        return kind.trim().eq_ignore_ascii_case("model").then_some(name);
     }
+    let path = Path::new(spec);
+    let is_hub_id = spec.contains('/') && path.extension().is_none_or(|extension| extension != "py");
+    (is_hub_id || path.join("config.json").is_file()).then_some(spec)
 }
 
 impl Rewards {
@@ -58,7 +56,7 @@ impl Rewards {
         for (position, spec) in specs.iter().enumerate() {
             let source = match model_name(spec) {
                 Some(name) => Source::Model(RewardModel::open(setup, name)?.into()),
-                None => Source::Function(open(spec, timeout)?),
+                None => Source::Function(open(spec, setup.reading.usage.target.as_deref(), timeout)?),
             };
             let mut name = match &source {
                 Source::Function(function) => function.name().to_owned(),
