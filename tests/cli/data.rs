@@ -51,8 +51,9 @@ fn what_is_cut_skipped_or_unknown_is_counted_aloud() {
     let expected = json!({
         "records": 4, "tokens": 8 + 8 + 5, "trained_tokens": 4 + 3 + 2, "truncated": 1, "skipped": 1,
         "unknown_tokens": 2, "task": "seq2seq", "device": "cpu", "precision": "fp32", "examples": 3,
-        "model_impl": "native", "steps": 10, "batch_size": 4, "lr": 3e-4, "first_record": report["first_record"],
-        "memory": report["memory"].as_u64().unwrap(), "example": "oui</s> → ⟦yes</s>⟧",
+        "objective": "sft", "model_impl": "native", "steps": 10, "batch_size": 4, "lr": 3e-4,
+        "first_record": report["first_record"], "memory": report["memory"].as_u64().unwrap(),
+        "example": "oui</s> → ⟦yes</s>⟧",
     });
     assert_eq!(report, expected);
 }

@@ -45,17 +45,14 @@ fn assert_same_curves(cases: &[Value], names: &[(&str, &str)]) {
         let ours: Vec<Value> =
             std::fs::read_to_string(metrics).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         assert_eq!([ours.len(), theirs.len()], [STEPS; 2]);
-        let mut largest_gap = 0.0_f64;
         for (ours, theirs) in ours.iter().zip(&theirs) {
             for (our_name, their_name) in [("loss", "loss"), ("grad_norm", "grad_norm")].iter().chain(names) {
                 let [found, expected] = [&ours[our_name], &theirs[their_name]].map(|value| value.as_f64().unwrap());
                 // Trainer rounds what it logs, and GRPO's loss is near zero.
                 let gap = (found - expected).abs() / expected.abs().max(0.1);
                 assert!(gap <= 1e-3, "{our_name} of {case}:\n{ours}\n{theirs}");
-                largest_gap = largest_gap.max(gap);
             }
         }
-        println!("{}: within {largest_gap:.1e}", case["objective"]);
     }
 }
 

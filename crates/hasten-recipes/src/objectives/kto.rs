@@ -25,7 +25,7 @@ pub(super) const KIND: Kind = Kind {
     infer,
     turns_dropout_off: true,
     batch_size: None,
-    learning_rates: Some(LearningRates { lora: 1e-4, full: 2e-6 }),
+    learning_rates: Some(LearningRates { lora: 1e-4, full: 1e-5 }),
     new,
 };
 

@@ -70,7 +70,8 @@ struct NoiseColumn {
 
   INLINE void advance() {
     ++column;
-    if (--left_in_run == 0) {
+    left_in_run -= 1;
+    if (left_in_run == 0) {
       left_in_run = run;
       column += gap;
     }
