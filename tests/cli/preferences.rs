@@ -82,6 +82,8 @@ fn a_pair_that_teaches_nothing_is_counted_and_a_bad_one_is_named() {
     assert_eq!([&report["examples"], &report["skipped"]], [1, 2]);
     let rows = [pair("good", "bad"), json!({ "prompt": "a", "chosen": "good" })];
     scratch.dry_run(&rows, "--model smollm2").refused(&["line 2 has no `rejected`"]);
+    let rows = [json!({ "chosen": "It is good", "rejected": "It is bad" }), pair("It is good", "It is bad")];
+    scratch.dry_run(&rows, "--model smollm2").refused(&["line 2 has `prompt`, which the first record lacks"]);
     scratch.finetune(&format!("{CHAT} --objective dpo --dry-run")).refused(&["--rejected COLUMN"]);
 }
 

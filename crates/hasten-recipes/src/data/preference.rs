@@ -122,6 +122,16 @@ fn check_prompt_is_in_answers(first: &Record, chosen: &str, rejected: &str) -> R
     ))
 }
 
+/// In a file whose first record has its prompt in the answers, a later one's own prompt would be lost.
+pub(super) fn check_has_no_prompt(record: &Record, chosen: &str) -> Result<(), String> {
+    let answer = find(record, chosen).and_then(Value::as_str).unwrap_or_default();
+    let is_lost = |prompt: &Value| !is_blank(prompt) && !prompt.as_str().is_some_and(|text| answer.starts_with(text));
+    match PROMPTS.into_iter().find(|name| find(record, name).is_some_and(is_lost)) {
+        Some(name) => Err(format!("has `{name}`, which the first record lacks. Give every record its prompt there.")),
+        None => Ok(()),
+    }
+}
+
 /// Refuses a better and a worse answer where answers are to be learnt, since any guess could train the wrong one.
 pub(super) fn check_is_no_preference(record: &Record) -> Result<(), String> {
     let named = |words: [&str; 3]| {

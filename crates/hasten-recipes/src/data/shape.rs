@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::columns::{describe, find, kind_of, missing, text, value};
 use super::conversation::{Context, Conversation};
 use super::preference::{
-    OUTPUTS, check_is_no_preference, preference_columns, preference_shapes, verdict, verdict_column,
+    OUTPUTS, check_has_no_prompt, check_is_no_preference, preference_columns, preference_shapes, verdict,
+    verdict_column,
 };
 use super::prompt_source::{PromptRecord, PromptSource};
 use super::unused::check_is_unrated;
@@ -324,6 +325,9 @@ impl Shape {
                 if sides[1].used().contains(&OUTPUTS[1]) && find(record, "output.2").is_some() {
                     return Err("has more than two answers in `output`, where a chosen and a rejected one are needed."
                         .to_owned());
+                }
+                if let Self::Text(chosen) = &sides[0] {
+                    check_has_no_prompt(record, chosen)?;
                 }
                 let sides = [sides[0].content(record, context)?, sides[1].content(record, context)?];
                 return Ok(Content::Preference(sides.into()));
