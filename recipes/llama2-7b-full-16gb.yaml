@@ -1,6 +1,6 @@
 # Llama 2 in full on a card of 16 GB, such as an Arc A770, on `prompt` and `completion` columns or with DPO on preferences.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
-# It needs about 12 GB on the device. The host keeps the weights, the gradients and the optimizer's state, which take 41 GB.
+# It needs about 8 GB on the device. The host keeps the weights, the gradients and the optimizer's state: 6 bytes a weight, or 41 GB.
 #
 #   hasten finetune --config recipes/llama2-7b-full-16gb.yaml data=chat.jsonl
 #   hasten finetune --config recipes/llama2-7b-full-16gb.yaml data=preferences.jsonl lr=1e-6
