@@ -10,4 +10,3 @@ objective: distill
 # The other half of the loss is the cross-entropy with the data.
 kd_ratio: 0.5
 lr: 5e-5
-max_length: 512
