@@ -118,7 +118,7 @@ impl ModelSpec {
 
     /// The same, if the config ties that head to the embedding table.
     pub(crate) fn tied_head_name(&self) -> Option<&'static str> {
-        self.lm_head_name().filter(|_| self.tie_word_embeddings)
+        if self.tie_word_embeddings { self.lm_head_name() } else { None }
     }
 
     /// The name of the embedding table's weight.

@@ -69,7 +69,8 @@ pub(crate) struct Data {
 
 /// The column that says whether a record's answer is good, if the record has both.
 pub(crate) fn rating_column(record: &Record, model: &Pretrained) -> Option<&'static str> {
-    preference::verdict_column(record).filter(|_| Shape::finds_answer(record, model))
+    let column = preference::verdict_column(record)?;
+    Shape::finds_answer(record, model).then_some(column)
 }
 
 impl DataFile {
