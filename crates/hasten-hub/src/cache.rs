@@ -1,12 +1,13 @@
-//! One model's part of the cache, laid out as `huggingface_hub` lays it out.
+//! One repository's part of the cache, laid out as `huggingface_hub` lays it out.
 
 use std::fs::{Metadata, Permissions};
-use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
 
+use crate::files::is_file;
+use crate::repo_id::RepoId;
 use crate::{Error, Result, atomic, names};
 
 const PARTIAL_SUFFIX: &str = ".incomplete";
@@ -18,8 +19,8 @@ pub(crate) struct Cache {
 }
 
 impl Cache {
-    pub(crate) fn new(root: &Path, id: &str) -> Self {
-        let name = format!("models--{}", id.replace('/', "--"));
+    pub(crate) fn new(root: &Path, repo: &RepoId) -> Self {
+        let name = format!("{}s--{}", repo.repo_type.noun(), repo.id.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
@@ -27,24 +28,29 @@ impl Cache {
         &self.folder
     }
 
-    /// The commit that `main` last pointed to, if any of its files are here.
-    pub(crate) fn main_commit(&self) -> Result<Option<String>> {
-        match fs_err::read(self.folder.join("refs/main")) {
-            Ok(bytes) => {
-                let commit = String::from_utf8_lossy(&bytes).trim().to_owned();
-                Ok((names::is_commit(&commit) && self.snapshot(&commit).is_dir()).then_some(commit))
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(Error::Disk(error)),
-        }
+    /// The commit that `revision` is or last pointed to, if it has a snapshot here.
+    pub(crate) fn commit_of(&self, revision: &str) -> Result<Option<String>> {
+        let reference = self.folder.join("refs").join(revision);
+        let commit = if names::is_commit(revision) {
+            revision.to_owned()
+        } else if is_file(&reference)? {
+            String::from_utf8_lossy(&fs_err::read(reference).map_err(Error::Disk)?).trim().to_owned()
+        } else {
+            return Ok(None);
+        };
+        Ok((names::is_commit(&commit) && self.snapshot(&commit).is_dir()).then_some(commit))
     }
 
     /// Writes only on a change, so that a complete cache may be read-only.
-    pub(crate) fn set_main_commit(&self, commit: &str) -> Result<()> {
-        if self.main_commit()?.as_deref() == Some(commit) {
+    pub(crate) fn set_commit_of(&self, revision: &str, commit: &str) -> Result<()> {
+        if self.commit_of(revision)?.as_deref() == Some(commit) {
             return Ok(());
         }
-        atomic::write(&self.folder.join("refs/main"), commit.as_bytes())
+        fs_err::create_dir_all(self.snapshot(commit)).map_err(Error::Disk)?;
+        if names::is_commit(revision) {
+            return Ok(());
+        }
+        atomic::write(&self.folder.join("refs").join(revision), commit.as_bytes())
     }
 
     pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
@@ -55,6 +61,19 @@ impl Cache {
     pub(crate) fn has_weights(&self, commit: &str) -> bool {
         let mut files = std::fs::read_dir(self.snapshot(commit)).into_iter().flatten().flatten();
         files.any(|file| file.path().extension().is_some_and(|kind| kind == "safetensors" || kind == "bin"))
+    }
+
+    /// Where the list of a commit's files is kept.
+    pub(crate) fn tree(&self, commit: &str) -> PathBuf {
+        self.folder.join("trees").join(format!("{commit}.json"))
+    }
+
+    /// The bytes that this user may still write to the cache's disk, if it tells.
+    pub(crate) fn free_bytes(&self) -> Option<u64> {
+        let absolute = std::path::absolute(self.folder.join("blobs")).ok()?;
+        let disk = absolute.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        // Some network file systems report a size of zero.
+        (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
     pub(crate) fn blob(&self, etag: &str) -> PathBuf {

@@ -1,14 +1,16 @@
-//! Single requests to the Hub's `/resolve/` routes, and the one that renews a login.
+//! Single requests to the Hub, and who sees the token.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
 use ureq::http::{Method, Request, Response, Uri, header};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use crate::repo_id::RepoId;
 use crate::retry::Failure;
 use crate::settings::Settings;
 use crate::stored_tokens::Grant;
@@ -18,7 +20,9 @@ use crate::{Error, names};
 const MAX_REDIRECTS: usize = 10;
 /// However patient the user is with a slow server, an unreachable one should not keep them from the cache.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+const LONGEST_ANSWER_BYTES: u64 = 100_000_000;
+const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
 
 /// What the Hub says about a file name.
 pub(crate) struct Lookup {
@@ -32,6 +36,13 @@ pub(crate) struct Lookup {
 pub(crate) struct Blob {
     pub(crate) etag: String,
     pub(crate) size: Option<u64>,
+}
+
+/// An answer of the API.
+pub(crate) struct Page<T> {
+    pub(crate) value: T,
+    /// The address of the next page, if there is one.
+    pub(crate) next: Option<String>,
 }
 
 /// A file's contents from byte `start` on.
@@ -78,9 +89,35 @@ impl Client {
         }
     }
 
-    pub(crate) fn url(&self, id: &str, revision: &str, file: &str) -> String {
+    /// `path` is below the endpoint, and already escaped.
+    pub(crate) fn url(&self, path: &str) -> String {
+        format!("{}/{path}", self.endpoint.to_string().trim_end_matches('/'))
+    }
+
+    pub(crate) fn file_url(&self, repo: &RepoId, revision: &str, file: &str) -> String {
         let file = utf8_percent_encode(file, ESCAPED_IN_PATH);
-        format!("{}/{id}/resolve/{revision}/{file}", self.endpoint.to_string().trim_end_matches('/'))
+        self.url(&format!("{}/resolve/{}/{file}", repo.page(), escape_segment(revision)))
+    }
+
+    pub(crate) fn get_json<T: DeserializeOwned>(&self, url: &str) -> Result<Page<T>, Failure> {
+        let (mut response, from_hub) = self.send(&Method::GET, url, 0, |_| false)?;
+        if response.status() != 200 {
+            return Err(status_failure(&response, from_hub));
+        }
+        let next = match link(&response, "next") {
+            Some(next) => Some(self.resolve(url, next)?),
+            None => None,
+        };
+        Ok(Page { value: read_json(&mut response)?, next })
+    }
+
+    /// The address that a link in the answer to `url` stands for.
+    fn resolve(&self, url: &str, link: &str) -> Result<String, Failure> {
+        // A mirror passes on the Hub's own addresses, which may be out of the user's reach.
+        if let Some(path) = link.strip_prefix("https://huggingface.co/") {
+            return Ok(self.url(path));
+        }
+        Ok(follow(&url.parse().map_err(|_| bad_address())?, link)?.to_string())
     }
 
     pub(crate) fn look_up(&self, url: &str) -> Result<Lookup, Failure> {
@@ -134,7 +171,6 @@ impl Client {
         offset: u64,
         mut is_enough: impl FnMut(&Response<Body>) -> bool,
     ) -> Result<(Response<Body>, bool), Failure> {
-        let bad_address = || Failure::Permanent("it led to an address that is not valid".into());
         let timeout = Some(if method == Method::HEAD { self.metadata_timeout } else { self.download_timeout });
         let mut uri: Uri = url.parse().map_err(|_| bad_address())?;
         let authorization = self.token.header(|refresh_token| self.refresh(refresh_token)).map_err(Failure::Local)?;
@@ -153,12 +189,7 @@ impl Client {
             if is_enough(&response) || !response.status().is_redirection() {
                 return Ok((response, to_hub));
             }
-            let next =
-                text(&response, "location").and_then(|location| follow(&uri, location)).ok_or_else(bad_address)?;
-            if uri.scheme_str() == Some("https") && next.scheme_str() != Some("https") {
-                return Err(Failure::Permanent("it redirected to an address that is not encrypted".into()));
-            }
-            uri = next;
+            uri = follow(&uri, text(&response, "location").ok_or_else(bad_address)?)?;
         }
         Err(Failure::Permanent(format!("it redirected more than {MAX_REDIRECTS} times")))
     }
@@ -166,7 +197,7 @@ impl Client {
     /// Trades a refresh token for a new access token (RFC 6749, section 6). It follows no redirect.
     fn refresh(&self, refresh_token: &str) -> crate::Result<Grant> {
         let failed = |cause: String| Error::Network(format!("{} {cause}", origin(&self.endpoint)));
-        let url = format!("{}/oauth/token", self.endpoint.to_string().trim_end_matches('/'));
+        let url = self.url("oauth/token");
         let request = self.agent.post(url).config().timeout_global(Some(self.download_timeout)).build();
         let form =
             [("grant_type", "refresh_token"), ("refresh_token", refresh_token), ("client_id", &self.oauth_client_id)];
@@ -193,18 +224,22 @@ impl Client {
             }
             Failure::RateLimited { .. } => format!("the rate limit of {endpoint} is reached (HTTP 429)"),
             Failure::Denied { status, .. } => format!("{endpoint} denies access to it (HTTP {status})"),
+            Failure::NoRevision => format!("{endpoint} no longer has that revision"),
             Failure::Local(error) => error.to_string(),
         }
     }
 
-    /// Words the last failure to fetch `label`, which is the model `id` or one of its files.
-    pub(crate) fn explain(&self, failure: Failure, id: &str, label: &str) -> Error {
+    /// Words the last failure to fetch `label`, which is `repo` or one of its files.
+    pub(crate) fn explain(&self, failure: Failure, repo: &RepoId, label: &str) -> Error {
+        let id = &repo.id;
+        let noun = repo.repo_type.noun();
+        let local_form = repo.repo_type.local_form();
         let endpoint = origin(&self.endpoint);
         let token = self.token.remedy();
         match failure {
             Failure::Transient { cause, .. } | Failure::Permanent(cause) => Error::Network(format!(
                 "could not fetch {label} from {endpoint}: {cause}. Check the network, HF_ENDPOINT and any proxy, \
-                 or give the path of a folder that holds the model"
+                 or give the path of {local_form} that holds the {noun}"
             )),
             Failure::RateLimited { reset } => Error::Network(format!(
                 "could not fetch {label}: the rate limit of {endpoint} is reached (HTTP 429). Try again {}. \
@@ -212,11 +247,16 @@ impl Client {
                 reset.map_or_else(|| "later".to_owned(), |reset| format!("in {} s", reset.as_secs()))
             )),
             Failure::Denied { gated: true, .. } => {
-                Error::NotFound(format!("{id} is gated. Ask for access at {endpoint}/{id}, and {token}"))
+                Error::NotFound(format!("{id} is gated. Ask for access at {endpoint}/{}, and {token}", repo.page()))
             }
             Failure::Denied { status, .. } => Error::NotFound(format!(
-                "{id} is neither a folder nor a model that {endpoint} offers (HTTP {status}). Check the name; \
-                 if the model is private or gated, {token}"
+                "{id} is neither {local_form} nor a {noun} that {endpoint} offers (HTTP {status}). Check the name; \
+                 if the {noun} is private or gated, {token}"
+            )),
+            Failure::NoRevision => Error::NotFound(format!(
+                "{id} has no revision {}. Give one of its branches, tags or commits, which {endpoint}/{} shows",
+                repo.revision,
+                repo.page()
             )),
             Failure::Local(error) => error,
         }
@@ -245,6 +285,7 @@ fn status_failure(response: &Response<Body>, from_hub: bool) -> Failure {
     let cause = format!("HTTP {}", response.status());
     let retry_after = number(response, "retry-after").map(Duration::from_secs);
     match status {
+        404 if from_hub && text(response, "x-error-code") == Some("RevisionNotFound") => Failure::NoRevision,
         401 | 403 | 404 if from_hub => {
             Failure::Denied { status, gated: text(response, "x-error-code") == Some("GatedRepo") }
         }
@@ -273,10 +314,10 @@ fn origin(uri: &Uri) -> String {
     format!("{}://{}{port}", uri.scheme_str().unwrap_or_default(), uri.host().unwrap_or_default())
 }
 
-/// Resolves a `Location` header against the address that sent it.
-fn follow(base: &Uri, location: &str) -> Option<Uri> {
-    let scheme = base.scheme_str()?;
-    let authority = base.authority()?;
+/// Resolves a `Location` or `Link` header against the address that sent it.
+fn follow(base: &Uri, location: &str) -> Result<Uri, Failure> {
+    let scheme = base.scheme_str().ok_or_else(bad_address)?;
+    let authority = base.authority().ok_or_else(bad_address)?;
     let address = if location.starts_with("https://") || location.starts_with("http://") {
         location.to_owned()
     } else if location.starts_with("//") {
@@ -284,9 +325,42 @@ fn follow(base: &Uri, location: &str) -> Option<Uri> {
     } else if location.starts_with('/') {
         format!("{scheme}://{authority}{location}")
     } else {
-        format!("{scheme}://{authority}{}/{location}", base.path().rsplit_once('/')?.0)
+        format!("{scheme}://{authority}{}/{location}", base.path().rsplit_once('/').ok_or_else(bad_address)?.0)
     };
-    address.parse().ok()
+    let next: Uri = address.parse().map_err(|_| bad_address())?;
+    if scheme == "https" && next.scheme_str() != Some("https") {
+        return Err(Failure::Permanent("it redirected to an address that is not encrypted".into()));
+    }
+    Ok(next)
+}
+
+fn bad_address() -> Failure {
+    Failure::Permanent("it led to an address that is not valid".into())
+}
+
+/// A revision such as `refs/pr/1` is one segment of a path.
+pub(crate) fn escape_segment(text: &str) -> String {
+    utf8_percent_encode(text, ESCAPED_IN_SEGMENT).to_string()
+}
+
+/// The target of one relation in headers such as `Link: <https://a/b?cursor=c>; rel="next"`.
+fn link<'a>(response: &'a Response<Body>, relation: &str) -> Option<&'a str> {
+    let headers = response.headers().get_all(header::LINK).iter().filter_map(|value| value.to_str().ok());
+    for link in headers.flat_map(|value| value.split('<')) {
+        let Some((target, parameters)) = link.split_once('>') else { continue };
+        let mut relations = parameters.split([';', ',']).filter_map(|parameter| parameter.trim().strip_prefix("rel="));
+        if relations.any(|name| name.trim_matches('"') == relation) {
+            return Some(target);
+        }
+    }
+    None
+}
+
+fn read_json<T: DeserializeOwned>(response: &mut Response<Body>) -> Result<T, Failure> {
+    let body =
+        response.body_mut().with_config().limit(LONGEST_ANSWER_BYTES).read_to_vec().map_err(transport_failure)?;
+    serde_json::from_slice(&body)
+        .map_err(|problem| Failure::Permanent(format!("its answer is not what the Hub sends ({problem})")))
 }
 
 fn text<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {

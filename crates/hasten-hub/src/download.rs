@@ -166,6 +166,16 @@ impl Download<'_> {
     }
 }
 
+/// What the cache has yet to receive of a blob.
+pub(crate) fn missing_bytes(cache: &Cache, blob: &Blob) -> u64 {
+    // In this order, since another process may be about to give its partial file the final name.
+    let arrived = cache.partial_blobs(&blob.etag).iter().map(|(_, metadata)| metadata.len()).max();
+    if cache.blob(&blob.etag).is_file() {
+        return 0;
+    }
+    blob.size.unwrap_or(0).saturating_sub(arrived.unwrap_or(0))
+}
+
 fn length(file: &File) -> Result<u64, Failure> {
     Ok(file.metadata().map_err(disk)?.len())
 }

@@ -1,4 +1,4 @@
-//! Turning the name of a model into its files.
+//! Turning the name of a model or a dataset into its files.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -7,10 +7,11 @@ use std::sync::Arc;
 use crate::cache::Cache;
 use crate::client::Client;
 use crate::repo::Repo;
+use crate::repo_id::{RepoId, RepoType};
 use crate::settings::{Settings, expand_home};
-use crate::{Error, ModelFiles, Result, names};
+use crate::{DatasetRepo, Error, ModelFiles, Result, names};
 
-/// The way to models: local folders, the Hugging Face cache and the Hub behind it.
+/// The way to models and datasets: local folders, the Hugging Face cache and the Hub behind it.
 #[derive(Clone)]
 pub struct Hub {
     settings: Arc<Settings>,
@@ -44,19 +45,27 @@ impl Hub {
                 Err(cause) => Error::NotFound(format!("cannot open the folder {model}: {cause}")),
             });
         }
-        if !names::is_model_id(model) {
+        if !names::is_repo_id(model) {
             return Err(Error::Invalid(format!(
                 "{model:?} is neither a folder nor a Hub id such as google-t5/t5-small"
             )));
         }
+        Ok(ModelFiles::in_repo(model, self.open_repo(RepoId::new(RepoType::Model, model, None)?)?))
+    }
+
+    /// Opens the dataset `id` on the Hub, at a branch, a tag or a commit, and otherwise at `main`.
+    pub fn open_dataset_repo(&self, id: &str, revision: Option<&str>) -> Result<DatasetRepo> {
+        self.open_repo(RepoId::new(RepoType::Dataset, id, revision)?).map(DatasetRepo::new)
+    }
+
+    fn open_repo(&self, id: RepoId) -> Result<Repo> {
         let Some(root) = &self.settings.cache else {
-            return Err(Error::Invalid(format!("there is no place to cache {model}. Set HF_HOME or HOME")));
+            return Err(Error::Invalid(format!("there is no place to cache {id}. Set HF_HOME or HOME")));
         };
-        let cache = Cache::new(root, model);
-        let repo = match self.settings.offline_by {
-            Some(variable) => Repo::open_offline(model, cache, variable),
-            None => Repo::open(model, cache, &self.client),
-        };
-        Ok(ModelFiles::in_repo(model, repo?))
+        let cache = Cache::new(root, &id);
+        match self.settings.offline_by {
+            Some(variable) => Repo::open_offline(id, cache, variable),
+            None => Repo::open(id, cache, &self.client),
+        }
     }
 }

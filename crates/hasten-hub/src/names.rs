@@ -2,15 +2,24 @@
 
 use crate::{Error, Result};
 
-/// Whether `name` has the form `model` or `owner/model`.
-pub(crate) fn is_model_id(name: &str) -> bool {
-    // `--` stands for the slash in the cache, so allowing it would let two models share a folder.
+/// Whether `name` has the form `name` or `owner/name`.
+pub(crate) fn is_repo_id(name: &str) -> bool {
+    // `--` stands for the slash in the cache, so allowing it would let two repositories share a folder.
     name.split('/').count() <= 2 && name.split('/').all(is_word) && !name.contains("--") && !name.contains("..")
 }
 
 /// Whether `name` can only have been meant as a path.
 pub(crate) fn looks_like_path(name: &str) -> bool {
     name.starts_with(['.', '/', '~']) || name.ends_with('/') || name.matches('/').count() > 1
+}
+
+/// Whether `text` can name a branch, a tag or a commit, by git's rules.
+pub(crate) fn is_revision(text: &str) -> bool {
+    let is_forbidden = |character: char| character.is_control() || " ~^:?*[\\".contains(character);
+    text.len() <= 255
+        && !text.contains(is_forbidden)
+        && !text.contains("..")
+        && text.split('/').all(|part| !part.is_empty() && !part.starts_with('.'))
 }
 
 pub(crate) fn is_commit(text: &str) -> bool {
@@ -26,14 +35,18 @@ pub(crate) fn is_etag(text: &str) -> bool {
     is_word(text)
 }
 
-/// Refuses a file name that could lead out of the model's folder.
+/// Refuses a file name that could lead out of the repository's folder.
 pub(crate) fn check_file(file: &str) -> Result<()> {
-    if file.contains(['\\', '\0']) || file.split('/').any(|part| matches!(part, "" | "." | "..")) {
+    if !is_safe_path(file) {
         return Err(Error::Invalid(format!(
-            "{file:?} cannot be a file of a model: the name must be a relative path without `.` or `..`"
+            "{file:?} cannot be a file of a model or a dataset: the name must be a relative path without `.` or `..`"
         )));
     }
     Ok(())
+}
+
+pub(crate) fn is_safe_path(file: &str) -> bool {
+    !file.contains(['\\', '\0']) && !file.split('/').any(|part| matches!(part, "" | "." | ".."))
 }
 
 fn is_word(text: &str) -> bool {

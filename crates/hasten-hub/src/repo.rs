@@ -1,16 +1,21 @@
-//! One commit of a model on the Hub, seen through the cache.
+//! One commit of a model or a dataset on the Hub, seen through the cache.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use hasten_terminal::note;
+use indicatif::DecimalBytes;
+use serde::Deserialize;
 
 use crate::cache::Cache;
-use crate::client::{Blob, Client, Lookup};
-use crate::download::Download;
+use crate::client::{Blob, Client, Lookup, escape_segment};
+use crate::download::{Download, missing_bytes};
 use crate::files::is_file;
+use crate::repo_id::{RepoId, RepoType};
 use crate::retry::{Backoff, Failure};
-use crate::{Error, Result};
-use hasten_terminal::note;
+use crate::tree::Tree;
+use crate::{Error, Result, names};
 
 /// Files to ask for in order to learn the commit. The Hub names it even for a missing file; mirrors do not.
 const PROBES: [&str; 3] = ["config.json", "adapter_config.json", "tokenizer.json"];
@@ -19,52 +24,108 @@ const RETRIES: u32 = 3;
 const RETRIES_WHEN_CACHED: u32 = 1;
 
 pub(crate) struct Repo {
-    id: String,
+    id: RepoId,
     commit: String,
     cache: Cache,
     access: Access,
     /// What the Hub has said about each file name so far.
     answers: Mutex<HashMap<String, Option<Blob>>>,
+    tree: OnceLock<Tree>,
 }
 
 enum Access {
     Online(Arc<Client>),
     /// This variable asks for the cache alone.
     Offline(&'static str),
-    /// Opening the model on the Hub failed with this error, and the cache stands in.
+    /// Opening it on the Hub failed with this error, and the cache stands in.
     Failed(Error),
 }
 
 impl Repo {
-    pub(crate) fn open_offline(id: &str, cache: Cache, variable: &'static str) -> Result<Self> {
-        let Some(commit) = cache.main_commit()? else {
+    pub(crate) fn open_offline(id: RepoId, cache: Cache, variable: &'static str) -> Result<Self> {
+        let Some(commit) = cache.commit_of(&id.revision)? else {
             return Err(Error::NotFound(format!(
-                "{id} is neither a folder nor in the cache at {}, and {variable} forbids downloads. \
+                "{id} is neither {} nor in the cache at {}, and {variable} forbids downloads. \
                  Check the name, or unset {variable}",
+                id.repo_type.local_form(),
                 cache.folder().display()
             )));
         };
         Ok(Self::new(id, commit, cache, Access::Offline(variable)))
     }
 
-    pub(crate) fn open(id: &str, cache: Cache, client: &Arc<Client>) -> Result<Self> {
-        let cached = cache.main_commit()?;
+    pub(crate) fn open(id: RepoId, cache: Cache, client: &Arc<Client>) -> Result<Self> {
+        let cached = cache.commit_of(&id.revision)?;
         let retries = if cached.is_some() { RETRIES_WHEN_CACHED } else { RETRIES };
         let mut backoff = Backoff::new(retries);
-        if cached.as_ref().is_some_and(|commit| cache.has_weights(commit)) {
+        if cached.as_ref().is_some_and(|commit| id.repo_type == RepoType::Dataset || cache.has_weights(commit)) {
             backoff = backoff.impatient();
         }
-        let failure = match find_main_commit(client, id, &backoff) {
+        let found = match id.repo_type {
+            RepoType::Model => find_model_commit(client, &id, &backoff),
+            RepoType::Dataset => find_dataset_commit(client, &id, backoff),
+        };
+        let failure = match found {
             Ok(commit) => return Ok(Self::new(id, commit, cache, Access::Online(Arc::clone(client)))),
             Err(failure) => failure,
         };
-        let Some(commit) = cached else { return Err(client.explain(failure, id, id)) };
+        let label = id.to_string();
+        let Some(commit) = cached else { return Err(client.explain(failure, &id, &label)) };
         note(format_args!("Using the cached copy of {id}, because {}", client.summarize(&failure)));
-        Ok(Self::new(id, commit, cache, Access::Failed(client.explain(failure, id, id))))
+        let access = Access::Failed(client.explain(failure, &id, &label));
+        Ok(Self::new(id, commit, cache, access))
     }
 
-    fn new(id: &str, commit: String, cache: Cache, access: Access) -> Self {
-        Self { id: id.to_owned(), commit, cache, access, answers: Mutex::default() }
+    fn new(id: RepoId, commit: String, cache: Cache, access: Access) -> Self {
+        Self { id, commit, cache, access, answers: Mutex::default(), tree: OnceLock::new() }
+    }
+
+    pub(crate) fn id(&self) -> &RepoId {
+        &self.id
+    }
+
+    pub(crate) fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub(crate) fn tree(&self) -> Result<&Tree> {
+        if let Some(tree) = self.tree.get() {
+            return Ok(tree);
+        }
+        let path = self.cache.tree(&self.commit);
+        if let Some(tree) = Tree::read(&path) {
+            return Ok(self.tree.get_or_init(|| tree));
+        }
+        let label = self.label("the list of the files");
+        let client = self.client_for(&label)?;
+        let tree =
+            Tree::fetch(client, &self.id, &self.commit).map_err(|failure| client.explain(failure, &self.id, &label))?;
+        tree.store(&path);
+        // An earlier commit, which may have its files, stays the one for offline use until this one has a file.
+        if self.cache.commit_of(&self.id.revision)?.is_none() {
+            self.cache.set_commit_of(&self.id.revision, &self.commit)?;
+        }
+        Ok(self.tree.get_or_init(|| tree))
+    }
+
+    /// Refuses to start on downloads that the cache's disk cannot hold.
+    pub(crate) fn check_free_disk(&self, blobs: &[Blob]) -> Result<()> {
+        let Access::Online(_) = self.access else { return Ok(()) };
+        // The disk is asked first, so that what another process downloads meanwhile is not counted twice.
+        let Some(free) = self.cache.free_bytes() else { return Ok(()) };
+        let missing: HashMap<_, _> = blobs.iter().map(|blob| (&blob.etag, missing_bytes(&self.cache, blob))).collect();
+        let needed = missing.into_values().fold(0, u64::saturating_add);
+        if needed <= free {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "downloading {} needs {}, and the disk of {} has {} free. Make room, or set HF_HUB_CACHE to a folder on \
+             a larger disk",
+            self.id,
+            DecimalBytes(needed),
+            self.cache.folder().display(),
+            DecimalBytes(free)
+        )))
     }
 
     pub(crate) fn contains(&self, file: &str) -> Result<bool> {
@@ -81,7 +142,7 @@ impl Repo {
         let path = if cached.is_some() { cached } else { self.download(client, file)? };
         if path.is_some() {
             // Not before now, or merely opening a model could point offline readers at an empty snapshot.
-            self.cache.set_main_commit(&self.commit)?;
+            self.cache.set_commit_of(&self.id.revision, &self.commit)?;
         }
         Ok(path)
     }
@@ -91,23 +152,29 @@ impl Repo {
         if self.cache.is_marked_absent(&self.commit, file) {
             return None;
         }
-        let problem = format!("{} is not in the cache at {}", self.label(file), self.cache.folder().display());
+        self.client_for(&self.label(file)).err()
+    }
+
+    /// The way to the Hub, for `label`, which the cache lacks.
+    fn client_for(&self, label: &str) -> Result<&Client> {
+        let problem = format!("{label} is not in the cache at {}", self.cache.folder().display());
         match &self.access {
-            Access::Online(_) => None,
-            Access::Offline(variable) => Some(Error::NotFound(format!("{problem}. Unset {variable} to download it"))),
-            Access::Failed(error) if error.is_refusal() => Some(Error::NotFound(format!("{problem}, and {error}"))),
-            Access::Failed(error) => Some(Error::Network(format!("{problem}; {error}"))),
+            Access::Online(client) => Ok(client),
+            Access::Offline(variable) => Err(Error::NotFound(format!("{problem}. Unset {variable} to download it"))),
+            Access::Failed(error) if error.is_refusal() => Err(Error::NotFound(format!("{problem}, and {error}"))),
+            Access::Failed(error) => Err(Error::Network(format!("{problem}; {error}"))),
         }
     }
 
-    fn cached(&self, file: &str) -> Result<Option<PathBuf>> {
+    pub(crate) fn cached(&self, file: &str) -> Result<Option<PathBuf>> {
         let path = self.cache.snapshot(&self.commit).join(file);
         Ok(is_file(&path)?.then_some(path))
     }
 
     fn download(&self, client: &Client, file: &str) -> Result<Option<PathBuf>> {
         let Some(blob) = self.blob(client, file)? else { return Ok(None) };
-        let url = client.url(&self.id, &self.commit, file);
+        self.check_free_disk(std::slice::from_ref(&blob))?;
+        let url = client.file_url(&self.id, &self.commit, file);
         let label = self.label(file);
         Download { client, url: &url, blob: &blob, label: &label }
             .store_in(&self.cache)
@@ -123,9 +190,10 @@ impl Repo {
             return Ok(None);
         }
         let label = self.label(file);
-        let Lookup { commit, blob } =
-            look_up(client, &client.url(&self.id, &self.commit, file), &label, Backoff::new(RETRIES))
-                .map_err(|failure| client.explain(failure, &self.id, &label))?;
+        let url = client.file_url(&self.id, &self.commit, file);
+        let Lookup { commit, blob } = Backoff::new(RETRIES)
+            .run(&label, || client.look_up(&url))
+            .map_err(|failure| client.explain(failure, &self.id, &label))?;
         if let Some(other) = commit.as_ref().filter(|&commit| *commit != self.commit) {
             let cause = format!("it offered commit {other} instead of {}", self.commit);
             return Err(client.explain(Failure::Permanent(cause), &self.id, &label));
@@ -147,9 +215,10 @@ impl Repo {
     }
 }
 
-fn find_main_commit(client: &Client, id: &str, backoff: &Backoff) -> std::result::Result<String, Failure> {
+fn find_model_commit(client: &Client, id: &RepoId, backoff: &Backoff) -> std::result::Result<String, Failure> {
     for file in PROBES {
-        match look_up(client, &client.url(id, "main", file), id, backoff.clone())? {
+        let url = client.file_url(id, &id.revision, file);
+        match backoff.clone().run(&id.to_string(), || client.look_up(&url))? {
             Lookup { commit: Some(commit), .. } => return Ok(commit),
             Lookup { blob: Some(_), .. } => return Err(Failure::Permanent("it sent no x-repo-commit header".into())),
             Lookup { .. } => {}
@@ -158,11 +227,16 @@ fn find_main_commit(client: &Client, id: &str, backoff: &Backoff) -> std::result
     Err(Failure::Denied { status: 404, gated: false })
 }
 
-fn look_up(client: &Client, url: &str, label: &str, mut backoff: Backoff) -> std::result::Result<Lookup, Failure> {
-    loop {
-        match client.look_up(url) {
-            Ok(lookup) => return Ok(lookup),
-            Err(failure) => backoff.wait(failure, label, |line| note(line))?,
-        }
+/// A dataset need have no file of any known name, so this asks the API.
+fn find_dataset_commit(client: &Client, id: &RepoId, backoff: Backoff) -> std::result::Result<String, Failure> {
+    #[derive(Deserialize)]
+    struct Info {
+        sha: String,
     }
+    let url = client.url(&format!("{}/revision/{}?expand=sha", id.api(), escape_segment(&id.revision)));
+    let info: Info = backoff.run(&id.to_string(), || client.get_json(&url))?.value;
+    if !names::is_commit(&info.sha) {
+        return Err(Failure::Permanent("it named no valid commit".into()));
+    }
+    Ok(info.sha)
 }

@@ -17,8 +17,10 @@ pub(crate) enum Failure {
     RateLimited { reset: Option<Duration> },
     /// The connection or the answer is unusable, and would be again.
     Permanent(String),
-    /// The Hub said that the model is unknown or closed to this user.
+    /// The Hub said that the repository is unknown or closed to this user.
     Denied { status: u16, gated: bool },
+    /// The Hub knows the repository, but not the revision.
+    NoRevision,
     /// The fault is on this machine.
     Local(Error),
 }
@@ -49,6 +51,16 @@ impl Backoff {
 
     pub(crate) fn reset(&mut self) {
         self.used = 0;
+    }
+
+    /// Makes attempts until one succeeds, or there is to be no other.
+    pub(crate) fn run<T>(mut self, label: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+        loop {
+            match attempt() {
+                Ok(value) => return Ok(value),
+                Err(failure) => self.wait(failure, label, |line| hasten_terminal::note(line))?,
+            }
+        }
     }
 
     /// Announces and waits for the next attempt, or gives `failure` back if there is to be none.

@@ -52,7 +52,10 @@ fn a_warm_start_asks_only_for_the_commit() {
     mock.state().requests.clear();
     assert_eq!(start(), cold);
     let paths: Vec<_> = mock.state().requests.iter().map(|request| request.path.clone()).collect();
-    assert_eq!(paths, [format!("/{ID}/resolve/main/config.json"), format!("/contents/{COMMIT}/config.json")]);
+    assert_eq!(
+        paths,
+        [format!("/{ID}/resolve/main/config.json"), format!("/api/resolve-cache/models/{ID}/{COMMIT}/config.json")]
+    );
 }
 
 #[test]
@@ -62,7 +65,7 @@ fn an_open_model_keeps_its_commit_and_a_new_one_reuses_blobs() {
     let old = mock.open();
     mock.put(&newer, "config.json", r#"{"new": true}"#);
     mock.put(&newer, WEIGHTS, weights());
-    mock.state().main.clone_from(&newer);
+    mock.point(ID, "main", &newer);
     assert!(old.json("config.json").unwrap().unwrap().is_empty());
     old.require(WEIGHTS).unwrap();
 

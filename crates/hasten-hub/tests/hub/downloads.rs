@@ -60,7 +60,7 @@ fn an_adapter_without_a_config_opens() {
     for mirror in [false, true] {
         let mock = Mock::start();
         mock.state().mirror = mirror;
-        mock.state().files.clear();
+        mock.state().repo(ID).commits.clear();
         mock.put(COMMIT, "adapter_config.json", r#"{"r": 8}"#);
         assert_eq!(mock.open().json("adapter_config.json").unwrap().unwrap()["r"], 8);
     }
@@ -89,7 +89,7 @@ fn contains_downloads_nothing() {
     let files = mock.open();
     assert!(files.contains(WEIGHTS).unwrap());
     assert!(!files.contains("absent.json").unwrap());
-    assert!(mock.state().requests.iter().all(|request| !request.is_get));
+    assert!(mock.state().requests.iter().all(|request| !request.is_get()));
 }
 
 #[test]
@@ -219,7 +219,8 @@ fn a_server_cannot_name_a_path_outside_the_cache() {
     let files = mock.open();
     mock.state().etag = Some("../../escape");
     assert_failed(files.get("config.json"), &["etag"]);
-    mock.state().main = "../../escape".into();
+    mock.put("../../escape", "config.json", "{}");
+    mock.point(ID, "main", "../../escape");
     assert_failed(mock.hub(&[]).open(ID), &["x-repo-commit"]);
     assert_eq!(fs_err::read_dir(mock.home.path()).unwrap().count(), 0);
 }

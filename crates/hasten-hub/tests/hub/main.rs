@@ -2,6 +2,7 @@
 
 mod caching;
 mod chat;
+mod datasets;
 mod downloads;
 mod folders;
 mod formats;
@@ -15,9 +16,21 @@ use std::path::Path;
 use hasten_hub::{Hub, ModelFiles, Result};
 use tempfile::TempDir;
 
+use crate::mock::{ID, Mock};
+
 /// A hub that sees only `variables`. A later entry wins.
 fn try_hub(variables: &[(&str, &str)]) -> Result<Hub> {
     Hub::from_vars(|name| variables.iter().rfind(|(key, _)| *key == name).map(|(_, value)| value.into()))
+}
+
+impl Mock {
+    fn hub(&self, variables: &[(&str, &str)]) -> Hub {
+        try_hub(&[&self.variables()[..], variables].concat()).unwrap()
+    }
+
+    fn open(&self) -> ModelFiles {
+        self.hub(&[]).open(ID).unwrap()
+    }
 }
 
 fn text(path: &Path) -> &str {

@@ -29,7 +29,12 @@ fn sent(mock: &Mock) -> Vec<String> {
 }
 
 fn refreshes(mock: &Mock) -> Vec<String> {
-    mock.state().requests.iter().filter(|it| it.path == "/oauth/token").map(|it| it.body.clone()).collect()
+    mock.state()
+        .requests
+        .iter()
+        .filter(|it| it.path == "/oauth/token")
+        .map(|it| String::from_utf8(it.body.clone()).unwrap())
+        .collect()
 }
 
 #[test]
