@@ -13,6 +13,7 @@ mod atomic;
 mod cache;
 mod chat;
 mod client;
+mod dataset;
 mod dataset_repo;
 mod download;
 mod error;
@@ -31,6 +32,7 @@ mod tokenizer;
 mod tree;
 
 pub use chat::{Chat, ChatTemplate, Rendering, TemplateSources};
+pub use dataset::{Dataset, DatasetConfig};
 pub use dataset_repo::{DatasetRepo, RepoFile};
 pub use error::{Error, Result};
 pub use files::ModelFiles;

@@ -134,6 +134,11 @@ impl Model {
         *current = Usage { labels: current.labels.take(), quantization: current.quantization, ..usage };
     }
 
+    /// Has [`Usage::best_step`] saved with the model.
+    pub fn set_best_step(&mut self, step: Option<usize>) {
+        self.metadata.usage.best_step = step;
+    }
+
     /// Writes a folder that transformers loads, or for LoRA one that PEFT loads. Other files in it stay.
     ///
     /// A model above 5 GB is written in shards with an index. In a job of several processes, each must call it, and

@@ -41,6 +41,9 @@ pub struct Usage {
     /// How the frozen weights under an adapter were rounded. The adapter has learnt to make up for just that rounding.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantization: Option<Quantization>,
+    /// The step whose weights these are, if it was chosen for its held-out score.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_step: Option<usize>,
 }
 
 /// What a classifier's outputs stand for.

@@ -18,6 +18,8 @@ const TRASH: &str = ".removing";
 pub struct Checkpoints {
     folder: PathBuf,
     keep: usize,
+    /// A step that is kept beside the newest.
+    pinned: Option<usize>,
     /// The steps of the damaged checkpoints that a resume passed over.
     damaged: Vec<usize>,
 }
@@ -60,13 +62,18 @@ fn sync(folder: &Path) -> std::io::Result<()> {
 impl Checkpoints {
     /// One that keeps the newest two. The folder is made at the first save.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), keep: 2, damaged: Vec::new() }
+        Self { folder: folder.into(), keep: 2, pinned: None, damaged: Vec::new() }
     }
 
     /// Keeps this many, and always the newest.
     #[must_use]
     pub fn keep(self, count: usize) -> Self {
         Self { keep: count.max(1), ..self }
+    }
+
+    /// Keeps this step's checkpoint too, however old it gets, in place of any that was pinned before.
+    pub fn pin(&mut self, step: Option<usize>) {
+        self.pinned = step;
     }
 
     /// The steps that have a checkpoint, in order. None is checked.
@@ -87,7 +94,7 @@ impl Checkpoints {
     /// Whether the checksums of a step's checkpoint hold. The processes share the work.
     #[doc(hidden)]
     pub fn is_whole(&self, step: usize, group: &Group) -> Result<bool> {
-        Ok(Checkpoint::open_together(&path_of(&self.folder, step), group)?.is_ok())
+        Ok(self.open_step(step, group)?.is_some())
     }
 
     /// Moves all of them into another folder. Only one process calls it.
@@ -112,6 +119,11 @@ impl Checkpoints {
     /// Opens the newest whole checkpoint, and remembers the damaged ones that it passed over.
     pub(crate) fn open_newest(&mut self, world: &Group) -> Result<Option<Checkpoint>> {
         Checkpoint::newest(&self.folder, world, &mut self.damaged)
+    }
+
+    /// `None` if the step has no whole checkpoint.
+    pub(crate) fn open_step(&self, step: usize, world: &Group) -> Result<Option<Checkpoint>> {
+        Ok(Checkpoint::open_together(&path_of(&self.folder, step), world)?.ok())
     }
 
     pub(super) fn staging(&self) -> PathBuf {
@@ -181,7 +193,9 @@ impl Checkpoints {
         let (damaged, whole): (Vec<_>, Vec<_>) =
             self.steps()?.into_iter().partition(|step| self.damaged.contains(step));
         for step in whole.into_iter().rev().skip(self.keep) {
-            self.remove_step(step)?;
+            if self.pinned != Some(step) {
+                self.remove_step(step)?;
+            }
         }
         for step in damaged {
             if step < newest {

@@ -26,6 +26,19 @@ impl Checkpoints {
         run.restore(&checkpoint)?;
         Ok(Some(checkpoint.path().to_owned()))
     }
+
+    /// Ends a run with the weights of one of its own earlier steps. Gives whether that step has a whole checkpoint.
+    ///
+    /// The optimizer's state stays as it is, so the run should take no further step.
+    pub fn load_weights<D: Dataset>(&self, step: usize, run: &mut Run<D>) -> Result<bool> {
+        run.check_is_between_steps()?;
+        let world = run.accelerator.group();
+        let Some(checkpoint) = self.open_step(step, world)? else { return Ok(false) };
+        world.agree("comparing the checkpoint", run.check_is_same_run(&checkpoint))?;
+        world.agree("loading the checkpoint", run.load_weights(&checkpoint))?;
+        all_gather_updated_params(&run.optimizer.params, run.parallel())?;
+        Ok(true)
+    }
 }
 
 impl<D: Dataset> Run<D> {
@@ -108,6 +121,7 @@ impl<D: Dataset> Run<D> {
         let is_same_mesh = checkpoint.manifest.grid == self.grid();
         let own_file = checkpoint.file(if is_same_mesh { self.accelerator.group().rank() } else { 0 })?;
         self.load_user_state(checkpoint, own_file)?;
+        self.user_state.resumed_notes.clone_from(&checkpoint.manifest.notes);
         self.load_params(checkpoint, own_file, is_same_mesh)?;
 
         let [first_budget, latest_budget]: [Budget; 2] = unpack(&own_file.get(BUDGETS)?)?;
@@ -140,19 +154,30 @@ impl<D: Dataset> Run<D> {
         Ok(())
     }
 
+    /// Under Local SGD they are the mean of the replicas', as after a last step.
+    fn load_weights(&self, checkpoint: &Checkpoint) -> Result<()> {
+        for param in &self.optimizer.params {
+            let request = self.read_request(param, None);
+            copy_saved(&checkpoint.read(WEIGHT, param.parameter.name(), &request)?, &param.value)?;
+        }
+        Ok(())
+    }
+
+    /// This rank's part of a parameter.
+    fn read_request(&self, param: &ParamState, replica: Option<usize>) -> ReadRequest {
+        let tp = &self.parallel().mesh.tp;
+        let shard_dim = param.parameter.tp_placement().shard_dim();
+        let tp_slice = shard_dim.map(|dim| TpSlice { dim, rank: tp.rank(), size: tp.size() });
+        ReadRequest { tp_slice, range: param.range.clone(), replica }
+    }
+
     fn load_params(&self, checkpoint: &Checkpoint, own_file: &WeightFiles, is_same_mesh: bool) -> Result<()> {
-        let mesh = &self.parallel().mesh;
+        let replica = if is_same_mesh { Some(self.parallel().mesh.dp.rank()) } else { None };
         let updates = own_file.get(UPDATES)?.to_vec::<i64>()?;
         for param in &self.optimizer.params {
             let name = param.parameter.name();
-            let shard_dim = param.parameter.tp_placement().shard_dim();
-            let request = ReadRequest {
-                tp_slice: shard_dim.map(|dim| TpSlice { dim, rank: mesh.tp.rank(), size: mesh.tp.size() }),
-                range: param.range.clone(),
-                replica: if is_same_mesh { Some(mesh.dp.rank()) } else { None },
-            };
-            for (tensor, saved) in self.read_param(checkpoint, param, &request)? {
-                tensor.copy_(&saved.to_dtype(tensor.dtype())?.reshape(&tensor.shape())?)?;
+            for (tensor, saved) in self.read_param(checkpoint, param, &self.read_request(param, replica))? {
+                copy_saved(&saved, tensor)?;
             }
 
             let (saved_index, _) = checkpoint.entry(name)?;
@@ -221,4 +246,8 @@ impl<D: Dataset> Run<D> {
         }
         Ok(())
     }
+}
+
+fn copy_saved(saved: &Tensor, target: &Tensor) -> Result<()> {
+    target.copy_(&saved.to_dtype(target.dtype())?.reshape(&target.shape())?)
 }

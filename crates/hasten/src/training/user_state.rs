@@ -15,6 +15,8 @@ pub(super) struct UserState {
     pub(super) identity: BTreeMap<String, String>,
     pub(super) settings: BTreeMap<String, String>,
     pub(super) notes: BTreeMap<String, String>,
+    /// Those of the checkpoint that the run has resumed.
+    pub(super) resumed_notes: BTreeMap<String, String>,
     pub(super) states: BTreeMap<String, Box<dyn Stateful>>,
 }
 
@@ -71,6 +73,11 @@ impl<D: Dataset> Run<D> {
     /// Leaves a note in each checkpoint, for [`Checkpoint::note`](crate::Checkpoint::note).
     pub fn annotate(&mut self, name: &str, value: impl Display) {
         self.user_state.notes.insert(name.to_owned(), value.to_string());
+    }
+
+    /// A note of the checkpoint that the run has resumed.
+    pub fn resumed_note(&self, name: &str) -> Option<&str> {
+        self.user_state.resumed_notes.get(name).map(String::as_str)
     }
 
     /// Saves a value of the program's with each checkpoint, and gives it back at a resume.
