@@ -2,6 +2,7 @@
 
 mod adamw_8bit;
 mod as_trained;
+mod best_step;
 mod checkpoints;
 mod classify;
 mod conversations;
@@ -10,6 +11,9 @@ mod defaults;
 mod devices;
 mod generate;
 mod grpo;
+#[path = "../../crates/hasten-hub/tests/hub/mock.rs"]
+mod hub;
+mod hub_data;
 mod imported;
 mod kernels;
 mod large;
@@ -36,6 +40,7 @@ mod shapes;
 mod signals;
 mod simulated;
 mod sockets;
+mod sources;
 mod token_cache;
 mod training;
 mod users_files;

@@ -8,7 +8,7 @@ use hasten_data::counted;
 use hasten_models::Task;
 use serde_json::{Value, json};
 
-use crate::data::{Counts, DataFile, Expected, FileFlag, RecordKind};
+use crate::data::{Counts, DatasetFlags, Expected, FileFlag, RecordKind, Source, Sources};
 use crate::finetune::announce;
 use crate::finetune::flags::{check_task, task_parser, whole};
 use crate::finetune::held_out::check_finite;
@@ -22,9 +22,11 @@ use crate::scoring::{MOST_TOKENS_AT_ONCE, Scorer, Scores, choose_batches};
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub struct Evaluate {
-    /// A file, a folder or a glob, with the answers
-    #[arg(long, value_name = "PATH")]
-    data: PathBuf,
+    /// A file, a folder, a glob or a dataset on the Hub, with the answers. It may be repeated
+    #[arg(long, value_name = "SOURCE", required = true)]
+    data: Vec<PathBuf>,
+    #[command(flatten)]
+    datasets: DatasetFlags,
     #[command(flatten)]
     flags: ModelFlags,
     /// [default: the model's]
@@ -38,7 +40,17 @@ pub struct Evaluate {
 impl Evaluate {
     /// If the command asks for processes that nothing has started, the flags with which `hasten launch` would.
     pub fn launch_flags(&self) -> Result<Option<Vec<String>>> {
-        launch_flags(&self.flags.settings()?, job_size(self.num_processes)?, [&self.data])
+        launch_flags(
+            &self.flags.settings()?,
+            job_size(self.num_processes)?,
+            self.sources()?.iter().filter_map(Source::path),
+        )
+    }
+
+    fn sources(&self) -> Result<Vec<Source>> {
+        let sources = self.datasets.sources(&self.data, self.flags.data.split.as_ref())?;
+        self.datasets.check_apply_to(sources.iter())?;
+        Ok(sources)
     }
 
     /// Gives what to print, on rank 0.
@@ -47,7 +59,7 @@ impl Evaluate {
         let (accelerator, pretrained) = flags.open()?;
         let mut file_options = flags.data.file_options_for(&pretrained);
         file_options.is_output = Some(output_filter(None));
-        let file = DataFile::open(&self.data, FileFlag::Data, &file_options)?;
+        let sources = Sources::open(&self.sources()?, &flags.data.columns(), FileFlag::Scored, &file_options)?;
         check_task(&pretrained, self.task)?;
         let (records, objective) = supervised(pretrained.task());
         let reading = flags.data.reading(&pretrained, records)?;
@@ -56,9 +68,9 @@ impl Evaluate {
             None if records == RecordKind::Labelled => {
                 refuse!("this model has not been trained to give labels. Fine-tune it on labelled texts first.")
             }
-            None => Expected::Any { own: None, as_values: None },
+            None => Expected::NO_LABELS,
         };
-        let data = file.read(&pretrained, &reading, labels, true)?;
+        let data = sources.read(&pretrained, &reading, labels, true)?;
         announce::data("Data", &data, reading.max_length);
         let generation = flags.search.for_scores(&pretrained, &reading, &data)?;
 

@@ -206,6 +206,10 @@ impl Scorer<'_> {
 }
 
 impl Scores {
+    pub(crate) fn get(&self, name: &str) -> Option<f64> {
+        self.values.iter().find(|(own, _)| own == name).map(|(_, value)| *value)
+    }
+
     /// Keeps the first of the items' outputs.
     pub(crate) fn with_outputs(self, outputs: impl IntoIterator<Item = String>) -> Self {
         Self { outputs: outputs.into_iter().take(SAMPLES).collect(), ..self }

@@ -8,21 +8,23 @@ use hasten_data::{Encoding, ErrorKind, Notice, NoticeKind};
 pub(crate) enum FileFlag {
     Data,
     EvalData,
+    /// The `--data` of `evaluate`.
+    Scored,
     Input,
 }
 
 impl FileFlag {
-    fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         match self {
-            Self::Data => "--data",
+            Self::Data | Self::Scored => "--data",
             Self::EvalData => "--eval-data",
             Self::Input => "--input",
         }
     }
 
-    fn split_flag(self) -> &'static str {
+    pub(super) fn split_flag(self) -> &'static str {
         match self {
-            Self::Data | Self::Input => "--split",
+            Self::Data | Self::Scored | Self::Input => "--split",
             Self::EvalData => "--eval-split",
         }
     }
@@ -35,6 +37,10 @@ pub(super) fn explain_error(error: hasten_data::Error, flag: FileFlag) -> Error 
     }
     let split = flag.split_flag();
     let advice = match &error.kind {
+        ErrorKind::NotFound if error.path.extension().is_none() => {
+            " A dataset on the Hub is OWNER/NAME, or hf://datasets/OWNER/NAME if OWNER is also a folder here."
+                .to_owned()
+        }
         ErrorKind::InvalidBytes { encoding, .. } if *encoding == Encoding::default() => {
             " Save the file as UTF-8, or name its encoding, as in --encoding windows-1252.".to_owned()
         }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Reading;
 use super::chat::{Chat, Passage};
 use super::conversation::Conversation;
+use super::duplicates::Fingerprint;
 use super::losses::Losses;
 use super::message::Role;
 use super::prompt_source::PromptRecord;
@@ -31,6 +32,8 @@ pub(super) struct Encoded {
     pub(super) was_truncated: bool,
     pub(super) unknown_tokens: usize,
     pub(super) remarks: Remarks,
+    /// Only where a share is to be held out.
+    pub(super) fingerprint: Option<Fingerprint>,
 }
 
 pub(super) struct Encoder<'a> {

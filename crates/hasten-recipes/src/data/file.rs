@@ -1,16 +1,19 @@
 //! Going through a file's records on all cores, and refusing it for its bad ones.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use hasten::{Error, Result, refuse};
-use hasten_data::{NoticeKind, Place, ReadOptions, Record, Records, Row};
+use hasten_data::{Place, ReadOptions, Record, Row};
 use rayon::prelude::*;
 use serde_json::Value;
 
-use super::advice::{FileFlag, explain_error, explain_notice};
+use super::advice::FileFlag;
+use super::class_names::ClassNames;
 use super::encode::Encoded;
+use super::rows::Rows;
+use super::source::Source;
 use super::token_cache::TokenCache;
-use crate::finetune::announce::say;
 
 const ROWS_PER_CHUNK: usize = 1024;
 const BYTES_PER_CHUNK: usize = 8 << 20;
@@ -24,29 +27,8 @@ pub(crate) struct DataFile {
     /// The rows that have been read and not yet given out, starting with the first.
     chunk: Vec<Row>,
     rest: Rows,
-}
-
-/// The reader, with its errors and notices in the command's words.
-struct Rows {
-    records: Records,
-    flag: FileFlag,
-    /// Which row was taken for a table's header. That is said only if the table's columns are of no use.
-    assumed_header: Option<String>,
-}
-
-impl Rows {
-    fn next(&mut self) -> Result<Option<Row>> {
-        let row = self.records.next();
-        for notice in self.records.take_notices() {
-            let message = explain_notice(&notice, self.flag);
-            if let NoticeKind::AssumedHeader { .. } = notice.kind {
-                self.assumed_header.get_or_insert(message);
-            } else {
-                say(format_args!("Notice: {message}"));
-            }
-        }
-        row.transpose().map_err(|error| explain_error(error, self.flag))
-    }
+    /// If it is set, records are given out with these names for their class numbers.
+    pub(super) named_classes: Option<ClassNames>,
 }
 
 fn text_bytes(value: &Value) -> usize {
@@ -61,13 +43,27 @@ fn text_bytes(value: &Value) -> usize {
 impl DataFile {
     /// Reads only the first record, so that a wrong path or format is found before any download.
     pub(crate) fn open(path: &Path, flag: FileFlag, options: &ReadOptions) -> Result<Self> {
-        let name = path.display().to_string();
-        let records = Records::open(path, options).map_err(|error| explain_error(error, flag))?;
-        let mut rest = Rows { records, flag, assumed_header: None };
-        let Some(Row { place, record }) = rest.next()? else { refuse!("{name} holds no records") };
+        Self::open_source(&Source::of_path(path, options.split.clone()), flag, options)
+    }
+
+    /// The split is the source's, and not that of the options.
+    pub(super) fn open_source(source: &Source, flag: FileFlag, options: &ReadOptions) -> Result<Self> {
+        let name = source.name();
+        let mut rest = Rows::open(source, flag, options)?;
+        let Some(Row { place, record }) = rest.next()? else {
+            match &source.split {
+                Some(split) => refuse!("`{split}` of {name} holds no records. Choose a larger part."),
+                None => refuse!("{name} holds no records"),
+            }
+        };
         let first = record.or_else(|problem| refuse!("{place} {problem}"))?;
         let chunk = vec![Row { place: place.clone(), record: Ok(first.clone()) }];
-        Ok(Self { name, place, first, chunk, rest })
+        Ok(Self { name, place, first, chunk, rest, named_classes: None })
+    }
+
+    /// For each column of class numbers, the names that its dataset gives them.
+    pub(super) fn class_names(&self) -> &BTreeMap<String, Vec<String>> {
+        &self.rest.class_names
     }
 
     /// The first records, up to a thousand or so. A pipe cannot be read twice, so no more are at hand.
@@ -108,9 +104,14 @@ impl DataFile {
         let mut problems = Vec::new();
         while problems.len() <= PROBLEMS_SHOWN {
             let is_full = self.fill_chunk()?;
-            let rows = std::mem::take(&mut self.chunk);
+            let mut rows = std::mem::take(&mut self.chunk);
             if rows.is_empty() {
                 break;
+            }
+            if let Some(names) = &self.named_classes {
+                for record in rows.iter_mut().filter_map(|row| row.record.as_mut().ok()) {
+                    names.apply(record);
+                }
             }
             let encode_row = |Row { place, record }: &Row| match record {
                 Ok(record) => encode(place, record),

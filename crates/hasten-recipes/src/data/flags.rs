@@ -10,7 +10,7 @@ use hasten_models::{ChatTemplate, Hub, Pretrained, Task, TemplateSources, Tokeni
 use serde_json::Value;
 
 use super::chat::plain_template;
-use super::{NamedColumns, RecordKind};
+use super::{Columns, NamedColumns, RecordKind};
 use crate::finetune::announce::say;
 use crate::finetune::flags::whole;
 use crate::implementation_flags::ImplementationFlags;
@@ -47,7 +47,7 @@ pub(crate) struct DataFlags {
     /// The targets' language
     #[arg(long, value_name = "CODE", help_heading = "Data")]
     pub(crate) target_lang: Option<String>,
-    /// The split or the sheet to take, from data that has several
+    /// The split or the sheet to take, or a slice such as `train[:10%]`
     #[arg(long, value_name = "NAME", help_heading = "Data")]
     pub(crate) split: Option<String>,
     /// The encoding of text files that have no byte-order mark, such as windows-1252 [default: utf-8]
@@ -78,6 +78,16 @@ pub(crate) struct Reading {
     pub(crate) started: SystemTime,
     pub(super) plain_template: ChatTemplate,
     pub(super) caches_tokens: bool,
+}
+
+impl Reading {
+    /// The same for a source that has these columns named.
+    pub(super) fn with_columns(&self, model: &Pretrained, columns: Columns) -> Self {
+        let mut usage = self.usage.clone();
+        usage.source = columns.source;
+        usage.target = columns.target;
+        Self { usage, columns: self.columns.clone(), plain_template: plain_template(model), ..*self }
+    }
 }
 
 /// The value is JSON if it can be. Python's `True`, `False` and `None` count too.
@@ -127,6 +137,10 @@ impl DataFlags {
             model.set_chat_template(Path::new(origin), read_templates(&hub, origin)?)?;
         }
         Ok(model)
+    }
+
+    pub(crate) fn columns(&self) -> Columns {
+        Columns { source: self.source.clone(), target: self.target.clone() }
     }
 
     pub(crate) fn file_options(&self, split: Option<&String>) -> ReadOptions {

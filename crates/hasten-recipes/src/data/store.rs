@@ -29,7 +29,7 @@ pub(crate) struct Items {
     pub(crate) outputs: Option<Rc<Outputs>>,
 }
 
-fn failure(error: &std::io::Error) -> Error {
+pub(super) fn failure(error: &std::io::Error) -> Error {
     Error::Other(
         format!(
             "cannot keep the tokenized data: {error}. Make room in hasten's cache, or point HASTEN_CACHE elsewhere."
@@ -38,15 +38,16 @@ fn failure(error: &std::io::Error) -> Error {
     )
 }
 
+/// The temporary folder is often in memory. It serves where the cache is part of a read-only image.
+pub(super) fn temporary_file() -> SpooledTempFile {
+    let cache = Setup::from_env().ok().map(|setup| setup.cache().to_owned());
+    let cache = cache.filter(|folder| tempfile::tempfile_in(folder).is_ok());
+    tempfile::spooled_tempfile_in(IN_MEMORY, cache.unwrap_or_else(std::env::temp_dir))
+}
+
 impl Writer {
     pub(super) fn new() -> Result<Self> {
-        // The temporary folder is often in memory. It serves where the cache is part of a read-only image.
-        let cache = Setup::from_env()
-            .ok()
-            .map(|setup| setup.cache().to_owned())
-            .filter(|folder| tempfile::tempfile_in(folder).is_ok());
-        let folder = cache.unwrap_or_else(std::env::temp_dir);
-        let mut files = [(); 2].map(|()| BufWriter::new(tempfile::spooled_tempfile_in(IN_MEMORY, &folder)));
+        let mut files = [temporary_file(), temporary_file()].map(BufWriter::new);
         files[1].write_all(&0_u64.to_le_bytes())?;
         Ok(Self { files, count: 0, end: 0 })
     }

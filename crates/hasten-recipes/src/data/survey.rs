@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hasten_data::Place;
 use hasten_models::Example;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -46,7 +45,7 @@ pub(crate) struct Survey {
 
 impl Survey {
     /// The record gave so many `examples`.
-    pub(super) fn add_record(&mut self, place: &Place, mut encoded: Encoded, examples: usize, keeps_texts: bool) {
+    pub(super) fn add_record(&mut self, place: &str, mut encoded: Encoded, examples: usize, keeps_texts: bool) {
         if self.counts.records == 0 {
             self.of_first_record = examples;
         }
@@ -56,7 +55,7 @@ impl Survey {
         self.remarks.add(encoded.remarks);
         if examples == 0 {
             self.counts.skipped += 1;
-            self.first_skipped.get_or_insert_with(|| place.position().to_string());
+            self.first_skipped.get_or_insert_with(|| place.to_owned());
             return;
         }
         self.counts.unknown_tokens += encoded.unknown_tokens;

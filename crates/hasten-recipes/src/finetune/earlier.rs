@@ -9,7 +9,7 @@ use hasten::{Checkpoints, Error};
 use super::flags::Flags;
 use super::identity::{DATA, DECAYED, DECAYED_MATRICES, ENCODING, STARTED, TRAINED_TOKENS};
 use super::output::CHECKPOINTS;
-use crate::data::Data;
+use crate::data::{Data, Division};
 use crate::{Options, describe_with_flags};
 
 pub(super) struct EarlierRun {
@@ -52,16 +52,18 @@ impl EarlierRun {
     }
 
     /// Refuses to go on with a run whose tokens an earlier hasten made otherwise. `data` is what this one makes.
-    pub(super) fn check_tokens(&self, data: Result<Data, Error>, options: &Options) -> Result<Data, Error> {
+    pub(super) fn check_tokens(&self, data: Result<Division, Error>, options: &Options) -> Result<Division, Error> {
         if self.stated.contains_key(ENCODING) {
             return data;
         }
         let cause = match data {
-            Ok(data) if self.stated.get(DATA).is_none_or(|digest| *digest == data.survey.digest()) => return Ok(data),
+            Ok(data) if self.stated.get(DATA).is_none_or(|digest| *digest == data.training.survey.digest()) => {
+                return Ok(data);
+            }
             Ok(data) => format!(
                 "the data has changed: it gives other tokens than the run was trained on. If the file and the options \
                  are still the same, that is because the hasten that began the run {}.",
-                old_fault(&data)
+                old_fault(&data.training)
             ),
             Err(refusal @ Error::Refused(_)) => {
                 format!("this hasten refuses its data:\n{}", describe_with_flags(&refusal))

@@ -8,6 +8,7 @@ use hasten_models::{Hub, Model, Pretrained, hub_error};
 use hasten_report::{Score, Summary};
 
 use super::announce::say;
+use super::best_step::ScoreHistory;
 use super::held_out::{Evaluation, HeldOut, Scored};
 use super::logger::MetricLogger;
 use super::output::{Output, SavedRun, Stage};
@@ -16,6 +17,7 @@ use super::report::{Report, ScoreChange, Trained};
 use super::signals::{self, Signals};
 use super::summary::{show_samples, summarize};
 use crate::describe_with_flags;
+use crate::scoring::Scores;
 
 const PRECISION: &str = "precision";
 
@@ -24,6 +26,8 @@ pub(super) struct Ending<'a> {
     pub(super) held_out: Option<&'a HeldOut<'a>>,
     /// No signal is caught until training begins.
     pub(super) signals: Signals,
+    /// The held-out scores between steps, if this process has trained.
+    pub(super) history: Option<ScoreHistory>,
 }
 
 impl Ending<'_> {
@@ -81,7 +85,7 @@ impl Ending<'_> {
 
     /// Does what a run that has saved its model left undone. `base` has the weights that the run began with.
     pub(super) fn finish_saved_run(self, output: &mut Output, mut saved: SavedRun, base: Model) -> Result<Report> {
-        let steps = self.plan.hyperparameters.steps;
+        let steps = self.last_step(&saved);
         say(format_args!(
             "Resuming after step {steps}: the run in {} has trained to its end",
             output.folder().display()
@@ -100,6 +104,10 @@ impl Ending<'_> {
             self.write_pages(output, &saved);
         }
         Ok(self.report(output, saved, Some(steps)))
+    }
+
+    fn last_step(&self, saved: &SavedRun) -> usize {
+        saved.stopped_at.unwrap_or(self.plan.hyperparameters.steps)
     }
 
     fn load_saved_model(&self, output: &Output) -> Result<Model> {
@@ -130,14 +138,14 @@ impl Ending<'_> {
         let max_shard_size = self.plan.flags.max_shard_size.unwrap_or(DEFAULT_MAX_SHARD_SIZE);
         output.save(model, max_shard_size, saved)?;
         if let Some(logger) = logger {
-            logger.flush(output, self.plan.hyperparameters.steps);
+            logger.flush(output, self.last_step(saved));
         }
         Ok(())
     }
 
     /// Scores a model that is saved, and writes its card and its report.
     pub(super) fn score_and_describe(
-        self,
+        mut self,
         output: &mut Output,
         model: &Model,
         mut saved: SavedRun,
@@ -145,13 +153,13 @@ impl Ending<'_> {
         mut logger: Option<MetricLogger>,
         resumed_from: Option<usize>,
     ) -> Result<Report> {
-        let steps = self.plan.hyperparameters.steps;
+        let steps = self.last_step(&saved);
         // A model that cannot be scored still gets its card and its report.
         let mut scoring_error = None;
         if let Some(held_out) = self.held_out
             && let Some(before) = baseline
         {
-            let after = match held_out.evaluate_until_signal(model, steps, &self.signals) {
+            let after = match held_out.evaluate_until_signal(model, saved.best_step.unwrap_or(steps), &self.signals) {
                 Ok(Scored::Whole(after)) => Some(after),
                 Ok(Scored::CutShortBy(signal)) => return Err(stop_in_last_scoring(output, signal)),
                 Err(error @ Error::Collective(_)) => return Err(saved_but_not_scored(output, &error)),
@@ -167,11 +175,13 @@ impl Ending<'_> {
             if let Some(after) = after {
                 if let Some(logger) = &mut logger
                     && logger.scored_step != Some(steps)
+                    && saved.best_step.is_none()
                 {
                     logger.log_scores(steps, &after.scores);
                     logger.flush(output, steps);
                 }
                 show_samples(&before.samples, &after.samples);
+                self.remark_on_scores(&saved, &after.scores);
                 saved.scores = ScoreChange::between(&before.scores, &after.scores);
                 saved.held_out = Some(held_out.digest());
             }
@@ -194,30 +204,56 @@ impl Ending<'_> {
         Ok(self.report(output, saved, resumed_from))
     }
 
+    /// Says whether an earlier step was better than the one that is saved, or training did only harm.
+    fn remark_on_scores(&mut self, saved: &SavedRun, scores: &Scores) {
+        let step = self.last_step(saved);
+        let Some(history) = &mut self.history else { return };
+        if saved.best_step.is_none() {
+            history.add(step, scores);
+            if let Some(setback) = history.setback() {
+                say(format_args!(
+                    "Notice: {setback}, which is the step that is saved. --keep-best saves the best one."
+                ));
+            }
+        }
+        if let Some(problem) = history.lack_of_gain() {
+            say(format_args!("Warning: {problem}. Check the data, or lower --lr."));
+        }
+    }
+
     fn write_pages(&self, output: &Output, saved: &SavedRun) {
         let scores = saved.scores.iter().map(|change| Score {
             name: change.name.clone(),
             before: Some(change.before),
             after: change.after,
         });
-        let summary = Summary {
+        let mut summary = Summary {
             scores: scores.collect(),
             has_generation_config: output.folder().join("generation_config.json").is_file(),
             ..summarize(self.plan)
         };
+        if let Some(step) = saved.stopped_at {
+            summary.facts.push(("Stopped early".to_owned(), format!("after step {step}")));
+        }
+        if let Some(step) = saved.best_step {
+            summary.facts.push(("Saved step".to_owned(), format!("{step}, the best on held-out data")));
+        }
         output.write_pages(&summary, saved);
     }
 
     fn report(&self, output: &Output, saved: SavedRun, resumed_from: Option<usize>) -> Report {
+        let steps = self.last_step(&saved);
         let trained = Trained {
             output: output.folder().display().to_string(),
             loss: saved.loss.unwrap_or(f64::NAN),
             skipped_steps: saved.skipped_steps,
             seconds: saved.seconds,
             resumed_from,
+            best_step: saved.best_step,
+            stopped_early: saved.stopped_at.is_some(),
             scores: saved.scores,
         };
-        Report { trained: Some(trained), ..self.plan.report.clone() }
+        Report { steps, trained: Some(trained), ..self.plan.report.clone() }
     }
 }
 

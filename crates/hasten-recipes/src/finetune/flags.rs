@@ -9,9 +9,11 @@ use hasten::internal::configs::Scheduler;
 use hasten::internal::parse_bytes;
 use hasten_models::{Pretrained, Task};
 
+use super::best_step::BestStepFlags;
 use super::engine_flags::EngineFlags;
 use super::optimizer_flags::OptimizerFlags;
 use crate::data::flags::DataFlags;
+use crate::data::{DatasetFlags, DivisionFlags};
 use crate::device_flags::{OrAuto, or_auto};
 use crate::implementation_flags::ImplementationFlags;
 use crate::model_flags::SearchFlags;
@@ -27,12 +29,13 @@ pub(crate) struct Flags {
     pub(crate) model: Option<String>,
     #[command(flatten)]
     pub(crate) implementation: ImplementationFlags,
-    /// A file, a folder or a glob to train on: JSON, CSV, Parquet, a spreadsheet or text
-    #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().map(expand_home))]
-    pub(crate) data: Option<PathBuf>,
+    /// A file, a folder, a glob or a dataset on the Hub (OWNER/NAME) to train on. It may be repeated, and each may have
+    /// its own keys: `NAME,config=..,split=..,revision=..,files=..,source=..,target=..`
+    #[arg(long, value_name = "SOURCE", value_parser = PathBufValueParser::new().map(expand_home))]
+    pub(crate) data: Vec<PathBuf>,
     /// Held-out data, to score the model on before, during and after training
-    #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().map(expand_home))]
-    pub(crate) eval_data: Option<PathBuf>,
+    #[arg(long, value_name = "SOURCE", value_parser = PathBufValueParser::new().map(expand_home))]
+    pub(crate) eval_data: Vec<PathBuf>,
     /// The folder for the model and its metrics
     #[arg(long, value_name = "FOLDER", value_parser = PathBufValueParser::new().map(expand_home))]
     pub(crate) output: Option<PathBuf>,
@@ -54,6 +57,10 @@ pub(crate) struct Flags {
     pub(crate) task: Option<Task>,
     #[command(flatten)]
     pub(crate) rows: DataFlags,
+    #[command(flatten)]
+    pub(crate) datasets: DatasetFlags,
+    #[command(flatten)]
+    pub(crate) division: DivisionFlags,
     /// The split to score on, of --eval-data or else of --data
     #[arg(long, value_name = "NAME", help_heading = "Data")]
     pub(crate) eval_split: Option<String>,
@@ -106,6 +113,8 @@ pub(crate) struct Flags {
     /// Replace every dropout rate [default: the model's; 0 for preferences and GRPO]
     #[arg(long, value_name = "RATE", value_parser = rate, help_heading = "Optimising")]
     pub(crate) dropout: Option<f64>,
+    #[command(flatten)]
+    pub(crate) best: BestStepFlags,
 
     /// Train an adapter of this rank [default: train the whole model]
     #[arg(long, value_name = "N", value_parser = whole::<1>, help_heading = "LoRA")]

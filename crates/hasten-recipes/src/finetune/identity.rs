@@ -27,6 +27,8 @@ pub(crate) const QUANTIZATION: &str = "quantization";
 pub(crate) const CHAT_TEMPLATE: &str = "chat template";
 /// Supervised training states none.
 const OBJECTIVE: &str = "objective";
+/// Stated only if held-out scores decide it.
+const STEP_CHOICE: &str = "choice of the step to save";
 pub(super) const DATA: &str = "data";
 /// In seconds since 1970.
 pub(super) const STARTED: &str = "start time";
@@ -77,6 +79,9 @@ impl<'a> Identity<'a> {
         }
         for (name, value) in plan.objective.settings() {
             run.state_setting(name, value);
+        }
+        if let Some(choice) = plan.flags.best.describe() {
+            run.state_setting(STEP_CHOICE, choice);
         }
         if plan.pretrained.implementation().model_impl() == ModelImpl::Transformers {
             run.annotate(MODEL_IMPL, "transformers");

@@ -2,6 +2,7 @@
 
 pub(crate) mod announce;
 mod batching;
+mod best_step;
 mod config_file;
 mod defaults;
 mod dry_run;
@@ -13,12 +14,14 @@ pub(crate) mod flags;
 pub(crate) mod held_out;
 pub(crate) mod identity;
 mod imported;
+mod inputs;
 mod logger;
 pub(crate) mod memory;
 pub(crate) mod optimizer_flags;
 pub(crate) mod options;
 mod other_tools;
 pub(crate) mod output;
+mod periodic_scoring;
 mod plan;
 mod prepacking;
 pub(crate) mod processes;
@@ -42,9 +45,10 @@ use self::ending::Ending;
 use self::held_out::HeldOut;
 use self::identity::Identity;
 use self::output::{Output, check_is_no_step_back};
+use self::periodic_scoring::PeriodicScoring;
 use self::plan::TrainingPlan;
 use self::signals::Signals;
-use self::training::{PeriodicScoring, TrainedRun, Trainer};
+use self::training::{TrainedRun, Trainer};
 use crate::data::Data;
 use crate::objectives::InferenceBudget;
 use crate::{Options, Report};
@@ -91,7 +95,7 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
 
     // The weights, the optimizer and the data loader.
     let refuse_if_out_of_memory = |error| plan.estimate.out_of_memory_in_setup(error);
-    let model = setup::load_model(plan).map_err(refuse_if_out_of_memory)?;
+    let mut model = setup::load_model(plan).map_err(refuse_if_out_of_memory)?;
     let budget = InferenceBudget { tokens: micro_batches.token_budget, bytes: plan.estimate.spare_for_inference() };
     let budget = budget.agreed(group)?;
     let context = plan.context(&model, budget);
@@ -101,7 +105,7 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
 
     // A resumed run may have trained to its end already.
     let held_out = HeldOut::new(plan, scoring_batches.batch_size, budget);
-    let mut ending = Ending { plan, held_out: held_out.as_ref(), signals: Signals::default() };
+    let mut ending = Ending { plan, held_out: held_out.as_ref(), signals: Signals::default(), history: None };
     if flags.resume
         && let Some(checkpoints) = &checkpoints
         && let Some(saved) = ending.find_saved_run(&output, run.description(), checkpoints)?
@@ -118,24 +122,34 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
         Some(held_out) => Some(held_out.evaluate(&model).map_err(refuse_if_out_of_memory)?),
         None => None,
     };
-    let resumed_from = match &mut checkpoints {
-        Some(checkpoints) if flags.resume => setup::resume(checkpoints, &mut run, folder)?,
+    let mut scoring = match (&held_out, &baseline) {
+        (Some(held_out), Some(baseline)) => Some(PeriodicScoring::new(plan, &model, held_out, baseline)?),
         _ => None,
     };
+    let mut resumed_from = None;
+    if flags.resume
+        && let Some(checkpoints) = &mut checkpoints
+    {
+        resumed_from = setup::resume(checkpoints, &mut run, folder)?;
+        if let Some(scoring) = &mut scoring {
+            scoring.resume(plan, &mut run, checkpoints)?;
+        }
+    }
 
     // Train.
     let signals = if catches_signals { Signals::catch()? } else { Signals::default() };
     ending.signals = signals.clone();
     announce::training(plan);
     let prepacked = setup::prepack_weights(&model, &micro_batches).map_err(refuse_if_out_of_memory)?;
-    let scoring = PeriodicScoring::new(plan, &model, held_out.as_ref(), baseline.as_ref());
     let trainer = Trainer::new(plan, context, &mut output, checkpoints, scoring, signals);
-    let TrainedRun { record, mut logger } =
+    let TrainedRun { record, mut logger, history } =
         trainer.train(&mut run).map_err(|error| plan.estimate.out_of_memory_in_training(error))?;
 
     // Save, score and report. The optimizer's state and any packed weights are freed first.
     drop(run);
     drop(prepacked);
+    ending.history = history;
+    model.set_best_step(record.best_step);
     ending.save_model(&mut output, &model, &record, logger.as_mut())?;
     ending.score_and_describe(&mut output, &model, record, baseline, logger, resumed_from)
 }

@@ -19,7 +19,7 @@ use super::options::{all_of, refusal_in};
 use super::output::start_of_saved_run;
 use super::report::Report;
 use crate::Options;
-use crate::data::{Data, DataFile, Expected, FileFlag, Reading, RecordKind};
+use crate::data::{Columns, Data, Division, Expected, Reading, RecordKind, Sources};
 use crate::objectives::{Clues, Context, InferenceBudget, Kind, Objective, Setup};
 
 pub(super) struct TrainingPlan<'a> {
@@ -64,9 +64,8 @@ impl<'a> TrainingPlan<'a> {
     /// The training data comes beside the plan, because the data loader will own it.
     pub(super) fn make(flags: &'a Flags, options: &Options) -> Result<(Self, Data)> {
         // The files come first, since a wrong path is the quickest mistake to find.
-        let required = flags.required()?;
-        let file = DataFile::open(required.data, FileFlag::Data, &flags.file_options(flags.rows.split.as_ref()))?;
-        let held_out_file = open_held_out(flags)?;
+        let model_name = flags.required_model()?;
+        let inputs = flags.open_inputs()?;
 
         let accelerator = flags.accelerator()?;
         let ranks = &accelerator.settings().ranks;
@@ -77,8 +76,8 @@ impl<'a> TrainingPlan<'a> {
         announce::processes(&accelerator);
 
         // The model's config and tokenizer.
-        let pretrained = open_model(flags, required.model)?;
-        let (kind, reason) = choose_objective(flags, &pretrained, &file)?;
+        let pretrained = open_model(flags, model_name)?;
+        let (kind, reason) = choose_objective(flags, &pretrained, &inputs.training)?;
         let ModelOptions { mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained, kind)?;
         announce::stored_quantization(&pretrained, &load_options);
         let is_lora = load_options.lora.is_some();
@@ -94,7 +93,7 @@ impl<'a> TrainingPlan<'a> {
 
         let objective = (kind.new)(&Setup {
             flags,
-            model_name: required.model,
+            model_name,
             accelerator: &accelerator,
             pretrained: &pretrained,
             load_options: &load_options,
@@ -103,20 +102,28 @@ impl<'a> TrainingPlan<'a> {
         announce::objective(kind, &reason, &*objective);
 
         // Tokenize the data.
+        let columns = inputs.training.first_columns().clone();
         let labels = Expected::Any { own: pretrained.labels(), as_values: flags.regression };
-        let data = file.read(&pretrained, &reading, labels, false);
-        let data = match &earlier {
-            Some(earlier) => earlier.check_tokens(data, options)?,
-            None => data?,
+        let division = inputs.training.read_divided(&pretrained, &reading, labels, &flags.division, flags.engine.seed);
+        let Division { training: data, held_out: share } = match &earlier {
+            Some(earlier) => earlier.check_tokens(division, options)?,
+            None => division?,
         };
         announce::data("Data", &data, reading.max_length);
         objective.check_data(&data)?;
-        check_labels(&pretrained, data.labels(), flags.dry_run)?;
+        check_labels(&pretrained, &data, flags.dry_run)?;
         load_options.labels = data.labels().cloned();
         reading.usage.plain_chat |= data.is_plain_chat;
-        let read = |file| read_held_out(flags, file, &pretrained, &reading, data.labels(), &*objective);
-        let held_out = held_out_file.map(read).transpose()?;
-        let mut usage = usage_to_save(reading.usage, &pretrained, &data);
+        let held_out = match inputs.held_out {
+            Some(sources) => {
+                let labels = data.labels().map_or(Expected::NO_LABELS, Expected::Exactly);
+                Some(sources.read(&pretrained, &reading, labels, true)?)
+            }
+            None => share,
+        };
+        let held_out =
+            held_out.map(|data| HeldOutData::new(flags, data, &pretrained, &reading, &*objective)).transpose()?;
+        let mut usage = usage_to_save(reading.usage, columns, &pretrained, &data);
         let new_end_tokens = end_tokens::add_end_tokens(&pretrained, &data.survey, &mut usage)?;
 
         // The optimizer, and the memory that it all needs.
@@ -155,7 +162,7 @@ impl<'a> TrainingPlan<'a> {
         };
         let plan = Self {
             flags,
-            model_name: required.model,
+            model_name,
             accelerator,
             pretrained,
             load_options,
@@ -195,14 +202,13 @@ impl<'a> TrainingPlan<'a> {
     }
 }
 
-fn choose_objective(flags: &Flags, model: &Pretrained, file: &DataFile) -> Result<(&'static Kind, String)> {
-    Kind::choose(&Clues { flags: &flags.objective, columns: &flags.rows, model, record: &file.first })
-}
-
-fn open_held_out(flags: &Flags) -> Result<Option<DataFile>> {
-    let Some(path) = flags.held_out() else { return Ok(None) };
-    let file = DataFile::open(path, FileFlag::EvalData, &flags.file_options(flags.eval_split.as_ref()))?;
-    Ok(Some(file))
+fn choose_objective(flags: &Flags, model: &Pretrained, sources: &Sources) -> Result<(&'static Kind, String)> {
+    Kind::choose(&Clues {
+        flags: &flags.objective,
+        columns: sources.first_columns(),
+        model,
+        record: sources.first_record(),
+    })
 }
 
 fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
@@ -279,12 +285,19 @@ fn start_of_resumed_run(flags: &Flags, earlier: Option<&EarlierRun>) -> Option<S
     start_of_saved_run(flags.output.as_ref()?)
 }
 
-fn check_labels(model: &Pretrained, labels: Option<&Labels>, is_dry_run: bool) -> Result<()> {
-    if let Some(Labels::Classes(names)) = labels {
+fn check_labels(model: &Pretrained, data: &Data, is_dry_run: bool) -> Result<()> {
+    let labels = data.labels();
+    if let Some(outputs) = &data.items.outputs
+        && let Labels::Classes(names) = &outputs.labels
+    {
         warn_of_alike_classes(names);
-        if let [only] = &names[..] {
-            let problem =
-                format!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
+        let with_rows: Vec<_> = names.iter().zip(&outputs.rows).filter(|(_, rows)| **rows > 0).collect();
+        if let [(only, _)] = with_rows[..]
+            && (names.len() == 1 || model.labels() != labels)
+        {
+            let problem = format!(
+                "every row has the label {only:?}, and a classifier needs at least two. Check --target, and any slice."
+            );
             // A dry run may be given a slice of the data.
             if !is_dry_run {
                 refuse!("{problem}");
@@ -310,28 +323,26 @@ fn warn_of_alike_classes(names: &[String]) {
     }
 }
 
-/// `labels` are those of the training data.
-fn read_held_out(
-    flags: &Flags,
-    file: DataFile,
-    model: &Pretrained,
-    reading: &Reading,
-    labels: Option<&Labels>,
-    objective: &dyn Objective,
-) -> Result<HeldOutData> {
-    let expected = match labels {
-        Some(labels) => Expected::Exactly(labels),
-        None => Expected::Any { own: None, as_values: None },
-    };
-    let data = file.read(model, reading, expected, true)?;
-    announce::data("Held out", &data, reading.max_length);
-    objective.check_data(&data)?;
-    let generation = flags.search.for_scores(model, reading, &data)?;
-    Ok(HeldOutData { data, generation })
+impl HeldOutData {
+    fn new(
+        flags: &Flags,
+        data: Data,
+        model: &Pretrained,
+        reading: &Reading,
+        objective: &dyn Objective,
+    ) -> Result<Self> {
+        announce::data("Held out", &data, reading.max_length);
+        objective.check_data(&data)?;
+        let generation = flags.search.for_scores(model, reading, &data)?;
+        Ok(Self { data, generation })
+    }
 }
 
-/// Adds what the data has shown to the usage that is saved with the model.
-fn usage_to_save(mut usage: Usage, model: &Pretrained, data: &Data) -> Usage {
+/// Adds what the data has shown to the usage that is saved with the model. `columns` are those of the first source.
+fn usage_to_save(mut usage: Usage, columns: Columns, model: &Pretrained, data: &Data) -> Usage {
+    usage.source = columns.source;
+    usage.target = columns.target;
+    usage.best_step = None;
     usage.labels = data.labels().cloned();
     // Columns that were not named, and that no shape would find again.
     if usage.source.is_empty() && (usage.source_lang.is_some() || !model.usage().source.is_empty()) {

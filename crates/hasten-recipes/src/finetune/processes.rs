@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use hasten::{Group, Result, Settings, refuse};
 
 use crate::Options;
+use crate::data::is_pipe;
 
 /// The size of the job: the one that this process is in, or the one that is asked for.
 pub(crate) fn job_size(asked: Option<usize>) -> Result<usize> {
@@ -35,7 +36,7 @@ pub(crate) fn launch_flags<'a>(
     if size == settings.ranks.size {
         return Ok(None);
     }
-    if let Some(pipe) = data.into_iter().find(|path| path.exists() && !path.is_file() && !path.is_dir()) {
+    if let Some(pipe) = data.into_iter().find(|path| is_pipe(path)) {
         refuse!("each process reads the data, so {} must be a file and not a pipe. Save it first.", pipe.display());
     }
     let mut flags = vec!["--standalone".to_owned(), "--no_python".to_owned(), format!("--nproc_per_node={size}")];
@@ -60,7 +61,7 @@ impl Options {
         launch_flags(
             &flags.engine.settings()?,
             job_size(flags.engine.num_processes)?,
-            flags.data.iter().chain(&flags.eval_data),
+            flags.local_paths()?.iter().map(|(_, path)| path),
         )
     }
 }

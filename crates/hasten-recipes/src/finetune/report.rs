@@ -78,6 +78,10 @@ pub(super) struct Trained {
     pub(super) seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) resumed_from: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) best_step: Option<usize>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) stopped_early: bool,
     #[serde(flatten, serialize_with = "as_two_objects")]
     pub(super) scores: Vec<ScoreChange>,
 }
@@ -146,7 +150,7 @@ impl fmt::Display for Report {
             return formatter.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?);
         }
         let steps = counted(self.steps, "step");
-        let Some(Trained { output, loss, skipped_steps, seconds, scores, .. }) = &self.trained else {
+        let Some(Trained { output, loss, skipped_steps, seconds, best_step, scores, .. }) = &self.trained else {
             let records = counted(self.counts.records, "record");
             let tokens = counted(self.counts.tokens, "token");
             let trained_tokens = self.counts.trained_tokens;
@@ -154,6 +158,9 @@ impl fmt::Display for Report {
         };
         let skipped = if *skipped_steps > 0 { format!(" ({skipped_steps} skipped)") } else { String::new() };
         write!(formatter, "Saved to {output} after {steps}{skipped} in {seconds:.1} s; the last loss was {loss:.4}")?;
+        if let Some(step) = best_step {
+            write!(formatter, "\nThe saved model is that of step {step}, which had the best held-out score")?;
+        }
         for ScoreChange { name, before, after } in scores {
             write!(
                 formatter,

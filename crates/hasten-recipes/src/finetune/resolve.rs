@@ -1,7 +1,5 @@
 //! From options to what the library takes, with the defaults that depend on the model or the data.
 
-use std::path::Path;
-
 use hasten::dispatch::{Budgets, Place};
 use hasten::internal::Install;
 use hasten::{Accelerator, Decay, Precision, Result, Schedule, refuse};
@@ -18,22 +16,17 @@ use crate::objectives::Kind;
 /// What transformers gives each device by default.
 const TRAINERS_BATCH_SIZE: usize = 8;
 
-/// The options that have no default.
-pub(super) struct Required<'a> {
-    pub(super) model: &'a str,
-    pub(super) data: &'a Path,
-}
-
 impl Flags {
     /// Refuses all that is wrong whatever the model and the data are.
     pub(super) fn check(&self) -> Result<()> {
         all_of([
-            self.required().map(drop),
+            self.required_model().map(drop),
+            self.check_sources(),
             self.check_transformers_names(),
             self.check_in_backward(self.batch_size),
             self.check_topology(),
             self.optim.check(),
-            self.check_eval_every(),
+            self.check_has_held_out(),
         ])
     }
 
@@ -41,13 +34,6 @@ impl Flags {
         let mut settings = self.engine.settings()?;
         settings.ranks.size = job_size(self.engine.num_processes)?;
         settings.check_topology()
-    }
-
-    fn check_eval_every(&self) -> Result<()> {
-        if self.eval_every.is_some() && self.held_out().is_none() {
-            refuse!("--eval-every needs --eval-data.");
-        }
-        Ok(())
     }
 
     fn check_transformers_names(&self) -> Result<()> {
@@ -100,20 +86,13 @@ impl Flags {
         Ok(())
     }
 
-    /// The path of the data to score on.
-    pub(super) fn held_out(&self) -> Option<&Path> {
-        if self.eval_data.is_none() && self.eval_split.is_some() {
-            return self.data.as_deref();
-        }
-        self.eval_data.as_deref()
-    }
-
-    pub(super) fn required(&self) -> Result<Required<'_>> {
+    /// Refuses unless all the options that have no default are given.
+    pub(super) fn required_model(&self) -> Result<&str> {
         let mut missing = Vec::new();
         if self.model.is_none() {
             missing.push("--model");
         }
-        if self.data.is_none() {
+        if self.data.is_empty() {
             missing.push("--data");
         }
         if self.output.is_none() && !self.dry_run {
@@ -121,9 +100,8 @@ impl Flags {
         }
         if missing.is_empty()
             && let Some(model) = &self.model
-            && let Some(data) = &self.data
         {
-            return Ok(Required { model, data });
+            return Ok(model);
         }
         refuse!("finetune needs {}, as a flag or in the config", missing.join(" and "))
     }

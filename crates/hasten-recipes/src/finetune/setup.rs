@@ -31,10 +31,11 @@ pub(super) fn place_frozen_weights(plan: &mut TrainingPlan, room: Room) -> Resul
 pub(super) fn open_checkpoints(plan: &TrainingPlan, output: &Output) -> Result<Option<Checkpoints>> {
     const PROBLEM: &str = "checkpoints need an --output on a file system that all the machines share";
     let flags = plan.flags;
-    let checkpoints = output.checkpoints(flags.keep_checkpoints, plan.estimate.checkpoint_bytes())?;
+    let keeps_best = flags.best.keeps_best();
+    let checkpoints = output.checkpoints(flags.keep_checkpoints, keeps_best, plan.estimate.checkpoint_bytes())?;
     if checkpoints.is_none() {
-        if flags.resume || flags.save_every.is_some_and(|steps| steps > 0) {
-            refuse!("{PROBLEM}. Choose such a folder, or leave out --save-every and --resume.");
+        if flags.resume || keeps_best || flags.save_every.is_some_and(|steps| steps > 0) {
+            refuse!("{PROBLEM}. Choose such a folder, or leave out --save-every, --keep-best and --resume.");
         }
         say(format_args!("Warning: this run cannot be resumed, because {PROBLEM}"));
     }

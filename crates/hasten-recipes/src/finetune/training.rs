@@ -4,12 +4,14 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use hasten::{Checkpoints, Error, PendingSave, Result, Run, Step};
-use hasten_models::Model;
+use hasten_data::counted;
 use serde::{Deserialize, Serialize};
 
-use super::held_out::{Evaluation, HeldOut, Scored, check_finite, score_until_signal};
+use super::best_step::{ScoreHistory, StepScore};
+use super::held_out::{Scored, check_finite, score_until_signal};
 use super::logger::MetricLogger;
 use super::output::{CHECKPOINTS, Output, SavedRun, Stage};
+use super::periodic_scoring::PeriodicScoring;
 use super::plan::TrainingPlan;
 use super::processes::run_on_main;
 use super::profile::StepProfile;
@@ -17,7 +19,6 @@ use super::signals::{self, Signals};
 use crate::data::{Item, Items};
 use crate::describe_with_flags;
 use crate::objectives::{Context, Phase, Prepared, StopRun};
-use crate::scoring::{Scorer, Scores};
 
 /// The time between checkpoints, without `--save-every`.
 const SAVE_INTERVAL: Duration = Duration::from_mins(15);
@@ -36,19 +37,12 @@ pub(super) struct Trainer<'a> {
     logger: Option<MetricLogger>,
 }
 
-/// Scoring the held-out data between steps.
-pub(super) struct PeriodicScoring<'a> {
-    scorer: Scorer<'a>,
-    every_steps: usize,
-    /// The scores before training.
-    baseline: &'a Scores,
-}
-
 pub(super) struct TrainedRun {
     /// What the output folder is to record of the run. It has no scores yet.
     pub(super) record: SavedRun,
     /// Rank 0's logger, which has the last scores still to log.
     pub(super) logger: Option<MetricLogger>,
+    pub(super) history: Option<ScoreHistory>,
 }
 
 /// What a rank tells the others after each step. Signals and clocks differ between ranks, which must act together.
@@ -79,7 +73,7 @@ impl<'a> Trainer<'a> {
         Self { plan, context, output, checkpoints, pending_save: None, scoring, signals, logger: None }
     }
 
-    /// Trains to the last step. The last scoring is left until the model has been saved.
+    /// Trains to the end, and leaves the model with the weights to save. Its last scoring is left until it has been saved.
     pub(super) fn train(mut self, run: &mut Run<Items>) -> Result<TrainedRun> {
         let clock = Instant::now();
         let profile = self.start_profiler(run)?;
@@ -96,6 +90,7 @@ impl<'a> Trainer<'a> {
             self.finish_pending_save()?;
         }
         let last_finite_loss = outcome?;
+        let best_step = self.go_back_to_best(run)?;
         run.check_weights()?;
 
         let record = SavedRun {
@@ -104,12 +99,14 @@ impl<'a> Trainer<'a> {
             started: self.plan.started,
             checkpoint: self.output.newest_checkpoint(),
             loss: last_finite_loss,
+            best_step,
+            stopped_at: (run.steps_done() < run.total_steps()).then(|| run.steps_done()),
             skipped_steps: run.steps_skipped(),
             seconds: clock.elapsed().as_secs_f64(),
             held_out: None,
             scores: Vec::new(),
         };
-        Ok(TrainedRun { record, logger: self.logger })
+        Ok(TrainedRun { record, logger: self.logger, history: self.scoring.map(|scoring| scoring.history) })
     }
 
     /// Gives the last loss that was finite.
@@ -117,9 +114,12 @@ impl<'a> Trainer<'a> {
         if let Some(signal) = self.score_resumed_step(run)? {
             return Err(self.save_and_stop(run, signal));
         }
+        self.save_if_best(run)?;
         let mut last_finite_loss = self.logger.as_ref().and_then(|logger| logger.earlier_loss);
         let mut last_save = Instant::now();
-        while let Some(batch) = run.peek_whole_batch()? {
+        while !self.stops_early(run)
+            && let Some(batch) = run.peek_whole_batch()?
+        {
             let step = match profile {
                 Some(profile) if profile.step == run.steps_done() + 1 => profile.trace(|| self.step(run, batch))?,
                 _ => self.step(run, batch)?,
@@ -137,14 +137,18 @@ impl<'a> Trainer<'a> {
             }
 
             // After the last step there is nothing to stop: the model itself is about to be saved, and then scored.
-            if step.number != run.total_steps() {
-                if let Some(signal) = status.signal {
-                    return Err(self.save_and_stop(run, signal));
-                }
-                // Scoring comes before the checkpoint, whose metrics must be whole.
-                if let Some(signal) = self.score_if_due(step.number)? {
-                    return Err(self.save_and_stop(run, signal));
-                }
+            if step.number != run.total_steps()
+                && let Some(signal) = status.signal
+            {
+                return Err(self.save_and_stop(run, signal));
+            }
+            // Scoring comes before the checkpoint, whose metrics must be whole.
+            if let Some(signal) = self.score_if_due(run)? {
+                return Err(self.save_and_stop(run, signal));
+            }
+            if self.save_if_best(run)? {
+                last_save = Instant::now();
+                continue;
             }
 
             let is_save_due = match self.plan.flags.save_every {
@@ -224,22 +228,30 @@ impl<'a> Trainer<'a> {
     }
 
     /// A signal does not wait for a scoring, so the step that a run resumes after may lack its scores.
-    fn score_resumed_step(&mut self, run: &Run<Items>) -> Result<Option<i32>> {
+    fn score_resumed_step(&mut self, run: &mut Run<Items>) -> Result<Option<i32>> {
         let step = run.steps_done();
-        if step == 0 || step == run.total_steps() {
+        if step == 0 {
             return Ok(None);
         }
         let is_logged = self.logger.as_ref().is_some_and(|logger| logger.scored_step == Some(step));
-        if self.plan.accelerator.group().broadcast_value(&is_logged, 0)? {
+        let is_in_history = self.scoring.as_ref().is_some_and(|scoring| scoring.history.has_scored(step));
+        if self.plan.accelerator.group().broadcast_value(&is_logged, 0)? && is_in_history {
             return Ok(None);
         }
-        self.score_if_due(step)
+        self.score_if_due(run)
     }
 
     /// Gives the signal that cut the scoring short, if one did.
-    fn score_if_due(&mut self, step: usize) -> Result<Option<i32>> {
+    fn score_if_due(&mut self, run: &mut Run<Items>) -> Result<Option<i32>> {
         let Some(scoring) = &mut self.scoring else { return Ok(None) };
-        if !step.is_multiple_of(scoring.every_steps) {
+        let step = run.steps_done();
+        // The last step's weights are saved before they are scored, unless another step's may be saved instead.
+        let is_due = if step == run.total_steps() {
+            self.plan.flags.best.keeps_best()
+        } else {
+            step.is_multiple_of(scoring.every_steps)
+        };
+        if !is_due {
             return Ok(None);
         }
         scoring.scorer.progress = self.plan.hyperparameters.progress_after(step);
@@ -255,9 +267,82 @@ impl<'a> Trainer<'a> {
         };
         if let Err(error) = check_finite(&scores) {
             self.note(format_args!("Warning: after step {step}, {error} Training goes on."));
-        } else if let Some(logger) = &mut self.logger {
-            logger.log_scores(step, &scores);
+            return Ok(None);
         }
+        scoring.history.add(step, &scores);
+        // The ranks must all stop or save at the same step, whatever their rounding.
+        scoring.history = self.plan.accelerator.group().broadcast_value(&scoring.history, 0)?;
+        scoring.record(run, self.checkpoints.as_mut());
+        if let Some(logger) = &mut self.logger
+            && logger.scored_step != Some(step)
+        {
+            logger.log_scores(step, &scores);
+            if scoring.history.scores_since_best() == 1
+                && let Some(setback) = scoring.history.setback()
+            {
+                logger.progress.note(format_args!("Notice: {setback}"));
+            }
+        }
+        Ok(None)
+    }
+
+    fn stops_early(&self, run: &Run<Items>) -> bool {
+        let Some((scoring, patience)) = self.scoring.as_ref().zip(self.plan.flags.best.early_stopping) else {
+            return false;
+        };
+        let misses = scoring.history.scores_since_best();
+        if misses < patience || run.steps_done() == run.total_steps() {
+            return false;
+        }
+        self.note(format_args!(
+            "Stopping early, after step {} of {}: the last {} brought no gain (--early-stopping)",
+            run.steps_done(),
+            run.total_steps(),
+            counted(misses, "held-out score")
+        ));
+        true
+    }
+
+    /// The best step is an ordinary checkpoint, so no resume starts from before it. Gives whether this step became it.
+    fn save_if_best(&mut self, run: &mut Run<Items>) -> Result<bool> {
+        let step = run.steps_done();
+        let score = self.scoring.as_ref().and_then(|scoring| scoring.history.to_keep(step));
+        if !self.plan.flags.best.keeps_best() || score.is_none() {
+            return Ok(false);
+        }
+        self.finish_pending_save()?;
+        self.follow_output_folder()?;
+        let earlier = self.set_kept(run, score);
+        let saved = self.with_checkpoints(step, |checkpoints| checkpoints.save(run));
+        let is_saved = saved.is_ok();
+        if !is_saved {
+            self.set_kept(run, earlier);
+        }
+        self.report_checkpoint(step, saved)?;
+        Ok(is_saved)
+    }
+
+    /// Gives the step that was kept before.
+    fn set_kept(&mut self, run: &mut Run<Items>, score: Option<StepScore>) -> Option<StepScore> {
+        let scoring = self.scoring.as_mut()?;
+        let earlier = std::mem::replace(&mut scoring.history.kept, score);
+        scoring.record(run, self.checkpoints.as_mut());
+        earlier
+    }
+
+    /// With `--keep-best`, gives the model the weights of the best step, and gives that step.
+    fn go_back_to_best(&self, run: &mut Run<Items>) -> Result<Option<usize>> {
+        if !self.plan.flags.best.keeps_best() {
+            return Ok(None);
+        }
+        if let Some((scoring, checkpoints)) = self.scoring.as_ref().zip(self.checkpoints.as_ref())
+            && let Some(kept) = scoring.history.kept
+            && checkpoints.load_weights(kept.step, run)?
+        {
+            self.note(format_args!("Best: {}. That is the model to be saved.", scoring.history.describe(kept)));
+            return Ok(Some(kept.step));
+        }
+        self.note("Warning: the best step has no whole checkpoint, so the last step is saved in its place");
         Ok(None)
     }
 
@@ -297,6 +382,9 @@ impl<'a> Trainer<'a> {
         if is_new && self.checkpoints.is_some() {
             let folder = self.output.folder().join(CHECKPOINTS);
             self.checkpoints = Some(Checkpoints::new(folder).keep(self.plan.flags.keep_checkpoints));
+            if let Some(scoring) = &mut self.scoring {
+                scoring.history.kept = None;
+            }
         }
         Ok(is_new)
     }
@@ -385,22 +473,6 @@ impl<'a> Trainer<'a> {
         if let Some(logger) = &self.logger {
             logger.progress.note(message);
         }
-    }
-}
-
-impl<'a> PeriodicScoring<'a> {
-    /// `None` for a run without held-out data.
-    pub(super) fn new(
-        plan: &TrainingPlan,
-        model: &'a Model,
-        held_out: Option<&HeldOut<'a>>,
-        baseline: Option<&'a Evaluation>,
-    ) -> Option<Self> {
-        Some(Self {
-            scorer: held_out?.scorer(model, 0),
-            every_steps: plan.flags.eval_every.unwrap_or(plan.hyperparameters.steps_per_epoch),
-            baseline: &baseline?.scores,
-        })
     }
 }
 

@@ -19,8 +19,8 @@ use hasten_report::Values;
 pub(crate) use self::classify::{label_name, predictions};
 pub(crate) use self::context::{Context, InferenceBudget, Phase, Setup};
 pub(crate) use self::flags::ObjectiveFlags;
-use crate::data::flags::DataFlags;
-use crate::data::{Data, Item, Items, RecordKind};
+
+use crate::data::{Columns, Data, Item, Items, RecordKind};
 use crate::scoring::{MustStop, Sample, Scorer, Scores};
 
 macro_rules! objectives {
@@ -74,7 +74,7 @@ pub(crate) struct LearningRates {
 pub(crate) struct Clues<'a> {
     pub(crate) flags: &'a ObjectiveFlags,
     pub(crate) model: &'a Pretrained,
-    pub(crate) columns: &'a DataFlags,
+    pub(crate) columns: &'a Columns,
     /// The data's first record.
     pub(crate) record: &'a Record,
 }

@@ -11,10 +11,15 @@ use crate::finetune::processes::run_on_main;
 
 impl Output {
     /// The run's checkpoints, unless a process sees another folder under this name.
-    pub(in crate::finetune) fn checkpoints(&self, keep: usize, bytes_each: u64) -> Result<Option<Checkpoints>> {
+    pub(in crate::finetune) fn checkpoints(
+        &self,
+        keep: usize,
+        keeps_best: bool,
+        bytes_each: u64,
+    ) -> Result<Option<Checkpoints>> {
         let checkpoints = Checkpoints::new(self.folder.join(CHECKPOINTS)).keep(keep);
         // A new checkpoint is whole before an old one goes.
-        let most_at_once = (keep as u64).saturating_add(1);
+        let most_at_once = (keep as u64).saturating_add(1 + u64::from(keeps_best));
         let to_come = most_at_once.saturating_sub(checkpoints.steps()?.len() as u64).max(1);
         let needed = bytes_each.saturating_mul(to_come);
         if let Some(free) = self.handle.as_ref().and_then(free_space)

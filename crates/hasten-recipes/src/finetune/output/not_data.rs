@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use hasten::{Result, refuse};
 use hasten_data::{OutputFilter, ReadOptions};
@@ -20,9 +20,9 @@ const MARKS: [&str; 5] =
     [RECORD, "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "pytorch_model.bin"];
 
 impl Flags {
-    /// How to read one split of the run's data.
-    pub(in crate::finetune) fn file_options(&self, split: Option<&String>) -> ReadOptions {
-        let mut options = self.rows.file_options(split);
+    /// How to read the run's data.
+    pub(in crate::finetune) fn file_options(&self) -> ReadOptions {
+        let mut options = self.rows.file_options(None);
         options.is_output = Some(output_filter(self.output.as_deref()));
         options
     }
@@ -50,9 +50,8 @@ pub(crate) fn output_filter(output: Option<&Path>) -> OutputFilter {
 }
 
 /// Refuses a data file that the run itself would write.
-pub(super) fn check_is_not_output(flag: &str, data: Option<&PathBuf>, output: &Path) -> Result<()> {
-    if let Some(file) = data
-        && let Ok(output) = output.canonicalize()
+pub(super) fn check_is_not_output(flag: &str, file: &Path, output: &Path) -> Result<()> {
+    if let Ok(output) = output.canonicalize()
         && file.is_file()
         && is_written_by_a_run(file, |folder| folder == output)
     {

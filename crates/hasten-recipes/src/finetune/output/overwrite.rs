@@ -26,8 +26,10 @@ impl Flags {
     /// Refuses a folder that holds an earlier run, or the data under a name that this run would write.
     pub(in crate::finetune) fn check_output(&self, folder: &Path) -> Result<()> {
         check_is_usable(folder, self.overwrite_policy())?;
-        check_is_not_output("--data", self.data.as_ref(), folder)?;
-        check_is_not_output("--eval-data", self.eval_data.as_ref(), folder)
+        for (flag, path) in self.local_paths()? {
+            check_is_not_output(flag, &path, folder)?;
+        }
+        Ok(())
     }
 }
 

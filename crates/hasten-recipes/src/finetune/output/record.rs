@@ -34,6 +34,12 @@ pub(in crate::finetune) struct SavedRun {
     pub(in crate::finetune) checkpoint: Option<usize>,
     /// The last finite loss.
     pub(in crate::finetune) loss: Option<f64>,
+    /// The step whose weights were saved, if it was chosen for its score.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::finetune) best_step: Option<usize>,
+    /// The last step, if the run stopped early.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::finetune) stopped_at: Option<usize>,
     pub(in crate::finetune) skipped_steps: usize,
     pub(in crate::finetune) seconds: f64,
     /// The digest of the held-out data that `scores` are of.

@@ -1,0 +1,96 @@
+//! Scoring the held-out data between steps, and keeping track of the best step across resumes.
+
+use hasten::{Checkpoints, Result, Run};
+use hasten_data::counted;
+use hasten_models::Model;
+use serde_json::json;
+
+use super::announce::say;
+use super::best_step::ScoreHistory;
+use super::held_out::{Evaluation, HeldOut};
+use super::plan::TrainingPlan;
+use crate::data::Items;
+use crate::scoring::{Scorer, Scores};
+
+/// The name of a checkpoint's note.
+const HISTORY: &str = "held-out scores";
+/// With fewer epochs than this, their ends are too few to choose a step from.
+const ENOUGH_EPOCHS: usize = 3;
+const SCORES_OF_A_SHORT_RUN: usize = 10;
+
+pub(super) struct PeriodicScoring<'a> {
+    pub(super) scorer: Scorer<'a>,
+    pub(super) every_steps: usize,
+    /// The scores before training.
+    pub(super) baseline: &'a Scores,
+    pub(super) history: ScoreHistory,
+}
+
+impl<'a> PeriodicScoring<'a> {
+    pub(super) fn new(
+        plan: &TrainingPlan,
+        model: &'a Model,
+        held_out: &HeldOut<'a>,
+        baseline: &'a Evaluation,
+    ) -> Result<Self> {
+        let baseline = &baseline.scores;
+        let history = ScoreHistory::new(held_out.digest(), plan.flags.best.metric(baseline)?, baseline);
+        let every_steps = plan.flags.eval_every.unwrap_or_else(|| default_interval(plan));
+        Ok(Self { scorer: held_out.scorer(model, 0), every_steps, baseline, history })
+    }
+
+    /// Takes up the history of the checkpoint that the run has resumed, and keeps its best step from being pruned.
+    pub(super) fn resume(
+        &mut self,
+        plan: &TrainingPlan,
+        run: &mut Run<Items>,
+        checkpoints: &mut Checkpoints,
+    ) -> Result<()> {
+        let saved = run.resumed_note(HISTORY).and_then(|note| serde_json::from_str::<ScoreHistory>(note).ok());
+        let Some(mut saved) = saved else { return Ok(()) };
+        if !saved.is_comparable(&self.history) {
+            if plan.flags.best.are_in_use() {
+                say("Notice: the held-out data or --best-metric has changed, so the best step is chosen from here on");
+            }
+            return Ok(());
+        }
+        if !plan.flags.best.keeps_best() {
+            saved.kept = None;
+        }
+        if let Some(kept) = saved.kept
+            && kept.step != run.steps_done()
+            && !checkpoints.is_whole(kept.step, plan.accelerator.group())?
+        {
+            say(format_args!(
+                "Warning: the checkpoint of the best step, {}, is gone or damaged. The best from here on is kept.",
+                kept.step
+            ));
+            saved.kept = None;
+        }
+        self.history = saved;
+        self.record(run, Some(checkpoints));
+        Ok(())
+    }
+
+    /// Has the checkpoints from now on hold the history, and spare the best step.
+    pub(super) fn record(&self, run: &mut Run<Items>, checkpoints: Option<&mut Checkpoints>) {
+        run.annotate(HISTORY, json!(self.history));
+        if let Some(checkpoints) = checkpoints {
+            checkpoints.pin(self.history.kept.map(|kept| kept.step));
+        }
+    }
+}
+
+fn default_interval(plan: &TrainingPlan) -> usize {
+    let steps = plan.hyperparameters.steps;
+    let per_epoch = plan.hyperparameters.steps_per_epoch;
+    if !plan.flags.best.are_in_use() || steps / per_epoch >= ENOUGH_EPOCHS {
+        return per_epoch;
+    }
+    let interval = steps.div_ceil(SCORES_OF_A_SHORT_RUN);
+    say(format_args!(
+        "Scoring: every {} (the run has too few epochs to choose the best from; --eval-every)",
+        counted(interval, "step")
+    ));
+    interval
+}
