@@ -63,6 +63,11 @@ impl Place {
         matches!(&*crate::source::extension(&self.file), "csv" | "tsv")
     }
 
+    /// The record's file.
+    pub fn file(&self) -> &Path {
+        &self.file
+    }
+
     /// The place within its file.
     pub fn position(&self) -> Position {
         self.position

@@ -22,13 +22,15 @@ pub struct Example {
 }
 
 /// What a classifier learns of an example.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Label {
     /// The position of the example's class among the model's.
     Class(u32),
     /// A number.
     Value(f32),
+    /// The positions of all the classes that a multi-label example has, in order. There may be none.
+    Classes(Vec<u32>),
 }
 
 impl PartialEq for Label {
@@ -36,6 +38,7 @@ impl PartialEq for Label {
         match (self, other) {
             (Self::Class(left), Self::Class(right)) => left == right,
             (Self::Value(left), Self::Value(right)) => left.to_bits() == right.to_bits(),
+            (Self::Classes(left), Self::Classes(right)) => left == right,
             _ => false,
         }
     }

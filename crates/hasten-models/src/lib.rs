@@ -14,6 +14,7 @@ mod implementation;
 mod indices;
 mod json_config;
 mod kv_cache;
+mod label_loss;
 mod layer_builder;
 mod lm_head;
 mod load;
@@ -47,12 +48,12 @@ pub use hasten_hub::{
     without_quotes,
 };
 pub use implementation::{Implementation, ModelImpl, OpenOptions};
+#[doc(hidden)]
+pub use label_loss::{label_loss, weighted_label_loss};
 pub use lora::Lora;
 #[doc(hidden)]
 pub use merge::{SaveFormat, Trained, TrainedAdapter, write_checkpoint_weights};
 pub use model::Model;
-#[doc(hidden)]
-pub use model::label_loss;
 pub use model_size::ModelSize;
 pub use predictions::Predictions;
 pub use pretrained::{LoadOptions, Pretrained};

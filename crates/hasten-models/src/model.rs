@@ -5,8 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use hasten::internal::{DEFAULT_MAX_SHARD_SIZE, Entry, write_parameters, write_shards};
-use hasten::torch::without_autocast;
-use hasten::{DType, Group, Loss, Parameters, Pass, Result, Tensor, refuse, save_parameters};
+use hasten::{Group, Loss, Parameters, Pass, Result, Tensor, refuse, save_parameters};
 
 use crate::architectures::{ModelSpec, Network};
 use crate::batch::PackedBatch;
@@ -17,7 +16,7 @@ use crate::lora::trainable_tokens::TrainableTokens;
 use crate::saved::MetadataFiles;
 use crate::trainable_model::TrainableModel;
 use crate::weights::Weights;
-use crate::{Example, Label, Usage};
+use crate::{Example, Usage, label_loss};
 
 /// A language model or a classifier, on a device.
 pub struct Model {
@@ -166,29 +165,4 @@ impl Model {
         };
         self.group.agree(STAGE, outcome)
     }
-}
-
-/// A classifier's summed loss, from its logits: cross-entropy, or with one output the squared error.
-pub fn label_loss(logits: &Tensor, examples: &[Example]) -> Result<Tensor> {
-    let [batch_size, num_labels] = logits.dims()?;
-    let device = logits.device();
-    let mut classes = Vec::new();
-    let mut values = Vec::new();
-    for example in examples {
-        match example.label {
-            Some(Label::Class(class)) if num_labels > 1 && (class as usize) < num_labels => {
-                classes.push(i64::from(class));
-            }
-            Some(Label::Value(value)) if num_labels == 1 => values.push(value),
-            label => refuse!("a classifier with {num_labels} outputs cannot learn the label {label:?}"),
-        }
-    }
-    without_autocast(device, || {
-        let logits = logits.to_dtype(DType::F32)?;
-        if num_labels > 1 {
-            logits.cross_entropy_sum(&index_tensor(&classes, device)?)
-        } else {
-            logits.sub(&Tensor::from_slice(&values, &[batch_size, 1], device)?)?.square()?.sum()
-        }
-    })
 }

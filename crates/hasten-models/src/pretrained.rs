@@ -168,6 +168,11 @@ impl Pretrained {
         self.usage.labels.as_ref()
     }
 
+    /// Replaces the [threshold](Usage::threshold) that the model was saved with.
+    pub fn set_threshold(&mut self, threshold: f64) {
+        self.usage.threshold = serde_json::Number::from_f64(threshold);
+    }
+
     /// How the model was given its texts, if hasten trained it.
     pub fn usage(&self) -> &Usage {
         &self.usage

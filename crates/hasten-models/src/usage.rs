@@ -3,12 +3,13 @@
 use hasten::{Quantization, Result, refuse};
 use hasten_hub::ModelFiles;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use crate::hub_error;
 use crate::json_config::JsonConfig;
 
 pub(crate) const USAGE_FILE: &str = "hasten.json";
+const MULTI_LABEL: &str = "multi_label_classification";
 
 /// The content of `hasten.json`.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
@@ -29,6 +30,15 @@ pub struct Usage {
     pub plain_chat: bool,
     /// A classifier's outputs.
     pub labels: Option<Labels>,
+    /// What stood between the labels in one cell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label_separator: Option<String>,
+    /// The columns that each said whether an example has the label of their name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub label_columns: Vec<String>,
+    /// See [`Self::threshold`]. An `f64` would not be `Eq`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) threshold: Option<Number>,
     /// The system prompt of each conversation that had none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub system: Option<String>,
@@ -52,12 +62,20 @@ pub enum Labels {
     Classes(Vec<String>),
     /// One number.
     Value,
+    /// These classes, in order, of which an example has any number.
+    #[serde(rename = "multi_label")]
+    MultiLabel(Vec<String>),
 }
 
 impl Usage {
     /// Whether a source or a target column is named.
     pub fn names_columns(&self) -> bool {
         !self.source.is_empty() || self.target.is_some()
+    }
+
+    /// The probability from which a multi-label classifier gives a label.
+    pub fn threshold(&self) -> f64 {
+        self.threshold.as_ref().and_then(Number::as_f64).unwrap_or(0.5)
     }
 
     pub(crate) fn read(files: &ModelFiles) -> Result<Self> {
@@ -68,9 +86,22 @@ impl Usage {
 }
 
 impl Labels {
+    /// The classes' names, in order. A number has none.
+    pub fn names(&self) -> &[String] {
+        match self {
+            Self::Classes(names) | Self::MultiLabel(names) => names,
+            Self::Value => &[],
+        }
+    }
+
+    /// Whether an example has any number of the classes, and not just one.
+    pub fn is_multi_label(&self) -> bool {
+        matches!(self, Self::MultiLabel(_))
+    }
+
     pub(crate) fn num_labels(&self) -> usize {
         match self {
-            Self::Classes(names) => names.len(),
+            Self::Classes(names) | Self::MultiLabel(names) => names.len(),
             Self::Value => 1,
         }
     }
@@ -78,9 +109,7 @@ impl Labels {
     /// The labels of a config that was saved with a head for sequence classification.
     pub(crate) fn of_config(config: &JsonConfig) -> Result<Option<Self>> {
         let classes = config.strings("architectures")?.unwrap_or_default();
-        if !classes.iter().any(|class| class.ends_with("ForSequenceClassification"))
-            || config.string("problem_type")?.is_some_and(|kind| kind.starts_with("multi"))
-        {
+        if !classes.iter().any(|class| class.ends_with("ForSequenceClassification")) {
             return Ok(None);
         }
         let names = match config.object("id2label")? {
@@ -89,8 +118,10 @@ impl Labels {
                 .collect::<Result<_>>()?,
             None => vec!["LABEL_0".to_owned(), "LABEL_1".to_owned()],
         };
+        let is_multi_label = config.string("problem_type")?.is_some_and(|kind| kind == MULTI_LABEL);
         Ok(match names.len() {
             0 => None,
+            _ if is_multi_label => Some(Self::MultiLabel(names)),
             1 => Some(Self::Value),
             _ => Some(Self::Classes(names)),
         })
@@ -100,6 +131,7 @@ impl Labels {
     pub(crate) fn write_to(&self, config: &mut Map<String, Value>) {
         let (names, problem_type) = match self {
             Self::Classes(names) => (names.clone(), "single_label_classification"),
+            Self::MultiLabel(names) => (names.clone(), MULTI_LABEL),
             Self::Value => (vec!["LABEL_0".to_owned()], "regression"),
         };
         let family = match config.get("model_type").and_then(Value::as_str) {

@@ -6,6 +6,7 @@ use clap::Args;
 use hasten::{Result, refuse};
 use hasten_data::counted;
 use hasten_models::Task;
+use hasten_report::scores::ClassScores;
 use serde_json::{Value, json};
 
 use crate::data::{Counts, DataFile, Expected, FileFlag, RecordKind};
@@ -103,7 +104,8 @@ impl Evaluate {
         if flags.json {
             return Ok(Some(result.to_string()));
         }
-        Ok(Some(format!("{}: {scores}", counted(scores.examples, "example"))))
+        let classes = scores.classes.as_ref().map(|classes| format!("\n\n{classes}")).unwrap_or_default();
+        Ok(Some(format!("{}: {scores}{classes}", counted(scores.examples, "example"))))
     }
 }
 
@@ -114,6 +116,9 @@ fn as_json(scores: &Scores, counts: &Counts) -> Value {
     }
     if let Some(tokenizer) = scores.bleu_tokenizer {
         result["bleu_tokenizer"] = tokenizer.to_string().into();
+    }
+    for (name, value) in scores.classes.iter().flat_map(ClassScores::to_json) {
+        result[name] = value;
     }
     result
 }

@@ -9,6 +9,7 @@
 //! # Ok::<(), hasten::Error>(())
 //! ```
 
+mod classification;
 mod data;
 #[doc(hidden)]
 mod device_flags;

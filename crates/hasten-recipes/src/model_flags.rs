@@ -127,6 +127,7 @@ impl ModelFlags {
         announce::device(accelerator.device());
         announce::precision(&accelerator);
         let mut pretrained = self.data.open_model(&self.model, self.implementation)?;
+        self.data.labels.check_threshold(pretrained.labels())?;
         self.places.settle_quantization(&mut pretrained);
         Ok((accelerator, pretrained))
     }

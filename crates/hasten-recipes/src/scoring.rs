@@ -5,7 +5,7 @@ use std::fmt;
 
 use hasten::{Accelerator, Dataset, Means, Pass, Result, bug};
 use hasten_models::{Example, Generation, ModelSize, hub_error};
-use hasten_report::scores::BleuTokenizer;
+use hasten_report::scores::{BleuTokenizer, ClassScores};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -40,6 +40,8 @@ pub(crate) struct Scores {
     /// The main one first.
     pub(crate) values: Vec<(String, f64)>,
     pub(crate) bleu_tokenizer: Option<BleuTokenizer>,
+    /// A classifier's scores for each class.
+    pub(crate) classes: Option<ClassScores>,
     /// The outputs for the first items, if the scoring made any.
     outputs: Vec<String>,
 }
@@ -156,7 +158,7 @@ impl Scorer<'_> {
 
     pub(crate) fn scores<S: Into<String>>(&self, values: impl IntoIterator<Item = (S, f64)>) -> Scores {
         let values = values.into_iter().map(|(name, value)| (name.into(), value)).collect();
-        Scores { examples: self.data.items.count(), values, bleu_tokenizer: None, outputs: Vec::new() }
+        Scores { examples: self.data.items.count(), values, bleu_tokenizer: None, classes: None, outputs: Vec::new() }
     }
 
     pub(crate) fn scores_with_first(&self, main: &str, mut values: BTreeMap<String, f64>) -> Scores {
@@ -209,6 +211,10 @@ impl Scores {
     /// Keeps the first of the items' outputs.
     pub(crate) fn with_outputs(self, outputs: impl IntoIterator<Item = String>) -> Self {
         Self { outputs: outputs.into_iter().take(SAMPLES).collect(), ..self }
+    }
+
+    pub(crate) fn with_classes(self, classes: Option<ClassScores>) -> Self {
+        Self { classes, ..self }
     }
 }
 

@@ -10,6 +10,7 @@ use hasten_models::{ChatTemplate, Hub, Pretrained, Task, TemplateSources, Tokeni
 use serde_json::Value;
 
 use super::chat::plain_template;
+use super::label_flags::LabelFlags;
 use super::{NamedColumns, RecordKind};
 use crate::finetune::announce::say;
 use crate::finetune::flags::whole;
@@ -65,6 +66,8 @@ pub(crate) struct DataFlags {
     /// Whether a large file's tokens are kept in hasten's cache, so that the next start is quick [default: true]
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     cache_tokens: Option<bool>,
+    #[command(flatten)]
+    pub(crate) labels: LabelFlags,
 }
 
 /// How rows become examples.
@@ -126,6 +129,9 @@ impl DataFlags {
             }
             model.set_chat_template(Path::new(origin), read_templates(&hub, origin)?)?;
         }
+        if let Some(threshold) = self.labels.threshold {
+            model.set_threshold(threshold);
+        }
         Ok(model)
     }
 
@@ -135,7 +141,7 @@ impl DataFlags {
         options.encoding = self.encoding.unwrap_or_default();
         options.delimiter = self.delimiter;
         options.header = self.header;
-        options.columns = self.source.iter().chain(&self.target).cloned().collect();
+        options.columns = self.source.iter().chain(&self.target).chain(&self.labels.label_columns).cloned().collect();
         options
     }
 
@@ -186,6 +192,7 @@ impl DataFlags {
         usage.target.clone_from(&self.target);
         usage.source_lang = self.source_lang.clone().or(usage.source_lang);
         usage.target_lang = self.target_lang.clone().or(usage.target_lang);
+        self.labels.apply(records, &mut usage)?;
         self.check_languages(model, &usage)?;
         self.set_chat_options(model, records, &mut usage)?;
         let own = model.max_length().unwrap_or(LONGEST_DEFAULT).clamp(2, LONGEST_DEFAULT);

@@ -6,8 +6,9 @@ use hasten_data::Record;
 use hasten_models::{Pretrained, Usage};
 use serde_json::Value;
 
-use super::columns::{describe, find, kind_of, missing, text, value};
+use super::columns::{describe, find, missing, text, value};
 use super::conversation::{Context, Conversation};
+use super::label_source::LabelSource;
 use super::preference::{
     OUTPUTS, check_has_no_prompt, check_is_no_preference, preference_columns, preference_shapes, verdict,
     verdict_column,
@@ -48,7 +49,7 @@ pub(crate) enum Shape {
     },
     Labelled {
         texts: Vec<String>,
-        label: String,
+        label: LabelSource,
     },
     /// A chosen and a rejected answer to one prompt.
     Preference(Box<[Self; 2]>),
@@ -68,7 +69,7 @@ pub(super) enum Content {
     /// A document that was not written for a model, so its `<s>` is HTML.
     Prose(String),
     Chat(Conversation),
-    /// One text or two, and the label as it is written.
+    /// One text or two, and the label as it is written, or the list of them.
     Labelled(Vec<String>, String),
     /// The chosen answer and the rejected one.
     Preference(Box<[Self; 2]>),
@@ -94,7 +95,9 @@ impl Shape {
                 shape.check_direction(usage, model)?;
                 Ok(shape)
             }
-            RecordKind::Labelled => Self::as_saved_or_found(usage, model, |usage| Self::of_labelled(first, usage)),
+            RecordKind::Labelled => {
+                Self::as_saved_or_found(usage, model, |named| Self::of_labelled(first, named, reading, model))
+            }
             RecordKind::Preferences => Self::of_preference(first, reading, model),
             RecordKind::Rated => Self::of_rated(first, reading, model),
             RecordKind::Prompts => PromptSource::of(first, [usage, model.usage()], reading.records).map(Self::Prompt),
@@ -180,7 +183,7 @@ impl Shape {
             Self::Text(only) | Self::Chat { source: only, target: None } => vec![only],
             Self::Alpaca { target } => vec!["instruction", "input", target],
             Self::Squad => vec!["question", "context", "answers"],
-            Self::Labelled { texts, label } => texts.iter().chain([label]).map(String::as_str).collect(),
+            Self::Labelled { texts, label } => texts.iter().chain(label.columns()).map(String::as_str).collect(),
             Self::Preference(sides) => sides.iter().flat_map(Self::used).collect(),
             Self::Rated { answer, label } => [answer.used(), vec![label]].concat(),
             Self::Prompt(source) => source.columns(),
@@ -209,7 +212,7 @@ impl Shape {
         match self.of_one_answer() {
             Self::Pair { source, target } => (vec![source.clone()], Some(target.clone())),
             Self::Text(text) => (vec![text.clone()], None),
-            Self::Labelled { texts, label } => (texts.clone(), Some(label.clone())),
+            Self::Labelled { texts, label } => (texts.clone(), label.target()),
             _ => Default::default(),
         }
     }
@@ -230,17 +233,32 @@ impl Shape {
         Ok((sources, target))
     }
 
-    fn of_labelled(first: &Record, usage: &Usage) -> Result<Self, String> {
+    /// `usage` has the columns: those of the flags, or those that the model was saved with.
+    fn of_labelled(first: &Record, usage: &Usage, reading: &Reading, model: &Pretrained) -> Result<Self, String> {
         let has = |name: &str| find(first, name).is_some();
         let (sources, target) = Self::named_columns(first, usage)?;
         let usual = LABELLED_TEXTS.iter().find(|names| names.iter().all(|name| has(name)));
         let texts = Some(sources)
             .filter(|named| !named.is_empty())
             .or(usual.map(|names| names.iter().map(|&name| name.into()).collect()));
-        match texts.zip(target.or(LABELS.into_iter().find(|name| has(name)).map(str::to_owned))) {
+
+        let Usage { label_columns, label_separator, .. } = &reading.usage;
+        let label = match label_columns.iter().find(|name| !has(name)) {
+            None if !label_columns.is_empty() => Some(LabelSource::Indicators(label_columns.clone())),
+            // The model's own columns need not be in every file.
+            Some(name) if *label_columns != model.usage().label_columns => {
+                return Err(format!("{} Check --label-columns.", missing(first, name)));
+            }
+            _ => {
+                let name = target.or(LABELS.into_iter().find(|name| has(name)).map(str::to_owned));
+                name.map(|name| LabelSource::Column { name, separator: label_separator.clone() })
+            }
+        };
+        match texts.zip(label) {
             Some((texts, label)) => Ok(Self::Labelled { texts, label }),
             None => Err(format!(
-                "has {}. Pass --source COLUMN for the text (twice for a pair), and --target COLUMN for the label.",
+                "has {}. Pass --source COLUMN for the text (twice for a pair), and --target COLUMN for the label. \
+                 If each label has a column of 0 and 1, name those with --label-columns.",
                 describe(first)
             )),
         }
@@ -310,14 +328,7 @@ impl Shape {
                 return Conversation::read(record, source, target.as_deref())?.with_context(context).map(Content::Chat);
             }
             Self::Labelled { texts, label } => {
-                let label = match find(record, label) {
-                    None | Some(Value::Null) => String::new(),
-                    Some(Value::String(name)) => name.trim().to_owned(),
-                    Some(plain @ (Value::Number(_) | Value::Bool(_))) => plain.to_string(),
-                    Some(other) => {
-                        return Err(format!("has {} in `{label}`, where one label is needed.", kind_of(other)));
-                    }
-                };
+                let label = label.read(record)?;
                 let texts = texts.iter().map(|column| text(record, column)).collect::<Result<_, _>>()?;
                 return Ok(Content::Labelled(texts, label));
             }
@@ -393,7 +404,7 @@ impl fmt::Display for Shape {
             Self::Chat { source, target: Some(target) } => {
                 write!(formatter, "the assistant's turns of `{target}` given `{source}`")
             }
-            Self::Labelled { texts, label } => write!(formatter, "`{label}` given `{}`", texts.join("` and `")),
+            Self::Labelled { texts, label } => write!(formatter, "{label} given `{}`", texts.join("` and `")),
             Self::Preference(sides) => {
                 let [chosen, rejected] = sides.each_ref().map(Self::used);
                 let (chosen, prompt) = chosen.split_last().unwrap_or((&"", &[]));

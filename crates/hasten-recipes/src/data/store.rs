@@ -14,7 +14,7 @@ use super::labels::Outputs;
 
 const IN_MEMORY: usize = 2 << 20;
 
-pub(super) struct Writer {
+pub(crate) struct Writer {
     /// The items in MessagePack, and where each starts and the last ends.
     files: [BufWriter<SpooledTempFile>; 2],
     count: usize,
@@ -39,7 +39,7 @@ fn failure(error: &std::io::Error) -> Error {
 }
 
 impl Writer {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         // The temporary folder is often in memory. It serves where the cache is part of a read-only image.
         let cache = Setup::from_env()
             .ok()
@@ -51,7 +51,7 @@ impl Writer {
         Ok(Self { files, count: 0, end: 0 })
     }
 
-    pub(super) fn push(&mut self, sequences: &[Example], note: &str, place: &str) -> Result<()> {
+    pub(crate) fn push(&mut self, sequences: &[Example], note: &str, place: &str) -> Result<()> {
         let bytes = rmp_serde::to_vec(&(sequences, note, place)).map_err(std::io::Error::other)?;
         self.count += 1;
         self.end += bytes.len() as u64;
@@ -59,7 +59,7 @@ impl Writer {
         items.write_all(&bytes).and_then(|()| index.write_all(&self.end.to_le_bytes())).map_err(|error| failure(&error))
     }
 
-    pub(super) fn finish(self, outputs: Option<Outputs>) -> Result<Items> {
+    pub(crate) fn finish(self, outputs: Option<Outputs>) -> Result<Items> {
         let [items, index] = self.files.map(|file| file.into_inner().map_err(|error| failure(error.error())));
         Ok(Items { files: Rc::new(RefCell::new([items?, index?])), count: self.count, outputs: outputs.map(Rc::new) })
     }

@@ -168,6 +168,7 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
         None if counts.trained_tokens == 1 => "of which 1 is trained".to_owned(),
         None => format!("of which {} are trained", counts.trained_tokens),
         Some(Labels::Classes(names)) => counted(names.len(), "class"),
+        Some(Labels::MultiLabel(names)) => format!("any number of {} for each", counted(names.len(), "class")),
         Some(_) => "a number for each".to_owned(),
     };
     say(format_args!(
@@ -219,7 +220,7 @@ pub(crate) fn data(title: &str, data: &Data, max_length: usize) {
 
 fn labels(outputs: &Outputs) {
     let with_rows = |(name, rows): (&String, &usize)| format!("{:?} ({rows})", shortened(name));
-    if let Labels::Classes(names) = &outputs.labels {
+    if let Labels::Classes(names) | Labels::MultiLabel(names) = &outputs.labels {
         let classes = list(names.iter().zip(&outputs.rows).map(with_rows).collect(), MOST_CLASSES_LISTED);
         say(format_args!("Classes: {}", classes.unwrap_or_default()));
     }

@@ -9,8 +9,8 @@ use super::announce::{self, say};
 use super::batching::{MicroBatches, ScoringBatches, activation_room};
 use super::plan::TrainingPlan;
 use super::report::{DryRun, Report, Tokens};
+use crate::classification::label_as_text;
 use crate::data::Data;
-use crate::objectives::label_name;
 
 pub(super) fn dry_run(plan: TrainingPlan, data: &Data) -> Result<Report> {
     let micro_batches = MicroBatches::choose(&plan, &data.survey)?;
@@ -38,12 +38,8 @@ pub(super) fn dry_run(plan: TrainingPlan, data: &Data) -> Result<Report> {
 /// An example as the model sees it, with what is trained between ⟦ and ⟧.
 fn show_example(model: &Pretrained, example: &Example, labels: Option<&Labels>) -> Result<String> {
     let Example { source, target, untrained, label, .. } = example;
-    if let Some(label) = label {
-        let label = match *label {
-            Label::Class(class) => label_name(labels, class.into()),
-            Label::Value(value) => value.to_string(),
-            _ => String::new(),
-        };
+    if let Some((label, labels)) = label.as_ref().zip(labels) {
+        let label = if let Label::Value(value) = label { value.to_string() } else { label_as_text(labels, label) };
         return Ok(format!("{} → ⟦{label}⟧", decode(model, &[&source[..], target].concat())?));
     }
 

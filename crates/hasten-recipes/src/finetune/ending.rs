@@ -173,6 +173,7 @@ impl Ending<'_> {
                 }
                 show_samples(&before.samples, &after.samples);
                 saved.scores = ScoreChange::between(&before.scores, &after.scores);
+                saved.classes = after.scores.classes;
                 saved.held_out = Some(held_out.digest());
             }
         }
@@ -202,6 +203,7 @@ impl Ending<'_> {
         });
         let summary = Summary {
             scores: scores.collect(),
+            class_scores: saved.classes.clone(),
             has_generation_config: output.folder().join("generation_config.json").is_file(),
             ..summarize(self.plan)
         };
@@ -216,6 +218,7 @@ impl Ending<'_> {
             seconds: saved.seconds,
             resumed_from,
             scores: saved.scores,
+            classes: saved.classes,
         };
         Report { trained: Some(trained), ..self.plan.report.clone() }
     }

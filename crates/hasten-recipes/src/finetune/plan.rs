@@ -92,7 +92,7 @@ impl<'a> TrainingPlan<'a> {
             reading.started = started;
         }
 
-        let objective = (kind.new)(&Setup {
+        let mut objective = (kind.new)(&Setup {
             flags,
             model_name: required.model,
             accelerator: &accelerator,
@@ -111,7 +111,9 @@ impl<'a> TrainingPlan<'a> {
         };
         announce::data("Data", &data, reading.max_length);
         objective.check_data(&data)?;
+        objective.fit_to(&data)?;
         check_labels(&pretrained, data.labels(), flags.dry_run)?;
+        flags.rows.labels.check_threshold(data.labels())?;
         load_options.labels = data.labels().cloned();
         reading.usage.plain_chat |= data.is_plain_chat;
         let read = |file| read_held_out(flags, file, &pretrained, &reading, data.labels(), &*objective);
@@ -280,9 +282,11 @@ fn start_of_resumed_run(flags: &Flags, earlier: Option<&EarlierRun>) -> Option<S
 }
 
 fn check_labels(model: &Pretrained, labels: Option<&Labels>, is_dry_run: bool) -> Result<()> {
-    if let Some(Labels::Classes(names)) = labels {
-        warn_of_alike_classes(names);
-        if let [only] = &names[..] {
+    if let Some(labels) = labels {
+        warn_of_alike_classes(labels.names());
+        if let Labels::Classes(names) = labels
+            && let [only] = &names[..]
+        {
             let problem =
                 format!("every row has the label {only:?}, and a classifier needs at least two. Check --target.");
             // A dry run may be given a slice of the data.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use hasten_data::counted;
 use hasten_models::{Example, ModelImpl, Task};
+use hasten_report::scores::ClassScores;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -80,6 +81,8 @@ pub(super) struct Trained {
     pub(super) resumed_from: Option<usize>,
     #[serde(flatten, serialize_with = "as_two_objects")]
     pub(super) scores: Vec<ScoreChange>,
+    #[serde(flatten, serialize_with = "as_in_evaluate")]
+    pub(super) classes: Option<ClassScores>,
 }
 
 /// A held-out score, before training and after it.
@@ -133,6 +136,11 @@ fn as_two_objects<S: serde::Serializer>(scores: &[ScoreChange], serializer: S) -
     objects.end()
 }
 
+#[expect(clippy::ref_option, reason = "serde takes this signature")]
+fn as_in_evaluate<S: serde::Serializer>(classes: &Option<ClassScores>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(classes.iter().flat_map(ClassScores::to_json))
+}
+
 impl Report {
     /// Whether this process is rank 0, which alone should print it.
     pub fn is_main(&self) -> bool {
@@ -146,7 +154,7 @@ impl fmt::Display for Report {
             return formatter.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?);
         }
         let steps = counted(self.steps, "step");
-        let Some(Trained { output, loss, skipped_steps, seconds, scores, .. }) = &self.trained else {
+        let Some(Trained { output, loss, skipped_steps, seconds, scores, classes, .. }) = &self.trained else {
             let records = counted(self.counts.records, "record");
             let tokens = counted(self.counts.tokens, "token");
             let trained_tokens = self.counts.trained_tokens;
@@ -161,6 +169,9 @@ impl fmt::Display for Report {
                 format_score(name, *before),
                 format_score(name, *after)
             )?;
+        }
+        if let Some(classes) = classes {
+            write!(formatter, "\n\n{classes}")?;
         }
         Ok(())
     }

@@ -108,6 +108,7 @@ impl<'a> Trainer<'a> {
             seconds: clock.elapsed().as_secs_f64(),
             held_out: None,
             scores: Vec::new(),
+            classes: None,
         };
         Ok(TrainedRun { record, logger: self.logger })
     }

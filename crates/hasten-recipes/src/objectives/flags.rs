@@ -53,6 +53,10 @@ pub(crate) struct ObjectiveFlags {
     /// The teacher's share of the loss. The rest is the cross-entropy with the data [default: 1]
     #[arg(long, value_name = "SHARE", value_parser = share, help_heading = "Objective")]
     pub(super) kd_ratio: Option<f64>,
+    /// How much each of a classifier's classes counts in the loss: `balanced`, or NAME=WEIGHT with commas between
+    /// [default: 1 for each]
+    #[arg(long, value_name = "WEIGHTS", value_delimiter = ',', help_heading = "Objective")]
+    pub(super) class_weights: Vec<String>,
 }
 
 impl ObjectiveFlags {
@@ -71,6 +75,7 @@ impl ObjectiveFlags {
             ("temperature", self.temperature.is_some()),
             ("teacher", self.teacher.is_some()),
             ("kd_ratio", self.kd_ratio.is_some()),
+            ("class_weights", !self.class_weights.is_empty()),
         ];
         settings.into_iter().filter(|(_, is_given)| *is_given).map(|(key, _)| key).collect()
     }

@@ -3,6 +3,7 @@
 //!
 //! A new objective is a file here with a [`Kind`], and its line in the list below.
 
+mod class_weights;
 mod context;
 mod flags;
 mod reference;
@@ -16,7 +17,6 @@ use hasten_data::Record;
 use hasten_models::{ModelSize, Pretrained, Task};
 use hasten_report::Values;
 
-pub(crate) use self::classify::{label_name, predictions};
 pub(crate) use self::context::{Context, InferenceBudget, Phase, Setup};
 pub(crate) use self::flags::ObjectiveFlags;
 use crate::data::flags::DataFlags;
@@ -88,6 +88,11 @@ pub(crate) trait Objective {
 
     /// Refuses data that it cannot learn from or score on.
     fn check_data(&self, _data: &Data) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes what it needs to know of the training data, such as how common each class is.
+    fn fit_to(&mut self, _data: &Data) -> Result<()> {
         Ok(())
     }
 
@@ -192,7 +197,7 @@ impl StopRun {
 pub(crate) fn supervised(task: Task) -> (RecordKind, &'static dyn Objective) {
     match task {
         Task::Causal | Task::Seq2seq => (sft::KIND.records, &sft::Sft),
-        Task::Classify => (classify::KIND.records, &classify::Classify),
+        Task::Classify => (classify::KIND.records, &classify::UNWEIGHTED),
     }
 }
 
@@ -219,6 +224,9 @@ impl Kind {
             );
         };
         if let Some(key) = clues.flags.given().into_iter().find(|key| !kind.options.contains(key)) {
+            if classify::KIND.options.contains(&key) {
+                refuse!("--{} is for a classifier, such as BERT. Leave it out.", key.replace('_', "-"));
+            }
             let takers: Vec<_> =
                 KINDS.iter().filter(|kind| kind.options.contains(&key)).map(|kind| kind.name).collect();
             refuse!(

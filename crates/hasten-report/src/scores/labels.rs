@@ -4,6 +4,11 @@ use std::collections::BTreeMap;
 
 /// The share of right predictions, from 0 to 1. With none at all it is 0.
 pub fn accuracy(predicted: &[usize], expected: &[usize]) -> f64 {
+    exact_match(predicted, expected)
+}
+
+/// The same for predictions of any kind, such as sets of labels, each of which is right only as a whole.
+pub fn exact_match<T: PartialEq>(predicted: &[T], expected: &[T]) -> f64 {
     let pairs = predicted.iter().zip(expected);
     let count = pairs.len().max(1);
     pairs.filter(|(predicted, expected)| predicted == expected).count() as f64 / count as f64

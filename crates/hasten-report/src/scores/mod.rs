@@ -2,6 +2,9 @@
 
 mod bleu;
 mod chrf;
+mod classes;
+mod classes_as_json;
+mod classes_as_text;
 mod labels;
 mod ngrams;
 mod script;
@@ -9,5 +12,6 @@ mod tokenizers;
 
 pub use bleu::{bleu, bleu_with};
 pub use chrf::chrf;
-pub use labels::{accuracy, macro_f1, pearson};
+pub use classes::{ClassScore, ClassScores, Confusion};
+pub use labels::{accuracy, exact_match, macro_f1, pearson};
 pub use tokenizers::BleuTokenizer;

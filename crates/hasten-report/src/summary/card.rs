@@ -3,6 +3,9 @@
 use super::escape::{markdown, quoted};
 use super::score::figure;
 use super::{Summary, usage};
+use crate::scores::ClassScores;
+
+const MOST_CLASSES: usize = 30;
 
 pub(super) fn render(summary: &Summary) -> String {
     let base = markdown(summary.base_model.as_deref().unwrap_or("a local model"));
@@ -19,6 +22,7 @@ pub(super) fn render(summary: &Summary) -> String {
         Some(format!("{kind} {base}, trained with hasten for {}.", summary.purpose())),
         Some(format!("## Use\n\n```python\n{}\n```", usage::snippet(summary))),
         table("## Scores on held-out data\n\n| Score | Before | After |\n|---|--:|--:|", scores),
+        summary.class_scores.as_ref().and_then(class_table),
         table("## Training\n\n| Name | Value |\n|---|---|", details),
     ];
     sections.into_iter().flatten().collect::<Vec<_>>().join("\n\n") + "\n"
@@ -36,6 +40,26 @@ fn front_matter(summary: &Summary) -> String {
     }
     let lora = if summary.is_adapter { "- lora\n" } else { "" };
     format!("---\n{}\ntags:\n- hasten\n{lora}---", lines.join("\n"))
+}
+
+fn class_table(scores: &ClassScores) -> Option<String> {
+    let count = scores.classes.len();
+    let title = if count > MOST_CLASSES {
+        format!("The {MOST_CLASSES} of {count} classes with the lowest F1")
+    } else {
+        "Each class".to_owned()
+    };
+    let rows = scores.at_most(MOST_CLASSES).into_iter().map(|class| {
+        let label = markdown(&class.label);
+        format!(
+            "| {label} | {:.3} | {:.3} | {:.3} | {} |",
+            class.precision(),
+            class.recall(),
+            class.f1(),
+            class.support()
+        )
+    });
+    table(&format!("### {title}\n\n| Class | Precision | Recall | F1 | Support |\n|---|--:|--:|--:|--:|"), rows)
 }
 
 /// Nothing if there are no rows.

@@ -2,6 +2,7 @@
 
 mod axis;
 mod card;
+mod classes;
 mod curves;
 mod escape;
 mod page;
@@ -10,6 +11,8 @@ mod score;
 mod usage;
 
 pub use score::Score;
+
+use crate::scores::ClassScores;
 
 /// What the model card and the report are made from. They may be published, so it holds no row and no path.
 #[derive(Clone, Debug, Default)]
@@ -33,6 +36,8 @@ pub struct Summary {
     pub chat_template_args: Option<String>,
     /// A classifier's classes, in order. One that gives a number has none.
     pub classes: Vec<String>,
+    /// For a multi-label classifier, the probability from which it gives a label.
+    pub threshold: Option<f64>,
     /// What was put before each input.
     pub prefix: Option<String>,
     /// The inputs' language code, for models that take one.
@@ -43,6 +48,8 @@ pub struct Summary {
     pub facts: Vec<(String, String)>,
     /// Scores on held-out data.
     pub scores: Vec<Score>,
+    /// A classifier's scores for each class on that data, after training.
+    pub class_scores: Option<ClassScores>,
 }
 
 impl Summary {
@@ -78,6 +85,7 @@ impl Summary {
             ("Prefix", self.prefix.as_deref().filter(|prefix| !prefix.is_empty()).map(escape::quoted)),
             ("Source language", self.source_language.clone()),
             ("Target language", self.target_language.clone()),
+            ("Threshold", self.threshold.map(|threshold| threshold.to_string())),
         ];
         let facts = self.facts.iter().map(|(name, value)| (name.as_str(), value.clone()));
         usage.into_iter().filter_map(|(name, value)| Some((name, value?))).chain(facts).collect()

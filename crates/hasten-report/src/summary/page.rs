@@ -3,7 +3,7 @@
 use super::curves::Curves;
 use super::escape::html;
 use super::score::figure;
-use super::{Score, Summary, plot};
+use super::{Score, Summary, classes, plot};
 
 const STYLE: &str = include_str!("page.css");
 
@@ -16,6 +16,7 @@ pub(super) fn render(summary: &Summary, curves: &Curves) -> String {
     let sections = [
         section("Scores on held-out data", "scores", summary.scores.iter().map(score)),
         section("Training", "plots", plot::measures(curves).into_iter().chain([plot::speed(curves)])),
+        section("Classes on held-out data", "classes", summary.class_scores.iter().flat_map(classes::panels)),
         section("Details", "details panel", details),
     ]
     .concat();

@@ -1,7 +1,7 @@
 //! A score before and after training, and how it reads.
 
 /// The key of each score that we know, its usual spelling, and whether more is better.
-const KNOWN: [(&str, &str, bool); 11] = [
+const KNOWN: [(&str, &str, bool); 14] = [
     ("loss", "Loss", false),
     ("perplexity", "Perplexity", false),
     ("mse", "MSE", false),
@@ -9,6 +9,9 @@ const KNOWN: [(&str, &str, bool); 11] = [
     ("chrf", "chrF", true),
     ("accuracy", "Accuracy", true),
     ("f1", "F1", true),
+    ("micro_f1", "Micro F1", true),
+    ("macro_f1", "Macro F1", true),
+    ("exact_match", "Exact match", true),
     ("pearson", "Pearson", true),
     ("reward", "Reward", true),
     ("reward_accuracy", "Reward accuracy", true),

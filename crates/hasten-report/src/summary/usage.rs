@@ -21,6 +21,10 @@ pub(super) fn snippet(summary: &Summary) -> String {
         "classify" if summary.classes.is_empty() => {
             ("SequenceClassification", format!("{LOGITS}\nprint(logits.item())"))
         }
+        "classify" if let Some(threshold) = summary.threshold => {
+            let present = format!("for i, p in enumerate(logits.sigmoid()) if p >= {threshold}");
+            ("SequenceClassification", format!("{LOGITS}\nprint([model.config.id2label[i] {present}])"))
+        }
         "classify" => {
             ("SequenceClassification", format!("{LOGITS}\nprint(model.config.id2label[logits.argmax().item()])"))
         }
@@ -78,9 +82,11 @@ fn load_adapter(summary: &Summary, head: &str) -> (String, String) {
     if summary.task == "classify" {
         let classes: Vec<_> = summary.classes.iter().map(|name| quoted(name)).collect();
         let labels = if classes.is_empty() { r#""value""#.to_owned() } else { classes.join(", ") };
+        let problem_type =
+            if summary.threshold.is_some() { r#", problem_type="multi_label_classification""# } else { "" };
         let load = format!(
             "labels = dict(enumerate([{labels}]))\n\
-             model = {class}.from_pretrained(name, id2label=labels, ignore_mismatched_sizes=True)"
+             model = {class}.from_pretrained(name, id2label=labels{problem_type}, ignore_mismatched_sizes=True)"
         );
         return (imports, load);
     }

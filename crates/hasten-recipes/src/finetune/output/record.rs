@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use hasten::torch::note;
+use hasten_report::scores::ClassScores;
 use serde::{Deserialize, Serialize};
 
 use crate::finetune::report::ScoreChange;
@@ -39,6 +40,9 @@ pub(in crate::finetune) struct SavedRun {
     /// The digest of the held-out data that `scores` are of.
     pub(in crate::finetune) held_out: Option<String>,
     pub(in crate::finetune) scores: Vec<ScoreChange>,
+    /// A classifier's scores for each class, after training.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::finetune) classes: Option<ClassScores>,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Eq, Serialize)]
