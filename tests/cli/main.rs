@@ -19,11 +19,13 @@ mod machines;
 mod meaning;
 mod merge;
 mod messages;
+mod multi_label;
 mod objectives;
 mod options;
 mod output;
 #[path = "../ports/mod.rs"]
 mod ports;
+mod predictions;
 mod preferences;
 mod processes;
 mod profile;

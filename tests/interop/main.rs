@@ -4,6 +4,7 @@
 
 mod adapters;
 mod cards;
+mod classifiers;
 mod objectives;
 mod published;
 mod saved;

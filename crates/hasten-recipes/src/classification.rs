@@ -1,6 +1,6 @@
 //! From a classifier's logits to its labels and their probabilities, as transformers' pipeline gives them.
 
-use hasten::{DType, Result, Tensor};
+use hasten::{DType, Result, Tensor, refuse};
 use hasten_models::{Label, Labels};
 use serde_json::Value;
 
@@ -9,6 +9,14 @@ pub(crate) struct Classification {
     pub(crate) label: Label,
     /// Of each class. A number has none.
     pub(crate) probabilities: Vec<f32>,
+}
+
+/// Refuses a `--threshold` that a classifier with these labels would not use.
+pub(crate) fn check_threshold(threshold: Option<f64>, labels: Option<&Labels>) -> Result<()> {
+    if threshold.is_some() && labels.is_some_and(|labels| !labels.is_multi_label()) {
+        refuse!("--threshold is for a multi-label classifier, and this one gives each text one label. Leave it out.");
+    }
+    Ok(())
 }
 
 /// One for each row of logits. With several labels, a text gets those whose probability reaches the `threshold`.

@@ -10,6 +10,7 @@ use hasten::{Accelerator, DeviceHandle, DeviceKind, Error, Precision, Remedy, Re
 use hasten_models::{Generation, LoadOptions, Model, Pretrained, hub_error};
 use serde_json::{Map, Value, json};
 
+use crate::classification::check_threshold;
 use crate::data::flags::DataFlags;
 use crate::data::{Data, Reading};
 use crate::device_flags::{DeviceFlags, OrAuto, or_auto};
@@ -127,7 +128,7 @@ impl ModelFlags {
         announce::device(accelerator.device());
         announce::precision(&accelerator);
         let mut pretrained = self.data.open_model(&self.model, self.implementation)?;
-        self.data.labels.check_threshold(pretrained.labels())?;
+        check_threshold(self.data.labels.threshold, pretrained.labels())?;
         self.places.settle_quantization(&mut pretrained);
         Ok((accelerator, pretrained))
     }

@@ -3,7 +3,7 @@
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use hasten::{Result, refuse};
-use hasten_models::{Labels, Usage};
+use hasten_models::Usage;
 
 use super::RecordKind;
 
@@ -52,16 +52,6 @@ impl LabelFlags {
         }
         if let Some(separator) = &self.label_separator {
             usage.label_separator = if separator.is_empty() { None } else { Some(separator.clone()) };
-        }
-        Ok(())
-    }
-
-    /// Refuses a threshold that a classifier with these labels would not use.
-    pub(crate) fn check_threshold(&self, labels: Option<&Labels>) -> Result<()> {
-        if self.threshold.is_some() && labels.is_some_and(|labels| !labels.is_multi_label()) {
-            refuse!(
-                "--threshold is for a multi-label classifier, and this one gives each text one label. Leave it out."
-            );
         }
         Ok(())
     }

@@ -14,10 +14,10 @@ pub(super) struct LabelList {
 
 /// What a 0 or a 1 says, in any of their spellings.
 pub(super) fn is_present(written: &str) -> Option<bool> {
-    match canonical(written).to_ascii_lowercase().as_str() {
-        "1" | "true" => Some(true),
-        "0" | "false" => Some(false),
-        _ => None,
+    match written.parse::<f64>() {
+        Ok(1.0) => Some(true),
+        Ok(0.0) => Some(false),
+        _ => written.to_ascii_lowercase().parse().ok(),
     }
 }
 

@@ -216,6 +216,12 @@ impl<'a> Seen<'a> {
                 outputs.could_be_values = self.word.is_none() && self.rows.len() > 2;
             }
         }
+        if has_lists && let Some(name) = self.rows.keys().find(|name| name.contains(['[', ']']) && name.contains(',')) {
+            refuse!(
+                "other rows have lists of labels, and {:?} cannot be read as one. Write it as [\"a\", \"b\"].",
+                shortened(name)
+            );
+        }
         for (name, rows) in std::mem::take(&mut self.lists.rows) {
             *self.rows.entry(name).or_default() += rows;
         }
@@ -267,6 +273,9 @@ impl<'a> Seen<'a> {
             Expected::Any { .. } => (0..rows.len()).map(|class| class.to_string()).collect(),
         };
         say("Notice: the lists of labels are taken for vectors, with a 0 or a 1 for each class in order");
+        if classes.iter().any(|name| number(name).is_none()) {
+            announce_positions(&classes);
+        }
         Ok(Some((classes, rows)))
     }
 
@@ -287,7 +296,7 @@ impl<'a> Seen<'a> {
             Expected::Exactly(labels) => position(labels.names(), name).is_none(),
             _ if name == "-1" => self.word.is_some() || !has_room_for_minus_one,
             _ if name == "-100" => numbers.iter().all(|value| *value >= 0.0),
-            _ => is_missing_value(name) || (is_among_numbers && is_one_of(name, &MISSING_NUMBER)),
+            Expected::Any { .. } => is_missing_value(name) || (is_among_numbers && is_one_of(name, &MISSING_NUMBER)),
         };
         self.rows.extract_if(.., |name, _| is_missing(name)).collect()
     }

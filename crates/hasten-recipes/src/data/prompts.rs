@@ -19,7 +19,7 @@ pub(crate) enum Prompts<'a> {
     File(Box<DataFile>),
 }
 
-struct PromptEncoder<'a> {
+struct Prompter<'a> {
     encoder: Encoder<'a>,
     records: RecordKind,
     /// That of the flags, and that which the model was saved with.
@@ -40,17 +40,17 @@ struct Findings {
 impl Prompts<'_> {
     /// An example for each record. A blank record has no tokens, and keeps its place.
     pub(crate) fn encode(self, model: &Pretrained, reading: &Reading, is_raw: bool) -> Result<Vec<Example>> {
-        let encoder = PromptEncoder::new(model, reading, is_raw)?;
+        let prompter = Prompter::new(model, reading, is_raw)?;
         let mut findings = Findings::default();
         let mut examples = Vec::new();
         match self {
             Self::Typed(texts) => {
-                let encoded = encoder.typed(texts).or_else(|problem| refuse!("the prompt {problem}"))?;
+                let encoded = prompter.typed(texts).or_else(|problem| refuse!("the prompt {problem}"))?;
                 examples.push(findings.take_prompt(encoded));
             }
             Self::File(file) => file.for_each(
                 None,
-                |_, record| encoder.record(record),
+                |_, record| prompter.record(record),
                 |_, encoded| {
                     examples.push(findings.take_prompt(encoded));
                     Ok(Ok(()))
@@ -70,14 +70,14 @@ impl Prompts<'_> {
         mut take: impl FnMut(&Place, Example, &str) -> Result<()>,
     ) -> Result<()> {
         let Self::File(file) = self else { bug!("a typed prompt has no record") };
-        let encoder = PromptEncoder::new(model, reading, is_raw)?;
-        let usual_source = encoder.source(&file.first).map_err(|problem| file.fault(&problem))?;
+        let prompter = Prompter::new(model, reading, is_raw)?;
+        let usual_source = prompter.source(&file.first).map_err(|problem| file.fault(&problem))?;
         let length_limit = model.length_limit().unwrap_or(usize::MAX);
         let encode = |_: &Place, record: &Record| {
-            let own_source = encoder.source(record);
+            let own_source = prompter.source(record);
             let columns = own_source.as_ref().unwrap_or(&usual_source).columns();
             let has_no_text = columns.iter().all(|column| find(record, column).is_none_or(is_blank_text));
-            let mut encoded = if has_no_text { Encoded::default() } else { encoder.record(record)? };
+            let mut encoded = if has_no_text { Encoded::default() } else { prompter.record(record)? };
             // Generating would refuse it too, but only when its turn came.
             if let Some(length) = encoded.examples.iter().map(Example::tokens).find(|length| *length > length_limit) {
                 return Err(format!("has {length} tokens, and this model has positions for {length_limit}."));
@@ -100,7 +100,7 @@ fn is_blank_text(value: &serde_json::Value) -> bool {
     value.as_str().map_or_else(|| is_blank(value), |text| text.trim().is_empty())
 }
 
-impl<'a> PromptEncoder<'a> {
+impl<'a> Prompter<'a> {
     fn new(model: &'a Pretrained, reading: &'a Reading, is_raw: bool) -> Result<Self> {
         let mut encoder = Encoder::new(model, reading)?;
         encoder.pairs_are_chat |= reading.usage.system.is_some();

@@ -113,7 +113,6 @@ impl<'a> TrainingPlan<'a> {
         objective.check_data(&data)?;
         objective.fit_to(&data)?;
         check_labels(&pretrained, data.labels(), flags.dry_run)?;
-        flags.rows.labels.check_threshold(data.labels())?;
         load_options.labels = data.labels().cloned();
         reading.usage.plain_chat |= data.is_plain_chat;
         let read = |file| read_held_out(flags, file, &pretrained, &reading, data.labels(), &*objective);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::class_weights::ClassWeights;
 use super::{Context, Kind, Objective, Phase, Prepared, Setup};
-use crate::classification::{classify, label_as_text};
+use crate::classification::{check_threshold, classify, label_as_text};
 use crate::data::{Data, Item, Items, RecordKind, sequences_of};
 use crate::scoring::{MustStop, Sample, Scorer, Scores};
 
@@ -58,6 +58,7 @@ impl Objective for Classify {
     }
 
     fn fit_to(&mut self, data: &Data) -> Result<()> {
+        check_threshold(self.threshold, data.labels())?;
         if let Some(asked) = &self.asked_weights
             && let Some(outputs) = &data.items.outputs
         {
