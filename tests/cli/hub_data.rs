@@ -151,5 +151,11 @@ fn class_numbers_get_the_names_and_the_order_of_their_dataset() {
     let config: Value = serde_json::from_slice(&scratch.files("out")["config.json"]).unwrap();
     assert_eq!(config["id2label"], json!({ "0": "world", "1": "sport" }));
 
+    let card = "---\ndataset_info:\n  features:\n  - name: labels\n    sequence:\n      class_label:\n        names: [joy, anger]\n---\n";
+    let rows = [json!([0, 1]), json!([1]), json!([])].map(|labels| json!({ "text": "hello", "labels": labels }));
+    hub.put_dataset("org/moods", "main", &[("README.md", card.to_owned()), ("train.jsonl", lines(rows))]);
+    let moods = run_with(&hub, &scratch, "finetune --model bert --dry-run --data org/moods");
+    assert_eq!(said(&moods, "Classes: "), [r#""joy" (1), "anger" (2)"#]);
+
     run_with(&hub, &scratch, &format!("{job} --split train[:3]")).refused(&[r#"every row has the label "world""#]);
 }

@@ -16,7 +16,7 @@ impl ClassNames {
     pub(super) fn of(file: &DataFile, column: &str, expected: &Expected) -> Option<Self> {
         let (column, names) = file.class_names().iter().find(|(name, _)| name.eq_ignore_ascii_case(column))?;
         let are_wanted = match expected {
-            Expected::Exactly(labels) => names.iter().any(|name| classes(labels).contains(name)),
+            Expected::Exactly(labels) => names.iter().any(|name| labels.names().contains(name)),
             Expected::Any { as_values, .. } => *as_values != Some(true),
         };
         are_wanted.then(|| Self { column: column.clone(), names: names.clone() })
@@ -38,21 +38,22 @@ impl ClassNames {
     }
 }
 
-fn classes(labels: &Labels) -> &[String] {
-    match labels {
-        Labels::Classes(names) => names,
-        _ => &[],
-    }
-}
-
 /// The datasets' classes in their own order, for a new last layer. `None` if the model's `own` include them all.
-pub(super) fn in_datasets_order<'a>(all: impl Iterator<Item = &'a ClassNames>, own: Option<&Labels>) -> Option<Labels> {
+pub(super) fn in_datasets_order<'a>(files: impl Iterator<Item = &'a DataFile>, own: Option<&Labels>) -> Option<Labels> {
+    let mut has_lists = false;
     let mut names = Vec::new();
-    for name in all.flat_map(|classes| &classes.names) {
-        if !names.contains(name) {
-            names.push(name.clone());
+    for file in files {
+        let Some(classes) = &file.named_classes else { continue };
+        has_lists |= file.first.get(&classes.column).is_some_and(Value::is_array);
+        for name in &classes.names {
+            if !names.contains(name) {
+                names.push(name.clone());
+            }
         }
     }
-    let known = own.map_or(&[][..], classes);
-    if names.iter().all(|name| known.contains(name)) { None } else { Some(Labels::Classes(names)) }
+    let known = own.map_or(&[][..], Labels::names);
+    if names.iter().all(|name| known.contains(name)) {
+        return None;
+    }
+    Some(if has_lists { Labels::MultiLabel(names) } else { Labels::Classes(names) })
 }

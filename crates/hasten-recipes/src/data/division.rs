@@ -84,10 +84,8 @@ impl Spool {
     fn strata(&self, outputs: Option<&Outputs>) -> Vec<Option<u64>> {
         let mut of_labels = vec![None; self.labels.len()];
         for (written, &number) in &self.labels {
-            of_labels[number] = match outputs.map(|outputs| outputs.label(written)) {
-                Some(None) => None,
-                Some(Some(Label::Value(_))) => Some(0),
-                Some(Some(class)) => Some(crc32fast::hash(format!("{class:?}").as_bytes())),
+            of_labels[number] = match outputs {
+                Some(outputs) => outputs.label(written).map(|label| stratum_of(&label, outputs)),
                 None => Some(crc32fast::hash(written.as_bytes())),
             };
         }
@@ -136,7 +134,7 @@ impl Sources {
         if let Some(share) = flags.eval_fraction {
             let records: Vec<_> =
                 spool.records.iter().zip(&strata).filter_map(|(it, stratum)| Some((it, (*stratum)?))).collect();
-            is_held_out = hold_out(&records, share, matches!(classes, Some(Labels::Classes(_))), seed)?;
+            is_held_out = hold_out(&records, share, classes.is_some_and(|labels| *labels != Labels::Value), seed)?;
         }
         let expected = || classes.map_or(Expected::NO_LABELS, Expected::Exactly);
         let mut held_out = Builder::new(reading, expected(), true)?;
@@ -165,6 +163,17 @@ impl Sources {
         }
         let held_out = if flags.eval_fraction.is_some() { Some(held_out.finish(&layout)?) } else { None };
         Ok(Division { training, held_out })
+    }
+}
+
+/// An example with several labels counts for its rarest, whose share is the hardest to keep.
+fn stratum_of(label: &Label, outputs: &Outputs) -> u32 {
+    match label {
+        Label::Class(class) => *class,
+        Label::Classes(classes) => {
+            classes.iter().copied().min_by_key(|class| outputs.rows[*class as usize]).unwrap_or(u32::MAX)
+        }
+        _ => 0,
     }
 }
 

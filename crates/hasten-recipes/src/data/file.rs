@@ -1,7 +1,6 @@
 //! Going through a file's records on all cores, and refusing it for its bad ones.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use hasten::{Error, Result, refuse};
 use hasten_data::{Place, ReadOptions, Record, Row};
@@ -42,14 +41,14 @@ fn text_bytes(value: &Value) -> usize {
 
 impl DataFile {
     /// Reads only the first record, so that a wrong path or format is found before any download.
-    pub(crate) fn open(path: &Path, flag: FileFlag, options: &ReadOptions) -> Result<Self> {
-        Self::open_source(&Source::of_path(path, options.split.clone()), flag, options)
-    }
-
     /// The split is the source's, and not that of the options.
-    pub(super) fn open_source(source: &Source, flag: FileFlag, options: &ReadOptions) -> Result<Self> {
+    pub(crate) fn open(source: &Source, flag: FileFlag, options: &ReadOptions) -> Result<Self> {
         let name = source.name();
-        let mut rest = Rows::open(source, flag, options)?;
+        let mut options = options.clone();
+        if !source.columns.is_empty() {
+            options.columns = source.columns.names().cloned().collect();
+        }
+        let mut rest = Rows::open(source, flag, &options)?;
         let Some(Row { place, record }) = rest.next()? else {
             match &source.split {
                 Some(split) => refuse!("`{split}` of {name} holds no records. Choose a larger part."),

@@ -15,10 +15,14 @@ pub(crate) mod flags;
 mod held_out_share;
 mod hub_source;
 mod item;
+mod label_flags;
+mod label_list;
+mod label_source;
 mod labels;
 mod losses;
 mod message;
 mod mixture;
+mod multi_label;
 mod numeric_columns;
 mod preference;
 mod prompt_source;
@@ -58,7 +62,7 @@ pub(crate) use self::rows::is_pipe;
 use self::shape::Shape;
 pub(crate) use self::source::{Columns, DatasetFlags, Source};
 pub(crate) use self::sources::Sources;
-pub(crate) use self::store::Items;
+pub(crate) use self::store::{Items, Writer as ItemsWriter};
 pub(crate) use self::survey::{Counts, Survey};
 
 pub(crate) struct Data {

@@ -31,7 +31,7 @@ pub(crate) struct Source {
     pub(super) location: Location,
     pub(crate) split: Option<String>,
     /// The columns that were named for this source alone.
-    pub(super) columns: Columns,
+    pub(crate) columns: Columns,
 }
 
 #[derive(Clone, Debug)]
@@ -58,11 +58,11 @@ pub(crate) struct Columns {
 }
 
 impl Columns {
-    pub(super) fn names(&self) -> impl Iterator<Item = &String> {
+    pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
         self.source.iter().chain(&self.target)
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.names().next().is_none()
     }
 }
@@ -95,16 +95,18 @@ impl DatasetFlags {
 }
 
 impl Source {
-    pub(super) fn of_path(path: &Path, split: Option<String>) -> Self {
-        Self { location: Location::Path(path.to_owned()), split, columns: Columns::default() }
+    fn at(location: Location) -> Self {
+        Self { location, split: None, columns: Columns::default() }
     }
 
     /// What exists is a path, whatever its name has in it.
     fn parse(typed: &Path) -> Result<Self> {
-        let Some(text) = typed.to_str().filter(|_| !typed.exists()) else { return Ok(Self::of_path(typed, None)) };
+        let text = match typed.to_str() {
+            Some(text) if !typed.exists() => text,
+            _ => return Ok(Self::at(Location::Path(typed.to_owned()))),
+        };
         let mut pieces = split_at_keys(text).into_iter();
-        let name = pieces.next().unwrap_or_default();
-        let mut source = Self { location: Location::parse(name), split: None, columns: Columns::default() };
+        let mut source = Self::at(Location::parse(pieces.next().unwrap_or_default()));
         for (key, value) in pieces.filter_map(|piece| piece.split_once('=')) {
             if let Err(problem) = source.set(key, value) {
                 refuse!("`{text}`: {problem}.");

@@ -11,6 +11,7 @@ use super::class_names::{ClassNames, in_datasets_order};
 use super::columns::find;
 use super::conversation::Context;
 use super::encode::Encoder;
+use super::label_source::LabelSource;
 use super::numeric_columns::ColumnTypes;
 use super::record_tokenizer::{Keep, RecordTokenizer};
 use super::shape::Shape;
@@ -67,14 +68,14 @@ impl Layout {
 impl Sources {
     /// `shared` are the columns for sources that name none. Of several sources, one that lacks them goes by its shape.
     pub(crate) fn open(sources: &[Source], shared: &Columns, flag: FileFlag, options: &ReadOptions) -> Result<Self> {
+        let mut options = options.clone();
+        if options.columns.is_empty() {
+            options.columns = shared.names().cloned().collect();
+        }
         let mut opened = Vec::new();
         for source in sources {
             let columns = if source.columns.is_empty() { shared } else { &source.columns };
-            let mut options = options.clone();
-            if !columns.is_empty() {
-                options.columns = columns.names().cloned().collect();
-            }
-            opened.push(OpenSource { file: DataFile::open_source(source, flag, &options)?, columns: columns.clone() });
+            opened.push(OpenSource { file: DataFile::open(source, flag, &options)?, columns: columns.clone() });
         }
         // If none has them, they are misspelt, and that is refused when the shapes are chosen.
         let takes_shared: Vec<_> = sources.iter().map(|source| source.columns.is_empty()).collect();
@@ -151,12 +152,12 @@ impl Shaped<'_> {
     /// Has each dataset's class numbers read as their names, and gives the classes if the model lacks any.
     pub(super) fn name_classes(&mut self, labels: &Expected) -> Option<Labels> {
         for source in &mut self.sources {
-            if let Shape::Labelled { label, .. } = &source.shape {
-                source.file.named_classes = ClassNames::of(&source.file, label, labels);
+            if let Shape::Labelled { label: LabelSource::Column { name, .. }, .. } = &source.shape {
+                source.file.named_classes = ClassNames::of(&source.file, name, labels);
             }
         }
         let Expected::Any { own, .. } = labels else { return None };
-        in_datasets_order(self.sources.iter().filter_map(|source| source.file.named_classes.as_ref()), *own)
+        in_datasets_order(self.sources.iter().map(|source| &source.file), *own)
     }
 
     /// Gives `take` each record with the position of its source. Its inner error is a problem of that record.

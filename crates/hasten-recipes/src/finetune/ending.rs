@@ -183,6 +183,7 @@ impl Ending<'_> {
                 show_samples(&before.samples, &after.samples);
                 self.remark_on_scores(&saved, &after.scores);
                 saved.scores = ScoreChange::between(&before.scores, &after.scores);
+                saved.classes = after.scores.classes;
                 saved.held_out = Some(held_out.digest());
             }
         }
@@ -229,6 +230,7 @@ impl Ending<'_> {
         });
         let mut summary = Summary {
             scores: scores.collect(),
+            class_scores: saved.classes.clone(),
             has_generation_config: output.folder().join("generation_config.json").is_file(),
             ..summarize(self.plan)
         };
@@ -252,6 +254,7 @@ impl Ending<'_> {
             best_step: saved.best_step,
             stopped_early: saved.stopped_at.is_some(),
             scores: saved.scores,
+            classes: saved.classes,
         };
         Report { steps, trained: Some(trained), ..self.plan.report.clone() }
     }

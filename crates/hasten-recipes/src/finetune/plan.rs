@@ -91,7 +91,7 @@ impl<'a> TrainingPlan<'a> {
             reading.started = started;
         }
 
-        let objective = (kind.new)(&Setup {
+        let mut objective = (kind.new)(&Setup {
             flags,
             model_name,
             accelerator: &accelerator,
@@ -111,6 +111,7 @@ impl<'a> TrainingPlan<'a> {
         };
         announce::data("Data", &data, reading.max_length);
         objective.check_data(&data)?;
+        objective.fit_to(&data)?;
         check_labels(&pretrained, &data, flags.dry_run)?;
         load_options.labels = data.labels().cloned();
         reading.usage.plain_chat |= data.is_plain_chat;
@@ -287,10 +288,10 @@ fn start_of_resumed_run(flags: &Flags, earlier: Option<&EarlierRun>) -> Option<S
 
 fn check_labels(model: &Pretrained, data: &Data, is_dry_run: bool) -> Result<()> {
     let labels = data.labels();
+    warn_of_alike_classes(labels.map_or(&[], Labels::names));
     if let Some(outputs) = &data.items.outputs
         && let Labels::Classes(names) = &outputs.labels
     {
-        warn_of_alike_classes(names);
         let with_rows: Vec<_> = names.iter().zip(&outputs.rows).filter(|(_, rows)| **rows > 0).collect();
         if let [(only, _)] = with_rows[..]
             && (names.len() == 1 || model.labels() != labels)
