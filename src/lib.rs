@@ -16,7 +16,7 @@ use hasten::torch::note;
 use hasten::{Error, Result, Settings};
 use hasten_launch::Outcome;
 use hasten_recipes::{
-    DeviceFlags, EstimateMemory, Evaluate, Generate, MachineReport, Merge, Options, adjust, self_check,
+    DeviceFlags, EstimateMemory, Evaluate, Generate, MachineReport, Merge, Options, Push, adjust, self_check,
 };
 use serde::Serialize;
 
@@ -58,6 +58,7 @@ fn command() -> Command {
     let estimate = EstimateMemory::augment_args(Command::new("estimate-memory"))
         .mut_args(adjust)
         .about("Size a model from its config, for inference and for training");
+    let push = Push::augment_args(Command::new("push")).about("Push a saved model or adapter to the Hub");
     Command::new("hasten")
         .about("Trains PyTorch models")
         .version(env!("CARGO_PKG_VERSION"))
@@ -69,6 +70,7 @@ fn command() -> Command {
             generate.args_override_self(true),
             estimate.args_override_self(true),
             merge,
+            push,
             hasten_launch::launch_command(),
             hasten_launch::config_command(),
             setup,
@@ -205,6 +207,7 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
         }
         "launch" => return launch(matches),
         "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,
+        "push" => print(&Push::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "config" => print(&format!("Wrote {}", hasten_launch::config(matches).map_err(launcher_error)?.display()))?,
         "setup" => print(&setup::setup(
             &device_settings(matches)?,

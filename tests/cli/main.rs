@@ -10,6 +10,7 @@ mod defaults;
 mod devices;
 mod generate;
 mod grpo;
+mod hub;
 mod imported;
 mod kernels;
 mod large;
@@ -19,6 +20,8 @@ mod machines;
 mod meaning;
 mod merge;
 mod messages;
+#[path = "../../crates/hasten-hub/tests/hub/mock.rs"]
+mod mock;
 mod objectives;
 mod options;
 mod output;

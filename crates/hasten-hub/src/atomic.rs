@@ -15,9 +15,14 @@ pub(crate) fn write(path: &Path, contents: &[u8]) -> Result<()> {
     write_with_mode(path, contents, UMASK_DECIDES)
 }
 
+/// Like [`write()`], with a file that only its owner may read.
+pub(crate) fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
+    write_with_mode(path, contents, 0o600)
+}
+
 /// Replaces an existing file, or the one that it links to, with one that only its owner may read.
 pub(crate) fn write_secret(path: &Path, contents: &[u8]) -> Result<()> {
-    write_with_mode(&fs_err::canonicalize(path).map_err(Error::Disk)?, contents, 0o600)
+    write_private(&fs_err::canonicalize(path).map_err(Error::Disk)?, contents)
 }
 
 fn write_with_mode(path: &Path, contents: &[u8], mode: u32) -> Result<()> {

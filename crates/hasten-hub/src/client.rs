@@ -1,26 +1,28 @@
 //! Single requests to the Hub, and who sees the token.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
-use ureq::http::{Method, Request, Response, Uri, header};
+use ureq::http::{HeaderValue, Method, Request, Response, Uri, header, request};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, AsSendBody, Body};
 
 use crate::repo_id::RepoId;
+use crate::response::{accepted, link, number, read_json, status_failure, text, transport_failure};
 use crate::retry::Failure;
 use crate::settings::Settings;
 use crate::stored_tokens::Grant;
 use crate::token::Token;
+use crate::xet::{Xet, XetFile};
 use crate::{Error, names};
 
 const MAX_REDIRECTS: usize = 10;
 /// However patient the user is with a slow server, an unreachable one should not keep them from the cache.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-const LONGEST_ANSWER_BYTES: u64 = 100_000_000;
+/// The answer to an upload comes only once the send buffer has drained and the server has stored it all.
+const SHORTEST_UPLOAD_TIMEOUT: Duration = Duration::from_mins(2);
 const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
 
@@ -36,6 +38,19 @@ pub(crate) struct Lookup {
 pub(crate) struct Blob {
     pub(crate) etag: String,
     pub(crate) size: Option<u64>,
+    /// Where Xet has it, if it is stored there.
+    pub(crate) xet: Option<XetFile>,
+}
+
+/// Which token a request may carry.
+#[derive(Clone, Copy)]
+pub(crate) enum Credential<'a> {
+    /// The user's, which goes only to the endpoint.
+    User,
+    /// One that the Hub has issued for another service. It does not follow a redirect away from there.
+    Service(&'a HeaderValue),
+    /// None, because the address is signed.
+    Signed,
 }
 
 /// An answer of the API.
@@ -58,6 +73,7 @@ pub(crate) struct Client {
     oauth_client_id: String,
     metadata_timeout: Duration,
     download_timeout: Duration,
+    pub(crate) xet: Xet,
 }
 
 impl Client {
@@ -86,6 +102,7 @@ impl Client {
             oauth_client_id: settings.oauth_client_id.clone(),
             metadata_timeout: settings.metadata_timeout,
             download_timeout: settings.download_timeout,
+            xet: Xet::new(settings.uses_xet),
         }
     }
 
@@ -100,7 +117,7 @@ impl Client {
     }
 
     pub(crate) fn get_json<T: DeserializeOwned>(&self, url: &str) -> Result<Page<T>, Failure> {
-        let (mut response, from_hub) = self.send(&Method::GET, url, 0, |_| false)?;
+        let (mut response, from_hub) = self.send(&Method::GET, url, None, Credential::User, |_| false)?;
         if response.status() != 200 {
             return Err(status_failure(&response, from_hub));
         }
@@ -111,8 +128,14 @@ impl Client {
         Ok(Page { value: read_json(&mut response)?, next })
     }
 
+    /// For a route whose status is its whole answer.
+    pub(crate) fn check(&self, url: &str) -> Result<(), Failure> {
+        let (response, from_hub) = self.send(&Method::GET, url, None, Credential::User, |_| false)?;
+        if response.status().is_success() { Ok(()) } else { Err(status_failure(&response, from_hub)) }
+    }
+
     /// The address that a link in the answer to `url` stands for.
-    fn resolve(&self, url: &str, link: &str) -> Result<String, Failure> {
+    pub(crate) fn resolve(&self, url: &str, link: &str) -> Result<String, Failure> {
         // A mirror passes on the Hub's own addresses, which may be out of the user's reach.
         if let Some(path) = link.strip_prefix("https://huggingface.co/") {
             return Ok(self.url(path));
@@ -124,11 +147,13 @@ impl Client {
         let mut commit = None;
         let mut etag = None;
         let mut size = None;
-        let (response, from_hub) = self.send(&Method::HEAD, url, 0, |response| {
+        let mut xet = None;
+        let (response, from_hub) = self.send(&Method::HEAD, url, None, Credential::User, |response| {
             let owned = |name| text(response, name).map(str::to_owned);
             commit = commit.take().or_else(|| owned("x-repo-commit"));
             etag = etag.take().or_else(|| owned("x-linked-etag"));
             size = size.or_else(|| number(response, "x-linked-size"));
+            xet = xet.take().or_else(|| XetFile::announced_by(response));
             // The redirect for a large file says all there is to know, which saves asking the CDN.
             commit.is_some() && etag.is_some() && size.is_some()
         })?;
@@ -147,12 +172,13 @@ impl Client {
         if !names::is_etag(etag) {
             return Err(Failure::Permanent("it sent no usable etag header".into()));
         }
-        Ok(Lookup { commit, blob: Some(Blob { etag: etag.to_owned(), size }) })
+        Ok(Lookup { commit, blob: Some(Blob { etag: etag.to_owned(), size, xet }) })
     }
 
     /// Asks for a file from `offset` on. The server may start at zero instead.
     pub(crate) fn stream(&self, url: &str, offset: u64) -> Result<Stream, Failure> {
-        let (response, from_hub) = self.send(&Method::GET, url, offset, |_| false)?;
+        let range = (offset > 0).then(|| format!("bytes={offset}-"));
+        let (response, from_hub) = self.send(&Method::GET, url, range.as_deref(), Credential::User, |_| false)?;
         let continues =
             text(&response, "content-range").is_some_and(|range| range.starts_with(&format!("bytes {offset}-")));
         match response.status().as_u16() {
@@ -163,35 +189,100 @@ impl Client {
         }
     }
 
+    /// Asks for the bytes from `first` to `last`, inclusive, of a server other than the Hub.
+    pub(crate) fn get_range(
+        &self,
+        url: &str,
+        first: u64,
+        last: u64,
+        credential: Credential<'_>,
+    ) -> Result<Response<Body>, Failure> {
+        let range = format!("bytes={first}-{last}");
+        let (response, _) = self.send(&Method::GET, url, Some(&range), credential, |_| false)?;
+        if response.status().is_success() { Ok(response) } else { Err(status_failure(&response, false)) }
+    }
+
+    /// Sends a request that has a body. It follows no redirect.
+    pub(crate) fn write(
+        &self,
+        request: request::Builder,
+        credential: Credential<'_>,
+        body: impl AsSendBody,
+    ) -> Result<Response<Body>, Failure> {
+        let uri = request.uri_ref().ok_or_else(bad_address)?.clone();
+        let request = self.authorize(request, credential, &uri)?;
+        accepted(self.run(request, body, self.download_timeout.max(SHORTEST_UPLOAD_TIMEOUT))?)
+    }
+
     /// Follows redirects until `is_enough` accepts a response. Also tells whether the endpoint itself sent it.
     fn send(
         &self,
         method: &Method,
         url: &str,
-        offset: u64,
+        range: Option<&str>,
+        credential: Credential<'_>,
         mut is_enough: impl FnMut(&Response<Body>) -> bool,
     ) -> Result<(Response<Body>, bool), Failure> {
-        let timeout = Some(if method == Method::HEAD { self.metadata_timeout } else { self.download_timeout });
-        let mut uri: Uri = url.parse().map_err(|_| bad_address())?;
-        let authorization = self.token.header(|refresh_token| self.refresh(refresh_token)).map_err(Failure::Local)?;
+        let timeout = if method == Method::HEAD { self.metadata_timeout } else { self.download_timeout };
+        let first_uri: Uri = url.parse().map_err(|_| bad_address())?;
+        let mut uri = first_uri.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let to_hub = origin(&uri) == origin(&self.endpoint);
             let mut request = Request::builder().method(method).uri(&uri).header(header::ACCEPT_ENCODING, "identity");
-            if to_hub && let Some(authorization) = &authorization {
-                request = request.header(header::AUTHORIZATION, authorization);
+            if let Some(range) = range {
+                request = request.header(header::RANGE, range);
             }
-            if offset > 0 {
-                request = request.header(header::RANGE, format!("bytes={offset}-"));
-            }
-            let request = self.agent.configure_request(request.body(()).map_err(|_| bad_address())?);
-            let request = request.timeout_per_read(timeout).timeout_per_write(timeout).build();
-            let response = self.agent.run(request).map_err(transport_failure)?;
+            let response = self.run(self.authorize(request, credential, &first_uri)?, (), timeout)?;
             if is_enough(&response) || !response.status().is_redirection() {
-                return Ok((response, to_hub));
+                return Ok((response, origin(&uri) == origin(&self.endpoint)));
             }
             uri = follow(&uri, text(&response, "location").ok_or_else(bad_address)?)?;
         }
         Err(Failure::Permanent(format!("it redirected more than {MAX_REDIRECTS} times")))
+    }
+
+    /// The one place where a token joins a request. `first_uri` is where the request went before any redirect.
+    fn authorize(
+        &self,
+        request: request::Builder,
+        credential: Credential<'_>,
+        first_uri: &Uri,
+    ) -> Result<request::Builder, Failure> {
+        let destination = origin(request.uri_ref().ok_or_else(bad_address)?);
+        let authorization = match credential {
+            Credential::User if destination == origin(&self.endpoint) => self.user_token().map_err(Failure::Local)?,
+            Credential::Service(token) if destination == origin(first_uri) => Some(token.clone()),
+            _ => None,
+        };
+        Ok(match authorization {
+            Some(authorization) => request.header(header::AUTHORIZATION, authorization),
+            None => request,
+        })
+    }
+
+    /// `timeout` is for a stall, and not for the whole request.
+    fn run(
+        &self,
+        request: request::Builder,
+        body: impl AsSendBody,
+        timeout: Duration,
+    ) -> Result<Response<Body>, Failure> {
+        let request = self.agent.configure_request(request.body(body).map_err(|_| bad_address())?);
+        let request = request.timeout_per_read(Some(timeout)).timeout_per_write(Some(timeout)).build();
+        self.agent.run(request).map_err(transport_failure)
+    }
+
+    pub(crate) fn user_token(&self) -> crate::Result<Option<HeaderValue>> {
+        self.token.header(|refresh_token| self.refresh(refresh_token))
+    }
+
+    /// The endpoint as messages name it.
+    pub(crate) fn origin(&self) -> String {
+        origin(&self.endpoint)
+    }
+
+    /// A repository's page, without any password that the endpoint's address holds.
+    pub(crate) fn page(&self, repo: &RepoId) -> String {
+        format!("{}{}/{}", self.origin(), self.endpoint.path().trim_end_matches('/'), repo.page())
     }
 
     /// Trades a refresh token for a new access token (RFC 6749, section 6). It follows no redirect.
@@ -219,7 +310,7 @@ impl Client {
     pub(crate) fn summarize(&self, failure: &Failure) -> String {
         let endpoint = origin(&self.endpoint);
         match failure {
-            Failure::Transient { cause, .. } | Failure::Permanent(cause) => {
+            Failure::Transient { cause, .. } | Failure::Permanent(cause) | Failure::Rejected { reason: cause, .. } => {
                 format!("{endpoint} is unavailable: {cause}")
             }
             Failure::RateLimited { .. } => format!("the rate limit of {endpoint} is reached (HTTP 429)"),
@@ -237,10 +328,12 @@ impl Client {
         let endpoint = origin(&self.endpoint);
         let token = self.token.remedy();
         match failure {
-            Failure::Transient { cause, .. } | Failure::Permanent(cause) => Error::Network(format!(
-                "could not fetch {label} from {endpoint}: {cause}. Check the network, HF_ENDPOINT and any proxy, \
+            Failure::Transient { cause, .. } | Failure::Permanent(cause) | Failure::Rejected { reason: cause, .. } => {
+                Error::Network(format!(
+                    "could not fetch {label} from {endpoint}: {cause}. Check the network, HF_ENDPOINT and any proxy, \
                  or give the path of {local_form} that holds the {noun}"
-            )),
+                ))
+            }
             Failure::RateLimited { reset } => Error::Network(format!(
                 "could not fetch {label}: the rate limit of {endpoint} is reached (HTTP 429). Try again {}. \
                  The limit is higher with a token (HF_TOKEN)",
@@ -261,51 +354,6 @@ impl Client {
             Failure::Local(error) => error,
         }
     }
-}
-
-pub(crate) fn transport_failure(error: ureq::Error) -> Failure {
-    use ureq::Error::{ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
-    match error {
-        Timeout(_) => Failure::transient("timed out waiting for the server"),
-        Io(error) if is_certificate_error(&error) => {
-            Failure::Permanent(format!("{error} (SSL_CERT_FILE names the certificates to trust)"))
-        }
-        Io(error) => Failure::transient(error.to_string()),
-        HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_) => Failure::transient(error.to_string()),
-        _ => Failure::Permanent(error.to_string()),
-    }
-}
-
-fn is_certificate_error(error: &io::Error) -> bool {
-    matches!(error.get_ref().and_then(|inner| inner.downcast_ref()), Some(rustls::Error::InvalidCertificate(_)))
-}
-
-fn status_failure(response: &Response<Body>, from_hub: bool) -> Failure {
-    let status = response.status().as_u16();
-    let cause = format!("HTTP {}", response.status());
-    let retry_after = number(response, "retry-after").map(Duration::from_secs);
-    match status {
-        404 if from_hub && text(response, "x-error-code") == Some("RevisionNotFound") => Failure::NoRevision,
-        401 | 403 | 404 if from_hub => {
-            Failure::Denied { status, gated: text(response, "x-error-code") == Some("GatedRepo") }
-        }
-        429 => Failure::RateLimited { reset: rate_limit_reset(response).or(retry_after) },
-        408 | 500.. => Failure::Transient { cause, pause: retry_after },
-        _ if from_hub => Failure::Permanent(cause),
-        _ => Failure::Permanent(format!("{cause} from the server that it redirected to")),
-    }
-}
-
-/// When the quotas that are used up come back, from a header such as `RateLimit: "resolvers";r=0;t=55`.
-fn rate_limit_reset(response: &Response<Body>) -> Option<Duration> {
-    let parameter = |quota: &str, name: &str| -> Option<u64> {
-        let mut pairs = quota.split(';').filter_map(|pair| pair.split_once('='));
-        pairs.find(|(key, _)| key.trim() == name)?.1.trim().parse().ok()
-    };
-    let used_up = text(response, "ratelimit")?.split(',').filter(|quota| parameter(quota, "r") == Some(0));
-    let seconds = used_up.filter_map(|quota| parameter(quota, "t")).max()?;
-    // The header's seconds are rounded.
-    Some(Duration::from_secs(seconds.saturating_add(1)))
 }
 
 /// The scheme, host and port: what must match for the token to be sent. It never holds a password.
@@ -329,7 +377,7 @@ fn follow(base: &Uri, location: &str) -> Result<Uri, Failure> {
     };
     let next: Uri = address.parse().map_err(|_| bad_address())?;
     if scheme == "https" && next.scheme_str() != Some("https") {
-        return Err(Failure::Permanent("it redirected to an address that is not encrypted".into()));
+        return Err(Failure::Permanent("it led to an address that is not encrypted".into()));
     }
     Ok(next)
 }
@@ -341,32 +389,4 @@ fn bad_address() -> Failure {
 /// A revision such as `refs/pr/1` is one segment of a path.
 pub(crate) fn escape_segment(text: &str) -> String {
     utf8_percent_encode(text, ESCAPED_IN_SEGMENT).to_string()
-}
-
-/// The target of one relation in headers such as `Link: <https://a/b?cursor=c>; rel="next"`.
-fn link<'a>(response: &'a Response<Body>, relation: &str) -> Option<&'a str> {
-    let headers = response.headers().get_all(header::LINK).iter().filter_map(|value| value.to_str().ok());
-    for link in headers.flat_map(|value| value.split('<')) {
-        let Some((target, parameters)) = link.split_once('>') else { continue };
-        let mut relations = parameters.split([';', ',']).filter_map(|parameter| parameter.trim().strip_prefix("rel="));
-        if relations.any(|name| name.trim_matches('"') == relation) {
-            return Some(target);
-        }
-    }
-    None
-}
-
-fn read_json<T: DeserializeOwned>(response: &mut Response<Body>) -> Result<T, Failure> {
-    let body =
-        response.body_mut().with_config().limit(LONGEST_ANSWER_BYTES).read_to_vec().map_err(transport_failure)?;
-    serde_json::from_slice(&body)
-        .map_err(|problem| Failure::Permanent(format!("its answer is not what the Hub sends ({problem})")))
-}
-
-fn text<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-fn number(response: &Response<Body>, name: &str) -> Option<u64> {
-    text(response, name)?.parse().ok()
 }

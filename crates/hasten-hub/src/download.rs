@@ -1,19 +1,23 @@
 //! Bringing one blob into the cache: lock, resume, verify, publish.
 
-use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::Path;
 use std::time::Duration;
 
 use fs_err::File;
-use sha2::{Digest, Sha256};
 
 use crate::cache::Cache;
-use crate::client::{Blob, Client, transport_failure};
-use crate::progress::{self, Progress};
+use crate::client::{Blob, Client};
+use crate::progress::{self, Direction, Progress};
+use crate::response::transport_failure;
 use crate::retry::{Backoff, Failure};
-use crate::{Error, names};
+use crate::xet::XetFile;
+use crate::{Error, hashes, names};
 
 /// Retries in a row that bring no new bytes.
 const RETRIES: u32 = 5;
+/// Fewer, since there is another way to the file.
+const XET_RETRIES: u32 = 2;
 /// Longer than any pause of a process that is still at work.
 const ABANDONED_AFTER: Duration = Duration::from_mins(15);
 const BUFFER_BYTES: usize = 1 << 18;
@@ -59,20 +63,23 @@ impl Download<'_> {
 
     fn download(&self, cache: &Cache) -> Result<(), Failure> {
         let (mut file, mut partial) = cache.new_partial_blob(&self.blob.etag).map_err(Failure::Local)?;
-        let inherited = self.inherit(cache, &mut file)?;
-        if let Err(failure) = self.fill(&mut file) {
-            let has_got_further = length(&file)? > inherited;
+        let copied = self.inherit(cache, &mut file, &partial)?;
+        let is_resumed = length(&file)? > 0;
+        let xet = if self.client.xet.is_on() { self.blob.xet.as_ref() } else { None };
+        if let Err(failure) = self.fill(&mut file, xet) {
+            let has_got_further = length(&file)? > copied;
             partial.disable_cleanup(has_got_further);
             return Err(failure);
         }
         let mut defect = self.defect(&mut file)?;
-        if inherited > 0 && defect.is_some() {
-            hasten_terminal::note(format_args!(
-                "An earlier partial download of {} was damaged; starting again",
-                self.label
-            ));
+        if defect.is_some() && (is_resumed || xet.is_some()) {
+            let what = if is_resumed { "An earlier partial download" } else { "The Xet download" };
+            hasten_terminal::note(format_args!("{what} of {} was damaged; starting again", self.label));
             file.set_len(0).map_err(disk)?;
-            self.fill(&mut file)?;
+            if let Err(failure) = self.fill(&mut file, None) {
+                partial.disable_cleanup(true);
+                return Err(failure);
+            }
             defect = self.defect(&mut file)?;
         }
         if let Some(defect) = defect {
@@ -82,8 +89,8 @@ impl Download<'_> {
         fs_err::rename(&partial, cache.blob(&self.blob.etag)).map_err(disk)
     }
 
-    /// Starts `file` with the longest earlier download, and gives its length. That is copied, as it may still be in use.
-    fn inherit(&self, cache: &Cache, file: &mut File) -> Result<u64, Failure> {
+    /// Starts `file`, which is at `path`, with the longest earlier download. Gives the number of bytes that it copied.
+    fn inherit(&self, cache: &Cache, file: &mut File, path: &Path) -> Result<u64, Failure> {
         // Without a checksum, nothing would show that the earlier part is sound.
         if !names::is_sha256(&self.blob.etag) {
             return Ok(0);
@@ -92,25 +99,61 @@ impl Download<'_> {
         let longest =
             earlier.iter().filter(|(_, metadata)| metadata.len() > 0).max_by_key(|(_, metadata)| metadata.len());
         let Some((longest, _)) = longest else { return Ok(0) };
-        // It may be another user's, or gone by now.
-        let Ok(mut source) = File::open(longest) else { return Ok(0) };
-        let copied = io::copy(source.file_mut(), file.file_mut())
-            .map_err(|cause| Failure::Local(Error::disk("copy", longest, &cause)))?;
-        for (path, metadata) in &earlier {
+        for (other, metadata) in &earlier {
             let idle = metadata.modified().ok().and_then(|written| written.elapsed().ok());
-            if path != longest && idle.is_some_and(|idle| idle > ABANDONED_AFTER) {
-                let _ = fs_err::remove_file(path);
+            if other != longest && idle.is_some_and(|idle| idle > ABANDONED_AFTER) {
+                let _ = fs_err::remove_file(other);
             }
         }
-        Ok(copied)
+        // The earlier file may still be in use, so it is taken over only where there is no room beside it.
+        let lacks_room = self.blob.size.zip(cache.free_bytes()).is_some_and(|(size, free)| size > free);
+        if lacks_room
+            && let Ok(taken) = fs_err::OpenOptions::new().read(true).write(true).open(longest)
+            && fs_err::rename(longest, path).is_ok()
+        {
+            *file = File::from_parts(taken.into_file(), path);
+            return Ok(0);
+        }
+        // It may be another user's, or gone by now.
+        let Ok(mut source) = File::open(longest) else { return Ok(0) };
+        io::copy(source.file_mut(), file.file_mut())
+            .map_err(|cause| Failure::Local(Error::disk("copy", longest, &cause)))
     }
 
-    /// Fetches what `file` lacks, for as long as attempts keep getting further.
-    fn fill(&self, file: &mut File) -> Result<(), Failure> {
+    /// Fetches what `file` lacks. Whatever Xet does not deliver comes from the file's plain address.
+    fn fill(&self, file: &mut File, xet: Option<&XetFile>) -> Result<(), Failure> {
+        let mut progress = Progress::start(Direction::Download, self.label, self.blob.size, length(file)?);
+        if let Some(xet) = xet
+            && let Some(size) = self.blob.size
+        {
+            let attempt = |file: &mut File, progress: &mut Progress| self.attempt_xet(xet, size, file, progress);
+            match self.persist(Backoff::new(XET_RETRIES).impatient(), file, &mut progress, attempt) {
+                Ok(()) => return Ok(()),
+                Err(failure @ Failure::Local(_)) => return Err(failure),
+                Err(failure) => {
+                    self.client.xet.turn_off();
+                    progress.note(&format!(
+                        "Notice: Xet failed ({}), so {} and later files come over plain HTTP. HF_HUB_DISABLE_XET=1 \
+                         skips Xet.",
+                        failure.cause(),
+                        self.label
+                    ));
+                }
+            }
+        }
+        self.persist(Backoff::new(RETRIES), file, &mut progress, |file, progress| self.attempt_http(file, progress))
+    }
+
+    /// Makes attempts for as long as they keep getting further.
+    fn persist(
+        &self,
+        mut backoff: Backoff,
+        file: &mut File,
+        progress: &mut Progress,
+        attempt: impl Fn(&mut File, &mut Progress) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         let mut furthest = length(file)?;
-        let mut progress = Progress::start(self.label, self.blob.size, furthest);
-        let mut backoff = Backoff::new(RETRIES);
-        while let Err(failure) = self.attempt(file, &mut progress) {
+        while let Err(failure) = attempt(file, progress) {
             let reached = length(file)?;
             if reached > furthest {
                 furthest = reached;
@@ -121,7 +164,17 @@ impl Download<'_> {
         Ok(())
     }
 
-    fn attempt(&self, file: &mut File, progress: &mut Progress) -> Result<(), Failure> {
+    fn attempt_xet(&self, xet: &XetFile, size: u64, file: &mut File, progress: &mut Progress) -> Result<(), Failure> {
+        let mut done = file.seek(SeekFrom::End(0)).map_err(disk)?;
+        xet.read(self.client, self.url, done..size, |bytes| {
+            file.write_all(bytes).map_err(disk)?;
+            done += bytes.len() as u64;
+            progress.update(done);
+            Ok(())
+        })
+    }
+
+    fn attempt_http(&self, file: &mut File, progress: &mut Progress) -> Result<(), Failure> {
         let offset = length(file)?;
         if self.blob.size.is_some_and(|size| offset >= size) {
             return Ok(());
@@ -150,7 +203,7 @@ impl Download<'_> {
 
     /// Compares what is on the disk, resumed parts included, with what the Hub announced.
     fn defect(&self, file: &mut File) -> Result<Option<String>, Failure> {
-        let Blob { etag, size } = self.blob;
+        let Blob { etag, size, .. } = self.blob;
         let found = length(file)?;
         if let Some(size) = size.filter(|&size| size != found) {
             return Ok(Some(format!("it sent more than the {size} bytes that it announced")));
@@ -158,11 +211,12 @@ impl Download<'_> {
         if !names::is_sha256(etag) {
             return Ok(None);
         }
-        file.rewind().map_err(disk)?;
-        let mut hasher = Sha256::new();
-        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, file), &mut hasher).map_err(disk)?;
-        let digest = format!("{:x}", hasher.finalize());
-        Ok((!digest.eq_ignore_ascii_case(etag)).then(|| format!("its SHA-256 checksum is {digest} instead of {etag}")))
+        let digest = hashes::sha256(file).map_err(disk)?;
+        // In a repository that hashes with SHA-256, the etag of a small file is git's hash of it.
+        if digest.eq_ignore_ascii_case(etag) || hashes::is_git_hash(etag, file).map_err(disk)? {
+            return Ok(None);
+        }
+        Ok(Some(format!("its SHA-256 checksum is {digest} instead of {etag}")))
     }
 }
 

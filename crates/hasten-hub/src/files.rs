@@ -17,6 +17,7 @@ pub(crate) type JsonObject = Map<String, Value>;
 #[derive(Clone)]
 pub struct ModelFiles {
     name: String,
+    pinned_commit: Option<String>,
     source: Source,
 }
 
@@ -28,16 +29,22 @@ enum Source {
 
 impl ModelFiles {
     pub(crate) fn in_folder(folder: PathBuf) -> Self {
-        Self { name: folder.display().to_string(), source: Source::Folder(folder) }
+        Self { name: folder.display().to_string(), pinned_commit: None, source: Source::Folder(folder) }
     }
 
-    pub(crate) fn in_repo(id: &str, repo: Repo) -> Self {
-        Self { name: id.to_owned(), source: Source::Repo(Arc::new(repo)) }
+    pub(crate) fn in_repo(repo: Repo, is_pinned: bool) -> Self {
+        let pinned_commit = is_pinned.then(|| repo.commit().to_owned());
+        Self { name: repo.id().id.clone(), pinned_commit, source: Source::Repo(Arc::new(repo)) }
     }
 
-    /// The Hub id, or the canonical path of the folder.
+    /// The Hub id without a revision, or the canonical path of the folder.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The commit, if the model was opened at a revision.
+    pub fn pinned_commit(&self) -> Option<&str> {
+        self.pinned_commit.as_deref()
     }
 
     /// The canonical path of the folder, if the model is a local one.
@@ -74,6 +81,19 @@ impl ModelFiles {
         self.get(file)?.ok_or_else(|| {
             self.not_cached(file).unwrap_or_else(|| Error::NotFound(format!("{} has no file {file}", self.name)))
         })
+    }
+
+    /// Like [`Self::require`] for each file. Nothing is downloaded unless the disk has room for all.
+    pub fn require_all(&self, files: &[String]) -> Result<Vec<PathBuf>> {
+        if let Source::Repo(repo) = &self.source {
+            let mut blobs = Vec::new();
+            for file in files {
+                names::check_file(file)?;
+                blobs.extend(repo.blob_to_download(file)?);
+            }
+            repo.check_free_disk(&blobs)?;
+        }
+        files.iter().map(|file| self.require(file)).collect()
     }
 
     /// The JSON object in `file`, or `None` if the model has no such file.

@@ -1,5 +1,7 @@
 //! Checks on every name that becomes part of a path, whether a user or a server chose it.
 
+use std::path::Path;
+
 use crate::{Error, Result};
 
 /// Whether `name` has the form `name` or `owner/name`.
@@ -13,6 +15,17 @@ pub(crate) fn looks_like_path(name: &str) -> bool {
     name.starts_with(['.', '/', '~']) || name.ends_with('/') || name.matches('/').count() > 1
 }
 
+/// Whether the name of a model stands for a path on this machine, and not for a repository on the Hub.
+pub fn is_local_path(name: &str) -> bool {
+    let (id, _) = split_revision(name);
+    Path::new(name).is_dir() || looks_like_path(id)
+}
+
+/// The two parts of `owner/name@revision`.
+pub(crate) fn split_revision(name: &str) -> (&str, Option<&str>) {
+    name.split_once('@').map_or((name, None), |(id, revision)| (id, Some(revision)))
+}
+
 /// Whether `text` can name a branch, a tag or a commit, by git's rules.
 pub(crate) fn is_revision(text: &str) -> bool {
     let is_forbidden = |character: char| character.is_control() || " ~^:?*[\\".contains(character);
@@ -22,8 +35,9 @@ pub(crate) fn is_revision(text: &str) -> bool {
         && text.split('/').all(|part| !part.is_empty() && !part.starts_with('.'))
 }
 
+/// A repository hashes with SHA-1 or with SHA-256.
 pub(crate) fn is_commit(text: &str) -> bool {
-    is_hex(text, 40)
+    is_hex(text, 40) || is_sha256(text)
 }
 
 pub(crate) fn is_sha256(text: &str) -> bool {

@@ -13,20 +13,30 @@ pub(crate) fn is_worth_showing(size: u64) -> bool {
     size >= QUIET_BELOW_BYTES
 }
 
-/// The progress of one download.
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Download,
+    Upload,
+}
+
+/// The progress of one file.
 pub(crate) enum Progress {
     Quiet,
     Bar(ProgressBar),
-    Lines { label: String, size: u64, last: Instant },
+    Lines { verb: &'static str, label: String, size: u64, last: Instant },
 }
 
 impl Progress {
-    pub(crate) fn start(label: &str, size: Option<u64>, done: u64) -> Self {
+    pub(crate) fn start(direction: Direction, label: &str, size: Option<u64>, done: u64) -> Self {
         let Some(size) = size.filter(|&size| is_worth_showing(size)) else { return Self::Quiet };
         let resuming = if done > 0 { format!(", resuming at {}", DecimalBytes(done)) } else { String::new() };
-        note(format_args!("Downloading {label} ({}{resuming})", DecimalBytes(size)));
+        let verb = match direction {
+            Direction::Download => "Download",
+            Direction::Upload => "Upload",
+        };
+        note(format_args!("{verb}ing {label} ({}{resuming})", DecimalBytes(size)));
         if !io::stderr().is_terminal() {
-            return Self::Lines { label: label.to_owned(), size, last: Instant::now() };
+            return Self::Lines { verb, label: label.to_owned(), size, last: Instant::now() };
         }
         let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes}, {decimal_bytes_per_sec}, {eta} left")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
@@ -36,8 +46,8 @@ impl Progress {
     pub(crate) fn update(&mut self, done: u64) {
         match self {
             Self::Bar(bar) => bar.set_position(done),
-            Self::Lines { label, size, last } if last.elapsed() >= LINE_INTERVAL => {
-                note(format_args!("Downloaded {:.0}% of {label}", 100.0 * done as f64 / *size as f64));
+            Self::Lines { verb, label, size, last } if last.elapsed() >= LINE_INTERVAL => {
+                note(format_args!("{verb}ed {:.0}% of {label}", 100.0 * done as f64 / *size as f64));
                 *last = Instant::now();
             }
             Self::Lines { .. } | Self::Quiet => {}

@@ -136,6 +136,14 @@ impl Repo {
         Ok(self.blob(client, file)?.is_some())
     }
 
+    /// What [`Self::get`] would have to fetch.
+    pub(crate) fn blob_to_download(&self, file: &str) -> Result<Option<Blob>> {
+        match &self.access {
+            Access::Online(client) if self.cached(file)?.is_none() => self.blob(client, file),
+            _ => Ok(None),
+        }
+    }
+
     pub(crate) fn get(&self, file: &str) -> Result<Option<PathBuf>> {
         let cached = self.cached(file)?;
         let Access::Online(client) = &self.access else { return Ok(cached) };

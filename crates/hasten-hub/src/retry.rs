@@ -21,6 +21,8 @@ pub(crate) enum Failure {
     Denied { status: u16, gated: bool },
     /// The Hub knows the repository, but not the revision.
     NoRevision,
+    /// A server would not take what was sent to it.
+    Rejected { status: u16, reason: String },
     /// The fault is on this machine.
     Local(Error),
 }
@@ -29,11 +31,26 @@ impl Failure {
     pub(crate) fn transient(cause: impl Into<String>) -> Self {
         Self::Transient { cause: cause.into(), pause: None }
     }
+
+    /// What went wrong, without saying where.
+    pub(crate) fn cause(&self) -> String {
+        match self {
+            Self::Transient { cause, .. } | Self::Permanent(cause) | Self::Rejected { reason: cause, .. } => {
+                cause.clone()
+            }
+            Self::RateLimited { .. } => "HTTP 429, the rate limit is reached".into(),
+            Self::Denied { status, .. } => format!("HTTP {status}, access is denied"),
+            Self::NoRevision => "HTTP 404, there is no such revision".into(),
+            Self::Local(error) => error.to_string(),
+        }
+    }
 }
 
 /// A budget of retries, with pauses that double.
 #[derive(Clone)]
 pub(crate) struct Backoff {
+    /// What the notes say could not be done.
+    verb: &'static str,
     longest_rate_limit: Duration,
     retries: u32,
     used: u32,
@@ -41,10 +58,14 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     pub(crate) fn new(retries: u32) -> Self {
-        Self { longest_rate_limit: LONGEST_RATE_LIMIT, retries, used: 0 }
+        Self { verb: "fetch", longest_rate_limit: LONGEST_RATE_LIMIT, retries, used: 0 }
     }
 
-    /// For a request that the cache can stand in for, where a prompt start is worth more than a long wait.
+    pub(crate) fn sending(retries: u32) -> Self {
+        Self { verb: "send", ..Self::new(retries) }
+    }
+
+    /// For a request that the cache or another route can stand in for, where a prompt start is worth more than a long wait.
     pub(crate) fn impatient(self) -> Self {
         Self { longest_rate_limit: LONGEST_PAUSE, ..self }
     }
@@ -69,15 +90,16 @@ impl Backoff {
             return Err(failure);
         }
         let doubled = FIRST_PAUSE * (1 << self.used);
-        let (cause, pause) = match &failure {
-            Failure::Transient { cause, pause } => (cause.as_str(), pause.unwrap_or(doubled).min(LONGEST_PAUSE)),
+        let pause = match &failure {
+            Failure::Transient { pause, .. } => pause.unwrap_or(doubled).min(LONGEST_PAUSE),
             Failure::RateLimited { reset } if reset.is_none_or(|reset| reset <= self.longest_rate_limit) => {
-                ("HTTP 429, the rate limit is reached", reset.unwrap_or(doubled))
+                reset.unwrap_or(doubled)
             }
             _ => return Err(failure),
         };
         self.used += 1;
-        note(&format!("Could not fetch {label} ({cause}); trying again in {} s", pause.as_secs_f32()));
+        let cause = failure.cause();
+        note(&format!("Could not {} {label} ({cause}); trying again in {} s", self.verb, pause.as_secs_f32()));
         std::thread::sleep(pause);
         Ok(())
     }

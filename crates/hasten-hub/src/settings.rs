@@ -20,12 +20,15 @@ pub(crate) struct Settings {
     pub(crate) home: Option<PathBuf>,
     /// Absent when no variable says where it is, which only matters for a model on the Hub.
     pub(crate) cache: Option<PathBuf>,
+    /// Where unfinished uploads are recorded.
+    pub(crate) uploads: Option<PathBuf>,
     pub(crate) endpoint: Uri,
     pub(crate) token: TokenSource,
     pub(crate) oauth_client_id: String,
     pub(crate) proxy: Option<Proxy>,
     /// The variable that forbids requests, if one does.
     pub(crate) offline_by: Option<&'static str>,
+    pub(crate) uses_xet: bool,
     pub(crate) metadata_timeout: Duration,
     pub(crate) download_timeout: Duration,
 }
@@ -42,11 +45,13 @@ impl Settings {
         Ok(Self {
             home: variables.home(),
             cache: cache.or_else(|| Some(hf_home.as_ref()?.join("hub"))),
+            uploads: hf_home.as_ref().map(|home| home.join("hasten-uploads")),
             token: variables.token(hf_home.as_deref())?,
             oauth_client_id: variables.text("HF_DEVICE_CODE_OAUTH_CLIENT_ID").unwrap_or_else(|| OAUTH_CLIENT_ID.into()),
             proxy: variables.proxy(&endpoint)?,
             endpoint,
             offline_by: variables.offline_by()?,
+            uses_xet: !variables.switch("HF_HUB_DISABLE_XET")?,
             metadata_timeout: variables.timeout("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: variables.timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
         })

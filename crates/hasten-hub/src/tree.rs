@@ -103,10 +103,11 @@ impl Tree {
 impl TreeFile {
     /// `None` if the listing does not tell its name in the cache.
     pub(crate) fn blob(&self) -> Option<Blob> {
-        names::is_etag(self.etag()).then(|| Blob { etag: self.etag().to_owned(), size: Some(self.size) })
+        names::is_etag(self.etag()).then(|| Blob { etag: self.etag().to_owned(), size: Some(self.size), xet: None })
     }
 
-    fn etag(&self) -> &str {
+    /// The SHA-256 of a large file, and git's hash of any other.
+    pub(crate) fn etag(&self) -> &str {
         self.lfs_sha256.as_ref().unwrap_or(&self.blob_id)
     }
 }

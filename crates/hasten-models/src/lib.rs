@@ -58,6 +58,8 @@ pub use predictions::Predictions;
 pub use pretrained::{LoadOptions, Pretrained};
 pub use saved::is_model_file;
 pub use task::Task;
+#[doc(hidden)]
+pub use transformers::remote_code::code_files;
 pub use usage::{Labels, Usage};
 
 /// Turns a failure of the Hub, a tokenizer or a template into hasten's error, keeping whose fault it was.

@@ -176,7 +176,7 @@ impl Pretrained {
     ) -> Result<MetadataFiles> {
         Ok(MetadataFiles {
             is_adapter: true,
-            config: peft::config(self.base.name(), lora, &self.spec, stored.is_tied),
+            config: peft::config(&self.base, lora, &self.spec, stored.is_tied),
             adapter_tensors: peft::saved_tensors(lora, &self.spec, stored, parameters),
             generation: self.generation_config()?,
             tokenizer: Some(Rc::clone(&self.tokenizer)),

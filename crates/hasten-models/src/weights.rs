@@ -41,10 +41,8 @@ impl Weights {
 
     /// The weights, and whether the head is the embedding table.
     pub(crate) fn of_model(model: &ModelFiles, spec: &ModelSpec) -> Result<(Self, bool)> {
-        let mut paths = Vec::new();
-        for name in file_names(model)? {
-            paths.push(model.require(&name).map_err(hub_error)?);
-        }
+        let names: Vec<_> = file_names(model)?.into_iter().collect();
+        let paths = model.require_all(&names).map_err(hub_error)?;
         let files = LogicalFiles::open(model, paths, spec.fan_in_fan_out)?;
         let mut weights = if let Some(architecture) = &spec.transformers {
             let files = PublishedFiles::converted_by(architecture, files, model.name())?;

@@ -1,11 +1,17 @@
-//! The flags that say who runs a model, which every command that opens one has.
+//! The flags that say which revision of a model is opened and who runs it, which every command that opens one has.
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args, ValueEnum};
+use hasten::{Result, refuse};
+use hasten_hub::is_local_path;
 use hasten_models::{ModelImpl, OpenOptions};
 
-#[derive(Clone, Copy, Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct ImplementationFlags {
+    /// The model's branch, tag or commit on the Hub, or refs/pr/N [default: main]
+    #[arg(long, value_name = "REV", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) revision: Option<String>,
     /// Who runs the model. auto takes hasten's own implementation where there is one
     #[arg(long, value_name = "IMPL", default_value = "auto")]
     model_impl: Choice,
@@ -22,7 +28,27 @@ enum Choice {
 }
 
 impl ImplementationFlags {
-    pub(crate) fn open_options(self) -> OpenOptions {
+    /// Refuses a `--revision` that `model` cannot take.
+    pub(crate) fn check_revision(&self, model: &str) -> Result<()> {
+        let Some(revision) = &self.revision else { return Ok(()) };
+        if is_local_path(model) {
+            refuse!("--revision is for a model on the Hub, and {model} is a folder. Leave it out.");
+        }
+        if model.split_once('@').is_some_and(|(_, named)| named != revision) {
+            refuse!("{model} names a revision, and --revision names another. Give only one.");
+        }
+        Ok(())
+    }
+
+    /// The name that opens `model` at `--revision`. A folder's stays as it is.
+    pub(crate) fn at_revision(&self, model: &str) -> String {
+        match &self.revision {
+            Some(revision) if !is_local_path(model) && !model.contains('@') => format!("{model}@{revision}"),
+            _ => model.to_owned(),
+        }
+    }
+
+    pub(crate) fn open_options(&self) -> OpenOptions {
         let mut options = OpenOptions::default();
         options.trust_remote_code = self.trust_remote_code;
         options.model_impl = match self.model_impl {

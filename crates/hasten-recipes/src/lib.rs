@@ -27,6 +27,8 @@ mod merge;
 mod model_flags;
 mod objectives;
 mod placing;
+#[doc(hidden)]
+mod push;
 mod remedies;
 mod rewards;
 mod scoring;
@@ -48,6 +50,8 @@ pub use generate::Generate;
 pub use machine::MachineReport;
 #[doc(hidden)]
 pub use merge::Merge;
+#[doc(hidden)]
+pub use push::Push;
 #[doc(hidden)]
 pub use remedies::describe_with_flags;
 pub use self_check::{SelfCheck, self_check};

@@ -137,9 +137,10 @@ impl Merge {
             if self.model.is_some() {
                 refuse!("--model is for a checkpoint. An adapter names its model in its own config.");
             }
+            self.implementation.check_revision(&self.source)?;
             return Ok(MergeSource::Adapter(Pretrained::open_with(
                 &hub,
-                &self.source,
+                &self.implementation.at_revision(&self.source),
                 self.implementation.open_options(),
             )?));
         };
@@ -187,6 +188,8 @@ impl Merge {
             note("Notice: the checkpoint names no Hugging Face model, so only its weights are written");
             return Ok(None);
         };
+        self.implementation.check_revision(name)?;
+        let name = &self.implementation.at_revision(name);
         let mut options = self.implementation.open_options();
         if checkpoint.note(MODEL_IMPL).is_some() {
             options.model_impl = Some(ModelImpl::Transformers);

@@ -126,7 +126,7 @@ impl ModelFlags {
         let accelerator = Accelerator::plan(settings.open_device(Install::IfThereIsNone)?, settings)?;
         announce::device(accelerator.device());
         announce::precision(&accelerator);
-        let mut pretrained = self.data.open_model(&self.model, self.implementation)?;
+        let mut pretrained = self.data.open_model(&self.model, &self.implementation)?;
         self.places.settle_quantization(&mut pretrained);
         Ok((accelerator, pretrained))
     }

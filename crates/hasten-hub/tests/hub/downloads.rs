@@ -9,7 +9,7 @@ use crate::mock::{COMMIT, Fault, ID, Mock, WEIGHTS, sha256, weights};
 use crate::{assert_failed, assert_refused, write};
 
 #[track_caller]
-fn assert_weights(files: &ModelFiles) {
+pub(crate) fn assert_weights(files: &ModelFiles) {
     assert!(fs_err::read(files.require(WEIGHTS).unwrap()).unwrap() == weights());
 }
 
@@ -184,6 +184,46 @@ fn a_download_that_failed_is_resumed_by_the_next() {
     assert_failed(mock.open().get(WEIGHTS), &["403"]);
     assert_weights(&mock.open());
     assert_eq!(mock.offsets(), [0, 1000, 1000]);
+}
+
+#[test]
+fn a_download_that_is_cut_anywhere_goes_on_from_there_at_the_next_try() {
+    thread::scope(|scope| {
+        for count in [0, 1, 4096, 50_000, 99_999] {
+            scope.spawn(move || {
+                let mock = with_faults(&[Fault::CutAfter(count), Fault::Status(403)]);
+                assert_failed(mock.open().get(WEIGHTS), &["403"]);
+                assert!(!mock.cached(&format!("snapshots/{COMMIT}/{WEIGHTS}")).exists());
+                assert_weights(&mock.open());
+                assert_eq!(mock.offsets(), [0, count, count]);
+            });
+        }
+    });
+}
+
+#[test]
+fn no_shard_is_downloaded_unless_the_disk_can_hold_them_all() {
+    let mock = Mock::start();
+    let shards = ["a.safetensors", "b.safetensors", "c.safetensors"].map(String::from);
+    for shard in &shards {
+        mock.put(COMMIT, shard, shard.as_str());
+    }
+    let disk = rustix::fs::statvfs(mock.home.path()).unwrap();
+    mock.state().lfs_size = Some(disk.f_bavail * disk.f_frsize / 2);
+    assert_refused(mock.open().require_all(&shards), &["downloading org/model needs", "free", "HF_HUB_CACHE"]);
+    assert!(mock.offsets().is_empty());
+    mock.state().lfs_size = None;
+    assert_eq!(mock.open().require_all(&shards).unwrap().len(), 3);
+}
+
+#[test]
+fn a_repository_that_hashes_with_sha256_opens() {
+    let mock = Mock::start();
+    let commit = "3".repeat(64);
+    mock.put(&commit, "config.json", "{}");
+    mock.point(ID, "main", &commit);
+    mock.state().etag = Some(sha256(b"blob 2\0{}").leak());
+    assert!(mock.open().json("config.json").unwrap().is_some());
 }
 
 #[test]

@@ -8,8 +8,11 @@ mod folders;
 mod formats;
 mod languages;
 mod mock;
+mod pushing;
+mod revisions;
 mod tokenizers;
 mod tokens;
+mod xet;
 
 use std::path::Path;
 

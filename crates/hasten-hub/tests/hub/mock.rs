@@ -1,6 +1,7 @@
 //! A Hub and its CDN on two loopback ports, with faults to order.
 //!
-//! It follows the source of `huggingface_hub`, and uses nothing of hasten's. Other test programs include it with `#[path]`.
+//! It follows the source of `huggingface_hub` and of `hf_xet`, and `tests/hub_peers.rs` checks it with them as clients.
+//! It uses nothing of hasten's, and other test programs include it with `#[path]`.
 #![allow(dead_code, reason = "each test program uses a part")]
 
 // With these attributes, the files are found from whichever program includes this one.
@@ -8,6 +9,10 @@
 mod http;
 #[path = "mock/reading.rs"]
 mod reading;
+#[path = "mock/writing.rs"]
+mod writing;
+#[path = "mock/xet.rs"]
+mod xet;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::{Path, PathBuf};
@@ -23,6 +28,9 @@ use http::{Reply, Request};
 pub(crate) const ID: &str = "org/model";
 pub(crate) const COMMIT: &str = "1111111111111111111111111111111111111111";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
+/// The tokens of `user`, who is a member of `org`.
+pub(crate) const WRITE_TOKEN: &str = "hf_write";
+pub(crate) const READ_TOKEN: &str = "hf_read";
 
 pub(crate) fn weights() -> Vec<u8> {
     (0..100_000_u32).map(|index| (index % 251) as u8).collect()
@@ -30,6 +38,13 @@ pub(crate) fn weights() -> Vec<u8> {
 
 pub(crate) fn sha256(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))
+}
+
+/// The name that git gives to a file's contents.
+fn git_oid(bytes: &[u8]) -> String {
+    let object = [format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat();
+    let hash = ring::digest::digest(&ring::digest::SHA1_FOR_LEGACY_USE_ONLY, &object);
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().concat()
 }
 
 /// Whether the Hub's usual `.gitattributes` makes it a large file.
@@ -50,6 +65,17 @@ pub(crate) enum Fault {
     IgnoreRange,
 }
 
+/// How a request of any kind is cut.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Cut {
+    /// Half of it arrives.
+    InRequest,
+    /// It takes effect, and the answer is lost.
+    BeforeAnswer,
+    /// It takes effect, and the server waits until the client is gone.
+    Hang,
+}
+
 pub(crate) type Files = BTreeMap<String, Vec<u8>>;
 
 #[derive(Default)]
@@ -57,6 +83,7 @@ pub(crate) struct Repo {
     /// The commit of each branch, tag and pull request.
     pub(crate) refs: HashMap<String, String>,
     pub(crate) commits: HashMap<String, Files>,
+    pub(crate) is_private: bool,
 }
 
 impl Repo {
@@ -91,15 +118,39 @@ pub(crate) struct State {
     /// The answer to one refresh token. Without it they are refused.
     pub(crate) grant: Option<&'static str>,
     pub(crate) faults: VecDeque<Fault>,
+    /// The next request but this many is cut.
+    pub(crate) cut: Option<(usize, Cut)>,
+    /// Whether the cut is followed by outages.
+    pub(crate) stays_down: bool,
+    /// Large files by their SHA-256, whether or not a commit has them.
+    pub(crate) storage: HashMap<String, Vec<u8>>,
+    /// The parts of each unfinished upload, by its id and their etags.
+    pub(crate) uploads: HashMap<String, HashMap<String, Vec<u8>>>,
+    uploads_begun: usize,
+    /// The files and parts that have arrived.
+    pub(crate) puts: usize,
+    /// The largest file that the storage takes.
+    pub(crate) quota: Option<u64>,
+    pub(crate) xet: xet::Store,
     pub(crate) requests: Vec<Request>,
     /// Where a listing says that its next page is.
     pub(crate) pages_at: String,
     pub(crate) cdn: String,
+    endpoint: String,
 }
 
 impl State {
     pub(crate) fn repo(&mut self, page: &str) -> &mut Repo {
         self.repos.entry(page.to_owned()).or_default()
+    }
+
+    fn next_cut(&mut self) -> Option<Cut> {
+        let (count, cut) = self.cut.take()?;
+        if count > 0 {
+            self.cut = Some((count - 1, cut));
+            return None;
+        }
+        Some(cut)
     }
 
     fn answer(&mut self, request: &Request) -> Reply {
@@ -115,6 +166,10 @@ impl State {
         match segments[..] {
             ["oauth", "token"] => self.grant.take().map_or(Reply::new(400), |grant| Reply::ok(grant.into())),
             ["old-name", ..] => Reply::new(307).with("location", request.path.replacen("old-name", ID, 1)),
+            ["cas", ref rest @ ..] => self.cas(rest, request),
+            _ if matches!(&*request.method, "POST" | "PUT") => {
+                self.write(&segments, request).unwrap_or_else(|refusal| refusal)
+            }
             _ => self.read(&segments, request).unwrap_or_else(|refusal| refusal),
         }
     }
@@ -132,6 +187,7 @@ impl Mock {
         let mock = Self { endpoint: http::listen(&state, false), home: TempDir::new().unwrap(), state };
         mock.state().cdn = http::listen(&mock.state, true);
         mock.state().pages_at.clone_from(&mock.endpoint);
+        mock.state().endpoint.clone_from(&mock.endpoint);
         mock.put(COMMIT, "config.json", "{}");
         mock.put(COMMIT, WEIGHTS, weights());
         mock.point(ID, "main", COMMIT);
@@ -165,6 +221,11 @@ impl Mock {
     /// Like [`Self::put_model`], for a dataset.
     pub(crate) fn put_dataset(&self, id: &str, revision: &str, files: &[(&str, impl AsRef<[u8]>)]) -> String {
         self.put_model(&format!("datasets/{id}"), revision, files)
+    }
+
+    /// The files on `main`.
+    pub(crate) fn files(&self, page: &str) -> Files {
+        self.state().repos[page].at("main").unwrap().1.clone()
     }
 
     /// A path in the cache's folder for the model [`ID`].

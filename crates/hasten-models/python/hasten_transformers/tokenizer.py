@@ -23,10 +23,12 @@ def steps(folder: str, architecture: Architecture) -> dict[str, Any] | None:
     return {name: json.loads(part.__getstate__()) for name, part in parts.items() if part is not None}
 
 
-def convert(name: str, runs_own_code: bool) -> Any:
+def convert(name: str, revision: str | None, runs_own_code: bool) -> Any:
     """A temporary folder with the tokenizer of a Hub id or a folder, as a tokenizer.json."""
     # Where mistral-common is installed, transformers would take its tokenizer, which has no tokenizer.json.
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=runs_own_code, mistral_format=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=runs_own_code, mistral_format=False
+    )
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise RefusedError(f"{type(tokenizer).__name__} is written in Python, and has no form as a tokenizer.json")
     # Some classes make up a vocabulary when they find no files.

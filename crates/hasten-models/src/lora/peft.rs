@@ -1,6 +1,7 @@
 //! PEFT's files for a LoRA adapter.
 
 use hasten::{Parameters, Result};
+use hasten_hub::{ModelFiles, is_local_path};
 use serde_json::{Value, json};
 
 use super::Lora;
@@ -29,12 +30,11 @@ const UNSUPPORTED: &[&str] = &[
     "kasa_config",
     "layer_replication",
     "lora_bias",
-    "revision",
     "use_bdlora",
     "use_qalora",
 ];
 
-/// The base model's name, and the adapter's shape but for its layers, which [`read_modules`] adds.
+/// The base model's name with any revision, and the adapter's shape but for its layers, which [`read_modules`] adds.
 pub(crate) fn read_config(config: &JsonConfig) -> Result<(String, Lora)> {
     if config.required("peft_type", JsonConfig::string)? != "LORA" {
         return Err(config.unsupported("peft_type", "LORA"));
@@ -58,7 +58,12 @@ pub(crate) fn read_config(config: &JsonConfig) -> Result<(String, Lora)> {
         trained_tokens: trained_tokens(config)?,
         ..Lora::new(config.required("r", JsonConfig::size)?)
     };
-    Ok((config.required("base_model_name_or_path", JsonConfig::string)?, lora))
+    let base = config.required("base_model_name_or_path", JsonConfig::string)?;
+    match config.string("revision")? {
+        // As in transformers, a folder has no revisions to choose from.
+        Some(revision) if !is_local_path(&base) => Ok((format!("{base}@{revision}"), lora)),
+        _ => Ok((base, lora)),
+    }
 }
 
 /// Applies what the config says of modules to those that the model has.
@@ -130,12 +135,12 @@ fn trained_tokens(config: &JsonConfig) -> Result<Vec<u32>> {
 }
 
 /// The content of `adapter_config.json`.
-pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: bool) -> Value {
+pub(crate) fn config(base: &ModelFiles, lora: &Lora, spec: &ModelSpec, is_tied: bool) -> Value {
     let (target_modules, target_parameters) = target_names(lora, spec);
     let mut config = json!({
         "peft_type": "LORA",
         "task_type": if spec.is_encoder_decoder { "SEQ_2_SEQ_LM" } else { "CAUSAL_LM" },
-        "base_model_name_or_path": base_model,
+        "base_model_name_or_path": base.name(),
         "r": lora.rank,
         "lora_alpha": alpha_value(lora.alpha),
         "lora_dropout": lora.dropout,
@@ -144,6 +149,10 @@ pub(crate) fn config(base_model: &str, lora: &Lora, spec: &ModelSpec, is_tied: b
         "bias": "none",
         "inference_mode": true,
     });
+    // The commit, because a branch or a tag may move.
+    if let Some(commit) = base.pinned_commit() {
+        config["revision"] = commit.into();
+    }
     if !target_parameters.is_empty() {
         config["target_parameters"] = target_parameters.into();
     }

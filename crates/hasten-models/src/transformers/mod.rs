@@ -11,7 +11,7 @@ mod decoding;
 mod description;
 mod layers;
 mod rectangle;
-mod remote_code;
+pub(crate) mod remote_code;
 mod runner;
 mod tokenizer;
 

@@ -11,6 +11,14 @@ use crate::hub_error;
 use crate::json_config::JsonConfig;
 use crate::pretrained::read_json;
 
+/// The Python files that belong to a saved model. Its config keeps an `auto_map` only if they were saved with it.
+pub fn code_files(files: &ModelFiles) -> Result<Vec<PathBuf>> {
+    match read_json(files, "config.json")? {
+        Some(config) if config.get("auto_map").is_some() => fetch(files, &config),
+        _ => Ok(Vec::new()),
+    }
+}
+
 /// The modules that the `auto_map`s of the model and its tokenizer name, and those that they import. They lie
 /// beside the config afterwards.
 pub(super) fn fetch(files: &ModelFiles, config: &JsonConfig) -> Result<Vec<PathBuf>> {

@@ -39,7 +39,7 @@ pub(crate) fn converted_tokenizer(
     runs_own_code: bool,
     own_error: &str,
 ) -> Result<Tokenizer> {
-    let arguments = [json!(files.name()), json!(runs_own_code)].map(Argument::Json);
+    let arguments = [json!(files.name()), json!(files.pinned_commit()), json!(runs_own_code)].map(Argument::Json);
     let converting = python_module("tokenizer").and_then(|module| module.call_method("convert", &arguments));
     let temporary_folder = match converting {
         Err(error @ (Error::Refused(_) | Error::Torch { .. })) => {

@@ -116,9 +116,10 @@ fn read_templates(hub: &Hub, name: &str) -> Result<TemplateSources> {
 
 impl DataFlags {
     /// Opens a model, with any other chat template in place of its own.
-    pub(crate) fn open_model(&self, name: &str, implementation: ImplementationFlags) -> Result<Pretrained> {
+    pub(crate) fn open_model(&self, name: &str, implementation: &ImplementationFlags) -> Result<Pretrained> {
         let hub = Hub::from_env().map_err(hub_error)?;
-        let mut model = Pretrained::open_with(&hub, name, implementation.open_options())?;
+        implementation.check_revision(name)?;
+        let mut model = Pretrained::open_with(&hub, &implementation.at_revision(name), implementation.open_options())?;
         say(format_args!("Implementation: {}", model.implementation()));
         if let Some(origin) = &self.chat_template {
             if model.task() != Task::Causal {

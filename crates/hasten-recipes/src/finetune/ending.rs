@@ -215,6 +215,7 @@ impl Ending<'_> {
             skipped_steps: saved.skipped_steps,
             seconds: saved.seconds,
             resumed_from,
+            pushed_to: None,
             scores: saved.scores,
         };
         Report { trained: Some(trained), ..self.plan.report.clone() }

@@ -17,6 +17,7 @@ use crate::implementation_flags::ImplementationFlags;
 use crate::model_flags::SearchFlags;
 use crate::objectives::ObjectiveFlags;
 use crate::placing::PlaceFlags;
+use crate::push::PushFlags;
 
 #[derive(Debug, Parser)]
 #[command(no_binary_name = true, about = None, long_about = None)]
@@ -42,6 +43,8 @@ pub(crate) struct Flags {
     /// Write a larger model in shards of this size, with an index [default: 5GB]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     pub(crate) max_shard_size: Option<u64>,
+    #[command(flatten)]
+    pub(crate) push: PushFlags,
     /// Check the options and the data, and count tokens; read no weights
     #[arg(long, action = ArgAction::Set)]
     pub(crate) dry_run: bool,

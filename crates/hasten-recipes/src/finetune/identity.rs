@@ -105,6 +105,7 @@ impl<'a> Identity<'a> {
         run.annotate(USAGE, json!(plan.usage));
         // `merge-weights` may be run from another working folder.
         let folder = Path::new(plan.model_name).canonicalize().ok().filter(|path| path.is_dir());
-        run.annotate(MODEL_NAME, folder.as_deref().and_then(Path::to_str).unwrap_or(plan.model_name));
+        let name = plan.flags.implementation.at_revision(plan.model_name);
+        run.annotate(MODEL_NAME, folder.as_deref().and_then(Path::to_str).unwrap_or(&name));
     }
 }

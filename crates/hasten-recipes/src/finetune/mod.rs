@@ -68,7 +68,15 @@ pub fn finetune(options: &Options) -> Result<Report> {
     if is_main && flags.resume && !flags.overwrite {
         check_is_no_step_back(folder, plan.hyperparameters.steps)?;
     }
-    train_and_save(plan, &data, folder, options.catches_signals)
+    if is_main {
+        let is_adapter = plan.load_options.lora.is_some();
+        flags.push.check_access(is_adapter.then(|| plan.pretrained.base_name()))?;
+    }
+    let mut report = train_and_save(plan, &data, folder, options.catches_signals)?;
+    if is_main && let Some(trained) = &mut report.trained {
+        trained.pushed_to = flags.push.push(folder, options.catches_signals)?;
+    }
+    Ok(report)
 }
 
 fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_signals: bool) -> Result<Report> {

@@ -206,7 +206,7 @@ fn open_held_out(flags: &Flags) -> Result<Option<DataFile>> {
 }
 
 fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
-    let mut pretrained = flags.rows.open_model(name, flags.implementation)?;
+    let mut pretrained = flags.rows.open_model(name, &flags.implementation)?;
     flags.places.settle_quantization(&mut pretrained);
     if !flags.add_tokens.is_empty() {
         add_tokens(&mut pretrained, &flags.add_tokens)?;

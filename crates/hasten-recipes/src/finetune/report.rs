@@ -78,6 +78,9 @@ pub(super) struct Trained {
     pub(super) seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) resumed_from: Option<usize>,
+    /// The address of its repository on the Hub.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) pushed_to: Option<String>,
     #[serde(flatten, serialize_with = "as_two_objects")]
     pub(super) scores: Vec<ScoreChange>,
 }
@@ -146,7 +149,7 @@ impl fmt::Display for Report {
             return formatter.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?);
         }
         let steps = counted(self.steps, "step");
-        let Some(Trained { output, loss, skipped_steps, seconds, scores, .. }) = &self.trained else {
+        let Some(Trained { output, loss, skipped_steps, seconds, scores, pushed_to, .. }) = &self.trained else {
             let records = counted(self.counts.records, "record");
             let tokens = counted(self.counts.tokens, "token");
             let trained_tokens = self.counts.trained_tokens;
@@ -161,6 +164,9 @@ impl fmt::Display for Report {
                 format_score(name, *before),
                 format_score(name, *after)
             )?;
+        }
+        if let Some(url) = pushed_to {
+            write!(formatter, "\nPushed to {url}")?;
         }
         Ok(())
     }

@@ -33,6 +33,7 @@ impl Flags {
             self.check_in_backward(self.batch_size),
             self.check_topology(),
             self.optim.check(),
+            self.push.check(),
             self.check_eval_every(),
         ])
     }

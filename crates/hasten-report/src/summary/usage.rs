@@ -9,7 +9,8 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 const LOGITS: &str = r#"logits = model(**tokenizer(text, truncation=True, return_tensors="pt")).logits[0]"#;
 
 /// PEFT's own loader would take the text model alone, whose layers have other names than the adapter's.
-const ADAPTER_BESIDE_TOWERS: &str = r"base = AutoModelForImageTextToText.from_pretrained(PeftConfig.from_pretrained(name).base_model_name_or_path)
+const ADAPTER_BESIDE_TOWERS: &str = r"config = PeftConfig.from_pretrained(name)
+base = AutoModelForImageTextToText.from_pretrained(config.base_model_name_or_path, revision=config.revision)
 if len(tokenizer) > base.get_input_embeddings().num_embeddings:
     base.resize_token_embeddings(len(tokenizer))
 model = PeftModel.from_pretrained(base, name)";

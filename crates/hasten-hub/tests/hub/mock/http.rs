@@ -7,9 +7,9 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Fault, State};
+use super::{Cut, Fault, State};
 
 #[derive(Clone)]
 pub(crate) struct Request {
@@ -27,6 +27,14 @@ pub(crate) struct Request {
 impl Request {
     pub(crate) fn is_get(&self) -> bool {
         self.method == "GET"
+    }
+
+    pub(crate) fn bears(&self, token: &str) -> bool {
+        self.authorization == Some(format!("Bearer {token}"))
+    }
+
+    pub(super) fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap()
     }
 
     pub(super) fn segments(&self) -> Vec<String> {
@@ -81,10 +89,24 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>, to_cdn: bool) -> io::Resu
         stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
         request = read_head(&mut reader, to_cdn)?;
     }
-    request.body = vec![0; request.headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
+    let cut = state.lock().unwrap().next_cut();
+    let length = request.headers.get("content-length").map_or(0, |length| length.parse().unwrap());
+    request.body = vec![0; if cut == Some(Cut::InRequest) { length / 2 } else { length }];
     reader.read_exact(&mut request.body)?;
-    let reply = state.lock().unwrap().answer(&request);
-    reply.send(stream, request.method != "HEAD")
+    let mut state = state.lock().unwrap();
+    let Some(cut) = cut else {
+        let reply = state.answer(&request);
+        drop(state);
+        return reply.send(stream, request.method != "HEAD");
+    };
+    if cut != Cut::InRequest {
+        state.answer(&request);
+    }
+    if state.stays_down {
+        state.outages.extend([503; 100]);
+    }
+    drop(state);
+    if cut == Cut::Hang { reader.read_exact(&mut [0]) } else { Ok(()) }
 }
 
 fn read_head(reader: &mut impl BufRead, to_cdn: bool) -> io::Result<Request> {
@@ -127,6 +149,10 @@ impl Reply {
 
     pub(super) fn json(status: u16, value: &Value) -> Self {
         Self { body: value.to_string().into_bytes(), ..Self::new(status) }.with("content-type", "application/json")
+    }
+
+    pub(super) fn error(status: u16, reason: &str) -> Self {
+        Self::json(status, &json!({"error": reason}))
     }
 
     pub(super) fn with(mut self, name: &str, value: impl Display) -> Self {

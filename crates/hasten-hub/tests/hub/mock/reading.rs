@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::http::{Reply, Request};
-use super::{Fault, Files, Repo, State, is_lfs, sha256};
+use super::{Fault, Files, READ_TOKEN, Repo, State, WRITE_TOKEN, git_oid, is_lfs, sha256};
 
 /// Small, so that nearly every listing has several pages.
 const ENTRIES_A_PAGE: usize = 3;
@@ -14,20 +14,20 @@ const ENTRIES_A_PAGE: usize = 3;
 pub(super) type Answer = Result<Reply, Reply>;
 
 /// Where a request leads.
-struct Place<'a> {
+pub(super) struct Place<'a> {
     /// `models` or `datasets`.
     kind: &'a str,
     id: String,
-    revision: &'a str,
+    pub(super) revision: &'a str,
     path: String,
 }
 
 impl<'a> Place<'a> {
-    fn new(kind: &'a str, owner: &str, name: &str, revision: &'a str, path: &[&str]) -> Self {
+    pub(super) fn new(kind: &'a str, owner: &str, name: &str, revision: &'a str, path: &[&str]) -> Self {
         Self { kind, id: format!("{owner}/{name}"), revision, path: path.join("/") }
     }
 
-    fn page(&self) -> String {
+    pub(super) fn page(&self) -> String {
         if self.kind == "models" { self.id.clone() } else { format!("{}/{}", self.kind, self.id) }
     }
 }
@@ -37,6 +37,16 @@ impl State {
         match *segments {
             ["api", "resolve-cache", kind, owner, name, commit, ref path @ ..] => {
                 Ok(self.contents(&Place::new(kind, owner, name, commit, path), request))
+            }
+            ["api", "whoami-v2"] if is_user(request) => Ok(Reply::json(200, &json!({"type": "user", "name": "user"}))),
+            ["api", kind, owner, name, "auth-check", "write"] => {
+                self.open_to_write(&Place::new(kind, owner, name, "main", &[]), request).map(|_| Reply::new(200))
+            }
+            ["api", kind, owner, name, "xet-read-token", revision] => {
+                self.open(&Place::new(kind, owner, name, revision, &[]), request).map(|_| self.xet_token())
+            }
+            ["api", kind, owner, name, "xet-write-token", revision] => {
+                self.open_to_write(&Place::new(kind, owner, name, revision, &[]), request).map(|_| self.xet_token())
             }
             ["api", kind, owner, name] => self.info(&Place::new(kind, owner, name, "main", &[]), request),
             ["api", kind, owner, name, "revision", revision] => {
@@ -63,9 +73,12 @@ impl State {
         if self.mirror { Reply::new(404) } else { Reply::new(404).with("x-error-code", code) }
     }
 
-    fn open(&self, place: &Place<'_>, request: &Request) -> Result<(&Repo, &String, &Files), Reply> {
+    pub(super) fn open(&self, place: &Place<'_>, request: &Request) -> Result<(&Repo, &String, &Files), Reply> {
         let repo = self.repos.get(&place.page()).ok_or_else(|| self.no_repo())?;
-        if self.token.is_some_and(|token| request.authorization != Some(format!("Bearer {token}"))) {
+        if repo.is_private && !is_user(request) {
+            return Err(self.no_repo());
+        }
+        if self.token.is_some_and(|token| !request.bears(token)) {
             let status = if request.authorization.is_some() { 403 } else { 401 };
             return Err(Reply::new(status).with("x-error-code", "GatedRepo"));
         }
@@ -74,9 +87,9 @@ impl State {
     }
 
     fn info(&self, place: &Place<'_>, request: &Request) -> Answer {
-        let (_, commit, files) = self.open(place, request)?;
+        let (repo, commit, files) = self.open(place, request)?;
         let siblings: Vec<_> = files.keys().map(|file| json!({"rfilename": file})).collect();
-        Ok(Reply::json(200, &json!({"id": place.id, "sha": commit, "siblings": siblings})))
+        Ok(Reply::json(200, &json!({"id": place.id, "sha": commit, "private": repo.is_private, "siblings": siblings})))
     }
 
     fn tree(&self, place: &Place<'_>, request: &Request) -> Answer {
@@ -115,6 +128,7 @@ impl State {
                 let size = self.lfs_size.unwrap_or(bytes.len() as u64);
                 entry["size"] = size.into();
                 entry["lfs"] = json!({"oid": sha256(bytes), "size": size, "pointerSize": 130});
+                entry["xetHash"] = json!(self.xet.hash_of(bytes));
             }
             entries.push(entry);
         }
@@ -136,7 +150,11 @@ impl State {
                 .with("x-linked-size", self.lfs_size.unwrap_or(bytes.len() as u64)),
             Some(_) => Reply::new(307).with("location", location),
         };
-        Ok(reply.with("x-repo-commit", commit))
+        let reply = reply.with("x-repo-commit", &commit);
+        let (_, _, files) = self.open(place, request)?;
+        let Some(hash) = files.get(&place.path).and_then(|bytes| self.xet.hash_of(bytes)) else { return Ok(reply) };
+        let token_url = format!("{}/api/{}/{}/xet-read-token/{commit}", self.endpoint, place.kind, place.id);
+        Ok(reply.with("x-xet-hash", hash).with("link", format!("<{token_url}>; rel=\"xet-auth\"")))
     }
 
     fn contents(&mut self, place: &Place<'_>, request: &Request) -> Reply {
@@ -149,8 +167,12 @@ impl State {
     }
 }
 
+pub(super) fn is_user(request: &Request) -> bool {
+    request.bears(READ_TOKEN) || request.bears(WRITE_TOKEN)
+}
+
 /// The bytes that a request asks for.
-fn part_of(bytes: &[u8], request: &Request, fault: Option<Fault>) -> Reply {
+pub(super) fn part_of(bytes: &[u8], request: &Request, fault: Option<Fault>) -> Reply {
     let mut reply = match (fault, request.range()) {
         (Some(Fault::Status(status)), _) => return Reply::new(status).with("retry-after", "0"),
         (Some(Fault::IgnoreRange), _) | (_, None) => Reply::ok(bytes.to_vec()),
@@ -163,9 +185,4 @@ fn part_of(bytes: &[u8], request: &Request, fault: Option<Fault>) -> Reply {
     };
     reply.fault = fault;
     reply
-}
-
-/// Stands in for git's hash. Clients only use it as a name.
-fn git_oid(bytes: &[u8]) -> String {
-    sha256(bytes)[..40].to_owned()
 }
