@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::hub::Mock;
+use super::mock::Mock;
 use super::sources::{lines, pairs, said};
 use super::*;
 

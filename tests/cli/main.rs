@@ -11,7 +11,6 @@ mod defaults;
 mod devices;
 mod generate;
 mod grpo;
-#[path = "../../crates/hasten-hub/tests/hub/mock.rs"]
 mod hub;
 mod hub_data;
 mod imported;
@@ -23,6 +22,8 @@ mod machines;
 mod meaning;
 mod merge;
 mod messages;
+#[path = "../../crates/hasten-hub/tests/hub/mock.rs"]
+mod mock;
 mod multi_label;
 mod objectives;
 mod options;

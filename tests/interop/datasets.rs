@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::hub::Mock;
+use super::mock::Mock;
 use super::*;
 
 const CARD: &str = "---
@@ -23,12 +23,26 @@ configs:
 
 /// Each repository's files.
 const LAYOUTS: [(&str, &[&str]); 6] = [
-    ("shards", &["data/train-00001-of-00002.jsonl", "data/train-00000-of-00002.jsonl", "data/test_sft-00000-of-00001-ab.jsonl", "train.jsonl"]),
-    ("folders", &["v1/train/b.jsonl", "v1/train/deep/a.jsonl", "my-training_2/c.jsonl", "dev/train.jsonl", "trains/x.jsonl"]),
+    (
+        "shards",
+        &[
+            "data/train-00001-of-00002.jsonl",
+            "data/train-00000-of-00002.jsonl",
+            "data/test_sft-00000-of-00001-ab.jsonl",
+            "train.jsonl",
+        ],
+    ),
+    (
+        "folders",
+        &["v1/train/b.jsonl", "v1/train/deep/a.jsonl", "my-training_2/c.jsonl", "dev/train.jsonl", "trains/x.jsonl"],
+    ),
     ("names", &["train.jsonl", "a_train_1.jsonl", "contest.jsonl", "sub/val2.jsonl", "x.eval.jsonl", "test.jsonl"]),
     ("plain", &["b.jsonl", "a/c.jsonl", "a.jsonl", ".hidden/d.jsonl", "__cache__/e.jsonl", "config.json", "notes.txt"]),
     ("tables", &["train.csv", "test.csv"]),
-    ("card", &["README.md", "old/train.jsonl", "old/test.jsonl", "z/1.jsonl", "a/b/2.jsonl", "a/3.jsonl", "other.jsonl"]),
+    (
+        "card",
+        &["README.md", "old/train.jsonl", "old/test.jsonl", "z/1.jsonl", "a/b/2.jsonl", "a/3.jsonl", "other.jsonl"],
+    ),
 ];
 
 /// A repository, a config and a split.
@@ -67,7 +81,8 @@ fn configs_splits_and_slices_have_the_records_that_datasets_finds() {
         let files: Vec<_> = files.iter().map(|file| (*file, contents(file))).collect();
         hub.put_dataset(&format!("org/{name}"), "main", &files);
     }
-    let requests = REQUESTS.map(|(name, config, split)| json!({ "path": format!("org/{name}"), "name": config, "split": split }));
+    let requests =
+        REQUESTS.map(|(name, config, split)| json!({ "path": format!("org/{name}"), "name": config, "split": split }));
     let printed = run(python("load_datasets.py").envs(hub.variables()).arg(json!(requests).to_string()));
     let expected: Vec<Vec<Value>> = serde_json::from_str(&printed).unwrap();
 
@@ -75,12 +90,14 @@ fn configs_splits_and_slices_have_the_records_that_datasets_finds() {
     let home = tempfile::tempdir().unwrap();
     let output = home.path().join("records.jsonl");
     for ((name, config, split), expected) in REQUESTS.into_iter().zip(expected) {
-        let mut command = hasten("generate --model tests/fixtures/smollm2 --max-new-tokens 1 --overwrite --source text");
+        let mut command =
+            hasten("generate --model tests/fixtures/smollm2 --max-new-tokens 1 --overwrite --source text");
         command.envs(hub.variables()).env("HF_HOME", home.path());
         command.args(["--input", &format!("org/{name}"), "--split", split]).arg("--output").arg(&output);
         run(command.args(config.map(|config| format!("--data-config={config}"))));
         let records = std::fs::read_to_string(&output).unwrap();
-        let texts: Vec<_> = records.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["text"].take()).collect();
+        let texts: Vec<_> =
+            records.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["text"].take()).collect();
         assert_eq!(texts, expected, "{name} {config:?} {split}");
     }
 }

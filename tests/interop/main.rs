@@ -5,6 +5,9 @@
 mod adapters;
 mod cards;
 mod classifiers;
+mod datasets;
+#[path = "../../crates/hasten-hub/tests/hub/mock.rs"]
+mod mock;
 mod objectives;
 mod published;
 mod saved;

@@ -253,6 +253,7 @@ impl Ending<'_> {
             resumed_from,
             best_step: saved.best_step,
             stopped_early: saved.stopped_at.is_some(),
+            pushed_to: None,
             scores: saved.scores,
             classes: saved.classes,
         };

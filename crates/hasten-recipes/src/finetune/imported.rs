@@ -15,6 +15,7 @@ impl Options {
     /// The user's options, with what those layers ask for in place of each default.
     pub(super) fn resolve(&self) -> Result<Flags> {
         let mut flags = self.parse()?;
+        flags.give_revision_to_datasets()?;
         let imported = import_configs(flags.deepspeed.as_deref())?;
         flags.notices.clone_from(&imported.notices);
         self.import_engine(&mut flags.engine, &imported);

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use hasten::{Result, refuse};
+use hasten_hub::is_local_path;
 
 use super::flags::Flags;
 use crate::data::{FileFlag, Source, Sources};
@@ -17,6 +18,17 @@ pub(super) struct Inputs {
 impl Flags {
     pub(super) fn has_held_out(&self) -> bool {
         !self.eval_data.is_empty() || self.eval_split.is_some() || self.division.eval_fraction.is_some()
+    }
+
+    /// A folder has no revisions, so beside one `--revision` can only mean a dataset's.
+    pub(super) fn give_revision_to_datasets(&mut self) -> Result<()> {
+        if self.model.as_deref().is_some_and(is_local_path)
+            && self.datasets.data_revision.is_none()
+            && self.training_sources()?.iter().any(Source::is_on_hub)
+        {
+            self.datasets.data_revision = self.implementation.revision.take();
+        }
+        Ok(())
     }
 
     pub(super) fn training_sources(&self) -> Result<Vec<Source>> {

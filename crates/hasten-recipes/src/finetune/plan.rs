@@ -213,7 +213,7 @@ fn choose_objective(flags: &Flags, model: &Pretrained, sources: &Sources) -> Res
 }
 
 fn open_model(flags: &Flags, name: &str) -> Result<Pretrained> {
-    let mut pretrained = flags.rows.open_model(name, flags.implementation)?;
+    let mut pretrained = flags.rows.open_model(name, &flags.implementation)?;
     flags.places.settle_quantization(&mut pretrained);
     if !flags.add_tokens.is_empty() {
         add_tokens(&mut pretrained, &flags.add_tokens)?;

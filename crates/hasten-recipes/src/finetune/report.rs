@@ -83,6 +83,9 @@ pub(super) struct Trained {
     pub(super) best_step: Option<usize>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) stopped_early: bool,
+    /// The address of its repository on the Hub.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) pushed_to: Option<String>,
     #[serde(flatten, serialize_with = "as_two_objects")]
     pub(super) scores: Vec<ScoreChange>,
     #[serde(flatten, serialize_with = "as_in_evaluate")]
@@ -158,7 +161,9 @@ impl fmt::Display for Report {
             return formatter.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?);
         }
         let steps = counted(self.steps, "step");
-        let Some(Trained { output, loss, skipped_steps, seconds, best_step, scores, classes, .. }) = &self.trained else {
+        let Some(Trained { output, loss, skipped_steps, seconds, best_step, scores, classes, pushed_to, .. }) =
+            &self.trained
+        else {
             let records = counted(self.counts.records, "record");
             let tokens = counted(self.counts.tokens, "token");
             let trained_tokens = self.counts.trained_tokens;
@@ -179,6 +184,9 @@ impl fmt::Display for Report {
         }
         if let Some(classes) = classes {
             write!(formatter, "\n\n{classes}")?;
+        }
+        if let Some(url) = pushed_to {
+            write!(formatter, "\nPushed to {url}")?;
         }
         Ok(())
     }
