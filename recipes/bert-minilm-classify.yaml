@@ -1,6 +1,6 @@
 # A classifier from MiniLM, on `text` and `label` columns.
 #
-#   hasten finetune --config recipes/bert-minilm-classify.yaml data=samples/intents.csv
+#   hasten finetune --config bert-minilm-classify --data intents.csv --output out
 
 model: sentence-transformers/all-MiniLM-L6-v2
 output: out/minilm

@@ -1,6 +1,6 @@
 # Full fine-tuning of Flan-T5 on `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/flan-t5-small-full.yaml data=chat.jsonl
+#   hasten finetune --config flan-t5-small-full --data chat.jsonl --output out
 
 model: google/flan-t5-small
 output: out/flan-t5-small-full

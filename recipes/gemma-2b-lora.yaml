@@ -1,7 +1,7 @@
 # LoRA for Gemma, on conversations or `prompt` and `completion` columns.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 #
-#   hasten finetune --config recipes/gemma-2b-lora.yaml data=chat.jsonl
+#   hasten finetune --config gemma-2b-lora --data chat.jsonl --output out
 
 model: google/gemma-1.1-2b-it
 output: out/gemma-2b-lora

@@ -1,7 +1,7 @@
 # LoRA for Gemma 2, on conversations or `prompt` and `completion` columns.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 #
-#   hasten finetune --config recipes/gemma2-2b-lora.yaml data=chat.jsonl
+#   hasten finetune --config gemma2-2b-lora --data chat.jsonl --output out
 
 model: google/gemma-2-2b-it
 output: out/gemma2-2b-lora

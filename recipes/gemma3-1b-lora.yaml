@@ -1,7 +1,7 @@
 # LoRA for Gemma 3, on conversations or `prompt` and `completion` columns.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 #
-#   hasten finetune --config recipes/gemma3-1b-lora.yaml data=chat.jsonl
+#   hasten finetune --config gemma3-1b-lora --data chat.jsonl --output out
 
 model: google/gemma-3-1b-it
 output: out/gemma3-1b-lora

@@ -1,7 +1,7 @@
 # LoRA for Gemma 4, on conversations or `prompt` and `completion` columns.
 # The text model is adapted, and the vision and audio towers are left as they are.
 #
-#   hasten finetune --config recipes/gemma4-e2b-lora.yaml data=chat.jsonl
+#   hasten finetune --config gemma4-e2b-lora --data chat.jsonl --output out
 
 model: google/gemma-4-E2B-it
 output: out/gemma4-e2b-lora

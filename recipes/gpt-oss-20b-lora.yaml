@@ -2,7 +2,7 @@
 # Its experts are stored in MXFP4, and take 38 GB once they are read into bf16. On a smaller card, add quantize=nf4.
 # Every expert gets an adapter too. To leave them out, add lora_targets=q_proj,k_proj,v_proj,o_proj.
 #
-#   hasten finetune --config recipes/gpt-oss-20b-lora.yaml data=chat.jsonl
+#   hasten finetune --config gpt-oss-20b-lora --data chat.jsonl --output out
 
 model: openai/gpt-oss-20b
 output: out/gpt-oss-20b-lora

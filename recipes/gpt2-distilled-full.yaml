@@ -1,6 +1,6 @@
 # Full fine-tuning of DistilGPT2, on plain text or on `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/gpt2-distilled-full.yaml data=samples/chat.jsonl
+#   hasten finetune --config gpt2-distilled-full --data chat.jsonl --output out
 
 model: distilbert/distilgpt2
 output: out/distilgpt2

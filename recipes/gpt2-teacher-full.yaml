@@ -1,6 +1,6 @@
 # Distils GPT-2 into all of DistilGPT2, on `prompt` and `completion` columns or on `text`.
 #
-#   hasten finetune --config recipes/gpt2-teacher-full.yaml data=samples/chat.jsonl
+#   hasten finetune --config gpt2-teacher-full --data chat.jsonl --output out
 
 model: distilbert/distilgpt2
 teacher: openai-community/gpt2

@@ -1,6 +1,6 @@
 # LoRA for Granite 3, on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/granite-3.3-2b-lora.yaml data=chat.jsonl
+#   hasten finetune --config granite-3.3-2b-lora --data chat.jsonl --output out
 
 model: ibm-granite/granite-3.3-2b-instruct
 output: out/granite-3.3-2b-lora

@@ -1,6 +1,6 @@
 # LoRA for Granite 4, on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/granite4-350m-lora.yaml data=chat.jsonl
+#   hasten finetune --config granite4-350m-lora --data chat.jsonl --output out
 
 model: ibm-granite/granite-4.0-350m
 output: out/granite4-350m-lora

@@ -1,6 +1,6 @@
 # LoRA for LFM2, on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/lfm2-350m-lora.yaml data=chat.jsonl
+#   hasten finetune --config lfm2-350m-lora --data chat.jsonl --output out
 
 model: LiquidAI/LFM2-350M
 output: out/lfm2-350m-lora

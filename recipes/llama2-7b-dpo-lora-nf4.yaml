@@ -1,8 +1,9 @@
-# DPO with LoRA over 4-bit weights for Llama 2, on `prompt`, `chosen` and `rejected` columns. It fits a card of 16 GB, such as an Arc A770.
+# DPO with LoRA over 4-bit weights for Llama 2, on `prompt`, `chosen` and `rejected` columns.
+# It fits a card of 16 GB, such as an Arc A770.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # It needs about 11 GB on the device. The reference is the same model with the adapter off.
 #
-#   hasten finetune --config recipes/llama2-7b-dpo-lora-nf4.yaml data=preferences.jsonl
+#   hasten finetune --config llama2-7b-dpo-lora-nf4 --data preferences.jsonl --output out
 
 model: meta-llama/Llama-2-7b-chat-hf
 output: out/llama2-7b-dpo-lora-nf4

@@ -1,8 +1,8 @@
-# Llama 2 in full on `prompt` and `completion` columns, with 8-bit AdamW, for a card of 40 GB.
+# Llama 2 in full on conversations or `prompt` and `completion` columns, with 8-bit AdamW, for a card of 40 GB.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # It needs about 30 GB on the device, of which 27 GB are weights and the optimizer's state.
 #
-#   hasten finetune --config recipes/llama2-7b-full-8bit.yaml data=chat.jsonl
+#   hasten finetune --config llama2-7b-full-8bit --data chat.jsonl --output out
 
 model: meta-llama/Llama-2-7b-chat-hf
 output: out/llama2-7b-full-8bit

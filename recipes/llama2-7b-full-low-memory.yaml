@@ -1,9 +1,9 @@
-# Llama 2 in full on `prompt` and `completion` columns, in as little memory as AdamW allows.
+# Llama 2 in full on conversations or `prompt` and `completion` columns, in as little memory as AdamW allows.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # It needs about 48 GB on the device, of which 40 GB are weights and AdamW's state. `optimizer=sgd` saves 27 GB, and
 # needs its own learning rate. `optimizer=adamw-8bit` saves 13 GB.
 #
-#   hasten finetune --config recipes/llama2-7b-full-low-memory.yaml data=chat.jsonl
+#   hasten finetune --config llama2-7b-full-low-memory --data chat.jsonl --output out
 
 model: meta-llama/Llama-2-7b-chat-hf
 output: out/llama2-7b-full

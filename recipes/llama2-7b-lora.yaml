@@ -1,8 +1,8 @@
-# LoRA for Llama 2 on `prompt` and `completion` columns.
+# LoRA for Llama 2 on conversations or `prompt` and `completion` columns.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # Its weights take 27 GB in fp32, and half of that in 16 bits.
 #
-#   hasten finetune --config recipes/llama2-7b-lora.yaml data=chat.jsonl
+#   hasten finetune --config llama2-7b-lora --data chat.jsonl --output out
 
 model: meta-llama/Llama-2-7b-chat-hf
 output: out/llama2-7b-lora

@@ -1,10 +1,10 @@
-# Full fine-tuning of Llama 3 on `prompt` and `completion` columns, sharded over one machine's 8 Gaudi cards.
+# Full fine-tuning of Llama 3 on conversations or `prompt` and `completion` columns, sharded over one machine's 8 Gaudi cards.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # hasten estimates 29 GB on each card, for one example at a time.
 # A checkpoint takes 96 GB of disk, and up to three exist at once.
 # It has run only on a tiny model, on two simulated cards.
 #
-#   hasten finetune --config recipes/llama3-8b-full-8-gaudi.yaml data=chat.jsonl
+#   hasten finetune --config llama3-8b-full-8-gaudi --data chat.jsonl --output out
 
 model: meta-llama/Meta-Llama-3-8B-Instruct
 output: out/llama3-8b-full

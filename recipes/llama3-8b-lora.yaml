@@ -1,8 +1,8 @@
-# LoRA for Llama 3 on `prompt` and `completion` columns.
+# LoRA for Llama 3 on conversations or `prompt` and `completion` columns.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # It needs about 23 GB on the device, of which 16 GB are frozen weights. Micro-batches grow to use any more.
 #
-#   hasten finetune --config recipes/llama3-8b-lora.yaml data=chat.jsonl
+#   hasten finetune --config llama3-8b-lora --data chat.jsonl --output out
 
 model: meta-llama/Meta-Llama-3-8B-Instruct
 output: out/llama3-8b-lora

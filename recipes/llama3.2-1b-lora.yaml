@@ -1,8 +1,8 @@
-# LoRA for Llama 3.2 on `prompt` and `completion` columns.
+# LoRA for Llama 3.2 on conversations or `prompt` and `completion` columns.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # Its weights take 5 GB in fp32, and half of that in 16 bits.
 #
-#   hasten finetune --config recipes/llama3.2-1b-lora.yaml data=chat.jsonl
+#   hasten finetune --config llama3.2-1b-lora --data chat.jsonl --output out
 
 model: meta-llama/Llama-3.2-1B-Instruct
 output: out/llama3.2-1b-lora

@@ -1,6 +1,6 @@
 # LoRA for Ministral, on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/ministral-8b-lora.yaml data=chat.jsonl
+#   hasten finetune --config ministral-8b-lora --data chat.jsonl --output out
 
 model: mistralai/Ministral-8B-Instruct-2410
 output: out/ministral-8b-lora

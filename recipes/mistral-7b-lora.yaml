@@ -1,7 +1,7 @@
-# LoRA for Mistral on `prompt` and `completion` columns.
+# LoRA for Mistral on conversations or `prompt` and `completion` columns.
 # Its weights take 29 GB in fp32, and half of that in 16 bits.
 #
-#   hasten finetune --config recipes/mistral-7b-lora.yaml data=chat.jsonl
+#   hasten finetune --config mistral-7b-lora --data chat.jsonl --output out
 
 model: mistralai/Mistral-7B-Instruct-v0.3
 output: out/mistral-7b-lora

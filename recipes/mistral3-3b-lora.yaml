@@ -1,7 +1,7 @@
 # LoRA for Ministral 3, on conversations or `prompt` and `completion` columns.
 # The text model is adapted, and the vision tower is left as it is.
 #
-#   hasten finetune --config recipes/mistral3-3b-lora.yaml data=chat.jsonl
+#   hasten finetune --config mistral3-3b-lora --data chat.jsonl --output out
 
 model: mistralai/Ministral-3-3B-Instruct-2512
 output: out/mistral3-3b-lora

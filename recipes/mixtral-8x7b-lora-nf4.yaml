@@ -1,7 +1,7 @@
 # LoRA over 4-bit weights for Mixtral, on conversations or `prompt` and `completion` columns.
 # Every expert gets an adapter too. To leave them out, add lora_targets=q_proj,k_proj,v_proj,o_proj.
 #
-#   hasten finetune --config recipes/mixtral-8x7b-lora-nf4.yaml data=chat.jsonl
+#   hasten finetune --config mixtral-8x7b-lora-nf4 --data chat.jsonl --output out
 
 model: mistralai/Mixtral-8x7B-Instruct-v0.1
 output: out/mixtral-8x7b-lora-nf4

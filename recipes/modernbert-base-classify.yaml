@@ -1,6 +1,6 @@
 # A classifier from ModernBERT, on `text` and `label` columns.
 #
-#   hasten finetune --config recipes/modernbert-base-classify.yaml data=samples/intents.csv
+#   hasten finetune --config modernbert-base-classify --data intents.csv --output out
 
 model: answerdotai/ModernBERT-base
 output: out/modernbert-base-classify

@@ -1,7 +1,8 @@
-# Full fine-tuning of NLLB from French to English. For other languages, change the columns and the codes.
+# Full fine-tuning of NLLB from French to English, on `fr` and `en` columns or `prompt` and `completion`.
+# For other languages, add --source de --target en --source-lang deu_Latn --target-lang eng_Latn.
 # It has run only on a tiny model of the same architecture.
 #
-#   hasten finetune --config recipes/nllb-600m-translate.yaml data=samples/fr-en.jsonl
+#   hasten finetune --config nllb-600m-translate --data fr-en.jsonl --output out
 
 model: facebook/nllb-200-distilled-600M
 output: out/nllb

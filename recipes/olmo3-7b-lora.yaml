@@ -1,6 +1,6 @@
 # LoRA for Olmo 3, on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/olmo3-7b-lora.yaml data=chat.jsonl
+#   hasten finetune --config olmo3-7b-lora --data chat.jsonl --output out
 
 model: allenai/Olmo-3-7B-Instruct
 output: out/olmo3-7b-lora

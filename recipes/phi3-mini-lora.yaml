@@ -1,6 +1,6 @@
 # LoRA for Phi-3.5, on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/phi3-mini-lora.yaml data=chat.jsonl
+#   hasten finetune --config phi3-mini-lora --data chat.jsonl --output out
 
 model: microsoft/Phi-3.5-mini-instruct
 output: out/phi3-mini-lora

@@ -1,6 +1,6 @@
-# LoRA for Qwen2.5 on `prompt` and `completion` columns.
+# LoRA for Qwen2.5 on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/qwen2.5-0.5b-lora.yaml data=chat.jsonl
+#   hasten finetune --config qwen2.5-0.5b-lora --data chat.jsonl --output out
 
 model: Qwen/Qwen2.5-0.5B-Instruct
 output: out/qwen2.5-0.5b-lora

@@ -1,6 +1,6 @@
-# LoRA for Qwen3 on `prompt` and `completion` columns.
+# LoRA for Qwen3 on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/qwen3-0.6b-lora.yaml data=chat.jsonl
+#   hasten finetune --config qwen3-0.6b-lora --data chat.jsonl --output out
 
 model: Qwen/Qwen3-0.6B
 output: out/qwen3-0.6b-lora

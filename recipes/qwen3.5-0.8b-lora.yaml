@@ -1,7 +1,7 @@
 # LoRA for Qwen3.5, on conversations or `prompt` and `completion` columns.
 # The text model is adapted, and the vision tower is left as it is.
 #
-#   hasten finetune --config recipes/qwen3.5-0.8b-lora.yaml data=chat.jsonl
+#   hasten finetune --config qwen3.5-0.8b-lora --data chat.jsonl --output out
 
 model: Qwen/Qwen3.5-0.8B
 output: out/qwen3.5-0.8b-lora

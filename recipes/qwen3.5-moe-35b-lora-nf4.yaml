@@ -1,7 +1,7 @@
 # LoRA over 4-bit weights for Qwen3.5-35B-A3B, on conversations or `prompt` and `completion` columns.
 # Every expert gets an adapter too. To leave them out, add lora_targets=q_proj,k_proj,v_proj,o_proj.
 #
-#   hasten finetune --config recipes/qwen3.5-moe-35b-lora-nf4.yaml data=chat.jsonl
+#   hasten finetune --config qwen3.5-moe-35b-lora-nf4 --data chat.jsonl --output out
 
 model: Qwen/Qwen3.5-35B-A3B
 output: out/qwen3.5-moe-35b-lora-nf4

@@ -1,6 +1,6 @@
 # DPO with LoRA for SmolLM2, on `prompt`, `chosen` and `rejected` columns.
 #
-#   hasten finetune --config recipes/smollm2-135m-dpo-lora.yaml data=samples/preferences.jsonl
+#   hasten finetune --config smollm2-135m-dpo-lora --data preferences.jsonl --output out
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/smollm2-135m-dpo-lora

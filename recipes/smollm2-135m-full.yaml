@@ -1,6 +1,6 @@
-# Full fine-tuning of SmolLM2 on `prompt` and `completion` columns.
+# Full fine-tuning of SmolLM2 on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/smollm2-135m-full.yaml data=chat.jsonl
+#   hasten finetune --config smollm2-135m-full --data chat.jsonl --output out
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/smollm2-135m-full

@@ -1,6 +1,6 @@
 # GRPO with LoRA for SmolLM2, on a `prompt` column and an `answer` that is a number.
 #
-#   hasten finetune --config recipes/smollm2-135m-grpo-lora.yaml data=samples/sums.jsonl
+#   hasten finetune --config smollm2-135m-grpo-lora --data sums.jsonl --output out
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/smollm2-135m-grpo-lora

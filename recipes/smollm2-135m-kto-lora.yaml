@@ -1,6 +1,6 @@
 # KTO with LoRA for SmolLM2, on `prompt`, `completion` and a `label` of true or false, or on pairs.
 #
-#   hasten finetune --config recipes/smollm2-135m-kto-lora.yaml data=samples/preferences.jsonl
+#   hasten finetune --config smollm2-135m-kto-lora --data preferences.jsonl --output out
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/smollm2-135m-kto-lora

@@ -1,6 +1,6 @@
-# LoRA for SmolLM2 on `prompt` and `completion` columns.
+# LoRA for SmolLM2 on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/smollm2-135m-lora.yaml data=chat.jsonl
+#   hasten finetune --config smollm2-135m-lora --data chat.jsonl --output out
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/smollm2-135m-lora

@@ -1,6 +1,6 @@
 # ORPO with LoRA for SmolLM2, on `prompt`, `chosen` and `rejected` columns. It learns the chosen answers too.
 #
-#   hasten finetune --config recipes/smollm2-135m-orpo-lora.yaml data=samples/preferences.jsonl
+#   hasten finetune --config smollm2-135m-orpo-lora --data preferences.jsonl --output out
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/smollm2-135m-orpo-lora

@@ -1,6 +1,6 @@
 # LoRA for SmolLM3, on conversations or `prompt` and `completion` columns.
 #
-#   hasten finetune --config recipes/smollm3-3b-lora.yaml data=chat.jsonl
+#   hasten finetune --config smollm3-3b-lora --data chat.jsonl --output out
 
 model: HuggingFaceTB/SmolLM3-3B
 output: out/smollm3-3b-lora

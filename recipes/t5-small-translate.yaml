@@ -1,6 +1,7 @@
-# Full fine-tuning of T5 on `fr` and `en` columns.
+# Full fine-tuning of T5 from French to English, on `fr` and `en` columns or `prompt` and `completion`.
+# For other languages, add --source de --target en --prefix "translate German to English: ".
 #
-#   hasten finetune --config recipes/t5-small-translate.yaml data=pairs.jsonl
+#   hasten finetune --config t5-small-translate --data pairs.jsonl --output out
 
 model: google-t5/t5-small
 output: out/t5-small-translate

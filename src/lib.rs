@@ -1,6 +1,7 @@
 //! The `hasten` command: arguments in, a result on stdout, and an exit status.
 
 mod failure;
+mod recipes;
 mod repeats;
 mod setup;
 
@@ -10,8 +11,10 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::PossibleValuesParser;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use clap_complete::Shell;
 use hasten::torch::note;
 use hasten::{Error, Result, Settings};
 use hasten_launch::Outcome;
@@ -21,18 +24,20 @@ use hasten_recipes::{
 use serde::Serialize;
 
 const SUCCESS: u8 = 0;
+const CONFIG_HELP: &str = "One of `hasten recipes`, or a YAML file: hasten's, whose keys are the flags' names with \
+    underscores, or torchtune's, Axolotl's or LLaMA-Factory's. Flags win over it";
 const FINETUNE_EXAMPLE: &str = r#"Example:
   hasten finetune --model google-t5/t5-small --data pairs.jsonl --source fr --target en \
       --prefix "translate French to English: " --output out"#;
 
 fn command() -> Command {
-    let config = Arg::new("config").long("config").value_name("FILE").value_parser(value_parser!(PathBuf));
+    let config = Arg::new("config").long("config").value_name("NAME_OR_FILE").value_parser(value_parser!(PathBuf));
     let overrides = Arg::new("overrides").value_name("KEY=VALUE").action(ArgAction::Append);
     let finetune = Command::new("finetune")
         .about("Fine-tune a Hugging Face model, fully or with LoRA")
         .after_help(FINETUNE_EXAMPLE)
         .args_override_self(true)
-        .arg(config.help("A YAML file whose keys are the flags' names with underscores. Flags win over it"))
+        .arg(config.help(CONFIG_HELP))
         .args(Options::flags())
         .arg(overrides.help("Options that win over the flags and the config"));
     let json = Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print the result as one JSON object");
@@ -58,6 +63,13 @@ fn command() -> Command {
     let estimate = EstimateMemory::augment_args(Command::new("estimate-memory"))
         .mut_args(adjust)
         .about("Size a model from its config, for inference and for training");
+    let recipes = Command::new("recipes")
+        .about("List the built-in recipes, or print one")
+        .arg(Arg::new("name").value_name("NAME").help("The recipe to print, as YAML"))
+        .arg(&json);
+    let completions = Command::new("completions")
+        .about("Print a shell's script that completes hasten's commands and flags")
+        .arg(Arg::new("shell").value_name("SHELL").required(true).value_parser(value_parser!(Shell)));
     Command::new("hasten")
         .about("Trains PyTorch models")
         .version(env!("CARGO_PKG_VERSION"))
@@ -65,6 +77,7 @@ fn command() -> Command {
         .arg_required_else_help(true)
         .subcommands([
             finetune,
+            recipes,
             evaluate.args_override_self(true),
             generate.args_override_self(true),
             estimate.args_override_self(true),
@@ -74,21 +87,16 @@ fn command() -> Command {
             setup,
             env,
             test,
+            completions,
         ])
 }
 
 fn finetune(matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
     let notices = check_repeats("finetune", typed)?;
-    let mut options = Options::default();
-    let mut outcomes = Vec::new();
-    if let Some(file) = matches.get_one::<PathBuf>("config") {
-        outcomes.push(options.apply_file(file));
-    }
-    outcomes.push(options.apply_flags(matches));
-    for assignment in matches.get_many::<String>("overrides").into_iter().flatten() {
-        outcomes.push(options.apply_override(assignment));
-    }
-    options.check_after(outcomes).inspect_err(let_rank_0_speak_first)?;
+    let config = matches.get_one::<PathBuf>("config").map(|named| recipes::config(named));
+    let config = config.transpose().inspect_err(let_rank_0_speak_first)?;
+    let overrides: Vec<String> = matches.get_many("overrides").into_iter().flatten().cloned().collect();
+    let mut options = Options::from_command_line(config, matches, &overrides).inspect_err(let_rank_0_speak_first)?;
     if let Some(flags) = options.launch_flags()? {
         return launch_self(flags, typed);
     }
@@ -184,6 +192,16 @@ fn test(matches: &ArgMatches) -> Result<()> {
     }
 }
 
+fn print_completions(matches: &ArgMatches) -> Result<()> {
+    let Some(shell) = matches.get_one::<Shell>("shell") else { return Ok(()) };
+    let with_names = |name: Arg| name.value_parser(PossibleValuesParser::new(recipes::names()));
+    let mut command = command().mut_subcommand("recipes", |recipes| recipes.mut_arg("name", with_names));
+    // Written straight to stdout, a closed pipe would be a panic.
+    let mut script = Vec::new();
+    clap_complete::generate(*shell, &mut command, "hasten", &mut script);
+    ignore_broken_pipe(std::io::stdout().write_all(&script).map_err(Error::from))
+}
+
 fn launcher_error(error: hasten_launch::Error) -> Error {
     match error {
         hasten_launch::Error::Refused(cause) => Error::refused(cause),
@@ -213,6 +231,11 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
         )?)?,
         "env" => print(&render(&MachineReport::gather()?, matches)?)?,
         "test" => test(matches)?,
+        "recipes" => match matches.get_one::<String>("name") {
+            Some(name) => print(&render(&recipes::find(name)?, matches)?)?,
+            None => print(&render(&recipes::list(), matches)?)?,
+        },
+        "completions" => print_completions(matches)?,
         _ => unreachable!("clap knows no other subcommand"),
     }
     Ok(SUCCESS)

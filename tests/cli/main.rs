@@ -21,6 +21,7 @@ mod merge;
 mod messages;
 mod objectives;
 mod options;
+mod other_tools;
 mod output;
 #[path = "../ports/mod.rs"]
 mod ports;
@@ -28,6 +29,7 @@ mod preferences;
 mod processes;
 mod profile;
 mod quantized;
+mod recipes;
 mod requeue;
 mod scores;
 mod self_check;

@@ -70,7 +70,7 @@ fn a_wrong_config_is_refused_with_its_name() {
         ("lora:\n  rank: 8", "nested"),
         ("max_steps: 6", "max_steps"),
         ("prefix: \"open", "line 8"),
-        ("optimizer:\n  _component_: torch.optim.AdamW", "recipes/"),
+        ("optimizer:\n  _component_: torch.optim.AdamW", "nested"),
     ] {
         Scratch::new()
             .write("job.yaml", format!("{CONFIG}{extra}\n"))

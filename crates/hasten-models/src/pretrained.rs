@@ -229,6 +229,12 @@ impl Pretrained {
         Ok(Some(lora))
     }
 
+    /// Whether `target` is a plain name that none of the layers has that LoRA can adapt.
+    #[doc(hidden)]
+    pub fn lacks_lora_target(&self, target: &str) -> bool {
+        Lora::is_absent(target, &self.spec)
+    }
+
     /// Keeps frozen weights as floats, though an adapter was trained on quantised ones, or the files are in NF4.
     pub fn forget_quantization(&mut self) {
         self.usage.quantization = None;

@@ -14,10 +14,11 @@ pub enum Decay {
 }
 
 /// A linear warm-up from zero, then a decay. The values are those of transformers' schedules.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Schedule {
     decay: Decay,
     warmup_steps: usize,
+    min_lr_ratio: f64,
     curve: Option<Curve>,
 }
 
@@ -35,10 +36,19 @@ pub struct Curve {
 // Its rates are read from JSON, which has no NaN.
 impl Eq for Curve {}
 
+// Its floor is never NaN.
+impl Eq for Schedule {}
+
 impl Schedule {
     /// A schedule that peaks after `warmup_steps` updates.
     pub fn new(decay: Decay, warmup_steps: usize) -> Self {
-        Self { decay, warmup_steps, curve: None }
+        Self { decay, warmup_steps, min_lr_ratio: 0.0, curve: None }
+    }
+
+    /// Has the decay end at this share of the peak, from 0 to 1, and not at zero.
+    #[must_use]
+    pub fn with_min_lr_ratio(self, ratio: f64) -> Self {
+        Self { min_lr_ratio: if ratio > 0.0 { ratio.min(1.0) } else { 0.0 }, ..self }
     }
 
     /// The schedule as DeepSpeed computes it.
@@ -58,11 +68,12 @@ impl Schedule {
         }
         let span = total.saturating_sub(self.warmup_steps).max(1);
         let progress = ((updates - self.warmup_steps) as f64 / span as f64).min(1.0);
-        match self.decay {
-            Decay::Constant => 1.0,
+        let decayed = match self.decay {
+            Decay::Constant => return 1.0,
             Decay::Linear => 1.0 - progress,
             Decay::Cosine => f64::midpoint(1.0, (std::f64::consts::PI * progress).cos()),
-        }
+        };
+        self.min_lr_ratio + (1.0 - self.min_lr_ratio) * decayed
     }
 
     fn deepspeed_factor(&self, curve: Curve, updates: usize, total: usize) -> f64 {
@@ -86,6 +97,10 @@ impl std::fmt::Display for Schedule {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let decay = format!("{:?}", self.decay).to_lowercase();
         let origin = if self.curve.is_some() { ", as in DeepSpeed" } else { "" };
-        write!(formatter, "{decay} after {} steps of warm-up{origin}", self.warmup_steps)
+        write!(formatter, "{decay} after {} steps of warm-up{origin}", self.warmup_steps)?;
+        if self.min_lr_ratio > 0.0 {
+            write!(formatter, ", down to {} of the peak", self.min_lr_ratio)?;
+        }
+        Ok(())
     }
 }

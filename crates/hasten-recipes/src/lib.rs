@@ -41,7 +41,7 @@ pub use evaluate::Evaluate;
 pub use finetune::finetune;
 pub use finetune::options::Options;
 #[doc(hidden)]
-pub use finetune::options::adjust;
+pub use finetune::options::{Config, adjust};
 pub use finetune::report::Report;
 #[doc(hidden)]
 pub use generate::Generate;

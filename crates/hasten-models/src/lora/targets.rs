@@ -94,6 +94,12 @@ impl Target<'_> {
 }
 
 impl Lora {
+    /// Whether `target` is a plain name that none of the model's layers has, in memory or in its files.
+    pub(crate) fn is_absent(target: &str, spec: &ModelSpec) -> bool {
+        let mut in_files = spec.projections.iter().flat_map(|shape| paths_in_files(shape, spec));
+        !is_pattern(target) && !has_layer(spec, target) && !in_files.any(|path| ends_with_segments(&path, target))
+    }
+
     /// Checks each target against the model. A pattern, and a name that experts have only in files, is replaced with
     /// the paths that it matches.
     pub(super) fn expand_targets(&mut self, spec: &ModelSpec) -> Result<()> {

@@ -62,6 +62,9 @@ pub(crate) struct DataFlags {
     /// The longest example. Longer documents are split, and other records cut [default: the model's, at most 2048]
     #[arg(long, value_name = "TOKENS", value_parser = whole::<2>, help_heading = "Data")]
     pub(crate) max_length: Option<usize>,
+    /// Make the default of --max-length the model's own, also above 2048
+    #[arg(long, action = ArgAction::Set, help_heading = "Data")]
+    full_length: bool,
     /// Whether a large file's tokens are kept in hasten's cache, so that the next start is quick [default: true]
     #[arg(long, action = ArgAction::Set, help_heading = "Data")]
     cache_tokens: Option<bool>,
@@ -188,7 +191,8 @@ impl DataFlags {
         usage.target_lang = self.target_lang.clone().or(usage.target_lang);
         self.check_languages(model, &usage)?;
         self.set_chat_options(model, records, &mut usage)?;
-        let own = model.max_length().unwrap_or(LONGEST_DEFAULT).clamp(2, LONGEST_DEFAULT);
+        let longest = if self.full_length { model.length_limit().unwrap_or(usize::MAX) } else { LONGEST_DEFAULT };
+        let own = model.max_length().unwrap_or(LONGEST_DEFAULT).min(longest).max(2);
         let max_length = self.max_length.unwrap_or(own);
         Ok(Reading {
             usage,

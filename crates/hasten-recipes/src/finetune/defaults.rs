@@ -27,6 +27,9 @@ pub(super) struct Hyperparameters {
     pub(super) batch_size: usize,
     pub(super) steps: usize,
     pub(super) steps_per_epoch: usize,
+    pub(super) eval_every: usize,
+    /// `None` if checkpoints go by the clock.
+    pub(super) save_every: Option<usize>,
     pub(super) lr: f64,
     /// Whether norms and biases get weight decay too.
     pub(super) decays_all: bool,
@@ -56,12 +59,16 @@ impl Hyperparameters {
         } else {
             default_steps(earlier, steps_per_epoch)
         };
+        let steps = steps.min(flags.timing.step_limit.unwrap_or(steps));
+        let eval_every =
+            flags.eval_every.unwrap_or(steps_per_epoch.div_ceil(flags.timing.evals_per_epoch.unwrap_or(1)));
+        let save_every = flags.save_every.or(flags.timing.saves_per_epoch.map(|saves| steps_per_epoch.div_ceil(saves)));
         let lr = match flags.lr {
             Some(lr) => lr,
             None => default_lr(earlier, training),
         };
         let decays_all = flags.decay_all.unwrap_or(earlier.is_some_and(EarlierRun::decays_all));
-        Self { batch_size, steps, steps_per_epoch, lr, decays_all }
+        Self { batch_size, steps, steps_per_epoch, eval_every, save_every, lr, decays_all }
     }
 
     pub(super) fn progress_after(&self, step: usize) -> Progress {

@@ -11,6 +11,7 @@ use hasten_models::{Pretrained, Task};
 
 use super::engine_flags::EngineFlags;
 use super::optimizer_flags::OptimizerFlags;
+use super::schedule_flags::ScheduleFlags;
 use crate::data::flags::DataFlags;
 use crate::device_flags::{OrAuto, or_auto};
 use crate::implementation_flags::ImplementationFlags;
@@ -96,6 +97,8 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N", value_parser = whole::<0>, help_heading = "Optimising")]
     pub(crate) warmup_steps: Option<usize>,
     #[command(flatten)]
+    pub(crate) timing: ScheduleFlags,
+    #[command(flatten)]
     pub(crate) optim: OptimizerFlags,
     /// Decay norms and biases too
     #[arg(long, action = ArgAction::Set, help_heading = "Optimising")]
@@ -117,6 +120,9 @@ pub(crate) struct Flags {
     /// [default: every linear layer but the head]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "LoRA")]
     pub(crate) lora_targets: Vec<String>,
+    /// Pass over the targets that the model lacks, as PEFT does, for a config that was written for another model
+    #[arg(long, action = ArgAction::Set, hide = true)]
+    pub(crate) skip_absent_lora_targets: bool,
     /// Dropout on the adapter's input [default: 0]
     #[arg(long, value_name = "RATE", value_parser = rate, help_heading = "LoRA")]
     pub(crate) lora_dropout: Option<f64>,

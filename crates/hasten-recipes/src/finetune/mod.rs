@@ -24,12 +24,15 @@ mod prepacking;
 pub(crate) mod processes;
 mod profile;
 mod progress;
+mod recipe_columns;
 pub(crate) mod report;
 mod resolve;
+mod schedule_flags;
 mod setup;
 mod signals;
 mod summary;
 mod training;
+mod translated;
 
 use std::path::Path;
 
@@ -53,6 +56,7 @@ use crate::{Options, Report};
 ///
 /// Under a launcher, every process calls it with the same options.
 pub fn finetune(options: &Options) -> Result<Report> {
+    options.announce_config();
     let flags = options.resolve()?;
     flags.check()?;
     let is_main = flags.engine.settings()?.ranks.rank == 0;

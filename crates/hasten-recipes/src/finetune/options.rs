@@ -4,25 +4,57 @@ use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::ffi::{OsStr, OsString};
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 use hasten::{Error, Result, refuse};
-use serde_json::Value;
+use hasten_configs::{ALTERNATIVES, source_from_mapping};
+use serde_json::{Map, Value};
 
+use super::config_file::{self, Content};
 use super::flags::Flags;
-use super::{config_file, other_tools};
+use super::other_tools;
 use crate::remedies::{describe_with_flags, refusal_at};
+
+const SOURCE_LISTS: [&str; 2] = ["data", "eval_data"];
 
 /// The options of [`finetune`](crate::finetune). A key is a flag's name with underscores, and a later value wins.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub(super) values: BTreeMap<String, Vec<OsString>>,
     pub(super) catches_signals: bool,
-    /// A config could not be read, so what is missing here may well be in it.
-    has_unread_config: bool,
+    /// What became of a config's keys, for the run to say.
+    pub(super) config_lines: Vec<String>,
+}
+
+/// What `--config` names.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub enum Config<'a> {
+    File(&'a Path),
+    Recipe { name: &'a str, text: &'a str },
+}
+
+impl Config<'_> {
+    fn read(self) -> Result<Content> {
+        let content = match self {
+            Self::File(path) => config_file::read_text(path).and_then(|text| config_file::parse(&text)),
+            Self::Recipe { text, .. } => config_file::parse(text),
+        };
+        content.or_else(|problem| refuse!("{self}: {problem}"))
+    }
+}
+
+impl fmt::Display for Config<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(formatter),
+            Self::Recipe { name, .. } => formatter.write_str(name),
+        }
+    }
 }
 
 impl Options {
@@ -32,9 +64,34 @@ impl Options {
         Flags::command().get_arguments().cloned().map(adjust).collect()
     }
 
-    /// Sets each of [`Self::flags`] that was typed.
+    /// The options of a command line, or a refusal with all that is wrong with them.
     #[doc(hidden)]
-    pub fn apply_flags(&mut self, matches: &ArgMatches) -> Result<()> {
+    pub fn from_command_line(config: Option<Config>, flags: &ArgMatches, overrides: &[String]) -> Result<Self> {
+        let mut options = Self::default();
+        let outcome = match config.map(|config| Ok((config, config.read()?))).transpose() {
+            Ok(Some((config, Content { tool: Some(tool), entries }))) => {
+                options.apply_translated_and_typed(&config.to_string(), tool, entries, flags, overrides)?;
+                Ok(())
+            }
+            Ok(Some((config, Content { tool: None, entries }))) => {
+                let outcomes = [options.apply_entries(config, entries), options.apply_typed(flags, overrides)];
+                all_of(outcomes)
+            }
+            Ok(None) => options.apply_typed(flags, overrides),
+            // What is missing may well be in the config, so the options are not checked as a whole.
+            Err(unread) => return all_of([Err(unread), options.apply_typed(flags, overrides)]).map(|()| options),
+        };
+        all_of([outcome, options.resolve().and_then(|flags| flags.check())])?;
+        if let Some(Config::Recipe { .. }) = config {
+            let mut typed = Self::default();
+            typed.apply_typed(flags, overrides)?;
+            options.drop_absent_columns(&typed)?;
+        }
+        Ok(options)
+    }
+
+    /// Sets each of [`Self::flags`] that was typed, and then the overrides.
+    pub(super) fn apply_typed(&mut self, matches: &ArgMatches, overrides: &[String]) -> Result<()> {
         let mut outcomes = Vec::new();
         for flag in Self::flags() {
             let key = flag.get_id().as_str();
@@ -42,16 +99,19 @@ impl Options {
                 outcomes.push(self.set(key, matches.get_raw(key).into_iter().flatten()));
             }
         }
-        all_of(outcomes)
-    }
-
-    /// Refuses with every one of `earlier` that failed, and with all else that is wrong with the options that were set.
-    #[doc(hidden)]
-    pub fn check_after(&self, earlier: impl IntoIterator<Item = Result<()>>) -> Result<()> {
-        if self.has_unread_config {
-            return all_of(earlier);
+        for assignment in overrides {
+            outcomes.push(self.apply_override(assignment));
         }
-        all_of(earlier.into_iter().chain([self.resolve().and_then(|flags| flags.check())]))
+        // Like a repeated flag, a repeated `data=` adds a source.
+        for key in SOURCE_LISTS {
+            let assignments = overrides.iter().filter_map(|assignment| assignment.split_once('='));
+            let sources = assignments.filter(|(name, _)| name.replace('-', "_") == key).map(|(_, source)| source);
+            let sources: Vec<_> = sources.collect();
+            if sources.len() > 1 && !sources.contains(&"null") {
+                outcomes.push(self.set(key, sources));
+            }
+        }
+        all_of(outcomes)
     }
 
     /// Refuses a key that is no option, with what to use instead if that can be told.
@@ -100,25 +160,29 @@ impl Options {
     }
 
     /// Sets each option in a YAML file.
+    ///
+    /// A config of torchtune, Axolotl or LLaMA-Factory is translated, and goes beneath the options that are set.
+    /// So set `model`, `data` and `num_processes` first, since the translation depends on them.
     pub fn apply_file(&mut self, path: &Path) -> Result<()> {
-        let entries = match config_file::read(path) {
-            Ok(entries) => entries,
-            Err(problem) => {
-                self.has_unread_config = true;
-                refuse!("{}: {problem}", path.display());
-            }
-        };
+        let config = Config::File(path);
+        match config.read()? {
+            Content { tool: Some(tool), entries } => self.apply_translated(&config.to_string(), tool, entries, &[]),
+            Content { tool: None, entries } => self.apply_entries(config, entries),
+        }
+    }
+
+    fn apply_entries(&mut self, config: Config, entries: Map<String, Value>) -> Result<()> {
         let mut outcomes = Vec::new();
         for (key, value) in entries {
             // A nested value under an unknown key is two mistakes, and each gets a line.
-            if value.is_object() {
+            if value.is_object() && !holds_sources(&key) {
                 outcomes.push(Self::check_key(&key));
                 outcomes.push(Err(nested(&key)));
             } else {
                 outcomes.push(self.set_from_config(&key, value));
             }
         }
-        all_of(outcomes.into_iter().map(|outcome| outcome.map_err(|error| refusal_at(path.display(), error))))
+        all_of(outcomes.into_iter().map(|outcome| outcome.map_err(|error| refusal_at(config, error))))
     }
 
     fn set_from_config(&mut self, key: &str, value: Value) -> Result<()> {
@@ -135,10 +199,17 @@ impl Options {
                 // YAML has already turned `1.10` into 1.1.
                 Value::Number(_) if takes_text(key) => refuse!("`{key}` takes text. Put its value in quotes."),
                 Value::Number(_) | Value::Bool(_) => texts.push(item.to_string()),
+                Value::Object(mapping) if holds_sources(key) => {
+                    texts.push(source_from_mapping(&mapping).or_else(|problem| refuse!("`{key}`: {problem}."))?);
+                }
                 _ => return Err(nested(key)),
             }
         }
         self.set(key, texts)
+    }
+
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.values.get(key).is_some_and(|values| !values.is_empty())
     }
 
     /// Makes SIGTERM and Ctrl-C save a checkpoint and stop the run. They stay caught for the rest of the process.
@@ -148,9 +219,18 @@ impl Options {
     }
 
     pub(super) fn parse(&self) -> Result<Flags> {
+        for [first, second] in ALTERNATIVES {
+            if self.has(first) && self.has(second) {
+                refuse!("`{first}` and `{second}` say the same thing. Leave one out, or undo it as in {first}=null.");
+            }
+        }
         parse(self.values.iter().flat_map(|(key, values)| as_flags(key, values)))
             .map_err(|error| describe("options", &error))
     }
+}
+
+fn holds_sources(key: &str) -> bool {
+    SOURCE_LISTS.contains(&key.replace('-', "_").as_str())
 }
 
 fn nested(key: &str) -> Error {

@@ -47,6 +47,9 @@ impl Flags {
         if self.eval_every.is_some() && self.held_out().is_none() {
             refuse!("--eval-every needs --eval-data.");
         }
+        if self.timing.evals_per_epoch.is_some() && self.held_out().is_none() {
+            refuse!("--evals-per-epoch needs held-out data.");
+        }
         Ok(())
     }
 
@@ -172,6 +175,9 @@ impl Flags {
             [only] if only == "all-linear" => lora.targets.clear(),
             names => lora.targets = rejoin_patterns(names),
         }
+        if self.skip_absent_lora_targets {
+            skip_absent_targets(&mut lora.targets, model);
+        }
         options.lora = model.lora(&options)?;
         Ok(options)
     }
@@ -203,9 +209,8 @@ impl Flags {
         Ok(Some(budgets))
     }
 
-    /// The default is rounded down, because a warm-up's first update has a rate of zero and a short run cannot spare one.
     pub(super) fn warmup_steps(&self, steps: usize) -> usize {
-        self.warmup_steps.unwrap_or(steps.saturating_mul(3) / 100)
+        self.timing.warmup_steps(self.warmup_steps, steps)
     }
 
     pub(super) fn schedule(&self, steps: usize, peak_lr: f64) -> Schedule {
@@ -219,7 +224,17 @@ impl Flags {
             LrSchedule::Cosine => Decay::Cosine,
             LrSchedule::Constant => Decay::Constant,
         };
-        Schedule::new(decay, warmup_steps).with_curve(self.scheduler.map(|scheduler| scheduler.curve(peak_lr)))
+        let schedule = Schedule::new(decay, warmup_steps).with_min_lr_ratio(self.timing.min_lr_ratio);
+        schedule.with_curve(self.scheduler.map(|scheduler| scheduler.curve(peak_lr)))
+    }
+}
+
+/// If all are absent they stay, to be refused, because no targets would mean every layer.
+fn skip_absent_targets(targets: &mut Vec<String>, model: &Pretrained) {
+    let (absent, present): (Vec<_>, Vec<_>) = targets.iter().cloned().partition(|name| model.lacks_lora_target(name));
+    if !absent.is_empty() && !present.is_empty() {
+        say(format_args!("Notice: this model has no {}, so LoRA adapts the other targets", absent.join(", ")));
+        *targets = present;
     }
 }
 

@@ -147,7 +147,7 @@ impl<'a> Trainer<'a> {
                 }
             }
 
-            let is_save_due = match self.plan.flags.save_every {
+            let is_save_due = match self.plan.hyperparameters.save_every {
                 Some(steps) => steps > 0 && step.number.is_multiple_of(steps),
                 None => status.is_time_to_save,
             };
@@ -398,7 +398,7 @@ impl<'a> PeriodicScoring<'a> {
     ) -> Option<Self> {
         Some(Self {
             scorer: held_out?.scorer(model, 0),
-            every_steps: plan.flags.eval_every.unwrap_or(plan.hyperparameters.steps_per_epoch),
+            every_steps: plan.hyperparameters.eval_every,
             baseline: &baseline?.scores,
         })
     }
