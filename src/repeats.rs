@@ -7,8 +7,7 @@ use clap::{ArgAction, Command, value_parser};
 use hasten::{Error, Result};
 
 /// These flags name what a job reads, so whoever repeats one may mean both. Of any other, the last value wins.
-const INPUTS: [&str; 9] =
-    ["config", "data", "deepspeed", "eval_data", "eval_split", "input", "model", "split", "target"];
+const INPUTS: [&str; 8] = ["config", "data_config", "deepspeed", "eval_split", "input", "model", "split", "target"];
 
 /// All the values that an option was given in one spelling.
 struct Given {
@@ -26,11 +25,7 @@ pub(crate) fn check(command: Command, typed: &[OsString]) -> Result<Vec<String>>
         values.dedup();
         let [_, .., last] = &values[..] else { continue };
         let repeat = format!("{spelling} was given more than once, as {values:?}");
-        if key == "data" || key == "eval_data" {
-            problems.push(format!(
-                "{repeat}, and takes one path. To read several files, name their folder or a glob in quotes."
-            ));
-        } else if INPUTS.contains(&key.as_str()) {
+        if INPUTS.contains(&key.as_str()) {
             problems.push(format!("{repeat}, and takes one value. Leave out all but one."));
         } else {
             notices.push(format!("{repeat}. The last, {last:?}, applies."));

@@ -27,6 +27,7 @@ mod mock;
 mod multi_label;
 mod objectives;
 mod options;
+mod other_tools;
 mod output;
 #[path = "../ports/mod.rs"]
 mod ports;
@@ -35,6 +36,7 @@ mod preferences;
 mod processes;
 mod profile;
 mod quantized;
+mod recipes;
 mod requeue;
 mod scores;
 mod self_check;

@@ -50,12 +50,9 @@ fn a_config_that_cannot_be_parsed_gets_only_its_own_message() {
 fn a_repeated_input_is_refused_and_any_other_repeat_is_announced() {
     let scratch = Scratch::new();
     for (arguments, words) in [
-        (format!("finetune {JOB} --data fr-en.jsonl"), &["--data was given more than once", "chat.jsonl", "glob"][..]),
-        (format!("finetune {JOB} --model t5"), &["--model was given more than once", "smollm2"]),
-        (format!("finetune {JOB} --eval_data a --eval-data b"), &["--eval-data was given"]),
-        (format!("finetune {JOB} data=a data=b"), &["data= was given"]),
+        (format!("finetune {JOB} --model t5"), &["--model was given more than once", "smollm2"][..]),
+        (format!("finetune {JOB} split=a split=b"), &["split= was given"]),
         ("finetune --config a.yaml --config b.yaml".to_owned(), &["--config was given"]),
-        (format!("evaluate {CHAT} --data b"), &["--data was given"]),
         ("generate --model t5 --model gpt2 --prompt a".to_owned(), &["--model was given"]),
     ] {
         scratch.run(&arguments).refused(words);

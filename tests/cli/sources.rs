@@ -191,3 +191,13 @@ fn every_kind_of_record_can_give_a_held_out_share() {
         assert!(report["best_step"].is_u64() && report["after"].is_object(), "{report}");
     }
 }
+
+#[test]
+fn a_config_lists_its_sources_and_a_later_layer_replaces_them_all() {
+    let scratch = Scratch::new();
+    scratch.write("a.jsonl", pairs(0..4)).write("qa.csv", "q,a\nred,rouge\nblue,bleu\n");
+    scratch.write("job.yaml", "data:\n- a.jsonl\n- path: qa.csv\n  split: 'train[:1]'\n  source: q\n  target: a\n");
+    for (overrides, records) in [("", 5), ("--data a.jsonl", 4), ("data=a.jsonl data=a.jsonl", 8)] {
+        assert_eq!(scratch.plan(&format!("--config job.yaml {overrides}")).json()["records"], records);
+    }
+}

@@ -20,6 +20,9 @@ const MOST_EPOCHS: usize = 10;
 const BATCH_SIZES: [(usize, usize); 5] = [(0, 4), (128, 8), (256, 16), (50_000, 32), (500_000, 64)];
 /// Below this many examples a run is short, and takes larger steps where that is safe.
 const FEW_EXAMPLES: usize = 2000;
+/// With fewer epochs than this, their ends are too few to choose the best step from.
+const ENOUGH_EPOCHS: usize = 3;
+const SCORES_OF_A_SHORT_RUN: usize = 10;
 const STORED: &str = "as in the checkpoint";
 
 #[derive(Clone, Copy)]
@@ -27,6 +30,9 @@ pub(super) struct Hyperparameters {
     pub(super) batch_size: usize,
     pub(super) steps: usize,
     pub(super) steps_per_epoch: usize,
+    pub(super) eval_every: usize,
+    /// `None` if checkpoints go by the clock.
+    pub(super) save_every: Option<usize>,
     pub(super) lr: f64,
     /// Whether norms and biases get weight decay too.
     pub(super) decays_all: bool,
@@ -56,12 +62,19 @@ impl Hyperparameters {
         } else {
             default_steps(earlier, steps_per_epoch)
         };
+        let steps = steps.min(flags.timing.step_limit.unwrap_or(steps));
+        let eval_every = match (flags.eval_every, flags.timing.evals_per_epoch) {
+            (Some(steps), _) => steps,
+            (None, Some(evals)) => steps_per_epoch.div_ceil(evals),
+            (None, None) => default_eval_every(flags, steps, steps_per_epoch),
+        };
+        let save_every = flags.save_every.or(flags.timing.saves_per_epoch.map(|saves| steps_per_epoch.div_ceil(saves)));
         let lr = match flags.lr {
             Some(lr) => lr,
             None => default_lr(earlier, training),
         };
         let decays_all = flags.decay_all.unwrap_or(earlier.is_some_and(EarlierRun::decays_all));
-        Self { batch_size, steps, steps_per_epoch, lr, decays_all }
+        Self { batch_size, steps, steps_per_epoch, eval_every, save_every, lr, decays_all }
     }
 
     pub(super) fn progress_after(&self, step: usize) -> Progress {
@@ -87,6 +100,16 @@ fn default_steps(earlier: Option<&EarlierRun>, steps_per_epoch: usize) -> usize 
     let (epochs, reason) = epochs_for(steps_per_epoch);
     say(format_args!("Epochs: {epochs} ({reason}; --epochs)"));
     epochs * steps_per_epoch
+}
+
+fn default_eval_every(flags: &Flags, steps: usize, steps_per_epoch: usize) -> usize {
+    if !flags.best.are_in_use() || steps / steps_per_epoch >= ENOUGH_EPOCHS {
+        return steps_per_epoch;
+    }
+    let interval = steps.div_ceil(SCORES_OF_A_SHORT_RUN);
+    let reason = "the run has too few epochs to choose the best from";
+    say(format_args!("Scoring: every {} ({reason}; --eval-every)", counted(interval, "step")));
+    interval
 }
 
 fn default_lr(earlier: Option<&EarlierRun>, training: Training) -> f64 {

@@ -72,7 +72,13 @@ impl Flags {
     }
 
     pub(super) fn check_has_held_out(&self) -> Result<()> {
-        let flag = if self.eval_every.is_some() { Some("--eval-every") } else { self.best.first_given() };
+        let flag = if self.eval_every.is_some() {
+            Some("--eval-every")
+        } else if self.timing.evals_per_epoch.is_some() {
+            Some("--evals-per-epoch")
+        } else {
+            self.best.first_given()
+        };
         if let Some(flag) = flag
             && !self.has_held_out()
         {

@@ -1,7 +1,6 @@
 //! Scoring the held-out data between steps, and keeping track of the best step across resumes.
 
 use hasten::{Checkpoints, Result, Run};
-use hasten_data::counted;
 use hasten_models::Model;
 use serde_json::json;
 
@@ -14,13 +13,9 @@ use crate::scoring::{Scorer, Scores};
 
 /// The name of a checkpoint's note.
 const HISTORY: &str = "held-out scores";
-/// With fewer epochs than this, their ends are too few to choose a step from.
-const ENOUGH_EPOCHS: usize = 3;
-const SCORES_OF_A_SHORT_RUN: usize = 10;
 
 pub(super) struct PeriodicScoring<'a> {
     pub(super) scorer: Scorer<'a>,
-    pub(super) every_steps: usize,
     /// The scores before training.
     pub(super) baseline: &'a Scores,
     pub(super) history: ScoreHistory,
@@ -35,8 +30,7 @@ impl<'a> PeriodicScoring<'a> {
     ) -> Result<Self> {
         let baseline = &baseline.scores;
         let history = ScoreHistory::new(held_out.digest(), plan.flags.best.metric(baseline)?, baseline);
-        let every_steps = plan.flags.eval_every.unwrap_or_else(|| default_interval(plan));
-        Ok(Self { scorer: held_out.scorer(model, 0), every_steps, baseline, history })
+        Ok(Self { scorer: held_out.scorer(model, 0), baseline, history })
     }
 
     /// Takes up the history of the checkpoint that the run has resumed, and keeps its best step from being pruned.
@@ -79,18 +73,4 @@ impl<'a> PeriodicScoring<'a> {
             checkpoints.pin(self.history.kept.map(|kept| kept.step));
         }
     }
-}
-
-fn default_interval(plan: &TrainingPlan) -> usize {
-    let steps = plan.hyperparameters.steps;
-    let per_epoch = plan.hyperparameters.steps_per_epoch;
-    if !plan.flags.best.are_in_use() || steps / per_epoch >= ENOUGH_EPOCHS {
-        return per_epoch;
-    }
-    let interval = steps.div_ceil(SCORES_OF_A_SHORT_RUN);
-    say(format_args!(
-        "Scoring: every {} (the run has too few epochs to choose the best from; --eval-every)",
-        counted(interval, "step")
-    ));
-    interval
 }

@@ -152,7 +152,7 @@ impl<'a> Trainer<'a> {
                 continue;
             }
 
-            let is_save_due = match self.plan.flags.save_every {
+            let is_save_due = match self.plan.hyperparameters.save_every {
                 Some(steps) => steps > 0 && step.number.is_multiple_of(steps),
                 None => status.is_time_to_save,
             };
@@ -250,7 +250,7 @@ impl<'a> Trainer<'a> {
         let is_due = if step == run.total_steps() {
             self.plan.flags.best.keeps_best()
         } else {
-            step.is_multiple_of(scoring.every_steps)
+            step.is_multiple_of(self.plan.hyperparameters.eval_every)
         };
         if !is_due {
             return Ok(None);
