@@ -37,6 +37,9 @@ mod signals;
 mod simulated;
 mod sockets;
 mod token_cache;
+#[path = "../tracker_server/mod.rs"]
+mod tracker_server;
+mod trackers;
 mod training;
 mod users_files;
 

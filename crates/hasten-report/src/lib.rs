@@ -5,4 +5,4 @@ mod summary;
 mod trackers;
 
 pub use summary::{Score, Summary};
-pub use trackers::{JsonLines, TensorBoard, Tracker, Trackers, Values};
+pub use trackers::{JsonLines, Mlflow, RunStatus, TensorBoard, TrackedRun, Tracker, Trackers, Uploads, Values, Wandb};

@@ -99,6 +99,7 @@ impl Ending<'_> {
             saved.stage = Stage::Finished;
             self.write_pages(output, &saved);
         }
+        self.plan.tracking.catch_up(self.plan, output);
         Ok(self.report(output, saved, Some(steps)))
     }
 

@@ -11,6 +11,7 @@ use hasten_models::{Pretrained, Task};
 
 use super::engine_flags::EngineFlags;
 use super::optimizer_flags::OptimizerFlags;
+use super::tracker_flags::TrackerFlags;
 use crate::data::flags::DataFlags;
 use crate::device_flags::{OrAuto, or_auto};
 use crate::implementation_flags::ImplementationFlags;
@@ -151,9 +152,8 @@ pub(crate) struct Flags {
     /// Score the held-out data after this many steps [default: each epoch]
     #[arg(long, value_name = "STEPS", value_parser = whole::<1>, help_heading = "Safety")]
     pub(crate) eval_every: Option<usize>,
-    /// Log to this too. metrics.jsonl is always written
-    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Safety")]
-    pub(crate) tracker: Vec<TrackerKind>,
+    #[command(flatten)]
+    pub(crate) trackers: TrackerFlags,
     #[command(flatten)]
     pub(crate) search: SearchFlags,
 
@@ -182,12 +182,6 @@ pub(crate) fn check_task(model: &Pretrained, asked: Option<Task>) -> hasten::Res
         hasten::refuse!("this model's task is {}. Leave out --task, or choose another model.", model.task());
     }
     Ok(())
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum TrackerKind {
-    Jsonl,
-    Tensorboard,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

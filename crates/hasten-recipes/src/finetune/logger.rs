@@ -1,15 +1,18 @@
 //! What rank 0 records and shows as a run goes.
 
+use std::rc::Rc;
+
 use hasten::torch::note;
 use hasten::{DeviceHandle, Result, Step};
 use hasten_report::{JsonLines, Trackers, Values};
 use serde_json::json;
 
-use super::flags::TrackerKind;
 use super::output::Output;
 use super::plan::TrainingPlan;
 use super::processes::run_on_main;
 use super::progress::ProgressDisplay;
+use super::tracker_flags::TrackerKind;
+use super::tracking::Tracking;
 use crate::describe_with_flags;
 use crate::scoring::Scores;
 
@@ -23,6 +26,8 @@ pub(super) struct MetricLogger {
     /// The last step whose scores are in the metrics.
     pub(super) scored_step: Option<usize>,
     has_tensorboard: bool,
+    /// MLflow and W&B, which follow the metrics' file on threads of their own.
+    tracking: Rc<Tracking>,
 }
 
 impl MetricLogger {
@@ -35,7 +40,8 @@ impl MetricLogger {
     ) -> Result<Option<Self>> {
         run_on_main(plan.accelerator.group(), "starting the log", || {
             let metrics = output.open_metrics(step)?;
-            let has_tensorboard = plan.flags.tracker.contains(&TrackerKind::Tensorboard);
+            let has_tensorboard = plan.flags.trackers.has(TrackerKind::Tensorboard);
+            plan.tracking.start(plan, output, step);
             Ok(Self {
                 earlier_loss: metrics.last("loss"),
                 scored_step: metrics.last_step("eval_examples"),
@@ -43,6 +49,7 @@ impl MetricLogger {
                 completions: open_completions(plan, output, step),
                 progress: ProgressDisplay::start(step, total_steps),
                 has_tensorboard,
+                tracking: Rc::clone(&plan.tracking),
             })
         })
     }
@@ -59,6 +66,7 @@ impl MetricLogger {
     fn reopen_if_lost(&mut self, output: &mut Output, step: usize) -> Result<()> {
         if output.restore_metrics()? {
             self.trackers = open_trackers(output.open_metrics(step)?, output, self.has_tensorboard, step);
+            self.tracking.follow_restored(output, step)?;
         }
         Ok(())
     }
@@ -96,6 +104,9 @@ impl MetricLogger {
             self.trackers.log(step.number, values);
         }
         self.progress.advance(step);
+        for message in self.tracking.take_messages() {
+            self.progress.note(message);
+        }
     }
 
     pub(super) fn log_completions(&mut self, step: usize, completions: &[Values]) {

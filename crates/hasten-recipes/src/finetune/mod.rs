@@ -29,9 +29,12 @@ mod resolve;
 mod setup;
 mod signals;
 mod summary;
+mod tracker_flags;
+mod tracking;
 mod training;
 
 use std::path::Path;
+use std::rc::Rc;
 
 use hasten::Result;
 
@@ -68,7 +71,10 @@ pub fn finetune(options: &Options) -> Result<Report> {
     if is_main && flags.resume && !flags.overwrite {
         check_is_no_step_back(folder, plan.hyperparameters.steps)?;
     }
-    train_and_save(plan, &data, folder, options.catches_signals)
+    let tracking = Rc::clone(&plan.tracking);
+    let outcome = train_and_save(plan, &data, folder, options.catches_signals);
+    tracking.finish(&outcome);
+    outcome
 }
 
 fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_signals: bool) -> Result<Report> {

@@ -1,6 +1,7 @@
 //! All that is decided and checked before any weight is read. A dry run does only this.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::time::SystemTime;
 
 use hasten::dispatch::Budgets;
@@ -18,6 +19,7 @@ use super::memory::MemoryEstimate;
 use super::options::{all_of, refusal_in};
 use super::output::start_of_saved_run;
 use super::report::Report;
+use super::tracking::Tracking;
 use crate::Options;
 use crate::data::{Data, DataFile, Expected, FileFlag, Reading, RecordKind};
 use crate::objectives::{Clues, Context, InferenceBudget, Kind, Objective, Setup};
@@ -43,6 +45,8 @@ pub(super) struct TrainingPlan<'a> {
     pub(super) new_end_tokens: Vec<u32>,
     pub(super) optimizer: Optimizer,
     pub(super) estimate: MemoryEstimate,
+    /// It outlives the plan, to say how the run ended.
+    pub(super) tracking: Rc<Tracking>,
     /// The part of the report that is known before training.
     pub(super) report: Report,
 }
@@ -170,6 +174,7 @@ impl<'a> TrainingPlan<'a> {
             new_end_tokens,
             optimizer,
             estimate,
+            tracking: Rc::new(Tracking::new(flags, options)?),
             report,
         };
         Ok((plan, data))

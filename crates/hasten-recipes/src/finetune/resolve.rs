@@ -34,6 +34,7 @@ impl Flags {
             self.check_topology(),
             self.optim.check(),
             self.check_eval_every(),
+            self.check_trackers(),
         ])
     }
 

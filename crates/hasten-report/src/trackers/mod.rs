@@ -1,14 +1,22 @@
 //! Where a run's numbers go while it trains.
 
 mod events;
+mod http;
 mod json_lines;
+mod mlflow;
+mod rows;
 mod tensorboard;
+mod upload;
+mod wandb;
 
 use std::io::{self, ErrorKind};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use json_lines::JsonLines;
+pub use mlflow::Mlflow;
 pub use tensorboard::TensorBoard;
+pub use upload::{RunStatus, TrackedRun, Uploads};
+pub use wandb::Wandb;
 
 /// What a step or an evaluation measured, by name. An evaluation's names start with `eval_`.
 pub type Values = serde_json::Map<String, serde_json::Value>;
@@ -62,6 +70,14 @@ impl Trackers {
                 Ok(())
             });
         }
+    }
+}
+
+/// `eval_x` as `eval/x`, and any other `x` as `train/x`. TensorBoard and W&B group their plots by the first part.
+fn grouped_name(name: &str) -> String {
+    match name.strip_prefix("eval_") {
+        Some(score) => format!("eval/{score}"),
+        None => format!("train/{name}"),
     }
 }
 

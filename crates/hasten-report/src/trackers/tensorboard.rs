@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::events::{Content, Event, Scalar, Scalars, SessionLog, highest_step};
-use super::{Tracker, Values, sync};
+use super::{Tracker, Values, grouped_name, sync};
 
 const FILE_PREFIX: &str = "events.out.tfevents.";
 
@@ -71,11 +71,7 @@ impl Tracker for TensorBoard {
     fn log(&mut self, step: usize, values: &Values) -> io::Result<()> {
         let scalars = values.iter().filter_map(|(key, value)| {
             let value = Some(value.as_f64()? as f32);
-            let tag = match key.strip_prefix("eval_") {
-                _ if self.keeps_names => key.clone(),
-                Some(name) => format!("eval/{name}"),
-                None => format!("train/{key}"),
-            };
+            let tag = if self.keeps_names { key.clone() } else { grouped_name(key) };
             Some(Scalar { tag, value })
         });
         self.write(step, Content::Scalars(Scalars { values: scalars.collect() }))

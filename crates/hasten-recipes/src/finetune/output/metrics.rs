@@ -39,6 +39,15 @@ impl Output {
         Ok(true)
     }
 
+    /// The metrics, for a tracker to follow. A device or a pipe cannot be read back.
+    pub(in crate::finetune) fn read_metrics(&self) -> io::Result<std::fs::File> {
+        let path = self.folder.join(METRICS);
+        if !path.is_file() {
+            return Err(io::Error::other(format!("{} is not a plain file", path.display())));
+        }
+        Ok(fs_err::File::open(path)?.into())
+    }
+
     pub(in crate::finetune) fn open_tensorboard(&self, step: usize) -> io::Result<TensorBoard> {
         TensorBoard::open(&self.folder.join(TENSORBOARD), step)
     }

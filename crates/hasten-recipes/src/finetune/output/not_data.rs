@@ -76,6 +76,6 @@ fn is_written_by_a_run(file: &Path, is_run_folder: impl Fn(&Path) -> bool) -> bo
 fn is_output_name(name: &str) -> bool {
     let name = name.rsplit_once(".bak").map_or(name, |(original, _)| original);
     is_model_file(name)
-        || [METRICS, PREVIOUS_METRICS, CHECKPOINTS, TENSORBOARD].contains(&name)
+        || [METRICS, PREVIOUS_METRICS, CHECKPOINTS, TENSORBOARD, "wandb"].contains(&name)
         || PAGE_NAMES.contains(&name)
 }
