@@ -16,7 +16,7 @@ use hasten::torch::note;
 use hasten::{Error, Result, Settings};
 use hasten_launch::Outcome;
 use hasten_recipes::{
-    DeviceFlags, EstimateMemory, Evaluate, Generate, MachineReport, Merge, Options, adjust, self_check,
+    Chat, DeviceFlags, EstimateMemory, Evaluate, Generate, MachineReport, Merge, Options, adjust, self_check,
 };
 use serde::Serialize;
 
@@ -67,6 +67,7 @@ fn command() -> Command {
             finetune,
             evaluate.args_override_self(true),
             generate.args_override_self(true),
+            Chat::command(),
             estimate.args_override_self(true),
             merge,
             hasten_launch::launch_command(),
@@ -198,6 +199,10 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
         "generate" => {
             show_notices(&check_repeats(name, typed)?);
             ignore_broken_pipe(Generate::from_arg_matches(matches).map_err(refusal)?.run(&mut std::io::stdout()))?;
+        }
+        "chat" => {
+            show_notices(&check_repeats(name, typed)?);
+            ignore_broken_pipe(Chat::from_matches(matches)?.run(&mut std::io::stdout()))?;
         }
         "estimate-memory" => {
             show_notices(&check_repeats(name, typed)?);

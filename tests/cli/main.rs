@@ -2,6 +2,7 @@
 
 mod adamw_8bit;
 mod as_trained;
+mod chat;
 mod checkpoints;
 mod classify;
 mod conversations;

@@ -9,6 +9,8 @@
 //! # Ok::<(), hasten::Error>(())
 //! ```
 
+#[doc(hidden)]
+mod chat;
 mod data;
 #[doc(hidden)]
 mod device_flags;
@@ -29,9 +31,12 @@ mod objectives;
 mod placing;
 mod remedies;
 mod rewards;
+mod sampling_flags;
 mod scoring;
 mod self_check;
 
+#[doc(hidden)]
+pub use chat::Chat;
 #[doc(hidden)]
 pub use device_flags::DeviceFlags;
 #[doc(hidden)]

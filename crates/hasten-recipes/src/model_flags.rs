@@ -68,7 +68,12 @@ impl SearchFlags {
         self.with_limit(model, reading, self.max_new_tokens.unwrap_or(DEFAULT_MAX_NEW_TOKENS))
     }
 
-    fn with_limit(&self, model: &Pretrained, reading: &Reading, max_new_tokens: usize) -> Result<Option<Generation>> {
+    pub(crate) fn with_limit(
+        &self,
+        model: &Pretrained,
+        reading: &Reading,
+        max_new_tokens: usize,
+    ) -> Result<Option<Generation>> {
         if !reading.records.is_answered_in_text() {
             return Ok(None);
         }

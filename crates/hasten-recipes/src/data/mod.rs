@@ -4,6 +4,7 @@ mod advice;
 mod chat;
 pub(crate) mod columns;
 mod conversation;
+pub(crate) mod dialogue;
 mod encode;
 mod encode_preference;
 mod file;
