@@ -19,6 +19,14 @@ if ! cmp -s .ci/requirements.txt "$peer/installed.txt"; then
   cp .ci/requirements.txt "$peer/installed.txt"
 fi
 
+# MLflow and W&B have an environment of their own, so that Trainer and TRL do not find them and report to them.
+trackers=$target/trackers
+if ! cmp -s .ci/tracker-requirements.txt "$trackers/installed.txt"; then
+  python3 -m venv --clear --without-pip "$trackers"
+  "$peer/bin/pip" --python "$trackers/bin/python" install --quiet --no-compile --disable-pip-version-check -r .ci/tracker-requirements.txt
+  cp .ci/tracker-requirements.txt "$trackers/installed.txt"
+fi
+
 # Puts one release of PyTorch in $target/torch-VERSION.
 install_torch() {
   local environment=$target/torch-$1

@@ -3,6 +3,7 @@
 mod adamw_8bit;
 mod as_trained;
 mod best_step;
+mod chat;
 mod checkpoints;
 mod classify;
 mod conversations;
@@ -47,6 +48,9 @@ mod simulated;
 mod sockets;
 mod sources;
 mod token_cache;
+#[path = "../tracker_server/mod.rs"]
+mod tracker_server;
+mod trackers;
 mod training;
 mod users_files;
 

@@ -9,6 +9,8 @@
 //! # Ok::<(), hasten::Error>(())
 //! ```
 
+#[doc(hidden)]
+mod chat;
 mod classification;
 mod data;
 #[doc(hidden)]
@@ -32,9 +34,12 @@ mod placing;
 mod push;
 mod remedies;
 mod rewards;
+mod sampling_flags;
 mod scoring;
 mod self_check;
 
+#[doc(hidden)]
+pub use chat::Chat;
 #[doc(hidden)]
 pub use device_flags::DeviceFlags;
 #[doc(hidden)]

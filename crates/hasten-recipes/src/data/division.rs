@@ -109,14 +109,14 @@ impl Sources {
         }
 
         // Every record is tokenized and checked, and the classes are those of all of them.
-        let mut shaped = self.choose_shapes(model, reading)?;
-        let named_classes = shaped.name_classes(&labels);
+        let mut sources = self.choose_shapes(model, reading)?;
+        let named_classes = sources.name_classes(&labels);
         let is_labelled = reading.records == RecordKind::Labelled;
         let mut seen = if is_labelled { Some(Seen::new(labels.in_order_of(named_classes.as_ref()))) } else { None };
         let file = BufWriter::new(store::temporary_file());
         let mut spool = Spool { file, records: Vec::new(), labels: HashMap::new() };
         let keep = if flags.eval_fraction.is_some() { Keep::TextsAndFingerprint } else { Keep::Nothing };
-        let layout = shaped.tokenize(keep, |source, entry| {
+        let layout = sources.tokenize(keep, |source, entry| {
             let label = label_of(&entry, reading.records);
             spool.push(source, &entry, label)?;
             Ok(seen.as_mut().zip(label).map_or(Ok(()), |(seen, label)| seen.add(label)))

@@ -6,6 +6,7 @@ mod chat;
 mod class_names;
 pub(crate) mod columns;
 mod conversation;
+pub(crate) mod dialogue;
 mod division;
 mod duplicates;
 mod encode;

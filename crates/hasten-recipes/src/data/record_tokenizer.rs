@@ -57,12 +57,12 @@ impl<'a> RecordTokenizer<'a> {
             self.shape.check_is_supervised(record)?;
         }
         let context = context_of(record, self.shape, self.is_chat, is_named)?;
-        let content = match self.shape.content(record, &context)? {
+        let said = match self.shape.content(record, &context)? {
             Content::Text(text) if place.is_in_markdown() => Content::Prose(text),
             other => other,
         };
-        let fingerprint = if self.keep == Keep::TextsAndFingerprint { Some(Fingerprint::of(&content)) } else { None };
-        let mut encoded = self.encoder.encode(content)?;
+        let fingerprint = if self.keep == Keep::TextsAndFingerprint { Some(Fingerprint::of(&said)) } else { None };
+        let mut encoded = self.encoder.encode(said)?;
         encoded.fingerprint = fingerprint;
         // Rewards may read any column.
         if self.reading.records != RecordKind::Prompts {

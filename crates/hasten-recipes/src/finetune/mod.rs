@@ -34,10 +34,13 @@ mod schedule_flags;
 mod setup;
 mod signals;
 mod summary;
+mod tracker_flags;
+mod tracking;
 mod training;
 mod translated;
 
 use std::path::Path;
+use std::rc::Rc;
 
 use hasten::Result;
 
@@ -80,7 +83,10 @@ pub fn finetune(options: &Options) -> Result<Report> {
         let is_adapter = plan.load_options.lora.is_some();
         flags.push.check_access(is_adapter.then(|| plan.pretrained.base_name()))?;
     }
-    let mut report = train_and_save(plan, &data, folder, options.catches_signals)?;
+    let tracking = Rc::clone(&plan.tracking);
+    let outcome = train_and_save(plan, &data, folder, options.catches_signals);
+    tracking.finish(&outcome);
+    let mut report = outcome?;
     if is_main && let Some(trained) = &mut report.trained {
         trained.pushed_to = flags.push.push(folder, options.catches_signals)?;
     }

@@ -1,6 +1,7 @@
 //! All that is decided and checked before any weight is read. A dry run does only this.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::time::SystemTime;
 
 use hasten::dispatch::Budgets;
@@ -18,6 +19,7 @@ use super::memory::MemoryEstimate;
 use super::options::{all_of, refusal_in};
 use super::output::start_of_saved_run;
 use super::report::Report;
+use super::tracking::Tracking;
 use crate::Options;
 use crate::data::{Columns, Data, Division, Expected, Reading, RecordKind, Sources};
 use crate::objectives::{Clues, Context, InferenceBudget, Kind, Objective, Setup};
@@ -43,6 +45,8 @@ pub(super) struct TrainingPlan<'a> {
     pub(super) new_end_tokens: Vec<u32>,
     pub(super) optimizer: Optimizer,
     pub(super) estimate: MemoryEstimate,
+    /// It outlives the plan, to say how the run ended.
+    pub(super) tracking: Rc<Tracking>,
     /// The part of the report that is known before training.
     pub(super) report: Report,
 }
@@ -81,11 +85,6 @@ impl<'a> TrainingPlan<'a> {
         let ModelOptions { mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained, kind)?;
         announce::stored_quantization(&pretrained, &load_options);
         let is_lora = load_options.lora.is_some();
-        if is_lora && pretrained.is_encoder_decoder() && !flags.add_tokens.is_empty() {
-            say(
-                "Notice: for the added tokens, an encoder-decoder's adapter trains all of the embedding table and the head",
-            );
-        }
         let earlier = EarlierRun::find(flags);
         if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {
             reading.started = started;
@@ -115,15 +114,9 @@ impl<'a> TrainingPlan<'a> {
         check_labels(&pretrained, &data, flags.dry_run)?;
         load_options.labels = data.labels().cloned();
         reading.usage.plain_chat |= data.is_plain_chat;
-        let held_out = match inputs.held_out {
-            Some(sources) => {
-                let labels = data.labels().map_or(Expected::NO_LABELS, Expected::Exactly);
-                Some(sources.read(&pretrained, &reading, labels, true)?)
-            }
-            None => share,
-        };
+        let held_out = read_held_out(inputs.held_out, &pretrained, &reading, &data)?.or(share);
         let held_out =
-            held_out.map(|data| HeldOutData::new(flags, data, &pretrained, &reading, &*objective)).transpose()?;
+            held_out.map(|it| HeldOutData::new(flags, it, &pretrained, &reading, &*objective)).transpose()?;
         let mut usage = usage_to_save(reading.usage, columns, &pretrained, &data);
         let new_end_tokens = end_tokens::add_end_tokens(&pretrained, &data.survey, &mut usage)?;
 
@@ -178,6 +171,7 @@ impl<'a> TrainingPlan<'a> {
             new_end_tokens,
             optimizer,
             estimate,
+            tracking: Rc::new(Tracking::new(flags, options)?),
             report,
         };
         Ok((plan, data))
@@ -257,6 +251,11 @@ fn resolve_for_model(flags: &Flags, model: &Pretrained, kind: &Kind) -> Result<M
     let mut reading = reading?;
     reading.columns = flags.objective.columns();
     let (model_size, load_options) = loading?;
+    if load_options.lora.is_some() && model.is_encoder_decoder() && !flags.add_tokens.is_empty() {
+        say(
+            "Notice: for the added tokens, an encoder-decoder's adapter trains all of the embedding table and the head",
+        );
+    }
     Ok(ModelOptions { reading, load_options, model_size })
 }
 
@@ -322,6 +321,18 @@ fn warn_of_alike_classes(names: &[String]) {
             return;
         }
     }
+}
+
+/// It may have only the labels of the `training` data.
+fn read_held_out(
+    sources: Option<Sources>,
+    model: &Pretrained,
+    reading: &Reading,
+    training: &Data,
+) -> Result<Option<Data>> {
+    let Some(sources) = sources else { return Ok(None) };
+    let labels = training.labels().map_or(Expected::NO_LABELS, Expected::Exactly);
+    sources.read(model, reading, labels, true).map(Some)
 }
 
 impl HeldOutData {

@@ -28,6 +28,7 @@ impl Flags {
             self.optim.check(),
             self.push.check(),
             self.check_has_held_out(),
+            self.check_trackers(),
         ])
     }
 

@@ -25,9 +25,10 @@ use self::predictions::Records;
 use self::printing::{AnswerWriter, Style, TextStreamer};
 use crate::data::prompts::Prompts;
 use crate::data::{DataFile, DatasetFlags, FileFlag, Reading, RecordKind, Source};
-use crate::finetune::flags::{not_negative, whole};
+use crate::finetune::flags::whole;
 use crate::model_flags::{LoadedModel, ModelFlags, add_placement};
 use crate::objectives::supervised;
+use crate::sampling_flags::SamplingFlags;
 
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
@@ -57,24 +58,11 @@ pub struct Generate {
     raw: bool,
     #[command(flatten)]
     flags: ModelFlags,
-    /// Sample at this temperature; 0 takes the likeliest token [default: the model's]
-    #[arg(long, value_name = "T", value_parser = not_negative, help_heading = "Generating")]
-    temperature: Option<f64>,
-    /// Sample among the fewest tokens that have this much probability [default: the model's, or 1]
-    #[arg(long, value_name = "P", value_parser = not_negative, help_heading = "Generating")]
-    top_p: Option<f64>,
-    /// Sample among this many tokens; 0 is all [default: the model's, or 50]
-    #[arg(long, value_name = "K", value_parser = whole::<0>, help_heading = "Generating")]
-    top_k: Option<usize>,
-    /// Above 1, it makes tokens that the text already has less likely [default: the model's]
-    #[arg(long, value_name = "FACTOR", value_parser = not_negative, help_heading = "Generating")]
-    repetition_penalty: Option<f64>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
     /// Samples to draw for each prompt
     #[arg(long, value_name = "N", default_value = "1", value_parser = whole::<1>, help_heading = "Generating")]
     num_return_sequences: usize,
-    /// Decides what is sampled
-    #[arg(long, value_name = "N", default_value = "42", help_heading = "Generating")]
-    seed: u64,
     /// Prompts of --input to run together
     #[arg(long, value_name = "N", default_value = "16", value_parser = whole::<1>, help_heading = "Generating")]
     batch_size: usize,
@@ -212,12 +200,7 @@ impl Generate {
 
     /// A flag for sampling wins over the model's beams, and one for beams over its sampling.
     fn set_sampling(&self, generation: &mut Generation) -> Result<()> {
-        let has_sampling_flag = self.top_p.is_some() || self.top_k.is_some() || self.num_return_sequences > 1;
-        let asks_to_sample = match self.temperature {
-            Some(temperature) => temperature > 0.0,
-            None => has_sampling_flag,
-        };
-        if asks_to_sample {
+        if self.sampling.ask_to_sample().unwrap_or(self.num_return_sequences > 1) {
             if self.flags.search.num_beams.is_some_and(|beams| beams > 1) {
                 refuse!(
                     "a beam search does not sample. Leave out --num-beams, or --temperature, --top-p, --top-k and \
@@ -226,17 +209,12 @@ impl Generate {
             }
             generation.num_beams = 1;
         }
-        if let Some(temperature) = self.temperature {
-            generation.temperature = temperature;
-        } else if has_sampling_flag && generation.temperature == 0.0 {
+        self.sampling.apply(generation);
+        if self.num_return_sequences > 1 && generation.temperature == 0.0 && self.sampling.ask_to_sample().is_none() {
             generation.temperature = 1.0;
         }
-        generation.top_p = self.top_p.unwrap_or(generation.top_p);
-        generation.top_k = self.top_k.unwrap_or(generation.top_k);
-        generation.repetition_penalty = self.repetition_penalty.unwrap_or(generation.repetition_penalty);
         generation.num_return_sequences = self.num_return_sequences;
         generation.batch_size = Some(self.batch_size);
-        generation.seed = self.seed;
         Ok(())
     }
 }
