@@ -82,7 +82,7 @@ impl Flags {
         if let Some(flag) = flag
             && !self.has_held_out()
         {
-            refuse!("{flag} needs --eval-data, --eval-split or --eval-fraction.");
+            refuse!("{flag} needs --eval-data or other held-out data: --eval-split, or --eval-fraction.");
         }
         if self.best.are_in_use() && !self.best.keeps_best() && self.engine.settings()?.local_sgd.is_some() {
             refuse!("under --local-sgd the replicas differ when a run stops early. Leave out --keep-best=false.");
