@@ -16,7 +16,7 @@ use hasten::torch::note;
 use hasten::{Error, Result, Settings};
 use hasten_launch::Outcome;
 use hasten_recipes::{
-    DeviceFlags, EstimateMemory, Evaluate, Generate, MachineReport, Merge, Options, adjust, self_check,
+    DeviceFlags, EstimateMemory, Evaluate, Export, Generate, MachineReport, Merge, Options, adjust, self_check,
 };
 use serde::Serialize;
 
@@ -69,6 +69,7 @@ fn command() -> Command {
             generate.args_override_self(true),
             estimate.args_override_self(true),
             merge,
+            Export::augment_args(Command::new("export")).about("Write a model or an adapter for llama.cpp and Ollama"),
             hasten_launch::launch_command(),
             hasten_launch::config_command(),
             setup,
@@ -205,6 +206,7 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
         }
         "launch" => return launch(matches),
         "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,
+        "export" => print(&Export::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "config" => print(&format!("Wrote {}", hasten_launch::config(matches).map_err(launcher_error)?.display()))?,
         "setup" => print(&setup::setup(
             &device_settings(matches)?,

@@ -10,6 +10,7 @@ mod checkpoint_layout;
 mod config_keys;
 mod example;
 mod generation;
+mod gguf;
 mod implementation;
 mod indices;
 mod json_config;
@@ -42,6 +43,8 @@ mod weights;
 pub use blueprint::Blueprint;
 pub use example::{Example, Label};
 pub use generation::{Generation, GenerationEvent};
+#[doc(hidden)]
+pub use gguf::{Gguf, GgufDType, GgufModel, GgufPrompt, GgufVocabulary, PromptKind};
 pub use hasten_hub::{
     Chat, ChatTemplate, Hub, Quoter, Rendering, Side, TemplateSources, Token, Tokenizer, python_json, unquoted,
     without_quotes,

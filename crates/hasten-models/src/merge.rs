@@ -67,6 +67,39 @@ struct BaseModel<'a> {
     quantization: Option<Quantization>,
 }
 
+/// A model's weights with any saved adapter merged in, read one tensor at a time.
+pub(crate) struct MergedWeights<'a> {
+    model: &'a Pretrained,
+    pub(crate) stored: StoredWeights,
+    adapter: Option<TrainedTensors<'a>>,
+}
+
+impl<'a> MergedWeights<'a> {
+    /// Downloads the weights if need be.
+    pub(crate) fn open(model: &'a Pretrained) -> Result<Self> {
+        let mut weights = Self { model, stored: StoredWeights::open(model)?, adapter: None };
+        if model.adapter.is_some() {
+            let adapter = model.saved_adapter_tensors(&weights.stored)?;
+            adapter.check_fit(&weights.base())?;
+            weights.adapter = Some(adapter);
+        }
+        Ok(weights)
+    }
+
+    /// In fp32 with an adapter, and otherwise as it is stored.
+    pub(crate) fn load(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        match &self.adapter {
+            Some(adapter) => adapter.merged(&self.base(), name, shape),
+            None => self.stored.load(name, shape),
+        }
+    }
+
+    fn base(&self) -> BaseModel<'_> {
+        let quantization = self.model.rounding_to_merge(self.model.usage.quantization);
+        BaseModel { weights: &self.stored, spec: &self.model.spec, quantization }
+    }
+}
+
 /// Writes a checkpoint's parameters as `model.safetensors`, or its shards.
 #[doc(hidden)]
 pub fn write_checkpoint_weights(checkpoint: &Checkpoint, folder: &Path, format: SaveFormat) -> Result<()> {
@@ -77,8 +110,7 @@ impl Pretrained {
     /// Writes a folder that transformers loads by itself.
     #[doc(hidden)]
     pub fn merge(&self, trained: &Trained, mut usage: Usage, folder: &Path, format: SaveFormat) -> Result<()> {
-        // Weights that are stored in NF4 were not rounded again.
-        let quantization = usage.quantization.take().filter(|kind| Some(*kind) != self.stored_kind());
+        let quantization = self.rounding_to_merge(usage.quantization.take());
 
         // A full checkpoint lacks only what is never trained.
         let is_tied = if let Trained::Checkpoint(checkpoint, None) = trained
@@ -105,6 +137,11 @@ impl Pretrained {
             weights.is_tied && !tensors.shapes.contains_key(self.spec.head_name())
         };
         self.full_model_metadata(is_tied, format.dtype, usage)?.write(folder)
+    }
+
+    /// Weights that are stored in NF4 were not rounded again.
+    fn rounding_to_merge(&self, trained_with: Option<Quantization>) -> Option<Quantization> {
+        trained_with.filter(|kind| Some(*kind) != self.stored_kind())
     }
 
     fn saved_adapter_tensors(&self, stored: &StoredWeights) -> Result<TrainedTensors<'_>> {

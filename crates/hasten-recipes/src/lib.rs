@@ -16,6 +16,7 @@ mod device_flags;
 mod estimate_memory;
 #[doc(hidden)]
 mod evaluate;
+mod export;
 mod finetune;
 mod frozen_model;
 #[doc(hidden)]
@@ -38,6 +39,8 @@ pub use device_flags::DeviceFlags;
 pub use estimate_memory::EstimateMemory;
 #[doc(hidden)]
 pub use evaluate::Evaluate;
+#[doc(hidden)]
+pub use export::Export;
 pub use finetune::finetune;
 pub use finetune::options::Options;
 #[doc(hidden)]

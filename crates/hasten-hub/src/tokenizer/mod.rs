@@ -156,6 +156,17 @@ impl Tokenizer {
             .map_err(|problem| Error::Malformed(format!("a step of the tokenizer cannot be read: {problem}")))
     }
 
+    /// What a tokenizer.json would hold of this tokenizer as it runs, with the steps that transformers' class gives it.
+    pub fn definition(&self) -> Result<Value> {
+        guard(|| Ok(serde_json::to_value(&self.inner)?))
+            .map_err(|problem| Error::Malformed(format!("the tokenizer cannot be written out: {problem}")))
+    }
+
+    /// The text of the special token with this role, such as `bos_token`.
+    pub fn special_token(&self, role: &str) -> Option<&str> {
+        self.special.get(role).map(String::as_str)
+    }
+
     /// The id of `eos_token`.
     pub fn end_token(&self) -> Option<u32> {
         self.end_token

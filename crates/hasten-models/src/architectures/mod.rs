@@ -127,7 +127,7 @@ const DECODERS: &[(&str, ReadDecoder)] = &[
 /// The other types that [`from_config`] knows, for its message.
 const OTHER_TYPES: &str = "bart, bert, distilbert, gpt2, m2m_100, marian, modernbert, roberta, t5 and xlm-roberta";
 
-fn decoder_reader(model_type: &str) -> Option<ReadDecoder> {
+pub(crate) fn decoder_reader(model_type: &str) -> Option<ReadDecoder> {
     DECODERS.iter().find(|(name, _)| *name == model_type).map(|(_, read)| *read)
 }
 

@@ -64,7 +64,7 @@ pub struct Generation {
     pub first_token: Option<u32>,
     /// The keys of the config that hasten does not apply.
     pub ignored: Vec<&'static str>,
-    pub(super) eos_token_ids: Vec<u32>,
+    pub(crate) eos_token_ids: Vec<u32>,
     pub(super) decoder_start_token_id: Option<u32>,
     pub(super) forced_eos_token_ids: Vec<u32>,
     pub(super) min_length: usize,

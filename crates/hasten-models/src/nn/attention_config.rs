@@ -129,7 +129,7 @@ impl AttentionConfig {
         self.num_kv_heads == 1 && self.kv_source != KvSource::Fused && self.qk_norm != Some(QkNorm::AllHeads)
     }
 
-    pub(super) fn window(&self) -> Option<usize> {
+    pub(crate) fn window(&self) -> Option<usize> {
         if let MaskType::SlidingWindow(window) = self.mask_type { Some(window) } else { None }
     }
 

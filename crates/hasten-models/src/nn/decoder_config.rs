@@ -50,7 +50,7 @@ pub(crate) enum TextModelPath {
 }
 
 impl TextModelPath {
-    pub(super) fn as_str(self) -> &'static str {
+    pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Alone => "model",
             Self::Wrapped => "model.language_model",
@@ -100,7 +100,7 @@ impl DecoderConfig {
         self.attentions().any(|attention| attention.kv_source == KvSource::Layer(layer_idx))
     }
 
-    fn attentions(&self) -> impl Iterator<Item = &AttentionConfig> {
+    pub(crate) fn attentions(&self) -> impl Iterator<Item = &AttentionConfig> {
         self.layers.iter().filter_map(LayerConfig::attention)
     }
 

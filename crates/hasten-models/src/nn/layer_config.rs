@@ -67,7 +67,7 @@ impl LayerConfig {
         Self { mixer_norms, feed_forward_norms, ..self }
     }
 
-    pub(super) fn attention(&self) -> Option<&AttentionConfig> {
+    pub(crate) fn attention(&self) -> Option<&AttentionConfig> {
         if let MixerConfig::Attention(attention) = &self.mixer { Some(attention) } else { None }
     }
 

@@ -27,6 +27,7 @@ pub(crate) use self::mlp::{MlpConfig, MlpInput};
 pub(crate) use self::moe::{ExpertsKind, MoeConfig, RouterKind};
 pub(crate) use self::norm::NormConfig;
 pub(crate) use self::per_layer_inputs::PerLayerInputsConfig;
+pub(crate) use self::rope_scaling::{RopeParameters, RopeType};
 pub(crate) use self::rotary::{OlderRopeKeys, Positions, RotaryEmbedding};
 pub(crate) use self::short_conv::ShortConvConfig;
 

@@ -103,8 +103,25 @@ fn read_rope_scaling(config: &JsonConfig) -> Result<Option<JsonConfig>> {
     Ok(config.object("rope_scaling")?.filter(|scaling| !scaling.map.is_empty()))
 }
 
+/// What the frequencies are computed from, for a format that states that in their place.
+#[derive(Clone, PartialEq)]
+pub(crate) struct RopeParameters {
+    pub(crate) rope_type: RopeType,
+    pub(crate) theta: f64,
+    pub(crate) rotary_dim: usize,
+    pub(crate) original_max_positions: usize,
+}
+
+impl RopeParameters {
+    pub(super) fn new(rope: &Rope, rope_type: RopeType) -> Self {
+        let Rope { theta, rotary_dim, original_max_positions, .. } = *rope;
+        Self { rope_type, theta, rotary_dim, original_max_positions }
+    }
+}
+
 /// A config's `rope_type`. Most divide some of the frequencies by a `factor`.
-pub(super) enum RopeType {
+#[derive(Clone, PartialEq)]
+pub(crate) enum RopeType {
     Default,
     /// Changes nothing within the trained length, and hasten runs it no further.
     Dynamic,

@@ -6,7 +6,7 @@ use hasten::ops::Rotation;
 use hasten::torch::{operator, without_autocast};
 use hasten::{DType, Result, Tensor, refuse};
 
-use super::rope_scaling::{Rope, RopeType};
+use super::rope_scaling::{Rope, RopeParameters, RopeType};
 use crate::batch::PackedBatch;
 use crate::indices::padded_index_tensor;
 use crate::json_config::JsonConfig;
@@ -14,15 +14,16 @@ use crate::json_config::JsonConfig;
 #[derive(Clone, PartialEq)]
 pub(crate) struct RotaryEmbedding {
     /// The radians by which each pair of a head's features turns from one position to the next.
-    inv_freq: Vec<f32>,
+    pub(crate) inv_freq: Vec<f32>,
     /// LongRoPE's `inv_freq` for a sequence of more than this many tokens.
     long_inv_freq: Option<(usize, Vec<f32>)>,
     /// Multiplies the cosines and sines.
     attention_scaling: f64,
     /// `beta` and `length`, where queries are multiplied by `1 + beta * ln(1 + position div length)`.
-    query_scaling: Option<(f64, usize)>,
+    pub(crate) query_scaling: Option<(f64, usize)>,
     /// The length beyond which `inv_freq` is not what the model would use.
     pub(crate) length_limit: Option<usize>,
+    pub(crate) parameters: RopeParameters,
 }
 
 /// How a config from before transformers 5 states the positions of one type of layer.
@@ -74,6 +75,7 @@ impl RotaryEmbedding {
             attention_scaling: rope_type.attention_scaling(),
             query_scaling: None,
             length_limit: matches!(rope_type, RopeType::Dynamic).then_some(rope.max_positions),
+            parameters: RopeParameters::new(rope, rope_type),
         })
     }
 

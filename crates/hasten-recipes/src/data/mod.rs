@@ -31,6 +31,7 @@ use hasten_data::{Place, Record};
 use hasten_models::{Example, Labels, Pretrained};
 
 pub(crate) use self::advice::FileFlag;
+pub(crate) use self::chat::plain_template;
 pub(crate) use self::columns::shortened;
 use self::conversation::Context;
 use self::encode::Encoder;

@@ -81,7 +81,7 @@ impl Renderer<'_> {
 }
 
 /// Turns as `User: …` and `Assistant: …`. An encoder-decoder's source has no end tokens within it.
-pub(super) fn plain_template(model: &Pretrained) -> ChatTemplate {
+pub(crate) fn plain_template(model: &Pretrained) -> ChatTemplate {
     let end = model.tokenizer().added_tokens().into_iter().find(|token| Some(token.id) == model.end_token());
     let end = match end {
         Some(token) if !model.is_encoder_decoder() => token.text,
