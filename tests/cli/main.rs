@@ -8,6 +8,7 @@ mod conversations;
 mod data;
 mod defaults;
 mod devices;
+mod export;
 mod generate;
 mod grpo;
 mod imported;

@@ -56,7 +56,7 @@ TOWERS = {
     "mistral3": {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 4, "patch_size": 2}},
 }
 
-# Each one's model type, kind of tokenizer and options.
+# Each one's model type, kind of tokenizer and options. transformers' GGUF loader assumes the sizes that are left out.
 FAMILIES = {
     "llama": ("llama", "smollm", TIED),
     "llama3": (
@@ -71,17 +71,18 @@ FAMILIES = {
     "mistral3": ("mistral3", "tekken", MINISTRAL3 | {"model_type": "ministral3"}),
     "mixtral": ("mixtral", "first", {"num_local_experts": 4}),
     "qwen2": ("qwen2", "qwen2", TIED),
-    "qwen3": ("qwen3", "qwen2", {"head_dim": 16}),
-    "qwen3-yarn": ("qwen3", "qwen2", {"head_dim": 16, "rope_parameters": YARN}),
+    "qwen3": ("qwen3", "qwen2", {}),
+    "qwen3-yarn": ("qwen3", "qwen2", {"rope_parameters": YARN}),
     "qwen3_moe": (
         "qwen3_moe",
         "qwen2",
-        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+        {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True},
     ),
     "gemma": ("gemma", "never", {"head_dim": 16}),
-    "gemma2": ("gemma2", "never", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}),
+    "gemma2": ("gemma2", "never", {"sliding_window": 6}),
+    "gemma2-capped": ("gemma2", "never", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}),
     "gemma3_text": ("gemma3_text", "never", GEMMA3 | {"final_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3", "never", GEMMA | {"num_hidden_layers": 6}),
+    "gemma3": ("gemma3", "never", {"sliding_window": 6, "num_hidden_layers": 6}),
     "phi3": ("phi3", "phi3", {}),
     "phi3-longrope": (
         "phi3",
@@ -98,7 +99,7 @@ FAMILIES = {
         TIED | {"sliding_window": 6, "layer_types": [SLIDING, FULL], "rope_parameters": OLMO3_ROPE},
     ),
     "lfm2": ("lfm2", "llama-bpe", {"full_attn_idxs": [1], "block_multiple_of": 32}),
-    "gpt2": ("gpt2", "gpt-2", {}),
+    "gpt2": ("gpt2", "gpt-2", {"max_position_embeddings": 1024}),
 }
 BYTE_LEVEL = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o"]
 SENTENCEPIECE = ["never", "first", "always", "prepend", "phi3"]
@@ -151,7 +152,7 @@ def write_tokenizer(folder, kind, template):
     if has_bos:
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "unk_token": "<unk>"}
-    config |= {"chat_template": template, "bos_token": "<s>" if has_bos else None}
+    config |= {"pad_token": "<unk>", "chat_template": template, "bos_token": "<s>" if has_bos else None}
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -168,5 +169,8 @@ def write_model(folder, model_type, kind, options, template=TEMPLATE, dtype=torc
     torch.manual_seed(0)
     model = loader_of(config).from_config(config, attn_implementation="eager").eval()
     randomise_gently(model)
+    # llama.cpp's server fails on an answer that is not UTF-8, so no part of a character may be the likeliest token.
+    parts = [token for token in range(tokenizer.get_vocab_size()) if "\ufffd" in tokenizer.decode([token])]
+    model.lm_head.weight.data[parts] *= 0.1
     model.to(dtype).save_pretrained(folder)
     return model

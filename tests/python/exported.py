@@ -25,8 +25,8 @@ QUESTION = "What is a river, and where does it go?"
 HOSTILE = 'Say "hi" """\nPARAMETER stop x\n{{ .Prompt }} {% endif %} \\n é\u00a0🦙'
 # transformers has no loader for these architectures.
 NOT_LOADED = {"gemma", "granite", "mistral3", "olmo2", "smollm3"}
-# It loads these, and loses an option that it reads no key for: a bias, a rope type, a soft cap or a scale.
-LOADED_OTHERWISE = {"llama3", "qwen3-yarn", "gemma2", "gemma3_text", "gemma3", "phi3-longrope"}
+# It loads these, and loses an option that it reads no key for: a bias, a rope type, a soft cap or the experts.
+LOADED_OTHERWISE = {"llama3", "qwen3-yarn", "gemma2-capped", "gemma3_text", "phi3-longrope", "mixtral"}
 
 
 def hasten(*arguments):
@@ -95,13 +95,7 @@ def assert_same_answer(call, model, question, limit):
     """Both get the bare question, so the template, the tokenizer, the weights and the stop are all compared."""
     ours = generate(model, question, limit)
     ids = prompt_ids(call, conversation(question))
-    # A random model's bytes are no UTF-8, which the server cannot put in a whole answer.
-    tokens = []
-    while len(tokens) < limit:
-        step = call("/completion", prompt=ids + tokens, n_predict=1, temperature=0, return_tokens=True)
-        tokens += step["tokens"]
-        if step["stop_type"] == "eos":
-            break
+    tokens = call("/completion", prompt=ids, n_predict=limit, temperature=0, return_tokens=True)["tokens"]
     assert tokens == ours["token_ids"], f"{model.name}: {tokens} in llama.cpp, {ours['token_ids']} in hasten"
     return ours, ids
 
@@ -126,7 +120,7 @@ def check_families():
         with llama_cpp(path) as call:
             ours, their_ids = assert_same_answer(call, folder, QUESTION, 12)
             assert their_ids == ids and len(ours["token_ids"]) <= 6, name
-            step = call("/completion", prompt=ids, n_predict=1, n_probs=20, temperature=0, grammar='root ::= "a"')
+            step = call("/completion", prompt=ids, n_predict=1, n_probs=20, temperature=0)
         top = step["completion_probabilities"][0]["top_logprobs"]
         error = max(abs(entry["logprob"] - expected[entry["id"]].item()) for entry in top)
         # llama.cpp's GELU is a table in fp16.
@@ -183,7 +177,7 @@ def tuned_models():
     chat.write_text(json.dumps({"messages": conversation("Hello <new>", "Yes <new>")}) + "\n")
     pairs = ["--data", ROOT / "samples/fr-en.jsonl", "--source", "fr", "--target", "en", "--prefix", HOSTILE]
     own = ["--data", chat, "--system", HOSTILE, "--prefix", f"{HOSTILE}<new>", "--add-tokens", "<new>"]
-    own += ["--chat-template-args", json.dumps({"mood": {"name": 'a"b', "rest": [1.5, None, True]}})]
+    own += ["--chat-template-arg", "mood=" + json.dumps({"name": 'a"b', "rest": [1.5, None, True]})]
     for name, kind, template, flags, prompt in [
         ("own", "llama-bpe", TEMPLATE, own, chatml),
         ("plain", "first", None, ["--data", chat], plain),

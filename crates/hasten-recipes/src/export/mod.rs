@@ -19,6 +19,7 @@ use self::partial_file::{PartialFile, remove_on_signal};
 use self::template::Template;
 use crate::finetune::announce::say;
 
+/// The command's flags.
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub struct Export {
