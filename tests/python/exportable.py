@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from make_families import FULL, SLIDING, TOWER, randomise_gently
+from make_families import FULL, QWEN3_5_TOWER, SLIDING, TOWER, randomise_gently
 from reference import loader_of
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
@@ -51,7 +51,12 @@ GRANITE4 |= {"num_local_experts": 0, "num_experts_per_tok": 0}
 SCALED_QUERIES = {"original_max_position_embeddings": 16, "mscale": 1.0, "mscale_all_dim": 1.0}
 MINISTRAL3 = {"head_dim": 16, "rope_parameters": YARN | SCALED_QUERIES | {"llama_4_scaling_beta": 0.3}}
 OLMO3_ROPE = {FULL: YARN | {"attention_factor": 1.3}, SLIDING: {"rope_type": "default", "rope_theta": 100.0}}
+QWEN3_5 = {"head_dim": 64, "num_hidden_layers": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+QWEN3_5_MOE = QWEN3_5 | {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 64}
 TOWERS = {
+    "qwen3_5": {"vision_config": QWEN3_5_TOWER},
+    "qwen3_5_moe": {"vision_config": QWEN3_5_TOWER},
     "gemma3": {"vision_config": TOWER | {"image_size": 4, "patch_size": 2}, "mm_tokens_per_image": 4},
     "mistral3": {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 4, "patch_size": 2}},
 }
@@ -78,6 +83,10 @@ FAMILIES = {
         "qwen2",
         {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True},
     ),
+    "qwen3_5": ("qwen3_5", "qwen35", QWEN3_5),
+    "qwen3_5_text": ("qwen3_5_text", "qwen35", QWEN3_5 | TIED | {"layer_types": ["linear_attention", FULL] * 2}),
+    "qwen3_5_moe": ("qwen3_5_moe", "qwen35", QWEN3_5_MOE),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", "qwen35", QWEN3_5_MOE | {"moe_intermediate_size": 32}),
     "gemma": ("gemma", "never", {"head_dim": 16}),
     "gemma2": ("gemma2", "never", {"sliding_window": 6}),
     "gemma2-capped": ("gemma2", "never", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}),

@@ -4,7 +4,7 @@ use hasten::Result;
 
 use super::families::Arch;
 use super::layout::Layout;
-use super::{is_close, rope};
+use super::{delta_net, is_close, rope};
 use crate::nn::{AttentionConfig, DecoderConfig, ExpertsKind, FeedForwardConfig, MixerConfig};
 
 /// A window that llama.cpp lacks becomes the context length, within which it hides nothing. One below this leaves no
@@ -23,6 +23,9 @@ pub(super) fn describe(layout: &mut Layout, decoder: &DecoderConfig) -> Result<(
     keys.set_float("attention.layer_norm_rms_epsilon", decoder.norm.eps);
 
     describe_attention(layout, decoder, attention)?;
+    if layout.arch.is_qwen35() {
+        delta_net::describe(layout, decoder)?;
+    }
     describe_windows(layout, decoder)?;
     describe_positions(layout, decoder)?;
     describe_feed_forward(layout, decoder)?;
@@ -133,6 +136,9 @@ fn describe_feed_forward(layout: &mut Layout, decoder: &DecoderConfig) -> Result
             layout.keys.set_size("expert_feed_forward_length", moe.intermediate_size);
             layout.keys.set_size("expert_count", moe.num_experts);
             layout.keys.set_size("expert_used_count", moe.top_k);
+            if let Some(shared) = moe.shared_expert {
+                layout.keys.set_size("expert_shared_feed_forward_length", shared.intermediate_size);
+            }
         }
         FeedForwardConfig::MlpAndMoe(..) => return Err(layout.lacks("enable_moe_block")),
     }

@@ -18,6 +18,8 @@ pub(super) enum Arch {
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen35,
+    Qwen35Moe,
     SmolLm3,
 }
 
@@ -41,6 +43,10 @@ pub(super) const FAMILIES: &[(&str, Arch)] = &[
     ("phi3", Arch::Phi3),
     ("qwen2", Arch::Qwen2),
     ("qwen3", Arch::Qwen3),
+    ("qwen3_5", Arch::Qwen35),
+    ("qwen3_5_moe", Arch::Qwen35Moe),
+    ("qwen3_5_moe_text", Arch::Qwen35Moe),
+    ("qwen3_5_text", Arch::Qwen35),
     ("qwen3_moe", Arch::Qwen3Moe),
     ("smollm3", Arch::SmolLm3),
 ];
@@ -62,6 +68,8 @@ impl Arch {
             Self::Qwen2 => "qwen2",
             Self::Qwen3 => "qwen3",
             Self::Qwen3Moe => "qwen3moe",
+            Self::Qwen35 => "qwen35",
+            Self::Qwen35Moe => "qwen35moe",
             Self::SmolLm3 => "smollm3",
         }
     }
@@ -101,6 +109,10 @@ impl Arch {
             Self::Olmo2 => Some(4),
             _ => None,
         }
+    }
+
+    pub(super) fn is_qwen35(self) -> bool {
+        matches!(self, Self::Qwen35 | Self::Qwen35Moe)
     }
 
     pub(super) fn is_always_tied(self) -> bool {

@@ -26,7 +26,7 @@ pub(super) struct GgufTensor {
 
 #[derive(Clone)]
 pub(super) enum Source {
-    Parameter { name: String, shape: Vec<usize>, transform: Transform },
+    Parameter { name: String, shape: Vec<usize>, transforms: Vec<Transform> },
     Values(Vec<f32>),
 }
 
@@ -43,8 +43,18 @@ pub(super) enum Transform {
     /// The first or the second half of the rows of each matrix.
     Half(usize),
     Transpose,
-    /// From `[channels, 1, kernel_size]` to a matrix.
-    Squeeze,
+    /// Drops this dimension, whose size is one.
+    Squeeze(usize),
+    /// From a decay's logarithm to its negative.
+    NegativeExp,
+    /// Along `dim` from `start` on, takes the first head of every group, then the second, and so on. ggml broadcasts by
+    /// tiling, where transformers repeats each group's key.
+    TileHeads {
+        dim: usize,
+        start: usize,
+        num_groups: usize,
+        head_dim: usize,
+    },
 }
 
 impl Layout {
@@ -59,8 +69,9 @@ impl Layout {
         }
     }
 
-    pub(super) fn add_parameter(&mut self, gguf_name: String, name: &str, shape: &[usize], transform: Transform) {
-        let source = Source::Parameter { name: name.to_owned(), shape: shape.to_vec(), transform };
+    pub(super) fn add_parameter(&mut self, gguf_name: String, name: &str, shape: &[usize], transforms: &[Transform]) {
+        let source =
+            Source::Parameter { name: name.to_owned(), shape: shape.to_vec(), transforms: transforms.to_vec() };
         self.tensors.push(GgufTensor { name: gguf_name, source });
     }
 
@@ -82,44 +93,69 @@ impl Layout {
 
 impl GgufTensor {
     pub(super) fn shape(&self) -> Vec<usize> {
-        let (mut shape, transform) = match &self.source {
-            Source::Parameter { shape, transform, .. } => (shape.clone(), *transform),
-            Source::Values(values) => return vec![values.len()],
-        };
-        let num_dims = shape.len();
-        match transform {
-            Transform::Keep | Transform::AddOne | Transform::Interleave { .. } => {}
-            Transform::Half(_) => shape[num_dims - 2] /= 2,
-            Transform::Transpose => shape.reverse(),
-            Transform::Squeeze => shape = vec![shape[0], shape[2]],
+        match &self.source {
+            Source::Parameter { shape, transforms, .. } => {
+                transforms.iter().fold(shape.clone(), |shape, transform| transform.output_shape(shape))
+            }
+            Source::Values(values) => vec![values.len()],
         }
-        shape
     }
 
     /// Whether the file's type applies to it. llama.cpp needs the others in fp32, and they are small.
     pub(super) fn is_large_matrix(&self) -> bool {
         let is_small = |part| self.name.contains(part);
-        self.shape().len() > 1 && !["ffn_gate_inp", "position_embd", "shortconv.conv"].into_iter().any(is_small)
+        let small = ["ffn_gate_inp", "position_embd", "shortconv.conv", "ssm_conv1d"];
+        self.shape().len() > 1 && !small.into_iter().any(is_small)
     }
 
     pub(super) fn load(&self, weights: &MergedWeights) -> Result<Tensor> {
-        let (name, shape, transform) = match &self.source {
-            Source::Parameter { name, shape, transform } => (name, shape, *transform),
-            Source::Values(values) => return Tensor::from_slice(values, &[values.len()], Device::CPU),
-        };
-        let tensor = weights.load(name, shape)?;
-        match transform {
-            Transform::Keep | Transform::Squeeze => Ok(tensor),
-            Transform::AddOne => tensor.to_dtype(DType::F32)?.add_scalar(1.0),
-            Transform::Interleave { head_dim } => {
-                let row_size = tensor.numel() / shape[0];
-                tensor.reshape(&[shape[0] / head_dim, 2, head_dim / 2, row_size])?.transpose(1, 2)
+        match &self.source {
+            Source::Parameter { name, shape, transforms } => {
+                transforms.iter().try_fold(weights.load(name, shape)?, |tensor, transform| transform.apply(tensor))
             }
-            Transform::Half(half) => {
+            Source::Values(values) => Tensor::from_slice(values, &[values.len()], Device::CPU),
+        }
+    }
+}
+
+impl Transform {
+    fn output_shape(self, mut shape: Vec<usize>) -> Vec<usize> {
+        let num_dims = shape.len();
+        match self {
+            Self::Keep | Self::AddOne | Self::Interleave { .. } | Self::NegativeExp | Self::TileHeads { .. } => {}
+            Self::Half(_) => shape[num_dims - 2] /= 2,
+            Self::Transpose => shape.reverse(),
+            Self::Squeeze(dim) => _ = shape.remove(dim),
+        }
+        shape
+    }
+
+    fn apply(self, tensor: Tensor) -> Result<Tensor> {
+        let shape = tensor.shape();
+        match self {
+            Self::Keep => Ok(tensor),
+            Self::AddOne => tensor.to_dtype(DType::F32)?.add_scalar(1.0),
+            Self::Interleave { head_dim } => {
+                let by_halves = [shape[0] / head_dim, 2, head_dim / 2, tensor.numel() / shape[0]];
+                tensor.reshape(&by_halves)?.transpose(1, 2)?.reshape(&shape)
+            }
+            Self::Half(half) => {
                 let num_rows = shape[shape.len() - 2] / 2;
                 tensor.narrow(shape.len() as i64 - 2, half * num_rows, num_rows)
             }
-            Transform::Transpose => tensor.transpose(0, 1),
+            // A bias has one dimension, and stays as it is.
+            Self::Transpose => tensor.transpose(0, shape.len() as i64 - 1),
+            Self::Squeeze(_) => tensor.reshape(&self.output_shape(shape)),
+            Self::NegativeExp => tensor.to_dtype(DType::F32)?.exp()?.scale(-1.0),
+            Self::TileHeads { dim, start, num_groups, head_dim } => {
+                let group_size = (shape[dim] - start) / head_dim / num_groups;
+                let mut order: Vec<i64> = (0..start as i64).collect();
+                for head in 0..num_groups * group_size {
+                    let first = start + (head % num_groups * group_size + head / num_groups) * head_dim;
+                    order.extend(first as i64..(first + head_dim) as i64);
+                }
+                tensor.index_select(dim as i64, &Tensor::from_slice(&order, &[order.len()], Device::CPU)?)
+            }
         }
     }
 }

@@ -4,6 +4,7 @@
 //! [`GgufModel::plan`] opens the weights, and gives a [`Gguf`], which knows its size and writes one tensor at a time.
 
 mod decoder;
+mod delta_net;
 mod families;
 mod file;
 mod gpt2;
@@ -22,7 +23,7 @@ use hasten_hub::{Hub, TemplateSources};
 use self::families::{Arch, FAMILIES};
 pub use self::file::GgufDType;
 use self::file::{Metadata, Q8_BLOCK, TensorInfo};
-use self::layout::{GgufTensor, Layout, Source, Transform};
+use self::layout::{GgufTensor, Layout, Source};
 pub use self::vocabulary::{GgufPrompt, GgufVocabulary, PromptKind};
 use crate::Pretrained;
 use crate::architectures::decoder_reader;
@@ -154,7 +155,7 @@ impl GgufModel {
         }
         let name = if is_tied { spec.embedding_name() } else { spec.head_name() };
         let shape = vec![spec.vocab_size, spec.hidden_size];
-        let source = Source::Parameter { name: name.to_owned(), shape, transform: Transform::Keep };
+        let source = Source::Parameter { name: name.to_owned(), shape, transforms: Vec::new() };
         Ok(Some(GgufTensor { name: "output.weight".to_owned(), source }))
     }
 
@@ -237,7 +238,7 @@ impl Gguf<'_> {
         file.write_all(&self.header)?;
         for (tensor, row) in self.tensors.iter().zip(&self.table) {
             let values = tensor.load(&self.weights)?;
-            if values.numel() != row.shape.iter().product::<usize>() {
+            if values.shape() != row.shape {
                 bug!("{} was planned as {:?}, and is {:?}", row.name, row.shape, values.shape());
             }
             row.write_data(&values, file)?;

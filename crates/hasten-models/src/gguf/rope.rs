@@ -19,8 +19,15 @@ pub(super) fn describe(layout: &mut Layout, rope: &RotaryEmbedding) -> Result<()
     layout.require(rotary_dim.is_multiple_of(2), "partial_rotary_factor")?;
     layout.keys.set_size("rope.dimension_count", rotary_dim);
     layout.keys.set_float("rope.freq_base", theta);
+    if layout.arch.is_qwen35() {
+        // It deals the pairs out in turn to an image's three axes. A text's positions are the same on all of them.
+        let num_pairs = rotary_dim as i32 / 2;
+        layout.keys.set("rope.dimension_sections", &vec![(num_pairs + 2) / 3, (num_pairs + 1) / 3, num_pairs / 3, 0]);
+    }
     if let Some((beta, _)) = rope.query_scaling {
         layout.keys.set_float("attention.temperature_scale", beta);
+        // Ollama's name for the same.
+        layout.keys.set_float("rope.scaling_beta", beta);
     }
     if rope.query_scaling.is_some() || matches!(rope_type, RopeType::Yarn { .. } | RopeType::LongRope { .. }) {
         layout.keys.set_size("rope.scaling.original_context_length", original_max_positions);
@@ -49,6 +56,11 @@ pub(super) fn describe(layout: &mut Layout, rope: &RotaryEmbedding) -> Result<()
             layout.keys.set_float("rope.scaling.factor", factor);
             // llama.cpp multiplies this by the usual magnitude.
             layout.keys.set_float("rope.scaling.attn_factor", attention_factor / (1.0 + 0.1 * factor.ln()));
+            if layout.arch == Arch::Mistral3 && is_close(attention_factor, 1.0) {
+                // Ollama leaves the magnitude at one only if it finds both of these.
+                layout.keys.set_float("rope.scaling.mscale", 1.0);
+                layout.keys.set_float("rope.scaling.mscale_all_dim", 1.0);
+            }
         }
         RopeType::LongRope { ref short_factor, ref long_factor, attention_factor } => {
             layout.require(layout.arch == Arch::Phi3, "rope_type, longrope")?;

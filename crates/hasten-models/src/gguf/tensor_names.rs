@@ -2,8 +2,9 @@
 
 use hasten::Result;
 
+use super::delta_net;
 use super::families::Arch;
-use super::layout::{Layout, Transform};
+use super::layout::{Layout, Source, Transform};
 use crate::architectures::ModelSpec;
 use crate::nn::{DecoderConfig, FeedForwardConfig, LayerConfig, MixerConfig, MlpInput};
 
@@ -17,6 +18,9 @@ pub(super) fn add_tensors(layout: &mut Layout, decoder: &DecoderConfig, spec: &M
     let final_norm = if layout.arch == Arch::Lfm2 { "token_embd_norm" } else { "output_norm" };
     let mut renames = vec![(format!("{root}.embed_tokens"), "token_embd".to_owned(), Transform::Keep)];
     for (layer_idx, layer) in decoder.layers.iter().enumerate() {
+        if let MixerConfig::GatedDeltaNet(net) = layer.mixer {
+            delta_net::add_tensors(layout, spec, net, &format!("{root}.layers.{layer_idx}"), layer_idx)?;
+        }
         for (ours, theirs, transform) in layer_renames(layout.arch, layer, norm) {
             renames.push((format!("{root}.layers.{layer_idx}.{ours}"), format!("blk.{layer_idx}.{theirs}"), transform));
         }
@@ -27,17 +31,19 @@ pub(super) fn add_tensors(layout: &mut Layout, decoder: &DecoderConfig, spec: &M
 
 /// Adds the parameters of those modules that the model has. One that is left over is refused.
 pub(super) fn add_renamed(layout: &mut Layout, spec: &ModelSpec, renames: &[Rename]) -> Result<()> {
-    let mut left_over = spec.parameter_shapes.clone();
     for (ours, theirs, transform) in renames {
         // A stack of experts is a parameter by itself.
         for (suffix, gguf_suffix) in [(".weight", "weight"), ("", "weight"), (".bias", "bias")] {
             let name = format!("{ours}{suffix}");
-            let Some(shape) = spec.parameter_shapes.get(&name) else { continue };
-            let is_vector = shape.len() == 1;
-            let transform =
-                if is_vector && matches!(transform, Transform::Transpose) { Transform::Keep } else { *transform };
-            layout.add_parameter(format!("{theirs}.{gguf_suffix}"), &name, shape, transform);
-            left_over.remove(&name);
+            if let Some(shape) = spec.parameter_shapes.get(&name) {
+                layout.add_parameter(format!("{theirs}.{gguf_suffix}"), &name, shape, &[*transform]);
+            }
+        }
+    }
+    let mut left_over = spec.parameter_shapes.clone();
+    for tensor in &layout.tensors {
+        if let Source::Parameter { name, .. } = &tensor.source {
+            left_over.remove(name);
         }
     }
     match left_over.keys().next() {
@@ -54,7 +60,7 @@ fn layer_renames(arch: Arch, layer: &LayerConfig, norm: Transform) -> Vec<Rename
     for (ours, theirs) in [
         (layer.mixer_norms.pre, "attn_norm"),
         (layer.mixer_norms.post, "post_attention_norm"),
-        (layer.feed_forward_norms.pre, "ffn_norm"),
+        (layer.feed_forward_norms.pre, if arch.is_qwen35() { "post_attention_norm" } else { "ffn_norm" }),
         (layer.feed_forward_norms.post, "post_ffw_norm"),
     ] {
         if let Some(ours) = ours {
@@ -71,8 +77,8 @@ fn layer_renames(arch: Arch, layer: &LayerConfig, norm: Transform) -> Vec<Rename
         add(&format!("self_attn.{}", attention.names.o_proj), "attn_output", Keep);
         add(&format!("self_attn.{}", attention.names.q_norm), "attn_q_norm", norm);
         add(&format!("self_attn.{}", attention.names.k_norm), "attn_k_norm", norm);
-    } else {
-        add("conv.conv", "shortconv.conv", Squeeze);
+    } else if let MixerConfig::ShortConv(_) = layer.mixer {
+        add("conv.conv", "shortconv.conv", Squeeze(1));
         add("conv.in_proj", "shortconv.in_proj", Keep);
         add("conv.out_proj", "shortconv.out_proj", Keep);
     }
@@ -96,6 +102,10 @@ fn layer_renames(arch: Arch, layer: &LayerConfig, norm: Transform) -> Vec<Rename
         add("mlp.experts.gate_up_proj", "ffn_gate_exps", Half(0));
         add("mlp.experts.gate_up_proj", "ffn_up_exps", Half(1));
         add("mlp.experts.down_proj", "ffn_down_exps", Keep);
+        add("mlp.shared_expert_gate", "ffn_gate_inp_shexp", Squeeze(0));
+        add("mlp.shared_expert.gate_proj", "ffn_gate_shexp", Keep);
+        add("mlp.shared_expert.up_proj", "ffn_up_shexp", Keep);
+        add("mlp.shared_expert.down_proj", "ffn_down_shexp", Keep);
     }
     renames
 }
