@@ -1,6 +1,6 @@
 """Checks what `hasten export` writes against llama.cpp, transformers, the gguf package and Ollama.
 
-Usage: exported.py HASTEN SCRATCH CHECK [NAME ...]. tests/llama_cpp.rs lists the checks and the variables that they need.
+Usage: exported.py HASTEN SCRATCH CHECK [NAME ...]. tests/llama_cpp.rs lists the checks and their variables.
 """
 
 import contextlib
