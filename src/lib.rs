@@ -19,7 +19,8 @@ use hasten::torch::note;
 use hasten::{Error, Result, Settings};
 use hasten_launch::Outcome;
 use hasten_recipes::{
-    Chat, DeviceFlags, EstimateMemory, Evaluate, Generate, MachineReport, Merge, Options, Push, adjust, self_check,
+    Chat, DeviceFlags, EstimateMemory, Evaluate, Export, Generate, MachineReport, Merge, Options, Push, adjust,
+    self_check,
 };
 use serde::Serialize;
 
@@ -85,6 +86,7 @@ fn command() -> Command {
             estimate.args_override_self(true),
             merge,
             push,
+            Export::augment_args(Command::new("export")).about("Write a model or an adapter for llama.cpp and Ollama"),
             hasten_launch::launch_command(),
             hasten_launch::config_command(),
             setup,
@@ -231,6 +233,7 @@ fn run(name: &str, matches: &ArgMatches, typed: &[OsString]) -> Result<u8> {
         "launch" => return launch(matches),
         "merge-weights" => print(&Merge::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "push" => print(&Push::from_arg_matches(matches).map_err(refusal)?.run()?)?,
+        "export" => print(&Export::from_arg_matches(matches).map_err(refusal)?.run()?)?,
         "config" => print(&format!("Wrote {}", hasten_launch::config(matches).map_err(launcher_error)?.display()))?,
         "setup" => print(&setup::setup(
             &device_settings(matches)?,

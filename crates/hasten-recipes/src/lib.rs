@@ -19,6 +19,7 @@ mod device_flags;
 mod estimate_memory;
 #[doc(hidden)]
 mod evaluate;
+mod export;
 mod finetune;
 mod frozen_model;
 #[doc(hidden)]
@@ -46,6 +47,8 @@ pub use device_flags::DeviceFlags;
 pub use estimate_memory::EstimateMemory;
 #[doc(hidden)]
 pub use evaluate::Evaluate;
+#[doc(hidden)]
+pub use export::Export;
 pub use finetune::finetune;
 pub use finetune::options::Options;
 #[doc(hidden)]

@@ -48,6 +48,7 @@ use hasten_data::Record;
 use hasten_models::{Example, Labels, Pretrained};
 
 pub(crate) use self::advice::FileFlag;
+pub(crate) use self::chat::plain_template;
 pub(crate) use self::columns::shortened;
 pub(crate) use self::division::{Division, DivisionFlags};
 pub(crate) use self::file::DataFile;
