@@ -37,6 +37,18 @@ install_torch() {
   fi
 }
 
+# Puts the conda-forge package $2 in $target/$1.
+install_program() {
+  local environment=$target/$1
+  if [ "$(cat "$environment/installed" 2>/dev/null)" != "$2" ]; then
+    rm -rf "$environment"
+    micromamba create --yes --quiet --prefix "$environment" -c conda-forge "$2"
+    echo "$2" >"$environment/installed"
+  fi
+}
+
+install_llama_cpp() { install_program llama-cpp 'llama.cpp=9222=cpu*'; }
+
 # Makes the environment $1 with the package $2. It also sees the packages of any further environments, in order.
 environment_with() {
   python3 -m venv --clear --without-pip "$1"

@@ -2,12 +2,15 @@
 
 Give it the folders of examples from your own checkouts. Each config gets `model=` a tiny checkpoint of its family,
 `data=` a sample of its kind, `output=` and `device=cpu`, and a `teacher=` if it has one. Nothing else is changed, and
-nothing is downloaded. It needs PyYAML.
+nothing is downloaded. For quantisation-aware training the checkpoint's config is widened, since a group of 256 weights
+must divide each row. It needs PyYAML.
 """
 
 import argparse
+import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections import defaultdict
@@ -63,6 +66,15 @@ def model_for(config: Config) -> Path:
     return FIXTURES / next((family for pattern, family in FAMILIES if re.search(pattern, name)), "llama3")
 
 
+def widened(model: Path, folder: Path) -> Path:
+    """A copy whose layers have 256 inputs or a multiple. It has no weights, of which a dry run reads none."""
+    copy = shutil.copytree(model, folder / "wide", ignore=shutil.ignore_patterns("*.safetensors*"))
+    config = json.loads((copy / "config.json").read_text())
+    config.get("text_config", config).update(hidden_size=256, intermediate_size=256, head_dim=256)
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
 def data_for(config: Config) -> Path:
     hints = [config.get("rl"), config.get("stage"), config.get("loss"), config.get("train_dataset")]
     is_preferences = re.search("dpo|orpo|kto", str(hints).lower())
@@ -71,11 +83,13 @@ def data_for(config: Config) -> Path:
 
 def refusal(binary: Path, path: Path, config: Config) -> str | None:
     """The keys that were refused, or else the error, or None if the run was planned."""
-    model = model_for(config)
-    overrides = [f"model={model}", f"data={data_for(config)}", "output=out", "device=cpu"]
-    if "teacher_model" in config:
-        overrides.append(f"teacher={model}")
     with tempfile.TemporaryDirectory() as folder:
+        model = model_for(config)
+        if config.get("quantizer") or config.get("qat"):
+            model = widened(model, Path(folder))
+        overrides = [f"model={model}", f"data={data_for(config)}", "output=out", "device=cpu"]
+        if "teacher_model" in config:
+            overrides.append(f"teacher={model}")
         run = subprocess.run(
             [binary, "finetune", "--config", path, "--dry-run", *overrides],
             cwd=folder,
@@ -87,7 +101,7 @@ def refusal(binary: Path, path: Path, config: Config) -> str | None:
     if run.returncode == 0:
         return None
     error = run.stderr.partition("error: ")[2] or run.stderr
-    keys = re.findall(r"^\s*(?:error: )?`([^`]+)`", error, re.MULTILINE) if "cannot follow" in error else []
+    keys = re.findall(r"^\s*(?:error: )?`([^`]+)`(?::|,| is )", error, re.MULTILINE)
     return ", ".join(keys) or error.strip()[:120]
 
 

@@ -37,6 +37,7 @@ mod predictions;
 mod preferences;
 mod processes;
 mod profile;
+mod qat;
 mod quantized;
 mod recipes;
 mod requeue;

@@ -136,3 +136,12 @@ fn full_length_lifts_the_cap_on_the_default() {
     assert_eq!(length(""), 2048);
     assert!(length("--full-length") > 3000);
 }
+
+#[test]
+fn a_layer_that_the_model_lacks_is_refused_by_the_tools_key() {
+    let scratch = Scratch::new();
+    scratch.write("tune.yaml", TORCHTUNE);
+    let job = "--config tune.yaml --dry-run model=phi3 data=chat.jsonl device=cpu";
+    scratch.finetune(job).refused(&["`model.lora_attn_modules`: LoRA cannot adapt `q_proj`"]);
+    scratch.finetune(&format!("{job} lora_targets=q_proj")).refused(&["error: LoRA cannot adapt `q_proj`"]);
+}

@@ -2,7 +2,7 @@
 
 use crate::keys::Keys;
 use crate::trainer::{self, ALL_LINEAR, NO_TRACKER};
-use crate::{axolotl_data, parallel};
+use crate::{axolotl_data, parallel, qat};
 
 const SPEED: &str = "attn_implementation flash_attention flash_attn_cross_entropy flash_attn_fuse_mlp flash_attn_d512 \
     flash_attn_rms_norm flash_optimum sdp_attention xformers_attention eager_attention flex_attention \
@@ -19,13 +19,15 @@ const SPEED: &str = "attn_implementation flash_attention flash_attn_cross_entrop
 /// Plugins that only bring kernels, a split of the model, or a tracker.
 const HARMLESS_PLUGINS: [&str; 5] =
     ["CutCrossEntropyPlugin", "LigerPlugin", "KernelsPlugin", "ExpertParallelPlugin", "SwanLabPlugin"];
+/// Keys of Axolotl's own examples that are in no schema of its, and that `validate_config` therefore drops.
+const NEVER_READ: &str = "eta_min adam_eps test_value context_parapllel_size";
 /// What hasten lacks: the key that turns it on, its other keys, and its name.
-const LACKING: [(&str, &str, &str); 23] = [
-    ("qat quantization", "", "quantisation-aware training"),
+const LACKING: [(&str, &str, &str); 22] = [
+    ("quantization", "", "quantising of the finished model"),
     ("nvfp4_merge_aware dsv4_fp4_grouped_mode", "", "training in NVFP4"),
     ("use_onebitllms", "", "ternary training"),
     ("reward_model process_reward_model", "num_labels center_rewards_coefficient", "training of reward models"),
-    ("unfrozen_parameters", "", "way to train only some of a model's weights"),
+    ("unfrozen_parameters", "", "way to unfreeze weights beside an adapter but lora_modules_to_save"),
     ("reinit_weights", "", "training from scratch"),
     ("train_on_inputs", "", "training on prompts. A column of plain `text` is trained whole"),
     ("use_eaft", "eaft_*", "EAFT loss"),
@@ -34,7 +36,6 @@ const LACKING: [(&str, &str, &str); 23] = [
     ("relora", "relora_*", "ReLoRA"),
     ("jagged_restart_steps", "jagged_restart_*", "restarts of the schedule"),
     ("lisa_n_layers", "lisa_*", "LISA"),
-    ("lr_quadratic_warmup", "", "quadratic warm-up"),
     ("cosine_constant_lr_ratio", "", "schedule that ends early"),
     ("embedding_lr embedding_lr_scale lr_groups", "", "rates for single layers"),
     ("peft peft_layer_replication", "peft_layers_pattern", "such kind of LoRA"),
@@ -62,6 +63,7 @@ pub(crate) fn translate(keys: &mut Keys) {
     model(keys);
     objective(keys);
     adapter(keys);
+    qat::axolotl(keys);
     axolotl_data::translate(keys);
     optimization(keys);
     device_and_batch(keys);
@@ -76,6 +78,7 @@ pub(crate) fn translate(keys: &mut Keys) {
     }
     keys.only_speed("plugins");
     keys.only_speed(SPEED);
+    keys.notice(NEVER_READ, "left out, as Axolotl itself has no such key and ignores it");
     for (switches, settings, feature) in LACKING {
         keys.lacks(switches, feature);
         keys.unused(settings, "settings of something that is off");
@@ -162,15 +165,18 @@ fn adapter(keys: &mut Keys) {
         Some("lora" | "qlora") => keys.remark("adapter", "an adapter is trained"),
         Some(_) => keys.refuse("adapter", "hasten has only LoRA"),
         None => {
-            keys.remark("adapter", "the whole model is trained");
-            if unfreezes_the_text_model(keys) {
-                keys.unused("unfrozen_parameters", "hasten trains the text model, and leaves any tower as it is");
-            }
+            keys.remark("adapter", "no adapter is trained");
+            unfrozen_parameters(keys);
+            keys.lacks("loraplus_lr_ratio", "LoRA+ without an adapter");
             keys.unused(&format!("{SHAPE} lora_dropout lora_model_dir"), "settings of something that is off");
             return;
         }
     }
     trainer::lora_dropout(keys, "lora_dropout");
+    keys.copy("loraplus_lr_ratio", "loraplus_lr_ratio");
+    if keys.has("loraplus_lr_ratio") && keys.number("weight_decay").is_some_and(|decay| decay > 0.0) {
+        keys.refuse("weight_decay", "with LoRA+, Axolotl decays nothing. To do the same, pass weight_decay=0");
+    }
     if trainer::continued_adapter(keys, "lora_model_dir", "base_model") {
         keys.unused(SHAPE, "read from the adapter's config");
         return;
@@ -188,6 +194,29 @@ fn adapter(keys: &mut Keys) {
     keys.copy_switch("peft_use_rslora", "lora_rslora");
     keys.copy_names("lora_modules_to_save", "lora_modules_to_save");
     lora_targets(keys);
+}
+
+fn unfrozen_parameters(keys: &mut Keys) {
+    const KEY: &str = "unfrozen_parameters";
+    let patterns = keys.list(KEY);
+    if unfreezes_the_text_model(keys) {
+        keys.unused(KEY, "hasten trains the text model, and leaves any tower as it is");
+    } else if patterns.iter().any(|pattern| has_range(pattern)) {
+        keys.refuse(KEY, "hasten trains whole parameters, and not ranges of their rows");
+    } else if !patterns.is_empty() {
+        // Axolotl matches the start of a name, and a dot is only a dot unless `+` follows.
+        let as_whole = |pattern: &String| {
+            let parts: Vec<_> = pattern.split(".+").map(|part| part.replace('.', "\\.")).collect();
+            format!("(?:{}).*", parts.join(".+"))
+        };
+        keys.set_list(KEY, "train_only", patterns.iter().map(as_whole).collect());
+    }
+}
+
+/// As in `embed_tokens.weight$[:32000]`.
+fn has_range(pattern: &str) -> bool {
+    let range = pattern.strip_suffix(']').and_then(|rest| rest.rsplit_once('['));
+    range.is_some_and(|(_, range)| range.chars().all(|each| each.is_ascii_digit() || each == ':'))
 }
 
 fn unfreezes_the_text_model(keys: &mut Keys) -> bool {
@@ -234,8 +263,14 @@ fn optimization(keys: &mut Keys) {
 
     let has_warmup = trainer::schedule(keys, "lr_scheduler", "cosine", &deepspeed);
     if keys.option("lr_schedule") == Some("cosine") {
-        keys.copy("cosine_min_lr_ratio", "min_lr_ratio");
+        if trainer::is_supervised(keys) && keys.is_on("lr_quadratic_warmup") {
+            keys.set("lr_quadratic_warmup", "quadratic_warmup", true);
+            keys.unused("cosine_min_lr_ratio", "overruled by lr_quadratic_warmup");
+        } else {
+            keys.copy("cosine_min_lr_ratio", "min_lr_ratio");
+        }
     }
+    keys.notice("lr_quadratic_warmup", "left out, as Axolotl reads it only for a cosine in supervised training");
     keys.unused("cosine_min_lr_ratio", "the schedule is not a cosine");
     if !has_warmup {
         return;

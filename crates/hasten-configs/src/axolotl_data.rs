@@ -110,7 +110,7 @@ fn dataset(keys: &mut Keys, block: &str, option: &str) -> Vec<Source> {
     }
     let default_split = (option == "eval_data").then_some("test");
     let sources = Source::of_load_dataset(keys, block, &path, default_split);
-    let is_supervised = keys.option("objective") == Some("sft");
+    let is_supervised = crate::trainer::is_supervised(keys);
     let kind = keys.value(&key("type")).and_then(|kind| kind.as_str()).unwrap_or_default().to_owned();
     let column = match kind.as_str() {
         "completion" if is_supervised => Some(keys.text(&key("field")).unwrap_or_else(|| "text".to_owned())),

@@ -12,6 +12,7 @@ mod llama_factory_data;
 mod llama_factory_v1;
 mod overrides;
 mod parallel;
+mod qat;
 mod source;
 mod torchtune;
 mod torchtune_data;

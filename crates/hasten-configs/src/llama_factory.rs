@@ -17,13 +17,12 @@ const OF_OTHER_MEDIA: &str = "image_* video_* audio_sampling_rate use_audio_in_v
 const OF_GENERATION: &str = "do_sample temperature top_p top_k num_beams eval_num_beams max_length max_new_tokens \
     repetition_penalty length_penalty skip_special_tokens predict_with_generate compute_accuracy eval_on_each_dataset";
 /// What hasten lacks: the key that turns it on, its other keys, and its name.
-const LACKING: [(&str, &str, &str); 22] = [
+const LACKING: [(&str, &str, &str); 21] = [
     ("use_galore", "galore_*", "GaLore"),
     ("use_apollo", "apollo_*", "APOLLO"),
     ("use_badam", "badam_*", "BAdam"),
     ("use_adam_mini", "", "Adam-mini"),
     ("use_muon", "", "Muon"),
-    ("use_dft_loss", "", "DFT loss"),
     ("use_asft_loss", "asft_alpha", "ASFT loss"),
     ("use_eaft_loss", "eaft_alpha", "EAFT loss"),
     ("use_llama_pro", "", "LLaMA Pro"),
@@ -84,6 +83,10 @@ pub(crate) fn translate(keys: &mut Keys) {
 
 fn objective(keys: &mut Keys) {
     match keys.text("stage").as_deref().unwrap_or("sft") {
+        "sft" if keys.is_on("use_dft_loss") => {
+            keys.set("use_dft_loss", "objective", "dft");
+            keys.remark("stage", "the objective is that of use_dft_loss");
+        }
         "sft" | "pt" => keys.set("stage", "objective", "sft"),
         "dpo" => {
             match keys.text("pref_loss").as_deref().unwrap_or("sigmoid") {
@@ -102,20 +105,28 @@ fn objective(keys: &mut Keys) {
         }
         _ => keys.refuse("stage", "hasten has only pt, sft, dpo and kto"),
     }
-    keys.unused("pref_loss pref_beta kto_chosen_weight kto_rejected_weight", "settings of another objective");
+    keys.unused(
+        "use_dft_loss pref_loss pref_beta kto_chosen_weight kto_rejected_weight",
+        "settings of another objective",
+    );
 }
 
 fn adapter(keys: &mut Keys) {
     const SHAPE: &str = "lora_rank lora_alpha lora_target additional_target use_rslora use_dora";
     const OTHER_KINDS: &str = "freeze_trainable_* freeze_extra_modules oft_* module_dropout";
     let kind = keys.text("finetuning_type").unwrap_or_else(|| "lora".to_owned());
+    match kind.as_str() {
+        "lora" => keys.copy("loraplus_lr_ratio", "loraplus_lr_ratio"),
+        "full" => keys.remark("finetuning_type", "the whole model is trained"),
+        "freeze" => {
+            keys.remark("finetuning_type", "some of the model is trained");
+            freeze(keys, "");
+        }
+        _ => keys.refuse("finetuning_type", "hasten has only lora, freeze and full"),
+    }
     keys.unused(OTHER_KINDS, "settings of something that is off");
     if kind != "lora" {
-        if kind == "full" {
-            keys.remark("finetuning_type", "the whole model is trained");
-        } else {
-            keys.refuse("finetuning_type", "hasten has only lora and full");
-        }
+        keys.lacks("loraplus_lr_ratio", "LoRA+ without an adapter");
         keys.unused(&format!("{SHAPE} lora_dropout create_new_adapter"), "settings of something that is off");
         return;
     }
@@ -134,6 +145,18 @@ fn adapter(keys: &mut Keys) {
     keys.copy_names("additional_target", "lora_modules_to_save");
     keys.copy_switch("use_rslora", "lora_rslora");
     keys.copy_switch("use_dora", "lora_dora");
+}
+
+/// The keys of `freeze`, which in v1 have a `prefix`.
+pub(crate) fn freeze(keys: &mut Keys, prefix: &str) {
+    keys.copy_or(&format!("{prefix}freeze_trainable_layers"), "train_layers", 2);
+    keys.must_be(&format!("{prefix}freeze_trainable_modules"), &["all", "[\"all\"]"]);
+    let key = format!("{prefix}freeze_extra_modules");
+    // It looks for a name anywhere in a parameter's, so `norm` is every block's norms too.
+    let patterns: Vec<_> = keys.names(&key).iter().map(|name| format!(".*{name}.*")).collect();
+    if !patterns.is_empty() {
+        keys.set_list(&key, "train_only", patterns);
+    }
 }
 
 pub(crate) fn lora_targets(keys: &mut Keys, key: &str) {

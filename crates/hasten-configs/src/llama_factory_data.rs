@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::keys::Keys;
 use crate::source::{OWN_TEMPLATE, PACKING, Source, set_sources};
+use crate::trainer;
 
 /// What `data=` replaces.
 const BLOCK: &str = "dataset eval_dataset dataset_dir template max_samples streaming buffer_size mix_strategy \
@@ -57,7 +58,7 @@ pub(crate) fn translate(keys: &mut Keys) {
     }
     keys.unused("dataset_dir max_samples", "part of a source of data");
     keys.copy("default_system", "system");
-    keys.must_be("mix_strategy", &["concat"]);
+    mix(keys);
     keys.must_be("enable_thinking", &["true"]);
     if keys.user_gave("chat_template") {
         keys.replaced_by("chat_template", "template");
@@ -65,6 +66,28 @@ pub(crate) fn translate(keys: &mut Keys) {
     keys.notice("template", OWN_TEMPLATE);
     keys.only_speed("buffer_size");
     keys.lacks(BLOCK, "such way to read data. Name the sources with data=, and their shares with data_weights=");
+}
+
+/// Only `interleave_over` is hasten's mix: no record is dropped, and the sources that run out first are repeated.
+fn mix(keys: &mut Keys) {
+    const KEYS: &str = "mix_strategy interleave_probs";
+    let strategy = keys.text("mix_strategy").unwrap_or_else(|| "concat".to_owned());
+    let sources = keys.names("dataset").len();
+    let has_several_held_out = keys.names("eval_dataset").len() > 1 && !keys.user_gave("eval_data");
+    if keys.user_gave("data_weights") {
+        keys.replaced_by("data_weights", KEYS);
+    } else if strategy == "concat" || (sources == 1 && !has_several_held_out) {
+        keys.unused(KEYS, "each record comes once in an epoch");
+    } else if strategy != "interleave_over" {
+        keys.refuse_with("mix_strategy", "hasten has only concat and interleave_over", KEYS);
+    } else if has_several_held_out {
+        keys.refuse_with("mix_strategy", "hasten does not interleave held-out data. Name that with eval_data=", KEYS);
+    } else if keys.has("interleave_probs") {
+        keys.copy_names("interleave_probs", "data_weights");
+        keys.remark("mix_strategy", "each source gets exactly its share, where LLaMA-Factory draws each record's");
+    } else {
+        keys.set_list("mix_strategy", "data_weights", vec!["1".to_owned(); sources]);
+    }
 }
 
 fn is_pretraining(keys: &Keys) -> bool {
@@ -139,7 +162,7 @@ fn columns(keys: &Keys, entry: &Value, source: Source) -> Result<Source, String>
     if is_pretraining(keys) {
         return Ok(source.with("source", column("prompt").or(Some("instruction"))));
     }
-    let is_supervised = keys.option("objective") == Some("sft");
+    let is_supervised = trainer::is_supervised(keys);
     if is_supervised
         && named.len() == 2
         && let Some(prompt) = column("prompt")

@@ -1,7 +1,7 @@
 //! The configs of LLaMA-Factory's second trainer (`USE_V1=1`), which has its own loop and is made of named plugins.
 
 use crate::keys::Keys;
-use crate::llama_factory::{lora_targets, quantization_bit};
+use crate::llama_factory::{freeze, lora_targets, quantization_bit};
 use crate::{parallel, trainer};
 
 const SPEED: &str = "flash_attn kernel_config init_config batching_workers cp_mode dp_size mp_replicate_size \
@@ -40,7 +40,12 @@ fn adapter(keys: &mut Keys) {
             keys.copy_names("peft_config.modules_to_save", "lora_modules_to_save");
             keys.lacks("peft_config.adapter_name_or_path", "such key. Pass the adapter as model=");
         }
-        Some(_) => keys.refuse_with("peft_config.name", "hasten has only lora", "peft_config"),
+        Some("freeze") => {
+            keys.remark("peft_config.name", "some of the model is trained");
+            freeze(keys, "peft_config.");
+            keys.must_be("peft_config.cast_trainable_params_to_fp32", &["true"]);
+        }
+        Some(_) => keys.refuse_with("peft_config.name", "hasten has only lora and freeze", "peft_config"),
     }
     if keys.has("quant_config") {
         keys.must_be("quant_config.name", &["bnb", "auto"]);

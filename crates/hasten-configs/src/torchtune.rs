@@ -2,7 +2,7 @@
 
 use crate::keys::Keys;
 use crate::trainer::{self, FOUR_BITS, NO_TRACKER, OTHER_OPTIMIZER, PAGED};
-use crate::{parallel, torchtune_data};
+use crate::{parallel, qat, torchtune_data};
 
 const CROSS_ENTROPIES: [&str; 3] = ["LinearCrossEntropyLoss", "CEWithChunkedOutputLoss", "CrossEntropyLoss"];
 const MODEL_SIZES: &str = "model.vocab_size model.num_layers model.num_heads model.num_kv_heads model.embed_dim \
@@ -30,6 +30,7 @@ pub(crate) fn translate(keys: &mut Keys) {
     model(keys);
     objective(keys);
     lora(keys);
+    qat::torchtune(keys);
     torchtune_data::translate(keys);
     optimizer(keys);
     schedule(keys);
@@ -67,7 +68,6 @@ fn model(keys: &mut Keys) {
         }
     }
     keys.unused("ref_checkpointer", "the reference is the model as the run begins");
-    keys.lacks("quantizer", "quantisation-aware training");
     keys.lacks("resize_token_embeddings", "such switch. --add-tokens grows the tables");
     keys.lacks("model.attn_dropout", "rate for attention's dropout alone");
     vision(keys);

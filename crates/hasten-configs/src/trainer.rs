@@ -1,5 +1,6 @@
 //! The keys of transformers' `TrainingArguments`, which Axolotl and LLaMA-Factory both pass on.
 
+use crate::Tool;
 use crate::keys::Keys;
 use crate::parallel::DeepSpeed;
 
@@ -25,10 +26,7 @@ pub(crate) fn translate_common(keys: &mut Keys) {
     keys.lacks("label_smoothing_factor dpo_label_smoothing", "label smoothing");
     keys.lacks("optim_args optim_target_modules", "such settings of an optimizer");
     keys.lacks("dataloader_drop_last", "way to drop an epoch's last, smaller batch");
-    if keys.has("loraplus_lr_ratio") {
-        keys.refuse_with("loraplus_lr_ratio", "hasten has no LoRA+", "loraplus_*");
-    }
-    keys.unused("loraplus_*", "settings of something that is off");
+    keys.unused("loraplus_lr_embedding", "no embedding table has an adapter");
     keys.notice("save_only_model", "hasten's checkpoints always hold the optimizer's state too");
     keys.unused("remove_unused_columns save_safetensors local_rank", "what hasten does anyway");
     keys.only_logging("logging_* log_level log_on_each_node disable_tqdm debug include_tokens_per_second");
@@ -53,7 +51,7 @@ pub(crate) fn continued_adapter(keys: &mut Keys, key: &str, base_key: &str) -> b
         return false;
     }
     let Some(adapter) = keys.text(key) else { return false };
-    if adapter.contains(',') || keys.option("objective") != Some("sft") {
+    if adapter.contains(',') || !is_supervised(keys) {
         keys.refuse(key, "hasten continues one adapter, in supervised training. Merge it with `hasten merge-weights`");
     }
     keys.set(key, "model", adapter);
@@ -78,9 +76,14 @@ pub(crate) fn names_a_table(targets: &[String]) -> bool {
     targets.iter().any(|name| name.ends_with("lm_head") || name.ends_with("embed_tokens"))
 }
 
+/// Whether the run learns from plain answers, and not from preferences.
+pub(crate) fn is_supervised(keys: &Keys) -> bool {
+    matches!(keys.option("objective"), Some("sft" | "dft"))
+}
+
 /// TRL turns every dropout off when it learns from preferences, an adapter's too.
 pub(crate) fn lora_dropout(keys: &mut Keys, key: &str) {
-    if keys.option("objective") == Some("sft") {
+    if is_supervised(keys) {
         keys.copy(key, "lora_dropout");
     } else {
         keys.unused(key, format!("{} turns dropout off for preferences", keys.tool));
@@ -213,10 +216,34 @@ pub(crate) fn best_step(keys: &mut Keys, patience_key: &str) {
     }
     keys.unused(patience_key, "empty or off");
     if keys.option("keep_best").is_some() || keys.option("early_stopping").is_some() {
-        keys.must_be("metric_for_best_model", &["loss", "eval_loss"]);
-        keys.must_be("greater_is_better", &["false"]);
+        best_metric(keys);
     }
     keys.unused("metric_for_best_model greater_is_better", "settings of something that is off");
+}
+
+/// transformers takes a score to be better when higher, unless its name ends in "loss".
+fn best_metric(keys: &mut Keys) {
+    const KEY: &str = "metric_for_best_model";
+    if keys.user_gave("best_metric") {
+        keys.replaced_by("best_metric", "metric_for_best_model greater_is_better");
+        return;
+    }
+    let name = keys.text(KEY).unwrap_or_else(|| "loss".to_owned());
+    // Axolotl passes the key on only in supervised training.
+    let has_rewards = keys.tool == Tool::LlamaFactory && matches!(keys.option("objective"), Some("dpo" | "orpo"));
+    let metric = match name.strip_prefix("eval_").unwrap_or(&name) {
+        "loss" if keys.option("objective") == Some("dft") => {
+            let reason = "hasten scores DFT by the plain cross-entropy. To go by that, pass best_metric=loss";
+            return keys.refuse_with(KEY, reason, "greater_is_better");
+        }
+        "loss" => "loss",
+        "rewards/accuracies" if has_rewards => "reward_accuracy",
+        "rewards/margins" if has_rewards => "reward_margin",
+        "rewards/chosen" if has_rewards => "reward_chosen",
+        _ => return keys.refuse_with(KEY, "hasten has no such score. Name one with best_metric=", "greater_is_better"),
+    };
+    keys.set(KEY, "best_metric", metric);
+    keys.must_be("greater_is_better", &[if metric == "loss" { "false" } else { "true" }]);
 }
 
 /// Only `true` can be followed, since a path names one of the tool's own checkpoints.

@@ -302,3 +302,58 @@ fn a_mapping_is_a_source() {
         assert!(source(yaml).unwrap_err().contains(cause), "{yaml}");
     }
 }
+
+#[test]
+fn each_tools_quantisation_aware_training_gets_its_own_scheme() {
+    let quantizer = "quantizer._component_=a.Int8DynActInt4WeightQATQuantizer fake_quant_after_n_steps=5";
+    assert_sets(&translate(TORCHTUNE, quantizer, ""), "qat=int8-int4 qat_group_size=256 !qat_after !qat_head");
+    let in_full = format!("{quantizer} model._component_=torchtune.models.qwen2.qwen2_7b ~model.lora_attn_modules");
+    assert_sets(&translate(TORCHTUNE, &in_full, ""), "qat=int8-int4 qat_after=5");
+
+    let int4 = "qat.activation_dtype=int8 qat.weight_dtype=int4 qat.fake_quant_after_n_steps=5";
+    assert_sets(&translate(AXOLOTL, int4, ""), "qat=int8-int4-asym qat_group_size=32 qat_after=5 qat_head=true");
+    let fused = format!("{int4} plugins=[a.LigerPlugin] liger_fused_linear_cross_entropy=true");
+    assert_sets(&translate(AXOLOTL, &fused, ""), "qat_head=false");
+    for dtype in ["nvfp4", "int4", "fp8"] {
+        assert_refuses(&translate(AXOLOTL, &format!("qat.weight_dtype={dtype}"), ""), &["qat.weight_dtype"]);
+    }
+    assert_sets(&translate(AXOLOTL, "qat.weight_dtype=nvfp4", "qat=mxfp4"), "!qat_group_size");
+}
+
+#[test]
+fn frozen_weights_are_chosen_by_each_tools_rule() {
+    let patterns = "unfrozen_parameters=[model.layers.1.+proj,^lm_head.weight$]";
+    let expected = r"train_only=(?:model\.layers\.1.+proj).*|(?:^lm_head\.weight$).*";
+    assert_sets(&translate(AXOLOTL, patterns, ""), expected);
+    assert_refuses(&translate(AXOLOTL, "unfrozen_parameters=lm_head[:9]", ""), &["unfrozen_parameters"]);
+    let freeze = "finetuning_type=freeze freeze_extra_modules=norm";
+    assert_sets(&translate(LLAMA_FACTORY, freeze, ""), "train_layers=2 train_only=.*norm.* !lora_rank");
+    let first = "peft_config.name=freeze peft_config.freeze_trainable_layers=-3";
+    assert_sets(&translate(LLAMA_FACTORY_V1, first, "data=d"), "train_layers=-3");
+}
+
+#[test]
+fn only_interleaving_that_drops_no_record_becomes_weights() {
+    let over = "mix_strategy=interleave_over";
+    assert_sets(&translate(LLAMA_FACTORY, over, ""), "data_weights=1|1");
+    assert_sets(&translate(LLAMA_FACTORY, &format!("{over} interleave_probs=0.7,0.3"), ""), "data_weights=0.7|0.3");
+    assert_sets(&translate(LLAMA_FACTORY, "interleave_probs=0.7,0.3", ""), "!data_weights");
+    assert_refuses(&translate(LLAMA_FACTORY, "mix_strategy=interleave_under", ""), &["mix_strategy"]);
+}
+
+#[test]
+fn the_best_step_goes_by_the_same_score_in_the_same_direction() {
+    let best = "stage=dpo val_size=0.1 load_best_model_at_end=true metric_for_best_model=eval_rewards/accuracies";
+    assert_sets(&translate(LLAMA_FACTORY, best, "data=d"), "best_metric=reward_accuracy");
+    let reversed = translate(LLAMA_FACTORY, &format!("{best} greater_is_better=false"), "data=d");
+    assert_refuses(&reversed, &["greater_is_better"]);
+}
+
+#[test]
+fn loraplus_dft_and_a_quadratic_warmup_carry_over() {
+    let theirs = "loraplus_lr_ratio=16 use_dft_loss=true lora_dropout=0.1";
+    assert_sets(&translate(LLAMA_FACTORY, theirs, ""), "loraplus_lr_ratio=16 objective=dft lora_dropout=0.1");
+    let quadratic = translate(AXOLOTL, "lr_quadratic_warmup=true cosine_min_lr_ratio=0.1 eta_min=1e-6", "");
+    assert_sets(&quadratic, "quadratic_warmup=true !min_lr_ratio");
+    assert!(quadratic.notices.iter().any(|notice| notice.starts_with("eta_min:")));
+}

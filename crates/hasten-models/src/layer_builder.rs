@@ -11,6 +11,7 @@ use hasten::{Builder, Init, Parameter, Result, Split, Unit, WeightSource, bug};
 use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape};
 use crate::lora::AdapterInit;
 use crate::projection::{ExpertProjection, Projection};
+use crate::qat::FakeQuantizer;
 
 /// transformers' `initializer_range`, which a new classifier's weights are drawn with.
 const CLASSIFIER_INIT_STD: f64 = 0.02;
@@ -28,6 +29,7 @@ pub(crate) struct LayerBuilder {
     is_router: bool,
     fan_in_fan_out: bool,
     classifier: Option<Rc<ClassifierInit>>,
+    fake_quantizer: Option<FakeQuantizer>,
 }
 
 /// How to make a classifier's layers for the user's labels, which are trained even beside an adapter.
@@ -54,7 +56,13 @@ impl LayerBuilder {
             is_router: false,
             fan_in_fan_out: spec.fan_in_fan_out,
             classifier: classifier.map(Rc::new),
+            fake_quantizer: None,
         }
+    }
+
+    /// Makes linear layers for quantisation-aware training: the adapted ones, or without an adapter all.
+    pub(crate) fn rounding(self, fake_quantizer: Option<FakeQuantizer>) -> Self {
+        Self { fake_quantizer, ..self }
     }
 
     pub(crate) fn child(&self, name: impl Display) -> Self {
@@ -157,7 +165,8 @@ impl LayerBuilder {
         {
             adapter.finish_layer(lora, &builder, &base_layer)?;
         }
-        Ok(Projection { base_layer, lora })
+        let fake_quantizer = if self.adapter.is_none() || lora.is_some() { self.fake_quantizer.clone() } else { None };
+        Ok(Projection { base_layer, lora, fake_quantizer })
     }
 
     fn record(&self, name: &str, in_features: usize, out_features: usize, kind: ProjectionKind) -> ProjectionShape {

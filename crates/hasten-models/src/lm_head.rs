@@ -7,6 +7,7 @@ use hasten::{Builder, DType, Device, Init, Parameter, Result, Tensor};
 use crate::architectures::{ModelSpec, Network};
 use crate::indices::{index_tensor, padded_ids};
 use crate::lora::trainable_tokens::TrainableTokens;
+use crate::qat::FakeQuantizer;
 
 /// The name of the head's weight, where that is not the embedding table.
 pub(crate) const LM_HEAD_WEIGHT: &str = "lm_head.weight";
@@ -18,6 +19,7 @@ pub(crate) struct LmHead {
     softcap: Option<f64>,
     /// The rows of `weight` that are trained beside an adapter.
     pub(crate) trainable_tokens: Option<TrainableTokens>,
+    pub(crate) fake_quantizer: Option<FakeQuantizer>,
 }
 
 /// The operands of the head's matmul, all on one device.
@@ -48,7 +50,13 @@ impl LmHead {
         } else {
             None
         };
-        Ok(Some(Self { weight, final_logits_bias, softcap: spec.final_logit_softcapping, trainable_tokens: None }))
+        Ok(Some(Self {
+            weight,
+            final_logits_bias,
+            softcap: spec.final_logit_softcapping,
+            trainable_tokens: None,
+            fake_quantizer: None,
+        }))
     }
 
     /// From `[tokens, hidden_size]` to `[tokens, vocab_size]`.
@@ -106,10 +114,12 @@ impl LmHead {
             let kept = parameter.where_kept(true)?;
             bias = Some(kept.to(device, kept.dtype())?);
         }
-        Ok(Operands {
-            hidden_states: hidden_states.to(device, hidden_states.dtype())?,
-            weight: weight.to(device, weight.dtype())?,
-            bias,
-        })
+        let hidden_states = hidden_states.to(device, hidden_states.dtype())?;
+        let weight = weight.to(device, weight.dtype())?;
+        let [hidden_states, weight] = match &self.fake_quantizer {
+            Some(fake_quantizer) => fake_quantizer.operands(&hidden_states, &weight)?,
+            None => [hidden_states, weight],
+        };
+        Ok(Operands { hidden_states, weight, bias })
     }
 }

@@ -11,12 +11,13 @@ use crate::layer_builder::{ClassifierInit, LayerBuilder};
 use crate::lm_head::{FINAL_LOGITS_BIAS, LmHead};
 use crate::lora::{AdapterInit, peft};
 use crate::pretrained::read_json;
+use crate::qat::FakeQuantizer;
 use crate::quantized::remove_quantization_config;
 use crate::saved::{MetadataFiles, PROCESSOR_FILES};
 use crate::stored_weights::StoredWeights;
 use crate::trainable_model::Native;
 use crate::transformers::Runner;
-use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Usage};
+use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Qat, Usage};
 
 impl Pretrained {
     /// Downloads the weights if need be, and puts them on the accelerator's device.
@@ -58,6 +59,9 @@ impl Pretrained {
         let lora = self.lora(options)?;
         let lora = lora.as_ref();
         self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
+        if options.qat.is_some() {
+            Qat::check_accelerator(accelerator)?;
+        }
         let labels = self.labels_to_learn(options)?;
         let quantization = self.quantization(options);
 
@@ -71,10 +75,17 @@ impl Pretrained {
             weights: stored.adapter.clone().map(|weights| weights as Rc<dyn WeightSource>),
         });
         let classifier = labels.map(|labels| self.classifier_init(labels, &stored, !options.frozen));
-        let root = LayerBuilder::root(builder.clone(), &self.spec, adapter, classifier);
+        let fake_quantizer = options.qat.map(FakeQuantizer::new);
+        let root =
+            LayerBuilder::root(builder.clone(), &self.spec, adapter, classifier).rounding(fake_quantizer.clone());
         let network = self.architecture.build(&root, options.dropout)?;
         let is_bias_stored = stored.base.shape(FINAL_LOGITS_BIAS).is_some();
         let mut lm_head = LmHead::new(&builder, &self.spec, &*network, is_tied, is_bias_stored)?;
+        if let Some(lm_head) = &mut lm_head
+            && options.qat.is_some_and(|qat| qat.rounds_head(is_tied, lora.is_some()))
+        {
+            lm_head.fake_quantizer.clone_from(&fake_quantizer);
+        }
 
         let mut trainable_tokens = None;
         if let Some(lora) = lora {
@@ -112,6 +123,7 @@ impl Pretrained {
             spec: Rc::clone(&self.spec),
             lm_head,
             trainable_tokens,
+            fake_quantizer,
             parameters: builder.parameters(),
             may_drop_out: options.dropout != Some(0.0),
             metadata,
@@ -250,10 +262,11 @@ fn edit_with_text_config(config: &mut Map<String, Value>, edit: impl Fn(&mut Map
     }
 }
 
-/// Says which of the model's own parameters are trained: all, none, or an adapter's `modules_to_save`.
+/// Says which of the model's own parameters are trained: all, some, none, or an adapter's `modules_to_save`.
 pub(crate) fn trainable_beside(builder: &Builder, lora: Option<&Lora>, options: &LoadOptions) -> Builder {
-    match lora.cloned() {
-        Some(lora) => builder.trainable_where(move |name| lora.saves(name)),
-        None => builder.trainable(!options.frozen),
+    match (lora.cloned(), options.unfrozen.clone()) {
+        (Some(lora), _) => builder.trainable_where(move |name| lora.saves(name)),
+        (None, Some(names)) if !options.frozen => builder.trainable_where(move |name| names.contains(name)),
+        (None, _) => builder.trainable(!options.frozen),
     }
 }

@@ -112,14 +112,15 @@ impl Pretrained {
     pub fn merge(&self, trained: &Trained, mut usage: Usage, folder: &Path, format: SaveFormat) -> Result<()> {
         let quantization = self.rounding_to_merge(usage.quantization.take());
 
-        // A full checkpoint lacks only what is never trained.
+        // A checkpoint lacks what is not trained.
         let is_tied = if let Trained::Checkpoint(checkpoint, None) = trained
             && !self.spec.has_final_logits_bias
             && self.spec.layout == CheckpointLayout::default()
             && self.spec.transformers.is_none()
             && !self.spec.has_buffers
+            && let tensors = TrainedTensors::of_checkpoint(checkpoint, None)
+            && tensors.are_all_of(&self.spec)
         {
-            let tensors = TrainedTensors::of_checkpoint(checkpoint, None);
             tensors.write(None, folder, format)?;
             !tensors.shapes.contains_key(self.spec.head_name())
         } else {
@@ -188,6 +189,12 @@ impl<'a> TrainedTensors<'a> {
     fn of_checkpoint(checkpoint: &'a Checkpoint, adapter: Option<TrainedAdapter>) -> Self {
         let shapes = checkpoint.parameters().map(|(name, shape)| (name.to_owned(), shape.to_vec())).collect();
         Self { files: TrainedFiles::Checkpoint(checkpoint), shapes, adapter: adapter.unwrap_or_default() }
+    }
+
+    /// Whether no part of the model was frozen.
+    fn are_all_of(&self, spec: &ModelSpec) -> bool {
+        let own_head = if spec.tie_word_embeddings { None } else { spec.lm_head_name() };
+        spec.parameter_shapes.keys().map(String::as_str).chain(own_head).all(|name| self.shapes.contains_key(name))
     }
 
     /// A run that continued an adapter may have had other tables than the adapter's base model has.

@@ -13,6 +13,7 @@ use crate::indices::{index_tensor, padded_ids};
 use crate::lm_head::LmHead;
 use crate::lora::peft;
 use crate::lora::trainable_tokens::TrainableTokens;
+use crate::qat::FakeQuantizer;
 use crate::saved::MetadataFiles;
 use crate::trainable_model::TrainableModel;
 use crate::weights::Weights;
@@ -28,6 +29,7 @@ pub struct Model {
     pub(crate) lm_head: Option<LmHead>,
     /// The rows of the embedding table that are trained beside an adapter.
     pub(crate) trainable_tokens: Option<TrainableTokens>,
+    pub(crate) fake_quantizer: Option<FakeQuantizer>,
     pub(crate) parameters: Parameters,
     /// `false` if all its dropout was turned off.
     pub(crate) may_drop_out: bool,
@@ -41,6 +43,13 @@ impl Model {
     /// The model's parameters, under transformers' names.
     pub fn parameters(&self) -> &Parameters {
         &self.parameters
+    }
+
+    /// Turns the rounding of [quantisation-aware training](crate::LoadOptions::qat) off or on. It starts on.
+    pub fn enable_fake_quantization(&self, is_enabled: bool) {
+        if let Some(fake_quantizer) = &self.fake_quantizer {
+            fake_quantizer.is_enabled.set(is_enabled);
+        }
     }
 
     /// The cross-entropy of the examples' trained tokens or classes, or the squared error of their values.

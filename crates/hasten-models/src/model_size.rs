@@ -5,6 +5,7 @@ use hasten::ops::{AttentionShape, MaskType};
 
 use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape, SlidingAttention};
 use crate::json_config::JsonConfig;
+use crate::qat::rounded_layers;
 use crate::quantized::StoredQuantization;
 use crate::transformers::TransformersArchitecture;
 use crate::{LoadOptions, Lora};
@@ -23,6 +24,12 @@ pub struct ModelSize {
     pub trained_table_parameters: u64,
     /// The parameters in the blocks' linear layers, without any experts and the adapter.
     pub linear_parameters: u64,
+    /// The floats that quantisation-aware training keeps for backward, of all blocks' weights.
+    pub rounded_weight_floats: u64,
+    /// The same for the head.
+    pub rounded_head_floats: u64,
+    /// Whether a run saves an adapter, and not the whole model.
+    pub is_adapter: bool,
     /// The blocks that a token goes through.
     pub blocks: u64,
     /// The floats that one block keeps for backward, for each token.
@@ -85,6 +92,27 @@ impl ModelSize {
                 .saturating_add(trained_table_parameters)
                 .saturating_add(count_saved_projections(lora, spec));
         }
+        if let Some(names) = &options.unfrozen {
+            let is_trained = |table: &&str| names.contains(*table);
+            trained_table_parameters = table.saturating_mul(spec.tables().filter(is_trained).count() as u64);
+            let layers = spec.projections.iter().filter(|shape| names.contains(&shape.weight_name()));
+            trained_parameters = layers.map(weights_of).fold(trained_table_parameters, u64::saturating_add);
+        }
+        let mut rounded_weight_floats = 0;
+        let mut rounded_head_floats = 0;
+        let mut rounded_input_floats = 0;
+        if let Some(qat) = options.qat {
+            let floats = qat.floats_per_weight(lora.is_none());
+            let layers = rounded_layers(spec, lora);
+            let weights = layers.iter().copied().map(weights_of).fold(0, u64::saturating_add);
+            rounded_weight_floats = weights.saturating_mul(floats);
+            if qat.rounds_head(is_tied, lora.is_some()) {
+                rounded_head_floats = table.saturating_mul(floats);
+            }
+            // Each layer keeps its input twice: rounded, and as it went into the clamp.
+            let inputs = layers.iter().map(|shape| elements(2, shape.in_features)).fold(0, u64::saturating_add);
+            rounded_input_floats = inputs / spec.num_layers.max(1) as u64;
+        }
         let kv_dim = spec.kv_dim.unwrap_or(spec.hidden_size);
         let with_dropout = |shape: AttentionShape| options.dropout.map_or(shape, |rate| shape.with_dropout(rate > 0.0));
         Self {
@@ -93,9 +121,12 @@ impl ModelSize {
             table_parameters,
             trained_table_parameters,
             linear_parameters,
+            rounded_weight_floats,
+            rounded_head_floats,
+            is_adapter: lora.is_some(),
             blocks: spec.num_layers as u64,
-            block_activations: spec.layer_activations as u64,
-            fused_block_activations: spec.fused_layer_activations as u64,
+            block_activations: (spec.layer_activations as u64).saturating_add(rounded_input_floats),
+            fused_block_activations: (spec.fused_layer_activations as u64).saturating_add(rounded_input_floats),
             hidden_size: spec.hidden_size as u64,
             largest_matrix,
             vocab_size: if predicts_tokens { spec.vocab_size as u64 } else { 0 },

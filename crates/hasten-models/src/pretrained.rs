@@ -1,6 +1,6 @@
 //! A model before its weights are read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -19,7 +19,7 @@ use crate::saved::CONFIG_FILE;
 use crate::transformers::{TransformersArchitecture, converted_tokenizer};
 use crate::vocabulary::Vocabulary;
 use crate::weights::Weights;
-use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Task, Usage, hub_error};
+use crate::{Implementation, Labels, Lora, ModelSize, OpenOptions, Qat, Task, Usage, hub_error};
 
 /// How to load a model for training.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +37,10 @@ pub struct LoadOptions {
     pub quantization: Option<Quantization>,
     /// Where the frozen weights go, as [`Pretrained::place`] has planned it.
     pub places: Option<DeviceMap>,
+    /// Has the linear layers compute with rounded weights and inputs.
+    pub qat: Option<Qat>,
+    /// Freezes the full model but for these parameters, as [`Pretrained::parameters_named`] gives them.
+    pub unfrozen: Option<BTreeSet<String>>,
 }
 
 /// A model or a LoRA adapter, with its config and tokenizer. Opening one reads no weights.
@@ -283,6 +287,12 @@ impl Pretrained {
             refuse!(remedy: Remedy::TrainAdapter, "quantised weights cannot be trained.");
         }
         let options = LoadOptions { quantization: self.quantization(options), ..options.clone() };
+        if options.unfrozen.is_some() && lora.is_some() {
+            refuse!("an adapter freezes the whole model. To train some of it too, name the adapter's modules to save.");
+        }
+        if let Some(qat) = options.qat {
+            qat.check(&self.spec, lora.as_ref(), options.quantization.is_some())?;
+        }
         Ok(ModelSize::of(&self.spec, &self.config, lora.as_ref(), &options))
     }
 

@@ -6,11 +6,13 @@ use hasten::{Pass, Result, Tensor, bug};
 
 use crate::lora::LoraLayer;
 use crate::lora::experts::ExpertsLora;
+use crate::qat::FakeQuantizer;
 
 /// A linear layer that LoRA may have adapted.
 pub(crate) struct Projection {
     pub(crate) base_layer: Linear,
     pub(crate) lora: Option<LoraLayer>,
+    pub(crate) fake_quantizer: Option<FakeQuantizer>,
 }
 
 impl Projection {
@@ -24,12 +26,29 @@ impl Projection {
         if pass.uses_adapters() { self.lora.as_ref() } else { None }
     }
 
+    /// In quantisation-aware training, where the adapter sees the input as it is and is not rounded itself.
+    fn forward_unfused(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
+        let output = match &self.fake_quantizer {
+            Some(fake_quantizer) => fake_quantizer.linear(&self.base_layer, input)?,
+            None => self.base_layer.forward(input)?,
+        };
+        match self.lora_in(pass) {
+            Some(lora) => lora.add_with_dropout(pass, &self.base_layer, input, output),
+            None => Ok(output),
+        }
+    }
+
     /// The outputs of several projections of one input.
     pub(crate) fn forward_together<const N: usize>(
         pass: &Pass,
         input: &Tensor,
         projections: [&Self; N],
     ) -> Result<[Tensor; N]> {
+        if projections.iter().any(|projection| projection.fake_quantizer.is_some()) {
+            let outputs = projections.iter().map(|it| it.forward_unfused(pass, input)).collect::<Result<Vec<_>>>()?;
+            let Ok(outputs) = outputs.try_into() else { bug!("a projection gave no output") };
+            return Ok(outputs);
+        }
         // With dropout each adapter has an input of its own, so it is added afterwards.
         let layers = projections.map(|projection| match projection.lora_in(pass) {
             Some(lora) if !lora.has_dropout(pass) => (&projection.base_layer, Some(lora.weights())),
@@ -65,7 +84,7 @@ impl Projection {
 
     /// The layer as a [whole sublayer](ops::sublayer) takes it, if it can.
     pub(crate) fn for_sublayer(&self) -> Result<Option<ops::Projection>> {
-        if self.lora.as_ref().is_some_and(LoraLayer::is_dora) {
+        if self.fake_quantizer.is_some() || self.lora.as_ref().is_some_and(LoraLayer::is_dora) {
             return Ok(None);
         }
         self.base_layer.for_sublayer(self.lora.as_ref().map(LoraLayer::weights))

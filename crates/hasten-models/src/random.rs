@@ -16,7 +16,7 @@ use crate::trainable_model::Native;
 use crate::{LoadOptions, Model};
 
 impl Model {
-    /// For checks that must need no files. The head is never tied, and there is no tokenizer to save.
+    /// For checks that must need no files. The head is never tied, nothing is rounded in training, and there is no tokenizer to save.
     #[doc(hidden)]
     pub fn random(accelerator: &Accelerator, config: &Value, options: &LoadOptions) -> Result<Self> {
         let keys = config.as_object().cloned().unwrap_or_default();
@@ -36,6 +36,7 @@ impl Model {
             spec: Rc::new(spec),
             lm_head,
             trainable_tokens: None,
+            fake_quantizer: None,
             parameters: builder.parameters(),
             may_drop_out: options.dropout != Some(0.0),
             metadata: MetadataFiles { config: config.clone(), ..MetadataFiles::default() },

@@ -18,6 +18,7 @@ pub enum Decay {
 pub struct Schedule {
     decay: Decay,
     warmup_steps: usize,
+    has_quadratic_warmup: bool,
     min_lr_ratio: f64,
     curve: Option<Curve>,
 }
@@ -42,13 +43,19 @@ impl Eq for Schedule {}
 impl Schedule {
     /// A schedule that peaks after `warmup_steps` updates.
     pub fn new(decay: Decay, warmup_steps: usize) -> Self {
-        Self { decay, warmup_steps, min_lr_ratio: 0.0, curve: None }
+        Self { decay, warmup_steps, has_quadratic_warmup: false, min_lr_ratio: 0.0, curve: None }
     }
 
     /// Has the decay end at this share of the peak, from 0 to 1, and not at zero.
     #[must_use]
     pub fn with_min_lr_ratio(self, ratio: f64) -> Self {
         Self { min_lr_ratio: if ratio > 0.0 { ratio.min(1.0) } else { 0.0 }, ..self }
+    }
+
+    /// Has the warm-up rise with the square of the updates, and not along a line.
+    #[must_use]
+    pub fn with_quadratic_warmup(self, has_quadratic_warmup: bool) -> Self {
+        Self { has_quadratic_warmup, ..self }
     }
 
     /// The schedule as DeepSpeed computes it.
@@ -64,7 +71,8 @@ impl Schedule {
             return self.deepspeed_factor(curve, updates, curve.total_steps.unwrap_or(total));
         }
         if updates < self.warmup_steps {
-            return updates as f64 / self.warmup_steps as f64;
+            let share = updates as f64 / self.warmup_steps as f64;
+            return if self.has_quadratic_warmup { share * share } else { share };
         }
         let span = total.saturating_sub(self.warmup_steps).max(1);
         let progress = ((updates - self.warmup_steps) as f64 / span as f64).min(1.0);
@@ -97,7 +105,8 @@ impl std::fmt::Display for Schedule {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let decay = format!("{:?}", self.decay).to_lowercase();
         let origin = if self.curve.is_some() { ", as in DeepSpeed" } else { "" };
-        write!(formatter, "{decay} after {} steps of warm-up{origin}", self.warmup_steps)?;
+        let shape = if self.has_quadratic_warmup { "quadratic " } else { "" };
+        write!(formatter, "{decay} after {} steps of {shape}warm-up{origin}", self.warmup_steps)?;
         if self.min_lr_ratio > 0.0 {
             write!(formatter, ", down to {} of the peak", self.min_lr_ratio)?;
         }

@@ -149,3 +149,11 @@ fn ranks_come_from_the_launcher_that_started_several_processes() {
     assert!(read("RANK=2 WORLD_SIZE=2").unwrap_err().contains("below WORLD_SIZE"));
     assert!(read("WORLD_SIZE=two").unwrap_err().contains("WORLD_SIZE=two"));
 }
+
+#[test]
+fn a_quadratic_warmup_is_axolotls() {
+    let schedule = Schedule::new(Decay::Cosine, 4).with_quadratic_warmup(true);
+    for (updates, factor) in [(0, 0.0), (1, 0.0625), (2, 0.25), (4, 1.0), (6, 0.5)] {
+        assert!((schedule.factor(updates, 8) - factor).abs() < 1e-12, "at {updates}");
+    }
+}

@@ -6,7 +6,7 @@ pub(crate) mod dora;
 pub(crate) mod experts;
 pub(crate) mod peft;
 mod saved_modules;
-mod targets;
+pub(crate) mod targets;
 pub(crate) mod trainable_tokens;
 
 use std::collections::BTreeMap;

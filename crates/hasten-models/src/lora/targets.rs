@@ -15,13 +15,13 @@ use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape};
 use crate::json_config::JsonConfig;
 
 /// A regular expression that must match all of a path, as with Python's `re.fullmatch`.
-struct Pattern {
+pub(crate) struct Pattern {
     text: String,
     regex: Regex,
 }
 
 impl Pattern {
-    fn new(text: &str) -> Result<Self> {
+    pub(crate) fn new(text: &str) -> Result<Self> {
         // It is compiled alone first, so that an error's position is one in the user's text.
         match Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$"))) {
             Ok(regex) => Ok(Self { text: text.to_owned(), regex }),
@@ -29,14 +29,14 @@ impl Pattern {
         }
     }
 
-    fn matches(&self, path: &str) -> Result<bool> {
+    pub(crate) fn matches(&self, path: &str) -> Result<bool> {
         let too_slow = |error| Error::refused(format!("`{}` cannot be matched: {error}. Simplify it.", self.text));
         self.regex.is_match(path).map_err(too_slow)
     }
 }
 
 /// Whether a target is a regular expression, and not the end of a path.
-fn is_pattern(target: &str) -> bool {
+pub(crate) fn is_pattern(target: &str) -> bool {
     target.contains(['*', '+', '?', '|', '(', ')', '[', ']', '{', '}', '^', '$', '\\'])
 }
 

@@ -1,5 +1,6 @@
 //! Every option of `finetune`, declared once. Config files and overrides go through the same parser as flags.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -12,6 +13,7 @@ use hasten_models::{Pretrained, Task};
 use super::best_step::BestStepFlags;
 use super::engine_flags::EngineFlags;
 use super::optimizer_flags::OptimizerFlags;
+use super::qat_flags::QatFlags;
 use super::schedule_flags::ScheduleFlags;
 use super::tracker_flags::TrackerFlags;
 use crate::data::flags::DataFlags;
@@ -120,6 +122,12 @@ pub(crate) struct Flags {
     /// Replace every dropout rate [default: the model's; 0 for preferences and GRPO]
     #[arg(long, value_name = "RATE", value_parser = rate, help_heading = "Optimising")]
     pub(crate) dropout: Option<f64>,
+    /// Train only the last N blocks, or with -N the first, and freeze the rest
+    #[arg(long, value_name = "N", help_heading = "Optimising")]
+    pub(crate) train_layers: Option<isize>,
+    /// Train only these and any --train-layers, with commas between: modules, or regular expressions for parameters
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Optimising")]
+    pub(crate) train_only: Vec<String>,
     #[command(flatten)]
     pub(crate) best: BestStepFlags,
 
@@ -148,6 +156,12 @@ pub(crate) struct Flags {
     /// Also train the length of each adapted row (DoRA)
     #[arg(long, action = ArgAction::Set, help_heading = "LoRA")]
     pub(crate) lora_dora: Option<bool>,
+    /// Train the B matrices at this many times the learning rate (LoRA+) [default: 1]
+    #[arg(long, value_name = "RATIO", value_parser = not_negative, help_heading = "LoRA")]
+    pub(crate) loraplus_lr_ratio: Option<f64>,
+
+    #[command(flatten)]
+    pub(crate) rounding: QatFlags,
 
     #[command(flatten)]
     pub(crate) engine: EngineFlags,
@@ -181,6 +195,9 @@ pub(crate) struct Flags {
     /// What other tools' configs ask for to no effect.
     #[arg(skip)]
     pub(crate) notices: Vec<String>,
+    /// For each option that another tool's config has set, that tool's key.
+    #[arg(skip)]
+    pub(crate) config_keys: BTreeMap<&'static str, String>,
 
     // transformers' names, taken only to answer with the batch size that they mean.
     #[arg(long, hide = true, value_parser = whole::<1>)]

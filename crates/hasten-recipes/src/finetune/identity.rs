@@ -25,6 +25,9 @@ pub(crate) const ADDED_TOKENS: &str = "list of added tokens";
 pub(crate) const TRAINED_TOKENS: &str = "trained tokens";
 pub(crate) const QUANTIZATION: &str = "quantization";
 pub(crate) const CHAT_TEMPLATE: &str = "chat template";
+const QAT: &str = "quantisation-aware training";
+const FIRST_ROUNDED_STEP: &str = "first rounded step";
+const LORAPLUS_RATIO: &str = "LoRA+ ratio";
 /// Supervised training states none.
 const OBJECTIVE: &str = "objective";
 /// Stated only if held-out scores decide it.
@@ -98,6 +101,13 @@ impl<'a> Identity<'a> {
         }
         if let Some(kind) = plan.load_options.quantization {
             run.identify(QUANTIZATION, kind);
+        }
+        if let Some(qat) = plan.load_options.qat {
+            run.identify(QAT, qat);
+            run.state_setting(FIRST_ROUNDED_STEP, plan.flags.rounding.first_step());
+        }
+        if let Some(ratio) = plan.flags.loraplus_lr_ratio {
+            run.identify(LORAPLUS_RATIO, ratio);
         }
         // The model's own template can be found again.
         if plan.flags.rows.chat_template.is_some()

@@ -257,11 +257,14 @@ impl MemoryEstimate {
 
     /// The size of what a run saves at its end.
     pub(super) fn saved_model_bytes(&self) -> u64 {
-        self.parameter_bytes(self.model.trained_parameters)
+        let frozen = self.model.parameters - self.model.trained_parameters;
+        let frozen_bytes = if self.model.is_adapter { 0 } else { self.parameter_bytes(frozen) };
+        self.parameter_bytes(self.model.trained_parameters).saturating_add(frozen_bytes)
     }
 
     pub(super) fn checkpoint_bytes(&self) -> u64 {
-        self.saved_model_bytes().saturating_add(self.optimizer_state_bytes(self.model.trained_parameters))
+        let trained = self.model.trained_parameters;
+        self.parameter_bytes(trained).saturating_add(self.optimizer_state_bytes(trained))
     }
 
     /// What backward keeps for each token of an example of this length.
@@ -307,10 +310,23 @@ impl MemoryEstimate {
         }
     }
 
+    /// What quantisation-aware training keeps of the weights for backward. Sharding does not divide it.
+    fn rounded_weight_bytes(&self) -> u64 {
+        let model = &self.model;
+        let share = if self.activation_checkpointing { model.blocks.max(1) } else { 1 };
+        let floats = (model.rounded_weight_floats / share).saturating_add(model.rounded_head_floats);
+        floats.saturating_mul(bytes(self.precision.compute_dtype()).midpoint(bytes(DType::F32)))
+    }
+
     /// Everything, for a micro-batch of these tokens whose examples have this length.
     pub(crate) fn total(&self, tokens: u64, length: u64) -> u64 {
         let activations = self.bytes_per_token(length).saturating_mul(tokens);
-        let rest = saturating_sum([self.model_state_bytes(), activations, self.weight_copy_bytes()]);
+        let rest = saturating_sum([
+            self.model_state_bytes(),
+            activations,
+            self.weight_copy_bytes(),
+            self.rounded_weight_bytes(),
+        ]);
 
         // The head's chunks grow into half of what is left.
         let KernelMemory { least_logits, most_logits, bytes_per_logit, .. } = self.kernels;
@@ -326,6 +342,7 @@ impl MemoryEstimate {
         if !self.is_recoverable {
             self.check_fits(longest)?;
         }
+        let spare = spare.saturating_sub(self.rounded_weight_bytes());
         // Half of what is left is for everything that the estimate leaves out.
         Ok((spare / 2 / self.bytes_per_token(longest)).clamp(1, most) as usize)
     }

@@ -27,6 +27,7 @@ mod prepacking;
 pub(crate) mod processes;
 mod profile;
 mod progress;
+mod qat_flags;
 mod recipe_columns;
 pub(crate) mod report;
 mod resolve;

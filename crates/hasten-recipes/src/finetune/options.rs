@@ -28,6 +28,8 @@ pub struct Options {
     pub(super) catches_signals: bool,
     /// What became of a config's keys, for the run to say.
     pub(super) config_lines: Vec<String>,
+    /// For each option that another tool's config has set, that tool's key.
+    pub(super) config_keys: BTreeMap<&'static str, String>,
 }
 
 /// What `--config` names.
@@ -137,6 +139,7 @@ impl Options {
         let values: Vec<OsString> = values.into_iter().map(|value| value.as_ref().to_owned()).collect();
         Self::check_key(&key)?;
         parse(as_flags(&key, &values)).map_err(|error| describe(&key, &error))?;
+        self.config_keys.remove(key.as_str());
         self.values.insert(key, values);
         Ok(())
     }
@@ -224,8 +227,9 @@ impl Options {
                 refuse!("`{first}` and `{second}` say the same thing. Leave one out, or undo it as in {first}=null.");
             }
         }
-        parse(self.values.iter().flat_map(|(key, values)| as_flags(key, values)))
-            .map_err(|error| describe("options", &error))
+        let flags = parse(self.values.iter().flat_map(|(key, values)| as_flags(key, values)))
+            .map_err(|error| describe("options", &error))?;
+        Ok(Flags { config_keys: self.config_keys.clone(), ..flags })
     }
 }
 

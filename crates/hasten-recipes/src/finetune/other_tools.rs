@@ -90,6 +90,9 @@ const RENAMED: &[(&str, &str, &[&str])] = &[
         &["lora_target", "lora_target_modules", "target_modules", "lora_target_linear"],
     ),
     ("lora_modules_to_save", "", &["modules_to_save", "additional_target"]),
+    ("train_layers", "", &["freeze_trainable_layers"]),
+    ("train_only", "", &["unfrozen_parameters", "freeze_extra_modules"]),
+    ("qat_after", "", &["fake_quant_after_n_steps"]),
     ("lora_rslora", "", &["use_rslora", "peft_use_rslora"]),
     ("lora_dora", "", &["use_dora", "peft_use_dora"]),
     (

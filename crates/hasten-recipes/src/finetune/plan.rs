@@ -8,7 +8,7 @@ use hasten::dispatch::Budgets;
 use hasten::torch::internal::Preloading;
 use hasten::{Accelerator, Dataset, Optimizer, Result, refuse};
 use hasten_data::counted;
-use hasten_models::{Generation, Labels, LoadOptions, Model, ModelImpl, ModelSize, Pretrained, Usage};
+use hasten_models::{Generation, Labels, LoadOptions, Model, ModelImpl, ModelSize, Pretrained, Qat, Usage};
 
 use super::announce::{self, say};
 use super::defaults::{Hyperparameters, Training};
@@ -84,6 +84,9 @@ impl<'a> TrainingPlan<'a> {
         let (kind, reason) = choose_objective(flags, &pretrained, &inputs.training)?;
         let ModelOptions { mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained, kind)?;
         announce::stored_quantization(&pretrained, &load_options);
+        if load_options.qat.is_some() {
+            Qat::check_accelerator(&accelerator).map_err(|error| flags.blame("qat", error))?;
+        }
         let is_lora = load_options.lora.is_some();
         let earlier = EarlierRun::find(flags);
         if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {
@@ -124,6 +127,9 @@ impl<'a> TrainingPlan<'a> {
         let training = Training { kind, task: pretrained.task(), is_lora, examples: data.items.count() };
         let hyperparameters = Hyperparameters::choose(flags, earlier.as_ref(), training);
         flags.check_in_backward(Some(hyperparameters.batch_size))?;
+        if let Some(qat) = load_options.qat {
+            flags.rounding.announce(qat, hyperparameters.steps);
+        }
         let optimizer = flags.optim.build(hyperparameters.lr);
         let budgets = flags.budgets(&accelerator, is_lora)?;
         let needs = objective.needs();
@@ -240,7 +246,10 @@ fn add_tokens(model: &mut Pretrained, tokens: &[String]) -> Result<()> {
 /// Refuses with every flag that does not suit the model, and not only the first.
 fn resolve_for_model(flags: &Flags, model: &Pretrained, kind: &Kind) -> Result<ModelOptions> {
     let reading = flags.rows.reading(model, kind.records);
-    let loading = flags.load_options(model, kind).and_then(|options| Ok((model.model_size(&options)?, options)));
+    let loading = flags.load_options(model, kind).and_then(|options| {
+        let size = model.model_size(&options).map_err(|error| flags.blame("qat", error))?;
+        Ok((size, options))
+    });
     all_of([
         check_task(model, flags.task),
         refusal_in(&reading),

@@ -56,6 +56,8 @@ fn obstacle(plan: &TrainingPlan) -> Option<&'static str> {
     let accelerator = &plan.accelerator;
     if plan.load_options.lora.is_none() {
         Some("no weights are frozen without LoRA")
+    } else if plan.load_options.qat.is_some() {
+        Some("--qat rounds the frozen weights for each matmul")
     } else if plan.pretrained.quantization(&plan.load_options).is_some() {
         Some("the frozen weights are quantised")
     } else if accelerator.sharding() == Sharding::Full || plan.budgets.is_some() {

@@ -1,10 +1,12 @@
 //! From options to what the library takes, with the defaults that depend on the model or the data.
 
+use std::collections::BTreeSet;
+
 use hasten::dispatch::{Budgets, Place};
 use hasten::internal::Install;
-use hasten::{Accelerator, Decay, Precision, Result, Schedule, refuse};
+use hasten::{Accelerator, Decay, Error, Precision, Result, Schedule, refuse};
 use hasten_data::counted;
-use hasten_models::{LoadOptions, Lora, Pretrained};
+use hasten_models::{LoadOptions, Lora, Pretrained, Task};
 
 use super::announce::say;
 use super::flags::{Flags, LrSchedule};
@@ -12,6 +14,7 @@ use super::options::all_of;
 use super::processes::job_size;
 use crate::device_flags::OrAuto;
 use crate::objectives::Kind;
+use crate::remedies::refusal_at;
 
 /// What transformers gives each device by default.
 const TRAINERS_BATCH_SIZE: usize = 8;
@@ -130,6 +133,8 @@ impl Flags {
         let keeps_dropout = !kind.turns_dropout_off || self.lora_dropout.is_some_and(|rate| rate > 0.0);
         options.dropout = if keeps_dropout { self.dropout } else { Some(self.dropout.unwrap_or(0.0)) };
         options.quantization = self.places.quantization(model);
+        options.qat = self.rounding.resolve(kind).map_err(|error| self.blame("qat", error))?;
+        options.unfrozen = self.unfrozen(model)?;
         options.lora = model.adapter().cloned().or(self.lora_rank.map(Lora::new));
         let Some(lora) = &mut options.lora else {
             if self.has_lora_options() {
@@ -155,13 +160,45 @@ impl Flags {
         if self.skip_absent_lora_targets {
             skip_absent_targets(&mut lora.targets, model);
         }
-        options.lora = model.lora(&options)?;
+        match model.lora(&options) {
+            Ok(lora) => options.lora = lora,
+            Err(error) if fits_with_default_targets(model, &options) => return Err(self.blame("lora_targets", error)),
+            Err(error) => return Err(error),
+        }
         Ok(options)
+    }
+
+    /// The parameters to train, if the rest are frozen.
+    fn unfrozen(&self, model: &Pretrained) -> Result<Option<BTreeSet<String>>> {
+        if self.train_layers.is_none() && self.train_only.is_empty() {
+            return Ok(None);
+        }
+        let mut names = BTreeSet::new();
+        if let Some(count) = self.train_layers {
+            names = model.parameters_of_blocks(count).map_err(|error| self.blame("train_layers", error))?;
+        }
+        for target in rejoin_patterns(&self.train_only) {
+            names.extend(model.parameters_named(&target).map_err(|error| self.blame("train_only", error))?);
+        }
+        // A classifier's own layers are always trained.
+        if names.is_empty() && model.task() != Task::Classify {
+            refuse!("--train-layers 0 leaves nothing to train. Raise it, or add --train-only.");
+        }
+        Ok(Some(names))
+    }
+
+    /// Has a refusal of `option` name the key of another tool's config that set it, if one did.
+    pub(super) fn blame(&self, option: &str, error: Error) -> Error {
+        match self.config_keys.get(option) {
+            Some(key) => refusal_at(format_args!("`{key}`"), error),
+            None => error,
+        }
     }
 
     fn has_lora_options(&self) -> bool {
         self.lora_alpha.is_some()
             || self.lora_dropout.is_some()
+            || self.loraplus_lr_ratio.is_some()
             || self.lora_rslora == Some(true)
             || self.lora_dora == Some(true)
             || !self.lora_targets.is_empty()
@@ -202,8 +239,17 @@ impl Flags {
             LrSchedule::Constant => Decay::Constant,
         };
         let schedule = Schedule::new(decay, warmup_steps).with_min_lr_ratio(self.timing.min_lr_ratio);
+        let schedule = schedule.with_quadratic_warmup(self.timing.quadratic_warmup);
         schedule.with_curve(self.scheduler.map(|scheduler| scheduler.curve(peak_lr)))
     }
+}
+
+fn fits_with_default_targets(model: &Pretrained, options: &LoadOptions) -> bool {
+    let mut options = options.clone();
+    if let Some(lora) = &mut options.lora {
+        lora.targets.clear();
+    }
+    model.lora(&options).is_ok()
 }
 
 /// If all are absent they stay, to be refused, because no targets would mean every layer.

@@ -13,6 +13,9 @@ pub(crate) struct ScheduleFlags {
     /// The warm-up as a share of the run, rounded up
     #[arg(long, value_name = "SHARE", value_parser = share, help_heading = "Optimising")]
     warmup_ratio: Option<f64>,
+    /// Raise the rate with the square of the step during the warm-up, and not along a line
+    #[arg(long, action = ArgAction::Set, help_heading = "Optimising")]
+    pub(super) quadratic_warmup: bool,
     /// Work the warm-up out as Axolotl does, for its configs
     #[arg(long, action = ArgAction::Set, hide = true)]
     axolotl_warmup: bool,

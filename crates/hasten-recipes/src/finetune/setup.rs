@@ -99,7 +99,7 @@ fn unlike_copies(item: &Item, count: usize) -> Vec<Item> {
     [item.clone(), other].into_iter().cycle().take(count).collect()
 }
 
-/// The learning-rate schedule, gradient clipping, and which parameters get weight decay.
+/// The learning-rate schedule, gradient clipping, and which parameters get weight decay or another rate.
 pub(super) fn set_update_rule(plan: &TrainingPlan, run: &mut Run<Items>) -> Result<()> {
     let flags = plan.flags;
     run.set_schedule(flags.schedule(plan.hyperparameters.steps, plan.hyperparameters.lr));
@@ -111,11 +111,19 @@ pub(super) fn set_update_rule(plan: &TrainingPlan, run: &mut Run<Items>) -> Resu
         run.limit_weight_decay(is_decayed);
         run.state_setting(DECAYED, DECAYED_MATRICES);
     }
+    if let Some(ratio) = flags.loraplus_lr_ratio {
+        run.set_lr_ratios(|parameter| if learns_faster_in_loraplus(parameter) { ratio } else { 1.0 });
+    }
     match plan.load_options.dropout {
         Some(rate) => run.state_setting("dropout", rate),
         None => run.state_setting("dropout", "the model's"),
     }
     Ok(())
+}
+
+/// Hayou et al., 2024, "LoRA+: Efficient Low Rank Adaptation of Large Models". PEFT also counts vectors, such as DoRA's.
+fn learns_faster_in_loraplus(parameter: &Parameter) -> bool {
+    parameter.name().contains("lora_B") || parameter.shape().len() == 1
 }
 
 /// transformers' Trainer spares norms, and all that has "bias" in its name, as T5's table of positions does.

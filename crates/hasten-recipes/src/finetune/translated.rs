@@ -60,6 +60,7 @@ impl Options {
             translation.problems.iter().map(|problem| Err(Error::refused(problem.clone()))).collect();
         for setting in &translation.settings {
             let outcome = self.set(setting.option, &setting.values);
+            self.config_keys.insert(setting.option, setting.key.clone());
             outcomes.push(outcome.map_err(|error| refusal_at(format_args!("`{}`", setting.key), error)));
         }
         if outcomes.iter().any(Result::is_err) {

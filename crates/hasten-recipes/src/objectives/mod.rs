@@ -37,6 +37,7 @@ objectives! {
     dpo,
     orpo,
     kto,
+    dft,
     sft,
     classify,
 }

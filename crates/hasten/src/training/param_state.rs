@@ -22,6 +22,8 @@ pub(crate) struct ParamState {
     pub(super) step: Cell<usize>,
     /// Whether the optimizer's weight decay applies to it.
     pub(super) decays: Cell<bool>,
+    /// Its learning rate over the run's.
+    pub(super) lr_ratio: Cell<f64>,
 }
 
 impl ParamState {
@@ -42,7 +44,16 @@ impl ParamState {
                 state.push(Tensor::full(&value.shape(), 0.0, dtype, value.device())?);
             }
         }
-        Ok(Self { parameter, range, in_model, value, state, step: Cell::new(0), decays: Cell::new(true) })
+        Ok(Self {
+            parameter,
+            range,
+            in_model,
+            value,
+            state,
+            step: Cell::new(0),
+            decays: Cell::new(true),
+            lr_ratio: Cell::new(1.0),
+        })
     }
 
     /// Where the elements of `value` lie in the whole parameter.

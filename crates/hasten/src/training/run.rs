@@ -152,6 +152,13 @@ impl<D: Dataset> Run<D> {
         }
     }
 
+    /// Multiplies each parameter's learning rate by what `ratio` gives for it. By default that is 1.
+    pub fn set_lr_ratios(&mut self, ratio: impl Fn(&Parameter) -> f64) {
+        for param in &self.optimizer.params {
+            param.lr_ratio.set(ratio(&param.parameter));
+        }
+    }
+
     /// Scales each step's gradient down to at most this norm. There is no clipping by default.
     pub fn set_max_grad_norm(&mut self, limit: Option<f64>) -> Result<()> {
         if let Some(limit) = limit {

@@ -43,12 +43,15 @@ enum Rounding {
 struct ParamGroup {
     step: usize,
     decays: bool,
+    /// The bits of a float, since those can be ordered.
+    lr_ratio: u64,
     is_bf16: bool,
 }
 
 impl ParamGroup {
     fn update_args(self, args: &StepArgs) -> UpdateArgs<'_> {
-        UpdateArgs { lr: args.lr, step: self.step, decays: self.decays, grad_scale: &args.grad_scale }
+        let lr = args.lr * f64::from_bits(self.lr_ratio);
+        UpdateArgs { lr, step: self.step, decays: self.decays, grad_scale: &args.grad_scale }
     }
 }
 
@@ -110,6 +113,7 @@ impl ShardedOptimizer {
             let group = ParamGroup {
                 step: param.step.get(),
                 decays: param.decays.get(),
+                lr_ratio: param.lr_ratio.get().to_bits(),
                 is_bf16: param.value.dtype() == DType::BF16,
             };
             let tensors = ParamTensors { param: param.value.clone(), grad: grad.clone(), state: param.state.clone() };

@@ -167,7 +167,11 @@ impl<'a> Trainer<'a> {
             objective.prepare(context, Phase::Training(progress), batch)?;
 
         let share = run.next_share(items);
-        let mut step = run.step(&share, |pass, items| objective.loss(context, pass, items))?;
+        // Scores are always those of the rounded model, so that any two steps can be compared.
+        context.model.enable_fake_quantization(run.steps_done() + 1 >= self.plan.flags.rounding.first_step());
+        let outcome = run.step(&share, |pass, items| objective.loss(context, pass, items));
+        context.model.enable_fake_quantization(true);
+        let mut step = outcome?;
 
         // The engine knows only what went through it.
         step.examples = examples;
