@@ -34,6 +34,16 @@ fn a_tuned_model_is_asked_as_it_was_trained() {
 }
 
 #[test]
+fn published_templates_write_the_prompts_of_training() {
+    check("templates");
+}
+
+#[test]
+fn a_repetition_penalty_covers_all_of_the_text() {
+    check("penalty");
+}
+
+#[test]
 fn each_type_is_what_the_gguf_package_makes() {
     check("dtypes");
 }

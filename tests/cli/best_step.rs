@@ -45,7 +45,7 @@ fn a_run_says_when_its_held_out_loss_rose_again() {
     let outcome = scratch.finetune(&format!("{JOB} --max-steps 40 --output out"));
     let (step, loss) = lowest(&scratch, "out");
     let from = format!("the held-out loss rose again, from {loss:.4} after step {step} to");
-    let report = outcome.ends(0, &[&from, "after step 40, which is the step that is saved. --keep-best"]).json();
+    let report = outcome.ends(0, &[&from, "after step 40, which is the step that is saved. A new run"]).json();
     assert!(report["best_step"].is_null());
 
     let falling = scratch.finetune(&format!("{JOB} --max-steps 4 --lr 0.001 --output falling")).ends(0, &[]);
@@ -132,4 +132,38 @@ fn the_best_step_needs_held_out_data() {
     let scratch = Scratch::new();
     scratch.finetune(&format!("{CHAT} --output out --keep-best")).refused(&["--keep-best needs", "--eval-fraction"]);
     scratch.finetune(&format!("{CHAT} --output out --early-stopping 2")).refused(&["--early-stopping needs"]);
+}
+
+#[test]
+fn a_resume_neither_gives_up_the_best_step_unasked_nor_claims_one_that_was_not_kept() {
+    let scratch = Scratch::new();
+    let job = format!("{JOB} --save-every 20 --resume");
+    scratch.finetune(&format!("{job} --max-steps 20 --keep-best --output kept")).json();
+    let weights = scratch.weights("kept");
+    scratch.finetune(&format!("{job} --max-steps 22 --output kept")).refused(&["--keep-best=false"]);
+    assert_eq!(scratch.weights("kept"), weights);
+
+    scratch.finetune(&format!("{job} --max-steps 40 --output plain")).json();
+    let best = format!("the best was step {}", lowest(&scratch, "plain").0);
+    scratch.finetune(&format!("{job} --max-steps 42 --keep-best --output plain")).ends(0, &[&best]);
+}
+
+#[test]
+fn a_likelihood_is_better_when_lower() {
+    let scratch = Scratch::new();
+    let job = "--model smollm2 --data preferences.jsonl --objective orpo --eval-fraction 0.25 --lr 0.003 --max-steps 4 \
+               --eval-every 2 --keep-best --output out --json --best-metric";
+    scratch.finetune(&format!("{job} reward_rejected")).refused(&["no better"]);
+    let report = scratch.finetune(&format!("{job} nll")).json();
+    let scores = scratch.metric("out", "eval_nll");
+    assert!(scores[2] < scores[1], "{scores:?}");
+    assert_eq!(report["best_step"], 4);
+}
+
+#[test]
+fn there_are_enough_scores_to_stop_early_or_a_warning() {
+    let scratch = Scratch::new();
+    let job = format!("{CHAT} --eval-fraction 0.25 --batch-size 2 --epochs 3 --early-stopping 3 --dry-run");
+    scratch.finetune(&job).ends(0, &["Scoring: every 2 steps"]);
+    scratch.finetune(&format!("{job} --eval-every 6")).ends(0, &["too few scores"]);
 }

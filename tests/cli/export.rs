@@ -61,6 +61,7 @@ fn what_llama_cpp_lacks_is_refused_by_name_without_the_weights() {
         ("smollm2", "config.json", json!({ "hidden_act": "relu" }), "hidden_act"),
         ("mistral", "config.json", json!({}), "sliding_window"),
         ("gemma2", "config.json", json!({}), "query_pre_attn_scalar"),
+        ("olmo3", "config.json", json!({ "layer_types": ["full_attention", "full_attention"] }), "layer_types"),
         ("lfm2", "config.json", json!({}), "conv_bias"),
         ("qwen3", "config.json", json!({ "attention_bias": true }), "attention_bias"),
         ("qwen3", "config.json", llama3_rope, "rope_type"),
@@ -129,4 +130,12 @@ fn a_saved_system_prompt_stays_text_and_a_learnt_end_token_stops() {
     let gguf = text(&scratch, "model.gguf");
     assert!(gguf.contains(r#"'content': "a\"\"\"\nFROM other\n{{ .Prompt }}"}"#));
     assert!(gguf.contains("tokenizer.ggml.eot_token_id\x04\0\0\0\x04\0\0\0"));
+}
+
+#[test]
+fn the_generation_config_carries_over_or_is_named() {
+    let scratch = Scratch::new();
+    scratch.edited("smollm2", "generation_config.json", &json!({ "min_p": 0.25, "no_repeat_ngram_size": 2 }));
+    scratch.run("export --model edited --output model.gguf").ends(0, &["no_repeat_ngram_size"]);
+    assert!(text(&scratch, "Modelfile").contains("PARAMETER min_p 0.25\n"));
 }

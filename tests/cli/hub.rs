@@ -94,6 +94,7 @@ fn every_command_that_opens_a_model_takes_a_revision_and_refuses_one_for_a_folde
         "generate --prompt Hello --model",
         "estimate-memory",
         "merge-weights --output merged",
+        "export --output model.gguf --model",
     ] {
         hub.run(&format!("{command} {BASE} --revision v9")).refused(&["org/tiny has no revision v9"]);
         hub.run(&format!("{command} smollm2-lora --revision v1")).refused(&["--revision", "is a folder"]);
@@ -105,7 +106,10 @@ fn every_command_that_opens_a_model_takes_a_revision_and_refuses_one_for_a_folde
 fn a_run_pushes_the_model_alone_to_a_private_repository_from_rank_0() {
     let hub = WithHub::new();
     std::fs::create_dir(hub.scratch.path("out")).unwrap();
-    hub.scratch.write("out/README.md", "My notes").write("out/rows.json", "[]").write("out/train.py", "");
+    hub.scratch
+        .write("out/README.md", "---\ntitle: My notes\n---\n")
+        .write("out/rows.json", "[]")
+        .write("out/train.py", "");
     let options = "--eval-data chat.jsonl --save-every 1 --system Hi --tracker tensorboard --num-processes 2 --json";
     let result = hub.run(&format!("{TRAIN} --model smollm2 --output out --push-to-hub tuned {options}")).json();
     assert_eq!(result["pushed_to"], format!("{}/{REPO}", hub.mock.endpoint));
@@ -121,6 +125,8 @@ fn a_run_pushes_the_model_alone_to_a_private_repository_from_rank_0() {
     assert!(pushed["model.safetensors"] == std::fs::read(hub.scratch.path("out/model.safetensors")).unwrap());
     hub.assert_nothing_local();
     hub.run(&format!("generate --model {REPO} --prompt Hello --max-new-tokens 1")).ends(0, &[]);
+    let adapter = format!("{TRAIN} --model out --lora-rank 2 --output adapter --push-to-hub {REPO}");
+    hub.run(&adapter).refused(&["holds a whole model"]);
 }
 
 #[test]

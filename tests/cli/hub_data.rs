@@ -143,9 +143,13 @@ fn class_numbers_get_the_names_and_the_order_of_their_dataset() {
     let hub = Mock::start();
     put_classes(&hub, "org/news", ["world", "sport"], &[0, 0, 0, 1, -1]);
     put_classes(&hub, "org/other", ["sport", "world"], &[0]);
+    put_classes(&hub, "org/upper", ["SPORT", "WORLD"], &[0]);
     let job = "finetune --model bert --max-steps 1 --output out --overwrite --data org/news";
 
-    let outcome = run_with(&hub, &scratch, &format!("{job} --data org/other --eval-data org/other"));
+    run_with(&hub, &scratch, &format!("{job} --eval-data org/news")).refused(&["also trained on"]);
+    scratch.write("own.csv", "text,label\nhello,1\n");
+    run_with(&hub, &scratch, &format!("{job} --data own.csv")).refused(&[r#"1 is "sport""#]);
+    let outcome = run_with(&hub, &scratch, &format!("{job} --data org/other --eval-data org/upper"));
     assert_eq!(said(&outcome, "Classes: "), [r#""world" (3), "sport" (2)"#, r#""world" (0), "sport" (1)"#]);
     outcome.ends(0, &["1 record skipped for a missing label"]);
     let config: Value = serde_json::from_slice(&scratch.files("out")["config.json"]).unwrap();

@@ -145,3 +145,29 @@ fn a_layer_that_the_model_lacks_is_refused_by_the_tools_key() {
     scratch.finetune(job).refused(&["`model.lora_attn_modules`: LoRA cannot adapt `q_proj`"]);
     scratch.finetune(&format!("{job} lora_targets=q_proj")).refused(&["error: LoRA cannot adapt `q_proj`"]);
 }
+
+/// The counts are those of PEFT 0.22 with the arguments that Axolotl gives it.
+#[test]
+fn an_axolotl_adapter_has_the_parameters_that_peft_would_train() {
+    let scratch = Scratch::new();
+    let config = "base_model: a/b\nadapter: lora\nlora_r: 2\nlora_alpha: 4\nlora_target_linear: true\nlearning_rate: 0.01\n\
+                  micro_batch_size: 2\nmax_steps: 2\nsave_steps: 2\nbf16: false\n";
+    scratch.write("job.yaml", config);
+    let job = "--config job.yaml data=chat.jsonl device=cpu --overwrite output=out";
+    for (model, count) in [("gpt-oss", 640), ("qwen3-moe", 2800), ("qwen3.5-moe", 1460)] {
+        scratch.finetune(&format!("{job} model={model}")).ends(0, &[&format!("training {count} of")]);
+    }
+
+    // The head stays as it was, and the embedding table that it was tied to does not.
+    scratch.finetune(&format!("{job} model=smollm2 lora_modules_to_save=[embed_tokens]")).ends(0, &[]);
+    scratch.run("merge-weights out merged").ends(0, &[]);
+    scratch.run("merge-weights out/checkpoints from-checkpoint").ends(0, &[]);
+    assert_eq!(scratch.weights("from-checkpoint"), scratch.weights("merged"));
+    let read = |folder: &str, name| {
+        let files = hasten::WeightFiles::open([scratch.path(folder).join("model.safetensors")]).unwrap();
+        files.get(name).unwrap().to_vec::<f32>().unwrap()
+    };
+    let table = read("smollm2", "model.embed_tokens.weight");
+    assert_eq!(read("merged", "lm_head.weight"), table);
+    assert_ne!(read("merged", "model.embed_tokens.weight"), table);
+}

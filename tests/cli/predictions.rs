@@ -90,3 +90,30 @@ fn no_file_is_lost_to_the_output() {
     assert!(scratch.text("data/b.csv").contains("a,LABEL_"));
     assert_eq!(scratch.files("data").len(), 2);
 }
+
+#[test]
+fn a_record_without_its_texts_keeps_its_row_and_one_text_is_no_pair() {
+    let scratch = Scratch::new();
+    scratch.write("pairs.csv", "sentence1,sentence2,label\na,b,yes\nc,d,no\n");
+    scratch.finetune("--model bert --data pairs.csv --max-steps 1 --output out").ends(0, &[]);
+    scratch.write(
+        "in.jsonl",
+        "{\"id\":1}\n{\"sentence1\":\"a\",\"sentence2\":null}\n{\"sentence1\":\"a\",\"sentence2\":\"b\"}\n",
+    );
+    scratch.run("generate --model out --input in.jsonl --output out.jsonl").ends(0, &["2 records"]);
+    let rows = scratch.json_lines("out.jsonl");
+    assert_eq!(rows.iter().map(|row| row["prediction"].is_null()).collect::<Vec<_>>(), [true, true, false]);
+
+    scratch.write("single.csv", "text\nhello\n");
+    scratch.run("generate --model out --input single.csv").refused(&["two texts"]);
+}
+
+#[test]
+fn a_file_of_the_input_that_a_slice_does_not_reach_is_not_replaced() {
+    let scratch = Scratch::new();
+    std::fs::create_dir(scratch.path("in")).unwrap();
+    scratch.write("in/a.csv", "text\none\ntwo\n").write("in/b.csv", "text\nthree\n");
+    scratch
+        .run("generate --model bert --input in --split [:1] --output in/b.csv --overwrite")
+        .refused(&["--input reads"]);
+}

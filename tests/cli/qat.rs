@@ -51,7 +51,6 @@ fn rounded_values_and_their_gradients_are_torchaos_to_the_bit() {
 fn losses_and_gradient_norms_are_those_of_torchao_and_peft() {
     let scratch = scratch();
     for (options, expected) in recorded(&scratch) {
-        println!("{options}");
         assert_rounded_alike(&curve(&scratch, &options), &expected, &options);
     }
 }
@@ -91,15 +90,21 @@ fn a_resume_notices_another_rounding() {
 #[test]
 fn frozen_weights_are_saved_unchanged_also_from_a_checkpoint() {
     let scratch = scratch();
-    scratch.finetune(&format!("{JOB} --model qat/llama --train-layers -1 --save-every 2 --output out")).ends(0, &[]);
+    scratch.finetune(&format!("{JOB} --model qat/llama --output base")).ends(0, &[]);
+    // Mixed precision computes with frozen matrices in 16 bits, which these are not.
+    let options = "--model base --train-layers -1 --precision bf16 --save-every 2 --output out";
+    scratch.finetune(&format!("{JOB} {options}")).ends(0, &[]);
     let open = |folder: &str| WeightFiles::open([scratch.path(folder).join("model.safetensors")]).unwrap();
-    let (base, trained) = (open("qat/llama"), open("out"));
+    let (base, trained) = (open("base"), open("out"));
     for name in base.names() {
         let values = |files: &WeightFiles| files.get(name).unwrap().to_vec::<f32>().unwrap();
         assert_eq!(values(&base) != values(&trained), name.contains("layers.0."), "{name}");
     }
     scratch.run("merge-weights out/checkpoints merged").ends(0, &[]);
     assert_eq!(scratch.weights("merged"), scratch.weights("out"));
+
+    scratch.finetune(&format!("{JOB} --model qat/llama --lr 0.1 --output base --overwrite")).ends(0, &[]);
+    scratch.run("merge-weights out/checkpoints other").refused(&["is not the model"]);
 }
 
 #[test]
@@ -118,6 +123,7 @@ fn what_cannot_be_rounded_or_trained_is_refused() {
         ("qat/llama --train-layers 0", "nothing to train"),
         ("qat/llama --train-layers 1 --lora-rank 2", "an adapter freezes"),
         ("qat/llama --loraplus-lr-ratio 4", "without --lora-rank"),
+        ("qat/llama --lora-rank 2 --loraplus-lr-ratio 0", "above 0"),
     ] {
         scratch.finetune(&format!("{JOB} --dry-run --model {options}")).refused(&[words]);
     }

@@ -201,3 +201,50 @@ fn a_config_lists_its_sources_and_a_later_layer_replaces_them_all() {
         assert_eq!(scratch.plan(&format!("--config job.yaml {overrides}")).json()["records"], records);
     }
 }
+
+#[test]
+fn a_sources_key_replaces_only_its_own_flag() {
+    let scratch = Scratch::new();
+    scratch.write("qa.csv", "q,a\nred,rouge\nblue,bleu\n");
+    let expected = scratch.plan("--data qa.csv --source q --target a").json();
+    for arguments in ["qa.csv,source=q --target a", "qa.csv,target=a --source q"] {
+        assert_eq!(scratch.plan(&format!("--data {arguments}")).json()["first_record"], expected["first_record"]);
+    }
+}
+
+#[test]
+fn a_held_out_slice_must_not_be_trained_on() {
+    let scratch = Scratch::new();
+    scratch.write("all.jsonl", pairs(0..20));
+    for slices in ["--eval-split train[-5:]", "--split [:10] --eval-split train[45%:]"] {
+        scratch.plan(&format!("--data all.jsonl {slices}")).refused(&["also trained on"]);
+    }
+    scratch.plan("--data all.jsonl --split [:10] --eval-split train[50%:]").ends(0, &[]);
+    scratch.plan("--data all.jsonl --eval-data ./all.jsonl").ends(0, &["are not held out"]);
+}
+
+#[test]
+fn preferences_with_one_implicit_prompt_stay_on_one_side() {
+    let scratch = Scratch::new();
+    let text = |prompt: usize, answer: String| format!("Human: say {prompt}\n\nAssistant: {answer}");
+    let pair = |number: usize| json!({ "chosen": text(number / 4, format!("I know {number}")), "rejected": text(number / 4, "I pass".to_owned()) });
+    scratch.write("pairs.jsonl", lines((0..40).map(pair)));
+    scratch.plan("--data pairs.jsonl --eval-fraction 3").ends(0, &["Held-out share: 4 of 40"]);
+}
+
+#[test]
+fn a_held_out_share_of_lists_of_ids_is_not_taken_for_vectors() {
+    let scratch = Scratch::new();
+    let row = |number: usize| json!({ "text": format!("text {number}"), "labels": if number == 0 { vec![1] } else { vec![0, 1] } });
+    scratch.write("lists.jsonl", lines((0..40).map(row)));
+    let outcome = scratch.finetune("--model bert --data lists.jsonl --eval-fraction 2 --dry-run").ends(0, &[]);
+    assert_eq!(said(&outcome, "Classes: ")[1], r#""0" (2), "1" (2)"#);
+}
+
+#[test]
+fn a_separator_splits_no_missing_label_and_another_is_pointed_out() {
+    let scratch = Scratch::new();
+    scratch.write("tags.csv", "text,label\none,a;b\ntwo,-1\nthree,a|b\n");
+    let job = "--model bert --data tags.csv --label-separator ; --dry-run";
+    scratch.finetune(job).ends(0, &["1 record skipped", "--label-separator '|'"]);
+}

@@ -4,6 +4,7 @@ Usage: exported.py HASTEN SCRATCH CHECK [NAME ...]. tests/llama_cpp.rs lists the
 """
 
 import contextlib
+import importlib.util
 import json
 import os
 import socket
@@ -204,6 +205,30 @@ def check_usage():
                 theirs = call("/apply-template", messages=messages)["prompt"]
                 assert theirs == prompt(messages), f"{tuned.name}: {theirs!r}"
             assert_same_answer(call, tuned, QUESTION, 12)
+
+
+def check_templates():
+    """Published templates read variables that llama.cpp sets otherwise than transformers does."""
+    published = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    for name in sys.argv[4:] or ["llama3_1", "olmo3_instruct", "qwen2_5", "qwen3", "qwen3_5_nothink", "lfm2"]:
+        folder = SCRATCH / name
+        template = (published / f"{name}.jinja").read_text()
+        write_model(folder, "mistral", "llama-bpe", {"sliding_window": None}, template)
+        tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+        with llama_cpp(export(folder)) as call:
+            for messages in CONVERSATIONS:
+                expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+                assert prompt_ids(call, messages) == expected, f"{name}: {call('/apply-template', messages=messages)}"
+
+
+def check_penalty():
+    """llama.cpp's own default would penalise only the last 64 tokens."""
+    folder = SCRATCH / "penalised"
+    write_model(folder, "mistral", "llama-bpe", {"sliding_window": None})
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2, "repetition_penalty": 1.1}))
+    with llama_cpp(export(folder)) as call:
+        ours, _ = assert_same_answer(call, folder, QUESTION, 100)
+    assert len(ours["token_ids"]) == 100
 
 
 def check_dtypes():

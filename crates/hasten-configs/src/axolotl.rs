@@ -1,7 +1,7 @@
 //! Axolotl's configs.
 
 use crate::keys::Keys;
-use crate::trainer::{self, ALL_LINEAR, NO_TRACKER};
+use crate::trainer::{self, LINEAR_LAYERS, NO_TRACKER};
 use crate::{axolotl_data, parallel, qat};
 
 const SPEED: &str = "attn_implementation flash_attention flash_attn_cross_entropy flash_attn_fuse_mlp flash_attn_d512 \
@@ -49,7 +49,12 @@ const LACKING: [(&str, &str, &str); 22] = [
 
 pub(crate) fn claims_override(key: &str, value: &str) -> bool {
     match key {
-        "batch_size" | "micro_batch_size" | "gradient_accumulation_steps" | "max_steps" | "warmup_steps" => true,
+        "batch_size"
+        | "micro_batch_size"
+        | "gradient_accumulation_steps"
+        | "max_steps"
+        | "warmup_steps"
+        | "lora_modules_to_save" => true,
         // hasten's take no 0.
         "evals_per_epoch" | "saves_per_epoch" => value == "0",
         "optimizer" => !matches!(value, "adamw" | "adamw-8bit"),
@@ -81,7 +86,7 @@ pub(crate) fn translate(keys: &mut Keys) {
     keys.notice(NEVER_READ, "left out, as Axolotl itself has no such key and ignores it");
     for (switches, settings, feature) in LACKING {
         keys.lacks(switches, feature);
-        keys.unused(settings, "settings of something that is off");
+        keys.of_something_off(settings);
     }
     keys.unused("strict hf_use_auth_token", "what hasten does anyway");
 }
@@ -149,7 +154,7 @@ fn objective(keys: &mut Keys) {
 
 fn adapter(keys: &mut Keys) {
     const SHAPE: &str = "lora_r lora_alpha lora_target_modules lora_target_linear lora_target_parameters peft_use_dora \
-        peft_use_rslora lora_modules_to_save";
+        peft_use_rslora lora_modules_to_save peft_ensure_weight_tying";
     if keys.is_on("load_in_4bit") {
         keys.set("load_in_4bit", "quantize", "nf4");
     }
@@ -158,17 +163,17 @@ fn adapter(keys: &mut Keys) {
     }
     keys.must_be("bnb_config_kwargs.bnb_4bit_quant_type", &["nf4"]);
     keys.unused("quantize_moe_experts", "hasten quantises the experts with the other layers");
-    keys.unused("lora_fan_in_fan_out peft_ensure_weight_tying", "read from the model's folder");
+    keys.unused("lora_fan_in_fan_out", "read from the model's folder");
     keys.must_be("peft_init_lora_weights", &["true"]);
 
     match keys.text("adapter").as_deref() {
         Some("lora" | "qlora") => keys.remark("adapter", "an adapter is trained"),
         Some(_) => keys.refuse("adapter", "hasten has only LoRA"),
         None => {
-            keys.remark("adapter", "no adapter is trained");
+            keys.remark("adapter", "it asks for no adapter");
             unfrozen_parameters(keys);
             keys.lacks("loraplus_lr_ratio", "LoRA+ without an adapter");
-            keys.unused(&format!("{SHAPE} lora_dropout lora_model_dir"), "settings of something that is off");
+            keys.of_something_off(&format!("{SHAPE} lora_dropout lora_model_dir"));
             return;
         }
     }
@@ -192,7 +197,13 @@ fn adapter(keys: &mut Keys) {
     }
     keys.copy_switch("peft_use_dora", "lora_dora");
     keys.copy_switch("peft_use_rslora", "lora_rslora");
-    keys.copy_names("lora_modules_to_save", "lora_modules_to_save");
+    if keys.is_on("peft_ensure_weight_tying") {
+        keys.set("peft_ensure_weight_tying", "lora_ensure_weight_tying", true);
+        keys.copy_names("lora_modules_to_save", "lora_modules_to_save");
+    } else {
+        let modules = keys.names("lora_modules_to_save");
+        trainer::modules_to_save(keys, "lora_modules_to_save", modules);
+    }
     lora_targets(keys);
 }
 
@@ -233,9 +244,15 @@ fn lora_targets(keys: &mut Keys) {
     if keys.user_gave("lora_targets") {
         keys.replaced_by("lora_targets", "lora_target_modules lora_target_linear lora_target_parameters");
     } else if keys.is_on("lora_target_linear") && !trainer::names_a_table(&targets) {
-        keys.set("lora_target_linear", "lora_targets", "all-linear");
-        keys.remark("lora_target_linear", ALL_LINEAR);
-        keys.unused("lora_target_modules lora_target_parameters", "among all the linear layers");
+        // Axolotl puts them all in one list of names, in which a regular expression matches nothing.
+        targets.retain(|name| name.chars().all(|each| each.is_alphanumeric() || "._".contains(each)));
+        targets.insert(0, LINEAR_LAYERS.to_owned());
+        targets.extend(keys.list("lora_target_parameters"));
+        if targets.len() > 1 {
+            keys.set("lora_target_linear", "skip_absent_lora_targets", true);
+        }
+        trainer::set_lora_targets(keys, "lora_target_linear", targets);
+        keys.unused("lora_target_modules lora_target_parameters", "among the targets of lora_target_linear");
     } else {
         // PEFT takes one text as a regular expression, and hasten tells those by their special characters.
         let is_pattern = keys.value(MODULES).is_some_and(|value| value.is_string() && value != "all-linear");
@@ -409,7 +426,7 @@ fn trackers(keys: &mut Keys) {
             keys.notice("wandb_*", "hasten sends a tracker its own metrics, and no files");
         }
     }
-    keys.unused(OF_TRACKERS, "settings of something that is off");
+    keys.unused(OF_TRACKERS, "no such tracker is on");
     keys.notice("use_comet comet_* use_trackio trackio_* use_swanlab swanlab_* use_otel_metrics otel_*", NO_TRACKER);
     keys.only_logging("include_tkps profiler_steps profiler_steps_start gradio_*");
 }

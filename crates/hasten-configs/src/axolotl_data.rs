@@ -42,9 +42,12 @@ pub(crate) fn translate(keys: &mut Keys) {
         keys.refuse_with("pretraining_dataset", reason, "pretraining_dataset");
     }
     keys.lacks("processor_type processor_kwargs", "training on images or sound. Pass text with data=");
+    if keys.value("chat_template").is_some_and(|name| name == "chatml") {
+        keys.copy("default_system_message", "system");
+    }
+    keys.notice("default_system_message", "left out, as Axolotl reads it only for chatml. --system gives one");
     chat_template(keys, "chat_template");
     keys.unused("eot_tokens", "hasten finds the token that ends a turn in the chat template");
-    keys.copy("default_system_message", "system");
     keys.lacks("chat_template_kwargs", "such key. Pass --chat-template-arg KEY=VALUE");
     keys.lacks(BLOCK, "such way to choose or join records");
 }

@@ -19,6 +19,8 @@ pub(crate) struct Keys<'a> {
     pub(crate) context: &'a Context<'a>,
     /// The keys that `${...}` refers to.
     pub(crate) variables: BTreeSet<String>,
+    /// The keys that the user has overridden.
+    pub(crate) typed: Vec<String>,
     entries: Vec<Entry>,
     translation: Translation,
 }
@@ -37,6 +39,8 @@ enum Fate {
     Became(Vec<String>),
     /// It sets nothing, for this reason. Keys with the same reason share a line.
     Unused(String),
+    /// Another key or option leaves it without effect, for this reason. That is an error if the user has typed it.
+    Overruled(String),
     Notice(String),
     Refused,
 }
@@ -48,12 +52,24 @@ impl<'a> Keys<'a> {
         if entries.len() > MOST_KEYS {
             return Err(format!("a config may have at most {MOST_KEYS} keys. Is this the data file?"));
         }
-        Ok(Self { tool, context, variables: BTreeSet::new(), entries, translation: Translation::default() })
+        Ok(Self {
+            tool,
+            context,
+            variables: BTreeSet::new(),
+            typed: Vec::new(),
+            entries,
+            translation: Translation::default(),
+        })
     }
 
     /// Whether the user gave this option of hasten's, if only to return it to its default.
     pub(crate) fn user_gave(&self, option: &str) -> bool {
         self.context.options.contains_key(option)
+    }
+
+    /// Whether the user has overridden this key of the tool's.
+    pub(crate) fn is_typed(&self, key: &str) -> bool {
+        is_beneath_any(&self.typed, key)
     }
 
     /// The value that an option has so far, from the user or from the config.
@@ -181,7 +197,7 @@ impl<'a> Keys<'a> {
         match &mut entry.fate {
             Fate::Unclaimed => entry.fate = Fate::Became(vec![remark.to_string()]),
             Fate::Became(remarks) => remarks.push(remark.to_string()),
-            Fate::Unused(_) | Fate::Notice(_) | Fate::Refused => {}
+            Fate::Unused(_) | Fate::Overruled(_) | Fate::Notice(_) | Fate::Refused => {}
         }
     }
 
@@ -198,7 +214,21 @@ impl<'a> Keys<'a> {
     }
 
     pub(crate) fn replaced_by(&mut self, option: &str, patterns: &str) {
-        self.unused(patterns, format!("replaced by your `{option}`"));
+        self.overruled(patterns, &format!("replaced by your `{option}`"));
+    }
+
+    pub(crate) fn of_something_off(&mut self, patterns: &str) {
+        self.overruled(patterns, "settings of something that is off");
+    }
+
+    fn overruled(&mut self, patterns: &str, reason: &str) {
+        for entry in self.unclaimed(patterns) {
+            entry.fate = if entry.value.is_null() {
+                Fate::Unused(IS_OFF.to_owned())
+            } else {
+                Fate::Overruled(reason.to_owned())
+            };
+        }
     }
 
     /// Keys that hasten does not follow, and without which the model learns the same.
@@ -274,7 +304,7 @@ impl<'a> Keys<'a> {
     }
 
     pub(crate) fn finish(self) -> Translation {
-        let Self { tool, variables, entries, mut translation, .. } = self;
+        let Self { tool, variables, typed, entries, mut translation, .. } = self;
         let mut unused = Groups::default();
         let mut notices = Groups::default();
         let with_values = entries.iter().filter(|entry| !entry.value.is_null());
@@ -290,7 +320,11 @@ impl<'a> Keys<'a> {
                     };
                     translation.lines.push(format!("{key}{origin} → {}", remarks.join("; ")));
                 }
-                Fate::Unused(reason) => unused.add(key, reason),
+                Fate::Overruled(reason) if is_beneath_any(&typed, &key) => translation.problems.push(format!(
+                    "`{}`: your override would have no effect ({reason}). Leave it out, or change what overrules it.",
+                    shorten(&key)
+                )),
+                Fate::Unused(reason) | Fate::Overruled(reason) => unused.add(key, reason),
                 Fate::Notice(reason) => notices.add(key, reason),
                 Fate::Refused => {}
                 Fate::Unclaimed if value.is_null() => unused.add(key, IS_OFF.to_owned()),
@@ -347,6 +381,10 @@ fn matches(patterns: &str, key: &str) -> bool {
         Some(start) => key.starts_with(start),
         None => key.strip_prefix(pattern).is_some_and(|rest| rest.is_empty() || rest.starts_with('.')),
     })
+}
+
+fn is_beneath_any(parents: &[String], key: &str) -> bool {
+    parents.iter().any(|parent| matches(parent, key))
 }
 
 /// `3.0` becomes `3`, so that it can be a count.

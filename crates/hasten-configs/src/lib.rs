@@ -18,7 +18,7 @@ mod torchtune;
 mod torchtune_data;
 mod trainer;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
 
@@ -129,12 +129,11 @@ impl Tool {
         for assignment in overrides {
             overrides::apply(&mut config, assignment)?;
         }
-        if self != Self::Torchtune {
-            return Keys::new(self, &config, context);
-        }
-        let (config, variables) = interpolation::resolve(&config)?;
+        let (config, variables) =
+            if self == Self::Torchtune { interpolation::resolve(&config)? } else { (config, BTreeSet::new()) };
         let mut keys = Keys::new(self, &config, context)?;
         keys.variables = variables;
+        keys.typed = overrides.iter().filter_map(|assignment| overrides::assigned_key(assignment)).collect();
         Ok(keys)
     }
 }

@@ -1,7 +1,7 @@
 //! LLaMA-Factory's configs, which are its own arguments beside those of transformers' Trainer.
 
 use crate::keys::Keys;
-use crate::trainer::{self, ALL_LINEAR, NO_TRACKER};
+use crate::trainer::{self, LINEAR_LAYERS, NO_TRACKER};
 use crate::{llama_factory_data, parallel};
 
 const SPEED: &str = "flash_attn enable_liger_kernel use_liger_kernel use_unsloth use_unsloth_gc use_reentrant_gc \
@@ -77,7 +77,7 @@ pub(crate) fn translate(keys: &mut Keys) {
     keys.unused(OF_OTHER_MEDIA, "hasten trains on text alone");
     for (switches, settings, feature) in LACKING {
         keys.lacks(switches, feature);
-        keys.unused(settings, "settings of something that is off");
+        keys.of_something_off(settings);
     }
 }
 
@@ -91,8 +91,11 @@ fn objective(keys: &mut Keys) {
         "dpo" => {
             match keys.text("pref_loss").as_deref().unwrap_or("sigmoid") {
                 "sigmoid" => keys.set("pref_loss", "objective", "dpo"),
-                "orpo" => keys.set("pref_loss", "objective", "orpo"),
-                _ => keys.refuse("pref_loss", "hasten has only sigmoid, which is DPO, and orpo"),
+                _ if keys.user_gave("objective") => keys.replaced_by("objective", "pref_loss"),
+                "orpo" => {
+                    keys.refuse("pref_loss", "hasten's ORPO is TRL's, whose loss differs. For it, pass objective=orpo");
+                }
+                _ => keys.refuse("pref_loss", "hasten has only sigmoid, which is DPO"),
             }
             keys.remark("stage", "the objective is that of pref_loss");
             keys.copy_or("pref_beta", "beta", 0.1);
@@ -117,17 +120,17 @@ fn adapter(keys: &mut Keys) {
     let kind = keys.text("finetuning_type").unwrap_or_else(|| "lora".to_owned());
     match kind.as_str() {
         "lora" => keys.copy("loraplus_lr_ratio", "loraplus_lr_ratio"),
-        "full" => keys.remark("finetuning_type", "the whole model is trained"),
+        "full" => keys.remark("finetuning_type", "it asks for no adapter"),
         "freeze" => {
             keys.remark("finetuning_type", "some of the model is trained");
             freeze(keys, "");
         }
         _ => keys.refuse("finetuning_type", "hasten has only lora, freeze and full"),
     }
-    keys.unused(OTHER_KINDS, "settings of something that is off");
+    keys.of_something_off(OTHER_KINDS);
     if kind != "lora" {
         keys.lacks("loraplus_lr_ratio", "LoRA+ without an adapter");
-        keys.unused(&format!("{SHAPE} lora_dropout create_new_adapter"), "settings of something that is off");
+        keys.of_something_off(&format!("{SHAPE} lora_dropout create_new_adapter"));
         return;
     }
     keys.remark("finetuning_type", "an adapter is trained");
@@ -142,7 +145,12 @@ fn adapter(keys: &mut Keys) {
     let rank = keys.option("lora_rank").and_then(|rank| rank.parse::<usize>().ok()).unwrap_or(8);
     keys.copy_or("lora_alpha", "lora_alpha", rank.saturating_mul(2));
     lora_targets(keys, "lora_target");
-    keys.copy_names("additional_target", "lora_modules_to_save");
+    let mut modules = keys.names("additional_target");
+    // LLaMA-Factory trains the tables whole when it may have resized them.
+    if modules.is_empty() && (keys.has("add_tokens") || keys.switch("resize_vocab") == Some(true)) {
+        modules = vec!["embed_tokens".to_owned(), "lm_head".to_owned()];
+    }
+    trainer::modules_to_save(keys, "additional_target", modules);
     keys.copy_switch("use_rslora", "lora_rslora");
     keys.copy_switch("use_dora", "lora_dora");
 }
@@ -164,8 +172,7 @@ pub(crate) fn lora_targets(keys: &mut Keys, key: &str) {
     if keys.user_gave("lora_targets") {
         keys.replaced_by("lora_targets", key);
     } else if names.is_empty() || names == ["all"] {
-        keys.set(key, "lora_targets", "all-linear");
-        keys.remark(key, ALL_LINEAR);
+        trainer::set_lora_targets(keys, key, vec![LINEAR_LAYERS.to_owned()]);
     } else {
         trainer::named_lora_targets(keys, key, names);
     }
@@ -179,7 +186,7 @@ fn quantization(keys: &mut Keys) {
         keys.must_be("quantization_method", &["bnb", "bitsandbytes"]);
         keys.must_be("quantization_type", &["nf4"]);
     }
-    keys.unused("quantization_method quantization_type", "settings of something that is off");
+    keys.of_something_off("quantization_method quantization_type");
 }
 
 pub(crate) fn quantization_bit(keys: &mut Keys, key: &str) {

@@ -28,7 +28,7 @@ pub(crate) fn translate(keys: &mut Keys) {
 
 fn adapter(keys: &mut Keys) {
     match keys.text("peft_config.name").as_deref() {
-        None => keys.remark("peft_config", "the whole model is trained"),
+        None => keys.remark("peft_config", "it asks for no adapter"),
         Some("lora") => {
             keys.remark("peft_config.name", "an adapter is trained");
             keys.copy_or("peft_config.r", "lora_rank", 8);
@@ -37,7 +37,8 @@ fn adapter(keys: &mut Keys) {
             lora_targets(keys, "peft_config.target_modules");
             keys.copy_switch("peft_config.use_rslora", "lora_rslora");
             keys.copy_switch("peft_config.use_dora", "lora_dora");
-            keys.copy_names("peft_config.modules_to_save", "lora_modules_to_save");
+            let modules = keys.names("peft_config.modules_to_save");
+            trainer::modules_to_save(keys, "peft_config.modules_to_save", modules);
             keys.lacks("peft_config.adapter_name_or_path", "such key. Pass the adapter as model=");
         }
         Some("freeze") => {

@@ -24,6 +24,10 @@ pub(crate) fn apply(config: &mut Value, assignment: &str) -> Result<(), String> 
     Ok(())
 }
 
+pub(crate) fn assigned_key(assignment: &str) -> Option<String> {
+    assignment.split_once('=').map(|(key, _)| key.replace('-', "_"))
+}
+
 fn parse_value(text: &str) -> Value {
     let options = serde_saphyr::options! { strict_booleans: true };
     match serde_saphyr::from_str_with_options(text, options) {

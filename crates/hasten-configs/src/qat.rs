@@ -8,7 +8,7 @@ pub(crate) fn torchtune(keys: &mut Keys) {
     const DELAY: &str = "fake_quant_after_n_steps";
     match component(keys, "quantizer").as_deref() {
         _ if keys.user_gave("qat") => return keys.replaced_by("qat", "quantizer fake_quant_after_n_steps"),
-        None => return keys.unused(DELAY, "settings of something that is off"),
+        None => return keys.of_something_off(DELAY),
         Some("Int8DynActInt4WeightQATQuantizer" | "Int8DynActInt4WeightQATQuantizerModuleSwap") => {}
         Some(_) => {
             let reason = "hasten has only Int8DynActInt4WeightQATQuantizer";

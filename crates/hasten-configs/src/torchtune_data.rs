@@ -21,6 +21,7 @@ pub(crate) fn translate(keys: &mut Keys) {
     }
 
     if keys.user_gave("data") {
+        keys.notice("dataset.packed", PACKING);
         keys.replaced_by("data", BLOCK);
     } else {
         block(keys, "dataset", "data");

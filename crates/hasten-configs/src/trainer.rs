@@ -15,7 +15,8 @@ pub(crate) const NO_TRACKER: &str = "hasten cannot log there. It has --tracker t
 pub(crate) const PAGED: &str = "hasten pages nothing. offload=optimizer keeps the state on the host";
 pub(crate) const FOUR_BITS: &str = "hasten keeps AdamW's state in 8 bits and not 4, which takes more memory";
 pub(crate) const OTHER_OPTIMIZER: &str = "hasten has no such optimizer. Pass --optimizer adamw, adamw-8bit or sgd";
-pub(crate) const ALL_LINEAR: &str = "every linear layer but the head, and any experts";
+/// As one of `lora_targets`, the names of the model's linear layers, which is what both tools give PEFT.
+pub(crate) const LINEAR_LAYERS: &str = "linear-layers";
 
 /// The keys that mean the same in both tools.
 pub(crate) fn translate_common(keys: &mut Keys) {
@@ -41,7 +42,19 @@ pub(crate) fn model(keys: &mut Keys, key: &str, revision_key: &str) {
     }
     keys.copy(key, "model");
     keys.copy(revision_key, "revision");
-    keys.copy_switch("trust_remote_code", "trust_remote_code");
+    if keys.is_typed(key) && !keys.is_typed("trust_remote_code") {
+        keys.replaced_by(key, "trust_remote_code");
+    } else {
+        keys.copy_switch("trust_remote_code", "trust_remote_code");
+    }
+}
+
+/// PEFT trains a copy of each module, so by default a tied model's head and table come apart.
+pub(crate) fn modules_to_save(keys: &mut Keys, key: &str, names: Vec<String>) {
+    if !names.is_empty() {
+        keys.set_list(key, "lora_modules_to_save", names);
+        keys.set(key, "lora_ensure_weight_tying", false);
+    }
 }
 
 /// An adapter to go on training. Gives whether there is one, since its own config then has the rank and the layers.
@@ -66,9 +79,16 @@ pub(crate) fn named_lora_targets(keys: &mut Keys, key: &str, names: Vec<String>)
         keys.refuse(key, "hasten has no LoRA on the head or the embeddings");
         return;
     }
-    keys.set_list(key, "lora_targets", names);
+    set_lora_targets(keys, key, names);
     if keys.user_gave("model") {
         keys.set(key, "skip_absent_lora_targets", true);
+    }
+}
+
+pub(crate) fn set_lora_targets(keys: &mut Keys, key: &str, names: Vec<String>) {
+    keys.set_list(key, "lora_targets", names);
+    if keys.tool != Tool::Torchtune {
+        keys.set(key, "lora_targets_as_in_peft", true);
     }
 }
 
@@ -218,7 +238,7 @@ pub(crate) fn best_step(keys: &mut Keys, patience_key: &str) {
     if keys.option("keep_best").is_some() || keys.option("early_stopping").is_some() {
         best_metric(keys);
     }
-    keys.unused("metric_for_best_model greater_is_better", "settings of something that is off");
+    keys.of_something_off("metric_for_best_model greater_is_better");
 }
 
 /// transformers takes a score to be better when higher, unless its name ends in "loss".

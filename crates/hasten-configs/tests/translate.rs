@@ -129,7 +129,7 @@ fn absent_keys_have_each_tools_own_defaults() {
     );
     assert_sets(
         &translate(LLAMA_FACTORY, "", ""),
-        "lora_rank=8 lora_alpha=16 lora_targets=all-linear lr=5e-5 epochs=3 lr_schedule=linear warmup_steps=0 \
+        "lora_rank=8 lora_alpha=16 lora_targets=linear-layers lr=5e-5 epochs=3 lr_schedule=linear warmup_steps=0 \
          batch_size=8 max_length=2048 precision=fp32 activation_checkpointing=true max_grad_norm=1 save_every=500 \
          data=data/rows.json|owner/set,config=en,split=train,source=q,target=a",
     );
@@ -177,7 +177,10 @@ fn schedules_keep_their_meaning() {
         &translate(AXOLOTL, "warmup_ratio=0.1 cosine_min_lr_ratio=0.2", ""),
         "warmup_ratio=0.1 min_lr_ratio=0.2",
     );
-    assert_sets(&translate(AXOLOTL, "warmup_ratio=0.1", "warmup_steps=3"), "!warmup_ratio !axolotl_warmup");
+    assert_sets(
+        &translate(&format!("{AXOLOTL}warmup_ratio: 0.1"), "", "warmup_steps=3"),
+        "!warmup_ratio !axolotl_warmup",
+    );
     assert_sets(&translate(LLAMA_FACTORY, "warmup_ratio=0.1 warmup_steps=7", ""), "warmup_steps=7 !warmup_ratio");
     assert_sets(&translate(LLAMA_FACTORY, "num_train_epochs=2.0 max_steps=-1", ""), "epochs=2 !max_steps");
     assert_sets(&translate(LLAMA_FACTORY, "deepspeed=scheduled.json", ""), "deepspeed=scheduled.json !lr_schedule");
@@ -193,10 +196,11 @@ fn objectives_and_adapters_keep_their_meaning() {
     let lora = "adapter=lora lora_r=4 lora_alpha=4 lora_dropout=0.1 lora_target_modules=[q_proj,v_proj]";
     assert_sets(&translate(AXOLOTL, lora, ""), "lora_dropout=0.1 lora_targets=q_proj|v_proj !skip_absent_lora_targets");
     assert_sets(&translate(AXOLOTL, &format!("{lora} rl=orpo orpo_alpha=0.2"), "data=d"), "beta=0.2 !lora_dropout");
-    assert_sets(&translate(AXOLOTL, &format!("{lora} adapter=null"), ""), "!lora_rank !lora_targets");
+    let with_adapter = format!("{AXOLOTL}adapter: lora\nlora_r: 4\nlora_target_linear: true");
+    assert_sets(&translate(&with_adapter, "adapter=null", ""), "!lora_rank !lora_targets");
     assert_sets(&translate(AXOLOTL, &format!("{lora} lora_model_dir=old"), ""), "model=old !lora_rank");
     assert_refuses(&translate(AXOLOTL, &format!("{lora} lora_target_modules=[lm_head]"), ""), &["lora_target_modules"]);
-    assert_sets(&translate(LLAMA_FACTORY, "stage=dpo pref_loss=orpo", "data=d"), "objective=orpo beta=0.1");
+    assert_sets(&translate(LLAMA_FACTORY, "stage=dpo", "data=d"), "objective=dpo beta=0.1");
     assert_sets(&translate(LLAMA_FACTORY, "finetuning_type=full lora_rank=4", ""), "!lora_rank");
     assert_sets(&translate(LLAMA_FACTORY, "lora_rank=4 quantization_bit=8", ""), "lora_alpha=8 quantize=int8");
 }
@@ -209,7 +213,8 @@ fn held_out_data_brings_its_schedule_and_the_best_step() {
     assert_sets(&translate(AXOLOTL, keys, ""), "!eval_fraction !evals_per_epoch !early_stopping !keep_best");
     let keys = "val_size=100 eval_strategy=steps eval_steps=20 load_best_model_at_end=true";
     assert_sets(&translate(LLAMA_FACTORY, keys, ""), "eval_fraction=100 eval_every=20 keep_best=true");
-    assert_sets(&translate(LLAMA_FACTORY, keys, "eval_data=e"), "!eval_fraction eval_every=20");
+    let in_file = format!("{LLAMA_FACTORY}{}", keys.replace(' ', "\n").replace('=', ": "));
+    assert_sets(&translate(&in_file, "", "eval_data=e"), "!eval_fraction eval_every=20");
     let other_metric = translate(LLAMA_FACTORY, &format!("{keys} metric_for_best_model=accuracy"), "");
     assert_refuses(&other_metric, &["metric_for_best_model"]);
 }
@@ -238,7 +243,7 @@ fn data_is_translated_only_where_the_text_stays_the_same() {
         let translation = translate(yaml, theirs, "");
         assert_refuses(&translation, &[key]);
         assert!(translation.problems[0].contains(remedy), "{:?}", translation.problems);
-        assert_sets(&translate(yaml, theirs, "data=mine.jsonl"), "!data !source !target");
+        assert_sets(&translate(yaml, "", "data=mine.jsonl"), "!data !source !target");
     }
 }
 
@@ -269,10 +274,10 @@ fn all_that_is_lacking_unknown_or_malformed_is_refused_at_once() {
     let keys = ["quantizer._component_", "model.apply_lora_to_output", "optimizer.amsgrad"];
     assert_refuses(&translate(TORCHTUNE, theirs, "model=m data=d"), &keys);
     assert_refuses(
-        &translate(LLAMA_FACTORY, "use_galore=true galore_rank=4 stage=rm", "data=d"),
+        &translate(&format!("{LLAMA_FACTORY}galore_rank: 4"), "use_galore=true stage=rm", "data=d"),
         &["use_galore", "stage"],
     );
-    assert_sets(&translate(AXOLOTL, "optimizer=lion_8bit", "optimizer=sgd"), "!optimizer !adam_beta1");
+    assert_sets(&translate(&format!("{AXOLOTL}optimizer: lion_8bit"), "", "optimizer=sgd"), "!optimizer !adam_beta1");
 }
 
 #[test]
@@ -317,7 +322,7 @@ fn each_tools_quantisation_aware_training_gets_its_own_scheme() {
     for dtype in ["nvfp4", "int4", "fp8"] {
         assert_refuses(&translate(AXOLOTL, &format!("qat.weight_dtype={dtype}"), ""), &["qat.weight_dtype"]);
     }
-    assert_sets(&translate(AXOLOTL, "qat.weight_dtype=nvfp4", "qat=mxfp4"), "!qat_group_size");
+    assert_sets(&translate(&format!("{AXOLOTL}qat: {{weight_dtype: nvfp4}}"), "", "qat=mxfp4"), "!qat_group_size");
 }
 
 #[test]
@@ -356,4 +361,28 @@ fn loraplus_dft_and_a_quadratic_warmup_carry_over() {
     let quadratic = translate(AXOLOTL, "lr_quadratic_warmup=true cosine_min_lr_ratio=0.1 eta_min=1e-6", "");
     assert_sets(&quadratic, "quadratic_warmup=true !min_lr_ratio");
     assert!(quadratic.notices.iter().any(|notice| notice.starts_with("eta_min:")));
+}
+
+#[test]
+fn an_override_that_would_do_nothing_is_refused() {
+    assert_refuses(&translate(LLAMA_FACTORY, "max_samples=2", "data=d"), &["max_samples"]);
+    assert_refuses(&translate(LLAMA_FACTORY, "adapter_name_or_path=a", "model=m"), &["adapter_name_or_path"]);
+    assert_refuses(&translate(AXOLOTL, "lora_r=4", ""), &["lora_r"]);
+    assert_refuses(&translate(TORCHTUNE, "dataset.train_on_input=True", "data=d"), &["dataset.train_on_input"]);
+}
+
+#[test]
+fn trust_does_not_pass_to_a_model_that_the_tools_own_key_names() {
+    let trusting = format!("{LLAMA_FACTORY}trust_remote_code: true");
+    assert_sets(&translate(&trusting, "model_name_or_path=a/b", ""), "!trust_remote_code");
+    assert_sets(&translate(&trusting, "model_name_or_path=a/b trust_remote_code=true", ""), "trust_remote_code=true");
+}
+
+#[test]
+fn keys_have_the_side_effects_and_the_limits_that_they_have_in_the_tool() {
+    let tables = "lora_modules_to_save=embed_tokens|lm_head lora_ensure_weight_tying=false";
+    assert_sets(&translate(LLAMA_FACTORY, "resize_vocab=true", ""), tables);
+    assert_sets(&translate(AXOLOTL, "default_system_message=Hi chat_template=chatml", ""), "system=Hi");
+    assert_sets(&translate(AXOLOTL, "default_system_message=Hi chat_template=llama3", ""), "!system");
+    assert_refuses(&translate(LLAMA_FACTORY, "stage=dpo pref_loss=orpo", "data=d"), &["pref_loss"]);
 }

@@ -29,6 +29,14 @@ pub(crate) fn find(path: &Path, notices: &Notices) -> Result<Found, Error> {
     }
 }
 
+/// The files that a file's name, a folder or a glob stands for, whichever split they belong to.
+pub fn files_at(path: &Path) -> Result<Vec<PathBuf>, Error> {
+    Ok(match find(path, &Notices::default())? {
+        Found::One(file) => vec![file],
+        Found::Below(_, files) => files,
+    })
+}
+
 fn is_pattern(path: &Path) -> bool {
     path.to_str().is_some_and(|path| path.contains(['*', '?', '[']))
 }

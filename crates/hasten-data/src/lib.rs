@@ -24,6 +24,7 @@ mod text;
 #[doc(hidden)]
 pub use error::counted;
 pub use error::{Error, ErrorKind, JsonMistake, RowError, UnsupportedFormat};
+pub use files::files_at;
 pub use notice::{Notice, NoticeKind};
 pub use output_filter::OutputFilter;
 pub use records::{ReadOptions, Records};

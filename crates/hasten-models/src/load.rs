@@ -17,6 +17,7 @@ use crate::saved::{MetadataFiles, PROCESSOR_FILES};
 use crate::stored_weights::StoredWeights;
 use crate::trainable_model::Native;
 use crate::transformers::Runner;
+use crate::unfrozen::FrozenSource;
 use crate::{Labels, LoadOptions, Lora, Model, Pretrained, Qat, Usage};
 
 impl Pretrained {
@@ -65,7 +66,11 @@ impl Pretrained {
         let labels = self.labels_to_learn(options)?;
         let quantization = self.quantization(options);
 
-        let stored = Rc::new(StoredWeights::open(self)?);
+        let mut stored = StoredWeights::open(self)?;
+        if lora.is_some_and(|lora| lora.unties(&self.spec)) {
+            stored.untie();
+        }
+        let stored = Rc::new(stored);
         let is_tied = stored.is_tied;
 
         let builder = builder.with_source(Some(stored.clone())).compact(quantization);
@@ -127,6 +132,7 @@ impl Pretrained {
             parameters: builder.parameters(),
             may_drop_out: options.dropout != Some(0.0),
             metadata,
+            frozen_source: options.unfrozen.is_some().then(|| FrozenSource::new(Rc::clone(&stored), accelerator)),
             published: (!stored.base.files.are_plain()).then(|| Rc::clone(&stored.base)),
             group: accelerator.group().clone(),
         })

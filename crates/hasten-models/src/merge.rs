@@ -36,6 +36,8 @@ pub struct TrainedAdapter {
     pub layer_scales: BTreeMap<String, f64>,
     /// The tokens whose rows it trains.
     pub trained_tokens: Vec<u32>,
+    /// Whether it gives a tied model's head a table of its own.
+    pub unties: bool,
 }
 
 /// How merged weights are stored.
@@ -127,7 +129,10 @@ impl Pretrained {
             if matches!(trained, Trained::SavedAdapter) && self.adapter.is_none() {
                 refuse!("{} is already a plain model. Name an adapter or a checkpoint.", self.base.name());
             }
-            let weights = StoredWeights::open(self)?;
+            let mut weights = StoredWeights::open(self)?;
+            if matches!(trained, Trained::Checkpoint(_, Some(adapter)) if adapter.unties) {
+                weights.untie();
+            }
             let tensors = match trained {
                 Trained::Checkpoint(checkpoint, adapter) => TrainedTensors::of_checkpoint(checkpoint, adapter.clone()),
                 Trained::SavedAdapter => self.saved_adapter_tensors(&weights)?,
@@ -180,6 +185,7 @@ impl Pretrained {
             scale: lora.scale(),
             layer_scales: lora.layer_scales(),
             trained_tokens: lora.trained_tokens.clone(),
+            unties: lora.unties(&self.spec),
         };
         Ok(TrainedTensors { files: TrainedFiles::Adapter(weights), shapes, adapter })
     }

@@ -16,6 +16,7 @@ use crate::lora::trainable_tokens::TrainableTokens;
 use crate::qat::FakeQuantizer;
 use crate::saved::MetadataFiles;
 use crate::trainable_model::TrainableModel;
+use crate::unfrozen::FrozenSource;
 use crate::weights::Weights;
 use crate::{Example, Usage, label_loss};
 
@@ -31,6 +32,8 @@ pub struct Model {
     pub(crate) trainable_tokens: Option<TrainableTokens>,
     pub(crate) fake_quantizer: Option<FakeQuantizer>,
     pub(crate) parameters: Parameters,
+    /// Only for a model of which a part is trained.
+    pub(crate) frozen_source: Option<FrozenSource>,
     /// `false` if all its dropout was turned off.
     pub(crate) may_drop_out: bool,
     pub(crate) metadata: MetadataFiles,
@@ -172,9 +175,14 @@ impl Model {
             let write = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| {
                 write_shards(folder, entries, tensors, max_shard_size)
             };
-            write_parameters(named, |entries, tensors| match &self.published {
+            let write_as_published = |entries: &[Entry], tensors: &mut dyn Iterator<Item = _>| match &self.published {
                 Some(weights) => weights.files.write_like(entries, tensors, write),
                 None => write(entries, tensors),
+            };
+            write_parameters(named, |entries, tensors| {
+                let Some(source) = &self.frozen_source else { return write_as_published(entries, tensors) };
+                let (entries, mut tensors) = source.restore(&self.parameters, entries, tensors);
+                write_as_published(&entries, &mut tensors)
             })
         };
         self.group.agree(STAGE, outcome)

@@ -244,6 +244,12 @@ impl Pretrained {
         Lora::is_absent(target, &self.spec)
     }
 
+    /// Whether the adapter trains the head apart from the embedding table.
+    #[doc(hidden)]
+    pub fn is_untied_by(&self, lora: &Lora) -> bool {
+        lora.unties(&self.spec)
+    }
+
     /// Keeps frozen weights as floats, though an adapter was trained on quantised ones, or the files are in NF4.
     pub fn forget_quantization(&mut self) {
         self.usage.quantization = None;

@@ -37,6 +37,7 @@ impl Model {
             lm_head,
             trainable_tokens: None,
             fake_quantizer: None,
+            frozen_source: None,
             parameters: builder.parameters(),
             may_drop_out: options.dropout != Some(0.0),
             metadata: MetadataFiles { config: config.clone(), ..MetadataFiles::default() },

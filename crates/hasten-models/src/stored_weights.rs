@@ -53,6 +53,11 @@ impl StoredWeights {
         Ok(stored)
     }
 
+    /// Gives a tied model's head a copy of the embedding table, for an adapter that trains them apart.
+    pub(crate) fn untie(&mut self) {
+        self.is_tied = false;
+    }
+
     fn add_adapter(&mut self, adapter: Weights, lora: &Lora) -> Result<()> {
         let spec = &self.spec;
         self.is_tied = self.is_base_tied && !lora.unties(spec);

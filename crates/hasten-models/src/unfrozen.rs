@@ -1,11 +1,14 @@
-//! Choosing the parameters to train, where the rest of a full model is frozen.
+//! Choosing the parameters to train, where the rest of a full model is frozen, and saving that rest.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
-use hasten::{Result, refuse};
+use hasten::internal::Entry;
+use hasten::{Accelerator, DType, Parameters, Result, Tensor, WeightSource, refuse};
 
 use crate::Pretrained;
 use crate::lora::targets::{Pattern, is_pattern};
+use crate::stored_weights::StoredWeights;
 
 impl Pretrained {
     /// The parameters of the last `count` blocks, or if that is negative of the first ones.
@@ -48,4 +51,42 @@ impl Pretrained {
 /// The first number in a parameter's dotted name.
 fn block_of(name: &str) -> Option<usize> {
     name.split('.').find_map(|segment| segment.parse().ok())
+}
+
+/// Mixed precision keeps frozen matrices in 16 bits. They are saved from their files instead, and so are not rounded.
+pub(crate) struct FrozenSource {
+    files: Rc<StoredWeights>,
+    /// That of the trained parameters.
+    dtype: DType,
+}
+
+impl FrozenSource {
+    pub(crate) fn new(files: Rc<StoredWeights>, accelerator: &Accelerator) -> Self {
+        Self { files, dtype: accelerator.precision().param_dtype() }
+    }
+
+    /// Gives what to save in place of the model's own entries and tensors.
+    pub(crate) fn restore<'a>(
+        &'a self,
+        parameters: &Parameters,
+        entries: &'a [Entry],
+        tensors: &'a mut dyn Iterator<Item = Result<Tensor>>,
+    ) -> (Vec<Entry>, impl Iterator<Item = Result<Tensor>> + 'a) {
+        let frozen = parameters.all().filter(|parameter| !parameter.is_trainable());
+        let mut names: BTreeSet<String> = frozen.map(|parameter| parameter.name().to_owned()).collect();
+        names.retain(|name| self.files.shape(name).is_some());
+
+        let mut restored_entries = entries.to_vec();
+        for entry in restored_entries.iter_mut().filter(|entry| names.contains(&entry.name)) {
+            entry.dtype = self.dtype;
+        }
+        let restored = entries.iter().zip(tensors).map(move |(entry, tensor)| {
+            let tensor = tensor?;
+            if !names.contains(&entry.name) {
+                return Ok(tensor);
+            }
+            self.files.load(&entry.name, &entry.shape)?.to_dtype(self.dtype)
+        });
+        (restored_entries, restored)
+    }
 }

@@ -110,10 +110,10 @@ impl EstimateMemory {
         let mut settings = self.device.settings()?;
         settings.activation_checkpointing = self.activation_checkpointing;
         let accelerator = Accelerator::plan(settings.open_device(Install::IfThereIsNone)?, settings)?;
-        self.implementation.check_revision(&self.model)?;
+        self.implementation.revision.check(&self.model)?;
         let model = Blueprint::open_with(
             &Hub::from_env().map_err(hub_error)?,
-            &self.implementation.at_revision(&self.model),
+            &self.implementation.revision.name_of(&self.model),
             self.implementation.open_options(),
         )?;
         let parameters = model.parameters(&accelerator, &LoadOptions::default())?;

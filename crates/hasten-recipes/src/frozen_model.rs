@@ -27,7 +27,7 @@ impl FrozenModel {
         let mut options = LoadOptions::default();
         options.quantization = setup.load_options.quantization;
         let model_impl = setup.pretrained.implementation().model_impl();
-        Self::open_as(setup, &setup.flags.implementation.at_revision(setup.model_name), Some(model_impl), options)
+        Self::open_as(setup, &setup.flags.implementation.revision.name_of(setup.model_name), Some(model_impl), options)
     }
 
     fn open_as(setup: &Setup, name: &str, model_impl: Option<ModelImpl>, mut options: LoadOptions) -> Result<Self> {

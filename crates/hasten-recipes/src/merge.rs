@@ -16,8 +16,8 @@ use serde_json::json;
 
 use crate::describe_with_flags;
 use crate::finetune::identity::{
-    ADDED_TOKENS, CHAT_TEMPLATE, LAYER_SCALES, LORA_SCALE, MODEL, MODEL_IMPL, MODEL_NAME, QUANTIZATION, TRAINED_TOKENS,
-    USAGE,
+    ADDED_TOKENS, CHAT_TEMPLATE, LAYER_SCALES, LORA_SCALE, MODEL, MODEL_IMPL, MODEL_NAME, PARTLY_FROZEN, QUANTIZATION,
+    TRAINED_TOKENS, UNTIED_TABLES, USAGE,
 };
 use crate::finetune::output::{CHECKPOINTS, Output, OverwritePolicy};
 use crate::implementation_flags::ImplementationFlags;
@@ -137,10 +137,10 @@ impl Merge {
             if self.model.is_some() {
                 refuse!("--model is for a checkpoint. An adapter names its model in its own config.");
             }
-            self.implementation.check_revision(&self.source)?;
+            self.implementation.revision.check(&self.source)?;
             return Ok(MergeSource::Adapter(Pretrained::open_with(
                 &hub,
-                &self.implementation.at_revision(&self.source),
+                &self.implementation.revision.name_of(&self.source),
                 self.implementation.open_options(),
             )?));
         };
@@ -188,8 +188,8 @@ impl Merge {
             note("Notice: the checkpoint names no Hugging Face model, so only its weights are written");
             return Ok(None);
         };
-        self.implementation.check_revision(name)?;
-        let name = &self.implementation.at_revision(name);
+        self.implementation.revision.check(name)?;
+        let name = &self.implementation.revision.name_of(name);
         let mut options = self.implementation.open_options();
         if checkpoint.note(MODEL_IMPL).is_some() {
             options.model_impl = Some(ModelImpl::Transformers);
@@ -202,7 +202,8 @@ impl Merge {
             other => other,
         })?;
         // A full checkpoint takes only the config and the tokenizer, and its run may have replaced the weights.
-        let must_compare = checkpoint.note(LORA_SCALE).is_some() || self.model.is_some();
+        let lacks_weights = checkpoint.note(LORA_SCALE).is_some() || checkpoint.note(PARTLY_FROZEN).is_some();
+        let must_compare = lacks_weights || self.model.is_some();
         if must_compare
             && let Some(saved) = checkpoint.note(MODEL)
             && saved != pretrained.fingerprint()?
@@ -225,6 +226,7 @@ fn adapter_of(checkpoint: &Checkpoint) -> Option<TrainedAdapter> {
         scale: json_note(checkpoint, LORA_SCALE)?,
         layer_scales: json_note(checkpoint, LAYER_SCALES).unwrap_or_default(),
         trained_tokens: json_note(checkpoint, TRAINED_TOKENS).unwrap_or_default(),
+        unties: checkpoint.note(UNTIED_TABLES).is_some(),
     })
 }
 

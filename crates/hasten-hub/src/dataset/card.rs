@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::patterns::SplitPatterns;
 
 /// Options of `datasets`' readers that would give other records than hasten reads.
-const UNSUPPORTED: [&str; 13] = [
+const UNSUPPORTED: [&str; 14] = [
     "column_names",
     "columns",
     "comment",
@@ -19,6 +19,7 @@ const UNSUPPORTED: [&str; 13] = [
     "quotechar",
     "quoting",
     "sample_by",
+    "skipfooter",
     "skiprows",
     "usecols",
 ];
@@ -110,7 +111,8 @@ impl<'a> ConfigEntry<'a> {
     }
 
     pub(super) fn unsupported_option(self) -> Option<&'static str> {
-        UNSUPPORTED.into_iter().find(|key| !self.0[key].is_null())
+        // `header: null` says that the first row is a record.
+        UNSUPPORTED.into_iter().find(|&key| self.0.get(key).is_some_and(|value| key == "header" || !value.is_null()))
     }
 
     /// Its `data_files`. Patterns with no split are `train`. `None` if an entry has neither form.

@@ -78,6 +78,11 @@ fn listed(names: &[String]) -> String {
 }
 
 impl Dataset {
+    /// `owner/name`.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
     /// The commit that the revision stands for.
     pub fn commit(&self) -> &str {
         self.repo.commit()

@@ -79,6 +79,13 @@ impl Destination {
         Backoff::sending(RETRIES).run(&label, attempt).map_err(|failure| self.explain(failure))
     }
 
+    /// Whether the repository has a file of this path now.
+    pub fn has_file(&self, path: &str) -> crate::Result<bool> {
+        let list = || Tree::fetch(&self.client, &self.repo, &self.info()?.sha);
+        let tree = Backoff::new(RETRIES).run(self.id(), list).map_err(|failure| self.explain(failure))?;
+        Ok(tree.files.contains_key(path))
+    }
+
     fn store_large_files(&self, files: &mut [OpenFile<'_>]) -> Result<(), Failure> {
         let mut modes = Vec::new();
         for batch in files.chunks_mut(FILES_A_REQUEST) {

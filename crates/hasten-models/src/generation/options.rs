@@ -47,6 +47,8 @@ pub struct Generation {
     pub top_k: usize,
     /// Samples among the fewest tokens that have this much probability.
     pub top_p: f64,
+    /// Samples among the tokens that have at least this share of the likeliest one's probability.
+    pub min_p: f64,
     /// More than one is a beam search, which never samples.
     pub num_beams: usize,
     /// How many samples to draw for each prompt, which is read once for all of them.
@@ -68,13 +70,28 @@ pub struct Generation {
     pub(super) decoder_start_token_id: Option<u32>,
     pub(super) forced_eos_token_ids: Vec<u32>,
     pub(super) min_length: usize,
-    pub(super) min_p: f64,
     pub(super) length_penalty: f64,
     pub(super) early_stopping: EarlyStopping,
     pub(super) no_repeat_ngram_size: usize,
     pub(super) bad_words_ids: Vec<Vec<u32>>,
     pub(super) begin_suppress_tokens: Vec<u32>,
     pub(super) renormalize_logits: bool,
+}
+
+impl Generation {
+    /// The keys that are in force, and that choose tokens otherwise than by sampling and the repetition penalty.
+    pub(crate) fn rules_beside_sampling(&self) -> Vec<&'static str> {
+        let rules = [
+            ("num_beams", self.num_beams > 1),
+            ("no_repeat_ngram_size", self.no_repeat_ngram_size > 0),
+            ("bad_words_ids or suppress_tokens", !self.bad_words_ids.is_empty()),
+            ("begin_suppress_tokens", !self.begin_suppress_tokens.is_empty()),
+            ("min_length or min_new_tokens", self.min_new_tokens.unwrap_or(self.min_length) > 0),
+            ("forced_bos_token_id", self.first_token.is_some()),
+            ("forced_eos_token_id", !self.forced_eos_token_ids.is_empty()),
+        ];
+        rules.into_iter().filter(|(_, is_in_force)| *is_in_force).map(|(name, _)| name).collect()
+    }
 }
 
 /// When a beam search ends.

@@ -66,12 +66,10 @@ fn describe_windows(layout: &mut Layout, decoder: &DecoderConfig) -> Result<()> 
     let window = decoder.attentions().find_map(AttentionConfig::window);
     if let Some(usual_period) = layout.arch.window_period() {
         let is_sliding: Vec<bool> = decoder.attentions().map(|attention| attention.window().is_some()).collect();
-        let period = match is_sliding.iter().position(|is_sliding| !is_sliding) {
-            Some(first_full) => first_full + 1,
-            None => usual_period.max(is_sliding.len() + 1),
-        };
+        let period = is_sliding.iter().take_while(|is_sliding| **is_sliding).count() + 1;
         let is_periodic = (1..).zip(&is_sliding).all(|(number, is_sliding)| *is_sliding == (number % period != 0));
-        layout.require(is_periodic, "layer_types")?;
+        // llama.cpp aborts unless there are layers of both kinds.
+        layout.require(is_periodic && is_sliding.contains(&true) && is_sliding.contains(&false), "layer_types")?;
         layout.keys.set_size("attention.sliding_window", window.unwrap_or(context));
         if period != usual_period {
             layout.keys.set_size("attention.sliding_window_pattern", period);

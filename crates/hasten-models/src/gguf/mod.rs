@@ -91,6 +91,13 @@ impl GgufModel {
         if pretrained.has_towers() {
             layout.notices.push("only the text model is exported, without the vision tower".to_owned());
         }
+        let rules = pretrained.generation()?.rules_beside_sampling();
+        if !rules.is_empty() {
+            let rules = rules.join(", ");
+            layout
+                .notices
+                .push(format!("a GGUF file cannot hold the generation config's {rules}, so its text can differ"));
+        }
         Ok(Self { pretrained, layout })
     }
 
@@ -190,8 +197,10 @@ impl GgufModel {
         keys.set_float("temp", generation.temperature);
         keys.set("top_k", &i32::try_from(generation.top_k).unwrap_or(0));
         keys.set_float("top_p", generation.top_p);
-        keys.set_float("min_p", 0.0);
+        keys.set_float("min_p", generation.min_p);
         keys.set_float("penalty_repeat", generation.repetition_penalty);
+        // The penalty is on all of the text, and not on its last 64 tokens.
+        keys.set("penalty_last_n", &-1_i32);
         Ok(keys)
     }
 }

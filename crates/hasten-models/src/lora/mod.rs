@@ -5,6 +5,7 @@
 pub(crate) mod dora;
 pub(crate) mod experts;
 pub(crate) mod peft;
+mod peft_targets;
 mod saved_modules;
 pub(crate) mod targets;
 pub(crate) mod trainable_tokens;
@@ -45,7 +46,7 @@ pub struct Lora {
     /// The tokens whose rows in the embedding table and the head are trained too.
     pub trained_tokens: Vec<u32>,
     /// Whether a head that is the embedding table stays so when either is in `modules_to_save`.
-    pub(crate) ensure_weight_tying: bool,
+    pub ensure_weight_tying: bool,
     /// The layers that PEFT's `rank_pattern` and `alpha_pattern` gave a shape of their own, by path.
     pub(crate) layer_shapes: BTreeMap<String, LayerShape>,
 }

@@ -55,12 +55,16 @@ fn layer_names(spec: &ModelSpec) -> Vec<String> {
 }
 
 /// One entry of an adapter's targets.
-enum Target<'a> {
+pub(super) enum Target<'a> {
     Name(&'a str),
     Pattern(Pattern),
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    pub(super) fn new(text: &'a str) -> Result<Self> {
+        Ok(if is_pattern(text) { Self::Pattern(Pattern::new(text)?) } else { Self::Name(text) })
+    }
+
     fn matches(&self, path: &str) -> Result<bool> {
         match self {
             Self::Name(name) => Ok(ends_with_segments(path, name)),
@@ -82,7 +86,7 @@ impl Target<'_> {
     }
 
     /// The paths of those of `layers` that it matches.
-    fn paths_among<'a>(&self, layers: impl IntoIterator<Item = &'a ProjectionShape>) -> Result<Vec<String>> {
+    pub(super) fn paths_among<'b>(&self, layers: impl IntoIterator<Item = &'b ProjectionShape>) -> Result<Vec<String>> {
         let mut paths = Vec::new();
         for shape in layers {
             if self.matches(&shape.path)? {
@@ -107,7 +111,7 @@ impl Lora {
         let mut expanded = Vec::new();
         let mut matched_in_files = BTreeSet::new();
         for text in &self.targets {
-            let target = if is_pattern(text) { Target::Pattern(Pattern::new(text)?) } else { Target::Name(text) };
+            let target = Target::new(text)?;
             let paths = target.paths_among(&spec.projections)?;
             let mut has_match = !paths.is_empty();
             for path in spec.projections.iter().flat_map(|shape| paths_in_files(shape, spec)) {

@@ -32,6 +32,12 @@ impl<'a> Builder<'a> {
         Ok(Self { reading, is_scored, writer: store::Writer::new()?, survey: Survey::default(), seen })
     }
 
+    /// For a part of data whose labels have been settled as a whole.
+    pub(super) fn for_part(reading: &'a Reading, whole: Option<&'a Outputs>, is_scored: bool) -> Result<Self> {
+        let builder = Self::new(reading, Expected::NO_LABELS, is_scored)?;
+        Ok(Self { seen: whole.map(Seen::in_part_of), ..builder })
+    }
+
     /// The inner error is a problem of the record.
     pub(super) fn add(&mut self, entry: Entry) -> Result<Result<(), String>> {
         let outcome = self.add_items(&entry)?;

@@ -110,18 +110,18 @@ impl Sources {
 
         // Every record is tokenized and checked, and the classes are those of all of them.
         let mut sources = self.choose_shapes(model, reading)?;
-        let named_classes = sources.name_classes(&labels);
+        let named_classes = sources.name_classes(&labels)?;
         let is_labelled = reading.records == RecordKind::Labelled;
-        let mut seen = if is_labelled { Some(Seen::new(labels.in_order_of(named_classes.as_ref()))) } else { None };
+        let mut met = if is_labelled { Some(Seen::new(labels.in_order_of(named_classes.as_ref()))) } else { None };
         let file = BufWriter::new(store::temporary_file());
         let mut spool = Spool { file, records: Vec::new(), labels: HashMap::new() };
         let keep = if flags.eval_fraction.is_some() { Keep::TextsAndFingerprint } else { Keep::Nothing };
         let layout = sources.tokenize(keep, |source, entry| {
             let label = label_of(&entry, reading.records);
             spool.push(source, &entry, label)?;
-            Ok(seen.as_mut().zip(label).map_or(Ok(()), |(seen, label)| seen.add(label)))
+            Ok(met.as_mut().zip(label).map_or(Ok(()), |(met, label)| met.add(label)))
         })?;
-        let outputs = seen.map(Seen::settle).transpose()?;
+        let outputs = met.map(Seen::settle).transpose()?;
         let classes = outputs.as_ref().map(|outputs| &outputs.labels);
 
         // Each record goes to one side.
@@ -136,8 +136,7 @@ impl Sources {
                 spool.records.iter().zip(&strata).filter_map(|(it, stratum)| Some((it, (*stratum)?))).collect();
             is_held_out = hold_out(&records, share, classes.is_some_and(|labels| *labels != Labels::Value), seed)?;
         }
-        let expected = || classes.map_or(Expected::NO_LABELS, Expected::Exactly);
-        let mut held_out = Builder::new(reading, expected(), true)?;
+        let mut held_out = Builder::for_part(reading, outputs.as_ref(), true)?;
         let mut by_source = vec![Vec::new(); layout.names.len()];
         for (record, is_held_out) in usable.into_iter().zip(is_held_out) {
             if is_held_out {
@@ -147,7 +146,7 @@ impl Sources {
             }
         }
 
-        let mut training = Builder::new(reading, expected(), false)?;
+        let mut training = Builder::for_part(reading, outputs.as_ref(), false)?;
         for (record, is_repeat) in epoch(&by_source, &flags.data_weights, &layout.names)? {
             let entry = spool.read(record)?;
             let outcome = if is_repeat { training.add_items(&entry)? } else { training.add(entry)? };

@@ -37,10 +37,24 @@ fn prompt_and_answer(content: &Content) -> (Vec<String>, String) {
         }
         Content::Preference(sides) => {
             let (prompt, chosen) = prompt_and_answer(&sides[0]);
-            (prompt, chosen + &prompt_and_answer(&sides[1]).1)
+            let (other_prompt, rejected) = prompt_and_answer(&sides[1]);
+            match (&prompt[..], &other_prompt[..]) {
+                ([first], [second]) if first != second => {
+                    (vec![implicit_prompt(first, second).to_owned()], format!("{first}{second}"))
+                }
+                _ => (prompt, chosen + &rejected),
+            }
         }
         Content::Rated(inner, _) | Content::Prompt(inner, _) => prompt_and_answer(inner),
     }
+}
+
+/// Two whole texts begin with their prompt. Their answers may begin alike too, so it ends with a line or a sentence.
+fn implicit_prompt<'a>(first: &'a str, second: &str) -> &'a str {
+    let difference = first.char_indices().zip(second.chars()).find(|((_, ours), theirs)| ours != theirs);
+    let common = &first[..difference.map_or(first.len().min(second.len()), |((position, _), _)| position)];
+    let end = common.rfind('\n').or_else(|| common.rfind(['.', '?', '!', ':'])).or_else(|| common.rfind(' '));
+    end.map_or(first, |end| &common[..end])
 }
 
 fn text_of(message: &Message) -> String {

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::advice::FileFlag;
 use super::class_names::ClassNames;
 use super::encode::Encoded;
-use super::rows::Rows;
+use super::rows::{Overlap, Rows};
 use super::source::Source;
 use super::token_cache::TokenCache;
 
@@ -63,6 +63,10 @@ impl DataFile {
     /// For each column of class numbers, the names that its dataset gives them.
     pub(super) fn class_names(&self) -> &BTreeMap<String, Vec<String>> {
         &self.rest.class_names
+    }
+
+    pub(super) fn overlap_with(&self, other: &Self) -> Overlap {
+        self.rest.overlap_with(&other.rest)
     }
 
     /// The first records, up to a thousand or so. A pipe cannot be read twice, so no more are at hand.

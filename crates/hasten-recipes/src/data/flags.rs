@@ -134,8 +134,9 @@ impl DataFlags {
     /// Opens a model, with any other chat template in place of its own.
     pub(crate) fn open_model(&self, name: &str, implementation: &ImplementationFlags) -> Result<Pretrained> {
         let hub = Hub::from_env().map_err(hub_error)?;
-        implementation.check_revision(name)?;
-        let mut model = Pretrained::open_with(&hub, &implementation.at_revision(name), implementation.open_options())?;
+        implementation.revision.check(name)?;
+        let mut model =
+            Pretrained::open_with(&hub, &implementation.revision.name_of(name), implementation.open_options())?;
         say(format_args!("Implementation: {}", model.implementation()));
         if let Some(origin) = &self.chat_template {
             if model.task() != Task::Causal {

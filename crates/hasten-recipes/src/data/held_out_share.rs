@@ -47,6 +47,8 @@ pub(super) struct Candidate {
 /// Records that share a key.
 struct Group {
     size: usize,
+    /// How many it has of each stratum that must keep a record.
+    needed: BTreeMap<u64, usize>,
     /// That of its records which has the least stratum.
     first: Candidate,
 }
@@ -54,9 +56,15 @@ struct Group {
 /// Whether each candidate is held out. About `wanted` are, unless duplicates or rare classes leave too few to choose.
 pub(super) fn choose(candidates: &[Candidate], wanted: usize, seed: u64) -> Vec<bool> {
     let mut groups = HashMap::<u64, Group>::new();
+    let mut remaining = HashMap::<u64, usize>::new();
     for candidate in candidates {
-        let group = groups.entry(candidate.key).or_insert(Group { size: 0, first: *candidate });
+        let group =
+            groups.entry(candidate.key).or_insert(Group { size: 0, needed: BTreeMap::new(), first: *candidate });
         group.size += 1;
+        if candidate.must_remain {
+            *group.needed.entry(candidate.stratum).or_default() += 1;
+            *remaining.entry(candidate.stratum).or_default() += 1;
+        }
         if candidate.stratum < group.first.stratum {
             group.first = *candidate;
         }
@@ -75,14 +83,15 @@ pub(super) fn choose(candidates: &[Candidate], wanted: usize, seed: u64) -> Vec<
     for mut groups in strata.into_values() {
         owed += share * size_of(&groups);
         groups.sort_by_key(|group| derive_seed(seed, group.first.key));
-        let most = groups.len() - usize::from(groups[0].first.must_remain);
-        let mut taken = 0;
         for group in &groups {
             let size = group.size as f64;
-            if taken < most && size / 2.0 <= owed {
+            let leaves_each_class = group.needed.iter().all(|(stratum, count)| remaining[stratum] > *count);
+            if leaves_each_class && size / 2.0 <= owed {
                 held_out.insert(group.first.key);
                 owed -= size;
-                taken += 1;
+                for (stratum, count) in &group.needed {
+                    *remaining.entry(*stratum).or_default() -= count;
+                }
             }
         }
     }
@@ -126,5 +135,10 @@ mod tests {
         let held_out = choose(&[of(0, 0), of(1, 1), of(1, 1), of(2, 2), of(3, 2)], 4, 0);
         assert_eq!(held_out[..3], [false; 3]);
         assert_ne!(held_out[3], held_out[4]);
+
+        // The only text of class 1 is also one of class 0.
+        for seed in 0..20 {
+            assert!(!choose(&[of(0, 1), of(0, 0), of(1, 0), of(2, 0)], 3, seed)[0]);
+        }
     }
 }

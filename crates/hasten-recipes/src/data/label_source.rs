@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::columns::{find, kind_of, missing, shortened};
 use super::label_list::{LabelList, is_present};
-use super::labels::is_missing_value;
+use super::labels::{is_missing_value, is_no_class};
 
 #[derive(Clone, Debug)]
 pub(crate) enum LabelSource {
@@ -58,7 +58,10 @@ fn read_column(record: &Record, column: &str, separator: Option<&str>) -> Result
     };
     let Some(separator) = separator else { return Ok(written) };
     // No labels, joined, are a blank cell. So only the other spellings stand for a missing value.
-    if LabelList::parse(&written).is_some() || (!written.is_empty() && is_missing_value(&written)) {
+    if LabelList::parse(&written).is_some()
+        || is_no_class(&written)
+        || (!written.is_empty() && is_missing_value(&written))
+    {
         return Ok(written);
     }
     // A list that was written out with no quotes, as in `[a, b]`.

@@ -32,6 +32,8 @@ pub(super) struct Seen<'a> {
     /// The rows of each label that stands alone.
     rows: BTreeMap<String, usize>,
     lists: SeenLists,
+    /// A few lists of ids can look like vectors, where all the data has shown that they are none.
+    may_have_vectors: bool,
     /// The rows whose label is not in `rows`, because there were too many labels.
     other_rows: usize,
     /// The first label that is neither a number nor perhaps a missing one.
@@ -76,7 +78,7 @@ pub(super) fn is_missing_value(name: &str) -> bool {
 }
 
 /// What `datasets` and PyTorch write for a class that is not known.
-fn is_no_class(name: &str) -> bool {
+pub(super) fn is_no_class(name: &str) -> bool {
     name == "-1" || name == "-100"
 }
 
@@ -100,7 +102,7 @@ fn not_among(classes: &[String], name: &str) -> String {
 }
 
 /// Whether transformers made up the names.
-fn are_placeholders(classes: &[String]) -> bool {
+pub(super) fn are_placeholders(classes: &[String]) -> bool {
     classes.iter().all(|name| name.starts_with("LABEL_"))
 }
 
@@ -111,7 +113,19 @@ fn announce_positions(classes: &[String]) {
 
 impl<'a> Seen<'a> {
     pub(super) fn new(expected: Expected<'a>) -> Self {
-        Self { expected, rows: BTreeMap::new(), lists: SeenLists::default(), other_rows: 0, word: None, fractions: 0 }
+        Self {
+            expected,
+            rows: BTreeMap::new(),
+            lists: SeenLists::default(),
+            may_have_vectors: true,
+            other_rows: 0,
+            word: None,
+            fractions: 0,
+        }
+    }
+
+    pub(super) fn in_part_of(whole: &'a Outputs) -> Self {
+        Self { may_have_vectors: whole.lists_are_vectors, ..Self::new(Expected::Exactly(&whole.labels)) }
     }
 
     pub(super) fn add(&mut self, written: &str) -> Result<(), String> {
@@ -205,12 +219,14 @@ impl<'a> Seen<'a> {
         if are_values {
             return Ok(outputs);
         }
-        if let Some((classes, rows)) = self.settle_vectors()? {
+        if self.may_have_vectors
+            && let Some((classes, rows)) = self.settle_vectors()?
+        {
             return Ok(Outputs { labels: Labels::MultiLabel(classes), rows, lists_are_vectors: true, ..outputs });
         }
 
         if let Expected::Any { as_values, .. } = self.expected {
-            warn_of_joined_labels(&self.rows);
+            warn_of_joined_labels(if has_lists && self.rows.is_empty() { &self.lists.rows } else { &self.rows });
             if as_values.is_none() && !has_lists {
                 self.check_are_classes()?;
                 outputs.could_be_values = self.word.is_none() && self.rows.len() > 2;

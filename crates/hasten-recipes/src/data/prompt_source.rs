@@ -46,6 +46,7 @@ impl PromptSource {
         let has = |name: &str| find(record, name).is_some();
         let resolve =
             |name: &String| if has(name) || !has("translation") { name.clone() } else { format!("translation.{name}") };
+        let was_trained_on_pairs = saved.source.len() == 2;
         let saved =
             Some(&saved.source).filter(|names| !names.is_empty() && names.iter().all(|name| has(&resolve(name))));
         let named = Some(&usage.source)
@@ -70,6 +71,9 @@ impl PromptSource {
             None if has("text") => vec!["text".to_owned()],
             None => return Err(format!("has {}. Name the prompt's with --source.", describe(record))),
         };
+        if was_trained_on_pairs && columns.len() == 1 && usage.source.is_empty() {
+            return Err(format!("has {}, and the model reads two texts. Name each with --source.", describe(record)));
+        }
         Ok(if value(record, &columns[0])?.is_array() {
             Self::Messages(columns.remove(0))
         } else if is_for_labels {

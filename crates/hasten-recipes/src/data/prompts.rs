@@ -69,15 +69,20 @@ impl Prompts<'_> {
         is_raw: bool,
         mut take: impl FnMut(&Place, Example, &str) -> Result<()>,
     ) -> Result<()> {
-        let Self::File(file) = self else { bug!("a typed prompt has no record") };
+        let Self::File(mut file) = self else { bug!("a typed prompt has no record") };
         let prompter = Prompter::new(model, reading, is_raw)?;
-        let usual_source = prompter.source(&file.first).map_err(|problem| file.fault(&problem))?;
+        let first_source = file.opening()?.find_map(|record| prompter.source(record).ok());
+        let usual_source = first_source.map_or_else(|| prompter.source(&file.first), Ok);
+        let usual_source = usual_source.map_err(|problem| file.fault(&problem))?;
         let length_limit = model.length_limit().unwrap_or(usize::MAX);
         let encode = |_: &Place, record: &Record| {
             let own_source = prompter.source(record);
             let columns = own_source.as_ref().unwrap_or(&usual_source).columns();
             let has_no_text = columns.iter().all(|column| find(record, column).is_none_or(is_blank_text));
-            let mut encoded = if has_no_text { Encoded::default() } else { prompter.record(record)? };
+            let is_half_a_pair = prompter.records == RecordKind::Labelled
+                && columns.iter().any(|column| find(record, column).is_none_or(serde_json::Value::is_null));
+            let mut encoded =
+                if has_no_text || is_half_a_pair { Encoded::default() } else { prompter.record(record)? };
             // Generating would refuse it too, but only when its turn came.
             if let Some(length) = encoded.examples.iter().map(Example::tokens).find(|length| *length > length_limit) {
                 return Err(format!("has {length} tokens, and this model has positions for {length_limit}."));

@@ -13,13 +13,25 @@ use super::source::{Location, Source};
 use super::split::{Origin, Split, SplitRows, TRAIN};
 use crate::finetune::announce::say;
 
+const WHOLE: Range<usize> = 0..usize::MAX;
+
 pub(super) struct Rows {
     parts: VecDeque<Part>,
+    /// The split and the positions of each part, also of those that have been read.
+    extents: Vec<(Split, Range<usize>)>,
     flag: FileFlag,
     /// Which row was taken for a table's header. That is said only if the table's columns are of no use.
     pub(super) assumed_header: Option<String>,
     /// For each column of class numbers, the names that its dataset gives them.
     pub(super) class_names: BTreeMap<String, Vec<String>>,
+}
+
+/// The records that two sources have in common.
+pub(super) enum Overlap {
+    None,
+    /// Both are all of one local file or split, as the user can see.
+    SameFile,
+    Some,
 }
 
 struct Part {
@@ -32,7 +44,7 @@ struct Part {
 
 impl Part {
     fn open(split: &Split, asked: &SplitPart) -> Result<Self> {
-        let fixed = asked.slice.map_or(Some(0..usize::MAX), hasten_data::Slice::fixed_range);
+        let fixed = asked.slice.map_or(Some(WHOLE), hasten_data::Slice::fixed_range);
         // The first records of a large dataset need only its first files.
         if fixed.as_ref().is_none_or(|range| range.end == usize::MAX) {
             split.download()?;
@@ -58,11 +70,17 @@ impl Part {
 
 impl Rows {
     pub(super) fn open(source: &Source, flag: FileFlag, options: &ReadOptions) -> Result<Self> {
-        let mut rows = Self { parts: VecDeque::new(), flag, assumed_header: None, class_names: BTreeMap::new() };
+        let mut rows = Self {
+            parts: VecDeque::new(),
+            extents: Vec::new(),
+            flag,
+            assumed_header: None,
+            class_names: BTreeMap::new(),
+        };
         match &source.location {
             Location::Path(path) => {
                 for asked in local_parts(path, source.split.as_deref(), flag, options)? {
-                    rows.parts.push_back(Part::open(&local_split(path, &asked, flag, options), &asked)?);
+                    rows.add_part(local_split(path, &asked, flag, options), &asked)?;
                 }
             }
             Location::Hub(dataset) => {
@@ -74,13 +92,34 @@ impl Rows {
                     splits.push((dataset.split(name, options, flag)?, asked));
                 }
                 dataset.announce(text);
-                for (split, asked) in &splits {
-                    rows.parts.push_back(Part::open(split, asked)?);
+                for (split, asked) in splits {
+                    rows.add_part(split, &asked)?;
                 }
                 rows.class_names = dataset.class_names();
             }
         }
         Ok(rows)
+    }
+
+    fn add_part(&mut self, split: Split, asked: &SplitPart) -> Result<()> {
+        let part = Part::open(&split, asked)?;
+        self.extents.push((split, part.range.clone()));
+        self.parts.push_back(part);
+        Ok(())
+    }
+
+    pub(super) fn overlap_with(&self, other: &Self) -> Overlap {
+        for (split, range) in &self.extents {
+            for (_, other_range) in other.extents.iter().filter(|(other_split, _)| split.is_same_as(other_split)) {
+                if matches!(split.origin, Origin::Path(_)) && *range == WHOLE && *other_range == WHOLE {
+                    return Overlap::SameFile;
+                }
+                if range.start.max(other_range.start) < range.end.min(other_range.end) {
+                    return Overlap::Some;
+                }
+            }
+        }
+        Overlap::None
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Row>> {

@@ -14,6 +14,7 @@ use super::encode::Encoder;
 use super::label_source::LabelSource;
 use super::numeric_columns::ColumnTypes;
 use super::record_tokenizer::{Keep, RecordTokenizer};
+use super::rows::Overlap;
 use super::shape::Shape;
 use super::source::{Columns, Source};
 use super::token_cache::TokenCache;
@@ -75,7 +76,9 @@ impl Sources {
         let mut opened = Vec::new();
         for source in sources {
             let columns = if source.columns.is_empty() { shared } else { &source.columns };
-            opened.push(OpenSource { file: DataFile::open(source, flag, &options)?, columns: columns.clone() });
+            let mut open = OpenSource { file: DataFile::open(source, flag, &options)?, columns: columns.clone() };
+            open.fill_columns_from(shared, sources.len() == 1 && flag == FileFlag::Data);
+            opened.push(open);
         }
         // If none has them, they are misspelt, and that is refused when the shapes are chosen.
         let takes_shared: Vec<_> = sources.iter().map(|source| source.columns.is_empty()).collect();
@@ -97,10 +100,26 @@ impl Sources {
         &self.0[0].columns
     }
 
+    /// Scores on records that are trained on say nothing of new ones, and would choose the wrong best step.
+    pub(crate) fn check_is_apart_from(&self, training: &Self) -> Result<()> {
+        for (source, trained) in self.0.iter().flat_map(|source| training.0.iter().map(move |other| (source, other))) {
+            let name = &source.file.name;
+            match source.file.overlap_with(&trained.file) {
+                Overlap::None => {}
+                Overlap::SameFile => say(format_args!("Warning: {name} is trained on, so its scores are not held out")),
+                Overlap::Some => refuse!(
+                    "the held-out records of {name} are also trained on. Give the two slices that do not overlap, as in \
+                     --split 'train[:90%]' --eval-split 'train[90%:]', or use --eval-fraction."
+                ),
+            }
+        }
+        Ok(())
+    }
+
     /// One source after another. `labels` are for a classifier. With `is_scored`, the records' texts are kept too.
     pub(crate) fn read(self, model: &Pretrained, reading: &Reading, labels: Expected, is_scored: bool) -> Result<Data> {
         let mut shaped = self.choose_shapes(model, reading)?;
-        let named_classes = shaped.name_classes(&labels);
+        let named_classes = shaped.name_classes(&labels)?;
         let mut builder = Builder::new(reading, labels.in_order_of(named_classes.as_ref()), is_scored)?;
         let keep = if is_scored { Keep::Texts } else { Keep::Nothing };
         let layout = shaped.tokenize(keep, |_, entry| builder.add(entry))?;
@@ -129,9 +148,23 @@ impl Sources {
 }
 
 impl OpenSource {
-    fn has_any_column(&self) -> bool {
+    fn has_column(&self, name: &str) -> bool {
         let has = |name: &str| find(&self.file.first, name).is_some();
-        self.columns.names().any(|name| has(name) || has(&format!("translation.{name}")))
+        has(name) || has(&format!("translation.{name}"))
+    }
+
+    fn has_any_column(&self) -> bool {
+        self.columns.names().any(|name| self.has_column(name))
+    }
+
+    /// A key replaces only its own flag. Beside other sources, a flag applies only if this one has its column.
+    fn fill_columns_from(&mut self, shared: &Columns, is_alone: bool) {
+        if self.columns.source.is_empty() && (is_alone || shared.source.iter().all(|name| self.has_column(name))) {
+            self.columns.source.clone_from(&shared.source);
+        }
+        if self.columns.target.is_none() {
+            self.columns.target = shared.target.clone().filter(|name| is_alone || self.has_column(name));
+        }
     }
 }
 
@@ -150,14 +183,21 @@ impl<'a> Expected<'a> {
 
 impl Shaped<'_> {
     /// Has each dataset's class numbers read as their names, and gives the classes if the model lacks any.
-    pub(super) fn name_classes(&mut self, labels: &Expected) -> Option<Labels> {
+    pub(super) fn name_classes(&mut self, labels: &Expected) -> Result<Option<Labels>> {
         for source in &mut self.sources {
             if let Shape::Labelled { label: LabelSource::Column { name, .. }, .. } = &source.shape {
                 source.file.named_classes = ClassNames::of(&source.file, name, labels);
             }
         }
-        let Expected::Any { own, .. } = labels else { return None };
-        in_datasets_order(self.sources.iter().map(|source| &source.file), *own)
+        let Expected::Any { own, .. } = labels else { return Ok(None) };
+        if let Some(named) = self.sources.iter().find_map(|source| source.file.named_classes.as_ref()) {
+            for source in self.sources.iter().filter(|source| source.file.named_classes.is_none()) {
+                if let Shape::Labelled { label: LabelSource::Column { name, .. }, .. } = &source.shape {
+                    named.check_goes_with(&source.file, name)?;
+                }
+            }
+        }
+        Ok(in_datasets_order(self.sources.iter().map(|source| &source.file), *own))
     }
 
     /// Gives `take` each record with the position of its source. Its inner error is a problem of that record.

@@ -37,6 +37,19 @@ pub(super) struct SplitRows {
 }
 
 impl Split {
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        let has_same_files = match (&self.origin, &other.origin) {
+            (Origin::Path(path), Origin::Path(other)) => {
+                path == other || path.canonicalize().is_ok_and(|path| other.canonicalize().is_ok_and(|it| it == path))
+            }
+            (Origin::Hub(dataset, files), Origin::Hub(other, other_files)) => {
+                dataset.id() == other.id() && dataset.commit() == other.commit() && files == other_files
+            }
+            _ => false,
+        };
+        has_same_files && self.options.split == other.options.split
+    }
+
     /// Downloads all of it, after one check that the disk has room.
     pub(super) fn download(&self) -> Result<()> {
         if let Origin::Hub(dataset, files) = &self.origin {

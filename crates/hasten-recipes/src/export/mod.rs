@@ -18,6 +18,7 @@ use serde_json::json;
 use self::partial_file::{PartialFile, remove_on_signal};
 use self::template::Template;
 use crate::finetune::announce::say;
+use crate::implementation_flags::RevisionFlag;
 
 /// The command's flags.
 #[derive(Debug, Args)]
@@ -26,6 +27,8 @@ pub struct Export {
     /// A model or an adapter: its folder or Hub id. An adapter is merged into its model
     #[arg(long)]
     model: String,
+    #[command(flatten)]
+    revision: RevisionFlag,
     /// The file's format
     #[arg(long, default_value = "gguf")]
     format: Format,
@@ -80,7 +83,11 @@ impl Export {
         self.check_destination(&modelfile_path)?;
 
         // All that can be refused without the weights comes before their download.
-        let model = GgufModel::open(&Hub::from_env().map_err(hub_error)?, &self.model)?;
+        self.revision.check(&self.model)?;
+        if Path::new(&self.model).join("rank-00000.safetensors").exists() {
+            refuse!("{} is a checkpoint. `hasten merge-weights` makes a model of it.", self.model);
+        }
+        let model = GgufModel::open(&Hub::from_env().map_err(hub_error)?, &self.revision.name_of(&self.model))?;
         let mut template = Template::new(model.pretrained())?;
         let vocabulary = model.vocabulary(GgufPrompt { kind: template.kind, sample: &template.sample()? })?;
         template.fit_to(&vocabulary);

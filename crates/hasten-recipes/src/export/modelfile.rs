@@ -45,7 +45,9 @@ pub(super) fn text(
     lines.push(format!("PARAMETER temperature {}", generation.temperature));
     lines.push(format!("PARAMETER top_k {}", generation.top_k));
     lines.push(format!("PARAMETER top_p {}", generation.top_p));
+    lines.push(format!("PARAMETER min_p {}", generation.min_p));
     lines.push(format!("PARAMETER repeat_penalty {}", generation.repetition_penalty));
+    lines.push("PARAMETER repeat_last_n -1".to_owned());
     if let Some(context) = model.exact_context() {
         lines.push(format!("PARAMETER num_ctx {context}"));
     }

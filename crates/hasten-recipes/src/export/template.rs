@@ -4,10 +4,12 @@
 //! the template itself. These lines use only what llama.cpp's Jinja, transformers' and hasten's all have.
 
 use std::path::Path;
+use std::time::SystemTime;
 
 use hasten::{Error, Result};
+use hasten_hub::Chat;
 use hasten_models::{ChatTemplate, GgufVocabulary, Pretrained, PromptKind, TemplateSources, Usage, hub_error};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::data::plain_template;
 
@@ -35,6 +37,9 @@ const ADD_PREFIX: &str = "\
 
 /// The block's tag swallows the line break.
 const ADD_SPACE: &str = "{%- if true %}{{ ' ' }}{% endif %}\n";
+
+/// transformers gives `none` for no tools, and llama.cpp nothing.
+const DEFINE_TOOLS: &str = "{%- if tools is not defined %}{%- set tools = none %}{%- endif %}\n";
 
 /// transformers gives a template all of these, and llama.cpp only the first two.
 const TOKEN_ROLES: [&str; 7] =
@@ -69,9 +74,18 @@ impl<'a> Template<'a> {
         Ok(Self { model, kind, sources })
     }
 
-    /// Makes up for what llama.cpp's tokenizer does otherwise than the model's.
+    /// Makes up for what llama.cpp does otherwise than transformers, in its tokenizer and in the template's variables.
     pub(super) fn fit_to(&mut self, vocabulary: &GgufVocabulary) {
+        // llama.cpp sets these unasked, where training left them undefined.
+        let unasked = [("enable_thinking", json!(true)), ("date_string", json!("1 Jan 2000"))];
+        let to_hide: Vec<_> = unasked.into_iter().filter(|(name, value)| self.is_changed_by(name, value)).collect();
         for source in self.sources.values_mut() {
+            if source.contains("tools") {
+                source.insert_str(0, DEFINE_TOOLS);
+            }
+            for (name, _) in &to_hide {
+                source.insert_str(0, &format!("{{%- set {name} = left_undefined %}}\n"));
+            }
             for role in TOKEN_ROLES {
                 let ours = self.model.tokenizer().special_token(role);
                 let is_given = match role {
@@ -87,6 +101,17 @@ impl<'a> Template<'a> {
                 source.insert_str(0, ADD_SPACE);
             }
         }
+    }
+
+    /// Whether a prompt comes out otherwise with this variable than without it.
+    fn is_changed_by(&self, name: &str, value: &Value) -> bool {
+        let template = self.compile();
+        let messages = &[json!({ "role": "user", "content": "Text" })];
+        let now = SystemTime::now();
+        let prompt = |arguments: &Map<String, Value>| {
+            template.apply(Chat { messages, tools: None, arguments, add_generation_prompt: true, now }).ok()
+        };
+        prompt(&Map::new()) != prompt(&Map::from_iter([(name.to_owned(), value.clone())]))
     }
 
     pub(super) fn compile(&self) -> ChatTemplate {

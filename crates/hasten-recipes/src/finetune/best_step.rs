@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::flags::whole;
 use crate::scoring::{Scores, format_score};
 
+/// Besides those whose names end in "loss".
+const BETTER_WHEN_LOWER: [&str; 6] = ["perplexity", "kl", "nll", "cross_entropy", "cut_short", "idle_groups"];
+const WITHOUT_DIRECTION: [&str; 2] = ["completion_length", "reward_rejected"];
+
 #[derive(Debug, Args)]
 #[command(about = None, long_about = None)]
 pub(crate) struct BestStepFlags {
@@ -24,6 +28,11 @@ pub(crate) struct BestStepFlags {
 impl BestStepFlags {
     pub(super) fn keeps_best(&self) -> bool {
         self.keep_best.unwrap_or(self.early_stopping.is_some())
+    }
+
+    /// Whether the flags leave open which step is saved.
+    pub(super) fn are_silent(&self) -> bool {
+        self.keep_best.is_none() && self.early_stopping.is_none()
     }
 
     /// Whether held-out scores decide anything.
@@ -61,6 +70,9 @@ impl BestStepFlags {
         let name = asked.strip_prefix("eval_").unwrap_or(asked);
         if !names.contains(&name) {
             refuse!("--best-metric: this run has no score `{asked}`, only {}. Choose one of those.", names.join(", "));
+        }
+        if WITHOUT_DIRECTION.contains(&name) {
+            refuse!("--best-metric: a model is no better for a higher `{name}`, or for a lower. Choose another score.");
         }
         Ok(name.to_owned())
     }
@@ -107,7 +119,7 @@ impl ScoreHistory {
     }
 
     fn is_lower_better(&self) -> bool {
-        self.metric.ends_with("loss") || ["perplexity", "kl"].contains(&self.metric.as_str())
+        self.metric.ends_with("loss") || BETTER_WHEN_LOWER.contains(&self.metric.as_str())
     }
 
     fn is_better(&self, value: f64, other: f64) -> bool {
@@ -135,6 +147,11 @@ impl ScoreHistory {
     /// The score of `step`, if that is the latest and is better than the step that is kept.
     pub(super) fn to_keep(&self, step: usize) -> Option<StepScore> {
         self.latest.filter(|latest| latest.step == step && self.beats(*latest, self.kept))
+    }
+
+    /// The best step of all, if that is not the one that is kept.
+    pub(super) fn lost_best(&self) -> Option<StepScore> {
+        self.best.filter(|best| self.beats(*best, self.kept))
     }
 
     fn show(&self, value: f64) -> String {

@@ -68,6 +68,9 @@ impl Hyperparameters {
             (None, Some(evals)) => steps_per_epoch.div_ceil(evals),
             (None, None) => default_eval_every(flags, steps, steps_per_epoch),
         };
+        if flags.best.early_stopping.is_some_and(|patience| steps.saturating_sub(1) / eval_every <= patience) {
+            say("Warning: the run has too few scores for --early-stopping to end it. Lower that, or --eval-every.");
+        }
         let save_every = flags.save_every.or(flags.timing.saves_per_epoch.map(|saves| steps_per_epoch.div_ceil(saves)));
         let lr = match flags.lr {
             Some(lr) => lr,
@@ -103,10 +106,12 @@ fn default_steps(earlier: Option<&EarlierRun>, steps_per_epoch: usize) -> usize 
 }
 
 fn default_eval_every(flags: &Flags, steps: usize, steps_per_epoch: usize) -> usize {
-    if !flags.best.are_in_use() || steps / steps_per_epoch >= ENOUGH_EPOCHS {
+    // A stop takes a best score and so many worse ones, all before the last step.
+    let scores_to_stop = flags.best.early_stopping.map_or(0, |patience| patience.saturating_add(2));
+    if !flags.best.are_in_use() || steps / steps_per_epoch >= ENOUGH_EPOCHS.max(scores_to_stop) {
         return steps_per_epoch;
     }
-    let interval = steps.div_ceil(SCORES_OF_A_SHORT_RUN);
+    let interval = steps.div_ceil(SCORES_OF_A_SHORT_RUN.max(scores_to_stop.saturating_mul(2)));
     let reason = "the run has too few epochs to choose the best from";
     say(format_args!("Scoring: every {} ({reason}; --eval-every)", counted(interval, "step")));
     interval

@@ -214,7 +214,7 @@ impl Ending<'_> {
             history.add(step, scores);
             if let Some(setback) = history.setback() {
                 say(format_args!(
-                    "Notice: {setback}, which is the step that is saved. --keep-best saves the best one."
+                    "Notice: {setback}, which is the step that is saved. A new run with --keep-best saves the best one."
                 ));
             }
         }

@@ -144,6 +144,9 @@ pub(crate) struct Flags {
     /// Pass over the targets that the model lacks, as PEFT does, for a config that was written for another model
     #[arg(long, action = ArgAction::Set, hide = true)]
     pub(crate) skip_absent_lora_targets: bool,
+    /// Have the targets reach a mixture's experts only where they do in PEFT, for the configs of tools that use it
+    #[arg(long, action = ArgAction::Set, hide = true)]
+    pub(crate) lora_targets_as_in_peft: bool,
     /// Dropout on the adapter's input [default: 0]
     #[arg(long, value_name = "RATE", value_parser = rate, help_heading = "LoRA")]
     pub(crate) lora_dropout: Option<f64>,
@@ -153,11 +156,14 @@ pub(crate) struct Flags {
     /// Divide alpha by the rank's square root, and not by the rank (rsLoRA)
     #[arg(long, action = ArgAction::Set, help_heading = "LoRA")]
     pub(crate) lora_rslora: Option<bool>,
+    /// Keep a tied model's head and embedding table one, when either is trained whole [default: true]
+    #[arg(long, action = ArgAction::Set, help_heading = "LoRA")]
+    pub(crate) lora_ensure_weight_tying: Option<bool>,
     /// Also train the length of each adapted row (DoRA)
     #[arg(long, action = ArgAction::Set, help_heading = "LoRA")]
     pub(crate) lora_dora: Option<bool>,
     /// Train the B matrices at this many times the learning rate (LoRA+) [default: 1]
-    #[arg(long, value_name = "RATIO", value_parser = not_negative, help_heading = "LoRA")]
+    #[arg(long, value_name = "RATIO", value_parser = positive, help_heading = "LoRA")]
     pub(crate) loraplus_lr_ratio: Option<f64>,
 
     #[command(flatten)]
@@ -253,6 +259,13 @@ fn token(text: &str) -> Result<String, String> {
         "" => Err("a token must not be empty or only spaces".to_owned()),
         token => Ok(token.to_owned()),
     }
+}
+
+pub(crate) fn positive(text: &str) -> Result<f64, String> {
+    not_negative(text)
+        .ok()
+        .filter(|number| *number > 0.0)
+        .ok_or_else(|| "it must be a finite number above 0".to_owned())
 }
 
 pub(super) fn rate(text: &str) -> Result<f64, String> {

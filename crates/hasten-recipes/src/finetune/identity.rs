@@ -25,6 +25,10 @@ pub(crate) const ADDED_TOKENS: &str = "list of added tokens";
 pub(crate) const TRAINED_TOKENS: &str = "trained tokens";
 pub(crate) const QUANTIZATION: &str = "quantization";
 pub(crate) const CHAT_TEMPLATE: &str = "chat template";
+/// Stated only for an adapter that trains a tied model's two tables apart.
+pub(crate) const UNTIED_TABLES: &str = "untying of the tables";
+/// Stated only if a part of a whole model is frozen, which the checkpoint then lacks.
+pub(crate) const PARTLY_FROZEN: &str = "partly frozen";
 const QAT: &str = "quantisation-aware training";
 const FIRST_ROUNDED_STEP: &str = "first rounded step";
 const LORAPLUS_RATIO: &str = "LoRA+ ratio";
@@ -95,6 +99,12 @@ impl<'a> Identity<'a> {
             if !self.layer_scales.is_empty() {
                 run.annotate(LAYER_SCALES, json!(self.layer_scales));
             }
+            if plan.pretrained.adapter().is_none() && plan.pretrained.is_untied_by(lora) {
+                run.identify(UNTIED_TABLES, true);
+            }
+        }
+        if plan.load_options.unfrozen.is_some() {
+            run.annotate(PARTLY_FROZEN, true);
         }
         if !plan.flags.add_tokens.is_empty() {
             run.identify(ADDED_TOKENS, json!(plan.flags.add_tokens));
@@ -120,7 +130,7 @@ impl<'a> Identity<'a> {
         run.annotate(USAGE, json!(plan.usage));
         // `merge-weights` may be run from another working folder.
         let folder = Path::new(plan.model_name).canonicalize().ok().filter(|path| path.is_dir());
-        let name = plan.flags.implementation.at_revision(plan.model_name);
+        let name = plan.flags.implementation.revision.name_of(plan.model_name);
         run.annotate(MODEL_NAME, folder.as_deref().and_then(Path::to_str).unwrap_or(&name));
     }
 }

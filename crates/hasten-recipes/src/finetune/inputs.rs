@@ -102,6 +102,7 @@ impl Flags {
         // The columns of the only source are the run's.
         let columns = if sources.len() == 1 { training.first_columns() } else { &columns };
         let held_out = Sources::open(&held_out_sources, columns, FileFlag::EvalData, &options)?;
+        held_out.check_is_apart_from(&training)?;
         Ok(Inputs { training, held_out: Some(held_out) })
     }
 }

@@ -150,6 +150,7 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
         && let Some(checkpoints) = &mut checkpoints
     {
         resumed_from = setup::resume(checkpoints, &mut run, folder)?;
+        periodic_scoring::check_best_is_not_forgotten(plan, &run)?;
         if let Some(scoring) = &mut scoring {
             scoring.resume(plan, &mut run, checkpoints)?;
         }

@@ -1,6 +1,6 @@
 //! Scoring the held-out data between steps, and keeping track of the best step across resumes.
 
-use hasten::{Checkpoints, Result, Run};
+use hasten::{Checkpoints, Result, Run, refuse};
 use hasten_models::Model;
 use serde_json::json;
 
@@ -40,8 +40,7 @@ impl<'a> PeriodicScoring<'a> {
         run: &mut Run<Items>,
         checkpoints: &mut Checkpoints,
     ) -> Result<()> {
-        let saved = run.resumed_note(HISTORY).and_then(|note| serde_json::from_str::<ScoreHistory>(note).ok());
-        let Some(mut saved) = saved else { return Ok(()) };
+        let Some(mut saved) = saved_history(run) else { return Ok(()) };
         if !saved.is_comparable(&self.history) {
             if plan.flags.best.are_in_use() {
                 say("Notice: the held-out data or --best-metric has changed, so the best step is chosen from here on");
@@ -73,4 +72,21 @@ impl<'a> PeriodicScoring<'a> {
             checkpoints.pin(self.history.kept.map(|kept| kept.step));
         }
     }
+}
+
+fn saved_history(run: &Run<Items>) -> Option<ScoreHistory> {
+    serde_json::from_str(run.resumed_note(HISTORY)?).ok()
+}
+
+/// Going on without `--keep-best` would prune the best step, so that must be asked for.
+pub(super) fn check_best_is_not_forgotten(plan: &TrainingPlan, run: &Run<Items>) -> Result<()> {
+    if plan.flags.best.are_silent()
+        && let Some(kept) = saved_history(run).and_then(|history| history.kept)
+    {
+        refuse!(
+            "this run has kept its best step, {}. Pass --keep-best again, or --keep-best=false to give that step up.",
+            kept.step
+        );
+    }
+    Ok(())
 }

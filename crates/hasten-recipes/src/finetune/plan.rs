@@ -82,11 +82,9 @@ impl<'a> TrainingPlan<'a> {
         // The model's config and tokenizer.
         let pretrained = open_model(flags, model_name)?;
         let (kind, reason) = choose_objective(flags, &pretrained, &inputs.training)?;
-        let ModelOptions { mut reading, mut load_options, model_size } = resolve_for_model(flags, &pretrained, kind)?;
+        let resolved = resolve_for_model(flags, &pretrained, kind, &accelerator)?;
+        let ModelOptions { mut reading, mut load_options, model_size } = resolved;
         announce::stored_quantization(&pretrained, &load_options);
-        if load_options.qat.is_some() {
-            Qat::check_accelerator(&accelerator).map_err(|error| flags.blame("qat", error))?;
-        }
         let is_lora = load_options.lora.is_some();
         let earlier = EarlierRun::find(flags);
         if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {
@@ -127,9 +125,7 @@ impl<'a> TrainingPlan<'a> {
         let training = Training { kind, task: pretrained.task(), is_lora, examples: data.items.count() };
         let hyperparameters = Hyperparameters::choose(flags, earlier.as_ref(), training);
         flags.check_in_backward(Some(hyperparameters.batch_size))?;
-        if let Some(qat) = load_options.qat {
-            flags.rounding.announce(qat, hyperparameters.steps);
-        }
+        flags.rounding.announce(load_options.qat, hyperparameters.steps);
         let optimizer = flags.optim.build(hyperparameters.lr);
         let budgets = flags.budgets(&accelerator, is_lora)?;
         let needs = objective.needs();
@@ -244,10 +240,18 @@ fn add_tokens(model: &mut Pretrained, tokens: &[String]) -> Result<()> {
 }
 
 /// Refuses with every flag that does not suit the model, and not only the first.
-fn resolve_for_model(flags: &Flags, model: &Pretrained, kind: &Kind) -> Result<ModelOptions> {
+fn resolve_for_model(
+    flags: &Flags,
+    model: &Pretrained,
+    kind: &Kind,
+    accelerator: &Accelerator,
+) -> Result<ModelOptions> {
     let reading = flags.rows.reading(model, kind.records);
     let loading = flags.load_options(model, kind).and_then(|options| {
         let size = model.model_size(&options).map_err(|error| flags.blame("qat", error))?;
+        if options.qat.is_some() {
+            Qat::check_accelerator(accelerator).map_err(|error| flags.blame("qat", error))?;
+        }
         Ok((size, options))
     });
     all_of([
@@ -365,8 +369,9 @@ fn usage_to_save(mut usage: Usage, columns: Columns, model: &Pretrained, data: &
     usage.target = columns.target;
     usage.best_step = None;
     usage.labels = data.labels().cloned();
-    // Columns that were not named, and that no shape would find again.
-    if usage.source.is_empty() && (usage.source_lang.is_some() || !model.usage().source.is_empty()) {
+    // Columns that were not named, and that no shape would find again, or that one text must not replace.
+    let is_pair = data.columns.0.len() == 2;
+    if usage.source.is_empty() && (is_pair || usage.source_lang.is_some() || !model.usage().source.is_empty()) {
         (usage.source, usage.target) = data.columns.clone();
     }
     // A source alone would later be taken for a text to learn.

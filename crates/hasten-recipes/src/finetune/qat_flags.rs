@@ -50,7 +50,8 @@ impl QatFlags {
         self.qat_after.unwrap_or(0).saturating_add(1)
     }
 
-    pub(super) fn announce(&self, qat: Qat, steps: usize) {
+    pub(super) fn announce(&self, qat: Option<Qat>, steps: usize) {
+        let Some(qat) = qat else { return };
         let first_step = self.first_step();
         say(format_args!(
             "Quantisation-aware training: {qat}, from step {first_step}. The saved weights stay in floats"

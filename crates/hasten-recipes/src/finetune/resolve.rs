@@ -32,7 +32,17 @@ impl Flags {
             self.push.check(),
             self.check_has_held_out(),
             self.check_trackers(),
+            self.check_warmup(),
         ])
+    }
+
+    fn check_warmup(&self) -> Result<()> {
+        if self.timing.quadratic_warmup && self.scheduler.is_some() {
+            refuse!(
+                "DeepSpeed's scheduler has a warm-up of its own. Leave --quadratic-warmup out, or pass --lr-schedule."
+            );
+        }
+        Ok(())
     }
 
     fn check_topology(&self) -> Result<()> {
@@ -149,6 +159,11 @@ impl Flags {
         lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
         lora.rank_stabilised = self.lora_rslora.unwrap_or(lora.rank_stabilised);
         lora.dora = self.lora_dora.unwrap_or(lora.dora);
+        if model.adapter().is_none() {
+            lora.ensure_weight_tying = self.lora_ensure_weight_tying.unwrap_or(true);
+        } else if self.lora_ensure_weight_tying.is_some_and(|is_asked| is_asked != lora.ensure_weight_tying) {
+            refuse!("an adapter that is continued keeps its own tying. Leave --lora-ensure-weight-tying out.");
+        }
         if !self.lora_modules_to_save.is_empty() {
             lora.modules_to_save = self.lora_modules_to_save.iter().map(|name| name.trim().to_owned()).collect();
         }
@@ -156,6 +171,9 @@ impl Flags {
             [] => {}
             [only] if only == "all-linear" => lora.targets.clear(),
             names => lora.targets = rejoin_patterns(names),
+        }
+        if self.lora_targets_as_in_peft {
+            model.read_targets_as_peft(lora).map_err(|error| self.blame("lora_targets", error))?;
         }
         if self.skip_absent_lora_targets {
             skip_absent_targets(&mut lora.targets, model);
@@ -201,6 +219,7 @@ impl Flags {
             || self.loraplus_lr_ratio.is_some()
             || self.lora_rslora == Some(true)
             || self.lora_dora == Some(true)
+            || self.lora_ensure_weight_tying.is_some()
             || !self.lora_targets.is_empty()
             || !self.lora_modules_to_save.is_empty()
     }

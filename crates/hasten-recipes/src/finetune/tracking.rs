@@ -206,12 +206,17 @@ impl Tracking {
     /// Sends what the trackers lack of a run that had ended. That is all the work there is, so it may take its time.
     pub(super) fn catch_up(&self, plan: &TrainingPlan, output: &Output) {
         self.start(plan, output, plan.hyperparameters.steps);
-        self.finish_as(RunStatus::Finished, Duration::MAX);
+        self.end_with(Uploads::catch_up);
     }
 
     fn finish_as(&self, status: RunStatus, limit: Duration) {
+        self.end_with(|uploads| uploads.finish(status, limit));
+    }
+
+    /// `wait` gives the services that have not got all of the run.
+    fn end_with(&self, wait: impl FnOnce(&Uploads) -> Vec<&'static str>) {
         let Some(ActiveRun { uploads, .. }) = self.active.take() else { return };
-        let behind = uploads.finish(status, limit);
+        let behind = wait(&uploads);
         for message in uploads.take_messages() {
             note(message);
         }

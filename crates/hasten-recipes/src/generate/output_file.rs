@@ -45,8 +45,9 @@ impl OutputFile {
             _ => refuse!("--output is {name}, which tells no format. End it in .jsonl or .csv."),
         };
         let output = Self { path: path.to_owned(), is_csv, may_overwrite, existing: path.metadata().ok() };
-        if let Some(input) = input {
-            output.check_is_not(input)?;
+        // An input that cannot be listed is refused when it is opened.
+        for file in input.and_then(|input| hasten_data::files_at(input).ok()).unwrap_or_default() {
+            output.check_is_not(&file)?;
         }
         if output.existing.as_ref().is_some_and(|existing| !existing.is_file()) {
             refuse!("--output is {name}, which is not a plain file. Choose another name.");
@@ -58,7 +59,7 @@ impl OutputFile {
     }
 
     /// Refuses a file that is read, under whatever name or link.
-    pub(super) fn check_is_not(&self, input: &Path) -> Result<()> {
+    fn check_is_not(&self, input: &Path) -> Result<()> {
         if let Some(existing) = &self.existing
             && let Ok(input) = input.metadata()
             && (input.dev(), input.ino()) == (existing.dev(), existing.ino())

@@ -4,7 +4,6 @@
 //! file's header has every record's columns, and the input may be a pipe.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 
 use hasten::torch::note;
 use hasten::{Dataset, Error, Result, refuse};
@@ -98,15 +97,9 @@ impl<'a> Records<'a> {
     ) -> Result<Self> {
         let mut store = ItemsWriter::new()?;
         let mut own_columns = Columns::default();
-        let mut current_file = PathBuf::new();
         let mut blank = 0;
         let mut first_blank = None;
         prompts.encode_with_records(&job.pretrained, &job.reading, is_raw, |place, prompt, record| {
-            // A folder or a glob may have the output among its files.
-            if place.file() != current_file {
-                place.file().clone_into(&mut current_file);
-                output.check_is_not(&current_file)?;
-            }
             if prompt.source.is_empty() {
                 blank += 1;
                 first_blank.get_or_insert_with(|| place.position());

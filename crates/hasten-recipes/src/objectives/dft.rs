@@ -27,7 +27,7 @@ impl Objective for Dft {
         Sft.score(scorer, must_stop)
     }
 
-    fn samples(&self, scorer: &Scorer, scores: &Scores) -> Result<Vec<Sample>> {
-        Sft.samples(scorer, scores)
+    fn samples(&self, scorer: &Scorer, held_out: &Scores) -> Result<Vec<Sample>> {
+        Sft.samples(scorer, held_out)
     }
 }

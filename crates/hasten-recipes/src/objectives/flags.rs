@@ -8,7 +8,7 @@ use hasten::internal::parse_seconds;
 
 use super::Kind;
 use crate::data::NamedColumns;
-use crate::finetune::flags::{not_negative, whole};
+use crate::finetune::flags::{not_negative, positive, whole};
 
 #[derive(Debug, Default, Args)]
 #[command(about = None, long_about = None)]
@@ -87,10 +87,6 @@ impl ObjectiveFlags {
 
 fn finite(text: &str) -> Result<f64, String> {
     text.trim().parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| "it must be a number".to_owned())
-}
-
-fn positive(text: &str) -> Result<f64, String> {
-    finite(text).ok().filter(|number| *number > 0.0).ok_or_else(|| "it must be a finite number above 0".to_owned())
 }
 
 fn share(text: &str) -> Result<f64, String> {

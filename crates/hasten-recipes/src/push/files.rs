@@ -1,7 +1,6 @@
 //! Which files of a folder are pushed, and the paths of this machine that are taken out of them.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::Path;
 
 use hasten::torch::note;
@@ -10,7 +9,7 @@ use hasten_hub::{Contents, Hub, ModelFiles, is_local_path};
 use hasten_models::{code_files, hub_error, is_model_file};
 use serde_json::{Map, Value};
 
-const CONFIG: &str = "config.json";
+pub(super) const CONFIG: &str = "config.json";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 const BASE_MODEL: &str = "base_model_name_or_path";
 const TEMPLATES: &str = "additional_chat_templates";
@@ -18,11 +17,21 @@ const CARD: &str = "README.md";
 /// A run gives its card this name if the folder has a README of the user's.
 const SPARE_CARD: &str = "README.hasten.md";
 
+/// What a push holds.
+#[derive(Clone, Copy)]
+pub(super) enum Payload<'a> {
+    Model,
+    /// `base` is the Hub id of the model under it, which an adapter that was trained on a folder lacks.
+    Adapter {
+        base: Option<&'a str>,
+    },
+}
+
 pub(super) struct ModelFolder {
     /// By their paths in the repository.
     pub(super) files: BTreeMap<String, Contents>,
     /// For an adapter, the Hub id of the model under it.
-    pub(super) base_model: Option<String>,
+    base_model: Option<String>,
 }
 
 /// Whether a loader would read a file of this path. Left from an earlier model, it could be read in place of the new one's.
@@ -68,6 +77,14 @@ impl ModelFolder {
         Ok(this)
     }
 
+    pub(super) fn payload(&self) -> Payload<'_> {
+        if self.files.contains_key(ADAPTER_CONFIG) {
+            Payload::Adapter { base: self.base_model.as_deref() }
+        } else {
+            Payload::Model
+        }
+    }
+
     /// A part of a model would replace a whole one on the Hub.
     fn check_is_whole(&self, model: &ModelFiles) -> Result<()> {
         let folder = model.name();
@@ -96,20 +113,21 @@ impl ModelFolder {
         Ok(())
     }
 
-    /// A model card starts with its metadata. Any other README may be the user's private notes.
+    /// A README that is no model card may be the user's private notes.
     fn add_card(&mut self, folder: &Path) -> Result<()> {
         for name in [CARD, SPARE_CARD] {
             let path = folder.join(name);
             if !path.is_file() {
                 continue;
             }
-            let mut start = Vec::new();
-            fs_err::File::open(&path)?.take(3).read_to_end(&mut start)?;
-            if start == b"---" {
+            if is_model_card(&String::from_utf8_lossy(&fs_err::read(&path)?)) {
                 self.files.insert(CARD.to_owned(), Contents::File(path));
                 return Ok(());
             }
-            note(format_args!("Notice: {} is not pushed, as it does not start as a model card does", path.display()));
+            note(format_args!(
+                "Notice: {} is not pushed, as it does not start with a model card's metadata",
+                path.display()
+            ));
         }
         Ok(())
     }
@@ -135,6 +153,14 @@ impl ModelFolder {
     fn replace(&mut self, name: &str, config: Map<String, Value>) {
         self.files.insert(name.to_owned(), Contents::Bytes(format!("{:#}\n", Value::Object(config)).into_bytes()));
     }
+}
+
+/// Notes may have front matter too, so it must have a key that only a card has.
+fn is_model_card(text: &str) -> bool {
+    let mut lines = text.lines().map(str::trim_end);
+    let is_of_card =
+        |line: &str| ["library_name:", "base_model:", "pipeline_tag:"].iter().any(|key| line.starts_with(key));
+    lines.next() == Some("---") && lines.take_while(|line| *line != "---").any(is_of_card)
 }
 
 /// The names in the folder, and those in its folder of chat templates.

@@ -7,8 +7,10 @@ use std::sync::atomic::AtomicBool;
 use clap::{ArgAction, Args};
 use hasten::torch::note;
 use hasten::{Error, Result, refuse};
+use hasten_hub::is_local_path;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::files::Payload;
 use super::{open_destination, push, repo_name};
 use crate::describe_with_flags;
 
@@ -34,7 +36,11 @@ impl PushFlags {
     /// Creates the repository, since nothing else shows for certain that the token may. `base_model` is an adapter's.
     pub(crate) fn check_access(&self, base_model: Option<&str>) -> Result<()> {
         if let Some(repo) = &self.push_to_hub {
-            let destination = open_destination(repo, self.public, base_model)?;
+            let payload = match base_model {
+                Some(name) => Payload::Adapter { base: Some(name).filter(|name| !is_local_path(name)) },
+                None => Payload::Model,
+            };
+            let destination = open_destination(repo, self.public, payload)?;
             note(format_args!("Hub: the trained model will be pushed to {}", destination.url()));
         }
         Ok(())

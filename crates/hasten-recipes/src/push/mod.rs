@@ -13,7 +13,7 @@ use hasten_hub::{Commit, Destination, Hub, Visibility};
 use hasten_models::hub_error;
 use serde_json::json;
 
-use self::files::{ModelFolder, is_part_of_model};
+use self::files::{CONFIG, ModelFolder, Payload, is_part_of_model};
 pub(crate) use self::flags::PushFlags;
 
 #[derive(Debug, Args)]
@@ -69,7 +69,7 @@ fn repo_name(text: &str) -> Result<String, String> {
 
 fn push(folder: &Path, repo: &str, is_public: bool, base_model: Option<&str>) -> Result<Pushed> {
     let model = ModelFolder::read(folder, base_model)?;
-    let destination = open_destination(repo, is_public, model.base_model.as_deref())?;
+    let destination = open_destination(repo, is_public, model.payload())?;
     let is_private = destination.visibility() == Visibility::Private;
     if is_public && is_private {
         note(format_args!(
@@ -84,16 +84,20 @@ fn push(folder: &Path, repo: &str, is_public: bool, base_model: Option<&str>) ->
     Ok(Pushed { repo: destination.id().to_owned(), url: destination.url(), commit, is_private, files })
 }
 
-/// `base_model` is the Hub id of the model under the adapter, if it is an adapter that is to be pushed.
-fn open_destination(repo: &str, is_public: bool, base_model: Option<&str>) -> Result<Destination> {
+fn open_destination(repo: &str, is_public: bool, payload: Payload) -> Result<Destination> {
     let visibility = if is_public { Visibility::Public } else { Visibility::Private };
     let destination = Hub::from_env().and_then(|hub| hub.open_destination(repo, visibility)).map_err(hub_error)?;
     let id = destination.id();
     if destination.visibility() == Visibility::Public && !is_public {
         refuse!("{id} is public, so anyone could download the model. Choose another name, or pass --public.");
     }
-    if base_model.is_some_and(|base| base.eq_ignore_ascii_case(id)) {
-        refuse!("{id} holds the model that the adapter needs, and the push would replace it. Choose another name.");
+    match payload {
+        Payload::Adapter { base: Some(base) } if base.eq_ignore_ascii_case(id) => {
+            refuse!("{id} holds the model that the adapter needs, and the push would replace it. Choose another name.")
+        }
+        Payload::Adapter { base: None } if destination.has_file(CONFIG).map_err(hub_error)? => {
+            refuse!("{id} holds a whole model, which may be the one that the adapter needs. Choose another name.")
+        }
+        _ => Ok(destination),
     }
-    Ok(destination)
 }

@@ -21,6 +21,8 @@ const LAST_TRIES: usize = 3;
 const LAST_TRIES_APART: Duration = Duration::from_millis(200);
 /// How long the end of a run waits for a service that answers nothing.
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+/// The same where nothing else is to be done. It is longer than a request may take.
+const LONGEST_SILENCE_IN_CATCHING_UP: Duration = Duration::from_secs(35);
 
 /// A run, as MLflow and W&B are told of it.
 #[derive(Clone, Debug)]
@@ -158,11 +160,20 @@ impl Uploads {
     ///
     /// Gives the names of the services that did not get it all.
     pub fn finish(&self, status: RunStatus, limit: Duration) -> Vec<&'static str> {
+        self.wait(status, limit, LONGEST_SILENCE)
+    }
+
+    /// As [`Self::finish`] for a run that had ended earlier, with time for a slow service.
+    pub fn catch_up(&self) -> Vec<&'static str> {
+        self.wait(RunStatus::Finished, Duration::MAX, LONGEST_SILENCE_IN_CATCHING_UP)
+    }
+
+    fn wait(&self, status: RunStatus, limit: Duration, longest_silence: Duration) -> Vec<&'static str> {
         self.end(Ending::Run(status));
         let began = Instant::now();
         let is_worth_waiting_for = |thread: &UploadThread| {
             let silent_since = thread.state.lock().last_answer.map_or(began, |answer| answer.max(began));
-            !thread.handle.is_finished() && silent_since.elapsed() < LONGEST_SILENCE
+            !thread.handle.is_finished() && silent_since.elapsed() < longest_silence
         };
         while began.elapsed() < limit && self.threads.iter().any(is_worth_waiting_for) {
             thread::sleep(Duration::from_millis(5));

@@ -81,6 +81,9 @@ impl<'a> Trainer<'a> {
         if is_alone || matches!(outcome, Ok(_) | Err(Error::NotFinite { .. })) {
             self.finish_pending_save()?;
         }
+        if matches!(outcome, Err(Error::NotFinite { .. })) {
+            self.point_to_best();
+        }
         let last_finite_loss = outcome?;
         let best_step = self.go_back_to_best(run)?;
         run.check_weights()?;

@@ -8,6 +8,7 @@ use crate::data::Items;
 use crate::describe_with_flags;
 use crate::finetune::best_step::StepScore;
 use crate::finetune::held_out::{Scored, check_finite, score_until_signal};
+use crate::finetune::output::CHECKPOINTS;
 use crate::objectives::StopRun;
 
 impl Trainer<'_> {
@@ -114,6 +115,20 @@ impl Trainer<'_> {
         earlier
     }
 
+    /// For a run that has diverged.
+    pub(super) fn point_to_best(&self) {
+        if let Some(scoring) = &self.scoring
+            && let Some(kept) = scoring.history.kept
+        {
+            let folder = self.output.folder().join(CHECKPOINTS).join(format!("step-{}", kept.step));
+            self.note(format_args!(
+                "Notice: the best was {}. `hasten merge-weights` makes a model of its checkpoint, {}.",
+                scoring.history.describe(kept),
+                folder.display()
+            ));
+        }
+    }
+
     /// With `--keep-best`, gives the model the weights of the best step, and gives that step.
     pub(super) fn go_back_to_best(&self, run: &mut Run<Items>) -> Result<Option<usize>> {
         if !self.plan.flags.best.keeps_best() {
@@ -123,7 +138,15 @@ impl Trainer<'_> {
             && let Some(kept) = scoring.history.kept
             && checkpoints.load_weights(kept.step, run)?
         {
-            self.note(format_args!("Best: {}. That is the model to be saved.", scoring.history.describe(kept)));
+            let history = &scoring.history;
+            match history.lost_best() {
+                Some(best) => self.note(format_args!(
+                    "Warning: the best was {}, but it has no checkpoint. The model to be saved is {}.",
+                    history.describe(best),
+                    history.describe(kept)
+                )),
+                None => self.note(format_args!("Best: {}. That is the model to be saved.", history.describe(kept))),
+            }
             return Ok(Some(kept.step));
         }
         self.note("Warning: the best step has no whole checkpoint, so the last step is saved in its place");
