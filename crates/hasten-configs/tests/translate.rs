@@ -201,7 +201,7 @@ fn objectives_and_adapters_keep_their_meaning() {
     assert_sets(&translate(AXOLOTL, &format!("{lora} lora_model_dir=old"), ""), "model=old !lora_rank");
     assert_refuses(&translate(AXOLOTL, &format!("{lora} lora_target_modules=[lm_head]"), ""), &["lora_target_modules"]);
     assert_sets(&translate(LLAMA_FACTORY, "stage=dpo", "data=d"), "objective=dpo beta=0.1");
-    assert_sets(&translate(LLAMA_FACTORY, "finetuning_type=full lora_rank=4", ""), "!lora_rank");
+    assert_sets(&translate(&format!("{LLAMA_FACTORY}lora_rank: 4"), "finetuning_type=full", ""), "!lora_rank");
     assert_sets(&translate(LLAMA_FACTORY, "lora_rank=4 quantization_bit=8", ""), "lora_alpha=8 quantize=int8");
 }
 
@@ -253,10 +253,10 @@ fn nothing_is_pushed_sent_or_trusted_unless_the_config_asks() {
     assert_sets(&translate(AXOLOTL, "wandb_name=run trust_remote_code=False", ""), NONE);
     assert_sets(&translate(AXOLOTL, "wandb_project=p wandb_mode=disabled", ""), NONE);
     assert_sets(&translate(LLAMA_FACTORY, "hub_model_id=me/m report_to=none", ""), NONE);
-    let leave = "trust_remote_code=true overwrite_output_dir=true model_revision=v1";
-    assert_sets(&translate(LLAMA_FACTORY, leave, "model=mine output=mine"), &format!("{NONE} !revision !model"));
+    let leave = &format!("{LLAMA_FACTORY}trust_remote_code: true\noverwrite_output_dir: true\nmodel_revision: v1");
+    assert_sets(&translate(leave, "", "model=mine output=mine"), &format!("{NONE} !revision !model"));
 
-    assert_sets(&translate(LLAMA_FACTORY, leave, ""), "trust_remote_code=true overwrite=true revision=v1");
+    assert_sets(&translate(leave, "", ""), "trust_remote_code=true overwrite=true revision=v1");
     let asked = translate(AXOLOTL, "wandb_project=p wandb_name=run use_tensorboard=true hub_model_id=me/m", "");
     assert_sets(&asked, "tracker=wandb|tensorboard tracker_project=p run_name=run push_to_hub=me/m");
     assert_sets(&translate(LLAMA_FACTORY, "push_to_hub=true hub_model_id=me/m", ""), "push_to_hub=me/m");

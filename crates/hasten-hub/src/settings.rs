@@ -8,7 +8,7 @@ use ureq::Proxy;
 use ureq::http::Uri;
 
 use crate::token::{TokenSource, bearer};
-use crate::{Error, Result};
+use crate::{Error, Result, proxy_from};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// People write huge timeouts to mean "never", and those overflow clocks and socket options.
@@ -134,29 +134,7 @@ impl Variables<'_> {
         }
     }
 
-    /// `ureq` can read these itself, but it ignores the scheme and skips a malformed address without a word.
     fn proxy(&self, endpoint: &Uri) -> Result<Option<Proxy>> {
-        let names = match endpoint.scheme_str() {
-            Some("http") => ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"],
-            _ => ["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"],
-        };
-        let Some((name, address)) = names.into_iter().find_map(|name| Some((name, self.text(name)?))) else {
-            return Ok(None);
-        };
-        let invalid = |_| Error::Invalid(format!("{name} must be an address such as http://proxy.example:3128"));
-        let parsed = Proxy::new(&address).map_err(invalid)?;
-        let mut proxy = Proxy::builder(parsed.protocol()).host(parsed.host()).port(parsed.port());
-        if let Some(username) = parsed.username() {
-            proxy = proxy.username(username);
-        }
-        if let Some(password) = parsed.password() {
-            proxy = proxy.password(password);
-        }
-        let exempt = self.text("no_proxy").or_else(|| self.text("NO_PROXY")).unwrap_or_default();
-        for host in exempt.split(',').map(str::trim).filter(|host| !host.is_empty()) {
-            // As in curl, a name also exempts its subdomains.
-            proxy = proxy.no_proxy(host).no_proxy(&format!(".{host}"));
-        }
-        proxy.build().map(Some).map_err(invalid)
+        proxy_from(|name| self.text(name), endpoint.scheme_str() != Some("http"), &[]).map_err(Error::Invalid)
     }
 }

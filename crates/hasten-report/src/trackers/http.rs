@@ -92,27 +92,9 @@ impl Address {
         })
     }
 
-    /// `ureq` can read these variables itself, but it ignores the scheme and skips a malformed address without a word.
     fn proxy(&self) -> Result<Option<Proxy>, String> {
-        let own = if self.is_https { ["https_proxy", "HTTPS_PROXY"] } else { ["http_proxy", "HTTP_PROXY"] };
-        let mut names = own.into_iter().chain(["all_proxy", "ALL_PROXY"]);
-        let Some((name, address)) = names.find_map(|name| Some((name, variable(name)?))) else { return Ok(None) };
-        let invalid = |_| format!("{name} must be an address such as http://proxy.example:3128.");
-        let parsed = Proxy::new(&address).map_err(invalid)?;
-        let mut proxy = Proxy::builder(parsed.protocol()).host(parsed.host()).port(parsed.port());
-        if let Some(username) = parsed.username() {
-            proxy = proxy.username(username);
-        }
-        if let Some(password) = parsed.password() {
-            proxy = proxy.password(password);
-        }
-        let exempt = variable("no_proxy").or_else(|| variable("NO_PROXY")).unwrap_or_default();
-        let exempt = exempt.split(',').map(str::trim).filter(|host| !host.is_empty());
-        for host in exempt.chain(["localhost", "127.0.0.1", "[::1]"]) {
-            // As in curl, a name also exempts its subdomains.
-            proxy = proxy.no_proxy(host).no_proxy(&format!(".{host}"));
-        }
-        proxy.build().map(Some).map_err(invalid)
+        let loopback = ["localhost", "127.0.0.1", "[::1]"];
+        hasten_hub::proxy_from(variable, self.is_https, &loopback).map_err(|problem| problem + ".")
     }
 }
 
