@@ -24,8 +24,9 @@ impl Pretrained {
     #[doc(hidden)]
     pub fn read_targets_as_peft(&self, lora: &mut Lora) -> Result<()> {
         if let Some(place) = lora.targets.iter().position(|name| name == LINEAR_LAYERS) {
-            let names = linear_layers(&self.spec).filter_map(|shape| shape.path.rsplit('.').next());
-            lora.targets.splice(place..=place, BTreeSet::from_iter(names).into_iter().map(str::to_owned));
+            let names: BTreeSet<_> =
+                linear_layers(&self.spec).filter_map(|shape| shape.path.rsplit('.').next()).collect();
+            lora.targets.splice(place..=place, names.into_iter().map(str::to_owned));
         }
         if lora.targets.is_empty() || linear_layers(&self.spec).count() == self.spec.projections.len() {
             return Ok(());
