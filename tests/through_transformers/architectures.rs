@@ -281,6 +281,25 @@ fn dropout_is_the_same_for_any_micro_batches() {
     }
 }
 
+#[test]
+fn threads_load_models_at_the_same_time() {
+    let folder = tiny_model("deberta-v2");
+    let count_parameters = || {
+        let model = open(&folder).unwrap().load(&plain(), &LoadOptions::default()).unwrap();
+        model.parameters().all().count()
+    };
+    let alone = count_parameters();
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                for _ in 0..10 {
+                    assert_eq!(count_parameters(), alone);
+                }
+            });
+        }
+    });
+}
+
 /// `MODEL_TYPES` may name some, with spaces between them.
 #[test]
 #[ignore = "slow: .ci/long-checks runs it"]

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -21,6 +22,8 @@ LANGUAGE_MODELS = {
 }
 CLASSIFIER = "AutoModelForSequenceClassification"
 DROPOUT_KEY = re.compile(r"dropout|pdrop")
+# A build changes what the whole process shares: PyTorch's hooks, its default type, and the class of towers.
+BUILDING = threading.Lock()
 
 
 class Architecture:
@@ -69,7 +72,7 @@ class Architecture:
 
     def skeleton(self, num_labels: int) -> Any:
         """The model with all its tensors on the meta device."""
-        with torch.device("meta"):
+        with BUILDING, torch.device("meta"):
             return self.construct(num_labels, None, torch.float32)
 
     def with_buffers(self, num_labels: int, dropout: float | None, dtype: torch.dtype) -> Any:
@@ -80,7 +83,7 @@ class Architecture:
                 return parameter
             return torch.nn.Parameter(parameter.to("meta"), requires_grad=parameter.requires_grad)
 
-        with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        with BUILDING, torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
             return self.construct(num_labels, dropout, dtype)
 
     def construct(self, num_labels: int, dropout: float | None, dtype: torch.dtype) -> Any:
