@@ -5,6 +5,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from ._native import VERSION
+from .compat import install as install
 from .jobs import finetune as finetune
 from .jobs import generate as generate
 
@@ -21,7 +22,7 @@ def __getattr__(name: str) -> Any:
     if not name.startswith("_") or name == "__all__":
         exports = importlib.import_module("._exports", __name__)
         if name == "__all__":
-            return [*exports.__all__, "finetune", "generate"]
+            return [*exports.__all__, "finetune", "generate", "install"]
         if name in exports.__all__:
             return getattr(exports, name)
     raise AttributeError(f"module 'hasten' has no attribute '{name}'")

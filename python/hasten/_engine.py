@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import warnings
 import weakref
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,8 @@ def join(cpu: bool = False, timeout: float | None = None) -> _native.Process:
     elif cpu and _process.device != "cpu":
         raise ValueError(f"cpu=True comes too late: this process uses {_process.device}. Pass it to the first state.")
     elif timeout not in (None, _timeout) and _process.size > 1:
-        raise ValueError("timeout comes too late: the processes have met. Pass it to the first state, or to launch.")
+        # Trainer always passes one, so this cannot be an error.
+        warnings.warn("timeout has no effect once the processes have met. Pass it to launch.", stacklevel=3)
     return _process
 
 
@@ -44,6 +46,8 @@ def _start_torch_distributed(process: _native.Process) -> None:
     distributed = torch.distributed
     # They stay set, for the groups that the script makes later.
     os.environ.update(process.loopback_variables)
+    # With it, transformers leaves the weights of other ranks empty, even those of a model that is never prepared.
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     if process.store_address and not distributed.is_initialized():
         store = distributed.TCPStore(*process.store_address, is_master=False)
         store = distributed.PrefixStore(f"python-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -53,6 +57,27 @@ def _start_torch_distributed(process: _native.Process) -> None:
 
 def has_joined() -> bool:
     return _process is not None
+
+
+def joined() -> _native.Process:
+    """For a state that may be a copy in a loader's worker, which must not try to join."""
+    if _process is None:
+        raise RuntimeError("this process is not one of the job's ranks, so it cannot take part in collectives")
+    return _process
+
+
+def forget_lone_process() -> None:
+    """In a forked child, which is to join a job of its own."""
+    global _process
+    if _process is not None:
+        atexit.unregister(_leave)
+        _process = None
+
+
+def leave() -> None:
+    """For a forked child, which ends without running `atexit`."""
+    if _process is not None:
+        _leave(_process)
 
 
 def _leave(process: _native.Process) -> None:

@@ -30,6 +30,22 @@ def save_state(
     diverged: bool,
 ) -> None: ...
 
+class Config:
+    notices: list[str]
+    precision: str | None
+    batch_size: int | None
+    micro_batch_size: int | None
+    accumulation_steps: int | None
+    max_grad_norm: float | None
+    optimizer: str | None
+    lr: float | None
+    betas: tuple[float, float] | None
+    eps: float | None
+    momentum: float | None
+    weight_decay: float | None
+    has_scheduler: bool
+    def lr_factor(self, peak_lr: float, warmup_steps: int, total_steps: int | None, updates: int, /) -> float: ...
+
 class Process:
     rank: int
     size: int
@@ -43,6 +59,7 @@ class Process:
     store_address: tuple[str, int] | None
     loopback_variables: list[tuple[str, str]]
     def __init__(self, cpu: bool, timeout: float | None) -> None: ...
+    def configure(self, variables: Sequence[tuple[str, str]]) -> Config: ...
     def choose_precision(self, named: str | None) -> str: ...
     def barrier(self, operation: str) -> None: ...
     def agree(self, operation: str, failure: str | None) -> None: ...
@@ -75,6 +92,9 @@ class Model:
     def close(self) -> None: ...
 
 class Scaler:
+    def __init__(
+        self, init_scale: float, growth_factor: float, backoff_factor: float, growth_interval: int
+    ) -> None: ...
     def get_scale(self) -> float: ...
     def begin_backward(self) -> float: ...
     def unscale(self, process: Process, gradients: Sequence[Tensor]) -> bool: ...

@@ -3,22 +3,22 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from . import numbered_checkpoints, operations
-from ._engine import native, refuse_given
+from . import deepspeed_config, operations
+from ._engine import join, refuse_given
 from .blocks import find_blocks
-from .checkpointing import LOADERS, SCHEDULERS, OpenedState, TrainingState
 from .clipping import Parameters, clip_each_value, clip_norm
-from .data_loader import PreparedLoader, Reading, prepare_loader, skip_first_batches
+from .data_loader import PreparedLoader, prepare_loader, skip_first_batches
+from .deepspeed_config import DummyOptim, DummyScheduler
 from .forwards import MixedPrecision, Recomputed
+from .gradient_state import GradientState
 from .memory import release_memory
 from .model import PreparedModel, prepared
 from .nested import leaves, map_tensors
@@ -28,23 +28,33 @@ from .options import (
     DataLoaderConfiguration,
     DistributedDataParallelKwargs,
     GradientAccumulationPlugin,
+    GradScalerKwargs,
     InitProcessGroupKwargs,
+    ProfileKwargs,
     ProjectConfiguration,
+    TorchDynamoPlugin,
+    copy_as,
+    is_kind,
+    plain,
+    take_handler,
 )
-from .state import PartialState
-from .tracking import EngineTracker, GeneralTracker, check_trackers
-from .weight_files import save_file, save_weights, to_bytes
+from .profiling import profiling
+from .saving import PathLike, SavingMethods
+from .scaler import GradScaler
+from .state import AcceleratorState
+from .strategy import Strategy
+from .tracking import GeneralTracker, TrackingMethods, check_trackers
+from .uneven_inputs import shadowing
+from .unwrapping import extract_model_from_parallel
 
-PathLike = str | os.PathLike[str]
-Handler = TypeVar("Handler")
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Accelerator(PartialState):
+class Accelerator(SavingMethods, TrackingMethods):
     """Makes a training loop run on any device and any number of processes. docs/python.md lists the differences."""
 
-    #: Scripts ask `accelerator.state` for these, to learn that they need no special case.
-    deepspeed_plugin = fsdp_plugin = None
+    #: Libraries ask for these, to learn that they need no special case.
+    torch_device_mesh = fp8_backend = None
 
     def __init__(
         self,
@@ -54,8 +64,8 @@ class Accelerator(PartialState):
         gradient_accumulation_steps: int = 1,
         cpu: bool = False,
         dataloader_config: DataLoaderConfiguration | None = None,
-        deepspeed_plugin: None = None,
-        fsdp_plugin: None = None,
+        deepspeed_plugin: Any = None,
+        fsdp_plugin: Any = None,
         torch_tp_plugin: None = None,
         megatron_lm_plugin: None = None,
         rng_types: Sequence[str] | None = None,
@@ -66,69 +76,103 @@ class Accelerator(PartialState):
         step_scheduler_with_optimizer: bool = True,
         kwargs_handlers: Sequence[Any] | None = None,
         dynamo_backend: str | None = None,
-        dynamo_plugin: None = None,
+        dynamo_plugin: TorchDynamoPlugin | None = None,
         deepspeed_plugins: None = None,
-        parallelism_config: None = None,
+        parallelism_config: Any = None,
     ) -> None:
-        refuse_given(
-            "Choose sharding in the launch config, as with `hasten launch --use_fsdp`.",
-            deepspeed_plugin=deepspeed_plugin,
-            deepspeed_plugins=deepspeed_plugins,
-            fsdp_plugin=fsdp_plugin,
-            torch_tp_plugin=torch_tp_plugin,
-            megatron_lm_plugin=megatron_lm_plugin,
-            parallelism_config=parallelism_config,
-        )
-        compiles = str(dynamo_backend).lower() not in ("no", "none")
-        refuse_given("Call torch.compile yourself.", dynamo_backend=compiles, dynamo_plugin=dynamo_plugin)
+        refuse_given("Pass one deepspeed_plugin.", deepspeed_plugins=deepspeed_plugins)
+        refuse_given("Shard with fsdp_plugin.", torch_tp_plugin=torch_tp_plugin, megatron_lm_plugin=megatron_lm_plugin)
         shares_more = any(kind != "generator" for kind in rng_types or [])
         refuse_given("Processes share only their samplers' generators. Use set_seed.", rng_types=shares_more)
+        if dynamo_backend is not None and dynamo_plugin is not None:
+            raise ValueError("pass dynamo_backend or dynamo_plugin, and not both")
+        dynamo_plugin = copy_as(TorchDynamoPlugin, dynamo_plugin or TorchDynamoPlugin(dynamo_backend), "dynamo_plugin")
         handlers = list(kwargs_handlers or [])
-        meeting = _take(handlers, InitProcessGroupKwargs)
-        self._replication = _take(handlers, DistributedDataParallelKwargs)
-        self._autocast = _take(handlers, AutocastKwargs)
+        self.init_handler = take_handler(handlers, InitProcessGroupKwargs)
+        self.ddp_handler = take_handler(handlers, DistributedDataParallelKwargs)
+        self.autocast_handler = take_handler(handlers, AutocastKwargs)
+        self.scaler_handler = take_handler(handlers, GradScalerKwargs)
+        self.profile_handler = take_handler(handlers, ProfileKwargs)
         if handlers:
             raise NotImplementedError(f"hasten does not support this one of `kwargs_handlers`: {handlers[0]!r}")
+        init_method = self.init_handler.init_method
+        refuse_given("Processes meet as the launcher says.", init_method=init_method not in (None, "env://"))
 
-        self._accumulation = _accumulation(gradient_accumulation_steps, gradient_accumulation_plugin)
-        self.dataloader_config = replace(dataloader_config or DataLoaderConfiguration())
+        self.dataloader_config = copy_as(DataLoaderConfiguration, dataloader_config, "dataloader_config")
         self.dataloader_config.split_batches |= split_batches
         self.project_configuration = project = project_config or ProjectConfiguration()
+        refuse_given("All machines must see one folder.", save_on_each_node=project.save_on_each_node)
         project.project_dir = project.project_dir or project_dir
         project.logging_dir = project.logging_dir or project.project_dir
         self.log_with = check_trackers(log_with, project.logging_dir)
-        self.trackers: list[GeneralTracker] = []
+        self.trackers = []
         self.device_placement = device_placement
         self.step_scheduler_with_optimizer = step_scheduler_with_optimizer
 
-        super().__init__(cpu, meeting.timeout)
-        precision = self._process.choose_precision(mixed_precision)
-        self.mixed_precision = precision if precision in _HALVES else "no"
-        self.scaler = native.Scaler() if precision == "fp16" else None
+        timeout = self.init_handler.timeout
+        join(cpu, None if timeout is None else timeout.total_seconds())
+        self._strategy = Strategy(fsdp_plugin, deepspeed_plugin, parallelism_config)
+        super().__init__(backend=self.init_handler.backend)
+        self.mixed_precision = self._strategy.choose_precision(plain(mixed_precision))
+        self.state = AcceleratorState._create(
+            mixed_precision=self.mixed_precision,
+            fsdp_plugin=self._strategy.fsdp_plugin,
+            deepspeed_plugin=self._strategy.deepspeed_plugin,
+            dynamo_plugin=dynamo_plugin,
+            parallelism_config=parallelism_config,
+        )
+        #: A script may turn it off before `prepare`, and then runs without autocast.
+        self.native_amp = self.mixed_precision in _HALVES
+        scaling = vars(self.scaler_handler).copy()
+        is_scaled = scaling.pop("enabled") and self.mixed_precision == "fp16"
+        self.scaler = GradScaler(**scaling) if is_scaled else None
         self.step = 0
-        self._stepping = Stepping(self.mark_step, self.scaler)
-        self._readings: list[Reading] = []
-        self._models: list[nn.Module] = []
-        self._optimizers: list[PreparedOptimizer] = []
-        self._schedulers: list[PreparedScheduler] = []
-        self._loaders: list[PreparedLoader] = []
-        self._registered: list[Any] = []
+        self._stepping = Stepping(self.state.mark_step, self.scaler)
+        of_config = self._strategy.config.accumulation_steps
+        accumulation = _accumulation(gradient_accumulation_steps, gradient_accumulation_plugin, of_config)
+        self.gradient_state = GradientState(accumulation, self._stepping)
+        self._models = []
+        self._optimizers = []
+        self._schedulers = []
+        self._dataloaders = []
+        self._custom_objects = []
+        self._init_hooks()
 
     @property
-    def state(self) -> PartialState:
-        return self
+    def fsdp_plugin(self) -> Any:
+        return self.state.fsdp_plugin
 
     @property
-    def project_dir(self) -> PathLike | None:
-        return self.project_configuration.project_dir
+    def deepspeed_plugin(self) -> Any:
+        return self.state.deepspeed_plugin
 
     @property
-    def logging_dir(self) -> PathLike | None:
-        return self.project_configuration.logging_dir
+    def parallelism_config(self) -> Any:
+        return self.state.parallelism_config
 
     @property
-    def save_iteration(self) -> int:
-        return self.project_configuration.iteration
+    def is_fsdp2(self) -> bool:
+        return self.state.is_fsdp2
+
+    @property
+    def multi_device(self) -> bool:
+        return self.use_distributed and self.device.type != "cpu"
+
+    @property
+    def dispatch_batches(self) -> bool | None:
+        return self.dataloader_config.dispatch_batches
+
+    @property
+    def use_seedable_sampler(self) -> bool:
+        return self.dataloader_config.use_seedable_sampler
+
+    @property
+    def use_stateful_dataloader(self) -> bool:
+        return self.dataloader_config.use_stateful_dataloader
+
+    @property
+    def non_blocking(self) -> bool:
+        return self.dataloader_config.non_blocking
 
     @property
     def split_batches(self) -> bool:
@@ -153,11 +197,11 @@ class Accelerator(PartialState):
 
     @property
     def gradient_accumulation_steps(self) -> int:
-        return self._accumulation.num_steps
+        return self.gradient_state.num_steps
 
     @gradient_accumulation_steps.setter
     def gradient_accumulation_steps(self, value: int) -> None:
-        self._accumulation = replace(self._accumulation, num_steps=_check_steps(value))
+        self.gradient_state.plugin.num_steps = _check_steps(value)
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
@@ -176,9 +220,11 @@ class Accelerator(PartialState):
             return self.prepare_model(thing, places)
         if isinstance(thing, DataLoader):
             return self.prepare_data_loader(thing, places)
-        if isinstance(thing, torch.optim.Optimizer):
+        if isinstance(thing, torch.optim.Optimizer) or is_kind(thing, DummyOptim):
             return self.prepare_optimizer(thing, places)
-        return self.prepare_scheduler(thing) if isinstance(thing, torch.optim.lr_scheduler.LRScheduler) else thing
+        if isinstance(thing, torch.optim.lr_scheduler.LRScheduler) or is_kind(thing, DummyScheduler):
+            return self.prepare_scheduler(thing)
+        return thing
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -189,17 +235,19 @@ class Accelerator(PartialState):
             model.to(self.device)
         elif not evaluation_mode:
             self._hand_to_engine(model, places)
-        if self.mixed_precision in _HALVES and not isinstance(model.forward, MixedPrecision):
+        if self.native_amp and not isinstance(model.forward, MixedPrecision):
             dtype = _HALVES[self.mixed_precision]
-            model.forward = MixedPrecision(model.forward, self.device.type, dtype, **vars(self._autocast))
+            model.forward = MixedPrecision(model.forward, self.device.type, dtype, **vars(self.autocast_handler))
+        _compile(model, self.state.dynamo_plugin)
         if model not in self._models:
             self._models.append(model)
         return model
 
     def _hand_to_engine(self, module: nn.Module, places: bool) -> None:
+        self._strategy.apply()
         model = prepared(module)
         if model is None:
-            model = PreparedModel(module, places, self._replication.broadcast_buffers)
+            model = PreparedModel(module, places, self.ddp_handler.broadcast_buffers)
         else:
             model.follow_changes(module, places)
         for block in find_blocks(module) if self._process.activation_checkpointing else []:
@@ -210,20 +258,36 @@ class Accelerator(PartialState):
         for optimizer in self._optimizers:
             optimizer.attach(model)
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         """Its state always goes where its parameters are."""
+        config = self._strategy.config
+        if is_kind(optimizer, DummyOptim):
+            # Its scheduler finds it there.
+            optimizer.built = deepspeed_config.build_optimizer(config, optimizer)
+            optimizer = optimizer.built
+        elif config.optimizer and optimizer not in self._optimizers:
+            warnings.warn("the script's optimizer replaces the DeepSpeed config's. Pass a DummyOptim.", stacklevel=2)
         if not isinstance(optimizer, PreparedOptimizer):
             optimizer = PreparedOptimizer(optimizer, self._stepping)
+        optimizer.max_grad_norm = config.max_grad_norm
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        if not isinstance(scheduler, PreparedScheduler):
-            steps = 1 if self.split_batches else self.num_processes
-            follows = self.step_scheduler_with_optimizer
-            scheduler = PreparedScheduler(scheduler, self._stepping, self._optimizers, steps if follows else None)
-            self._schedulers.append(scheduler)
+        if isinstance(scheduler, PreparedScheduler):
+            return scheduler
+        steps = 1 if self.split_batches else self.num_processes
+        if is_kind(scheduler, DummyScheduler):
+            scheduler = deepspeed_config.build_scheduler(self._strategy.config, scheduler)
+            steps = 1
+        elif self._strategy.config.has_scheduler:
+            warnings.warn(
+                "the script's scheduler replaces the DeepSpeed config's. Pass a DummyScheduler.", stacklevel=2
+            )
+        follows = self.step_scheduler_with_optimizer
+        scheduler = PreparedScheduler(scheduler, self._stepping, self._optimizers, steps if follows else None)
+        self._schedulers.append(scheduler)
         return scheduler
 
     def prepare_data_loader(
@@ -231,11 +295,10 @@ class Accelerator(PartialState):
     ) -> PreparedLoader:
         refuse_given("Put rows first in each tensor.", slice_fn_for_dispatch=slice_fn_for_dispatch)
         if not isinstance(data_loader, PreparedLoader):
-            config = replace(self.dataloader_config)
+            config = copy_as(DataLoaderConfiguration, self.dataloader_config, "dataloader_config")
             data_loader = prepare_loader(data_loader, self.process_index, self.num_processes, config)
             data_loader.device = self.device if self._places(device_placement) else None
-            data_loader.readings = self._readings
-            self._loaders.append(data_loader)
+            self._dataloaders.append(data_loader)
         return data_loader
 
     def _places(self, asked: bool | None) -> bool:
@@ -245,16 +308,12 @@ class Accelerator(PartialState):
         return skip_first_batches(dataloader, num_batches)
 
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
-        """`prepare` wraps no module, so this can only take off mixed precision or `torch.compile`."""
-        inner = model._modules.get("_orig_mod", model)
-        for module in [] if keep_fp32_wrapper else [model, inner]:
-            if isinstance(module.forward, MixedPrecision):
-                module.forward = module.forward.__wrapped__
-        return model if keep_torch_compile else inner
+        """`prepare` wraps no module, so this can only take off mixed precision, or the script's own wrappers."""
+        return extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
 
     def free_memory(self, *objects: Any) -> list[None]:
         """Forgets all that was prepared."""
-        for things in (self._models, self._stepping.models, self._optimizers, self._schedulers, self._loaders):
+        for things in (self._models, self._stepping.models, self._optimizers, self._schedulers, self._dataloaders):
             things.clear()
         self.step = 0
         return release_memory(*objects)
@@ -264,11 +323,11 @@ class Accelerator(PartialState):
     @contextlib.contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
         """Around a micro-batch. Optimizers and schedulers act on every Kth, and on a loader's last."""
-        is_last = self._accumulation.sync_with_dataloader and bool(self._readings) and self._readings[-1].is_at_end
+        is_last = self.gradient_state.sync_with_dataloader and self.gradient_state.end_of_dataloader
         self.step = 0 if is_last else self.step + 1
         self.sync_gradients = self.step % self.gradient_accumulation_steps == 0
         with contextlib.ExitStack() as contexts:
-            for model in [] if self.sync_gradients or self._accumulation.sync_each_batch else models:
+            for model in [] if self.sync_gradients or self.gradient_state.plugin.sync_each_batch else models:
                 contexts.enter_context(self.no_sync(model))
             yield
 
@@ -285,11 +344,42 @@ class Accelerator(PartialState):
         finally:
             found.synchronizes = before
 
+    @staticmethod
+    @contextlib.contextmanager
+    def trigger_sync_in_backward(model: nn.Module) -> Iterator[None]:
+        """Backward passes in the block send their gradients, even inside `no_sync`."""
+        found = prepared(model)
+        if found is None:
+            yield
+            return
+        before, found.synchronizes = found.synchronizes, True
+        try:
+            yield
+        finally:
+            found.synchronizes = before
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(self, joinables: Sequence[Any], even_batches: bool | None = None) -> Iterator[None]:
+        """In the block, processes may make different numbers of updates. `even_batches` holds for prepared loaders."""
+        dealers = {loader.source.dealer: loader.source.dealer.evens for loader in self._dataloaders}
+        for dealer in [] if even_batches is None else dealers:
+            dealer.evens = bool(even_batches)
+        try:
+            followers = [*self._optimizers, *self._schedulers]
+            with shadowing(joinables, followers) if self.use_distributed else contextlib.nullcontext():
+                yield
+        finally:
+            for dealer, evens in dealers.items():
+                dealer.evens = evens
+
+    def profile(self, profile_handler: ProfileKwargs | None = None) -> contextlib.AbstractContextManager[Any]:
+        return profiling(copy_as(ProfileKwargs, profile_handler or self.profile_handler, "profile_handler"))
+
     def autocast(self, autocast_handler: AutocastKwargs | None = None) -> contextlib.AbstractContextManager[Any]:
         """A prepared model's forward pass is already under it."""
-        if self.mixed_precision not in _HALVES:
+        if not self.native_amp:
             return contextlib.nullcontext()
-        options = vars(autocast_handler or self._autocast)
+        options = vars(autocast_handler or self.autocast_handler)
         context: contextlib.AbstractContextManager[Any]
         context = torch.autocast(self.device.type, _HALVES[self.mixed_precision], **options)
         return context
@@ -316,7 +406,7 @@ class Accelerator(PartialState):
                 # A failed pass stays in autograd's queue until the next. It holds memory, and can crash the exit.
                 torch.zeros((), device="cpu", requires_grad=True).backward()
                 raise
-        self.mark_step()
+        self.state.mark_step()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
@@ -347,7 +437,8 @@ class Accelerator(PartialState):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Inside the loop over a prepared loader, gathers without the examples that only filled its last round."""
-        trim = self._readings[-1].without_filling if self._readings else lambda rows: rows
+        progress = self.gradient_state.progress
+        trim = progress.without_filling if progress else lambda rows: rows
         found = list(leaves(input_data))
         if use_gather_object or not found or not all(map(torch.is_tensor, found)):
             return trim(operations.gather_object(input_data))
@@ -366,125 +457,29 @@ class Accelerator(PartialState):
         """Whether any process has set the trigger since the last check."""
         return self._process.check_trigger()
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Whole tensors. With full sharding every process must call it, and the blocks' are on the CPU."""
-        return self.unwrap_model(model, keep_torch_compile=not unwrap).state_dict()
 
-    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        """Writes it on the main process only."""
-        if self.is_main_process and hasattr(f, "write") and not safe_serialization:
-            torch.save(obj, f)
-        elif self.is_main_process:
-            save_file(obj, Path(f), safe_serialization)
-
-    def save_model(
-        self,
-        model: nn.Module,
-        save_directory: PathLike,
-        max_shard_size: int | str = "10GB",
-        safe_serialization: bool = True,
-    ) -> None:
-        """Writes `model.safetensors`, or several files and an index. With full sharding all must call it."""
-        largest, state = to_bytes("max_shard_size", max_shard_size), self.get_state_dict(model)
-        for name, tensor in state.items():
-            if not torch.is_tensor(tensor) or tensor.is_meta:
-                raise ValueError(f"save_model cannot write {name}, which is offloaded, empty or no tensor")
-        if self.is_main_process:
-            save_weights(state, Path(save_directory), largest, safe_serialization)
-
-    def register_for_checkpointing(self, *objects: Any) -> None:
-        for each in objects:
-            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
-                raise ValueError(f"a {type(each).__name__} cannot be saved: it needs state_dict and load_state_dict")
-        self._registered += objects
-
-    def save_state(self, output_dir: PathLike | None = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
-        """Saves all that was prepared and registered, whole or not at all. With sharding every process must call it."""
-        refuse_given("There is one format.", **{"safe_serialization=False": not safe_serialization}, **kwargs)
-        project = self.project_configuration
-        if project.automatic_checkpoint_naming:
-            output_dir = numbered_checkpoints.next_folder(project)
-        if output_dir is None:
-            raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project_config")
-        if self.step % self.gradient_accumulation_steps:
-            problem = "a state holds no gradients, so one saved within an update resumes without its micro-batches"
-            warnings.warn(f"{problem}. Save when sync_gradients is true.", stacklevel=2)
-        self._training_state().save(Path(output_dir), self.step)
-        if project.automatic_checkpoint_naming:
-            numbered_checkpoints.remove_old(project)
-        project.iteration += 1
-        return Path(output_dir)
-
-    def load_state(self, input_dir: PathLike | None = None, load_kwargs: None = None, **kwargs: Any) -> None:
-        """Checks a saved state and restores it, on any number of processes and with any sharding."""
-        refuse_given("A state is loaded whole, onto this process's device.", load_kwargs=load_kwargs, **kwargs)
-        if input_dir is not None:
-            saved = OpenedState(Path(input_dir))
-        elif self.project_configuration.automatic_checkpoint_naming:
-            saved = numbered_checkpoints.open_newest(self.project_configuration)
-        else:
-            raise ValueError("load_state needs an input_dir, or automatic_checkpoint_naming in the project_config")
-        self.step = self._training_state().load(saved)
-        numbered_checkpoints.follow_all(self.project_configuration)
-
-    def _training_state(self) -> TrainingState:
-        others: dict[str, list[Any]]
-        others = {SCHEDULERS: self._schedulers, LOADERS: self._loaders, "registered objects": self._registered}
-        return TrainingState(self._models, self._optimizers, others, self._stepping)
-
-    def init_trackers(
-        self, project_name: str, config: Mapping[str, Any] | None = None, init_kwargs: Mapping[str, Any] | None = None
-    ) -> None:
-        """Built-in trackers write to `logging_dir/project_name`."""
-        folder = Path(self.logging_dir or "", project_name)
-        trackers = [EngineTracker(each, folder) if isinstance(each, str) else each for each in self.log_with]
-        is_asked = any((init_kwargs or {}).get(tracker.name) for tracker in trackers)
-        refuse_given("The built-in trackers have no options, and you make your own.", init_kwargs=is_asked)
-        self.trackers = [tracker for tracker in trackers if self.is_main_process or not tracker.main_process_only]
-        for tracker in self.trackers:
-            tracker.start()
-            if config is not None:
-                tracker.store_init_configuration(config)
-
-    def get_tracker(self, name: str, unwrap: bool = False) -> Any:
-        """On other processes than the main one, it is one that does nothing."""
-        for tracker in self.trackers:
-            if tracker.name == name:
-                refuse_given("This tracker wraps nothing.", unwrap=unwrap and not hasattr(tracker, "tracker"))
-                return tracker.tracker if unwrap and hasattr(tracker, "tracker") else tracker
-        if self.is_main_process and self.trackers:
-            raise ValueError(f"there is no tracker `{name}`, only {', '.join(it.name for it in self.trackers)}")
-        return GeneralTracker()
-
-    def log(
-        self, values: Mapping[str, Any], step: int | None = None, log_kwargs: Mapping[str, Any] | None = None
-    ) -> None:
-        for tracker in self.trackers:
-            tracker.log(values, step=step, **(log_kwargs or {}).get(tracker.name, {}))
-
-    def end_training(self) -> None:
-        """Finishes the trackers."""
-        for tracker in self.trackers:
-            tracker.finish()
+def _compile(model: nn.Module, plugin: TorchDynamoPlugin) -> None:
+    """In place, so that `prepare` still gives the same module back."""
+    if plugin.backend == "no" or "_orig_mod" in model._modules:
+        return
+    blocks = find_blocks(model) if plugin.use_regional_compilation else []
+    for module in blocks or [model]:
+        if module._compiled_call_impl is None:
+            module.compile(**plugin.to_kwargs())
 
 
-def _take(handlers: list[Any], kind: type[Handler]) -> Handler:
-    """Removes the first of this kind, or else makes one with the defaults."""
-    for at, handler in enumerate(handlers):
-        if isinstance(handler, kind):
-            del handlers[at]
-            return handler
-    return kind()
-
-
-def _accumulation(steps: int, plugin: GradientAccumulationPlugin | None) -> GradientAccumulationPlugin:
+def _accumulation(steps: int, plugin: Any, of_config: int | None) -> GradientAccumulationPlugin:
+    """The launcher's count, or a DeepSpeed config's, comes before the argument and after the plugin."""
     if plugin and steps != 1:
         raise ValueError("pass gradient_accumulation_steps or gradient_accumulation_plugin, and not both")
     launched = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
-    if launched not in ("", "auto"):
-        steps = _check_steps(int(launched) if launched.isdecimal() else launched)
-    plugin = plugin or GradientAccumulationPlugin(steps)
-    return replace(plugin, num_steps=_check_steps(plugin.num_steps))
+    if of_config is None and launched not in ("", "auto"):
+        of_config = _check_steps(int(launched) if launched.isdecimal() else launched)
+    if of_config is not None and steps not in (1, of_config):
+        warnings.warn(f"gradient_accumulation_steps is {of_config}, as the config says, and not {steps}", stacklevel=3)
+    plugin = plugin or GradientAccumulationPlugin(of_config or steps)
+    plugin = copy_as(GradientAccumulationPlugin, plugin, "gradient_accumulation_plugin")
+    return replace(plugin, num_steps=_check_steps(1 if plugin.num_steps is None else plugin.num_steps))
 
 
 def _check_steps(steps: object) -> int:

@@ -16,9 +16,12 @@ _KEPT_OPTIONS = (
     "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context generator prefetch_factor "
     "persistent_workers pin_memory_device in_order"
 )
+#: What scripts set on accelerate's sharded batch sampler. Trainer does, for a sampler that shards by itself.
+_DEALERS_NAMES = {"num_processes": "processes", "process_index": "rank", "even_batches": "evens"}
 
 
 class Source(Protocol):
+    dealer: "Dealer"
     #: How many examples the last round had before it was filled, if it was.
     unfilled: int | None
 
@@ -32,9 +35,15 @@ class Dealer:
     def __init__(self, rank: int, processes: int, batches: Any, config: DataLoaderConfiguration) -> None:
         self.batch_size: int | None = getattr(batches, "batch_size", None)
         self.drops = bool(getattr(batches, "drop_last", False))
-        self.processes, self.evens = processes, config.even_batches
-        self.turns = native.Turns(rank, processes, self.batch_size, config.split_batches, self.evens, self.drops)
+        self.rank, self.processes = rank, processes
+        self.splits, self.evens = config.split_batches, config.even_batches
         self.unfilled: int | None = None
+        # Bad sizes are refused now, and not at the first batch.
+        _ = self.turns
+
+    @property
+    def turns(self) -> native.Turns:
+        return native.Turns(self.rank, self.processes, self.batch_size, self.splits, self.evens, self.drops)
 
     def deal(self, batches: Iterable[Sequence[Any]]) -> Iterator[Sequence[Any]]:
         self.unfilled = None
@@ -74,16 +83,34 @@ def rounds(batches: Iterable[Any], size: int) -> Iterator[tuple[list[Any], list[
 
 
 class _OwnIndices:
-    """The sampler of a process's own loader."""
+    """The sampler of a process's own loader. Any attribute that it lacks is the original sampler's."""
 
-    def __init__(self, sampler: Any, dealer: Dealer, is_batched: bool) -> None:
-        self.sampler, self.dealer, self.is_batched = sampler, dealer, is_batched
+    def __init__(self, batch_sampler: Any, dataset: Any, dealer: Dealer, is_batched: bool) -> None:
+        self.batch_sampler, self.dataset = batch_sampler, dataset
+        self.dealer, self.is_batched = dealer, is_batched
         self.skipped = 0
 
+    def __getattr__(self, name: str) -> Any:
+        if name in _DEALERS_NAMES:
+            return getattr(self.dealer, _DEALERS_NAMES[name])
+        if name == "batch_sampler":
+            raise AttributeError(name)
+        return getattr(self.batch_sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _DEALERS_NAMES:
+            setattr(self.dealer, _DEALERS_NAMES[name], value)
+        else:
+            super().__setattr__(name, value)
+
     def __iter__(self) -> Iterator[Any]:
-        own = self.dealer.deal(self.sampler if self.is_batched else ([key] for key in self.sampler))
+        own = self.dealer.deal(self.batch_sampler if self.is_batched else ([key] for key in self.batch_sampler))
         for batch in itertools.islice(own, self.skipped, None):
             yield batch if self.is_batched else batch[0]
+
+    def __len__(self) -> int:
+        sampler = self.batch_sampler
+        return self.dealer.length(len(sampler), lambda: len(getattr(sampler, "sampler", self.dataset)))
 
 
 class Indexed:
@@ -93,7 +120,7 @@ class Indexed:
         collates = loader.batch_sampler is not None
         sampler = loader.batch_sampler if collates else loader.sampler
         self.dealer = Dealer(rank, processes, sampler, config)
-        self.indices = _OwnIndices(sampler, self.dealer, collates or isinstance(sampler, BatchSampler))
+        self.indices = _OwnIndices(sampler, loader.dataset, self.dealer, collates or isinstance(sampler, BatchSampler))
         sampling = {"batch_sampler": self.indices} if collates else {"sampler": self.indices, "batch_size": None}
         self.loader = _with(loader, **sampling)
 
@@ -107,8 +134,7 @@ class Indexed:
         return iter(self.loader)
 
     def __len__(self) -> int:
-        sampler = self.indices.sampler
-        return self.dealer.length(len(sampler), lambda: len(getattr(sampler, "sampler", self.loader.dataset)))
+        return len(self.indices)
 
 
 class ReadByAll:

@@ -9,7 +9,7 @@ import io
 import pickle
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from .randomness import numpy, random_states, set_random_states
 
 #: A save replaces only this, and so nothing else in the folder that the program names.
 STATE_FOLDER = "hasten-state"
-LOADERS, SCHEDULERS = "data loaders", "schedulers"
+LOADERS, SCHEDULERS, REGISTERED = "data loaders", "schedulers", "registered objects"
 _WEIGHT = "weight"
 
 
@@ -47,9 +47,16 @@ class OpenedState:
     """A checkpoint whose files are whole. Every process must open it, and a fault is a `ValueError` on all."""
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         process, folder = join(), folder / STATE_FOLDER
+        sees_one = exchange("load_state", any(folder.glob("step-*")))
+        if sees_one[0] and not all(sees_one):
+            raise ValueError(
+                f"rank {sees_one.index(False)} does not find the state that rank 0 finds. Every process must save to "
+                "and load from the same folder, on a disk that all machines share."
+            )
         self.saved = native.SavedState(process, folder)
-        self.own = _unpack(self.saved.own())
+        self.own = unpack(self.saved.own())
         self.is_this_processes = self.own["moment"][0] == process.size
         fault = None
         if self.is_this_processes and process.rank > 0 and not self.saved.has_same_processes():
@@ -61,7 +68,7 @@ class OpenedState:
             raise ValueError(cause)
 
     def _take_own_part(self, folder: Path) -> None:
-        own = _unpack(native.SavedState(None, folder).own()) if any(folder.glob("step-*")) else None
+        own = unpack(native.SavedState(None, folder).own()) if any(folder.glob("step-*")) else None
         self.is_this_processes = own is not None and own["moment"] == self.own["moment"]
         if self.is_this_processes:
             self.own |= own
@@ -80,12 +87,21 @@ class TrainingState:
     #: Lists of things that have a state dict, by what they are.
     others: dict[str, list[Any]]
     stepping: Stepping
+    #: For each model, the keys that a hook has taken to save by itself.
+    omitted: list[set[str]] = field(default_factory=list)
+    loaded_by_hooks: list[nn.Module] = field(default_factory=list)
+    #: Whether it is an error that the state lacks a weight.
+    is_strict: bool = True
+
+    @property
+    def is_joint(self) -> bool:
+        """Many scripts save on the main process alone, so where that one has everything, nobody waits for anybody."""
+        return join().size > 1 and any(model.is_local or model.is_sharded for model in self.stepping.models)
 
     def save(self, folder: Path, step: int) -> None:
         process, folder = join(), folder / STATE_FOLDER
         diverged = any(model.is_local for model in self.stepping.models)
-        # Many scripts save on the main process alone, so where that one has everything, nobody waits for anybody.
-        is_joint = diverged or process.sharding != "none"
+        is_joint = self.is_joint
         with failing_together("save_state") if is_joint else contextlib.nullcontext():
             scaler = self.stepping.scaler
             own = {kind: [each.state_dict() for each in things] for kind, things in self.others.items()} | {
@@ -105,7 +121,16 @@ class TrainingState:
     def _pieces(self, own: dict[str, Any]) -> list[Any]:
         """It adds what is left of the models and optimizers to `own`."""
         states, weights = self._weights()
-        pieces = [(_WEIGHT, it.name, it.shape, it.tensor) for it in weights.values()]
+        kept = [
+            weights[tensor]
+            for state, omitted in zip(states, self.omitted or [set()] * len(states), strict=True)
+            for key, tensor in state.items()
+            if torch.is_tensor(tensor) and key not in omitted
+        ]
+        # An optimizer's state is filed under its weight, which must therefore be there.
+        kept += [it for optimizer in self.optimizers for it in _trained(optimizer, weights) if it]
+        names = {weight.name for weight in kept}
+        pieces = [(_WEIGHT, it.name, it.shape, it.tensor) for it in weights.values() if it.name in names]
         own["models"] = [{key: it for key, it in state.items() if not torch.is_tensor(it)} for state in states]
         own["optimizers"] = [
             _without_pieces(it, f"optimizer{at}", weights, pieces) for at, it in enumerate(self.optimizers)
@@ -116,10 +141,13 @@ class TrainingState:
         """Gives the place in the window of accumulation. Nothing changes unless the state fits."""
         with failing_together("load_state"):
             saved, own, (states, weights) = opened.saved, opened.own, self._weights()
-            self._check_fits(own, dict(saved.weights()), weights)
+            shapes = dict(saved.weights())
+            self._check_fits(own, shapes, states, weights)
             for module, state, extras in zip(self.models, states, own["models"], strict=True):
+                if module in self.loaded_by_hooks:
+                    continue
                 for key, tensor in state.items():
-                    if torch.is_tensor(tensor):
+                    if torch.is_tensor(tensor) and weights[tensor].name in shapes:
                         weight = weights[tensor]
                         is_shard = weight.shard is not None and weight.updated is tensor
                         state[key] = saved.read(_WEIGHT, weight.name, is_shard).reshape(tensor.shape)
@@ -157,7 +185,9 @@ class TrainingState:
                     weights[tensor] = _Weight(name, tensor, model.shards.get(tensor) if model else None)
         return states, weights
 
-    def _check_fits(self, own: Any, shapes: dict[str, list[int]], weights: dict[torch.Tensor, _Weight]) -> None:
+    def _check_fits(
+        self, own: Any, shapes: dict[str, list[int]], states: list[Any], weights: dict[torch.Tensor, _Weight]
+    ) -> None:
         remedy = "Prepare and register the same things, in the same order, before load_state."
         for kind, things in {"models": self.models, "optimizers": self.optimizers, **self.others}.items():
             # A script that only evaluates prepares less, and one that ends with a test prepares a further loader.
@@ -165,8 +195,13 @@ class TrainingState:
             if len(own[kind]) != len(things) and not may_differ:
                 raise ValueError(f"the checkpoint has {len(own[kind])} {kind}, and there are {len(things)}. {remedy}")
         now = {weight.name: weight.shape for weight in weights.values()}
+        to_load = [
+            state for module, state in zip(self.models, states, strict=True) if module not in self.loaded_by_hooks
+        ]
+        needed = {weights[it].name for state in to_load for it in state.values() if torch.is_tensor(it)}
         for name in now | shapes:
-            if now.get(name) != shapes.get(name):
+            may_lack = name not in shapes and not (self.is_strict and name in needed)
+            if now.get(name) != shapes.get(name) and not may_lack:
                 was, present = (f"of shape {it[name]}" if name in it else "absent" for it in (shapes, now))
                 raise ValueError(f"{name} is {was} in the checkpoint, and {present} in the model. {remedy}")
         for optimizer, state in zip(self.optimizers, own["optimizers"], strict=False):
@@ -226,7 +261,7 @@ def _pack(own: dict[str, Any]) -> bytes:
     """What could not be loaded again is refused now, and not at the resume."""
     try:
         torch.save(own, buffer := io.BytesIO())
-        _unpack(buffer.getvalue())
+        unpack(buffer.getvalue())
     except (pickle.PickleError, AttributeError, TypeError) as error:
         cause = next((line for line in str(error).splitlines() if "WeightsUnpickler" in line), str(error))
         raise TypeError(
@@ -236,7 +271,8 @@ def _pack(own: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def _unpack(packed: bytes) -> Any:
+def unpack(packed: bytes | Path, map_location: Any = None) -> Any:
+    """Reads what `torch.save` wrote, and runs nothing in it."""
     allowed = []
     if numpy:
         makers = [numpy.zeros(1).__reduce__()[0], numpy.float32(0).__reduce__()[0]]
@@ -244,7 +280,8 @@ def _unpack(packed: bytes) -> Any:
     # Leaving the block would take away what the program has allowed itself.
     allowed = [each for each in allowed if each not in torch.serialization.get_safe_globals()]
     with torch.serialization.safe_globals(allowed):
-        return torch.load(io.BytesIO(packed), map_location=_on_this_device, weights_only=True)
+        source = packed if isinstance(packed, Path) else io.BytesIO(packed)
+        return torch.load(source, map_location=map_location or _on_this_device, weights_only=True)
 
 
 def _on_this_device(storage: Any, location: str) -> Any:

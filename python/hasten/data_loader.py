@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from .batch_sources import Indexed, ReadByAll, ReadByMain, Source
+from .epochs import EpochWatcher, watch_epochs
+from .gradient_state import reading_from
 from .nested import send_to_device
 from .operations import from_one
 from .options import DataLoaderConfiguration
@@ -40,6 +42,8 @@ class _Epochs:
     """What a loader shares with the views of it that skip batches."""
 
     number: int = 0
+    #: Whether `number` was ever set. Until then a sampler keeps the epoch that it came with.
+    is_set: bool = False
     #: The latest, unless it ran to its end.
     reading: Reading | None = None
     #: One that a checkpoint has brought back.
@@ -55,10 +59,10 @@ class PreparedLoader(DataLoader):
     config: DataLoaderConfiguration
     processes: int = 1
     device: torch.device | None = None
-    #: The accelerator's open readings, of which the last decides when gradients are due.
-    readings: list[Reading] = field(default_factory=list)
     skip_batches: int = 0
     epochs: _Epochs = field(default_factory=_Epochs)
+    #: One for each sampler, and for the dataset, that has `set_epoch`.
+    watchers: list[EpochWatcher] = field(default_factory=list)
 
     def __getattr__(self, name: str) -> Any:
         if name == "base_dataloader":
@@ -69,8 +73,16 @@ class PreparedLoader(DataLoader):
         return max(len(self.source) - self.skip_batches, 0)
 
     @property
+    def batch_sampler(self) -> Any:
+        """Among several processes, it has this one's batches."""
+        is_dealt = self.processes > 1 and self.base_dataloader.batch_sampler is not None
+        return (
+            self.source.indices if is_dealt and isinstance(self.source, Indexed) else self.base_dataloader.batch_sampler
+        )
+
+    @property
     def total_batch_size(self) -> int | None:
-        size = self.batch_size or getattr(self.batch_sampler or self.sampler, "batch_size", None)
+        size = self.batch_size or getattr(_samplers(self.base_dataloader)[0], "batch_size", None)
         return size and size * (1 if self.config.split_batches else self.processes)
 
     @property
@@ -78,25 +90,27 @@ class PreparedLoader(DataLoader):
         return len(self.dataset)
 
     def set_epoch(self, epoch: int) -> None:
-        self.epochs.number = epoch
+        self.epochs.number, self.epochs.is_set = epoch, True
+        for watcher in self.watchers:
+            watcher.tell(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         reading, batches = self._begin()
         self.epochs.reading = reading
-        self.readings.append(reading)
         try:
-            for batch, is_last in _marking_last(batches):
-                reading.given, reading.is_at_end = reading.given + 1, is_last
-                reading.unfilled = self.source.unfilled if is_last else None
-                yield batch if self.device is None else send_to_device(batch, self.device, self.config.non_blocking)
+            with reading_from(self, reading):
+                for batch, is_last in _marking_last(batches):
+                    reading.given, reading.is_at_end = reading.given + 1, is_last
+                    reading.unfilled = self.source.unfilled if is_last else None
+                    yield batch if self.device is None else send_to_device(batch, self.device, self.config.non_blocking)
             self.epochs.number, self.epochs.reading = reading.epoch + 1, None
         finally:
             reading.is_open = False
-            self.readings.remove(reading)
 
     def _begin(self) -> tuple[Reading, Iterator[Any]]:
         resumed, self.epochs.resumed = self.epochs.resumed, None
         skipped, borrowing = self.skip_batches, contextlib.ExitStack()
+        told = [watcher.told for watcher in self.watchers if watcher.told is not None]
         # After an epoch's last batch or a `break`, only a script that skips means to go on with that epoch.
         if resumed and (skipped or (resumed.is_open and not resumed.is_at_end)):
             epoch, start = resumed.epoch, resumed.start
@@ -105,15 +119,19 @@ class PreparedLoader(DataLoader):
             borrowing.enter_context(borrowed_random_states(start["global"]))
         else:
             epoch = self.epochs.number + bool(resumed and resumed.is_at_end and resumed.epoch == self.epochs.number)
+            epoch = told[0] if told else epoch
             self._agree_on_order(epoch)
             start = {"own": self._generator_states(), "global": random_states()}
         with borrowing:
-            for part in [*_samplers(self.base_dataloader), self.dataset]:
-                if hasattr(part, "set_epoch"):
-                    part.set_epoch(epoch)
+            for watcher in self.watchers:
+                if watcher.told is None and (epoch or self.epochs.is_set):
+                    watcher.tell(epoch)
             batches = self.source.batches(skipped)
             # A sampler draws its order only when the first batch is asked for.
             first = list(itertools.islice(batches, 1))
+        # Also forgets an epoch that one sampler has just passed on to another.
+        for watcher in self.watchers:
+            watcher.told = None
         lone_size = self.total_batch_size if self.processes == 1 else None
         return Reading(epoch, start, skipped, lone_size=lone_size), itertools.chain(first, batches)
 
@@ -148,6 +166,9 @@ class PreparedLoader(DataLoader):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.epochs.number, self.epochs.reading = state_dict["epoch"], None
+        self.epochs.is_set = True
+        for watcher in self.watchers:
+            watcher.told = None
         self.epochs.resumed = state_dict["reading"] and Reading(**state_dict["reading"])
         self._set_generators(state_dict["own"])
 
@@ -162,7 +183,8 @@ def prepare_loader(loader: DataLoader, rank: int, processes: int, config: DataLo
         # The processes' global generators may drift apart, and all must shuffle alike. This is accelerate's seed.
         sampler.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
     kind = ReadByMain if is_read_by_main else ReadByAll if is_stream else Indexed
-    return PreparedLoader(loader, kind(loader, rank, processes, config), config, processes)
+    watchers = [watch_epochs(part) for part in [*_samplers(loader), loader.dataset] if hasattr(part, "set_epoch")]
+    return PreparedLoader(loader, kind(loader, rank, processes, config), config, processes, watchers=watchers)
 
 
 def skip_first_batches(dataloader: DataLoader, num_batches: int = 0) -> PreparedLoader:

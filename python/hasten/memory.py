@@ -14,12 +14,17 @@ _HOST_TEXTS = (" out of memory.", "can't allocate memory")
 
 def release_memory(*objects: Any) -> list[None]:
     """Gives a None for each object, to assign over it, and empties the device's cache."""
-    gc.collect()
+    clear_device_cache(garbage_collection=True)
+    return [None] * len(objects)
+
+
+def clear_device_cache(garbage_collection: bool = False) -> None:
+    if garbage_collection:
+        gc.collect()
     if has_joined() and join().device != "cpu":
         empty_cache = getattr(torch.get_device_module(join().device), "empty_cache", None)
         if empty_cache:
             empty_cache()
-    return [None] * len(objects)
 
 
 def find_executable_batch_size(

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 from ._engine import join
+from .accelerate_states import AcceleratesState, open_state
 from .checkpointing import STATE_FOLDER, OpenedState
 from .operations import from_one
 from .options import ProjectConfiguration
@@ -26,12 +27,12 @@ def remove_old(project: ProjectConfiguration) -> None:
             shutil.rmtree(_folder(project, number))
 
 
-def open_newest(project: ProjectConfiguration) -> OpenedState:
+def open_newest(project: ProjectConfiguration) -> OpenedState | AcceleratesState:
     """The newest that is whole."""
     numbers = from_one("listing the checkpoints", _numbers(project))
     for number in reversed(numbers):
         try:
-            return OpenedState(_folder(project, number))
+            return open_state(_folder(project, number))
         except ValueError as fault:
             if number == numbers[0]:
                 raise

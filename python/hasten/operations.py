@@ -43,10 +43,12 @@ def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list
 def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
     """Combines the processes' tensors element by element: their `sum`, `mean`, `min` or `max`, times `scale`."""
     process = join()
+    # accelerate sums for `none`.
+    reduction = "sum" if reduction == "none" else reduction
 
     def combine(own: torch.Tensor) -> torch.Tensor:
         is_alone = process.size == 1 and reduction in ("sum", "mean", "min", "max")
-        combined = own.clone() if is_alone or reduction == "none" else process.reduce(own, reduction)
+        combined = own.clone() if is_alone else process.reduce(own, reduction)
         return combined if scale == 1 else combined * scale
 
     return _on_tensors("reduce", combine, tensor)

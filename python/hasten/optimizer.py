@@ -8,6 +8,7 @@ import torch
 from torch import optim
 
 from ._engine import join, native
+from .clipping import clip_norm
 from .model import PreparedModel
 from .operations import exchange
 
@@ -55,6 +56,8 @@ class PreparedOptimizer(optim.Optimizer):
         #: Whether the gradients are finite, once they have been unscaled.
         self._is_finite: bool | None = None
         self.step_was_skipped = False
+        #: A DeepSpeed config's `gradient_clipping`.
+        self.max_grad_norm: float | None = None
         for model in stepping.models:
             self.attach(model)
 
@@ -163,6 +166,8 @@ class PreparedOptimizer(optim.Optimizer):
                 raise NotImplementedError("hasten does not support `closure` with fp16's loss scale. Use bf16.")
             self.step_was_skipped, self._is_finite = not self.unscale(), None
             scaler.record(self.step_was_skipped)
+        if self.max_grad_norm and not self.step_was_skipped:
+            clip_norm(self._models, self.tensors(), self.max_grad_norm, 2.0)
         result = None if self.step_was_skipped else self.optimizer.step(*((closure,) if closure else ()))
         for model in self._models:
             model.finish_update()

@@ -3,15 +3,17 @@
 import builtins
 import contextlib
 import functools
+import os
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from ._engine import join, native, refuse_given
+from ._engine import join, joined, native, refuse_given
+from .gradient_state import GradientState as GradientState
 from .nested import like
 
 Function = Callable[..., Any]
@@ -34,9 +36,15 @@ class DistributedType(str, Enum):
 class PartialState:
     """This process's place in its job. All instances describe the same one, and the first waits for the others."""
 
-    def __init__(self, cpu: bool = False, timeout: timedelta | None = None, **kwargs: Any) -> None:
+    #: The latest instance's attributes. Libraries look whether it is empty, to learn whether there is a job.
+    _shared_state: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self, cpu: bool = False, timeout: timedelta | None = None, backend: str | None = None, **kwargs: Any
+    ) -> None:
         refuse_given("The launcher's variables and the device decide how processes meet.", **kwargs)
-        self._process = process = join(cpu, None if timeout is None else timeout.total_seconds())
+        process = join(cpu, None if timeout is None else timeout.total_seconds())
+        _check_backend(backend, process)
         self.device = torch.device(process.device)
         self.backend = process.backend
         self.num_processes = process.size
@@ -48,7 +56,27 @@ class PartialState:
         self.use_distributed = process.size > 1
         kind = "FSDP" if process.sharding != "none" else process.distributed_type if process.size > 1 else "NO"
         self.distributed_type = DistributedType(kind or "MULTI_GPU")
+        self.debug = os.environ.get("ACCELERATE_DEBUG_MODE", "").lower() in ("1", "true", "yes", "on")
+        self.fork_launched = os.environ.get("FORK_LAUNCHED") == "1"
         self._step_marker = pkgutil.resolve_name(process.step_marker) if process.step_marker else None
+        PartialState._shared_state = PartialState.__getstate__(self)
+
+    @staticmethod
+    def _reset_state() -> None:
+        """Trainer calls it before it makes a state. The process stays in its job, and earlier states stay usable."""
+        PartialState._shared_state = {}
+
+    @property
+    def initialized(self) -> bool:
+        return bool(self._shared_state)
+
+    @property
+    def default_device(self) -> torch.device:
+        return torch.device(self.device.type)
+
+    @property
+    def _process(self) -> native.Process:
+        return joined()
 
     def __repr__(self) -> str:
         place = f"process {self.process_index} of {self.num_processes} on {self.device}"
@@ -56,7 +84,7 @@ class PartialState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker of a loader or of `datasets.map` gets the device, the ranks and the other plain values."""
-        plain = bool | int | str | torch.device | None
+        plain = bool | int | str | torch.device | PartialState | None
         return {name: value for name, value in vars(self).items() if isinstance(value, plain)}
 
     def __deepcopy__(self, _: Any) -> "PartialState":
@@ -77,13 +105,15 @@ class PartialState:
 
     def main_process_first(self) -> contextlib.AbstractContextManager[None]:
         """Rank 0 runs the block, and then the others do."""
-        return self._first("main_process_first", self.is_main_process)
+        return self._first(self.is_main_process)
 
     def local_main_process_first(self) -> contextlib.AbstractContextManager[None]:
-        return self._first("local_main_process_first", self.is_local_main_process)
+        return self._first(self.is_local_main_process)
 
     @contextlib.contextmanager
-    def _first(self, operation: str, leads: bool) -> Iterator[None]:
+    def _first(self, leads: bool) -> Iterator[None]:
+        # Both kinds have one name, because ranks pass the barriers of nested blocks in different orders.
+        operation = "main_process_first"
         if not leads:
             self._process.barrier(operation)
         yield
@@ -137,6 +167,62 @@ class PartialState:
         """Waits for the others. The groups themselves last until the program ends."""
         refuse_given("Use torch.distributed for groups of your own.", group=group)
         self._process.barrier("the end of training")
+
+
+class AcceleratorState(PartialState):
+    """`accelerator.state`: the place, the precision and the plugins. Without arguments it is the latest one's."""
+
+    _shared_state: ClassVar[dict[str, Any]] = {}
+    mixed_precision: str
+    #: It describes the sharding in effect, whichever config asked for that. Without sharding it is None.
+    fsdp_plugin: Any
+    deepspeed_plugin: Any
+    dynamo_plugin: Any
+    parallelism_config: Any
+    megatron_lm_plugin = torch_tp_plugin = device_mesh = None
+
+    def __init__(self, mixed_precision: str | None = None, cpu: bool = False) -> None:
+        if not self._shared_state:
+            raise ValueError("there is no AcceleratorState yet. Make an Accelerator first, or use PartialState.")
+        self.__dict__ = self._shared_state
+        join(cpu)
+        if mixed_precision not in (None, self.mixed_precision):
+            raise ValueError(f"the accelerator's mixed_precision is {self.mixed_precision}, and cannot be changed")
+
+    @classmethod
+    def _create(cls, **attributes: Any) -> "AcceleratorState":
+        state = cls.__new__(cls)
+        PartialState.__init__(state)
+        vars(state).update(attributes)
+        AcceleratorState._shared_state = vars(state)
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict.fromkeys(vars(self)) | super().__getstate__()
+
+    @staticmethod
+    def _reset_state(reset_partial_state: bool = False) -> None:
+        AcceleratorState._shared_state = {}
+        if reset_partial_state:
+            PartialState._reset_state()
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.fsdp_plugin is not None
+
+
+def is_initialized() -> bool:
+    """Whether there is an `AcceleratorState`."""
+    return bool(AcceleratorState._shared_state)
+
+
+def _check_backend(backend: str | None, process: native.Process) -> None:
+    # accelerate's default is `nccl` on every device, and stands for the device's own.
+    is_default = backend in (None, "nccl") or (backend == "gloo" and process.device == "cpu")
+    if not is_default and str(backend) not in (process.backend or ""):
+        raise NotImplementedError(
+            f"hasten does not support `backend={backend!r}`. It takes the device's own, unless HASTEN_BACKEND is set."
+        )
 
 
 def _only_if(runs: bool, function: Function) -> Function:

@@ -91,6 +91,11 @@ def _untied(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: state[name] for name in first.values()}
 
 
+def read_weights(checkpoint: Path) -> dict[str, torch.Tensor]:
+    files = open_weights(checkpoint)
+    return {name: files.get(name) for name, _ in files.shapes()}
+
+
 def open_weights(checkpoint: Path) -> native.WeightFiles:
     """From a weight file, an index of several, or a folder that has either."""
     if checkpoint.is_dir():

@@ -17,6 +17,7 @@ import pytest
 import torch
 from hasten import Accelerator
 from hasten.tracking import GeneralTracker
+from hasten.utils import ProjectConfiguration
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.testing import assert_close
@@ -47,19 +48,31 @@ def test_functions_and_methods_take_accelerates_arguments() -> None:
     ("words", "call"),
     [
         ("fsdp_plugin", lambda: Accelerator(fsdp_plugin=object())),
-        ("dynamo_backend", lambda: Accelerator(dynamo_backend="inductor")),
+        ("ignored_modules", lambda: hasten.FullyShardedDataParallelPlugin(ignored_modules="head")),
+        ("tp_size=2", lambda: Accelerator(parallelism_config=hasten.ParallelismConfig(tp_size=2))),
+        ("which is 1", lambda: Accelerator(parallelism_config=hasten.ParallelismConfig(dp_shard_size=2))),
+        ("zero3_init_flag", lambda: hasten.DeepSpeedPlugin(zero3_init_flag=True)),
+        ("has an `optimizer`", lambda: Accelerator().prepare(hasten.utils.DummyOptim([]))),
+        ("save_on_each_node", lambda: Accelerator(project_config=ProjectConfiguration(save_on_each_node=True))),
         ("rng_types", lambda: Accelerator(rng_types=["torch"])),
         ("wandb", lambda: Accelerator(log_with="wandb", project_dir=".")),
         ("project_dir", lambda: Accelerator(log_with="tensorboard")),
-        ("GradScalerKwargs", lambda: Accelerator(kwargs_handlers=[accelerate.GradScalerKwargs()])),
+        (
+            "power_sgd",
+            lambda: Accelerator(kwargs_handlers=[accelerate.DistributedDataParallelKwargs(comm_hook="power_sgd")]),
+        ),
+        (
+            "growth_factor above 1",
+            lambda: Accelerator(mixed_precision="fp16", kwargs_handlers=[hasten.GradScalerKwargs(growth_factor=1)]),
+        ),
         ("mixed_precision is fp8", lambda: Accelerator(mixed_precision="fp8")),
         ("mixed_precision is `half`", lambda: Accelerator(mixed_precision="half")),
         ("gradient_accumulation_steps is 0", lambda: Accelerator(gradient_accumulation_steps=0)),
-        ("static_graph", lambda: hasten.DistributedDataParallelKwargs(static_graph=True)),
+        ("bucket_cap_mb", lambda: hasten.DistributedDataParallelKwargs(bucket_cap_mb=5)),
         ("backend", lambda: hasten.PartialState(backend="mpi")),
         ("reduction is `median`", lambda: Accelerator().reduce(torch.ones(1), "median")),
         ("not str", lambda: Accelerator().reduce(["text"])),
-        ("safe_serialization", lambda: Accelerator().save_state("unused", safe_serialization=False)),
+        ("exclude_frozen", lambda: Accelerator().save_state("unused", exclude_frozen=True)),
         ("load_state_dict", lambda: Accelerator().register_for_checkpointing(3)),
         ("holds no state", lambda: Accelerator().load_state("/no/such/folder")),
     ],
@@ -166,7 +179,7 @@ def test_mixed_precision_gives_fp32_outputs_and_comes_off() -> None:
 def test_a_lazy_device_is_marked_after_backward_and_the_update() -> None:
     accelerator, marks = Accelerator(), []
     model, optimizer = prepared(accelerator)
-    accelerator._step_marker = lambda: marks.append((model.weight.grad is not None, bool(optimizer.state)))
+    accelerator.state._step_marker = lambda: marks.append((model.weight.grad is not None, bool(optimizer.state)))
     accelerator.backward(model(torch.ones(3)).sum())
     optimizer.step()
     assert marks == [(True, False), (True, True)]

@@ -5,6 +5,7 @@
 
 mod boundary;
 mod command;
+mod config;
 mod model;
 mod placement;
 mod plans;
@@ -16,6 +17,8 @@ mod trackers;
 mod native {
     #[pymodule_export]
     use crate::command::{announce_python, end_with_parent, run_command};
+    #[pymodule_export]
+    use crate::config::Config;
     #[pymodule_export]
     use crate::model::{Model, Scaler};
     #[pymodule_export]

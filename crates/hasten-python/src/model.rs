@@ -98,14 +98,21 @@ impl Model {
     }
 }
 
-#[pyclass(frozen, module = "hasten._native")]
+#[pyclass(frozen, subclass, module = "hasten._native")]
 pub(crate) struct Scaler(Guarded<hosted::Scaler>);
 
 #[pymethods]
 impl Scaler {
     #[new]
-    fn new(py: Python<'_>) -> PyResult<Self> {
-        Guarded::make(py, || Ok(hosted::Scaler::default())).map(Self)
+    fn new(
+        py: Python<'_>,
+        init_scale: f64,
+        growth_factor: f64,
+        backoff_factor: f64,
+        growth_interval: usize,
+    ) -> PyResult<Self> {
+        let rule = hosted::ScaleRule { growth_factor, backoff_factor, growth_interval };
+        Guarded::make(py, || hosted::Scaler::new(init_scale, rule)).map(Self)
     }
 
     fn get_scale(&self, py: Python<'_>) -> PyResult<f64> {
@@ -136,6 +143,6 @@ impl Scaler {
     }
 
     fn load_json(&self, py: Python<'_>, text: &str) -> PyResult<()> {
-        self.0.with(py, |scaler| hosted::Scaler::from_json(text).map(|loaded| *scaler = loaded))
+        self.0.with(py, |scaler| scaler.load_json(text))
     }
 }

@@ -10,6 +10,7 @@ use hasten::{DeviceKind, Group, Reduction, Result, refuse};
 use pyo3::prelude::*;
 
 use crate::boundary::{Shared, released};
+use crate::config::Config;
 
 #[pyclass(frozen, module = "hasten._native")]
 pub(crate) struct Process {
@@ -26,10 +27,6 @@ pub(crate) struct Process {
     distributed_type: Option<&'static str>,
     #[pyo3(get)]
     backend: Option<String>,
-    #[pyo3(get)]
-    sharding: String,
-    #[pyo3(get)]
-    activation_checkpointing: bool,
     #[pyo3(get)]
     step_marker: Option<&'static str>,
     #[pyo3(get)]
@@ -66,13 +63,29 @@ impl Process {
             device: format!("{:?}", device.device()),
             distributed_type: device.kind().vendor().distributed_type,
             backend: group.backend().map(str::to_owned),
-            sharding: accelerator.sharding().to_string(),
-            activation_checkpointing: settings.activation_checkpointing,
             step_marker: engine.step_marker(),
             store_address: Store::current().map(Store::address).map(|it| (it.ip().to_string(), it.port())),
             loopback_variables: Store::current().map(Store::loopback_variables).unwrap_or_default(),
             engine: RwLock::new(Some(Arc::new(engine))),
         })
+    }
+
+    fn configure(&self, py: Python<'_>, variables: Vec<(String, String)>) -> PyResult<Config> {
+        released(py, || {
+            let (configured, imported) = self.engine()?.configure(&variables)?;
+            *self.engine.write().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(configured));
+            Ok(Config::from(imported))
+        })
+    }
+
+    #[getter]
+    fn sharding(&self, py: Python<'_>) -> PyResult<String> {
+        released(py, || Ok(self.engine()?.accelerator().sharding().to_string()))
+    }
+
+    #[getter]
+    fn activation_checkpointing(&self, py: Python<'_>) -> PyResult<bool> {
+        released(py, || Ok(self.engine()?.accelerator().settings().activation_checkpointing))
     }
 
     fn choose_precision(&self, py: Python<'_>, named: Option<&str>) -> PyResult<String> {

@@ -12,7 +12,11 @@ const LARGEST_CONFIG: u64 = 1 << 20;
 
 /// The launch config, under the DeepSpeed JSON that is given or that the launch config names.
 pub fn import_configs(deepspeed: Option<&Path>) -> Result<Imported> {
-    let host = Host::current();
+    import_configs_on(&Host::current(), deepspeed)
+}
+
+/// As [`import_configs`], from that host's variables.
+pub(crate) fn import_configs_on(host: &Host, deepspeed: Option<&Path>) -> Result<Imported> {
     let (mut imported, named_by_launcher) = from_launcher(|name| host.variable(name)).map_err(Error::refused)?;
     let Some(path) = deepspeed.or(named_by_launcher.map(Path::new)) else { return Ok(imported) };
 

@@ -92,7 +92,7 @@ impl Settings {
     }
 
     /// Takes what other tools' configs ask for.
-    fn apply(&mut self, imported: &Imported) {
+    pub(crate) fn apply(&mut self, imported: &Imported) {
         self.sharding = imported.sharding.unwrap_or(self.sharding);
         self.offload = imported.offload.unwrap_or(self.offload);
         self.tensor_parallel = imported.tensor_parallel.unwrap_or(self.tensor_parallel);

@@ -6,6 +6,7 @@ use super::Variables;
 use super::devices::Devices;
 use super::layout::Layout;
 use super::mode::{Mode, Strategy, Wanted};
+use super::program::uses_hasten_engine;
 use crate::options::setting::{Family, truth_of};
 use crate::options::{Options, table};
 use crate::{Result, refuse};
@@ -66,9 +67,9 @@ impl Framework<'_> {
             Strategy::DeepSpeed => variables.extend(self.deepspeed(layout, warnings)?),
             Strategy::Plain | Strategy::Megatron => {}
         }
-        let is_hasten = std::path::Path::new(&options.program[0]).ends_with("hasten");
+        let is_hasten = std::path::Path::new(&options.program[0]).ends_with("hasten") || uses_hasten_engine(options);
         if devices.is_cpu() && mode.strategy != Strategy::Plain && layout.size() > 1 && !is_hasten {
-            warnings.push("accelerate shards only on accelerators. On the CPU, a script that uses it will fail, or keep the whole model on each worker. One that uses hasten's Accelerator is sharded.".to_owned());
+            warnings.push("accelerate shards only on accelerators. On the CPU, a script that uses it will fail, or keep the whole model on each worker. With --engine hasten, or hasten's own Accelerator, it is sharded.".to_owned());
         }
         self.check_parallelism(layout, warnings);
         variables.extend(self.device_variables(devices, layout));

@@ -20,6 +20,9 @@ const JOB: Family = Family::new(
         text("config_file").help("An accelerate config, in YAML or JSON [default: accelerate's own]"),
         switch("module").short('m').help("PROGRAM is a Python module"),
         switch("no_python").help("PROGRAM is an executable, even if its name ends in .py"),
+        text("engine")
+            .among(&["accelerate", "hasten"])
+            .help("What runs a script that imports accelerate, itself or through a library [default: accelerate]"),
         switch("cpu").help("Use no accelerator"),
         switch("multi_gpu").help("Use an accelerator, and fail if there is none"),
         text("device").help("Use this kind of device, and fail if there is none"),

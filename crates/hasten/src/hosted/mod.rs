@@ -14,3 +14,4 @@ pub use self::model::{HostedModel, HostedParameter};
 pub use self::process::{Process, Request};
 pub use self::saved_state::{Piece, SavedState};
 pub use self::scaler::Scaler;
+pub use crate::precision::loss_scale::ScaleRule;

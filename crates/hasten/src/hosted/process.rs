@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use hasten_hardware::Host;
+use hasten_plan::configs::Imported;
 use hasten_torch::internal::Install;
 
+use crate::launch_config::import_configs_on;
 use crate::parallel_config::ParallelConfig;
 use crate::precision::PrecisionPolicy;
 use crate::{Accelerator, DeviceKind, Error, Offload, Precision, Result, Settings, refuse};
@@ -29,15 +31,14 @@ impl Process {
     /// Waits for the other processes.
     pub fn join(request: Request) -> Result<Self> {
         let host = Host::current();
-        let mut settings = Settings::from_env()?;
+        let mut settings = Settings::from_own_variables()?;
+        settings.apply(&import_configs_on(&host, None)?);
         if settings.simulation.is_some() {
             refuse!(
                 "a device cannot be simulated in a program that has imported torch. Launch it without the simulation."
             );
         }
-        if settings.tensor_parallel > 1 {
-            refuse!("tensor parallelism is for `hasten finetune`. For a Python model set it to 1, and shard instead.");
-        }
+        refuse_tensor_parallelism(&settings)?;
         let is_on = |value: &str| ["1", "true", "yes"].contains(&value.to_lowercase().as_str());
         if request.cpu || host.variable("ACCELERATE_USE_CPU").is_some_and(is_on) {
             settings.device = Some(DeviceKind::Cpu);
@@ -54,6 +55,30 @@ impl Process {
         let step_marker = step_marker(&host, device.kind(), settings.offload)?;
         let accelerator = Accelerator::on(device, settings)?;
         Ok(Self { accelerator, launched_precision, step_marker })
+    }
+
+    /// The same process for the models that it prepares from now on, as if its launcher had also set `variables`.
+    ///
+    /// It makes no collective. It also gives what the configs ask for, of which the training is the program's to honour.
+    pub fn configure(&self, variables: &[(String, String)]) -> Result<(Self, Imported)> {
+        // The program compiles its own model.
+        let mut host = Host::current().with_variable("ACCELERATE_DYNAMO_BACKEND", "no");
+        for (name, value) in variables {
+            host = host.with_variable(name, value);
+        }
+        let imported = import_configs_on(&host, None)?;
+        let Settings { sharding, offload, compression, activation_checkpointing, .. } = Settings::default();
+        let joined = self.accelerator.settings().clone();
+        let mut settings = Settings { sharding, offload, compression, activation_checkpointing, ..joined };
+        settings.apply(&imported);
+        refuse_tensor_parallelism(&settings)?;
+        let launched_precision = settings.precision.take().or(self.launched_precision);
+
+        let device = self.accelerator.device().clone();
+        let step_marker = step_marker(&host, device.kind(), settings.offload)?;
+        let mut accelerator = Accelerator::plan(device, settings)?;
+        accelerator.parallel.mesh = self.parallel().mesh.clone();
+        Ok((Self { accelerator, launched_precision, step_marker }, imported))
     }
 
     /// Its device, group and sharding. Its precision is not the program's.
@@ -84,6 +109,13 @@ impl Process {
         PrecisionPolicy::new(self.accelerator.device(), Some(precision))?.upcast_emulated_matmuls()?;
         Ok(precision)
     }
+}
+
+fn refuse_tensor_parallelism(settings: &Settings) -> Result<()> {
+    if settings.tensor_parallel > 1 {
+        refuse!("tensor parallelism is for `hasten finetune`. For a Python model set it to 1, and shard instead.");
+    }
+    Ok(())
 }
 
 fn parse_precision(name: &str) -> Result<Precision> {

@@ -2,26 +2,31 @@
 
 use hasten_torch::operator;
 
-use crate::precision::loss_scale::LossScale;
+use crate::precision::loss_scale::{LossScale, ScaleRule};
 use crate::{DType, Group, Result, Tensor, refuse};
-
-/// PyTorch's, for a loss that is a mean.
-const FIRST: f64 = 65536.0;
 
 /// A factor on the loss. It changes only at the next backward pass, so that several optimizers can share one.
 pub struct Scaler {
     scale: LossScale,
+    rule: ScaleRule,
     /// Whether any update since the last backward pass overflowed, if there was one.
     overflowed: Option<bool>,
 }
 
-impl Default for Scaler {
-    fn default() -> Self {
-        Self { scale: LossScale::starting_at(FIRST), overflowed: None }
-    }
-}
-
 impl Scaler {
+    /// One that starts at `init_scale`.
+    pub fn new(init_scale: f64, rule: ScaleRule) -> Result<Self> {
+        let ScaleRule { growth_factor, backoff_factor, growth_interval } = rule;
+        let is_valid = init_scale > 0.0 && growth_factor > 1.0 && backoff_factor > 0.0 && backoff_factor < 1.0;
+        if !is_valid || growth_interval == 0 {
+            refuse!(
+                "the loss scale needs init_scale and growth_interval above 0, growth_factor above 1 and backoff_factor \
+                 between 0 and 1. They are {init_scale}, {growth_interval}, {growth_factor} and {backoff_factor}."
+            );
+        }
+        Ok(Self { scale: LossScale::starting_at(init_scale), rule, overflowed: None })
+    }
+
     /// What the next backward pass will multiply its loss by.
     pub fn factor(&self) -> f64 {
         self.next_scale().factor
@@ -58,15 +63,16 @@ impl Scaler {
     }
 
     /// From [`Self::to_json`].
-    pub fn from_json(text: &str) -> Result<Self> {
-        let scale = serde_json::from_str(text).or_else(|error| refuse!("the saved loss scale is not one: {error}"))?;
-        Ok(Self { scale, overflowed: None })
+    pub fn load_json(&mut self, text: &str) -> Result<()> {
+        self.scale = serde_json::from_str(text).or_else(|error| refuse!("the saved loss scale is not one: {error}"))?;
+        self.overflowed = None;
+        Ok(())
     }
 
     fn next_scale(&self) -> LossScale {
         let mut scale = self.scale;
         if let Some(overflowed) = self.overflowed {
-            scale.record(overflowed);
+            scale.record_with(self.rule, overflowed);
         }
         scale
     }

@@ -6,8 +6,23 @@ use std::cell::Cell;
 
 /// The loss is a sum, so this is PyTorch's usual 65536 on the mean of 512 tokens.
 const FIRST: f64 = 128.0;
-/// As in PyTorch's `GradScaler`.
-const STEPS_BEFORE_GROWTH: usize = 2000;
+
+/// How a loss scale changes. The names and the defaults are those of PyTorch's `GradScaler`.
+#[derive(Clone, Copy, Debug)]
+pub struct ScaleRule {
+    /// The factor after a run of steps without an overflow.
+    pub growth_factor: f64,
+    /// The factor after an overflow.
+    pub backoff_factor: f64,
+    /// The length of that run.
+    pub growth_interval: usize,
+}
+
+impl Default for ScaleRule {
+    fn default() -> Self {
+        Self { growth_factor: 2.0, backoff_factor: 0.5, growth_interval: 2000 }
+    }
+}
 
 thread_local! {
     /// Like autocast, it holds for one forward pass.
@@ -44,16 +59,20 @@ impl LossScale {
     }
 
     pub(crate) fn record(&mut self, overflowed: bool) {
+        self.record_with(ScaleRule::default(), overflowed);
+    }
+
+    pub(crate) fn record_with(&mut self, rule: ScaleRule, overflowed: bool) {
         if overflowed {
-            self.factor /= 2.0;
+            self.factor *= rule.backoff_factor;
             self.skips_in_a_row += 1;
             self.clean_steps = 0;
             return;
         }
         self.skips_in_a_row = 0;
         self.clean_steps += 1;
-        if self.clean_steps == STEPS_BEFORE_GROWTH {
-            self.factor *= 2.0;
+        if self.clean_steps >= rule.growth_interval {
+            self.factor *= rule.growth_factor;
             self.clean_steps = 0;
         }
     }

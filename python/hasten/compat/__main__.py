@@ -1,0 +1,25 @@
+"""What `hasten launch --engine hasten` starts: `python -m hasten.compat [-m] PROGRAM ARGUMENTS`."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from . import install_on_import
+
+
+def main() -> None:
+    install_on_import()
+    if sys.argv[1] == "-m":
+        del sys.argv[:2]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        return
+    del sys.argv[0]
+    script = Path(sys.argv[0])
+    # Python has put the working folder first, where for a script it puts the script's. runpy adds a folder itself.
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[:1] = [str(script.resolve().parent)] if script.is_file() else []
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""The few places where transformers and TRL go round accelerate, to DeepSpeed or to PyTorch's FSDP.
+
+Under any sharding, Trainer takes its path for FSDP, which calls only accelerate. A DeepSpeed config's training settings
+become Trainer's own.
+"""
+
+import functools
+import inspect
+import os
+import warnings
+from types import ModuleType
+from typing import Any
+
+from .. import deepspeed_config
+from .._engine import native
+from ..deepspeed_config import DummyOptim, DummyScheduler
+from .imports import replace_everywhere, when_imported
+
+
+def adapt() -> None:
+    when_imported("transformers.integrations.deepspeed", _adapt_deepspeed_integration)
+    when_imported("transformers.training_args", _adapt_arguments)
+    when_imported("transformers.trainer", _adapt_trainer)
+    when_imported("trl.models.utils", _adapt_trl)
+
+
+def _adapt_deepspeed_integration(module: Any) -> None:
+    """The config is only read, so DeepSpeed need not be installed, and must not partition a model as it is built."""
+    check = module.dep_version_check
+    module.dep_version_check = lambda package, *hint: None if package == "deepspeed" else check(package, *hint)
+    module.unset_hf_deepspeed_config()
+    module.set_hf_deepspeed_config = lambda config: module.unset_hf_deepspeed_config()
+
+
+def _adapt_arguments(module: Any) -> None:
+    arguments = module.TrainingArguments
+    post_init = arguments.__post_init__
+
+    @functools.wraps(post_init)
+    def __post_init__(self: Any) -> None:
+        # Trainer's default would hide the launcher's `--timeout`.
+        if self.ddp_timeout == arguments.ddp_timeout and os.environ.get("HASTEN_TIMEOUT"):
+            self.ddp_timeout = float(os.environ["HASTEN_TIMEOUT"])
+        post_init(self)
+        # Other trainers call DeepSpeed if they see its plugin here.
+        self._hasten_deepspeed_plugin, self.deepspeed_plugin = self.deepspeed_plugin, None
+        # It would leave the weights of other ranks empty, even those of a model that is never prepared.
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+
+    arguments.__post_init__ = __post_init__
+
+
+def _adapt_trainer(module: Any) -> None:
+    trainer = module.Trainer
+    create_accelerator = trainer.create_accelerator_and_postprocess
+    create_optimizer = trainer.create_optimizer
+    create_scheduler = trainer.create_scheduler
+    make_accelerator = module.Accelerator
+
+    @functools.wraps(create_accelerator)
+    def create_accelerator_and_postprocess(self: Any) -> None:
+        def make_without_deepspeed(**options: Any) -> Any:
+            plugin = options.get("deepspeed_plugin") or getattr(self.args, "_hasten_deepspeed_plugin", None)
+            accelerator = make_accelerator(**options | {"deepspeed_plugin": plugin})
+            accelerator.state.deepspeed_plugin = None
+            return accelerator
+
+        module.Accelerator = make_without_deepspeed
+        try:
+            create_accelerator(self)
+        finally:
+            module.Accelerator = make_accelerator
+        _take_settings(self.args, self.accelerator._strategy.config)
+        if self.accelerator.num_processes == 1:
+            # Trainer refuses it on one process, where there is nothing to divide.
+            self.args.fsdp = False
+        if len(inspect.signature(self._load_from_checkpoint).parameters) == 1:
+            # Under FSDP, Trainer also passes the model, which some subclasses do not expect.
+            load = self._load_from_checkpoint
+            self._load_from_checkpoint = lambda checkpoint, model=None: load(checkpoint)
+
+    @functools.wraps(create_optimizer)
+    def create_configured_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        config = self.accelerator._strategy.config
+        if self.optimizer is None and config.optimizer:
+            self.optimizer = _configured_optimizer(self, config)
+        return create_optimizer(self, *args, **kwargs)
+
+    @functools.wraps(create_scheduler)
+    def create_configured_scheduler(self: Any, num_training_steps: int, optimizer: Any = None) -> Any:
+        config = self.accelerator._strategy.config
+        if self.lr_scheduler is None and config.has_scheduler:
+            warmup_steps = self.args.get_warmup_steps(num_training_steps)
+            dummy = DummyScheduler(optimizer or self.optimizer, num_training_steps, warmup_steps)
+            self.lr_scheduler = deepspeed_config.build_scheduler(config, dummy)
+            self._created_lr_scheduler = True
+        return create_scheduler(self, num_training_steps, optimizer)
+
+    trainer.create_accelerator_and_postprocess = create_accelerator_and_postprocess
+    trainer.create_optimizer = create_configured_optimizer
+    trainer.create_scheduler = create_configured_scheduler
+    module.save_fsdp_model = _wait_for_saved_model
+
+
+def _wait_for_saved_model(fsdp_plugin: Any, accelerator: Any, *_: Any, **__: Any) -> None:
+    """Trainer has just saved the whole weights. With a second copy, it would refuse to resume without sharding."""
+    accelerator.wait_for_everyone()
+
+
+def _take_settings(arguments: Any, config: native.Config) -> None:
+    stated = {"gradient_accumulation_steps": config.accumulation_steps, "max_grad_norm": config.max_grad_norm}
+    for name, value in stated.items():
+        if value is not None and value != getattr(arguments, name):
+            warnings.warn(
+                f"{name} is {value}, as the DeepSpeed config says, not {getattr(arguments, name)}", stacklevel=2
+            )
+            setattr(arguments, name, value)
+    batch_size = arguments.per_device_train_batch_size
+    deepspeed_config.check_batch_sizes(config, batch_size, arguments.gradient_accumulation_steps, arguments.world_size)
+
+
+def _configured_optimizer(trainer: Any, config: native.Config) -> Any:
+    arguments = trainer.args
+    options = {"betas": (arguments.adam_beta1, arguments.adam_beta2), "eps": arguments.adam_epsilon}
+    parameters = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+    dummy = DummyOptim(parameters, arguments.learning_rate, arguments.weight_decay)
+    dummy.kwargs = {} if config.optimizer == "SGD" else options
+    return deepspeed_config.build_optimizer(config, dummy)
+
+
+def _adapt_trl(module: ModuleType) -> None:
+    if hasattr(module, "prepare_fsdp"):
+        replace_everywhere([(module.prepare_fsdp, _prepare_frozen)])
+
+
+def _prepare_frozen(model: Any, accelerator: Any) -> Any:
+    """A reference or reward model is sharded by the engine too."""
+    model = accelerator.prepare_model(model.requires_grad_(False).eval())
+    # Trainer takes any model in this list for its own.
+    accelerator._models.remove(model)
+    return model

@@ -1,0 +1,5 @@
+"""Seeding."""
+
+from ..randomness import set_seed
+
+__all__ = ["set_seed"]
