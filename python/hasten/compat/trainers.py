@@ -5,6 +5,7 @@ become Trainer's own.
 """
 
 import functools
+import importlib
 import inspect
 import os
 import warnings
@@ -26,10 +27,11 @@ def adapt() -> None:
 
 def _adapt_deepspeed_integration(module: Any) -> None:
     """The config is only read, so DeepSpeed need not be installed, and must not partition a model as it is built."""
-    check = module.dep_version_check
-    module.dep_version_check = lambda package, *hint: None if package == "deepspeed" else check(package, *hint)
+    # transformers' class extends this one if DeepSpeed is installed, and its constructor adds just those two things.
+    reader = importlib.import_module("accelerate.utils.deepspeed").HfDeepSpeedConfig
+    for name, method in inspect.getmembers(reader, inspect.isfunction):
+        setattr(module.HfDeepSpeedConfig, name, method)
     module.unset_hf_deepspeed_config()
-    module.set_hf_deepspeed_config = lambda config: module.unset_hf_deepspeed_config()
 
 
 def _adapt_arguments(module: Any) -> None:

@@ -30,10 +30,10 @@ def make_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_max_length=32, **special)
 
 
-def make_data(**columns: Callable[[random.Random], Any]) -> dict[str, Any]:
-    """The held-out rows fill no whole batch."""
+def make_data(held_out: int = 13, **columns: Callable[[random.Random], Any]) -> dict[str, Any]:
+    """13 rows fill no whole batch. With a batch sampler of a library's own, accelerate would then lose real ones."""
     draws = random.Random(0)
-    rows = [{name: draw(draws) for name, draw in columns.items()} for _ in range(48 + 13)]
+    rows = [{name: draw(draws) for name, draw in columns.items()} for _ in range(48 + held_out)]
     return {
         "train_dataset": datasets.Dataset.from_list(rows[:48]),
         "eval_dataset": datasets.Dataset.from_list(rows[48:]),
@@ -170,7 +170,7 @@ def grpo(folder: Path) -> Any:
         return [float(sum(word in WORDS[:20] for word in completion.split())) for completion in completions]
 
     arguments = trl.GRPOConfig(**options(folder, num_generations=3, max_completion_length=6, beta=0.1))
-    data = make_data(prompt=text)
+    data = make_data(12, prompt=text)
     return trl.GRPOTrainer(decoder(folder), early_words, arguments, processing_class=make_tokenizer(), **data)
 
 
@@ -179,13 +179,13 @@ def sentences(folder: Path) -> Any:
     from sentence_transformers.sentence_transformer import evaluation, losses
 
     path = saved(folder, transformers.BertModel, transformers.BertConfig(vocab_size=43, **SIZES))
-    model, data = library.SentenceTransformer(path, device="cpu"), make_data(anchor=text, positive=text)
+    model, data = library.SentenceTransformer(path, device="cpu"), make_data(12, anchor=text, positive=text)
     held_out = data["eval_dataset"].to_dict()
     return library.SentenceTransformerTrainer(
         model,
         library.SentenceTransformerTrainingArguments(**options(folder)),
         loss=losses.MultipleNegativesRankingLoss(model),
-        evaluator=evaluation.EmbeddingSimilarityEvaluator(held_out["anchor"], held_out["positive"], range(13)),
+        evaluator=evaluation.EmbeddingSimilarityEvaluator(held_out["anchor"], held_out["positive"], range(12)),
         **data,
     )
 
