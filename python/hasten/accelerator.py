@@ -3,9 +3,9 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from . import deepspeed_config, operations
 from ._engine import join, refuse_given
 from .blocks import find_blocks
-from .clipping import Parameters, clip_each_value, clip_norm
 from .data_loader import PreparedLoader, prepare_loader, skip_first_batches
 from .deepspeed_config import DummyOptim, DummyScheduler
 from .forwards import MixedPrecision, Recomputed
@@ -47,6 +46,7 @@ from .tracking import GeneralTracker, TrackingMethods, check_trackers
 from .uneven_inputs import shadowing
 from .unwrapping import extract_model_from_parallel
 
+Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -247,7 +247,9 @@ class Accelerator(SavingMethods, TrackingMethods):
         self._strategy.apply()
         model = prepared(module)
         if model is None:
-            model = PreparedModel(module, places, self.ddp_handler.broadcast_buffers)
+            precision = self.mixed_precision if self.native_amp and self.autocast_handler.enabled else None
+            handler = self.ddp_handler
+            model = PreparedModel(module, places, handler.broadcast_buffers, precision, handler.compression)
         else:
             model.follow_changes(module, places)
         for block in find_blocks(module) if self._process.activation_checkpointing else []:
@@ -335,14 +337,8 @@ class Accelerator(SavingMethods, TrackingMethods):
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         """Backward passes in the block keep their gradients to this process, unless gradients are sharded."""
         found = prepared(model)
-        if found is None:
+        with found.no_sync() if found else contextlib.nullcontext():
             yield
-            return
-        before, found.synchronizes = found.synchronizes, False
-        try:
-            yield
-        finally:
-            found.synchronizes = before
 
     @staticmethod
     @contextlib.contextmanager
@@ -416,10 +412,11 @@ class Accelerator(SavingMethods, TrackingMethods):
 
     def clip_grad_norm_(self, parameters: Parameters, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         """Gives the norm of the whole gradient before clipping, however it is sharded or scaled."""
-        return clip_norm(self._stepping.models, self._unscaled(parameters), max_norm, float(norm_type))
+        return nn.utils.clip_grad_norm_(self._unscaled(parameters), max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Parameters, clip_value: float) -> None:
-        clip_each_value(self._stepping.models, self._unscaled(parameters), clip_value)
+        if with_gradients := [it for it in self._unscaled(parameters) if it.grad is not None]:
+            nn.utils.clip_grad_value_(with_gradients, clip_value)
 
     def _unscaled(self, parameters: Parameters) -> list[torch.Tensor]:
         """Other optimizers may still have a backward pass to come."""

@@ -1,7 +1,7 @@
 """A model's blocks, and running them under full sharding.
 
-Outside a block's run its parameters are this process's flat shards. For the run, forward and backward, the module holds
-the engine's whole tensors in their place. So the program never meets a tensor whose memory has been given back.
+Outside a block's run its parameters are `ShardedParameter`s. For the run, forward and backward, the module holds the
+engine's whole tensors in their place. So the program never meets a tensor whose memory has been given back.
 """
 
 import contextlib
@@ -14,8 +14,14 @@ from torch import nn
 
 from ._engine import native
 from .nested import map_tensors, tensors_in
+from .sharded_tensor import ShardedParameter
 
 _LISTS = (nn.ModuleList, nn.Sequential)
+#: Autocast leaves their weights in 32 bits, however many dimensions those have.
+_KEEP_PRECISION = (
+    *(nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm),
+    *(nn.RNNBase, nn.utils.parametrize.ParametrizationList),
+)
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
@@ -23,11 +29,25 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
     blocks: dict[nn.Module, None] = {}
     for child in module.children():
         is_called = type(child).forward is not nn.Module.forward and not isinstance(child, nn.Embedding)
-        if isinstance(module, _LISTS) and not isinstance(child, _LISTS) and is_called:
+        if isinstance(module, _LISTS) and not isinstance(child, _LISTS) and is_called and not _holds_a_model(child):
             blocks |= {child: None} if next(child.parameters(), None) is not None else {}
         elif not isinstance(child, nn.utils.parametrize.ParametrizationList):
             blocks |= dict.fromkeys(find_blocks(child))
     return list(blocks)
+
+
+def _holds_a_model(module: nn.Module) -> bool:
+    """One of transformers' or diffusers', as in a sentence encoder. It has blocks of its own."""
+    return any(hasattr(type(each), "_no_split_modules") for each in module.modules())
+
+
+def matmul_weights(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters that autocast would round to 16 bits at each use, so that they may as well travel so."""
+    weights = {it for it in model.parameters() if it.ndim >= 2 and it.dtype == torch.float32}
+    for module in model.modules():
+        if isinstance(module, _KEEP_PRECISION):
+            weights.difference_update(module.parameters(recurse=False))
+    return weights
 
 
 def sole_users(model: nn.Module, blocks: list[nn.Module]) -> dict[nn.Parameter, int]:
@@ -51,10 +71,9 @@ class _Seat(NamedTuple):
 
     table: dict[str, Any]
     name: str
-    position: int
-    shard: nn.Parameter
-    whole: torch.Tensor
-    start: int
+    parameter: ShardedParameter
+    #: Whether it is gathered in a narrower type than its own.
+    is_narrowed: bool
 
 
 class _OnBackward(torch.autograd.Function):
@@ -78,32 +97,29 @@ class ShardedBlocks:
     def __init__(self, engine: native.Model, device: torch.device, join_backward: Callable[[], None]) -> None:
         self.engine, self.device, self.join_backward = engine, device, join_backward
         self.seats: list[list[_Seat]] = []
-        self.depths: list[int] = []
+        #: For each block, the tensors that each of its runs under way reads.
+        self.runs: list[list[list[torch.Tensor]]] = []
+        #: For each block, the versions of its shards when the engine last knew their values.
+        self.versions: list[list[int]] = []
         self.marks: list[torch.Tensor | None] = []
         self.latest: int | None = None
-        self.shows_shards = False
 
-    def add(self, block: nn.Module, positions: dict[nn.Parameter, int]) -> None:
-        """`positions` are those of its sharded parameters in the engine."""
+    def add(self, block: nn.Module) -> None:
         number, seats = len(self.seats), list[_Seat]()
         for module in block.modules():
             own = [
-                self._seat(module, name, positions[it]) for name, it in module._parameters.items() if it in positions
+                _Seat(module._parameters, name, it, it.unsharded.dtype != it.dtype)
+                for name, it in module._parameters.items()
+                if isinstance(it, ShardedParameter)
             ]
             if own:
-                module._register_state_dict_hook(functools.partial(self._show_whole, own))
-                module._register_load_state_dict_pre_hook(functools.partial(self._cut, own))
+                module._register_state_dict_hook(functools.partial(self._gather_into_state, own))
             seats += own
         self.seats.append(seats)
-        self.depths.append(0)
+        self.runs.append([])
+        self.versions.append(self._present_versions(number))
         block.register_forward_pre_hook(functools.partial(self._before, number), prepend=True)
         block.register_forward_hook(functools.partial(self._after, number), always_call=True)
-
-    def _seat(self, module: nn.Module, name: str, position: int) -> _Seat:
-        shard, start = self.engine.shard(position) or (None, 0)
-        parameter = module._parameters[name]
-        parameter.grad, parameter.data = None, shard
-        return _Seat(module._parameters, name, position, parameter, self.engine.whole(position), start)
 
     def __reduce__(self) -> Any:
         raise TypeError("a fully sharded model cannot be copied or pickled. Use accelerator.get_state_dict(model).")
@@ -111,32 +127,68 @@ class ShardedBlocks:
     def clear(self) -> None:
         """After a backward pass, also one that failed."""
         self.latest = None
-        for number, depth in enumerate(self.depths):
-            if depth:
-                self._deepen(number, -depth)
+        for number, runs in enumerate(self.runs):
+            while runs:
+                self._leave(number)
 
-    def _deepen(self, number: int, change: int) -> None:
-        self.depths[number] += change
+    def note_versions(self) -> None:
+        """Says that the engine has the shards' present values."""
+        self.versions = [self._present_versions(number) for number in range(len(self.seats))]
+
+    def _present_versions(self, number: int) -> list[int]:
+        return [seat.parameter.local._version for seat in self.seats[number]]
+
+    def _enter(self, number: int, tensors: list[torch.Tensor]) -> None:
+        self.runs[number].append(tensors)
+        _occupy(self.seats[number], tensors)
+
+    def _leave(self, number: int) -> list[torch.Tensor]:
+        runs, seats = self.runs[number], self.seats[number]
+        tensors = runs.pop()
+        _occupy(seats, runs[-1] if runs else [seat.parameter for seat in seats])
+        return tensors
+
+    def _follow_changes(self, number: int) -> None:
         for seat in self.seats[number]:
-            seat.table[seat.name] = seat.whole if self.depths[number] else seat.shard
+            if seat.table.get(seat.name) is not seat.parameter:
+                raise RuntimeError(
+                    f"a block's `{seat.name}` has been replaced since the model was sharded. Change it in place, as "
+                    "with `copy_`, or replace it before prepare."
+                )
+        # What the program has written into a shard is neither in a prefetch nor, with offload, on the device.
+        if self._present_versions(number) != self.versions[number] and not any(self.runs):
+            self.engine.reread()
+            self.note_versions()
+
+    def _tensor_to_read(self, seat: _Seat) -> torch.Tensor:
+        """A block that is called outside autocast needs its weights in their own type."""
+        unsharded, kind = seat.parameter.unsharded, self.device.type
+        if not seat.is_narrowed:
+            return unsharded
+        is_cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == unsharded.dtype
+        return unsharded if is_cast else seat.parameter.gathered()
 
     def _before(self, number: int, *_: Any) -> None:
-        mark = None
         # A block that is already whole is being recomputed, inside a run that backward knows of.
-        if torch.is_grad_enabled() and not self.depths[number]:
+        is_recomputed = bool(self.runs[number])
+        if not is_recomputed:
+            self._follow_changes(number)
+        mark = None
+        if torch.is_grad_enabled() and not is_recomputed:
             anchor = torch.empty(0, device=self.device, requires_grad=True)
             # Autograd takes the newest ready node first, so it comes to this one after all of the block's.
             (mark,) = _OnBackward.apply(functools.partial(self._end_backward, number), anchor)
-        self.engine.unshard(number, None if self.depths[number] else number + 1)
+        tensors = [self._tensor_to_read(seat) for seat in self.seats[number]]
+        self.engine.unshard(number, None if is_recomputed else number + 1)
         self.marks.append(mark)
-        self._deepen(number, 1)
+        self._enter(number, tensors)
 
     def _after(self, number: int, block: nn.Module, _: Any, output: Any) -> Any:
-        if not self.depths[number]:
+        if not self.runs[number]:
             return output
-        wholes = {id(seat.whole) for seat in self.seats[number]}
+        wholes = {id(seat.parameter.unsharded) for seat in self.seats[number]}
         output = map_tensors(lambda it: it.clone() if {id(it), id(it._base)} & wholes else it, output)
-        self._deepen(number, -1)
+        tensors = self._leave(number)
         self.engine.reshard(number)
         mark, found = self.marks.pop(), tensors_in(output)
         if mark is not None and not found and output is not None:
@@ -148,37 +200,38 @@ class ShardedBlocks:
         if mark is None or not tracked:
             return output
         self.engine.expect_block(number)
-        begin = functools.partial(self._begin_backward, number, self.latest)
+        begin = functools.partial(self._begin_backward, number, self.latest, tensors)
         self.latest, marked = number, iter(_OnBackward.apply(begin, *tracked, mark))
         return map_tensors(lambda it: next(marked) if it.requires_grad else it, output)
 
-    def _begin_backward(self, number: int, following: int | None) -> None:
+    def _begin_backward(self, number: int, following: int | None, tensors: list[torch.Tensor]) -> None:
         if torch.is_grad_enabled():
             raise NotImplementedError("full sharding does not support `create_graph`. Shard only the gradients.")
         self.join_backward()
         self.engine.unshard(number, following)
-        self._deepen(number, 1)
+        self._enter(number, tensors)
 
     def _end_backward(self, number: int) -> None:
-        self._deepen(number, -1)
+        self._leave(number)
         self.engine.finish_block(number)
 
     @contextlib.contextmanager
     def showing_shards(self) -> Iterator[None]:
-        """State dicts hold shards, where otherwise they hold whole tensors."""
-        self.shows_shards = True
+        """The modules hold plain flat shards, and so do their state dicts."""
+        for seats in self.seats:
+            _occupy(seats, [seat.parameter.local for seat in seats])
         try:
             yield
         finally:
-            self.shows_shards = False
+            for seats in self.seats:
+                _occupy(seats, [seat.parameter for seat in seats])
 
-    def _show_whole(self, seats: list[_Seat], _: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
+    def _gather_into_state(self, seats: list[_Seat], _: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
         for seat in seats:
-            if prefix + seat.name in state and not self.shows_shards:
-                state[prefix + seat.name] = self.engine.gather(seat.position).cpu()
+            if prefix + seat.name in state and seat.table[seat.name] is not seat.parameter.local:
+                state[prefix + seat.name] = seat.parameter.full_tensor().cpu()
 
-    def _cut(self, seats: list[_Seat], state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for seat in seats:
-            given = state.get(prefix + seat.name)
-            if isinstance(given, torch.Tensor) and given.shape == seat.whole.shape and not self.shows_shards:
-                state[prefix + seat.name] = given.flatten().narrow(0, seat.start, len(seat.shard))
+
+def _occupy(seats: list[_Seat], tensors: list[torch.Tensor]) -> None:
+    for seat, tensor in zip(seats, tensors, strict=True):
+        seat.table[seat.name] = tensor

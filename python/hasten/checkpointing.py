@@ -17,9 +17,11 @@ import torch
 from torch import nn
 
 from ._engine import join, native
-from .model import Shard, prepared
+from .gradients import Shard
+from .model import prepared
 from .operations import exchange, failing_together
 from .optimizer import PreparedOptimizer, Stepping
+from .pending_gradients import load_pending_gradients, pending_gradients
 from .randomness import numpy, random_states, set_random_states
 
 #: A save replaces only this, and so nothing else in the folder that the program names.
@@ -98,7 +100,7 @@ class TrainingState:
         """Many scripts save on the main process alone, so where that one has everything, nobody waits for anybody."""
         return join().size > 1 and any(model.is_local or model.is_sharded for model in self.stepping.models)
 
-    def save(self, folder: Path, step: int) -> None:
+    def save(self, folder: Path, step: int, is_within_update: bool = False) -> None:
         process, folder = join(), folder / STATE_FOLDER
         diverged = any(model.is_local for model in self.stepping.models)
         is_joint = self.is_joint
@@ -109,6 +111,7 @@ class TrainingState:
                 "random": random_states(torch.device(process.device)),
                 "unit_weight": self.stepping.unit_weight,
                 "step": step,
+                "gradients": pending_gradients(self.stepping.models, is_within_update),
                 "moment": (process.size, self.stepping.updates),
             }
             pieces = self._pieces(own) if is_joint or process.rank == 0 else []
@@ -139,10 +142,13 @@ class TrainingState:
 
     def load(self, opened: OpenedState) -> int:
         """Gives the place in the window of accumulation. Nothing changes unless the state fits."""
+        is_each_own = all(exchange("load_state", opened.is_this_processes))
         with failing_together("load_state"):
             saved, own, (states, weights) = opened.saved, opened.own, self._weights()
             shapes = dict(saved.weights())
             self._check_fits(own, shapes, states, weights)
+            if self.optimizers:
+                load_pending_gradients(self.stepping.models, own.get("gradients"), is_each_own)
             for module, state, extras in zip(self.models, states, own["models"], strict=True):
                 if module in self.loaded_by_hooks:
                     continue
@@ -182,7 +188,7 @@ class TrainingState:
             for key, tensor in states[-1].items():
                 if torch.is_tensor(tensor) and tensor not in weights:
                     name = prefix + key.removeprefix("_orig_mod.")
-                    weights[tensor] = _Weight(name, tensor, model.shards.get(tensor) if model else None)
+                    weights[tensor] = _Weight(name, tensor, model.find_shard(tensor) if model else None)
         return states, weights
 
     def _check_fits(
@@ -232,7 +238,9 @@ def _without_pieces(
     optimizer: PreparedOptimizer, label: str, weights: dict[torch.Tensor, _Weight], pieces: list[Any]
 ) -> dict[str, Any]:
     """Its state dict, less what it adds to `pieces`."""
-    whole, trained = optimizer.state_dict(), _trained(optimizer, weights)
+    trained = _trained(optimizer, weights)
+    with optimizer.showing_shards():
+        whole = optimizer.state_dict()
     rest, moved = {number: dict(state) for number, state in whole["state"].items()}, []
     for number, state in whole["state"].items():
         weight = trained[number]

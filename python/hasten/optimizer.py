@@ -1,22 +1,27 @@
 """Prepared optimizers and schedulers, which act only when an update is due."""
 
-from collections.abc import Callable
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import optim
 
 from ._engine import join, native
-from .clipping import clip_norm
+from .gradients import Shard, local_gradient
 from .model import PreparedModel
 from .operations import exchange
+from .sharded_tensor import ShardedTensor
 
 #: A shard is a flat stretch of a parameter, so its rule must treat each element by itself.
 _ELEMENT_WISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.Adagrad),
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop),
 )
+#: The state of those optimizers that is one number for a whole parameter.
+_SCALAR_STATE = ("step", "mu_product")
 
 
 @dataclass
@@ -31,13 +36,17 @@ class Stepping:
     models: list[PreparedModel] = field(default_factory=list)
     #: Under fp16, the weight that counts as 1. A sum over thousands of tokens would overflow the first loss scales.
     unit_weight: float | None = None
+    newest: ClassVar[Callable[[], "Stepping | None"]] = staticmethod(lambda: None)
+
+    def __post_init__(self) -> None:
+        Stepping.newest = weakref.ref(self)
 
     def weigh(self, weight: float, optimizers: "list[PreparedOptimizer]") -> float:
         """What to multiply a loss of this weight by."""
         if not self.models:
             raise ValueError("backward's `weight` needs a prepared model")
-        known = {it for model in self.models for it in model.parameters + [at.tensor for at in model.shards.values()]}
-        if any(it.requires_grad and it not in known for optimizer in optimizers for it in optimizer.tensors()):
+        known = {it for model in self.models for it in model.parameters}
+        if any(it.requires_grad and it not in known for optimizer in optimizers for it in optimizer.parameters()):
             raise ValueError(
                 "backward's `weight` cannot average a parameter that is in an optimizer and in no prepared model. Put "
                 "it in a module, and prepare that."
@@ -48,11 +57,16 @@ class Stepping:
 
 
 class PreparedOptimizer(optim.Optimizer):
-    """Any attribute that it lacks, such as `param_groups`, is the original optimizer's."""
+    """Any attribute that it lacks, such as `param_groups`, is the original optimizer's.
+
+    Under sharding the program sees parameters and sharded state there. The original holds flat shards only as it steps.
+    """
 
     def __init__(self, optimizer: optim.Optimizer, stepping: Stepping) -> None:
         self.optimizer, self._stepping = optimizer, stepping
         self._models: list[PreparedModel] = []
+        self._shards: dict[torch.Tensor, Shard] = {}
+        self._shows_shards = False
         #: Whether the gradients are finite, once they have been unscaled.
         self._is_finite: bool | None = None
         self.step_was_skipped = False
@@ -76,11 +90,14 @@ class PreparedOptimizer(optim.Optimizer):
         return f"Prepared{self.optimizer!r}"
 
     def __reduce__(self) -> Any:
-        raise TypeError("a prepared optimizer cannot be copied or pickled. Use its state_dict, or save_state.")
+        """The copy holds copies of the parameters, which are in no prepared model."""
+        if self._shards:
+            raise TypeError("a sharded optimizer cannot be copied or pickled. Use its state_dict, or save_state.")
+        return _copied_optimizer, (self.optimizer,)
 
     def attach(self, model: PreparedModel) -> None:
-        """If it trains some of this model, puts shards in the place of parameters, and its state beside them."""
-        own = set(model.parameters).intersection(self.tensors())
+        """If it trains some of this model, puts its state beside the parameters, and shards it as they are."""
+        own = set(model.parameters).intersection(self.parameters())
         if not own:
             return
         if model.is_sharded and not isinstance(self.optimizer, _ELEMENT_WISE):
@@ -90,24 +107,52 @@ class PreparedOptimizer(optim.Optimizer):
             )
         if model not in self._models:
             self._models.append(model)
-        model.has_optimizer = True
+        self._shards |= {parameter: model.shards[parameter] for parameter in own.intersection(model.shards)}
         for parameter in own.intersection(self.state):
-            shard, state = model.shards.get(parameter), self.state.pop(parameter)
+            shard, state = model.shards.get(parameter), self.state[parameter]
             for key, value in state.items():
-                if isinstance(value, torch.Tensor) and key != "step":
-                    if shard and value.shape == shard.whole_shape:
-                        value = value.flatten().narrow(0, shard.start, len(shard.tensor)).clone()
+                if shard and _is_for_each_element(key, value, shard):
+                    state[key] = shard.show(shard.cut(value), parameter.device)
+                elif isinstance(value, torch.Tensor) and key != "step":
                     state[key] = value.to((shard.tensor if shard else parameter).device)
-            self.state[shard.tensor if shard else parameter] = state
-        for group in self.param_groups if model.shards else []:
-            group["params"] = [model.shards[it].tensor if it in model.shards else it for it in group["params"]]
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def tensors(self) -> list[torch.Tensor]:
-        return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
+        """What a step writes into: for each parameter its flat shard, if it has one."""
+        return [self._shards[it].tensor if it in self._shards else it for it in self.parameters()]
 
     def updates_any(self, parameters: list[torch.Tensor]) -> bool:
-        shards = [model.shards[it].tensor for model in self._models for it in parameters if it in model.shards]
-        return not set(self.tensors()).isdisjoint(parameters + shards)
+        return not set(self.parameters()).isdisjoint(parameters)
+
+    @contextlib.contextmanager
+    def showing_shards(self) -> Iterator[None]:
+        """The groups, the state and state dicts hold plain flat shards."""
+        if not self._shards or self._shows_shards:
+            yield
+            return
+        self._replace_parameters({parameter: shard.tensor for parameter, shard in self._shards.items()})
+        for shard in self._shards.values():
+            state = self.state.get(shard.tensor, {})
+            state |= {key: shard.cut(it) for key, it in state.items() if _is_for_each_element(key, it, shard)}
+        self._shows_shards = True
+        try:
+            yield
+        finally:
+            self._shows_shards = False
+            self._replace_parameters({shard.tensor: parameter for parameter, shard in self._shards.items()})
+            for parameter, shard in self._shards.items():
+                state = self.state.get(parameter, {})
+                for key, value in state.items():
+                    if isinstance(value, torch.Tensor) and value.shape == shard.tensor.shape:
+                        state[key] = shard.show(value, parameter.device)
+
+    def _replace_parameters(self, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
+        for group in self.param_groups:
+            group["params"] = [replacements.get(it, it) for it in group["params"]]
+        for old in [it for it in self.state if it in replacements]:
+            self.state[replacements[old]] = self.state.pop(old)
 
     def train(self) -> None:
         """Only schedule-free optimizers have modes."""
@@ -122,26 +167,34 @@ class PreparedOptimizer(optim.Optimizer):
             self.attach(model)
 
     def state_dict(self) -> Any:
-        return self.optimizer.state_dict()
+        """Under sharding it gathers whole tensors on the host, so every process must call it."""
+        whole = self.optimizer.state_dict()
+        if self._shards:
+            whole["state"] = {number: _whole_state(state) for number, state in sorted(whole["state"].items())}
+        return whole
 
     def load_state_dict(self, state_dict: Any) -> None:
-        self.optimizer.load_state_dict(state_dict)
+        """It takes whole tensors, or this process's own flat shards."""
+        if not self._shards:
+            self.optimizer.load_state_dict(state_dict)
+            return
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        # If their lengths differ, the original says so.
+        shards = dict(zip(numbers, map(self._shards.get, self.parameters()), strict=False))
+        states = {number: _own_state(state, shards.get(number)) for number, state in state_dict["state"].items()}
+        with self.showing_shards():
+            self.optimizer.load_state_dict({**state_dict, "state": states})
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if not self._stepping.sync_gradients:
             return
-        self.optimizer.zero_grad(*(() if set_to_none is None else (set_to_none,)))
-        self._is_finite = None
         for model in self._models:
             model.forget_gradients()
-            # Until they are sent, gradients wait on the whole parameter.
-            own = set(self.tensors()) if model.shards else set()
-            for parameter, shard in model.shards.items():
-                if shard.tensor in own:
-                    parameter.grad = None
+        self.optimizer.zero_grad(*(() if set_to_none is None else (set_to_none,)))
+        self._is_finite = None
 
     def expect_scaled_gradients(self) -> None:
-        if self._is_finite is not None and any(tensor.grad is not None for tensor in self.tensors()):
+        if self._is_finite is not None and any(it.grad is not None for it in self.parameters()):
             raise RuntimeError(
                 "fp16's gradients were unscaled before their last backward. Clip only if sync_gradients."
             )
@@ -152,7 +205,7 @@ class PreparedOptimizer(optim.Optimizer):
         if self._stepping.scaler is None:
             return True
         if self._is_finite is None:
-            gradients = [tensor.grad for tensor in self.tensors() if tensor.grad is not None]
+            gradients = [local_gradient(it, self._shards.get(it)) for it in self.parameters() if it.grad is not None]
             if gradients and not self._stepping.has_scaled:
                 raise RuntimeError("fp16 scales the loss, so call accelerator.backward(loss) and not loss.backward()")
             self._is_finite = self._stepping.scaler.unscale(join(), gradients)
@@ -166,14 +219,51 @@ class PreparedOptimizer(optim.Optimizer):
                 raise NotImplementedError("hasten does not support `closure` with fp16's loss scale. Use bf16.")
             self.step_was_skipped, self._is_finite = not self.unscale(), None
             scaler.record(self.step_was_skipped)
-        if self.max_grad_norm and not self.step_was_skipped:
-            clip_norm(self._models, self.tensors(), self.max_grad_norm, 2.0)
-        result = None if self.step_was_skipped else self.optimizer.step(*((closure,) if closure else ()))
+        result = None if self.step_was_skipped else self._update(closure)
         for model in self._models:
             model.finish_update()
         self._stepping.updates += 1
         self._stepping.mark_step()
         return result
+
+    def _update(self, closure: Callable[[], Any] | None) -> Any:
+        if self.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm)
+        if not self._shards:
+            return self.optimizer.step(closure) if closure else self.optimizer.step()
+        # The closure is the program's, so it must run while the groups hold parameters.
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for model in self._models:
+            model.begin_update()
+        try:
+            for parameter, shard in self._shards.items():
+                shard.tensor.grad = local_gradient(parameter, shard)
+            with self.showing_shards():
+                self.optimizer.step()
+        finally:
+            for shard in self._shards.values():
+                shard.tensor.grad = None
+        return loss
+
+
+def _is_for_each_element(key: str, value: Any, shard: Shard) -> bool:
+    return isinstance(value, torch.Tensor) and key not in _SCALAR_STATE and value.shape == shard.whole_shape
+
+
+def _whole_state(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: it.full_tensor().cpu() if isinstance(it, ShardedTensor) else it for key, it in state.items()}
+
+
+def _own_state(state: dict[str, Any], shard: Shard | None) -> dict[str, Any]:
+    if shard is None:
+        return state
+    return {key: shard.cut(it) if _is_for_each_element(key, it, shard) else it for key, it in state.items()}
+
+
+def _copied_optimizer(optimizer: optim.Optimizer) -> PreparedOptimizer:
+    """It follows the newest accelerator's accumulation and loss scale."""
+    return PreparedOptimizer(optimizer, Stepping.newest() or Stepping(lambda: None, None))
 
 
 class PreparedScheduler:

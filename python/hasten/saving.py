@@ -1,7 +1,6 @@
 """The part of `Accelerator` that saves and loads."""
 
 import os
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
@@ -109,10 +108,7 @@ class SavingMethods(PartialState):
         folder, state = Path(output_dir), self._training_state()
         if self._save_hooks or not safe_serialization:
             state.omitted = self._offer_weights(folder, writes_pickles=not safe_serialization)
-        if self.step % self.gradient_accumulation_steps:
-            problem = "a state holds no gradients, so one saved within an update resumes without its micro-batches"
-            warnings.warn(f"{problem}. Save when sync_gradients is true.", stacklevel=2)
-        state.save(folder, self.step)
+        state.save(folder, self.step, is_within_update=self.step % self.gradient_accumulation_steps != 0)
         if project.automatic_checkpoint_naming:
             numbered_checkpoints.remove_old(project)
         project.iteration += 1

@@ -30,19 +30,21 @@ def shadowing(modules: Sequence[nn.Module], followers: Sequence[Any]) -> Iterato
             passes += 1
             exchange(_OPERATION, number)
 
-    with contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as models, contextlib.ExitStack() as hooks:
         for number, module in enumerate(modules):
             model = prepared(module)
             if model is None or model.is_sharded:
                 raise ValueError("join_uneven_inputs needs prepared models without sharding. Use even_batches.")
+            models.enter_context(model.allowing_uneven_passes())
             # It runs once in a pass, before the first gradient is added and so before any is sent.
             hook = torch.autograd.graph.register_multi_grad_hook(
                 _trained(module), lambda _, number=number: announce(number), mode="any"
             )
             hooks.callback(hook.remove)
         yield
-    while running := [number for number in exchange(_OPERATION, None) if number is not None]:
-        _add_zeros(modules[running[0]])
+        hooks.close()
+        while running := [number for number in exchange(_OPERATION, None) if number is not None]:
+            _add_zeros(modules[running[0]])
     counts = exchange(_OPERATION, passes)
     if min(counts) < max(counts):
         _follow(counts.index(max(counts)), modules, followers)

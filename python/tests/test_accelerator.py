@@ -213,7 +213,8 @@ def test_a_state_loads_into_a_script_that_prepares_less_or_a_further_loader(tmp_
     trainer, scorer = Accelerator(gradient_accumulation_steps=2), Accelerator()
     (model, _), other = prepared(trainer), scorer.prepare(nn.Linear(3, 3))
     trainer.prepare(DataLoader(range(4)))
-    with trainer.accumulate(model), pytest.warns(match="within an update"):
+    with trainer.accumulate(model):
+        trainer.backward(model(torch.ones(3)).sum())
         trainer.save_state(tmp_path)
     trainer.prepare(DataLoader(range(2)))
     trainer.load_state(tmp_path)

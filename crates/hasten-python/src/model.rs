@@ -1,7 +1,7 @@
 //! A prepared model's tensors, and fp16's loss scale.
 
-use hasten::hosted::{self, HostedModel, HostedParameter};
-use hasten::{Group, Sharding};
+use hasten::hosted::{self, BackwardPass, HostedModel, HostedParameter};
+use hasten::{DType, Group, Result, Sharding, refuse};
 use pyo3::prelude::*;
 
 use crate::boundary::{Guarded, Shared, tensors};
@@ -16,12 +16,18 @@ impl Model {
     fn new(
         py: Python<'_>,
         process: &Process,
-        given: Vec<(String, Shared, Option<usize>)>,
+        given: Vec<(String, Shared, Option<usize>, Option<String>)>,
         blocks: usize,
+        compression: Option<&str>,
     ) -> PyResult<Self> {
         let make = || {
-            let given = given.into_iter().map(|(name, Shared(tensor), block)| HostedParameter { name, tensor, block });
-            HostedModel::new(&*process.engine()?, &given.collect::<Vec<_>>(), blocks)
+            let mut parameters = Vec::new();
+            for (name, Shared(tensor), block, precision) in given {
+                let gather_dtype = precision.as_deref().map(half_dtype).transpose()?;
+                parameters.push(HostedParameter { name, tensor, block, gather_dtype });
+            }
+            let compression = compression.map(str::parse).transpose().or_else(|it| refuse!("the compression: {it}"))?;
+            HostedModel::new(&*process.engine()?, &parameters, blocks, compression)
         };
         Guarded::make(py, make).map(Self)
     }
@@ -37,10 +43,6 @@ impl Model {
         self.0.with(py, |model| Ok(model.shard(parameter)?.map(|(shard, range)| (Shared(shard), range.start))))
     }
 
-    fn gather(&self, py: Python<'_>, parameter: usize) -> PyResult<Shared> {
-        self.0.with(py, |model| model.gather(parameter).map(Shared))
-    }
-
     fn unshard(&self, py: Python<'_>, block: usize, next: Option<usize>) -> PyResult<()> {
         self.0.with(py, |model| model.unshard(block, next))
     }
@@ -49,8 +51,17 @@ impl Model {
         self.0.with(py, |model| model.reshard(block))
     }
 
-    fn begin_backward(&self, py: Python<'_>, synchronizes: bool, weight: Option<f64>) -> PyResult<()> {
-        self.0.with(py, |model| model.begin_backward(synchronizes, weight))
+    fn begin_backward(
+        &self,
+        py: Python<'_>,
+        synchronizes: bool,
+        weight: Option<f64>,
+        is_accelerators: bool,
+        may_be_uneven: bool,
+    ) -> PyResult<bool> {
+        self.0.with(py, |model| {
+            model.begin_backward(BackwardPass { synchronizes, weight, is_accelerators, may_be_uneven })
+        })
     }
 
     fn finish_parameter(&self, py: Python<'_>, parameter: usize) -> PyResult<()> {
@@ -73,8 +84,16 @@ impl Model {
         self.0.with(py, HostedModel::abandon_backward)
     }
 
-    fn clear_gradients(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.with(py, |model| model.clear_gradients())
+    fn loss_weights_json(&self, py: Python<'_>) -> PyResult<String> {
+        self.0.with(py, |model| model.loss_weights_json())
+    }
+
+    fn load_loss_weights_json(&self, py: Python<'_>, text: &str) -> PyResult<()> {
+        self.0.with(py, |model| model.load_loss_weights_json(text))
+    }
+
+    fn begin_update(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.with(py, |model| model.begin_update())
     }
 
     fn all_gather_updates(&self, py: Python<'_>) -> PyResult<()> {
@@ -95,6 +114,14 @@ impl Model {
 
     fn close(&self, py: Python<'_>) {
         self.0.close(py);
+    }
+}
+
+fn half_dtype(precision: &str) -> Result<DType> {
+    match precision {
+        "bf16" => Ok(DType::BF16),
+        "fp16" => Ok(DType::F16),
+        _ => refuse!("weights are gathered in bf16 or fp16, and not in `{precision}`"),
     }
 }
 

@@ -95,14 +95,14 @@ def check_each_process_holds_only_its_share() -> None:
     model, optimizer, plain, _ = start(accelerator, torch.optim.AdamW, width=60)
     during = []
     model.blocks[2].linear.register_forward_hook(
-        lambda *_: during.append([it.linear.weight.numel() for it in model.blocks])
+        lambda *_: during.append([getattr(it.linear.weight, "local", it.linear.weight).numel() for it in model.blocks])
     )
     accelerator.backward(model(tokens_of(0, RANK)))
     optimizer.step()
     used = sum(it.numel() for it in plain.parameters() if it.requires_grad) - sum(
         it.numel() for it in Block(60).parameters()
     )
-    held = sum(state["exp_avg"].numel() for state in optimizer.state.values())
+    held = sum(getattr(state["exp_avg"], "local", state["exp_avg"]).numel() for state in optimizer.state.values())
     assert held == pytest.approx(used if SHARDING == "none" else used / SIZE, rel=0.01)
     share = 3600 // SIZE if SHARDING == "full" else 3600
     assert during[0] == [share, share, 3600, share]
@@ -350,8 +350,9 @@ def check_refusals() -> None:
     with refused(SIZE > 1, r"rank \d has weight \(float32 \[[23], 2\], trained\), where rank 0 has weight"):
         accelerator.prepare(nn.Linear(2, 1 + RANK))
     model = accelerator.prepare(Net())
+    accelerator.backward(model(tokens_of(0, RANK)))
     with refused(is_sharded, "only a prepared optimizer"):
-        accelerator.backward(model(tokens_of(0, RANK)))
+        torch.optim.SGD(model.parameters()).step()
     with refused(is_sharded, "cannot shard Adafactor"):
         accelerator.prepare(torch.optim.Adafactor(model.parameters()))
     with refused(is_sharded, "without sharding"):

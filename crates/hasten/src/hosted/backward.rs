@@ -1,13 +1,27 @@
 //! A backward pass that the program runs. After it, each optimizer parameter's gradient is the mean over the ranks.
 
 use hasten_torch::operator;
+use serde::{Deserialize, Serialize};
 
 use super::HostedModel;
-use super::reduction::HostedReduction;
+use super::reduction::{HostedReduction, PassKind};
 use crate::{Parameter, Result, Sharding, Tensor, refuse};
 
+/// What the program says about a backward pass.
+#[derive(Clone, Copy, Debug)]
+pub struct BackwardPass {
+    /// Whether gradients travel. Sharded ones always do.
+    pub synchronizes: bool,
+    /// What the loss has been multiplied by, if it has a weight.
+    pub weight: Option<f64>,
+    /// Whether `Accelerator.backward` makes it, and not `Tensor.backward`.
+    pub is_accelerators: bool,
+    /// Whether the other ranks may be in another kind of pass, as under `join_uneven_inputs`.
+    pub may_be_uneven: bool,
+}
+
 /// What the gradients since the last update are the gradients of.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) enum LossWeights {
     /// Losses without weights.
     Unweighted,
@@ -27,19 +41,23 @@ impl LossWeights {
 }
 
 impl HostedModel {
-    /// Call it before a pass adds to any gradient. The loss has been multiplied by `weight`, if it has one.
-    ///
-    /// Gradients travel if `synchronizes`, and always if they are sharded.
-    pub fn begin_backward(&mut self, synchronizes: bool, weight: Option<f64>) -> Result<()> {
+    /// Call it before a pass adds to any gradient. It says whether the pass will reduce them.
+    pub fn begin_backward(&mut self, pass: BackwardPass) -> Result<bool> {
         self.follow_freezing()?;
-        match weight {
+        match pass.weight {
             Some(weight) => self.add_weight(weight)?,
             None => self.loss_weights = LossWeights::Unweighted,
         }
-        match &mut self.reduction {
-            Some(reduction) => reduction.begin(synchronizes),
-            None => Ok(()),
+        let Some(reduction) = &mut self.reduction else { return Ok(false) };
+        if !reduction.reducer.reduces_in_backward(pass.synchronizes) {
+            self.unreduce_gradients()?;
+            return Ok(false);
         }
+        let kind = PassKind { follows_update: self.has_updated, is_accelerators: pass.is_accelerators };
+        reduction.begin(if pass.may_be_uneven { PassKind::default() } else { kind })?;
+        // After uneven passes, only some ranks will step. All must still agree at the next one.
+        self.has_updated = pass.may_be_uneven;
+        Ok(true)
     }
 
     /// Says that a parameter has its gradient.
@@ -88,13 +106,43 @@ impl HostedModel {
         if let Some(reduction) = &mut self.reduction {
             reduction.reset();
         }
+        // The program cannot see these, and so could not clear them.
+        for parameter in self.parameters.iter().filter(|parameter| !parameter.is_resident()) {
+            parameter.tensor().clear_grad()?;
+        }
         self.fsdp.reshard_all()
     }
 
-    /// Frees the gradients of the parameters, and of the tensors that the optimizer updates.
-    pub fn clear_gradients(&self) -> Result<()> {
-        for tensor in self.tensors_with_grads() {
-            tensor.clear_grad()?;
+    /// The weights of the losses since the last update, for a state that is saved within one.
+    pub fn loss_weights_json(&self) -> Result<String> {
+        Ok(serde_json::to_string(&self.loss_weights).map_err(std::io::Error::from)?)
+    }
+
+    /// From [`Self::loss_weights_json`].
+    pub fn load_loss_weights_json(&mut self, text: &str) -> Result<()> {
+        self.loss_weights = serde_json::from_str(text)
+            .or_else(|error| refuse!("the saved weights of the losses are wrong: {error}"))?;
+        Ok(())
+    }
+
+    /// Turns reduced shards back into whole gradients whose mean over the ranks they are, with no communication.
+    ///
+    /// A pass that reduces nothing adds to the whole gradient, and the program must find all of it in one place.
+    fn unreduce_gradients(&self) -> Result<()> {
+        if !self.parallel.sharding.shards_optimizer() {
+            return Ok(());
+        }
+        for (parameter, shard) in self.parameters.iter().zip(&self.optimizer_params) {
+            if !parameter.is_trainable() {
+                continue;
+            }
+            let Some(reduced) = shard.grad()? else { continue };
+            let tensor = parameter.tensor();
+            let range = self.parallel.owned_range(tensor.numel());
+            let whole = Tensor::full(&[tensor.numel()], 0.0, tensor.dtype(), tensor.device())?;
+            whole.narrow(0, range.start, range.len())?.copy_(&reduced.scale(self.parallel.mesh.dp.size() as f64)?)?;
+            tensor.set_grad(&whole.reshape(&tensor.shape())?)?;
+            shard.clear_grad()?;
         }
         Ok(())
     }
@@ -160,12 +208,7 @@ impl HostedModel {
 
     /// A program may freeze and thaw parameters as it goes, unless they are sharded.
     fn follow_freezing(&mut self) -> Result<()> {
-        let mut is_trainable = Vec::new();
-        for (parameter, optimizer_param) in self.parameters.iter().zip(&self.optimizer_params) {
-            // The program sees a block's shard, and not the tensor that the forward pass reads.
-            let is_sharded = parameter.shard().is_some();
-            is_trainable.push(if is_sharded { optimizer_param.requires_grad() } else { parameter.is_trainable() });
-        }
+        let is_trainable: Vec<_> = self.program_params.iter().map(Tensor::requires_grad).collect();
         let Some(changed) = is_trainable.iter().zip(&self.was_trainable).position(|(now, before)| now != before) else {
             return Ok(());
         };

@@ -10,6 +10,7 @@ mod reduction;
 mod saved_state;
 mod scaler;
 
+pub use self::backward::BackwardPass;
 pub use self::model::{HostedModel, HostedParameter};
 pub use self::process::{Process, Request};
 pub use self::saved_state::{Piece, SavedState};

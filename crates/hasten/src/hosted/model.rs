@@ -13,7 +13,7 @@ use crate::parallel::replicas::{broadcast_coalesced, parameter_fact};
 use crate::parallel_config::ParallelConfig;
 use crate::training::local_sgd::average_params;
 use crate::training::param_state::{ParamState, all_gather_updated_params};
-use crate::{Parameter, Result, Tensor, Unit, bug, refuse};
+use crate::{Compression, DType, Parameter, Result, Tensor, Unit, bug, refuse};
 
 /// One of the program's own tensors.
 pub struct HostedParameter {
@@ -23,6 +23,8 @@ pub struct HostedParameter {
     pub tensor: Tensor,
     /// With full sharding, the number of the only block that uses it. It may then be on any device.
     pub block: Option<usize>,
+    /// For a block's parameter, a narrower type than its own in which to all-gather it.
+    pub gather_dtype: Option<DType>,
 }
 
 /// A model that the program runs. Parameters and blocks go by their positions.
@@ -30,6 +32,8 @@ pub struct HostedModel {
     pub(super) parallel: ParallelConfig,
     /// What the forward pass reads.
     pub(super) parameters: Vec<Parameter>,
+    /// The program's own tensors, on which it sets `requires_grad`.
+    pub(super) program_params: Vec<Tensor>,
     /// For each parameter, the tensor that gets its reduced gradient and that the program's optimizer updates. Without
     /// sharding it is the parameter itself.
     pub(super) optimizer_params: Vec<Tensor>,
@@ -43,13 +47,27 @@ pub struct HostedModel {
     /// `None` if no gradients travel.
     pub(super) reduction: Option<HostedReduction>,
     pub(super) loss_weights: LossWeights,
+    /// Whether an optimizer has stepped since gradients were last reduced.
+    pub(super) has_updated: bool,
 }
 
 impl HostedModel {
-    /// Gives every process rank 0's values. The program must then make each block's tensors hold their [`Self::shard`].
-    pub fn new(process: &Process, given: &[HostedParameter], blocks: usize) -> Result<Self> {
+    /// Gives every process rank 0's values. The program may then free the values of the blocks' tensors.
+    ///
+    /// `compression` replaces the launcher's.
+    pub fn new(
+        process: &Process,
+        given: &[HostedParameter],
+        blocks: usize,
+        compression: Option<Compression>,
+    ) -> Result<Self> {
         const STAGE: &str = "preparing a model";
-        let parallel = process.parallel().clone();
+        let mut parallel = process.parallel().clone();
+        if let Some(compression) = compression
+            && parallel.mesh.dp.size() > 1
+        {
+            parallel.compression = compression;
+        }
         parallel.mesh.world.agree(STAGE, check_devices(&parallel, given))?;
         let facts: Vec<_> = given.iter().map(HostedParameter::fact).collect();
         parallel.mesh.world.check_same_facts(STAGE, &facts)?;
@@ -64,13 +82,10 @@ impl HostedModel {
         for hosted in given {
             let parameter = hosted.broadcast_and_shard(&parallel)?;
             at(&units, hosted.block.map_or(0, |block| block + 1))?.add(parameter.clone());
-            let mut optimizer_param = hosted.tensor.clone();
+            let mut optimizer_param = parameter.shard().unwrap_or(&hosted.tensor).clone();
             if parallel.sharding.shards_optimizer() && parameter.is_trainable() {
                 let param_state = ParamState::new(parameter.clone(), &parallel, None)?;
-                // A block's own tensor is about to be made to hold the shard.
-                if hosted.block.is_none() {
-                    optimizer_param = param_state.value.clone();
-                }
+                optimizer_param = param_state.value.clone();
                 param_states.push(param_state);
             }
             optimizer_params.push(optimizer_param);
@@ -81,6 +96,8 @@ impl HostedModel {
             was_trainable: parameters.iter().map(Parameter::is_trainable).collect(),
             reduction: HostedReduction::new(&parallel, &parameters, &units)?,
             loss_weights: LossWeights::Unweighted,
+            has_updated: false,
+            program_params: given.iter().map(|hosted| hosted.tensor.clone()).collect(),
             parallel,
             parameters,
             optimizer_params,
@@ -116,11 +133,6 @@ impl HostedModel {
         Ok(shard.map(|shard| (shard.clone(), self.parallel.owned_range(parameter.tensor().numel()))))
     }
 
-    /// A parameter's whole value. Every process must ask for it.
-    pub fn gather(&self, parameter: usize) -> Result<Tensor> {
-        at(&self.parameters, parameter)?.gather()
-    }
-
     /// Makes a block's weights whole, and prefetches those of the block that will probably run after it.
     pub fn unshard(&self, block: usize, next: Option<usize>) -> Result<()> {
         let next = next.and_then(|next| self.block(next).ok());
@@ -132,9 +144,18 @@ impl HostedModel {
         self.fsdp.reshard(self.block(block)?)
     }
 
+    /// Call it before an optimizer steps. With offload, its shards take up what the program has written into the model.
+    pub fn begin_update(&self) -> Result<()> {
+        for param_state in self.param_states.iter().filter(|state| state.parameter.is_resident()) {
+            param_state.copy_from_model()?;
+        }
+        Ok(())
+    }
+
     /// Gives the model what an optimizer has written into the shards.
     pub fn all_gather_updates(&mut self) -> Result<()> {
         self.loss_weights = LossWeights::Unweighted;
+        self.has_updated = true;
         self.fsdp.reshard_all()?;
         all_gather_updated_params(&self.param_states, &self.parallel)
     }
@@ -178,7 +199,7 @@ impl HostedParameter {
 
     /// The engine's parameter, with rank 0's values. A block's is sharded, and any other is the program's own tensor.
     fn broadcast_and_shard(&self, parallel: &ParallelConfig) -> Result<Parameter> {
-        let Self { name, tensor, block } = self;
+        let Self { name, tensor, block, gather_dtype } = self;
         let dp = &parallel.mesh.dp;
         if block.is_none() {
             if dp.size() > 1 && tensor.numel() > 0 {
@@ -187,7 +208,7 @@ impl HostedParameter {
             return Ok(wrap(parallel, name, tensor.clone(), Location::Resident));
         }
         let full = dp.broadcast(&tensor.detach()?.to(parallel.device, tensor.dtype())?, 0)?;
-        let FlatShard { shard, unsharded } = shard_parameter(full, tensor.dtype(), parallel)?;
+        let FlatShard { shard, unsharded } = shard_parameter(full, gather_dtype.unwrap_or(tensor.dtype()), parallel)?;
         unsharded.set_requires_grad(tensor.requires_grad())?;
         Ok(wrap(parallel, name, unsharded, Location::Sharded(shard)))
     }
@@ -210,7 +231,7 @@ fn check_devices(parallel: &ParallelConfig, given: &[HostedParameter]) -> Result
     if !HostedReduction::is_needed(parallel) {
         return Ok(());
     }
-    for HostedParameter { name, tensor, block } in given {
+    for HostedParameter { name, tensor, block, .. } in given {
         if block.is_none() && tensor.device() != parallel.device {
             refuse!(
                 "{name} is on {:?}, and this process trains on {:?}. Move the model there, or let prepare place it.",
