@@ -198,7 +198,7 @@ class AcceleratorState(PartialState):
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict.fromkeys(vars(self)) | super().__getstate__()
+        return vars(self) | {"_step_marker": None}
 
     @staticmethod
     def _reset_state(reset_partial_state: bool = False) -> None:

@@ -26,7 +26,7 @@ def launch(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., str]:
     def run(processes: int, sharding: str, worker: str, *arguments: object, flags: tuple[str, ...] = ()) -> str:
         launcher = [sys.executable, "-m", "hasten", "launch", "--cpu", "--timeout=200"]
         options = [f"--num_processes={processes}", *SHARDING_FLAGS[sharding], *flags]
-        start = [sys.executable] if processes == 1 else [*launcher, *options]
+        start = [sys.executable] if processes == 1 and not flags else [*launcher, *options]
         command = [*start, str(Path(__file__).parent / "workers" / worker), *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=400, check=False)
         if done.returncode:
