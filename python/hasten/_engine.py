@@ -1,6 +1,8 @@
 """The engine, bound to the torch that this program imports, and the process's one place in its job."""
 
 import atexit
+import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -8,7 +10,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from . import _native
+from . import _native, main_alone
 
 try:
     import torch
@@ -23,6 +25,38 @@ _process: _native.Process | None = None
 _timeout: float | None = None
 
 
+class _Process(_native.Process):
+    """Each collective is a point at which a rank may first have to help the main process."""
+
+    def barrier(self, operation: str) -> None:
+        main_alone.meet(operation)
+        super().barrier(operation)
+
+    def agree(self, operation: str, failure: str | None) -> None:
+        main_alone.meet(operation)
+        super().agree(operation, failure)
+
+    def exchange(self, operation: str, bytes: bytes) -> list[bytes]:
+        main_alone.meet(operation)
+        return super().exchange(operation, bytes)
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        main_alone.meet("gather")
+        return super().gather(tensor)
+
+    def broadcast(self, tensor: torch.Tensor, source: int, /) -> torch.Tensor:
+        main_alone.meet("broadcast")
+        return super().broadcast(tensor, source)
+
+    def reduce(self, tensor: torch.Tensor, reduction: str) -> torch.Tensor:
+        main_alone.meet("reduce")
+        return super().reduce(tensor, reduction)
+
+    def check_trigger(self) -> bool:
+        main_alone.meet("check_trigger")
+        return super().check_trigger()
+
+
 def join(cpu: bool = False, timeout: float | None = None) -> _native.Process:
     """The first call chooses the device and waits for the other processes."""
     global _process, _timeout
@@ -30,7 +64,7 @@ def join(cpu: bool = False, timeout: float | None = None) -> _native.Process:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # The job's port already has a store, which rank 0 must then use and not serve.
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-        _process, _timeout = _native.Process(cpu, timeout), timeout
+        _process, _timeout = _Process(cpu, timeout), timeout
         atexit.register(_leave, _process)
         _start_torch_distributed(_process)
     elif cpu and _process.device != "cpu":
@@ -53,6 +87,31 @@ def _start_torch_distributed(process: _native.Process) -> None:
         store = distributed.PrefixStore(f"python-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         distributed.init_process_group("gloo", store=store, rank=process.rank, world_size=process.size)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+
+
+def start_meetings() -> None:
+    """For a job that is about to shard a model. See `main_alone.py`."""
+    process = join()
+    if not main_alone.is_allowed or main_alone.is_on() or process.size == 1:
+        return
+    main_alone.start(functools.partial(_native.Process.exchange, process), process.rank)
+    barrier = torch.distributed.barrier
+
+    @functools.wraps(barrier)
+    def meet_at_barrier(group: Any = None, async_op: bool = False, *args: Any, **kwargs: Any) -> Any:
+        if group is None and not async_op:
+            main_alone.meet("torch.distributed.barrier")
+        return barrier(group, async_op, *args, **kwargs)
+
+    torch.distributed.barrier = meet_at_barrier
+    atexit.register(_meet_at_exit)
+
+
+def _meet_at_exit() -> None:
+    """The main process may still be saving. If it outlasts the timeout or has failed, that is its own to report."""
+    if not hasattr(sys, "last_value"):
+        with contextlib.suppress(RuntimeError):
+            main_alone.meet("the end of the program")
 
 
 def has_joined() -> bool:

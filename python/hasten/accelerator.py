@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from . import deepspeed_config, operations
+from . import deepspeed_config, main_alone, operations
 from ._engine import join, refuse_given
 from .blocks import find_blocks
 from .data_loader import PreparedLoader, prepare_loader, skip_first_batches
@@ -257,6 +257,7 @@ class Accelerator(SavingMethods, TrackingMethods):
                 block.forward = Recomputed(block.forward)
         if model not in self._stepping.models:
             self._stepping.models.append(model)
+            self._helper = main_alone.register(self) if model.is_sharded else self._helper
         for optimizer in self._optimizers:
             optimizer.attach(model)
 

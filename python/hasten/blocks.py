@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from . import main_alone
 from ._engine import native
 from .nested import map_tensors, tensors_in
 from .sharded_tensor import ShardedParameter
@@ -103,6 +104,7 @@ class ShardedBlocks:
         self.versions: list[list[int]] = []
         self.marks: list[torch.Tensor | None] = []
         self.latest: int | None = None
+        self._helper = main_alone.register(self)
 
     def add(self, block: nn.Module) -> None:
         number, seats = len(self.seats), list[_Seat]()
@@ -179,9 +181,19 @@ class ShardedBlocks:
             # Autograd takes the newest ready node first, so it comes to this one after all of the block's.
             (mark,) = _OnBackward.apply(functools.partial(self._end_backward, number), anchor)
         tensors = [self._tensor_to_read(seat) for seat in self.seats[number]]
+        if not is_recomputed and not torch.is_grad_enabled():
+            main_alone.ask("a block's forward pass", self._helper, "_lend_shards", number)
+        elif not is_recomputed and self.latest is None:
+            main_alone.meet("the forward pass")
         self.engine.unshard(number, None if is_recomputed else number + 1)
         self.marks.append(mark)
         self._enter(number, tensors)
+
+    def _lend_shards(self, number: int) -> None:
+        """For a block that the main process runs alone."""
+        self._follow_changes(number)
+        self.engine.unshard(number, number + 1)
+        self.engine.reshard(number)
 
     def _after(self, number: int, block: nn.Module, _: Any, output: Any) -> Any:
         if not self.runs[number]:

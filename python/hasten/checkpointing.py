@@ -19,7 +19,7 @@ from torch import nn
 from ._engine import join, native
 from .gradients import Shard
 from .model import prepared
-from .operations import exchange, failing_together
+from .operations import exchange, failing_together, from_one
 from .optimizer import PreparedOptimizer, Stepping
 from .pending_gradients import load_pending_gradients, pending_gradients
 from .randomness import numpy, random_states, set_random_states
@@ -94,6 +94,8 @@ class TrainingState:
     loaded_by_hooks: list[nn.Module] = field(default_factory=list)
     #: Whether it is an error that the state lacks a weight.
     is_strict: bool = True
+    #: Whether the others only help the main process to save, and so have drawn and read on since that moment.
+    is_mains_alone: bool = False
 
     @property
     def is_joint(self) -> bool:
@@ -105,10 +107,14 @@ class TrainingState:
         diverged = any(model.is_local for model in self.stepping.models)
         is_joint = self.is_joint
         with failing_together("save_state") if is_joint else contextlib.nullcontext():
+            others = {kind: [each.state_dict() for each in things] for kind, things in self.others.items()}
+        if self.is_mains_alone:
+            others = unpack(from_one("save_state", _pack(others)))
+        with failing_together("save_state") if is_joint else contextlib.nullcontext():
             scaler = self.stepping.scaler
-            own = {kind: [each.state_dict() for each in things] for kind, things in self.others.items()} | {
+            own: dict[str, Any] = others | {
                 "scaler": scaler and scaler.to_json(),
-                "random": random_states(torch.device(process.device)),
+                "random": None if self.is_mains_alone and process.rank else random_states(torch.device(process.device)),
                 "unit_weight": self.stepping.unit_weight,
                 "step": step,
                 "gradients": pending_gradients(self.stepping.models, is_within_update),
@@ -173,7 +179,9 @@ class TrainingState:
                 self.stepping.scaler.load_json(own["scaler"])
                 self.stepping.unit_weight = own["unit_weight"]
             # Other processes than before have no earlier draws to go on from, and must not all draw alike.
-            if opened.is_this_processes:
+            if own["random"] is None:
+                warnings.warn("the main process saved alone, so this one keeps its random state", stacklevel=3)
+            elif opened.is_this_processes:
                 set_random_states(own["random"], torch.device(join().device))
         self.stepping.updates = own["moment"][1]
         return int(own["step"])

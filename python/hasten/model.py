@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ._engine import join, models, native
+from . import main_alone
+from ._engine import join, models, native, start_meetings
 from .blocks import ShardedBlocks, find_blocks, matmul_weights, sole_users
 from .gradients import (
     Shard,
@@ -38,6 +39,7 @@ class PreparedModel:
         """Blocks' weights are gathered in `precision`, and gradients travel in `compression`: `bf16` or `fp16`."""
         process = join()
         self.is_sharded = process.sharding != "none"
+        self._always_reduces = process.sharding in ("gradients", "full")
         self.is_shared = self.is_sharded or process.size > 1
         self.shards: dict[torch.Tensor, Shard] = {}
         self.blocks: ShardedBlocks | None = None
@@ -65,6 +67,9 @@ class PreparedModel:
 
     def _adopt(self, module: nn.Module, places: bool) -> None:
         process = join()
+        if self.is_sharded:
+            start_meetings()
+        main_alone.meet("preparing a model")
         blocks = find_blocks(module) if process.sharding == "full" else []
         users = sole_users(module, blocks) if blocks else {}
         if self.is_shared:
@@ -211,6 +216,8 @@ class PreparedModel:
                 if self.is_sharded
                 else "a parameter's type has changed since the model was prepared. Prepare it again."
             )
+        if self._always_reduces or (self.is_sharded and self.synchronizes):
+            main_alone.meet("the backward pass")
         move_gradients_to_shards(self.shards)
         try:
             synchronizes = self.synchronizes and not self.is_local

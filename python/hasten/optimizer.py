@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import optim
 
+from . import main_alone
 from ._engine import join, native
 from .gradients import Shard, local_gradient
 from .model import PreparedModel
@@ -67,6 +68,7 @@ class PreparedOptimizer(optim.Optimizer):
         self._models: list[PreparedModel] = []
         self._shards: dict[torch.Tensor, Shard] = {}
         self._shows_shards = False
+        self._helper = -1
         #: Whether the gradients are finite, once they have been unscaled.
         self._is_finite: bool | None = None
         self.step_was_skipped = False
@@ -107,6 +109,7 @@ class PreparedOptimizer(optim.Optimizer):
             )
         if model not in self._models:
             self._models.append(model)
+            self._helper = main_alone.register(self) if model.is_sharded else self._helper
         self._shards |= {parameter: model.shards[parameter] for parameter in own.intersection(model.shards)}
         for parameter in own.intersection(self.state):
             shard, state = model.shards.get(parameter), self.state[parameter]
@@ -170,8 +173,22 @@ class PreparedOptimizer(optim.Optimizer):
         """Under sharding it gathers whole tensors on the host, so every process must call it."""
         whole = self.optimizer.state_dict()
         if self._shards:
+            main_alone.ask("the optimizer's state_dict", self._helper, "_lend_state")
             whole["state"] = {number: _whole_state(state) for number, state in sorted(whole["state"].items())}
         return whole
+
+    def state_dict_on_main(self) -> Any:
+        """Every process must call it. The others keep nothing, and get None."""
+        if join().rank == 0:
+            return self.state_dict()
+        if self._shards:
+            main_alone.ask("the optimizer's state_dict", self._helper, "_lend_state")
+            self._lend_state()
+        return None
+
+    def _lend_state(self) -> None:
+        for _, state in sorted(self.optimizer.state_dict()["state"].items()):
+            _whole_state(state)
 
     def load_state_dict(self, state_dict: Any) -> None:
         """It takes whole tensors, or this process's own flat shards."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from . import numbered_checkpoints
+from . import main_alone, numbered_checkpoints
 from ._engine import refuse_given
 from .accelerate_states import AcceleratesState, open_state
 from .checkpointing import LOADERS, REGISTERED, SCHEDULERS, TrainingState
@@ -30,6 +30,8 @@ class SavingMethods(PartialState):
     gradient_accumulation_steps: Any
     step: int
     _stepping: Stepping
+    #: Its number in `main_alone`, once it has sharded a model.
+    _helper = -1
     _models: list[nn.Module]
     _optimizers: list[PreparedOptimizer]
     _schedulers: list[PreparedScheduler]
@@ -106,16 +108,32 @@ class SavingMethods(PartialState):
         if output_dir is None:
             raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project_config")
         folder, state = Path(output_dir), self._training_state()
+        if state.is_joint:
+            state.is_mains_alone = main_alone.ask("save_state", self._helper, "_help_to_save", folder)
         if self._save_hooks or not safe_serialization:
             state.omitted = self._offer_weights(folder, writes_pickles=not safe_serialization)
-        state.save(folder, self.step, is_within_update=self.step % self.gradient_accumulation_steps != 0)
+        self._write_state(folder, state)
+        return folder
+
+    def _help_to_save(self, folder: Path) -> None:
+        """On a process that has not called `save_state`. It runs no hook, since those expect a caller."""
+        state = self._training_state()
+        state.is_mains_alone = True
+        self._write_state(folder, state)
+
+    def _write_state(self, folder: Path, state: TrainingState) -> None:
+        # Hooks often run on the main process only, and a process that only helps may be a micro-batch ahead.
+        step = self.step
+        if state.is_joint:
+            state.omitted, step = from_one("save_state", (state.omitted, step))
+        state.save(folder, step, is_within_update=step % self.gradient_accumulation_steps != 0)
+        project = self.project_configuration
         if project.automatic_checkpoint_naming:
             numbered_checkpoints.remove_old(project)
         project.iteration += 1
-        return folder
 
     def _offer_weights(self, folder: Path, writes_pickles: bool) -> list[set[str]]:
-        """Runs the hooks, and gives for each model the keys that the main process's have taken."""
+        """Runs the hooks, and gives for each model the keys that they have taken."""
         folder.mkdir(parents=True, exist_ok=True)
         offered = [model.state_dict() for model in self._models]
         weights = [state.copy() for state in offered]
@@ -123,8 +141,7 @@ class SavingMethods(PartialState):
             hook(list(self._models), weights, str(folder))
         for number, state in enumerate(weights if writes_pickles and self.is_main_process else []):
             save_file(state, folder / f"pytorch_model{f'_{number}' if number else ''}.bin", is_safetensors=False)
-        omitted = _find_omitted(offered, weights)
-        return from_one("save_state", omitted) if self._training_state().is_joint else omitted
+        return _find_omitted(offered, weights)
 
     def load_state(
         self, input_dir: PathLike | None = None, load_kwargs: None = None, strict: bool = True, **kwargs: Any

@@ -13,6 +13,7 @@ from torch import nn
 from ._engine import join
 from .accelerate_states import find_misfit, read_pickle
 from .operations import failing_together
+from .optimizer import PreparedOptimizer
 from .saving import PathLike
 from .unwrapping import extract_model_from_parallel
 from .weight_files import read_weights, save_file
@@ -74,7 +75,8 @@ def save_fsdp_optimizer(
     use_dcp: bool = True,
 ) -> None:
     """Writes `optimizer.pt`, as Trainer does without sharding."""
-    _save_on_main(optimizer.state_dict(), _numbered(output_dir, "optimizer", optimizer_index, ".pt"))
+    state = optimizer.state_dict_on_main() if isinstance(optimizer, PreparedOptimizer) else optimizer.state_dict()
+    _save_on_main(state, _numbered(output_dir, "optimizer", optimizer_index, ".pt"))
 
 
 def load_fsdp_optimizer(

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils import _foreach_utils
 
+from . import main_alone
 from ._engine import join
 from .nested import map_tensors, tensors_in
 
@@ -57,6 +58,9 @@ class ShardedTensor(torch.Tensor):
 
     def full_tensor(self) -> torch.Tensor:
         """A plain copy of the whole, with no gradient. Every process must call it."""
+        return self._all_gather()
+
+    def _all_gather(self) -> torch.Tensor:
         process = join()
         process.barrier(_READING)
         # Its version must be readable, to tell whether an operation has written to it.
@@ -94,6 +98,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 
     #: The engine's tensor that the block reads while it runs, and in which gradients gather until they are reduced.
     unsharded: torch.Tensor
+    _helper: int
 
     @staticmethod
     def convert(parameter: nn.Parameter, local: torch.Tensor, start: int, unsharded: torch.Tensor) -> None:
@@ -105,6 +110,11 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
         parameter.local = local
         parameter.start = start
         parameter.unsharded = unsharded
+        parameter._helper = main_alone.register(parameter)
+
+    def full_tensor(self) -> torch.Tensor:
+        main_alone.ask(_READING, self._helper, "_all_gather")
+        return self._all_gather()
 
     def gathered(self) -> torch.Tensor:
         """As `full_tensor`, but its gradient reaches this parameter."""

@@ -8,10 +8,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import hasten
 import pytest
 import torch
-
-import hasten
 
 CHECKS = (Path(__file__).parent / "workers/engine_checks.py").read_text().count("\ndef check_")
 LAUNCH = [sys.executable, "-m", "hasten", "launch", "--cpu", "--num_processes=1", "--engine=hasten"]

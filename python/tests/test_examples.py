@@ -17,8 +17,17 @@ from torch.testing import assert_close
 
 pytestmark = pytest.mark.long
 
-BY_FEATURE = """automatic_gradient_accumulation cross_validation early_stopping gradient_accumulation local_sgd memory
-gradient_accumulation_for_autoregressive_models multi_process_metrics schedule_free""".split()
+BY_FEATURE = [
+    "automatic_gradient_accumulation",
+    "cross_validation",
+    "early_stopping",
+    "gradient_accumulation",
+    "local_sgd",
+    "memory",
+    "gradient_accumulation_for_autoregressive_models",
+    "multi_process_metrics",
+    "schedule_free",
+]
 CHECKPOINTS = ["--checkpointing_steps=epoch", "--output_dir=out"]
 CAUSAL = ["--dataset_name=tiny", "--model_name_or_path=tiny", "--block_size=8", "--output_dir=out", "--seed=0"]
 ARGUMENTS = {

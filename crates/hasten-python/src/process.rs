@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use crate::boundary::{Shared, released};
 use crate::config::Config;
 
-#[pyclass(frozen, module = "hasten._native")]
+#[pyclass(frozen, subclass, module = "hasten._native")]
 pub(crate) struct Process {
     engine: RwLock<Option<Arc<hosted::Process>>>,
     #[pyo3(get)]

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from .. import data_loader, launchers, operations, sharded_files, state, strategy, tracking
+from .. import data_loader, launchers, main_alone, operations, sharded_files, state, strategy, tracking
 from ..accelerator import Accelerator
 from ..local_sgd import LocalSGD
 from ..plugins import FullyShardedDataParallelPlugin
@@ -54,6 +54,7 @@ def take_over() -> None:
         return unwrap_theirs(model, keep_fp32_wrapper, keep_torch_compile, recursive)
 
     replace_everywhere([*pairs, (skip_in_theirs, skip_first_batches), (unwrap_theirs, unwrap)])
+    main_alone.is_allowed = True
     tracking.accelerates_tracking = importlib.import_module("accelerate.tracking")
     strategy.launched_deepspeed_plugin = _original("utils.dataclasses", "DeepSpeedPlugin")
     # accelerate offers these only if DeepSpeed is installed.

@@ -46,6 +46,9 @@ def _adapt_arguments(module: Any) -> None:
         post_init(self)
         # Other trainers call DeepSpeed if they see its plugin here.
         self._hasten_deepspeed_plugin, self.deepspeed_plugin = self.deepspeed_plugin, None
+        if self.deepspeed:
+            # Without DeepSpeed, the plugin has not recognised transformers' class, and has taken defaults.
+            self._hasten_deepspeed_plugin = type(self._hasten_deepspeed_plugin)(self.hf_deepspeed_config.config)
         # It would leave the weights of other ranks empty, even those of a model that is never prepared.
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 

@@ -94,7 +94,7 @@ def check_a_samplers_own_epoch_is_kept() -> None:
     assert len(loader.batch_sampler) == len(loader) == 3
 
     def first() -> int:
-        return [batch.item() for batch in loader][0] - RANK
+        return min(batch.item() for batch in loader) - RANK
 
     assert first() == 7
     for _ in range(2):
@@ -237,8 +237,9 @@ def check_the_main_process_may_act_alone() -> None:
         if accelerator.is_main_process:
             assert_close(model.state_dict(), reference(updates).state_dict())
             assert optimizer.state_dict()["state"][0]["exp_avg"].shape == (5, 4)
+            expected = reference(updates)
             with torch.no_grad():
-                assert_close(model(INPUTS), reference(updates)(INPUTS))
+                assert_close(model(INPUTS), expected(INPUTS))
             accelerator.save_state(folder)
         wait()
     update(accelerator, model, optimizer)

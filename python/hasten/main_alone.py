@@ -1,0 +1,70 @@
+"""Letting the main process alone save or run a sharded model, as scripts that were written for DDP do.
+
+Under `install`, the ranks of a sharded job meet before each collective that a script can start. The main process says
+there what it needs, and a rank that was on its way to something else first helps with that.
+"""
+
+import itertools
+import pickle
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+#: Whether a sharded model turns the meetings on. `install` sets it.
+is_allowed = False
+_exchange: Callable[[str, bytes], list[bytes]] | None = None
+_rank = 0
+_numbers = itertools.count()
+_helpers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_MEETING = "the next collective"
+
+
+def start(exchange: Callable[[str, bytes], list[bytes]], rank: int) -> None:
+    """Every rank must call it at the same point. `exchange` itself must not meet."""
+    global _exchange, _rank
+    _exchange, _rank = exchange, rank
+
+
+def is_on() -> bool:
+    return _exchange is not None
+
+
+def register(helper: Any) -> int:
+    """Gives the number by which `ask` names it. Every rank must register the same things in the same order."""
+    number = next(_numbers)
+    _helpers[number] = helper
+    return number
+
+
+def meet(operation: str) -> None:
+    """Call it before a collective that no rank may make alone."""
+    _meet(operation, None)
+
+
+def ask(operation: str, helper: int, method: str, *arguments: Any) -> bool:
+    """On the main process, has each rank that is not here too call that method. Says whether any had to."""
+    return _meet(operation, (helper, method, arguments))
+
+
+def _meet(operation: str, request: Any) -> bool:
+    while _exchange is not None:
+        try:
+            requests = [pickle.loads(each) for each in _exchange(_MEETING, pickle.dumps(request))]
+        except RuntimeError as error:
+            raise RuntimeError(f"before {operation}: {error}") from None
+        of_main = requests[0]
+        # If ranks are on their way to different collectives, the next one says so.
+        if of_main is None:
+            break
+        if _is_same(request, of_main):
+            return not all(_is_same(each, of_main) for each in requests)
+        helper, method, arguments = of_main
+        if helper not in _helpers:
+            raise RuntimeError(f"rank 0 needs a sharded model or optimizer that rank {_rank} has already freed")
+        getattr(_helpers[helper], method)(*arguments)
+    return False
+
+
+def _is_same(request: Any, of_main: Any) -> bool:
+    """The arguments may differ, as a folder's path does among machines."""
+    return request is not None and request[:2] == of_main[:2]
