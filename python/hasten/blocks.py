@@ -73,6 +73,8 @@ class _Seat(NamedTuple):
     table: dict[str, Any]
     name: str
     parameter: ShardedParameter
+    #: The parameter's number in the engine.
+    position: int
     #: Whether it is gathered in a narrower type than its own.
     is_narrowed: bool
 
@@ -106,11 +108,11 @@ class ShardedBlocks:
         self.latest: int | None = None
         self._helper = main_alone.register(self)
 
-    def add(self, block: nn.Module) -> None:
+    def add(self, block: nn.Module, positions: dict[nn.Parameter, int]) -> None:
         number, seats = len(self.seats), list[_Seat]()
         for module in block.modules():
             own = [
-                _Seat(module._parameters, name, it, it.unsharded.dtype != it.dtype)
+                _Seat(module._parameters, name, it, positions[it], it.unsharded.dtype != it.dtype)
                 for name, it in module._parameters.items()
                 if isinstance(it, ShardedParameter)
             ]
@@ -162,13 +164,16 @@ class ShardedBlocks:
             self.engine.reread()
             self.note_versions()
 
-    def _tensor_to_read(self, seat: _Seat) -> torch.Tensor:
+    def _tensors_to_read(self, seats: list[_Seat]) -> list[torch.Tensor]:
         """A block that is called outside autocast needs its weights in their own type."""
-        unsharded, kind = seat.parameter.unsharded, self.device.type
-        if not seat.is_narrowed:
-            return unsharded
-        is_cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == unsharded.dtype
-        return unsharded if is_cast else seat.parameter.gathered()
+        kind = self.device.type
+        cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        wanted = [seat.position for seat in seats if seat.is_narrowed and seat.parameter.unsharded.dtype != cast]
+        wide = dict(zip(wanted, self.engine.gather(wanted), strict=True)) if wanted else {}
+        return [
+            seat.parameter.track(wide[seat.position]) if seat.position in wide else seat.parameter.unsharded
+            for seat in seats
+        ]
 
     def _before(self, number: int, *_: Any) -> None:
         # A block that is already whole is being recomputed, inside a run that backward knows of.
@@ -180,7 +185,7 @@ class ShardedBlocks:
             anchor = torch.empty(0, device=self.device, requires_grad=True)
             # Autograd takes the newest ready node first, so it comes to this one after all of the block's.
             (mark,) = _OnBackward.apply(functools.partial(self._end_backward, number), anchor)
-        tensors = [self._tensor_to_read(seat) for seat in self.seats[number]]
+        tensors = self._tensors_to_read(self.seats[number])
         if not is_recomputed and not torch.is_grad_enabled():
             main_alone.ask("a block's forward pass", self._helper, "_lend_shards", number)
         elif not is_recomputed and self.latest is None:

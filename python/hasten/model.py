@@ -154,9 +154,12 @@ class PreparedModel:
         if blocks:
             self.blocks = ShardedBlocks(self.engine, torch.device(join().device), _weakly(self._join_backward))
             for block in blocks:
-                self.blocks.add(block)
+                self.blocks.add(block, self._positions)
             # With it, transformers' `generate` goes on until every process has finished, as the shards need.
-            module._is_fsdp_managed_module = True
+            # It asks the module that generates, which may be inside an adapter's wrapper.
+            for each in module.modules():
+                if each is module or hasattr(type(each), "generate"):
+                    each._is_fsdp_managed_module = True
         module.register_load_state_dict_post_hook(_reread)
         module.zero_grad = functools.partial(_zero_grad, module)
 
@@ -304,9 +307,10 @@ class PreparedModel:
         if not (self.awaits_update and self._has_gradients()):
             return None
         gradients = [parameter.grad for parameter in self.parameters]
+        own_parts = [it.local if isinstance(it, ShardedTensor) else it for it in gradients]
         return {
             "is_shard": [isinstance(it, ShardedTensor) for it in gradients],
-            "gradients": [it.local if isinstance(it, ShardedTensor) else it for it in gradients],
+            "gradients": [None if it is None else it.cpu() for it in own_parts],
             "has_reduced": self._has_reduced,
             "is_weighted": self._is_weighted,
             "loss_weights": self.engine.loss_weights_json(),
@@ -315,7 +319,11 @@ class PreparedModel:
     def load_pending_gradients(self, saved: dict[str, Any]) -> None:
         """On the same processes, with the same sharding."""
         for parameter, is_shard, gradient in zip(self.parameters, saved["is_shard"], saved["gradients"], strict=True):
-            parameter.grad = self.shards[parameter].show(gradient, parameter.device) if is_shard else gradient
+            if is_shard:
+                shard = self.shards[parameter]
+                parameter.grad = shard.show(gradient.to(shard.tensor.device), parameter.device)
+            else:
+                parameter.grad = None if gradient is None else gradient.to(parameter.device)
         self.awaits_update = True
         self._has_reduced = saved["has_reduced"]
         self._is_weighted = saved["is_weighted"]

@@ -6,7 +6,6 @@ on the shard. A norm adds up the shards' norms. Any other operation gathers the 
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -116,21 +115,23 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
         main_alone.ask(_READING, self._helper, "_all_gather")
         return self._all_gather()
 
-    def gathered(self) -> torch.Tensor:
-        """As `full_tensor`, but its gradient reaches this parameter."""
+    def track(self, whole: torch.Tensor) -> torch.Tensor:
+        """Makes the gradient of a gathered copy reach this parameter."""
         if torch.is_grad_enabled() and self.requires_grad:
-            return _Gather.apply(self.unsharded, self.full_tensor)
-        return self.full_tensor()
+            return _InPlaceOf.apply(self.unsharded, whole)
+        return whole
 
 
 # With this, `torch.nn.utils` clips all the gradients with one collective.
 _foreach_utils._foreach_supported_types.append(ShardedTensor)
 
 
-class _Gather(torch.autograd.Function):
+class _InPlaceOf(torch.autograd.Function):
+    """Gives its second input's values, and its first the gradient."""
+
     @staticmethod
-    def forward(context: Any, unsharded: torch.Tensor, gather: Callable[[], torch.Tensor]) -> torch.Tensor:
-        return gather()
+    def forward(context: Any, unsharded: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+        return whole.detach()
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -340,7 +341,7 @@ def _run_item_by_item(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 def _gather(tensor: ShardedTensor) -> torch.Tensor:
     if isinstance(tensor, ShardedParameter):
-        return tensor.gathered()
+        return tensor.track(tensor.full_tensor())
     if torch.is_grad_enabled() and tensor.requires_grad:
         raise NotImplementedError("a copy of a sharded tensor cannot have a gradient. Copy its full_tensor().")
     return tensor.full_tensor()
@@ -360,13 +361,13 @@ def _run_on_gathered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         whole = wholes[key]
         if _version(whole) == versions[key] and not is_collective:
             continue
-        if whole.grad_fn or whole.shape != tensor.shape or kwargs.get("async_op"):
+        if (tensor.requires_grad and whole.grad_fn) or whole.shape != tensor.shape or kwargs.get("async_op"):
             raise RuntimeError(
                 f"{function.__name__} cannot change this sharded tensor in place. Keep its shape, wait for the result, "
                 "and change a parameter only under torch.no_grad()."
             )
-        tensor.local.copy_(tensor.shard_of(whole))
-        if result is whole:
+        tensor.local.copy_(tensor.shard_of(whole.detach()))
+        if result is whole and not whole.grad_fn:
             result = tensor
     return _mark_views(result, list(wholes.values()))
 

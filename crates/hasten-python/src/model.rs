@@ -43,6 +43,10 @@ impl Model {
         self.0.with(py, |model| Ok(model.shard(parameter)?.map(|(shard, range)| (Shared(shard), range.start))))
     }
 
+    fn gather(&self, py: Python<'_>, parameters: Vec<usize>) -> PyResult<Vec<Shared>> {
+        self.0.with(py, |model| Ok(model.gather(&parameters)?.into_iter().map(Shared).collect()))
+    }
+
     fn unshard(&self, py: Python<'_>, block: usize, next: Option<usize>) -> PyResult<()> {
         self.0.with(py, |model| model.unshard(block, next))
     }

@@ -237,6 +237,14 @@ HASTEN_API void hasten_host_install_allocator() {
 #endif
 }
 
+// For a Python program, which keeps malloc. Once a large block has been freed, glibc serves the next ones from its heap,
+// where small live ones pin them. Setting the threshold, to its own default, stops that.
+HASTEN_API void hasten_host_unmap_freed_blocks() {
+#ifdef __GLIBC__
+  if (!std::getenv("MALLOC_MMAP_THRESHOLD_")) mallopt(M_MMAP_THRESHOLD, 128 << 10);
+#endif
+}
+
 HASTEN_API void hasten_host_memory(bool reset_peak, MemoryStats* out) { *out = pool().stats(reset_peak); }
 
 HASTEN_API void hasten_host_empty_cache() { pool().empty_cache(); }

@@ -129,6 +129,7 @@ symbols! {
         fn set_autocast(DeviceId, i8) -> Status;
 
         fn host_install_allocator();
+        fn host_unmap_freed_blocks();
         fn host_memory(bool, *mut MemoryStats);
         fn host_empty_cache();
     }

@@ -36,6 +36,13 @@ impl Tensor {
     }
 }
 
+/// From now on malloc gives each large block back to the system when it is freed, at the cost of faulting in the next.
+pub fn unmap_freed_blocks() -> Result<()> {
+    // SAFETY: malloc takes its own lock.
+    unsafe { (bridge()?.host_unmap_freed_blocks)() };
+    Ok(())
+}
+
 fn memory_of(tensor: Option<&Tensor>, writes: bool) -> Result<Range<*mut u8>> {
     let (mut start, mut length) = (null_mut(), 0);
     if let Some(tensor) = tensor {

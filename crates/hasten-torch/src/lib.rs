@@ -58,7 +58,7 @@ pub use tensor::Tensor;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::group::{ProcessGroup, destroy_dropped_groups};
-    pub use crate::host::{on_threads, with_memory};
+    pub use crate::host::{on_threads, unmap_freed_blocks, with_memory};
     pub use crate::open::{Opened, Request, Unusable, open};
     pub use crate::profiler::Profiler;
     pub use crate::setup::{HostPython, Install, Inventory, Preloading};

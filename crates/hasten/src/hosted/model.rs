@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use hasten_torch::internal::unmap_freed_blocks;
+
 use super::Process;
 use super::backward::LossWeights;
 use super::reduction::HostedReduction;
+use crate::distributed::shards::{GatherTarget, ShardAllGather};
 use crate::model::parameter::{Location, ParameterSpec};
 use crate::model::sharding::{FlatShard, TpPlacement, shard_parameter};
 use crate::model::storage::{StorageFormat, free_storage};
@@ -13,7 +16,7 @@ use crate::parallel::replicas::{broadcast_coalesced, parameter_fact};
 use crate::parallel_config::ParallelConfig;
 use crate::training::local_sgd::average_params;
 use crate::training::param_state::{ParamState, all_gather_updated_params};
-use crate::{Compression, DType, Parameter, Result, Tensor, Unit, bug, refuse};
+use crate::{Compression, DType, Device, Parameter, Result, Tensor, Unit, bug, refuse};
 
 /// One of the program's own tensors.
 pub struct HostedParameter {
@@ -71,6 +74,11 @@ impl HostedModel {
         parallel.mesh.world.agree(STAGE, check_devices(&parallel, given))?;
         let facts: Vec<_> = given.iter().map(HostedParameter::fact).collect();
         parallel.mesh.world.check_same_facts(STAGE, &facts)?;
+
+        // Whole weights come and go between activations. In malloc's heap their holes would add up to the whole model.
+        if blocks > 0 && parallel.device == Device::CPU {
+            unmap_freed_blocks()?;
+        }
 
         let mut units = vec![Unit::root()];
         for block in 0..blocks {
@@ -131,6 +139,18 @@ impl HostedModel {
         let param_state = self.param_states.iter().find(|state| state.parameter.name() == parameter.name());
         let shard = param_state.map(|state| &state.value).or(parameter.shard());
         Ok(shard.map(|shard| (shard.clone(), self.parallel.owned_range(parameter.tensor().numel()))))
+    }
+
+    /// Copies of blocks' parameters, whole and in their own types. Every process must ask for them.
+    pub fn gather(&self, parameters: &[usize]) -> Result<Vec<Tensor>> {
+        let mut targets = Vec::new();
+        for position in parameters {
+            let parameter = at(&self.parameters, *position)?;
+            let Some(shard) = parameter.shard() else { bug!("{} is in no block", parameter.name()) };
+            let full = Tensor::empty(&parameter.shape(), shard.dtype(), self.parallel.device)?;
+            targets.push(GatherTarget { name: parameter.name().to_owned(), shard: shard.clone(), full });
+        }
+        ShardAllGather::start(&self.parallel.mesh.dp, targets)?.wait()
     }
 
     /// Makes a block's weights whole, and prefetches those of the block that will probably run after it.
