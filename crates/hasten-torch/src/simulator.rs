@@ -9,7 +9,7 @@ use hasten_hardware::internal::{Flash, Layer, Obstacle, Support};
 use crate::cuda::{Entry, Parameter};
 use crate::ffi::{self, Status, symbols};
 use crate::open::{Request, Unusable};
-use crate::setup::{Installation, Part, Setup};
+use crate::setup::{HostPython, Installation, Part, Setup};
 use crate::{DType, Tensor, bug};
 
 /// `bridge/simulator/profile.h` is the other side.
@@ -87,16 +87,16 @@ pub(crate) fn start(request: &Request, installation: &Installation) -> Result<()
     // The host allocator must be in place before the simulator draws on it.
     ffi::bridge()?;
     let simulator = ffi::load(&library, installation, Simulator::bind)?;
+    // `import torch` loads the accelerator's library that it was built with, and libtorch drives only one.
+    let remedy = if HostPython::has_imported_torch() {
+        "Use a PyTorch that was built for the CPU alone, or launch without the simulation"
+    } else {
+        "Make the Accelerator before the first tensor, in a new process"
+    };
     // SAFETY: the profile's texts are never freed, and the lock in `open` makes this the only call.
-    unsafe { (simulator.simulate)(&profile(request)) }.check_with(simulator.last_error, "simulate").map_err(
-        |error| {
-            Obstacle::new(
-                Layer::Setting,
-                error.to_string(),
-                "Make the Accelerator before the first tensor, in a new process",
-            )
-        },
-    )?;
+    unsafe { (simulator.simulate)(&profile(request)) }
+        .check_with(simulator.last_error, "simulate")
+        .map_err(|error| Obstacle::new(Layer::Setting, error.to_string(), remedy))?;
     SIMULATOR.get_or_init(|| simulator);
     Ok(())
 }

@@ -33,11 +33,6 @@ impl Process {
         let host = Host::current();
         let mut settings = Settings::from_own_variables()?;
         settings.apply(&import_configs_on(&host, None)?);
-        if settings.simulation.is_some() {
-            refuse!(
-                "a device cannot be simulated in a program that has imported torch. Launch it without the simulation."
-            );
-        }
         refuse_tensor_parallelism(&settings)?;
         let is_on = |value: &str| ["1", "true", "yes"].contains(&value.to_lowercase().as_str());
         if request.cpu || host.variable("ACCELERATE_USE_CPU").is_some_and(is_on) {
