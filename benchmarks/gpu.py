@@ -14,6 +14,7 @@ from pathlib import Path
 
 from gpu_benchmark.jobs import Workspace
 from gpu_benchmark.parts import Benchmark, MissedTarget, Part, all_parts
+from gpu_benchmark.python_package import PythonPackage
 from gpu_benchmark.report import Report, Result
 from gpu_benchmark.sides import Hasten, make_peer, make_supervisor
 from harness.arguments import make_parser
@@ -29,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=PROJECT / "target/gpu-benchmark", help="the folder for results")
     parser.add_argument("--time-limit", type=float, default=480, metavar="SECONDS")
     parser.add_argument("--parts", nargs="+", default=["*"], metavar="PATTERN", help="such as 'llama-lora-*'")
+    parser.add_argument("--python", default=sys.executable, help="a Python that has the hasten package and accelerate")
     parser.add_argument("--simulate", action="store_true", help="tiny models, a simulated card, the peer on the CPU")
     return parser.parse_args()
 
@@ -82,7 +84,8 @@ def main() -> None:
         supervisor = make_supervisor(output / "log.txt", options.simulate)
         peer = make_peer(workspace, supervisor)
         benchmark = Benchmark(workspace, Hasten(options.hasten, workspace, supervisor), peer, output)
-        parts = choose_parts(all_parts(benchmark), options.parts)
+        package = PythonPackage(options.python, workspace, supervisor)
+        parts = choose_parts(all_parts(benchmark) + package.parts(), options.parts)
         report = Report(output, [part.name for part in parts], options.simulate)
         try:
             report.write()
