@@ -7,17 +7,20 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from harness.arguments import make_parser
-from harness.figures import Figure, Target, memory_ratio, speedup
+from harness.figures import NO_TARGET, Figure, Target, memory_ratio, speedup
 from harness.processes import BENCHMARKS, ONE_THREAD, Failure, Json, run
 from harness.runner import Part, Results, Runner
 from harness.training import relative_gap
 
 TIMED_JOB = ["--shape=small", "--steps=40", "--batch-size=8", "--length=64"]
-MEMORY_JOB = ["--shape=smollm2-135m", "--steps=3", "--length=32"]
+MEMORY_JOB = ["--steps=3", "--length=32"]
+# The table stays whole on every rank. It is an eighth of the first model, and a fifth of the second.
+MEMORY_TARGETS = {"smollm2-360m": Target(most=0.4), "smollm2-135m": NO_TARGET}
 MEMORY_RANKS = 4
 LOSS_TOLERANCE = 1e-4
 
@@ -45,22 +48,23 @@ def step(_runner: Runner) -> Iterator[Figure]:
     yield speedup("Two ranks' steps per second, over accelerate's", our_ms, peer_ms, "ms a step", Target(least=1))
 
 
-def memory(_runner: Runner) -> Iterator[Figure]:
+def memory(shape: str, _runner: Runner) -> Iterator[Figure]:
     # Each process has one example, so that activations are the same on both sides.
-    replica = train("hasten", 1, [*MEMORY_JOB, "--batch-size=1"])[0]
-    ranks = train("hasten", MEMORY_RANKS, [*MEMORY_JOB, f"--batch-size={MEMORY_RANKS}"], "--use_fsdp")
+    job = [*MEMORY_JOB, f"--shape={shape}"]
+    replica = train("hasten", 1, [*job, "--batch-size=1"])[0]
+    ranks = train("hasten", MEMORY_RANKS, [*job, f"--batch-size={MEMORY_RANKS}"], "--use_fsdp")
     largest = max(rank["host_mb"] for rank in ranks)
-    name = f"Memory with full sharding on {MEMORY_RANKS} ranks, over a replica's"
-    yield memory_ratio(name, largest, replica["host_mb"], Target(most=0.4))
+    name = f"{shape}: memory with full sharding on {MEMORY_RANKS} ranks, over a replica's"
+    yield memory_ratio(name, largest, replica["host_mb"], MEMORY_TARGETS[shape])
 
 
 def main() -> None:
-    parts = {"step": Part(step, repeats=True), "memory": Part(memory)}
+    parts = {"step": [Part(step, repeats=True)], "memory": [Part(partial(memory, shape)) for shape in MEMORY_TARGETS]}
     parser = make_parser(__doc__, runs=5, takes_binary=False)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
     results = Results()
-    results.measure(options, [parts[name] for name in options.parts])
+    results.measure(options, [part for name in options.parts for part in parts[name]])
     results.report()
 
 

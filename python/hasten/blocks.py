@@ -122,8 +122,10 @@ class ShardedBlocks:
         self.seats.append(seats)
         self.runs.append([])
         self.versions.append(self._present_versions(number))
-        block.register_forward_pre_hook(functools.partial(self._before, number), prepend=True)
-        block.register_forward_hook(functools.partial(self._after, number), always_call=True)
+        # torch.compile must run these as they are, between its graphs.
+        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
+        block.register_forward_pre_hook(functools.partial(before, number), prepend=True)
+        block.register_forward_hook(functools.partial(after, number), always_call=True)
 
     def __reduce__(self) -> Any:
         raise TypeError("a fully sharded model cannot be copied or pickled. Use accelerator.get_state_dict(model).")
@@ -164,15 +166,17 @@ class ShardedBlocks:
             self.engine.reread()
             self.note_versions()
 
-    def _tensors_to_read(self, seats: list[_Seat]) -> list[torch.Tensor]:
-        """A block that is called outside autocast needs its weights in their own type."""
+    def _wanted_wide(self, number: int) -> list[int]:
+        """The narrowed parameters that a block needs in their own type, because it is called outside autocast."""
         kind = self.device.type
         cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        wanted = [seat.position for seat in seats if seat.is_narrowed and seat.parameter.unsharded.dtype != cast]
-        wide = dict(zip(wanted, self.engine.gather(wanted), strict=True)) if wanted else {}
+        return [it.position for it in self.seats[number] if it.is_narrowed and it.parameter.unsharded.dtype != cast]
+
+    def _tensors_to_read(self, number: int, wanted_wide: list[int]) -> list[torch.Tensor]:
+        wide = dict(zip(wanted_wide, self.engine.gather(wanted_wide), strict=True)) if wanted_wide else {}
         return [
             seat.parameter.track(wide[seat.position]) if seat.position in wide else seat.parameter.unsharded
-            for seat in seats
+            for seat in self.seats[number]
         ]
 
     def _before(self, number: int, *_: Any) -> None:
@@ -185,18 +189,20 @@ class ShardedBlocks:
             anchor = torch.empty(0, device=self.device, requires_grad=True)
             # Autograd takes the newest ready node first, so it comes to this one after all of the block's.
             (mark,) = _OnBackward.apply(functools.partial(self._end_backward, number), anchor)
-        tensors = self._tensors_to_read(self.seats[number])
+        wanted_wide = self._wanted_wide(number)
         if not is_recomputed and not torch.is_grad_enabled():
-            main_alone.ask("a block's forward pass", self._helper, "_lend_shards", number)
+            main_alone.ask("a block's forward pass", self._helper, "_lend_shards", number, wanted_wide)
         elif not is_recomputed and self.latest is None:
             main_alone.meet("the forward pass")
+        tensors = self._tensors_to_read(number, wanted_wide)
         self.engine.unshard(number, None if is_recomputed else number + 1)
         self.marks.append(mark)
         self._enter(number, tensors)
 
-    def _lend_shards(self, number: int) -> None:
+    def _lend_shards(self, number: int, wanted_wide: list[int]) -> None:
         """For a block that the main process runs alone."""
         self._follow_changes(number)
+        self.engine.gather(wanted_wide)
         self.engine.unshard(number, number + 1)
         self.engine.reshard(number)
 

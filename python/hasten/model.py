@@ -371,7 +371,7 @@ def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Notes the steps of unprepared optimizers too. A prepared one holds a sharded model's shards as it steps."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for model in list(_prepared.values()):
-        if any(parameter in model.shards for parameter in parameters):
+        if model.is_sharded and any(parameter in model.shards for parameter in parameters):
             raise RuntimeError(
                 f"the model is sharded, so only a prepared optimizer can update it. Pass this "
                 f"{type(optimizer).__name__} to prepare, and step what that returns."

@@ -5,7 +5,6 @@ on the shard. A norm adds up the shards' norms. Any other operation gathers the 
 """
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -18,6 +17,10 @@ from .nested import map_tensors, tensors_in
 
 #: The collective's name, in the error that a process gets if the others are elsewhere.
 _READING = "reading a sharded parameter, gradient or optimizer state"
+_NO_VALUES = (
+    "a sharded tensor has no memory of its own to share, as `other.data = tensor` or compiled code needs. Use "
+    "`other.copy_(tensor)`, or its full_tensor()."
+)
 
 #: Each also stands for its in-place and `_foreach` forms.
 _ELEMENT_WISE = {
@@ -51,6 +54,7 @@ class ShardedTensor(torch.Tensor):
     def of(local: torch.Tensor, start: int, shape: torch.Size, device: torch.device) -> "ShardedTensor":
         """With offload, `local` is on the host and `device` is the model's."""
         tensor = torch.Tensor._make_wrapper_subclass(ShardedTensor, shape, dtype=local.dtype, device=device)
+        _forbid_reading(tensor)
         tensor.local = local
         tensor.start = start
         return tensor
@@ -102,9 +106,9 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     @staticmethod
     def convert(parameter: nn.Parameter, local: torch.Tensor, start: int, unsharded: torch.Tensor) -> None:
         parameter.grad = None
-        # One element keeps the shape. Code that goes round torch's Python interface reads NaN, and no plausible value.
-        filler = math.nan if parameter.is_floating_point() else 0
-        parameter.data = torch.full((), filler, dtype=parameter.dtype, device=unsharded.device).expand(parameter.shape)
+        # One element is enough to keep the shape.
+        parameter.data = torch.empty((), dtype=parameter.dtype, device=unsharded.device).expand(parameter.shape)
+        _forbid_reading(parameter)
         parameter.__class__ = ShardedParameter
         parameter.local = local
         parameter.start = start
@@ -161,6 +165,12 @@ class _GatheredView(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
+
+
+def _forbid_reading(tensor: torch.Tensor) -> None:
+    """Its own memory holds no values. What goes round `__torch_function__` must raise, and not crash or read them."""
+    with torch._C.DisableTorchFunctionSubclass():
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _NO_VALUES)
 
 
 def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -223,8 +233,6 @@ def _use_property(function: Any, tensor: torch.Tensor, *value: Any) -> Any:
     if not value:
         return _like(tensor, tensor.local)
     (new,) = value
-    if not isinstance(tensor, ShardedTensor):
-        return function(tensor, new.full_tensor())
     if (new.shape, new.dtype, new.device) != (tensor.shape, tensor.dtype, tensor.device):
         raise RuntimeError(
             "a sharded tensor cannot change its shape, type or device. Convert the model before prepare."

@@ -224,6 +224,15 @@ def check_weights_that_the_program_changes() -> None:
     agrees_with_ddp(by_hand)
 
 
+def check_a_plain_tensor_copies_a_sharded_one_and_cannot_share_its_memory() -> None:
+    net, other = Accelerator().prepare(Net()), torch.zeros(7, device=DEVICE)
+    assert other.copy_(net.blocks[0].norm.weight.data).sum() == 7
+    for source in net.blocks[0].norm.weight, net.blocks[0].norm.weight.detach().clone():
+        with refused(SHARDING == "full", "no memory of its own"):
+            other.data = source
+            assert other.sum() == 7
+
+
 def check_weights_that_a_loss_reads_outside_their_block() -> None:
     accelerator, expected = Accelerator(), Net().to(DEVICE)
     net, optimizer = Side(accelerator).start(Net())
