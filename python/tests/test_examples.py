@@ -1,12 +1,14 @@
-"""accelerate's and diffusers' own examples, unchanged, on two ranks under both engines.
+"""accelerate's own tests and examples, and one of diffusers', unchanged on hasten's engine.
 
-`EXAMPLES` names a folder that has the `examples` of each repository, as `accelerate` and `diffusers`.
+`EXAMPLES` names a folder that has each repository's `examples` as `accelerate` and `diffusers`, and `accelerate-tests`.
 """
 
 import functools
 import json
 import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,20 @@ ARGUMENTS = {
     "by_feature/tracking": ["--with_tracking"],
 }
 Launch = Callable[..., str]
+
+
+def test_accelerates_own_suite(tmp_path: Path) -> None:
+    runner, tests = (
+        Path(__file__).parent / "workers/accelerate_suite.py",
+        Path(os.environ["EXAMPLES"], "accelerate-tests"),
+    )
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run([sys.executable, runner, tests, "results"], cwd=tmp_path, env=os.environ | variables, check=True)
+    errors = json.loads((tmp_path / "results").read_text())
+    failed = [name for name, error in errors.items() if error not in (None, "skipped")]
+    passed = list(errors.values()).count(None)
+    print(*failed, f"{passed} passed, and these {len(failed)} failed", sep="\n")
+    assert passed >= 300
 
 
 def write_images(folder: Path, names: list[str]) -> None:

@@ -40,6 +40,17 @@ fn a_script_a_module_and_an_executable_each_get_their_own_arguments_untouched() 
 }
 
 #[test]
+fn hastens_engine_starts_python_programs_through_its_package() {
+    let site = Site::new().with("PYTHON_EXEC=/bin/echo");
+    site.write("train.py", "");
+    let launch = |arguments: &str| Ended::of(site.hasten(&format!("launch {arguments}")).spawn().unwrap());
+    assert_eq!(launch("--engine hasten train.py -m").with(0, &[]).stdout, "-u -m hasten.compat train.py -m\n");
+    assert_eq!(launch("--engine hasten -m train").with(0, &[]).stdout, "-u -m hasten.compat -m train\n");
+    assert_eq!(launch("--engine accelerate train.py").with(0, &[]).stdout, "-u train.py\n");
+    launch("--engine hasten echo").with(2, &["needs a Python script"]);
+}
+
+#[test]
 fn schedulers_give_the_ranks_and_the_master() {
     let slurm = "SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_NNODES=2 SLURM_JOB_NODELIST=gpu[03-04]";
     for (variables, flags, ranks, master) in [
