@@ -10,7 +10,7 @@ import pytest
 
 SCRIPT = Path(__file__).parent / "scripts/trainers.py"
 QUICK = ("causal", "seq2seq", "sft", "dpo")
-OTHERS = ("sentences", "classifier", "experts", "reward", "kto", "grpo", "compiled")
+OTHERS = ("sentences", "classifier", "experts", "reward", "kto", "grpo")
 Results = Callable[..., Path]
 
 
@@ -83,6 +83,12 @@ def test_trainers_own_arguments_choose_sharding(results: Results) -> None:
 )
 def test_every_trainer_on_every_topology(results: Results, name: str, processes: int, sharding: str) -> None:
     compare(results, name, QUICK + OTHERS, processes, sharding)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sharding", ["none", "gradients", "full"])
+def test_torch_compile(results: Results, sharding: str) -> None:
+    compare(results, "compiled", ("compiled",), 2, sharding)
 
 
 @pytest.mark.long

@@ -25,7 +25,9 @@ models = []
 
 def load_dataset(*_: Any, **__: Any) -> Any:
     draws, splits = random.Random(0), {}
-    for split, size in {"train": 96, "validation": 21, "test": 21}.items():
+    # That one selects its rows by number.
+    sizes = [500, 100, 100] if "autoregressive" in example else [96, 21, 21]
+    for split, size in zip(["train", "validation", "test"], sizes, strict=True):
         if "autoregressive" in example or "deepspeed" in example:
             rows = [{"text": text(draws)} for _ in range(size)]
         else:
@@ -71,7 +73,8 @@ transformers.AutoModelForCausalLM.from_pretrained = tiny(
     lambda _: transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=43, **SIZES))
 )
 sys.modules["evaluate"] = types.SimpleNamespace(load=lambda *_: Metric())
-sys.modules["timm"] = types.SimpleNamespace(create_model=tiny(image_model))
+if "cv_example" in example:
+    sys.modules["timm"] = types.SimpleNamespace(create_model=tiny(image_model))
 
 sys.argv = sys.argv[2:]
 runpy.run_path(example, run_name="__main__")
