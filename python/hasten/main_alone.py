@@ -56,15 +56,10 @@ def _meet(operation: str, request: Any) -> bool:
         # If ranks are on their way to different collectives, the next one says so.
         if of_main is None:
             break
-        if _is_same(request, of_main):
-            return not all(_is_same(each, of_main) for each in requests)
+        if request == of_main:
+            return any(each != of_main for each in requests)
         helper, method, arguments = of_main
         if helper not in _helpers:
             raise RuntimeError(f"rank 0 needs a sharded model or optimizer that rank {_rank} has already freed")
         getattr(_helpers[helper], method)(*arguments)
     return False
-
-
-def _is_same(request: Any, of_main: Any) -> bool:
-    """The arguments may differ, as a folder's path does among machines."""
-    return request is not None and request[:2] == of_main[:2]

@@ -106,7 +106,11 @@ def _offloads(policy: Any) -> bool:
 
 @dataclass
 class DeepSpeedPlugin:
-    """A DeepSpeed config for hasten's engine. The other fields, and then the launch config, fill in what it leaves."""
+    """A DeepSpeed config for hasten's engine. The other fields, and then the launch config, fill in what it leaves.
+
+    Whole weights can always be saved and each loader keeps its batch size, so either value of `zero3_save_16bit_model`
+    and of `is_train_batch_min` comes to the same.
+    """
 
     hf_ds_config: Any = None
     gradient_accumulation_steps: int | None = None

@@ -38,6 +38,8 @@ class Strategy:
         self.config = self.apply()
         self.is_sharded = process.sharding != "none"
         self.fsdp_plugin = _describe_sharding(process) if self.is_sharded else None
+        if self.config.batch_size or self.config.micro_batch_size:
+            notices.append("DeepSpeed's batch sizes have no effect: the data loader chooses its own")
         _print_once([*notices, *self.config.notices])
 
     def apply(self) -> native.Config:

@@ -15,6 +15,7 @@ from typing import Any
 from .. import deepspeed_config
 from .._engine import native
 from ..deepspeed_config import DummyOptim, DummyScheduler
+from ..state import DistributedType
 from .imports import replace_everywhere, when_imported
 
 
@@ -49,6 +50,9 @@ def _adapt_arguments(module: Any) -> None:
         if self.deepspeed:
             # Without DeepSpeed, the plugin has not recognised transformers' class, and has taken defaults.
             self._hasten_deepspeed_plugin = type(self._hasten_deepspeed_plugin)(self.hf_deepspeed_config.config)
+        if self.distributed_state is not None and self.distributed_state.num_processes == 1:
+            # One process is sharded if it offloads, and Trainer would then look for a group.
+            self.distributed_state.distributed_type = DistributedType.NO
         # It would leave the weights of other ranks empty, even those of a model that is never prepared.
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 
