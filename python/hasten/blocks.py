@@ -19,10 +19,7 @@ from .sharded_tensor import ShardedParameter
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 #: Autocast leaves their weights in 32 bits, however many dimensions those have.
-_KEEP_PRECISION = (
-    *(nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm),
-    *(nn.RNNBase, nn.utils.parametrize.ParametrizationList),
-)
+_KEEP_PRECISION = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
@@ -44,11 +41,19 @@ def _holds_a_model(module: nn.Module) -> bool:
 
 def matmul_weights(model: nn.Module) -> set[nn.Parameter]:
     """The parameters that autocast would round to 16 bits at each use, so that they may as well travel so."""
-    weights = {it for it in model.parameters() if it.ndim >= 2 and it.dtype == torch.float32}
+    weights, kept = set(), set()
     for module in model.modules():
-        if isinstance(module, _KEEP_PRECISION):
-            weights.difference_update(module.parameters(recurse=False))
-    return weights
+        for name, parameter in module.named_parameters(recurse=False):
+            # transformers names its stacks of experts `..._proj`. A matrix of another name is seldom multiplied.
+            is_matrix = parameter.ndim >= 2 and name.endswith(("weight", "_proj"))
+            if is_matrix and parameter.dtype == torch.float32 and not isinstance(module, _KEEP_PRECISION):
+                weights.add(parameter)
+            else:
+                kept.add(parameter)
+        # transformers' list of what a model uses outside autocast, such as some routers.
+        if parts := getattr(module, "_keep_in_fp32_modules_strict", None):
+            kept.update(it for name, it in module.named_parameters() if any(part in name for part in parts))
+    return weights - kept
 
 
 def sole_users(model: nn.Module, blocks: list[nn.Module]) -> dict[nn.Parameter, int]:

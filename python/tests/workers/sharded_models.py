@@ -93,6 +93,16 @@ def check_experts() -> None:
     trains_alike(transformers.MixtralForCausalLM(config), causal_loss, "bf16", 2e-4)
 
 
+def check_weights_that_a_model_uses_in_32_bits_are_not_rounded() -> None:
+    """One family's router turns autocast off, and the other's state matrix is never in a matmul."""
+    torch.manual_seed(0)
+    sizes = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 8, "moe_layer_start_index": 0}
+    config = transformers.Ernie4_5_MoeConfig(vocab_size=31, num_key_value_heads=2, **SIZES, **sizes)
+    trains_alike(transformers.Ernie4_5_MoeForCausalLM(config), causal_loss, "bf16", 1e-4)
+    config = transformers.MambaConfig(vocab_size=31, hidden_size=16, state_size=4, num_hidden_layers=2)
+    trains_alike(transformers.MambaForCausalLM(config), causal_loss, "bf16")
+
+
 def check_adapters_on_a_frozen_16_bit_base() -> None:
     model = with_lora(llama().bfloat16())
     model.gradient_checkpointing_enable({"use_reentrant": False})
