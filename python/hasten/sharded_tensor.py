@@ -12,11 +12,12 @@ from torch import nn
 from torch.utils import _foreach_utils
 
 from . import main_alone
-from ._engine import join
+from ._engine import join, native
 from .nested import map_tensors, tensors_in
 
 #: The collective's name, in the error that a process gets if the others are elsewhere.
 _READING = "reading a sharded parameter, gradient or optimizer state"
+#: A sharded tensor's own memory holds no values. What goes round `__torch_function__` gets this error, and no crash.
 _NO_VALUES = (
     "a sharded tensor has no memory of its own to share, as `other.data = tensor` or compiled code needs. Use "
     "`other.copy_(tensor)`, or its full_tensor()."
@@ -54,7 +55,7 @@ class ShardedTensor(torch.Tensor):
     def of(local: torch.Tensor, start: int, shape: torch.Size, device: torch.device) -> "ShardedTensor":
         """With offload, `local` is on the host and `device` is the model's."""
         tensor = torch.Tensor._make_wrapper_subclass(ShardedTensor, shape, dtype=local.dtype, device=device)
-        _forbid_reading(tensor)
+        native.forbid_reading(tensor, _NO_VALUES)
         tensor.local = local
         tensor.start = start
         return tensor
@@ -108,7 +109,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
         parameter.grad = None
         # One element is enough to keep the shape.
         parameter.data = torch.empty((), dtype=parameter.dtype, device=unsharded.device).expand(parameter.shape)
-        _forbid_reading(parameter)
+        native.forbid_reading(parameter, _NO_VALUES)
         parameter.__class__ = ShardedParameter
         parameter.local = local
         parameter.start = start
@@ -165,12 +166,6 @@ class _GatheredView(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
-
-
-def _forbid_reading(tensor: torch.Tensor) -> None:
-    """Its own memory holds no values. What goes round `__torch_function__` must raise, and not crash or read them."""
-    with torch._C.DisableTorchFunctionSubclass():
-        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _NO_VALUES)
 
 
 def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -20,7 +20,7 @@ mod native {
     #[pymodule_export]
     use crate::config::Config;
     #[pymodule_export]
-    use crate::model::{Model, Scaler};
+    use crate::model::{Model, Scaler, forbid_reading};
     #[pymodule_export]
     use crate::placement::{default_budgets, plan_places};
     #[pymodule_export]

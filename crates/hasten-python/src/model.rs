@@ -4,7 +4,7 @@ use hasten::hosted::{self, BackwardPass, HostedModel, HostedParameter};
 use hasten::{DType, Group, Result, Sharding, refuse};
 use pyo3::prelude::*;
 
-use crate::boundary::{Guarded, Shared, tensors};
+use crate::boundary::{Guarded, Shared, released, tensors};
 use crate::process::Process;
 
 #[pyclass(frozen, weakref, module = "hasten._native")]
@@ -119,6 +119,11 @@ impl Model {
     fn close(&self, py: Python<'_>) {
         self.0.close(py);
     }
+}
+
+#[pyfunction]
+pub(crate) fn forbid_reading(py: Python<'_>, tensor: Shared, error: &str) -> PyResult<()> {
+    released(py, || { tensor }.0.forbid_reading(error))
 }
 
 fn half_dtype(precision: &str) -> Result<DType> {

@@ -48,6 +48,13 @@ HASTEN_API Status hasten_tensor_memory(const at::Tensor* tensor, bool writes, vo
   return guarded([&] { *out = writes ? present(*tensor).mutable_data_ptr() : const_cast<void*>(present(*tensor).const_data_ptr()); });
 }
 
+// Python has this only in PyTorch's builds for one vendor.
+HASTEN_API Status hasten_tensor_forbid_reading(const at::Tensor* tensor, const char* error, size_t length) {
+  return guarded([&] {
+    tensor->storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::string(error, length));
+  });
+}
+
 // Every view of either tensor follows, those that a graph has saved too, and no version changes.
 HASTEN_API Status hasten_tensor_swap_memory(const at::Tensor* first, const at::Tensor* second) {
   return guarded([&] {

@@ -82,6 +82,7 @@ symbols! {
         fn tensor_info(Handle, *mut TensorInfo);
         fn tensor_host_data(Handle, usize, *mut *mut u8) -> Status;
         fn tensor_swap_memory(Handle, Handle) -> Status;
+        fn tensor_forbid_reading(Handle, *const u8, usize) -> Status;
         fn tensor_host_empty(*const usize, usize, i8, *mut Handle) -> Status;
         fn tensor_is_contiguous(Handle) -> bool;
         fn tensor_version(Handle) -> u32;

@@ -122,6 +122,13 @@ impl Tensor {
         Ok(())
     }
 
+    /// From now on, any use of the memory under it fails with `error`. It is for a tensor that only stands for another.
+    #[doc(hidden)]
+    pub fn forbid_reading(&self, error: &str) -> Result<()> {
+        // SAFETY: the handle is live, and the bridge copies that many bytes.
+        unsafe { (loaded().tensor_forbid_reading)(self.handle(), error.as_ptr(), error.len()) }.check("forbid reading")
+    }
+
     fn copy_out(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {
         // The device may lack the other type.
         let host = self.detach()?.to(Device::CPU, self.dtype())?.to_dtype(dtype)?.contiguous()?;

@@ -64,7 +64,7 @@ impl Process {
         let imported = import_configs_on(&host, None)?;
         let Settings { sharding, offload, compression, activation_checkpointing, .. } = Settings::default();
         let joined = self.accelerator.settings().clone();
-        let mut settings = Settings { sharding, offload, compression, activation_checkpointing, ..joined };
+        let mut settings = Settings { activation_checkpointing, sharding, offload, compression, ..joined };
         settings.apply(&imported);
         refuse_tensor_parallelism(&settings)?;
         let launched_precision = settings.precision.take().or(self.launched_precision);
