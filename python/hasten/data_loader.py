@@ -122,6 +122,9 @@ class PreparedLoader(DataLoader):
             epoch = told[0] if told else epoch
             self._agree_on_order(epoch)
             start = {"own": self._generator_states(), "global": random_states()}
+            if self._shuffles_globally() and (of_main := _states_of_main_if_other(start["global"])):
+                start["global"] = of_main
+                borrowing.enter_context(borrowed_random_states(of_main))
         with borrowing:
             for watcher in self.watchers:
                 if watcher.told is None and (epoch or self.epochs.is_set):
@@ -141,6 +144,11 @@ class PreparedLoader(DataLoader):
             sampler.generator.manual_seed((self.config.data_seed or 0) + epoch)
         if self.processes > 1 and self._generators():
             self._set_generators(from_one("the order of a data loader", self._generator_states()))
+
+    def _shuffles_globally(self) -> bool:
+        """As Trainer's sampler for `group_by_length` does, which accelerate gives no generator of its own."""
+        sampler = _samplers(self.base_dataloader)[-1]
+        return self.processes > 1 and isinstance(self.source, Indexed) and _lacks_generator(sampler)
 
     def _generators(self) -> dict[str, torch.Generator]:
         loader = self.base_dataloader
@@ -179,7 +187,7 @@ def prepare_loader(loader: DataLoader, rank: int, processes: int, config: DataLo
     if config.use_seedable_sampler and isinstance(sampler, RandomSampler):
         config = replace(config, data_seed=torch.initial_seed() if config.data_seed is None else config.data_seed)
         sampler.generator = sampler.generator or torch.Generator()
-    elif processes > 1 and not is_read_by_main and getattr(sampler, "generator", ...) is None:
+    elif processes > 1 and not is_read_by_main and _lacks_generator(sampler) and not config.use_seedable_sampler:
         # The processes' global generators may drift apart, and all must shuffle alike. This is accelerate's seed.
         sampler.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
     kind = ReadByMain if is_read_by_main else ReadByAll if is_stream else Indexed
@@ -202,6 +210,16 @@ def _samplers(loader: DataLoader) -> list[Any]:
     while hasattr(samplers[-1], "sampler"):
         samplers.append(samplers[-1].sampler)
     return samplers
+
+
+def _lacks_generator(sampler: Any) -> bool:
+    return hasattr(sampler, "generator") and sampler.generator is None
+
+
+def _states_of_main_if_other(own: dict[str, Any]) -> dict[str, Any] | None:
+    """The processes' global generators may have drifted apart, and all must shuffle alike."""
+    of_main = from_one("the order of a data loader", own)
+    return None if torch.equal(of_main["torch"], own["torch"]) else of_main
 
 
 def _marking_last(items: Iterator[Any]) -> Iterator[tuple[Any, bool]]:

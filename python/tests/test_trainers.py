@@ -10,7 +10,7 @@ import pytest
 
 SCRIPT = Path(__file__).parent / "scripts/trainers.py"
 QUICK = ("causal", "seq2seq", "sft", "dpo")
-OTHERS = ("sentences", "classifier", "experts", "reward", "kto", "grpo")
+OTHERS = ("sentences", "classifier", "experts", "by_length", "reward", "kto", "grpo")
 Results = Callable[..., Path]
 
 

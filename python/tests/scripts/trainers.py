@@ -201,6 +201,7 @@ def deepspeed_json(folder: Path) -> Any:
 TRAINERS = {
     **{it.__name__: it for it in (causal, experts, classifier, seq2seq, sft, dpo, reward, kto, grpo, sentences)},
     "bf16": lambda folder: causal(folder, bf16=True),
+    "by_length": lambda folder: causal(folder, train_sampling_strategy="group_by_length"),
     "compiled": lambda folder: causal(folder, torch_compile=True, torch_compile_backend="eager"),
     "fsdp_arguments": lambda folder: causal(folder, fsdp=True),
     "deepspeed_json": deepspeed_json,

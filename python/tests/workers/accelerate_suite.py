@@ -20,10 +20,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import hasten
 import pytest
 from _pytest.runner import runtestprotocol
-
-import hasten
 
 # The others need a hub, a cloud or a card, or test the insides of accelerate's own command.
 FILES = "accelerator big_modeling compile cpu data_loader dataclasses grad_sync hooks kwargs_handlers logging "

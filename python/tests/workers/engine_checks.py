@@ -20,7 +20,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerates_state import make_training, train
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
 
 STATE, FOLDER, SHARDING = PartialState(), Path(sys.argv[1]), sys.argv[2]
 RANK = STATE.process_index
@@ -109,6 +109,13 @@ def check_a_samplers_own_epoch_is_kept() -> None:
     inner.set_epoch(5)
     expected = list(inner)[RANK::2]
     assert [batch.item() for batch in loader] == expected
+
+
+def check_a_sampler_without_a_generator_shuffles_alike_on_all() -> None:
+    accelerator = Accelerator(dataloader_config=helpers.DataLoaderConfiguration(use_seedable_sampler=True))
+    loader = accelerator.prepare(DataLoader(range(20), sampler=SubsetRandomSampler(range(20))))
+    torch.manual_seed(RANK)
+    assert sorted(accelerator.gather(torch.cat(list(loader))).tolist()) == list(range(20))
 
 
 def check_accelerates_own_loaders_run_on_the_state() -> None:
