@@ -74,6 +74,7 @@ class PreparedModel:
         users = sole_users(module, blocks) if blocks else {}
         if self.is_shared:
             _check_can_be_shared(module)
+            _keep_backward_on_this_thread()
         if places:
             module._apply(lambda it: it if it in users else it.to(process.device))
         self.parameters: list[nn.Parameter] = list(module.parameters())
@@ -351,6 +352,15 @@ def _check_can_be_shared(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no values yet. Load or initialise all the weights before prepare.")
+
+
+def _keep_backward_on_this_thread() -> None:
+    """In older releases, a wait for a collective does nothing on another thread than the one that started it.
+
+    The end of a plain `loss.backward()` waits on the device's autograd thread, and would read unfinished sums.
+    """
+    if join().device != "cpu" and torch.__version__ < "2.15":
+        torch.autograd.set_multithreading_enabled(False)
 
 
 class _NoSync:
