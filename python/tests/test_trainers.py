@@ -21,6 +21,8 @@ def results(launch: Callable[..., str], tmp_path_factory: pytest.TempPathFactory
     @functools.cache
     def run(engine: str, processes: int, sharding: str, names: tuple[str, ...], *more: object) -> Path:
         folder = tmp_path_factory.mktemp(engine)
+        # A resumed run is compared with accelerate's unbroken one.
+        more += ("--no-resume",) if engine == "accelerate" else ()
         launch(processes, sharding, SCRIPT, folder, *names, *more, flags=(f"--engine={engine}",))
         return folder
 
@@ -44,9 +46,7 @@ def compare(results: Results, name: str, names: tuple[str, ...], processes: int,
     assert expected["whole"]["engine"] == "accelerate.accelerator"
     assert (found["whole"]["type"] == "FSDP") == (sharding != "none" and processes > 1)
     assert_same_logs(found["whole"], expected["whole"])
-    # Trainer restores a renamed weight only under sharding, with either engine.
-    is_unbroken = name != "experts" or found["whole"]["type"] == "FSDP"
-    assert_same_logs(found["resumed"], expected["whole" if is_unbroken else "resumed"])
+    assert_same_logs(found["resumed"], expected["whole"])
 
 
 @pytest.mark.parametrize("sharding", ["none", "full"])

@@ -232,13 +232,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="+", choices=TRAINERS)
     parser.add_argument("--resume-from", type=Path, help="only resume, from the checkpoints of another launch")
+    parser.add_argument("--no-resume", action="store_true")
     arguments = parser.parse_args()
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     for name in arguments.names:
         results = {} if arguments.resume_from else {"whole": run(name, arguments.folder / name, None)}
         checkpoint = (arguments.resume_from or arguments.folder) / name / "checkpoint-3"
-        results["resumed"] = run(name, arguments.folder / f"{name}-resumed", checkpoint)
+        if not arguments.no_resume:
+            results["resumed"] = run(name, arguments.folder / f"{name}-resumed", checkpoint)
         if os.environ.get("RANK", "0") == "0":
             (arguments.folder / f"{name}.json").write_text(json.dumps(results))
 

@@ -121,8 +121,8 @@ def check_a_sampler_without_a_generator_shuffles_alike_on_all() -> None:
 def check_accelerates_own_loaders_run_on_the_state() -> None:
     accelerator = Accelerator()
     loader = accelerate.data_loader.prepare_data_loader(DataLoader(range(7), batch_size=2))
-    batches = accelerate.skip_first_batches(loader, 1)
-    assert torch.cat([accelerator.gather_for_metrics(batch) for batch in batches]).tolist() == [4, 5, 6]
+    assert torch.cat([accelerator.gather_for_metrics(batch) for batch in loader]).tolist() == list(range(7))
+    assert [batch.tolist() for batch in accelerate.skip_first_batches(loader, 1)] == [[[4, 5]], [[6, 0]]][RANK]
 
 
 def check_plugins_choose_the_sharding() -> None:
