@@ -196,7 +196,7 @@ def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return _like(first, first.local)
         if name == "contiguous":
             return first
-        if name in ("is_contiguous", "stride"):
+        if name in ("is_contiguous", "storage_offset", "stride"):
             return function(torch.empty(first.shape, device="meta"), *args[1:], **kwargs)
         if name in ("data_ptr", "untyped_storage"):
             return function(first.local)
