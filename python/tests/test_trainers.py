@@ -33,10 +33,10 @@ def read(folder: Path, name: str) -> Any:
     return json.loads((folder / f"{name}.json").read_text())
 
 
-def assert_same_logs(found: Any, expected: Any, tolerance: float = 1e-4) -> None:
+def assert_same_logs(found: Any, expected: Any) -> None:
     assert found["engine"] == "hasten.accelerator"
     assert {"1 loss", "6 loss", "3 eval_loss", "6 eval_loss"} <= expected["logs"].keys()
-    assert found["logs"] == pytest.approx(expected["logs"], abs=tolerance, rel=0)
+    assert found["logs"] == pytest.approx(expected["logs"], abs=1e-4, rel=0)
     print(f"largest gap: {max(abs(value - expected['logs'][key]) for key, value in found['logs'].items()):.1e}")
 
 
@@ -92,9 +92,6 @@ def test_torch_compile(results: Results, sharding: str) -> None:
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("sharding", "tolerance"), [("none", 1e-4), ("full", 3e-2)])
-def test_bf16(results: Results, sharding: str, tolerance: float) -> None:
-    """Full sharding also rounds each micro-batch's gradients to 16 bits."""
-    found = read(results("hasten", 2, sharding, ("bf16",)), "bf16")
-    assert_same_logs(found["whole"], read(results("accelerate", 2, "none", ("bf16",)), "bf16")["whole"], tolerance)
-    assert_same_logs(found["resumed"], found["whole"])
+@pytest.mark.parametrize("sharding", ["none", "full"])
+def test_bf16(results: Results, sharding: str) -> None:
+    compare(results, "bf16", ("bf16",), 2, sharding)
