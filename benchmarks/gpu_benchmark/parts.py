@@ -14,6 +14,7 @@ from harness.processes import Failure, Json
 from harness.supervisor import PeerServer
 from harness.training import relative_gap
 
+from .agreement import Agreement, family_cases, generation_cases, option_cases
 from .jobs import (
     BERT_FULL,
     CONFIGS,
@@ -277,10 +278,14 @@ def all_parts(benchmark: Benchmark) -> list[Part]:
     def profile(job: Job) -> Part:
         return Part(f"{job.name}-profile", partial(benchmark.profile, job=job), 90)
 
+    agreement = Agreement(benchmark.hasten)
     return [
         Part("setup", benchmark.setup, 240),
         Part("self-test", partial(benchmark.self_test, kernels=False), 120),
         Part("kernels", partial(benchmark.self_test, kernels=True), 120),
+        Part("agreement-families", partial(agreement.training, cases=family_cases()), 120),
+        Part("agreement-options", partial(agreement.training, cases=option_cases()), 120),
+        Part("agreement-generation", partial(agreement.generation, cases=generation_cases()), 120),
         losses(LLAMA_LORA),
         eager(LLAMA_LORA),
         eager(LLAMA_FULL),

@@ -52,6 +52,9 @@ class Hasten:
         device = ["--device=cuda", f"--simulate={str(self.workspace.simulate).lower()}"]
         return self.supervisor.run([str(self.binary), *arguments, *device], variables, is_done)
 
+    def run_on_cpu(self, arguments: list[str], variables: Variables | None = None) -> Process:
+        return self.supervisor.run([str(self.binary), *arguments, "--device=cpu"], variables)
+
     def train(self, job: Job, steps: int, *, dropout: bool, variables: Variables | None = None) -> Json:
         output = Path(tempfile.mkdtemp(dir=self.workspace.folder))
         arguments = [
