@@ -48,6 +48,8 @@ class Case:
     precision: str = "fp32"
     # Arguments that the CPU's run does not get.
     on_card: tuple[str, ...] = ()
+    # The processes that share the card. The CPU's run has one.
+    ranks: int = 1
 
 
 def families() -> dict[str, list[str]]:
@@ -113,6 +115,27 @@ def option_cases() -> list[Case]:
     ]
 
 
+def rank_cases() -> list[Case]:
+    def split(flags: str, precision: str = "fp32", model: str = "llama3", arguments: list[str] = CHAT) -> Case:
+        name = " ".join([model, *arguments[1:], flags])
+        return Case(name, model, arguments, precision, on_card=tuple(flags.split()), ranks=2)
+
+    return [
+        split("--shard=full"),
+        split("--shard=none"),
+        split("--shard=optimizer"),
+        split("--shard=gradients"),
+        split("--tensor-parallel=2"),
+        split("--shard=full --activation-checkpointing --micro-batch-size=1", "bf16"),
+        split("--shard=full --offload=all", "bf16"),
+        split("--shard=none --gradient-compression=bf16", "bf16"),
+        split("--shard=full", "bf16", arguments=[*CHAT, *LORA, "--quantize=nf4"]),
+        split("--shard=full", "bf16", arguments=[*PAIRS, *LORA, "--objective=dpo"]),
+        split("--shard=full", "bf16", model="qwen3-moe"),
+        split("--shard=full", "fp16", model="t5", arguments=TRANSLATIONS),
+    ]
+
+
 def generation_cases() -> list[Case]:
     cases = []
     for name, data in families().items():
@@ -138,7 +161,10 @@ class Agreement:
         if self.hasten.workspace.simulate:
             # The tests already hold a simulated card to the CPU.
             cases = cases[:1]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_PROCESSES)) as pool:
+        processes = min(os.cpu_count() or 1, MOST_PROCESSES)
+        # NCCL's kernels spin while they wait, and so take the card's time from other jobs.
+        jobs_at_once = max(processes // max(case.ranks for case in cases) ** 2, 1)
+        with ThreadPoolExecutor(jobs_at_once) as pool:
             futures = [pool.submit(compare, case) for case in cases]
         rows = []
         failures = []
@@ -187,12 +213,13 @@ class Agreement:
 
     def run(self, case: Case, command: list[str], *, on_card: bool) -> None:
         arguments = [*command, f"--model={FIXTURES / case.model}", *case.arguments]
-        if on_card:
-            process = self.hasten.run([*arguments, *case.on_card, f"--precision={case.precision}"], ONE_THREAD)
-        else:
-            process = self.hasten.run_on_cpu([*arguments, "--precision=fp32"], ONE_THREAD)
-        process.check()
-        check_trials(process)
+        if not on_card:
+            self.hasten.run_on_cpu([*arguments, "--precision=fp32"], ONE_THREAD).check()
+            return
+        arguments += [*case.on_card, f"--precision={case.precision}"]
+        for process in self.hasten.run_ranks(arguments, case.ranks):
+            process.check()
+            check_fallbacks(process)
 
 
 def gap(found: float, expected: float) -> float:
@@ -200,7 +227,8 @@ def gap(found: float, expected: float) -> float:
     return relative_gap(found, expected) if abs(expected) > 0.01 else abs(found - expected)
 
 
-def check_trials(process: Process) -> None:
-    """A slower form would give the right result, and hide the fault."""
-    if failed := [line for line in process.stderr_lines("Notice: ") if "failed its trial" in line]:
-        raise Failure("\n".join(failed))
+def check_fallbacks(process: Process) -> None:
+    """A slower kernel or backend would give the right result, and hide the fault."""
+    lines = process.stderr_lines("Notice: ", "Warning: ")
+    if fallbacks := [line for line in lines if "failed its trial" in line or "through host memory" in line]:
+        raise Failure("\n".join(fallbacks))

@@ -14,7 +14,7 @@ from harness.processes import Failure, Json
 from harness.supervisor import PeerServer
 from harness.training import relative_gap
 
-from .agreement import Agreement, family_cases, generation_cases, option_cases
+from .agreement import Agreement, family_cases, generation_cases, option_cases, rank_cases
 from .jobs import (
     BERT_FULL,
     CONFIGS,
@@ -286,6 +286,7 @@ def all_parts(benchmark: Benchmark) -> list[Part]:
         Part("agreement-families", partial(agreement.training, cases=family_cases()), 120),
         Part("agreement-options", partial(agreement.training, cases=option_cases()), 120),
         Part("agreement-generation", partial(agreement.generation, cases=generation_cases()), 120),
+        Part("agreement-ranks", partial(agreement.training, cases=rank_cases()), 150),
         losses(LLAMA_LORA),
         eager(LLAMA_LORA),
         eager(LLAMA_FULL),

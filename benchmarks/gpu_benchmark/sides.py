@@ -4,11 +4,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from harness.jobs import LEARNING_RATE, PEER_SCHEDULE
-from harness.processes import ONE_THREAD, Json, Process, Variables, environment_with
+from harness.processes import ONE_THREAD, Json, Process, Variables, environment_with, free_port
 from harness.supervisor import PeerServer, Supervisor
 from harness.training import TrainingRun, read_metrics
 
@@ -49,8 +49,22 @@ class Hasten:
     def run(
         self, arguments: list[str], variables: Variables | None = None, is_done: Callable[[], bool] | None = None
     ) -> Process:
-        device = ["--device=cuda", f"--simulate={str(self.workspace.simulate).lower()}"]
-        return self.supervisor.run([str(self.binary), *arguments, *device], variables, is_done)
+        return self.supervisor.run(self.command(arguments), variables, is_done)
+
+    def command(self, arguments: list[str]) -> list[str]:
+        return [str(self.binary), *arguments, "--device=cuda", f"--simulate={str(self.workspace.simulate).lower()}"]
+
+    def run_ranks(self, arguments: list[str], ranks: int) -> list[Process]:
+        """All are on the first card. NCCL allows that only between machines, so each rank poses as one, on loopback."""
+        job = ONE_THREAD | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+        job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        job |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        with ExitStack() as running:
+            processes = []
+            for rank in range(ranks):
+                variables = job | {"RANK": str(rank), "NCCL_HOSTID": f"rank-{rank}"}
+                processes.append(running.enter_context(self.supervisor.running(self.command(arguments), variables)))
+        return processes
 
     def run_on_cpu(self, arguments: list[str], variables: Variables | None = None) -> Process:
         return self.supervisor.run([str(self.binary), *arguments, "--device=cpu"], variables)
