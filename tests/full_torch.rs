@@ -227,7 +227,7 @@ fn nvrtc_compiles_every_kernel_for_old_and_new_cards_without_spilling() {
     }
     let launched = in_child(&[("HASTEN_SIMULATE", "1".as_ref()), ("HASTEN_DEVICE", "cuda".as_ref())]);
     let names: Vec<_> = launched.lines().filter(|line| line.ends_with('>')).collect();
-    for definition in CUDA_SOURCE.lines().filter_map(|line| line.strip_prefix("KERNEL ")) {
+    for definition in CUDA_SOURCE.lines().filter_map(|line| line.trim_start_matches("SCAN_").strip_prefix("KERNEL ")) {
         let template = format!("{}<", definition.split('(').next().unwrap());
         assert!(names.iter().any(|name| name.starts_with(&template)), "no trial launches {template}");
     }

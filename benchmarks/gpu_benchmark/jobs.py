@@ -73,7 +73,20 @@ CONFIGS["wide"] = CONFIGS["llama"] | {
     "num_hidden_layers": 4,
     "head_dim": 128,
 }
-LLAMAS = ["llama", "wide"]
+# Qwen3.5-0.8B, three quarters of whose layers are recurrent.
+CONFIGS["hybrid"] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+    "eos_token_id": EOS,
+}
+DECODERS = ["llama", "wide", "hybrid"]
 _TINY_BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 TINY_CONFIGS: dict[str, Json] = {
     "llama": {"vocab_size": 512, **_TINY_BLOCKS, "num_key_value_heads": 2, "head_dim": 16},
@@ -81,10 +94,13 @@ TINY_CONFIGS: dict[str, Json] = {
     "bert": {"vocab_size": 512, **_TINY_BLOCKS},
 }
 TINY_CONFIGS["wide"] = TINY_CONFIGS["llama"]
+_TINY_RECURRENCE = {f"linear_num_{kind}_heads": 2 for kind in ["key", "value"]}
+_TINY_RECURRENCE |= {f"linear_{kind}_head_dim": 8 for kind in ["key", "value"]}
+TINY_CONFIGS["hybrid"] = TINY_CONFIGS["llama"] | _TINY_RECURRENCE | {"num_hidden_layers": 4}
 # The examples of a step, and the tokens in each of its columns.
-BATCHES = {"llama": (16, 8192), "wide": (16, 8192), "t5": (64, 4096), "bert": (64, 8192)}
+BATCHES = dict.fromkeys(DECODERS, (16, 8192)) | {"t5": (64, 4096), "bert": (64, 8192)}
 TINY_BATCH = (4, 96)
-COLUMNS = {"llama": ["source"], "wide": ["source"], "t5": ["source", "target"], "bert": ["source"]}
+COLUMNS = {model: ["source"] for model in CONFIGS} | {"t5": ["source", "target"]}
 
 
 @dataclass(frozen=True)
@@ -111,6 +127,7 @@ LLAMA_DECODING = Job("llama-decoding", "llama")
 WIDE_BF16 = Job("wide-bf16", "wide")
 WIDE_FP8 = Job("wide-fp8", "wide", precision="fp8")
 LLAMA_PURE = Job("llama-pure-bf16", "llama", precision="pure-bf16")
+HYBRID_FULL = Job("hybrid-full", "hybrid")
 T5_FULL = Job("t5-full", "t5")
 BERT_FULL = Job("bert-full", "bert")
 
@@ -180,7 +197,7 @@ class Workspace:
                 for record, length in zip(batch, ragged_lengths(chance, examples, tokens), strict=True):
                     ids = chance.choices(vocabulary, cum_weights=frequencies, k=length)
                     # Only a plain text may spell its end token. Each side adds a target's itself.
-                    if model in LLAMAS:
+                    if model in DECODERS:
                         ids[-1] = EOS
                     record[column] = to_text(ids[:-1] if column == "target" else ids)
             if model == "bert":

@@ -18,6 +18,7 @@ from .agreement import Agreement, family_cases, generation_cases, option_cases, 
 from .jobs import (
     BERT_FULL,
     CONFIGS,
+    HYBRID_FULL,
     LLAMA_DECODING,
     LLAMA_FULL,
     LLAMA_LORA,
@@ -106,6 +107,18 @@ class Benchmark:
         problems += compare_curves(result, ours, "hasten without fast kernels", plain)
         if problems:
             raise Failure("\n".join(problems))
+
+    def beside_plain(self, result: Result, job: Job) -> None:
+        """For a model that transformers cannot run on packed examples without further packages."""
+        ours = self.timed_run(job)
+        record(result, "hasten", ours)
+        plain = self.hasten.train(job, COMPARED_STEPS, dropout=False, variables={"HASTEN_FAST_KERNELS": "0"})
+        if problems := compare_curves(result, ours, "hasten without fast kernels", plain):
+            raise Failure("\n".join(problems))
+        if not self.workspace.simulate:
+            runs = {"hasten": ours, "hasten without fast kernels": plain}
+            rows = [[name, f"{1e3 * run['seconds']:.2f}", gigabytes(run)] for name, run in runs.items()]
+            result.lines += markdown_table(["", "ms a step", "Peak GB"], rows)
 
     def speed(self, result: Result, job: Job, *, compiled: bool) -> None:
         ours = self.timed_run(job)
@@ -294,6 +307,7 @@ def all_parts(benchmark: Benchmark) -> list[Part]:
         Part("llama-decoding", partial(benchmark.decode, compiled=False), 60),
         cost(LLAMA_QLORA, LLAMA_LORA, most=1.15),
         cost(WIDE_FP8, WIDE_BF16, most=1),
+        Part("hybrid-full-kernels", partial(benchmark.beside_plain, job=HYBRID_FULL), 90),
         compiled(LLAMA_LORA),
         compiled(LLAMA_FULL),
         profile(LLAMA_LORA),

@@ -21,12 +21,13 @@ from harness.jobs import LEARNING_RATE
 from harness.processes import Json
 
 from . import attention, lora
-from .jobs import CONFIGS, EOS, LLAMAS, PAD, Job, Workspace, to_ids
+from .jobs import CONFIGS, DECODERS, EOS, PAD, Job, Workspace, to_ids
 
 IGNORED = -100
 MODEL_CLASSES = {
     "llama": hf.LlamaForCausalLM,
     "wide": hf.LlamaForCausalLM,
+    "hybrid": hf.Qwen3_5ForCausalLM,
     "t5": hf.T5ForConditionalGeneration,
     "bert": hf.BertForSequenceClassification,
 }
@@ -48,7 +49,7 @@ class Peer:
             folder = self.workspace.model(name)
             with self.device:
                 model = MODEL_CLASSES[name](hf.AutoConfig.from_pretrained(folder))
-            if name in LLAMAS:
+            if name in DECODERS:
                 # As they are published.
                 model.to(torch.bfloat16)
             if name == "llama":

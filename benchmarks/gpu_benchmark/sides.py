@@ -12,7 +12,7 @@ from harness.processes import ONE_THREAD, Json, Process, Variables, environment_
 from harness.supervisor import PeerServer, Supervisor
 from harness.training import TrainingRun, read_metrics
 
-from .jobs import LLAMAS, Job, Workspace, to_text
+from .jobs import DECODERS, Job, Workspace, to_text
 
 # The lines of hasten's stderr that say how it computed.
 RECORDED_LINES = ("Attention: ", "Notice: ", "Warning: ", "Optimizer: ", "Out of memory")
@@ -85,7 +85,7 @@ class Hasten:
             "--weight-decay=0",
             "--max-grad-norm=1",
         ]
-        if job.model not in LLAMAS:
+        if job.model not in DECODERS:
             arguments.append("--target=target")
         if job.quantize:
             arguments.append(f"--quantize={job.quantize}")
@@ -93,7 +93,7 @@ class Hasten:
             arguments.append("--dropout=0")
 
         # Saving a whole Llama would take longer than training it.
-        skips_save = job.model in LLAMAS and not job.lora
+        skips_save = job.model in DECODERS and not job.lora
         try:
             process = self.run(arguments, variables, lambda: skips_save and len(read_metrics(output)) == steps)
             process.check()

@@ -34,7 +34,7 @@ pub struct ModelSize {
     pub blocks: u64,
     /// The floats that one block keeps for backward, for each token.
     pub block_activations: u64,
-    /// `block_activations` with the CPU's kernels, which keep no masks and no scores.
+    /// `block_activations` with hasten's own kernels, which keep no masks and fewer results.
     pub fused_block_activations: u64,
     /// The floats that pass from block to block, for each token.
     pub hidden_size: u64,

@@ -1,7 +1,7 @@
 //! The linear layers of a model's blocks, with any LoRA adapter on them.
 
 use hasten::layers::{GroupedLinear, Linear};
-use hasten::ops::{self, ExpertInput, Routing};
+use hasten::ops::{self, ExpertInput, GatedInput, Routing};
 use hasten::{Pass, Result, Tensor, bug};
 
 use crate::lora::LoraLayer;
@@ -20,6 +20,19 @@ impl Projection {
     pub(crate) fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
         let [output] = Self::forward_together(pass, input, [self])?;
         Ok(output)
+    }
+
+    /// As [`Self::forward`], for the output of a gate.
+    pub(crate) fn forward_gated(&self, pass: &Pass, input: GatedInput) -> Result<Tensor> {
+        let lora = self.lora_in(pass);
+        if self.fake_quantizer.is_some() || lora.is_some_and(|lora| lora.has_dropout(pass)) {
+            return self.forward(pass, &input.compute()?);
+        }
+        let output = self.base_layer.forward_gated(input, lora.map(LoraLayer::weights))?;
+        match lora {
+            Some(lora) => lora.finish(pass, &self.base_layer, output),
+            None => Ok(output),
+        }
     }
 
     fn lora_in(&self, pass: &Pass) -> Option<&LoraLayer> {

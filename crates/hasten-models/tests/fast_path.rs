@@ -134,12 +134,18 @@ fn a_layer_makes_one_attention_call_and_one_node_for_each_input_of_its_projectio
     on(&[H100], |accelerator| {
         let mut training = Training::new(&accelerator, &llama(), Some(4));
         training.step(&batch([9, 30]));
-        let forms =
-            [Form::VarlenAttention, Form::Projections, Form::CrossEntropy, Form::ForeachNorm, Form::FusedUpdate];
+        let forms = [
+            Form::VarlenAttention,
+            Form::Projections,
+            Form::GatedProjection,
+            Form::CrossEntropy,
+            Form::ForeachNorm,
+            Form::AdamWUpdate,
+        ];
         let before = forms.map(kernel_runs);
         training.step(&batch([9, 30, 4]));
         let runs: Vec<_> = forms.into_iter().zip(before).map(|(form, before)| kernel_runs(form) - before).collect();
-        assert_eq!(runs, [2, 2 * 4, 1, 1, 1]);
+        assert_eq!(runs, [2, 2 * 3, 2, 1, 1, 1]);
     });
 }
 
@@ -167,10 +173,10 @@ fn block_costs(accelerator: &Accelerator, options: &LoadOptions) -> [u64; 2] {
 fn on_an_h100_a_block_keeps_to_its_budget_of_calls_and_bytes() {
     on(&[H100], |accelerator| {
         let budgets = [
-            ("Full", Precision::Bf16, None, None, [53, 400]),
-            ("LoRA", Precision::Bf16, Some(4), None, [86, 510]),
-            ("QLoRA", Precision::Bf16, Some(4), Some(Quantization::Nf4), [100, 515]),
-            ("Full in pure-bf16", Precision::PureBf16, None, None, [40, 345]),
+            ("Full", Precision::Bf16, None, None, [53, 405]),
+            ("LoRA", Precision::Bf16, Some(4), None, [86, 515]),
+            ("QLoRA", Precision::Bf16, Some(4), Some(Quantization::Nf4), [100, 520]),
+            ("Full in pure-bf16", Precision::PureBf16, None, None, [40, 355]),
         ];
         for (name, precision, lora_rank, quantization, budget) in budgets {
             let mut settings = accelerator.settings().clone();

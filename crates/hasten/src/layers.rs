@@ -10,7 +10,7 @@ use crate::ops::fp8::Fp8Input;
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::grouped_matmul::ExpertWeights;
 use crate::ops::norm::{NormArgs, Normed, add_rms_norm};
-use crate::ops::{ExpertInput, LowRank, Projection, Routing};
+use crate::ops::{ExpertInput, GatedInput, LowRank, Projection, Routing};
 use crate::precision::fp8::Fp8;
 use crate::precision::quantization::Codebook;
 use crate::{Builder, DType, Init, Parameter, Result, Tensor, kernels, ops};
@@ -147,9 +147,16 @@ impl Linear {
         if let Some(fp8) = layers.iter().find_map(|(layer, _)| layer.fp8) {
             return Self::forward_in_fp8(fp8, input, &projections);
         }
-        // Each matmul would otherwise make, and keep, a cast of its own.
-        let input = input.to_dtype(autocast_dtype(input.device())?.unwrap_or(input.dtype()))?;
-        ops::matmul::projections(&input, &projections)
+        ops::matmul::projections(&ops::matmul::cast_for_matmuls(input)?, &projections)
+    }
+
+    /// The output for a gated input, with any LoRA added. Where the device has a kernel, backward keeps no copy of that input.
+    #[doc(hidden)]
+    pub fn forward_gated(&self, input: GatedInput, low_rank: Option<LowRank>) -> Result<Tensor> {
+        if self.fp8.is_some() {
+            return Ok(Self::forward_together(&input.compute()?, &[(self, low_rank)])?.remove(0));
+        }
+        ops::matmul::gated_projection(input, &self.projection(low_rank)?)
     }
 
     fn forward_in_fp8(fp8: Fp8, input: &Tensor, projections: &[Projection]) -> Result<Vec<Tensor>> {

@@ -9,14 +9,16 @@ mod simulations;
 use std::process::Command;
 
 use hasten::internal::{Form, without_kernels};
-use hasten::layers::Linear;
-use hasten::ops::{self, Activation, HeadOptions, IGNORED, Rotation};
+use hasten::layers::{Linear, RmsNorm};
+use hasten::ops::{self, Activation, GatedInput, HeadOptions, IGNORED, LowRank, Rotation};
+use hasten::torch::{with_autocast, with_grad};
 use hasten::{
     Accelerator, AdamW, AdamW8bit, DType, Device, Init, Loader, Loss, Optimizer, Precision, Quantization, Tensor,
 };
 
 use self::comparing::{
-    assert_alike, compare_at, compare_residual_norms, in_training_on, leaves_on, outcome, with_kernel,
+    assert_alike, compare_at, compare_convolutions, compare_gated_delta_rule, compare_residual_norms, in_training_on,
+    leaves_on, outcome, with_kernel,
 };
 use self::simulations::on;
 
@@ -57,6 +59,8 @@ fn check_every_kernel(accelerator: &Accelerator, sizes: Sizes) {
     sizes.each(|width, dtype| {
         norms(accelerator, [3, width], dtype);
         gates_and_rotations(device, width, dtype);
+        gated_projections(accelerator, width, dtype);
+        compare_convolutions(device, &[5, 1, 2], width, dtype);
         dropout(accelerator, width, dtype);
         cross_entropy(device, width, dtype);
     });
@@ -67,8 +71,17 @@ fn check_every_kernel(accelerator: &Accelerator, sizes: Sizes) {
         dequantizing(accelerator, width);
         fp8_layers(accelerator, width.min(300));
     }
+    // More rows than a thread sums a tap's gradient over.
+    compare_convolutions(device, &[127, 3, 130], 9, DType::F32);
+    // Lengths around those that are staged at once, and heads that fill a thread, a warp or neither.
+    compare_gated_delta_rule(device, &[17, 1, 16], [2, 9, 33], 0.05, DType::F32);
+    for heads in [[1, 128, 1], [1, 32, 128]] {
+        compare_gated_delta_rule(device, &[3], heads, 0.05, DType::F32);
+    }
     let lengths = [sizes.widths, &[(16 << 10) - 1, 16 << 10, (16 << 10) + 1]].concat();
     rounded_updates(accelerator, &lengths);
+    let optimizer = AdamW::new(0.01).weight_decay(0.1).into();
+    compare_updates(&in_precision(accelerator, Precision::Fp32), Form::AdamWUpdate, optimizer, &lengths);
     for precision in [Precision::Fp32, Precision::PureBf16] {
         let optimizer = AdamW8bit::new(0.01).weight_decay(0.1).into();
         compare_updates(&in_precision(accelerator, precision), Form::CodedUpdate, optimizer, &lengths);
@@ -96,6 +109,23 @@ fn gates_and_rotations(device: Device, width: usize, dtype: DType) {
         let heads = leaves_on(device, [&[2, 3, head_dim]], dtype);
         compare_at(Form::Rotary, &heads, dtype, |[heads]| rotation.apply(&heads.narrow(1, 1, 2)?));
     }
+}
+
+/// An fp32 layer with LoRA, under autocast if the type is narrower.
+fn gated_projections(accelerator: &Accelerator, width: usize, dtype: DType) {
+    let device = accelerator.device().device();
+    let layer = Linear::new(&accelerator.builder(), width, 5, true).unwrap();
+    let [fused] = leaves_on(device, [&[3, 2 * width]], dtype);
+    let [lora_a, lora_b] = leaves_on(device, [&[2, width], &[5, 2]], DType::F32);
+    let inputs = [fused, lora_a, lora_b, layer.weight().tensor(), layer.bias().unwrap().tensor()];
+    compare_at(Form::GatedProjection, &inputs, dtype, |[fused, lora_a, lora_b, ..]| {
+        let halves = fused.split(&[width; 2], 1)?;
+        let input = GatedInput { activation: Activation::Silu, gate: &halves[0], value: &halves[1] };
+        let low_rank = LowRank::new(lora_a.clone(), lora_b.clone(), 0.5);
+        with_autocast(device, Some(dtype).filter(|dtype| *dtype != DType::F32), || {
+            layer.forward_gated(input, Some(low_rank))
+        })
+    });
 }
 
 fn dropout(accelerator: &Accelerator, width: usize, dtype: DType) {
@@ -175,6 +205,40 @@ fn compare_updates(accelerator: &Accelerator, form: Form, optimizer: Optimizer, 
 #[test]
 fn every_kernel_agrees_with_its_plain_definition() {
     on(&["cuda"], |accelerator| check_every_kernel(&accelerator, ALL));
+}
+
+#[test]
+fn a_norm_that_works_from_its_output_gives_tiny_and_zero_weights_their_gradients() {
+    on(&["cuda"], |accelerator| {
+        let device = accelerator.device().device();
+        let builder = accelerator.builder();
+        let norm = RmsNorm::new(&builder, 6, 1e-6).unwrap();
+        let weight = builder.parameters().all().next().unwrap().tensor();
+        let values = Tensor::from_slice(&[0.0_f32, -0.0, 1e-30, -1e-12, 1e-4, 2.0], &[6], device).unwrap();
+        with_grad(false, || weight.copy_(&values)).unwrap();
+        let [stream] = leaves_on(device, [&[5, 6]], DType::F32);
+        let forward =
+            |stream: &Tensor| with_autocast(device, Some(DType::BF16), || norm.forward_for_matmuls(stream, None));
+        compare_at(Form::RmsNorm, &[stream.clone(), weight], DType::BF16, |[stream, _]| Ok(forward(stream)?.output));
+
+        let output = forward(&stream).unwrap().output;
+        output.scale_(2.0).unwrap();
+        let error = output.sum().unwrap().backward().unwrap_err();
+        assert!(error.to_string().contains("changed in place"), "{error}");
+    });
+}
+
+/// The decay's gradient is a sum of terms that nearly cancel, along the whole sequence.
+#[test]
+fn the_gated_delta_rule_stays_exact_on_long_sequences_at_any_decay() {
+    on(&["cuda"], |accelerator| {
+        for decay_rate in [0.0, 0.05, 5.0] {
+            compare_gated_delta_rule(accelerator.device().device(), &[2000, 3], [1, 8, 8], decay_rate, DType::F32);
+        }
+        for dtype in [DType::BF16, DType::F16] {
+            compare_gated_delta_rule(accelerator.device().device(), &[50, 3], [1, 16, 8], 0.05, dtype);
+        }
+    });
 }
 
 #[test]

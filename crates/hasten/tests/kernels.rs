@@ -8,13 +8,14 @@ use std::process::Command;
 
 use hasten::internal::{Form, without_kernels};
 use hasten::ops::{
-    self, Activation, AttentionOptions, GatedDelta, HeadOptions, IGNORED, MaskType, Packing, Rotation, attend_cached,
+    self, Activation, AttentionOptions, HeadOptions, IGNORED, MaskType, Packing, Rotation, attend_cached,
 };
 use hasten::torch::{with_autocast, with_grad};
 use hasten::{Accelerator, DType, Device, DeviceKind, Pass, Result, Settings, Tensor};
 
 use self::comparing::{
-    assert_alike, compare_at, compare_residual_norms, in_training_on, leaves_on, outcome, with_kernel,
+    assert_alike, compare_at, compare_convolutions, compare_gated_delta_rule, compare_residual_norms, in_training_on,
+    leaves_on, outcome, with_kernel,
 };
 
 const WIDTHS: [usize; 17] = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 129, 400];
@@ -204,30 +205,13 @@ fn attention_over_a_cache_agrees() {
 
 #[test]
 fn the_causal_convolution_agrees() {
-    each_width_and_type(|channels, dtype| {
-        let seq_lens = [9, 1, 2, 5];
-        compare(Form::CausalConv, [&[17, channels], &[channels, 4]], dtype, |[input, weight]| {
-            ops::causal_conv1d(input, weight, None, &seq_lens, Some(Activation::Silu))
-        });
-        compare(Form::CausalConv, [&[17, channels], &[channels, 3], &[channels]], dtype, |[input, weight, bias]| {
-            ops::causal_conv1d(input, weight, Some(bias), &seq_lens, None)
-        });
-    });
+    each_width_and_type(|channels, dtype| compare_convolutions(Device::CPU, &[9, 1, 2, 5], channels, dtype));
 }
 
 #[test]
 fn the_gated_delta_rule_agrees() {
-    let check = |seq_lens: &[usize], [num_k_heads, k_dim, v_dim]: [usize; 3], decay_rate: f64, dtype| {
-        let tokens = seq_lens.iter().sum();
-        let keys = [tokens, num_k_heads, k_dim];
-        let shapes = [&keys[..], &keys, &[tokens, 2, v_dim], &[tokens, 2], &[tokens, 2]];
-        let [state] = leaves([&[seq_lens.len(), 2, k_dim, v_dim]], DType::F32);
-        compare(Form::GatedDelta, shapes, dtype, |[query, key, value, decay_logits, beta_logits]| {
-            let log_decay = &decay_logits.sigmoid()?.scale(-decay_rate)?;
-            let inputs = GatedDelta { query, key, value, log_decay, beta: &beta_logits.sigmoid()? };
-            let (output, final_state) = ops::gated_delta_rule(&inputs, seq_lens, Some(&state), true)?;
-            Tensor::cat(&[output.flatten(0, 2)?, final_state.unwrap().flatten(0, 3)?], 0)
-        });
+    let check = |seq_lens: &[usize], heads, decay_rate, dtype| {
+        compare_gated_delta_rule(Device::CPU, seq_lens, heads, decay_rate, dtype);
     };
     each_width_and_type(|width, dtype| {
         check(&[50, 1], [1, width + 2, 9], 0.05, dtype);

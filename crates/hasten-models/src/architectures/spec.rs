@@ -65,7 +65,7 @@ pub(crate) struct ModelSpec {
 
     /// Roughly the floats that one layer keeps for backward, for each token.
     pub(crate) layer_activations: usize,
-    /// `layer_activations` with the CPU's kernels, which keep no masks and no scores.
+    /// `layer_activations` with hasten's own kernels, which keep no masks and fewer results.
     pub(crate) fused_layer_activations: usize,
     /// The shape of a layer's self-attention, or with an encoder the encoder's, leaving out any window.
     pub(crate) attention: AttentionShape,

@@ -2,8 +2,8 @@
 //!
 //! Shazeer, 2020, "GLU Variants Improve Transformer".
 
-use hasten::ops::Activation;
 use hasten::ops::sublayer::{FusedMlp, MlpArgs, ResidualArgs, fuse_mlp};
+use hasten::ops::{Activation, GatedInput};
 use hasten::{Pass, Result, Split, Tensor};
 
 use super::Activations;
@@ -93,7 +93,7 @@ impl Mlp {
                 gate_up_proj.forward_fused(pass, hidden_states, [self.intermediate_size; 2])?
             }
         };
-        self.down_proj.forward(pass, &self.act_fn.gate(&gate, &up)?)
+        self.down_proj.forward_gated(pass, GatedInput { activation: self.act_fn, gate: &gate, value: &up })
     }
 
     /// The MLP in its residual connection as one operation, if the device has that.

@@ -36,7 +36,7 @@ pub(crate) use self::short_conv::ShortConvConfig;
 struct Activations {
     /// With ordinary operators.
     plain: usize,
-    /// With the CPU's kernels.
+    /// With hasten's own kernels.
     fused: usize,
 }
 

@@ -271,7 +271,7 @@ impl MemoryEstimate {
     fn bytes_per_token(&self, length: u64) -> u64 {
         let model = &self.model;
         let activations =
-            if self.kernels.has_cpu_kernels { model.fused_block_activations } else { model.block_activations };
+            if self.kernels.has_own_kernels { model.fused_block_activations } else { model.block_activations };
         let floats_per_score = self.attention.iter().map(|(_, choice)| choice.floats_per_score()).max().unwrap_or(0);
         let scores = scores_per_token(length as usize, self.device).saturating_mul(model.num_heads);
         let block = activations.saturating_add(scores.saturating_mul(floats_per_score));

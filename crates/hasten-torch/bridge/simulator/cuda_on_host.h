@@ -27,6 +27,7 @@
 #define fmaxf __builtin_fmaxf
 
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 

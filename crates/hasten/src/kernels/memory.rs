@@ -8,7 +8,9 @@ use crate::{DType, Device, Result};
 /// What the fast forms hold in memory. Attention's part is [`AttentionChoice`](crate::ops::AttentionChoice).
 #[derive(Clone, Copy, Debug)]
 pub struct KernelMemory {
-    /// Whether the CPU's kernels run, which keep no masks and read a 16-bit table as it is.
+    /// Whether hasten's own kernels run the norms, gates and dropout, and so keep less for backward.
+    pub has_own_kernels: bool,
+    /// Whether those are the CPU's, which also read a 16-bit table as it is.
     pub has_cpu_kernels: bool,
     /// Whether backward keeps a 16-bit copy of each trained weight in mixed precision.
     pub keeps_weight_copies: bool,
@@ -25,6 +27,7 @@ impl KernelMemory {
     pub fn of(device: Device, vocab_size: u64, compute_dtype: DType) -> Result<Self> {
         let least_logits = LOGITS_PER_CHUNK as u64;
         let mut memory = Self {
+            has_own_kernels: false,
             has_cpu_kernels: false,
             keeps_weight_copies: true,
             least_logits,
@@ -34,6 +37,8 @@ impl KernelMemory {
         if obstacle(Case { form: Form::HeadLoss, dtype: compute_dtype, attention: None }, device)?.is_some() {
             return Ok(memory);
         }
+        let gate = Case { form: Form::Gate, dtype: compute_dtype, attention: None };
+        memory.has_own_kernels = obstacle(gate, device)?.is_none();
         if device == Device::CPU {
             memory.has_cpu_kernels = true;
             if compute_dtype == DType::F32 {

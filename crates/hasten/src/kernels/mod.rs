@@ -34,7 +34,8 @@ use crate::ops::stochastic_rounding::Noise;
 use crate::ops::sublayer::{AttentionArgs, FusedAttention, FusedMlp, MlpArgs, ResidualArgs};
 use crate::ops::update_8bit::{CodedParam, NoiseTable};
 use crate::ops::{
-    Activation, AttentionOptions, AttentionShape, GatedDelta, LowRank, MaskType, Packing, Projection, Routing,
+    Activation, AttentionOptions, AttentionShape, GatedDelta, GatedInput, LowRank, MaskType, Packing, Projection,
+    Routing,
 };
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::precision::fp8::Fp8Format;
@@ -59,6 +60,8 @@ pub enum Form {
     LowRank,
     /// The linear layers of one input, with their LoRA, as one node of the graph.
     Projections,
+    /// A gate and the linear layer after it, as one node that keeps nothing in between.
+    GatedProjection,
     /// All experts' matmuls in one call.
     GroupedMatmul,
     HeadLoss,
@@ -76,6 +79,8 @@ pub enum Form {
     ForeachNorm,
     ForeachUpdate,
     FusedUpdate,
+    /// AdamW on fp32 weights, in one launch that leaves the gradients alone.
+    AdamWUpdate,
     /// The update of bf16 weights, with its stochastic rounding.
     RoundedUpdate,
     /// The update of 8-bit AdamW, from its codes to its codes.
@@ -103,6 +108,7 @@ impl fmt::Display for Form {
             Self::MatmulToFp32 => "matmul into fp32",
             Self::LowRank => "LoRA",
             Self::Projections => "joined projections",
+            Self::GatedProjection => "gated projection",
             Self::GroupedMatmul => "grouped matmul",
             Self::HeadLoss => "head loss",
             Self::VarlenAttention => "variable-length attention",
@@ -114,6 +120,7 @@ impl fmt::Display for Form {
             Self::ForeachNorm => "foreach norm",
             Self::ForeachUpdate => "foreach update",
             Self::FusedUpdate => "fused update",
+            Self::AdamWUpdate => "AdamW update",
         })
     }
 }
@@ -200,6 +207,10 @@ pub(crate) trait Kernels {
     }
 
     fn projections(&self, input: &Tensor, projections: &[Projection]) -> Result<Option<Vec<Tensor>>> {
+        Ok(None)
+    }
+
+    fn gated_projection(&self, input: GatedInput, projection: &Projection) -> Result<Option<Tensor>> {
         Ok(None)
     }
 

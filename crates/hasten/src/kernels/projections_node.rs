@@ -15,6 +15,20 @@ pub(super) trait Matmuls {
     /// `input Wᵀ + bias` for each layer.
     fn linears(&self, input: &Tensor, layers: &[Projection]) -> Result<Vec<Tensor>>;
 
+    /// The same, plus each layer's term from LoRA if it has one.
+    fn adapted_linears(
+        &self,
+        input: &Tensor,
+        layers: &[Projection],
+        terms: &[Option<LowRankTerm>],
+    ) -> Result<Vec<Tensor>> {
+        let add_term = |(output, term): (Tensor, &Option<LowRankTerm>)| match term {
+            Some(term) => self.accumulate(Some(output), term.a_output, &floats(&term.lora_b.transpose(0, 1)?)),
+            None => Ok(output),
+        };
+        self.linears(input, layers)?.into_iter().zip(terms).map(add_term).collect()
+    }
+
     /// `sum + left W`, in `sum`'s memory if there is one.
     fn accumulate(&self, sum: Option<Tensor>, left: &Tensor, weight: &FrozenWeight) -> Result<Tensor>;
 
@@ -22,18 +36,30 @@ pub(super) trait Matmuls {
     fn transposed_matmul(&self, left: &Tensor, right: &Tensor, dtype: DType) -> Result<Tensor>;
 }
 
+/// `a_output Bᵀ`, not yet multiplied.
+pub(super) struct LowRankTerm<'a> {
+    pub(super) a_output: &'a Tensor,
+    pub(super) lora_b: &'a Tensor,
+}
+
 fn floats(matrix: &Tensor) -> FrozenWeight {
     FrozenWeight { stored: matrix.clone(), codebook: None }
 }
 
-/// What backward needs. Its tensors are in the type of the matmuls, apart from the projections' own.
-struct BackwardContext {
+/// The layers after their forward pass, with all that backward needs but their input.
+pub(super) struct LinearLayers {
     matmuls: &'static dyn Matmuls,
     projections: Vec<Projection>,
-    /// `None` if no weight is trained.
-    input: Option<Tensor>,
-    wants_input_gradient: bool,
+    versions: SavedTensors,
     adapters: Option<Adapters>,
+}
+
+/// A backward pass through the layers. Its tensors are in the type of the matmuls.
+pub(super) struct Backward {
+    layers: LinearLayers,
+    grad_outputs: Vec<Option<Tensor>>,
+    /// The gradient of `input Aᵀ`, if there is any LoRA.
+    grad_a_output: Option<Tensor>,
 }
 
 /// The LoRA of all the projections that have one, in their order.
@@ -64,36 +90,53 @@ pub(super) fn projections(
 ) -> Result<Vec<Tensor>> {
     let device = input.device();
     let cast_input = with_grad(false, || input.to_dtype(dtype))?;
-    let (outputs, adapters) =
-        with_grad(false, || without_autocast(device, || forward(matmuls, &cast_input, projections)))?;
+    let (layers, outputs) = LinearLayers::forward(matmuls, &cast_input, projections)?;
     if !grad_enabled()? {
         return Ok(outputs);
     }
-    let weights: Vec<_> = projections.iter().flat_map(tensors_of).cloned().collect();
+    let weights: Vec<_> = projections.iter().flat_map(Projection::tensors).cloned().collect();
     let is_trained = weights.iter().any(Tensor::requires_grad);
-    if !is_trained && !input.requires_grad() {
+    let wants_input_gradient = input.requires_grad();
+    if !is_trained && !wants_input_gradient {
         return Ok(outputs);
     }
-    let context = BackwardContext {
-        matmuls,
-        projections: projections.to_vec(),
-        // Detached, so that the graph before it can be freed as backward goes.
-        input: if is_trained { Some(cast_input.detach()?) } else { None },
-        wants_input_gradient: input.requires_grad(),
-        adapters,
-    };
-    let saved = SavedTensors::new(weights.iter().chain(&context.input));
-    let inputs = [std::slice::from_ref(input), &weights].concat();
+    // Detached, so that the graph before it can be freed as backward goes.
+    let kept_input = if is_trained { Some(cast_input.detach()?) } else { None };
+    let saved = SavedTensors::new(&kept_input);
     let backward = move |grad_outputs: Vec<Option<Tensor>>| {
         saved.check_unchanged()?;
-        without_autocast(device, || context.backward(&grad_outputs))
+        without_autocast(device, || {
+            let backward = layers.begin_backward(grad_outputs)?;
+            let mut gradients = vec![if wants_input_gradient { backward.input_gradient()? } else { None }];
+            gradients.extend(backward.weight_gradients(kept_input.as_ref())?);
+            Ok(gradients)
+        })
     };
-    attach_backward(&inputs, &outputs, backward)
+    attach_backward(&[std::slice::from_ref(input), &weights].concat(), &outputs, backward)
 }
 
-/// A projection's tensors, in the order in which [`BackwardContext::backward`] gives their gradients.
-fn tensors_of(Projection { weight, bias, low_rank, .. }: &Projection) -> impl Iterator<Item = &Tensor> {
-    std::iter::once(weight).chain(bias).chain(low_rank.iter().flat_map(|lora| [&lora.lora_a, &lora.lora_b]))
+impl LinearLayers {
+    /// Also gives each layer's output, outside the graph. The matmuls compute in the input's type.
+    pub(super) fn forward(
+        matmuls: &'static dyn Matmuls,
+        input: &Tensor,
+        projections: &[Projection],
+    ) -> Result<(Self, Vec<Tensor>)> {
+        let (outputs, adapters) =
+            with_grad(false, || without_autocast(input.device(), || forward(matmuls, input, projections)))?;
+        let versions = SavedTensors::new(projections.iter().flat_map(Projection::tensors));
+        Ok((Self { matmuls, projections: projections.to_vec(), versions, adapters }, outputs))
+    }
+
+    pub(super) fn begin_backward(self, grad_outputs: Vec<Option<Tensor>>) -> Result<Backward> {
+        self.versions.check_unchanged()?;
+        let mut backward = Backward { layers: self, grad_outputs, grad_a_output: None };
+        if let Some(adapters) = &backward.layers.adapters {
+            let (_, grad_outputs) = backward.adapted_layers();
+            backward.grad_a_output = Some(adapters.grad_a_output(backward.layers.matmuls, &grad_outputs)?);
+        }
+        Ok(backward)
+    }
 }
 
 fn forward(
@@ -101,17 +144,18 @@ fn forward(
     input: &Tensor,
     projections: &[Projection],
 ) -> Result<(Vec<Tensor>, Option<Adapters>)> {
-    let mut outputs = matmuls.linears(input, projections)?;
     let low_ranks: Vec<_> = projections.iter().filter_map(|projection| projection.low_rank.as_ref()).collect();
     if low_ranks.is_empty() {
-        return Ok((outputs, None));
+        return Ok((matmuls.linears(input, projections)?, None));
     }
     let adapters = Adapters::new(matmuls, input, &low_ranks)?;
-    let adapted = outputs.iter_mut().zip(projections).filter(|(_, projection)| projection.low_rank.is_some());
-    for ((output, _), (a_output, lora_b)) in adapted.zip(adapters.a_output.iter().zip(&adapters.lora_b)) {
-        *output = matmuls.accumulate(Some(output.clone()), a_output, &floats(&lora_b.transpose(0, 1)?))?;
-    }
-    Ok((outputs, Some(adapters)))
+    let mut terms = adapters.a_output.iter().zip(&adapters.lora_b);
+    let term_of = |projection: &Projection| {
+        let (a_output, lora_b) = projection.low_rank.as_ref().and_then(|_| terms.next())?;
+        Some(LowRankTerm { a_output, lora_b })
+    };
+    let terms: Vec<_> = projections.iter().map(term_of).collect();
+    Ok((matmuls.adapted_linears(input, projections, &terms)?, Some(adapters)))
 }
 
 fn join(mut parts: Vec<Tensor>, dim: i64) -> Result<Tensor> {
@@ -143,36 +187,39 @@ impl Adapters {
     }
 }
 
-impl BackwardContext {
-    /// The gradients of the input, and then of each projection's tensors.
-    fn backward(&self, grad_outputs: &[Option<Tensor>]) -> Result<Vec<Option<Tensor>>> {
-        let pairs = || self.projections.iter().zip(grad_outputs.iter().map(Option::as_ref));
+impl Backward {
+    fn pairs(&self) -> impl Iterator<Item = (&Projection, Option<&Tensor>)> {
+        self.layers.projections.iter().zip(self.grad_outputs.iter().map(Option::as_ref))
+    }
+
+    /// The LoRA of each layer that has one, and the gradients of those layers' outputs.
+    fn adapted_layers(&self) -> (Vec<&LowRank>, Vec<Option<&Tensor>>) {
+        self.pairs().filter_map(|(projection, grad_output)| Some((projection.low_rank.as_ref()?, grad_output))).unzip()
+    }
+
+    /// A new tensor, which the caller may overwrite.
+    pub(super) fn input_gradient(&self) -> Result<Option<Tensor>> {
+        let LinearLayers { matmuls, adapters, .. } = &self.layers;
         let mut grad_input = None;
-        if self.wants_input_gradient {
-            for (projection, grad_output) in pairs() {
-                if let Some(grad_output) = grad_output {
-                    grad_input = Some(self.matmuls.accumulate(grad_input, grad_output, &projection.stored_weight())?);
-                }
+        // LoRA's term goes first, for the reason that `AtenMatmuls::adapted_linears` gives.
+        if let Some((adapters, grad_a_output)) = adapters.as_ref().zip(self.grad_a_output.as_ref()) {
+            grad_input = Some(matmuls.accumulate(None, grad_a_output, &floats(&adapters.lora_a))?);
+        }
+        for (projection, grad_output) in self.pairs() {
+            if let Some(grad_output) = grad_output {
+                grad_input = Some(matmuls.accumulate(grad_input, grad_output, &projection.stored_weight())?);
             }
         }
+        Ok(grad_input)
+    }
 
-        let mut grad_low_ranks = Vec::new();
-        if let Some(adapters) = &self.adapters {
-            let (low_ranks, grad_outputs): (Vec<_>, Vec<_>) = pairs()
-                .filter_map(|(projection, grad_output)| Some((projection.low_rank.as_ref()?, grad_output)))
-                .unzip();
-            let grad_a_output = adapters.grad_a_output(self.matmuls, &grad_outputs)?;
-            if self.wants_input_gradient {
-                grad_input = Some(self.matmuls.accumulate(grad_input, &grad_a_output, &floats(&adapters.lora_a))?);
-            }
-            grad_low_ranks = self.low_rank_gradients(adapters, &low_ranks, &grad_outputs, &grad_a_output)?;
-        }
-
-        let mut grad_low_ranks = grad_low_ranks.into_iter();
-        let mut gradients = vec![grad_input];
-        for (Projection { weight, bias, low_rank, .. }, grad_output) in pairs() {
+    /// The gradients of each layer's [tensors](Projection::tensors). `input` may be `None` if none is trained.
+    pub(super) fn weight_gradients(&self, input: Option<&Tensor>) -> Result<Vec<Option<Tensor>>> {
+        let mut grad_low_ranks = self.low_rank_gradients(input)?.into_iter();
+        let mut gradients = Vec::new();
+        for (Projection { weight, bias, low_rank, .. }, grad_output) in self.pairs() {
             if let Some(grad_output) = grad_output
-                && let Some(input) = &self.input
+                && let Some(input) = input
                 && weight.requires_grad()
             {
                 gradients.push(Some(self.weight_gradient(weight, grad_output, input)?));
@@ -196,14 +243,12 @@ impl BackwardContext {
     }
 
     /// The gradients of each adapter's `A` and `B`.
-    fn low_rank_gradients(
-        &self,
-        adapters: &Adapters,
-        low_ranks: &[&LowRank],
-        grad_outputs: &[Option<&Tensor>],
-        grad_a_output: &Tensor,
-    ) -> Result<Vec<[Option<Tensor>; 2]>> {
-        let Some(input) = &self.input else { return Ok(Vec::new()) };
+    fn low_rank_gradients(&self, input: Option<&Tensor>) -> Result<Vec<[Option<Tensor>; 2]>> {
+        let (Some(input), Some(adapters), Some(grad_a_output)) = (input, &self.layers.adapters, &self.grad_a_output)
+        else {
+            return Ok(Vec::new());
+        };
+        let (low_ranks, grad_outputs) = self.adapted_layers();
         let ranks: Vec<_> = low_ranks.iter().map(|lora| lora.lora_a.shape()[0]).collect();
         let grad_a = self.weight_gradient(&low_ranks[0].lora_a, grad_a_output, input)?.split(&ranks, 0)?;
         let mut gradients = Vec::new();
@@ -222,9 +267,9 @@ impl BackwardContext {
     /// `grad_outputᵀ input`, in `weight`'s type and its order in memory.
     fn weight_gradient(&self, weight: &Tensor, grad_output: &Tensor, input: &Tensor) -> Result<Tensor> {
         if weight.is_contiguous() {
-            self.matmuls.transposed_matmul(grad_output, input, weight.dtype())
+            self.layers.matmuls.transposed_matmul(grad_output, input, weight.dtype())
         } else {
-            self.matmuls.transposed_matmul(input, grad_output, weight.dtype())?.transpose(0, 1)
+            self.layers.matmuls.transposed_matmul(input, grad_output, weight.dtype())?.transpose(0, 1)
         }
     }
 }

@@ -16,6 +16,22 @@ pub enum Activation {
     GeluTanh,
 }
 
+/// `activation(gate) value`, not yet computed, as the input of a linear layer.
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "the formula names them")]
+pub struct GatedInput<'a> {
+    pub activation: Activation,
+    pub gate: &'a Tensor,
+    pub value: &'a Tensor,
+}
+
+impl GatedInput<'_> {
+    /// As [`Activation::gate`].
+    pub fn compute(self) -> Result<Tensor> {
+        self.activation.gate(self.gate, self.value)
+    }
+}
+
 impl Activation {
     /// `f(input)`.
     pub fn forward(self, input: &Tensor) -> Result<Tensor> {

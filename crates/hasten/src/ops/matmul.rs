@@ -2,6 +2,7 @@
 
 use hasten_torch::autocast_dtype;
 
+use super::GatedInput;
 use super::frozen::FrozenWeight;
 use crate::precision::quantization::Codebook;
 use crate::{DType, Result, Tensor, kernels};
@@ -46,6 +47,12 @@ impl Projection {
     /// `[out_features, in_features]`.
     pub(crate) fn shape(&self) -> [usize; 2] {
         self.stored_weight().shape()
+    }
+
+    /// The weight, any bias, and any LoRA's `A` and `B`.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let low_rank = self.low_rank.iter().flat_map(|lora| [&lora.lora_a, &lora.lora_b]);
+        std::iter::once(&self.weight).chain(&self.bias).chain(low_rank)
     }
 
     /// The weight as it is stored, outside the graph.
@@ -109,6 +116,19 @@ pub(crate) fn projections(input: &Tensor, projections: &[Projection]) -> Result<
         return Ok(outputs);
     }
     projections.iter().map(|projection| projection.add_low_rank(projection.base_output(input)?, input)).collect()
+}
+
+/// A layer's output for a gated input, which a fast form does not keep for backward.
+pub(crate) fn gated_projection(input: GatedInput, projection: &Projection) -> Result<Tensor> {
+    if let Some(output) = kernels::of(input.gate.device()).gated_projection(input, projection)? {
+        return Ok(output);
+    }
+    Ok(projections(&cast_for_matmuls(&input.compute()?)?, std::slice::from_ref(projection))?.remove(0))
+}
+
+/// Under autocast each matmul would otherwise make, and keep, a cast of its own.
+pub(crate) fn cast_for_matmuls(input: &Tensor) -> Result<Tensor> {
+    input.to_dtype(autocast_dtype(input.device())?.unwrap_or(input.dtype()))
 }
 
 /// `sum + left right` in 32 bits, in `sum`'s memory. For gradients only: the result joins no graph.

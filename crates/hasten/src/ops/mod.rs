@@ -34,6 +34,8 @@ pub(crate) mod update;
 pub(crate) mod update_8bit;
 
 pub use activation::Activation;
+#[doc(hidden)]
+pub use activation::GatedInput;
 pub use attention::{AttentionOptions, MaskType, Packing};
 #[doc(hidden)]
 pub use attention::{AttentionShape, attend_cached, store_cached};

@@ -2,6 +2,7 @@
 
 use hasten::internal::{Form, kernel_runs, with_only, without_kernels};
 use hasten::layers::RmsNorm;
+use hasten::ops::{self, Activation, GatedDelta};
 use hasten::torch::{Generator, with_autocast, with_grad};
 use hasten::{Accelerator, DType, Device, Init, Loader, Loss, Pass, Result, Sgd, Tensor};
 
@@ -82,6 +83,38 @@ pub(crate) fn compare_residual_norms(accelerator: &Accelerator, shape: [usize; 2
         let normed = with_autocast(device, autocast, || norm.forward_for_matmuls(stream, Some(branch)))?;
         assert_eq!([normed.residual.dtype(), normed.output.dtype()], [DType::F32, dtype]);
         Tensor::cat(&[normed.residual, normed.output.to_dtype(DType::F32)?], 0)
+    });
+}
+
+pub(crate) fn compare_convolutions(device: Device, seq_lens: &[usize], channels: usize, dtype: DType) {
+    let shape = [seq_lens.iter().sum(), channels];
+    let inputs = leaves_on(device, [&shape, &[channels, 4]], dtype);
+    compare_at(Form::CausalConv, &inputs, dtype, |[input, weight]| {
+        ops::causal_conv1d(input, weight, None, seq_lens, Some(Activation::Silu))
+    });
+    let inputs = leaves_on(device, [&shape, &[channels, 3], &[channels]], dtype);
+    compare_at(Form::CausalConv, &inputs, dtype, |[input, weight, bias]| {
+        ops::causal_conv1d(input, weight, Some(bias), seq_lens, None)
+    });
+}
+
+/// With two value heads.
+pub(crate) fn compare_gated_delta_rule(
+    device: Device,
+    seq_lens: &[usize],
+    [num_k_heads, k_dim, v_dim]: [usize; 3],
+    decay_rate: f64,
+    dtype: DType,
+) {
+    let tokens = seq_lens.iter().sum();
+    let keys = [tokens, num_k_heads, k_dim];
+    let inputs = leaves_on(device, [&keys[..], &keys, &[tokens, 2, v_dim], &[tokens, 2], &[tokens, 2]], dtype);
+    let [state] = leaves_on(device, [&[seq_lens.len(), 2, k_dim, v_dim]], DType::F32);
+    compare_at(Form::GatedDelta, &inputs, dtype, |[query, key, value, decay_logits, beta_logits]| {
+        let log_decay = &decay_logits.sigmoid()?.scale(-decay_rate)?;
+        let inputs = GatedDelta { query, key, value, log_decay, beta: &beta_logits.sigmoid()? };
+        let (output, final_state) = ops::gated_delta_rule(&inputs, seq_lens, Some(&state), true)?;
+        Tensor::cat(&[output.flatten(0, 2)?, final_state.unwrap().flatten(0, 3)?], 0)
     });
 }
 

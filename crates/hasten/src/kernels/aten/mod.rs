@@ -15,7 +15,7 @@ use hasten_torch::{Operator, installation, operator};
 
 pub(super) use self::head_loss::{BYTES_PER_LOGIT, ROWS_PER_CHUNK, max_head_rows};
 pub(super) use self::optimizer::fused_update;
-pub(super) use self::projections::{AtenMatmuls, projections};
+pub(super) use self::projections::{AtenMatmuls, matmul_dtype, projections};
 use super::{Case, Form, Kernels, admit, are_on};
 use crate::model::dropout_mask::{Mask, Site};
 use crate::ops::grouped_matmul::{ExpertWeights, GroupedProduct};

@@ -3,7 +3,7 @@
 use hasten_torch::autocast_dtype;
 
 use super::is_float;
-use crate::kernels::projections_node::{self, Matmuls};
+use crate::kernels::projections_node::{self, LowRankTerm, Matmuls};
 use crate::kernels::{Form, admit};
 use crate::ops::Projection;
 use crate::ops::frozen::FrozenWeight;
@@ -16,8 +16,20 @@ pub(in crate::kernels) fn projections(
     projections: &[Projection],
     upcasts_whole: fn(&FrozenWeight, DType) -> Result<bool>,
 ) -> Result<Option<Vec<Tensor>>> {
-    let device = input.device();
-    let autocast = autocast_dtype(device)?;
+    let Some(dtype) = matmul_dtype(input, projections, upcasts_whole)? else { return Ok(None) };
+    if !admit(Form::Projections, input.device(), dtype)? {
+        return Ok(None);
+    }
+    projections_node::projections(&AtenMatmuls, input, projections, dtype).map(Some)
+}
+
+/// The type that [`AtenMatmuls`] would compute these layers in, if it can take them.
+pub(in crate::kernels) fn matmul_dtype(
+    input: &Tensor,
+    projections: &[Projection],
+    upcasts_whole: fn(&FrozenWeight, DType) -> Result<bool>,
+) -> Result<Option<DType>> {
+    let autocast = autocast_dtype(input.device())?;
     let dtype = autocast.unwrap_or(input.dtype());
     if !is_float(dtype) || !projections_node::fits(input, projections) {
         return Ok(None);
@@ -31,10 +43,12 @@ pub(in crate::kernels) fn projections(
             return Ok(None);
         }
     }
-    if !admit(Form::Projections, device, dtype)? {
-        return Ok(None);
-    }
-    projections_node::projections(&AtenMatmuls, input, projections, dtype).map(Some)
+    Ok(Some(dtype))
+}
+
+/// `input matrixᵀ`, plus the layer's bias.
+fn with_bias(input: &Tensor, matrix: &Tensor, layer: &Projection) -> Result<Tensor> {
+    input.linear(matrix, cast_bias(layer.bias.as_ref(), input.dtype())?.as_ref())
 }
 
 /// Each weight is upcast for one matmul, and dropped.
@@ -42,12 +56,29 @@ pub(in crate::kernels) struct AtenMatmuls;
 
 impl Matmuls for AtenMatmuls {
     fn linears(&self, input: &Tensor, layers: &[Projection]) -> Result<Vec<Tensor>> {
-        let dtype = input.dtype();
-        let linear = |layer: &Projection| {
-            let bias = cast_bias(layer.bias.as_ref(), dtype)?;
-            input.linear(&layer.stored_weight().upcast(dtype)?, bias.as_ref())
-        };
-        layers.iter().map(linear).collect()
+        layers.iter().map(|layer| with_bias(input, &layer.stored_weight().upcast(input.dtype())?, layer)).collect()
+    }
+
+    /// LoRA's thin matmul is bound by memory, so it only writes the output. The layer's own reads that while it computes.
+    fn adapted_linears(
+        &self,
+        input: &Tensor,
+        layers: &[Projection],
+        terms: &[Option<LowRankTerm>],
+    ) -> Result<Vec<Tensor>> {
+        let mut outputs = Vec::new();
+        for (layer, term) in layers.iter().zip(terms) {
+            let weight = layer.stored_weight().upcast(input.dtype())?;
+            outputs.push(match term {
+                Some(LowRankTerm { a_output, lora_b }) => {
+                    let output = with_bias(a_output, lora_b, layer)?;
+                    output.addmm_(input, &weight.transpose(0, 1)?, 1.0)?;
+                    output
+                }
+                None => with_bias(input, &weight, layer)?,
+            });
+        }
+        Ok(outputs)
     }
 
     fn accumulate(&self, sum: Option<Tensor>, left: &Tensor, weight: &FrozenWeight) -> Result<Tensor> {

@@ -19,7 +19,7 @@ pub(super) fn rms_norm(input: &Tensor, branch: Option<&Tensor>, args: &NormArgs)
 struct Norm;
 
 impl NormKernel for Norm {
-    fn forward(&self, args: &NormArgs, NormForward { input, added, output }: NormForward) -> Result<()> {
+    fn forward(&self, args: &NormArgs, NormForward { input, added, output, .. }: NormForward) -> Result<()> {
         let epsilon = args.epsilon as f32;
         let weight_offset = args.weight_offset() as f32;
         let (branch, sum) = added.unzip();
@@ -35,7 +35,7 @@ impl NormKernel for Norm {
     }
 
     fn backward(&self, args: &NormArgs, tensors: NormBackward) -> Result<Option<Tensor>> {
-        let NormBackward { sum, grad_output, grad_sum, grad_input, grad_branch } = tensors;
+        let NormBackward { saved: sum, grad_output, grad_sum, grad_input, grad_branch, .. } = tensors;
         let epsilon = args.epsilon as f32;
         let weight_offset = args.weight_offset() as f32;
         let has_grad_sum = grad_sum.is_some();

@@ -1,4 +1,4 @@
-// AdamW on any number of bf16 weights in one launch. It computes in 32 bits, and rounds back stochastically.
+// AdamW on any number of weights in one launch. It computes in 32 bits, and rounds back to bf16 stochastically.
 
 // Adding random low bits and then dropping them rounds up with the probability that leaves the mean unchanged.
 INLINE void store_rounded(bf16* address, int64 count, const Floats& values, const Vector<uint32>& noise) {
@@ -20,30 +20,45 @@ INLINE int64 weight_of_tile(const int64* first_tiles, int64 weights, int64 tile)
   return weight;
 }
 
-// `addresses` has four for each weight: its own, its gradient's, `exp_avg`'s and `exp_avg_sq`'s. The weights are cut
-// into tiles, and `first_tiles` has each one's first, and then the total. Element `i` gets `noise[i % noise_length]`.
-template <class Grad>
-KERNEL adamw_bf16(const int64* addresses, const int64* lengths, const int64* first_tiles, int64 weights, int64 tile_length,
-                  const uint32* noise, int64 noise_length, const float* grad_scale, float decay_factor, float beta1_complement,
-                  float beta2, float beta2_complement, float bias_correction2_rsqrt, float epsilon, float step_size) {
-  const float divisor = *grad_scale;
-  for (int64 tile = blockIdx.x; tile < first_tiles[weights]; tile += gridDim.x) {
-    const int64 weight = weight_of_tile(first_tiles, weights, tile);
-    const int64 start = (tile - first_tiles[weight]) * tile_length;
-    const int64 length = lengths[weight] - start < tile_length ? lengths[weight] - start : tile_length;
-    bf16* const params = reinterpret_cast<bf16*>(addresses[4 * weight]) + start;
-    const Grad* const grads = reinterpret_cast<const Grad*>(addresses[4 * weight + 1]) + start;
-    bf16* const exp_avgs = reinterpret_cast<bf16*>(addresses[4 * weight + 2]) + start;
-    bf16* const exp_avg_sqs = reinterpret_cast<bf16*>(addresses[4 * weight + 3]) + start;
-    const uint32* const tile_noise = noise + start % noise_length;
+// A stretch of one weight. `addresses` has four for each weight: its own, its gradient's, `exp_avg`'s and
+// `exp_avg_sq`'s. `first_tiles` has each weight's first tile, and then the total.
+template <class T, class Grad>
+struct Tile {
+  int64 start;
+  int64 length;
+  T* params;
+  const Grad* grads;
+  T* exp_avgs;
+  T* exp_avg_sqs;
 
-    FOR_EACH_VECTOR_OF_ROW(at, length) {
-      const int64 count = length - at;
-      const Floats grad = load(grads + at, count);
-      const Vector<uint32> bits = load_vector(tile_noise + at, count);
-      Floats param = load(params + at, count);
-      Floats exp_avg = load(exp_avgs + at, count);
-      Floats exp_avg_sq = load(exp_avg_sqs + at, count);
+  INLINE Tile(const int64* addresses, const int64* lengths, const int64* first_tiles, int64 weights, int64 tile_length,
+              int64 index) {
+    const int64 weight = weight_of_tile(first_tiles, weights, index);
+    start = (index - first_tiles[weight]) * tile_length;
+    length = lengths[weight] - start < tile_length ? lengths[weight] - start : tile_length;
+    params = reinterpret_cast<T*>(addresses[4 * weight]) + start;
+    grads = reinterpret_cast<const Grad*>(addresses[4 * weight + 1]) + start;
+    exp_avgs = reinterpret_cast<T*>(addresses[4 * weight + 2]) + start;
+    exp_avg_sqs = reinterpret_cast<T*>(addresses[4 * weight + 3]) + start;
+  }
+};
+
+// With `kRounded` the tensors are in bf16, and element `i` gets `noise[i % noise_length]`.
+template <class T, class Grad, bool kRounded>
+KERNEL adamw(const int64* addresses, const int64* lengths, const int64* first_tiles, int64 weights, int64 tile_length,
+             const uint32* noise, int64 noise_length, const float* grad_scale, float decay_factor, float beta1_complement,
+             float beta2, float beta2_complement, float bias_correction2_rsqrt, float epsilon, float step_size) {
+  const float divisor = *grad_scale;
+  for (int64 index = blockIdx.x; index < first_tiles[weights]; index += gridDim.x) {
+    const Tile<T, Grad> tile(addresses, lengths, first_tiles, weights, tile_length, index);
+    const uint32* const tile_noise = kRounded ? noise + tile.start % noise_length : nullptr;
+    FOR_EACH_VECTOR_OF_ROW(at, tile.length) {
+      const int64 count = tile.length - at;
+      const Floats grad = load(tile.grads + at, count);
+      const Vector<uint32> bits = kRounded ? load_vector(tile_noise + at, count) : Vector<uint32>{};
+      Floats param = load(tile.params + at, count);
+      Floats exp_avg = load(tile.exp_avgs + at, count);
+      Floats exp_avg_sq = load(tile.exp_avg_sqs + at, count);
       FOR_EACH_LANE(lane) {
         const float unscaled = grad[lane] / divisor;
         exp_avg[lane] += beta1_complement * (unscaled - exp_avg[lane]);
@@ -51,9 +66,15 @@ KERNEL adamw_bf16(const int64* addresses, const int64* lengths, const int64* fir
         const float denominator = sqrtf(exp_avg_sq[lane]) * bias_correction2_rsqrt + epsilon;
         param[lane] = param[lane] * decay_factor - step_size * exp_avg[lane] / denominator;
       }
-      store_rounded(params + at, count, param, bits);
-      store_rounded(exp_avgs + at, count, exp_avg, bits);
-      store_rounded(exp_avg_sqs + at, count, exp_avg_sq, bits);
+      if constexpr (kRounded) {
+        store_rounded(tile.params + at, count, param, bits);
+        store_rounded(tile.exp_avgs + at, count, exp_avg, bits);
+        store_rounded(tile.exp_avg_sqs + at, count, exp_avg_sq, bits);
+      } else {
+        store(tile.params + at, count, param);
+        store(tile.exp_avgs + at, count, exp_avg);
+        store(tile.exp_avg_sqs + at, count, exp_avg_sq);
+      }
     }
   }
 }

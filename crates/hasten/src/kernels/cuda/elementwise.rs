@@ -1,75 +1,14 @@
-//! The gate, rotary positions and dropout.
+//! Rotary positions and dropout.
 
 use hasten_torch::cuda::Argument::{Integer, Read, Written};
 
-use super::launch::{contiguous, empty_like, float, grid_over_vectors, launch, rows_and_width, size, takes, type_name};
+use super::launch::{
+    contiguous, empty_like, float, grid_over_vectors, launch, rows_and_width, size, strided, takes, type_name,
+};
 use crate::kernels::{Form, admit};
 use crate::model::dropout_mask::Mask;
-use crate::ops::Activation;
 use crate::ops::graph::with_backward;
 use crate::{DType, Result, Tensor};
-
-/// A tensor whose slices along the first dimension are each contiguous, and the elements from one to the next.
-///
-/// So a part of a fused projection's output is read where it lies.
-fn strided(tensor: &Tensor) -> Result<(Tensor, usize)> {
-    let shape = tensor.shape();
-    if !tensor.is_contiguous()
-        && let Some(strides) = tensor.strides()
-        && tensor.detach()?.narrow(0, 0, 1)?.is_contiguous()
-    {
-        return Ok((tensor.clone(), strides[0]));
-    }
-    Ok((contiguous(tensor)?, shape[1..].iter().product()))
-}
-
-fn activation_name(activation: Activation) -> &'static str {
-    match activation {
-        Activation::Relu => "Relu",
-        Activation::Silu => "Silu",
-        Activation::Gelu => "Gelu",
-        Activation::GeluTanh => "GeluTanh",
-    }
-}
-
-/// Backward recomputes `f(gate)`, so that it is not saved.
-pub(super) fn gate(activation: Activation, gate: &Tensor, value: &Tensor) -> Result<Option<Tensor>> {
-    let device = gate.device();
-    let fits = takes(device, [gate, value]) && gate.shape() == value.shape() && gate.dtype() == value.dtype();
-    if !fits || !admit(Form::Gate, device, gate.dtype())? {
-        return Ok(None);
-    }
-    let template_arguments = [type_name(gate.dtype())?, activation_name(activation)];
-    let rows = gate.shape()[0];
-    let width = gate.numel() / rows;
-    let grid = grid_over_vectors(rows, width);
-
-    let (gates, gate_stride) = strided(gate)?;
-    let (values, value_stride) = strided(value)?;
-    let output = empty_like(gate)?;
-    let arguments =
-        [Read(&gates), size(gate_stride), Read(&values), size(value_stride), Written(&output), size(rows), size(width)];
-    launch(device, ("gate_forward", &template_arguments), grid, &arguments)?;
-
-    let backward = move |[gates, values]: [Tensor; 2], grad_output: Tensor| {
-        let grad_gates = empty_like(&gates)?;
-        let grad_values = empty_like(&values)?;
-        let arguments = [
-            Read(&gates),
-            size(gate_stride),
-            Read(&values),
-            size(value_stride),
-            Read(&contiguous(&grad_output)?),
-            Written(&grad_gates),
-            Written(&grad_values),
-            size(rows),
-            size(width),
-        ];
-        launch(device, ("gate_backward", &template_arguments), grid, &arguments)?;
-        Ok(vec![Some(grad_gates), Some(grad_values)])
-    };
-    with_backward(&[gate, value], output, [&gates, &values], backward).map(Some)
-}
 
 /// The result keeps the heads' type.
 pub(super) fn rotate(heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Option<Tensor>> {

@@ -2,6 +2,7 @@
 
 use hasten_torch::cuda::{Argument, Grid, Kernel};
 
+use crate::ops::Activation;
 use crate::{DType, Device, Result, Tensor, bug};
 
 macro_rules! joined {
@@ -11,18 +12,22 @@ macro_rules! joined {
 /// The text of all the kernels. They are templates, so a compiler builds only the one that it is asked for.
 pub const SOURCE: &str = joined!(
     "common.cu",
+    "activations.cu",
     "adamw.cu",
     "adamw_8bit.cu",
+    "causal_conv.cu",
     "cross_entropy.cu",
     "dequantize.cu",
     "elementwise.cu",
     "fp8.cu",
+    "gate.cu",
+    "gated_delta.cu",
     "norm.cu"
 );
 
 /// `kLanes`: the numbers that a thread takes at once.
 pub(super) const LANES: usize = 8;
-const WARP_SIZE: usize = 32;
+pub(super) const WARP_SIZE: usize = 32;
 /// The threads of most blocks. Eight such blocks fill a multiprocessor.
 pub(super) const THREADS: usize = 256;
 /// `kMaxThreads`.
@@ -42,6 +47,16 @@ pub(super) fn type_name(dtype: DType) -> Result<&'static str> {
         DType::F8_E5M2 => "e5m2",
         _ => bug!("no kernel takes {dtype:?}"),
     })
+}
+
+/// The kernels' name for an activation.
+pub(super) fn activation_name(activation: Activation) -> &'static str {
+    match activation {
+        Activation::Relu => "Relu",
+        Activation::Silu => "Silu",
+        Activation::Gelu => "Gelu",
+        Activation::GeluTanh => "GeluTanh",
+    }
 }
 
 pub(super) fn is_float(dtype: DType) -> bool {
@@ -101,6 +116,20 @@ pub(super) fn written_if_present(tensor: Option<&Tensor>) -> Argument<'_> {
 /// The tensor outside the graph, with its elements in order.
 pub(super) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
     if tensor.is_contiguous() { Ok(tensor.clone()) } else { tensor.detach()?.contiguous() }
+}
+
+/// A tensor whose slices along the first dimension are each contiguous, and the elements from one to the next.
+///
+/// So a part of a fused projection's output is read where it lies.
+pub(super) fn strided(tensor: &Tensor) -> Result<(Tensor, usize)> {
+    let shape = tensor.shape();
+    if !tensor.is_contiguous()
+        && let Some(strides) = tensor.strides()
+        && tensor.detach()?.narrow(0, 0, 1)?.is_contiguous()
+    {
+        return Ok((tensor.clone(), strides[0]));
+    }
+    Ok((contiguous(tensor)?, shape[1..].iter().product()))
 }
 
 pub(super) fn empty_like(tensor: &Tensor) -> Result<Tensor> {

@@ -5,10 +5,13 @@
 
 mod adamw;
 mod adamw_8bit;
+mod causal_conv;
 mod cross_entropy;
 mod dequantize;
 mod elementwise;
 mod fp8;
+mod gate;
+mod gated_delta;
 mod launch;
 mod norm;
 
@@ -26,7 +29,7 @@ use crate::ops::head_loss::{HeadLoss, LossAndGradients};
 use crate::ops::norm::{NormArgs, Normed};
 use crate::ops::stochastic_rounding::Noise;
 use crate::ops::update_8bit::{CodedParam, NoiseTable};
-use crate::ops::{Activation, AttentionOptions, Packing, Projection, Routing};
+use crate::ops::{Activation, AttentionOptions, GatedDelta, GatedInput, Packing, Projection, Routing};
 use crate::optim::rule::{ParamTensors, UpdateArgs};
 use crate::precision::fp8::Fp8Format;
 use crate::{AdamW8bit, DType, Device, Optimizer, Pass, Result, Tensor};
@@ -34,14 +37,18 @@ use crate::{AdamW8bit, DType, Device, Optimizer, Pass, Result, Tensor};
 pub(super) struct Cuda;
 
 /// Those that [`Aten`] lacks.
-const OWN_FORMS: [Form; 10] = [
+const OWN_FORMS: [Form; 14] = [
     Form::RmsNorm,
     Form::Gate,
+    Form::GatedProjection,
     Form::Rotary,
     Form::KeyedDropout,
+    Form::CausalConv,
+    Form::GatedDelta,
     Form::CrossEntropy,
     Form::Dequantize,
     Form::Fp8Scaling,
+    Form::AdamWUpdate,
     Form::RoundedUpdate,
     Form::CodedUpdate,
     Form::Graph,
@@ -68,7 +75,11 @@ impl Kernels for Cuda {
     }
 
     fn gate(&self, activation: Activation, gate: &Tensor, value: &Tensor) -> Result<Option<Tensor>> {
-        elementwise::gate(activation, gate, value)
+        gate::gate(GatedInput { activation, gate, value })
+    }
+
+    fn gated_projection(&self, input: GatedInput, projection: &Projection) -> Result<Option<Tensor>> {
+        gate::gated_projection(input, projection)
     }
 
     fn rotate(&self, heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Option<Tensor>> {
@@ -99,6 +110,27 @@ impl Kernels for Cuda {
             Some(computed) => Ok(Some(computed)),
             None => Aten.head_loss(head),
         }
+    }
+
+    fn causal_conv1d(
+        &self,
+        input: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        seq_lens: &[usize],
+        activation: Option<Activation>,
+    ) -> Result<Option<Tensor>> {
+        causal_conv::causal_conv1d(input, weight, bias, seq_lens, activation)
+    }
+
+    fn gated_delta_rule(
+        &self,
+        inputs: &GatedDelta,
+        seq_lens: &[usize],
+        initial_state: Option<&Tensor>,
+        wants_final_state: bool,
+    ) -> Result<Option<(Tensor, Option<Tensor>)>> {
+        gated_delta::gated_delta_rule(inputs, seq_lens, initial_state, wants_final_state)
     }
 
     fn update_bf16(
@@ -166,6 +198,6 @@ impl Kernels for Cuda {
     }
 
     fn update(&self, optimizer: &Optimizer, tensors: &[ParamTensors], args: &UpdateArgs) -> Result<bool> {
-        Aten.update(optimizer, tensors, args)
+        Ok(adamw::update(optimizer, tensors, args)? || Aten.update(optimizer, tensors, args)?)
     }
 }

@@ -34,7 +34,12 @@ fn type_names(input: &Tensor, args: &NormArgs) -> Result<[&'static str; 3]> {
 }
 
 impl NormKernel for Norm {
-    fn forward(&self, args: &NormArgs, NormForward { input, added, output }: NormForward) -> Result<()> {
+    /// Such an output is for matmuls, which keep it anyway. In fp16 a small weight would take it out of range.
+    fn works_from_output(&self, input: &Tensor, args: &NormArgs) -> bool {
+        input.dtype() == DType::F32 && args.output_dtype == DType::BF16
+    }
+
+    fn forward(&self, args: &NormArgs, NormForward { input, added, output, inverse_rms }: NormForward) -> Result<()> {
         let (rows, width) = rows_and_width(input);
         let branch = added.map(|(branch, _)| contiguous(branch)).transpose()?;
         launch(
@@ -47,6 +52,7 @@ impl NormKernel for Norm {
                 Read(&contiguous(&args.weight)?),
                 written_if_present(added.map(|(_, sum)| sum)),
                 Written(output),
+                written_if_present(inverse_rms),
                 size(rows),
                 size(width),
                 float(args.weight_offset()),
@@ -56,22 +62,25 @@ impl NormKernel for Norm {
     }
 
     fn backward(&self, args: &NormArgs, tensors: NormBackward) -> Result<Option<Tensor>> {
-        let NormBackward { sum, grad_output, grad_sum, grad_input, grad_branch } = tensors;
-        let (rows, width) = rows_and_width(sum);
+        let NormBackward { saved, inverse_rms, grad_output, grad_sum, grad_input, grad_branch } = tensors;
+        let (rows, width) = rows_and_width(saved);
         let threads = threads_for_row(width, THREADS);
         let mut blocks = rows;
         let mut grad_weight_by_block = None;
         if args.weight.requires_grad() {
             blocks = rows.min(FULL_GRID * THREADS / threads);
-            grad_weight_by_block = Some(Tensor::empty(&[blocks, width], DType::F32, sum.device())?);
+            grad_weight_by_block = Some(Tensor::empty(&[blocks, width], DType::F32, saved.device())?);
         }
         let grad_sum = grad_sum.map(contiguous).transpose()?;
+        let [input, weight, output] = type_names(grad_input, args)?;
+        let from_output = if inverse_rms.is_some() { "true" } else { "false" };
         launch(
-            sum.device(),
-            ("rms_norm_backward", &type_names(sum, args)?),
+            saved.device(),
+            ("rms_norm_backward", &[input, weight, output, type_name(saved.dtype())?, from_output]),
             grid(blocks, threads),
             &[
-                Read(&contiguous(sum)?),
+                Read(&contiguous(saved)?),
+                read_if_present(inverse_rms),
                 Read(&contiguous(&args.weight)?),
                 Read(&contiguous(grad_output)?),
                 read_if_present(grad_sum.as_ref()),

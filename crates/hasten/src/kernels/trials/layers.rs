@@ -6,7 +6,7 @@ use crate::ops::head_loss::chunked_cross_entropy;
 use crate::ops::matmul::add_matmul;
 use crate::ops::norm::{NormArgs, Normed, add_rms_norm};
 use crate::ops::{
-    self, Activation, ExpertInput, HeadOptions, IGNORED, LowRank, Projection, Repeated, Rotation, Routing,
+    self, Activation, ExpertInput, GatedInput, HeadOptions, IGNORED, LowRank, Projection, Repeated, Rotation, Routing,
 };
 use crate::precision::loss_scale::{LossScale, with_current};
 use crate::{DType, Device, Result, Tensor};
@@ -54,6 +54,25 @@ impl Trial {
         self.compare(&[&gate, &fused], || {
             let value = fused.narrow(1, HIDDEN_SIZE, HIDDEN_SIZE)?;
             activations.iter().map(|activation| activation.gate(&gate, &value)).collect()
+        })
+    }
+
+    /// The layer is trained, and has a bias and LoRA.
+    pub(super) fn gated_projection(&self) -> Result<f64> {
+        let fused = self.leaf(&[self.rows(), 2 * HIDDEN_SIZE])?;
+        let weight = self.leaf(&[16, HIDDEN_SIZE])?;
+        let bias = self.leaf(&[16])?;
+        let low_rank = LowRank::new(self.leaf(&[8, HIDDEN_SIZE])?, self.leaf(&[16, 8])?, 0.5);
+        let projection = Projection {
+            weight: weight.clone(),
+            codebook: None,
+            bias: Some(bias.clone()),
+            low_rank: Some(low_rank.clone()),
+        };
+        self.compare(&[&fused, &weight, &bias, &low_rank.lora_a, &low_rank.lora_b], || {
+            let halves = fused.split(&[HIDDEN_SIZE; 2], 1)?;
+            let input = GatedInput { activation: Activation::Silu, gate: &halves[0], value: &halves[1] };
+            Ok(vec![ops::matmul::gated_projection(input, &projection)?])
         })
     }
 

@@ -49,6 +49,7 @@ pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
         Form::GatedDelta => trial.gated_delta(),
         Form::RmsNorm => trial.rms_norm(),
         Form::Gate => trial.gate(),
+        Form::GatedProjection => trial.gated_projection(),
         Form::Rotary => trial.rotary(),
         Form::Dropout | Form::KeyedDropout => trial.dropout(),
         Form::Dequantize => trial.dequantize(),
@@ -62,7 +63,7 @@ pub(super) fn run(case: Case, device: Device, size: Size) -> Result<f64> {
         Form::GroupedMatmul => trial.grouped_matmul(),
         Form::HeadLoss | Form::CrossEntropy => trial.head_loss(),
         Form::ForeachNorm => trial.norms(),
-        Form::ForeachUpdate | Form::FusedUpdate => trial.update(),
+        Form::ForeachUpdate | Form::FusedUpdate | Form::AdamWUpdate => trial.update(),
     };
     // A trial may run in the middle of a pass, whose modes must not reach it.
     with_current(None, || with_grad(true, || without_autocast(device, body)))
@@ -180,7 +181,7 @@ pub fn check_kernels(handle: &DeviceHandle) -> Result<Vec<KernelCheck>> {
             _ => vec![None],
         };
         let dtypes = match form {
-            Form::ForeachUpdate | Form::FusedUpdate | Form::Graph => &[DType::F32][..],
+            Form::ForeachUpdate | Form::FusedUpdate | Form::AdamWUpdate | Form::Graph => &[DType::F32][..],
             Form::RoundedUpdate => &[DType::BF16],
             Form::CodedUpdate => &[DType::F32, DType::BF16],
             _ => &dtypes,

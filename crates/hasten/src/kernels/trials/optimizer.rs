@@ -23,7 +23,12 @@ impl Trial {
         let args = UpdateArgs { lr: 0.1, step: 3, decays: true, grad_scale: &grad_scale };
         let mut max_distance = 0.0_f64;
         for optimizer in Optimizer::trial_cases() {
-            if self.form == Form::FusedUpdate && optimizer.rule().as_fused().is_none() {
+            let has_form = match self.form {
+                Form::FusedUpdate => optimizer.rule().as_fused().is_some(),
+                Form::AdamWUpdate => matches!(optimizer, Optimizer::AdamW(_)),
+                _ => true,
+            };
+            if !has_form {
                 continue;
             }
             let mut start = Vec::new();
