@@ -1,6 +1,5 @@
 """The parts that run the Python package on the card. With `--simulate` they run on the CPU."""
 
-import contextlib
 import json
 import tempfile
 from functools import partial
@@ -8,18 +7,19 @@ from pathlib import Path
 from statistics import median
 
 from harness.figures import markdown_table
-from harness.processes import BENCHMARKS, PROJECT, Failure, Json, Process, Variables, free_port, last_lines
+from harness.processes import BENCHMARKS, PROJECT, Failure, Json, Process, Variables, last_lines
 from harness.supervisor import Supervisor
 from harness.training import relative_gap
 
 from .jobs import Workspace
 from .parts import FIRST_LOSS_TOLERANCE, FIRST_NORM_TOLERANCE, LATER_LOSS_TOLERANCE, Part
 from .report import Result
+from .sides import run_on_one_card
 
 CHECKS = PROJECT / "python/tests/workers/sharding.py"
 FULL_SHARDING = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 OFFLOAD = {"FSDP_OFFLOAD_PARAMS": "true"}
-# Gloo takes seconds for each sharded step, since all the weights and gradients cross the host.
+# A sharded step takes seconds, since all the weights and gradients cross loopback.
 SHARDED_STEPS = 4
 
 
@@ -91,12 +91,8 @@ class PythonPackage:
         return {"HASTEN_DEVICE": "cpu" if self.workspace.simulate else "cuda"}
 
     def run_two_ranks(self, command: list[str], variables: Variables) -> list[Process]:
-        """Both have the first card. NCCL refuses that, so they use Gloo."""
-        job = self.device_variables() | variables | {"HASTEN_BACKEND": "gloo", "HASTEN_TIMEOUT": "90"}
-        job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        job |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "0"}
-        with contextlib.ExitStack() as running:
-            ranks = [running.enter_context(self.supervisor.running(command, job | {"RANK": rank})) for rank in "01"]
+        job = self.device_variables() | variables | {"HASTEN_TIMEOUT": "90"}
+        ranks = run_on_one_card(self.supervisor, command, 2, job)
         if any(rank.status != 0 for rank in ranks):
             # Either may be the one that knows the cause.
             endings = [

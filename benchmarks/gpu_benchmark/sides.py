@@ -37,6 +37,19 @@ def make_peer(workspace: Workspace, supervisor: Supervisor) -> PeerServer:
     return PeerServer(command, supervisor)
 
 
+def run_on_one_card(supervisor: Supervisor, command: list[str], ranks: int, variables: Variables) -> list[Process]:
+    """NCCL lets ranks have the same card only on different machines, so each poses as one, on loopback."""
+    job = variables | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    with ExitStack() as running:
+        processes = []
+        for rank in range(ranks):
+            own = {"RANK": str(rank), "NCCL_HOSTID": f"rank-{rank}"}
+            processes.append(running.enter_context(supervisor.running(command, job | own)))
+    return processes
+
+
 class Hasten:
     def __init__(self, binary: Path, workspace: Workspace, supervisor: Supervisor) -> None:
         self.binary = binary
@@ -55,16 +68,7 @@ class Hasten:
         return [str(self.binary), *arguments, "--device=cuda", f"--simulate={str(self.workspace.simulate).lower()}"]
 
     def run_ranks(self, arguments: list[str], ranks: int) -> list[Process]:
-        """All are on the first card. NCCL allows that only between machines, so each rank poses as one, on loopback."""
-        job = ONE_THREAD | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
-        job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        job |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        with ExitStack() as running:
-            processes = []
-            for rank in range(ranks):
-                variables = job | {"RANK": str(rank), "NCCL_HOSTID": f"rank-{rank}"}
-                processes.append(running.enter_context(self.supervisor.running(self.command(arguments), variables)))
-        return processes
+        return run_on_one_card(self.supervisor, self.command(arguments), ranks, ONE_THREAD)
 
     def run_on_cpu(self, arguments: list[str], variables: Variables | None = None) -> Process:
         return self.supervisor.run([str(self.binary), *arguments, "--device=cpu"], variables)
