@@ -224,7 +224,8 @@ class Agreement:
 
 def gap(found: float, expected: float) -> float:
     """Relative, unless the expected value is near zero, as GRPO's loss is."""
-    return relative_gap(found, expected) if abs(expected) > 0.01 else abs(found - expected)
+    shift = 0 if abs(expected) > 0.01 else 1
+    return relative_gap(found + shift, expected + shift)
 
 
 def check_fallbacks(process: Process) -> None:

@@ -86,6 +86,24 @@ fn the_estimate_counts_the_scores_only_where_attention_keeps_them() {
     }
 }
 
+#[test]
+fn the_estimate_counts_what_dropout_and_dora_keep() {
+    let scratch = Scratch::new();
+    let estimate_and_peak = |flags: &str| {
+        let job = format!("--model llama3 --data chat.jsonl --batch-size 16 --lora-rank 2 {flags} --json");
+        let job = format!("{job} --device cuda --simulate");
+        let estimate = scratch.finetune(&format!("{job} --dry-run")).json()["memory"].as_f64().unwrap();
+        scratch.finetune(&format!("{job} --max-steps 1 --output out --overwrite")).ends(0, &[]);
+        [estimate, scratch.metric("out", "simulated/peak_memory")[0]]
+    };
+    let [plain_estimate, plain_peak] = estimate_and_peak("");
+    for flags in ["--lora-dropout 0.1", "--lora-dora", "--lora-dropout 0.1 --lora-dora"] {
+        let [estimate, peak] = estimate_and_peak(flags);
+        let share = (estimate - plain_estimate) / (peak - plain_peak);
+        assert!((0.8..2.5).contains(&share), "{flags}: the estimate grew by {share} times as much as the peak");
+    }
+}
+
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 fn our_matmul_multiplies_in_bf16() -> bool {
     let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();

@@ -113,6 +113,8 @@ impl ModelSize {
             let inputs = layers.iter().map(|shape| elements(2, shape.in_features)).fold(0, u64::saturating_add);
             rounded_input_floats = inputs / spec.num_layers.max(1) as u64;
         }
+        let adapter_floats = lora.map_or(0, |lora| count_adapter_activations(lora, spec));
+        let more_floats = rounded_input_floats.saturating_add(adapter_floats);
         let kv_dim = spec.kv_dim.unwrap_or(spec.hidden_size);
         let with_dropout = |shape: AttentionShape| options.dropout.map_or(shape, |rate| shape.with_dropout(rate > 0.0));
         Self {
@@ -125,8 +127,8 @@ impl ModelSize {
             rounded_head_floats,
             is_adapter: lora.is_some(),
             blocks: spec.num_layers as u64,
-            block_activations: (spec.layer_activations as u64).saturating_add(rounded_input_floats),
-            fused_block_activations: (spec.fused_layer_activations as u64).saturating_add(rounded_input_floats),
+            block_activations: (spec.layer_activations as u64).saturating_add(more_floats),
+            fused_block_activations: (spec.fused_layer_activations as u64).saturating_add(more_floats),
             hidden_size: spec.hidden_size as u64,
             largest_matrix,
             vocab_size: if predicts_tokens { spec.vocab_size as u64 } else { 0 },
@@ -195,6 +197,17 @@ fn count_lora_parameters(lora: &Lora, spec: &ModelSpec) -> u64 {
         count = count.saturating_add(matrices).saturating_add(magnitudes);
     }
     count
+}
+
+/// The floats that a block's adapters keep for each token: a dropped input each, and for DoRA an output.
+fn count_adapter_activations(lora: &Lora, spec: &ModelSpec) -> u64 {
+    let mut count = 0_u64;
+    for shape in lora.adapted(spec).filter(|shape| shape.kind == ProjectionKind::Linear) {
+        let input = if lora.dropout > 0.0 { shape.in_features as u64 } else { 0 };
+        let output = if lora.dora { shape.out_features as u64 } else { 0 };
+        count = count.saturating_add(input).saturating_add(output);
+    }
+    count / spec.num_layers.max(1) as u64
 }
 
 fn count_saved_projections(lora: &Lora, spec: &ModelSpec) -> u64 {

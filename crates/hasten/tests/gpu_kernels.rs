@@ -10,7 +10,7 @@ use std::process::Command;
 
 use hasten::internal::{Form, without_kernels};
 use hasten::layers::{Linear, RmsNorm};
-use hasten::ops::{self, Activation, GatedInput, HeadOptions, IGNORED, LowRank, Rotation};
+use hasten::ops::{self, Activation, GatedDelta, GatedInput, HeadOptions, IGNORED, LowRank, Rotation};
 use hasten::torch::{with_autocast, with_grad};
 use hasten::{
     Accelerator, AdamW, AdamW8bit, DType, Device, Init, Loader, Loss, Optimizer, Precision, Quantization, Tensor,
@@ -228,6 +228,18 @@ fn a_norm_that_works_from_its_output_gives_tiny_and_zero_weights_their_gradients
     });
 }
 
+fn a_head_that_forgets_at_once_gets_no_noise_for_its_decay(device: Device) {
+    let [query, key, value] = &leaves_on(device, [&[500, 1, 8]; 3], DType::F32);
+    let [log_decay, beta] = &[-20.0, 0.5].map(|value| Tensor::full(&[500, 1], value, DType::F32, device).unwrap());
+    log_decay.set_requires_grad(true).unwrap();
+    with_kernel(Form::GatedDelta, "a strong decay", || {
+        let (output, _) =
+            ops::gated_delta_rule(&GatedDelta { query, key, value, log_decay, beta }, &[500], None, false).unwrap();
+        output.sum().unwrap().backward().unwrap();
+    });
+    assert!(log_decay.grad().unwrap().unwrap().to_vec::<f32>().unwrap().iter().all(|gradient| gradient.abs() < 1e-8));
+}
+
 /// The decay's gradient is a sum of terms that nearly cancel, along the whole sequence.
 #[test]
 fn the_gated_delta_rule_stays_exact_on_long_sequences_at_any_decay() {
@@ -235,6 +247,7 @@ fn the_gated_delta_rule_stays_exact_on_long_sequences_at_any_decay() {
         for decay_rate in [0.0, 0.05, 5.0] {
             compare_gated_delta_rule(accelerator.device().device(), &[2000, 3], [1, 8, 8], decay_rate, DType::F32);
         }
+        a_head_that_forgets_at_once_gets_no_noise_for_its_decay(accelerator.device().device());
         for dtype in [DType::BF16, DType::F16] {
             compare_gated_delta_rule(accelerator.device().device(), &[50, 3], [1, 16, 8], 0.05, dtype);
         }

@@ -24,6 +24,8 @@ from torch.utils.checkpoint import checkpoint
 
 STATE, FOLDER, SHARDING = PartialState(), Path(sys.argv[1]), sys.argv[2]
 RANK, DEVICE, IS_SHARDED = STATE.process_index, STATE.device, SHARDING != "none"
+# On a GPU, the default group takes no tensors from the host.
+HOST_GROUP = torch.distributed.new_group(backend="gloo")
 
 
 class Block(nn.Module):
@@ -68,7 +70,7 @@ class Side:
     def prepare(self, thing: Any) -> Any:
         if self.accelerator:
             return self.accelerator.prepare(thing)
-        return DistributedDataParallel(thing) if isinstance(thing, nn.Module) else thing
+        return DistributedDataParallel(thing, process_group=HOST_GROUP) if isinstance(thing, nn.Module) else thing
 
     def start(self, net: Net, rule: Callable[..., Any] = torch.optim.SGD, **options: Any) -> tuple[Any, Any]:
         optimizer = rule(net.parameters(), 0.05, **options)

@@ -31,8 +31,8 @@ pub(super) fn gate(input: GatedInput) -> Result<Option<Tensor>> {
     with_backward(&[input.gate, input.value], output, operands.each_ref(), backward).map(Some)
 }
 
-/// The layer's input is a quarter of what a block would keep. The gate's backward kernel reads all that it was made
-/// from, so it writes it again, over its gradient.
+/// The layer's input is not kept. The gate's backward kernel reads both operands anyway, so it computes that input again,
+/// into the buffer that held the input's gradient.
 pub(super) fn gated_projection(input: GatedInput, projection: &Projection) -> Result<Option<Tensor>> {
     let GatedInput { gate, value, .. } = input;
     let device = gate.device();

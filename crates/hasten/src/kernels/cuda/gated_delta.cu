@@ -234,17 +234,22 @@ SCAN_KERNEL gated_delta_grad_reads(const float* keys, const float* residuals, co
   scan<kLength, false>(inputs, log_decays, betas, starts, sequences, heads, lines, step);
 }
 
-// Each of `sums` adds up `terms` from its token to the end of its sequence. Both are `[tokens, heads]`.
+// A log-decay's gradient is the sum of `terms` from its token to the end of its sequence. All are `[tokens, heads]`.
+//
+// The terms nearly cancel. Where the decay leaves less than their rounding, the sum starts again from its true value, zero.
 template <class T>
-KERNEL sums_to_end(const T* __restrict__ terms, T* __restrict__ sums, const int64* starts, int64 sequences, int64 heads) {
+KERNEL gated_delta_grad_decays(const T* __restrict__ terms, const T* __restrict__ log_decays, T* __restrict__ grad_log_decays,
+                               const int64* starts, int64 sequences, int64 heads) {
+  constexpr T kLogOfRounding = -14;
   FOR_EACH_ITEM(item, sequences * heads) {
     const uint32 head = item % uint32(heads);
     const int64 start = starts[item / uint32(heads)];
     T sum = 0;
 #pragma unroll 16
     for (int64 token = starts[item / uint32(heads) + 1] - 1; token >= start; --token) {
-      sum += terms[token * heads + head];
-      sums[token * heads + head] = sum;
+      const int64 at = token * heads + head;
+      sum = (sum + terms[at]) * (log_decays[at] < kLogOfRounding ? 0 : 1);
+      grad_log_decays[at] = sum;
     }
   }
 }

@@ -133,7 +133,7 @@ impl Scans {
         let grad_value = grad_updates.mul(&self.betas.unsqueeze(2)?)?;
         // A token's decay shrinks all that later queries read, as if those shrank and the later values grew to match.
         let terms = dot(queries, &grad_queries)?.sub(&dot(&grad_value, inputs.value)?)?;
-        let grad_log_decay = self.sums_to_end(&terms)?;
+        let grad_log_decay = self.grad_log_decays(&terms)?;
         backward(&normalized, &[grad_queries, grad_keys])?;
         Ok(vec![leaves[0].grad()?, leaves[1].grad()?, Some(grad_value), Some(grad_log_decay), Some(grad_beta)])
     }
@@ -169,17 +169,18 @@ impl Scans {
         launch(self.starts.device(), (name, &[&MAX_HEAD_DIM.to_string()]), grid, &[tensors, &shared].concat())
     }
 
-    fn sums_to_end(&self, terms: &Tensor) -> Result<Tensor> {
+    fn grad_log_decays(&self, terms: &Tensor) -> Result<Tensor> {
         let sums = empty_like(terms)?;
         let arguments = [
             Read(&terms.contiguous()?),
+            Read(&self.log_decays),
             Written(&sums),
             Read(&self.starts),
             size(self.sequences),
             size(self.num_v_heads),
         ];
         let grid = grid((self.sequences * self.num_v_heads).div_ceil(THREADS), THREADS);
-        launch(terms.device(), ("sums_to_end", &["float"]), grid, &arguments)?;
+        launch(terms.device(), ("gated_delta_grad_decays", &["float"]), grid, &arguments)?;
         Ok(sums)
     }
 }
