@@ -19,9 +19,19 @@ _REMEDY = "Prepare and register the same things, in the same order, before load_
 
 
 def open_state(folder: Path) -> "OpenedState | AcceleratesState":
-    """Every process must call it. If both libraries have saved to the folder, hasten's state is taken."""
-    is_accelerates = not any(folder.glob(f"{STATE_FOLDER}/step-*")) and any(folder.glob("random_states_*.pkl"))
-    return AcceleratesState(folder) if from_one("load_state", is_accelerates) else OpenedState(folder)
+    """Every process must call it. hasten's state may have been saved over accelerate's."""
+    times = [_last_change(folder, pattern) for pattern in (f"{STATE_FOLDER}/step-*", "random_states_*.pkl")]
+    ours, theirs = from_one("load_state", times)
+    if ours is not None and theirs is not None and theirs > ours:
+        raise ValueError(
+            f"{folder} holds a state of hasten's and a newer one of accelerate's. Remove {STATE_FOLDER} to load "
+            "accelerate's, or the random_states files to load hasten's."
+        )
+    return AcceleratesState(folder) if ours is None and theirs is not None else OpenedState(folder)
+
+
+def _last_change(folder: Path, pattern: str) -> float | None:
+    return max((path.stat().st_mtime for path in folder.glob(pattern)), default=None)
 
 
 class AcceleratesState:

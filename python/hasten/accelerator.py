@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from . import deepspeed_config, main_alone, operations
+from . import compat, deepspeed_config, main_alone, operations
 from ._engine import join, refuse_given
 from .blocks import find_blocks
 from .data_loader import PreparedLoader, prepare_loader, skip_first_batches
@@ -113,6 +113,9 @@ class Accelerator(SavingMethods, TrackingMethods):
         join(cpu, None if timeout is None else timeout.total_seconds())
         self._strategy = Strategy(fsdp_plugin, deepspeed_plugin, parallelism_config)
         super().__init__(backend=self.init_handler.backend)
+        if mixed_precision is None and compat.is_installed():
+            # accelerate's accelerators have one state between them.
+            mixed_precision = AcceleratorState._shared_state.get("mixed_precision")
         self.mixed_precision = self._strategy.choose_precision(plain(mixed_precision))
         self.state = AcceleratorState._create(
             mixed_precision=self.mixed_precision,

@@ -16,6 +16,7 @@ from . import main_alone
 from ._engine import native
 from .nested import map_tensors, tensors_in
 from .sharded_tensor import ShardedParameter
+from .writes import GatheredCopies
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 #: Autocast leaves their weights in 32 bits, however many dimensions those have.
@@ -111,6 +112,7 @@ class ShardedBlocks:
         self.versions: list[list[int]] = []
         self.marks: list[torch.Tensor | None] = []
         self.latest: int | None = None
+        self.copies = GatheredCopies()
         self._helper = main_alone.register(self)
 
     def add(self, block: nn.Module, positions: dict[nn.Parameter, int]) -> None:
@@ -123,6 +125,7 @@ class ShardedBlocks:
             ]
             if own:
                 module._register_state_dict_hook(functools.partial(self._gather_into_state, own))
+                module._register_load_state_dict_pre_hook(lambda *_: self.copies.forget())
             seats += own
         self.seats.append(seats)
         self.runs.append([])
@@ -160,6 +163,7 @@ class ShardedBlocks:
         return tensors
 
     def _follow_changes(self, number: int) -> None:
+        self.copies.check_all()
         for seat in self.seats[number]:
             if seat.table.get(seat.name) is not seat.parameter:
                 raise RuntimeError(
@@ -258,6 +262,7 @@ class ShardedBlocks:
         for seat in seats:
             if prefix + seat.name in state and seat.table[seat.name] is not seat.parameter.local:
                 state[prefix + seat.name] = seat.parameter.full_tensor().cpu()
+                self.copies.watch(prefix + seat.name, state[prefix + seat.name])
 
 
 def _occupy(seats: list[_Seat], tensors: list[torch.Tensor]) -> None:

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from . import writes
+
 #: Whether a sharded model turns the meetings on. `install` sets it.
 is_allowed = False
 _exchange: Callable[[str, bytes], list[bytes]] | None = None
@@ -49,10 +51,17 @@ def ask(operation: str, helper: int, method: str, *arguments: Any) -> bool:
 def _meet(operation: str, request: Any) -> bool:
     while _exchange is not None:
         try:
-            requests = [pickle.loads(each) for each in _exchange(_MEETING, pickle.dumps(request))]
+            messages = [pickle.loads(each) for each in _exchange(_MEETING, pickle.dumps((request, writes.count())))]
         except RuntimeError as error:
             raise RuntimeError(f"before {operation}: {error}") from None
+        writes.check_alike([count for _, count in messages])
+        requests = [each for each, _ in messages]
         of_main = requests[0]
+        if of_main is None and (asking := [rank for rank, each in enumerate(requests) if each is not None]):
+            raise RuntimeError(
+                f"rank {asking[0]} reads or runs a sharded model where rank 0 does not. Only the main process may do "
+                "that alone, so give every process as many batches."
+            )
         # If ranks are on their way to different collectives, the next one says so.
         if of_main is None:
             break

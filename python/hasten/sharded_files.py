@@ -51,8 +51,12 @@ def load_fsdp_model(
     model = extract_model_from_parallel(model, keep_torch_compile=False)
     folder, file = Path(input_dir), _numbered(input_dir, "pytorch_model_fsdp", model_index, ".bin")
     is_adapter = hasattr(model, "peft_config")
-    if not file.exists() and is_adapter and (folder / "adapter_config.json").exists():
-        return model.load_adapter(str(folder), model.active_adapters[0], is_trainable=True)
+    if not file.exists() and is_adapter:
+        name = model.active_adapters[0]
+        # PEFT gives an adapter a folder of its own, unless it is called `default`.
+        for place in folder / name, folder:
+            if (place / "adapter_config.json").exists():
+                return model.load_adapter(str(place), name, is_trainable=True)
     with failing_together("load_fsdp_model"):
         _refuse_pytorchs_shards(folder, f"pytorch_model_fsdp_{model_index}")
         saved = read_pickle(file) if file.exists() else read_weights(folder)

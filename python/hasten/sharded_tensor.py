@@ -5,13 +5,14 @@ on the shard. A norm adds up the shards' norms. Any other operation gathers the 
 """
 
 import functools
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _foreach_utils
 
-from . import main_alone
+from . import main_alone, writes
 from ._engine import join, native
 from .nested import map_tensors, tensors_in
 
@@ -50,6 +51,10 @@ class ShardedTensor(torch.Tensor):
 
     local: torch.Tensor
     start: int
+    #: The tensor whose shard this one shares, if it came from `data` or `detach`.
+    owner: "ShardedTensor | None" = None
+    #: Those that share this one's shard, by their ids.
+    aliases: "weakref.WeakValueDictionary[int, ShardedTensor] | None" = None
 
     @staticmethod
     def of(local: torch.Tensor, start: int, shape: torch.Size, device: torch.device) -> "ShardedTensor":
@@ -66,7 +71,7 @@ class ShardedTensor(torch.Tensor):
 
     def _all_gather(self) -> torch.Tensor:
         process = join()
-        process.barrier(_READING)
+        writes.check_alike([int(count) for count in process.exchange(_READING, b"%d" % writes.count())])
         # Its version must be readable, to tell whether an operation has written to it.
         with torch.inference_mode(False), torch.no_grad():
             return process.gather(self.local.to(self.device)).reshape(self.shape).detach()
@@ -193,7 +198,7 @@ def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _convert(first, function(torch.empty(0, dtype=first.dtype, device=first.device), *others, **kwargs))
     if isinstance(first, ShardedTensor):
         if name == "detach":
-            return _like(first, first.local)
+            return _alias(first)
         if name == "contiguous":
             return first
         if name in ("is_contiguous", "storage_offset", "stride"):
@@ -226,17 +231,44 @@ def _use_property(function: Any, tensor: torch.Tensor, *value: Any) -> Any:
     if name != "data":
         return function(tensor, *value)
     if not value:
-        return _like(tensor, tensor.local)
+        return _alias(tensor)
     (new,) = value
     if (new.shape, new.dtype, new.device) != (tensor.shape, tensor.dtype, tensor.device):
         raise RuntimeError(
             "a sharded tensor cannot change its shape, type or device. Convert the model before prepare."
         )
-    if not isinstance(new, ShardedTensor):
-        tensor.local.copy_(tensor.shard_of(new.detach()))
-    elif new.local is not tensor.local:
-        tensor.local.copy_(new.local)
+    values = new.local if isinstance(new, ShardedTensor) else tensor.shard_of(new.detach())
+    if values is not tensor.local:
+        _stop_sharing(tensor)
+        tensor.local.copy_(values)
+        _note_write(tensor)
     return None
+
+
+def _alias(tensor: ShardedTensor) -> ShardedTensor:
+    owner = tensor if tensor.owner is None else tensor.owner
+    if owner.aliases is None:
+        owner.aliases = weakref.WeakValueDictionary()
+    alias = _like(tensor, tensor.local)
+    alias.owner = owner
+    owner.aliases[id(alias)] = alias
+    return alias
+
+
+def _stop_sharing(tensor: ShardedTensor) -> None:
+    """Assigning to `data` changes one tensor alone. The engine holds an owner's shard, so its aliases leave."""
+    owner = tensor if tensor.owner is None else tensor.owner
+    if owner.aliases is None:
+        return
+    for alias in list(owner.aliases.values()) if tensor is owner else [tensor]:
+        del owner.aliases[id(alias)]
+        alias.local = alias.local.clone()
+        alias.owner = None
+
+
+def _note_write(tensor: ShardedTensor) -> None:
+    if isinstance(tensor, ShardedParameter) or isinstance(tensor.owner, ShardedParameter):
+        writes.note()
 
 
 def _like(model: ShardedTensor, local: torch.Tensor) -> ShardedTensor:
@@ -301,7 +333,10 @@ def _run_on_shard(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
         return (model.shard_of(tensor) if tensor.ndim else tensor).to(model.local.device)
 
     result = function(*map_tensors(local_part, args), **map_tensors(local_part, kwargs))
-    return model if result is model.local else _like(model, result)
+    if result is not model.local:
+        return _like(model, result)
+    _note_write(model)
+    return model
 
 
 def _are_lists_of_shards(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -328,6 +363,8 @@ def _run_on_lists(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
     results = function(*map_tensors(local_part, args), **map_tensors(local_part, kwargs))
     if function.__name__.endswith("_"):
+        for model in models:
+            _note_write(model)
         return args[0]
     return tuple(_like(model, result) for model, result in zip(models, results, strict=True))
 
@@ -370,8 +407,12 @@ def _run_on_gathered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
                 "and change a parameter only under torch.no_grad()."
             )
         tensor.local.copy_(tensor.shard_of(whole.detach()))
+        _note_write(tensor)
         if result is whole and not whole.grad_fn:
             result = tensor
+    if getattr(function, "__name__", "") in ("numpy", "__array__"):
+        # A write would never reach the shards.
+        result.setflags(write=False)
     return _mark_views(result, list(wholes.values()))
 
 

@@ -56,11 +56,22 @@ def test_accelerates_state_loads_on_one_process_and_runs_no_code(accelerates_sta
     assert not torch.equal(model[0].weight, untrained)
 
 
+def test_a_state_that_accelerate_has_saved_over_is_refused(accelerates_state: Path, tmp_path: Path) -> None:
+    accelerator = hasten.Accelerator()
+    accelerator.prepare(torch.nn.Linear(2, 2))
+    accelerator.save_state(tmp_path)
+    shutil.copy(accelerates_state / "random_states_0.pkl", tmp_path)
+    later = (tmp_path / "random_states_0.pkl").stat().st_mtime + 60
+    os.utime(tmp_path / "random_states_0.pkl", (later, later))
+    with pytest.raises(ValueError, match="a newer one of accelerate's"):
+        accelerator.load_state(tmp_path)
+
+
 @pytest.mark.usefixtures("launch")
 @pytest.mark.parametrize("program", [["folder/show.py"], ["-m", "folder.show"], ["show"]])
 def test_a_program_starts_as_it_would_without_the_flag(tmp_path: Path, program: list[str]) -> None:
     (tmp_path / "folder").mkdir()
-    source = "import sys\nprint(__name__, sys.argv, sys.path[0], 'torch' in sys.modules)\n"
+    source = "import sys\nprint(__name__, sys.argv, __file__, sys.path[0], 'torch' in sys.modules)\n"
     (tmp_path / "folder/show.py").write_text(source)
     (tmp_path / "folder/show").write_text(f"#!{sys.executable}\n{source}")
     (tmp_path / "folder/show").chmod(0o755)

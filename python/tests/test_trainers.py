@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 SCRIPT = Path(__file__).parent / "scripts/trainers.py"
-QUICK = ("causal", "seq2seq", "sft", "dpo")
+QUICK = ("causal", "seq2seq", "sft", "dpo", "named_adapter")
 OTHERS = ("sentences", "classifier", "experts", "by_length", "reward", "kto", "grpo")
 Results = Callable[..., Path]
 

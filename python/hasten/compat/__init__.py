@@ -32,6 +32,10 @@ def install() -> None:
     _take_over(accelerate)
 
 
+def is_installed() -> bool:
+    return _is_installed
+
+
 def install_on_import() -> None:
     """As `install`, once the program imports accelerate. Until then it may still set variables that torch reads."""
     when_imported("accelerate", _take_over)

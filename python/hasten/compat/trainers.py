@@ -12,17 +12,24 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-from .. import deepspeed_config
+from .. import deepspeed_config, main_alone
 from .._engine import native
 from ..deepspeed_config import DummyOptim, DummyScheduler
 from ..state import DistributedType
 from .imports import replace_everywhere, when_imported
+
+#: Every rank's loop comes to these, whereas a script may log or push from one rank.
+_EVENTS_OF_ALL_RANKS = {
+    *("on_train_begin", "on_epoch_begin", "on_step_begin", "on_substep_end", "on_pre_optimizer_step"),
+    *("on_optimizer_step", "on_step_end", "on_evaluate", "on_save", "on_epoch_end", "on_train_end"),
+}
 
 
 def adapt() -> None:
     when_imported("transformers.integrations.deepspeed", _adapt_deepspeed_integration)
     when_imported("transformers.training_args", _adapt_arguments)
     when_imported("transformers.trainer", _adapt_trainer)
+    when_imported("transformers.trainer_callback", _adapt_callbacks)
     when_imported("trl.models.utils", _adapt_trl)
 
 
@@ -109,6 +116,20 @@ def _adapt_trainer(module: Any) -> None:
     trainer.create_optimizer = create_configured_optimizer
     trainer.create_scheduler = create_configured_scheduler
     module.save_fsdp_model = _wait_for_saved_model
+
+
+def _adapt_callbacks(module: Any) -> None:
+    """A callback may save on rank 0 alone. The others must help before they wait in a collective of Trainer's own."""
+    call_event = module.CallbackHandler.call_event
+
+    @functools.wraps(call_event)
+    def call_event_and_meet(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
+        control = call_event(self, event, *args, **kwargs)
+        if event in _EVENTS_OF_ALL_RANKS:
+            main_alone.meet(f"the end of the callbacks' {event}")
+        return control
+
+    module.CallbackHandler.call_event = call_event_and_meet
 
 
 def _wait_for_saved_model(fsdp_plugin: Any, accelerator: Any, *_: Any, **__: Any) -> None:

@@ -95,6 +95,22 @@ def causal(folder: Path, model: Any = None, **changes: Any) -> Any:
     return transformers.Trainer(model, arguments, collator, **make_data(input_ids=tokens))
 
 
+class SavesOnRankZero(transformers.TrainerCallback):
+    def on_step_end(self, arguments: Any, state: Any, _: Any, model: Any, **__: Any) -> None:
+        if state.is_world_process_zero:
+            torch.save(model.state_dict(), Path(arguments.output_dir, "callback.pt"))
+
+
+def named_adapter(folder: Path) -> Any:
+    """PEFT saves it in a folder of its own."""
+    import peft
+
+    lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+    trainer = causal(folder, peft.get_peft_model(decoder(folder), lora, "mine"), load_best_model_at_end=True)
+    trainer.add_callback(SavesOnRankZero())
+    return trainer
+
+
 def experts(folder: Path) -> Any:
     """`save_pretrained` renames its weights."""
     model = decoder(folder, transformers.MixtralForCausalLM, num_local_experts=2, num_experts_per_tok=2)
@@ -200,6 +216,7 @@ def deepspeed_json(folder: Path) -> Any:
 
 TRAINERS = {
     **{it.__name__: it for it in (causal, experts, classifier, seq2seq, sft, dpo, reward, kto, grpo, sentences)},
+    "named_adapter": named_adapter,
     "bf16": lambda folder: causal(folder, bf16=True),
     "by_length": lambda folder: causal(folder, train_sampling_strategy="group_by_length"),
     "compiled": lambda folder: causal(folder, torch_compile=True, torch_compile_backend="eager"),

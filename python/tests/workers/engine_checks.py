@@ -3,6 +3,7 @@
 Usage: engine_checks.py FOLDER SHARDING. FOLDER has a state from `accelerates_state.py`.
 """
 
+import contextlib
 import copy
 import json
 import sys
@@ -257,6 +258,27 @@ def check_the_main_process_may_act_alone() -> None:
     assert_close(model.state_dict(), reference(4).state_dict())
 
 
+def check_what_one_rank_cannot_do_alone_is_refused() -> None:
+    accelerator = Accelerator()
+    model, _ = with_optimizer(accelerator)
+    for rank, action, words in [
+        (0, lambda: model[0].weight.zero_(), "rank 0 has changed a fully sharded parameter"),
+        (1, lambda: model(INPUTS), "rank 1 reads or runs a sharded model where rank 0 does not"),
+    ]:
+        with (
+            pytest.raises(RuntimeError, match=words) if SHARDING == "full" else contextlib.nullcontext(),
+            torch.no_grad(),
+        ):
+            if rank == RANK:
+                action()
+            accelerator.wait_for_everyone()
+
+
+def check_a_second_accelerator_keeps_the_precision() -> None:
+    Accelerator(mixed_precision="bf16")
+    assert Accelerator().mixed_precision == "bf16"
+
+
 def check_uneven_inputs_end_with_one_model() -> None:
     accelerator = Accelerator()
     model, optimizer = with_optimizer(accelerator)
@@ -314,6 +336,7 @@ def check_accelerates_trackers_are_used() -> None:
 
 for name, check in list(globals().items()):
     if name.startswith("check_"):
+        AcceleratorState._reset_state()
         check()
         STATE.wait_for_everyone()
         STATE.print("passed", name)

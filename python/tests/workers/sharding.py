@@ -187,6 +187,36 @@ def check_changes_to_gradients() -> None:
         agrees_with_this_before_each_step(lambda net, _: net.head.weight.grad.view(-1)[:2].zero_())
 
 
+def check_weights_that_are_swapped_out_come_back() -> None:
+    net = Accelerator().prepare(Net())
+    expected = net(batch(0)).item()
+    kept = [parameter.data for parameter in net.parameters()]
+    for parameter in net.parameters():
+        parameter.data = torch.zeros(parameter.shape, device=DEVICE)
+    assert net(batch(0)).item() == 0
+    for parameter, values in zip(net.parameters(), kept, strict=True):
+        parameter.data = values
+    assert net(batch(0)).item() == expected
+
+
+def check_writes_that_would_miss_a_shard() -> None:
+    net = Accelerator().prepare(Net())
+    state = net.state_dict()
+    for tensor in state.values():
+        tensor.zero_()
+    net.load_state_dict(state)
+    assert net(batch(0)).item() == 0
+    with refused(SHARDING == "full", "changed in a state dict"):
+        net.state_dict()["blocks.0.linear.weight"].add_(1)
+        net(batch(0))
+    with refused(SHARDING == "full", "rank 1 has changed"):
+        if RANK == 1:
+            net.blocks[0].gain.data.fill_(2)
+        net.state_dict()
+    if DEVICE.type == "cpu":
+        assert net.blocks[0].linear.weight.detach().numpy().flags.writeable == (SHARDING != "full")
+
+
 def check_reading_gradients_and_weights() -> None:
     def read(net: Net, _: Any) -> list[Any]:
         gradients = [parameter.grad for parameter in net.parameters()]
