@@ -8,6 +8,7 @@ from typing import Any
 import torch.multiprocessing
 
 from . import _engine
+from .state import AcceleratorState
 
 
 def notebook_launcher(
@@ -91,6 +92,7 @@ def _fork(
 
     def work(local_rank: int) -> None:
         _engine.forget_lone_process()
+        AcceleratorState._reset_state(reset_partial_state=True)
         place = {"RANK": node_rank * workers + local_rank, "WORLD_SIZE": num_nodes * workers}
         place |= {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": workers, "FORK_LAUNCHED": 1}
         os.environ.update(variables | {name: str(number) for name, number in place.items()})
