@@ -81,6 +81,19 @@ def test_a_program_starts_as_it_would_without_the_flag(tmp_path: Path, program: 
     assert found.stdout.startswith("__main__ [") and found.stdout.endswith("False\n")
 
 
+def test_a_library_may_be_half_imported_when_it_imports_accelerate(tmp_path: Path) -> None:
+    (tmp_path / "transformers").mkdir()
+    (tmp_path / "transformers/__init__.py").touch()
+    (tmp_path / "transformers/trainer_callback.py").write_text(
+        "import accelerate\nclass CallbackHandler:\n    def call_event(self): ...\n"
+    )
+    (tmp_path / "script.py").write_text(
+        "from transformers.trainer_callback import CallbackHandler\nassert CallbackHandler.call_event.__wrapped__\n"
+    )
+    done = run(sys.executable, "-m", "hasten.compat", tmp_path / "script.py")
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.usefixtures("launch")
 def test_the_flag_needs_python_and_the_package(tmp_path: Path) -> None:
     done = run(*LAUNCH, "true")

@@ -3,6 +3,7 @@
 Nothing here imports torch until accelerate does.
 """
 
+import functools
 import importlib
 import importlib.metadata
 from types import ModuleType
@@ -11,7 +12,16 @@ from .imports import when_imported
 
 #: The releases of accelerate whose insides `core.py` is known to fit.
 SERVED_RELEASES = ("1.15", "1.16")
+#: The modules of other libraries that need a change, each with its function in `trainers.py`.
+_ADAPTERS = {
+    "transformers.integrations.deepspeed": "adapt_deepspeed_integration",
+    "transformers.training_args": "adapt_arguments",
+    "transformers.trainer": "adapt_trainer",
+    "transformers.trainer_callback": "adapt_callbacks",
+    "trl.models.utils": "adapt_trl",
+}
 _is_installed = False
+_watches_libraries = False
 
 
 def install() -> None:
@@ -30,6 +40,7 @@ def install() -> None:
             ) from error
         raise
     _take_over(accelerate)
+    _watch_libraries()
 
 
 def is_installed() -> bool:
@@ -39,6 +50,23 @@ def is_installed() -> bool:
 def install_on_import() -> None:
     """As `install`, once the program imports accelerate. Until then it may still set variables that torch reads."""
     when_imported("accelerate", _take_over)
+    # Not later, because one of those may be what imports accelerate, and is then only half there.
+    _watch_libraries()
+
+
+def _watch_libraries() -> None:
+    global _watches_libraries
+    if not _watches_libraries:
+        _watches_libraries = True
+        for name, adapter in _ADAPTERS.items():
+            when_imported(name, functools.partial(_adapt, adapter))
+
+
+def _adapt(adapter: str, module: ModuleType) -> None:
+    install()
+    from . import trainers
+
+    getattr(trainers, adapter)(module)
 
 
 def _take_over(accelerate: ModuleType) -> None:
@@ -46,10 +74,9 @@ def _take_over(accelerate: ModuleType) -> None:
     _check_release(accelerate.__version__)
     if _is_installed:
         return
-    from . import core, trainers
+    from . import core
 
     core.take_over()
-    trainers.adapt()
     _is_installed = True
 
 

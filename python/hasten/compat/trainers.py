@@ -16,7 +16,7 @@ from .. import deepspeed_config, main_alone
 from .._engine import native
 from ..deepspeed_config import DummyOptim, DummyScheduler
 from ..state import DistributedType
-from .imports import replace_everywhere, when_imported
+from .imports import replace_everywhere
 
 #: Every rank's loop comes to these, whereas a script may log or push from one rank.
 _EVENTS_OF_ALL_RANKS = {
@@ -25,15 +25,7 @@ _EVENTS_OF_ALL_RANKS = {
 }
 
 
-def adapt() -> None:
-    when_imported("transformers.integrations.deepspeed", _adapt_deepspeed_integration)
-    when_imported("transformers.training_args", _adapt_arguments)
-    when_imported("transformers.trainer", _adapt_trainer)
-    when_imported("transformers.trainer_callback", _adapt_callbacks)
-    when_imported("trl.models.utils", _adapt_trl)
-
-
-def _adapt_deepspeed_integration(module: Any) -> None:
+def adapt_deepspeed_integration(module: Any) -> None:
     """The config is only read, so DeepSpeed need not be installed, and must not partition a model as it is built."""
     # transformers' class extends this one if DeepSpeed is installed, and its constructor adds just those two things.
     reader = importlib.import_module("accelerate.utils.deepspeed").HfDeepSpeedConfig
@@ -42,7 +34,7 @@ def _adapt_deepspeed_integration(module: Any) -> None:
     module.unset_hf_deepspeed_config()
 
 
-def _adapt_arguments(module: Any) -> None:
+def adapt_arguments(module: Any) -> None:
     arguments = module.TrainingArguments
     post_init = arguments.__post_init__
 
@@ -66,7 +58,7 @@ def _adapt_arguments(module: Any) -> None:
     arguments.__post_init__ = __post_init__
 
 
-def _adapt_trainer(module: Any) -> None:
+def adapt_trainer(module: Any) -> None:
     trainer = module.Trainer
     create_accelerator = trainer.create_accelerator_and_postprocess
     create_optimizer = trainer.create_optimizer
@@ -118,7 +110,7 @@ def _adapt_trainer(module: Any) -> None:
     module.save_fsdp_model = _wait_for_saved_model
 
 
-def _adapt_callbacks(module: Any) -> None:
+def adapt_callbacks(module: Any) -> None:
     """A callback may save on rank 0 alone. The others must help before they wait in a collective of Trainer's own."""
     call_event = module.CallbackHandler.call_event
 
@@ -158,7 +150,7 @@ def _configured_optimizer(trainer: Any, config: native.Config) -> Any:
     return deepspeed_config.build_optimizer(config, dummy)
 
 
-def _adapt_trl(module: ModuleType) -> None:
+def adapt_trl(module: ModuleType) -> None:
     if hasattr(module, "prepare_fsdp"):
         replace_everywhere([(module.prepare_fsdp, _prepare_frozen)])
 

@@ -246,7 +246,7 @@ KERNEL gated_delta_grad_decays(const T* __restrict__ terms, const T* __restrict_
     const int64 start = starts[item / uint32(heads)];
     T sum = 0;
 #pragma unroll 16
-    for (int64 token = starts[item / uint32(heads) + 1] - 1; token >= start; --token) {
+    for (int64 token = starts[item / uint32(heads) + 1] - 1; token >= start; token--) {
       const int64 at = token * heads + head;
       sum = (sum + terms[at]) * (log_decays[at] < kLogOfRounding ? 0 : 1);
       grad_log_decays[at] = sum;
