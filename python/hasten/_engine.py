@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _native, main_alone
+from .forking import guard_forks
 
 try:
     import torch
@@ -67,6 +68,8 @@ def join(cpu: bool = False, timeout: float | None = None) -> _native.Process:
         _process, _timeout = _Process(cpu, timeout), timeout
         atexit.register(_leave, _process)
         _start_torch_distributed(_process)
+        if _process.size > 1:
+            guard_forks()
     elif cpu and _process.device != "cpu":
         raise ValueError(f"cpu=True comes too late: this process uses {_process.device}. Pass it to the first state.")
     elif timeout not in (None, _timeout) and _process.size > 1:

@@ -48,7 +48,10 @@ def loaders() -> Iterator[tuple[str, Any]]:
     yield "seedable", walk(DataLoader(range(20), 3, shuffle=True), use_seedable_sampler=True, data_seed=5)
     yield "own generator", walk(DataLoader(range(20), 3, shuffle=True, generator=torch.Generator().manual_seed(1)))
     yield "ragged", walk(DataLoader(range(20), batch_sampler=[[0, 1], [2], [3, 4, 5], [6], [7, 8]]))
-    yield "workers", walk(DataLoader(range(20), 3, shuffle=True, num_workers=1), gathers=True)
+    # Each epoch forks just after a collective. A race there shows only now and then, so hasten goes through it often.
+    for _ in range(15 if Accelerator.__module__.startswith("hasten") else 1):
+        batches = walk(DataLoader(range(20), 3, shuffle=True, num_workers=1, generator=torch.Generator()), gathers=True)
+    yield "workers", batches
 
 
 def collectives(accelerator: Accelerator) -> Iterator[tuple[str, Any]]:
