@@ -1,7 +1,7 @@
 """Keeping a fork, as for a data loader's workers, from following a collective too closely.
 
-Gloo's thread frees a collective's tensors just after the wait for it ends, and enters Python to do so. Before Python 3.12,
-a child that is forked at that moment inherits the lock on the list of threads, and never starts.
+Gloo's thread frees a collective's tensors just after the wait for it ends, and enters Python to do so. Before Python
+3.12, a child that is forked at that moment inherits the lock on the list of threads, and never starts.
 """
 
 import contextlib
