@@ -1,6 +1,7 @@
 """An ordinary accelerate script. Each rank prints what it sees of the job."""
 
 import json
+import os
 import sys
 
 import torch
@@ -19,4 +20,8 @@ for batch in loader:
 ranks = accelerator.gather(torch.tensor([accelerator.process_index])).tolist()
 weight = accelerator.unwrap_model(model).weight.sum().item()
 sys.stdout.write(json.dumps({"ranks": ranks, "weight": weight, "type": accelerator.distributed_type.value}) + "\n")
+accelerator.wait_for_everyone()
 accelerator.end_training()
+# The model keeps its group, whose thread may abort the process if it frees a tensor while Python shuts down.
+sys.stdout.flush()
+os._exit(0)

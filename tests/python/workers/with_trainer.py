@@ -1,6 +1,7 @@
 """An ordinary Trainer script. Each rank prints what it sees of the job."""
 
 import json
+import os
 import sys
 import tempfile
 
@@ -18,4 +19,8 @@ with tempfile.TemporaryDirectory() as folder:
 ranks = trainer.accelerator.gather(torch.tensor([arguments.process_index])).tolist()
 weight = sum(parameter.double().sum().item() for parameter in model.parameters())
 sys.stdout.write(json.dumps({"ranks": ranks, "weight": weight, "steps": trainer.state.global_step}) + "\n")
+trainer.accelerator.wait_for_everyone()
 trainer.accelerator.end_training()
+# The model keeps its group, whose thread may abort the process if it frees a tensor while Python shuts down.
+sys.stdout.flush()
+os._exit(0)
