@@ -88,7 +88,9 @@ def _start_torch_distributed(process: _native.Process) -> None:
     if process.store_address and not distributed.is_initialized():
         store = distributed.TCPStore(*process.store_address, is_master=False)
         store = distributed.PrefixStore(f"python-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        distributed.init_process_group("gloo", store=store, rank=process.rank, world_size=process.size)
+        native.spawning_batch_threads(
+            lambda: distributed.init_process_group("gloo", store=store, rank=process.rank, world_size=process.size)
+        )
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
 

@@ -26,7 +26,7 @@ mod native {
     #[pymodule_export]
     use crate::plans::{Turns, even_run, parse_bytes};
     #[pymodule_export]
-    use crate::process::{Process, means_out_of_memory};
+    use crate::process::{Process, means_out_of_memory, spawning_batch_threads};
     #[pymodule_export]
     use crate::storage::{SavedState, WeightFiles, save_state, save_tensors};
     #[pymodule_export]

@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use hasten::hosted::{self, Request};
 use hasten::internal::parse_seconds;
-use hasten::torch::internal::Store;
+use hasten::torch::internal::{self, Store};
 use hasten::{DeviceKind, Group, Reduction, Result, refuse};
 use pyo3::prelude::*;
 
@@ -151,4 +151,9 @@ impl Process {
 #[pyfunction]
 pub(crate) fn means_out_of_memory(message: &str) -> bool {
     DeviceKind::ALL.iter().flat_map(|kind| kind.vendor().quirks.out_of_memory_texts).any(|text| message.contains(text))
+}
+
+#[pyfunction]
+pub(crate) fn spawning_batch_threads<'py>(body: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    internal::spawning_batch_threads(|| body.call0())
 }

@@ -245,6 +245,15 @@ HASTEN_API void hasten_host_unmap_freed_blocks() {
 #endif
 }
 
+// Also for a Python program. glibc raises both thresholds as it sees large blocks freed, and these are where that ends.
+HASTEN_API void hasten_host_keep_freed_blocks() {
+#ifdef __GLIBC__
+  if (std::getenv("MALLOC_MMAP_THRESHOLD_") || std::getenv("MALLOC_TRIM_THRESHOLD_")) return;
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+#endif
+}
+
 HASTEN_API void hasten_host_memory(bool reset_peak, MemoryStats* out) { *out = pool().stats(reset_peak); }
 
 HASTEN_API void hasten_host_empty_cache() { pool().empty_cache(); }

@@ -131,6 +131,7 @@ symbols! {
 
         fn host_install_allocator();
         fn host_unmap_freed_blocks();
+        fn host_keep_freed_blocks();
         fn host_memory(bool, *mut MemoryStats);
         fn host_empty_cache();
     }

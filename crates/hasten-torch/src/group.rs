@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::ffi::Handle;
 use crate::interpreter::{Failure, Interpreter};
+use crate::scheduling::spawning_batch_threads;
 use crate::store::{Rendezvous, Store, c_text};
 use crate::{Error, Result, note};
 
@@ -79,8 +80,8 @@ impl ProcessGroup {
         };
         let mut handle = null_mut();
         // SAFETY: the texts outlive the call, and one handle is written.
-        unsafe { (store.library.group_join)(store.handle, &raw const membership, &raw mut handle) }
-            .check_with(store.library.last_error, "join the group")?;
+        let join = || unsafe { (store.library.group_join)(store.handle, &raw const membership, &raw mut handle) };
+        spawning_batch_threads(join).check_with(store.library.last_error, "join the group")?;
         Ok(Self { name: key.to_owned(), owner: Owner::Bridge(store, name, handle) })
     }
 

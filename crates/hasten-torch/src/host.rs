@@ -43,6 +43,13 @@ pub fn unmap_freed_blocks() -> Result<()> {
     Ok(())
 }
 
+/// From now on malloc keeps up to 64 MiB that have been freed, so that buffers which come and go are not faulted in anew.
+pub fn keep_freed_blocks() -> Result<()> {
+    // SAFETY: malloc takes its own lock.
+    unsafe { (bridge()?.host_keep_freed_blocks)() };
+    Ok(())
+}
+
 fn memory_of(tensor: Option<&Tensor>, writes: bool) -> Result<Range<*mut u8>> {
     let (mut start, mut length) = (null_mut(), 0);
     if let Some(tensor) = tensor {

@@ -33,6 +33,7 @@ mod profiler;
 #[doc(hidden)]
 pub mod python;
 mod remedy;
+mod scheduling;
 mod setup;
 mod simulator;
 #[doc(hidden)]
@@ -58,9 +59,10 @@ pub use tensor::Tensor;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::group::{ProcessGroup, destroy_dropped_groups};
-    pub use crate::host::{on_threads, unmap_freed_blocks, with_memory};
+    pub use crate::host::{keep_freed_blocks, on_threads, unmap_freed_blocks, with_memory};
     pub use crate::open::{Opened, Request, Unusable, open};
     pub use crate::profiler::Profiler;
+    pub use crate::scheduling::spawning_batch_threads;
     pub use crate::setup::{HostPython, Install, Inventory, Preloading};
     pub use crate::simulator::simulation_counts;
     pub use crate::store::{Rendezvous, Store};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hasten_torch::internal::unmap_freed_blocks;
+use hasten_torch::internal::{keep_freed_blocks, unmap_freed_blocks};
 
 use super::Process;
 use super::backward::LossWeights;
@@ -75,10 +75,7 @@ impl HostedModel {
         let facts: Vec<_> = given.iter().map(HostedParameter::fact).collect();
         parallel.mesh.world.check_same_facts(STAGE, &facts)?;
 
-        // Whole weights come and go between activations. In malloc's heap their holes would add up to the whole model.
-        if blocks > 0 && parallel.device == Device::CPU {
-            unmap_freed_blocks()?;
-        }
+        tune_malloc(&parallel, blocks)?;
 
         let mut units = vec![Unit::root()];
         for block in 0..blocks {
@@ -244,6 +241,21 @@ pub(super) fn wrap(parallel: &ParallelConfig, name: &str, tensor: Tensor, locati
         location,
     };
     Parameter::new(name.to_owned(), Some(tensor), spec)
+}
+
+/// A program's host tensors come from malloc.
+fn tune_malloc(parallel: &ParallelConfig, blocks: usize) -> Result<()> {
+    if parallel.device != Device::CPU {
+        return Ok(());
+    }
+    if blocks > 0 {
+        // Whole weights come and go between activations. In malloc's heap their holes would add up to the whole model.
+        unmap_freed_blocks()?;
+    } else if parallel.reduces_gradients() && !parallel.sharding.shards_parameters() {
+        // Buckets are made in each backward pass, and freed with the gradients.
+        keep_freed_blocks()?;
+    }
+    Ok(())
 }
 
 /// Refuses a parameter outside the blocks whose gradient would have to travel from another device than this rank's.
