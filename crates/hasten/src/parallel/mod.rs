@@ -6,6 +6,7 @@ pub(crate) mod activation_checkpointing;
 pub(crate) mod device_hook;
 pub(crate) mod fsdp;
 pub(crate) mod grad_sync;
+mod gradient_buckets;
 pub(crate) mod reducer;
 pub(crate) mod replicas;
 pub(crate) mod tensor_parallel;

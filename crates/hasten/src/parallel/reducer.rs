@@ -9,11 +9,12 @@
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 
-use hasten_plan::{Segment, plan_comm_buckets, shard_range};
+use hasten_plan::{Segment, shard_range};
 use hasten_torch::operator;
 
+use super::gradient_buckets::{GradientSpec, plan_gradient_buckets};
 use crate::distributed::Work;
-use crate::distributed::shards::{BUCKET_ELEMENTS, BUCKETS_IN_FLIGHT, bucket_columns, filled_columns, segment_views};
+use crate::distributed::shards::{BUCKETS_IN_FLIGHT, bucket_columns, filled_columns, segment_views};
 use crate::model::unit::UnitId;
 use crate::parallel_config::ParallelConfig;
 use crate::{Compression, DType, Parameter, Parameters, Result, Tensor, Unit};
@@ -33,6 +34,12 @@ struct ReducedParam {
     /// `None` for the root unit, whose parameters any unit may use until the end of backward.
     unit: Option<UnitId>,
     numel: usize,
+}
+
+impl ReducedParam {
+    fn gradient_spec(&self) -> GradientSpec<UnitId> {
+        GradientSpec { numel: self.numel, dtype: self.parameter.dtype(), unit: self.unit }
+    }
 }
 
 /// What a step has reduced so far.
@@ -77,7 +84,8 @@ impl Reducer {
         }
 
         let shards = if parallel.sharding.shards_optimizer() { parallel.mesh.dp.size() } else { 1 };
-        let buckets = plan_buckets(&params, shards, parallel.mesh.dp.has_vendor_backend());
+        let gradients: Vec<_> = params.iter().map(ReducedParam::gradient_spec).collect();
+        let buckets = plan_gradient_buckets(&gradients, shards, parallel.mesh.dp.has_vendor_backend());
         let reducer = Self { parallel: parallel.clone(), shards, params, buckets, state: RefCell::default() };
         reducer.reset();
         reducer
@@ -333,29 +341,4 @@ impl Reducer {
         };
         sum.narrow(0, segment.columns.start, columns)?.add_(&received)
     }
-}
-
-/// Buckets in the reverse of the parameters' order, which is roughly backward's and has the root unit last.
-///
-/// On a vendor's backend each unit has a bucket of its own. A unit's gradients are ready together, and only a bucket that
-/// leaves at once can travel beside the next unit's work.
-fn plan_buckets(params: &[ReducedParam], shards: usize, is_per_unit: bool) -> Vec<Vec<Segment>> {
-    let mut tensors = Vec::new();
-    for param in params.iter().rev() {
-        let unit = if is_per_unit { param.unit } else { None };
-        tensors.push((param.numel, (param.parameter.dtype(), unit)));
-    }
-    // The root's tables may outweigh many blocks, so they are cut to the size of the largest block.
-    let capacity = if is_per_unit { BUCKET_ELEMENTS.max(largest_block(params, shards)) } else { BUCKET_ELEMENTS };
-    let mut buckets = plan_comm_buckets(&tensors, shards, capacity);
-    for segment in buckets.iter_mut().flatten() {
-        segment.tensor = params.len() - 1 - segment.tensor;
-    }
-    buckets
-}
-
-/// The most elements that a unit other than the root has, with the padding of its shards.
-fn largest_block(params: &[ReducedParam], shards: usize) -> usize {
-    let blocks = params.chunk_by(|first, second| first.unit == second.unit).filter(|unit| unit[0].unit.is_some());
-    blocks.map(|unit| unit.iter().map(|param| param.numel.next_multiple_of(shards)).sum()).max().unwrap_or(0)
 }
