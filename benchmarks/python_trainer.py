@@ -12,15 +12,15 @@ from pathlib import Path
 from statistics import median
 
 from harness.arguments import make_parser
-from harness.figures import NO_TARGET, Figure, Target, memory_ratio, speedup
+from harness.figures import Figure, Target, memory_ratio, speedup
 from harness.processes import BENCHMARKS, ONE_THREAD, Failure, Json, run
 from harness.runner import Part, Results, Runner
 from harness.training import relative_gap
 
 TIMED_JOB = ["--shape=small", "--steps=40", "--batch-size=8", "--length=64"]
 MEMORY_JOB = ["--steps=3", "--length=32"]
-# The table stays whole on every rank. It is an eighth of the first model, and a fifth of the second.
-MEMORY_TARGETS = {"smollm2-360m": Target(most=0.4), "smollm2-135m": NO_TARGET}
+# The table stays whole on every rank. It is a fifth of the first model, and an eighth of the second.
+MEMORY_SHAPES = ["smollm2-135m", "smollm2-360m"]
 MEMORY_RANKS = 4
 LOSS_TOLERANCE = 1e-4
 
@@ -55,11 +55,11 @@ def memory(shape: str, _runner: Runner) -> Iterator[Figure]:
     ranks = train("hasten", MEMORY_RANKS, [*job, f"--batch-size={MEMORY_RANKS}"], "--use_fsdp")
     largest = max(rank["host_mb"] for rank in ranks)
     name = f"{shape}: memory with full sharding on {MEMORY_RANKS} ranks, over a replica's"
-    yield memory_ratio(name, largest, replica["host_mb"], MEMORY_TARGETS[shape])
+    yield memory_ratio(name, largest, replica["host_mb"], Target(most=0.4))
 
 
 def main() -> None:
-    parts = {"step": [Part(step, repeats=True)], "memory": [Part(partial(memory, shape)) for shape in MEMORY_TARGETS]}
+    parts = {"step": [Part(step, repeats=True)], "memory": [Part(partial(memory, shape)) for shape in MEMORY_SHAPES]}
     parser = make_parser(__doc__, runs=5, takes_binary=False)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()

@@ -21,6 +21,7 @@ from .gradients import (
     run_tensor_hooks,
 )
 from .sharded_tensor import ShardedParameter, ShardedTensor
+from .tied_heads import sum_tied_gradients_in_place
 
 _prepared: "weakref.WeakKeyDictionary[nn.Module, PreparedModel]" = weakref.WeakKeyDictionary()
 
@@ -156,6 +157,7 @@ class PreparedModel:
             self.blocks = ShardedBlocks(self.engine, torch.device(join().device), _weakly(self._join_backward))
             for block in blocks:
                 self.blocks.add(block, self._positions)
+            sum_tied_gradients_in_place(module)
             # With it, transformers' `generate` goes on until every process has finished, as the shards need.
             # It asks the module that generates, which may be inside an adapter's wrapper.
             for each in module.modules():

@@ -77,6 +77,18 @@ def check_a_decoder_with_each_kind_of_checkpointing() -> None:
         generates_alike(*trains_alike(model, causal_loss))
 
 
+def check_a_tied_tables_gradients_are_summed_in_place() -> None:
+    model = Accelerator().prepare(llama(tie_word_embeddings=True))
+    addresses = []
+    model.lm_head.weight.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    output = model(input_ids=tokens_of(0))
+    matmul = output.logits.grad_fn.next_functions[0][0]
+    matmul.register_hook(lambda gradients, _: addresses.append(gradients[1].data_ptr()))
+    output.logits.sum().backward()
+    of_head, of_sum = addresses
+    assert of_sum == of_head
+
+
 def check_an_encoder_decoder_in_mixed_precision() -> None:
     """`generate` calls the encoder by itself, and so outside autocast."""
     torch.manual_seed(0)
