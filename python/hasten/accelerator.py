@@ -275,7 +275,7 @@ class Accelerator(SavingMethods, TrackingMethods):
             warnings.warn("the script's optimizer replaces the DeepSpeed config's. Pass a DummyOptim.", stacklevel=2)
         if not isinstance(optimizer, PreparedOptimizer):
             optimizer = PreparedOptimizer(optimizer, self._stepping)
-        optimizer.max_grad_norm = config.max_grad_norm
+        optimizer.max_grad_norm = self._strategy.max_grad_norm
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer

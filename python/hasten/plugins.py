@@ -154,7 +154,11 @@ def _read_json(given: Any) -> Any:
         return json.loads(json.dumps(given))
     if given == "none":
         return {}
-    return json.loads(given if str(given).lstrip().startswith("{") else Path(given).read_text(encoding="utf-8-sig"))
+    is_json = str(given).lstrip().startswith("{")
+    try:
+        return json.loads(given if is_json else Path(given).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{'the DeepSpeed config' if is_json else given} is not JSON: {error}") from None
 
 
 def _launched(name: str, given: Any, kind: type = int) -> Any:

@@ -10,6 +10,8 @@ from .plugins import DeepSpeedPlugin, FullyShardedDataParallelPlugin, deepspeed_
 
 #: Under `install`, accelerate's class takes this one's place, because libraries call its further methods.
 launched_deepspeed_plugin: Any = DeepSpeedPlugin
+#: What accelerate takes for a DeepSpeed config's `"gradient_clipping": "auto"`.
+_AUTOMATIC_MAX_GRAD_NORM = 1.0
 _printed_notices: set[str] = set()
 
 
@@ -36,6 +38,11 @@ class Strategy:
             self._variables |= parallelism_variables(parallelism_config, process.size)
         self.deepspeed_plugin = deepspeed_plugin
         self.config = self.apply()
+        #: Each prepared optimizer clips to it.
+        self.max_grad_norm = self.config.max_grad_norm
+        is_automatic = deepspeed_plugin and deepspeed_plugin.deepspeed_config.get("gradient_clipping") == "auto"
+        if self.max_grad_norm is None and is_automatic:
+            self.max_grad_norm = _AUTOMATIC_MAX_GRAD_NORM
         self.is_sharded = process.sharding != "none"
         self.fsdp_plugin = _describe_sharding(process) if self.is_sharded else None
         if self.config.batch_size or self.config.micro_batch_size:

@@ -1,6 +1,8 @@
 """The parts of accelerate that hasten replaces. All else stays accelerate's, and then runs on hasten's state."""
 
+import functools
 import importlib
+import os
 from typing import Any
 
 from .. import data_loader, launchers, main_alone, operations, sharded_files, state, strategy, tracking
@@ -57,9 +59,24 @@ def take_over() -> None:
     main_alone.is_allowed = True
     tracking.accelerates_tracking = importlib.import_module("accelerate.tracking")
     strategy.launched_deepspeed_plugin = _original("utils.dataclasses", "DeepSpeedPlugin")
+    _clip_only_if_asked(strategy.launched_deepspeed_plugin)
     # accelerate offers these only if DeepSpeed is installed.
     for name in ("DummyOptim", "DummyScheduler"):
         setattr(importlib.import_module("accelerate.utils"), name, _original("utils.deepspeed", name))
+
+
+def _clip_only_if_asked(plugin: Any) -> None:
+    """Where the user has no config, accelerate writes one that clips. A ZeRO stage alone must not change a result."""
+    post_init = plugin.__post_init__
+
+    @functools.wraps(post_init)
+    def __post_init__(self: Any) -> None:
+        given = self.hf_ds_config or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+        post_init(self)
+        if given == "none" and self.gradient_clipping == "auto":
+            self.deepspeed_config["gradient_clipping"] = None
+
+    plugin.__post_init__ = __post_init__
 
 
 def _original(module: str, name: str) -> Any:
