@@ -112,6 +112,8 @@ class ShardedBlocks:
         self.versions: list[list[int]] = []
         self.marks: list[torch.Tensor | None] = []
         self.latest: int | None = None
+        #: Whether the main process runs the present block by itself, with shards that the others have lent.
+        self.runs_alone = False
         self.copies = GatheredCopies()
         self._helper = main_alone.register(self)
 
@@ -199,17 +201,18 @@ class ShardedBlocks:
             # Autograd takes the newest ready node first, so it comes to this one after all of the block's.
             (mark,) = _OnBackward.apply(functools.partial(self._end_backward, number), anchor)
         wanted_wide = self._wanted_wide(number)
-        if not is_recomputed and not torch.is_grad_enabled():
-            main_alone.ask("a block's forward pass", self._helper, "_lend_shards", number, wanted_wide)
-        elif not is_recomputed and self.latest is None:
-            main_alone.meet("the forward pass")
+        self.runs_alone = False
+        # Once all ranks have begun a pass that backward will follow, they stay together.
+        if not is_recomputed and (self.latest is None or not torch.is_grad_enabled()):
+            request = number, wanted_wide, torch.is_grad_enabled()
+            self.runs_alone = main_alone.ask("a block's forward pass", self._helper, "_lend_shards", *request)
         tensors = self._tensors_to_read(number, wanted_wide)
         self.engine.unshard(number, None if is_recomputed else number + 1)
         self.marks.append(mark)
         self._enter(number, tensors)
 
-    def _lend_shards(self, number: int, wanted_wide: list[int]) -> None:
-        """For a block that the main process runs alone."""
+    def _lend_shards(self, number: int, wanted_wide: list[int], _has_gradients: bool) -> None:
+        """For a block that the main process runs alone. The grad mode tells that from the others' training."""
         self._follow_changes(number)
         self.engine.gather(wanted_wide)
         self.engine.unshard(number, number + 1)
@@ -231,9 +234,12 @@ class ShardedBlocks:
         tracked = [tensor for tensor in found if tensor.requires_grad]
         if mark is None or not tracked:
             return output
-        self.engine.expect_block(number)
-        begin = functools.partial(self._begin_backward, number, self.latest, tensors)
-        self.latest, marked = number, iter(_OnBackward.apply(begin, *tracked, mark))
+        begin: Callable[[], None] = _refuse_lone_backward
+        if not self.runs_alone:
+            self.engine.expect_block(number)
+            begin = functools.partial(self._begin_backward, number, self.latest, tensors)
+            self.latest = number
+        marked = iter(_OnBackward.apply(begin, *tracked, mark))
         return map_tensors(lambda it: next(marked) if it.requires_grad else it, output)
 
     def _begin_backward(self, number: int, following: int | None, tensors: list[torch.Tensor]) -> None:
@@ -263,6 +269,13 @@ class ShardedBlocks:
             if prefix + seat.name in state and seat.table[seat.name] is not seat.parameter.local:
                 state[prefix + seat.name] = seat.parameter.full_tensor().cpu()
                 self.copies.watch(prefix + seat.name, state[prefix + seat.name])
+
+
+def _refuse_lone_backward() -> None:
+    raise RuntimeError(
+        "rank 0 ran a fully sharded block that other ranks did not, so it cannot go backward through it. Give every "
+        "process as many batches and the same blocks to run, or shard only the gradients."
+    )
 
 
 def _occupy(seats: list[_Seat], tensors: list[torch.Tensor]) -> None:

@@ -19,6 +19,8 @@ _rank = 0
 _numbers = itertools.count()
 _helpers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _MEETING = "the next collective"
+#: Its collectives carry no names, so ranks must be seen to be there together before it.
+BACKWARD = "the backward pass"
 
 
 def start(exchange: Callable[[str, bytes], list[bytes]], rank: int) -> None:
@@ -50,20 +52,21 @@ def ask(operation: str, helper: int, method: str, *arguments: Any) -> bool:
 
 def _meet(operation: str, request: Any) -> bool:
     while _exchange is not None:
+        own = pickle.dumps((request, writes.count(), operation))
         try:
-            messages = [pickle.loads(each) for each in _exchange(_MEETING, pickle.dumps((request, writes.count())))]
+            messages = [pickle.loads(each) for each in _exchange(_MEETING, own)]
         except RuntimeError as error:
             raise RuntimeError(f"before {operation}: {error}") from None
-        writes.check_alike([count for _, count in messages])
-        requests = [each for each, _ in messages]
+        requests, counts, operations = map(list, zip(*messages, strict=True))
+        writes.check_alike(counts)
         of_main = requests[0]
         if of_main is None and (asking := [rank for rank, each in enumerate(requests) if each is not None]):
             raise RuntimeError(
                 f"rank {asking[0]} reads or runs a sharded model where rank 0 does not. Only the main process may do "
                 "that alone, so give every process as many batches."
             )
-        # If ranks are on their way to different collectives, the next one says so.
         if of_main is None:
+            _check_all_go_backward(operations)
             break
         if request == of_main:
             return any(each != of_main for each in requests)
@@ -72,3 +75,13 @@ def _meet(operation: str, request: Any) -> bool:
             raise RuntimeError(f"rank 0 needs a sharded model or optimizer that rank {_rank} has already freed")
         getattr(_helpers[helper], method)(*arguments)
     return False
+
+
+def _check_all_go_backward(operations: list[str]) -> None:
+    """If ranks are on their way to other collectives that differ, those say so themselves."""
+    elsewhere = [rank for rank, operation in enumerate(operations) if operation != BACKWARD]
+    if elsewhere and BACKWARD in operations:
+        raise RuntimeError(
+            f"rank {operations.index(BACKWARD)} begins a backward pass, and rank {elsewhere[0]} has gone on to "
+            f"{operations[elsewhere[0]]}. Every process must make the same passes, so give each as many batches."
+        )

@@ -223,7 +223,7 @@ class PreparedModel:
                 else "a parameter's type has changed since the model was prepared. Prepare it again."
             )
         if self._always_reduces or (self.is_sharded and self.synchronizes):
-            main_alone.meet("the backward pass")
+            main_alone.meet(main_alone.BACKWARD)
         move_gradients_to_shards(self.shards)
         try:
             synchronizes = self.synchronizes and not self.is_local

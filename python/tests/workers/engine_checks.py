@@ -169,6 +169,20 @@ def check_a_deepspeed_config_is_honoured() -> None:
     assert_close(torch.stack(moves), 0.01 * torch.tensor([0, 0.05, 0, 0.05, 0, 0.15, 0, 0.25]), atol=1e-6, rtol=0)
 
 
+def check_automatic_clipping_is_1_and_a_stage_alone_clips_nothing() -> None:
+    def first_move(plugin: Any) -> float:
+        accelerator = Accelerator(deepspeed_plugin=plugin)
+        model, optimizer = with_optimizer(accelerator, torch.optim.SGD)
+        accelerator.backward(100 * model(INPUTS).square().mean())
+        optimizer.step()
+        before = make_model().state_dict()
+        return nn.utils.get_total_norm([it - before[key] for key, it in model.state_dict().items()]).item()
+
+    automatic = {"zero_optimization": {"stage": 2}, "gradient_clipping": "auto"}
+    assert first_move(helpers.DeepSpeedPlugin(automatic)) == pytest.approx(0.1, rel=1e-4)
+    assert first_move(helpers.DeepSpeedPlugin(zero_stage=2)) > 1
+
+
 def check_a_communication_hook_rounds_the_gradients() -> None:
     hook = helpers.DistributedDataParallelKwargs(comm_hook=helpers.DDPCommunicationHookType.BF16)
     accelerator = Accelerator(kwargs_handlers=[hook])
@@ -248,6 +262,9 @@ def check_the_main_process_may_act_alone() -> None:
             expected = reference(updates)
             with torch.no_grad():
                 assert_close(model(INPUTS), expected(INPUTS))
+            # With gradients on, it could not be told from the next update's forward pass, so the others must wait.
+            if updates < 3:
+                assert_close(model(INPUTS), expected(INPUTS))
             accelerator.save_state(folder)
         wait()
     update(accelerator, model, optimizer)
@@ -272,6 +289,22 @@ def check_what_one_rank_cannot_do_alone_is_refused() -> None:
             if rank == RANK:
                 action()
             accelerator.wait_for_everyone()
+
+
+def check_a_backward_pass_on_one_rank_is_named() -> None:
+    if SHARDING == "none":
+        return
+    accelerator = Accelerator()
+    model, _ = with_optimizer(accelerator)
+    loss = model(INPUTS).sum()
+    with pytest.raises(RuntimeError, match="rank 1 begins a backward pass, and rank 0 has gone on to"):
+        accelerator.backward(loss) if RANK == 1 else accelerator.wait_for_everyone()
+    if SHARDING == "full":
+        model, _ = with_optimizer(accelerator)
+        if RANK == 0:
+            with pytest.raises(RuntimeError, match="rank 0 ran a fully sharded block that other ranks did not"):
+                accelerator.backward(model(INPUTS).sum())
+        accelerator.wait_for_everyone()
 
 
 def check_a_second_accelerator_keeps_the_precision() -> None:
