@@ -3,6 +3,7 @@
 import pickle
 import random
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,10 @@ class AcceleratesState:
 
     def _weights(self, number: int, model: nn.Module, is_strict: bool) -> dict[str, Any]:
         file = self.folder / f"model{_suffix(number)}.safetensors"
-        saved = read_weights(file) if file.is_file() else self._read(f"pytorch_model{_suffix(number)}.bin")
+        pickled = self.folder / f"pytorch_model{_suffix(number)}.bin"
+        if not file.is_file() and not pickled.is_file():
+            raise ValueError(f"accelerate's state in {self.folder} has no {file.name} or {pickled.name}. {_REMEDY}")
+        saved = read_weights(file) if file.is_file() else read_pickle(pickled)
         prefix = "_orig_mod." if "_orig_mod" in model._modules else ""
         saved = {prefix + key.removeprefix("_orig_mod."): value for key, value in saved.items()}
         if problem := find_misfit(model, saved, is_strict):
@@ -97,7 +101,10 @@ class AcceleratesState:
 def read_pickle(file: Path) -> Any:
     try:
         return unpack(file, "cpu")
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+    except (FileNotFoundError, PermissionError):
+        raise
+    # An archive that is cut short can make torch seek before its start, which is an OSError.
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         cause = next((line for line in str(error).splitlines() if "WeightsUnpickler" in line), str(error))
         raise ValueError(
             f"{file} is damaged, or cannot be loaded without running code. If you trust a class in it, allow that with "
@@ -105,7 +112,9 @@ def read_pickle(file: Path) -> Any:
         ) from None
 
 
-def find_misfit(model: nn.Module, saved: dict[str, Any], is_strict: bool) -> str | None:
+def find_misfit(
+    model: nn.Module, saved: dict[str, Any], is_strict: bool, may_be_absent: Container[str] = ()
+) -> str | None:
     """The first way in which the weights do not fit the model. A tied one may be there under any of its names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     present = parameters | dict(model.named_buffers(remove_duplicate=False))
@@ -116,7 +125,7 @@ def find_misfit(model: nn.Module, saved: dict[str, Any], is_strict: bool) -> str
             return f"{name} is in the checkpoint, and absent in the model"
     found = {id(present[name]) for name in saved if name in present}
     for name, parameter in parameters.items() if is_strict else []:
-        if id(parameter) not in found:
+        if id(parameter) not in found and name not in may_be_absent:
             return f"{name} is absent in the checkpoint"
     return None
 

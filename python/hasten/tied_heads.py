@@ -1,7 +1,7 @@
 """Keeping a table that is also the head to two gradients at once, where autograd would hold three.
 
-Autograd keeps the head's gradient until the embedding's comes, and adds in place only to a tensor that nothing else refers
-to. The head's is a transposed view, to which its base counts as such a reference.
+Autograd keeps the head's gradient until the embedding's comes, and adds in place only to a tensor that nothing else
+refers to. The head's is a transposed view, to which its base counts as such a reference.
 """
 
 from collections import Counter

@@ -56,6 +56,26 @@ def test_accelerates_state_loads_on_one_process_and_runs_no_code(accelerates_sta
     assert not torch.equal(model[0].weight, untrained)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.bin", "random_states_0.pkl"])
+def test_a_file_of_accelerates_state_that_is_cut_short_is_named(
+    accelerates_state: Path, tmp_path: Path, name: str
+) -> None:
+    sys.path.insert(0, str(Path(__file__).parent / "workers"))
+    from accelerates_state import make_training
+
+    accelerator, folder = hasten.Accelerator(), shutil.copytree(accelerates_state, tmp_path / "theirs")
+    make_training(accelerator)
+    os.truncate(folder / name, (folder / name).stat().st_size // 2)
+    with pytest.raises(ValueError, match=name):
+        accelerator.load_state(folder)
+
+
+def test_a_deepspeed_config_that_is_not_json_is_named(tmp_path: Path) -> None:
+    (tmp_path / "zero.json").write_text('{"gradient_clipping": 1,}')
+    with pytest.raises(ValueError, match=r"zero\.json is not JSON: .* line 1"):
+        hasten.DeepSpeedPlugin(str(tmp_path / "zero.json"))
+
+
 def test_a_state_that_accelerate_has_saved_over_is_refused(accelerates_state: Path, tmp_path: Path) -> None:
     accelerator = hasten.Accelerator()
     accelerator.prepare(torch.nn.Linear(2, 2))

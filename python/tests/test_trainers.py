@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 
 SCRIPT = Path(__file__).parent / "scripts/trainers.py"
-QUICK = ("causal", "seq2seq", "sft", "dpo", "named_adapter")
-OTHERS = ("sentences", "classifier", "experts", "by_length", "reward", "kto", "grpo")
+QUICK = ("causal", "seq2seq", "sft", "dpo", "named_adapter", "partly_saved", "prompt_encoder")
+OTHERS = ("sentences", "classifier", "experts", "by_length", "reward", "kto", "grpo", "injected_adapter")
 Results = Callable[..., Path]
 
 
@@ -46,7 +46,9 @@ def compare(results: Results, name: str, names: tuple[str, ...], processes: int,
     assert expected["whole"]["engine"] == "accelerate.accelerator"
     assert (found["whole"]["type"] == "FSDP") == (sharding != "none" and processes > 1)
     assert_same_logs(found["whole"], expected["whole"])
-    assert_same_logs(found["resumed"], expected["whole"])
+    # PEFT saves a prompt encoder's output and not its layers, so no engine can resume one on its curve.
+    if name != "prompt_encoder":
+        assert_same_logs(found["resumed"], expected["whole"])
 
 
 @pytest.mark.parametrize("sharding", ["none", "full"])
@@ -67,9 +69,12 @@ def test_a_run_saved_sharded_on_two_ranks_continues_on_others(results: Results, 
 
 
 def test_trainers_own_arguments_choose_sharding(results: Results) -> None:
-    folder = results("hasten", 2, "none", ("fsdp_arguments", "deepspeed_json", "deepspeed_flags"))
+    folder = results("hasten", 2, "none", ("fsdp_arguments", "deepspeed_json", "deepspeed_launched", "deepspeed_flags"))
     replicated = read(results("accelerate", 2, "none", QUICK), "causal")
-    for name, expected in {"fsdp_arguments": replicated, "deepspeed_json": read(folder, "deepspeed_flags")}.items():
+    by_flags = read(folder, "deepspeed_flags")
+    assert by_flags["whole"]["logs"]["1 grad_norm"] > 1.1
+    cases = {"fsdp_arguments": replicated, "deepspeed_json": by_flags, "deepspeed_launched": by_flags}
+    for name, expected in cases.items():
         found = read(folder, name)
         assert (found["whole"]["type"], expected["whole"]["type"]) == ("FSDP", "MULTI_CPU")
         assert_same_logs(found["whole"], expected["whole"])

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import deepspeed_config, main_alone
-from .._engine import native
+from .._engine import join, native
 from ..deepspeed_config import DummyOptim, DummyScheduler
 from ..state import DistributedType
 from .imports import replace_everywhere
@@ -78,7 +78,12 @@ def adapt_trainer(module: Any) -> None:
             create_accelerator(self)
         finally:
             module.Accelerator = make_accelerator
-        _take_settings(self.args, self.accelerator._strategy.config)
+        _refuse_conversion(self.args)
+        strategy = self.accelerator._strategy
+        _take_settings(self.args, strategy.config)
+        if strategy.max_grad_norm is not None:
+            # For Trainer, a config's "auto" means its own setting.
+            strategy.max_grad_norm = self.args.max_grad_norm
         if self.accelerator.num_processes == 1:
             # Trainer refuses it on one process, where there is nothing to divide.
             self.args.fsdp = False
@@ -127,6 +132,16 @@ def adapt_callbacks(module: Any) -> None:
 def _wait_for_saved_model(fsdp_plugin: Any, accelerator: Any, *_: Any, **__: Any) -> None:
     """Trainer has just saved the whole weights. With a second copy, it would refuse to resume without sharding."""
     accelerator.wait_for_everyone()
+
+
+def _refuse_conversion(arguments: Any) -> None:
+    """Or the run would fail only in the evaluation after it."""
+    for precision in ("bf16", "fp16"):
+        if getattr(arguments, f"{precision}_full_eval") and join().sharding == "full":
+            raise ValueError(
+                f"{precision}_full_eval converts the weights, and fully sharded ones keep their type. Leave it out: "
+                f"with {precision}=True, evaluation computes in {precision} too."
+            )
 
 
 def _take_settings(arguments: Any, config: native.Config) -> None:

@@ -11,6 +11,7 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import datasets
 import torch
@@ -20,6 +21,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS = [f"w{number}" for number in range(40)]
 PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+# The limit is above the 1 that accelerate takes for "auto" without Trainer.
+SGD_OPTIONS = {"learning_rate": 0.3, "weight_decay": 0, "max_grad_norm": 1.5}
 
 
 def make_tokenizer() -> Any:
@@ -117,6 +120,30 @@ def experts(folder: Path) -> Any:
     return causal(folder, model)
 
 
+def partly_saved(folder: Path) -> Any:
+    """Its checkpoints lack the frozen table, and have renamed weights beside it."""
+    trainer = experts(folder)
+    trainer.model.model.embed_tokens.requires_grad_(False)
+    trainer.model._keys_to_ignore_on_save = {"model.embed_tokens.weight"}
+    return trainer
+
+
+def prompt_encoder(folder: Path) -> Any:
+    """To save it, rank 0 alone runs its layers, with gradients on."""
+    import peft
+
+    config = peft.PromptEncoderConfig(num_virtual_tokens=3, encoder_hidden_size=16, task_type="CAUSAL_LM")
+    return causal(folder, peft.get_peft_model(decoder(folder), config))
+
+
+def injected_adapter(folder: Path) -> Any:
+    """The model has a `peft_config`, and yet is saved whole."""
+    import peft
+
+    lora = peft.LoraConfig(r=4, target_modules="all-linear")
+    return causal(folder, peft.inject_adapter_in_model(lora, decoder(folder)))
+
+
 def classifier(folder: Path) -> Any:
     """With dropout, a metric and the best checkpoint at the end."""
     kind = transformers.BertForSequenceClassification
@@ -211,18 +238,28 @@ def deepspeed_json(folder: Path) -> Any:
     automatic = dict.fromkeys(["train_batch_size", "gradient_accumulation_steps", "gradient_clipping"], "auto")
     optimizer = {"type": "SGD", "params": {"lr": "auto", "weight_decay": 0}}
     config = {"zero_optimization": {"stage": 3}, "optimizer": optimizer, **automatic}
-    return causal(folder, deepspeed=config, learning_rate=0.3, weight_decay=0)
+    return causal(folder, deepspeed=config, **SGD_OPTIONS)
+
+
+def deepspeed_launched(folder: Path) -> Any:
+    """The config comes from the launcher, so transformers does not fill in its `auto`."""
+    config = {"zero_optimization": {"stage": 2}, "gradient_clipping": "auto", "gradient_accumulation_steps": 2}
+    file = folder.with_suffix(f".{os.environ['RANK']}.json")
+    file.write_text(json.dumps(config))
+    with mock.patch.dict(os.environ, ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(file)):
+        return causal(folder, optim="sgd", **SGD_OPTIONS)
 
 
 TRAINERS = {
     **{it.__name__: it for it in (causal, experts, classifier, seq2seq, sft, dpo, reward, kto, grpo, sentences)},
-    "named_adapter": named_adapter,
+    **{it.__name__: it for it in (named_adapter, partly_saved, prompt_encoder, injected_adapter)},
     "bf16": lambda folder: causal(folder, bf16=True),
     "by_length": lambda folder: causal(folder, train_sampling_strategy="group_by_length"),
     "compiled": lambda folder: causal(folder, torch_compile=True, torch_compile_backend="eager"),
     "fsdp_arguments": lambda folder: causal(folder, fsdp=True),
     "deepspeed_json": deepspeed_json,
-    "deepspeed_flags": lambda folder: causal(folder, optim="sgd", learning_rate=0.3, weight_decay=0),
+    "deepspeed_launched": deepspeed_launched,
+    "deepspeed_flags": lambda folder: causal(folder, optim="sgd", **SGD_OPTIONS),
 }
 
 
