@@ -4,8 +4,13 @@ import re
 import sys
 from pathlib import Path
 
+from hasten.forking import guard_forks
+
 library, folder, *runs = sys.argv[1:]
-if library != "accelerate":
+if library == "accelerate":
+    # A loader's worker that is forked just after a collective can hang under it too.
+    guard_forks()
+else:
     # It must not even be found, by the package or by transformers.
     sys.modules["accelerate"] = None
 for run in runs:
