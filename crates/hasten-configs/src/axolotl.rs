@@ -12,7 +12,7 @@ const SPEED: &str = "attn_implementation flash_attention flash_attn_cross_entrop
     experts_implementation llama4_linearized_experts activation_offloading layer_offloading selective_checkpointing \
     experimental_skip_move_to_device qlora_sharded_model_loading lora_on_cpu device device_map max_memory \
     gpu_memory_limit world_size gc_steps gc_collect_steps deepcompile fsdp_final_state_dict_type expert_parallel_* \
-    heads_k_stride ring_attn_func dp_replicate_size eval_batch_size use_ray embeddings_skip_upcast fp32_norms \
+    heads_k_stride ring_attn_func eval_batch_size use_ray embeddings_skip_upcast fp32_norms \
     fp32_norm_classes resize_token_embeddings_to_32x precompute_ref_log_probs dpo_use_liger_kernel dpo_padding_free \
     accelerator_config.gradient_accumulation_kwargs.sync_each_batch bnb_config_kwargs.bnb_4bit_use_double_quant \
     bnb_config_kwargs.bnb_4bit_quant_storage bnb_config_kwargs.bnb_4bit_compute_dtype";
@@ -319,10 +319,11 @@ fn device_and_batch(keys: &mut Keys) {
     parallel::trainer_fsdp(keys);
     keys.only_speed("dp_shard_size");
 
-    let mut sharing = parallel::tensor_parallel(keys, "tensor_parallel_size");
+    let mut sharing = parallel::degree(keys, "tensor_parallel_size", "tensor_parallel");
     let context_key =
         if keys.has("context_parallel_size") { "context_parallel_size" } else { "sequence_parallel_degree" };
-    sharing = sharing.saturating_mul(parallel::other_split(keys, context_key));
+    sharing = sharing.saturating_mul(parallel::degree(keys, context_key, "context_parallel"));
+    parallel::replicas(keys, "dp_replicate_size");
     let micro_batch = keys.count("micro_batch_size").unwrap_or(1);
     let accumulation = match keys.count("batch_size") {
         Some(size) if !keys.has("gradient_accumulation_steps") => ("batch_size", (size / micro_batch).max(1)),

@@ -231,9 +231,11 @@ fn device_and_batch(keys: &mut Keys) {
     keys.copy_switch("gradient_checkpointing", "activation_checkpointing");
     parallel::trainer_fsdp(keys);
 
-    let mut sharing = parallel::tensor_parallel(keys, "tensor_model_parallel_size");
-    for key in ["pipeline_model_parallel_size", "context_parallel_size"] {
-        sharing = sharing.saturating_mul(parallel::other_split(keys, key));
+    let mut sharing = parallel::degree(keys, "tensor_model_parallel_size", "tensor_parallel");
+    for (key, option) in
+        [("pipeline_model_parallel_size", "pipeline_parallel"), ("context_parallel_size", "context_parallel")]
+    {
+        sharing = sharing.saturating_mul(parallel::degree(keys, key, option));
     }
     let factors = [("per_device_train_batch_size", 8), ("gradient_accumulation_steps", 1)];
     let factors = factors.map(|(key, default)| (key, keys.count(key).unwrap_or(default)));

@@ -116,7 +116,7 @@ fn device_and_batch(keys: &mut Keys) {
         keys.refuse("batching_strategy", "hasten's batches have a fixed number of examples");
     }
     keys.only_speed("batching_strategy");
-    let context_parallel = parallel::other_split(keys, "cp_size");
+    let context_parallel = parallel::degree(keys, "cp_size", "context_parallel");
     if keys.has("global_batch_size") {
         keys.copy("global_batch_size", "batch_size");
         keys.only_speed("micro_batch_size");

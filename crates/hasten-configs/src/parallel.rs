@@ -22,26 +22,30 @@ const STOCK_DEEPSPEED: [(&str, &str, &str); 14] = [
     ("examples/deepspeed/ds_z3_offload_config.json", "full", "all"),
 ];
 
-/// Gives the number of processes that share each layer.
-pub(crate) fn tensor_parallel(keys: &mut Keys, key: &str) -> usize {
+/// Sets `option`, a degree of parallelism, from `key`. Gives the number of processes that it puts on the same examples.
+pub(crate) fn degree(keys: &mut Keys, key: &str, option: &'static str) -> usize {
     match keys.count(key) {
         Some(1) => keys.unused(key, "empty or off"),
         Some(_) if keys.context.processes == 1 => keys.notice(key, "left out on one process. Pass num_processes=N"),
-        Some(size) => keys.set(key, "tensor_parallel", size),
+        Some(size) => keys.set(key, option, size),
         None => {}
     }
-    keys.option("tensor_parallel").and_then(|size| size.parse().ok()).unwrap_or(1)
+    keys.option(option).and_then(|size| size.parse().ok()).unwrap_or(1)
 }
 
-/// A split by sequence or by layers. hasten lacks it, but its processes share their examples, so it bears on the batch.
-pub(crate) fn other_split(keys: &mut Keys, key: &str) -> usize {
-    let size = keys.count(key).unwrap_or(1);
-    if size == 1 {
-        keys.unused(key, "empty or off");
-    } else {
-        keys.notice(key, "hasten has no such split, and divides each batch among those processes instead");
+/// Hybrid sharding, from the number of replicas that `key` asks for. Call it once the degrees and the sharding are set.
+pub(crate) fn replicas(keys: &mut Keys, key: &str) {
+    let tensor_parallel = keys.option("tensor_parallel").and_then(|size| size.parse().ok()).unwrap_or(1_usize);
+    let copies = keys.context.processes / tensor_parallel.max(1);
+    let is_sharded = keys.option("shard").is_some_and(|level| level != "none");
+    match keys.count(key) {
+        Some(1) => keys.unused(key, "empty or off"),
+        Some(replicas) if is_sharded && copies >= replicas && copies.is_multiple_of(replicas) => {
+            keys.set(key, "shard_group_size", copies / replicas);
+        }
+        Some(_) => keys.notice(key, "left out, since it needs sharding on a multiple of so many processes"),
+        None => {}
     }
-    size
 }
 
 /// `per_replica` is the keys whose product is one replica's examples in an update, each with its value.

@@ -10,7 +10,7 @@ const MODEL_SIZES: &str = "model.vocab_size model.num_layers model.num_heads mod
 const TOKENIZER_FILES: &str = "tokenizer._component_ tokenizer.path tokenizer.merges_file tokenizer.merges_path \
     tokenizer.vocab_path tokenizer.special_tokens_path";
 const SPEED: &str = "compile enable_activation_offloading activation_offloading_use_streams custom_sharded_layers \
-    tensor_parallel_plan data_parallel_shard_dim data_parallel_replicate_dim memory_efficient_fsdp_wrap low_cpu_ram \
+    tensor_parallel_plan data_parallel_shard_dim memory_efficient_fsdp_wrap low_cpu_ram \
     ac_option enable_async_checkpointing cudnn_deterministic_mode batch_size_val optimizer.fused optimizer.foreach \
     loss.num_output_chunks kd_loss.num_output_chunks use_flex";
 
@@ -262,8 +262,9 @@ fn device_and_batch(keys: &mut Keys) {
     }
     keys.only_speed("fsdp_reshard_after_forward fsdp.cpu_offload fp8_recipe_name");
 
-    let tensor_parallel = parallel::tensor_parallel(keys, "tensor_parallel_dim");
-    let context_parallel = parallel::other_split(keys, "context_parallel_dim");
+    let tensor_parallel = parallel::degree(keys, "tensor_parallel_dim", "tensor_parallel");
+    let context_parallel = parallel::degree(keys, "context_parallel_dim", "context_parallel");
+    parallel::replicas(keys, "data_parallel_replicate_dim");
     let factors = ["batch_size", "gradient_accumulation_steps"].map(|key| (key, keys.count(key).unwrap_or(1)));
     parallel::batch_size(keys, &factors, tensor_parallel.saturating_mul(context_parallel));
     keys.remark("batch_size", "an epoch's last, smaller batch is trained too, where torchtune drops it");

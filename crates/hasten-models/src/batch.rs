@@ -6,11 +6,12 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use hasten::internal::TokenShare;
 use hasten::ops::sublayer::{AttentionStep, suits_fusing};
-use hasten::ops::{AttentionOptions, MaskType, Packing, Rotation};
+use hasten::ops::{AttentionOptions, MaskType, Packing, Rotation, padded_size};
 use hasten::{DType, Device, Pass, Result, Tensor, bug};
 
-use crate::indices::{index_tensor, padded_ids, padded_index_tensor};
+use crate::indices::{index_tensor, padded_index_tensor};
 use crate::kv_cache::{AttentionKind, CacheSlots, KvCache, PassLengths};
 use crate::recurrence::Recurrence;
 use crate::shared_prefixes::{SharedPrefixes, on_whole_sequences};
@@ -22,6 +23,8 @@ pub(crate) struct PackedBatch {
     pub(crate) seq_lens: Vec<usize>,
     /// `None` if each sequence has rows of its own for all its tokens.
     shared: Option<Rc<SharedPrefixes>>,
+    /// Under context parallelism, the rows that this rank runs.
+    pub(crate) token_share: Option<TokenShare>,
     /// The tokens of each sequence that were in the KV cache before this pass.
     past_lens: Vec<usize>,
     /// The lengths of the sequences that the encoder reads, or has read. Empty if there is no encoder.
@@ -83,7 +86,17 @@ impl PackedBatch {
         let past_lens = vec![0; seq_lens.len()];
         let phase = Phase::Training;
         let encoder_seq_lens = Vec::new();
-        Self { input_ids, seq_lens, shared: None, past_lens, encoder_seq_lens, phase, step_inputs: None, device }
+        Self {
+            input_ids,
+            seq_lens,
+            shared: None,
+            token_share: None,
+            past_lens,
+            encoder_seq_lens,
+            phase,
+            step_inputs: None,
+            device,
+        }
     }
 
     /// Packs the first `shared_lens` tokens of each sequence once. They must begin the sequence before it too.
@@ -94,6 +107,43 @@ impl PackedBatch {
             self.shared = Some(Rc::new(shared));
         }
         Ok(self)
+    }
+
+    /// Under context parallelism, leaves this rank with its share of the packed rows.
+    pub(crate) fn share_tokens(self, pass: &Pass) -> Self {
+        Self { token_share: TokenShare::of(pass, self.input_ids.len()), ..self }
+    }
+
+    /// The pass in which dropout knows this batch's rows.
+    pub(crate) fn packed_pass(&self, pass: &Pass) -> Pass {
+        let packed = pass.packed(&self.seq_lens);
+        match &self.token_share {
+            Some(share) => share.narrow(&packed),
+            None => packed,
+        }
+    }
+
+    /// The rows of the hidden states on this rank, with any padding.
+    pub(crate) fn rows(&self) -> usize {
+        match &self.token_share {
+            Some(share) => share.rows().len(),
+            None => padded_size(self.input_ids.len(), self.device),
+        }
+    }
+
+    /// Of a value for each packed row, those of this rank's [rows](Self::rows). Padding has 0.
+    fn by_row(&self, values: impl Iterator<Item = usize>) -> Vec<i64> {
+        let first = self.token_share.as_ref().map_or(0, |share| share.rows().start);
+        values.chain(std::iter::repeat(0)).skip(first).take(self.rows()).map(|value| value as i64).collect()
+    }
+
+    /// As [`Self::by_row`], on the device.
+    pub(crate) fn tensor_by_row(&self, values: impl Iterator<Item = usize>) -> Result<Tensor> {
+        index_tensor(&self.by_row(values), self.device)
+    }
+
+    pub(crate) fn ids_by_row(&self) -> Vec<i64> {
+        self.by_row(self.input_ids.iter().map(|id| *id as usize))
     }
 
     /// The packed row of a token, which is counted through the whole sequences.
@@ -146,7 +196,7 @@ impl PackedBatch {
     pub(crate) fn input_tensor(&self) -> Result<Tensor> {
         match &self.step_inputs {
             Some(inputs) => inputs.tokens(),
-            None => index_tensor(&padded_ids(&self.input_ids, 0, self.device), self.device),
+            None => index_tensor(&self.ids_by_row(), self.device),
         }
     }
 
@@ -154,7 +204,7 @@ impl PackedBatch {
     pub(crate) fn position_tensor(&self) -> Result<Tensor> {
         match &self.step_inputs {
             Some(inputs) => inputs.positions(),
-            None => padded_index_tensor(self.position_ids(), self.device),
+            None => self.tensor_by_row(self.position_ids()),
         }
     }
 
@@ -286,6 +336,7 @@ impl PackedBatch {
         Ok(Rc::new(AttentionMetadata {
             mode,
             shared: self.shared.clone(),
+            token_share: self.token_share.clone(),
             encoder_seq_lens: self.encoder_seq_lens.clone(),
         }))
     }
@@ -320,6 +371,7 @@ pub(crate) fn keep_rows(hidden_states: &Tensor, rows: Option<&Tensor>) -> Result
 pub(crate) struct AttentionMetadata {
     mode: AttentionMode,
     shared: Option<Rc<SharedPrefixes>>,
+    token_share: Option<TokenShare>,
     encoder_seq_lens: Vec<usize>,
 }
 
@@ -378,8 +430,13 @@ impl AttentionMetadata {
     ) -> Result<Tensor> {
         match &self.mode {
             AttentionMode::Training { packing } | AttentionMode::Prefill { packing, .. } => {
-                let attend = |qkv: [&Tensor; 3]| packing.attend(pass, qkv, options);
-                on_whole_sequences(self.shared.as_deref(), [&query, &key, &value], attend)
+                let attend = |qkv: [&Tensor; 3], options: &AttentionOptions| {
+                    on_whole_sequences(self.shared.as_deref(), qkv, |qkv| packing.attend(pass, qkv, options))
+                };
+                match &self.token_share {
+                    Some(share) => share.attend(pass, [&query, &key, &value], options, attend),
+                    None => attend([&query, &key, &value], options),
+                }
             }
             AttentionMode::Decode { kv_cache, slots, mask } => {
                 slots.attend(&query, &kv_cache.layer(slots.kind, source_idx)?, mask.as_ref(), options)

@@ -3,8 +3,10 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::ops::Range;
 use std::rc::Rc;
 
+use hasten::internal::Stage;
 use hasten::layers::{Embedding, GroupedLinear, LayerNorm, Linear, RmsNorm};
 use hasten::{Builder, Init, Parameter, Result, Split, Unit, WeightSource, bug};
 
@@ -30,6 +32,9 @@ pub(crate) struct LayerBuilder {
     fan_in_fan_out: bool,
     classifier: Option<Rc<ClassifierInit>>,
     fake_quantizer: Option<FakeQuantizer>,
+    /// Each stage's layers, if there is a pipeline.
+    layers_by_stage: Rc<[Range<usize>]>,
+    is_tied: bool,
 }
 
 /// How to make a classifier's layers for the user's labels, which are trained even beside an adapter.
@@ -38,6 +43,16 @@ pub(crate) struct ClassifierInit {
     pub(crate) is_trained: bool,
     /// The weights of the layers that do not start afresh, by name.
     pub(crate) weights: HashMap<&'static str, Rc<dyn WeightSource>>,
+}
+
+/// The stages that have the embedding table.
+pub(crate) fn table_stage(is_tied: bool) -> Stage {
+    if is_tied { Stage::FirstAndLast } else { Stage::Only(0) }
+}
+
+/// The stages that have the head.
+pub(crate) fn head_stage(builder: &Builder, is_tied: bool) -> Stage {
+    if is_tied { Stage::FirstAndLast } else { Stage::Only(builder.stages() - 1) }
 }
 
 impl LayerBuilder {
@@ -57,12 +72,45 @@ impl LayerBuilder {
             fan_in_fan_out: spec.fan_in_fan_out,
             classifier: classifier.map(Rc::new),
             fake_quantizer: None,
+            layers_by_stage: Rc::default(),
+            is_tied: false,
         }
     }
 
     /// Makes linear layers for quantisation-aware training: the adapted ones, or without an adapter all.
     pub(crate) fn rounding(self, fake_quantizer: Option<FakeQuantizer>) -> Self {
         Self { fake_quantizer, ..self }
+    }
+
+    /// Cuts the model into the stages of the job's pipeline. `is_tied` says that its embedding table is also its head.
+    pub(crate) fn staged(self, spec: &ModelSpec, is_tied: bool) -> Result<Self> {
+        Ok(Self { layers_by_stage: spec.layers_by_stage(self.builder.stages())?.into(), is_tied, ..self })
+    }
+
+    pub(crate) fn on_first_stage(&self) -> Self {
+        self.on_stage(Stage::Only(0))
+    }
+
+    pub(crate) fn on_last_stage(&self) -> Self {
+        self.on_stage(head_stage(&self.builder, false))
+    }
+
+    pub(crate) fn on_stage_of_layer(&self, layer_idx: usize) -> Self {
+        self.on_stage(Stage::Only(self.layers_by_stage.partition_point(|layers| layers.end <= layer_idx)))
+    }
+
+    /// The stages that need the embedding table.
+    pub(crate) fn on_stages_of_table(&self) -> Self {
+        self.on_stage(table_stage(self.is_tied))
+    }
+
+    fn on_stage(&self, stage: Stage) -> Self {
+        Self { builder: self.builder.on_stage(stage), ..self.clone() }
+    }
+
+    /// Those of a model's layers that this process runs.
+    pub(crate) fn own_layers(&self, num_layers: usize) -> Range<usize> {
+        self.layers_by_stage.get(self.builder.own_stage()).cloned().unwrap_or(0..num_layers)
     }
 
     pub(crate) fn child(&self, name: impl Display) -> Self {
@@ -102,6 +150,11 @@ impl LayerBuilder {
 
     pub(crate) fn embedding(&self, name: &str, num_embeddings: usize, embedding_dim: usize) -> Result<Embedding> {
         Embedding::new(&self.builder.child(name), num_embeddings, embedding_dim)
+    }
+
+    /// An embedding with a row for each token, which ranks may divide.
+    pub(crate) fn token_embedding(&self, name: &str, vocab_size: usize, embedding_dim: usize) -> Result<Embedding> {
+        Embedding::for_tokens(&self.builder.child(name), vocab_size, embedding_dim)
     }
 
     pub(crate) fn layer_norm(&self, name: &str, size: usize, eps: f64) -> Result<LayerNorm> {

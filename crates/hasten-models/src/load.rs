@@ -7,7 +7,7 @@ use hasten::dispatch::{Budgets, Plan, Room, Strategy};
 use hasten::{Accelerator, Builder, DType, Device, Parameters, Remedy, Result, WeightSource, refuse};
 use serde_json::{Map, Value};
 
-use crate::layer_builder::{ClassifierInit, LayerBuilder};
+use crate::layer_builder::{ClassifierInit, LayerBuilder, head_stage, table_stage};
 use crate::lm_head::{FINAL_LOGITS_BIAS, LmHead};
 use crate::lora::{AdapterInit, peft};
 use crate::pretrained::read_json;
@@ -59,7 +59,7 @@ impl Pretrained {
         self.model_size(options)?;
         let lora = self.lora(options)?;
         let lora = lora.as_ref();
-        self.check_tensor_parallel(accelerator.settings().tensor_parallel)?;
+        self.check_degrees(accelerator.settings().degrees())?;
         if options.qat.is_some() {
             Qat::check_accelerator(accelerator)?;
         }
@@ -81,8 +81,9 @@ impl Pretrained {
         });
         let classifier = labels.map(|labels| self.classifier_init(labels, &stored, !options.frozen));
         let fake_quantizer = options.qat.map(FakeQuantizer::new);
-        let root =
-            LayerBuilder::root(builder.clone(), &self.spec, adapter, classifier).rounding(fake_quantizer.clone());
+        let root = LayerBuilder::root(builder.clone(), &self.spec, adapter, classifier)
+            .rounding(fake_quantizer.clone())
+            .staged(&self.spec, is_tied)?;
         let network = self.architecture.build(&root, options.dropout)?;
         let is_bias_stored = stored.base.shape(FINAL_LOGITS_BIAS).is_some();
         let mut lm_head = LmHead::new(&builder, &self.spec, &*network, is_tied, is_bias_stored)?;
@@ -95,19 +96,24 @@ impl Pretrained {
         let mut trainable_tokens = None;
         if let Some(lora) = lora {
             let device = accelerator.device().device();
-            let load = |table| self.load_trainable_tokens(&builder, device, &stored, table, &lora.trained_tokens);
+            let load = |table, stage| {
+                self.load_trainable_tokens(&builder.on_stage(stage), device, &stored, table, &lora.trained_tokens)
+            };
             let tables = lora.tables_with_trained_rows(&self.spec);
             if !tables.is_empty() && !is_tied {
                 self.check_rows_of_separate_head()?;
             }
             if tables.contains(&self.spec.embedding_name()) {
-                trainable_tokens = Some(load(self.spec.embedding_name())?);
+                trainable_tokens = Some(load(self.spec.embedding_name(), table_stage(is_tied))?);
             }
             if let Some(lm_head) = &mut lm_head
                 && tables.contains(&self.spec.head_name())
             {
-                lm_head.trainable_tokens =
-                    if is_tied { trainable_tokens.clone() } else { Some(load(self.spec.head_name())?) };
+                lm_head.trainable_tokens = if is_tied {
+                    trainable_tokens.clone()
+                } else {
+                    Some(load(self.spec.head_name(), head_stage(&builder, false))?)
+                };
             }
         }
         for weights in stored.all() {

@@ -9,7 +9,7 @@ use hasten::{Group, Loss, Parameters, Pass, Result, Tensor, refuse, save_paramet
 
 use crate::architectures::{ModelSpec, Network};
 use crate::batch::PackedBatch;
-use crate::indices::{index_tensor, padded_ids};
+use crate::indices::index_tensor;
 use crate::lm_head::LmHead;
 use crate::lora::peft;
 use crate::lora::trainable_tokens::TrainableTokens;
@@ -83,22 +83,31 @@ impl Model {
     }
 
     /// The decoder's last hidden states, at `rows_to_keep` or else at every token. The encoder runs if it has a batch.
+    ///
+    /// In a pipeline, only the last stage gets them.
     pub(crate) fn forward(
         &self,
         pass: &Pass,
         encoder_batch: Option<&PackedBatch>,
         batch: &PackedBatch,
         rows_to_keep: Option<&Tensor>,
-    ) -> Result<Tensor> {
-        let decoder_pass = pass.packed(&batch.seq_lens);
+    ) -> Result<Option<Tensor>> {
+        let network = &self.network;
+        let decoder_pass = batch.packed_pass(pass);
+        if !(pass.is_first_stage() && pass.is_last_stage()) {
+            let inputs_embeds = if pass.is_first_stage() { Some(self.embed(batch)?) } else { None };
+            return network.forward_stage(&decoder_pass, batch, inputs_embeds.as_ref(), rows_to_keep);
+        }
         let Some(encoder_batch) = encoder_batch else {
             let inputs_embeds = self.embed(batch)?;
-            return self.network.forward_decoder(&decoder_pass, batch, &inputs_embeds, None, rows_to_keep);
+            return network.forward_decoder(&decoder_pass, batch, &inputs_embeds, None, rows_to_keep).map(Some);
         };
         let [encoder_embeds, inputs_embeds] = &self.embed_together(encoder_batch, batch)?;
-        let encoder_pass = pass.packed(&encoder_batch.seq_lens);
-        let encoder_hidden_states = self.network.forward_encoder(&encoder_pass, encoder_batch, encoder_embeds)?;
-        self.network.forward_decoder(&decoder_pass, batch, inputs_embeds, Some(&encoder_hidden_states), rows_to_keep)
+        let encoder_pass = encoder_batch.packed_pass(pass);
+        let encoder_hidden_states = network.forward_encoder(&encoder_pass, encoder_batch, encoder_embeds)?;
+        network
+            .forward_decoder(&decoder_pass, batch, inputs_embeds, Some(&encoder_hidden_states), rows_to_keep)
+            .map(Some)
     }
 
     /// A classifier's logits, `[examples, num_labels]`.
@@ -113,20 +122,33 @@ impl Model {
     }
 
     pub(crate) fn embed(&self, batch: &PackedBatch) -> Result<Tensor> {
-        self.embed_tokens(&batch.input_tensor()?)
+        self.embed_known_tokens(&batch.ids_by_row(), &batch.input_tensor()?)
     }
 
     /// One lookup for both batches, because each lookup's gradient is as large as the table.
     fn embed_together(&self, encoder_batch: &PackedBatch, decoder_batch: &PackedBatch) -> Result<[Tensor; 2]> {
-        let input_ids = [encoder_batch, decoder_batch].map(|batch| padded_ids(&batch.input_ids, 0, batch.device));
-        let embeds = self.embed_tokens(&index_tensor(&input_ids.concat(), encoder_batch.device)?)?;
-        let parts = embeds.split(&input_ids.each_ref().map(Vec::len), 0)?;
+        let input_ids = [encoder_batch.ids_by_row(), decoder_batch.ids_by_row()].concat();
+        let embeds = self.embed_known_tokens(&input_ids, &index_tensor(&input_ids, encoder_batch.device)?)?;
+        let parts = embeds.split(&[encoder_batch.rows(), decoder_batch.rows()], 0)?;
         Ok([parts[0].clone(), parts[1].clone()])
     }
 
+    /// A table that is divided among ranks goes by the ids on the host.
+    fn embed_known_tokens(&self, on_host: &[i64], input_ids: &Tensor) -> Result<Tensor> {
+        match self.network.input_embeddings().forward_split(on_host, input_ids.device())? {
+            Some(embeds) => self.with_trained_rows(input_ids, embeds),
+            None => self.embed_tokens(input_ids),
+        }
+    }
+
+    /// For a table that is whole on this rank.
     pub(crate) fn embed_tokens(&self, input_ids: &Tensor) -> Result<Tensor> {
         let table = self.network.input_embeddings();
         let embeds = if self.has_tied_head() { table.forward_tied(input_ids)? } else { table.forward(input_ids)? };
+        self.with_trained_rows(input_ids, embeds)
+    }
+
+    fn with_trained_rows(&self, input_ids: &Tensor, embeds: Tensor) -> Result<Tensor> {
         match &self.trainable_tokens {
             Some(trainable_tokens) => trainable_tokens.update_embeds(input_ids, &embeds),
             None => Ok(embeds),

@@ -1,7 +1,7 @@
 //! Sizing a model from its config, without PyTorch.
 
-use hasten::Quantization;
 use hasten::ops::{AttentionShape, MaskType};
+use hasten::{Quantization, Result};
 
 use crate::architectures::{ModelSpec, ProjectionKind, ProjectionShape, SlidingAttention};
 use crate::json_config::JsonConfig;
@@ -13,15 +13,20 @@ use crate::{LoadOptions, Lora};
 /// Roughly how large a model is in training.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct ModelSize {
     /// The elements of the model's matrices, the adapter's too.
     pub parameters: u64,
     /// The parameters that training changes.
     pub trained_parameters: u64,
-    /// The parameters in the embedding table and the head, which are never sharded or split.
+    /// The parameters in the embedding table and the head.
     pub table_parameters: u64,
     /// The part of `table_parameters` that training changes.
     pub trained_table_parameters: u64,
+    /// Whether the head is the embedding table.
+    pub is_tied: bool,
+    /// Whether ranks can divide the rows of those, which they cannot if transformers runs the model.
+    pub has_divisible_tables: bool,
     /// The parameters in the blocks' linear layers, without any experts and the adapter.
     pub linear_parameters: u64,
     /// The floats that quantisation-aware training keeps for backward, of all blocks' weights.
@@ -44,6 +49,8 @@ pub struct ModelSize {
     pub vocab_size: u64,
     /// The attention heads of a block.
     pub num_heads: u64,
+    /// The floats of a token's queries in a block, over all heads.
+    pub query_size: u64,
     /// The floats that one block keeps in the KV cache, for each token.
     pub kv_cache_per_token: u64,
     /// The floats that generation keeps for a sequence in all recurrent layers, whatever its length.
@@ -122,6 +129,8 @@ impl ModelSize {
             trained_parameters,
             table_parameters,
             trained_table_parameters,
+            is_tied,
+            has_divisible_tables: spec.transformers.is_none(),
             linear_parameters,
             rounded_weight_floats,
             rounded_head_floats,
@@ -133,6 +142,7 @@ impl ModelSize {
             largest_matrix,
             vocab_size: if predicts_tokens { spec.vocab_size as u64 } else { 0 },
             num_heads: spec.num_heads as u64,
+            query_size: elements(spec.num_heads, spec.attention.head_dim()),
             kv_cache_per_token: if predicts_tokens { 2 * kv_dim as u64 } else { 0 },
             recurrent_state: spec.recurrent_state_size as u64,
             is_stored_in_16_bits: is_stored_in_16_bits(config, options),
@@ -143,6 +153,42 @@ impl ModelSize {
                 .map(|sliding| SlidingAttention { shape: with_dropout(sliding.shape), ..sliding }),
             is_encoder_decoder: spec.is_encoder_decoder,
         }
+    }
+
+    /// The part that each stage of a pipeline has. Trained parameters are taken to be spread evenly over the blocks.
+    pub(crate) fn by_stage(&self, spec: &ModelSpec, stages: usize) -> Result<Vec<Self>> {
+        if stages == 1 {
+            return Ok(vec![*self]);
+        }
+        let all_blocks = spec.parameters_of_blocks(0..spec.num_layers).max(1);
+        let table = elements(spec.vocab_size, spec.hidden_size);
+        let mut sizes = Vec::new();
+        for (stage, layers) in spec.layers_by_stage(stages)?.into_iter().enumerate() {
+            let fraction = spec.parameters_of_blocks(layers.clone()) as f64 / all_blocks as f64;
+            let share = |whole: u64| (whole as f64 * fraction) as u64;
+            let has_head = stage + 1 == stages;
+            let table_parameters = match stage {
+                0 => table.saturating_add(spec.other_table_parameters),
+                _ if has_head => table,
+                _ => 0,
+            };
+            let trained_table_parameters = table_parameters.min(self.trained_table_parameters);
+            let in_blocks = share(self.parameters - self.table_parameters);
+            let trained_in_blocks = share(self.trained_parameters.saturating_sub(self.trained_table_parameters));
+            sizes.push(Self {
+                parameters: in_blocks.saturating_add(table_parameters),
+                trained_parameters: trained_in_blocks.min(in_blocks).saturating_add(trained_table_parameters),
+                table_parameters,
+                trained_table_parameters,
+                linear_parameters: share(self.linear_parameters),
+                rounded_weight_floats: share(self.rounded_weight_floats),
+                rounded_head_floats: if has_head { self.rounded_head_floats } else { 0 },
+                blocks: layers.len() as u64,
+                vocab_size: if has_head { self.vocab_size } else { 0 },
+                ..*self
+            });
+        }
+        Ok(sizes)
     }
 
     /// Each kind of attention that training runs on examples of up to `longest` tokens, with where it is.

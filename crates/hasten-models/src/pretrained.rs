@@ -1,11 +1,12 @@
 //! A model before its weights are read.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
 use hasten::dispatch::DeviceMap;
-use hasten::{Error, Quantization, Remedy, Result, bug, refuse};
+use hasten::{Degrees, Error, Quantization, Remedy, Result, bug, refuse};
 use hasten_hub::{ChatTemplate, Hub, ModelFiles, TemplateSources, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -308,12 +309,19 @@ impl Pretrained {
         Ok(self.lora(options)?.map(|lora| lora.layer_scales()).unwrap_or_default())
     }
 
-    /// Refuses a number of processes that tensor parallelism cannot split this model among.
-    pub fn check_tensor_parallel(&self, tp_size: usize) -> Result<()> {
-        if tp_size > 1 && self.spec.transformers.is_some() {
-            refuse!(remedy: Remedy::ShardFully, "tensor parallelism is not for a model that transformers runs.");
-        }
-        self.spec.tp_plan.check(tp_size)
+    /// Refuses degrees of parallelism that cannot divide this model.
+    pub fn check_degrees(&self, degrees: Degrees) -> Result<()> {
+        self.spec.check_degrees(degrees)
+    }
+
+    /// The layers that each stage of a pipeline gets.
+    pub fn layers_by_stage(&self, stages: usize) -> Result<Vec<Range<usize>>> {
+        self.spec.layers_by_stage(stages)
+    }
+
+    /// Each stage's part of what [`Self::model_size`] gave.
+    pub fn size_by_stage(&self, size: &ModelSize, stages: usize) -> Result<Vec<ModelSize>> {
+        size.by_stage(&self.spec, stages)
     }
 
     /// A digest of the full model's config and weights, which it downloads if need be. Checkpoints store it, so the

@@ -22,13 +22,13 @@ impl Model {
         let keys = config.as_object().cloned().unwrap_or_default();
         let architecture = architectures::from_config(&JsonConfig::new("the config".to_owned(), keys))?;
         let spec = ModelSpec::of(&*architecture)?;
-        spec.tp_plan.check(accelerator.settings().tensor_parallel)?;
+        spec.check_degrees(accelerator.settings().degrees())?;
         let lora = options.lora.as_ref().map(|lora| lora.resolved(&spec)).transpose()?;
         let builder = accelerator.builder().compact(options.quantization);
         let builder = trainable_beside(&builder, lora.as_ref(), options);
         let adapter = lora.map(|config| AdapterInit { config, weights: None });
-        let network =
-            architecture.build(&LayerBuilder::root(builder.clone(), &spec, adapter, None), options.dropout)?;
+        let root = LayerBuilder::root(builder.clone(), &spec, adapter, None).staged(&spec, false)?;
+        let network = architecture.build(&root, options.dropout)?;
         let lm_head = LmHead::new(&builder, &spec, &*network, false, false)?;
         Ok(Self {
             network,

@@ -14,6 +14,8 @@ pub(crate) enum Prediction {
     HiddenStates(Tensor),
     /// From a model whose head is more than a matmul.
     Logits(Tensor),
+    /// A pipeline's earlier stages have nothing to show.
+    OnLastStage,
 }
 
 pub(crate) trait TrainableModel {
@@ -48,7 +50,8 @@ impl TrainableModel for Native {
         batch: &PackedBatch,
         rows_to_keep: Option<&Tensor>,
     ) -> Result<Prediction> {
-        Ok(Prediction::HiddenStates(model.forward(pass, encoder_batch, batch, rows_to_keep)?))
+        let hidden_states = model.forward(pass, encoder_batch, batch, rows_to_keep)?;
+        Ok(hidden_states.map_or(Prediction::OnLastStage, Prediction::HiddenStates))
     }
 
     fn classify(&self, model: &Model, pass: &Pass, batch: &PackedBatch, second_starts: &[usize]) -> Result<Tensor> {

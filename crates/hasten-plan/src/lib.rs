@@ -6,7 +6,10 @@ mod batches;
 mod buckets;
 #[doc(hidden)]
 pub mod configs;
+mod heads;
+mod mesh;
 mod micro_batches;
+mod pipeline;
 pub mod placement;
 mod random;
 mod ranks;
@@ -20,7 +23,14 @@ pub use balance::balance_batch;
 pub use batch_sharding::{BatchSharding, LastRound, even_range};
 pub use batches::BatchPlan;
 pub use buckets::{Bucket, MAX_BUCKETS, Rounding, length_buckets, rounded_buckets};
+#[doc(hidden)]
+pub use heads::HeadSplit;
+#[doc(hidden)]
+pub use mesh::divisors;
+pub use mesh::{Axis, Degrees, MeshShape};
 pub use micro_batches::{split_by_budget, split_into_rectangles};
+#[doc(hidden)]
+pub use pipeline::{Turn, balance_stages, micro_batches_to_fill, most_in_flight, one_forward_one_backward};
 pub use random::derive_seed;
 pub use ranks::Ranks;
 #[doc(hidden)]

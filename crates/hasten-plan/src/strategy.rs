@@ -79,7 +79,7 @@ choices! {
 }
 
 choices! {
-    /// The type in which gradients travel. 16 bits halve the traffic, and round the gradients.
+    /// The form in which gradients travel. 16 bits halve the traffic, and round the gradients.
     Compression {
         /// The gradients' own type.
         #[default]
@@ -88,5 +88,7 @@ choices! {
         Fp16 = "fp16",
         /// bf16.
         Bf16 = "bf16",
+        /// Between replicas, each matrix as the product of two thin ones. What that leaves out is sent in later steps.
+        PowerSgd = "powersgd",
     }
 }

@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::DeviceFlags;
 use crate::finetune::flags::whole;
 use crate::finetune::memory::{
-    MAX_TOKENS_ON_ACCELERATOR, MAX_TOKENS_ON_HOST, MemoryEstimate, frozen_bytes, saturating_sum,
+    Load, MAX_TOKENS_ON_ACCELERATOR, MAX_TOKENS_ON_HOST, MemoryEstimate, frozen_bytes, saturating_sum,
 };
 use crate::finetune::optimizer_flags::OptimizerName;
 use crate::implementation_flags::ImplementationFlags;
@@ -194,8 +194,9 @@ impl EstimateMemory {
 
         let sharding = if processes > 1 { sharding } else { Sharding::None };
         let estimate = MemoryEstimate::new(model, &self.optimizer.with_defaults(), accelerator, precision, length)?
-            .with_data_parallel(processes as u64, sharding);
-        Ok(estimate.total(micro_batch_tokens, length as u64).saturating_add(process_bytes(accelerator)))
+            .with_data_parallel(processes, sharding)?;
+        let load = Load { tokens: micro_batch_tokens, longest: length as u64, passes: 1 };
+        Ok(estimate.total(load).saturating_add(process_bytes(accelerator)))
     }
 }
 

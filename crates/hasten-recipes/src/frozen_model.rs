@@ -34,7 +34,7 @@ impl FrozenModel {
         let mut open_options = setup.flags.implementation.open_options();
         open_options.model_impl = model_impl;
         let pretrained = Pretrained::open_with(&Hub::from_env().map_err(hub_error)?, name, open_options)?;
-        pretrained.check_tensor_parallel(setup.accelerator.settings().tensor_parallel)?;
+        pretrained.check_degrees(setup.accelerator.settings().degrees())?;
         options.frozen = true;
         Ok(Self { size: pretrained.model_size(&options)?, pretrained, options, model: OnceCell::new() })
     }

@@ -21,7 +21,8 @@ fn with_flags(remedy: &Remedy) -> String {
     let sentence = match remedy {
         Remedy::RaiseTimeout => "To wait longer, raise the timeout (--timeout).",
         Remedy::DebugCollectives => "--debug shows which.",
-        Remedy::ChangeTopology => "Change --num-processes or --tensor-parallel.",
+        Remedy::ChangeTopology => "Change --num-processes, or the flags that divide them.",
+        Remedy::ShardInGroups => "Pass a smaller --shard-group-size, or --shard none.",
         Remedy::ShardGradients => "To save as much, pass --shard gradients.",
         Remedy::ShardFully => "Pass --shard full.",
         Remedy::UseBf16 => "Use --precision bf16.",

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use hasten::{Accelerator, Dataset, Means, Pass, Result, bug};
+use hasten::{Accelerator, Axis, Dataset, Means, Pass, Result, bug};
 use hasten_models::{Example, Generation, ModelSize, hub_error};
 use hasten_report::scores::{BleuTokenizer, ClassScores};
 use serde::Serialize;
@@ -91,8 +91,7 @@ impl Scorer<'_> {
     }
 
     pub(crate) fn replicas(&self) -> usize {
-        let accelerator = self.context.accelerator;
-        accelerator.group().size() / accelerator.settings().tensor_parallel
+        self.context.accelerator.mesh().size(Axis::Data)
     }
 
     /// Gives every process each batch of `size` items, and says whether it has come to the end.
@@ -123,7 +122,9 @@ impl Scorer<'_> {
         let batch_size =
             accelerator.group().gather_values(&self.batch_size)?.into_iter().fold(self.batch_size, usize::min);
         let mut results = Vec::new();
-        let is_whole = self.for_each_batch(batch_size * self.replicas(), must_stop, |items| {
+        // A pipeline's stages each work on another batch.
+        let at_once = self.replicas() * accelerator.mesh().size(Axis::Pipeline);
+        let is_whole = self.for_each_batch(batch_size * at_once, must_stop, |items| {
             results.extend(accelerator.evaluate_all(&items, batch_size, |pass, items| Ok(vec![body(pass, items)?]))?);
             Ok(())
         })?;

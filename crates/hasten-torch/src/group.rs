@@ -13,7 +13,7 @@ use crate::ffi::Handle;
 use crate::interpreter::{Failure, Interpreter};
 use crate::scheduling::spawning_batch_threads;
 use crate::store::{Rendezvous, Store, c_text};
-use crate::{Error, Result, note};
+use crate::{Error, Result, Tensor, note};
 
 /// `bridge/groups/groups.cpp` is the other side.
 #[repr(C)]
@@ -46,13 +46,14 @@ pub fn destroy_dropped_groups() {
 }
 
 enum Owner {
-    Bridge(&'static Store, CString, Handle),
+    Bridge(CString, Handle),
     Python(&'static Interpreter),
 }
 
 /// A group that collective operators can name, for as long as this lives.
 pub struct ProcessGroup {
     name: String,
+    store: &'static Store,
     owner: Owner,
 }
 
@@ -82,14 +83,14 @@ impl ProcessGroup {
         // SAFETY: the texts outlive the call, and one handle is written.
         let join = || unsafe { (store.library.group_join)(store.handle, &raw const membership, &raw mut handle) };
         spawning_batch_threads(join).check_with(store.library.last_error, "join the group")?;
-        Ok(Self { name: key.to_owned(), owner: Owner::Bridge(store, name, handle) })
+        Ok(Self { name: key.to_owned(), store, owner: Owner::Bridge(name, handle) })
     }
 
     /// Groups of the first of `backends` that is installed, made by Python after it has set `variables`.
     ///
     /// Gives `None` if none is, and else the backend's name and a group for each of the teams that has this rank.
     pub fn adopt(
-        store: &Store,
+        store: &'static Store,
         rendezvous: &Rendezvous,
         (key, teams): (&str, &[Vec<usize>]),
         backends: &[(&str, Option<&Backend>)],
@@ -128,7 +129,7 @@ impl ProcessGroup {
             let names = interpreter.ask("join_groups", &arguments).map_err(failed)?;
             let groups = names.as_array().into_iter().flatten().map(|name| {
                 ADOPTED.fetch_add(1, Ordering::Relaxed);
-                Self { name: name.as_str().unwrap_or_default().to_owned(), owner: Owner::Python(interpreter) }
+                Self { name: name.as_str().unwrap_or_default().to_owned(), store, owner: Owner::Python(interpreter) }
             });
             return Ok(Some(((*backend).to_owned(), groups.collect())));
         }
@@ -138,6 +139,24 @@ impl ProcessGroup {
     /// What the operators of `_c10d_functional` take.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Starts sending a contiguous tensor to a rank of the group. `_c10d_functional::wait_tensor` waits for the end.
+    pub fn start_send(&self, tensor: &Tensor, to: usize) -> Result<()> {
+        self.start_transfer(tensor, to, true)
+    }
+
+    /// As [`Self::start_send`], for the rank that receives into its `tensor`.
+    pub fn start_receive(&self, tensor: &Tensor, from: usize) -> Result<()> {
+        self.start_transfer(tensor, from, false)
+    }
+
+    fn start_transfer(&self, tensor: &Tensor, peer: usize, sends: bool) -> Result<()> {
+        let name = c_text(&self.name)?;
+        let library = &self.store.library;
+        // SAFETY: the name outlives the call, and the bridge keeps its own reference to the live tensor.
+        let status = unsafe { (library.group_transfer)(name.as_ptr(), tensor.handle(), peer as i32, sends) };
+        status.check_with(library.last_error, if sends { "send" } else { "receive" })
     }
 }
 
@@ -159,9 +178,9 @@ impl Drop for ProcessGroup {
     /// A group that fails to close has nothing more to lose.
     fn drop(&mut self) {
         match &self.owner {
-            Owner::Bridge(store, name, handle) => {
+            Owner::Bridge(name, handle) => {
                 // SAFETY: this value owns the handle, and the name ends in a zero.
-                let _ = unsafe { (store.library.group_leave)(name.as_ptr(), *handle) };
+                let _ = unsafe { (self.store.library.group_leave)(name.as_ptr(), *handle) };
             }
             Owner::Python(interpreter) if ADOPTED.fetch_sub(1, Ordering::Relaxed) == 1 => {
                 // This may be an error on its way up, which must be printed before anything waits for other ranks.

@@ -14,8 +14,10 @@ pub enum Remedy {
     RaiseTimeout,
     /// Compare the ranks' collectives before each one runs.
     DebugCollectives,
-    /// Make the number of processes a multiple of the tensor-parallel size.
+    /// Make the mesh's axes fit the number of processes.
     ChangeTopology,
+    /// Shard within groups that are smaller than the job.
+    ShardInGroups,
     /// Shard the gradients, as in ZeRO 2.
     ShardGradients,
     /// Shard the weights too, as in FSDP.
@@ -55,7 +57,8 @@ impl fmt::Display for Remedy {
         let sentence = match self {
             Self::RaiseTimeout => "To wait longer, raise the timeout (HASTEN_TIMEOUT).",
             Self::DebugCollectives => "Debug mode (ACCELERATE_DEBUG_MODE=1) shows which.",
-            Self::ChangeTopology => "Change the number of processes or the tensor parallelism.",
+            Self::ChangeTopology => "Change the number of processes, or how they are divided.",
+            Self::ShardInGroups => "Set a smaller shard group, or turn sharding off.",
             Self::ShardGradients => "To save as much, shard the gradients.",
             Self::ShardFully => "Use full sharding.",
             Self::UseBf16 => "Use bf16.",

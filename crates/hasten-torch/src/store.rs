@@ -12,7 +12,7 @@ use crate::group::Membership;
 use crate::setup::{Part, Setup};
 use crate::{Error, Result, refuse};
 
-const LONGEST_VALUE: usize = 16 << 10;
+const LONGEST_VALUE: usize = 256 << 10;
 const LOOPBACK_INTERFACE: &str = if cfg!(target_os = "linux") { "lo" } else { "lo0" };
 
 static STORE: OnceLock<Store> = OnceLock::new();
@@ -25,6 +25,7 @@ symbols! {
         fn store_set(Handle, *const c_char, *const u8, usize) -> Status;
         fn store_get(Handle, *const c_char, *mut u8, usize, *mut usize) -> Status;
         fn group_join(Handle, *const Membership, *mut Handle) -> Status;
+        fn group_transfer(*const c_char, Handle, i32, bool) -> Status;
         fn group_leave(*const c_char, Handle) -> Status;
     }
 }

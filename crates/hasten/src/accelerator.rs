@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use hasten_plan::derive_seed;
+use hasten_plan::{MeshShape, derive_seed};
 use hasten_torch::internal::Install;
 use hasten_torch::{Generator, with_grad};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::distributed::mesh::{JobRequest, Mesh};
-use crate::model::pass::Wrapper;
+use crate::model::pass::{Readers, Wrapper};
 use crate::parallel::activation_checkpointing::ActivationCheckpointing;
 use crate::parallel::device_hook::DeviceHook;
 use crate::parallel::unit_hooks::UnitHooks;
@@ -74,15 +74,18 @@ impl Accelerator {
         Ok(Self { device, policy, parallel, has_fused_optimizers, settings })
     }
 
-    /// Meets the other processes.
+    /// Meets the other processes, unless it has already.
     #[doc(hidden)]
     pub fn join(mut self) -> Result<Self> {
+        if self.group().size() > 1 {
+            return Ok(self);
+        }
         let mut facts = self.settings.shared_facts();
         facts.push(format!("device {}", self.device.kind()));
         facts.push(format!("precision {}", self.precision()));
         let request = JobRequest {
             ranks: &self.settings.ranks,
-            tp_size: self.settings.tensor_parallel,
+            shape: self.mesh(),
             timeout: self.settings.timeout,
             compares_shapes: self.settings.debug,
             facts,
@@ -94,6 +97,11 @@ impl Accelerator {
     /// All the processes of the job.
     pub fn group(&self) -> &Group {
         &self.parallel.mesh.world
+    }
+
+    /// How the processes are divided.
+    pub fn mesh(&self) -> MeshShape {
+        self.parallel.mesh.shape
     }
 
     /// The sharding in effect. One replica has none, unless it offloads.
@@ -108,14 +116,14 @@ impl Accelerator {
 
     /// This process's run of `items`. Runs differ in length by at most one, and the parts of a replica get the same.
     pub fn split_between_processes<'a, T>(&self, items: &'a [T]) -> &'a [T] {
-        let replicas = &self.parallel.mesh.dp;
+        let replicas = &self.parallel.mesh.data;
         &items[hasten_plan::even_range(items.len(), replicas.rank(), replicas.size())]
     }
 
     /// Each replica's values end to end, which undoes [`Self::split_between_processes`]. None is dropped or repeated.
     #[expect(clippy::needless_pass_by_value, reason = "the result takes the values' place")]
     pub fn gather_for_metrics<T: Serialize + DeserializeOwned>(&self, values: Vec<T>) -> Result<Vec<T>> {
-        Ok(self.parallel.mesh.dp.all_gather_object("gather_for_metrics", &values)?.into_iter().flatten().collect())
+        Ok(self.parallel.mesh.data.all_gather_object("gather_for_metrics", &values)?.into_iter().flatten().collect())
     }
 
     /// The chosen device.
@@ -151,11 +159,17 @@ impl Accelerator {
 
     /// Runs a model without dropout or gradients. If it is fully sharded or split, every process must run it as often.
     pub fn evaluate<T>(&self, body: impl FnOnce(&Pass) -> Result<T>) -> Result<T> {
+        self.evaluate_for(Readers::EveryStage, body)
+    }
+
+    fn evaluate_for<T>(&self, readers: Readers, body: impl FnOnce(&Pass) -> Result<T>) -> Result<T> {
         let hooks = UnitHooks::new(&self.parallel, None);
-        let pass = self.pass(false, self.seed(RngStream::Evaluation), &hooks)?;
+        let pass = self.pass(false, readers, self.seed(RngStream::Evaluation), &hooks)?;
         let outcome = with_grad(false, || self.policy.autocast(|| body(&pass)));
         hooks.end_pass()?;
-        outcome
+        let value = outcome?;
+        pass.wait_for_sends()?;
+        Ok(value)
     }
 
     /// [Evaluates](Self::evaluate) each example once among the processes, in batches, and gives all of them every result.
@@ -184,7 +198,7 @@ impl Accelerator {
         cut: impl Fn(&[E]) -> Vec<Range<usize>>,
         mut body: impl FnMut(&Pass, &[E]) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
-        let replicas = self.parallel.mesh.dp.size();
+        let replicas = self.parallel.mesh.data.size();
         let shares = (0..replicas).map(|replica| &examples[hasten_plan::even_range(examples.len(), replica, replicas)]);
         let most_batches = shares.map(|share| cut(share).len()).max().unwrap_or(0);
         let own_share = self.split_between_processes(examples);
@@ -192,20 +206,25 @@ impl Accelerator {
         let mut results = Vec::new();
         for _ in 0..most_batches {
             if let Some(batch) = own_batches.next() {
-                results.extend(self.evaluate(|pass| body(pass, batch))?);
+                results.extend(self.evaluate_for(Readers::LastStage, |pass| body(pass, batch))?);
             } else if self.sharding().shards_parameters() {
                 // The other ranks need this rank's shards.
-                self.evaluate(|pass| body(pass, &examples[..1]))?;
+                self.evaluate_for(Readers::LastStage, |pass| body(pass, &examples[..1]))?;
             }
         }
-        self.gather_for_metrics(results)
+        let mut results = self.gather_for_metrics(results)?;
+        let stages = &self.parallel.mesh.pipeline;
+        if stages.size() > 1 {
+            results = stages.broadcast_value(&results, stages.size() - 1)?;
+        }
+        Ok(results)
     }
 
     pub(crate) fn seed(&self, stream: RngStream) -> u64 {
         derive_seed(self.settings.seed, stream as u64)
     }
 
-    pub(crate) fn pass(&self, training: bool, seed: u64, hooks: &UnitHooks) -> Result<Pass> {
+    pub(crate) fn pass(&self, training: bool, readers: Readers, seed: u64, hooks: &UnitHooks) -> Result<Pass> {
         // From the innermost out, so that a unit's weights are there when it is recomputed.
         let mut wrappers: Vec<Rc<dyn Wrapper>> = Vec::new();
         if training && self.settings.activation_checkpointing {
@@ -214,12 +233,7 @@ impl Accelerator {
         wrappers.push(Rc::new(DeviceHook));
         wrappers.push(Rc::new(hooks.clone()));
 
-        let device = self.device.device();
-        let mesh = &self.parallel.mesh;
-        let mut pass = Pass::new(device, training, Generator::new(device, seed)?, wrappers, mesh.tp.clone());
-        if self.sharding().shards_parameters() {
-            pass.fsdp_group = mesh.dp.clone();
-        }
-        Ok(pass)
+        let generator = Generator::new(self.device.device(), seed)?;
+        Ok(Pass::new(&self.parallel, self.precision(), training, readers, generator, wrappers))
     }
 }

@@ -4,16 +4,17 @@
 
 use hasten_torch::{autocast_dtype, operator, without_autocast};
 
-use crate::model::builder::LinearWeight;
+use crate::model::builder::{LinearWeight, Role};
 use crate::model::storage::StorageFormat;
 use crate::ops::fp8::Fp8Input;
 use crate::ops::frozen::FrozenWeight;
 use crate::ops::grouped_matmul::ExpertWeights;
 use crate::ops::norm::{NormArgs, Normed, add_rms_norm};
 use crate::ops::{ExpertInput, GatedInput, LowRank, Projection, Routing};
+use crate::parallel::split_table::SplitTable;
 use crate::precision::fp8::Fp8;
 use crate::precision::quantization::Codebook;
-use crate::{Builder, DType, Init, Parameter, Result, Tensor, kernels, ops};
+use crate::{Builder, DType, Device, Init, Parameter, Result, Tensor, bug, kernels, ops};
 
 /// `y = x Wᵀ + b`, with `W` of shape `[out_features, in_features]`.
 #[derive(Clone, Debug)]
@@ -64,7 +65,8 @@ impl Linear {
         // The graph would otherwise keep autocast's copy of each weight, which is the whole model.
         let read_as = policy.fp8.is_none().then(|| policy.precision.compute_dtype());
         let shape = if is_transposed { [in_features, out_features] } else { [out_features, in_features] };
-        let weight = builder.make("weight", &shape, weight_init, Some(LinearWeight { read_as, is_transposed }))?;
+        let weight =
+            builder.make("weight", &shape, weight_init, Role::Linear(LinearWeight { read_as, is_transposed }))?;
         let codebook = match weight.format() {
             StorageFormat::Quantized { kind, .. } => {
                 Some(Codebook::new(kind, in_features / builder.rowwise_ranks(), weight.tensor().device())?)
@@ -213,7 +215,7 @@ impl GroupedLinear {
         } else {
             [num_experts, out_features, in_features]
         };
-        let weight = builder.make(name, &shape, init, Some(LinearWeight { read_as, is_transposed }))?;
+        let weight = builder.make(name, &shape, init, Role::Linear(LinearWeight { read_as, is_transposed }))?;
         let codebook = match weight.format() {
             StorageFormat::Quantized { kind, .. } => Some(Codebook::new(kind, in_features, weight.tensor().device())?),
             StorageFormat::Floats(_) => None,
@@ -250,6 +252,13 @@ impl Embedding {
         Ok(Self { weight, padding_idx: None, dtype: builder.policy.precision.param_dtype() })
     }
 
+    /// As [`Self::new`], with a [token table](Builder::token_table). It is looked up with [`Self::forward_split`].
+    #[doc(hidden)]
+    pub fn for_tokens(builder: &Builder, vocab_size: usize, embedding_dim: usize) -> Result<Self> {
+        let weight = builder.token_table("weight", [vocab_size, embedding_dim], Init::Normal(1.0))?;
+        Ok(Self { weight, padding_idx: None, dtype: builder.policy.precision.param_dtype() })
+    }
+
     /// Sets `padding_idx`: a row that looking up gives no gradient.
     #[must_use]
     pub fn with_padding(self, padding_idx: Option<usize>) -> Self {
@@ -274,7 +283,17 @@ impl Embedding {
         self.look_up(ids, kernels::of(ids.device()).has_sparse_gradients())
     }
 
+    /// `[ids, embedding_dim]` if the table's rows are divided among ranks, which must know the ids on the host.
+    #[doc(hidden)]
+    pub fn forward_split(&self, ids: &[i64], device: Device) -> Result<Option<Tensor>> {
+        let Some(table) = SplitTable::of(&self.weight) else { return Ok(None) };
+        without_autocast(device, || table.look_up(ids, self.padding_idx, device)?.to_dtype(self.dtype)).map(Some)
+    }
+
     fn look_up(&self, ids: &Tensor, is_sparse: bool) -> Result<Tensor> {
+        if SplitTable::of(&self.weight).is_some() {
+            bug!("{} is divided among ranks, and needs its ids on the host", self.weight.name());
+        }
         // The rows travel, and an offloaded table does not.
         let table = self.weight.where_kept(false)?;
         let padding_idx = self.padding_idx.map_or(-1, |row| row as i64);

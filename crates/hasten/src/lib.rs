@@ -67,7 +67,7 @@ pub use device::precision::Precision;
 pub use device::{Capabilities, DeviceHandle, Simulation};
 pub use distributed::group::{Group, Reduction};
 pub use hasten_hardware::DeviceKind;
-pub use hasten_plan::{Compression, Decay, Offload, Ranks, Schedule, Sharding};
+pub use hasten_plan::{Axis, Compression, Decay, Degrees, MeshShape, Offload, Ranks, Schedule, Sharding};
 pub use hasten_torch::{
     self as torch, DType, Device, Error, MemoryStats, Problem, Remedy, Result, SimulationCounts, Tensor, bug, refuse,
 };
@@ -90,7 +90,10 @@ pub use weights::{WeightFiles, WeightSource};
 #[doc(hidden)]
 pub mod internal {
     pub use hasten_hardware::Host;
-    pub use hasten_plan::{configs, derive_seed, format_bytes, parse_bytes, split_by_budget};
+    pub use hasten_plan::{
+        HeadSplit, balance_stages, configs, derive_seed, divisors, format_bytes, micro_batches_to_fill, most_in_flight,
+        parse_bytes, split_by_budget,
+    };
     pub use hasten_torch::internal::{HostPython, Install, Inventory};
 
     pub use crate::checkpoint::contents::set_aside;
@@ -101,6 +104,10 @@ pub mod internal {
     };
     pub use crate::launch_config::import_configs;
     pub use crate::model::parameter::write_parameters;
+    pub use crate::model::stage::Stage;
+    pub use crate::parallel::context::TokenShare;
+    pub use crate::parallel::powersgd::compressed_elements;
+    pub use crate::parallel::split_table::{SplitTable, piece_elements};
     pub use crate::precision::quantization::{BLOCK as NF4_BLOCK, NF4_LEVELS, pack_nf4};
     pub use crate::weights::shards::{DEFAULT_MAX_SHARD_SIZE, write_shards};
     pub use crate::weights::write::{Entry, write_tensors};

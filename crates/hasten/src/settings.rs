@@ -5,7 +5,7 @@ use std::time::Duration;
 use hasten_hardware::Host;
 use hasten_hardware::internal::Scheduler;
 use hasten_plan::configs::{Imported, Training};
-use hasten_plan::{Ranks, parse_bytes};
+use hasten_plan::{Degrees, Ranks, parse_bytes};
 use hasten_torch::internal::Install;
 use hasten_torch::note;
 
@@ -39,8 +39,16 @@ pub struct Settings {
     pub offload: Offload,
     /// How many processes share each replica's [split](crate::Split) layers.
     pub tensor_parallel: usize,
-    /// The type in which gradients travel.
+    /// How many processes share each example's tokens. It is for the decoders of `hasten-models`.
+    pub context_parallel: usize,
+    /// How many processes each take a run of the layers. It is for those decoders too.
+    pub pipeline_parallel: usize,
+    /// For hybrid sharding, how many neighbouring processes share one set of shards. `None` is all that can.
+    pub shard_group_size: Option<usize>,
+    /// The form in which gradients travel.
     pub compression: Compression,
+    /// The rank of [PowerSGD](Compression::PowerSgd)'s factors.
+    pub powersgd_rank: usize,
     /// Lets each process update its own weights, and takes their mean after this many steps. It changes the result.
     pub local_sgd: Option<usize>,
     /// How long a process waits for the others.
@@ -62,7 +70,11 @@ impl Default for Settings {
             sharding: Sharding::None,
             offload: Offload::None,
             tensor_parallel: 1,
+            context_parallel: 1,
+            pipeline_parallel: 1,
+            shard_group_size: None,
             compression: Compression::None,
+            powersgd_rank: 4,
             local_sgd: None,
             timeout: Duration::from_mins(10),
             debug: false,
@@ -96,9 +108,22 @@ impl Settings {
         self.sharding = imported.sharding.unwrap_or(self.sharding);
         self.offload = imported.offload.unwrap_or(self.offload);
         self.tensor_parallel = imported.tensor_parallel.unwrap_or(self.tensor_parallel);
+        self.context_parallel = imported.context_parallel.unwrap_or(self.context_parallel);
+        self.pipeline_parallel = imported.pipeline_parallel.unwrap_or(self.pipeline_parallel);
+        self.shard_group_size = imported.shard_group_size(&self.ranks, self.degrees()).or(self.shard_group_size);
         self.compression = imported.compression.unwrap_or(self.compression);
         self.activation_checkpointing = imported.activation_checkpointing.unwrap_or(self.activation_checkpointing);
         self.precision = imported.precision.map(Precision::from).or(self.precision);
+    }
+
+    /// How it asks for the processes to be divided.
+    pub fn degrees(&self) -> Degrees {
+        Degrees {
+            pipeline: self.pipeline_parallel,
+            context: self.context_parallel,
+            tensor: self.tensor_parallel,
+            shard_group: self.shard_group_size,
+        }
     }
 
     /// As [`Self::from_env`], without other tools' configs.
@@ -148,7 +173,11 @@ impl Settings {
             sharding,
             offload,
             tensor_parallel,
+            context_parallel,
+            pipeline_parallel,
+            shard_group_size,
             compression,
+            powersgd_rank,
             local_sgd,
             debug,
         } = self;
@@ -160,7 +189,11 @@ impl Settings {
             format!("sharding {sharding}"),
             format!("offload {offload}"),
             format!("tensor parallelism {tensor_parallel}"),
+            format!("context parallelism {context_parallel}"),
+            format!("pipeline parallelism {pipeline_parallel}"),
+            shard_group_size.map_or_else(|| "one shard group".to_owned(), |size| format!("shard groups of {size}")),
             format!("compression {compression}"),
+            format!("PowerSGD's rank {powersgd_rank}"),
             local_sgd.map_or_else(|| "no Local SGD".to_owned(), |steps| format!("Local SGD every {steps} steps")),
             format!("debug {debug}"),
         ]

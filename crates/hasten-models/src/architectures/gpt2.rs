@@ -176,7 +176,7 @@ impl Architecture for Config {
 
     fn build(&self, root: &LayerBuilder, dropout: Option<f64>) -> Result<Box<dyn Network>> {
         let builder = root.child("transformer");
-        let wte = builder.embedding("wte", self.vocab_size, self.hidden_size)?;
+        let wte = builder.token_embedding("wte", self.vocab_size, self.hidden_size)?;
         let wpe = builder.embedding("wpe", self.max_position_embeddings, self.hidden_size)?;
         let mut h = Vec::new();
         for index in 0..self.num_hidden_layers {

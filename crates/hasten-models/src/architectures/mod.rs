@@ -11,6 +11,7 @@ mod layer_types;
 mod layers;
 mod lfm2;
 mod llama;
+mod mesh_plan;
 mod mistral;
 mod modernbert;
 mod multimodal;
@@ -27,7 +28,8 @@ use std::rc::Rc;
 use hasten::layers::Embedding;
 use hasten::{Pass, Result, Tensor, bug};
 
-pub(crate) use self::spec::{ModelSpec, ProjectionKind, ProjectionShape, SlidingAttention, TensorParallelPlan};
+pub(crate) use self::mesh_plan::MeshPlan;
+pub(crate) use self::spec::{ModelSpec, ProjectionKind, ProjectionShape, SlidingAttention};
 use crate::batch::PackedBatch;
 use crate::config_keys::require_class;
 use crate::json_config::JsonConfig;
@@ -78,6 +80,17 @@ pub(crate) trait Network {
         _rows_to_keep: Option<&Tensor>,
     ) -> Result<Tensor> {
         bug!("this model is a classifier, and predicts no tokens")
+    }
+
+    /// One stage's part of [`Self::forward_decoder`]. Only the first has embeddings, and only the last gives hidden states.
+    fn forward_stage(
+        &self,
+        _pass: &Pass,
+        _batch: &PackedBatch,
+        _inputs_embeds: Option<&Tensor>,
+        _rows_to_keep: Option<&Tensor>,
+    ) -> Result<Option<Tensor>> {
+        bug!("this model has no stages")
     }
 
     /// A classifier's logits. In each sequence, the token type is 1 from its second segment's start on.

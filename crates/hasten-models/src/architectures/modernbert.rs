@@ -250,7 +250,7 @@ impl Architecture for Config {
         let config = Rc::new(self.with_dropout(dropout));
         let hidden_size = self.hidden_size;
         let builder = root.child("model");
-        let tok_embeddings = builder.embedding("embeddings.tok_embeddings", self.vocab_size, hidden_size)?;
+        let tok_embeddings = builder.token_embedding("embeddings.tok_embeddings", self.vocab_size, hidden_size)?;
         let embeddings_norm = self.norm(&builder, "embeddings.norm")?;
         let mut layers = Vec::new();
         for layer_idx in 0..self.is_sliding.len() {

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use hasten::ops::AttentionShape;
-use hasten::{Builder, Remedy, Result, refuse};
+use hasten::{Builder, Result, Unit};
 
-use super::Architecture;
+use super::{Architecture, MeshPlan};
 use crate::Task;
 use crate::checkpoint_layout::CheckpointLayout;
 use crate::layer_builder::{ClassifierInit, LayerBuilder};
@@ -61,7 +61,9 @@ pub(crate) struct ModelSpec {
     pub(crate) parameter_shapes: BTreeMap<String, Vec<usize>>,
     /// The elements of embedding tables other than the tokens' own that no block holds.
     pub(crate) other_table_parameters: u64,
-    pub(crate) tp_plan: TensorParallelPlan,
+    /// The elements of each block's parameters. [`Self::of`] records them.
+    pub(crate) block_parameters: Vec<u64>,
+    pub(crate) mesh_plan: MeshPlan,
 
     /// Roughly the floats that one layer keeps for backward, for each token.
     pub(crate) layer_activations: usize,
@@ -93,6 +95,7 @@ impl ModelSpec {
         architecture.build(&root, None)?;
         spec.projections = root.projections();
         spec.parameter_shapes = builder.parameters().all().map(|each| (each.name().to_owned(), each.shape())).collect();
+        spec.block_parameters = builder.parameters().units()[1..].iter().map(count_elements).collect();
         for parameter in builder.parameters().units()[0].parameters() {
             if parameter.name().contains("embed_tokens_") {
                 spec.other_table_parameters += parameter.shape().iter().product::<usize>() as u64;
@@ -151,6 +154,12 @@ impl ModelSpec {
     }
 }
 
+fn count_elements(unit: &Unit) -> u64 {
+    let elements =
+        |shape: Vec<usize>| shape.into_iter().fold(1_u64, |product, size| product.saturating_mul(size as u64));
+    unit.parameters().iter().map(|parameter| elements(parameter.shape())).fold(0, u64::saturating_add)
+}
+
 #[derive(Clone)]
 pub(crate) struct ProjectionShape {
     pub(crate) path: String,
@@ -187,36 +196,5 @@ impl ProjectionShape {
             ProjectionKind::Linear | ProjectionKind::Router => format!("{}.weight", self.path),
             ProjectionKind::Experts { .. } => self.path.clone(),
         }
-    }
-}
-
-/// How tensor parallelism splits a model. The default is that it cannot.
-#[derive(Default)]
-pub(crate) struct TensorParallelPlan {
-    /// The counts that are divided among the ranks, each with what it counts.
-    pub(crate) divided_sizes: Vec<(usize, &'static str)>,
-}
-
-impl TensorParallelPlan {
-    pub(crate) fn check(&self, tp_size: usize) -> Result<()> {
-        if tp_size > 1 && self.divided_sizes.is_empty() {
-            refuse!(remedy: Remedy::ShardFully, "tensor parallelism is for dense decoders such as Llama and Gemma, with no experts and no recurrent layers.");
-        }
-        if !self.divides_among(tp_size) {
-            let sizes: Vec<_> = self.divided_sizes.iter().map(|(size, what)| format!("{size} {what}")).collect();
-            let possible: Vec<_> =
-                (1..=256).filter(|&ranks| self.divides_among(ranks)).map(|ranks| ranks.to_string()).collect();
-            refuse!(
-                "tensor parallelism of {tp_size} needs sizes that {tp_size} divides, and the model has {}. \
-                 It can be {}.",
-                sizes.join(", "),
-                possible.join(" or ")
-            );
-        }
-        Ok(())
-    }
-
-    fn divides_among(&self, ranks: usize) -> bool {
-        self.divided_sizes.iter().all(|(size, _)| size.is_multiple_of(ranks))
     }
 }

@@ -159,7 +159,7 @@ impl<'a> Decoder<'a> {
         let batch = batch.with_encoder(encoder_batch.as_ref()).prefill(kv_cache)?;
         let last_rows = batch.last_token_rows()?;
         let hidden_states = self.model.forward(self.pass, encoder_batch.as_ref(), &batch, Some(&last_rows))?;
-        logits_of(self.lm_head, &hidden_states, &batch)
+        logits_of(self.pass, self.lm_head, hidden_states, &batch)
     }
 
     fn decode_step(&mut self, tokens: &[u32]) -> Result<Tensor> {
@@ -171,7 +171,7 @@ impl<'a> Decoder<'a> {
                 return decoding.decode(model, pass, &rows, tokens)?.to_dtype(DType::F32);
             }
         };
-        let forward = |batch: &PackedBatch| logits_of(lm_head, &model.forward(pass, None, batch, None)?, batch);
+        let forward = |batch: &PackedBatch| logits_of(pass, lm_head, model.forward(pass, None, batch, None)?, batch);
         let batch = PackedBatch::decode(tokens, &state.kv_cache, pass.device())?;
         match &mut state.replayed {
             Some(replayed) => replayed.run(pass, batch, state.kv_cache.size(), forward),
@@ -190,7 +190,12 @@ fn cache_size(requests: &[Request], rows: usize) -> CacheSize {
     size
 }
 
-/// `[sequences, vocab_size]` in 32 bits. Rows of `hidden_states` beyond the sequences are padding.
-fn logits_of(lm_head: &LmHead, hidden_states: &Tensor, batch: &PackedBatch) -> Result<Tensor> {
-    lm_head.logits(&hidden_states.narrow(0, 0, batch.num_sequences())?)?.to_dtype(DType::F32)
+/// `[sequences, vocab_size]` in 32 bits, on every stage. Rows of `hidden_states` beyond the sequences are padding.
+fn logits_of(pass: &Pass, lm_head: &LmHead, hidden_states: Option<Tensor>, batch: &PackedBatch) -> Result<Tensor> {
+    let sequences = batch.num_sequences();
+    let logits = match hidden_states {
+        Some(hidden_states) => lm_head.logits(&hidden_states.narrow(0, 0, sequences)?)?.to_dtype(DType::F32)?,
+        None => Tensor::empty(&[sequences, lm_head.vocab_size()], DType::F32, pass.device())?,
+    };
+    pass.broadcast_from_last_stage(&logits)
 }

@@ -1,11 +1,12 @@
 //! The decoder that all of today's causal families share: an embedding table, layers and a last norm.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
 use hasten::ops::MaskType;
-use hasten::{Pass, Result, Tensor};
+use hasten::{Pass, Result, Tensor, bug};
 
 use super::decoder_layer::{DecoderLayer, LayerInputs, MixerInputs};
 use super::per_layer_inputs::PerLayerInputs;
@@ -19,27 +20,97 @@ pub(super) struct Decoder {
     embed_tokens: Embedding,
     per_layer_inputs: Option<PerLayerInputs>,
     layers: Vec<Rc<DecoderLayer>>,
+    /// The layers that this stage of a pipeline has loaded, and runs.
+    own_layers: Range<usize>,
     norm: RmsNorm,
+}
+
+/// What goes from layer to layer, and so from stage to stage.
+struct Stream {
+    hidden_states: Tensor,
+    /// For each layer that is still to come, if the model has them.
+    per_layer_inputs: Vec<Tensor>,
 }
 
 impl Decoder {
     pub(super) fn new(root: &LayerBuilder, config: &DecoderConfig, dropout: Option<f64>) -> Result<Self> {
         let builder = root.child(config.path.as_str());
-        let embed_tokens =
-            builder.embedding("embed_tokens", config.vocab_size, config.hidden_size)?.with_padding(config.pad_token_id);
-        let per_layer_inputs =
-            config.per_layer_inputs.map(|inputs| PerLayerInputs::new(&builder, inputs, config)).transpose()?;
+        let embed_tokens = builder
+            .on_stages_of_table()
+            .token_embedding("embed_tokens", config.vocab_size, config.hidden_size)?
+            .with_padding(config.pad_token_id);
+        let per_layer_inputs = config
+            .per_layer_inputs
+            .map(|inputs| PerLayerInputs::new(&builder.on_first_stage(), inputs, config))
+            .transpose()?;
         let mut layers = Vec::new();
         for layer_idx in 0..config.layers.len() {
             layers.push(Rc::new(DecoderLayer::new(
-                &builder.child("layers").child(layer_idx),
+                &builder.on_stage_of_layer(layer_idx).child("layers").child(layer_idx),
                 config,
                 layer_idx,
                 dropout,
             )?));
         }
-        let norm = config.norm.build(&builder, config.final_norm, config.hidden_size)?;
-        Ok(Self { config: config.clone(), embed_tokens, per_layer_inputs, layers, norm })
+        let norm = config.norm.build(&builder.on_last_stage(), config.final_norm, config.hidden_size)?;
+        let own_layers = builder.own_layers(layers.len());
+        Ok(Self { config: config.clone(), embed_tokens, per_layer_inputs, layers, own_layers, norm })
+    }
+
+    fn start_stream(&self, pass: &Pass, batch: &PackedBatch, inputs_embeds: &Tensor) -> Result<Stream> {
+        let hidden_states = match self.config.embedding_multiplier {
+            Some(multiplier) => inputs_embeds.scale(multiplier)?,
+            None => inputs_embeds.clone(),
+        };
+        let per_layer_inputs = match &self.per_layer_inputs {
+            Some(inputs) => inputs.forward(pass, batch, &hidden_states)?,
+            None => Vec::new(),
+        };
+        Ok(Stream { hidden_states, per_layer_inputs })
+    }
+
+    fn receive_stream(&self, pass: &Pass, batch: &PackedBatch) -> Result<Stream> {
+        let mut shapes = vec![vec![batch.rows(), self.config.hidden_size]];
+        let to_come = self.layers.len() - self.own_layers.start;
+        let sizes = self.config.per_layer_inputs.map(|inputs| vec![inputs.size; to_come]);
+        shapes.extend(sizes.iter().map(|sizes| vec![batch.rows(), sizes.iter().sum()]));
+        let received = pass.receive_from_previous_stage(&shapes)?;
+        let per_layer_inputs = match sizes {
+            Some(sizes) => received[1].split(&sizes, 1)?,
+            None => Vec::new(),
+        };
+        Ok(Stream { hidden_states: received[0].clone(), per_layer_inputs })
+    }
+
+    fn send_stream(pass: &Pass, stream: Stream) -> Result<()> {
+        let mut tensors = vec![stream.hidden_states];
+        if !stream.per_layer_inputs.is_empty() {
+            tensors.push(Tensor::cat(&stream.per_layer_inputs, 1)?);
+        }
+        pass.send_to_next_stage(&tensors)
+    }
+
+    fn run_own_layers(&self, pass: &Pass, batch: &PackedBatch, stream: Stream) -> Result<Stream> {
+        let mut hidden_states = stream.hidden_states;
+        let mut per_layer_inputs = stream.per_layer_inputs.into_iter();
+        let cache_for_fusing = batch.cache_for_fusing(pass)?;
+        let mut shared = SharedInputs::default();
+        let mut kv_by_layer = HashMap::new();
+        for layer_idx in self.own_layers.clone() {
+            let config = &self.config.layers[layer_idx];
+            let shared_kv = match config.attention().map(|attention| attention.kv_source) {
+                Some(KvSource::Layer(source)) => kv_by_layer.get(&source).cloned(),
+                _ => None,
+            };
+            let inputs = LayerInputs { hidden_states, per_layer_input: per_layer_inputs.next(), shared_kv };
+            let fused = cache_for_fusing.map(|kv_cache| kv_cache.fused_sublayers(layer_idx));
+            let outputs = self.layers[layer_idx].call(pass, inputs, shared.for_layer(config, batch)?, fused)?;
+            hidden_states = outputs.hidden_states;
+            if let Some(kv) = outputs.kv {
+                kv_by_layer.insert(layer_idx, kv);
+            }
+        }
+        Ok(Stream { hidden_states, per_layer_inputs: per_layer_inputs.collect() })
     }
 }
 
@@ -61,38 +132,33 @@ impl Network for Decoder {
         _encoder_hidden_states: Option<&Tensor>,
         rows_to_keep: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let mut hidden_states = match self.config.embedding_multiplier {
-            Some(multiplier) => inputs_embeds.scale(multiplier)?,
-            None => inputs_embeds.clone(),
+        let Some(hidden_states) = self.forward_stage(pass, batch, Some(inputs_embeds), rows_to_keep)? else {
+            bug!("a pipeline's stage was run as a whole model");
         };
-        let per_layer_inputs = match &self.per_layer_inputs {
-            Some(inputs) => inputs.forward(pass, batch, &hidden_states)?,
-            None => Vec::new(),
-        };
+        Ok(hidden_states)
+    }
 
-        let cache_for_fusing = batch.cache_for_fusing(pass)?;
-        let mut shared = SharedInputs::default();
-        let mut kv_by_layer = HashMap::new();
-        for (layer_idx, (layer, config)) in self.layers.iter().zip(&self.config.layers).enumerate() {
-            let shared_kv = match config.attention().map(|attention| attention.kv_source) {
-                Some(KvSource::Layer(source)) => kv_by_layer.get(&source).cloned(),
-                _ => None,
-            };
-            let inputs =
-                LayerInputs { hidden_states, per_layer_input: per_layer_inputs.get(layer_idx).cloned(), shared_kv };
-            let fused = cache_for_fusing.map(|kv_cache| kv_cache.fused_sublayers(layer_idx));
-            let outputs = layer.call(pass, inputs, shared.for_layer(config, batch)?, fused)?;
-            hidden_states = outputs.hidden_states;
-            if let Some(kv) = outputs.kv {
-                kv_by_layer.insert(layer_idx, kv);
-            }
+    fn forward_stage(
+        &self,
+        pass: &Pass,
+        batch: &PackedBatch,
+        inputs_embeds: Option<&Tensor>,
+        rows_to_keep: Option<&Tensor>,
+    ) -> Result<Option<Tensor>> {
+        let stream = match inputs_embeds {
+            Some(inputs_embeds) => self.start_stream(pass, batch, inputs_embeds)?,
+            None => self.receive_stream(pass, batch)?,
+        };
+        let stream = self.run_own_layers(pass, batch, stream)?;
+        if !pass.is_last_stage() {
+            Self::send_stream(pass, stream)?;
+            return Ok(None);
         }
-
-        let hidden_states = self.norm.forward(&keep_rows(&hidden_states, rows_to_keep)?)?;
+        let hidden_states = self.norm.forward(&keep_rows(&stream.hidden_states, rows_to_keep)?)?;
         match self.config.logits_scaling {
             // The head is linear, so this divides the logits.
-            Some(divisor) => hidden_states.scale(divisor.recip()),
-            None => Ok(hidden_states),
+            Some(divisor) => hidden_states.scale(divisor.recip()).map(Some),
+            None => Ok(Some(hidden_states)),
         }
     }
 }

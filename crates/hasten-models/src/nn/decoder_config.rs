@@ -1,5 +1,7 @@
 //! A whole decoder as plain data, which is all that a family has to give.
 
+use std::ops::Range;
+
 use hasten::Result;
 use hasten::ops::MaskType;
 
@@ -8,7 +10,7 @@ use super::{
     Activations, AttentionConfig, FeedForwardConfig, KvSource, LayerConfig, MixerConfig, NormConfig,
     PerLayerInputsConfig,
 };
-use crate::architectures::{Architecture, ModelSpec, Network, SlidingAttention, TensorParallelPlan};
+use crate::architectures::{Architecture, MeshPlan, ModelSpec, Network, SlidingAttention};
 use crate::checkpoint_layout::CheckpointLayout;
 use crate::json_config::JsonConfig;
 use crate::layer_builder::LayerBuilder;
@@ -104,13 +106,46 @@ impl DecoderConfig {
         self.layers.iter().filter_map(LayerConfig::attention)
     }
 
-    /// Each rank has some of the heads and a slice of each MLP. Experts and recurrent layers are not split.
-    fn tp_plan(&self) -> TensorParallelPlan {
+    fn mesh_plan(&self) -> MeshPlan {
+        let recurrent_layer = self.layers.iter().enumerate().find_map(|(layer_idx, layer)| {
+            let (name, kind) = match layer.mixer {
+                MixerConfig::Attention(_) => return None,
+                MixerConfig::GatedDeltaNet(_) => ("linear_attn", "a gated delta rule"),
+                MixerConfig::ShortConv(_) => ("conv", "a convolution"),
+            };
+            Some((format!("{}.layers.{layer_idx}.{name}", self.path.as_str()), kind))
+        });
+        MeshPlan {
+            divided_sizes: self.divided_sizes(),
+            inseparable_layers: self.inseparable_layers(),
+            recurrent_layer,
+            fewest_heads: self.attentions().map(|attention| attention.num_heads).min().unwrap_or(0),
+        }
+    }
+
+    /// Each layer by itself, but that one which uses an earlier layer's keys and values stays with that layer.
+    fn inseparable_layers(&self) -> Vec<Range<usize>> {
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        for (layer_idx, layer) in self.layers.iter().enumerate() {
+            let mut start = match layer.attention().map(|attention| attention.kv_source) {
+                Some(KvSource::Layer(source)) => source,
+                _ => layer_idx,
+            };
+            while let Some(joined) = runs.pop_if(|run| run.end > start) {
+                start = start.min(joined.start);
+            }
+            runs.push(start..layer_idx + 1);
+        }
+        runs
+    }
+
+    /// Under tensor parallelism each rank has some of the heads and a slice of each MLP. Experts and recurrent layers are not split.
+    fn divided_sizes(&self) -> Vec<(usize, &'static str)> {
         let mut divided_sizes = Vec::new();
         for layer in &self.layers {
             let (MixerConfig::Attention(attention), FeedForwardConfig::Mlp(mlp)) = (&layer.mixer, &layer.feed_forward)
             else {
-                return TensorParallelPlan::default();
+                return Vec::new();
             };
             let mut sizes = vec![(attention.num_heads, "attention heads")];
             if !attention.replicates_kv() {
@@ -123,7 +158,7 @@ impl DecoderConfig {
                 }
             }
         }
-        TensorParallelPlan { divided_sizes }
+        divided_sizes
     }
 
     /// The floats that generation keeps for a sequence, whatever its length.
@@ -165,7 +200,7 @@ impl Architecture for DecoderConfig {
             unused_suffixes: &["rotary_emb.inv_freq"],
             layout: self.layout.clone(),
             has_buffers: self.has_layer_scalars,
-            tp_plan: self.tp_plan(),
+            mesh_plan: self.mesh_plan(),
             layer_activations: activations.plain / num_layers,
             fused_layer_activations: activations.fused / num_layers,
             attention: widest.map(|attention| attention.shape().with_mask_type(MaskType::Causal)).unwrap_or_default(),

@@ -7,7 +7,7 @@ use hasten::{Pass, Result, Tensor, refuse};
 use super::DecoderConfig;
 use super::attention::to_heads;
 use crate::batch::PackedBatch;
-use crate::indices::{index_tensor, padded_ids};
+use crate::indices::index_tensor;
 use crate::layer_builder::LayerBuilder;
 use crate::projection::Projection;
 
@@ -33,7 +33,7 @@ impl PerLayerInputs {
         Ok(Self {
             config,
             embed_tokens_per_layer: builder
-                .embedding("embed_tokens_per_layer", config.vocab_size, features)?
+                .token_embedding("embed_tokens_per_layer", config.vocab_size, features)?
                 .with_padding(decoder.pad_token_id),
             per_layer_model_projection: builder.unquantized().projection(
                 "per_layer_model_projection",
@@ -52,8 +52,13 @@ impl PerLayerInputs {
         if let Some(id) = batch.input_ids.iter().find(|id| **id as usize >= vocab_size) {
             refuse!("the token id {id} is beyond the {vocab_size} rows of this model's per-layer embeddings");
         }
-        let input_ids = index_tensor(&padded_ids(&batch.input_ids, 0, batch.device), batch.device)?;
-        let embedded = self.embed_tokens_per_layer.forward(&input_ids)?.scale((size as f64).sqrt())?;
+        let input_ids = batch.ids_by_row();
+        let table = &self.embed_tokens_per_layer;
+        let embedded = match table.forward_split(&input_ids, batch.device)? {
+            Some(embedded) => embedded,
+            None => table.forward(&index_tensor(&input_ids, batch.device)?)?,
+        };
+        let embedded = embedded.scale((size as f64).sqrt())?;
 
         let [_, hidden_size] = inputs_embeds.dims()?;
         let projected =

@@ -8,7 +8,6 @@ use hasten::{DType, Result, Tensor, refuse};
 
 use super::rope_scaling::{Rope, RopeParameters, RopeType};
 use crate::batch::PackedBatch;
-use crate::indices::padded_index_tensor;
 use crate::json_config::JsonConfig;
 
 #[derive(Clone, PartialEq)]
@@ -117,7 +116,7 @@ impl RotaryEmbedding {
         };
         let both = Tensor::from_slice(&[&self.inv_freq[..], long_inv_freq].concat(), &[2, 1, pairs], batch.device)?;
         let is_long = batch.lengths_by_token().map(|length| usize::from(length > *switch_length));
-        both.index_select(0, &padded_index_tensor(is_long, batch.device)?)
+        both.index_select(0, &batch.tensor_by_row(is_long)?)
     }
 
     /// `[tokens, 1, 1]`, unless it is one for every token.

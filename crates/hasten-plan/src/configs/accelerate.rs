@@ -1,8 +1,8 @@
-//! accelerate's `fsdp_config`, `deepspeed_config` and `parallelism_config`, from the variables that a launcher sets.
+//! accelerate's `fsdp_config`, `deepspeed_config`, `parallelism_config` and `megatron_lm_config`, from the variables that a launcher sets.
 
 use std::str::FromStr;
 
-use super::Imported;
+use super::{Imported, ShardGroup};
 use crate::{Offload, Sharding};
 
 /// The variables that choose how PyTorch wraps, prefetches and stores, each with the launcher's default or none.
@@ -15,7 +15,11 @@ const FSDP_TUNING: [(&str, &str); 7] = [
     ("FSDP_STATE_DICT_TYPE", ""),
     ("FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD", "false"),
 ];
-const HYBRID_NOTICE: &str = "hybrid sharding has no effect: hasten shards over all the processes, with the same result";
+/// The keys of `megatron_lm_config` that hasten has nothing for.
+const MEGATRON_UNUSED: &str = "num_micro_batches sequence_parallelism recompute_method recompute_num_layers no_load_optim \
+    no_save_optim eod_mask_loss overlap_cpu_optimizer_d2h_h2d use_precision_aware_optimizer \
+    decoder_last_pipeline_num_layers attention_backend attention_dropout hidden_dropout attention_softmax_in_fp32 \
+    expert_model_parallel_size expert_tensor_parallel_size calculate_per_token_loss use_rotary_position_embeddings";
 
 struct Variables<'a, F>(&'a F);
 
@@ -33,6 +37,14 @@ impl<'a, F: Fn(&str) -> Option<&'a str>> Variables<'_, F> {
         let number = text.parse().map_err(|_| format!("{name} is `{text}`, and must be a number"))?;
         Ok(Some(number))
     }
+
+    /// The number of processes along an axis, which is 1 unless it is given.
+    fn degree(&self, name: &str) -> Result<usize, String> {
+        match self.number(name)? {
+            Some(0) => Err(format!("{} is 0, and must be 1 or more", name.to_lowercase())),
+            degree => Ok(degree.unwrap_or(1)),
+        }
+    }
 }
 
 /// What the launch config asks for, and the DeepSpeed JSON that it names.
@@ -40,9 +52,7 @@ pub fn from_launcher<'a>(variable: impl Fn(&str) -> Option<&'a str>) -> Result<(
     let variables = Variables(&variable);
     let mut imported = Imported::default();
     if variables.is_on("ACCELERATE_USE_MEGATRON_LM") {
-        return Err("the launch config asks for Megatron-LM, which hasten's own training does not use. Use FSDP, and \
-                    parallelism_config_tp_size."
-            .to_owned());
+        read_megatron(&variables, &mut imported)?;
     }
     if variables.is_on("ACCELERATE_USE_FSDP") {
         read_fsdp(&variables, &mut imported)?;
@@ -80,14 +90,12 @@ fn read_fsdp<'a>(
         "HYBRID_SHARD_ZERO2" | "5" => (Sharding::Gradients, true),
         _ => {
             return Err(format!(
-                "FSDP has no sharding strategy {strategy}. Use FULL_SHARD, SHARD_GRAD_OP or NO_SHARD."
+                "FSDP has no sharding strategy {strategy}. Use FULL_SHARD, HYBRID_SHARD, SHARD_GRAD_OP or NO_SHARD."
             ));
         }
     };
     imported.sharding = Some(sharding);
-    if is_hybrid {
-        imported.notices.push(HYBRID_NOTICE.to_owned());
-    }
+    imported.shard_group = is_hybrid.then_some(ShardGroup::Machine);
     if variables.is_on("FSDP_OFFLOAD_PARAMS") {
         imported.offload = Some(if sharding == Sharding::Full { Offload::All } else { Offload::Optimizer });
     }
@@ -108,32 +116,65 @@ fn read_parallelism<'a>(
     variables: &Variables<impl Fn(&str) -> Option<&'a str>>,
     imported: &mut Imported,
 ) -> Result<(), String> {
-    let size = |name: &str| Ok::<_, String>(variables.number(&format!("PARALLELISM_CONFIG_{name}_SIZE"))?.unwrap_or(1));
-    for (name, kind) in [("CP", "context"), ("SP", "sequence")] {
-        let size: usize = size(name)?;
-        if size > 1 {
-            return Err(format!(
-                "parallelism_config_{}_size is {size}, and hasten has no {kind} parallelism. Set it to 1.",
-                name.to_lowercase()
-            ));
-        }
-    }
-    if size("TP")? == 0 {
-        return Err("parallelism_config_tp_size is 0, and must be 1 or more".to_owned());
-    }
+    let size = |name: &str| variables.degree(&format!("PARALLELISM_CONFIG_{name}_SIZE"));
     imported.tensor_parallel = Some(size("TP")?);
+    // Ring attention and DeepSpeed's Ulysses both divide an example's tokens.
+    let context = size("CP")?.saturating_mul(size("SP")?);
+    imported.context_parallel = Some(context);
     let replicates = size("DP_REPLICATE")? > 1;
-    let shards = size("DP_SHARD")? > 1;
-    if shards {
+    // accelerate shards over the ranks of ring attention too.
+    let shards = size("DP_SHARD")?.saturating_mul(size("CP")?);
+    if shards > 1 {
         imported.sharding.get_or_insert(Sharding::Full);
-        if replicates {
-            imported.notices.push(HYBRID_NOTICE.to_owned());
-        }
+        imported.shard_group = replicates.then_some(ShardGroup::Size(shards));
     } else if replicates {
         imported.sharding = Some(Sharding::None);
         imported.offload = imported.offload.min(Some(Offload::Optimizer));
     }
     Ok(())
+}
+
+fn read_megatron<'a>(
+    variables: &Variables<impl Fn(&str) -> Option<&'a str>>,
+    imported: &mut Imported,
+) -> Result<(), String> {
+    let variable = |key: &str| format!("MEGATRON_LM_{}", key.to_uppercase());
+    imported.is_for_megatron = true;
+    imported.tensor_parallel = Some(variables.degree(&variable("tp_degree"))?);
+    imported.pipeline_parallel = Some(variables.degree(&variable("pp_degree"))?);
+    imported.context_parallel = Some(variables.degree(&variable("context_parallel_size"))?);
+    if variables.is_on(&variable("use_custom_fsdp")) {
+        imported.sharding = Some(Sharding::Full);
+    } else if variables.is_on(&variable("use_distributed_optimizer")) {
+        imported.sharding = Some(Sharding::Optimizer);
+    }
+    imported.offload = variables.is_on(&variable("optimizer_cpu_offload")).then_some(Offload::Optimizer);
+    let recomputes = variables.is_on(&variable("recompute_activations"))
+        || variables.text(&variable("recompute_granularity")).is_some();
+    imported.activation_checkpointing = recomputes.then_some(true);
+    imported.training.max_grad_norm = read_clipping(variables, &variable("gradient_clipping"))?;
+
+    let is_given =
+        |key: &&str| variables.text(&variable(key)).is_some_and(|value| !value.eq_ignore_ascii_case("false"));
+    let unused: Vec<_> = MEGATRON_UNUSED.split(' ').filter(is_given).map(|key| format!("megatron_lm_{key}")).collect();
+    if !unused.is_empty() {
+        imported.notices.push(format!(
+            "no effect, because hasten runs the model as its config says, and cuts stages and micro-batches itself: {}",
+            unused.join(", ")
+        ));
+    }
+    Ok(())
+}
+
+fn read_clipping<'a>(
+    variables: &Variables<impl Fn(&str) -> Option<&'a str>>,
+    name: &str,
+) -> Result<Option<f64>, String> {
+    let max_norm = variables.number(name)?;
+    if max_norm.is_some_and(|norm| !(0.0..f64::INFINITY).contains(&norm)) {
+        return Err("gradient_clipping must be a finite number, 0 or more".to_owned());
+    }
+    Ok(max_norm)
 }
 
 fn read_deepspeed<'a>(
@@ -148,10 +189,7 @@ fn read_deepspeed<'a>(
         let device = variables.text(&format!("ACCELERATE_DEEPSPEED_{}", key.to_uppercase()));
         imported.set_offload(key, &device.unwrap_or("none").to_lowercase(), level)?;
     }
-    imported.training.max_grad_norm = variables.number("ACCELERATE_GRADIENT_CLIPPING")?;
-    if imported.training.max_grad_norm.is_some_and(|norm| !(0.0..f64::INFINITY).contains(&norm)) {
-        return Err("gradient_clipping must be a finite number, 0 or more".to_owned());
-    }
+    imported.training.max_grad_norm = read_clipping(variables, "ACCELERATE_GRADIENT_CLIPPING")?;
     imported.training.accumulation_steps = variables.number("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")?;
     if imported.training.accumulation_steps == Some(0) {
         return Err("gradient_accumulation_steps is 0, and must be 1 or more".to_owned());

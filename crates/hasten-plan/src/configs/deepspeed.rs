@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::section::Section;
-use super::{Imported, MixedPrecision, OptimizerKind, Scheduler, Training};
+use super::{Imported, MixedPrecision, OptimizerKind, Scheduler, ShardGroup, Training};
 use crate::{Compression, Curve, Decay, Offload};
 
 /// Keys that tune speed, memory or logging, and leave what is learnt as it is.
@@ -15,12 +15,12 @@ const TUNING: &str = "activation_checkpointing aio autotuning checkpoint comet c
 const ZERO_TUNING: &str = "allgather_bucket_size allgather_partitions contiguous_gradients cpu_offload_use_pin_memory \
     elastic_checkpoint gather_16bit_weights_on_model_save ignore_unused_parameters leaf_module legacy_stage1 \
     load_from_fp32_weights log_trace_cache_warnings max_live_parameters max_reuse_distance memory_efficient_linear \
-    mics_hierarchical_params_gather mics_shard_size overlap_comm override_module_apply param_persistence_threshold \
+    mics_hierarchical_params_gather overlap_comm override_module_apply param_persistence_threshold \
     prefetch_bucket_size reduce_bucket_size reduce_scatter round_robin_gradients \
     stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save stage3_max_live_parameters \
     stage3_max_reuse_distance stage3_model_persistence_threshold stage3_module_granularity_threshold \
     stage3_param_persistence_threshold stage3_prefetch_bucket_size stage3_use_all_reduce_for_fetch_params \
-    sub_group_size use_multi_rank_bucket_allreduce zero_hpz_partition_size";
+    sub_group_size use_multi_rank_bucket_allreduce";
 
 const OFFLOAD_TUNING: &str =
     "buffer_count buffer_size fast_init max_in_cpu nvme_path pin_memory pipeline_read pipeline_write ratio";
@@ -107,6 +107,7 @@ fn read_zero(mut zero: Section, imported: &mut Imported, unused: &mut UnusedKeys
     if imported.sharding < Some(crate::Sharding::Full) {
         imported.offload = imported.offload.min(Some(Offload::Optimizer));
     }
+    read_partition_size(&mut zero, imported)?;
     let offloads = [
         ("offload_optimizer", "cpu_offload", Offload::Optimizer),
         ("offload_param", "cpu_offload_param", Offload::All),
@@ -122,6 +123,18 @@ fn read_zero(mut zero: Section, imported: &mut Imported, unused: &mut UnusedKeys
         unused.collect_from(offload, OFFLOAD_TUNING);
     }
     unused.collect_from(zero, ZERO_TUNING);
+    Ok(())
+}
+
+/// MiCS shards within groups. ZeRO++ gathers the weights within them, and hasten keeps the optimizer's state there too.
+fn read_partition_size(zero: &mut Section, imported: &mut Imported) -> Result<(), String> {
+    // Each key has a value that turns it off.
+    for (key, off) in [("zero_hpz_partition_size", 1), ("mics_shard_size", 0)] {
+        let size = zero.take(key, "a whole number", Value::as_i64)?;
+        if let Some(size) = size.filter(|size| *size > off) {
+            imported.shard_group = Some(ShardGroup::Size(size as usize));
+        }
+    }
     Ok(())
 }
 

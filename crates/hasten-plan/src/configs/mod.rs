@@ -8,7 +8,7 @@ mod section;
 
 pub use self::accelerate::from_launcher;
 pub use self::deepspeed::from_deepspeed;
-use crate::{Compression, Curve, Decay, Offload, Sharding};
+use crate::{Compression, Curve, Decay, Degrees, Offload, Ranks, Sharding, divisors};
 
 /// What a config asks for. `None` leaves the choice to whatever is below it.
 #[derive(Clone, Debug, Default)]
@@ -16,12 +16,25 @@ pub struct Imported {
     pub sharding: Option<Sharding>,
     pub offload: Option<Offload>,
     pub tensor_parallel: Option<usize>,
+    pub context_parallel: Option<usize>,
+    pub pipeline_parallel: Option<usize>,
+    pub shard_group: Option<ShardGroup>,
+    /// Whether the launch config is one for Megatron-LM.
+    pub is_for_megatron: bool,
     pub compression: Option<Compression>,
     pub activation_checkpointing: Option<bool>,
     pub precision: Option<MixedPrecision>,
     pub training: Training,
     /// The keys that have no effect, each with the reason.
     pub notices: Vec<String>,
+}
+
+/// The processes that share one set of shards, under hybrid sharding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShardGroup {
+    /// Those of one machine.
+    Machine,
+    Size(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +89,20 @@ impl Scheduler {
 }
 
 impl Imported {
+    /// The size of a shard group in this job, unless it is all the processes that have the same weights.
+    pub fn shard_group_size(&self, ranks: &Ranks, degrees: Degrees) -> Option<usize> {
+        let copies = ranks.size / degrees.pipeline.saturating_mul(degrees.tensor).max(1);
+        let size = match self.shard_group? {
+            ShardGroup::Size(size) => size,
+            ShardGroup::Machine => {
+                let per_machine = (ranks.local_size / degrees.tensor.max(1)).max(1);
+                divisors(copies).filter(|size| per_machine.is_multiple_of(*size)).last()?
+            }
+        };
+        let is_sharded = self.sharding.is_some_and(Sharding::shards_optimizer);
+        (is_sharded && size < copies).then_some(size)
+    }
+
     fn set_stage(&mut self, stage: usize) -> Result<(), String> {
         let levels = [Sharding::None, Sharding::Optimizer, Sharding::Gradients, Sharding::Full];
         self.sharding = Some(*levels.get(stage).ok_or(format!("the ZeRO stage is {stage}, and must be 0, 1, 2 or 3"))?);

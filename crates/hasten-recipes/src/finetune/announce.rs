@@ -1,13 +1,14 @@
 //! Telling stderr what a run has chosen and found.
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use hasten::dispatch::{Place, Plan};
 use hasten::internal::format_bytes;
 use hasten::ops::AttentionChoice;
 use hasten::torch::{installation, note, thread_count};
-use hasten::{Accelerator, Compression, DeviceHandle, Offload, Parameter, Result, Settings, Sharding};
+use hasten::{Accelerator, Axis, Compression, DeviceHandle, Offload, Parameter, Result, Settings, Sharding};
 use hasten_data::counted;
 use hasten_models::{Labels, LoadOptions, Model, Pretrained};
 
@@ -49,6 +50,17 @@ pub(super) fn arithmetic(accelerator: &Accelerator) {
     }
 }
 
+/// The layers that each stage of a pipeline has.
+pub(super) fn stages(layers_by_stage: &[Range<usize>]) {
+    if layers_by_stage.len() > 1 {
+        let counts: Vec<_> = layers_by_stage.iter().map(|layers| layers.len().to_string()).collect();
+        say(format_args!(
+            "Stages: {} layers (balanced by their weights, with the embedding table and the head)",
+            counts.join(" + ")
+        ));
+    }
+}
+
 /// One line, or one for each part of the model where they differ.
 pub(super) fn attention(choices: &[(&str, AttentionChoice)]) {
     let mut lines: Vec<(Vec<&str>, String)> = Vec::new();
@@ -66,18 +78,34 @@ pub(super) fn attention(choices: &[(&str, AttentionChoice)]) {
 }
 
 pub(super) fn processes(accelerator: &Accelerator) {
-    let Settings { ranks, tensor_parallel, sharding, offload, compression, local_sgd, .. } = accelerator.settings();
-    let replicas = ranks.size / tensor_parallel;
+    let Settings { ranks, sharding, offload, compression, powersgd_rank, local_sgd, .. } = accelerator.settings();
+    let mesh = accelerator.mesh();
+    let replicas = mesh.size(Axis::Reduce);
     if ranks.size > 1 {
         let mut details = Vec::new();
-        if replicas > 1 {
-            details.push(format!("{replicas} replicas share each batch, with sharding `{sharding}`"));
+        if mesh.size(Axis::Data) > 1 {
+            details.push(format!("{} replicas share each batch, with sharding `{sharding}`", mesh.size(Axis::Data)));
+        } else if replicas > 1 {
+            details.push(format!("sharding `{sharding}`"));
         }
-        if *tensor_parallel > 1 {
-            details.push(format!("each layer is split among {tensor_parallel}"));
+        let splits = [
+            (Axis::Pipeline, "the layers are split into stages among"),
+            (Axis::Context, "each example's tokens are split among"),
+            (Axis::Tensor, "each layer is split among"),
+        ];
+        if mesh.size(Axis::Replicate) > 1 {
+            details.push(format!("shard groups of {}", mesh.size(Axis::Shard)));
         }
-        if replicas > 1 && *compression != Compression::None {
-            details.push(format!("gradients travel in {compression}"));
+        for (axis, words) in splits.into_iter().filter(|(axis, _)| mesh.size(*axis) > 1) {
+            details.push(format!("{words} {}", mesh.size(axis)));
+        }
+        match compression {
+            Compression::None => {}
+            _ if replicas == 1 => {}
+            Compression::PowerSgd => {
+                details.push(format!("gradients travel as PowerSGD's factors of rank {powersgd_rank}"))
+            }
+            _ => details.push(format!("gradients travel in {compression}")),
         }
         if replicas > 1
             && let Some(steps) = local_sgd
@@ -87,7 +115,7 @@ pub(super) fn processes(accelerator: &Accelerator) {
         say(format_args!("Processes: {} ({})", ranks.size, details.join("; ")));
     }
 
-    if *sharding != Sharding::None && accelerator.sharding() == Sharding::None {
+    if replicas == 1 && *sharding != Sharding::None && accelerator.sharding() == Sharding::None {
         no_effect_with_one_replica("sharding");
     }
     if replicas == 1 && *compression != Compression::None {

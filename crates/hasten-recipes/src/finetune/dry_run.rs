@@ -2,20 +2,26 @@
 
 use std::ops::Range;
 
-use hasten::{Dataset, Result};
+use hasten::{Dataset, Error, Result, refuse};
 use hasten_models::{Example, Label, Labels, Pretrained, hub_error};
 
 use super::announce::{self, say};
-use super::batching::{MicroBatches, ScoringBatches, activation_room};
+use super::batching::{MicroBatches, ScoringBatches, StepSize, activation_room};
+use super::mesh_plan::{MeshPlan, suggest};
 use super::plan::TrainingPlan;
 use super::report::{DryRun, Report, Tokens};
 use crate::classification::label_as_text;
-use crate::data::Data;
+use crate::data::{Data, Survey};
 
 pub(super) fn dry_run(plan: TrainingPlan, data: &Data) -> Result<Report> {
+    let has_mesh = plan.accelerator.mesh().processes() > 1;
+    if has_mesh {
+        check_mesh_fits(&plan, &data.survey)?;
+    }
     let micro_batches = MicroBatches::choose(&plan, &data.survey)?;
     // A real run on a card tries the longest example, where a dry one has only the estimate.
-    plan.estimate.check_fits(micro_batches.longest as u64)?;
+    plan.estimate.check_fits(micro_batches.step.largest.longest)?;
+    let mesh = if has_mesh { Some(MeshPlan::announce(&plan, micro_batches.step)?) } else { None };
     if let Some(budgets) = &plan.budgets {
         let room = activation_room(&plan, &micro_batches, &ScoringBatches::choose(&plan)?);
         let strategy = plan.flags.places.strategy();
@@ -31,8 +37,20 @@ pub(super) fn dry_run(plan: TrainingPlan, data: &Data) -> Result<Report> {
     let example = shown.collect::<Result<Vec<_>>>()?.join("\nis preferred to\n");
     say(format_args!("The first example, with what is trained between ⟦ and ⟧:\n{example}"));
     let first_record = data.first_record()?.iter().map(Tokens::of).collect();
-    let dry_run = DryRun { memory: micro_batches.memory, example, first_record };
+    let dry_run = DryRun { memory: micro_batches.memory, mesh, example, first_record };
     Ok(Report { dry_run: Some(dry_run), ..plan.report })
+}
+
+/// Refuses a mesh that does not fit, with its plan for one example at a time and a mesh that does.
+fn check_mesh_fits(plan: &TrainingPlan, survey: &Survey) -> Result<()> {
+    let smallest = StepSize::with_budget(plan, &plan.estimate, survey, 1);
+    match plan.estimate.check_fits(smallest.largest.longest) {
+        Err(Error::Refused(problem)) => {
+            MeshPlan::announce(plan, smallest)?;
+            refuse!("{problem}\n{}", suggest(plan, survey))
+        }
+        outcome => outcome,
+    }
 }
 
 /// An example as the model sees it, with what is trained between ⟦ and ⟧.

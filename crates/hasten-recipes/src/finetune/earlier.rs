@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use hasten::{Checkpoints, Error};
+use hasten::{Checkpoints, Error, Group};
+use serde::{Deserialize, Serialize};
 
 use super::flags::Flags;
 use super::identity::{DATA, DECAYED, DECAYED_MATRICES, ENCODING, STARTED, TRAINED_TOKENS};
@@ -12,6 +13,7 @@ use super::output::CHECKPOINTS;
 use crate::data::{Data, Division};
 use crate::{Options, describe_with_flags};
 
+#[derive(Deserialize, Serialize)]
 pub(super) struct EarlierRun {
     checkpoint: PathBuf,
     stated: BTreeMap<String, String>,
@@ -19,10 +21,15 @@ pub(super) struct EarlierRun {
 
 impl EarlierRun {
     /// `None` unless the run resumes. What is wrong with a checkpoint is said when it is loaded.
-    pub(super) fn find(flags: &Flags) -> Option<Self> {
+    pub(super) fn find(flags: &Flags, group: &Group) -> Result<Option<Self>, Error> {
         if !flags.resume {
-            return None;
+            return Ok(None);
         }
+        let own = if group.is_main() { Self::read(flags) } else { None };
+        if group.size() == 1 { Ok(own) } else { group.broadcast_value(&own, 0) }
+    }
+
+    fn read(flags: &Flags) -> Option<Self> {
         let (checkpoint, stated) = Checkpoints::new(flags.output.as_ref()?.join(CHECKPOINTS)).newest_description()?;
         Some(Self { checkpoint, stated })
     }

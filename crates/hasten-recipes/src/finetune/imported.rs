@@ -7,7 +7,6 @@ use hasten::{Decay, Offload, Precision, Result, Sharding, refuse};
 use super::engine_flags::EngineFlags;
 use super::flags::{Flags, LrSchedule};
 use super::optimizer_flags::{OptimizerFlags, OptimizerName};
-use super::processes::job_size;
 use crate::Options;
 use crate::device_flags::OrAuto;
 
@@ -18,7 +17,7 @@ impl Options {
         flags.give_revision_to_datasets()?;
         let imported = import_configs(flags.deepspeed.as_deref())?;
         flags.notices.clone_from(&imported.notices);
-        self.import_engine(&mut flags.engine, &imported);
+        self.import_engine(&mut flags.engine, &imported)?;
         self.import_optimizer(&mut flags.optim, &imported.training)?;
         self.import_schedule(&mut flags, &imported.training);
         self.import_batch_sizes(&mut flags, &imported.training)?;
@@ -34,17 +33,24 @@ impl Options {
         }
     }
 
-    fn import_engine(&self, engine: &mut EngineFlags, imported: &Imported) {
+    fn import_engine(&self, engine: &mut EngineFlags, imported: &Imported) -> Result<()> {
         // Offloading everything needs full sharding, so a config gives way to the user's choice of either.
         let mut offload = imported.offload;
         if engine.shard.is_some_and(|asked| asked != Sharding::Full) {
             offload = offload.map(|level| level.min(Offload::Optimizer));
         }
         if engine.offload != Offload::All {
-            self.import("shard", &mut engine.shard, imported.sharding);
+            let has_group = engine.shard_group_size.is_some();
+            self.import(
+                "shard",
+                &mut engine.shard,
+                imported.sharding.filter(|level| level.shards_optimizer() || !has_group),
+            );
         }
         self.import("offload", &mut engine.offload, offload);
         self.import("tensor_parallel", &mut engine.tensor_parallel, imported.tensor_parallel);
+        self.import("context_parallel", &mut engine.context_parallel, imported.context_parallel);
+        self.import("pipeline_parallel", &mut engine.pipeline_parallel, imported.pipeline_parallel);
         self.import("gradient_compression", &mut engine.gradient_compression, imported.compression);
         self.import(
             "activation_checkpointing",
@@ -53,6 +59,15 @@ impl Options {
         );
         let precision = imported.precision.map(|precision| OrAuto(Some(Precision::from(precision))));
         self.import("precision", &mut engine.precision, precision);
+        if engine.shard != Some(Sharding::None) {
+            let job = engine.settings_of_job()?;
+            self.import(
+                "shard_group_size",
+                &mut engine.shard_group_size,
+                imported.shard_group_size(&job.ranks, job.degrees()),
+            );
+        }
+        Ok(())
     }
 
     fn import_optimizer(&self, optim: &mut OptimizerFlags, training: &Training) -> Result<()> {
@@ -96,7 +111,7 @@ impl Options {
 
     fn import_batch_sizes(&self, flags: &mut Flags, training: &Training) -> Result<()> {
         let &Training { batch_size, micro_batch_size, accumulation_steps, .. } = training;
-        let replicas = (job_size(flags.engine.num_processes)? / flags.engine.tensor_parallel).max(1);
+        let replicas = flags.engine.replicas()?;
         let implied_batch_size = match (micro_batch_size, accumulation_steps) {
             (Some(each), Some(passes)) => Some(each.saturating_mul(passes).saturating_mul(replicas)),
             _ => None,

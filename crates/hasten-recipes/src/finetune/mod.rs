@@ -17,6 +17,7 @@ mod imported;
 mod inputs;
 mod logger;
 pub(crate) mod memory;
+mod mesh_plan;
 pub(crate) mod optimizer_flags;
 pub(crate) mod options;
 mod other_tools;
@@ -37,6 +38,7 @@ mod signals;
 mod summary;
 mod tracker_flags;
 mod tracking;
+mod traffic;
 mod training;
 mod translated;
 
@@ -115,7 +117,8 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
     // The weights, the optimizer and the data loader.
     let refuse_if_out_of_memory = |error| plan.estimate.out_of_memory_in_setup(error);
     let mut model = setup::load_model(plan).map_err(refuse_if_out_of_memory)?;
-    let budget = InferenceBudget { tokens: micro_batches.token_budget, bytes: plan.estimate.spare_for_inference() };
+    let budget =
+        InferenceBudget { tokens: micro_batches.step.token_budget, bytes: plan.estimate.spare_for_inference() };
     let budget = budget.agreed(group)?;
     let context = plan.context(&model, budget);
     let mut run = setup::prepare_run(plan, &context, data, &micro_batches).map_err(refuse_if_out_of_memory)?;
@@ -126,8 +129,7 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
     let held_out = HeldOut::new(plan, scoring_batches.batch_size, budget);
     let mut ending = Ending { plan, held_out: held_out.as_ref(), signals: Signals::default(), history: None };
     if flags.resume
-        && let Some(checkpoints) = &checkpoints
-        && let Some(saved) = ending.find_saved_run(&output, run.description(), checkpoints)?
+        && let Some(saved) = ending.find_saved_run(&output, run.description(), &checkpoints)?
     {
         drop(run);
         return ending.finish_saved_run(&mut output, saved, model);
@@ -146,13 +148,11 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
         _ => None,
     };
     let mut resumed_from = None;
-    if flags.resume
-        && let Some(checkpoints) = &mut checkpoints
-    {
-        resumed_from = setup::resume(checkpoints, &mut run, folder)?;
+    if flags.resume {
+        resumed_from = setup::resume(&mut checkpoints, &mut run, folder)?;
         periodic_scoring::check_best_is_not_forgotten(plan, &run)?;
         if let Some(scoring) = &mut scoring {
-            scoring.resume(plan, &mut run, checkpoints)?;
+            scoring.resume(plan, &mut run, &mut checkpoints)?;
         }
     }
 

@@ -61,16 +61,14 @@ impl<'a> PeriodicScoring<'a> {
             saved.kept = None;
         }
         self.history = saved;
-        self.record(run, Some(checkpoints));
+        self.record(run, checkpoints);
         Ok(())
     }
 
     /// Has the checkpoints from now on hold the history, and spare the best step.
-    pub(super) fn record(&self, run: &mut Run<Items>, checkpoints: Option<&mut Checkpoints>) {
+    pub(super) fn record(&self, run: &mut Run<Items>, checkpoints: &mut Checkpoints) {
         run.annotate(HISTORY, json!(self.history));
-        if let Some(checkpoints) = checkpoints {
-            checkpoints.pin(self.history.kept.map(|kept| kept.step));
-        }
+        checkpoints.pin(self.history.kept.map(|kept| kept.step));
     }
 }
 

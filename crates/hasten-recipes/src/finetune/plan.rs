@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use hasten::dispatch::Budgets;
 use hasten::torch::internal::Preloading;
-use hasten::{Accelerator, Dataset, Optimizer, Result, refuse};
+use hasten::{Accelerator, Axis, Dataset, Optimizer, Result, refuse};
 use hasten_data::counted;
 use hasten_models::{Generation, Labels, LoadOptions, Model, ModelImpl, ModelSize, Pretrained, Qat, Usage};
 
@@ -15,7 +15,7 @@ use super::defaults::{Hyperparameters, Training};
 use super::earlier::EarlierRun;
 use super::end_tokens;
 use super::flags::{Flags, check_task};
-use super::memory::MemoryEstimate;
+use super::memory::{Layout, MemoryEstimate};
 use super::options::{all_of, refusal_in};
 use super::output::start_of_saved_run;
 use super::report::Report;
@@ -27,7 +27,7 @@ use crate::objectives::{Clues, Context, InferenceBudget, Kind, Objective, Setup}
 pub(super) struct TrainingPlan<'a> {
     pub(super) flags: &'a Flags,
     pub(super) model_name: &'a str,
-    /// When the plan is made, the accelerator has not yet met the other processes.
+    /// When the plan is made, the accelerator has met the other processes only if the run resumes.
     pub(super) accelerator: Accelerator,
     pub(super) pretrained: Pretrained,
     pub(super) load_options: LoadOptions,
@@ -71,8 +71,8 @@ impl<'a> TrainingPlan<'a> {
         let model_name = flags.required_model()?;
         let inputs = flags.open_inputs()?;
 
-        let accelerator = flags.accelerator()?;
-        let ranks = &accelerator.settings().ranks;
+        let mut accelerator = flags.accelerator()?;
+        let ranks = accelerator.settings().ranks.clone();
         // One of several processes may have no core to spare.
         let _preloading = if !flags.dry_run && ranks.size == 1 { Some(Preloading::start()) } else { None };
         announce::device(accelerator.device());
@@ -84,9 +84,14 @@ impl<'a> TrainingPlan<'a> {
         let (kind, reason) = choose_objective(flags, &pretrained, &inputs.training)?;
         let resolved = resolve_for_model(flags, &pretrained, kind, &accelerator)?;
         let ModelOptions { mut reading, mut load_options, model_size } = resolved;
+        announce::stages(&pretrained.layers_by_stage(accelerator.mesh().size(Axis::Pipeline))?);
         announce::stored_quantization(&pretrained, &load_options);
         let is_lora = load_options.lora.is_some();
-        let earlier = EarlierRun::find(flags);
+        if flags.resume && !flags.dry_run {
+            // The checkpoint decides some of the plan, and only rank 0 may see it.
+            accelerator = accelerator.join()?;
+        }
+        let earlier = EarlierRun::find(flags, accelerator.group())?;
         if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {
             reading.started = started;
         }
@@ -132,6 +137,7 @@ impl<'a> TrainingPlan<'a> {
         let new_tokens = needs.completions.map_or(0, |completions| completions.max_tokens);
         let longest = data.survey.most_tokens(1).saturating_add(new_tokens);
         let estimate = MemoryEstimate::new(model_size, &optimizer, &accelerator, accelerator.precision(), longest)?
+            .with_layout(Layout::of(&accelerator), &pretrained)?
             .with_budgets(budgets.as_ref())
             .with_needs(&needs);
         let model_impl = pretrained.implementation().model_impl();
@@ -179,11 +185,10 @@ impl<'a> TrainingPlan<'a> {
         Ok((plan, data))
     }
 
-    /// The most items of a prepared batch that one data-parallel replica gets.
-    pub(super) fn examples_per_replica(&self) -> usize {
-        let replicas = self.accelerator.settings().ranks.size / self.flags.engine.tensor_parallel;
+    /// The most items of a prepared batch.
+    pub(super) fn examples_per_batch(&self) -> usize {
         let per_prompt = self.objective.needs().completions.map_or(1, |completions| completions.per_prompt);
-        self.hyperparameters.batch_size.saturating_mul(per_prompt).div_ceil(replicas)
+        self.hyperparameters.batch_size.saturating_mul(per_prompt)
     }
 
     /// What the objective is given.
@@ -258,7 +263,7 @@ fn resolve_for_model(
         check_task(model, flags.task),
         refusal_in(&reading),
         refusal_in(&loading),
-        model.check_tensor_parallel(flags.engine.tensor_parallel),
+        model.check_degrees(accelerator.settings().degrees()),
         check_against_model(flags, model, kind),
     ])?;
     let mut reading = reading?;

@@ -9,6 +9,7 @@ use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::mesh_plan::MeshPlan;
 use crate::data::Counts;
 use crate::scoring::{Scores, format_score};
 
@@ -44,6 +45,8 @@ pub struct Report {
 pub(super) struct DryRun {
     /// The estimate for one process, in bytes.
     pub(super) memory: u64,
+    #[serde(flatten)]
+    pub(super) mesh: Option<MeshPlan>,
     /// The first example, as the model sees it.
     pub(super) example: String,
     /// The examples that the first record gave.

@@ -46,9 +46,15 @@ impl Flags {
     }
 
     fn check_topology(&self) -> Result<()> {
-        let mut settings = self.engine.settings()?;
-        settings.ranks.size = job_size(self.engine.num_processes)?;
-        settings.check_topology()
+        let job = self.engine.settings_of_job()?;
+        let is_launched = self.engine.settings()?.ranks.size > 1;
+        if job.ranks.local_size < job.ranks.size && !is_launched && !self.dry_run {
+            refuse!(
+                "a job on several machines is started on each with `hasten launch`. To see its plan here, add --dry-run."
+            );
+        }
+        job.mesh()?;
+        Ok(())
     }
 
     fn check_transformers_names(&self) -> Result<()> {
@@ -61,7 +67,7 @@ impl Flags {
             .or(self.batch_size)
             .unwrap_or(TRAINERS_BATCH_SIZE);
         let accumulation_steps = self.gradient_accumulation_steps.unwrap_or(1);
-        let replicas = (job_size(self.engine.num_processes)? / self.engine.tensor_parallel).max(1);
+        let replicas = self.engine.replicas()?;
         refuse!(
             "hasten has no --per-device-train-batch-size or --gradient-accumulation-steps: it takes the examples per \
              update and splits them itself. For {per_device} per device times {} on {}, pass --batch-size {}.",
@@ -123,7 +129,7 @@ impl Flags {
 
     /// An accelerator that has not met the other processes. In a dry run they need not exist.
     pub(super) fn accelerator(&self) -> Result<Accelerator> {
-        let mut settings = self.engine.settings()?;
+        let settings = self.engine.settings()?;
         let processes = job_size(self.engine.num_processes)?;
         if processes != settings.ranks.size && !self.dry_run {
             refuse!(
@@ -131,11 +137,7 @@ impl Flags {
             );
         }
         let device = settings.open_device(if self.dry_run { Install::Never } else { Install::IfThereIsNone })?;
-        if processes != settings.ranks.size {
-            settings.ranks.size = processes;
-            settings.ranks.local_size = processes;
-        }
-        Accelerator::plan(device, settings)
+        Accelerator::plan(device, self.engine.settings_of_job()?)
     }
 
     pub(super) fn load_options(&self, model: &Pretrained, kind: &Kind) -> Result<LoadOptions> {

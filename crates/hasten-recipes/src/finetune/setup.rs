@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hasten::dispatch::Room;
 use hasten::internal::PrepackedWeights;
-use hasten::{Checkpoints, Parameter, Pass, Result, Run, refuse};
+use hasten::{Axis, Checkpoints, Parameter, Pass, Result, Run};
 use hasten_models::Model;
 
 use super::announce::{self, say};
@@ -27,19 +27,9 @@ pub(super) fn place_frozen_weights(plan: &mut TrainingPlan, room: Room) -> Resul
     Ok(())
 }
 
-/// `None` if the machines share no folder for checkpoints.
-pub(super) fn open_checkpoints(plan: &TrainingPlan, output: &Output) -> Result<Option<Checkpoints>> {
-    const PROBLEM: &str = "checkpoints need an --output on a file system that all the machines share";
+pub(super) fn open_checkpoints(plan: &TrainingPlan, output: &Output) -> Result<Checkpoints> {
     let flags = plan.flags;
-    let keeps_best = flags.best.keeps_best();
-    let checkpoints = output.checkpoints(flags.keep_checkpoints, keeps_best, plan.estimate.checkpoint_bytes())?;
-    if checkpoints.is_none() {
-        if flags.resume || keeps_best || flags.save_every.is_some_and(|steps| steps > 0) {
-            refuse!("{PROBLEM}. Choose such a folder, or leave out --save-every, --keep-best and --resume.");
-        }
-        say(format_args!("Warning: this run cannot be resumed, because {PROBLEM}"));
-    }
-    Ok(checkpoints)
+    output.checkpoints(flags.keep_checkpoints, flags.best.keeps_best(), plan.estimate.checkpoint_bytes())
 }
 
 pub(super) fn load_model(plan: &TrainingPlan) -> Result<Model> {
@@ -77,7 +67,7 @@ pub(super) fn prepack_weights(model: &Model, micro_batches: &MicroBatches) -> Re
 fn probe_memory(plan: &TrainingPlan, context: &Context, run: &mut Run<Items>, longest: Item) -> Result<()> {
     let loss = |pass: &Pass, items: &[Item]| plan.objective.loss(context, pass, items);
     let at_its_largest = |item| plan.objective.at_its_largest(context, item);
-    let copies = plan.examples_per_replica().min(MAX_PROBED_EXAMPLES);
+    let copies = plan.examples_per_batch().div_ceil(plan.accelerator.mesh().size(Axis::Data)).min(MAX_PROBED_EXAMPLES);
     if plan.accelerator.group().size() > 1 {
         return run.fit_micro_batches(&unlike_copies(&at_its_largest(longest), copies), loss);
     }

@@ -173,8 +173,8 @@ fn call_on_each_replica(
 ) -> Result<Vec<Option<f64>>> {
     let accelerator = context.accelerator;
     // The parts of a split model must get the same rewards, even from a function that would not repeat itself.
-    let is_first_of_replica = accelerator.group().rank().is_multiple_of(accelerator.settings().tensor_parallel);
-    let share = if is_first_of_replica { accelerator.split_between_processes(groups) } else { &[] };
+    let speaks_for_replica = accelerator.mesh().reports_loss(accelerator.group().rank());
+    let share = if speaks_for_replica { accelerator.split_between_processes(groups) } else { &[] };
     let own = if share.is_empty() { Ok(Scored::default()) } else { function.score(share, progress) };
 
     let mut rewards = Vec::new();

@@ -87,6 +87,16 @@ HASTEN_API Status hasten_group_join(Store* shared, const Membership* meeting, Gr
   });
 }
 
+// c10d has no operator for these that takes a group's name. `wait_tensor` waits for them as for its own.
+HASTEN_API Status hasten_group_transfer(const char* name, const at::Tensor* tensor, int32_t peer, bool sends) {
+  return guarded([&] {
+    const auto group = c10d::resolve_process_group(name);
+    std::vector<at::Tensor> tensors{present(*tensor)};
+    const int tag = 0;
+    c10d::register_work(*tensor, sends ? group->send(tensors, peer, tag) : group->recv(tensors, peer, tag));
+  });
+}
+
 HASTEN_API Status hasten_group_leave(const char* name, Group* group) {
   return guarded([&] {
     const std::unique_ptr<Group> owned(group);

@@ -144,7 +144,7 @@ inline void register_kernels(c10::DispatchKey autocast_key) {
       .impl("scaled_dot_product_attention", attention);
   register_optional_kernels(aten);
   auto& collectives = library("_c10d_functional", device_key);
-  for (const char* name : {"all_reduce", "all_reduce_", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast", "broadcast_"}) {
+  for (const char* name : {"all_reduce", "all_reduce_", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "broadcast", "broadcast_"}) {
     collectives.impl(name, CppFunction::makeFromBoxedFunction<collective>());
   }
 

@@ -8,12 +8,12 @@ use hasten_torch::note;
 use super::contents::{Contents, has_only_checkpoint_files, is_checkpoint, move_checkpoint};
 use super::manifest::Manifest;
 use super::read::Checkpoint;
-use crate::{Error, Group, Result, refuse};
+use crate::{Group, Result, refuse};
 
 const STAGING: &str = ".saving";
 const TRASH: &str = ".removing";
 
-/// A folder of checkpoints, which all the processes must see. Each process makes the same calls on it.
+/// A folder of checkpoints, as rank 0 sees it. Each process makes the same calls on it, and need not see it.
 #[derive(Clone, Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
@@ -53,6 +53,18 @@ pub(crate) fn steps_seen_by_main(folder: &Path, world: &Group) -> Result<Vec<usi
     let own = if world.is_main() { steps_in(folder) } else { Ok(Vec::new()) };
     let own = world.agree("listing the checkpoints", own)?;
     world.broadcast_value(&own, 0)
+}
+
+/// For a folder in which rank 0 finds no checkpoint. The machine that has them may have been given another number.
+pub(super) fn check_no_rank_has_any(folder: &Path, world: &Group) -> Result<()> {
+    let has_any = steps_in(folder).is_ok_and(|steps| !steps.is_empty());
+    if let Some(rank) = world.all_gather_object("listing the checkpoints", &has_any)?.iter().position(|has| *has) {
+        refuse!(
+            "rank {rank} sees checkpoints in its folder, and rank 0 sees none. Make that machine the first, or copy them to \
+             the first one."
+        );
+    }
+    Ok(())
 }
 
 fn sync(folder: &Path) -> std::io::Result<()> {
@@ -152,13 +164,6 @@ impl Checkpoints {
         }
     }
 
-    pub(super) fn unshared(&self) -> Error {
-        Error::refused(format!(
-            "{} is not the folder that rank 0 sees. Use a file system that all machines share.",
-            self.folder.display()
-        ))
-    }
-
     pub(super) fn prepare(&self, step: usize) -> Result<()> {
         if let Some(later) = self.steps()?.into_iter().rfind(|other| *other > step && !self.damaged.contains(other)) {
             refuse!(
@@ -174,8 +179,12 @@ impl Checkpoints {
     pub(super) fn commit(&self, manifest: &Manifest, step: usize) -> Result<()> {
         let staging = self.folder.join(STAGING);
         let place = path_of(&self.folder, step);
-        if !manifest.files.iter().all(|file| staging.join(&file.name).exists()) {
-            return Err(self.unshared());
+        if let Some(file) = manifest.files.iter().find(|file| !staging.join(&file.name).exists()) {
+            refuse!(
+                "{} was written, but rank 0 does not see it in {}. Was the folder moved?",
+                file.name,
+                staging.display()
+            );
         }
         manifest.write(&staging)?;
         sync(&staging)?;

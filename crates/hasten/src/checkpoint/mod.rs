@@ -6,5 +6,6 @@ pub(crate) mod contents;
 pub(crate) mod folder;
 pub(crate) mod manifest;
 pub(crate) mod read;
+mod relay;
 pub(crate) mod saving;
 pub(crate) mod write;

@@ -5,10 +5,14 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::folder::{path_of, steps_seen_by_main};
-use super::manifest::{Fault, Manifest, ParameterEntry, file_name};
+use hasten_plan::even_range;
+use serde::{Deserialize, Serialize};
+
+use super::folder::{check_no_rank_has_any, path_of, steps_seen_by_main};
+use super::manifest::{Fault, Holder, Manifest, ParameterEntry, file_name};
+use super::relay::{Query, answer_queries, ask_main, stop_asking};
 use super::write::WEIGHT;
-use crate::{DType, Device, Error, Group, Result, Tensor, WeightFiles, refuse};
+use crate::{DType, Device, Error, Group, Result, Tensor, WeightFiles, bug, refuse};
 
 /// A saved run whose checksums hold. To go on training from one, use [`Checkpoints`](crate::Checkpoints).
 pub struct Checkpoint {
@@ -16,9 +20,14 @@ pub struct Checkpoint {
     pub(crate) manifest: Manifest,
     positions: HashMap<String, usize>,
     files: Vec<OnceCell<WeightFiles>>,
+    /// The ranks that opened it together.
+    world: Group,
+    /// Those of them that do not see its folder, and read through rank 0.
+    distant: Vec<usize>,
 }
 
 /// The part of a tensor that a rank wants.
+#[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct ReadRequest {
     pub(crate) tp_slice: Option<TpSlice>,
     /// The elements of that slice, or of the whole tensor, once it is flattened.
@@ -27,8 +36,8 @@ pub(crate) struct ReadRequest {
     pub(crate) replica: Option<usize>,
 }
 
-/// One tensor-parallel rank's equal slice along a dimension.
-#[derive(Clone, Copy)]
+/// One tensor-parallel rank's slice along a dimension.
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(crate) struct TpSlice {
     pub(crate) dim: usize,
     pub(crate) rank: usize,
@@ -55,6 +64,9 @@ impl Checkpoint {
     /// It warns of each damaged one that it passes over, and adds its step to `damaged`. If all are, it refuses.
     pub(crate) fn newest(folder: &Path, group: &Group, damaged: &mut Vec<usize>) -> Result<Option<Self>> {
         let steps = steps_seen_by_main(folder, group)?;
+        if steps.is_empty() {
+            check_no_rank_has_any(folder, group)?;
+        }
         for step in steps.iter().rev() {
             let candidate = path_of(folder, *step);
             match Self::open_together(&candidate, group)? {
@@ -78,13 +90,27 @@ impl Checkpoint {
 
     /// The ranks share the work of checking the files. The outer error is a failure to communicate.
     pub(super) fn open_together(folder: &Path, group: &Group) -> Result<Result<Self, Fault>> {
-        let manifest = Manifest::read(folder).and_then(|manifest| {
-            for file in manifest.files.iter().skip(group.rank()).step_by(group.size()) {
+        const STAGE: &str = "checking a checkpoint";
+        let own = Manifest::read(folder);
+        let has_files = |manifest: &Manifest| manifest.files.iter().all(|file| folder.join(&file.name).exists());
+        let seen = own.as_ref().map(|manifest| (manifest.digest(), has_files(manifest))).map_err(Fault::clone);
+        let by_rank = group.all_gather_object(STAGE, &seen)?;
+        let digest = match &by_rank[0] {
+            Ok((digest, _)) => digest,
+            Err(fault) => return Ok(Err(fault.clone())),
+        };
+        let sees_it = |rank: &usize| *rank == 0 || matches!(&by_rank[*rank], Ok((other, true)) if other == digest);
+        let (near, distant): (Vec<_>, Vec<_>) = (0..group.size()).partition(sees_it);
+        let manifest = if distant.is_empty() { own } else { group.broadcast_value(&own, 0)? };
+
+        let manifest = manifest.and_then(|manifest| {
+            let share = manifest.files.iter().zip(near.iter().cycle()).filter(|(_, rank)| **rank == group.rank());
+            for (file, _) in share {
                 file.verify(folder)?;
             }
             Ok(manifest)
         });
-        let faults = group.all_gather_object("checking a checkpoint", &manifest.as_ref().err().cloned())?;
+        let faults = group.all_gather_object(STAGE, &manifest.as_ref().err().cloned())?;
         if let Some(fault) = faults.into_iter().flatten().next() {
             return Ok(Err(fault));
         }
@@ -93,7 +119,29 @@ impl Checkpoint {
             positions: manifest.parameters.iter().enumerate().map(|(at, entry)| (entry.name.clone(), at)).collect(),
             files: manifest.files.iter().map(|_| OnceCell::new()).collect(),
             manifest,
+            world: group.clone(),
+            distant,
         }))
+    }
+
+    pub(crate) fn distant_ranks(&self) -> &[usize] {
+        &self.distant
+    }
+
+    fn is_distant(&self) -> bool {
+        self.distant.contains(&self.world.rank())
+    }
+
+    /// Runs `load` on every rank, and fails on all if it fails on any. Only in there can a distant rank read.
+    pub(crate) fn load_together(&self, load: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.world.is_main() {
+            answer_queries(self, &self.world, &self.distant)?;
+        }
+        let outcome = load();
+        if self.is_distant() {
+            stop_asking(&self.world)?;
+        }
+        self.world.agree("loading the checkpoint", outcome)
     }
 
     /// Its folder.
@@ -130,7 +178,23 @@ impl Checkpoint {
         }
     }
 
-    pub(crate) fn file(&self, rank: usize) -> Result<&WeightFiles> {
+    /// A tensor that a rank saved for itself, if it did.
+    pub(crate) fn rank_tensor(&self, rank: usize, key: &str) -> Result<Option<Tensor>> {
+        if self.is_distant() {
+            return ask_main(&self.world, &Query::RankTensor { rank, key: key.to_owned() });
+        }
+        let file = self.file(rank)?;
+        if file.shape(key).is_some() { file.get(key).map(Some) } else { Ok(None) }
+    }
+
+    pub(crate) fn required_rank_tensor(&self, rank: usize, key: &str) -> Result<Tensor> {
+        match self.rank_tensor(rank, key)? {
+            Some(tensor) => Ok(tensor),
+            None => refuse!("{} in the checkpoint {} has no {key}", file_name(rank), self.folder.display()),
+        }
+    }
+
+    fn file(&self, rank: usize) -> Result<&WeightFiles> {
         if let Some(file) = self.files[rank].get() {
             return Ok(file);
         }
@@ -140,68 +204,72 @@ impl Checkpoint {
 
     /// Reads a part of a weight, or of optimizer state of the given kind. The result is flat and on the host.
     pub(crate) fn read(&self, kind: &str, name: &str, request: &ReadRequest) -> Result<Tensor> {
-        let grid = self.manifest.grid;
-        if !grid.local_sgd || request.replica.is_some() {
+        if self.is_distant() {
+            let query = Query::Part { kind: kind.to_owned(), name: name.to_owned(), request: request.clone() };
+            let Some(part) = ask_main(&self.world, &query)? else { bug!("rank 0 sent nothing for {name}") };
+            return Ok(part);
+        }
+        let mesh = self.manifest.mesh;
+        if !mesh.local_sgd || request.replica.is_some() {
             return self.read_replica(kind, name, request, request.replica.unwrap_or(0));
         }
         let mut sum = self.read_replica(kind, name, request, 0)?.to_dtype(DType::F32)?;
-        for replica in 1..grid.replicas {
+        for replica in 1..mesh.shards {
             sum = sum.add(&self.read_replica(kind, name, request, replica)?.to_dtype(DType::F32)?)?;
         }
-        sum.scale((grid.replicas as f64).recip())
+        sum.scale((mesh.shards as f64).recip())
     }
 
     fn read_replica(&self, kind: &str, name: &str, request: &ReadRequest, replica: usize) -> Result<Tensor> {
-        let (_, ParameterEntry { shape, split_dimension: saved_dim, .. }) = self.entry(name)?;
-        let saved_tp_size = if saved_dim.is_some() { self.manifest.grid.tensor_parts } else { 1 };
+        let (_, entry) = self.entry(name)?;
+        let mesh = self.manifest.mesh;
         let key = format!("{kind}/{name}");
-        let slice_numel = shape.iter().product::<usize>() / saved_tp_size;
-        let read_slice = |tp_rank, range: &Range<usize>| self.read_range(&key, slice_numel, replica, tp_rank, range);
+        let read_slice = |tp_rank, range: &Range<usize>| self.read_range(&key, entry, replica, tp_rank, range);
 
         // If the tensor is sliced as it was saved, only the wanted range is read.
-        match (*saved_dim, request.tp_slice) {
+        match (entry.split_dimension, request.tp_slice) {
             (None, None) => return read_slice(0, &request.range),
-            (Some(dim), Some(wanted)) if dim == wanted.dim && saved_tp_size == wanted.size => {
+            (Some(dim), Some(wanted)) if dim == wanted.dim && mesh.tensor_parts == wanted.size => {
                 return read_slice(wanted.rank, &request.range);
             }
             _ => {}
         }
 
-        let mut tensor = match *saved_dim {
-            None => read_slice(0, &(0..slice_numel))?.reshape(shape)?,
-            Some(dim) => {
-                let mut slice_shape = shape.clone();
-                slice_shape[dim] /= saved_tp_size;
-                let slices =
-                    (0..saved_tp_size).map(|tp_rank| read_slice(tp_rank, &(0..slice_numel))?.reshape(&slice_shape));
-                Tensor::cat(&slices.collect::<Result<Vec<_>>>()?, dim as i64)?
-            }
+        let mut slices = Vec::new();
+        for tp_rank in 0..mesh.parts_of(entry) {
+            let shape = mesh.slice_shape(entry, tp_rank);
+            slices.push(read_slice(tp_rank, &(0..shape.iter().product()))?.reshape(&shape)?);
+        }
+        let mut tensor = match entry.split_dimension {
+            None => slices.remove(0),
+            Some(dim) => Tensor::cat(&slices, dim as i64)?,
         };
         if let Some(TpSlice { dim, rank, size }) = request.tp_slice {
-            tensor = tensor.narrow(dim as i64, rank * shape[dim] / size, shape[dim] / size)?;
+            let indices = even_range(entry.shape[dim], rank, size);
+            tensor = tensor.narrow(dim as i64, indices.start, indices.len())?;
         }
         tensor.flatten(0, -1)?.narrow(0, request.range.start, request.range.len())
     }
 
-    /// A range of one tensor-parallel slice, which has `numel` elements, from the files that hold some of it.
+    /// A range of one tensor-parallel slice, from the files that hold some of it.
     fn read_range(
         &self,
         key: &str,
-        numel: usize,
+        entry: &ParameterEntry,
         replica: usize,
         tp_rank: usize,
         range: &Range<usize>,
     ) -> Result<Tensor> {
-        let grid = self.manifest.grid;
-        let holders = if grid.local_sgd { replica..replica + 1 } else { 0..grid.replicas };
+        let mesh = self.manifest.mesh;
+        let shards = if mesh.local_sgd { replica..replica + 1 } else { 0..mesh.shards };
         let mut pieces = Vec::new();
-        for holder in holders {
-            let held = grid.stored_range(numel, holder);
+        for holder in shards.map(|shard| Holder { shard, tp_rank }) {
+            let held = mesh.stored_range(entry, holder);
             let overlap = held.start.max(range.start)..held.end.min(range.end);
             if overlap.is_empty() {
                 continue;
             }
-            let piece = self.file(holder * grid.tensor_parts + tp_rank)?.get(key)?;
+            let piece = self.file(mesh.rank_of(entry, holder))?.get(key)?;
             if piece.shape() != [held.len()] {
                 refuse!("{key} in {} does not have the size that the manifest gives", self.folder.display());
             }

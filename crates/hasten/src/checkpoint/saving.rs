@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 
 use super::folder::Checkpoints;
 use super::manifest::{FileEntry, Manifest, file_name};
+use super::relay::{ranks_without, write_through_main};
 use super::write::StateDict;
 use crate::weights::write::{serialize_tensors, write_serialized};
 use crate::{Group, Result, Tensor, bug, save_tensors};
@@ -80,9 +81,9 @@ impl Checkpoints {
         contents: Result<StateDict>,
         copy_limit: u64,
     ) -> Result<PendingSave> {
-        let started = world.run_on_main(STAGE, || self.prepare(step)).and_then(|()| {
-            world.agree(STAGE, contents.and_then(|contents| self.start_rank_file(world, step, contents, copy_limit)))
-        });
+        let started = world
+            .run_on_main(STAGE, || self.prepare(step))
+            .and_then(|()| self.start_files(world, step, contents, copy_limit));
         if started.is_err() && world.is_main() {
             self.tidy(None);
         }
@@ -120,14 +121,31 @@ impl Checkpoints {
         Ok(self.place_of(step))
     }
 
-    fn start_rank_file(&self, world: &Group, step: usize, contents: StateDict, copy_limit: u64) -> Result<Work> {
+    /// The ranks that do not see the folder send their files to rank 0 now. Each of the others starts its own.
+    fn start_files(&self, world: &Group, step: usize, contents: Result<StateDict>, copy_limit: u64) -> Result<Work> {
         let staging = self.staging();
-        if !staging.is_dir() {
-            return Err(self.unshared());
-        }
+        let own_part =
+            contents.and_then(|contents| Ok((contents.rank_tensors(world.rank())?, contents.into_manifest())));
+        let (tensors, manifest) = world.agree(STAGE, own_part)?;
+        let manifest = Box::new(manifest);
+        let distant = ranks_without(&staging, world)?;
+        let work = match write_through_main(&staging, world, &distant, &tensors)? {
+            Some(file) => Ok(Work::Done(Written::Staged(manifest, file))),
+            None => self.start_rank_file(world, step, tensors, manifest, copy_limit),
+        };
+        world.agree(STAGE, work)
+    }
+
+    fn start_rank_file(
+        &self,
+        world: &Group,
+        step: usize,
+        tensors: Vec<(String, Tensor)>,
+        manifest: Box<Manifest>,
+        copy_limit: u64,
+    ) -> Result<Work> {
+        let staging = self.staging();
         let name = file_name(world.rank());
-        let tensors = contents.rank_tensors(world.rank())?;
-        let manifest = Box::new(contents.into_manifest());
         let bytes: usize = tensors.iter().map(|(_, tensor)| tensor.numel() * tensor.dtype().size()).sum();
         if bytes as u64 > copy_limit {
             return Ok(Work::Done(Written::Staged(manifest, write_now(&staging, name, tensors)?)));

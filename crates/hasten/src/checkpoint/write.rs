@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::manifest::{Grid, Manifest, ParameterEntry, Progress};
+use super::manifest::{Manifest, ParameterEntry, Progress, SavedMesh};
 use crate::{Result, Tensor};
 
 /// The [kind](ShardedTensor::kind) of a parameter's own value.
@@ -16,7 +16,9 @@ pub(crate) struct StateDict {
     /// What may change, with a notice.
     pub(crate) settings: BTreeMap<String, String>,
     pub(crate) notes: BTreeMap<String, String>,
-    pub(crate) grid: Grid,
+    pub(crate) mesh: SavedMesh,
+    /// Those of every stage.
+    pub(crate) parameters: Vec<ParameterEntry>,
     pub(crate) sharded: Vec<ShardedTensor>,
     /// Tensors that each rank saves whole and for itself, such as its generators' states, by their names in the file.
     pub(crate) per_rank: Vec<(String, Tensor)>,
@@ -33,17 +35,10 @@ pub(crate) struct ShardedTensor {
 
 impl ShardedTensor {
     /// The flat elements that go into this rank's file, if any do.
-    fn stored_part(&self, grid: Grid, rank: usize) -> Result<Option<Tensor>> {
-        let replica = rank / grid.tensor_parts;
-        let tp_rank = rank % grid.tensor_parts;
-        let mut numel: usize = self.parameter.shape.iter().product();
-        if self.parameter.split_dimension.is_some() {
-            numel /= grid.tensor_parts;
-        } else if tp_rank > 0 {
-            // Every tensor-parallel rank has the same values, so the first stores them.
-            return Ok(None);
-        }
-        let range = grid.stored_range(numel, replica);
+    fn stored_part(&self, mesh: SavedMesh, rank: usize) -> Result<Option<Tensor>> {
+        let Some(holder) = mesh.holder_at(&self.parameter, rank) else { return Ok(None) };
+        let numel: usize = mesh.slice_shape(&self.parameter, holder.tp_rank).iter().product();
+        let range = mesh.stored_range(&self.parameter, holder);
         if range.is_empty() {
             return Ok(None);
         }
@@ -58,7 +53,7 @@ impl StateDict {
     pub(super) fn rank_tensors(&self, rank: usize) -> Result<Vec<(String, Tensor)>> {
         let mut tensors = self.per_rank.clone();
         for tensor in &self.sharded {
-            if let Some(part) = tensor.stored_part(self.grid, rank)? {
+            if let Some(part) = tensor.stored_part(self.mesh, rank)? {
                 tensors.push((format!("{}/{}", tensor.kind, tensor.parameter.name), part));
             }
         }
@@ -67,8 +62,7 @@ impl StateDict {
 
     /// It lists no files yet.
     pub(super) fn into_manifest(self) -> Manifest {
-        let Self { progress, identity, settings, notes, grid, sharded, .. } = self;
-        let parameters = sharded.into_iter().filter(|tensor| tensor.kind == WEIGHT).map(|tensor| tensor.parameter);
-        Manifest { progress, identity, settings, notes, grid, parameters: parameters.collect(), files: Vec::new() }
+        let Self { progress, identity, settings, notes, mesh, parameters, .. } = self;
+        Manifest { progress, identity, settings, notes, mesh, parameters, files: Vec::new() }
     }
 }

@@ -24,7 +24,7 @@ impl Backend {
     pub(super) fn choose(
         host: &Host,
         device: &DeviceHandle,
-        store: &Store,
+        store: &'static Store,
         rendezvous: &Rendezvous,
         key_prefix: &str,
         all_groups: &[Vec<usize>],

@@ -14,15 +14,33 @@ const RANKS_SHOWN: usize = 8;
 pub(super) struct Position {
     /// The collectives that it has started in each of its groups.
     pub(super) started: BTreeMap<usize, u64>,
+    /// The messages that it has exchanged with each rank, if there were any.
+    pub(super) links: BTreeMap<usize, Link>,
     /// The name of the last collective that it started.
     pub(super) latest: String,
     pub(super) has_left: bool,
 }
 
-impl Position {
-    fn is_behind(&self, other: &Self) -> bool {
-        self.started.iter().any(|(group, count)| other.started.get(group).is_some_and(|others| count < others))
-    }
+/// Counts of the messages between a rank and one other.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub(super) struct Link {
+    pub(super) sends_started: u64,
+    /// A send holds its rank up only once it is waited for.
+    pub(super) sends_awaited: u64,
+    pub(super) receives_started: u64,
+}
+
+/// Whether rank `waiting` has started something that rank `late` has yet to do its part in.
+fn waits_for(positions: &[&Position], waiting: usize, late: usize) -> bool {
+    let ahead = positions[waiting];
+    let behind = positions[late];
+    let lacks_a_collective =
+        behind.started.iter().any(|(group, count)| ahead.started.get(group).is_some_and(|others| count < others));
+    let outward = ahead.links.get(&late).copied().unwrap_or_default();
+    let inward = behind.links.get(&waiting).copied().unwrap_or_default();
+    lacks_a_collective
+        || outward.receives_started > inward.sends_started
+        || outward.sends_awaited > inward.receives_started
 }
 
 /// Why `operation` cannot end, if a rank is to blame. A rank that did not answer has no position.
@@ -55,22 +73,21 @@ pub(super) fn blame(answers: &[Option<Position>], operation: &str, timeout: Dura
     Some(Problem::new(cause, Remedy::RaiseTimeout))
 }
 
-fn ranks_where(positions: &[&Position], is_wanted: impl Fn(&Position) -> bool) -> Vec<usize> {
-    (0..positions.len()).filter(|rank| is_wanted(positions[*rank])).collect()
-}
-
 /// The ranks at the end of each chain of waits. A rank that is late in one group may only be waiting in its other group.
 fn late_ranks(positions: &[&Position]) -> Vec<usize> {
-    let is_late = |position: &Position| positions.iter().any(|other| position.is_behind(other));
-    let is_waiting = |position: &Position| positions.iter().any(|other| other.is_behind(position));
-    let culprits = ranks_where(positions, |position| is_late(position) && !is_waiting(position));
-    if culprits.is_empty() { ranks_where(positions, is_late) } else { culprits }
+    let ranks = 0..positions.len();
+    let is_late = |rank: &usize| ranks.clone().any(|other| waits_for(positions, other, *rank));
+    let is_waiting = |rank: &usize| ranks.clone().any(|other| waits_for(positions, *rank, other));
+    let late: Vec<_> = ranks.clone().filter(is_late).collect();
+    let culprits: Vec<_> = late.iter().copied().filter(|rank| !is_waiting(rank)).collect();
+    if culprits.is_empty() { late } else { culprits }
 }
 
 /// Blames the ranks that have started as many collectives as rank 0, but another one last.
 fn blame_diverged(positions: &[&Position]) -> Option<Problem> {
     let main = positions.first()?;
-    let diverged = ranks_where(positions, |other| other.started == main.started && other.latest != main.latest);
+    let has_diverged = |other: &Position| other.started == main.started && other.latest != main.latest;
+    let diverged: Vec<_> = (0..positions.len()).filter(|rank| has_diverged(positions[*rank])).collect();
     let their_latest = &positions[*diverged.first()?].latest;
     let cause = format!(
         "{} did not reach {}, where rank 0 is, and went to {their_latest}. Every rank must make the same collectives.",
@@ -116,5 +133,22 @@ mod tests {
         assert_eq!(verdict(&[positions[0].clone(), positions[0].clone()]), None);
         positions[2] = None;
         assert!(verdict(&positions).unwrap().starts_with("rank 2 did not complete a sum"));
+    }
+
+    #[test]
+    fn the_stage_that_holds_a_pipeline_up_is_blamed_though_it_has_sent_ahead() {
+        let link =
+            |sends_started, sends_awaited, receives_started| Link { sends_started, sends_awaited, receives_started };
+        let at =
+            |links: &[(usize, Link)]| Some(Position { links: links.iter().copied().collect(), ..Position::default() });
+        // Stage 0 waits for stage 1 to take an input, and stage 1 for a gradient of stage 2. Stage 3 has yet to take that one's.
+        let positions = [
+            at(&[(1, link(4, 4, 0))]),
+            at(&[(0, link(0, 0, 3)), (2, link(3, 2, 1))]),
+            at(&[(1, link(0, 0, 2)), (3, link(1, 0, 0))]),
+            at(&[]),
+        ];
+        let verdict = blame(&positions, "a receive", Duration::from_secs(5)).unwrap().cause;
+        assert!(verdict.starts_with("rank 2 did not reach a receive"), "{verdict}");
     }
 }

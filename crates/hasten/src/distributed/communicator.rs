@@ -19,7 +19,9 @@ pub(super) struct JobState {
     /// Whether Gloo takes the device's tensors as they are, as it does a simulated one's.
     pub(super) is_simulated: bool,
     pub(super) compares_shapes: bool,
-    /// A digest of the names of the collectives that every rank of the job must make alike.
+    /// This rank's stage of the pipeline.
+    pub(super) stage: usize,
+    /// A digest of the names of the collectives that every rank of a stage must make alike.
     pub(super) history: AtomicU64,
     /// Whether collectives only pretend, with results of the right shape.
     pub(super) fakes_collectives: AtomicBool,
@@ -38,12 +40,10 @@ pub(super) struct Communicator {
     pub(super) host_group: ProcessGroup,
     /// The vendor's backend, for the device's tensors.
     pub(super) device_group: Option<ProcessGroup>,
-    /// Whether the collectives follow one replica's own examples, and so differ from other replicas'.
-    pub(super) is_per_replica: bool,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Collective {
+pub(super) enum Collective<'a> {
     /// With c10d's name of the reduction.
     AllReduce(&'static str),
     /// From this rank of the group.
@@ -51,6 +51,15 @@ pub(super) enum Collective {
     AllGather,
     /// To this rank of the group, which is the caller's.
     ReduceScatter(usize),
+    /// With the rows that go to each rank, and those that come from each.
+    AllToAll {
+        sent: &'a [usize],
+        received: &'a [usize],
+    },
+    /// To this rank of the group.
+    Send(usize),
+    /// From this rank of the group.
+    Receive(usize),
 }
 
 /// How a tensor reaches the other ranks.
@@ -62,7 +71,7 @@ enum Route {
     ThroughHost,
 }
 
-/// A collective under way, as c10d's `Work`. One that is dropped is waited for.
+/// A collective under way, as c10d's `Work`. One that is dropped is waited for, unless it is a send.
 pub(crate) struct Work {
     result: Tensor,
     pending: Option<Pending>,
@@ -76,9 +85,20 @@ struct Pending {
     device: Device,
     /// For a reduce-scatter that ran as an all-reduce: this rank and the group's size, which pick the rows to keep.
     scatter: Option<(usize, usize)>,
+    /// For a send, the receiver's rank in the job.
+    receiver: Option<usize>,
 }
 
 impl JobState {
+    pub(super) fn add_to_history(&self, operation: &str) {
+        if self.fakes_collectives.load(Ordering::Relaxed) {
+            return;
+        }
+        let mut hasher = DefaultHasher::new();
+        (self.history.load(Ordering::Relaxed), operation).hash(&mut hasher);
+        self.history.store(hasher.finish(), Ordering::Relaxed);
+    }
+
     /// Turns a backend's error into one that names the rank at fault.
     fn diagnose(&self, operation: &str, error: Error) -> Error {
         let Error::Torch { message, .. } = error else { return error };
@@ -110,16 +130,12 @@ impl Communicator {
         if job.fakes_collectives.load(Ordering::Relaxed) {
             return Ok(Work::done(self.fake_result(collective, tensor)?));
         }
-        if !self.is_per_replica {
-            let mut hasher = DefaultHasher::new();
-            (job.history.load(Ordering::Relaxed), &operation).hash(&mut hasher);
-            job.history.store(hasher.finish(), Ordering::Relaxed);
-        }
         if tensor.device() == job.device {
             if let Some(device_group) = &self.device_group {
                 return self.start_on(device_group, Route::Direct, collective, tensor, operation);
             }
-            if job.is_simulated {
+            // The simulator stands in for operators, and a message is none.
+            if job.is_simulated && !matches!(collective, Collective::Send(_) | Collective::Receive(_)) {
                 return self.start_on(&self.host_group, Route::Direct, collective, tensor, operation);
             }
         }
@@ -135,13 +151,19 @@ impl Communicator {
         match collective {
             Collective::AllGather => Tensor::cat(&vec![tensor.clone(); size], 0),
             Collective::ReduceScatter(_) => tensor.narrow(0, 0, tensor.shape()[0] / size)?.copy(),
-            Collective::AllReduce(_) | Collective::Broadcast(_) => Ok(tensor.clone()),
+            Collective::AllToAll { received, .. } => {
+                let mut shape = tensor.shape();
+                shape[0] = received.iter().sum();
+                Tensor::full(&shape, 0.0, tensor.dtype(), tensor.device())
+            }
+            Collective::Receive(_) => tensor.zeros_like(),
+            Collective::AllReduce(_) | Collective::Broadcast(_) | Collective::Send(_) => Ok(tensor.clone()),
         }
     }
 
     fn start_on(
         &self,
-        group: &ProcessGroup,
+        process_group: &ProcessGroup,
         route: Route,
         collective: Collective,
         tensor: &Tensor,
@@ -152,11 +174,12 @@ impl Communicator {
         }
         let device = tensor.device();
         let size = self.ranks.len();
-        let group = group.name();
+        let group = process_group.name();
         let tensor = if route == Route::ThroughHost { &tensor.to(Device::CPU, tensor.dtype())? } else { tensor };
-        self.job.watchdog.record(self.id, &operation);
+        self.record(collective, &operation);
         let began = Instant::now();
         let mut scatter = None;
+        let mut receiver = None;
         let started = match collective {
             Collective::AllReduce(op) => operator!("_c10d_functional::all_reduce_", tensor, op, group),
             Collective::Broadcast(from) => operator!("_c10d_functional::broadcast_", tensor, from, group),
@@ -177,10 +200,29 @@ impl Communicator {
             Collective::ReduceScatter(_) => {
                 operator!("_c10d_functional::reduce_scatter_tensor", tensor, "sum", size, group)
             }
+            Collective::AllToAll { sent, received } => {
+                operator!("_c10d_functional::all_to_all_single", tensor, received, sent, group)
+            }
+            Collective::Send(to) => {
+                receiver = Some(self.ranks[to]);
+                process_group.start_send(tensor, to).map(|()| vec![tensor.clone()])
+            }
+            Collective::Receive(from) => process_group.start_receive(tensor, from).map(|()| vec![tensor.clone()]),
         };
         let result = started.map_err(|error| self.job.diagnose(&operation, error))?.remove(0);
-        let pending = Pending { job: Arc::clone(&self.job), operation, began, device, scatter };
+        let pending = Pending { job: Arc::clone(&self.job), operation, began, device, scatter, receiver };
         Ok(Work { result, pending: Some(pending) })
+    }
+
+    fn record(&self, collective: Collective, operation: &str) {
+        let watchdog = &self.job.watchdog;
+        match collective {
+            Collective::Send(to) => watchdog.record_message(self.ranks[to], operation, |link| link.sends_started += 1),
+            Collective::Receive(from) => {
+                watchdog.record_message(self.ranks[from], operation, |link| link.receives_started += 1);
+            }
+            _ => watchdog.record(self.id, operation),
+        }
     }
 }
 
@@ -191,13 +233,19 @@ impl Work {
     }
 
     pub(crate) fn wait(mut self) -> Result<Tensor> {
-        let Some(Pending { job, operation, began, device, scatter }) = self.pending.take() else {
+        let Some(Pending { job, operation, began, device, scatter, receiver }) = self.pending.take() else {
             return Ok(self.result.clone());
         };
+        if let Some(receiver) = receiver {
+            job.watchdog.record_message(receiver, &operation, |link| link.sends_awaited += 1);
+        }
         operator!("_c10d_functional::wait_tensor", self.result).map_err(|error| job.diagnose(&operation, error))?;
         // On a card the wait is only queued, and shows nothing.
         if self.result.device() == Device::CPU {
             job.watchdog.record_success(began);
+        }
+        if receiver.is_some() {
+            return Ok(self.result.clone());
         }
         let result = match scatter {
             Some((rank, size)) => {
@@ -211,9 +259,9 @@ impl Work {
 }
 
 impl Drop for Work {
-    /// c10d keeps a result until it has been waited for.
+    /// c10d keeps a result until it has been waited for. A send is dropped only after an error, when nobody may receive it.
     fn drop(&mut self) {
-        if self.pending.is_some() {
+        if self.pending.as_ref().is_some_and(|pending| pending.receiver.is_none()) {
             drop(operator!("_c10d_functional::wait_tensor", self.result));
         }
     }

@@ -1,4 +1,4 @@
-//! A process group, and its collectives on tensors: all_reduce, broadcast, all_gather and reduce_scatter.
+//! A process group, and its collectives on tensors: all_reduce, broadcast, all_gather, reduce_scatter and all_to_all.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -30,6 +30,8 @@ pub struct Group {
     pub(super) rank: usize,
     /// A group of one has none.
     pub(super) communicator: Option<Arc<Communicator>>,
+    /// Whether its collectives follow one replica's own examples, and so differ from other replicas'.
+    pub(super) is_per_replica: bool,
     pub(super) trigger: Arc<AtomicBool>,
 }
 
@@ -127,6 +129,30 @@ impl Group {
         self.start(Collective::ReduceScatter(self.rank), &contiguous_copy(tensor)?, "sum_and_scatter")?.wait()
     }
 
+    /// PyTorch's `all_to_all_single`. The rows of `tensor` go to the ranks in order, `rows_to_each[rank]` to each. Gives
+    /// the rows that came from each rank, end to end.
+    pub fn all_to_all(&self, tensor: &Tensor, rows_to_each: &[usize]) -> Result<Tensor> {
+        const NAME: &str = "all_to_all";
+        let shape = tensor.shape();
+        let by_rank = self.all_gather_object(NAME, &(shape.clone(), rows_to_each.to_vec()))?;
+        let mut rows_from_each = Vec::new();
+        for (rank, (other_shape, rows)) in by_rank.iter().enumerate() {
+            let total = rows.iter().copied().fold(0, usize::saturating_add);
+            if rows.len() != self.size()
+                || other_shape.first() != Some(&total)
+                || other_shape.get(1..) != shape.get(1..)
+            {
+                refuse!(
+                    "all_to_all needs a count of rows for each of the {} ranks, and tensors that differ only in their \
+                     first dimension, but rank {rank} sends {rows:?} of a tensor of shape {other_shape:?}",
+                    self.size()
+                );
+            }
+            rows_from_each.push(rows[self.rank]);
+        }
+        self.all_to_all_async(&contiguous_copy(tensor)?, rows_to_each, &rows_from_each, "a tensor")?.wait()
+    }
+
     /// Starts a sum, which overwrites `tensor` or a copy of it on the host. `of` names the content in errors.
     pub(crate) fn all_reduce_async(&self, tensor: &Tensor, of: impl Display) -> Result<Work> {
         self.start(Collective::AllReduce("sum"), tensor, format_args!("the all-reduce of {of}"))
@@ -142,10 +168,25 @@ impl Group {
         self.start(Collective::AllGather, tensor, format_args!("the all-gather of {of}"))
     }
 
+    /// Starts an exchange in which each rank knows how many rows it has `sent` to each, and is to have `received`.
+    pub(crate) fn all_to_all_async(
+        &self,
+        tensor: &Tensor,
+        sent: &[usize],
+        received: &[usize],
+        of: impl Display,
+    ) -> Result<Work> {
+        self.start(Collective::AllToAll { sent, received }, tensor, format_args!("the all-to-all of {of}"))
+    }
+
+    /// Starts a broadcast, which overwrites `tensor` or a copy of it on the host.
+    pub(crate) fn broadcast_async(&self, tensor: &Tensor, from: usize, of: impl Display) -> Result<Work> {
+        self.start(Collective::Broadcast(from), tensor, format_args!("the broadcast of {of}"))
+    }
+
     /// Gives `tensor` rank 0's values, in place.
     pub(crate) fn broadcast_from_main(&self, tensor: &Tensor, of: impl Display) -> Result<()> {
-        let work = self.start(Collective::Broadcast(0), tensor, format_args!("the broadcast of {of}"))?;
-        tensor.copy_(&work.wait()?)
+        tensor.copy_(&self.broadcast_async(tensor, 0, of)?.wait()?)
     }
 
     /// Whether the device's tensors go through its vendor's own backend, or a stand-in for that.
@@ -155,8 +196,8 @@ impl Group {
         job.device != Device::CPU && (communicator.device_group.is_some() || job.is_simulated)
     }
 
-    /// Makes each kind of collective once. A vendor's backend takes its memory only then, and not from PyTorch's cache.
-    pub(crate) fn warm_up(&self) -> Result<()> {
+    /// On a vendor's backend, makes each kind of collective once.
+    pub(super) fn warm_up(&self) -> Result<()> {
         const OF: &str = "the connection";
         let Some(communicator) = &self.communicator else { return Ok(()) };
         if !self.has_vendor_backend() {
@@ -166,6 +207,8 @@ impl Group {
         let rows = self.all_gather_async(&Tensor::full(&[1, 256], 0.0, DType::F32, device)?, OF)?.wait()?;
         let row = self.reduce_scatter_async(&rows, OF)?.wait()?;
         self.all_reduce_async(&row, OF)?.wait()?;
+        let one_each = vec![1; self.size()];
+        self.all_to_all_async(&rows, &one_each, &one_each, OF)?.wait()?;
         device.synchronize()
     }
 
@@ -194,8 +237,11 @@ impl Group {
     fn start(&self, collective: Collective, tensor: &Tensor, operation: impl Display) -> Result<Work> {
         let Some(communicator) = &self.communicator else { return Ok(Work::done(tensor.clone())) };
         let operation = operation.to_string();
-        if communicator.job.compares_shapes {
+        if communicator.job.compares_shapes && !matches!(collective, Collective::AllToAll { .. }) {
             self.check_same_shape(communicator, tensor, &operation)?;
+        }
+        if !self.is_per_replica {
+            communicator.job.add_to_history(&operation);
         }
         communicator.start(collective, tensor, operation)
     }
@@ -212,7 +258,7 @@ impl Group {
     }
 }
 
-fn contiguous_copy(tensor: &Tensor) -> Result<Tensor> {
+pub(super) fn contiguous_copy(tensor: &Tensor) -> Result<Tensor> {
     let copy = Tensor::empty(&tensor.shape(), tensor.dtype(), tensor.device())?;
     copy.copy_(&tensor.detach()?)?;
     Ok(copy)

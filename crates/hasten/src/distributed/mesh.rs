@@ -1,11 +1,12 @@
-//! The device mesh: the job's ranks as a grid of data-parallel and tensor-parallel groups.
+//! The device mesh: a process group for each axis of the job's [`MeshShape`].
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hasten_hardware::Host;
-use hasten_plan::Ranks;
+use hasten_plan::{Axis, MeshShape, Ranks};
 use hasten_torch::internal::{ProcessGroup, Store};
 
 use super::backend::Backend;
@@ -13,22 +14,38 @@ use super::communicator::{Communicator, JobState};
 use super::group::Group;
 use super::rendezvous::{find_rendezvous, wait_for_all};
 use super::watchdog::Watchdog;
-use crate::{DeviceHandle, Result};
+use crate::{DType, Device, DeviceHandle, Result, Tensor};
 
-/// The job as a grid. Neighbouring ranks, which are likeliest to share a machine, hold the parts of one replica.
+/// This rank's groups. An axis that is not in use has a group of one.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Mesh {
+    pub(crate) shape: MeshShape,
     pub(crate) world: Group,
-    /// Data parallel: the ranks that hold the same part of the model, and train on different examples.
-    pub(crate) dp: Group,
-    /// Tensor parallel: the ranks that hold the parts of one replica, and train on the same examples.
+    /// The ranks that get different examples.
+    pub(crate) data: Group,
+    /// The ranks that get different tokens of the same examples.
+    pub(crate) context: Group,
+    /// The ranks that have the same weights, and so sum their gradients.
+    pub(crate) reduce: Group,
+    /// Of those, the ranks that share one set of shards.
+    pub(crate) shard: Group,
+    /// Of those, the ranks that have the same shards. There are several only under hybrid sharding.
+    pub(crate) replicate: Group,
+    /// The ranks that have the slices of the same layers.
     pub(crate) tp: Group,
+    /// The stages that the same tokens go through.
+    pub(crate) pipeline: Group,
+    /// The same ranks, for gradients. A vendor's backend runs a pair's messages in order, so two stages that sent to each
+    /// other in one group would both wait.
+    pub(crate) pipeline_backward: Group,
+    /// On the first and the last stage, those two. Both have a tied embedding table.
+    pub(crate) pipeline_ends: Group,
 }
 
 /// The job that a process is to join.
 pub(crate) struct JobRequest<'a> {
     pub(crate) ranks: &'a Ranks,
-    pub(crate) tp_size: usize,
+    pub(crate) shape: MeshShape,
     pub(crate) timeout: Duration,
     /// Whether to compare the ranks' shapes before each collective.
     pub(crate) compares_shapes: bool,
@@ -36,75 +53,153 @@ pub(crate) struct JobRequest<'a> {
     pub(crate) facts: Vec<String>,
 }
 
-impl Mesh {
-    /// Waits for the other ranks, and forms the groups.
-    pub(crate) fn join(device: &DeviceHandle, request: &JobRequest) -> Result<Self> {
-        let Ranks { rank, size: world_size, .. } = *request.ranks;
-        if world_size == 1 {
-            return Ok(Self::default());
-        }
-        let host = Host::current();
-        let rendezvous = find_rendezvous(&host, request.ranks, request.timeout)?;
-        let store = Store::open(&rendezvous)?;
-        let prefix = new_key_prefix(&host);
-        wait_for_all(store, &rendezvous, &prefix, &request.facts)?;
+/// One c10d group. Axes that have the same ranks share it, since each costs connections and a vendor's memory.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Team {
+    is_for_backward: bool,
+    ranks: Vec<usize>,
+}
 
-        let all_groups = ranks_of_groups(world_size, request.tp_size);
-        let own_ids: Vec<usize> = (0..all_groups.len()).filter(|id| all_groups[*id].contains(&rank)).collect();
-        let backend = Backend::choose(&host, device, store, &rendezvous, &prefix, &all_groups)?;
-        let reports_stalls = !backend.device_groups.is_empty();
-        let job = Arc::new(JobState {
-            watchdog: Watchdog::start(store, &rendezvous, &prefix, &own_ids, reports_stalls)?,
-            device: device.device(),
-            backend: backend.name,
-            is_simulated: backend.is_simulated,
-            compares_shapes: request.compares_shapes,
-            history: AtomicU64::new(0),
-            fakes_collectives: AtomicBool::new(false),
-            failure: OnceLock::new(),
-        });
+impl Team {
+    fn of(ranks: Vec<usize>) -> Self {
+        Self { is_for_backward: false, ranks }
+    }
 
-        let mut device_groups = backend.device_groups.into_iter();
-        let mut groups = Vec::new();
-        for id in own_ids {
-            let ranks = all_groups[id].clone();
-            let rank_in_group = ranks.iter().take_while(|member| **member != rank).count();
-            let is_tp_group = id > request.tp_size;
-            let communicator = Communicator {
-                job: Arc::clone(&job),
-                id,
-                host_group: ProcessGroup::gloo(store, &rendezvous, &format!("{prefix}-{id}"), &ranks)?,
-                device_group: device_groups.next(),
-                ranks,
-                is_per_replica: is_tp_group,
-            };
-            groups.push(Group { rank: rank_in_group, communicator: Some(Arc::new(communicator)), ..Group::default() });
-        }
+    fn backward_of(stages: &[usize]) -> Self {
+        Self { is_for_backward: true, ranks: stages.to_vec() }
+    }
 
-        let world = groups[0].clone();
-        Ok(if request.tp_size == 1 {
-            Self { dp: world.clone(), tp: Group::default(), world }
-        } else if request.tp_size == world_size {
-            Self { dp: Group::default(), tp: world.clone(), world }
-        } else {
-            Self { dp: groups[1].clone(), tp: groups[2].clone(), world }
-        })
+    fn ends_of(stages: &[usize]) -> Self {
+        let mut ends = vec![stages[0], stages[stages.len() - 1]];
+        ends.dedup();
+        Self::of(ends)
     }
 }
 
-/// The world's ranks. If the grid has two dimensions, each data-parallel group follows, and then each tensor-parallel one.
-fn ranks_of_groups(world_size: usize, tp_size: usize) -> Vec<Vec<usize>> {
-    let mut groups = vec![(0..world_size).collect()];
-    if tp_size == 1 || tp_size == world_size {
-        return groups;
+impl Mesh {
+    /// Waits for the other ranks, and forms the groups.
+    pub(crate) fn join(device: &DeviceHandle, request: &JobRequest) -> Result<Self> {
+        let shape = request.shape;
+        if shape.processes() == 1 {
+            return Ok(Self::default());
+        }
+        let rank = request.ranks.rank;
+        let communicators = connect(device, request)?;
+        let group = |team: Team| Group {
+            rank: team.ranks.iter().position(|member| *member == rank).unwrap_or(0),
+            communicator: communicators.get(&team).cloned(),
+            ..Group::default()
+        };
+        let per_replica = |team: Team| Group { is_per_replica: true, ..group(team) };
+        let along = |axis: Axis| Team::of(shape.group(rank, axis));
+        let stages = shape.group(rank, Axis::Pipeline);
+        Ok(Self {
+            shape,
+            world: group(Team::of((0..shape.processes()).collect())),
+            data: group(along(Axis::Data)),
+            context: per_replica(along(Axis::Context)),
+            reduce: group(along(Axis::Reduce)),
+            shard: group(along(Axis::Shard)),
+            replicate: group(along(Axis::Replicate)),
+            tp: per_replica(along(Axis::Tensor)),
+            pipeline: per_replica(along(Axis::Pipeline)),
+            pipeline_backward: per_replica(Team::backward_of(&stages)),
+            pipeline_ends: group(Team::ends_of(&stages)),
+        })
     }
-    for tp_rank in 0..tp_size {
-        groups.push((tp_rank..world_size).step_by(tp_size).collect());
+
+    pub(crate) fn stage(&self) -> usize {
+        self.pipeline.rank()
     }
-    for first in (0..world_size).step_by(tp_size) {
-        groups.push((first..first + tp_size).collect());
+
+    pub(crate) fn stages(&self) -> usize {
+        self.pipeline.size()
     }
-    groups
+
+    pub(crate) fn is_last_stage(&self) -> bool {
+        self.stage() + 1 == self.stages()
+    }
+
+    /// Uses each connection once. A vendor's backend takes its memory only then, and not from PyTorch's cache.
+    pub(crate) fn warm_up(&self, device: Device) -> Result<()> {
+        for group in
+            [&self.reduce, &self.shard, &self.replicate, &self.context, &self.tp, &self.pipeline, &self.pipeline_ends]
+        {
+            group.warm_up()?;
+        }
+        if !self.pipeline.has_vendor_backend() {
+            return Ok(());
+        }
+        // Each pair of stages has a connection of its own in each direction.
+        let message = Tensor::full(&[256], 0.0, DType::F32, device)?;
+        for (group, is_backward) in [(&self.pipeline, false), (&self.pipeline_backward, true)] {
+            for earlier in 0..self.stages() - 1 {
+                let (from, to) = if is_backward { (earlier + 1, earlier) } else { (earlier, earlier + 1) };
+                if self.stage() == from {
+                    group.send_async(&message, to, "the connection")?.wait()?;
+                } else if self.stage() == to {
+                    group.receive_into(&message, from, "the connection")?;
+                }
+            }
+        }
+        device.synchronize()
+    }
+}
+
+/// Meets the other ranks, and makes the teams that this rank is in.
+fn connect(device: &DeviceHandle, request: &JobRequest) -> Result<HashMap<Team, Arc<Communicator>>> {
+    let rank = request.ranks.rank;
+    let host = Host::current();
+    let rendezvous = find_rendezvous(&host, request.ranks, request.timeout)?;
+    let store = Store::open(&rendezvous)?;
+    let prefix = new_key_prefix(&host);
+    wait_for_all(store, &rendezvous, &prefix, &request.facts)?;
+
+    let teams = all_teams(request.shape);
+    let all_ranks: Vec<_> = teams.iter().map(|team| team.ranks.clone()).collect();
+    let own_ids: Vec<usize> = (0..teams.len()).filter(|id| all_ranks[*id].contains(&rank)).collect();
+    let backend = Backend::choose(&host, device, store, &rendezvous, &prefix, &all_ranks)?;
+    let reports_stalls = !backend.device_groups.is_empty();
+    let job = Arc::new(JobState {
+        watchdog: Watchdog::start(store, &rendezvous, &prefix, &own_ids, reports_stalls)?,
+        device: device.device(),
+        backend: backend.name,
+        is_simulated: backend.is_simulated,
+        compares_shapes: request.compares_shapes,
+        stage: request.shape.coordinate(rank, Axis::Pipeline),
+        history: AtomicU64::new(0),
+        fakes_collectives: AtomicBool::new(false),
+        failure: OnceLock::new(),
+    });
+
+    let mut device_groups = backend.device_groups.into_iter();
+    let mut communicators = HashMap::new();
+    for id in own_ids {
+        let ranks = all_ranks[id].clone();
+        let communicator = Communicator {
+            job: Arc::clone(&job),
+            id,
+            host_group: ProcessGroup::gloo(store, &rendezvous, &format!("{prefix}-{id}"), &ranks)?,
+            device_group: device_groups.next(),
+            ranks,
+        };
+        communicators.insert(teams[id].clone(), Arc::new(communicator));
+    }
+    Ok(communicators)
+}
+
+/// Every team of several ranks, once, with the world first. All ranks make theirs in this order.
+fn all_teams(shape: MeshShape) -> Vec<Team> {
+    let world = Team::of((0..shape.processes()).collect());
+    let mut teams: Vec<_> = Axis::ALL.into_iter().flat_map(|axis| shape.groups(axis)).map(Team::of).collect();
+    for stages in shape.groups(Axis::Pipeline) {
+        teams.extend([Team::backward_of(&stages), Team::ends_of(&stages)]);
+    }
+    teams.retain(|team| team.ranks.len() > 1 && *team != world);
+    teams.sort();
+    teams.dedup();
+    teams.insert(0, world);
+    teams
 }
 
 /// A prefix for this mesh's keys in the store, which outlives both a restart under torchrun and an earlier mesh.

@@ -7,6 +7,7 @@ mod communicator;
 pub(crate) mod group;
 pub(crate) mod mesh;
 mod objects;
+mod point_to_point;
 mod rendezvous;
 pub(crate) mod shards;
 mod watchdog;

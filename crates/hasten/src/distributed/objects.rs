@@ -1,5 +1,6 @@
 //! Collectives on Rust values, as PyTorch's `all_gather_object`. They go through the host, so they never wait for a device.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use serde::de::DeserializeOwned;
@@ -17,6 +18,7 @@ const LONGEST_NAME: usize = 120;
 #[derive(Deserialize, Serialize)]
 struct Header {
     operation: String,
+    stage: usize,
     history: u64,
     length: usize,
 }
@@ -28,11 +30,11 @@ enum SharedError {
     Other(String),
 }
 
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     rmp_serde::to_vec_named(value).map_err(coding_error)
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     rmp_serde::from_slice(bytes).map_err(coding_error)
 }
 
@@ -128,6 +130,7 @@ impl Group {
         }
         let header = Header {
             operation: operation[..operation.floor_char_boundary(LONGEST_NAME)].to_owned(),
+            stage: communicator.job.stage,
             history: communicator.job.history.load(Ordering::Relaxed),
             length: bytes.len(),
         };
@@ -169,6 +172,7 @@ fn all_gather_padded(communicator: &Communicator, mut bytes: Vec<u8>, length: us
 fn check_same_collectives(ranks: &[usize], headers: &[Header]) -> Result<()> {
     const RULE: &str = "Every rank must make the same ones in the same order.";
     let first = &headers[0];
+    let mut first_of_stage = BTreeMap::new();
     for (header, rank) in headers.iter().zip(ranks) {
         if header.operation != first.operation {
             let cause = format!(
@@ -177,10 +181,11 @@ fn check_same_collectives(ranks: &[usize], headers: &[Header]) -> Result<()> {
             );
             return Err(Error::Collective(cause.into()));
         }
-        if header.history != first.history {
+        let (first_rank, history) = *first_of_stage.entry(header.stage).or_insert((rank, header.history));
+        if header.history != history {
             let cause = format!(
-                "rank {rank} and rank {} made different collectives before {}. {RULE}",
-                ranks[0], first.operation
+                "rank {rank} and rank {first_rank} made different collectives before {}. {RULE}",
+                first.operation
             );
             return Err(Error::Collective(Problem::new(cause, Remedy::DebugCollectives)));
         }

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use hasten_plan::{Segment, plan_comm_buckets, shard_range};
+use hasten_plan::{Segment, even_range, plan_comm_buckets, shard_range};
 
 use super::Work;
 use crate::{DType, Device, Group, Result, Tensor};
@@ -51,6 +51,27 @@ pub(crate) fn segment_views(flat: &Tensor, buffer: &Tensor, segment: &Segment) -
         });
     }
     Ok(views)
+}
+
+/// Joins the ranks' [even](even_range) shares of a tensor that has `total_rows` in its first dimension.
+pub(crate) fn all_gather_rows(group: &Group, own: &Tensor, total_rows: usize, of: &str) -> Result<Tensor> {
+    let rows_of = |rank: usize| even_range(total_rows, rank, group.size()).len();
+    let padded = group.all_gather_async(&padded_rows(own, rows_of(0))?, of)?.wait()?;
+    if total_rows.is_multiple_of(group.size()) {
+        return Ok(padded);
+    }
+    let parts = (0..group.size()).map(|rank| padded.narrow(0, rank * rows_of(0), rows_of(rank)));
+    Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
+}
+
+/// A contiguous tensor, with rows of zeros after its own up to this number.
+pub(crate) fn padded_rows(tensor: &Tensor, rows: usize) -> Result<Tensor> {
+    let mut shape = tensor.shape();
+    if shape[0] == rows {
+        return tensor.contiguous();
+    }
+    shape[0] = rows - shape[0];
+    Tensor::cat(&[tensor.clone(), Tensor::full(&shape, 0.0, tensor.dtype(), tensor.device())?], 0)
 }
 
 /// A tensor to fill from each rank's shard.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use hasten_torch::internal::{Rendezvous, Store};
 use hasten_torch::note;
 
-use super::blame::{Position, blame, blame_frozen, blame_silent};
+use super::blame::{Link, Position, blame, blame_frozen, blame_silent};
 use crate::{Problem, Result};
 
 /// How often a small job's ranks look for a roll call. A large job's look less often, to spare the store.
@@ -102,6 +102,14 @@ impl Watchdog {
     pub(super) fn record(&self, group: usize, operation: &str) {
         let (position, changed) = &mut *self.shared.position();
         *position.started.entry(group).or_default() += 1;
+        operation.clone_into(&mut position.latest);
+        *changed = Some(Instant::now());
+    }
+
+    /// As [`Self::record`], for a message to or from one rank of the job.
+    pub(super) fn record_message(&self, peer: usize, operation: &str, count: impl FnOnce(&mut Link)) {
+        let (position, changed) = &mut *self.shared.position();
+        count(position.links.entry(peer).or_default());
         operation.clone_into(&mut position.latest);
         *changed = Some(Instant::now());
     }

@@ -140,7 +140,9 @@ impl HostedModel {
             let tensor = parameter.tensor();
             let range = self.parallel.owned_range(tensor.numel());
             let whole = Tensor::full(&[tensor.numel()], 0.0, tensor.dtype(), tensor.device())?;
-            whole.narrow(0, range.start, range.len())?.copy_(&reduced.scale(self.parallel.mesh.dp.size() as f64)?)?;
+            whole
+                .narrow(0, range.start, range.len())?
+                .copy_(&reduced.scale(self.parallel.mesh.reduce.size() as f64)?)?;
             tensor.set_grad(&whole.reshape(&tensor.shape())?)?;
             shard.clear_grad()?;
         }
@@ -150,7 +152,7 @@ impl HostedModel {
     /// Adds the ranks' mean gradients to the optimizer's parameters, if this pass reduced any. Gives the losses' weight.
     fn receive_gradients(&mut self) -> Result<Option<f64>> {
         let own_weight = self.loss_weights.total();
-        let dp = &self.parallel.mesh.dp;
+        let dp = &self.parallel.mesh.reduce;
         let Some(reduction) = &mut self.reduction else { return Ok(own_weight) };
         let Some(reduced) = reduction.finish(dp, own_weight)? else { return Ok(own_weight) };
 

@@ -10,6 +10,7 @@ use super::reduction::HostedReduction;
 use crate::distributed::shards::{GatherTarget, ShardAllGather};
 use crate::model::parameter::{Location, ParameterSpec};
 use crate::model::sharding::{FlatShard, TpPlacement, shard_parameter};
+use crate::model::stage::Stage;
 use crate::model::storage::{StorageFormat, free_storage};
 use crate::parallel::fsdp::Fsdp;
 use crate::parallel::replicas::{broadcast_coalesced, parameter_fact};
@@ -67,7 +68,7 @@ impl HostedModel {
         const STAGE: &str = "preparing a model";
         let mut parallel = process.parallel().clone();
         if let Some(compression) = compression
-            && parallel.mesh.dp.size() > 1
+            && parallel.mesh.reduce.size() > 1
         {
             parallel.compression = compression;
         }
@@ -147,7 +148,7 @@ impl HostedModel {
             let full = Tensor::empty(&parameter.shape(), shard.dtype(), self.parallel.device)?;
             targets.push(GatherTarget { name: parameter.name().to_owned(), shard: shard.clone(), full });
         }
-        ShardAllGather::start(&self.parallel.mesh.dp, targets)?.wait()
+        ShardAllGather::start(&self.parallel.mesh.reduce, targets)?.wait()
     }
 
     /// Makes a block's weights whole, and prefetches those of the block that will probably run after it.
@@ -196,12 +197,12 @@ impl HostedModel {
         for parameter in self.parameters.iter().filter(|parameter| parameter.is_trainable()) {
             params.push(ParamState::new(parameter.clone(), &self.parallel, None)?);
         }
-        average_params(&params, &self.parallel.mesh.dp)
+        average_params(&params, &self.parallel.mesh.reduce)
     }
 
     /// Gives the model's buffers rank 0's values.
     pub fn broadcast_buffers(&self, buffers: &[Tensor]) -> Result<()> {
-        broadcast_coalesced(&self.parallel.mesh.dp, buffers, "the model's buffers")
+        broadcast_coalesced(&self.parallel.mesh.reduce, buffers, "the model's buffers")
     }
 
     pub(super) fn block(&self, block: usize) -> Result<&Unit> {
@@ -217,7 +218,7 @@ impl HostedParameter {
     /// The engine's parameter, with rank 0's values. A block's is sharded, and any other is the program's own tensor.
     fn broadcast_and_shard(&self, parallel: &ParallelConfig) -> Result<Parameter> {
         let Self { name, tensor, block, gather_dtype } = self;
-        let dp = &parallel.mesh.dp;
+        let dp = &parallel.mesh.reduce;
         if block.is_none() {
             if dp.size() > 1 && tensor.numel() > 0 {
                 tensor.detach()?.copy_(&dp.broadcast(tensor, 0)?)?;
@@ -237,6 +238,7 @@ pub(super) fn wrap(parallel: &ParallelConfig, name: &str, tensor: Tensor, locati
         format: StorageFormat::Floats(tensor.dtype()),
         mesh: parallel.mesh.clone(),
         tp_placement: TpPlacement::Replicate,
+        stage: Stage::Every,
         is_in_root_unit: matches!(location, Location::Resident),
         location,
     };

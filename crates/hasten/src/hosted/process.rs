@@ -32,8 +32,7 @@ impl Process {
     pub fn join(request: Request) -> Result<Self> {
         let host = Host::current();
         let mut settings = Settings::from_own_variables()?;
-        settings.apply(&import_configs_on(&host, None)?);
-        refuse_tensor_parallelism(&settings)?;
+        settings.apply(&import_for_program(&host)?);
         let is_on = |value: &str| ["1", "true", "yes"].contains(&value.to_lowercase().as_str());
         if request.cpu || host.variable("ACCELERATE_USE_CPU").is_some_and(is_on) {
             settings.device = Some(DeviceKind::Cpu);
@@ -61,12 +60,11 @@ impl Process {
         for (name, value) in variables {
             host = host.with_variable(name, value);
         }
-        let imported = import_configs_on(&host, None)?;
+        let imported = import_for_program(&host)?;
         let Settings { sharding, offload, compression, activation_checkpointing, .. } = Settings::default();
         let joined = self.accelerator.settings().clone();
         let mut settings = Settings { activation_checkpointing, sharding, offload, compression, ..joined };
         settings.apply(&imported);
-        refuse_tensor_parallelism(&settings)?;
         let launched_precision = settings.precision.take().or(self.launched_precision);
 
         let device = self.accelerator.device().clone();
@@ -106,11 +104,26 @@ impl Process {
     }
 }
 
-fn refuse_tensor_parallelism(settings: &Settings) -> Result<()> {
-    if settings.tensor_parallel > 1 {
-        refuse!("tensor parallelism is for `hasten finetune`. For a Python model set it to 1, and shard instead.");
+/// What the configs ask for, less what needs a model of hasten's own.
+fn import_for_program(host: &Host) -> Result<Imported> {
+    let mut imported = import_configs_on(host, None)?;
+    let splits = [
+        ("tensor", imported.tensor_parallel),
+        ("context", imported.context_parallel),
+        ("pipeline", imported.pipeline_parallel),
+    ];
+    if let Some((kind, _)) = splits.into_iter().find(|(_, size)| size.is_some_and(|size| size > 1)) {
+        refuse!("{kind} parallelism is for `hasten finetune`. For a Python model set it to 1, and shard instead.");
     }
-    Ok(())
+    if imported.is_for_megatron {
+        refuse!("a config for Megatron-LM is for `hasten finetune`. For a Python model use FSDP's.");
+    }
+    if imported.shard_group.take().is_some() {
+        let notice =
+            "hybrid sharding has no effect: a Python model is sharded over all the processes, with the same result";
+        imported.notices.push(notice.to_owned());
+    }
+    Ok(imported)
 }
 
 fn parse_precision(name: &str) -> Result<Precision> {

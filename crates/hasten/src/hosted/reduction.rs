@@ -91,7 +91,7 @@ impl HostedReduction {
             unit.add(wrap(parallel, "the model", flag.clone(), Location::Resident));
             model.units.push(unit);
         }
-        let reducer = Reducer::new(parallel, &model);
+        let reducer = Reducer::new(parallel, &model)?;
         Ok(Some(Self { reducer, positions, parameter_units, unused: Vec::new(), report_flag, under_way: None }))
     }
 

@@ -6,9 +6,9 @@ use std::path::Path;
 use hasten_plan::shard_range;
 
 use crate::checkpoint::folder::steps_seen_by_main;
-use crate::checkpoint::manifest::{Grid, ParameterEntry, Progress};
+use crate::checkpoint::manifest::{ParameterEntry, Progress, SavedMesh};
 use crate::checkpoint::read::ReadRequest;
-use crate::checkpoint::write::{ShardedTensor, StateDict};
+use crate::checkpoint::write::{ShardedTensor, StateDict, WEIGHT};
 use crate::{Checkpoint, Checkpoints, Device, Group, Result, Tensor, refuse};
 
 const PROGRAM_STATE: &str = "user/program";
@@ -36,9 +36,14 @@ impl SavedState {
     /// Replaces any state in `folder` at one stroke. `own` is this process's, and `diverged` says that the pieces are too.
     pub fn save(world: &Group, folder: &Path, pieces: &[Piece], own: &[u8], diverged: bool) -> Result<()> {
         let number = steps_seen_by_main(folder, world)?.last().map_or(1, |last| last + 1);
+        let entry = |piece: &Piece| ParameterEntry {
+            name: piece.name.clone(),
+            shape: piece.shape.clone(),
+            ..ParameterEntry::default()
+        };
         let sharded = pieces.iter().map(|piece| ShardedTensor {
             kind: piece.kind.clone(),
-            parameter: ParameterEntry { name: piece.name.clone(), shape: piece.shape.clone(), split_dimension: None },
+            parameter: entry(piece),
             local: piece.tensor.clone(),
         });
         let contents = Tensor::from_slice(own, &[own.len()], Device::CPU).map(|own| StateDict {
@@ -46,7 +51,8 @@ impl SavedState {
             identity: BTreeMap::new(),
             settings: BTreeMap::new(),
             notes: BTreeMap::new(),
-            grid: Grid { replicas: world.size(), tensor_parts: 1, local_sgd: diverged },
+            mesh: SavedMesh::data_parallel(world.size(), 1, diverged),
+            parameters: pieces.iter().filter(|piece| piece.kind == WEIGHT).map(entry).collect(),
             sharded: sharded.collect(),
             per_rank: vec![(PROGRAM_STATE.to_owned(), own)],
         });
@@ -57,6 +63,11 @@ impl SavedState {
     /// Checks the state in `folder`. Every process of the group must call it.
     pub fn open(world: &Group, folder: &Path) -> Result<Self> {
         match Checkpoint::newest(folder, world, &mut Vec::new())? {
+            Some(checkpoint) if !checkpoint.distant_ranks().is_empty() => refuse!(
+                "rank {} does not see the state that rank 0 has in {}. Copy the folder to every machine.",
+                checkpoint.distant_ranks()[0],
+                folder.display()
+            ),
             Some(checkpoint) => Ok(Self { checkpoint, rank: world.rank(), size: world.size() }),
             None => refuse!(
                 "{} holds no state that save_state has finished writing. Name a folder that it has saved to.",
@@ -67,7 +78,7 @@ impl SavedState {
 
     /// Whether each process of the group wrote a part of it.
     pub fn has_same_processes(&self) -> bool {
-        self.checkpoint.manifest.grid.replicas == self.size
+        self.checkpoint.manifest.mesh.shards == self.size
     }
 
     /// The names and whole shapes of its weights.
@@ -77,7 +88,9 @@ impl SavedState {
 
     /// What this process saved as its own, or else what rank 0 did.
     pub fn own(&self) -> Result<Vec<u8>> {
-        self.checkpoint.file(if self.has_same_processes() { self.rank } else { 0 })?.get(PROGRAM_STATE)?.to_vec()
+        self.checkpoint
+            .required_rank_tensor(if self.has_same_processes() { self.rank } else { 0 }, PROGRAM_STATE)?
+            .to_vec()
     }
 
     /// All of a piece or this process's shard of it, flat and on the host.

@@ -6,12 +6,13 @@ use std::fmt::Display;
 use std::rc::Rc;
 
 use hasten_plan::placement::{DeviceMap, Place};
-use hasten_plan::{derive_seed, format_bytes};
+use hasten_plan::{derive_seed, even_range, format_bytes};
 use hasten_torch::Generator;
 
 use super::offloaded::Offloaded;
 use super::parameter::{Location, ParameterSpec};
 use super::sharding::{FlatShard, TpPlacement, shard_parameter};
+use super::stage::Stage;
 use super::storage::{StorageFormat, placeholder};
 use crate::parallel_config::ParallelConfig;
 use crate::precision::PrecisionPolicy;
@@ -51,6 +52,7 @@ pub struct Builder {
     /// Picks, by full name, the parameters that are trained though the others here are frozen.
     also_trained: Option<NameFilter>,
     split: Option<Split>,
+    stage: Stage,
     pub(crate) policy: PrecisionPolicy,
     parallel: Rc<ParallelConfig>,
     largest_allocation: Option<u64>,
@@ -69,12 +71,20 @@ pub(crate) struct LinearWeight {
     pub(crate) is_transposed: bool,
 }
 
+/// What a parameter is for, where that decides how it is kept.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    Other,
+    Linear(LinearWeight),
+    TokenTable,
+}
+
 /// A parameter that is about to be made.
 struct Request<'a> {
     name: &'a str,
     shape: &'a [usize],
     init: Init,
-    linear: Option<LinearWeight>,
+    role: Role,
     format: StorageFormat,
     tp_placement: TpPlacement,
     /// The shape of this rank's part, in its format.
@@ -98,6 +108,7 @@ impl Builder {
             trainable: true,
             also_trained: None,
             split: None,
+            stage: Stage::Every,
             policy,
             parallel: Rc::new(parallel),
             largest_allocation,
@@ -167,6 +178,30 @@ impl Builder {
         Self { split, ..self.clone() }
     }
 
+    /// The stages of the job's pipeline.
+    #[doc(hidden)]
+    pub fn stages(&self) -> usize {
+        self.parallel.mesh.stages()
+    }
+
+    /// This process's stage.
+    #[doc(hidden)]
+    pub fn own_stage(&self) -> usize {
+        self.parallel.mesh.stage()
+    }
+
+    /// This place, making parameters that only these stages load. The others know their names and shapes.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn on_stage(&self, stage: Stage) -> Self {
+        if self.stages() == 1 {
+            return self.clone();
+        }
+        let mut builder = Self { stage, ..self.clone() };
+        builder.policy.device = if stage.is_here(&self.parallel.mesh) { self.parallel.device } else { Device::META };
+        builder
+    }
+
     /// This place, making parameters on the meta device, which have their shapes and types and take no memory.
     #[must_use]
     pub fn without_weights(&self) -> Self {
@@ -202,7 +237,23 @@ impl Builder {
 
     /// Makes a parameter of this whole shape. Its random start depends on the seed and its full name alone.
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Parameter> {
-        self.make(name, shape, init, None)
+        self.make(name, shape, init, Role::Other)
+    }
+
+    /// Makes an embedding table or a head, of `[vocab_size, hidden_size]`. Tensor parallelism and full sharding divide its
+    /// rows, and it must then be used through [`SplitTable`](crate::internal::SplitTable).
+    #[doc(hidden)]
+    pub fn token_table(&self, name: &str, shape: [usize; 2], init: Init) -> Result<Parameter> {
+        let mesh = &self.parallel.mesh;
+        let ranks = mesh.tp.size() * if self.shards_tables() { mesh.shard.size() } else { 1 };
+        if shape[0] < ranks {
+            refuse!(remedy: Remedy::ShardInGroups, "{} has {} rows, too few for {ranks} processes.", self.child(name).path, shape[0]);
+        }
+        self.make(name, &shape, init, Role::TokenTable)
+    }
+
+    fn shards_tables(&self) -> bool {
+        self.parallel.sharding.shards_parameters() && self.parallel.mesh.shard.size() > 1
     }
 
     /// Makes a parameter that is never trained, and is kept in 32 bits.
@@ -213,27 +264,26 @@ impl Builder {
         exact.parameter(name, shape, init)
     }
 
-    pub(crate) fn make(
-        &self,
-        name: &str,
-        shape: &[usize],
-        init: Init,
-        linear: Option<LinearWeight>,
-    ) -> Result<Parameter> {
+    pub(crate) fn make(&self, name: &str, shape: &[usize], init: Init, role: Role) -> Result<Parameter> {
         if self.also_trained.as_ref().is_some_and(|is_trained| is_trained(&self.child(name).path)) {
-            return self.trainable(true).make(name, shape, init, linear);
+            return self.trainable(true).make(name, shape, init, role);
         }
         let name = self.child(name).path;
         if !self.registry.borrow_mut().names.insert(name.clone()) {
             bug!("two parameters are named {name}. Give each its own name, or clone one to share it.");
         }
-        let tp_placement = TpPlacement::of(self.split, shape.len());
-        let local_shape = tp_placement.local_shape(&name, shape, &self.parallel.mesh.tp)?;
-        let format = self.storage_format(&name, shape, linear)?;
+        let tp = &self.parallel.mesh.tp;
+        let tp_placement = match role {
+            Role::TokenTable if tp.size() > 1 => TpPlacement::Rows,
+            _ => TpPlacement::of(self.split, shape.len()),
+        };
+        tp_placement.check(&name, shape, tp)?;
+        let local_shape = tp_placement.local_shape(shape, tp);
+        let format = self.storage_format(&name, shape, role)?;
         self.check_allocation(&name, format.bytes(&local_shape))?;
 
         let stored_shape = format.stored_shape(&local_shape);
-        let request = Request { name: &name, shape, init, linear, format, tp_placement, stored_shape };
+        let request = Request { name: &name, shape, init, role, format, tp_placement, stored_shape };
         let (tensor, location) = if self.makes_tensors {
             let (tensor, location) = self.materialize(&request)?;
             tensor.set_requires_grad(self.trainable)?;
@@ -246,6 +296,7 @@ impl Builder {
             format,
             mesh: self.parallel.mesh.clone(),
             tp_placement,
+            stage: self.stage,
             location,
             is_in_root_unit: self.unit.is_root(),
         };
@@ -254,7 +305,7 @@ impl Builder {
         Ok(parameter)
     }
 
-    fn storage_format(&self, name: &str, shape: &[usize], linear: Option<LinearWeight>) -> Result<StorageFormat> {
+    fn storage_format(&self, name: &str, shape: &[usize], role: Role) -> Result<StorageFormat> {
         let file_dtype = match &self.source {
             Some(source) => source.stored_type(name, shape)?,
             None => None,
@@ -262,7 +313,7 @@ impl Builder {
         if !self.trainable
             && !self.unit.is_root()
             && let Some(kind) = self.quantization
-            && let Some(linear) = linear
+            && let Role::Linear(linear) = role
             && self.source.as_ref().is_none_or(|source| source.may_quantize(name, kind))
         {
             self.check_quantizable(name, shape)?;
@@ -313,18 +364,28 @@ impl Builder {
     fn materialize(&self, request: &Request) -> Result<(Tensor, Location)> {
         let dtype = request.format.dtype();
         let device = self.execution_device(request.name);
+        let has_sharded_rows = matches!(request.role, Role::TokenTable) && self.shards_tables();
         if device == Device::META {
-            return Ok((Tensor::empty(&request.stored_shape, dtype, device)?, Location::Resident));
+            let is_here = self.stage.is_here(&self.parallel.mesh);
+            let location = if is_here {
+                Location::Resident
+            } else {
+                Location::OtherStage { device: self.parallel.device, has_sharded_rows }
+            };
+            return Ok((Tensor::empty(&request.stored_shape, dtype, device)?, location));
         }
         if let Some(offloaded) = self.offload(request, device)? {
             // An offloaded weight of the root unit is never swapped in, and may be larger than what is free.
             let shape = if self.unit.is_root() { &[0] } else { &request.stored_shape[..] };
             return Ok((placeholder(shape, dtype, device)?, Location::Offloaded(offloaded)));
         }
-        // The root unit is in use throughout a pass, so it stays whole.
+        if has_sharded_rows {
+            return self.shard_rows(request);
+        }
+        // The rest of the root unit is in use throughout a pass, so it stays whole.
         if self.parallel.sharding.shards_parameters() && !self.unit.is_root() {
-            let gather_dtype = match request.linear {
-                Some(LinearWeight { read_as: Some(narrower), .. }) if dtype == DType::F32 => narrower,
+            let gather_dtype = match request.role {
+                Role::Linear(LinearWeight { read_as: Some(narrower), .. }) if dtype == DType::F32 => narrower,
                 _ => dtype,
             };
             let FlatShard { shard, unsharded } =
@@ -332,6 +393,21 @@ impl Builder {
             return Ok((unsharded, Location::Sharded(shard)));
         }
         Ok((self.local_value(request)?.to(device, dtype)?, Location::Resident))
+    }
+
+    /// Reads only this rank's rows of a table, since all of them may be larger than everything else that it holds.
+    fn shard_rows(&self, request: &Request) -> Result<(Tensor, Location)> {
+        let &Request { name, shape, init, format, tp_placement, .. } = request;
+        let mesh = &self.parallel.mesh;
+        let full = match &self.source {
+            Some(source) => source.lend(name, shape, false)?,
+            None => self.initial_value(name, shape, init)?,
+        };
+        let slice = tp_placement.slice(shape, &mesh.tp).map_or(0..shape[0], |(_, rows)| rows);
+        let rows = even_range(slice.len(), mesh.shard.rank(), mesh.shard.size());
+        let own = format.convert(&full.narrow(0, slice.start + rows.start, rows.len())?.copy()?)?;
+        let location = Location::ShardedRows { rows, device: self.parallel.device };
+        Ok((own.to(self.parallel.shard_device(), format.dtype())?, location))
     }
 
     fn place_of(&self, name: &str) -> Option<Place> {
@@ -403,7 +479,7 @@ impl Builder {
             name: parameter.name(),
             shape: &shape,
             init,
-            linear: None,
+            role: Role::Other,
             format,
             tp_placement: TpPlacement::Replicate,
             stored_shape: format.stored_shape(&shape),

@@ -59,6 +59,15 @@ pub(crate) struct Cursor {
     sites: u64,
     /// Under tensor parallelism, which part of attention's heads this process is working on.
     head_shard: usize,
+    head_window: Option<HeadWindow>,
+}
+
+/// Under context parallelism, the heads of that part which attention has been given.
+#[derive(Clone, Copy)]
+pub(crate) struct HeadWindow {
+    pub(crate) first: usize,
+    /// The heads of the part.
+    pub(crate) of: usize,
 }
 
 /// Consecutive indices whose keys come from one seed.
@@ -91,11 +100,24 @@ impl MaskSource {
         self.cursor.set(Cursor { head_shard, ..self.cursor.get() });
     }
 
+    pub(crate) fn set_head_window(&self, head_window: Option<HeadWindow>) {
+        self.cursor.set(Cursor { head_window, ..self.cursor.get() });
+    }
+
+    pub(crate) fn sites_so_far(&self) -> u64 {
+        self.cursor.get().sites
+    }
+
+    /// Passes over the sites of a pipeline's earlier stages.
+    pub(crate) fn skip_to_site(&self, sites: u64) {
+        self.cursor.set(Cursor { sites, ..self.cursor.get() });
+    }
+
     /// The next use of dropout in the forward pass.
     pub(crate) fn next_site(&self, rate: f64) -> Site<'_> {
         let cursor = self.cursor.get();
         self.cursor.set(Cursor { sites: cursor.sites + 1, ..cursor });
-        Site { source: self, rate, key: key(self.seed(SeedStream::Sites), cursor.sites), head_shard: cursor.head_shard }
+        Site { source: self, rate, key: key(self.seed(SeedStream::Sites), cursor.sites), cursor }
     }
 
     /// A seed that counts as a site, so that a recomputed unit gets it again. It differs between micro-batches.
@@ -140,10 +162,10 @@ impl MaskSource {
         Rc::clone(keys)
     }
 
-    /// The keys of a dimension that is the same for every example, and is cut into parts of `size`.
-    fn dimension_keys(&self, dimension: usize, size: usize, shard: usize) -> Rc<Keys> {
+    /// The keys of a dimension that is the same for every example, from index `first` on.
+    fn dimension_keys(&self, dimension: usize, size: usize, first: usize) -> Rc<Keys> {
         let seed = derive_seed(self.seed(SeedStream::Dimensions), dimension as u64);
-        self.keys(vec![(seed, shard * size..(shard + 1) * size)])
+        self.keys(vec![(seed, first..first + size)])
     }
 }
 
@@ -174,14 +196,20 @@ pub(crate) struct Site<'a> {
     source: &'a MaskSource,
     rate: f64,
     key: i32,
-    head_shard: usize,
+    cursor: Cursor,
 }
 
 impl Site<'_> {
     /// The mask of a tensor whose first dimension is the packed tokens of examples of these lengths, or else examples.
     ///
-    /// Its last dimension is part `shard` of a wider one.
-    pub(crate) fn mask(&self, input: &Tensor, lengths: Option<&[usize]>, shard: usize) -> Result<Mask> {
+    /// It may have only `own_rows` of those tokens. Its last dimension is part `shard` of a wider one.
+    pub(crate) fn mask(
+        &self,
+        input: &Tensor,
+        lengths: Option<&[usize]>,
+        own_rows: Option<&Range<usize>>,
+        shard: usize,
+    ) -> Result<Mask> {
         let shape = input.shape();
         let rows = shape.first().copied().unwrap_or(1);
         let lengths = match lengths {
@@ -189,17 +217,25 @@ impl Site<'_> {
             None => vec![1; rows],
         };
         let tokens: usize = lengths.iter().sum();
-        if rows != tokens && rows != padded_size(tokens, input.device()) {
+        let own_rows =
+            own_rows.cloned().unwrap_or(0..if rows == tokens { rows } else { padded_size(tokens, input.device()) });
+        if rows != own_rows.len() {
             bug!("dropout got {rows} tokens, but the examples' lengths add up to {tokens}");
         }
         let seeds = self.source.example_seeds(lengths.len());
-        let mut segments: Vec<_> = seeds.into_iter().zip(lengths).map(|(seed, length)| (seed, 0..length)).collect();
-        segments.push(padding(rows - tokens));
+        let mut segments = Vec::new();
+        let mut start = 0;
+        for (seed, length) in seeds.into_iter().zip(lengths) {
+            let position = |row: usize| row.saturating_sub(start).min(length);
+            segments.push((seed, position(own_rows.start)..position(own_rows.end)));
+            start += length;
+        }
+        segments.push(padding(own_rows.end - tokens.clamp(own_rows.start, own_rows.end)));
 
         let mut dimensions = vec![self.source.keys(segments)];
         for (dimension, &size) in shape.iter().enumerate().skip(1) {
-            let shard = if dimension + 1 == shape.len() { shard } else { 0 };
-            dimensions.push(self.source.dimension_keys(dimension, size, shard));
+            let first = if dimension + 1 == shape.len() { shard * size } else { 0 };
+            dimensions.push(self.source.dimension_keys(dimension, size, first));
         }
         Ok(self.with_keys(dimensions))
     }
@@ -211,7 +247,7 @@ impl Site<'_> {
         segments.push(padding(bucket.rows - bucket.examples.len()));
         self.with_keys(vec![
             self.source.keys(segments),
-            self.source.dimension_keys(1, num_heads, self.head_shard),
+            self.head_keys(num_heads),
             self.source.dimension_keys(2, bucket.queries, 0),
             self.source.dimension_keys(3, bucket.keys, 0),
         ])
@@ -221,7 +257,7 @@ impl Site<'_> {
     pub(crate) fn packed_attention_mask(&self, lengths: &[(usize, usize)], num_heads: usize) -> MatrixMask {
         let max_queries = lengths.iter().map(|(queries, _)| *queries).max().unwrap_or(0);
         let max_keys = lengths.iter().map(|(_, keys)| *keys).max().unwrap_or(0);
-        let head_keys = self.source.dimension_keys(1, num_heads, self.head_shard);
+        let head_keys = self.head_keys(num_heads);
         let query_keys = self.source.dimension_keys(2, max_queries, 0);
         let mut row_keys = Vec::new();
         for (seed, &(queries, _)) in self.source.example_seeds(lengths.len()).into_iter().zip(lengths) {
@@ -231,6 +267,11 @@ impl Site<'_> {
         }
         let column_keys = self.source.dimension_keys(3, max_keys, 0).values.clone();
         MatrixMask { row_keys, column_keys, threshold: self.threshold(), factor: self.factor() }
+    }
+
+    fn head_keys(&self, num_heads: usize) -> Rc<Keys> {
+        let window = self.cursor.head_window.unwrap_or(HeadWindow { first: 0, of: num_heads });
+        self.source.dimension_keys(1, num_heads, self.cursor.head_shard * window.of + window.first)
     }
 
     fn with_keys(&self, dimensions: Vec<Rc<Keys>>) -> Mask {

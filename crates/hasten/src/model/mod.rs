@@ -6,5 +6,6 @@ pub(crate) mod offloaded;
 pub(crate) mod parameter;
 pub(crate) mod pass;
 pub(crate) mod sharding;
+pub(crate) mod stage;
 pub(crate) mod storage;
 pub(crate) mod unit;

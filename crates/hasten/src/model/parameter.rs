@@ -1,16 +1,18 @@
 //! A named weight, and where its elements are.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
 use super::offloaded::Offloaded;
 use super::sharding::TpPlacement;
+use super::stage::Stage;
 use super::storage::StorageFormat;
 use crate::distributed::mesh::Mesh;
-use crate::distributed::shards::{GatherTarget, ShardAllGather};
+use crate::distributed::shards::{GatherTarget, ShardAllGather, all_gather_rows};
 use crate::weights::write::{Entry, write_tensors};
-use crate::{DType, Result, Tensor, refuse};
+use crate::{DType, Device, Result, Tensor, refuse};
 
 type GradHook = Rc<dyn Fn(&Tensor) -> Result<()>>;
 
@@ -33,6 +35,7 @@ pub(crate) struct ParameterSpec {
     pub(crate) format: StorageFormat,
     pub(crate) mesh: Mesh,
     pub(crate) tp_placement: TpPlacement,
+    pub(crate) stage: Stage,
     pub(crate) location: Location,
     pub(crate) is_in_root_unit: bool,
 }
@@ -41,10 +44,14 @@ pub(crate) struct ParameterSpec {
 pub(crate) enum Location {
     /// In its own tensor.
     Resident,
-    /// Divided among the data-parallel ranks, with this flat shard here. Its tensor has memory only while its unit runs.
+    /// Divided among a shard group, with this flat shard here. Its tensor has memory only while its unit runs.
     Sharded(Tensor),
     /// Away from its device. Then too its tensor has memory only while its unit runs.
     Offloaded(Offloaded),
+    /// A token table that is divided among a shard group. Its tensor has these rows of its tensor-parallel slice.
+    ShardedRows { rows: Range<usize>, device: Device },
+    /// On another stage of the pipeline. Its tensor here is on the meta device.
+    OtherStage { device: Device, has_sharded_rows: bool },
 }
 
 impl std::fmt::Debug for Parameter {
@@ -103,24 +110,46 @@ impl Parameter {
     /// Its whole value, however it is sharded or split. Every process must ask for it.
     pub fn gather(&self) -> Result<Tensor> {
         let ParameterData { name, spec, .. } = &*self.0;
-        let tensor = self.value();
         if let StorageFormat::Quantized { kind, .. } = spec.format {
             refuse!("{name} is quantised to {kind}, and cannot be saved. Load the model without that.");
         }
+        let on_stage = self.gather_within_stage()?;
+        if spec.stage == Stage::Every {
+            return Ok(on_stage);
+        }
+        // The broadcast overwrites the tensors of all stages but the owner.
+        let owner = spec.stage.owner();
+        let buffer = if owner == spec.mesh.stage() || !self.is_on_this_stage() { on_stage } else { on_stage.copy()? };
+        spec.mesh.pipeline.broadcast_async(&buffer, owner, name)?.wait()
+    }
+
+    /// Its whole value, on a stage that has it. Any other gets a tensor of no particular content.
+    pub(crate) fn gather_within_stage(&self) -> Result<Tensor> {
+        let ParameterData { name, spec, .. } = &*self.0;
+        let tensor = self.value();
+        let tp = &spec.mesh.tp;
         let local = match &spec.location {
+            Location::OtherStage { device, .. } => return Tensor::empty(&spec.shape, self.dtype(), *device),
             Location::Offloaded(offloaded) => return offloaded.read(name, false)?.copy(),
             Location::Resident => tensor.detach()?,
             Location::Sharded(shard) => {
                 let full = Tensor::empty(&tensor.shape(), shard.dtype(), tensor.device())?;
                 let target = GatherTarget { name: name.clone(), shard: shard.clone(), full };
-                ShardAllGather::start(&spec.mesh.dp, vec![target])?.wait()?.remove(0)
+                ShardAllGather::start(&spec.mesh.shard, vec![target])?.wait()?.remove(0)
+            }
+            Location::ShardedRows { device, .. } => {
+                let own = tensor.detach()?.to(*device, tensor.dtype())?;
+                all_gather_rows(&spec.mesh.shard, &own, self.local_shape()[0], name)?
             }
         };
-        let TpPlacement::Shard(dim) = spec.tp_placement else { return Ok(local) };
-        let tp = &spec.mesh.tp;
-        let stacked = tp.all_gather_async(&local, name)?.wait()?;
-        let slices = stacked.split(&vec![local.shape()[0]; tp.size()], 0)?;
-        Tensor::cat(&slices, dim as i64)
+        match spec.tp_placement {
+            TpPlacement::Replicate | TpPlacement::Partial => Ok(local),
+            TpPlacement::Rows => all_gather_rows(tp, &local, spec.shape[0], name),
+            TpPlacement::Shard(dim) => {
+                let stacked = tp.all_gather_async(&local, name)?.wait()?;
+                Tensor::cat(&stacked.split(&vec![local.shape()[0]; tp.size()], 0)?, dim as i64)
+            }
+        }
     }
 
     /// Calls `hook`, in place of any earlier one, each time that a backward pass has added to the gradient.
@@ -150,10 +179,46 @@ impl Parameter {
         self.0.spec.tp_placement
     }
 
-    /// Whether its tensor always has memory.
+    pub(crate) fn mesh(&self) -> &Mesh {
+        &self.0.spec.mesh
+    }
+
+    pub(crate) fn stage(&self) -> Stage {
+        self.0.spec.stage
+    }
+
+    /// The shape of this tensor-parallel rank's part, before any sharding.
+    pub(crate) fn local_shape(&self) -> Vec<usize> {
+        self.tp_placement().local_shape(&self.0.spec.shape, &self.mesh().tp)
+    }
+
+    /// Whether its tensor stays as it is while units run.
     #[doc(hidden)]
     pub fn is_resident(&self) -> bool {
-        matches!(self.0.spec.location, Location::Resident)
+        !matches!(self.0.spec.location, Location::Sharded(_) | Location::Offloaded(_))
+    }
+
+    pub(crate) fn is_on_this_stage(&self) -> bool {
+        !matches!(self.0.spec.location, Location::OtherStage { .. })
+    }
+
+    pub(crate) fn has_sharded_rows(&self) -> bool {
+        self.sharded_elements().is_some()
+    }
+
+    /// As [`Self::has_sharded_rows`], as the stage that has it would answer.
+    pub(crate) fn is_sharded_by_rows_on_its_stage(&self) -> bool {
+        matches!(
+            self.0.spec.location,
+            Location::ShardedRows { .. } | Location::OtherStage { has_sharded_rows: true, .. }
+        )
+    }
+
+    /// For a table with sharded rows, which elements of the flat tensor-parallel slice its tensor has.
+    pub(crate) fn sharded_elements(&self) -> Option<Range<usize>> {
+        let Location::ShardedRows { rows, .. } = &self.0.spec.location else { return None };
+        let row_length = self.0.spec.shape[1];
+        Some(rows.start * row_length..rows.end * row_length)
     }
 
     pub(crate) fn shard(&self) -> Option<&Tensor> {

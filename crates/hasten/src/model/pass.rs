@@ -1,11 +1,16 @@
 //! What a model is told about the forward pass that it is in, and the seam around its units.
 
+use std::cell::Cell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use hasten_torch::{Generator, autocast_dtype, without_autocast};
 
 use super::dropout_mask::MaskSource;
-use crate::{DType, Device, Group, Result, Tensor, Unit};
+use super::stage::{Boundary, Outbox};
+use crate::distributed::mesh::Mesh;
+use crate::parallel_config::ParallelConfig;
+use crate::{DType, Device, Group, Precision, Result, Tensor, Unit};
 
 /// A unit's run, from its inputs to its outputs.
 pub(crate) type Body = Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>;
@@ -13,6 +18,13 @@ pub(crate) type Body = Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>;
 /// Something that the engine does around each unit, from outside the model. It may call `body` more than once.
 pub(crate) trait Wrapper {
     fn around(&self, pass: &Pass, unit: &Unit, inputs: &[Tensor], body: Body) -> Result<Vec<Tensor>>;
+}
+
+/// The stages of a pipeline on which a pass's results count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Readers {
+    EveryStage,
+    LastStage,
 }
 
 /// One forward pass of a model.
@@ -25,37 +37,58 @@ pub struct Pass {
     pub(crate) masks: Rc<MaskSource>,
     /// The examples' lengths, if dropout's inputs are packed tokens.
     pub(crate) lengths: Option<Rc<[usize]>>,
+    /// Under context parallelism, the rows of those packed tokens that this rank has.
+    pub(crate) own_rows: Option<Range<usize>>,
+    /// Whether the model has divided its tokens among the context's ranks.
+    pub(crate) has_shared_tokens: Rc<Cell<bool>>,
     /// Innermost first.
     wrappers: Rc<[Rc<dyn Wrapper>]>,
-    /// The ranks that hold the parts of split layers.
-    pub(crate) tp_group: Group,
-    /// The ranks that hold the shards of fully sharded weights.
-    pub(crate) fsdp_group: Group,
+    pub(crate) mesh: Rc<Mesh>,
+    /// Under full sharding, the ranks that must run the same units.
+    lockstep_group: Group,
+    /// The type of the hidden states between blocks.
+    pub(crate) stream_dtype: DType,
+    pub(crate) readers: Readers,
+    pub(crate) boundary: Rc<Boundary>,
+    pub(crate) outbox: Rc<Outbox>,
 }
 
 impl Pass {
     pub(crate) fn new(
-        device: Device,
+        parallel: &ParallelConfig,
+        precision: Precision,
         training: bool,
+        readers: Readers,
         generator: Generator,
         wrappers: Vec<Rc<dyn Wrapper>>,
-        tp_group: Group,
     ) -> Self {
+        let mesh = &parallel.mesh;
         Self {
-            device,
+            device: parallel.device,
             training,
             uses_adapters: true,
             generator: Rc::new(generator),
             masks: Rc::default(),
             lengths: None,
+            own_rows: None,
+            has_shared_tokens: Rc::default(),
             wrappers: wrappers.into(),
-            tp_group,
-            fsdp_group: Group::default(),
+            mesh: Rc::new(mesh.clone()),
+            lockstep_group: if parallel.sharding.shards_parameters() { mesh.reduce.clone() } else { Group::default() },
+            stream_dtype: precision.param_dtype(),
+            readers,
+            boundary: Rc::default(),
+            outbox: Rc::default(),
         }
     }
 
-    pub(crate) fn with_masks(&self, masks: MaskSource) -> Self {
-        Self { masks: Rc::new(masks), ..self.clone() }
+    /// The same pass, for another micro-batch.
+    pub(crate) fn for_micro_batch(&self, masks: MaskSource) -> Self {
+        Self { masks: Rc::new(masks), has_shared_tokens: Rc::default(), boundary: Rc::default(), ..self.clone() }
+    }
+
+    pub(crate) fn on_rows(&self, rows: Range<usize>) -> Self {
+        Self { own_rows: Some(rows), ..self.clone() }
     }
 
     /// The same pass, for tensors whose first dimension is the tokens of examples of these lengths, end to end.
@@ -110,14 +143,14 @@ impl Pass {
     /// Whether the weights are divided among processes, so that all of them must run the same units.
     #[doc(hidden)]
     pub fn has_sharded_weights(&self) -> bool {
-        self.fsdp_group.size() > 1
+        self.lockstep_group.size() > 1
     }
 
     /// Whether this process must run the model again: if it `wants` to, or another that needs its shards does.
     ///
     /// It is for a loop, such as generation, whose length differs between processes. Each must ask before each turn.
     pub fn must_go_on(&self, wants: bool) -> Result<bool> {
-        Ok(self.fsdp_group.all_gather_object("the next turn of a model", &wants)?.contains(&true))
+        Ok(self.lockstep_group.all_gather_object("the next turn of a model", &wants)?.contains(&true))
     }
 
     /// Runs a unit, and lets the engine act around it. With activation checkpointing, `body` runs again in backward.

@@ -1,5 +1,9 @@
 //! The two ways in which ranks divide a parameter: FSDP's flat shards, and tensor parallelism's slices.
 
+use std::ops::Range;
+
+use hasten_plan::even_range;
+
 use super::storage::placeholder;
 use crate::parallel_config::ParallelConfig;
 use crate::{DType, Group, Result, Tensor, refuse};
@@ -50,6 +54,8 @@ pub(crate) enum TpPlacement {
     Replicate,
     /// An equal slice along this dimension.
     Shard(usize),
+    /// Some rows of a table, whose number the ranks need not divide.
+    Rows,
     /// All of it, and each computes a term of its gradient.
     Partial,
 }
@@ -67,26 +73,38 @@ impl TpPlacement {
     pub(crate) fn shard_dim(self) -> Option<usize> {
         match self {
             Self::Shard(dim) => Some(dim),
+            Self::Rows => Some(0),
             Self::Replicate | Self::Partial => None,
         }
     }
 
-    /// The shape of one rank's part of the parameter `name`.
-    pub(crate) fn local_shape(self, name: &str, shape: &[usize], tp: &Group) -> Result<Vec<usize>> {
-        let mut local_shape = shape.to_vec();
-        if let Self::Shard(dim) = self {
-            if !shape[dim].is_multiple_of(tp.size()) {
-                refuse!("{name} has shape {shape:?}, and {} cannot be split among {} processes", shape[dim], tp.size());
-            }
-            local_shape[dim] /= tp.size();
+    /// Refuses a parameter that the ranks cannot share equally, where they must.
+    pub(crate) fn check(self, name: &str, shape: &[usize], tp: &Group) -> Result<()> {
+        if let Self::Shard(dim) = self
+            && !shape[dim].is_multiple_of(tp.size())
+        {
+            refuse!("{name} has shape {shape:?}, and {} cannot be split among {} processes", shape[dim], tp.size());
         }
-        Ok(local_shape)
+        Ok(())
+    }
+
+    /// The dimension that is split, and this rank's indices along it.
+    pub(crate) fn slice(self, shape: &[usize], tp: &Group) -> Option<(usize, Range<usize>)> {
+        self.shard_dim().map(|dim| (dim, even_range(shape[dim], tp.rank(), tp.size())))
+    }
+
+    /// The shape of this rank's part.
+    pub(crate) fn local_shape(self, shape: &[usize], tp: &Group) -> Vec<usize> {
+        let mut local_shape = shape.to_vec();
+        if let Some((dim, indices)) = self.slice(shape, tp) {
+            local_shape[dim] = indices.len();
+        }
+        local_shape
     }
 
     /// This rank's part of a full value.
     pub(crate) fn local_value(self, full: Tensor, tp: &Group) -> Result<Tensor> {
-        let Self::Shard(dim) = self else { return Ok(full) };
-        let length = full.shape()[dim] / tp.size();
-        full.narrow(dim as i64, tp.rank() * length, length)?.copy()
+        let Some((dim, indices)) = self.slice(&full.shape(), tp) else { return Ok(full) };
+        full.narrow(dim as i64, indices.start, indices.len())?.copy()
     }
 }

@@ -100,6 +100,11 @@ impl Parameters {
         self.all().filter(Parameter::is_trainable)
     }
 
+    /// Those of them that this process's stage of a pipeline has.
+    pub(crate) fn trainable_here(&self) -> impl Iterator<Item = Parameter> {
+        self.trainable().filter(Parameter::is_on_this_stage)
+    }
+
     /// Writes them all to a safetensors file. See [`save_parameters`].
     pub fn save(&self, file: impl AsRef<Path>) -> Result<()> {
         save_parameters(file, self.all().map(|parameter| (parameter.name().to_owned(), parameter)))

@@ -109,6 +109,11 @@ impl AttentionShape {
         Self { head_dim, mask_type, ..Self::default() }
     }
 
+    /// The size of a head.
+    pub fn head_dim(self) -> usize {
+        self.head_dim
+    }
+
     /// The same shape with another mask.
     #[must_use]
     pub fn with_mask_type(self, mask_type: MaskType) -> Self {

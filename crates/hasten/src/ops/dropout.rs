@@ -17,7 +17,7 @@ impl Pass {
 
     /// As [`Self::dropout`] inside [`Self::in_parallel`], for an input of which each process has some of the features.
     pub fn split_dropout(&self, input: &Tensor, rate: f64) -> Result<Tensor> {
-        dropout(self, input, rate, self.tp_group.rank())
+        dropout(self, input, rate, self.mesh.tp.rank())
     }
 }
 
@@ -34,7 +34,7 @@ fn dropout(pass: &Pass, input: &Tensor, rate: f64, shard: usize) -> Result<Tenso
     if !drops(pass, rate)? {
         return Ok(input.clone());
     }
-    let mask = pass.masks.next_site(rate).mask(input, pass.lengths.as_deref(), shard)?;
+    let mask = pass.masks.next_site(rate).mask(input, pass.lengths.as_deref(), pass.own_rows.as_ref(), shard)?;
     apply_mask(input, &mask)
 }
 

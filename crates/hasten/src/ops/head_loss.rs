@@ -16,7 +16,7 @@ pub const IGNORED: i64 = -100;
 /// 64 MiB of logits: enough rows for a CPU's matmuls to run at full speed.
 pub(crate) const LOGITS_PER_CHUNK: usize = 16 << 20;
 /// Smaller probabilities change no sum, and subnormal ones make a CPU's matmuls many times slower.
-pub(super) const MIN_LOG_PROBABILITY: f64 = -60.0;
+pub(crate) const MIN_LOG_PROBABILITY: f64 = -60.0;
 
 /// The summed cross-entropy of the logits `hidden_states @ weightᵀ` with `targets`.
 ///
@@ -67,7 +67,7 @@ pub fn head_cross_entropy(
 }
 
 /// `cap * tanh(logits / cap)` in place.
-pub(super) fn softcap_(logits: &Tensor, cap: f64) -> Result<()> {
+pub(crate) fn softcap_(logits: &Tensor, cap: f64) -> Result<()> {
     logits.scale_(cap.recip())?;
     operator!("aten::tanh_", logits)?;
     logits.scale_(cap)
@@ -76,8 +76,8 @@ pub(super) fn softcap_(logits: &Tensor, cap: f64) -> Result<()> {
 /// What is added to each token's logits of a few classes, as when some rows of a frozen head are trained.
 #[derive(Clone)]
 pub struct LogitOffsets {
-    classes: Tensor,
-    pub(super) values: Tensor,
+    pub(crate) classes: Tensor,
+    pub(crate) values: Tensor,
 }
 
 impl LogitOffsets {
@@ -135,6 +135,10 @@ pub(crate) struct CappedLogits {
 }
 
 impl CappedLogits {
+    pub(crate) fn new(logits: Tensor, cap: f64) -> Self {
+        Self { logits, cap }
+    }
+
     /// Turns their gradient into that of the logits before the cap, in place. It overwrites the capped logits.
     pub(crate) fn backward_(self, gradient: &Tensor) -> Result<()> {
         self.logits.scale_(self.cap.recip())?;

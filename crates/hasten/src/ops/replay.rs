@@ -24,7 +24,10 @@ impl Repeated {
     /// Whether work in this pass can be captured at all. A collective cannot.
     pub fn can_be_captured(pass: &Pass) -> Result<bool> {
         let device = pass.device();
-        if pass.tp_group.size() > 1 || pass.has_sharded_weights() || !kernels::of(device).forms().contains(&Form::Graph)
+        if pass.mesh.tp.size() > 1
+            || pass.mesh.stages() > 1
+            || pass.has_sharded_weights()
+            || !kernels::of(device).forms().contains(&Form::Graph)
         {
             return Ok(false);
         }

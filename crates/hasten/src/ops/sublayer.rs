@@ -65,7 +65,7 @@ pub struct AttentionStep<'a> {
 /// Whether fused sublayers suit a decode step of this many sequences.
 pub fn suits_fusing(pass: &Pass, sequences: usize) -> Result<bool> {
     let has_few_sequences = sequences <= kernels::of(pass.device()).max_fused_tokens();
-    Ok(has_few_sequences && !pass.is_training() && pass.tp_group.size() == 1 && !grad_enabled()?)
+    Ok(has_few_sequences && !pass.is_training() && pass.mesh.tp.size() == 1 && !grad_enabled()?)
 }
 
 /// `None` if the device has no kernel for all of it.

@@ -39,7 +39,7 @@ impl Fsdp {
         let prefetched = self.prefetched.take().filter(|prefetched| prefetched.unit.id() == unit.id());
         let unshard = match prefetched {
             Some(unshard) => unshard,
-            None => Unshard::start(unit, &self.parallel.mesh.dp)?,
+            None => Unshard::start(unit, &self.parallel.mesh.shard)?,
         };
         self.running.borrow_mut().push(unit.clone());
         unshard.wait()?;
@@ -47,7 +47,7 @@ impl Fsdp {
         if let Some(next) = next
             && !self.is_unsharded(next)
         {
-            self.prefetched.replace(Some(Unshard::start(next, &self.parallel.mesh.dp)?));
+            self.prefetched.replace(Some(Unshard::start(next, &self.parallel.mesh.shard)?));
         }
         Ok(())
     }

@@ -20,6 +20,12 @@ pub(crate) struct RankReport<T> {
     has_late_grads: bool,
 }
 
+impl<T> RankReport<T> {
+    pub(crate) fn count_unused(&self) -> usize {
+        self.unused.len()
+    }
+}
+
 /// Where a rank's gradients are.
 #[derive(Clone, Copy)]
 pub(crate) enum GradSource<'a> {

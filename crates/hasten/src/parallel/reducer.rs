@@ -1,7 +1,8 @@
-//! Where gradients are reduced: summed over the data-parallel ranks, in buckets that leave while backward goes on.
+//! Where gradients are reduced: summed over the ranks that have the same weights, in buckets that leave while backward goes on.
 //!
 //! Without sharding a bucket is all-reduced, as in DDP (Li et al., 2020, "PyTorch Distributed"). With sharding it is
-//! reduce-scattered, as in ZeRO (Rajbhandari et al., 2020), and each rank gets the sums for its own shards.
+//! reduce-scattered, as in ZeRO (Rajbhandari et al., 2020), and each rank gets the sums for its own shards. Hybrid sharding
+//! and PowerSGD leave the sum between replicas to the end of the step.
 //!
 //! A reduction sends every bucket once, in a fixed order, with zeros for a gradient that a rank lacks. So the ranks make
 //! the same collectives whatever parameters each has used. A bucket leaves when backward is through with all its units.
@@ -13,17 +14,24 @@ use hasten_plan::{Segment, shard_range};
 use hasten_torch::operator;
 
 use super::gradient_buckets::{GradientSpec, plan_gradient_buckets};
+use super::powersgd::{FlatGradient, PowerSgd};
+use super::replica_sum::{Narrowing, all_reduce_in_place};
 use crate::distributed::Work;
 use crate::distributed::shards::{BUCKETS_IN_FLIGHT, bucket_columns, filled_columns, segment_views};
 use crate::model::unit::UnitId;
 use crate::parallel_config::ParallelConfig;
-use crate::{Compression, DType, Parameter, Parameters, Result, Tensor, Unit};
+use crate::{Compression, Group, Parameter, Parameters, Result, Tensor, Unit};
 
 pub(crate) struct Reducer {
     parallel: ParallelConfig,
+    /// The ranks that each bucket is summed over.
+    group: Group,
+    /// The ranks whose sums are then added up at the end of the step.
+    replicas: Group,
+    powersgd: Option<PowerSgd>,
     /// How many ranks each sum is scattered over. It is 1 for an all-reduce.
     shards: usize,
-    /// The trained parameters, in the model's order.
+    /// This stage's trained parameters, in the model's order.
     params: Vec<ReducedParam>,
     buckets: Vec<Vec<Segment>>,
     state: RefCell<State>,
@@ -33,10 +41,21 @@ struct ReducedParam {
     parameter: Parameter,
     /// `None` for the root unit, whose parameters any unit may use until the end of backward.
     unit: Option<UnitId>,
+    /// The elements that go into buckets. A table with sharded rows has none, since its gradient is already a sum.
     numel: usize,
 }
 
+/// For each unit, how many of its runs backward has still to go through.
+pub(crate) type ExpectedBackwards = HashMap<UnitId, usize>;
+
 impl ReducedParam {
+    /// The part of the gradient that a rank keeps, if the buckets are scattered over `shards`.
+    fn flat_gradient(&self, rank: usize, shards: usize) -> FlatGradient<'_> {
+        let kept = self.parameter.sharded_elements().unwrap_or_else(|| shard_range(self.numel, rank, shards));
+        let columns = if let [_, .., columns] = self.parameter.local_shape()[..] { Some(columns) } else { None };
+        FlatGradient { name: self.parameter.name(), numel: kept.len(), columns }
+    }
+
     fn gradient_spec(&self) -> GradientSpec<UnitId> {
         GradientSpec { numel: self.numel, dtype: self.parameter.dtype(), unit: self.unit }
     }
@@ -45,13 +64,16 @@ impl ReducedParam {
 /// What a step has reduced so far.
 #[derive(Default)]
 struct State {
-    /// For each unit, how many of its runs backward has still to go through.
-    expected_backwards: HashMap<UnitId, usize>,
+    expected_backwards: ExpectedBackwards,
     reduction: Option<Reduction>,
     reductions_done: usize,
     in_flight: VecDeque<SentBucket>,
     /// For each of `params`, the flat sum of this rank's shard.
     sums: Vec<Option<Tensor>>,
+    /// After a reduction, the form in which those are to travel to the other replicas.
+    owed_to_replicas: Option<Narrowing>,
+    /// With several replicas, what has been summed over them too.
+    totals: Vec<Tensor>,
     /// For each of `params`, whether this rank had a gradient for it.
     is_used: Vec<bool>,
 }
@@ -59,8 +81,7 @@ struct State {
 /// The reduction under way.
 struct Reduction {
     next_bucket: usize,
-    /// What the gradients are multiplied by before they are narrowed to fp16.
-    fp16_prescale: f64,
+    narrowing: Narrowing,
     /// Whether its backward pass counts for nothing, so that the parameters it reaches are not marked as used.
     is_dummy: bool,
     /// The flat gradient that is being sent. A large one spans several buckets.
@@ -69,26 +90,49 @@ struct Reduction {
 
 struct SentBucket {
     index: usize,
-    fp16_prescale: f64,
+    narrowing: Narrowing,
     work: Work,
 }
 
 impl Reducer {
-    pub(crate) fn new(parallel: &ParallelConfig, parameters: &Parameters) -> Self {
+    pub(crate) fn new(parallel: &ParallelConfig, parameters: &Parameters) -> Result<Self> {
         let mut params = Vec::new();
         for unit in parameters.units() {
             let unit_id = if unit.is_root() { None } else { Some(unit.id()) };
-            for parameter in unit.parameters().into_iter().filter(Parameter::is_trainable) {
-                params.push(ReducedParam { numel: parameter.tensor().numel(), parameter, unit: unit_id });
+            for parameter in unit.parameters() {
+                if parameter.is_trainable() && parameter.is_on_this_stage() {
+                    let numel = if parameter.has_sharded_rows() { 0 } else { parameter.tensor().numel() };
+                    params.push(ReducedParam { parameter, unit: unit_id, numel });
+                }
             }
         }
 
-        let shards = if parallel.sharding.shards_optimizer() { parallel.mesh.dp.size() } else { 1 };
+        let mesh = &parallel.mesh;
+        let uses_powersgd = parallel.compression == Compression::PowerSgd;
+        let (group, replicas) = if parallel.sharding.shards_optimizer() {
+            (mesh.shard.clone(), mesh.replicate.clone())
+        } else if uses_powersgd {
+            (Group::default(), mesh.reduce.clone())
+        } else {
+            (mesh.reduce.clone(), Group::default())
+        };
+        let shards = if parallel.sharding.shards_optimizer() { group.size() } else { 1 };
         let gradients: Vec<_> = params.iter().map(ReducedParam::gradient_spec).collect();
-        let buckets = plan_gradient_buckets(&gradients, shards, parallel.mesh.dp.has_vendor_backend());
-        let reducer = Self { parallel: parallel.clone(), shards, params, buckets, state: RefCell::default() };
+        let buckets = plan_gradient_buckets(&gradients, shards, group.has_vendor_backend());
+        let mut powersgd = None;
+        if uses_powersgd {
+            let kept: Vec<_> = params.iter().map(|param| param.flat_gradient(group.rank(), shards)).collect();
+            powersgd = Some(PowerSgd::new(&kept, parallel.powersgd_rank, parallel.optimizer_device())?);
+        }
+        let parallel = parallel.clone();
+        let reducer = Self { parallel, group, replicas, powersgd, shards, params, buckets, state: RefCell::default() };
         reducer.reset();
-        reducer
+        Ok(reducer)
+    }
+
+    /// What lasts from one step to the next, by name. Each rank has its own.
+    pub(crate) fn lasting_state(&self) -> Vec<(String, Tensor)> {
+        self.powersgd.as_ref().map(PowerSgd::state).unwrap_or_default()
     }
 
     /// Drops all that the step has summed.
@@ -112,8 +156,8 @@ impl Reducer {
         *self.state.borrow_mut().expected_backwards.entry(unit.id()).or_default() += 1;
     }
 
-    pub(super) fn forget_expected_backwards(&self) {
-        self.state.borrow_mut().expected_backwards.clear();
+    pub(super) fn replace_expected_backwards(&self, expected: ExpectedBackwards) -> ExpectedBackwards {
+        std::mem::replace(&mut self.state.borrow_mut().expected_backwards, expected)
     }
 
     /// Notes that backward is through with one run of a unit, and sends the buckets that are then ready.
@@ -135,7 +179,7 @@ impl Reducer {
         // The gradient of a sum would overflow in fp16, where that of the mean does not.
         let mut fp16_prescale = 1.0;
         if self.parallel.compression == Compression::Fp16 {
-            let counts = self.parallel.mesh.dp.all_gather_object("the count of tokens", &count)?;
+            let counts = self.parallel.mesh.data.all_gather_object("the count of tokens", &count)?;
             fp16_prescale = (counts.iter().sum::<usize>().max(1) as f64).recip();
         }
         // Gradients that are there before a dummy pass came from a real one.
@@ -144,8 +188,8 @@ impl Reducer {
                 self.state.borrow_mut().is_used[index] = true;
             }
         }
-        self.state.borrow_mut().reduction =
-            Some(Reduction { next_bucket: 0, fp16_prescale, is_dummy, current_grad: None });
+        let narrowing = Narrowing { compression: self.parallel.compression, fp16_prescale };
+        self.state.borrow_mut().reduction = Some(Reduction { next_bucket: 0, narrowing, is_dummy, current_grad: None });
         Ok(())
     }
 
@@ -155,8 +199,31 @@ impl Reducer {
         while let Some(index) = self.next_bucket(state) {
             self.send_bucket(state, index)?;
         }
-        state.reduction = None;
+        if let Some(reduction) = state.reduction.take() {
+            self.take_sharded_tables(state, reduction.is_dummy)?;
+            state.owed_to_replicas = Some(reduction.narrowing);
+        }
         state.reductions_done += 1;
+        Ok(())
+    }
+
+    /// Moves the gradients of the tables with sharded rows to the sums.
+    fn take_sharded_tables(&self, state: &mut State, is_dummy: bool) -> Result<()> {
+        for (index, param) in self.params.iter().enumerate().filter(|(_, param)| param.parameter.has_sharded_rows()) {
+            let rows = param.parameter.tensor();
+            let grad = rows.grad()?;
+            rows.clear_grad()?;
+            state.is_used[index] |= grad.is_some() && !is_dummy;
+            let grad = match grad {
+                Some(grad) => grad,
+                None => rows.detach()?.zeros_like()?,
+            };
+            let grad = grad.flatten(0, -1)?.to(self.parallel.optimizer_device(), grad.dtype())?;
+            match &state.sums[index] {
+                Some(sum) => sum.add_(&grad)?,
+                None => state.sums[index] = Some(grad),
+            }
+        }
         Ok(())
     }
 
@@ -197,7 +264,22 @@ impl Reducer {
                 None => Tensor::empty(&[0], param.parameter.dtype(), self.parallel.optimizer_device())?,
             });
         }
-        Ok(sums)
+        if self.replicas.size() == 1 {
+            return Ok(sums);
+        }
+        if let Some(narrowing) = state.owed_to_replicas.take() {
+            match &self.powersgd {
+                Some(powersgd) => powersgd.all_reduce_in_place(&self.replicas, &sums)?,
+                None => all_reduce_in_place(&self.replicas, &sums, narrowing, "the replicas' gradients")?,
+            }
+            // A gradient that came late makes a second reduction, of only what is new.
+            for (sum, earlier) in sums.iter().zip(&state.totals) {
+                sum.add_(earlier)?;
+            }
+            state.totals = sums;
+            state.sums.fill(None);
+        }
+        Ok(state.totals.clone())
     }
 
     fn next_bucket(&self, state: &State) -> Option<usize> {
@@ -216,7 +298,7 @@ impl Reducer {
     fn send_bucket(&self, state: &mut State, index: usize) -> Result<()> {
         // An all-reduced bucket becomes the sums themselves. Any other is a temporary, of which few should exist at once.
         let becomes_sums = self.shards == 1
-            && self.parallel.compression == Compression::None
+            && !state.reduction.as_ref().is_some_and(|reduction| reduction.narrowing.changes_type())
             && self.parallel.device == self.parallel.optimizer_device();
         if !becomes_sums {
             self.receive_until(state, BUCKETS_IN_FLIGHT - 1)?;
@@ -224,21 +306,15 @@ impl Reducer {
         let Some(reduction) = &mut state.reduction else { return Ok(()) };
 
         let bucket = &self.buckets[index];
-        let mut buffer = self.fill_bucket(bucket, reduction, &mut state.is_used)?;
-        match self.parallel.compression {
-            Compression::Fp16 => buffer = buffer.scale(reduction.fp16_prescale)?.to_dtype(DType::F16)?,
-            Compression::Bf16 => buffer = buffer.to_dtype(DType::BF16)?,
-            _ => {}
-        }
-        let group = &self.parallel.mesh.dp;
+        let buffer = reduction.narrowing.apply(self.fill_bucket(bucket, reduction, &mut state.is_used)?)?;
         let of = format!("the gradients from {}", self.params[bucket[0].tensor].parameter.name());
         let work = if self.shards == 1 {
-            group.all_reduce_async(&buffer, of)?
+            self.group.all_reduce_async(&buffer, of)?
         } else {
-            group.reduce_scatter_async(&buffer, of)?
+            self.group.reduce_scatter_async(&buffer, of)?
         };
         reduction.next_bucket += 1;
-        state.in_flight.push_back(SentBucket { index, fp16_prescale: reduction.fp16_prescale, work });
+        state.in_flight.push_back(SentBucket { index, narrowing: reduction.narrowing, work });
         Ok(())
     }
 
@@ -313,9 +389,7 @@ impl Reducer {
             let bucket = &self.buckets[sent.index];
             let dtype = self.params[bucket[0].tensor].parameter.dtype();
             let row = sent.work.wait()?.flatten(0, -1)?.to(self.parallel.optimizer_device(), dtype)?;
-            if self.parallel.compression == Compression::Fp16 {
-                row.scale_(sent.fp16_prescale.recip())?;
-            }
+            sent.narrowing.undo_(&row)?;
             for segment in bucket {
                 self.add_segment(&mut state.sums[segment.tensor], &row, segment)?;
             }
@@ -324,7 +398,7 @@ impl Reducer {
     }
 
     fn add_segment(&self, sum: &mut Option<Tensor>, row: &Tensor, segment: &Segment) -> Result<()> {
-        let own_shard = if self.shards == 1 { 0 } else { self.parallel.mesh.dp.rank() };
+        let own_shard = if self.shards == 1 { 0 } else { self.group.rank() };
         let shard_length = shard_range(self.params[segment.tensor].numel, own_shard, self.shards).len();
         let columns = filled_columns(&segment.columns, shard_length);
         if columns == 0 {

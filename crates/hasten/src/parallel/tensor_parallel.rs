@@ -4,15 +4,16 @@
 
 use hasten_torch::{attach_backward, without_autocast};
 
+use super::differentiable::{all_reduce, all_reduce_in_backward, all_reduce_in_forward};
 use crate::{Group, Pass, Result, Tensor};
 
 impl Pass {
     /// Inside [`Self::in_parallel`], adds up the ranks' terms of a sum. The result has no gradient.
     pub fn sum_over_tensor_ranks(&self, term: &Tensor) -> Result<Tensor> {
-        if self.tp_group.size() == 1 {
+        if self.mesh.tp.size() == 1 {
             return term.detach();
         }
-        all_reduce(&self.tp_group, term, "a sum over a split layer's inputs")
+        all_reduce(&self.mesh.tp, term, "a sum over a split layer's inputs")
     }
 
     /// Runs layers that are [`Split`](crate::Split), from an input that each process has whole, and adds up the
@@ -20,14 +21,14 @@ impl Pass {
     ///
     /// Without tensor parallelism it only calls `body`.
     pub fn in_parallel(&self, input: &Tensor, body: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        if self.tp_group.size() == 1 {
+        if self.mesh.tp.size() == 1 {
             return body(input);
         }
-        let input = all_reduce_in_backward(&self.tp_group, input)?;
-        self.masks.set_head_shard(self.tp_group.rank());
+        let input = all_reduce_in_backward(&self.mesh.tp, input, "a split layer's gradients")?;
+        self.masks.set_head_shard(self.mesh.tp.rank());
         let partial_output = body(&input);
         self.masks.set_head_shard(0);
-        all_reduce_in_forward(&self.tp_group, partial_output?)
+        all_reduce_in_forward(&self.mesh.tp, partial_output?, "a split layer's outputs")
     }
 
     /// Inside [`Self::in_parallel`], joins the ranks' outputs of a layer that is split by its outputs: from
@@ -35,7 +36,7 @@ impl Pass {
     ///
     /// It is for what an even split does not suit, such as a fused projection, or a norm over all heads.
     pub fn all_gather_outputs(&self, part: &Tensor) -> Result<Tensor> {
-        let group = self.tp_group.clone();
+        let group = self.mesh.tp.clone();
         if group.size() == 1 {
             return Ok(part.clone());
         }
@@ -54,31 +55,13 @@ impl Pass {
 
     /// This rank's share of the features of `[tokens, features]`.
     pub fn own_outputs(&self, whole: &Tensor) -> Result<Tensor> {
-        if self.tp_group.size() == 1 {
+        if self.mesh.tp.size() == 1 {
             return Ok(whole.clone());
         }
         let [_, features] = whole.dims()?;
-        let share = features / self.tp_group.size();
-        whole.narrow(1, self.tp_group.rank() * share, share)
+        let share = features / self.mesh.tp.size();
+        whole.narrow(1, self.mesh.tp.rank() * share, share)
     }
-}
-
-fn all_reduce_in_backward(group: &Group, input: &Tensor) -> Result<Tensor> {
-    let group = group.clone();
-    let mut outputs = attach_backward(std::slice::from_ref(input), &[input.detach()?], move |mut grads| {
-        let Some(grad) = grads.remove(0) else { return Ok(vec![None]) };
-        Ok(vec![Some(all_reduce(&group, &grad, "a split layer's gradients")?)])
-    })?;
-    Ok(outputs.remove(0))
-}
-
-fn all_reduce_in_forward(group: &Group, partial: Tensor) -> Result<Tensor> {
-    let total = all_reduce(group, &partial, "a split layer's outputs")?;
-    Ok(attach_backward(&[partial], &[total], Ok)?.remove(0))
-}
-
-fn all_reduce(group: &Group, partial: &Tensor, of: &str) -> Result<Tensor> {
-    without_autocast(partial.device(), || group.all_reduce_async(&partial.detach()?.contiguous()?.copy()?, of)?.wait())
 }
 
 /// Replaces each rank's terms of the [`Partial`](crate::model::sharding::TpPlacement::Partial) parameters' gradients

@@ -13,7 +13,7 @@ use std::rc::Rc;
 use hasten_torch::{attach_backward, grad_enabled};
 
 use super::fsdp::Fsdp;
-use super::reducer::Reducer;
+use super::reducer::{ExpectedBackwards, Reducer};
 use crate::model::pass::{Body, Wrapper};
 use crate::parallel_config::ParallelConfig;
 use crate::{DType, Device, Pass, Result, Tensor, Unit};
@@ -54,9 +54,22 @@ impl UnitHooks {
     /// Ends a pass, also one that failed.
     pub(crate) fn end_pass(&self) -> Result<()> {
         if let Some(reducer) = &self.reducer {
-            reducer.forget_expected_backwards();
+            reducer.replace_expected_backwards(ExpectedBackwards::default());
         }
         self.fsdp.reshard_all()
+    }
+
+    /// Ends a forward pass, and gives what its backward pass needs. In a pipeline other micro-batches run between them.
+    pub(crate) fn end_forward(&self) -> Result<ExpectedBackwards> {
+        self.fsdp.reshard_all()?;
+        let Some(reducer) = &self.reducer else { return Ok(ExpectedBackwards::default()) };
+        Ok(reducer.replace_expected_backwards(ExpectedBackwards::default()))
+    }
+
+    pub(crate) fn begin_backward(&self, expected: ExpectedBackwards) {
+        if let Some(reducer) = &self.reducer {
+            reducer.replace_expected_backwards(expected);
+        }
     }
 
     /// Makes the node that runs when backward is through with the unit, and gives an empty tensor that leads to it.

@@ -70,7 +70,8 @@ impl<D: Dataset> Run<D> {
 
     pub(super) fn check_weights_are_finite(&self) -> Result<()> {
         let weights: Vec<_> = self.optimizer.params.iter().map(|param| param.value.clone()).collect();
-        let own_norm = total_norm(&[partial_norms(&weights)?])?.item()? as f32;
+        // A pipeline's stage may be all frozen.
+        let own_norm = if weights.is_empty() { 0.0 } else { total_norm(&[partial_norms(&weights)?])?.item()? as f32 };
         let norms = self.accelerator.group().all_gather_object("the check of the weights", &own_norm)?;
         check_finite("norm of the weights", combined_norm(norms.into_iter()), self.progress.steps_done)
     }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::run::StepState;
 use super::stats::{Means, RankStats, Report};
 use crate::model::sharding::TpPlacement;
+use crate::model::stage::Stage;
 use crate::ops::partial_norms::{partial_norms, total_norm};
 use crate::parallel::grad_sync::is_used;
 use crate::parallel::tensor_parallel::all_reduce_partial_grads;
@@ -23,7 +24,8 @@ pub(super) struct ReducedGradients {
 
 impl ReducedGradients {
     pub(super) fn check_any_gradient(&self) -> Result<()> {
-        let has_any = self.is_already_applied || (0..self.grads.len()).any(|index| is_used(&self.reports, index));
+        let has_any = self.is_already_applied
+            || self.reports.iter().any(|report| report.count_unused() < report.stats.parameters);
         if !has_any {
             refuse!("the loss does not depend on any parameter that this run trains");
         }
@@ -57,6 +59,10 @@ impl<D: Dataset> Run<D> {
             *grad = grad.to(param.value.device(), param.value.dtype())?;
             if grad.shape() != param.value.shape() {
                 *grad = grad.reshape(&param.value.shape())?;
+            }
+            if param.parameter.stage() == Stage::FirstAndLast && !param.range.is_empty() {
+                let of = format_args!("the gradient of {}", param.parameter.name());
+                *grad = self.parallel().mesh.pipeline_ends.all_reduce_async(&grad.contiguous()?, of)?.wait()?;
             }
             if param.parameter.tp_placement() == TpPlacement::Partial && !param.range.is_empty() {
                 partial_grads.push(grad);
@@ -95,12 +101,19 @@ impl<D: Dataset> Run<D> {
         for (metric, sum) in state.metrics.iter().zip(&on_host[2..]) {
             metrics.add(metric.name, f64::from(*sum), metric.count);
         }
-        Ok(RankStats { loss_sum: on_host[0], grad_norm: on_host[1], counts: state.counts, metrics })
+        Ok(RankStats {
+            loss_sum: on_host[0],
+            grad_norm: on_host[1],
+            parameters: grads.len(),
+            counts: state.counts,
+            metrics,
+        })
     }
 
     /// PyTorch's `zero_grad`, which also drops whatever else the step under way holds.
     pub(super) fn discard_gradients(&mut self) -> Result<()> {
         self.state = None;
+        self.pass.abandon_sends();
         if let Some(reducer) = &self.reducer {
             reducer.reset();
         }

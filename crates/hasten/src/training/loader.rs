@@ -48,6 +48,8 @@ pub struct Loader<D: Dataset> {
     tokens: Option<fn(&D::Example) -> usize>,
     /// If the model pads, the padding that costs as much as one more micro-batch.
     max_padding: Option<usize>,
+    /// The micro-batches that a batch is cut into at the least, unless a number of examples is given for them.
+    pub(super) wanted_parts: usize,
 }
 
 /// One replica's part of a batch.
@@ -86,6 +88,7 @@ impl<D: Dataset> Loader<D> {
             budget: Budget::Examples(usize::MAX),
             tokens: None,
             max_padding: None,
+            wanted_parts: 1,
         }
     }
 
@@ -198,8 +201,15 @@ impl<D: Dataset> Loader<D> {
 
     pub(super) fn micro_batches(&self, batch: &[D::Example]) -> Vec<Range<usize>> {
         match self.budget {
+            Budget::Examples(usize::MAX) => {
+                split_by_budget(&vec![1; batch.len()], batch.len().div_ceil(self.wanted_parts).max(1))
+            }
             Budget::Examples(budget) => split_by_budget(&vec![1; batch.len()], budget),
             Budget::Tokens(budget) => {
+                let budget = match self.wanted_parts {
+                    1 => budget,
+                    parts => budget.min(self.tokens(batch).div_ceil(parts).max(1)),
+                };
                 let sizes: Vec<usize> = batch.chunks(1).map(|one| self.tokens(one)).collect();
                 match self.max_padding {
                     Some(max_padding) => split_into_rectangles(&sizes, budget, max_padding),

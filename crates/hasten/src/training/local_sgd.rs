@@ -13,7 +13,7 @@ impl<D: Dataset> Run<D> {
             return reports;
         }
         let mesh = &self.parallel().mesh;
-        let first_rank = mesh.dp.rank() * mesh.tp.size();
+        let first_rank = mesh.reduce.rank() * mesh.tp.size();
         &reports[first_rank..first_rank + mesh.tp.size()]
     }
 
@@ -24,7 +24,7 @@ impl<D: Dataset> Run<D> {
         }
         let mesh = &self.parallel().mesh;
         let sum: f64 = reports.chunks(mesh.tp.size()).map(|replica| self.mean_gradient(replica).norm).sum();
-        Some(sum / mesh.dp.size() as f64)
+        Some(sum / mesh.reduce.size() as f64)
     }
 
     /// Averages the weights after every few steps, and after the run's last.
@@ -32,7 +32,7 @@ impl<D: Dataset> Run<D> {
         let Some(interval) = self.parallel().local_sgd_steps else { return Ok(()) };
         let step = self.progress.steps_done;
         if step.is_multiple_of(interval) || step >= self.total_steps {
-            average_params(&self.optimizer.params, &self.parallel().mesh.dp)?;
+            average_params(&self.optimizer.params, &self.parallel().mesh.reduce)?;
         }
         Ok(())
     }

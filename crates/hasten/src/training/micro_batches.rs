@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use hasten_plan::derive_seed;
+use hasten_plan::{Turn, derive_seed, one_forward_one_backward};
 use hasten_torch::with_grad;
 
 use super::run::StepState;
 use super::stats::Counts;
 use crate::accelerator::RngStream;
 use crate::model::dropout_mask::{MaskSource, MicroBatch};
+use crate::parallel::reducer::ExpectedBackwards;
 use crate::{DType, Dataset, Loss, Metric, Pass, Result, Run, refuse};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,55 +23,74 @@ pub(super) enum PassKind {
     Dummy,
 }
 
-pub(super) struct MicroBatchPlan {
-    /// Each micro-batch's place in this rank's batch.
-    pub(super) micro_batches: Vec<(Range<usize>, PassKind)>,
-    /// How many more micro-batches another rank has, whose collectives this rank must also make.
-    pub(super) dummies: usize,
+/// A micro-batch between its forward pass and its backward pass.
+pub(super) struct InFlight {
+    pub(super) pass: Pass,
+    pub(super) kind: PassKind,
+    pub(super) loss: Loss,
+    pub(super) expected_backwards: ExpectedBackwards,
 }
 
 impl<D: Dataset> Run<D> {
-    pub(super) fn plan_micro_batches(&self, batch: &[D::Example]) -> Result<MicroBatchPlan> {
+    /// Each micro-batch's place in this rank's batch. Dummies follow, with no examples, if another rank has more.
+    pub(super) fn plan_micro_batches(&self, batch: &[D::Example]) -> Result<Vec<(Range<usize>, PassKind)>> {
         let ranges = self.loader.micro_batches(batch);
         self.check_accumulation(ranges.len() > 1)?;
         let mut passes = ranges.len();
         if self.parallel().runs_in_lockstep() {
-            let by_rank = self.parallel().mesh.dp.all_gather_object("the start of a step", &passes)?;
+            let by_rank = self.parallel().mesh.data.all_gather_object("the start of a step", &passes)?;
             passes = by_rank.into_iter().fold(passes, usize::max);
         }
-        let dummies = passes - ranges.len();
         let mut micro_batches = Vec::new();
         for (index, range) in ranges.into_iter().enumerate() {
             micro_batches.push((range, if index + 1 == passes { PassKind::Last } else { PassKind::Accumulate }));
         }
-        Ok(MicroBatchPlan { micro_batches, dummies })
+        micro_batches.resize(passes, (0..0, PassKind::Dummy));
+        Ok(micro_batches)
     }
 
-    /// Makes the collectives of a micro-batch that only other ranks have.
-    pub(super) fn dummy_micro_batch(
+    /// The order of this stage's passes.
+    pub(super) fn turns(&self, micro_batches: usize) -> Vec<Turn> {
+        let mesh = &self.parallel().mesh;
+        one_forward_one_backward(mesh.stage(), mesh.stages(), micro_batches)
+    }
+
+    /// The forward pass of a micro-batch that only other ranks have. With whole weights they need none of this rank.
+    pub(super) fn dummy_forward(
         &mut self,
         batch: &[D::Example],
         loss: &mut impl FnMut(&Pass, &[D::Example]) -> Result<Loss>,
-    ) -> Result<()> {
-        // With whole weights the only collectives are the reduction's, and no model need run.
+    ) -> Result<Option<InFlight>> {
         if !self.parallel().sharding.shards_parameters() {
-            let Some(reducer) = &self.reducer else { return Ok(()) };
-            let is_dummy = true;
-            reducer.begin_reduction(0, is_dummy)?;
-            return reducer.end_reduction();
+            return Ok(None);
         }
         let shortest = batch.chunks(1).min_by_key(|one| self.loader.tokens(one));
         let examples = match shortest {
             Some(shortest) => shortest,
             None => &[self.loader.dataset.example(0)?],
         };
-        self.forward_backward(PassKind::Dummy, Some(examples.len()), |pass| loss(pass, examples))
+        self.forward_pass(PassKind::Dummy, Some(examples.len()), |pass| loss(pass, examples)).map(Some)
     }
 
-    /// The backward pass of a loss without terms. It adds nothing, and runs only if other ranks need its all-gathers.
-    pub(super) fn dummy_backward(&self, loss: &Loss) -> Result<()> {
-        if self.parallel().runs_in_lockstep() && self.parallel().sharding.shards_parameters() {
-            with_grad(true, || loss.sum.scale(0.0))?.backward()?;
+    /// All that the other ranks need of a dummy that had no forward pass.
+    pub(super) fn dummy_reduction(&self) -> Result<()> {
+        let Some(reducer) = &self.reducer else { return Ok(()) };
+        let is_dummy = true;
+        reducer.begin_reduction(0, is_dummy)?;
+        reducer.end_reduction()
+    }
+
+    /// Whether a loss without terms goes through backward all the same, because other ranks need its all-gathers.
+    pub(super) fn runs_empty_backwards(&self) -> bool {
+        self.parallel().runs_in_lockstep() && self.parallel().sharding.shards_parameters()
+    }
+
+    /// A model that kept all the tokens on each rank would have its gradient counted once for each.
+    pub(super) fn check_tokens_were_shared(&self, pass: &Pass) -> Result<()> {
+        if self.parallel().mesh.context.size() > 1 && !pass.has_shared_tokens.get() {
+            refuse!(
+                "context parallelism is for the decoders of hasten-models, and this model does not divide its tokens"
+            );
         }
         Ok(())
     }
@@ -80,7 +100,7 @@ impl<D: Dataset> Run<D> {
         if let Some(state) = self.state.take() {
             return Ok(state);
         }
-        let replica = self.parallel().mesh.dp.rank() as u64;
+        let replica = self.parallel().mesh.data.rank() as u64;
         let seed = if replica == 0 { self.step_seed() } else { derive_seed(self.step_seed(), replica) };
         self.pass.generator().seed(seed)?;
         Ok(StepState {
@@ -95,7 +115,7 @@ impl<D: Dataset> Run<D> {
 
     /// Takes the state of the step that is to be reduced. Among several replicas, this one may have had no examples.
     pub(super) fn end_accumulation(&mut self) -> Result<StepState> {
-        if self.state.is_none() && self.parallel().mesh.dp.size() == 1 {
+        if self.state.is_none() && self.parallel().mesh.data.size() == 1 {
             refuse!("there is nothing to update with: the batch was empty, or `backward` was not called");
         }
         self.resume_or_begin_step()
@@ -112,7 +132,7 @@ impl<D: Dataset> Run<D> {
 
     /// The pass for a micro-batch that starts at example `first` of this rank's batch.
     pub(super) fn micro_batch_pass(&self, first: usize, examples: Option<usize>) -> Pass {
-        let dp = &self.parallel().mesh.dp;
+        let dp = &self.parallel().mesh.data;
         let micro_batch = MicroBatch {
             batch_positions: self.batch_positions.clone(),
             replica: dp.rank(),
@@ -120,7 +140,7 @@ impl<D: Dataset> Run<D> {
             first,
             examples,
         };
-        self.pass.with_masks(MaskSource::new(self.step_seed(), micro_batch))
+        self.pass.for_micro_batch(MaskSource::new(self.step_seed(), micro_batch))
     }
 
     /// A step's draws depend on its number, and not on what earlier steps or attempts drew.

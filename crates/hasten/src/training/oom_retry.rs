@@ -1,7 +1,9 @@
 //! Running out of memory: retrying a step in smaller micro-batches, and rehearsing one before the run begins.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
+use hasten_plan::{Turn, most_in_flight};
 use hasten_torch::note;
 
 use super::loader::Budget;
@@ -18,8 +20,7 @@ pub(super) struct Attempt<'a, T> {
 
 /// What an attempt is doing, which says what to blame if memory runs out.
 enum Phase<'a, T> {
-    /// Planning, or a dummy pass. No micro-batch is too large.
-    BetweenMicroBatches,
+    /// A dummy has no examples, and nor has the planning before the first.
     MicroBatch(&'a [T]),
     /// Waiting for the device, which may only now report what any micro-batch caused.
     Reduction,
@@ -31,10 +32,6 @@ impl<'a, T> Attempt<'a, T> {
         let examples = &self.batch[range];
         self.phase = Phase::MicroBatch(examples);
         examples
-    }
-
-    pub(super) fn begin_dummy(&mut self) {
-        self.phase = Phase::BetweenMicroBatches;
     }
 
     pub(super) fn begin_reduction(&mut self) {
@@ -50,18 +47,17 @@ impl<D: Dataset> Run<D> {
         mut work: impl FnMut(&mut Self, &mut Attempt<'a, D::Example>) -> Result<T>,
     ) -> Result<T> {
         // Gradients from an earlier call of `backward` could not be made again.
-        let may_retry =
-            self.state.is_none() && self.optimizer_in_backward.is_none() && self.parallel().mesh.tp.size() == 1;
+        let has_whole_model = self.parallel().mesh.shape.degrees().processes_per_example() == 1;
+        let may_retry = self.state.is_none() && self.optimizer_in_backward.is_none() && has_whole_model;
         let collectives_before = self.accelerator.group().collectives_started();
         let mut retries = 0;
         loop {
-            let mut attempt = Attempt { batch, retries, phase: Phase::BetweenMicroBatches };
+            let mut attempt = Attempt { batch, retries, phase: Phase::MicroBatch(&[]) };
             let error = match work(self, &mut attempt) {
                 Err(error @ Error::OutOfMemory { .. }) => error,
                 outcome => return outcome,
             };
             let examples = match attempt.phase {
-                Phase::BetweenMicroBatches => &[],
                 Phase::MicroBatch(examples) => examples,
                 Phase::Reduction => self.largest_micro_batch(batch),
             };
@@ -107,9 +103,19 @@ impl<D: Dataset> Run<D> {
             optimizer_in_backward.rehearse(|| self.forward(|| loss(&pass, examples))?.sum.backward())?;
         } else {
             self.accelerator.group().clone().with_fake_collectives(|| {
-                self.forward_backward(PassKind::Accumulate, count, |pass| loss(pass, examples))?;
-                // This pass runs beside the gradients, as a step's later micro-batches do.
-                self.forward_backward(PassKind::Last, count, |pass| loss(pass, examples))
+                // One more than are ever in flight, so that as many run beside the gradients, as later in a step.
+                let mesh = &self.parallel().mesh;
+                let passes = most_in_flight(mesh.stage(), mesh.stages()) + 1;
+                let mut in_flight = VecDeque::new();
+                for turn in self.turns(passes) {
+                    if let Turn::Forward(index) = turn {
+                        let kind = if index + 1 == passes { PassKind::Last } else { PassKind::Accumulate };
+                        in_flight.push_back(self.forward_pass(kind, count, |pass| loss(pass, examples))?);
+                    } else if let Some(micro_batch) = in_flight.pop_front() {
+                        self.backward_pass(micro_batch)?;
+                    }
+                }
+                Ok::<_, Error>(())
             })?;
         }
         // Some devices say that memory ran out only when they are waited for.

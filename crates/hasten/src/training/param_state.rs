@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use crate::distributed::shards::{GatherTarget, ShardAllGather};
+use crate::model::stage::Stage;
 use crate::ops::update_8bit::Positions;
 use crate::parallel_config::ParallelConfig;
-use crate::{Group, Optimizer, Parameter, Result, Tensor};
+use crate::{DType, Group, Optimizer, Parameter, Result, Tensor};
 
 pub(crate) struct ParamState {
     pub(crate) parameter: Parameter,
@@ -29,9 +30,11 @@ pub(crate) struct ParamState {
 impl ParamState {
     /// Without an optimizer it has no state.
     pub(crate) fn new(parameter: Parameter, parallel: &ParallelConfig, optimizer: Option<&Optimizer>) -> Result<Self> {
-        let range = parallel.updated_range(parameter.tensor().numel());
+        let range = parameter.sharded_elements().unwrap_or_else(|| parallel.updated_range(parameter.tensor().numel()));
         let in_model = if let Some(shard) = parameter.shard() {
             shard.clone()
+        } else if parameter.has_sharded_rows() {
+            parameter.tensor().detach()?.flatten(0, -1)?
         } else if parallel.sharding.shards_optimizer() {
             parameter.tensor().detach()?.flatten(0, -1)?.narrow(0, range.start, range.len())?
         } else {
@@ -60,20 +63,26 @@ impl ParamState {
     pub(super) fn positions(&self, tp: &Group) -> Positions {
         let start = self.range.start;
         let shape = self.parameter.shape();
-        let Some(dim) = self.parameter.tp_placement().shard_dim() else {
+        let Some((dim, indices)) = self.parameter.tp_placement().slice(&shape, tp) else {
             return Positions { start, offset: 0, run: shape.iter().product(), gap: 0 };
         };
-        let run = shape[dim..].iter().product::<usize>() / tp.size();
-        Positions { start, offset: tp.rank() * run, run, gap: (tp.size() - 1) * run }
+        let stride: usize = shape[dim + 1..].iter().product();
+        let run = indices.len() * stride;
+        Positions { start, offset: indices.start * stride, run, gap: shape[dim] * stride - run }
     }
 
     /// Of a tensor like `value`, the elements that this rank and no other counts in a norm, if there are any.
     pub(super) fn owned_part(&self, tensor: &Tensor, parallel: &ParallelConfig) -> Result<Option<Tensor>> {
         let is_same_on_tp_ranks = self.parameter.tp_placement().shard_dim().is_none();
-        if is_same_on_tp_ranks && parallel.mesh.tp.rank() > 0 {
+        let mesh = &parallel.mesh;
+        let is_a_copy = (is_same_on_tp_ranks && mesh.tp.rank() > 0)
+            || mesh.replicate.rank() > 0
+            || self.parameter.stage().owner() != mesh.stage();
+        if is_a_copy {
             return Ok(None);
         }
-        let owned = parallel.owned_range(self.parameter.tensor().numel());
+        let owned =
+            self.parameter.sharded_elements().unwrap_or_else(|| parallel.owned_range(self.parameter.tensor().numel()));
         if owned == self.range {
             return Ok(Some(tensor.clone()));
         }
@@ -98,19 +107,26 @@ impl ParamState {
 /// Brings an update to all who use it: from the host to the device, and from each rank's shard to the other ranks.
 pub(crate) fn all_gather_updated_params(params: &[ParamState], parallel: &ParallelConfig) -> Result<()> {
     for param in params {
+        // Stochastic rounding draws for all of a stage's weights together, so a tied table's copies would drift apart.
+        if param.parameter.stage() == Stage::FirstAndLast
+            && param.value.dtype() == DType::BF16
+            && !param.range.is_empty()
+        {
+            parallel.mesh.pipeline_ends.broadcast_from_main(&param.value, param.parameter.name())?;
+        }
         param.copy_to_model()?;
     }
-    if !parallel.sharding.shards_optimizer() || parallel.mesh.dp.size() == 1 {
+    if !parallel.sharding.shards_optimizer() || parallel.mesh.shard.size() == 1 {
         return Ok(());
     }
     let mut targets = Vec::new();
     for ParamState { parameter, in_model, .. } in params {
-        // A fully sharded parameter is all-gathered when its unit runs.
-        if parameter.shard().is_none() {
+        // A fully sharded parameter is all-gathered when it is used.
+        if parameter.shard().is_none() && !parameter.has_sharded_rows() {
             let name = parameter.name().to_owned();
             targets.push(GatherTarget { name, shard: in_model.clone(), full: parameter.tensor().detach()? });
         }
     }
-    ShardAllGather::start(&parallel.mesh.dp, targets)?.wait()?;
+    ShardAllGather::start(&parallel.mesh.shard, targets)?.wait()?;
     Ok(())
 }

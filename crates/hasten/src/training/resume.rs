@@ -14,7 +14,7 @@ use crate::checkpoint::manifest::Progress;
 use crate::checkpoint::read::{ReadRequest, TpSlice};
 use crate::checkpoint::write::WEIGHT;
 use crate::optim::codes::{decode, encode_nearest};
-use crate::{Checkpoint, Checkpoints, Dataset, Result, Run, Tensor, WeightFiles, refuse};
+use crate::{Checkpoint, Checkpoints, Dataset, Result, Run, Tensor, refuse};
 
 impl Checkpoints {
     /// Puts a run where the newest whole checkpoint left off, and gives that one's folder, or `None` if there is none.
@@ -35,7 +35,7 @@ impl Checkpoints {
         let world = run.accelerator.group();
         let Some(checkpoint) = self.open_step(step, world)? else { return Ok(false) };
         world.agree("comparing the checkpoint", run.check_is_same_run(&checkpoint))?;
-        world.agree("loading the checkpoint", run.load_weights(&checkpoint))?;
+        checkpoint.load_together(|| run.load_weights(&checkpoint))?;
         all_gather_updated_params(&run.optimizer.params, run.parallel())?;
         Ok(true)
     }
@@ -45,10 +45,10 @@ impl<D: Dataset> Run<D> {
     fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let world = self.accelerator.group().clone();
         world.agree("comparing the checkpoint", self.check_is_same_run(checkpoint))?;
-        world.agree("loading the checkpoint", self.load(checkpoint))?;
+        checkpoint.load_together(|| self.load(checkpoint))?;
         // A run that now ends at the checkpoint owes the average that follows a last step.
         if self.parallel().uses_local_sgd() && self.steps_done() == self.total_steps {
-            average_params(&self.optimizer.params, &self.parallel().mesh.dp)?;
+            average_params(&self.optimizer.params, &self.parallel().mesh.reduce)?;
         }
         all_gather_updated_params(&self.optimizer.params, self.parallel())?;
         if world.is_main() {
@@ -101,7 +101,7 @@ impl<D: Dataset> Run<D> {
     }
 
     fn change_of_model(&self, checkpoint: &Checkpoint) -> Option<String> {
-        for parameter in &self.trainable {
+        for parameter in self.parameters().trainable() {
             let name = parameter.name();
             let shape = parameter.shape();
             if !checkpoint.entry(name).is_ok_and(|(_, saved)| saved.shape == shape) {
@@ -109,7 +109,7 @@ impl<D: Dataset> Run<D> {
             }
         }
         let before = checkpoint.manifest.parameters.len();
-        let now = self.trainable.len();
+        let now = self.parameters().trainable().count();
         if before != now {
             return Some(format!("the model has changed ({before} parameters were trained, and now {now})"));
         }
@@ -118,16 +118,17 @@ impl<D: Dataset> Run<D> {
 
     fn load(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         // On another mesh no saved rank is this one, so all take rank 0's own state.
-        let is_same_mesh = checkpoint.manifest.grid == self.grid();
-        let own_file = checkpoint.file(if is_same_mesh { self.accelerator.group().rank() } else { 0 })?;
-        self.load_user_state(checkpoint, own_file)?;
+        let is_same_mesh = checkpoint.manifest.mesh == self.saved_mesh();
+        let own_rank = if is_same_mesh { self.accelerator.group().rank() } else { 0 };
+        self.load_user_state(checkpoint, own_rank)?;
         self.user_state.resumed_notes.clone_from(&checkpoint.manifest.notes);
-        self.load_params(checkpoint, own_file, is_same_mesh)?;
+        self.load_params(checkpoint, is_same_mesh)?;
+        self.load_compression(checkpoint, is_same_mesh)?;
 
-        let [first_budget, latest_budget]: [Budget; 2] = unpack(&own_file.get(BUDGETS)?)?;
+        let [first_budget, latest_budget]: [Budget; 2] = unpack(&checkpoint.required_rank_tensor(own_rank, BUDGETS)?)?;
         // New ranks have no earlier draws to go on from, and must not all draw alike.
         if is_same_mesh {
-            self.load_generators(own_file)?;
+            self.load_generators(checkpoint, own_rank)?;
             if first_budget == self.first_budget {
                 self.loader.budget = latest_budget;
             }
@@ -140,14 +141,13 @@ impl<D: Dataset> Run<D> {
         Ok(())
     }
 
-    fn load_user_state(&self, checkpoint: &Checkpoint, own_file: &WeightFiles) -> Result<()> {
+    fn load_user_state(&self, checkpoint: &Checkpoint, own_rank: usize) -> Result<()> {
         let folder = checkpoint.path().display();
         for (name, state) in &self.user_state.states {
-            let key = format!("user/{name}");
-            if own_file.shape(&key).is_none() {
+            let Some(saved) = checkpoint.rank_tensor(own_rank, &format!("user/{name}"))? else {
                 refuse!("cannot take the state `{name}` from {folder}: it was not saved");
-            }
-            if let Err(cause) = state.load(&own_file.get(&key)?) {
+            };
+            if let Err(cause) = state.load(&saved) {
                 refuse!("cannot take the state `{name}` from {folder}: {cause}");
             }
         }
@@ -171,17 +171,25 @@ impl<D: Dataset> Run<D> {
         ReadRequest { tp_slice, range: param.range.clone(), replica }
     }
 
-    fn load_params(&self, checkpoint: &Checkpoint, own_file: &WeightFiles, is_same_mesh: bool) -> Result<()> {
-        let replica = if is_same_mesh { Some(self.parallel().mesh.dp.rank()) } else { None };
-        let updates = own_file.get(UPDATES)?.to_vec::<i64>()?;
+    fn load_params(&self, checkpoint: &Checkpoint, is_same_mesh: bool) -> Result<()> {
+        let replica = if is_same_mesh { Some(self.parallel().mesh.shard.rank()) } else { None };
+        let saved_mesh = checkpoint.manifest.mesh;
+        let mut updates_by_stage = Vec::new();
+        for stage in 0..saved_mesh.stages {
+            // Only under Local SGD do the ranks of a stage count differently.
+            let is_own = is_same_mesh && saved_mesh.local_sgd;
+            let rank = if is_own { self.accelerator.group().rank() } else { saved_mesh.first_rank_of(stage) };
+            updates_by_stage.push(checkpoint.required_rank_tensor(rank, UPDATES)?.to_vec::<i64>()?);
+        }
         for param in &self.optimizer.params {
             let name = param.parameter.name();
             for (tensor, saved) in self.read_param(checkpoint, param, &self.read_request(param, replica))? {
                 copy_saved(&saved, tensor)?;
             }
 
-            let (saved_index, _) = checkpoint.entry(name)?;
-            let Some(Ok(step)) = updates.get(saved_index).map(|count| usize::try_from(*count)) else {
+            let (saved_index, entry) = checkpoint.entry(name)?;
+            let Some(Ok(step)) = updates_by_stage[entry.stage].get(saved_index).map(|count| usize::try_from(*count))
+            else {
                 refuse!("{} has no count of updates for {name}", checkpoint.path().display());
             };
             param.step.set(step);
@@ -197,7 +205,7 @@ impl<D: Dataset> Run<D> {
         request: &ReadRequest,
     ) -> Result<Vec<(&'a Tensor, Tensor)>> {
         let name = param.parameter.name();
-        let averages_replicas = checkpoint.manifest.grid.local_sgd && request.replica.is_none();
+        let averages_replicas = checkpoint.manifest.mesh.local_sgd && request.replica.is_none();
         let mut pairs = Vec::new();
         if averages_replicas && self.optimizer.has_coded_state() {
             pairs.push((&param.value, checkpoint.read(WEIGHT, name, request)?));
@@ -217,7 +225,7 @@ impl<D: Dataset> Run<D> {
             let request = ReadRequest { replica: Some(replica), range: request.range.clone(), ..*request };
             decode([&checkpoint.read(kinds[0], name, &request)?, &checkpoint.read(kinds[1], name, &request)?])
         };
-        let replicas = checkpoint.manifest.grid.replicas;
+        let replicas = checkpoint.manifest.mesh.shards;
         let moments = read_moments(0)?;
         for replica in 1..replicas {
             for (sum, term) in moments.iter().zip(read_moments(replica)?) {
@@ -230,12 +238,27 @@ impl<D: Dataset> Run<D> {
         encode_nearest(moments.each_ref())
     }
 
-    fn load_generators(&self, own_file: &WeightFiles) -> Result<()> {
-        for (name, generator) in self.global_generators()? {
-            if own_file.shape(&name).is_none() {
-                continue;
+    /// What PowerSGD has yet to send belongs to one rank's own gradients, so no other mesh can take it over.
+    fn load_compression(&self, checkpoint: &Checkpoint, is_same_mesh: bool) -> Result<()> {
+        let world = self.accelerator.group();
+        let mut is_any_lost = false;
+        for (name, tensor) in self.reducer.iter().flat_map(|reducer| reducer.lasting_state()) {
+            let saved = if is_same_mesh { checkpoint.rank_tensor(world.rank(), &name)? } else { None };
+            match saved {
+                Some(saved) if saved.shape() == tensor.shape() => tensor.copy_(&saved)?,
+                _ => is_any_lost = true,
             }
-            let state = own_file.get(&name)?.to_vec::<u8>()?;
+        }
+        if is_any_lost && world.is_main() {
+            note("Notice: PowerSGD starts afresh, because the checkpoint has no state of it for this mesh and rank");
+        }
+        Ok(())
+    }
+
+    fn load_generators(&self, checkpoint: &Checkpoint, own_rank: usize) -> Result<()> {
+        for (name, generator) in self.global_generators()? {
+            let Some(saved) = checkpoint.rank_tensor(own_rank, &name)? else { continue };
+            let state = saved.to_vec::<u8>()?;
             if state.len() == generator.state()?.len() {
                 generator.set_state(&state)?;
             } else {

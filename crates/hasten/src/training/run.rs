@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
 
-use hasten_plan::BatchPlan;
+use hasten_plan::{BatchPlan, micro_batches_to_fill};
 
 use super::loader::{Budget, LocalBatch};
 use super::optimizer_in_backward::OptimizerInBackward;
@@ -13,14 +13,16 @@ use super::stats::Counts;
 use super::user_state::UserState;
 use crate::accelerator::RngStream;
 use crate::checkpoint::manifest::Progress;
+use crate::model::pass::Readers;
+use crate::model::stage::Stage;
 use crate::parallel::reducer::Reducer;
 use crate::parallel::replicas::parameter_fact;
 use crate::parallel::unit_hooks::UnitHooks;
 use crate::parallel_config::ParallelConfig;
 use crate::precision::loss_scale::LossScale;
 use crate::{
-    Accelerator, Dataset, Loader, Metric, Optimizer, Parameter, Parameters, Pass, Precision, Result, Schedule, Tensor,
-    refuse,
+    Accelerator, Dataset, Loader, Metric, Optimizer, Parameter, Parameters, Pass, Precision, Remedy, Result, Schedule,
+    Tensor, refuse,
 };
 
 /// How many steps [`Run::largest_batch`] looks through.
@@ -32,7 +34,7 @@ const MOST_BATCHES_SEARCHED: usize = 100_000;
 pub struct Run<D: Dataset> {
     pub(super) accelerator: Accelerator,
     parameters: Parameters,
-    /// The parameters that are trained. The optimizer and the reducer know them by their index here.
+    /// This stage's parameters that are trained. The optimizer and the reducer know them by their index here.
     pub(super) trainable: Vec<Parameter>,
     pub(super) optimizer: Rc<ShardedOptimizer>,
     pub(super) optimizer_in_backward: Option<Rc<OptimizerInBackward>>,
@@ -97,12 +99,13 @@ impl<D: Dataset> Run<D> {
         let settings = accelerator.settings();
         optimizer.rule().check()?;
         let (batch_plan, total_steps) = loader.plan(accelerator.seed(RngStream::Order))?;
+        loader.wanted_parts = micro_batches_to_fill(parallel.mesh.stages());
         check_model(parallel, &parameters)?;
         if parallel.mesh.world.size() > 1 {
             synchronize_ranks(parallel, &parameters, &mut loader, total_steps)?;
         }
 
-        let trainable: Vec<_> = parameters.trainable().collect();
+        let trainable: Vec<_> = parameters.trainable_here().collect();
         let rounding_seed = accelerator.seed(RngStream::Rounding);
         let optimizer = Rc::new(ShardedOptimizer::new(optimizer, &trainable, parallel, rounding_seed)?);
         let optimizer_in_backward = if settings.optimizer_in_backward {
@@ -111,7 +114,7 @@ impl<D: Dataset> Run<D> {
             None
         };
         let reducer =
-            if parallel.reduces_gradients() { Some(Rc::new(Reducer::new(parallel, &parameters))) } else { None };
+            if parallel.reduces_gradients() { Some(Rc::new(Reducer::new(parallel, &parameters)?)) } else { None };
         let hooks = UnitHooks::new(parallel, reducer.clone());
         let loss_scale = if accelerator.precision() == Precision::Fp16 { Some(LossScale::new()) } else { None };
 
@@ -124,7 +127,7 @@ impl<D: Dataset> Run<D> {
             schedule: Schedule::default(),
             max_grad_norm: None,
             reducer,
-            pass: accelerator.pass(true, accelerator.seed(RngStream::Dropout), &hooks)?,
+            pass: accelerator.pass(true, Readers::LastStage, accelerator.seed(RngStream::Dropout), &hooks)?,
             hooks,
             first_budget: loader.budget,
             prefetched: None,
@@ -201,7 +204,7 @@ impl<D: Dataset> Run<D> {
             return Ok(None);
         }
         let batch = match self.take_prefetched() {
-            Some(whole) => self.loader.share_of(whole, &self.parallel().mesh.dp),
+            Some(whole) => self.loader.share_of(whole, &self.parallel().mesh.data),
             None => self.local_batch(self.progress.batches_drawn)?,
         };
         Ok(Some(self.draw(batch)))
@@ -222,7 +225,7 @@ impl<D: Dataset> Run<D> {
     /// As [`Self::next_batch`], with `whole` in place of the loader's batch. It must be the same in every process, and
     /// may have other examples, and more or fewer.
     pub fn next_share(&mut self, whole: Vec<D::Example>) -> Vec<D::Example> {
-        let batch = self.loader.share_of(whole, &self.parallel().mesh.dp);
+        let batch = self.loader.share_of(whole, &self.parallel().mesh.data);
         self.draw(batch)
     }
 
@@ -290,7 +293,7 @@ impl<D: Dataset> Run<D> {
     }
 
     fn local_batch(&self, step: usize) -> Result<LocalBatch<D::Example>> {
-        self.loader.local_batch(&self.batch_plan.batch(step), &self.parallel().mesh.dp)
+        self.loader.local_batch(&self.batch_plan.batch(step), &self.parallel().mesh.data)
     }
 }
 
@@ -301,6 +304,9 @@ fn check_model(parallel: &ParallelConfig, parameters: &Parameters) -> Result<()>
     let has_split_layers = parameters.all().any(|parameter| parameter.tp_placement().shard_dim().is_some());
     if parallel.mesh.tp.size() > 1 && !has_split_layers {
         refuse!("tensor parallelism needs a model with split layers, and this has none. See `Builder::split`.");
+    }
+    if parallel.mesh.stages() > 1 && parameters.trainable().any(|parameter| parameter.stage() == Stage::Every) {
+        refuse!(remedy: Remedy::ShardFully, "pipeline parallelism is for the decoders of hasten-models, and this model has no stages.");
     }
     Ok(())
 }
@@ -322,7 +328,7 @@ fn synchronize_ranks<D: Dataset>(
     )];
     for parameter in parameters.all() {
         // A frozen weight that never travels is kept in whichever type suits its own card.
-        let travels = parameter.is_trainable() || parameter.shard().is_some();
+        let travels = parameter.is_trainable() || parallel.sharding.shards_parameters();
         let dtype = if travels { Some(parameter.dtype()) } else { None };
         facts.push(parameter_fact(parameter.name(), dtype, &parameter.shape(), parameter.is_trainable()));
     }
@@ -330,11 +336,10 @@ fn synchronize_ranks<D: Dataset>(
     loader.budget = mesh.world.all_gather_object(STAGE, &loader.budget)?.into_iter().fold(loader.budget, Budget::min);
 
     // Before any rehearsal, which must find the memory as a step will.
-    mesh.dp.warm_up()?;
-    mesh.tp.warm_up()?;
-    for parameter in parameters.trainable() {
-        if parameter.shard().is_none() {
-            mesh.dp.broadcast_from_main(&parameter.tensor().detach()?, parameter.name())?;
+    mesh.warm_up(parallel.device)?;
+    for parameter in parameters.trainable_here() {
+        if parameter.shard().is_none() && !parameter.has_sharded_rows() {
+            mesh.reduce.broadcast_from_main(&parameter.tensor().detach()?, parameter.name())?;
         }
     }
     Ok(())

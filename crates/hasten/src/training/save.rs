@@ -10,9 +10,9 @@ use sha2::{Digest, Sha256};
 
 use super::param_state::ParamState;
 use super::user_state::pack;
-use crate::checkpoint::manifest::{Grid, ParameterEntry};
+use crate::checkpoint::manifest::{ParameterEntry, SavedMesh};
 use crate::checkpoint::write::{ShardedTensor, StateDict, WEIGHT};
-use crate::{Checkpoints, Dataset, Device, PendingSave, Result, Run, Tensor, bug};
+use crate::{Checkpoints, Compression, Dataset, Device, Parameter, PendingSave, Result, Run, Tensor, bug};
 
 /// How many updates each trained parameter has had.
 pub(super) const UPDATES: &str = "updates";
@@ -55,11 +55,7 @@ impl<D: Dataset> Run<D> {
     fn state_dict(&self) -> Result<StateDict> {
         let mut sharded = Vec::new();
         for param in &self.optimizer.params {
-            let parameter = ParameterEntry {
-                name: param.parameter.name().to_owned(),
-                shape: param.parameter.shape(),
-                split_dimension: param.parameter.tp_placement().shard_dim(),
-            };
+            let parameter = entry_of(&param.parameter);
             for (kind, tensor) in self.tensors_by_kind(param) {
                 sharded.push(ShardedTensor {
                     kind: kind.to_owned(),
@@ -69,7 +65,11 @@ impl<D: Dataset> Run<D> {
             }
         }
 
-        let updates: Vec<i64> = self.optimizer.params.iter().map(|param| param.step.get() as i64).collect();
+        let parameters: Vec<_> = self.parameters().trainable().map(|parameter| entry_of(&parameter)).collect();
+        let own_updates: BTreeMap<_, _> =
+            self.optimizer.params.iter().map(|param| (param.parameter.name(), param.step.get() as i64)).collect();
+        let updates: Vec<_> =
+            parameters.iter().map(|entry| own_updates.get(&*entry.name).copied().unwrap_or(0)).collect();
         let mut per_rank = vec![
             (UPDATES.to_owned(), Tensor::from_slice(&updates, &[updates.len()], Device::CPU)?),
             (BUDGETS.to_owned(), pack(&[self.first_budget, self.loader.budget])?),
@@ -81,13 +81,15 @@ impl<D: Dataset> Run<D> {
         for (name, state) in &self.user_state.states {
             per_rank.push((format!("user/{name}"), state.store()?));
         }
+        per_rank.extend(self.reducer.iter().flat_map(|reducer| reducer.lasting_state()));
 
         Ok(StateDict {
             progress: self.progress,
             identity: self.identity(),
             settings: self.changeable_settings(),
             notes: self.user_state.notes.clone(),
-            grid: self.grid(),
+            mesh: self.saved_mesh(),
+            parameters,
             sharded,
             per_rank,
         })
@@ -100,9 +102,8 @@ impl<D: Dataset> Run<D> {
         tensors
     }
 
-    pub(super) fn grid(&self) -> Grid {
-        let mesh = &self.parallel().mesh;
-        Grid { replicas: mesh.dp.size(), tensor_parts: mesh.tp.size(), local_sgd: self.parallel().uses_local_sgd() }
+    pub(super) fn saved_mesh(&self) -> SavedMesh {
+        SavedMesh::of(self.parallel().mesh.shape, self.parallel().uses_local_sgd())
     }
 
     /// The global generators, which only the program draws from, each with its name in a file.
@@ -122,7 +123,7 @@ impl<D: Dataset> Run<D> {
     #[doc(hidden)]
     pub fn description(&self) -> BTreeMap<String, String> {
         let mut digest = Sha256::new();
-        for parameter in &self.trainable {
+        for parameter in self.parameters().trainable() {
             digest.update(format!("{} {:?}\n", parameter.name(), parameter.shape()));
         }
         let mut description = self.identity();
@@ -152,9 +153,17 @@ impl<D: Dataset> Run<D> {
         add("schedule", self.schedule.to_string());
         add("largest gradient norm", or_none(self.max_grad_norm));
         add("precision", self.accelerator.precision().to_string());
-        add("gradient compression", self.parallel().compression.to_string());
+        add("gradient compression", self.describe_compression());
         add("interval of Local SGD", or_none(self.parallel().local_sgd_steps));
         settings
+    }
+
+    fn describe_compression(&self) -> String {
+        let parallel = self.parallel();
+        match parallel.compression {
+            Compression::PowerSgd => format!("{} of rank {}", parallel.compression, parallel.powersgd_rank),
+            other => other.to_string(),
+        }
     }
 
     pub(super) fn check_is_between_steps(&self) -> Result<()> {
@@ -162,6 +171,16 @@ impl<D: Dataset> Run<D> {
             bug!("a checkpoint cannot be saved or loaded in the middle of a step. Call `update` first.");
         }
         Ok(())
+    }
+}
+
+fn entry_of(parameter: &Parameter) -> ParameterEntry {
+    ParameterEntry {
+        name: parameter.name().to_owned(),
+        shape: parameter.shape(),
+        split_dimension: parameter.tp_placement().shard_dim(),
+        stage: parameter.stage().owner(),
+        sharded_by_rows: parameter.is_sharded_by_rows_on_its_stage(),
     }
 }
 

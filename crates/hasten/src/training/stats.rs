@@ -82,6 +82,8 @@ pub(super) struct RankStats {
     pub(super) loss_sum: f32,
     /// The norm of the part of the summed gradient that this rank owns.
     pub(super) grad_norm: f32,
+    /// How many trained parameters its stage has.
+    pub(super) parameters: usize,
     pub(super) counts: Counts,
     pub(super) metrics: Means,
 }
@@ -101,9 +103,17 @@ pub(super) fn combined_norm(norms: impl Iterator<Item = f32>) -> f64 {
 }
 
 impl<D: Dataset> Run<D> {
-    /// One rank's figures for each replica. A replica's other tensor-parallel ranks have the same loss and counts.
+    /// One rank's figures for each replica. Its other ranks have the same loss and counts, or none.
     fn per_replica<'a>(&self, reports: &'a [Report]) -> impl Iterator<Item = &'a RankStats> + use<'a, D> {
-        reports.iter().step_by(self.parallel().mesh.tp.size()).map(|report| &report.stats)
+        let shape = self.parallel().mesh.shape;
+        reports.iter().enumerate().filter(move |(rank, _)| shape.reports_loss(*rank)).map(|(_, report)| &report.stats)
+    }
+
+    /// The reports of this rank's stage, whose ranks number their parameters as it does.
+    pub(super) fn ranks_of_own_stage<'a>(&self, reports: &'a [Report]) -> &'a [Report] {
+        let mesh = &self.parallel().mesh;
+        let per_stage = reports.len() / mesh.stages();
+        &reports[mesh.stage() * per_stage..][..per_stage]
     }
 
     /// The step's figures over all the ranks, before anything is known of its update.

@@ -20,7 +20,7 @@ use self::mapped::Pages;
 use self::stored::StoredTensor;
 use crate::{DType, Device, Quantization, Result, Tensor, refuse};
 
-const DTYPES: [(Dtype, DType); 13] = [
+pub(crate) const DTYPES: [(Dtype, DType); 13] = [
     (Dtype::F32, DType::F32),
     (Dtype::BF16, DType::BF16),
     (Dtype::F16, DType::F16),

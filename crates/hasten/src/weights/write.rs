@@ -37,7 +37,7 @@ pub(crate) fn write_serialized(file: &Path, contents: &[u8]) -> Result<()> {
     write_whole(file, |sink| Ok(contents.chunks(BYTES_PER_FLUSH as usize).try_for_each(sink)?))
 }
 
-fn in_order_of_names(tensors: impl IntoIterator<Item = (String, Tensor)>) -> (Vec<Entry>, Vec<Tensor>) {
+pub(crate) fn in_order_of_names(tensors: impl IntoIterator<Item = (String, Tensor)>) -> (Vec<Entry>, Vec<Tensor>) {
     let by_name: BTreeMap<String, Tensor> = tensors.into_iter().collect();
     by_name
         .into_iter()

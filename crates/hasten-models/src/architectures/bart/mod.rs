@@ -215,7 +215,9 @@ impl Architecture for Config {
     fn build(&self, root: &LayerBuilder, dropout: Option<f64>) -> Result<Box<dyn Network>> {
         let builder = root.child("model");
         Ok(Box::new(BartModel {
-            shared: builder.embedding("shared", self.vocab_size, self.d_model)?.with_padding(Some(self.pad_token_id)),
+            shared: builder
+                .token_embedding("shared", self.vocab_size, self.d_model)?
+                .with_padding(Some(self.pad_token_id)),
             encoder: Stack::new(&builder, self, &self.encoder, dropout)?,
             decoder: Stack::new(&builder, self, &self.decoder, dropout)?,
         }))

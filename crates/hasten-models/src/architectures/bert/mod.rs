@@ -31,7 +31,7 @@ impl EmbeddingLayer {
         let position_padding_idx = (config.variant == Variant::Roberta).then_some(pad_token_id);
         Ok(Self {
             word_embeddings: builder
-                .embedding("word_embeddings", config.vocab_size, hidden_size)?
+                .token_embedding("word_embeddings", config.vocab_size, hidden_size)?
                 .with_padding(Some(pad_token_id)),
             position_embeddings: builder
                 .embedding("position_embeddings", config.max_position_embeddings, hidden_size)?

@@ -263,7 +263,7 @@ impl Architecture for Config {
     fn build(&self, root: &LayerBuilder, dropout: Option<f64>) -> Result<Box<dyn Network>> {
         let dropout = dropout.unwrap_or(self.dropout_rate);
         Ok(Box::new(T5Model {
-            shared: root.embedding("shared", self.vocab_size, self.d_model)?,
+            shared: root.token_embedding("shared", self.vocab_size, self.d_model)?,
             encoder: Stack::new(&root.child("encoder"), self, false, dropout)?,
             decoder: Stack::new(&root.child("decoder"), self, true, dropout)?,
             output_scale: if self.scale_decoder_outputs { (self.d_model as f64).sqrt().recip() } else { 1.0 },

@@ -7,16 +7,15 @@ use hasten::{Checkpoints, Result};
 use super::lock::free_space;
 use super::{CHECKPOINTS, Output, PREVIOUS_CHECKPOINTS};
 use crate::describe_with_flags;
-use crate::finetune::processes::run_on_main;
 
 impl Output {
-    /// The run's checkpoints, unless a process sees another folder under this name.
+    /// The run's checkpoints. It warns if the disk has too little room for them.
     pub(in crate::finetune) fn checkpoints(
         &self,
         keep: usize,
         keeps_best: bool,
         bytes_each: u64,
-    ) -> Result<Option<Checkpoints>> {
+    ) -> Result<Checkpoints> {
         let checkpoints = Checkpoints::new(self.folder.join(CHECKPOINTS)).keep(keep);
         // A new checkpoint is whole before an old one goes.
         let most_at_once = (keep as u64).saturating_add(1 + u64::from(keeps_best));
@@ -32,22 +31,7 @@ impl Output {
                 format_bytes(free)
             ));
         }
-        if self.group.size() > 1 && !self.is_shared()? {
-            return Ok(None);
-        }
-        Ok(Some(checkpoints))
-    }
-
-    /// Whether every rank sees a file that rank 0 makes in the folder.
-    fn is_shared(&self) -> Result<bool> {
-        const OPERATION: &str = "looking for the output folder";
-        let marker = run_on_main(&self.group, OPERATION, || {
-            Ok(tempfile::Builder::new().prefix(".shared-").tempfile_in(&self.folder)?)
-        })?;
-        let name = marker.as_ref().and_then(|marker| marker.path().file_name()?.to_str()).unwrap_or_default();
-        let name = self.group.broadcast_value(&name.to_owned(), 0)?;
-        let seen_by_rank = self.group.all_gather_object(OPERATION, &self.folder.join(name).exists())?;
-        Ok(!seen_by_rank.contains(&false))
+        Ok(checkpoints)
     }
 
     /// The step of the newest checkpoint, if one can be found.

@@ -26,8 +26,7 @@ pub(super) struct Trainer<'a> {
     plan: &'a TrainingPlan<'a>,
     context: Context<'a>,
     output: &'a mut Output,
-    /// `None` if the machines share no folder for checkpoints.
-    checkpoints: Option<Checkpoints>,
+    checkpoints: Checkpoints,
     /// The checkpoint that is being written beside the steps.
     pending_save: Option<PendingSave>,
     scoring: Option<PeriodicScoring<'a>>,
@@ -58,7 +57,7 @@ impl<'a> Trainer<'a> {
         plan: &'a TrainingPlan<'a>,
         context: Context<'a>,
         output: &'a mut Output,
-        checkpoints: Option<Checkpoints>,
+        checkpoints: Checkpoints,
         scoring: Option<PeriodicScoring<'a>>,
         signals: Signals,
     ) -> Self {

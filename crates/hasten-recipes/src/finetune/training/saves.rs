@@ -13,8 +13,6 @@ use crate::finetune::signals;
 enum CheckpointOutcome {
     Saved(PathBuf),
     Failed(Error),
-    /// The machines share no folder for checkpoints.
-    NoFolder,
 }
 
 impl Trainer<'_> {
@@ -27,7 +25,7 @@ impl Trainer<'_> {
         } else {
             match self.with_checkpoints(step, |checkpoints| checkpoints.start_save(run)) {
                 Ok(pending) => {
-                    self.pending_save = pending;
+                    self.pending_save = Some(pending);
                     return Ok(());
                 }
                 Err(error) => Err(error),
@@ -44,16 +42,16 @@ impl Trainer<'_> {
         if self.follow_output_folder()? {
             return Ok(());
         }
-        let saved = self.checkpoints.as_mut().map(|checkpoints| checkpoints.finish_save(pending));
-        self.report_checkpoint(step, saved.transpose())
+        let saved = self.checkpoints.finish_save(pending);
+        self.report_checkpoint(step, saved)
     }
 
     /// Takes a new output folder if the run has lost its own, and says whether it has.
     pub(super) fn follow_output_folder(&mut self) -> Result<bool> {
         let is_new = self.output.replace_if_lost()?;
-        if is_new && self.checkpoints.is_some() {
+        if is_new {
             let folder = self.output.folder().join(CHECKPOINTS);
-            self.checkpoints = Some(Checkpoints::new(folder).keep(self.plan.flags.keep_checkpoints));
+            self.checkpoints = Checkpoints::new(folder).keep(self.plan.flags.keep_checkpoints);
             if let Some(scoring) = &mut self.scoring {
                 scoring.history.kept = None;
             }
@@ -62,13 +60,12 @@ impl Trainer<'_> {
     }
 
     /// A checkpoint that cannot be written is no reason to lose a run.
-    pub(super) fn report_checkpoint(&self, step: usize, saved: Result<Option<PathBuf>>) -> Result<()> {
+    pub(super) fn report_checkpoint(&self, step: usize, saved: Result<PathBuf>) -> Result<()> {
         let outcome = self.outcome_of(saved)?;
         let description = outcome.describe(step);
         match outcome {
             CheckpointOutcome::Saved(_) => self.note(format_args!("Saved step {step}: {description}")),
             CheckpointOutcome::Failed(_) => self.note(format_args!("Warning: {description} Training goes on.")),
-            CheckpointOutcome::NoFolder => {}
         }
         Ok(())
     }
@@ -114,30 +111,28 @@ impl Trainer<'_> {
     }
 
     /// Fails only if training could not go on either.
-    fn outcome_of(&self, saved: Result<Option<PathBuf>>) -> Result<CheckpointOutcome> {
+    fn outcome_of(&self, saved: Result<PathBuf>) -> Result<CheckpointOutcome> {
         match saved {
-            Ok(Some(folder)) => {
+            Ok(folder) => {
                 self.output.remove_previous_checkpoints();
                 Ok(CheckpointOutcome::Saved(folder))
             }
-            Ok(None) => Ok(CheckpointOutcome::NoFolder),
             Err(fatal @ (Error::Collective(_) | Error::NotFinite { .. })) => Err(fatal),
             Err(error) => Ok(CheckpointOutcome::Failed(error)),
         }
     }
 
-    /// Makes the output folder ready for a checkpoint of this step, and calls `save`. `None` if the run has no checkpoints.
+    /// Makes the output folder ready for a checkpoint of this step, and calls `save`.
     pub(super) fn with_checkpoints<T>(
         &mut self,
         step: usize,
         save: impl FnOnce(&mut Checkpoints) -> Result<T>,
-    ) -> Result<Option<T>> {
+    ) -> Result<T> {
         self.follow_output_folder()?;
         if let Some(logger) = &mut self.logger {
             logger.flush(self.output, step);
         }
-        let Some(checkpoints) = &mut self.checkpoints else { return Ok(None) };
-        save(checkpoints).map(Some)
+        save(&mut self.checkpoints)
     }
 }
 
@@ -149,7 +144,6 @@ impl CheckpointOutcome {
                 "the checkpoint of step {step} could not be saved: {}. Any earlier one is kept.",
                 describe_with_flags(error)
             ),
-            Self::NoFolder => "no checkpoint can be saved".to_owned(),
         }
     }
 }

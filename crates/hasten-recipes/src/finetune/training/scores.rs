@@ -57,7 +57,7 @@ impl Trainer<'_> {
         scoring.history.add(step, &scores);
         // The ranks must all stop or save at the same step, whatever their rounding.
         scoring.history = self.plan.accelerator.group().broadcast_value(&scoring.history, 0)?;
-        scoring.record(run, self.checkpoints.as_mut());
+        scoring.record(run, &mut self.checkpoints);
         if let Some(logger) = &mut self.logger
             && logger.scored_step != Some(step)
         {
@@ -111,7 +111,7 @@ impl Trainer<'_> {
     fn set_kept(&mut self, run: &mut Run<Items>, score: Option<StepScore>) -> Option<StepScore> {
         let scoring = self.scoring.as_mut()?;
         let earlier = std::mem::replace(&mut scoring.history.kept, score);
-        scoring.record(run, self.checkpoints.as_mut());
+        scoring.record(run, &mut self.checkpoints);
         earlier
     }
 
@@ -134,9 +134,9 @@ impl Trainer<'_> {
         if !self.plan.flags.best.keeps_best() {
             return Ok(None);
         }
-        if let Some((scoring, checkpoints)) = self.scoring.as_ref().zip(self.checkpoints.as_ref())
+        if let Some(scoring) = &self.scoring
             && let Some(kept) = scoring.history.kept
-            && checkpoints.load_weights(kept.step, run)?
+            && self.checkpoints.load_weights(kept.step, run)?
         {
             let history = &scoring.history;
             match history.lost_best() {

@@ -13,8 +13,10 @@ use hasten_torch::{Generator, backward, with_grad, without_autocast};
 use super::admission::judge;
 use super::{Case, Form, Verdict, with_only, without_kernels};
 use crate::model::dropout_mask::{MaskSource, MicroBatch};
+use crate::model::pass::Readers;
+use crate::parallel_config::ParallelConfig;
 use crate::precision::loss_scale::with_current;
-use crate::{DType, Device, DeviceHandle, Group, Pass, Result, Tensor, bug};
+use crate::{DType, Device, DeviceHandle, Pass, Precision, Result, Tensor, bug};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Size {
@@ -96,8 +98,10 @@ impl Trial {
 
     /// A training pass whose dropout starts from this seed.
     fn pass(&self, seed: u64) -> Result<Pass> {
-        let pass = Pass::new(self.device, true, Generator::new(self.device, seed)?, Vec::new(), Group::default());
-        Ok(pass.with_masks(MaskSource::new(seed, MicroBatch::default())))
+        let parallel = ParallelConfig { device: self.device, ..ParallelConfig::one_process() };
+        let generator = Generator::new(self.device, seed)?;
+        let pass = Pass::new(&parallel, Precision::Fp32, true, Readers::EveryStage, generator, Vec::new());
+        Ok(pass.for_micro_batch(MaskSource::new(seed, MicroBatch::default())))
     }
 
     /// Runs `body` with the form, which must take its arguments.
