@@ -402,12 +402,18 @@ impl AttentionMetadata {
         qkv: [Tensor; 3],
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        if let AttentionMode::Prefill { kv_cache, slots, .. } | AttentionMode::Decode { kv_cache, slots, .. } =
-            &self.mode
-        {
-            kv_cache.store(slots, layer_idx, &qkv[1], &qkv[2])?;
-        }
+        self.store(layer_idx, &qkv[1], &qkv[2])?;
         self.attend_to_shared(pass, layer_idx, qkv, options)
+    }
+
+    /// Adds a layer's new keys and values to the KV cache, if there is one.
+    pub(crate) fn store(&self, layer_idx: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
+        match &self.mode {
+            AttentionMode::Training { .. } => Ok(()),
+            AttentionMode::Prefill { kv_cache, slots, .. } | AttentionMode::Decode { kv_cache, slots, .. } => {
+                kv_cache.store(slots, layer_idx, keys, values)
+            }
+        }
     }
 
     /// What a layer's fused attention needs to know of a decode step.

@@ -108,6 +108,10 @@ impl LayerBuilder {
         Self { builder: self.builder.on_stage(stage), ..self.clone() }
     }
 
+    pub(crate) fn tp_size(&self) -> usize {
+        self.builder.tp_size()
+    }
+
     /// Those of a model's layers that this process runs.
     pub(crate) fn own_layers(&self, num_layers: usize) -> Range<usize> {
         self.layers_by_stage.get(self.builder.own_stage()).cloned().unwrap_or(0..num_layers)

@@ -294,6 +294,15 @@ fn each_family_in_stages() {
     });
 }
 
+/// Its last layers use the keys and values of earlier ones, and each layer has an embedding of its own.
+#[test]
+fn gemma_4_sends_what_later_stages_share() {
+    in_jobs(&["4"], |settings| {
+        let meshes = ["pipeline=4", "pipeline=2 tensor=2", "pipeline=2 context=2 shard=full recompute=1"];
+        check(&settings, &[fixture("gemma4")], &[Job { steps: 2, ..FULL }], &meshes);
+    });
+}
+
 #[test]
 fn each_family_that_only_attends_with_its_tokens_shared() {
     in_jobs(&["2"], |settings| {
@@ -305,7 +314,9 @@ fn each_family_that_only_attends_with_its_tokens_shared() {
 
 #[test]
 fn simulated_xpu_and_hpu_ranks_give_the_cpu_s_result() {
-    in_jobs(&["4 HASTEN_DEVICE=xpu HASTEN_SIMULATE=1", "4 HASTEN_DEVICE=hpu HASTEN_SIMULATE=1"], |settings| {
+    in_jobs(&["4 HASTEN_DEVICE=xpu HASTEN_SIMULATE=1", "4 HASTEN_DEVICE=hpu HASTEN_SIMULATE=1"], |mut settings| {
+        // A simulated machine has two cards.
+        settings.ranks.local_rank %= 2;
         let meshes = ["shard=full group=2", "pipeline=2 context=2", "tensor=2 shard=full offload=all"];
         let model = awkward_model(&settings, &json!({ "num_hidden_layers": 2 }));
         check(&settings, &[model], &briefly(&[FULL, PREFERENCES]), &meshes);

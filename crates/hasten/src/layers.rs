@@ -280,7 +280,9 @@ impl Embedding {
     /// On the CPU, the rows' gradients are then added to that use's, and need no table of their own.
     #[doc(hidden)]
     pub fn forward_tied(&self, ids: &Tensor) -> Result<Tensor> {
-        self.look_up(ids, kernels::of(ids.device()).has_sparse_gradients())
+        // In a pipeline that other use is on another stage.
+        let is_head_here = self.weight.mesh().stages() == 1;
+        self.look_up(ids, is_head_here && kernels::of(ids.device()).has_sparse_gradients())
     }
 
     /// `[ids, embedding_dim]` if the table's rows are divided among ranks, which must know the ids on the host.

@@ -7,13 +7,13 @@ use hasten::{Degrees, Remedy, Result, refuse};
 
 use super::ModelSpec;
 
-/// What a decoder says of its layers. The default is a model that only data parallelism can divide.
+/// What a model says of its layers. The default is a model that only data parallelism can divide.
 #[derive(Default)]
 pub(crate) struct MeshPlan {
     /// The counts that tensor parallelism divides among its ranks, each with what it counts. Empty if it cannot.
     pub(crate) divided_sizes: Vec<(usize, &'static str)>,
-    /// The runs of layers that must be on one stage. Empty unless the model is the shared decoder.
-    pub(crate) inseparable_layers: Vec<Range<usize>>,
+    /// Whether it is the shared decoder, which has stages and can share its tokens.
+    pub(crate) is_decoder: bool,
     /// The name and the kind of the first layer that mixes tokens otherwise than by attention.
     pub(crate) recurrent_layer: Option<(String, &'static str)>,
     /// The attention heads of the layer that has the fewest.
@@ -28,7 +28,7 @@ impl ModelSpec {
             if self.transformers.is_some() {
                 refuse!(remedy: Remedy::ShardFully, "{name} parallelism is not for a model that transformers runs.");
             }
-            if name != "tensor" && self.mesh_plan.inseparable_layers.is_empty() {
+            if name != "tensor" && !self.mesh_plan.is_decoder {
                 refuse!(remedy: Remedy::ShardFully, "{name} parallelism is for decoders such as Llama, Qwen and Gemma.");
             }
         }
@@ -43,8 +43,7 @@ impl ModelSpec {
         if stages == 1 {
             return Ok(std::iter::once(0..self.num_layers).collect());
         }
-        let runs = &self.mesh_plan.inseparable_layers;
-        let mut costs: Vec<u64> = runs.iter().map(|run| self.parameters_of_blocks(run.clone())).collect();
+        let mut costs = self.block_parameters.clone();
         let table = (self.vocab_size as u64).saturating_mul(self.hidden_size as u64);
         if let Some(first) = costs.first_mut() {
             *first = first.saturating_add(table).saturating_add(self.other_table_parameters);
@@ -53,17 +52,12 @@ impl ModelSpec {
             *last = last.saturating_add(table);
         }
         let Some(cuts) = balance_stages(&costs, stages) else {
-            let joined = runs.iter().find(|run| run.len() > 1).map(|run| {
-                format!(", of which {} to {} share keys and values and so count as one", run.start, run.end - 1)
-            });
             refuse!(
-                "pipeline parallelism of {stages} needs a layer for each stage, and the model has {}{}. It can be at most {}.",
-                self.num_layers,
-                joined.unwrap_or_default(),
-                runs.len()
+                "pipeline parallelism of {stages} needs a layer for each stage, and the model has {}.",
+                self.num_layers
             );
         };
-        Ok(cuts.into_iter().map(|cut| runs[cut.start].start..runs[cut.end - 1].end).collect())
+        Ok(cuts)
     }
 
     pub(crate) fn parameters_of_blocks(&self, blocks: Range<usize>) -> u64 {

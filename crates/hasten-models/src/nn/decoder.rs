@@ -6,8 +6,10 @@ use std::rc::Rc;
 
 use hasten::layers::{Embedding, RmsNorm};
 use hasten::ops::MaskType;
+use hasten::torch::autocast_dtype;
 use hasten::{Pass, Result, Tensor, bug};
 
+use super::attention::KeysAndValues;
 use super::decoder_layer::{DecoderLayer, LayerInputs, MixerInputs};
 use super::per_layer_inputs::PerLayerInputs;
 use super::{DecoderConfig, FeedForwardConfig, KvSource, LayerConfig, Positions, RotaryEmbedding};
@@ -22,6 +24,7 @@ pub(super) struct Decoder {
     layers: Vec<Rc<DecoderLayer>>,
     /// The layers that this stage of a pipeline has loaded, and runs.
     own_layers: Range<usize>,
+    tp_size: usize,
     norm: RmsNorm,
 }
 
@@ -30,6 +33,8 @@ struct Stream {
     hidden_states: Tensor,
     /// For each layer that is still to come, if the model has them.
     per_layer_inputs: Vec<Tensor>,
+    /// Of the layers so far that later ones share them with.
+    kv_by_layer: HashMap<usize, KeysAndValues>,
 }
 
 impl Decoder {
@@ -54,7 +59,15 @@ impl Decoder {
         }
         let norm = config.norm.build(&builder.on_last_stage(), config.final_norm, config.hidden_size)?;
         let own_layers = builder.own_layers(layers.len());
-        Ok(Self { config: config.clone(), embed_tokens, per_layer_inputs, layers, own_layers, norm })
+        Ok(Self {
+            config: config.clone(),
+            embed_tokens,
+            per_layer_inputs,
+            layers,
+            own_layers,
+            tp_size: builder.tp_size(),
+            norm,
+        })
     }
 
     fn start_stream(&self, pass: &Pass, batch: &PackedBatch, inputs_embeds: &Tensor) -> Result<Stream> {
@@ -66,24 +79,45 @@ impl Decoder {
             Some(inputs) => inputs.forward(pass, batch, &hidden_states)?,
             None => Vec::new(),
         };
-        Ok(Stream { hidden_states, per_layer_inputs })
+        Ok(Stream { hidden_states, per_layer_inputs, kv_by_layer: HashMap::new() })
     }
 
+    /// The reverse of [`Self::send_stream`].
     fn receive_stream(&self, pass: &Pass, batch: &PackedBatch) -> Result<Stream> {
-        let mut shapes = vec![vec![batch.rows(), self.config.hidden_size]];
+        let rows = batch.rows();
+        let kv_sources = self.config.kv_sources_before(self.own_layers.start);
+        let mut shapes = vec![vec![rows, self.config.hidden_size]];
+        for (_, attention) in &kv_sources {
+            let heads =
+                if attention.replicates_kv() { attention.num_kv_heads } else { attention.num_kv_heads / self.tp_size };
+            shapes.extend(std::iter::repeat_n(vec![rows, heads, attention.head_dim], 2));
+        }
         let to_come = self.layers.len() - self.own_layers.start;
         let sizes = self.config.per_layer_inputs.map(|inputs| vec![inputs.size; to_come]);
-        shapes.extend(sizes.iter().map(|sizes| vec![batch.rows(), sizes.iter().sum()]));
+        shapes.extend(sizes.iter().map(|sizes| vec![rows, sizes.iter().sum()]));
         let received = pass.receive_from_previous_stage(&shapes)?;
+
+        let hidden_states = received[0].clone();
+        let compute_dtype = autocast_dtype(pass.device())?.unwrap_or(hidden_states.dtype());
+        let mut kv_by_layer = HashMap::new();
+        for ((source, attention), kv) in kv_sources.into_iter().zip(received[1..].chunks(2)) {
+            let kv = [kv[0].to_dtype(compute_dtype)?, kv[1].to_dtype(compute_dtype)?];
+            // In generation, this stage's layers read them from its own cache.
+            batch.self_attention(attention.mask_type)?.store(source, &kv[0], &kv[1])?;
+            kv_by_layer.insert(source, kv);
+        }
         let per_layer_inputs = match sizes {
-            Some(sizes) => received[1].split(&sizes, 1)?,
+            Some(sizes) => received[received.len() - 1].split(&sizes, 1)?,
             None => Vec::new(),
         };
-        Ok(Stream { hidden_states: received[0].clone(), per_layer_inputs })
+        Ok(Stream { hidden_states, per_layer_inputs, kv_by_layer })
     }
 
-    fn send_stream(pass: &Pass, stream: Stream) -> Result<()> {
+    fn send_stream(&self, pass: &Pass, mut stream: Stream) -> Result<()> {
         let mut tensors = vec![stream.hidden_states];
+        for (source, _) in self.config.kv_sources_before(self.own_layers.end) {
+            tensors.extend(stream.kv_by_layer.remove(&source).into_iter().flatten());
+        }
         if !stream.per_layer_inputs.is_empty() {
             tensors.push(Tensor::cat(&stream.per_layer_inputs, 1)?);
         }
@@ -95,7 +129,7 @@ impl Decoder {
         let mut per_layer_inputs = stream.per_layer_inputs.into_iter();
         let cache_for_fusing = batch.cache_for_fusing(pass)?;
         let mut shared = SharedInputs::default();
-        let mut kv_by_layer = HashMap::new();
+        let mut kv_by_layer = stream.kv_by_layer;
         for layer_idx in self.own_layers.clone() {
             let config = &self.config.layers[layer_idx];
             let shared_kv = match config.attention().map(|attention| attention.kv_source) {
@@ -110,7 +144,7 @@ impl Decoder {
                 kv_by_layer.insert(layer_idx, kv);
             }
         }
-        Ok(Stream { hidden_states, per_layer_inputs: per_layer_inputs.collect() })
+        Ok(Stream { hidden_states, per_layer_inputs: per_layer_inputs.collect(), kv_by_layer })
     }
 }
 
@@ -151,7 +185,7 @@ impl Network for Decoder {
         };
         let stream = self.run_own_layers(pass, batch, stream)?;
         if !pass.is_last_stage() {
-            Self::send_stream(pass, stream)?;
+            self.send_stream(pass, stream)?;
             return Ok(None);
         }
         let hidden_states = self.norm.forward(&keep_rows(&stream.hidden_states, rows_to_keep)?)?;

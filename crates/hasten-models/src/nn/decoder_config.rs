@@ -1,7 +1,5 @@
 //! A whole decoder as plain data, which is all that a family has to give.
 
-use std::ops::Range;
-
 use hasten::Result;
 use hasten::ops::MaskType;
 
@@ -117,26 +115,18 @@ impl DecoderConfig {
         });
         MeshPlan {
             divided_sizes: self.divided_sizes(),
-            inseparable_layers: self.inseparable_layers(),
+            is_decoder: true,
             recurrent_layer,
             fewest_heads: self.attentions().map(|attention| attention.num_heads).min().unwrap_or(0),
         }
     }
 
-    /// Each layer by itself, but that one which uses an earlier layer's keys and values stays with that layer.
-    fn inseparable_layers(&self) -> Vec<Range<usize>> {
-        let mut runs: Vec<Range<usize>> = Vec::new();
-        for (layer_idx, layer) in self.layers.iter().enumerate() {
-            let mut start = match layer.attention().map(|attention| attention.kv_source) {
-                Some(KvSource::Layer(source)) => source,
-                _ => layer_idx,
-            };
-            while let Some(joined) = runs.pop_if(|run| run.end > start) {
-                start = start.min(joined.start);
-            }
-            runs.push(start..layer_idx + 1);
-        }
-        runs
+    /// The layers before `layer_idx` whose keys and values it or a later one uses, in order.
+    pub(super) fn kv_sources_before(&self, layer_idx: usize) -> Vec<(usize, &AttentionConfig)> {
+        let users = || self.layers[layer_idx..].iter().filter_map(LayerConfig::attention);
+        let earlier = self.layers[..layer_idx].iter().enumerate();
+        let sources = earlier.filter(|(source, _)| users().any(|user| user.kv_source == KvSource::Layer(*source)));
+        sources.filter_map(|(source, layer)| Some((source, layer.attention()?))).collect()
     }
 
     /// Under tensor parallelism each rank has some of the heads and a slice of each MLP. Experts and recurrent layers are not split.

@@ -226,6 +226,13 @@ impl Communicator {
     }
 }
 
+impl Drop for Communicator {
+    /// The others notice the first connection that closes, and may ask before the last has.
+    fn drop(&mut self) {
+        self.job.watchdog.record_leaving();
+    }
+}
+
 impl Work {
     /// A collective that needed no communication.
     pub(super) fn done(result: Tensor) -> Self {

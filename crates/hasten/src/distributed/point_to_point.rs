@@ -14,6 +14,8 @@ impl Group {
     /// Gives a tensor to rank `to`, and waits until that has called [`Self::receive`]. Messages arrive in order.
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<()> {
         self.send_value(&describe(tensor), to, "a tensor")?;
+        let expected: String = self.receive_value(to, "a tensor")?;
+        check_match(self.rank(), &describe(tensor), to, &expected)?;
         self.send_async(&contiguous_copy(tensor)?, to, "a tensor")?.wait()?;
         Ok(())
     }
@@ -21,9 +23,8 @@ impl Group {
     /// The next tensor that rank `from` sends, which must have the shape and the type of `like`. It is on that one's device.
     pub fn receive(&self, like: &Tensor, from: usize) -> Result<Tensor> {
         let sent: String = self.receive_value(from, "a tensor")?;
-        if sent != describe(like) {
-            refuse!("rank {from} sends {sent}, and rank {} expects {}", self.rank(), describe(like));
-        }
+        self.send_value(&describe(like), from, "a tensor")?;
+        check_match(from, &sent, self.rank(), &describe(like))?;
         self.receive_into(&Tensor::empty(&like.shape(), like.dtype(), like.device())?, from, "a tensor")
     }
 
@@ -62,6 +63,14 @@ impl Group {
         }
         communicator.start(message, tensor, operation)
     }
+}
+
+/// Both ends check, since a backend that is given unlike sizes may end the process.
+fn check_match(sender: usize, sent: &str, receiver: usize, expected: &str) -> Result<()> {
+    if sent != expected {
+        refuse!("rank {sender} sends {sent}, and rank {receiver} expects {expected}");
+    }
+    Ok(())
 }
 
 fn describe(tensor: &Tensor) -> String {

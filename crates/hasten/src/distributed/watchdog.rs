@@ -102,6 +102,7 @@ impl Watchdog {
     pub(super) fn record(&self, group: usize, operation: &str) {
         let (position, changed) = &mut *self.shared.position();
         *position.started.entry(group).or_default() += 1;
+        position.has_left = false;
         operation.clone_into(&mut position.latest);
         *changed = Some(Instant::now());
     }
@@ -112,6 +113,11 @@ impl Watchdog {
         count(position.links.entry(peer).or_default());
         operation.clone_into(&mut position.latest);
         *changed = Some(Instant::now());
+    }
+
+    /// A group is about to close. If the process goes on in another, its next collective says so.
+    pub(super) fn record_leaving(&self) {
+        self.shared.position().0.has_left = true;
     }
 
     /// A collective that began after a freeze has ended well, so the other ranks are still there.

@@ -184,6 +184,12 @@ impl Builder {
         self.parallel.mesh.stages()
     }
 
+    /// The ranks that share each [split](Self::split) layer.
+    #[doc(hidden)]
+    pub fn tp_size(&self) -> usize {
+        self.parallel.mesh.tp.size()
+    }
+
     /// This process's stage.
     #[doc(hidden)]
     pub fn own_stage(&self) -> usize {

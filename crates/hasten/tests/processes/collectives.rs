@@ -37,6 +37,39 @@ fn tensors_are_reduced_broadcast_and_gathered() {
 }
 
 #[test]
+fn tensors_are_sent_to_one_rank_and_exchanged_among_all() {
+    in_jobs(&["3", "2 HASTEN_DEVICE=hpu HASTEN_SIMULATE=1"], |settings| {
+        let accelerator = join(&settings, |_| {});
+        let group = accelerator.group();
+        let (rank, size) = (group.rank(), group.size());
+        let device = accelerator.device().device();
+        let filled = |rows: usize, value: usize| Tensor::full(&[rows, 2], value as f64, DType::F32, device).unwrap();
+
+        // Each rank sends rank `to` as many rows, so rank 0 gets none.
+        let parts: Vec<_> = (0..size).map(|to| filled(to, 10 * rank + to)).collect();
+        let counts: Vec<_> = (0..size).collect();
+        let received = group.all_to_all(&Tensor::cat(&parts, 0).unwrap(), &counts).unwrap();
+        let expected: Vec<f32> = (0..size).flat_map(|from| vec![(10 * from + rank) as f32; 2 * rank]).collect();
+        assert_eq!((received.device(), received.to_vec::<f32>().unwrap()), (device, expected));
+        assert_fails(group.all_to_all(&filled(1, 0), &counts[..1]), &["a count of rows for each", "sends [0]"]);
+
+        let last = size - 1;
+        if rank == 0 {
+            group.send(&filled(3, 7).transpose(0, 1).unwrap(), last).unwrap();
+            group.send(&filled(1, 8), last).unwrap();
+            assert_fails(group.send(&filled(1, 8), last), &["rank 0 sends float32 [1, 2]", "expects float32 [4, 2]"]);
+        } else if rank == last {
+            let first = group.receive(&filled(3, 0).transpose(0, 1).unwrap(), 0).unwrap();
+            assert_eq!((first.device(), first.to_vec::<f32>().unwrap()), (device, vec![7.0; 6]));
+            assert_eq!(group.receive(&filled(1, 0), 0).unwrap().to_vec::<f32>().unwrap(), [8.0; 2]);
+            assert_fails(group.receive(&filled(4, 0), 0), &["rank 0 sends float32 [1, 2]", "expects float32 [4, 2]"]);
+        }
+        assert_fails(group.send(&filled(1, 0), rank), &["with itself"]);
+        group.barrier().unwrap();
+    });
+}
+
+#[test]
 fn values_of_any_size_pass_whole_and_processes_act_together() {
     in_jobs(&["1", "3"], |settings| {
         let accelerator = join(&settings, |_| {});

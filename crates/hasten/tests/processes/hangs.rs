@@ -33,6 +33,26 @@ fn a_rank_that_is_stuck_is_named_with_the_operation_by_every_rank() {
 }
 
 #[test]
+fn a_rank_that_does_not_send_or_receive_or_exchange_is_named() {
+    in_jobs(&["3 CALL=receive", "3 CALL=send", "3 CALL=all_to_all"], |settings| {
+        let [accelerator, patient] = impatient(&settings, |_| {});
+        let group = accelerator.group();
+        let tensor = Tensor::full(&[3], 0.0, DType::F32, Device::CPU).unwrap();
+        // Rank 2 makes no call. In a chain, rank 0 waits for rank 1, which is not to blame.
+        let next = group.rank() + 1;
+        if next < 3 {
+            let outcome = match std::env::var("CALL").unwrap().as_str() {
+                "receive" => group.receive(&tensor, next).map(drop),
+                "send" => group.send(&tensor, next),
+                _ => group.all_to_all(&tensor, &[1; 3]).map(drop),
+            };
+            assert_fails(outcome, &["rank 2 did not reach", "within 3 s"]);
+        }
+        patient.group().barrier().unwrap();
+    });
+}
+
+#[test]
 fn a_rank_that_runs_out_of_batches_is_named() {
     in_jobs(&["2 SHORT=0", "2 SHORT=1"], |settings| {
         let short: usize = std::env::var("SHORT").unwrap().parse().unwrap();

@@ -8,6 +8,7 @@ mod jobs;
 mod model;
 #[path = "../../../../tests/ports/mod.rs"]
 mod ports;
+mod replicas;
 mod training;
 
 use std::path::PathBuf;
