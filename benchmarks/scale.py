@@ -12,7 +12,7 @@ from pathlib import Path
 from harness.arguments import make_parser
 from harness.figures import NO_TARGET, Figure, Target, memory_ratio, step_speedup
 from harness.jobs import TRANSLATE, write_jsonl, write_random_model
-from harness.processes import BENCHMARKS, TORCHRUN, run_ranks
+from harness.processes import BENCHMARKS, TORCHRUN, loopback_bytes, run_ranks
 from harness.runner import Part, Runner, run_parts
 from harness.training import train
 
@@ -59,11 +59,6 @@ def memory(runner: Runner) -> Iterator[Figure]:
             yield memory_ratio(f"--shard={level}: peak memory, over a replica's", peaks[level], peaks["none"], target)
         name = "--shard=full, resumed: peak memory, over a replica's"
         yield memory_ratio(name, above_idle_mb("--shard=full", "--resume"), peaks["none"], FULLY_SHARDED_MEMORY)
-
-
-def loopback_bytes() -> int:
-    rows = [line.split() for line in Path("/proc/net/dev").read_text().splitlines()]
-    return next(int(row[1]) for row in rows if row[0] == "lo:")
 
 
 def bytes_sent(command: list[str]) -> int:

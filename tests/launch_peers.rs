@@ -118,6 +118,15 @@ impl TwoMachines {
         ended(command("ip", arguments).spawn().unwrap(), 0);
     }
 
+    /// The bytes that have crossed the link, in both directions.
+    fn bytes_between(&self) -> f64 {
+        let count = |direction: &str| {
+            let arguments = format!("netns exec {} cat /sys/class/net/wire/statistics/{direction}_bytes", self.0[0]);
+            ended(command("ip", &arguments).spawn().unwrap(), 0).0[0].as_f64().unwrap()
+        };
+        count("rx") + count("tx")
+    }
+
     fn launch(&self, rest: &str) -> [Child; 2] {
         let flags = "--cpu --num_machines 2 --main_process_ip 10.213.0.1";
         [0, 1].map(|rank| {
@@ -207,6 +216,32 @@ fn two_machines_train_as_one_process_and_stop_when_their_link_is_cut() {
 }
 
 #[test]
+#[ignore = "slow: .ci/long-checks runs it"]
+fn with_hybrid_sharding_two_machines_exchange_the_bytes_that_the_plan_says() {
+    let machines = TwoMachines::new("hybrid");
+    let scratch = tempfile::tempdir().unwrap();
+    // An adapter of a great rank makes the gradients outweigh the job's small talk.
+    let job = format!("{FINETUNE} --lora-rank 4096 lr=1e-5 --overwrite --output {}", scratch.path().display());
+    let report = |options: &str| ended(command(HASTEN, &format!("{job} {options}")).spawn().unwrap(), 0).0.remove(0);
+    let hybrid = "--use_fsdp --fsdp_sharding_strategy HYBRID_SHARD";
+    let train = |steps: usize| {
+        let before = machines.bytes_between();
+        let [first, second] = machines.launch(&format!("--num_processes 4 {hybrid} hasten {job} --max-steps {steps}"));
+        let reports = [ended(first, 0).0, ended(second, 0).0].concat();
+        (machines.bytes_between() - before, reports[0]["loss"].as_f64().unwrap())
+    };
+    let (in_two_steps, _) = train(2);
+    let (in_six_steps, loss) = train(6);
+    assert!((loss / report("--max-steps 6")["loss"].as_f64().unwrap() - 1.0).abs() < 1e-4);
+
+    let plan = report("--dry-run --num-processes 4 --num-machines 2 --shard-group-size 2");
+    let planned = plan["traffic_between_machines"].as_f64().unwrap();
+    let measured = (in_six_steps - in_two_steps) / 4.0;
+    println!("{measured} bytes a step, and {planned} in the plan");
+    assert!((measured / planned - 1.0).abs() < 0.05, "{measured} bytes a step, and {planned} in the plan");
+}
+
+#[test]
 fn a_full_disk_costs_neither_the_checkpoint_nor_the_run() {
     // There is room for one checkpoint and the model, and not for two checkpoints.
     let script = format!(
@@ -224,12 +259,7 @@ fn a_full_disk_costs_neither_the_checkpoint_nor_the_run() {
 
 /// The configs that `finetune` refuses, each with its reason. It must accept every other.
 const REFUSED_CONFIGS: &[(&str, &str)] = &[
-    ("fsdp.yaml", "no context parallelism"),
-    ("megatron.json", "Megatron-LM"),
     ("CarperAI__trlx__default_accelerate_config.yaml", "cannot read the DeepSpeed"),
-    ("Jacobson-CompSysBio__mentor-rl__accelerate_config.yaml", "Megatron-LM"),
-    ("huggingface__trl__alst_ulysses_4gpu.yaml", "no sequence parallelism"),
-    ("huggingface__trl__context_parallel_2gpu.yaml", "no context parallelism"),
     ("pacman100__LLM-Workshop__ds_config_z3_lora.json", "zero_quantized"),
 ];
 

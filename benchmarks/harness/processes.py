@@ -153,6 +153,11 @@ def run_ranks(command: list[str], world_size: int) -> list[Process]:
     return processes
 
 
+def loopback_bytes() -> int:
+    rows = [line.split() for line in Path("/proc/net/dev").read_text().splitlines()]
+    return next(int(row[1]) for row in rows if row[0] == "lo:")
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -198,18 +198,21 @@ fn a_resume_refuses_another_model_data_or_order_and_notes_another_length() {
 }
 
 #[test]
-fn the_stored_checkpoint_of_format_version_1_resumes_and_a_newer_one_is_not_passed_over() {
+fn the_stored_checkpoint_of_each_format_resumes_and_a_newer_one_is_not_passed_over() {
     let scratch = Scratch::new();
-    scratch.copy(project("tests/stored/checkpoint-v1"), "v1");
-    let resume =
-        || Outcome::of(hasten().current_dir(scratch.path("v1")).args(["finetune", "--config=job.yaml", "--resume"]));
-    let unbroken = scratch.curve("v1/out");
-    resume().ends(0, &["Resuming after step 4"]);
-    assert_close(&scratch.curve("v1/out"), &unbroken, 1e-4);
+    let resume = |folder: &str| {
+        Outcome::of(hasten().current_dir(scratch.path(folder)).args(["finetune", "--config=job.yaml", "--resume"]))
+    };
+    for version in ["v1", "v2"] {
+        scratch.copy(project(&format!("tests/stored/checkpoint-{version}")), version);
+        let unbroken = scratch.curve(&format!("{version}/out"));
+        resume(version).ends(0, &["Resuming after step 4"]);
+        assert_close(&scratch.curve(&format!("{version}/out")), &unbroken, 1e-4);
+    }
 
     scratch.copy("v1/out/checkpoints/step-4", "v1/out/checkpoints/step-5");
-    let text = |checksum: &str| format!(r#"{{"format": "hasten-checkpoint", "version": 2, "sha256": "{checksum}"}}"#);
+    let text = |checksum: &str| format!(r#"{{"format": "hasten-checkpoint", "version": 3, "sha256": "{checksum}"}}"#);
     let checksum = <sha2::Sha256 as sha2::Digest>::digest(text(&"0".repeat(64)));
     scratch.write("v1/out/checkpoints/step-5/manifest.json", text(&format!("{checksum:x}")));
-    resume().refused(&["format version 2", "Upgrade"]);
+    resume("v1").refused(&["format version 3", "Upgrade"]);
 }

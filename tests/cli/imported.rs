@@ -24,8 +24,9 @@ fn a_launch_config_chooses_the_topology_and_flags_win_over_it() {
     let deepspeed =
         |keys: &str| format!("distributed_type: DEEPSPEED\nmixed_precision: bf16\ndeepspeed_config: {{{keys}}}");
     let parallel = |keys: &str| format!("distributed_type: FSDP\nparallelism_config: {{{keys}}}");
+    let megatron = |keys: &str| format!("distributed_type: MEGATRON_LM\nmegatron_lm_config: {{{keys}}}");
     for (config, options, words) in [
-        (fsdp("fsdp_sharding_strategy: HYBRID_SHARD"), "", &["sharding `full`", "hybrid sharding has no effect"][..]),
+        (fsdp("fsdp_sharding_strategy: HYBRID_SHARD"), "", &["sharding `full`"][..]),
         (fsdp("fsdp_version: 2, fsdp_reshard_after_forward: false"), "", &["sharding `gradients`"]),
         (
             fsdp("fsdp_offload_params: true, fsdp_backward_prefetch: BACKWARD_PRE"),
@@ -39,6 +40,14 @@ fn a_launch_config_chooses_the_topology_and_flags_win_over_it() {
         ),
         (deepspeed("deepspeed_config_file: ds.json"), "", &["sharding `optimizer`", "Precision: bf16"]),
         (parallel("parallelism_config_tp_size: 2"), "", &["split among 2"]),
+        (parallel("parallelism_config_cp_size: 2"), "", &["tokens are split among 2", "sharding `full`"]),
+        (parallel("parallelism_config_sp_size: 2"), "", &["tokens are split among 2"]),
+        (megatron("megatron_lm_tp_degree: 2"), "", &["each layer is split among 2"]),
+        (
+            megatron("megatron_lm_pp_degree: 2, megatron_lm_num_micro_batches: 4"),
+            "",
+            &["stages among 2", "no effect", "megatron_lm_num_micro_batches"],
+        ),
         (parallel("parallelism_config_dp_replicate_size: 2"), "", &["sharding `none`"]),
     ] {
         let outcome = launched(&scratch, &config, &format!("--dry-run {options}")).ends(0, words);
@@ -49,8 +58,29 @@ fn a_launch_config_chooses_the_topology_and_flags_win_over_it() {
     }
     launched(&scratch, &deepspeed("deepspeed_config_file: ds.json"), "--epochs 1 --output out")
         .ends(0, &["4 steps of 4 examples"]);
-    launched(&scratch, &parallel("parallelism_config_cp_size: 2"), "--dry-run")
-        .refused(&["cp_size is 2", "no context parallelism"]);
+}
+
+#[test]
+fn configs_for_hybrid_sharding_size_the_shard_group() {
+    let scratch = Scratch::new();
+    let hybrid = "ACCELERATE_USE_FSDP=true FSDP_SHARDING_STRATEGY=HYBRID_SHARD";
+    let sizes = "ACCELERATE_USE_PARALLELISM_CONFIG=true PARALLELISM_CONFIG_DP_REPLICATE_SIZE=2 PARALLELISM_CONFIG_DP_SHARD_SIZE=4";
+    for (variables, zero, options, shards) in [
+        (hybrid, "", "--num-machines 2", 8),
+        (hybrid, "", "--num-machines 2 --tensor-parallel 2", 4),
+        (hybrid, "", "--num-machines 2 --shard-group-size 2", 2),
+        (hybrid, "", "--num-machines 2 --shard none", 16),
+        (hybrid, "", "", 16),
+        (&format!("{sizes} PARALLELISM_CONFIG_CP_SIZE=2"), "", "", 8),
+        ("", r#""zero_hpz_partition_size": 4, "mics_shard_size": -1"#, "--deepspeed ds.json", 4),
+        ("", r#""zero_hpz_partition_size": 1, "mics_shard_size": 2"#, "--deepspeed ds.json", 2),
+        ("", r#""zero_hpz_partition_size": 64"#, "--deepspeed ds.json", 16),
+    ] {
+        scratch.write("ds.json", format!(r#"{{"zero_optimization": {{"stage": 3, {zero}}}}}"#));
+        let mut command = scratch.command(&format!("{CHAT} --dry-run --json --num-processes 16 {options}"));
+        let plan = Outcome::of(command.envs(variables.split(' ').filter_map(|word| word.split_once('=')))).json();
+        assert_eq!(plan["mesh"]["shard"], shards, "{variables} {zero} {options}");
+    }
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod lora;
 mod machines;
 mod meaning;
 mod merge;
+mod mesh;
 mod messages;
 #[path = "../../crates/hasten-hub/tests/hub/mock.rs"]
 mod mock;

@@ -44,7 +44,8 @@ impl ModelSpec {
             return Ok(std::iter::once(0..self.num_layers).collect());
         }
         let mut costs = self.block_parameters.clone();
-        let table = (self.vocab_size as u64).saturating_mul(self.hidden_size as u64);
+        // A weight brings four tensors of its size under AdamW. A table has a fifth: each micro-batch's own gradient.
+        let table = (self.vocab_size as u64).saturating_mul(self.hidden_size as u64).saturating_mul(5) / 4;
         if let Some(first) = costs.first_mut() {
             *first = first.saturating_add(table).saturating_add(self.other_table_parameters);
         }

@@ -168,6 +168,10 @@ fn train_and_save(mut plan: TrainingPlan, data: &Data, folder: &Path, catches_si
     // Save, score and report. The optimizer's state and any packed weights are freed first.
     drop(run);
     drop(prepacked);
+    // Saving gathers whole tensors, which would not fit in the holes that shards have left.
+    if group.size() > 1 {
+        plan.accelerator.device().device().empty_cache()?;
+    }
     ending.history = history;
     model.set_best_step(record.best_step);
     ending.save_model(&mut output, &model, &record, logger.as_mut())?;

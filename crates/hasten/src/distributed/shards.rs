@@ -55,13 +55,27 @@ pub(crate) fn segment_views(flat: &Tensor, buffer: &Tensor, segment: &Segment) -
 
 /// Joins the ranks' [even](even_range) shares of a tensor that has `total_rows` in its first dimension.
 pub(crate) fn all_gather_rows(group: &Group, own: &Tensor, total_rows: usize, of: &str) -> Result<Tensor> {
-    let rows_of = |rank: usize| even_range(total_rows, rank, group.size()).len();
-    let padded = group.all_gather_async(&padded_rows(own, rows_of(0))?, of)?.wait()?;
-    if total_rows.is_multiple_of(group.size()) {
-        return Ok(padded);
+    if group.size() == 1 {
+        return Ok(own.clone());
     }
-    let parts = (0..group.size()).map(|rank| padded.narrow(0, rank * rows_of(0), rows_of(rank)));
-    Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
+    let mut shape = own.shape();
+    let row_length: usize = shape[1..].iter().product();
+    shape[0] = total_rows;
+    let whole = Tensor::empty(&shape, own.dtype(), own.device())?;
+
+    // In buckets, because a backend may copy what it gathers.
+    let share_of = |rank: usize| even_range(total_rows, rank, group.size());
+    let rows_per_bucket = (BUCKET_ELEMENTS / (row_length * group.size()).max(1)).max(1);
+    for start in (0..share_of(0).len()).step_by(rows_per_bucket) {
+        let rows_of = |rank: usize| (share_of(rank).len() - start).min(rows_per_bucket);
+        let own_rows = padded_rows(&own.narrow(0, start, rows_of(group.rank()))?, rows_of(0))?;
+        let bucket = group.all_gather_async(&own_rows, of)?.wait()?;
+        for rank in 0..group.size() {
+            let rows = bucket.narrow(0, rank * rows_of(0), rows_of(rank))?;
+            whole.narrow(0, share_of(rank).start + start, rows_of(rank))?.copy_(&rows)?;
+        }
+    }
+    Ok(whole)
 }
 
 /// A contiguous tensor, with rows of zeros after its own up to this number.

@@ -385,8 +385,8 @@ impl Builder {
             let shape = if self.unit.is_root() { &[0] } else { &request.stored_shape[..] };
             return Ok((placeholder(shape, dtype, device)?, Location::Offloaded(offloaded)));
         }
-        if has_sharded_rows {
-            return self.shard_rows(request);
+        if has_sharded_rows || request.tp_placement == TpPlacement::Rows {
+            return self.load_own_rows(request);
         }
         // The rest of the root unit is in use throughout a pass, so it stays whole.
         if self.parallel.sharding.shards_parameters() && !self.unit.is_root() {
@@ -402,7 +402,7 @@ impl Builder {
     }
 
     /// Reads only this rank's rows of a table, since all of them may be larger than everything else that it holds.
-    fn shard_rows(&self, request: &Request) -> Result<(Tensor, Location)> {
+    fn load_own_rows(&self, request: &Request) -> Result<(Tensor, Location)> {
         let &Request { name, shape, init, format, tp_placement, .. } = request;
         let mesh = &self.parallel.mesh;
         let full = match &self.source {
@@ -410,8 +410,15 @@ impl Builder {
             None => self.initial_value(name, shape, init)?,
         };
         let slice = tp_placement.slice(shape, &mesh.tp).map_or(0..shape[0], |(_, rows)| rows);
-        let rows = even_range(slice.len(), mesh.shard.rank(), mesh.shard.size());
+        let rows = if self.shards_tables() {
+            even_range(slice.len(), mesh.shard.rank(), mesh.shard.size())
+        } else {
+            0..slice.len()
+        };
         let own = format.convert(&full.narrow(0, slice.start + rows.start, rows.len())?.copy()?)?;
+        if !self.shards_tables() {
+            return Ok((own.to(self.parallel.device, format.dtype())?, Location::Resident));
+        }
         let location = Location::ShardedRows { rows, device: self.parallel.device };
         Ok((own.to(self.parallel.shard_device(), format.dtype())?, location))
     }

@@ -56,6 +56,10 @@ const CALLS: &[(&str, &str)] = &[
     ("_c10d_functional::all_gather_into_tensor", "Tensor input, int group_size, str group_name"),
     ("_c10d_functional::all_gather_into_tensor_out", "Tensor input, int group_size, str group_name"),
     ("_c10d_functional::all_reduce_", "Tensor input, str reduce_op, str group_name"),
+    (
+        "_c10d_functional::all_to_all_single",
+        "Tensor input, SymInt[] output_split_sizes, SymInt[] input_split_sizes, str group_name",
+    ),
     ("_c10d_functional::broadcast_", "Tensor input, int src, str group_name"),
     ("_c10d_functional::reduce_scatter_tensor", "Tensor input, str reduce_op, int group_size, str group_name"),
     ("_c10d_functional::wait_tensor", "Tensor tensor"),

@@ -288,6 +288,15 @@ impl RankMemory<'_> {
         }
     }
 
+    /// A micro-batch makes a whole table's gradient by itself, before that is added to the earlier ones'.
+    fn table_gradient_bytes(&self, passes: u64) -> u64 {
+        let model = self.model;
+        if passes <= 1 || self.takes_head_in_pieces() || self.layout.sharding.shards_gradients() {
+            return 0;
+        }
+        self.conditions.parameter_bytes(model.trained_table_parameters.min(model.largest_matrix))
+    }
+
     /// What quantisation-aware training keeps of the weights for backward. Sharding does not divide it.
     pub(super) fn rounded_weight_bytes(&self) -> u64 {
         let model = self.model;
@@ -302,6 +311,7 @@ impl RankMemory<'_> {
         let rest = saturating_sum([
             self.model_state_bytes(),
             activations,
+            self.table_gradient_bytes(load.passes),
             self.weight_copy_bytes(),
             self.rounded_weight_bytes(),
         ]);

@@ -35,7 +35,7 @@ impl SplitTable {
         let hidden_dtype = hidden_states.dtype();
         with_backward(&inputs, log_probs, [], move |[], grad_log_probs| {
             let grads = without_autocast(device, || head.backward(&targets, &logsumexp, &grad_log_probs))?;
-            let mut grad_inputs = vec![Some(grads.hidden_states.to_dtype(hidden_dtype)?), grads.weight];
+            let mut grad_inputs = vec![Some(grads.hidden_states.to_dtype(hidden_dtype)?), None];
             grad_inputs.extend(grads.offsets.map(Some));
             Ok(grad_inputs)
         })
@@ -81,7 +81,6 @@ struct Targets {
 
 struct Gradients {
     hidden_states: Tensor,
-    weight: Option<Tensor>,
     offsets: Option<Tensor>,
 }
 
@@ -160,12 +159,11 @@ impl Head {
     }
 
     fn backward(&self, targets: &Targets, logsumexp: &Tensor, grad_log_probs: &Tensor) -> Result<Gradients> {
-        let own_rows = self.table.weight.tensor();
         let device = self.hidden_states.device();
         let token_weights = grad_log_probs.unsqueeze(1)?.mul(&targets.weight)?;
         let grad_hidden = Tensor::full(&self.hidden_states.shape(), 0.0, DType::F32, device)?;
         let grad_offsets = self.offsets.as_ref().map(|offsets| offsets.values.zeros_like()).transpose()?;
-        let grad_weight = if own_rows.requires_grad() { Some(own_rows.zeros_like()?) } else { None };
+        let grad_weight = self.table.gradient()?;
 
         self.for_each_piece(|index, piece| {
             let mut grad_piece = None;
@@ -200,19 +198,15 @@ impl Head {
         })?;
 
         let sum_slices = |term: Tensor| self.table.tp.all_reduce_async(&term, "the head's gradients")?.wait();
-        Ok(Gradients {
-            hidden_states: sum_slices(grad_hidden)?,
-            weight: grad_weight,
-            offsets: grad_offsets.map(sum_slices).transpose()?,
-        })
+        Ok(Gradients { hidden_states: sum_slices(grad_hidden)?, offsets: grad_offsets.map(sum_slices).transpose()? })
     }
 
-    /// Sums a piece's gradient over the shard group, and writes this rank's rows of that.
+    /// Sums a piece's gradient over the shard group, and adds this rank's rows of that to its own.
     fn reduce_piece(&self, index: usize, grad_piece: &Tensor, grad_weight: &Tensor) -> Result<()> {
         let grad_piece = grad_piece.to_dtype(grad_weight.dtype())?;
         let sum = self.table.shard.reduce_scatter_async(&grad_piece, self.table.gradient_name())?.wait()?;
         let rows = self.own_rows(index);
-        rows_of(grad_weight, &rows)?.copy_(&sum.narrow(0, 0, rows.len())?)
+        rows_of(grad_weight, &rows)?.add_(&sum.narrow(0, 0, rows.len())?.to(grad_weight.device(), sum.dtype())?)
     }
 
     fn all_logits(&self) -> Result<Tensor> {

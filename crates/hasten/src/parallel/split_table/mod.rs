@@ -9,7 +9,7 @@ mod head;
 use std::ops::Range;
 
 use hasten_plan::even_range;
-use hasten_torch::without_autocast;
+use hasten_torch::{operator, without_autocast};
 
 pub use self::head::piece_elements;
 use super::differentiable::{all_reduce_in_forward, all_to_all};
@@ -102,13 +102,61 @@ impl SplitTable {
             rows.extend(ids[within(ids, &own)].iter().map(|id| (id - own.start) as i64));
             rows.resize((rank + 1) * rows_per_owner, 0);
         }
-        let table = self.weight.tensor();
-        let padding_row = padding_idx.filter(|id| own.contains(id)).map(|id| id - own.start);
-        let found = table.embedding(&Tensor::from_slice(&rows, &[rows.len()], table.device())?, padding_row)?;
+        let padding_row = padding_idx.filter(|id| own.contains(id)).map(|id| (id - own.start) as i64);
+        let found = self.read_rows(&rows, padding_row)?;
         let counts = vec![rows_per_owner; ranks];
         let received =
             all_to_all(&self.shard, &found.to(device, found.dtype())?, counts.clone(), counts, "the embeddings")?;
         Ok((received, rows_per_owner))
+    }
+
+    /// Some of this rank's rows. Their gradients are added where they belong, with no table of zeros around them.
+    fn read_rows(&self, rows: &[i64], padding_row: Option<i64>) -> Result<Tensor> {
+        let table = self.weight.tensor();
+        let device = table.device();
+        let found = table.detach()?.embedding(&Tensor::from_slice(rows, &[rows.len()], device)?, None)?;
+        let this = self.clone();
+        let rows = rows.to_vec();
+        with_backward(&[&table], found, [], move |[], grad_found| {
+            // Each row is summed first, because a GPU adds to one row twice in no fixed order.
+            let mut distinct = rows.clone();
+            distinct.sort_unstable();
+            distinct.dedup();
+            distinct.resize(padded_size(distinct.len(), device), distinct[distinct.len() - 1]);
+            let position = |row: i64| distinct.partition_point(|other| *other < row) as i64;
+            let positions: Vec<_> = rows.iter().copied().map(position).collect();
+            let skipped = padding_row.filter(|row| rows.contains(row)).map_or(-1, position);
+            let positions = Tensor::from_slice(&positions, &[positions.len()], device)?;
+            let scale_grad_by_freq = false;
+            let sums = operator!(
+                "aten::embedding_dense_backward",
+                grad_found,
+                positions,
+                distinct.len(),
+                skipped,
+                scale_grad_by_freq
+            )?;
+            if let Some(gradient) = this.gradient()? {
+                operator!(
+                    "aten::index_add_",
+                    gradient,
+                    0_i64,
+                    Tensor::from_slice(&distinct, &[distinct.len()], device)?,
+                    sums[0]
+                )?;
+            }
+            Ok(vec![None])
+        })
+    }
+
+    /// The gradient of this rank's rows, if they are trained, for backward to add to in place. Through autograd each use
+    /// would make another of that size.
+    fn gradient(&self) -> Result<Option<Tensor>> {
+        let rows = self.weight.tensor();
+        if rows.requires_grad() && rows.grad()?.is_none() {
+            rows.set_grad(&rows.detach()?.zeros_like()?)?;
+        }
+        rows.grad()
     }
 
     /// All the rows at once, on `device`, for a loss that cannot take them in pieces. It has a gradient.
