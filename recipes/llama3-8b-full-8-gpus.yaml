@@ -1,6 +1,6 @@
 # Full fine-tuning of Llama 3 on conversations or `prompt` and `completion` columns, sharded over one machine's 8 GPUs.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
-# hasten estimates 29 GB on each card, for one example at a time.
+# hasten estimates 24 GB on each card, for one example at a time.
 # A checkpoint takes 96 GB of disk, and up to three exist at once.
 # It has run only on a tiny model, on two simulated cards.
 #

@@ -1,8 +1,8 @@
 # Full fine-tuning of Llama 3.1 8B on documents or conversations of up to 131,072 tokens, on one machine's 8 GPUs with 80 GB.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
-# hasten estimates XX GB on each card, for an example of the full length.
+# hasten estimates 33 GB on each card, for an example of the full length.
 # A checkpoint takes 96 GB of disk, and up to three exist at once.
-# It has run only on a tiny model, on simulated cards.
+# It has been planned but not run. Smaller meshes of its kind have trained a tiny model on CPUs.
 #
 #   hasten finetune --config llama3.1-8b-full-128k-tokens --data books.jsonl --output out
 

@@ -1,8 +1,8 @@
 # Full fine-tuning of Llama 3.3 70B on conversations or `prompt` and `completion` columns, on 8 machines of 8 GPUs with 80 GB.
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
-# hasten estimates XX GB on each card, for one example at a time.
+# hasten estimates 34 GB on each card, for one example at a time.
 # A checkpoint takes 847 GB of disk, and up to three exist at once.
-# It has run only on a tiny model, on simulated cards.
+# It has been planned but not run. Smaller meshes of its kind have trained a tiny model on CPUs.
 #
 # To see the plan on any machine:
 #   hasten finetune --config llama3.3-70b-full-64-gpus --data chat.jsonl --simulate --dry-run
