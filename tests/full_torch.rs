@@ -31,11 +31,13 @@ fn with_package(module: &str, source: &str) -> tempfile::TempDir {
     packages
 }
 
-/// Gloo under a vendor's name. It says when groups are destroyed, which a real one does only once every rank has come.
+/// Gloo under a vendor's name. It says when groups are made and destroyed. A real one destroys them only once every rank has come.
 const CCL: &str = "
 import os, torch.distributed as d
 d.Backend.register_backend('ccl', d.ProcessGroupGloo, devices=['cpu'])
 destroy = d.destroy_process_group
+make = d.new_group
+d.new_group = lambda *ranks, **options: (os.write(2, b'group made\\n'), make(*ranks, **options))[1]
 d.destroy_process_group = lambda *group: (os.write(2, b'groups destroyed\\n'), destroy(*group))
 ";
 
@@ -77,6 +79,16 @@ fn a_command_that_fails_prints_its_error_and_never_waits_to_destroy_a_vendors_gr
 }
 
 #[test]
+fn a_pipeline_of_all_the_ranks_gets_a_second_group_for_its_gradients() {
+    let (packages, output) = (with_package("oneccl_bindings_for_pytorch", CCL), tempfile::tempdir().unwrap());
+    let mut torchrun = torchrun(2, env!("CARGO_BIN_EXE_hasten"));
+    torchrun.args(["finetune", "--model=tests/fixtures/qwen3", "--data=samples/chat.jsonl", "--device=cpu", "--json"]);
+    torchrun.args(["--pipeline-parallel=2", "--max-steps=2", "--output"]).arg(output.path());
+    let (_, stderr) = run(torchrun.env("HASTEN_BACKEND", "ccl").env("PYTHONPATH", packages.path()), 0);
+    assert_eq!(stderr.matches("group made").count(), 2, "{stderr}");
+}
+
+#[test]
 fn a_program_destroys_a_vendors_groups_before_it_joins_again_and_at_exit_unless_it_has_failed() {
     if let Ok(failing_rank) = std::env::var("FAILING_RANK") {
         let join = || hasten::Accelerator::new(hasten::Settings::from_env().unwrap()).unwrap();
@@ -104,7 +116,7 @@ fn a_program_destroys_a_vendors_groups_before_it_joins_again_and_at_exit_unless_
 }
 
 #[test]
-fn under_torchrun_a_grid_of_groups_that_python_made_trains_as_one_process_does() {
+fn under_torchrun_a_mesh_of_groups_that_python_made_trains_as_one_process_does() {
     let job =
         "finetune --model=tests/fixtures/qwen3 --data=samples/chat.jsonl --device=cpu --json --batch-size=5 --lr=0.01";
     let loss = |command: &mut Command, options: &str| {
@@ -114,10 +126,14 @@ fn under_torchrun_a_grid_of_groups_that_python_made_trains_as_one_process_does()
         assert!(reports.len() == 1 && (options.is_empty() || stderr.contains("over cpu:gloo")), "{stderr}");
         reports[0]["loss"].as_f64().unwrap()
     };
-    let mut torchrun = torchrun(4, env!("CARGO_BIN_EXE_hasten"));
-    torchrun.env("HASTEN_BACKEND", "cpu:gloo");
-    let in_grid = loss(&mut torchrun, "--tensor-parallel=2 --shard=full --save-every=2");
-    assert!((in_grid / loss(&mut Command::new(env!("CARGO_BIN_EXE_hasten")), "") - 1.0).abs() < 1e-5);
+    let alone = loss(&mut Command::new(env!("CARGO_BIN_EXE_hasten")), "");
+    for mesh in ["--tensor-parallel=2 --shard=full", "--pipeline-parallel=2 --context-parallel=2 --shard-group-size=1"]
+    {
+        let mut torchrun = torchrun(4, env!("CARGO_BIN_EXE_hasten"));
+        torchrun.env("HASTEN_BACKEND", "cpu:gloo");
+        let on_mesh = loss(&mut torchrun, &format!("{mesh} --save-every=2"));
+        assert!((on_mesh / alone - 1.0).abs() < 1e-5, "{mesh}");
+    }
 }
 
 fn finetune(machine: &str, packages: &Path, device: &str, status: i32) -> (Vec<Value>, String) {

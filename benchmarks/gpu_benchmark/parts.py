@@ -299,7 +299,7 @@ def all_parts(benchmark: Benchmark) -> list[Part]:
         Part("agreement-families", partial(agreement.training, cases=family_cases()), 120),
         Part("agreement-options", partial(agreement.training, cases=option_cases()), 120),
         Part("agreement-generation", partial(agreement.generation, cases=generation_cases()), 120),
-        Part("agreement-ranks", partial(agreement.training, cases=rank_cases()), 150),
+        Part("agreement-ranks", partial(agreement.training, cases=rank_cases()), 190),
         losses(LLAMA_LORA),
         eager(LLAMA_LORA),
         eager(LLAMA_FULL),

@@ -247,6 +247,12 @@ fn a_mesh_that_does_not_fit_gets_its_plan_and_one_that_does() {
         let (_, flags) = refusal.split_once(verdict).unwrap();
         scratch.finetune(&format!("{asked} {flags}")).ends(0, &["Plan: "]);
     }
+    // The suggestion must undo a shard group too, also one that is the whole job.
+    let grouped = format!("{job} --num-processes 8 --shard-group-size 8");
+    let refusal = scratch.finetune(&grouped).ends(2, &[]).stderr;
+    let (_, flags) = refusal.split_once("This one would:").unwrap();
+    scratch.finetune(&format!("{grouped} {flags}")).ends(0, &["Plan: "]);
+
     for recipe in ["llama3.3-70b-full-64-gpus", "llama3.3-70b-full-64-gaudi"] {
         let outcome =
             scratch.finetune(&format!("--config {recipe} --model edited --data chat.jsonl --simulate --dry-run"));

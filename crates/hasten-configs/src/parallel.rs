@@ -105,6 +105,12 @@ pub(crate) fn trainer_fsdp(keys: &mut Keys) {
     let key = if words.is_empty() { "fsdp_config" } else { "fsdp" };
     fsdp(keys, key, level, offload_key);
     keys.copy_switch(&checkpointing, "activation_checkpointing");
+    if asked.contains("hybrid_shard") && !keys.user_gave("shard_group_size") {
+        keys.remark(
+            key,
+            "over all the processes. For hybrid sharding, pass shard_group_size=N with those of a machine",
+        );
+    }
     keys.unused(&format!("{strategy} {reshard}"), "part of `shard`");
     keys.only_speed("fsdp_config");
 }

@@ -152,6 +152,17 @@ fn the_batch_counts_replicas_and_not_processes_that_share_one() {
 }
 
 #[test]
+fn degrees_of_parallelism_become_the_mesh() {
+    assert_sets(&translate_on(4, TORCHTUNE, "context_parallel_dim=2", ""), "batch_size=12 context_parallel=2");
+    let hybrid = "data_parallel_replicate_dim=2 tensor_parallel_dim=2";
+    assert_sets(&translate_on(8, TORCHTUNE, hybrid, ""), "shard=full shard_group_size=2 tensor_parallel=2");
+    assert_sets(&translate_on(4, TORCHTUNE, "data_parallel_replicate_dim=3", ""), "!shard_group_size");
+    assert_sets(&translate_on(2, AXOLOTL, "sequence_parallel_degree=2", ""), "context_parallel=2");
+    assert_sets(&translate_on(2, LLAMA_FACTORY, "pipeline_model_parallel_size=2", ""), "pipeline_parallel=2");
+    assert_sets(&translate_on(1, LLAMA_FACTORY, "pipeline_model_parallel_size=2", ""), "!pipeline_parallel");
+}
+
+#[test]
 fn torchtunes_overrides_come_before_its_interpolation() {
     let theirs = "name=1.10 model.lora_rank=4 model.apply_lora_to_mlp=True optimizer=bitsandbytes.optim.PagedAdamW8bit \
         ~optimizer.lr model=torchtune.models.qwen2.qlora_qwen2_7b clip_grad_norm=${epochs} max_steps_per_epoch=5";

@@ -34,7 +34,7 @@ pub(crate) struct LayerBuilder {
     fake_quantizer: Option<FakeQuantizer>,
     /// Each stage's layers, if there is a pipeline.
     layers_by_stage: Rc<[Range<usize>]>,
-    is_tied: bool,
+    table_stage: Stage,
 }
 
 /// How to make a classifier's layers for the user's labels, which are trained even beside an adapter.
@@ -50,9 +50,8 @@ pub(crate) fn table_stage(is_tied: bool) -> Stage {
     if is_tied { Stage::FirstAndLast } else { Stage::Only(0) }
 }
 
-/// The stages that have the head.
-pub(crate) fn head_stage(builder: &Builder, is_tied: bool) -> Stage {
-    if is_tied { Stage::FirstAndLast } else { Stage::Only(builder.stages() - 1) }
+pub(crate) fn last_stage(builder: &Builder) -> Stage {
+    Stage::Only(builder.stages() - 1)
 }
 
 impl LayerBuilder {
@@ -73,7 +72,7 @@ impl LayerBuilder {
             classifier: classifier.map(Rc::new),
             fake_quantizer: None,
             layers_by_stage: Rc::default(),
-            is_tied: false,
+            table_stage: Stage::Only(0),
         }
     }
 
@@ -84,7 +83,8 @@ impl LayerBuilder {
 
     /// Cuts the model into the stages of the job's pipeline. `is_tied` says that its embedding table is also its head.
     pub(crate) fn staged(self, spec: &ModelSpec, is_tied: bool) -> Result<Self> {
-        Ok(Self { layers_by_stage: spec.layers_by_stage(self.builder.stages())?.into(), is_tied, ..self })
+        let layers_by_stage = spec.layers_by_stage(self.builder.stages())?.into();
+        Ok(Self { layers_by_stage, table_stage: table_stage(is_tied), ..self })
     }
 
     pub(crate) fn on_first_stage(&self) -> Self {
@@ -92,7 +92,7 @@ impl LayerBuilder {
     }
 
     pub(crate) fn on_last_stage(&self) -> Self {
-        self.on_stage(head_stage(&self.builder, false))
+        self.on_stage(last_stage(&self.builder))
     }
 
     pub(crate) fn on_stage_of_layer(&self, layer_idx: usize) -> Self {
@@ -101,7 +101,7 @@ impl LayerBuilder {
 
     /// The stages that need the embedding table.
     pub(crate) fn on_stages_of_table(&self) -> Self {
-        self.on_stage(table_stage(self.is_tied))
+        self.on_stage(self.table_stage)
     }
 
     fn on_stage(&self, stage: Stage) -> Self {

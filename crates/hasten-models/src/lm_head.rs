@@ -7,7 +7,7 @@ use hasten::{Builder, DType, Device, Init, Parameter, Result, Tensor};
 
 use crate::architectures::{ModelSpec, Network};
 use crate::indices::index_tensor;
-use crate::layer_builder::head_stage;
+use crate::layer_builder::last_stage;
 use crate::lora::trainable_tokens::TrainableTokens;
 use crate::qat::FakeQuantizer;
 
@@ -41,7 +41,7 @@ impl LmHead {
             match spec.transformers {
                 // transformers' code may read the whole weight.
                 Some(_) => builder.parameter(name, &spec.head_shape(), init)?,
-                None => builder.on_stage(head_stage(builder, false)).token_table(name, spec.head_shape(), init)?,
+                None => builder.on_stage(last_stage(builder)).token_table(name, spec.head_shape(), init)?,
             }
         };
         let final_logits_bias = if spec.has_final_logits_bias && is_bias_stored {

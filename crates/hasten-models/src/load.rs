@@ -7,7 +7,7 @@ use hasten::dispatch::{Budgets, Plan, Room, Strategy};
 use hasten::{Accelerator, Builder, DType, Device, Parameters, Remedy, Result, WeightSource, refuse};
 use serde_json::{Map, Value};
 
-use crate::layer_builder::{ClassifierInit, LayerBuilder, head_stage, table_stage};
+use crate::layer_builder::{ClassifierInit, LayerBuilder, last_stage, table_stage};
 use crate::lm_head::{FINAL_LOGITS_BIAS, LmHead};
 use crate::lora::{AdapterInit, peft};
 use crate::pretrained::read_json;
@@ -112,7 +112,7 @@ impl Pretrained {
                 lm_head.trainable_tokens = if is_tied {
                     trainable_tokens.clone()
                 } else {
-                    Some(load(self.spec.head_name(), head_stage(&builder, false))?)
+                    Some(load(self.spec.head_name(), last_stage(&builder))?)
                 };
             }
         }

@@ -94,7 +94,7 @@ impl Model {
     ) -> Result<Option<Tensor>> {
         let network = &self.network;
         let decoder_pass = batch.packed_pass(pass);
-        if !(pass.is_first_stage() && pass.is_last_stage()) {
+        if pass.has_stages() {
             let inputs_embeds = if pass.is_first_stage() { Some(self.embed(batch)?) } else { None };
             return network.forward_stage(&decoder_pass, batch, inputs_embeds.as_ref(), rows_to_keep);
         }

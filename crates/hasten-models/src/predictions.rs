@@ -138,7 +138,7 @@ impl Predictions<'_> {
             (Prediction::OnLastStage, _) => self.stand_in(&[self.count, self.lm_head.vocab_size()])?,
         };
         // A pipeline's stages must agree on the type.
-        let logits = if self.pass.is_first_stage() { logits } else { logits.to_dtype(DType::F32)? };
+        let logits = if self.pass.has_stages() { logits.to_dtype(DType::F32)? } else { logits };
         self.pass.result_of_last_stage(&logits)
     }
 

@@ -207,10 +207,11 @@ fn check(settings: &Settings, folders: &[PathBuf], jobs: &[Job], meshes: &[&str]
                 let mut training = Training::new(accelerator, folder, job);
                 [training.steps(job.steps), training.outcome()].concat()
             };
+            let name = folder.display();
             let expected = figures(&alone);
-            assert!(expected[1] > 1e-3, "{folder:?} has no gradient in job {number}");
+            assert!(expected[1] > 1e-3, "{name} has no gradient in job {number}");
             for (accelerator, mesh) in accelerators.iter().zip(meshes) {
-                assert_close(&figures(accelerator), &expected, &format!("{folder:?}, job {number}, on `{mesh}`"));
+                assert_close(&figures(accelerator), &expected, &format!("{name}, job {number}, on `{mesh}`"));
             }
         }
     }

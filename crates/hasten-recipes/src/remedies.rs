@@ -21,10 +21,14 @@ fn with_flags(remedy: &Remedy) -> String {
     let sentence = match remedy {
         Remedy::RaiseTimeout => "To wait longer, raise the timeout (--timeout).",
         Remedy::DebugCollectives => "--debug shows which.",
-        Remedy::ChangeTopology => "Change --num-processes, or the flags that divide them.",
+        Remedy::ChangeTopology => {
+            "Change the number of processes, or set --pipeline-parallel, --context-parallel, --tensor-parallel or \
+             --shard-group-size, which win over any config's."
+        }
         Remedy::ShardInGroups => "Pass a smaller --shard-group-size, or --shard none.",
         Remedy::ShardGradients => "To save as much, pass --shard gradients.",
         Remedy::ShardFully => "Pass --shard full.",
+        Remedy::ShardInstead { axis } => &format!("Pass --{axis}-parallel 1, and --shard full to save memory."),
         Remedy::UseBf16 => "Use --precision bf16.",
         Remedy::TrainAdapter => "Add --lora-rank to train an adapter over them.",
         Remedy::TrainTables => "Pass --lora-modules-to-save lm_head, which trains both tables whole.",

@@ -82,8 +82,9 @@ def join_groups(
     # A script's own default group may have any backend and any timeout.
     is_usable = (whole, whole) in OWN_GROUPS and distributed.get_backend() == backend
     names = []
-    for team in teams:
-        if len(team) == size and is_usable:
+    for index, team in enumerate(teams):
+        # The first is the whole job. A later one of the same ranks is asked for because it needs a queue of its own.
+        if index == 0 and is_usable:
             names.append(str(whole.group_name))
             continue
         group = distributed.new_group(team, timeout=patience, backend=backend)

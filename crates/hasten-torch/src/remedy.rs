@@ -22,6 +22,11 @@ pub enum Remedy {
     ShardGradients,
     /// Shard the weights too, as in FSDP.
     ShardFully,
+    /// Shard the weights in place of an axis that cannot divide this model.
+    ShardInstead {
+        /// `tensor`, `context` or `pipeline`.
+        axis: String,
+    },
     /// Train in bf16.
     UseBf16,
     /// Train a LoRA adapter, and not the weights themselves.
@@ -61,6 +66,9 @@ impl fmt::Display for Remedy {
             Self::ShardInGroups => "Set a smaller shard group, or turn sharding off.",
             Self::ShardGradients => "To save as much, shard the gradients.",
             Self::ShardFully => "Use full sharding.",
+            Self::ShardInstead { axis } => {
+                &format!("Turn {axis} parallelism off, and use full sharding to save memory.")
+            }
             Self::UseBf16 => "Use bf16.",
             Self::TrainAdapter => "Train a LoRA adapter over them.",
             Self::TrainTables => "Name the head among the adapter's modules_to_save.",

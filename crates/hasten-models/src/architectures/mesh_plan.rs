@@ -25,11 +25,12 @@ impl ModelSpec {
     pub(crate) fn check_degrees(&self, degrees: Degrees) -> Result<()> {
         let named = [("tensor", degrees.tensor), ("context", degrees.context), ("pipeline", degrees.pipeline)];
         for (name, _) in named.into_iter().filter(|(_, degree)| *degree > 1) {
+            let remedy = Remedy::ShardInstead { axis: name.to_owned() };
             if self.transformers.is_some() {
-                refuse!(remedy: Remedy::ShardFully, "{name} parallelism is not for a model that transformers runs.");
+                refuse!(remedy: remedy, "{name} parallelism is not for a model that transformers runs.");
             }
             if name != "tensor" && !self.mesh_plan.is_decoder {
-                refuse!(remedy: Remedy::ShardFully, "{name} parallelism is for decoders such as Llama, Qwen and Gemma.");
+                refuse!(remedy: remedy, "{name} parallelism is for decoders such as Llama, Qwen and Gemma.");
             }
         }
         self.mesh_plan.check_tensor(degrees.tensor)?;
@@ -69,7 +70,10 @@ impl ModelSpec {
 impl MeshPlan {
     fn check_tensor(&self, tp_size: usize) -> Result<()> {
         if tp_size > 1 && self.divided_sizes.is_empty() {
-            refuse!(remedy: Remedy::ShardFully, "tensor parallelism is for dense decoders such as Llama and Gemma, with no experts and no recurrent layers.");
+            refuse!(
+                remedy: Remedy::ShardInstead { axis: "tensor".to_owned() },
+                "tensor parallelism is for dense decoders such as Llama and Gemma, with no experts and no recurrent layers."
+            );
         }
         if !self.divides_among(tp_size) {
             let sizes: Vec<_> = self.divided_sizes.iter().map(|(size, what)| format!("{size} {what}")).collect();
@@ -96,7 +100,7 @@ impl MeshPlan {
         if let Some((name, kind)) = &self.recurrent_layer {
             refuse!(
                 "context parallelism cannot split {name}, which is {kind}: each token needs the state that those before it \
-                 leave. Use pipeline parallelism, or activation checkpointing."
+                 leave. Set it to 1, and use pipeline parallelism or activation checkpointing."
             );
         }
         let heads = self.fewest_heads / tensor;

@@ -95,7 +95,7 @@ impl Qat {
     pub fn check_accelerator(accelerator: &Accelerator) -> Result<()> {
         if accelerator.settings().tensor_parallel > 1 {
             refuse!(
-                remedy: Remedy::ShardFully,
+                remedy: Remedy::ShardInstead { axis: "tensor".to_owned() },
                 "quantisation-aware training takes its scales from whole rows, which tensor parallelism would split."
             );
         }

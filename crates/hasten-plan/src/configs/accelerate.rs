@@ -121,6 +121,10 @@ fn read_parallelism<'a>(
     // Ring attention and DeepSpeed's Ulysses both divide an example's tokens.
     let context = size("CP")?.saturating_mul(size("SP")?);
     imported.context_parallel = Some(context);
+    if context > 1 {
+        let notice = "parallelism_config's other cp_ and sp_ keys have no effect: hasten exchanges heads by all-to-all";
+        imported.notices.push(notice.to_owned());
+    }
     let replicates = size("DP_REPLICATE")? > 1;
     // accelerate shards over the ranks of ring attention too.
     let shards = size("DP_SHARD")?.saturating_mul(size("CP")?);
@@ -150,7 +154,7 @@ fn read_megatron<'a>(
     }
     imported.offload = variables.is_on(&variable("optimizer_cpu_offload")).then_some(Offload::Optimizer);
     let recomputes = variables.is_on(&variable("recompute_activations"))
-        || variables.text(&variable("recompute_granularity")).is_some();
+        || variables.text(&variable("recompute_granularity")).is_some_and(|value| value != "None");
     imported.activation_checkpointing = recomputes.then_some(true);
     imported.training.max_grad_norm = read_clipping(variables, &variable("gradient_clipping"))?;
 

@@ -133,6 +133,9 @@ fn read_partition_size(zero: &mut Section, imported: &mut Imported) -> Result<()
         let size = zero.take(key, "a whole number", Value::as_i64)?;
         if let Some(size) = size.filter(|size| *size > off) {
             imported.shard_group = Some(ShardGroup::Size(size as usize));
+            imported.notices.push(format!(
+                "{key} asks for shard groups of {size}. In a larger job, each group holds the whole optimizer's state"
+            ));
         }
     }
     Ok(())

@@ -30,6 +30,12 @@ pub(crate) fn say(message: impl Display) {
     }
 }
 
+pub(super) fn accelerator(accelerator: &Accelerator) {
+    device(accelerator.device());
+    arithmetic(accelerator);
+    processes(accelerator);
+}
+
 pub(crate) fn device(device: &DeviceHandle) {
     let through = if device.packages().is_empty() {
         String::new()
@@ -43,7 +49,7 @@ pub(crate) fn precision(accelerator: &Accelerator) {
     say(format_args!("Precision: {} ({})", accelerator.precision(), accelerator.precision_reason()));
 }
 
-pub(super) fn arithmetic(accelerator: &Accelerator) {
+fn arithmetic(accelerator: &Accelerator) {
     precision(accelerator);
     if !accelerator.has_fused_optimizers() {
         say("Optimizer: in ordinary operators (PyTorch's fused kernels cannot be used; `hasten test` says why)");
@@ -77,7 +83,7 @@ pub(super) fn attention(choices: &[(&str, AttentionChoice)]) {
     }
 }
 
-pub(super) fn processes(accelerator: &Accelerator) {
+fn processes(accelerator: &Accelerator) {
     let Settings { ranks, sharding, offload, compression, powersgd_rank, local_sgd, .. } = accelerator.settings();
     let mesh = accelerator.mesh();
     let replicas = mesh.size(Axis::Reduce);
@@ -103,7 +109,7 @@ pub(super) fn processes(accelerator: &Accelerator) {
             Compression::None => {}
             _ if replicas == 1 => {}
             Compression::PowerSgd => {
-                details.push(format!("gradients travel as PowerSGD's factors of rank {powersgd_rank}"))
+                details.push(format!("gradients travel as PowerSGD's factors of rank {powersgd_rank}"));
             }
             _ => details.push(format!("gradients travel in {compression}")),
         }

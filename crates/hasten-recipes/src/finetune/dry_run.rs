@@ -7,7 +7,8 @@ use hasten_models::{Example, Label, Labels, Pretrained, hub_error};
 
 use super::announce::{self, say};
 use super::batching::{MicroBatches, ScoringBatches, StepSize, activation_room};
-use super::mesh_plan::{MeshPlan, suggest};
+use super::mesh_plan::MeshPlan;
+use super::mesh_search::suggest;
 use super::plan::TrainingPlan;
 use super::report::{DryRun, Report, Tokens};
 use crate::classification::label_as_text;

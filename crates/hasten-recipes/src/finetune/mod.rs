@@ -18,6 +18,7 @@ mod inputs;
 mod logger;
 pub(crate) mod memory;
 mod mesh_plan;
+mod mesh_search;
 pub(crate) mod optimizer_flags;
 pub(crate) mod options;
 mod other_tools;

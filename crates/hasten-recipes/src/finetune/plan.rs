@@ -71,13 +71,11 @@ impl<'a> TrainingPlan<'a> {
         let model_name = flags.required_model()?;
         let inputs = flags.open_inputs()?;
 
-        let mut accelerator = flags.accelerator()?;
+        let accelerator = flags.accelerator()?;
         let ranks = accelerator.settings().ranks.clone();
         // One of several processes may have no core to spare.
         let _preloading = if !flags.dry_run && ranks.size == 1 { Some(Preloading::start()) } else { None };
-        announce::device(accelerator.device());
-        announce::arithmetic(&accelerator);
-        announce::processes(&accelerator);
+        announce::accelerator(&accelerator);
 
         // The model's config and tokenizer.
         let pretrained = open_model(flags, model_name)?;
@@ -87,10 +85,8 @@ impl<'a> TrainingPlan<'a> {
         announce::stages(&pretrained.layers_by_stage(accelerator.mesh().size(Axis::Pipeline))?);
         announce::stored_quantization(&pretrained, &load_options);
         let is_lora = load_options.lora.is_some();
-        if flags.resume && !flags.dry_run {
-            // The checkpoint decides some of the plan, and only rank 0 may see it.
-            accelerator = accelerator.join()?;
-        }
+        // The checkpoint decides some of the plan, and only rank 0 may see it.
+        let accelerator = if flags.resume && !flags.dry_run { accelerator.join()? } else { accelerator };
         let earlier = EarlierRun::find(flags, accelerator.group())?;
         if let Some(started) = start_of_resumed_run(flags, earlier.as_ref()) {
             reading.started = started;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::{check_no_rank_has_any, path_of, steps_seen_by_main};
 use super::manifest::{Fault, Holder, Manifest, ParameterEntry, file_name};
-use super::relay::{Query, answer_queries, ask_main, stop_asking};
+use super::relay::{Query, answer_queries, ask_main, wait_for_other_readers};
 use super::write::WEIGHT;
 use crate::{DType, Device, Error, Group, Result, Tensor, WeightFiles, bug, refuse};
 
@@ -134,12 +134,13 @@ impl Checkpoint {
 
     /// Runs `load` on every rank, and fails on all if it fails on any. Only in there can a distant rank read.
     pub(crate) fn load_together(&self, load: impl FnOnce() -> Result<()>) -> Result<()> {
-        if self.world.is_main() {
-            answer_queries(self, &self.world, &self.distant)?;
-        }
         let outcome = load();
-        if self.is_distant() {
-            stop_asking(&self.world)?;
+        if !self.distant.is_empty() {
+            if self.world.is_main() {
+                answer_queries(self, &self.world)?;
+            } else {
+                wait_for_other_readers(&self.world)?;
+            }
         }
         self.world.agree("loading the checkpoint", outcome)
     }

@@ -1,7 +1,7 @@
 //! Checkpoints among machines that share no folder. Rank 0's folder holds them whole, and the ranks that do not see it
 //! write and read through rank 0, a tensor at a time.
 
-use std::collections::VecDeque;
+use std::cell::Cell;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,8 @@ use crate::weights::write::{Entry, in_order_of_names, write_tensors};
 use crate::{DType, Device, Error, Group, Result, Tensor, bug};
 
 const OF: &str = "a checkpoint";
+
+type Reply = Result<Option<Header>, String>;
 
 /// What the receiver must know of a tensor.
 #[derive(Deserialize, Serialize)]
@@ -39,10 +41,21 @@ impl Header {
     }
 }
 
-fn send_tensor(world: &Group, tensor: &Tensor, to: usize) -> Result<()> {
-    let on_host = tensor.detach()?.to(Device::CPU, tensor.dtype())?.contiguous()?;
-    world.send_async(&on_host, to, OF)?.wait()?;
-    Ok(())
+/// Sends a tensor after its header, or else why there is none, so that a failure leaves no rank waiting.
+fn send_outcome(world: &Group, outcome: Result<Option<Tensor>>, to: usize) -> Result<Option<Error>> {
+    let to_host = |tensor: Tensor| tensor.detach()?.to(Device::CPU, tensor.dtype())?.contiguous();
+    let outcome = outcome.and_then(|tensor| tensor.map(to_host).transpose());
+    let reply: Reply = outcome.as_ref().map(|tensor| tensor.as_ref().map(Header::of)).map_err(ToString::to_string);
+    world.send_value(&reply, to, OF)?;
+    if let Ok(Some(tensor)) = &outcome {
+        world.send_async(tensor, to, OF)?.wait()?;
+    }
+    Ok(outcome.err())
+}
+
+fn receive_outcome(world: &Group, from: usize) -> Result<Option<Tensor>> {
+    let header = world.receive_value::<Reply>(from, OF)?.map_err(Error::refused)?;
+    header.map(|header| header.receive(world, from)).transpose()
 }
 
 /// The ranks that do not see a file which rank 0 makes in `folder`. Another machine may have a folder of the same name.
@@ -72,7 +85,7 @@ pub(super) fn write_through_main(
     for &rank in distant {
         let mut written = Ok(None);
         if world.rank() == rank {
-            send_file(world, own_tensors)?;
+            written = send_file(world, own_tensors).map(|()| None);
         } else if world.is_main() {
             written = receive_file(folder, world, rank).map(Some);
         }
@@ -88,7 +101,12 @@ fn send_file(world: &Group, tensors: &[(String, Tensor)]) -> Result<()> {
     let (entries, tensors) = in_order_of_names(tensors.iter().cloned());
     let headers: Vec<_> = entries.into_iter().map(|entry| entry.name).zip(tensors.iter().map(Header::of)).collect();
     world.send_value(&headers, 0, OF)?;
-    tensors.iter().try_for_each(|tensor| send_tensor(world, tensor, 0))
+    for tensor in tensors {
+        if let Some(failure) = send_outcome(world, Ok(Some(tensor)), 0)? {
+            return Err(failure);
+        }
+    }
+    Ok(())
 }
 
 fn receive_file(folder: &Path, world: &Group, rank: usize) -> Result<FileEntry> {
@@ -98,7 +116,12 @@ fn receive_file(folder: &Path, world: &Group, rank: usize) -> Result<FileEntry> 
         entries.push(Entry { name: name.clone(), dtype: header.dtype()?, shape: header.shape.clone() });
     }
     let name = file_name(rank);
-    let mut tensors = headers.iter().map(|(_, header)| header.receive(world, rank));
+    let sender_has_failed = Cell::new(false);
+    let receive = |_| match receive_outcome(world, rank).inspect_err(|_| sender_has_failed.set(true))? {
+        Some(tensor) => Ok(tensor),
+        None => bug!("rank {rank} has left out a tensor of its checkpoint"),
+    };
+    let mut tensors = headers.iter().take_while(|_| !sender_has_failed.get()).map(receive);
     let written = write_tensors(&folder.join(&name), &entries, &mut tensors);
     // After a failure, as on a full disk, the sender still waits to be rid of the rest.
     for tensor in tensors {
@@ -125,34 +148,46 @@ pub(super) enum Query {
     Nothing,
 }
 
-type Reply = Result<Option<Header>, String>;
-
 pub(super) fn ask_main(world: &Group, query: &Query) -> Result<Option<Tensor>> {
     world.send_value(query, 0, OF)?;
-    let header = world.receive_value::<Reply>(0, OF)?.map_err(Error::refused)?;
-    header.map(|header| header.receive(world, 0)).transpose()
+    receive_outcome(world, 0)
 }
 
-/// On rank 0, answers the `distant` ranks in turn until none wants more.
-pub(super) fn answer_queries(checkpoint: &Checkpoint, world: &Group, distant: &[usize]) -> Result<()> {
-    let mut asking: VecDeque<_> = distant.iter().copied().collect();
-    while let Some(rank) = asking.pop_front() {
-        let found = match world.receive_value(rank, OF)? {
-            Query::Part { kind, name, request } => checkpoint.read(&kind, &name, &request).map(Some),
-            Query::RankTensor { rank, key } => checkpoint.rank_tensor(rank, &key),
-            Query::Nothing => continue,
-        };
-        let reply: Reply = found.as_ref().map(|tensor| tensor.as_ref().map(Header::of)).map_err(ToString::to_string);
-        world.send_value(&reply, rank, OF)?;
-        if let Ok(Some(tensor)) = &found {
-            send_tensor(world, tensor, rank)?;
+/// On rank 0, answers the others in rounds until none wants more.
+///
+/// A rank that is done hears from it after each round, so that the whole may take longer than the timeout.
+pub(super) fn answer_queries(checkpoint: &Checkpoint, world: &Group) -> Result<()> {
+    loop {
+        let mut done = Vec::new();
+        for rank in 1..world.size() {
+            let found = match world.receive_value(rank, OF)? {
+                Query::Part { kind, name, request } => checkpoint.read(&kind, &name, &request).map(Some),
+                Query::RankTensor { rank, key } => checkpoint.rank_tensor(rank, &key),
+                Query::Nothing => {
+                    done.push(rank);
+                    continue;
+                }
+            };
+            // A failure is the asking rank's to report.
+            send_outcome(world, found, rank)?;
         }
-        asking.push_back(rank);
+        let are_all_done = done.len() + 1 == world.size();
+        for rank in done {
+            world.send_value(&are_all_done, rank, OF)?;
+        }
+        if are_all_done {
+            return Ok(());
+        }
     }
-    Ok(())
 }
 
-/// Tells rank 0 that this rank has all that it needs.
-pub(super) fn stop_asking(world: &Group) -> Result<()> {
-    world.send_value(&Query::Nothing, 0, OF)
+/// On another rank that has all that it needs, waits until every rank has.
+pub(super) fn wait_for_other_readers(world: &Group) -> Result<()> {
+    loop {
+        world.send_value(&Query::Nothing, 0, OF)?;
+        let are_all_done: bool = world.receive_value(0, OF)?;
+        if are_all_done {
+            return Ok(());
+        }
+    }
 }

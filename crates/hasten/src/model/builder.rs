@@ -343,7 +343,7 @@ impl Builder {
         let ranks = self.rowwise_ranks();
         if ranks > 1 && !shape[1].is_multiple_of(ranks * BLOCK) {
             refuse!(
-                remedy: Remedy::ShardFully,
+                remedy: Remedy::ShardInstead { axis: "tensor".to_owned() },
                 "tensor parallelism splits quantised layers in runs of {BLOCK} inputs, and {name} has {} for {ranks} \
                  processes.",
                 shape[1]

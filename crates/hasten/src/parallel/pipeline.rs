@@ -16,6 +16,11 @@ const GRADIENTS: &str = "a stage's gradients";
 
 #[doc(hidden)]
 impl Pass {
+    /// Whether the model is cut into a pipeline.
+    pub fn has_stages(&self) -> bool {
+        self.mesh.stages() > 1
+    }
+
     /// Whether this process has the model's first layers.
     pub fn is_first_stage(&self) -> bool {
         self.mesh.stage() == 0

@@ -27,7 +27,7 @@ pub(super) struct PowerSgd {
 
 struct MatrixState {
     name: String,
-    /// `[rows, columns]`: this replica's part of what has not yet been applied.
+    /// `[rows, columns]`: this replica's part of what has not yet been applied, without fp16's loss scale.
     error: Tensor,
     /// `[columns, rank]`, with columns of unit length. It is the same on every replica.
     q: Tensor,
@@ -69,8 +69,16 @@ impl PowerSgd {
         tensors
     }
 
+    /// Forgets what has not been applied. After a step that overflowed, it holds a part of that step's gradient.
+    pub(super) fn clear_errors(&self) -> Result<()> {
+        for state in self.states.iter().flatten() {
+            operator!("aten::zero_", state.error)?;
+        }
+        Ok(())
+    }
+
     /// Replaces each flat gradient with the replicas' sum: an approximate one for a matrix, and else the exact one.
-    pub(super) fn all_reduce_in_place(&self, group: &Group, grads: &[Tensor]) -> Result<()> {
+    pub(super) fn all_reduce_in_place(&self, group: &Group, grads: &[Tensor], loss_scale: f64) -> Result<()> {
         let mut exact = Vec::new();
         let mut matrices = Vec::new();
         let mut all_p = Vec::new();
@@ -79,7 +87,8 @@ impl PowerSgd {
                 exact.push(grad.clone());
                 continue;
             };
-            state.error.flatten(0, 1)?.narrow(0, 0, grad.numel())?.add_(grad)?;
+            let error = state.error.flatten(0, 1)?.narrow(0, 0, grad.numel())?;
+            operator!("aten::add_.Tensor", error, grad, loss_scale.recip())?;
             all_p.push(state.error.matmul(&state.q)?);
             matrices.push((grad, state));
         }
@@ -95,6 +104,7 @@ impl PowerSgd {
         for ((grad, state), (p, q)) in matrices.into_iter().zip(all_p.iter().zip(&all_q)) {
             let sum = p.linear(q, None)?;
             grad.copy_(&sum.flatten(0, 1)?.narrow(0, 0, grad.numel())?)?;
+            grad.scale_(loss_scale)?;
             state.advance(&sum, q, group.size())?;
         }
         Ok(())
@@ -102,11 +112,9 @@ impl PowerSgd {
 }
 
 impl MatrixState {
-    /// A step that overflows in fp16 is skipped, and must leave nothing behind that is not finite.
     fn advance(&self, sum: &Tensor, q: &Tensor, replicas: usize) -> Result<()> {
         operator!("aten::add_.Tensor", self.error, sum, -(replicas as f64).recip())?;
-        operator!("aten::nan_to_num_", self.error, 0.0, 0.0, 0.0)?;
-        // A column of zeros would stay one for ever, and LoRA's first gradient of `A` is all zeros.
+        // A column of zeros or NaNs would stay one for ever. LoRA's first gradient of `A` is all zeros, and fp16 overflows.
         let q = operator!("aten::nan_to_num", with_unit_columns(q)?, 0.0, 0.0, 0.0)?.remove(0);
         let is_lost = operator!("aten::lt.Scalar", column_norms(&q)?, 0.5)?.remove(0);
         self.q.copy_(&operator!("aten::where.self", is_lost, self.q, q)?[0])

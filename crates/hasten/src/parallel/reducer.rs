@@ -7,7 +7,7 @@
 //! A reduction sends every bucket once, in a fixed order, with zeros for a gradient that a rank lacks. So the ranks make
 //! the same collectives whatever parameters each has used. A bucket leaves when backward is through with all its units.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 
 use hasten_plan::{Segment, shard_range};
@@ -29,6 +29,8 @@ pub(crate) struct Reducer {
     /// The ranks whose sums are then added up at the end of the step.
     replicas: Group,
     powersgd: Option<PowerSgd>,
+    /// The factor on this step's gradients, which PowerSGD must not carry into the next.
+    pub(crate) loss_scale: Cell<f64>,
     /// How many ranks each sum is scattered over. It is 1 for an all-reduce.
     shards: usize,
     /// This stage's trained parameters, in the model's order.
@@ -125,7 +127,17 @@ impl Reducer {
             powersgd = Some(PowerSgd::new(&kept, parallel.powersgd_rank, parallel.optimizer_device())?);
         }
         let parallel = parallel.clone();
-        let reducer = Self { parallel, group, replicas, powersgd, shards, params, buckets, state: RefCell::default() };
+        let reducer = Self {
+            parallel,
+            group,
+            replicas,
+            powersgd,
+            loss_scale: Cell::new(1.0),
+            shards,
+            params,
+            buckets,
+            state: RefCell::default(),
+        };
         reducer.reset();
         Ok(reducer)
     }
@@ -133,6 +145,11 @@ impl Reducer {
     /// What lasts from one step to the next, by name. Each rank has its own.
     pub(crate) fn lasting_state(&self) -> Vec<(String, Tensor)> {
         self.powersgd.as_ref().map(PowerSgd::state).unwrap_or_default()
+    }
+
+    /// After a step whose gradients were not applied, lets none of them reach a later one.
+    pub(crate) fn clear_lasting_gradients(&self) -> Result<()> {
+        self.powersgd.as_ref().map_or(Ok(()), PowerSgd::clear_errors)
     }
 
     /// Drops all that the step has summed.
@@ -269,7 +286,7 @@ impl Reducer {
         }
         if let Some(narrowing) = state.owed_to_replicas.take() {
             match &self.powersgd {
-                Some(powersgd) => powersgd.all_reduce_in_place(&self.replicas, &sums)?,
+                Some(powersgd) => powersgd.all_reduce_in_place(&self.replicas, &sums, self.loss_scale.get())?,
                 None => all_reduce_in_place(&self.replicas, &sums, narrowing, "the replicas' gradients")?,
             }
             // A gradient that came late makes a second reduction, of only what is new.

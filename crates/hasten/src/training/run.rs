@@ -306,7 +306,10 @@ fn check_model(parallel: &ParallelConfig, parameters: &Parameters) -> Result<()>
         refuse!("tensor parallelism needs a model with split layers, and this has none. See `Builder::split`.");
     }
     if parallel.mesh.stages() > 1 && parameters.trainable().any(|parameter| parameter.stage() == Stage::Every) {
-        refuse!(remedy: Remedy::ShardFully, "pipeline parallelism is for the decoders of hasten-models, and this model has no stages.");
+        refuse!(
+            remedy: Remedy::ShardInstead { axis: "pipeline".to_owned() },
+            "pipeline parallelism is for the decoders of hasten-models, and this model has no stages."
+        );
     }
     Ok(())
 }

@@ -42,7 +42,7 @@ impl<D: Dataset> Run<D> {
                 let examples = attempt.begin_micro_batch(range);
                 match turn {
                     Turn::Forward(_) if kind == PassKind::Dummy => {
-                        in_flight.push_back(run.dummy_forward(batch, &mut loss)?)
+                        in_flight.push_back(run.dummy_forward(batch, &mut loss)?);
                     }
                     Turn::Forward(_) => {
                         in_flight.push_back(Some(
@@ -151,7 +151,10 @@ impl<D: Dataset> Run<D> {
         let state = self.end_accumulation()?;
         self.discard_gradients_on_error(|run| {
             let source = match &run.reducer {
-                Some(reducer) => GradSource::Reducer { reducer, count: state.counts.terms },
+                Some(reducer) => {
+                    reducer.loss_scale.set(run.loss_scale_factor().unwrap_or(1.0));
+                    GradSource::Reducer { reducer, count: state.counts.terms }
+                }
                 None => GradSource::Local(&run.trainable),
             };
             let name = format!("the end of step {}", run.progress.steps_done + 1);
@@ -175,6 +178,10 @@ impl<D: Dataset> Run<D> {
         let outcome = self.clip_and_update(&reduced);
         drop(reduced);
         self.discard_gradients()?;
+        let is_applied = outcome.as_ref().is_ok_and(|step| !step.skipped);
+        if !is_applied && let Some(reducer) = &self.reducer {
+            reducer.clear_lasting_gradients()?;
+        }
         let step = outcome?;
         self.progress.steps_done += 1;
         self.count_overflows(&step);

@@ -1,6 +1,6 @@
 //! The sum between replicas at the end of a step: under hybrid sharding, and as PowerSGD.
 
-use hasten::{Checkpoints, Compression, Device, Init, Loader, Loss, Parameter, Run, Sgd, Sharding, Tensor};
+use hasten::{Checkpoints, Compression, Device, Init, Loader, Loss, Parameter, Precision, Run, Sgd, Sharding, Tensor};
 
 use super::model::{Net, distance, tokens};
 use super::*;
@@ -106,6 +106,24 @@ fn powersgd_is_exact_up_to_its_rank_also_after_a_gradient_of_zeros() {
         };
         let apart = distance(&train(&with_powersgd(&settings, 4)), &train(&alone(&settings)));
         assert!(apart < 1e-5, "{apart}");
+    });
+}
+
+#[test]
+fn powersgd_keeps_nothing_of_a_step_that_fp16_skips() {
+    in_jobs(&["2"], |mut settings| {
+        let examples = || (1..=6).collect::<Vec<_>>();
+        settings.precision = Some(Precision::Fp16);
+        let accelerator = with_powersgd(&settings, 1);
+        let mut model = Bilinear::new(&accelerator, examples());
+        let before = model.train(2, 1e-3);
+        assert_eq!(model.train(1, 1e30), before);
+        // With no new gradient, only what was left over could move the weights.
+        assert_eq!(model.train(1, 0.0), before);
+
+        settings.precision = Some(Precision::Fp32);
+        let unscaled = Bilinear::new(&with_powersgd(&settings, 1), examples()).train(2, 1e-3);
+        assert!(distance(&before, &unscaled) < 0.01);
     });
 }
 

@@ -268,6 +268,7 @@ impl MemoryEstimate {
             (is_full && keeps_adamw_state, "--optimizer adamw-8bit"),
             (is_full && !optimizer_in_backward && is_alone, "--optimizer-in-backward"),
             (mesh.size(Axis::Reduce) > 1 && sharding < Sharding::Full, "--shard full"),
+            (mesh.size(Axis::Replicate) > 1, "a larger --shard-group-size"),
             (self.is_recoverable && !optimizer_in_backward && offload < Offload::All, "--offload all"),
         ];
         let mut advice = "Try ".to_owned();

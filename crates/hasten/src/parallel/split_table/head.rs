@@ -76,7 +76,7 @@ struct Targets {
     piece: Tensor,
     column: Tensor,
     /// 0 if the target is ignored, and else 1.
-    weight: Tensor,
+    mask: Tensor,
 }
 
 struct Gradients {
@@ -99,13 +99,13 @@ impl Targets {
                 columns[token] = (owner * head.pieces[piece].len() + row - head.pieces[piece].start) as i64;
             }
         }
-        let weights: Vec<_> = targets.iter().map(|target| f32::from(*target != IGNORED)).collect();
+        let mask: Vec<_> = targets.iter().map(|target| f32::from(*target != IGNORED)).collect();
         let shape = [targets.len(), 1];
         let device = head.hidden_states.device();
         Ok(Self {
             piece: Tensor::from_slice(&pieces, &shape, device)?,
             column: Tensor::from_slice(&columns, &shape, device)?,
-            weight: Tensor::from_slice(&weights, &shape, device)?,
+            mask: Tensor::from_slice(&mask, &shape, device)?,
         })
     }
 
@@ -136,7 +136,7 @@ impl Head {
     /// Each token's log-probability, and the `logsumexp` of its logits.
     fn forward(&self, targets: &Targets) -> Result<(Tensor, Tensor)> {
         let mut logsumexps = Vec::new();
-        let target_logits = targets.weight.zeros_like()?;
+        let target_logits = targets.mask.zeros_like()?;
         self.for_each_piece(|index, piece| {
             let mut of_piece = Vec::new();
             for tokens in self.token_chunks(piece) {
@@ -154,13 +154,13 @@ impl Head {
         let by_rank = self.table.tp.all_gather_async(&own, "the head's sums")?.wait()?.split(&[1, 1], 1)?;
         let total = logsumexp(&by_rank[0], 0)?.flatten(0, 2)?;
         let target_logits = by_rank[1].sum_over(&[0], true)?.flatten(0, 2)?;
-        let log_probs = target_logits.sub(&total)?.mul(&targets.weight)?.flatten(0, 1)?;
+        let log_probs = target_logits.sub(&total)?.mul(&targets.mask)?.flatten(0, 1)?;
         Ok((log_probs, total))
     }
 
     fn backward(&self, targets: &Targets, logsumexp: &Tensor, grad_log_probs: &Tensor) -> Result<Gradients> {
         let device = self.hidden_states.device();
-        let token_weights = grad_log_probs.unsqueeze(1)?.mul(&targets.weight)?;
+        let token_weights = grad_log_probs.unsqueeze(1)?.mul(&targets.mask)?;
         let grad_hidden = Tensor::full(&self.hidden_states.shape(), 0.0, DType::F32, device)?;
         let grad_offsets = self.offsets.as_ref().map(|offsets| offsets.values.zeros_like()).transpose()?;
         let grad_weight = self.table.gradient()?;
@@ -234,7 +234,7 @@ impl Head {
             if index + 1 < self.pieces.len() {
                 next = Some(self.start_gathering(index + 1)?);
             }
-            body(index, &self.piece(index, weight)?)?;
+            body(index, &self.piece(index, &weight)?)?;
             index += 1;
         }
         Ok(())
@@ -256,7 +256,7 @@ impl Head {
         self.pieces[index].start..self.pieces[index].end.min(self.table.ids_of(owner).len())
     }
 
-    fn piece(&self, index: usize, weight: Tensor) -> Result<Piece> {
+    fn piece(&self, index: usize, weight: &Tensor) -> Result<Piece> {
         let device = weight.device();
         let mut classes = Vec::new();
         for owner in 0..self.table.shard.size() {
