@@ -7,6 +7,7 @@ use super::batching::StepSize;
 use super::memory::{Layout, MemoryEstimate};
 use super::mesh_plan::traffic_by_stage;
 use super::plan::TrainingPlan;
+use super::traffic::StageTraffic;
 use crate::data::Survey;
 
 /// A suggestion leaves this share of the memory for what the estimate misses.
@@ -17,7 +18,9 @@ const OPERATIONS_PER_BYTE: f64 = 2000.0;
 /// How many times longer a byte takes between machines than within one.
 const COST_BETWEEN_MACHINES: f64 = 10.0;
 /// The share of a step that each split of the model loses to latency and to smaller matmuls.
-const COST_OF_AN_AXIS: f64 = 0.05;
+const COST_OF_AN_AXIS: f64 = 0.1;
+/// Context parallelism is suggested only if it leaves a rank so many tokens of the longest example.
+const FEWEST_CONTEXT_TOKENS: u64 = 4096;
 
 /// A sentence on the mesh that fits at the least cost: on the job's processes, or else on more machines like its own.
 pub(super) fn suggest(plan: &TrainingPlan, survey: &Survey) -> String {
@@ -46,7 +49,10 @@ fn best_layout(plan: &TrainingPlan, survey: &Survey, processes: usize) -> Option
     let cost_if_it_fits = |layout: Layout| {
         let estimate = plan.estimate.with_layout(layout, &plan.pretrained).ok()?;
         let step = StepSize::of(plan, &estimate, survey).ok()?;
-        (estimate.total(step.largest) as f64 <= limit).then(|| step_cost(plan, &estimate, step))
+        let context = layout.mesh.size(Axis::Context) as u64;
+        let has_enough_tokens = context == 1 || step.largest.longest >= context * FEWEST_CONTEXT_TOKENS;
+        let fits = estimate.total(step.largest) as f64 <= limit;
+        (fits && has_enough_tokens).then(|| step_cost(plan, &estimate, step))
     };
     let fitting = layouts(plan, processes).into_iter().filter_map(|layout| Some((cost_if_it_fits(layout)?, layout)));
     fitting.min_by(|(one, _), (other, _)| one.total_cmp(other)).map(|(_, layout)| layout)
@@ -62,17 +68,21 @@ fn step_cost(plan: &TrainingPlan, estimate: &MemoryEstimate, step: StepSize) -> 
 
     let per_machine = plan.accelerator.settings().ranks.local_size;
     let traffic = traffic_by_stage(plan, estimate, step);
-    let weighted_bytes = |rank: usize| {
+    let cost_of_rank = |rank: usize| {
+        let cost_of = |traffic: &StageTraffic| {
+            let to_other_machines = traffic.to_other_machines(rank, per_machine) as f64;
+            OPERATIONS_PER_BYTE * (traffic.total() as f64 + to_other_machines * (COST_BETWEEN_MACHINES - 1.0))
+        };
         let of_stage = &traffic[mesh.coordinate(rank, Axis::Pipeline)];
-        let to_other_machines = of_stage.to_other_machines(rank, per_machine) as f64;
-        of_stage.total() as f64 + to_other_machines * (COST_BETWEEN_MACHINES - 1.0)
+        let hidden = cost_of(&of_stage.overlapped()).min(arithmetic);
+        arithmetic + cost_of(of_stage) - hidden
     };
-    let messages = OPERATIONS_PER_BYTE * (0..mesh.processes()).map(weighted_bytes).fold(0.0, f64::max);
+    let busiest = (0..mesh.processes()).map(cost_of_rank).fold(0.0, f64::max);
 
     let passes = step.usual.passes as f64;
     let with_bubble = (passes + (mesh.size(Axis::Pipeline) - 1) as f64) / passes;
     let model_axes = [Axis::Pipeline, Axis::Context, Axis::Tensor].into_iter().filter(|axis| mesh.size(*axis) > 1);
-    (arithmetic + messages) * with_bubble * (1.0 + COST_OF_AN_AXIS * model_axes.count() as f64)
+    busiest * with_bubble * (1.0 + COST_OF_AN_AXIS * model_axes.count() as f64)
 }
 
 /// Every layout of so many processes that the model and the other settings allow.

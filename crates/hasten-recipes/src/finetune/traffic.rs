@@ -65,6 +65,15 @@ impl StageTraffic {
         self.flows.iter().map(|(_, bytes)| bytes).sum::<f64>() as u64
     }
 
+    /// The part that travels while the device computes: that of a shard group which reduces in every backward pass.
+    pub(super) fn overlapped(&self) -> Self {
+        let mut flows = self.flows.clone();
+        flows.retain(|(route, _)| {
+            matches!(route, Route::Ring(Axis::Shard)) && self.layout.sharding >= Sharding::Gradients
+        });
+        Self { layout: self.layout, flows }
+    }
+
     /// The bytes along each axis that has any.
     pub(super) fn by_axis(&self) -> Vec<(Axis, u64)> {
         let axis_of = |route: Route| match route {
