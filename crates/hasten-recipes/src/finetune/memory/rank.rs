@@ -322,10 +322,10 @@ impl RankMemory<'_> {
     fn head_bytes(&self, tokens: u64, spare: Option<u64>) -> u64 {
         let logits = (tokens / self.size(Axis::Context)).saturating_mul(self.model.vocab_size);
         if self.takes_head_in_pieces() {
-            // Two pieces and a gradient, and the logits with theirs.
+            // Two pieces and their gradients, and the logits with theirs.
             let piece = piece_elements(self.conditions.device) as u64;
             let table = self.model.vocab_size.saturating_mul(self.model.hidden_size);
-            return (3 * piece.min(table) + 3 * piece.min(logits)) * bytes(DType::F32);
+            return (4 * piece.min(table) + 3 * piece.min(logits)) * bytes(DType::F32);
         }
         // The head's chunks grow into half of what is left.
         let KernelMemory { least_logits, most_logits, bytes_per_logit, .. } = self.conditions.kernels;

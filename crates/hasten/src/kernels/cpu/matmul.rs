@@ -136,6 +136,23 @@ fn linear_with_backward(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) 
     })
 }
 
+pub(super) fn add_matmul(sum: Option<&Tensor>, left: &Tensor, right: &Tensor) -> Result<Option<Tensor>> {
+    let dtype = left.dtype();
+    let [rows, _] = left.dims()?;
+    let [_, columns] = right.dims()?;
+    // In fp16 the product must overflow where any other device's would.
+    let fits = dtype != DType::F16 && right.dtype() == dtype && sum.is_none_or(Tensor::is_contiguous);
+    if !fits || !takes([left, right]) || !is_faster(rows, dtype, dtype)? || !admit(Form::Matmul, Device::CPU, dtype)? {
+        return Ok(None);
+    }
+    let (output, base) = match sum {
+        Some(sum) => (sum.clone(), Base::Output),
+        None => (Tensor::empty(&[rows, columns], DType::F32, Device::CPU)?, Base::Zero),
+    };
+    gemm(&output, &Operand::for_matmul(left)?, &Operand::for_matmul(right)?, 1.0, base)?;
+    Ok(Some(output))
+}
+
 pub(super) fn add_low_rank(output: &Tensor, input: &Tensor, low_rank: &LowRank) -> Result<Option<Tensor>> {
     let &LowRank { ref lora_a, ref lora_b, scale } = low_rank;
     let dtype = output.dtype();

@@ -103,6 +103,10 @@ impl Kernels for Cpu {
         frozen::dequantize(weight, dtype)
     }
 
+    fn add_matmul(&self, sum: Option<&Tensor>, left: &Tensor, right: &Tensor) -> Result<Option<Tensor>> {
+        matmul::add_matmul(sum, left, right)
+    }
+
     fn add_low_rank(&self, output: &Tensor, input: &Tensor, low_rank: &LowRank) -> Result<Option<Tensor>> {
         matmul::add_low_rank(output, input, low_rank)
     }

@@ -165,6 +165,8 @@ impl Head {
         let grad_offsets = self.offsets.as_ref().map(|offsets| offsets.values.zeros_like()).transpose()?;
         let grad_weight = self.table.gradient()?;
 
+        // A piece's gradient is summed over the shard group while the next one's is computed.
+        let mut in_flight = None;
         self.for_each_piece(|index, piece| {
             let mut grad_piece = None;
             for tokens in self.token_chunks(piece) {
@@ -191,20 +193,22 @@ impl Head {
                     grad_piece = Some(add_matmul(grad_piece, &grad_logits.transpose(0, 1)?, &hidden_states)?);
                 }
             }
-            match (&grad_weight, grad_piece) {
-                (Some(grad_weight), Some(grad_piece)) => self.reduce_piece(index, &grad_piece, grad_weight),
-                _ => Ok(()),
-            }
+            let Some((grad_weight, grad_piece)) = grad_weight.as_ref().zip(grad_piece) else { return Ok(()) };
+            let grad_piece = grad_piece.to_dtype(grad_weight.dtype())?;
+            let work = self.table.shard.reduce_scatter_async(&grad_piece, self.table.gradient_name())?;
+            in_flight.replace((index, work)).map_or(Ok(()), |earlier| self.add_own_rows(earlier, grad_weight))
         })?;
+        if let Some((last, grad_weight)) = in_flight.zip(grad_weight) {
+            self.add_own_rows(last, &grad_weight)?;
+        }
 
         let sum_slices = |term: Tensor| self.table.tp.all_reduce_async(&term, "the head's gradients")?.wait();
         Ok(Gradients { hidden_states: sum_slices(grad_hidden)?, offsets: grad_offsets.map(sum_slices).transpose()? })
     }
 
-    /// Sums a piece's gradient over the shard group, and adds this rank's rows of that to its own.
-    fn reduce_piece(&self, index: usize, grad_piece: &Tensor, grad_weight: &Tensor) -> Result<()> {
-        let grad_piece = grad_piece.to_dtype(grad_weight.dtype())?;
-        let sum = self.table.shard.reduce_scatter_async(&grad_piece, self.table.gradient_name())?.wait()?;
+    /// Waits for the reduce-scatter of a piece's gradient, and adds this rank's rows of it to its own.
+    fn add_own_rows(&self, (index, reduction): (usize, Work), grad_weight: &Tensor) -> Result<()> {
+        let sum = reduction.wait()?;
         let rows = self.own_rows(index);
         rows_of(grad_weight, &rows)?.add_(&sum.narrow(0, 0, rows.len())?.to(grad_weight.device(), sum.dtype())?)
     }
