@@ -2,7 +2,7 @@
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # hasten estimates 33 GB on each card, for an example of the full length.
 # A checkpoint takes 96 GB of disk, and up to three exist at once.
-# It has been planned but not run. Smaller meshes of its kind have trained a tiny model on CPUs.
+# It has run only on a tiny model, on a smaller mesh of CPU processes.
 #
 #   hasten finetune --config llama3.1-8b-full-128k-tokens --data books.jsonl --output out
 

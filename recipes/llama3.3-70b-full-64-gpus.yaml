@@ -2,7 +2,7 @@
 # The model is gated: accept its licence on the Hub and set HF_TOKEN.
 # hasten estimates 34 GB on each card, for one example at a time.
 # A checkpoint takes 847 GB of disk, and up to three exist at once.
-# It has been planned but not run. Smaller meshes of its kind have trained a tiny model on CPUs.
+# It has run only on a tiny model, on a smaller mesh of CPU processes.
 #
 # To see the plan on any machine:
 #   hasten finetune --config llama3.3-70b-full-64-gpus --data chat.jsonl --simulate --dry-run

@@ -29,7 +29,7 @@ fn every_check_passes_on_each_device_and_a_missing_precision_is_no_failure() {
     };
     for (options, count, unavailable) in [
         ("--device cpu", 25, Vec::new()),
-        ("--device cuda --simulate", 29, on_h100.to_vec()),
+        ("--device cuda --simulate", 33, on_h100.to_vec()),
         ("--device mps --simulate", 19, [&fused[..], &["precision fp8"]].concat()),
         (
             "--device hpu --simulate-card gaudi1",

@@ -101,6 +101,15 @@ fn every_recipe_runs_on_a_tiny_checkpoint_of_its_family() {
         if name.contains("-8-") {
             command.arg("num_processes=2").args(name.contains("gaudi").then_some("simulate=true"));
         }
+        let smaller_mesh = match name.trim_end_matches(".yaml") {
+            "llama3.3-70b-full-64-gpus" => "num_processes=8 num_machines=1 pipeline_parallel=2 tensor_parallel=2",
+            "llama3.3-70b-full-64-gaudi" => "num_processes=4 num_machines=1 shard_group_size=2",
+            "llama3.1-8b-full-128k-tokens" => "num_processes=2 context_parallel=2",
+            _ => "",
+        };
+        if !smaller_mesh.is_empty() {
+            command.arg("device=cpu").args(smaller_mesh.split(' '));
+        }
         Outcome::of(command.arg("--config").arg(entry.path())).ends(0, &["step 2/2"]);
         assert_eq!(scratch.path("out/adapter_model.safetensors").exists(), name.contains("lora"), "{name}");
         covered.insert(family);
