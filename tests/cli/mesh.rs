@@ -172,7 +172,7 @@ fn machines_that_share_no_folder_save_and_resume_on_another_mesh() {
         outcome.refused(&["rank 1 sees checkpoints", "rank 0 sees none"]);
     }
     // The batch size and the rate come from a checkpoint that only one machine has.
-    succeed(on_machines(&scratch, &["a", "b"], &format!("{job} --max-steps 4 --shard full --resume")));
+    succeed(on_machines(&scratch, &["a", "a", "b"], &format!("{job} --max-steps 4 --shard full --resume")));
     scratch
         .finetune(&format!("--model qwen3 --data chat.jsonl {job} --max-steps 6 --output a/out --resume"))
         .ends(0, &[]);
