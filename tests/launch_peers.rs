@@ -237,7 +237,6 @@ fn with_hybrid_sharding_two_machines_exchange_the_bytes_that_the_plan_says() {
     let plan = report("--dry-run --num-processes 4 --num-machines 2 --shard-group-size 2");
     let planned = plan["traffic_between_machines"].as_f64().unwrap();
     let measured = (in_six_steps - in_two_steps) / 4.0;
-    println!("{measured} bytes a step, and {planned} in the plan");
     assert!((measured / planned - 1.0).abs() < 0.05, "{measured} bytes a step, and {planned} in the plan");
 }
 
