@@ -141,7 +141,7 @@ fn micro_batches_that_would_not_fit_are_halved_before_the_first_step() {
     let job = "--model qwen3 --data fr-en.jsonl --source fr --target en --batch-size 48 --max-steps 2";
     scratch.finetune(&format!("{job} --output one")).ends(0, &[]);
     let small = "--device xpu --simulate-memory 2MB --precision fp32 --num-processes 2 --output many --overwrite";
-    for topology in ["--shard full", "--tensor-parallel 2"] {
+    for topology in ["--shard full", "--tensor-parallel 2", "--context-parallel 2", "--pipeline-parallel 2"] {
         let outcome = scratch.finetune(&format!("{job} {small} --micro-batch-size 48 {topology}"));
         outcome.ends(0, &["Out of memory in the rehearsal"]);
         assert_close(&scratch.curve("many"), &scratch.curve("one"), 1e-4);

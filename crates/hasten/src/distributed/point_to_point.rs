@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::communicator::{Collective, Work};
 use super::group::{Group, contiguous_copy};
 use super::objects::{decode, encode};
-use crate::{DType, Device, Result, Tensor, refuse};
+use crate::{DType, Device, Result, Tensor, bug, refuse};
 
 impl Group {
     /// Gives a tensor to rank `to`, and waits until that has called [`Self::receive`]. Messages arrive in order.
@@ -55,8 +55,11 @@ impl Group {
 
     fn start_message(&self, message: Collective, peer: usize, tensor: &Tensor, operation: String) -> Result<Work> {
         self.check_rank(peer)?;
-        let Some(communicator) = self.communicator.as_ref().filter(|_| peer != self.rank()) else {
+        if peer == self.rank() {
             refuse!("rank {peer} cannot exchange a message with itself");
+        }
+        let Some(communicator) = &self.communicator else {
+            bug!("a group of several ranks has no communicator");
         };
         if tensor.numel() == 0 {
             return Ok(Work::done(tensor.clone()));

@@ -1,7 +1,7 @@
 //! The head's logits and log-probabilities from a split table, a piece of the vocabulary at a time.
 //!
 //! A piece is the same stretch of each rank's shard, and one all-gather makes it. Forward keeps only each token's
-//! `logsumexp`. Backward computes the logits again, and reduce-scatters each piece's gradient before it goes on.
+//! `logsumexp`. Backward computes the logits again, and reduce-scatters each piece's gradient beside the next piece's work.
 
 use std::ops::Range;
 
